@@ -37,4 +37,4 @@ def _command() -> None:
 
 
 def main() -> None:
-    run(_command, wrapper="record")
+    run(_command, wrappers=("record", "stat"))

@@ -1,5 +1,8 @@
 """The error that all four commands report without a traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class AvxkitError(Exception):
     """Bad input or a missing facility. The message names the cause and the remedy.
@@ -10,3 +13,15 @@ class AvxkitError(Exception):
     def __init__(self, message: str, *, exit_status: int | None = None) -> None:
         super().__init__(message)
         self.exit_status = exit_status
+
+
+@contextmanager
+def reporting_os_errors() -> Iterator[None]:
+    """Turn a file that cannot be read or written into an AvxkitError that names it."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        subject = f"{error.filename}: " if error.filename else ""
+        raise AvxkitError(f"{subject}{error.strerror or error}") from error

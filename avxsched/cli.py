@@ -48,4 +48,4 @@ def command() -> None:
 
 
 def main() -> None:
-    run(command, wrapper="run")
+    run(command, wrappers=("run",))

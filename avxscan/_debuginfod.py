@@ -1,6 +1,8 @@
 """Downloads debug files from the servers in DEBUGINFOD_URLS."""
 
 import os
+import re
+from typing import NamedTuple
 
 from avxscan._debug_files import debuginfod_cache_path
 from avxscan._errors import AvxkitError
@@ -11,12 +13,23 @@ _DEFAULT_SECONDS = 30
 _DEFAULT_MAX_BYTES = 4 << 30
 
 
+class _Server(NamedTuple):
+    url: str
+    login: str  # user:password, kept apart so that no message about the URL can show it.
+
+    @classmethod
+    def parse(cls, entry: str) -> "_Server":
+        before, _, address = entry.rstrip("/").rpartition("@")
+        scheme = match[0] if (match := re.match(r"\w+://", before)) else ""
+        return cls(scheme + address, before.removeprefix(scheme))
+
+
 class Debuginfod:
     """A client. It stops asking a server that fails, and a scan goes on without the names."""
 
     def __init__(self) -> None:
         urls = os.environ.get("DEBUGINFOD_URLS", "")
-        self._servers = [url.rstrip("/") for url in urls.split() if not url.startswith("ima:")]
+        self._servers = [_Server.parse(url) for url in urls.split() if not url.startswith("ima:")]
         self._seconds = _setting("DEBUGINFOD_TIMEOUT", _DEFAULT_SECONDS)
         self._max_bytes = _setting("DEBUGINFOD_MAXSIZE", _DEFAULT_MAX_BYTES)
 
@@ -32,23 +45,28 @@ class Debuginfod:
             try:
                 return self._download(server, elf)
             except (ElfError, AvxkitError) as error:
-                warn(f"{server} gave no usable debug file for {path}: {error}")
+                warn(f"{server.url} gave no usable debug file for {path}: {error}")
             except (OSError, ValueError, http.client.HTTPException) as error:
                 if not (isinstance(error, urllib.error.HTTPError) and error.code == 404):
-                    warn(f"no names from {server}: {error}. Check DEBUGINFOD_URLS.")
+                    warn(f"no names from {server.url}: {error}. Check DEBUGINFOD_URLS.")
                     self._servers.remove(server)
         return elf
 
-    def _download(self, server: str, elf: Elf) -> Elf:
+    def _download(self, server: _Server, elf: Elf) -> Elf:
+        import urllib.parse
         import urllib.request
+        from base64 import b64encode
         from pathlib import Path
 
         from avxscan._atomic import replacing
 
         assert elf.build_id
-        url = f"{server}/buildid/{elf.build_id}/debuginfo"
+        request = urllib.request.Request(f"{server.url}/buildid/{elf.build_id}/debuginfo")
+        if server.login:
+            login = b64encode(urllib.parse.unquote_to_bytes(server.login)).decode()
+            request.add_unredirected_header("Authorization", f"Basic {login}")
         cached = Path(debuginfod_cache_path(elf.build_id))
-        with urllib.request.urlopen(url, timeout=self._seconds) as response:
+        with urllib.request.urlopen(request, timeout=self._seconds) as response:
             self._check_size(int(response.headers.get("Content-Length", 0)))
             cached.parent.mkdir(parents=True, exist_ok=True)
             with replacing(cached) as draft:

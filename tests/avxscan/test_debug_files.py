@@ -1,5 +1,6 @@
 """Names from separate debug files and debuginfod, and advice where there are none."""
 
+import base64
 import shutil
 import subprocess
 import threading
@@ -87,7 +88,7 @@ class TestDebuginfod:
 
         class Handler(SimpleHTTPRequestHandler):
             def log_request(self, *_):
-                requests.append(self.path)
+                requests.append(self.headers["Authorization"])
 
         handler = partial(Handler, directory=tmp_path / "served")
         with HTTPServer(("127.0.0.1", 0), handler) as server:
@@ -125,3 +126,17 @@ class TestDebuginfod:
     def test_a_bad_setting_costs_only_the_names(self, stripped, env):
         result = run("avxscan", stripped, env=env | {"DEBUGINFOD_URLS": "no-scheme"})
         assert "Check DEBUGINFOD_URLS" in result.stderr and "sub_" in result.stdout
+
+    def test_a_password_goes_to_the_server(self, stripped, env):
+        urls = env["DEBUGINFOD_URLS"].replace("//", "//me:p%40ss@")
+        assert names(scan_json(stripped, env=env | {"DEBUGINFOD_URLS": urls})) == ["secret"]
+        assert self.requests[-1] == f"Basic {base64.b64encode(b'me:p@ss').decode()}"
+
+    @pytest.mark.parametrize("start", ["http://me:hunter2@", "http://me:a/b@#hunter2@", "hunter2@"])
+    def test_a_password_is_never_printed(self, stripped, env, start):
+        urls = env["DEBUGINFOD_URLS"].replace("http://", start)
+        result = run(
+            "avxscan", stripped, env=env | {"DEBUGINFOD_URLS": urls, "DEBUGINFOD_MAXSIZE": 9}
+        )
+        assert "127.0.0.1" in result.stderr
+        assert "hunter2" not in result.stderr + result.stdout

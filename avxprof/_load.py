@@ -1,52 +1,70 @@
 """Reads any mix of profiles, perf.data files and `perf script` text."""
 
+import os
 from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
 
 from avxprof._merge import merge
 from avxprof._profile import Profile
-from avxprof._profile_file import DEFAULT_PATH, read_profile
+from avxprof._profile_file import DEFAULT_PATH, PERF_DATA_MAGIC, ZIP_MAGIC, read_profile
 from avxscan._errors import AvxkitError
 from avxscan._sysroot import Sysroot
+from avxscan._terminal import warn
 
 AnyPath = str | PathLike[str]
-
-_PROFILE_MAGIC = b"PK\x03\x04"
-_PERF_DATA_MAGIC = b"PERFILE2"
 
 
 def load(paths: AnyPath | Iterable[AnyPath] = (), sysroot: AnyPath | None = None) -> Profile:
     """Read and merge profiles, perf.data files and `perf script` text.
 
     With no paths it reads avxprof.profile. `sysroot` is the folder that holds the recorded
-    binaries under their recorded paths; a profile needs none.
+    binaries under their recorded paths; a profile needs none. A file that is named twice is read
+    once. All bad input raises AvxkitError.
     """
     files = [Path(paths)] if isinstance(paths, str | PathLike) else list(map(Path, paths))
     root = None if sysroot is None else Sysroot(sysroot)
-    return merge([_read(path, root) for path in files or [DEFAULT_PATH]])
+    profiles: dict[tuple[int, int], Profile] = {}
+    for named in files or [DEFAULT_PATH]:
+        path = Path("/dev/stdin") if named == Path("-") else named
+        try:
+            if (identity := _identity(path)) in profiles:
+                warn(f"{named} is given more than once, and counts once")
+            else:
+                profiles[identity] = _read(path, root)
+        except OSError as error:
+            raise AvxkitError(f"cannot read {path}: {error.strerror or error}") from None
+        except MemoryError:
+            raise AvxkitError(f"{path} does not fit in memory. Record for less time.") from None
+    return merge(list(profiles.values()))
 
 
-def _read(path: Path, sysroot: Sysroot | None) -> Profile:
-    if path == Path("-"):
-        path = Path("/dev/stdin")
-    if not path.exists():
+def _identity(path: Path) -> tuple[int, int]:
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, ValueError):
         raise AvxkitError(
             f"{path} does not exist. Record a profile with `avxprof record -- COMMAND`, "
             "or name one with -i."
-        )
+        ) from None
+    return status.st_dev, status.st_ino
+
+
+def _read(path: Path, sysroot: Sysroot | None) -> Profile:
+    if path.is_dir():
+        raise AvxkitError(f"{path} is a folder. Name a profile, a perf.data file or a text file.")
     with path.open("rb") as file:
         start = file.peek()
-        if start.startswith((_PROFILE_MAGIC, _PERF_DATA_MAGIC)) and not file.seekable():
+        if start.startswith((ZIP_MAGIC, PERF_DATA_MAGIC)) and not file.seekable():
             raise AvxkitError(f"{path} is a pipe, which only text can come from. Save it first.")
-        if start.startswith(_PROFILE_MAGIC):
+        if start.startswith(ZIP_MAGIC):
             return read_profile(path)
         # Imported late, so that reading a saved profile pays for none of it.
         from avxprof._importing.binaries import Binaries
         from avxprof._importing.perf_data import read_perf_data
         from avxprof._importing.text_file import read_text
 
-        if not start.startswith(_PERF_DATA_MAGIC):
+        if not start.startswith(PERF_DATA_MAGIC):
             return read_text(path, file, Binaries(sysroot))
     profile = read_perf_data(path.resolve(), Binaries(sysroot))
     if not profile.stacks:

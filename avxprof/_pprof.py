@@ -1,8 +1,10 @@
 """A profile in pprof's format: the gzipped Profile message of google/pprof's profile.proto."""
 
 import gzip
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from avxprof._amounts import tally
 from avxprof._caveats import UNCERTAIN_CALLERS, caveats_of
@@ -21,6 +23,16 @@ _UNCERTAIN_FRAME = Frame(
 def to_pprof(profile: Profile) -> bytes:
     """Every sample, unfiltered. Each event is one of pprof's sample types."""
     return gzip.compress(b"".join(_Encoder(profile).fields()), mtime=0)
+
+
+def starts_like_pprof(path: Path) -> bool:
+    """Any gzip file has the same magic number, so this looks inside for the first sample type."""
+    try:
+        with gzip.open(path) as content:
+            start = content.read(3)
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        return False
+    return start[::2] == b"\x0a\x08"
 
 
 def _busiest_program(profile: Profile) -> Object | None:

@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,13 +17,23 @@ def children_by_parent() -> dict[int, list[int]]:
     """Living processes only."""
     children = defaultdict(list)
     for pid in all_processes():
-        with suppress(OSError, ValueError):
-            # The name before the last parenthesis may hold anything.
-            state, parent, *_ = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-            # A process whose first thread has ended shows as a zombie while the others run.
-            if state != b"Z" or len(threads_of(pid)) > 1:
-                children[int(parent)].append(pid)
+        if (parent := _parent_if_alive(pid)) is not None:
+            children[parent].append(pid)
     return children
+
+
+def any_alive(pids: Iterable[int]) -> bool:
+    return any(_parent_if_alive(pid) is not None for pid in pids)
+
+
+def _parent_if_alive(pid: int) -> int | None:
+    with suppress(OSError, ValueError):
+        # The name before the last parenthesis may hold anything.
+        state, parent, *_ = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        # A process whose first thread has ended shows as a zombie while the others run.
+        if state != b"Z" or len(threads_of(pid)) > 1:
+            return int(parent)
+    return None
 
 
 def threads_of(pid: int) -> list[int]:

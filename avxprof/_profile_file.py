@@ -1,6 +1,7 @@
 """The profile file: a ZIP of JSON tables and binary columns. See docs/profile-format.md."""
 
 import json
+import os
 import zipfile
 import zlib
 from array import array
@@ -22,7 +23,6 @@ from avxprof._profile import (
     Samples,
     Stack,
 )
-from avxscan._atomic import replacing
 from avxscan._errors import AvxkitError
 
 T = TypeVar("T")
@@ -31,6 +31,11 @@ DEFAULT_PATH = Path("avxprof.profile")
 VERSION = 1
 _FORMAT = "avxprof"
 _TABLES = "profile.json"
+ZIP_MAGIC, PERF_DATA_MAGIC = b"PK\x03\x04", b"PERFILE2"
+# Where a ZIP file has the name of its first member.
+_FIRST_NAME_AT = 30
+# A profile unpacks to a few times its size. Its timestamps alone keep it far from this ratio.
+_MOST_EXPANSION, _ANY_EXPANSION_BYTES = 100, 16 << 20
 
 # The fields that go into a Profile as they are. The others are checked as they are converted.
 _PLAIN_FIELDS: Mapping[str, Mapping[str, type | UnionType]] = {
@@ -43,19 +48,22 @@ _PLAIN_FIELDS: Mapping[str, Mapping[str, type | UnionType]] = {
 }
 # All that zipfile, json and the constructors below raise on bytes that are not what we wrote.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError)
-_WRONG_CONTENT = (ValueError, LookupError, TypeError, AttributeError)
+_WRONG_CONTENT = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
 
 
 def save_profile(profile: Profile, path: Path) -> None:
-    with (
-        replacing(path) as draft,
-        zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
-    ):
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         archive.writestr(_TABLES, json.dumps(_tables(profile), separators=(",", ":")))
         for index, samples in enumerate(profile.events.values()):
             for column, code in COLUMN_TYPES.items():
                 values = array(code, getattr(samples, column))
                 archive.writestr(f"events/{index}/{column}", values.tobytes())
+
+
+def starts_like_profile(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(_FIRST_NAME_AT + len(_TABLES))
+    return start.startswith(ZIP_MAGIC) and start.endswith(_TABLES.encode())
 
 
 def read_profile(path: Path) -> Profile:
@@ -64,7 +72,8 @@ def read_profile(path: Path) -> Profile:
             archive = zipfile.ZipFile(file)
             if _TABLES not in archive.namelist():
                 raise ValueError(f"no {_TABLES} in it")
-            tables = json.loads(archive.read(_TABLES))
+            _check_size(archive, os.fstat(file.fileno()).st_size)
+            tables = json.loads(_member(archive, _TABLES))
             _check_version(path, tables)
             _check_types(tables)
             return _profile(tables, archive)
@@ -73,6 +82,24 @@ def read_profile(path: Path) -> Profile:
                 f"{path} is damaged, or is not an avxprof profile ({error}). "
                 "Copy it again, or make a new one with `avxprof record`."
             ) from None
+
+
+def _check_size(archive: zipfile.ZipFile, packed: int) -> None:
+    unpacked = sum(member.file_size for member in archive.infolist())
+    if unpacked > max(_ANY_EXPANSION_BYTES, _MOST_EXPANSION * packed):
+        raise ValueError(
+            f"it unpacks to {unpacked >> 20:,} MB, past the limit of "
+            f"{_MOST_EXPANSION} times its size"
+        )
+
+
+def _member(archive: zipfile.ZipFile, name: str) -> bytes:
+    """zipfile stops unpacking at the declared size only if asked to, and only with deflate."""
+    member = archive.getinfo(name)
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise ValueError("an unknown compression method")
+    with archive.open(member) as content:
+        return content.read(member.file_size + 1)
 
 
 def _check_version(path: Path, tables: Mapping[str, Any]) -> None:
@@ -199,7 +226,7 @@ def _samples(
     archive: zipfile.ZipFile, index: int, unit: str, stack_count: int, process_count: int
 ) -> Samples:
     columns = {
-        column: array(code, archive.read(f"events/{index}/{column}"))
+        column: array(code, _member(archive, f"events/{index}/{column}"))
         for column, code in COLUMN_TYPES.items()
     }
     if len(set(map(len, columns.values()))) != 1:

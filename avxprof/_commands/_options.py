@@ -55,9 +55,8 @@ def format_option(*formats: str) -> Callable[[Callback], Callback]:
 
 def print_document(document: str | bytes) -> None:
     """For a file format. Text is UTF-8 whatever the locale."""
-    # Under PYTHONUNBUFFERED, sys.stdout.buffer would hide a short write.
-    with open(sys.stdout.fileno(), "wb", closefd=False) as stdout:
-        stdout.write(document.encode() if isinstance(document, str) else document)
+    sys.stdout.buffer.write(document.encode() if isinstance(document, str) else document)
+    sys.stdout.buffer.flush()
 
 
 def print_json(document: dict[str, object]) -> None:

@@ -8,9 +8,8 @@ import click
 from avxprof._caveats import caveats_of
 from avxprof._commands._options import print_document, profile_inputs, repeat_caveats
 from avxprof._load import load
-from avxprof._pprof import to_pprof
-from avxprof._profile_file import DEFAULT_PATH
-from avxscan._atomic import replacing
+from avxprof._pprof import starts_like_pprof, to_pprof
+from avxscan._atomic import is_stream, refuse_other_kind, replacing
 from avxscan._errors import AvxkitError
 
 
@@ -20,7 +19,7 @@ from avxscan._errors import AvxkitError
     "-o",
     "--output",
     metavar="FILE",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=click.Path(dir_okay=False, readable=False, path_type=Path),
     help="Where to write.  [default: stdout]",
 )
 def command(inputs: tuple[Path, ...], sysroot: Path | None, output: Path | None) -> None:
@@ -35,16 +34,13 @@ def command(inputs: tuple[Path, ...], sysroot: Path | None, output: Path | None)
     """
     if output is None and sys.stdout.isatty():
         raise AvxkitError("pprof is a binary format. Give -o FILE, or redirect the output.")
+    if output and output.is_file() and not is_stream(output) and not starts_like_pprof(output):
+        refuse_other_kind(output, "a pprof file from avxprof", magic=())
     profile = load(inputs, sysroot)
-    if output and output.exists():
-        if not output.is_file():
-            raise AvxkitError(f"{output} is not a regular file. Leave -o out to write to stdout.")
-        if any(map(output.samefile, inputs or [DEFAULT_PATH])):
-            raise AvxkitError(f"{output} is an input, and would be lost. Name another file.")
     encoded = to_pprof(profile)
     if output is None:
         print_document(encoded)
     else:
-        with replacing(output.resolve()) as draft:
+        with replacing(output) as draft:
             draft.write_bytes(encoded)
     repeat_caveats(caveats_of(profile))

@@ -16,10 +16,9 @@ from avxprof._stat.render import as_json, as_text
 @click.option("-a", "--all", "whole_system", is_flag=True, help="The whole system.")
 @click.option(
     "--duration",
-    # perf's limits.
-    type=click.FloatRange(0.1, 1_000_000),
+    type=click.FloatRange(0, min_open=True),
     metavar="SECONDS",
-    help="Stop after this long, and end COMMAND with SIGTERM.",
+    help="Stop after this long, end COMMAND and its children with SIGTERM, and exit 0.",
 )
 @format_option("table", "json")
 @click.argument("workload", nargs=-1, metavar="(-p PID | -a | -- COMMAND...)")
@@ -29,10 +28,11 @@ def command(
     duration: float | None,
     output_format: str,
     workload: tuple[str, ...],
-) -> None:
+) -> int:
     """Count the cycles at each license and the effective frequency, with no sampling.
 
-    COMMAND's own output goes to stderr.
+    COMMAND's own output goes to stderr. Exits with COMMAND's status: 125 if counting failed, 126
+    if COMMAND cannot be run, 127 if it is not found.
 
     \b
     Examples:
@@ -44,8 +44,9 @@ def command(
         raise click.UsageError("say what to count with exactly one of -p PID, -a and -- COMMAND.")
     if duration is not None and math.isnan(duration):
         raise click.BadParameter("not a number", param_hint="--duration")
-    counts = count(workload, pid, duration)
+    counts, status = count(workload, pid, duration)
     if output_format == "json":
         print_json(as_json(counts))
     else:
         print(as_text(counts))
+    return status

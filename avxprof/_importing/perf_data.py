@@ -4,8 +4,7 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from fcntl import F_SETPIPE_SZ, fcntl
@@ -20,7 +19,7 @@ from avxprof._importing.header import Header
 from avxprof._importing.records import MappedFile
 from avxprof._importing.scans import Scans
 from avxprof._importing.script_text import parse_script
-from avxprof._perf import perf_command, perf_environment, run_perf
+from avxprof._perf import run_perf, running_perf
 from avxprof._profile import Profile
 from avxscan._errors import AvxkitError
 from avxscan._sysroot import HOST
@@ -50,7 +49,7 @@ def read_perf_data(path: Path, binaries: Binaries, view: PerfView | None = None)
     script = [*cache, "script", *source, *_script_options(listing.stdout, view.root)]
     collector = Collector()
     with ExitStack() as cleanup:
-        dropped = cleanup.enter_context(ThreadPoolExecutor(1)).submit(_dropped_samples, source)
+        dropped = cleanup.enter_context(_counting_dropped_samples(source))
         with _output_of(script, path) as lines:
             if "build_id: 1" not in listing.stdout:
                 binaries = replace(binaries, build_ids=_build_ids(source))
@@ -61,7 +60,7 @@ def read_perf_data(path: Path, binaries: Binaries, view: PerfView | None = None)
                 if count.bit_count() == 1:
                     scans.begin(collector.mapped_files)
         # Since perf 6.1 a full buffer is reported both ways, so these two overlap.
-        collector.lost = max(collector.lost, dropped.result())
+        collector.lost = max(collector.lost, dropped())
         return assemble(collector, scans, partial(_perf_names_it_right, path, collector.header))
 
 
@@ -104,16 +103,8 @@ def _script_options(event_listing: str, root: Path | None) -> list[str]:
 def _output_of(arguments: Sequence[str], path: Path) -> Iterator[Iterable[str]]:
     with (
         tempfile.TemporaryFile("w+", errors="backslashreplace") as messages,
-        subprocess.Popen(
-            perf_command(*arguments),
-            env=perf_environment(),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=messages,
-            encoding="utf-8",
-            errors="surrogateescape",
-            # On Ctrl-C perf would stop early and exit 0, and half a recording would pass for all.
-            start_new_session=True,
+        running_perf(
+            *arguments, stdout=subprocess.PIPE, stderr=messages, errors="surrogateescape"
         ) as perf,
     ):
         assert perf.stdout is not None
@@ -130,11 +121,15 @@ def _build_ids(source: Sequence[str]) -> dict[str, str]:
     return {path: digits for digits, path in re.findall(r"^([0-9a-f]+) +(.+)$", listing, re.M)}
 
 
-def _dropped_samples(source: Sequence[str]) -> int:
+@contextmanager
+def _counting_dropped_samples(source: Sequence[str]) -> Iterator[Callable[[], int]]:
     """Samples lost outside the ring buffer, of which `perf script` shows nothing."""
-    statistics = run_perf("report", "--stats", *source).stdout
     # Before the events' own totals comes a count of records, which has a percentage after it.
-    return sum(map(int, re.findall(r"LOST_SAMPLES events: +(\d+)$", statistics, re.M)))
+    total = re.compile(r"LOST_SAMPLES events: +(\d+)$", re.M)
+    with running_perf(
+        "report", "--stats", *source, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as perf:
+        yield lambda: sum(map(int, total.findall(perf.communicate()[0])))
 
 
 def _unreadable(path: Path, message: str) -> AvxkitError:

@@ -74,7 +74,7 @@ _MMAP = re.compile(
 )
 _FORK = re.compile(r"PERF_RECORD_FORK\((\d+):\d+\):\((\d+):")
 _EXEC = re.compile(r"PERF_RECORD_COMM exec: .*:(\d+)/\d+$")
-_LOST = re.compile(r"PERF_RECORD_LOST lost (\d+)")
+_LOST = re.compile(r"PERF_RECORD_LOST lost (\d{1,20})")
 
 
 def parse_script(lines: Iterable[str]) -> Iterator[Record]:

@@ -1,14 +1,10 @@
-"""Counts calls to named functions exactly, with uprobes.
-
-The probes are defined in tracefs. One opened directly with perf_event_open keeps a pointer to
-its path, which the kernel reads again in each process that forks: the fork fails with EFAULT.
-"""
+"""Counts calls to named functions exactly, with uprobes."""
 
 import errno
 import os
+import resource
 import shutil
 import sys
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -16,14 +12,15 @@ from pathlib import Path
 
 from avxprof._process_tree import threads_of
 from avxprof._recording import syscalls
-from avxprof._recording.mapped_files import code_mappings, path_of_descriptor
+from avxprof._recording.mapped_files import code_mappings
+from avxprof._recording.probe_sites import probe_offsets
+from avxprof._recording.uprobes import Uprobes
 from avxscan._code_map import CodeMap
 from avxscan._errors import AvxkitError
 from avxscan._targets.inventory import program_files
-from avxscan._terminal import warn
 
-_TRACEFS = Path("/sys/kernel/tracing")
-_REMOVAL_SECONDS = 5
+_NEEDS = "It takes root (in a container, CAP_SYS_ADMIN) and a kernel with CONFIG_UPROBE_EVENTS."
+_TOO_MANY = "Count fewer functions, or raise `ulimit -Hn`."
 
 
 @dataclass(frozen=True)
@@ -58,7 +55,8 @@ def find_probes(requests: Sequence[str], files: Iterable[Path]) -> list[Probe]:
         found = [
             Probe(name, code_map.path, offset)
             for code_map in ([CodeMap(Path(named_file))] if named_file else code_maps)
-            for offset in set(code_map.entry_offsets(name))
+            if code_map.entry_offsets(name)
+            for offset in probe_offsets(code_map.path, name)
         ]
         if not found:
             raise AvxkitError(
@@ -77,26 +75,26 @@ class CallCounter:
         self, probes: Sequence[Probe], pids: list[int] | None, cleanup: ExitStack, from_exec: bool
     ) -> None:
         self._counters: dict[str, list[int]] = {probe.name: [] for probe in probes}
-        self._cleanup = cleanup
         if pids is None:
-            targets = [(-1, cpu) for cpu in range(os.sysconf("SC_NPROCESSORS_ONLN"))]
+            targets = [(-1, cpu) for cpu in range(os.sysconf("SC_NPROCESSORS_CONF"))]
         else:
             targets = [(thread, -1) for pid in pids for thread in threads_of(pid)]
+        # Each probe takes a descriptor for each thread. A command is forked by now, with its limit.
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         try:
-            tracefs = self._tracefs()
-            for number, probe in enumerate(probes):
-                event_id = self._define(tracefs, f"avxprof_{os.urandom(4).hex()}/p{number}", probe)
+            uprobes = Uprobes(cleanup)
+            self.helper = uprobes.remover
+            for probe in probes:
+                event_id = uprobes.define(probe.file, probe.offset)
                 for thread, cpu in targets:
-                    with suppress(ProcessLookupError):
-                        counter = syscalls.open_tracepoint_counter(
-                            event_id, thread, cpu, from_exec=from_exec
-                        )
+                    if (counter := _open_counter(event_id, thread, cpu, from_exec)) is not None:
                         cleanup.callback(os.close, counter)
                         self._counters[probe.name].append(counter)
         except OSError as error:
+            remedy = _TOO_MANY if error.errno == errno.EMFILE else _NEEDS
             raise AvxkitError(
-                f"--count cannot set its uprobes: {error.strerror}. It takes root (in a container, "
-                "CAP_SYS_ADMIN) and a kernel with CONFIG_UPROBE_EVENTS."
+                f"--count cannot set its uprobes: {error.strerror}. {remedy}"
             ) from None
 
     def read(self) -> dict[str, int]:
@@ -105,39 +103,12 @@ class CallCounter:
             for name, counters in self._counters.items()
         }
 
-    def _tracefs(self) -> Path:
-        if os.path.exists(_TRACEFS / "uprobe_events"):
-            return _TRACEFS
-        mount = syscalls.mount_unattached("tracefs")
-        self._cleanup.callback(os.close, mount)
-        return path_of_descriptor(mount)
 
-    def _define(self, tracefs: Path, event: str, probe: Probe) -> int:
-        # By descriptor, because this syntax has no way to quote a path.
-        with probe.file.open("rb") as file:
-            _tell_kernel(
-                tracefs, f"p:{event} {path_of_descriptor(file.fileno())}:{probe.offset:#x}"
-            )
-        self._cleanup.callback(_remove, tracefs, event)
-        return int((tracefs / "events" / event / "id").read_text())
-
-
-def _remove(tracefs: Path, event: str) -> None:
-    """A process that is just exiting may still hold a counter, and with it the probe."""
-    deadline = time.monotonic() + _REMOVAL_SECONDS
-    while True:
-        try:
-            return _tell_kernel(tracefs, f"-:{event}")
-        except OSError as error:
-            if error.errno != errno.EBUSY or time.monotonic() > deadline:
-                return warn(f"the uprobe {event} is still defined in tracefs: {error.strerror}")
-        time.sleep(0.02)
-
-
-def _tell_kernel(tracefs: Path, definition: str) -> None:
-    # Opening with O_TRUNC would delete everyone else's probes, and Python's "a" mode seeks.
-    descriptor = os.open(tracefs / "uprobe_events", os.O_WRONLY | os.O_APPEND)
+def _open_counter(event_id: int, thread: int, cpu: int, from_exec: bool) -> int | None:
+    """None if the thread has exited, or the CPU is offline."""
     try:
-        os.write(descriptor, f"{definition}\n".encode())
-    finally:
-        os.close(descriptor)
+        return syscalls.open_tracepoint_counter(event_id, thread, cpu, from_exec=from_exec)
+    except OSError as error:
+        if error.errno in (errno.ESRCH, errno.ENODEV):
+            return None
+        raise

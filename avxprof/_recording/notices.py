@@ -1,7 +1,5 @@
 """What `record` says on stderr, before and after."""
 
-from collections.abc import Sequence
-
 from avxprof._caveats import caveats_of
 from avxprof._events import LicenseCounters
 from avxprof._importing.records import UPROBES
@@ -35,14 +33,6 @@ def warn_of_full_file(limit: int) -> None:
     warn(
         f"the recording stopped early, at its size limit of {limit // MEGABYTE} MB: --max-size, "
         "or half of the free disk space. The profile covers the time until then."
-    )
-
-
-def warn_of_daemon(pids: Sequence[int]) -> None:
-    warn(
-        f"the command exited but left process {', '.join(map(str, pids))} running, unrecorded "
-        "from here on. To record a daemon, give --duration, keep it in the foreground, or "
-        f"attach with -p {pids[0]}."
     )
 
 

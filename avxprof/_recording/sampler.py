@@ -2,13 +2,12 @@
 
 import os
 import signal
-import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
-from avxprof._perf import perf_command, perf_environment, perf_failure
-from avxprof._recording import signals, syscalls
+from avxprof._perf import perf_failure, running_perf
 from avxscan._errors import AvxkitError
 
 # Each CPU's buffer. perf's default of 512 KB overflows at the first hiccup of the disk.
@@ -30,6 +29,7 @@ class Sampler:
         find_pids: Callable[[], list[int] | None],
     ) -> None:
         fixed = [*options, "--output", str(output), "--max-size", f"{max_bytes}B"]
+        self._cleanup = ExitStack()
         choices = _choices(max_bytes)
         attempts, pids = _ATTACH_ATTEMPTS, find_pids()
         while True:
@@ -66,27 +66,22 @@ class Sampler:
             raise perf_failure(self._messages())
 
     def close(self) -> None:
-        self._perf.kill()
-        self._perf.wait()
-        self._log.close()
-        os.close(self._control)
+        self._cleanup.close()
 
     def _launch(self, arguments: Sequence[str]) -> bool:
-        control, self._control = os.pipe()
+        control, commands = os.pipe()
+        self._cleanup.callback(os.close, commands)
         answer, acknowledge = os.pipe()
         # perf reads this only once its events are open and counting.
-        os.write(self._control, b"ping\n")
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._perf = subprocess.Popen(
-            perf_command("record", "--control", f"fd:{control},{acknowledge}", *arguments),
-            env=perf_environment(),
-            stdin=subprocess.DEVNULL,
-            stdout=self._log,
-            stderr=self._log,
-            pass_fds=(control, acknowledge),
-            # Out of the terminal's reach: we decide when it stops.
-            start_new_session=True,
-            preexec_fn=_prepare_child,
+        os.write(commands, b"ping\n")
+        self._log = self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._perf = self._cleanup.enter_context(
+            running_perf(
+                *("record", "--control", f"fd:{control},{acknowledge}", *arguments),
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=(control, acknowledge),
+            )
         )
         os.close(control)
         os.close(acknowledge)
@@ -113,11 +108,6 @@ def _choices(max_bytes: int) -> dict[str, list[list[str]]]:
         # Newer kernels refuse an ordinary user who so much as asks for kernel frames.
         "perf_event_paranoid": [[], ["--user-callchains"]],
     }
-
-
-def _prepare_child() -> None:
-    signals.undefer()
-    syscalls.end_with_parent()
 
 
 def _refusal(message: str, *, system_wide: bool) -> AvxkitError:

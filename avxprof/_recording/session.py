@@ -35,29 +35,35 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 2.0
 def record(request: Request) -> int:
     """Record, save the profile, and return the exit status."""
     storage.check_destinations(request)
-    with signals.deferred(), ExitStack() as cleanup:
-        return _Session(request, cleanup).run()
+    size_limit = storage.size_limit(request)
+    with ExitStack() as raw_data:
+        # Opening a pipe waits for its reader, so signals are not deferred yet.
+        raw = raw_data.enter_context(storage.raw_file(request))
+        with signals.deferred(), ExitStack() as cleanup:
+            return _Session(request, size_limit, cleanup).run(raw, raw_data)
 
 
 class _Session:
-    def __init__(self, request: Request, cleanup: ExitStack) -> None:
-        self._request, self._cleanup = request, cleanup
+    def __init__(self, request: Request, size_limit: int, cleanup: ExitStack) -> None:
+        self._request, self._size_limit = request, size_limit
         self._counters = choose_counters(request)
-        self._size_limit = storage.size_limit(request)
-        self._workload = Workload(request.command) if request.command else None
+        self._workload = Workload(request.command, request.duration) if request.command else None
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="avxprof-"))
         self._held = HeldFiles(Path(folder), cleanup)
         self._began_ns = time.time_ns()
         self._seconds = 0.0
+        self._helpers: set[int] = set()
         self._call_counts: dict[str, int] = {}
-        self._timed_out = False
 
-    def run(self) -> int:
+    def run(self, raw: Path, raw_data: ExitStack) -> int:
+        """Closing `raw_data` drops the raw file, or gives it its name."""
         try:
-            with storage.raw_file(self._request) as raw:
-                self._sample(raw)
-                with signals.asking_twice("Saving the profile. Interrupt again to give it up."):
-                    self._save(self._read(raw))
+            self._sample(raw)
+            with signals.asking_twice("Saving the profile. Interrupt again to give it up."):
+                profile = self._read(raw)
+                self._save(profile)
+                raw_data.close()
+                notices.summarize(self._request, profile)
         except AvxkitError as error:
             # A workload that failed says more by its status than we can by ours.
             error.exit_status = error.exit_status or self._workload_status()
@@ -71,6 +77,9 @@ class _Session:
             calls = self._count_calls(while_sampling)
             sampler = Sampler(options, raw, self._size_limit, self._pids)
             while_sampling.callback(sampler.close)
+            self._helpers = {sampler.pid, *([calls.helper] if calls else [])}
+            if workload:
+                workload.helpers = self._helpers
             calls_before = calls.read() if calls else {}
             notices.announce(request, self._counters)
             start = time.monotonic()
@@ -81,13 +90,12 @@ class _Session:
             if calls:
                 self._call_counts = {n: c - calls_before[n] for n, c in calls.read().items()}
             if sampler.filled_its_file:
-                self._timed_out = request.duration is not None
                 notices.warn_of_full_file(self._size_limit)
             try:
                 sampler.stop()
             finally:
                 if workload:
-                    self._release(workload, arrived)
+                    workload.release(arrived)
 
     def _pids(self) -> list[int] | None:
         if self._workload:
@@ -108,43 +116,22 @@ class _Session:
     def _watch(self, sampler: Sampler, deadline: float) -> signal.struct_siginfo | None:
         """Wait for the end of the recording. Returns the signal that ended it, if one did."""
         pause, next_look = _FIRST_PAUSE, 0.0
-        while sampler.running and not self._workload_is_over(sampler):
+        while sampler.running and not (self._workload and self._workload.is_over()):
             now = time.monotonic()
             if now >= deadline:
-                self._timed_out = True
                 break
             if now >= next_look:
-                self._held.look_at(self._watched_pids(sampler))
+                self._held.look_at(self._watched_pids())
                 next_look, pause = now + pause, min(pause * 2, _LONGEST_PAUSE)
             if arrived := signals.next_stop_signal(min(next_look, deadline) - time.monotonic()):
                 return arrived
         return None
 
-    def _workload_is_over(self, sampler: Sampler) -> bool:
-        if self._workload is None:
-            return False
-        self._workload.reap(spare=[sampler.pid])
-        # With a time limit it is safe to stay for a daemon, which perf follows by itself.
-        may_have_daemonized = self._workload.status == 0 and self._request.duration is not None
-        if may_have_daemonized:
-            return not self._workload.survivors(spare=[sampler.pid])
-        return self._workload.status is not None
-
-    def _watched_pids(self, sampler: Sampler) -> list[int]:
+    def _watched_pids(self) -> list[int]:
         if self._workload:
-            return [pid for pid in descendants(os.getpid()) if pid != sampler.pid]
+            return [pid for pid in descendants(os.getpid()) if pid not in self._helpers]
         root = self._request.pid
         return all_processes() if root is None else [root, *descendants(root)]
-
-    def _release(self, workload: Workload, arrived: signal.struct_siginfo | None) -> None:
-        """Deal with what is still running, now that perf has stopped."""
-        workload.reap()
-        if arrived and workload.status is None:
-            workload.pass_on(arrived)
-        elif self._request.duration is not None:
-            workload.terminate()
-        elif workload.status is not None and not arrived and (left := workload.survivors()):
-            notices.warn_of_daemon(left)
 
     def _read(self, raw: Path) -> Profile:
         notices.announce_unwinding(raw.stat().st_size)
@@ -162,11 +149,10 @@ class _Session:
     def _save(self, profile: Profile) -> None:
         if not profile.stacks:
             raise AvxkitError(notices.no_samples(self._request))
+        # The workload may have made a file of one of these names.
+        storage.refuse_other_kinds(self._request)
         storage.save_keeping_previous(profile, self._request.output)
-        notices.summarize(self._request, profile)
 
     def _workload_status(self) -> int:
         """Waits for a workload that is still running."""
-        if self._workload is None or not self._workload.started or self._timed_out:
-            return 0
-        return self._workload.wait()
+        return self._workload.wait() if self._workload else 0

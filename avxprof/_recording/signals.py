@@ -1,26 +1,22 @@
 """The signals that end a recording, taken one at a time at points of our choosing."""
 
 import signal
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+from avxscan._signals import Stopped, stop_signals
 
 from avxscan._terminal import tell
 
-
-def _stop_signals() -> set[signal.Signals]:
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    return {
-        signal.SIGINT,
-        signal.SIGTERM,
-        signal.SIGQUIT,
-        *([] if under_nohup else [signal.SIGHUP]),
-    }
+# No signal tells of the exit of a process that is not our child.
+_POLL_SECONDS = 0.1
 
 
 @contextmanager
 def deferred() -> Iterator[None]:
     """Within this, stop signals and exits of children wait for `next_stop_signal`."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {*_stop_signals(), signal.SIGCHLD})
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {*stop_signals(), signal.SIGCHLD})
     try:
         yield
     finally:
@@ -30,13 +26,21 @@ def deferred() -> Iterator[None]:
 
 def undefer() -> None:
     """For a child, which would otherwise inherit the deferral."""
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {*_stop_signals(), signal.SIGCHLD})
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {*stop_signals(), signal.SIGCHLD})
 
 
 def next_stop_signal(timeout: float) -> signal.struct_siginfo | None:
     """None after the timeout, or sooner if a child has exited."""
-    arrived = signal.sigtimedwait({*_stop_signals(), signal.SIGCHLD}, max(timeout, 0))
+    arrived = signal.sigtimedwait({*stop_signals(), signal.SIGCHLD}, max(timeout, 0))
     return arrived if arrived and arrived.si_signo != signal.SIGCHLD else None
+
+
+def wait_until(is_over: Callable[[], bool], deadline: float) -> signal.struct_siginfo | None:
+    """Or until the deadline, on the monotonic clock, or a stop signal, which it returns."""
+    while not is_over() and (left := deadline - time.monotonic()) > 0:
+        if arrived := next_stop_signal(min(left, _POLL_SECONDS)):
+            return arrived
+    return None
 
 
 @contextmanager
@@ -46,13 +50,13 @@ def asking_twice(notice: str) -> Iterator[None]:
 
     def handle(number: int, _frame: object) -> None:
         if seen:
-            raise KeyboardInterrupt
+            raise Stopped(number)
         seen.append(number)
         tell(notice)
 
     # timeout(1) and some shells deliver one request twice.
     _discard_pending()
-    before = {number: signal.signal(number, handle) for number in _stop_signals()}
+    before = {number: signal.signal(number, handle) for number in stop_signals()}
     signal.pthread_sigmask(signal.SIG_UNBLOCK, before)
     try:
         yield
@@ -63,5 +67,5 @@ def asking_twice(notice: str) -> Iterator[None]:
 
 
 def _discard_pending() -> None:
-    while signal.sigtimedwait(_stop_signals(), 0):
+    while signal.sigtimedwait(stop_signals(), 0):
         pass

@@ -1,17 +1,20 @@
 """Where a recording goes: perf's raw file, the profile, and the one before it."""
 
+import os
 import shutil
+import stat
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from avxprof._profile import Profile
-from avxprof._profile_file import save_profile
+from avxprof._profile_file import PERF_DATA_MAGIC, save_profile, starts_like_profile
 from avxprof._recording.mapped_files import path_of_descriptor
 from avxprof._recording.plan import Request
-from avxscan._atomic import replacing
+from avxscan._atomic import copy_attributes, is_stream, refuse_other_kind, replacing
 from avxscan._errors import AvxkitError
+from avxscan._terminal import warn
 
 MEGABYTE = 1 << 20
 _LEAST_FREE = 32 * MEGABYTE
@@ -19,23 +22,38 @@ _LEAST_FREE = 32 * MEGABYTE
 
 def check_destinations(request: Request) -> None:
     """Fail now, and not after the workload has run."""
-    kept = request.keep_perf_data
-    if kept and kept.resolve() in (request.output.resolve(), _previous(request.output).resolve()):
+    output, kept = request.output, request.keep_perf_data
+    profiles = map(os.path.realpath, (output, _previous(output)))
+    if kept and os.path.realpath(kept) in profiles and not kept.is_char_device():
         raise AvxkitError(f"{kept} cannot hold both a profile and perf's data. Name another file.")
-    for path in filter(None, (request.output, kept)):
-        if path.exists() and not path.is_file():
+    for path in _destinations(request):
+        if path.is_dir() or path.is_socket():
             raise AvxkitError(f"{path} is not a regular file. Name a file to write.")
+        if is_stream(path) and not os.access(path, os.W_OK):
+            raise AvxkitError(f"cannot write {path}. Name a file that you can write to.")
         try:
-            tempfile.TemporaryFile(dir=path.parent).close()
+            tempfile.TemporaryFile(dir=_folder_for(path)).close()
         except OSError as error:
             raise AvxkitError(
                 f"cannot write {path}: {error.strerror}. Name a file in a folder you can write to."
             ) from None
+    refuse_other_kinds(request)
+    if kept and kept.is_file() and kept.stat().st_mode & stat.S_IROTH:
+        warn(f"{kept} keeps its mode, which lets everyone read the stack memory that it will hold")
+
+
+def refuse_other_kinds(request: Request) -> None:
+    for path in _destinations(request):
+        if path == request.keep_perf_data:
+            refuse_other_kind(path, "a perf.data file", PERF_DATA_MAGIC)
+        # A jar or a wheel starts as a profile does, so no magic number tells them apart.
+        elif _has_content(path) and not starts_like_profile(path):
+            refuse_other_kind(path, "an avxprof profile", magic=())
 
 
 def size_limit(request: Request) -> int:
     """The most that perf may write: half of the free space, or less if asked."""
-    folder = (request.keep_perf_data or request.output).absolute().parent
+    folder = _folder_for(request.keep_perf_data or request.output)
     free = shutil.disk_usage(folder).free
     if free < _LEAST_FREE:
         raise AvxkitError(
@@ -49,23 +67,53 @@ def size_limit(request: Request) -> int:
 def raw_file(request: Request) -> Iterator[Path]:
     """perf's file holds stack memory, and with it keys and passwords.
 
-    Unless it is to be kept it has no name, so not even SIGKILL can leave it behind.
+    It has no name until the block has succeeded, so not even SIGKILL can leave it behind.
     """
     if request.keep_perf_data:
-        with replacing(request.keep_perf_data) as draft:
-            draft.chmod(0o600)
+        with replacing(request.keep_perf_data, mode=0o600) as draft:
             yield draft
     else:
-        with tempfile.TemporaryFile(dir=request.output.parent) as nameless:
+        with tempfile.TemporaryFile(dir=_folder_for(request.output)) as nameless:
             yield path_of_descriptor(nameless.fileno())
 
 
 def save_keeping_previous(profile: Profile, path: Path) -> None:
     with replacing(path) as draft:
         save_profile(profile, draft)
-        if path.exists():
-            path.replace(_previous(path))
+        if _has_content(path):
+            _copy_as_previous(path)
+
+
+def _copy_as_previous(path: Path) -> None:
+    """Not a rename, so that `path` is never missing and passes its mode and owner on."""
+    previous, status = _previous(path), path.stat()
+    with replacing(previous, mode=0o600) as copy:
+        shutil.copyfile(path, copy)
+        os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
+        with suppress(PermissionError):
+            copy_attributes(path, copy)
+        # Whoever could not read the profile must not get to read its copy.
+        if previous.is_file():
+            with suppress(PermissionError):
+                previous.chmod(previous.stat().st_mode & (status.st_mode | stat.S_IRWXU))
+
+
+def _destinations(request: Request) -> Iterator[Path]:
+    yield request.output
+    if _has_content(request.output):
+        yield _previous(request.output)
+    if request.keep_perf_data:
+        yield request.keep_perf_data
+
+
+def _has_content(path: Path) -> bool:
+    return path.is_file() and not is_stream(path) and path.stat().st_size > 0
+
+
+def _folder_for(path: Path) -> Path:
+    """Where what is bound for `path` lies until it is whole."""
+    return Path(tempfile.gettempdir()) if is_stream(path) else Path(os.path.realpath(path)).parent
 
 
 def _previous(path: Path) -> Path:
-    return path.with_name(f"{path.name}.old")
+    return Path(f"{path}.old")

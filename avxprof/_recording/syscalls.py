@@ -2,11 +2,10 @@
 
 import ctypes
 import os
-import signal
 import struct
 
 _PRCTL, _PERF_EVENT_OPEN, _FSOPEN, _FSCONFIG, _FSMOUNT = 157, 298, 430, 431, 432
-_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+_PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
 _FS_CLOEXEC, _FSCONFIG_CMD_CREATE = 1, 6
 _PERF_TYPE_TRACEPOINT, _PERF_FLAG_FD_CLOEXEC = 2, 8
 _DISABLED, _INHERIT, _ENABLE_ON_EXEC = 1 << 0, 1 << 1, 1 << 12
@@ -23,10 +22,6 @@ def name_this_process(name: str) -> None:
 def adopt_orphans() -> None:
     """Descendants whose parents exit become children of this process, not of init."""
     _syscall(_PRCTL, _PR_SET_CHILD_SUBREAPER, 1)
-
-
-def end_with_parent() -> None:
-    _syscall(_PRCTL, _PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def mount_unattached(file_system: str) -> int:

@@ -2,10 +2,11 @@
 and exit status stay its own."""
 
 import errno
+import math
 import os
 import signal
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -27,59 +28,93 @@ class Workload:
     Use it inside `signals.deferred()`.
     """
 
-    def __init__(self, command: Sequence[str]) -> None:
-        self.command = command
-        self.started = False
-        self.status: int | None = None
-        """As a shell would report it, once the command has exited."""
+    def __init__(
+        self, command: Sequence[str], duration: float | None, *, stdout_to_stderr: bool = False
+    ) -> None:
+        self.helpers: set[int] = set()
+        """Our other children, such as perf, which are no part of the workload."""
+        self.deadline = math.inf
+        self._command, self._duration = command, duration
+        self._started = self._timed_out = False
+        self._status: int | None = None
         syscalls.adopt_orphans()
         gate, self._gate = os.pipe()
         self._exec_failure, exec_failure = os.pipe()
         self.pid = os.fork()
         if self.pid == 0:
             os.close(self._gate)
-            _become(command, gate, exec_failure)
+            _become(command, gate, exec_failure, stdout_to_stderr)
         os.close(gate)
         os.close(exec_failure)
 
     def start(self) -> None:
+        self.deadline = time.monotonic() + (self._duration or math.inf)
         os.write(self._gate, b"x")
         if failure := os.read(self._exec_failure, 16):
-            raise _cannot_run(self.command[0], int(failure))
-        self.started = True
+            raise _cannot_run(self._command[0], int(failure))
+        self._started = True
 
-    def reap(self, spare: Collection[int] = ()) -> None:
-        """Collect the command if it has exited, and any orphans that have, but not `spare`."""
+    def is_over(self) -> bool:
+        self._reap()
+        # With a time limit it is safe to stay for a daemon, which perf follows by itself.
+        if self._status == 0 and self._duration is not None:
+            return not self._survivors()
+        return self._status is not None
+
+    def release(self, arrived: signal.struct_siginfo | None) -> None:
+        """Deal with what is still running, once perf has stopped for this signal or for none."""
+        if self._duration is not None and not arrived:
+            # perf may have stopped early, and the command has a right to all of its time.
+            arrived = signals.wait_until(self.is_over, self.deadline)
+        self._reap()
+        if arrived and self._status is None:
+            self._pass_on(arrived)
+        elif self._duration is not None:
+            self._timed_out = self._status is None
+            self._terminate()
+        elif self._status is not None and not arrived and (left := self._survivors()):
+            warn(
+                f"the command exited but left process {', '.join(map(str, left))} running, "
+                "unmeasured from here on. To measure a daemon, give --duration, keep it in the "
+                f"foreground, or attach with -p {left[0]}."
+            )
+
+    def wait(self) -> int:
+        """The status as a shell would report it, or 0 if its time ran out or it never ran."""
+        if self._timed_out or not self._started:
+            return 0
+        self._reap()
+        while self._status is None:
+            if arrived := signals.next_stop_signal(timeout=1):
+                self._pass_on(arrived)
+            self._reap()
+        return self._status
+
+    def _reap(self) -> None:
+        """Collect the command if it has exited, and any orphans that have."""
         with suppress(ChildProcessError):
             while child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                if child.si_pid in spare:
+                if child.si_pid in self.helpers:
                     break
                 status = os.waitstatus_to_exitcode(os.waitpid(child.si_pid, 0)[1])
                 if child.si_pid == self.pid:
-                    self.status = status if status >= 0 else 128 - status
+                    self._status = status if status >= 0 else 128 - status
 
-    def survivors(self, spare: Collection[int] = ()) -> list[int]:
+    def _survivors(self) -> list[int]:
         """The command while it runs, and the processes it has left behind."""
-        return [pid for pid in children_by_parent().get(os.getpid(), ()) if pid not in spare]
+        children = children_by_parent().get(os.getpid(), ())
+        return [pid for pid in children if pid not in self.helpers]
 
-    def pass_on(self, arrived: signal.struct_siginfo) -> None:
+    def _pass_on(self, arrived: signal.struct_siginfo) -> None:
         # The terminal, which has no pid, signals the whole foreground group by itself.
-        if self.status is None and (arrived.si_pid or os.getpgid(self.pid) != os.getpgrp()):
+        if self._status is None and (arrived.si_pid or os.getpgid(self.pid) != os.getpgrp()):
             os.kill(self.pid, arrived.si_signo)
 
-    def wait(self) -> int:
-        self.reap()
-        while self.status is None:
-            if arrived := signals.next_stop_signal(timeout=1):
-                self.pass_on(arrived)
-            self.reap()
-        return self.status
-
-    def terminate(self) -> None:
+    def _terminate(self) -> None:
         """End the command, and then whatever it leaves behind, with SIGTERM."""
         deadline = time.monotonic() + _GRACE_SECONDS
         asked: set[int] = set()
-        while survivors := self.survivors():
+        while survivors := self._survivors():
             for pid in survivors:
                 if time.monotonic() > deadline:
                     warn(f"process {pid} outlived SIGTERM by {_GRACE_SECONDS} s, and was killed")
@@ -89,11 +124,15 @@ class Workload:
                     asked.add(pid)
                     os.kill(pid, signal.SIGTERM)
             signals.next_stop_signal(timeout=0.1)
-        self.reap()
+        self._reap()
 
 
-def _become(command: Sequence[str], gate: int, exec_failure: int) -> NoReturn:
+def _become(
+    command: Sequence[str], gate: int, exec_failure: int, stdout_to_stderr: bool
+) -> NoReturn:
     try:
+        if stdout_to_stderr:
+            os.dup2(2, 1)
         # Python ignores these two, and in the C locale it adds LC_CTYPE to os.environ.
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)

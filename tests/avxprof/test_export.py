@@ -1,3 +1,4 @@
+import gzip
 import os
 import re
 import subprocess
@@ -73,11 +74,24 @@ def test_caveats_reach_pprof(exported):
     assert "parse\n [uncertain callers]\n main" in traces
 
 
-def test_neither_the_input_nor_a_pipe_is_replaced(tmp_path):
-    path = saved(tmp_path, profile(sample(MAIN)))
-    before = path.read_bytes()
-    os.mkfifo(tmp_path / "pipe")
-    assert "is an input" in run("avxprof", "export", "-o", path, cwd=tmp_path, status=2).stderr
-    assert "regular file" in run("avxprof", "export", "-o", "pipe", cwd=tmp_path, status=2).stderr
-    assert path.read_bytes() == before
-    assert (tmp_path / "pipe").is_fifo()
+@pytest.mark.parametrize("name", ["avxprof.profile", "main.c", "sources.tar.gz"])
+def test_a_file_of_another_kind_is_not_replaced(tmp_path, name):
+    saved(tmp_path, profile(sample(MAIN)))
+    (tmp_path / "main.c").write_text("int main;\n")
+    (tmp_path / "sources.tar.gz").write_bytes(gzip.compress(b"main.c".ljust(512, b"\0")))
+    before = (tmp_path / name).read_bytes()
+    assert "not a pprof" in run("avxprof", "export", "-o", name, cwd=tmp_path, status=2).stderr
+    assert (tmp_path / name).read_bytes() == before
+
+
+def test_an_earlier_export_keeps_its_mode_and_a_pipe_is_written_to(tmp_path, exported):
+    saved(tmp_path, profile(sample(MAIN)))
+    earlier, pipe = tmp_path / "earlier", tmp_path / "pipe"
+    earlier.write_bytes(exported.read_bytes())
+    earlier.chmod(0o600)
+    os.mkfifo(pipe)
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        for output in (earlier, pipe):
+            run("avxprof", "export", "-o", output, cwd=tmp_path)
+        assert reader.read() == earlier.read_bytes() != exported.read_bytes()
+    assert pipe.is_fifo() and earlier.stat().st_mode & 0o777 == 0o600

@@ -10,6 +10,7 @@ from avxprof._process_tree import descendants
 from avxprof._stat.counts import parse_counts
 from avxprof._stat.render import as_text
 from fixtures.simulated_pmu import simulated_pmu
+from tests.avxprof.record.runs import is_running, started
 from tests.commands import BIN, run, wait_until
 
 BURN = "import time\nwhile time.process_time() < 0.2: pass\nprint('done')"
@@ -68,10 +69,41 @@ def test_ice_lake_has_no_throttle_share(tmp_path):
     assert "throttled not available Simulated" in " ".join(output.stdout.split())
 
 
-def test_without_counters_it_says_why_and_notes_a_failed_workload():
-    result = run("avxprof", "stat", "false", env={"PERF_CPUID": "AuthenticAMD-25-11-1"})
+def test_without_counters_it_says_why():
+    result = run("avxprof", "stat", "true", env={"PERF_CPUID": "AuthenticAMD-25-11-1"})
     assert "has no license counters" in " ".join(result.stdout.split())
-    assert "exited with status 1" in result.stderr
+
+
+@pytest.mark.parametrize(("script", "status"), [("exit 7", 7), ("kill -ABRT $$", 134)])
+def test_the_commands_status_is_passed_on_with_the_counts(script, status):
+    assert stat("--duration", 200, "sh", "-c", f"echo noise; {script}", status=status)["seconds"]
+
+
+def test_the_cpu_time_is_what_the_command_and_its_child_say_they_took():
+    burn = f"{BURN}\nprint(time.process_time())"
+    result = run(
+        "avxprof", "stat", "--format=json", "sh", "-c", '"$@"; :', "-", sys.executable, "-c", burn
+    )
+    own = float(result.stderr.split()[-1])
+    assert own <= json.loads(result.stdout)["cpu_seconds"] < 2 * own
+
+
+@pytest.mark.parametrize("ending", ["wait", "exit"])
+def test_duration_ends_the_children_too(ending):
+    script = f"setsid sleep 600 >&- 2>&- & echo $!; {ending}"
+    result = run("avxprof", "stat", "--format=json", "--duration", 1, "sh", "-c", script)
+    assert not is_running(int(result.stderr))
+    assert json.loads(result.stdout)["seconds"] >= 1
+
+
+def test_attaching_ends_when_the_process_does():
+    with (
+        started("cat", stdin=subprocess.PIPE) as target,
+        started(BIN / "avxprof", "stat", "-p", target.pid) as counter,
+    ):
+        assert counter.stderr.readline().startswith("Counting")
+        target.stdin.close()
+        assert counter.stdout.read().startswith("CPU time") and counter.wait() == 0
 
 
 def test_attaching_counts_the_children():
@@ -90,16 +122,17 @@ def test_a_signal_ends_the_workload_and_keeps_the_counts(stop):
         assert process.stderr.readline() == b"ready\n"
         process.send_signal(stop)
         assert process.communicate()[0].startswith(b"CPU time")
-    assert process.returncode == 0
+    assert process.returncode == 128 + stop
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("arguments", "status", "message"),
     [
-        ([], "exactly one of"),
-        (["--", "no-such-program"], "not found"),
-        (["-p", 2**22 + 1], "no process"),
+        ([], 125, "exactly one of"),
+        (["--", "no-such-program"], 127, "not found"),
+        (["--", "/etc/passwd"], 126, "Permission denied"),
+        (["-p", 2**22 + 1], 125, "no process"),
     ],
 )
-def test_bad_usage(arguments, message):
-    assert message in run("avxprof", "stat", *arguments, status=2).stderr
+def test_bad_usage(arguments, status, message):
+    assert message in run("avxprof", "stat", *arguments, status=status).stderr

@@ -1,11 +1,13 @@
 """`avxprof record -a`, which tests may run only where every process is their own."""
 
+import re
 import signal
 from collections import Counter, defaultdict
 
 import avxprof
-from fixtures.profiling import build_workload
+from fixtures.profiling import COUNTABLE_ENTRIES, build_awkward_entries, build_workload
 from tests.avxprof.record.runs import names, sampled_stacks
+from tests.commands import wait_until
 
 
 def test_the_whole_system_is_reported_per_process(guest, tmp_path):
@@ -34,6 +36,35 @@ def test_the_whole_system_is_reported_per_process(guest, tmp_path):
     # At least one CPU was idle throughout.
     assert seen[0].total() < seen[before.pid].total() / 2
     assert profile.call_counts == {"counted": 3000}
+
+
+def test_counting_functions_that_start_with_vex_leaves_their_results_right(guest, tmp_path):
+    """A uprobe on the first instruction of `straight` makes all its results wrong on Linux 6.16."""
+    program = guest.put(build_awkward_entries(tmp_path / "awkward"))
+    options = ("-o", "awkward.profile", "--stack-bytes", 512)
+    counting = ("--count", ",".join(f"{name}@{program}" for name in COUNTABLE_ENTRIES))
+    output = guest.run("avxprof", "record", *options, *counting, program, root=True)
+    assert output.stdout == "0 wrong\n"
+    counts = dict(re.findall(r"(\w+): (\d+) calls", output.stderr))
+    assert counts == dict.fromkeys(COUNTABLE_ENTRIES, "300")
+
+
+def test_no_probe_outlives_a_killed_recording_or_the_next_one(guest, tmp_path):
+    def probes():
+        return guest.read("/tmp/tracing/uprobe_events").decode()
+
+    program = guest.put(build_awkward_entries(tmp_path / "awkward"))
+    setup = f"""mkdir /tmp/tracing && mount -t tracefs none /tmp/tracing
+        echo p:avxprof_0123abcd/p0 {program}:0 >> /tmp/tracing/uprobe_events
+        echo p:anothers/probe {program}:1 >> /tmp/tracing/uprobe_events"""
+    guest.run("sh", "-ec", setup, root=True)
+    options = ("-o", "killed.profile", "--count", f"straight@{program}")
+    with guest.running("avxprof", "record", *options, "sleep", 600, root=True) as recorder:
+        recorder.wait_for("Sampling")
+        assert "avxprof_" in probes() and "0123abcd" not in probes()
+        recorder.stop(signal.SIGKILL)
+    wait_until(lambda: "avxprof_" not in probes())
+    assert "anothers/probe" in probes()
 
 
 def test_the_whole_system_is_refused_to_an_ordinary_user_with_the_remedy(guest):

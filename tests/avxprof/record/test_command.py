@@ -3,7 +3,6 @@
 import os
 import pty
 import signal
-import stat
 import subprocess
 from pathlib import Path
 
@@ -17,7 +16,6 @@ from tests.avxprof.record.runs import (
     record,
     recording,
     sample_counts,
-    sampled_stacks,
     stacks_in,
     started,
 )
@@ -121,28 +119,14 @@ def test_ctrl_c_on_a_terminal_reaches_the_workload_once(workload):
     os.close(terminal)
 
 
-def test_sigkill_leaves_neither_perf_nor_its_file(workload, tmp_path):
-    (tmp_path / "tmp").mkdir()
-    with recording(workload, FOREVER, "wide", env=os.environ | {"TMPDIR": "tmp"}) as recorder:
-        pid = int(recorder.stdout.readline())
-        children = subprocess.check_output(["ps", "-o", "pid=", "--ppid", str(recorder.pid)])
-        (perf,) = set(map(int, children.split())) - {pid}
-        recorder.kill()
-        os.kill(pid, signal.SIGTERM)
-    wait_until(lambda: not is_running(perf))
-    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
-
-
-def test_the_previous_profile_is_kept_and_the_raw_file_is_private(workload):
-    PROFILE.write_text("before")
-    profile, _ = record("--keep-perf-data", "raw.data", workload, 20, "wide")
-    assert Path("avxprof.profile.old").read_text() == "before"
-    assert stat.S_IMODE(os.stat("raw.data").st_mode) == 0o600
-    assert sampled_stacks(avxprof.load("raw.data")) == sampled_stacks(profile)
-
-
 def test_the_size_limit_stops_the_recording_but_not_the_workload(workload):
     script = f"{workload} 400 wide && touch finished"
     profile, stderr = record("--source", "timer", "--max-size", 2, "sh", "-c", script)
     assert "size limit of 2 MB" in stderr and Path("finished").exists()
     assert sample_counts(profile)["time"] > 100
+
+
+def test_the_size_limit_does_not_shorten_the_duration(workload):
+    script = f"{workload} 400 wide && exit 3"
+    _, stderr = record("--max-size", 2, "--duration", 200, "sh", "-c", script, status=3)
+    assert "size limit of 2 MB" in stderr

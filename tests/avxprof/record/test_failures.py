@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 from avxprof import _perf
-from avxprof._recording import call_counts, storage
+from avxprof._recording import storage, uprobes
 from avxprof._recording.plan import Request
 from avxscan._errors import AvxkitError
+from fixtures.profiling import released_profile
 from fixtures.toolchain import build_text
 from tests.avxprof.record.runs import started
 from tests.commands import BIN, run, wait_until
@@ -40,10 +41,11 @@ int main(int argc, char **argv) {
 
 @pytest.fixture(autouse=True)
 def _the_last_profile_survives(tmp_path):
-    (tmp_path / "avxprof.profile").write_text("last")
+    last = released_profile(1).read_bytes()
+    (tmp_path / "avxprof.profile").write_bytes(last)
     yield
-    assert (tmp_path / "avxprof.profile").read_text() == "last"
-    assert not list(tmp_path.glob("*.old")) + list(tmp_path.glob(".avxkit*"))
+    assert (tmp_path / "avxprof.profile").read_bytes() == last
+    assert not list(tmp_path.glob("*.old")) + list(tmp_path.glob("*avxkit*"))
 
 
 @pytest.mark.parametrize(
@@ -116,9 +118,9 @@ def test_a_probe_that_is_still_in_use_costs_no_recording(monkeypatch, capsys, re
         if len(attempts) <= refusals:
             raise OSError(errno.EBUSY, "busy")
 
-    monkeypatch.setattr(call_counts, "_tell_kernel", tell_kernel)
-    monkeypatch.setattr(call_counts, "_REMOVAL_SECONDS", 60 if refusals == 2 else 0)
-    call_counts._remove(Path(), "group/p0")
+    monkeypatch.setattr(uprobes, "_tell_kernel", tell_kernel)
+    monkeypatch.setattr(uprobes, "_REMOVAL_SECONDS", 60 if refusals == 2 else 0)
+    uprobes._remove(Path(), "group/p0")
     assert set(attempts) == {"-:group/p0"}
     assert ("group/p0 is still defined" in capsys.readouterr().err) == (refusals > 2)
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from avxscan._signals import Stopped, stop_signals
-
 from avxscan._terminal import tell
 
 # No signal tells of the exit of a process that is not our child.

@@ -19,15 +19,32 @@ def diff(
 ) -> bytes:
     """The patch that `annotate` prints for these function names and this profile, or its path.
 
-    It changes no file, and is empty if there is nothing to wrap.
+    It changes no file, and is empty if there is nothing to wrap. Bad input raises AvxkitError.
     """
     from annotate._names import typed_names
     from annotate._plan import Wishes, plan_source
+    from avxscan._errors import AvxkitError
 
-    names = typed_names([calls] if isinstance(calls, str) else calls)
-    if isinstance(profile, str | os.PathLike):
-        from avxprof import load
-
-        profile = load(profile)
-    patch = plan_source(Path(source_dir), Wishes(names, profile=profile)).patch
+    if not isinstance(source_dir, str | os.PathLike):
+        raise AvxkitError(f"source_dir is {source_dir!r}. Give a folder's path.")
+    names = list(calls) if isinstance(calls, Iterable) and not isinstance(calls, str) else [calls]
+    if not all(isinstance(name, str) for name in names):
+        raise AvxkitError(f"calls is {calls!r}. Give a function's name, or a list of them.")
+    try:
+        wishes = Wishes(typed_names(names), profile=None if profile is None else _loaded(profile))
+        patch = plan_source(Path(os.fsdecode(source_dir)), wishes).patch
+    except OSError as error:
+        subject = f"{error.filename}: " if error.filename else ""
+        raise AvxkitError(f"{subject}{error.strerror or error}") from error
     return patch.diff() if patch else b""
+
+
+def _loaded(profile: object) -> "Profile":
+    from avxprof import Profile, load
+    from avxscan._errors import AvxkitError
+
+    if isinstance(profile, str | os.PathLike):
+        return load(profile)
+    if not isinstance(profile, Profile):
+        raise AvxkitError(f"profile is {profile!r}. Give a Profile, or the path of one.")
+    return profile

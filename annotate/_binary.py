@@ -10,7 +10,7 @@ from pathlib import Path
 
 import lief
 
-from avxscan._atomic import replacing
+from avxscan._atomic import is_stream, replacing
 from avxscan._errors import AvxkitError
 from avxscan._native import Elf, ElfError
 from avxscan._terminal import tell, warn
@@ -39,10 +39,9 @@ def write_marked_copy(program: Path, copy: Path, names: Sequence[str]) -> None:
         content = _disown_debug_files(written, content)
         warn(f"the code in {copy} had to move, so the original's debug information does not fit it")
 
-    with replacing(copy) as draft:
+    with replacing(copy, mode & 0o777) as draft:
         draft.write_bytes(content)
-        draft.chmod(mode & 0o777)
-    if mode & (stat.S_ISUID | stat.S_ISGID):
+    if mode & ~copy.stat().st_mode & (stat.S_ISUID | stat.S_ISGID):
         warn(
             f"{copy} is not setuid or setgid, as the original is. Before you make it so, "
             f"see that only root can change {runtime.parent}, from which it loads libraries"
@@ -53,8 +52,17 @@ def write_marked_copy(program: Path, copy: Path, names: Sequence[str]) -> None:
 def _check_destination(program: Path, copy: Path) -> None:
     if copy.exists() and copy.samefile(program):
         raise AvxkitError(f"{copy} is the program itself; give the copy another name with -o")
-    if copy.exists() and not copy.is_file():
-        raise AvxkitError(f"{copy} is not a regular file; give -o the name of the copy")
+    if copy.is_dir():
+        raise AvxkitError(f"{copy} is a folder; give -o the name of the copy")
+    if not is_stream(copy) and copy.exists() and copy.stat().st_size and not _is_program(copy):
+        raise AvxkitError(f"{copy} exists and is not a program. Name another file, or remove it.")
+
+
+def _is_program(path: Path) -> bool:
+    try:
+        return Elf(path).kind == "executable"
+    except ElfError:
+        return False
 
 
 def _parse(program: Path) -> lief.ELF.Binary:

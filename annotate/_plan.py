@@ -70,7 +70,7 @@ def plan_binary(program: Path, wishes: Wishes) -> Plan:
 
 def no_source(root: Path) -> AvxkitError:
     return AvxkitError(
-        f"no C or C++ source under {root.absolute()}, apart from what .gitignore excludes. "
+        f"no C or C++ source under {root.absolute()}, apart from what git ignores. "
         "Run in the source tree, or name it as SOURCE_DIR."
     )
 

@@ -63,9 +63,28 @@ def conclusion(plan: Plan, *, applied: bool) -> Iterator[str]:
         yield f"  {printable(shlex.join(command))}"
 
 
+def check_failure(plan: Plan) -> str | None:
+    """What keeps a requested call from being marked, if anything does."""
+    assert plan.patch is not None
+    missing = len(plan.patch.unmatched) + sum(not site.calls for site in plan.chosen)
+    counts = {
+        "to wrap": len(plan.patch.wrapped),
+        "refused": len(plan.patch.refused),
+        "not found": missing,
+    }
+    faults = [f"{counted(count, 'call')} {state}" for state, count in counts.items() if count]
+    if plan.patch.changes and not plan.patch.wrapped:
+        faults.append("an --apply was killed half way")
+    return f"The check fails: {', '.join(faults)}." if faults else None
+
+
 def reverted(patch: Patch) -> Iterator[str]:
+    for target in patch.unmatched:
+        yield f"warning: no call to {target.callee} has a mark that annotate wrote"
     for path, line in patch.kept:
         yield printable(f"{path}:{line}: kept: this mark was written or changed by hand")
+    for path, reason in patch.kept_headers:
+        yield printable(f"{path}: kept: {reason}")
     files = counted(len(patch.changes), "file")
     yield f"Reverted {files}." if patch.changes else "Nothing to revert."
 

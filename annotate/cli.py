@@ -1,6 +1,7 @@
 """The annotate command."""
 
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -10,7 +11,7 @@ import click
 from annotate import _report
 from annotate._option_values import parse_names, parse_pair_cost, parse_source_dir
 from annotate._plan import Plan, Wishes, no_source, plan_binary, plan_source
-from annotate._rewrite import SourceTree, plan_revert
+from annotate._rewrite import Patch, SourceTree, exclusive, plan_revert
 from avxscan._boundary import CONTEXT_SETTINGS, run, version_option
 from avxscan._errors import AvxkitError
 from avxscan._sysroot import Sysroot
@@ -79,10 +80,8 @@ class _Request:
     help="Wrap no call to this function.",
 )
 @click.option("--apply", is_flag=True, help="Change the files, in place of printing the patch.")
-@click.option(
-    "--revert", is_flag=True, help="Undo --apply. Marks around loops or several statements stay."
-)
-@click.option("--check", is_flag=True, help="Exit 1 if there is something left to wrap.")
+@click.option("--revert", is_flag=True, help="Undo --apply, for all functions or those of --call.")
+@click.option("--check", is_flag=True, help="Exit 1 if a call is unmarked, refused or not found.")
 @click.option(
     "--ghz",
     type=parse_ghz,
@@ -128,18 +127,22 @@ def _check_usage(request: _Request) -> None:
 
 
 def _mark_source(request: _Request) -> int:
-    plan = plan_source(request.source_dir, _wishes(request))
-    _tell_sites(request, plan)
-    if plan.patch is None:
-        if request.apply or request.check:
-            raise no_source(request.source_dir)
-    elif request.apply:
-        plan.patch.apply()
-    elif not request.check:
-        sys.stdout.buffer.write(plan.patch.diff())
-        sys.stdout.flush()
+    wishes = _wishes(request)
+    with exclusive(request.source_dir) if request.apply else nullcontext():
+        plan = plan_source(request.source_dir, wishes)
+        _tell_sites(request, plan)
+        if plan.patch is None:
+            if request.apply or request.check:
+                raise no_source(request.source_dir)
+        elif request.apply:
+            plan.patch.apply()
+        elif not request.check:
+            _print(plan.patch)
     tell("\n".join(_report.conclusion(plan, applied=request.apply)))
-    return int(request.check and bool(plan.patch and plan.patch.changes))
+    if request.check and (failure := _report.check_failure(plan)):
+        tell(failure)
+        return 1
+    return 0
 
 
 def _mark_binary(request: _Request, program: Path, copy: Path) -> int:
@@ -155,12 +158,22 @@ def _mark_binary(request: _Request, program: Path, copy: Path) -> int:
 
 
 def _revert(request: _Request) -> int:
-    if request.calls or request.skips or request.inputs:
-        warn("--revert unmarks every function, whatever --call, --skip and -i say")
-    patch = plan_revert(SourceTree(request.source_dir))
-    patch.apply()
+    if request.inputs:
+        warn("--revert reads no profile. Only --call and --skip narrow it.")
+    wishes = Wishes(request.calls, request.skips)
+    with exclusive(request.source_dir):
+        named = wishes.named if request.calls else None
+        patch = plan_revert(SourceTree(request.source_dir), named, wishes.skipped)
+        # First, so that nothing is removed unless the means to put it back were written.
+        _print(patch)
+        patch.apply()
     tell("\n".join(_report.reverted(patch)))
     return 0
+
+
+def _print(patch: Patch) -> None:
+    sys.stdout.buffer.write(patch.diff())
+    sys.stdout.flush()
 
 
 def _wishes(request: _Request) -> Wishes:

@@ -6,7 +6,7 @@ the parser cannot make sense of is refused by line, never overlooked.
 
 import re
 from bisect import bisect_left
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -14,7 +14,7 @@ from annotate._rewrite import hazards
 from annotate._rewrite.call import Call, Span
 from annotate._rewrite.conditionals import Conditionals
 from annotate._rewrite.constants import may_need_constant, says_constexpr
-from annotate._rewrite.macro_arguments import is_spelled_like_macro
+from annotate._rewrite.macro_arguments import is_spelled_like_macro, open_calls
 from annotate._rewrite.macros import Macros
 from annotate._rewrite.simplify import simplified
 from annotate._rewrite.source import Directive, Source, any_word
@@ -45,12 +45,23 @@ class FileCalls:
 
 def find_calls(source: Source, macros: Macros, names: Collection[str] | None) -> FileCalls:
     """The calls to `names`, or to anything."""
-    return _Finder(source, macros).find(names)
+    pattern = any_word(name.encode() for name in names) if names else _ANY_NAME
+    finder = _Finder(source, macros, limited=True)
+    return finder.find(re.finditer(pattern, source.code), wanted=bool(names))
+
+
+def calls_within(source: Source, macros: Macros, spans: Iterable[Span]) -> list[Call]:
+    """No limit holds here: a mark that an earlier release wrote must come out again."""
+    name = re.compile(_ANY_NAME)
+    hits = {hit.start(): hit for span in spans for hit in name.finditer(source.code, *span)}
+    finder = _Finder(source, macros, limited=False)
+    return finder.find((hits[offset] for offset in sorted(hits)), wanted=True).calls
 
 
 class _Finder:
-    def __init__(self, source: Source, macros: Macros) -> None:
+    def __init__(self, source: Source, macros: Macros, *, limited: bool) -> None:
         self._source = source
+        self._limited = limited
         self._macros = macros
         self._conditionals = Conditionals(source)
         self._hazards = hazards.Hazards(source, self._conditionals, macros)
@@ -59,39 +70,42 @@ class _Finder:
         self._mark_offsets = [mark.start() for mark in marks]
         self._mark_depths = [0, *accumulate(-1 if mark[1] else 1 for mark in marks)]
 
-    def find(self, names: Collection[str] | None) -> FileCalls:
+    def find(self, names: Iterable[re.Match[bytes]], *, wanted: bool) -> FileCalls:
+        """A name that is `wanted` is looked at even where no arguments follow it."""
         source = self._source
         hits: dict[int, str] = {}
-        pattern = any_word(name.encode() for name in names) if names else _ANY_NAME
-        for hit in re.finditer(pattern, source.code):
+        for hit in names:
             name = hit[0].decode(errors="replace")
             has_arguments = _ARGUMENTS_FOLLOW.match(source.code, hit.end())
             if directive := source.directive_at(hit.start()):
                 # `#define send_data SSL_write` hides calls too.
-                if names or has_arguments:
+                if wanted or has_arguments:
                     self._add_in_directive(hit.start(), name, directive)
-            elif has_arguments or (names and _MAY_BE_PICKED.match(source.code, hit.end())):
+            elif has_arguments or (wanted and _MAY_BE_PICKED.match(source.code, hit.end())):
                 hits[hit.start()] = name
         if hits:
             code = simplified(source.code, self._macros)
             shown = (offset for offset in hits if code[offset] == source.code[offset])
             for view, offsets in self._conditionals.views(code, shown):
                 for offset, use in self._uses(view, offsets):
-                    self._add(offset, hits[offset], use)
+                    if isinstance(use, str):
+                        self._refuse(offset, hits[offset], use)
+                    else:
+                        self._add(offset, hits[offset], use)
         self._found.calls.sort(key=lambda call: (call.line, call.column))
         return self._found
 
-    def _uses(self, view: bytes, offsets: list[int]) -> Iterator[tuple[int, Use]]:
+    def _uses(self, view: bytes, offsets: list[int]) -> Iterator[tuple[int, Use | str]]:
         """In a block, `Widget w(f(x));` declares no function. With braces, the parser agrees."""
         braced, again = bytearray(view), []
-        for offset, use in uses_at(view, offsets, self._source.is_cpp):
-            if parentheses := self._misread_initializer(use):
+        for offset, use in uses_at(view, offsets, self._source.is_cpp, limited=self._limited):
+            if isinstance(use, Use) and (parentheses := self._misread_initializer(use)):
                 braced[parentheses[0]], braced[parentheses[1] - 1] = b"{}"
                 again.append(offset)
             else:
                 yield offset, use
         if again:
-            yield from uses_at(bytes(braced), again, cpp=True)
+            yield from uses_at(bytes(braced), again, cpp=True, limited=self._limited)
 
     def _misread_initializer(self, use: Use) -> Span | None:
         if not self._source.is_cpp or use.owner.type != "parameter_declaration":
@@ -107,7 +121,9 @@ class _Finder:
     def _add_in_directive(self, offset: int, name: str, directive: Directive) -> None:
         definition = _MACRO_NAME.match(self._source.code, directive.start, directive.end)
         if definition and offset > definition.end():
-            self._refuse(offset, name, hazards.IN_MACRO_BODY)
+            opened = open_calls(self._source.code, definition.end(), offset)
+            marked = self._opens_mark(directive.start, offset) or b"AVXSCHED_CALL" in dict(opened)
+            self._refuse(offset, name, hazards.IN_MACRO_BODY, marked=marked)
 
     def _add(self, offset: int, name: str, use: Use) -> None:
         if use.is_keyword or hazards.is_unevaluated(use):
@@ -153,12 +169,14 @@ class _Finder:
         if may_need_constant(use, source):
             self._found.maybe_constant.add(call)
 
-    def _is_marked(self, use: Use, function_start: int) -> bool:
-        at_start, at_call = (
-            self._mark_depths[bisect_left(self._mark_offsets, offset)]
-            for offset in (function_start, use.owner.start_byte)
+    def _opens_mark(self, start: int, end: int) -> bool:
+        at_start, at_end = (
+            self._mark_depths[bisect_left(self._mark_offsets, offset)] for offset in (start, end)
         )
-        return at_call > at_start or any(
+        return at_end > at_start
+
+    def _is_marked(self, use: Use, function_start: int) -> bool:
+        return self._opens_mark(function_start, use.owner.start_byte) or any(
             name == b"AVXSCHED_CALL" and call.start_byte >= function_start
             for name, call in use.enclosing_calls()
         )
@@ -178,9 +196,11 @@ class _Finder:
                 self._found.declared_constexpr.add(name)
             self._found.return_types |= {(name, head), (name, tail.partition(b"->")[2])}
 
-    def _refuse(self, offset: int, name: str, reason: str, caller: str | None = None) -> None:
+    def _refuse(
+        self, offset: int, name: str, reason: str, caller: str | None = None, marked: bool = False
+    ) -> None:
         line, column = self._source.position(offset)
-        call = Call(self._source.path, line, column, line, name, caller, refusal=reason)
+        call = Call(self._source.path, line, column, line, name, caller, marked, refusal=reason)
         self._found.calls.append(call)
 
 

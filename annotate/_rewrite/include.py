@@ -1,5 +1,6 @@
 """Where avxsched.h goes in a tree, and where its #include goes in a file."""
 
+import hashlib
 import posixpath
 import re
 from collections.abc import Collection, Iterator
@@ -7,11 +8,17 @@ from importlib.resources import files
 
 from annotate._rewrite.conditionals import Branch, Conditionals
 from annotate._rewrite.diff import Edit
+from annotate._rewrite.files import HEADER
 from annotate._rewrite.source import Directive, Source
-from annotate._rewrite.tree import HEADER, SourceTree
+from annotate._rewrite.tree import SourceTree
 from avxscan._errors import AvxkitError
 
-_INCLUDES_HEADER = re.compile(rb'#\s*include\s*["<](?:[^">]*/)?avxsched\.h[">]')
+INCLUDES_HEADER = re.compile(rb'#\s*include\s*["<]((?:[^">\n]*/)?avxsched\.h)[">]')
+KEEP_NOTE = b" /* annotate --revert keeps this line */"
+
+_WRITTEN_INCLUDE = re.compile(rb'#include "((?:[^"\n]*/)?avxsched\.h)"(?=\r?\n|\Z)')
+# The SHA-256 of each avxsched.h that has been released.
+_RELEASED_HEADERS = {"f91ad6566d68bdb2fa3a1fbc2208e9fc5010974a13aff213150c3dcfee431fb5"}
 _NOT_SPACE = re.compile(rb"\S")
 _GLOBAL_MODULE_FRAGMENT = re.compile(rb"\s*module\s*;")
 
@@ -22,6 +29,11 @@ def header_text() -> bytes:
 
 def is_our_header(data: bytes) -> bool:
     return b"avxsched_enter_v1" in data and b"AVXSCHED_CALL" in data
+
+
+def is_unedited_header(data: bytes) -> bool:
+    data = data.replace(b"\r\n", b"\n")
+    return data == header_text() or hashlib.sha256(data).hexdigest() in _RELEASED_HEADERS
 
 
 def header_path(tree: SourceTree, users: Collection[str]) -> str:
@@ -35,7 +47,19 @@ def header_path(tree: SourceTree, users: Collection[str]) -> str:
 
 
 def header_includes(source: Source) -> list[Directive]:
-    return [d for d in source.directives if _INCLUDES_HEADER.search(source.data, d.start, d.end)]
+    return [d for d in source.directives if INCLUDES_HEADER.search(source.data, d.start, d.end)]
+
+
+def written_includes(tree: SourceTree, path: str) -> Iterator[tuple[re.Match[bytes], str]]:
+    """Each #include that is just as `include_edit` writes it, and the header that it names."""
+    source = tree.source(path)
+    for directive in header_includes(source):
+        if line := _WRITTEN_INCLUDE.match(source.data, source.line_start(directive.start)):
+            name = line[1].decode(errors="surrogateescape")
+            header = posixpath.normpath(posixpath.join(posixpath.dirname(path), name))
+            # With no header there, an -I flag finds another. With none at all, it was deleted.
+            if _holds_ours(tree, header) or not tree.headers:
+                yield line, header
 
 
 def has_include(source: Source, first_mark: int) -> bool:

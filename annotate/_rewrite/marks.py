@@ -10,6 +10,7 @@ from annotate._rewrite.call import Call, Target
 from annotate._rewrite.diff import Edit
 from annotate._rewrite.hosts import hosts_of
 from annotate._rewrite.include import (
+    KEEP_NOTE,
     check_included_header,
     has_include,
     header_copies,
@@ -17,9 +18,10 @@ from annotate._rewrite.include import (
     header_text,
     include_edit,
     is_in_place,
+    written_includes,
 )
 from annotate._rewrite.patch import Change, Patch
-from annotate._rewrite.source import Source
+from annotate._rewrite.source import ANY_MARK, Source
 from annotate._rewrite.tree import SourceTree
 
 _INDENTATION = re.compile(rb"[ \t]*")
@@ -34,7 +36,8 @@ def plan_marks(tree: SourceTree, targets: Iterable[Target]) -> Patch:
     }
     return Patch(
         tree.root,
-        tuple(_with_header(tree, edits)),
+        tuple(_with_header(tree, edits, {call.path for call in calls if call.marked})),
+        tree.leftovers,
         wrapped=tuple(wrapped),
         already_marked=tuple(call for call in calls if call.marked),
         refused=tuple(call for call in calls if call.refusal and not call.marked),
@@ -44,6 +47,7 @@ def plan_marks(tree: SourceTree, targets: Iterable[Target]) -> Patch:
 
 def _match(tree: SourceTree, targets: list[Target]) -> tuple[list[Call], list[Target]]:
     candidates = tree.calls_to({target.name for target in targets if target.name})
+    candidates += tree.calls_behind_links({target.name for target in targets if not target.path})
     by_name = defaultdict(list)
     for index, call in enumerate(candidates):
         by_name[call.callee].append(index)
@@ -93,19 +97,39 @@ def _opening(source: Source, start: int) -> bytes:
     return b"/**/AVXSCHED_CALL(" if touches_word else b"AVXSCHED_CALL("
 
 
-def _with_header(tree: SourceTree, edits: dict[str, list[Edit]]) -> Iterator[Change]:
+def _with_header(
+    tree: SourceTree, edits: dict[str, list[Edit]], marked: set[str]
+) -> Iterator[Change]:
+    """The header comes first and the hosts last, as `plan_revert` finds hosts by the marks."""
     first_uses = {path: in_file[0].start for path, in_file in edits.items()}
-    for path, offset in hosts_of(tree, edits).items():
+    # A run that was killed may have marked a file, but not reached its host.
+    for path, offset in hosts_of(tree, {*edits, *(marked if tree.leftovers else ())}).items():
         first_uses[path] = min(offset, first_uses.get(path, offset))
+    order = sorted(first_uses, key=lambda path: (path not in edits, path))
     lacking = [path for path, use in first_uses.items() if not has_include(tree.source(path), use)]
     if len(lacking) < len(first_uses):
         check_included_header(tree)
     if lacking:
         header = header_path(tree, lacking)
-        for copy in sorted({c for path in lacking for c in header_copies(tree, path, header)}):
+        copies = {copy for path in lacking for copy in header_copies(tree, path, header)}
+        for copy in [header, *sorted(copies - {header})]:
             if not is_in_place(tree, copy):
                 yield Change(copy, None, (Edit(0, 0, header_text()),))
         for path in lacking:
             edits.setdefault(path, []).insert(0, include_edit(tree.source(path), header))
-    for path, in_file in sorted(edits.items()):
-        yield Change(path, tree.contents[path], tuple(sorted(in_file, key=lambda edit: edit.start)))
+    for path, note in _notes_on_own_includes(tree, order):
+        edits.setdefault(path, []).append(note)
+    for path in filter(edits.__contains__, order):
+        yield Change(path, tree.contents[path], tuple(sorted(edits[path], key=lambda e: e.start)))
+
+
+def _notes_on_own_includes(tree: SourceTree, paths: list[str]) -> Iterator[tuple[str, Edit]]:
+    """An #include that no mark needs yet is the user's, but --revert could not tell so later."""
+    lines = [(path, line) for path in paths for line, _ in written_includes(tree, path)]
+    if lines:
+        likely = (path for path, data in tree.contents.items() if ANY_MARK.search(data))
+        marked = {path for path in likely if ANY_MARK.search(tree.source(path).code)}
+        needy = {*marked, *hosts_of(tree, marked)}
+        for path, line in lines:
+            if path not in needy:
+                yield path, Edit(line.end(), line.end(), KEEP_NOTE)

@@ -16,6 +16,8 @@ EITHER_SUFFIXES = {".h", ".inc", ".inl"}
 # CUDA, Objective-C, yacc and lex. Their calls are listed, but not wrapped.
 DIALECT_SUFFIXES = {".cu", ".cuh", ".m", ".mm", ".y", ".l"}
 
+ANY_MARK = re.compile(rb"\b(?:AVXSCHED_CALL|with_avx|without_avx)\s*\(")
+
 # Every alternative starts with a fixed byte, which lets the search skip ahead quickly.
 _NOT_CODE = re.compile(
     rb"""/\*.*?(?:\*/|\Z)

@@ -29,6 +29,11 @@ _SELECTORS = {
     "binary_expression": "left",
     "generic_expression": "",
 }
+# The parser takes up to 100 bytes of memory for each byte, and each call costs time by its depth.
+_MOST_PIECE_MEGABYTES = 4
+_MOST_DEPTH = 500
+_TOO_LARGE = f"the function, class or namespace around it is over {_MOST_PIECE_MEGABYTES} MB"
+_TOO_DEEP = f"it is nested over {_MOST_DEPTH} levels deep"
 FUNCTIONS = {"function_definition", "lambda_expression"}
 _LOOPS = {"for_statement", "for_range_loop", "while_statement", "do_statement"}
 _BRACE = re.compile(rb"[{}]")
@@ -112,17 +117,25 @@ class Use:
                 yield text(call.child_by_field_name("function")), call
 
 
-def uses_at(view: bytes, offsets: Iterable[int], cpp: bool) -> Iterator[tuple[int, Use]]:
+def uses_at(
+    view: bytes, offsets: Iterable[int], cpp: bool, *, limited: bool
+) -> Iterator[tuple[int, Use | str]]:
     """Parse only the top-level pieces that hold `offsets`, which must be in order.
 
     That is quicker, and an error in one function cannot spread to the next.
+    In place of a use that is past a limit comes the reason.
     """
     parser, cuts = _parser(cpp), _top_level_cuts(view)
     for piece, in_piece in groupby(offsets, key=lambda offset: bisect_right(cuts, offset)):
-        parser.included_ranges = [Range((0, 0), (0, 1), cuts[piece - 1], cuts[piece])]
-        root = parser.parse(view).root_node
+        start, end = cuts[piece - 1], cuts[piece]
+        if limited and end - start > _MOST_PIECE_MEGABYTES * 10**6:
+            yield from ((offset, _TOO_LARGE) for offset in in_piece)
+            continue
+        parser.included_ranges = [Range((0, 0), (0, 1), start, end)]
+        path = [parser.parse(view).root_node]
         for offset in in_piece:
-            yield offset, _use_at(root, offset)
+            _move_to(path, offset)
+            yield offset, _TOO_DEEP if limited and len(path) > _MOST_DEPTH else _use_of(path[:])
 
 
 def _top_level_cuts(view: bytes) -> list[int]:
@@ -134,12 +147,21 @@ def _top_level_cuts(view: bytes) -> list[int]:
     return [*cuts, len(view)]
 
 
-def _use_at(root: Node, offset: int) -> Use:
-    name = root.descendant_for_byte_range(offset, offset + 1) or root
+def _move_to(path: list[Node], offset: int) -> None:
+    """Make `path` lead from the root to the name at `offset`, which is past the one before."""
+    while len(path) > 1 and path[-1].end_byte <= offset:
+        path.pop()
+    name = path[-1].descendant_for_byte_range(offset, offset + 1) or path[-1]
     # Node.parent searches from the root each time, so go down once instead.
-    path = [root]
     while path[-1] != name and (child := path[-1].child_with_descendant(name)):
+        # The grammar nests each `else if` in the one before, which has no bearing on it.
+        if child.type == "if_statement" and path[-1].type == "else_clause":
+            del path[-2:]
         path.append(child)
+
+
+def _use_of(path: list[Node]) -> Use:
+    root = path[0]
     wrappers = [path.pop()]
     while len(path) > 1 and _wraps_name(path[-1], wrappers[-1]):
         wrappers.append(path.pop())

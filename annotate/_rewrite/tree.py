@@ -3,20 +3,23 @@
 import re
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
-from annotate._rewrite.call import Call
+from annotate._rewrite.call import Call, Span
 from annotate._rewrite.callees import Callees
-from annotate._rewrite.files import source_paths
-from annotate._rewrite.finder import FileCalls, find_calls
+from annotate._rewrite.files import HEADER, first_mention, list_tree
+from annotate._rewrite.finder import FileCalls, calls_within, find_calls
 from annotate._rewrite.macros import Macros
 from annotate._rewrite.source import DIALECT_SUFFIXES, Source
 from avxscan._errors import AvxkitError
 
-HEADER = "avxsched.h"
+# SQLite's amalgamation has 9 MB.
+_MOST_FILE_MEGABYTES = 16
+_TOO_LARGE = f"the file is over {_MOST_FILE_MEGABYTES} MB, too large to parse; split it"
+_BEHIND_LINK = "a link to a folder leads here, out of the tree's source; annotate that folder"
 
 _BARE_MODULE = re.compile(rb"\s*(?:export\s+)?module\s+[\w.:]+\s*;")
 # A definition or declaration, as opposed to a mark.
@@ -37,7 +40,11 @@ class SourceTree:
         self.links: dict[str, list[str]] = defaultdict(list)
         """The other names of a file. It is edited once, under its real one."""
         self._obstacles: dict[str, str] = {}
-        every_path = {self.root / path: path for path in source_paths(self.root)}
+        self._unread: list[str] = []
+        listing = list_tree(self.root)
+        self.leftovers = tuple(listing.leftovers)
+        self._linked_folders = listing.linked_folders
+        every_path = {self.root / path: path for path in listing.sources}
         for file, path in every_path.items():
             if file.name == HEADER:
                 self.headers.append(path)
@@ -57,7 +64,13 @@ class SourceTree:
 
     def _read(self, path: str) -> bytes:
         """A file that cannot be edited is still read, so that its calls can be listed."""
-        data = (self.root / path).read_bytes()
+        file = self.root / path
+        is_too_large = file.stat().st_size > _MOST_FILE_MEGABYTES * 10**6
+        # Marks that are there already must come out again, whatever the size.
+        if is_too_large and not first_mention(file, HEADER.encode()):
+            self._unread.append(path)
+            return b""
+        data = file.read_bytes()
         if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
             self._obstacles[path] = "the file is in UTF-16 or UTF-32; save it as UTF-8"
             return data.replace(b"\0", b"")[len(BOM_UTF16_LE) :]
@@ -105,11 +118,37 @@ class SourceTree:
             if any(spelling in data for spelling in spellings)
         ]
         callees = Callees(files, self.contents.values(), self._macros)
-        return [
+        calls = [
             replace(call, refusal=reason) if (reason := callees.refusal(call, file)) else call
             for file in files
             for call in file.calls
         ]
+        return calls + [
+            Call(path, *place, end_line=place[0], callee=name, refusal=_TOO_LARGE)
+            for path in self._unread
+            for name in sorted(wanted)
+            if (place := first_mention(self.root / path, name.encode()))
+        ]
+
+    def calls_behind_links(self, names: Collection[str]) -> Iterator[Call]:
+        """The calls in linked folders that are not the tree's own under another name."""
+        pending = list(self._linked_folders) if names else []
+        seen = {(self.root / path).resolve() for path in self.paths} if pending else set()
+        for link in pending:
+            folder = (self.root / link).resolve()
+            if folder in seen or self.root.is_relative_to(folder):
+                continue
+            linked = SourceTree(folder)
+            pending += [f"{link}/{inner}" for inner in linked._linked_folders]
+            files = {path: (folder / path).resolve() for path in linked.paths}
+            linked.paths = [path for path, file in files.items() if file not in seen]
+            seen |= {folder, *files.values()}
+            for call in linked.calls_to(names):
+                yield replace(call, path=f"{link}/{call.path}", refusal=_BEHIND_LINK)
+
+    def calls_within(self, source: Source, spans: Collection[Span]) -> list[Call]:
+        """The calls in these parts of a file's text, which need not be the text on disk."""
+        return calls_within(source, self._macros, spans)
 
     @cached_property
     def _macros(self) -> Macros:
@@ -128,7 +167,13 @@ class SourceTree:
 
     def _find(self, path: str, names: frozenset[str] | None) -> FileCalls:
         if (path, names) not in self._found:
-            found = find_calls(self.source(path), self._macros, names)
+            try:
+                found = find_calls(self.source(path), self._macros, names)
+            except RecursionError:
+                raise AvxkitError(
+                    f"{path} has macros or expressions that nest hundreds deep. Flatten them, "
+                    "or name a SOURCE_DIR without this file."
+                ) from None
             if reason := found.calls and (self.obstacle(path) or self._name_clash):
                 found.calls = [replace(call, refusal=reason) for call in found.calls]
             self._found[path, names] = found

@@ -30,6 +30,7 @@ _MACRO_NAME = re.compile(rb"\s*#\s*define\s+")
 _MARK = re.compile(rb"with(out)?_avx\s*\(\s*\)\s*;")
 _NORETURN = re.compile(rb"no_?return", re.IGNORECASE)
 _DECLARATION_END = re.compile(rb"[;{]|\Z")
+_TOO_INTRICATE = "its arguments, or the macros that it uses, nest hundreds of levels deep"
 
 
 @dataclass
@@ -90,8 +91,11 @@ class _Finder:
                 for offset, use in self._uses(view, offsets):
                     if isinstance(use, str):
                         self._refuse(offset, hits[offset], use)
-                    else:
+                        continue
+                    try:
                         self._add(offset, hits[offset], use)
+                    except RecursionError:
+                        self._refuse(offset, hits[offset], _TOO_INTRICATE)
         self._found.calls.sort(key=lambda call: (call.line, call.column))
         return self._found
 

@@ -52,7 +52,11 @@ class MacroArguments:
         if (name, index) not in self._known:
             self._known[name, index] = set()  # A macro does not expand itself.
             definitions = self._macros.definitions(name)
-            self._known[name, index] = {t for d in definitions for t in self._in(d, index)}
+            try:
+                self._known[name, index] = {t for d in definitions for t in self._in(d, index)}
+            except RecursionError:
+                del self._known[name, index]
+                raise
         return self._known[name, index]
 
     def _in(self, definition: Definition, index: int) -> Iterator[Treatment]:

@@ -167,13 +167,7 @@ class SourceTree:
 
     def _find(self, path: str, names: frozenset[str] | None) -> FileCalls:
         if (path, names) not in self._found:
-            try:
-                found = find_calls(self.source(path), self._macros, names)
-            except RecursionError:
-                raise AvxkitError(
-                    f"{path} has macros or expressions that nest hundreds deep. Flatten them, "
-                    "or name a SOURCE_DIR without this file."
-                ) from None
+            found = find_calls(self.source(path), self._macros, names)
             if reason := found.calls and (self.obstacle(path) or self._name_clash):
                 found.calls = [replace(call, refusal=reason) for call in found.calls]
             self._found[path, names] = found

@@ -1,5 +1,6 @@
 """Marked copies, judged by running them with no preload."""
 
+import os
 import shutil
 import subprocess
 
@@ -73,6 +74,31 @@ def test_a_copy_is_never_setuid(program, tmp_path, capsys):
     write_marked_copy(original, tmp_path / "copy", ["floating"])
     assert (tmp_path / "copy").stat().st_mode & 0o7777 == 0o750
     assert "not setuid" in capsys.readouterr().err
+
+
+def test_a_replaced_copy_keeps_its_mode(program, tmp_path):
+    copy = tmp_path / "copy"
+    shutil.copy(program, copy)
+    copy.chmod(0o700)
+    write_marked_copy(program, copy, ["floating"])
+    assert (copy.stat().st_mode & 0o7777, marked_calls(copy)) == (0o700, 1)
+
+
+def test_a_file_of_another_kind_is_not_replaced(program, folder, tmp_path):
+    for content in (b"int main(void) {}\n", (folder / "libsignatures.so").read_bytes()):
+        (tmp_path / "other").write_bytes(content)
+        with pytest.raises(AvxkitError, match="exists and is not a program"):
+            write_marked_copy(program, tmp_path / "other", ["floating"])
+        assert (tmp_path / "other").read_bytes() == content
+
+
+def test_a_pipe_is_written_to(program, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with subprocess.Popen(["cp", tmp_path / "pipe", tmp_path / "copy"]):
+        write_marked_copy(program, tmp_path / "pipe", ["floating"])
+    (tmp_path / "copy").chmod(0o700)
+    assert (tmp_path / "pipe").is_fifo()
+    assert marked_calls(tmp_path / "copy") == 1
 
 
 def test_refusals_write_nothing(program, folder, tmp_path):

@@ -54,10 +54,34 @@ def test_the_function_reads_names_as_the_command_does(tree, calls):
     assert b"+    with_avx();" in annotate.diff(tree, calls=calls)
 
 
-@pytest.mark.parametrize("arguments", [{"calls": "a b"}, {"profile": "/nonexistent"}])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        *({"calls": bad} for bad in ("a b", None, 3, b"send", [None])),
+        *({"profile": bad} for bad in ("/nonexistent", "/", 3)),
+        *({"source_dir": bad} for bad in ("/nonexistent", __file__, None, "a\0b", "a" * 5000)),
+    ],
+    ids=lambda arguments: str(arguments)[:40],
+)
 def test_the_function_refuses_bad_input(tree, arguments):
     with pytest.raises(AvxkitError):
-        annotate.diff(tree, **arguments)
+        annotate.diff(**{"source_dir": tree, "calls": "send"} | arguments)
+
+
+def test_check_fails_while_a_requested_call_is_unmarked(tree):
+    run("annotate", tree, "--call", "send", "--apply")
+    check = ("annotate", tree, "--check", "--call", "send")
+    assert "1 call not found" in run(*check, "--call", "sned", status=1).stderr
+    (tree / "macro.h").write_text("#define PING() send(0)\n")
+    assert "1 call refused" in run(*check, status=1).stderr
+    (tree / "macro.h").write_text("#define PING() AVXSCHED_CALL(send(0))\n")
+    run(*check)
+
+
+def test_check_fails_for_a_site_that_is_not_in_the_tree(tree):
+    profile = constructed.profile(sample(Frame(MAIN, 0x1234), WRITE, CHACHA, count=100))
+    path = constructed.saved(tree, profile)
+    assert "1 call not found" in run("annotate", tree, "-i", path, "--check", status=1).stderr
 
 
 def test_a_qualified_name_is_not_offered_to_wrap(tree):

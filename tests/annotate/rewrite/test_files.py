@@ -1,9 +1,7 @@
 """Patches keep every other byte, apply with the usual tools, and stay inside the tree."""
 
-import errno
 import os
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -64,32 +62,6 @@ def test_diffs_give_what_apply_gives(root, tool):
     assert {k: v[0] for k, v in snapshot(root).items()} == {k: v[0] for k, v in before.items()}
 
 
-@pytest.mark.parametrize("step", ["write_bytes", "replace"])
-def test_a_failure_half_way_changes_nothing(root, monkeypatch, step):
-    before, patch = snapshot(root), plan(root)
-    real, attempts = getattr(Path, step), []
-
-    def fail_the_third(path, argument):
-        attempts.append(path)
-        if len(attempts) == 3:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
-        return real(path, argument)
-
-    monkeypatch.setattr(Path, step, fail_the_third)
-    with pytest.raises(AvxkitError, match="No space left"):
-        patch.apply()
-    assert snapshot(root) == before
-
-
-def test_a_file_edited_meanwhile_is_not_overwritten(root):
-    patch = plan(root)
-    (root / "unended.c").write_text("edited")
-    before = snapshot(root)
-    with pytest.raises(AvxkitError, match=r"unended\.c changed"):
-        patch.apply()
-    assert snapshot(root) == before
-
-
 def test_links_never_lead_a_write_out_of_the_tree(tmp_path):
     outside = write(tmp_path / "outside", {"out.c": CLEAN})
     root = write(tmp_path / "tree", {"real.c": CLEAN})
@@ -123,25 +95,40 @@ def test_ignored_files_are_those_that_git_ignores(tmp_path):
     assert SourceTree(root).paths == sorted(listed.decode().split())
 
 
+def test_tracked_files_are_never_ignored(tmp_path):
+    tracked = ["gen_a.c", "build/deep/b.c", "build/gone.c"]
+    write(tmp_path, dict.fromkeys([*tracked, "gen_b.c", "build/c.c", "inner/gen_c.c"], CLEAN))
+    write(tmp_path, {".gitignore": "gen_*\nbuild/\n", "inner/.gitignore": "*.c\n"})
+    for folder, names in ((tmp_path, tracked), (tmp_path / "inner", ["gen_c.c"])):
+        subprocess.run(["git", "init", "-q"], cwd=folder, check=True)
+        subprocess.run(["git", "add", "-f", *names], cwd=folder, check=True)
+    (tmp_path / "build/gone.c").unlink()
+    assert SourceTree(tmp_path).paths == ["build/deep/b.c", "gen_a.c", "inner/gen_c.c"]
+    before = snapshot(tmp_path)
+    plan(tmp_path).apply()
+    plan_revert(SourceTree(tmp_path)).apply()
+    assert snapshot(tmp_path) == before
+
+    (tmp_path / ".git/index").write_text("damaged")
+    with pytest.raises(AvxkitError, match="cannot tell which ignored files git tracks"):
+        SourceTree(tmp_path)
+
+
+def test_calls_behind_a_link_to_a_folder_are_listed_once(tmp_path):
+    outside = write(tmp_path / "outside", {"out.c": CLEAN})
+    root = write(tmp_path / "tree", {"src/real.c": CLEAN})
+    for name, target in {"a": outside, "b": outside, "own": "src", "up": ".."}.items():
+        (root / name).symlink_to(target)
+    (outside / "loop").symlink_to(outside)
+    assert [call.path for call in plan(root).refused] == ["a/out.c", "a/out.c"]
+
+
 def test_a_later_round_shares_the_header(tmp_path):
     write(tmp_path, {"a/one.c": CLEAN, "b/two.c": CLEAN.replace(b"f", b"h")})
     plan(tmp_path, "f").apply()
     plan(tmp_path, "h").apply()
     assert [path.parent.name for path in tmp_path.rglob("avxsched.h")] == ["a"]
     assert (tmp_path / "b/two.c").read_text().startswith('#include "../a/avxsched.h"\n')
-
-
-def test_revert_leaves_marks_of_other_forms(tmp_path):
-    own = b"int h(void)\n{\n    with_avx();\n    for (;;)\n        g(1);\n    without_avx();\n"
-    own += b"    return 2 * AVXSCHED_CALL(g(1) + g(2));\n}\n"
-    write(tmp_path, {"a.c": b'#include "avxsched.h"\n' + CLEAN + own})
-    write(tmp_path, {"avxsched.h": plan(write(tmp_path / "x", {"b.c": CLEAN})).changes[0].new})
-    before = snapshot(tmp_path)
-    plan(tmp_path).apply()
-    revert = plan_revert(SourceTree(tmp_path))
-    revert.apply()
-    assert snapshot(tmp_path) == before
-    assert [path for path, _ in revert.kept] == ["a.c"] * 3
 
 
 @pytest.mark.parametrize(

@@ -61,8 +61,14 @@ class Conditionals:
     def branch_at(self, offset: int) -> Branch | None:
         return self._inside[self._source.directives_before(offset)]
 
-    def views(self, code: bytes, offsets: Iterable[int]) -> Iterator[tuple[bytes, list[int]]]:
-        """Yield few copies of `code` without directives, each with the offsets that it shows."""
+    def views(
+        self, code: bytes, offsets: Iterable[int], most: int | None
+    ) -> Iterator[tuple[bytes | None, list[int]]]:
+        """Yield few copies of `code` without directives, each with the offsets that it shows.
+
+        The offsets that `most` copies do not show come last, with None.
+        """
+        unshown = []
         plans: list[tuple[Choice, list[int]]] = []
         for offset in offsets:
             needed = {branch.group: branch for branch in _outward(self.branch_at(offset))}
@@ -72,9 +78,13 @@ class Conditionals:
                     shown.append(offset)
                     break
             else:
-                plans.append((needed, [offset]))
+                if len(plans) == most:
+                    unshown.append(offset)
+                else:
+                    plans.append((needed, [offset]))
         for choice, shown in plans:
             yield self._view(code, choice), shown
+        yield None, unshown
 
     def _view(self, code: bytes, choice: Choice) -> bytes:
         # Equal conditions get equal answers, so a brace opened under one is closed under its twin.

@@ -30,6 +30,8 @@ _MACRO_NAME = re.compile(rb"\s*#\s*define\s+")
 _MARK = re.compile(rb"with(out)?_avx\s*\(\s*\)\s*;")
 _NORETURN = re.compile(rb"no_?return", re.IGNORECASE)
 _DECLARATION_END = re.compile(rb"[;{]|\Z")
+_MOST_VIEWS = 100
+_TOO_MANY_VIEWS = f"the file has calls in over {_MOST_VIEWS} #if branches that exclude each other"
 _TOO_INTRICATE = "its arguments, or the macros that it uses, nest hundreds of levels deep"
 
 
@@ -87,7 +89,8 @@ class _Finder:
         if hits:
             code = simplified(source.code, self._macros)
             shown = (offset for offset in hits if code[offset] == source.code[offset])
-            for view, offsets in self._conditionals.views(code, shown):
+            most_views = _MOST_VIEWS if self._limited else None
+            for view, offsets in self._conditionals.views(code, shown, most_views):
                 for offset, use in self._uses(view, offsets):
                     if isinstance(use, str):
                         self._refuse(offset, hits[offset], use)
@@ -99,8 +102,11 @@ class _Finder:
         self._found.calls.sort(key=lambda call: (call.line, call.column))
         return self._found
 
-    def _uses(self, view: bytes, offsets: list[int]) -> Iterator[tuple[int, Use | str]]:
+    def _uses(self, view: bytes | None, offsets: list[int]) -> Iterator[tuple[int, Use | str]]:
         """In a block, `Widget w(f(x));` declares no function. With braces, the parser agrees."""
+        if view is None:
+            yield from ((offset, _TOO_MANY_VIEWS) for offset in offsets)
+            return
         braced, again = bytearray(view), []
         for offset, use in uses_at(view, offsets, self._source.is_cpp, limited=self._limited):
             if isinstance(use, Use) and (parentheses := self._misread_initializer(use)):

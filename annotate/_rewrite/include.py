@@ -53,7 +53,7 @@ def header_includes(source: Source) -> list[Directive]:
 def written_includes(tree: SourceTree, path: str) -> Iterator[tuple[re.Match[bytes], str]]:
     """Each #include that is just as `include_edit` writes it, and the header that it names."""
     source = tree.source(path)
-    for directive in header_includes(source):
+    for directive in _unconditional_includes(source):
         if line := _WRITTEN_INCLUDE.match(source.data, source.line_start(directive.start)):
             name = line[1].decode(errors="surrogateescape")
             header = posixpath.normpath(posixpath.join(posixpath.dirname(path), name))
@@ -64,12 +64,13 @@ def written_includes(tree: SourceTree, path: str) -> Iterator[tuple[re.Match[byt
 
 def has_include(source: Source, first_mark: int) -> bool:
     """Whether the file already includes the header early enough, whatever the conditions."""
+    return any(directive.end <= first_mark for directive in _unconditional_includes(source))
+
+
+def _unconditional_includes(source: Source) -> list[Directive]:
     conditionals = Conditionals(source)
     always = (None, _include_guard(source, conditionals))
-    return any(
-        directive.end <= first_mark and conditionals.branch_at(directive.start) in always
-        for directive in header_includes(source)
-    )
+    return [d for d in header_includes(source) if conditionals.branch_at(d.start) in always]
 
 
 def include_edit(source: Source, header: str) -> Edit:

@@ -29,10 +29,12 @@ _SELECTORS = {
     "binary_expression": "left",
     "generic_expression": "",
 }
-# The parser takes up to 100 bytes of memory for each byte, and each call costs time by its depth.
-_MOST_PIECE_MEGABYTES = 4
+# The parser takes up to 150 bytes of memory for each byte, and each call costs time by its depth.
+_MOST_PIECE_MEGABYTES = 2
 _MOST_DEPTH = 500
-_TOO_LARGE = f"the function, class or namespace around it is over {_MOST_PIECE_MEGABYTES} MB"
+_TOO_LARGE = (
+    f"the function, class or namespace around it has over {_MOST_PIECE_MEGABYTES} MB of code"
+)
 _TOO_DEEP = f"it is nested over {_MOST_DEPTH} levels deep"
 FUNCTIONS = {"function_definition", "lambda_expression"}
 _LOOPS = {"for_statement", "for_range_loop", "while_statement", "do_statement"}
@@ -128,7 +130,7 @@ def uses_at(
     parser, cuts = _parser(cpp), _top_level_cuts(view)
     for piece, in_piece in groupby(offsets, key=lambda offset: bisect_right(cuts, offset)):
         start, end = cuts[piece - 1], cuts[piece]
-        if limited and end - start > _MOST_PIECE_MEGABYTES * 10**6:
+        if limited and end - start - view.count(b" ", start, end) > _MOST_PIECE_MEGABYTES * 10**6:
             yield from ((offset, _TOO_LARGE) for offset in in_piece)
             continue
         parser.included_ranges = [Range((0, 0), (0, 1), start, end)]

@@ -17,7 +17,7 @@ def cap_memory():
 
 
 @pytest.mark.parametrize(
-    ("megabytes", "refusal"), [(36, "the file is over 16 MB"), (5, "the function, class or")]
+    ("megabytes", "refusal"), [(36, "the file is over 16 MB"), (3, "the function, class or")]
 )
 def test_a_huge_source_is_refused_and_the_rest_is_patched(tmp_path, megabytes, refusal):
     lines = megabytes * 100_000
@@ -33,6 +33,12 @@ def test_a_long_chain_of_else_if_is_wrapped(tmp_path):
     patch = plan(write(tmp_path, {"a.c": source}))
     assert [call.in_loop for call in patch.wrapped] == [True] * 3000 + [False]
     assert {call.caller for call in patch.wrapped} == {"own"}
+
+
+def test_a_long_chain_of_elif_directives_is_refused_past_the_limit(tmp_path):
+    chain = "".join(f"#elif X == {n}\n    f();\n" for n in range(120))
+    patch = plan(write(tmp_path, {"a.c": f"void own(void)\n{{\n#if A\n{chain}#endif\n}}\n"}))
+    assert (len(patch.wrapped), len(patch.refused)) == (100, 20)
 
 
 def test_deep_nesting_is_refused_but_a_mark_there_comes_out(tmp_path):

@@ -124,7 +124,7 @@ def _walk(root: Path) -> Iterator[os.DirEntry[str]]:
             if entry.is_dir(follow_symlinks=False):
                 ignored = all_ignored or _is_ignored(entry.path + "/", rules)
                 if entry.name != ".git" and (not ignored or entry.path in index):
-                    pending.append((Path(entry.path), rules, index, ignored))
+                    pending.append((folder / entry.name, rules, index, ignored))
             elif entry.name == HEADER or SPARE_NAME.fullmatch(entry.name):
                 yield entry
             elif suffix_of(entry.name) in SUFFIXES or (entry.is_symlink() and os.path.isdir(entry)):

@@ -69,7 +69,7 @@ def _entries(start: Path, *, outward: bool) -> Iterator[os.DirEntry[str]]:
                 for entry in listing:
                     yield entry
                     if entry.is_dir(follow_symlinks=False) and entry.name != ".git":
-                        neighbors.append(Path(entry.path))
+                        neighbors.append(folder / entry.name)
         pending.extend(neighbor for neighbor in neighbors if neighbor not in seen)
         seen.update(neighbors)
 

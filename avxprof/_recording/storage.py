@@ -14,7 +14,6 @@ from avxprof._recording.mapped_files import path_of_descriptor
 from avxprof._recording.plan import Request
 from avxscan._atomic import copy_attributes, is_stream, refuse_other_kind, replacing
 from avxscan._errors import AvxkitError
-from avxscan._terminal import warn
 
 MEGABYTE = 1 << 20
 _LEAST_FREE = 32 * MEGABYTE
@@ -38,8 +37,6 @@ def check_destinations(request: Request) -> None:
                 f"cannot write {path}: {error.strerror}. Name a file in a folder you can write to."
             ) from None
     refuse_other_kinds(request)
-    if kept and kept.is_file() and kept.stat().st_mode & stat.S_IROTH:
-        warn(f"{kept} keeps its mode, which lets everyone read the stack memory that it will hold")
 
 
 def refuse_other_kinds(request: Request) -> None:
@@ -69,9 +66,12 @@ def raw_file(request: Request) -> Iterator[Path]:
 
     It has no name until the block has succeeded, so not even SIGKILL can leave it behind.
     """
-    if request.keep_perf_data:
-        with replacing(request.keep_perf_data, mode=0o600) as draft:
+    if kept := request.keep_perf_data:
+        with replacing(kept, mode=0o600) as draft:
             yield draft
+            # A replaced file keeps its mode, unless that shows the secrets to everyone.
+            if kept.is_file() and kept.stat().st_mode & stat.S_IROTH:
+                kept.chmod(0o600)
     else:
         with tempfile.TemporaryFile(dir=_folder_for(request.output)) as nameless:
             yield path_of_descriptor(nameless.fileno())

@@ -74,6 +74,14 @@ def test_replaced_files_keep_their_mode_and_owner_and_links_are_followed(workloa
     assert PROFILE.is_symlink() and stacks_in(avxprof.load([raw, real]), "wide_loop")
 
 
+def test_stack_memory_never_goes_into_a_file_that_everyone_can_read(workload):
+    raw = Path("raw.data")
+    raw.touch()
+    raw.chmod(0o644)
+    record("--keep-perf-data", raw, workload, 20, "wide")
+    assert attributes(raw)[0] == 0o600
+
+
 def test_the_copy_of_a_private_profile_is_private(workload):
     for path, mode in ((PROFILE, 0o600), (PREVIOUS, 0o644)):
         path.write_bytes(EARLIER)

@@ -119,10 +119,22 @@ class Elf:
     interpreter: str | None
     soname: str | None
     needed: list[str]
+    filters: list[str]
+    """DT_FILTER: libraries whose definitions take the place of this one's."""
+    auxiliaries: list[str]
+    """DT_AUXILIARY: the same, but they may be absent."""
+    auditors: list[str]
+    """DT_AUDIT and DT_DEPAUDIT, each a list with colons."""
     rpath: str | None
     runpath: str | None
     nodeflib: bool
     """DF_1_NODEFLIB: ld.so skips the default directories for this file's libraries."""
+    needed_level: int | None
+    """The x86-64 level (1 to 4) below which ld.so refuses the file, by its ISA-needed note."""
+
+    @staticmethod
+    def thin_members(archive: bytes) -> list[str]:
+        """The paths that a thin archive lists. Relative ones start from the archive's folder."""
 
     def with_debug_file(self, path: str | PathLike[str]) -> Elf:
         """The same file, with the symbols of its debug file. Their build ids must agree."""

@@ -55,11 +55,19 @@ pub struct Elf {
     #[pyo3(get)]
     needed: Vec<OsString>,
     #[pyo3(get)]
+    filters: Vec<OsString>,
+    #[pyo3(get)]
+    auxiliaries: Vec<OsString>,
+    #[pyo3(get)]
+    auditors: Vec<OsString>,
+    #[pyo3(get)]
     rpath: Option<OsString>,
     #[pyo3(get)]
     runpath: Option<OsString>,
     #[pyo3(get)]
     nodeflib: bool,
+    #[pyo3(get)]
+    needed_level: Option<u32>,
 }
 
 impl From<Binary> for Elf {
@@ -80,9 +88,13 @@ impl From<Binary> for Elf {
             interpreter: facts.interpreter,
             soname: facts.soname,
             needed: facts.needed,
+            filters: facts.filters,
+            auxiliaries: facts.auxiliaries,
+            auditors: facts.auditors,
             rpath: facts.rpath,
             runpath: facts.runpath,
             nodeflib: facts.nodeflib,
+            needed_level: facts.needed_level,
         }
     }
 }
@@ -97,6 +109,11 @@ impl Elf {
         }
         let path: PathBuf = source.extract()?;
         run_here(py, || Binary::open(&path)).map(Elf::from)
+    }
+
+    #[staticmethod]
+    fn thin_members(py: Python, archive: &[u8]) -> PyResult<Vec<OsString>> {
+        run_here(py, || Binary::thin_members(archive))
     }
 
     fn with_debug_file(&self, py: Python, path: PathBuf) -> PyResult<Self> {

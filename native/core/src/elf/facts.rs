@@ -3,8 +3,8 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
-use object::elf;
-use object::read::elf::{ProgramHeader, SectionHeader};
+use object::read::elf::{Note, ProgramHeader, SectionHeader};
+use object::{LittleEndian, elf};
 
 use super::{Image, LE};
 use crate::error::{Result, damaged};
@@ -30,9 +30,17 @@ pub struct Facts {
     pub interpreter: Option<OsString>,
     pub soname: Option<OsString>,
     pub needed: Vec<OsString>,
+    /// `DT_FILTER`: libraries whose definitions take the place of this one's.
+    pub filters: Vec<OsString>,
+    /// `DT_AUXILIARY`: the same, but they may be absent.
+    pub auxiliaries: Vec<OsString>,
+    /// `DT_AUDIT` and `DT_DEPAUDIT`, each a list with colons.
+    pub auditors: Vec<OsString>,
     pub rpath: Option<OsString>,
     pub runpath: Option<OsString>,
     pub nodeflib: bool,
+    /// The x86-64 level (1 to 4) below which ld.so refuses the file, by its ISA-needed note.
+    pub needed_level: Option<u32>,
 }
 
 impl Image<'_> {
@@ -40,6 +48,8 @@ impl Image<'_> {
         let dynamic = self.dynamic()?;
         let flags = dynamic.value(elf::DT_FLAGS_1).unwrap_or(0);
         let last = |tag| dynamic.strings(tag).map(|mut all| all.pop().map(path));
+        let all =
+            |tag| -> Result<Vec<_>> { Ok(dynamic.strings(tag)?.into_iter().map(path).collect()) };
         let (soname, interpreter) = (last(elf::DT_SONAME)?, self.interpreter()?);
         // Older linkers do not flag a PIE. libc has an interpreter too, but also a soname.
         let is_pie = flags & elf::DF_1_PIE.0 != 0 || (interpreter.is_some() && soname.is_none());
@@ -55,10 +65,14 @@ impl Image<'_> {
             has_symtab: (self.sections.iter()).any(|s| s.sh_type(LE) == elf::SHT_SYMTAB),
             interpreter,
             soname,
-            needed: (dynamic.strings(elf::DT_NEEDED)?.into_iter().map(path)).collect(),
+            needed: all(elf::DT_NEEDED)?,
+            filters: all(elf::DT_FILTER)?,
+            auxiliaries: all(elf::DT_AUXILIARY)?,
+            auditors: [all(elf::DT_AUDIT)?, all(elf::DT_DEPAUDIT)?].concat(),
             rpath: last(elf::DT_RPATH)?,
             runpath: last(elf::DT_RUNPATH)?,
             nodeflib: flags & elf::DF_1_NODEFLIB.0 != 0,
+            needed_level: self.needed_level(),
         })
     }
 
@@ -74,11 +88,24 @@ impl Image<'_> {
         Ok(Some(path(Name::at(bytes, 0).bytes())))
     }
 
-    fn build_id(&self) -> Option<String> {
+    fn notes(&self) -> impl Iterator<Item = Note<'_, elf::FileHeader64<LittleEndian>>> {
         let in_sections = self.sections.iter().map(|s| s.notes(LE, self.data));
         let in_segments = self.segments.iter().map(|s| s.notes(LE, self.data));
         let tables = in_sections.chain(in_segments).flatten().flatten();
-        let mut notes = tables.flat_map(|table| table.map_while(|note| note.ok()).take(64));
+        tables.flat_map(|table| table.map_while(|note| note.ok()).take(64))
+    }
+
+    fn needed_level(&self) -> Option<u32> {
+        let lists = self.notes().filter_map(|note| note.gnu_properties(LE));
+        let properties = lists.flat_map(|list| list.map_while(|each| each.ok()).take(64));
+        let needed = properties.filter(|p| p.pr_type() == elf::GNU_PROPERTY_X86_ISA_1_NEEDED);
+        // Bit 0 is the baseline, and bit 3 is x86-64-v4.
+        let levels = needed.filter_map(|p| (p.data_u32(LE).ok()? & 0xf).checked_ilog2());
+        levels.max().map(|bit| bit + 1)
+    }
+
+    fn build_id(&self) -> Option<String> {
+        let mut notes = self.notes();
         let note = notes.find(|n| n.n_type(LE) == elf::NT_GNU_BUILD_ID && n.name() == b"GNU")?;
         let hex = note.desc().iter().map(|byte| format!("{byte:02x}"));
         (1..=256).contains(&hex.len()).then(|| hex.collect())

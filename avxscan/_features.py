@@ -25,6 +25,10 @@ def above_level(level: int) -> frozenset[str]:
     return frozenset(name for name, since in FEATURES.items() if since is None or since > level)
 
 
+def in_level(level: int) -> frozenset[str]:
+    return frozenset(FEATURES) - above_level(level)
+
+
 def needs_avx512_or_amx(features: tuple[str, ...]) -> bool:
     return any(feature.startswith(("avx512", "amx")) for feature in features)
 
@@ -48,18 +52,6 @@ def unknown_feature(word: str) -> AvxkitError:
     if close := difflib.get_close_matches(word.lower(), known, n=1):
         return AvxkitError(f"unknown feature {word!r}. Did you mean {close[0]}?")
     return AvxkitError(f"unknown feature {word!r}. Choose from: {', '.join(known)}.")
-
-
-def host_level() -> int:
-    """The highest level that this CPU has in full."""
-    try:
-        with open("/proc/cpuinfo", "rb") as cpuinfo:
-            flags = next((line for line in cpuinfo if line.startswith(b"flags")), b"")
-    except OSError:
-        return 1
-    present = flags.decode().split()
-    lacking = (since for name, since in FEATURES.items() if since and name not in present)
-    return min(lacking, default=5) - 1
 
 
 def _squash(word: str) -> str:

@@ -19,6 +19,12 @@ class Object:
     undecoded_bytes: int
     has_debug_file: bool
     """Its names came from a separate file, which another machine may lack."""
+    is_system_runtime: bool
+    """It is the system's own copy of a C or C++ runtime library."""
+    needed_level: int | None
+    """The x86-64 level below which ld.so refuses it, by its ISA-needed note."""
+    lowest_level: int
+    """Above 1 if ld.so picks it only on CPUs of that level or more, as from glibc-hwcaps."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +81,6 @@ class Scan:
     missing: Mapping[str, str]
     """The name of each library that was not found, and the path of an object that needs it."""
     unscanned: Mapping[str, str]
-    """The path of each damaged or unreadable file, and the cause."""
+    """The path of each file that may hold code but was not read, and the cause."""
     passed_over: Mapping[str, int]
     """How many files of each other kind the directories and wheels held."""

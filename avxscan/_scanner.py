@@ -1,20 +1,23 @@
 """Runs the core over an inventory and assembles the Scan."""
 
+import dataclasses
 import os
 from collections.abc import Collection
+from contextlib import closing
 from functools import partial
 from typing import NamedTuple
 
 from avxscan import _native
 from avxscan._debug_files import with_debug_symbols
 from avxscan._debuginfod import Debuginfod
-from avxscan._errors import AvxkitError
+from avxscan._errors import AvxkitError, reporting_os_errors
 from avxscan._features import WIDTHS, needs_avx512_or_amx
 from avxscan._model import Finding, Function, Object, Scan
 from avxscan._native import Elf, ElfError
 from avxscan._targets.binary import Binary, Omissions
 from avxscan._targets.inventory import Inventory, Progress, Request
-from avxscan._targets.kinds import DEBUG_FILE, LTO_OBJECT, Kind
+from avxscan._targets.kinds import DEBUG_FILE, LTO_OBJECT, Kind, bundle_kind
+from avxscan._targets.runtimes import is_system_runtime
 from avxscan._waiting import wait_for
 
 FORBIDDEN_FEATURE = "forbidden-feature"
@@ -23,6 +26,15 @@ _FOREIGN_ARCHIVE = Kind(
     "an archive with no x86-64 machine code (ARM or 32-bit objects, for example)",
     "Scan the build for x86-64 Linux.",
 )
+_UNKNOWN_ARCHIVE = Kind(
+    "an archive of objects that are not ELF (Go's or Windows's, for example)",
+    "Scan what is linked.",
+    hides_code=True,
+)
+
+
+class _BadArguments(AvxkitError, TypeError):
+    """A caller may take it as a mistake in the call, or as bad input such as an empty glob."""
 
 
 def scan(
@@ -39,9 +51,19 @@ def scan(
     trouble with any other file goes into `Scan.missing` or `Scan.unscanned`.
     """
     if bool(targets) == (pid is not None) or (pid is not None and sysroot is not None):
-        raise TypeError("scan() takes either targets, with an optional sysroot, or a pid")
-    root = None if sysroot is None else os.fspath(sysroot)
-    return run_scan(Request([os.fspath(target) for target in targets], pid, deps, root), lint=lint)
+        raise _BadArguments("scan() takes either targets, with an optional sysroot, or a pid.")
+    if not isinstance(pid, int | None):
+        raise _BadArguments(f"pid is {pid!r}. Give it as an int.")
+    root = None if sysroot is None else _path(sysroot)
+    with reporting_os_errors():
+        return run_scan(Request(list(map(_path, targets)), pid, deps, root), lint=lint)
+
+
+def _path(argument: str | os.PathLike[str]) -> str:
+    try:
+        return os.fsdecode(os.fsencode(argument))
+    except (TypeError, UnicodeError):
+        raise _BadArguments(f"{argument!r} is not a path. Give each as a str or Path.") from None
 
 
 class _Part(NamedTuple):
@@ -64,19 +86,24 @@ def run_scan(
     inventory = Inventory(request, progress)
     omissions, debuginfod = inventory.omissions, Debuginfod()
     parts = []
-    for binary in inventory:
-        try:
-            work = partial(_scan_binary, binary, debuginfod, lint, forbidden, omissions)
-            is_large = os.path.getsize(binary.file) > _LARGE_BYTES
-            if part := wait_for(work, inventory.show_progress) if is_large else work():
-                parts.append(part)
-        except (ElfError, OSError) as error:
-            omissions.fail(binary, error)
+    with closing(iter(inventory)) as binaries:
+        for binary in binaries:
+            try:
+                work = partial(_scan_binary, binary, debuginfod, lint, forbidden, omissions)
+                is_large = os.path.getsize(binary.file) > _LARGE_BYTES
+                if part := wait_for(work, inventory.show_progress) if is_large else work():
+                    parts.append(part)
+            except (ElfError, OSError) as error:
+                omissions.fail(binary, error)
     if not parts:
         raise _nothing_scanned(omissions)
     functions = [function for part in parts for function in part.functions]
     return Scan(
-        objects=tuple(part.object for part in parts),
+        objects=tuple(
+            # A later target may load on any CPU what an earlier one loads only on some.
+            dataclasses.replace(part.object, lowest_level=inventory.lowest_levels[part.object.path])
+            for part in parts
+        ),
         functions=tuple(sorted(functions, key=lambda f: (-f.ratio, -f.zmm, -f.ymm))),
         findings=tuple(finding for part in parts for finding in part.findings),
         undecoded=tuple(function for part in parts for function in part.undecoded),
@@ -106,12 +133,12 @@ def _scan_binary(
         elf = debuginfod.with_symbols(bare, binary.path)
         result = result if elf is bare else elf.scan(watch=watch, lint=lint)
     if result.foreign_members and not result.function_count:
-        causes = " ".join(cause for _, cause in result.foreign_members)
-        is_lto = "LLVM bitcode" in causes or "GCC bytecode" in causes
-        omissions.pass_over(binary, LTO_OBJECT if is_lto else _FOREIGN_ARCHIVE)
+        omissions.pass_over(binary, _kind_of_archive([c for _, c in result.foreign_members]))
         return None
     for member, cause in result.foreign_members:
         omissions.unscanned[f"{binary.path}({member})"] = f"{cause}."
+    if bundle := bundle_kind(binary.file):
+        omissions.leave_unread(binary, bundle)
     summary = Object(
         path=binary.path,
         build_id=elf.build_id,
@@ -121,8 +148,19 @@ def _scan_binary(
         instructions=result.instructions,
         undecoded_bytes=result.undecoded_bytes,
         has_debug_file=elf is not bare,
+        is_system_runtime=is_system_runtime(binary, elf.soname),
+        needed_level=elf.needed_level,
+        lowest_level=binary.lowest_level,
     )
     return _assemble(summary, binary, result, forbidden)
+
+
+def _kind_of_archive(causes: list[str]) -> Kind:
+    """From why each member of an archive without x86-64 ELF code could not be scanned."""
+    if any("LLVM bitcode" in cause or "GCC bytecode" in cause for cause in causes):
+        return LTO_OBJECT
+    is_foreign = all("an ELF file for" in cause for cause in causes)
+    return _FOREIGN_ARCHIVE if is_foreign else _UNKNOWN_ARCHIVE
 
 
 def _assemble(

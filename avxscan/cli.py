@@ -1,6 +1,5 @@
 """The avxscan command. What only some options need is imported when they are given."""
 
-import os
 import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -174,21 +173,21 @@ def _read_baseline(request: Request, baseline: str) -> "Side":
 
 
 def _check(request: Request, options: _Options, old: "Side | None") -> int:
-    from avxscan._gate.allow_file import extend_allow_file, read_allowances
-    from avxscan._gate.policy import forbidden_features, judge
+    from avxscan._gate.allow_file import can_extend, extend_allow_file, read_allowances
+    from avxscan._gate.policy import judge, read_limits
 
-    forbidden = forbidden_features(request.level, options.forbid)
+    limits = read_limits(request.level, options.forbid)
     extended = options.write_allow
-    existing = [extended] if extended and os.path.exists(extended) else []
+    existing = [extended] if extended and can_extend(extended) else []
     allowances = read_allowances([*options.allow, *existing])
     with progress_bar() as progress:
-        scan = run_scan(request, lint=options.lint, forbidden=forbidden, progress=progress)
-    verdict = judge(scan, allowances, forbidden, lint=options.lint)
+        scan = run_scan(request, lint=options.lint, forbidden=limits.forbidden(), progress=progress)
+    verdict = judge(scan, allowances, limits, lint=options.lint)
     if extended:
         added = extend_allow_file(extended, verdict.scan, undecoded=options.gate)
-        tell(f"Added {counted(added, 'line')} to {extended}. Review it, then pass it to --allow.")
-        allowances = read_allowances([*options.allow, extended])
-        verdict = judge(scan, allowances, forbidden, lint=options.lint)
+        count = counted(len(added), "line")
+        tell(f"Added {count} to {extended}. Review it, then pass it to --allow.")
+        verdict = judge(scan, [*allowances, *added], limits, lint=options.lint)
     _report(verdict.scan, options, old)
     _tell(verdict_notes(verdict, gate=options.gate))
     if options.gate and not verdict.complete:

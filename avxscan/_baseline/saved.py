@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 from typing import Any
 
 from avxscan._baseline.side import Side
@@ -24,11 +25,7 @@ def read_saved_scan(path: str) -> Side:
     """The output of `--format json`."""
     remedy = "Give --baseline the old binary, or the output of avxscan --format json."
     try:
-        with open(path, encoding="utf-8-sig") as stream:
-            text = "" if os.path.getsize(path) > MAX_JSON_BYTES else stream.read(MAX_JSON_BYTES)
-        if max(len(text) + 1, os.path.getsize(path)) > MAX_JSON_BYTES:
-            raise AvxkitError(f"{path} is over the {MAX_JSON_BYTES >> 20} MiB limit. {remedy}")
-        document = json.loads(text)
+        document = json.loads(_read(path, remedy))
         if not isinstance(document["schema"], int):
             raise TypeError(f"its schema is {document['schema']!r}, not a number")
         if document["schema"] != SCHEMA:
@@ -48,6 +45,25 @@ def read_saved_scan(path: str) -> Side:
         raise AvxkitError(f"{path} is not a saved scan: it lacks {error}. {remedy}") from None
     except (ValueError, TypeError, RecursionError) as error:
         raise AvxkitError(f"{path} is not a saved scan: {error}. {remedy}") from None
+    except MemoryError:
+        raise AvxkitError(f"{path} does not fit in memory. {remedy}") from None
+
+
+def _read(path: str, remedy: str) -> bytes:
+    """A pipe goes through a nameless file, so that its size is known before it takes memory."""
+    too_large = AvxkitError(f"{path} is over the {MAX_JSON_BYTES >> 20} MiB limit. {remedy}")
+    if os.path.getsize(path) > MAX_JSON_BYTES:
+        raise too_large
+    with open(path, "rb") as stream:
+        if os.path.isfile(path):
+            return stream.read()
+        with tempfile.TemporaryFile() as copy:
+            while chunk := stream.read(1 << 20):
+                if copy.tell() + len(chunk) > MAX_JSON_BYTES:
+                    raise too_large
+                copy.write(chunk)
+            copy.seek(0)
+            return copy.read()
 
 
 def _function(entry: dict[str, Any]) -> Function:

@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from avxscan._atomic import replacing
+from avxscan._atomic import is_stream, replacing
 from avxscan._errors import AvxkitError
 from avxscan._features import family, feature, unknown_feature
 from avxscan._model import Function, Object, Scan
@@ -17,9 +17,14 @@ from avxscan._terminal import printable
 
 MAX_BYTES = 16 << 20
 UNDECODED = "undecoded"
+UNSCANNED = "unscanned"
+LEVELS = ("x86-64-v2", "x86-64-v3", "x86-64-v4")
+"""What an ISA-needed note may ask for."""
 LINT_RULES = ("missing-vzeroupper", "sse-after-avx", "spin-without-pause", "yield-loop")
+_ONLY_BY_NAME = (*LINT_RULES, *LEVELS, UNSCANNED)
 
 _HEADER = "# OBJECT-GLOB  NAME-GLOB-OR-FINGERPRINT  [FEATURE...]\n"
+_LINE_END = re.compile(r"\r\n|\r|\n")
 _WORD = re.compile(r""""([^"]*)"|'([^']*)'|#.*|([^\s#]+)""")
 
 
@@ -31,15 +36,19 @@ class Allowance(NamedTuple):
     object_glob: str
     function_glob: str
     subjects: frozenset[str]
-    """Features, widths, lint rules and UNDECODED. If empty, everything but lint rules."""
+    """What it excuses. If empty, every feature and width, and UNDECODED."""
 
     def excuses(self, subject: str) -> bool:
-        return subject in self.subjects if self.subjects else subject not in LINT_RULES
+        return subject in self.subjects if self.subjects else subject not in _ONLY_BY_NAME
 
     def covers_object(self, scanned: Object, member: str | None) -> bool:
-        names = (scanned.path, os.path.basename(scanned.path), scanned.soname, member)
+        names = (scanned.soname, member)
+        return self.covers_path(scanned.path) or _any_match(names, self.object_glob)
+
+    def covers_path(self, path: str) -> bool:
         tail = "*/" + self.object_glob.lstrip("/")
-        return _any_match(names, self.object_glob) or fnmatchcase(scanned.path, tail)
+        names = (path, os.path.basename(path))
+        return _any_match(names, self.object_glob) or fnmatchcase(path, tail)
 
     def covers_function(self, function: Function) -> bool:
         if self.function_glob.lower() == function.fingerprint:
@@ -59,10 +68,14 @@ def _any_match(names: Iterable[str | None], glob: str) -> bool:
 
 
 def read_allowances(paths: Iterable[str]) -> list[Allowance]:
+    return [line for path in dict.fromkeys(paths) for line in _allowances(path, _read_text(path))]
+
+
+def _allowances(path: str, text: str) -> list[Allowance]:
+    lines = _LINE_END.split(text.removeprefix("\ufeff"))
     return [
         _parse(f"{path}:{number}", words)
-        for path in dict.fromkeys(paths)
-        for number, line in enumerate(_read_text(path).split("\n"), 1)
+        for number, line in enumerate(lines, 1)
         if (words := _words(line))
     ]
 
@@ -72,16 +85,23 @@ def _words(line: str) -> list[str]:
 
 
 def _read_text(path: str) -> str:
+    """With its BOM and line endings."""
     try:
-        with open(path, encoding="utf-8-sig") as stream:
-            text = stream.read(MAX_BYTES + 1)
+        with open(path, "rb") as stream:
+            content = stream.read(MAX_BYTES + 1)
+        _check_size(path, content)
+        return content.decode()
     except FileNotFoundError:
         raise AvxkitError(f"{path}: no such allow file. --write-allow makes one.") from None
     except UnicodeDecodeError:
         raise AvxkitError(f"{path} is not UTF-8 text. Save the allow file as UTF-8.") from None
-    if len(text) > MAX_BYTES:
-        raise AvxkitError(f"{path} is over the {MAX_BYTES >> 20} MiB limit. Shorten it with globs.")
-    return text
+
+
+def _check_size(path: str, content: bytes) -> None:
+    if len(content) > MAX_BYTES:
+        raise AvxkitError(
+            f"{path}: an allow file has a {MAX_BYTES >> 20} MiB limit. Shorten it with globs."
+        )
 
 
 def _parse(place: str, words: list[str]) -> Allowance:
@@ -92,7 +112,7 @@ def _parse(place: str, words: list[str]) -> Allowance:
         )
     subjects: set[str] = set()
     for word in " ".join(words[2:]).replace(",", " ").split():
-        if word.lower() in (*LINT_RULES, UNDECODED):
+        if word.lower() in (*_ONLY_BY_NAME, UNDECODED):
             subjects.add(word.lower())
         # The feature comes first: to allow avx is not to allow all that builds on it.
         elif names := feature(word) or family(word):
@@ -104,19 +124,31 @@ def _parse(place: str, words: list[str]) -> Allowance:
     return Allowance(place, words[0], words[1], frozenset(subjects))
 
 
-def extend_allow_file(path: str, scan: Scan, *, undecoded: bool) -> int:
-    """Add a line for each function that fails, to a new or existing file. Returns how many."""
+def can_extend(path: str) -> bool:
+    """Whether there are earlier lines to keep. A pipe or a device is only written to."""
+    return os.path.isfile(path) and not is_stream(Path(path))
+
+
+def extend_allow_file(path: str, scan: Scan, *, undecoded: bool) -> list[Allowance]:
+    """Add a line for each function that fails, to a new or existing file. Returns those lines."""
     failures: dict[Function, set[str]] = {}
     for finding in scan.findings:
         failures.setdefault(finding.function, set()).add(finding.feature or finding.rule)
     for function in scan.undecoded if undecoded else ():
         failures.setdefault(function, set()).add(UNDECODED)
     objects = {scanned.path: scanned for scanned in scan.objects}
-    lines = dict.fromkeys(_lines(failures, objects))
-    earlier = _read_text(path).rstrip("\n") + "\n" if os.path.exists(path) else _HEADER
-    with replacing(Path(os.path.realpath(path))) as draft:
-        draft.write_text(earlier + "".join(lines), encoding="utf-8")
-    return len(lines)
+    added = "".join(dict.fromkeys(_lines(failures, objects)))
+    exists = can_extend(path)
+    if added or not exists:
+        text = _read_text(path) if exists else _HEADER
+        line_end = first[0] if (first := _LINE_END.search(text)) else "\n"
+        if text.removeprefix("\ufeff") and not text.endswith(("\r", "\n")):
+            text += line_end
+        content = (text + added.replace("\n", line_end)).encode()
+        _check_size(path, content)
+        with replacing(Path(path)) as draft:
+            draft.write_bytes(content)
+    return _allowances(path, added)
 
 
 def _lines(failures: Mapping[Function, set[str]], objects: Mapping[str, Object]) -> Iterator[str]:

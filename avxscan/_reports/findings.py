@@ -10,6 +10,8 @@ from avxscan._reports.table import archive_member, function_label
 from avxscan._terminal import printable
 
 _REMEDIES = {
+    "isa-needed": "ld.so refuses this file on a CPU below that level. Build it without -mneeded "
+    "and -z x86-64-vN, against a C library for the lower level",
     "missing-vzeroupper": "put vzeroupper before this return or call",
     "sse-after-avx": "use the VEX form of this instruction, or put vzeroupper before it",
     "spin-without-pause": "put pause (_mm_pause) in this loop",

@@ -53,9 +53,11 @@ def comparison_notes(old: "Side", new: "Side", comparison: "Comparison") -> Iter
 def verdict_notes(verdict: "Verdict", *, gate: bool) -> Iterator[str]:
     if verdict.exempt:
         names = ", ".join(os.path.basename(scanned.path) for scanned in verdict.exempt)
-        yield f"Exempt as C and C++ runtime libraries, which dispatch at run time: {names}"
+        yield f"Exempt as the system's C and C++ runtimes, which dispatch at run time: {names}"
     if verdict.allowed:
         yield f"Excused by allow files: {counted(verdict.allowed, 'function')}"
+    if verdict.allowed_unscanned:
+        yield f"Not scanned, as allow files permit: {counted(verdict.allowed_unscanned, 'file')}"
     if verdict.unused:
         yield f"Allow lines that excused nothing: {_examples([a.place for a in verdict.unused])}"
     failing = len({finding.function for finding in verdict.scan.findings})
@@ -66,6 +68,8 @@ def verdict_notes(verdict: "Verdict", *, gate: bool) -> Iterator[str]:
         )
     if gate and not verdict.complete:
         yield "The gate cannot pass: not everything could be scanned (see the warnings above)."
+        if verdict.scan.unscanned:
+            yield "To accept a file unread, give it the line `FILE * unscanned` in an allow file."
     elif not failing:
         yield f"Passed: no findings in {counted(len(verdict.scan.objects), 'file')}."
 

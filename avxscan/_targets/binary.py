@@ -23,6 +23,8 @@ class Binary(NamedTuple):
     needed_by: str | None = None
     member: str | None = None
     """Its name in a wheel."""
+    lowest_level: int = 1
+    """Above 1 for a library that ld.so picks only on CPUs of that x86-64 level or more."""
 
 
 def identity(file: str) -> tuple[int, int]:
@@ -43,9 +45,12 @@ class Omissions:
         if binary.named:
             raise AvxkitError(f"{binary.path} is {kind.name}. {kind.remedy}")
         if kind.hides_code:
-            self.unscanned[binary.path] = f"it is {kind.name}. {kind.remedy}"
+            self.leave_unread(binary, kind)
         else:
             self.passed_over[kind.name] += 1
+
+    def leave_unread(self, binary: Binary, kind: Kind) -> None:
+        self.unscanned[binary.path] = f"it is {kind.name}. {kind.remedy}"
 
     def fail(self, binary: Binary, error: Exception) -> None:
         cause = _explain(error)

@@ -1,14 +1,24 @@
 """Every binary that a request covers, each once."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import closing
+from itertools import chain
 from typing import NamedTuple
 
-from avxscan._features import host_level
+from avxscan._errors import AvxkitError
 from avxscan._sysroot import Sysroot
 from avxscan._targets.binary import Binary, Omissions, identity
-from avxscan._targets.kinds import NATIVE, PACKED_MODULE, WHEEL, Kind, kind_of_file
-from avxscan._targets.listing import list_files
+from avxscan._targets.kinds import (
+    CONTAINERS,
+    NATIVE,
+    PACKED_MODULE,
+    THIN_ARCHIVE,
+    WHEEL,
+    Kind,
+    kind_of_file,
+)
+from avxscan._targets.listing import list_files, thin_members
 from avxscan._targets.loader import Loader, Missing
 
 Progress = Callable[[str, float], None]
@@ -23,11 +33,11 @@ class Request(NamedTuple):
     deps: bool = True
     sysroot: str | None = None
     level: int | None = None
-    """The x86-64 level of the CPU that picks among glibc-hwcaps folders; by default, this one's."""
+    """The x86-64 level from which CPUs must find every library. By default, any one CPU must."""
 
 
 def program_files(program: str) -> list[str]:
-    """The program and the libraries that ld.so would load for it on this machine."""
+    """The program and the libraries that ld.so may load for it on this machine."""
     return [binary.file for binary in Inventory(Request([program]))]
 
 
@@ -36,14 +46,16 @@ class Inventory:
 
     def __init__(self, request: Request, progress: Progress | None = None) -> None:
         self.omissions = Omissions()
+        self.lowest_levels: dict[str, int] = {}
+        """By path, the lowest `Binary.lowest_level` among all the ways to a file."""
         self._request = request
         self._progress = progress
         self._position = ("", 0.0)
         self._root = Sysroot(request.sysroot)
-        self._loader = Loader(self._root, request.level or host_level())
+        self._loader = Loader(self._root, request.level)
         self._seen: dict[tuple[int, int], str] = {}
 
-    def __iter__(self) -> Iterator[Binary]:
+    def __iter__(self) -> Generator[Binary, None, None]:
         listed = self._classify(self._list())
         native = [binary for binary, kind in listed if kind == NATIVE]
         sizes = [os.path.getsize(binary.file) for binary, _ in listed]
@@ -53,10 +65,11 @@ class Inventory:
                 found = self._with_libraries(binary, supplied)
             else:
                 found = self._unpack(binary, kind)
-            for each in found:
-                self._position = (each.path, done / total)
-                self.show_progress()
-                yield each
+            with closing(found):  # A traceback would keep it, and its scratch folder, alive.
+                for each in found:
+                    self._position = (each.path, done / total)
+                    self.show_progress()
+                    yield each
             done += size
 
     def show_progress(self) -> None:
@@ -74,12 +87,15 @@ class Inventory:
     def _classify(self, files: Iterable[Binary]) -> list[tuple[Binary, Kind]]:
         """Sort out every file first, so that a wrong target is refused before any long scan."""
         listed = []
-        for binary in files:
+        members: list[Binary] = []  # Last, so that a file is known by the name it was given.
+        for binary in chain(files, members):
             self._position = (binary.path, 0)
             self.show_progress()
             try:
                 kind = kind_of_file(binary.file, binary.path)
-                if kind not in (NATIVE, WHEEL, PACKED_MODULE):
+                if kind == THIN_ARCHIVE:
+                    members += self._thin_members(binary)
+                elif kind not in (NATIVE, WHEEL, PACKED_MODULE):
                     self._pass_over(binary, kind)
                 elif self._is_new(binary):
                     listed.append((binary, kind))
@@ -87,18 +103,31 @@ class Inventory:
                 self.omissions.fail(binary, error)
         return listed
 
+    def _thin_members(self, archive: Binary) -> list[Binary]:
+        try:
+            return thin_members(archive) if self._is_new(archive) else []
+        except AvxkitError as error:
+            self.omissions.fail(archive, error)
+            return []
+
     def _pass_over(self, binary: Binary, kind: Kind) -> None:
         if self._request.pid is None:
+            if kind in CONTAINERS and not binary.named:
+                from avxscan._targets.hidden_code import look_inside
+
+                with open(binary.file, "rb", buffering=0) as stream:
+                    kind = look_inside(kind, stream)
             self.omissions.pass_over(binary, kind)
         else:
             self.omissions.unscanned[binary.path] = f"it is mapped as code, but is {kind.name}."
 
     def _is_new(self, binary: Binary) -> bool:
         known = (key := identity(binary.file)) in self._seen
-        self._seen.setdefault(key, binary.path)
+        path = self._seen.setdefault(key, binary.path)
+        self.lowest_levels[path] = min(self.lowest_levels.get(path, 4), binary.lowest_level)
         return not known
 
-    def _unpack(self, packed: Binary, kind: Kind) -> Iterator[Binary]:
+    def _unpack(self, packed: Binary, kind: Kind) -> Generator[Binary, None, None]:
         from avxscan._targets.packed import unpacked
 
         with unpacked(packed, kind, self.omissions) as binaries:
@@ -110,7 +139,9 @@ class Inventory:
             for binary in binaries:  # Their inode numbers are about to be free for other files.
                 del self._seen[identity(binary.file)]
 
-    def _with_libraries(self, target: Binary, supplied: set[str | None]) -> Iterator[Binary]:
+    def _with_libraries(
+        self, target: Binary, supplied: set[str | None]
+    ) -> Generator[Binary, None, None]:
         yield target
         if not self._request.deps or self._request.pid is not None:
             return

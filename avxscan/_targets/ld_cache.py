@@ -2,49 +2,64 @@
 
 import os
 import struct
-from collections.abc import Sequence
+from typing import NamedTuple
+
+from avxscan._targets.hwcaps import Cpu
 
 _MAGIC = b"glibc-ld.so.cache1.1"
 _HEADER = struct.Struct("<20xI8xI12x")  # entry count, offset of the extensions
-_ENTRY = struct.Struct("<iII4xII")  # flags, name, path, low and high half of hwcap
+_ENTRY = struct.Struct("<iII4xQ")  # flags, name, path, hwcap
 _EXTENSION = struct.Struct("<I4xII")  # tag, offset, size
 _X86_64_LIBRARY = 0x0303
 _HWCAPS_TAG = 1
-_IN_HWCAPS_FOLDER = 1 << 30
+_IN_HWCAPS_FOLDER = 1 << 62
+_LEGACY_BITS = {"x86_64": 1, "avx512_1": 2, "haswell": 50, "xeon_phi": 51, "tls": 63}
+_MOST_BYTES = 64 << 20
 
 
-def read_ld_cache(file: str, hwcaps: Sequence[str]) -> dict[bytes, bytes]:
-    """Library name to path, for a CPU that can use these glibc-hwcaps folders, best first.
+class Entry(NamedTuple):
+    path: bytes
+    hwcaps_folder: str | None
+    legacy_bits: int
 
-    A cache that cannot be read is empty, as it is to ld.so. Few entries are ever used, so none
-    is decoded.
+
+def read_ld_cache(file: str) -> dict[bytes, list[Entry]]:
+    """The entries for each library name. A cache that cannot be read is empty, as to ld.so.
+
+    Few entries are ever used, so none is decoded.
     """
     try:
         with open(file, "rb") as stream:
-            return _choose_paths(stream.read(), hwcaps)
+            return _entries(stream.read(min(os.path.getsize(file), _MOST_BYTES)))
     except (OSError, ValueError, IndexError, struct.error):
         return {}
 
 
-def _choose_paths(content: bytes, hwcaps: Sequence[str]) -> dict[bytes, bytes]:
+def cached_path(entries: list[Entry], cpu: Cpu) -> str | None:
+    """The entry that ld.so takes. ldconfig puts those that ask for the most first."""
+    usable = sum(1 << _LEGACY_BITS[name] for name in set(cpu.legacy))
+    paths = (
+        entry.path
+        for folder in (*cpu.hwcaps, None)
+        for entry in entries
+        if entry.hwcaps_folder == folder and not entry.legacy_bits & ~usable
+    )
+    return next(map(os.fsdecode, paths), None)
+
+
+def _entries(content: bytes) -> dict[bytes, list[Entry]]:
     # Before glibc 2.32, a table in an older layout comes first. Strings count from the newer one.
     cache = content[content.index(_MAGIC) :]
     count, extensions = _HEADER.unpack_from(cache)
     folders = [os.fsdecode(_string(cache, name)) for name in _hwcaps_names(content, extensions)]
-    paths: dict[str, dict[bytes, bytes]] = {folder: {} for folder in (*hwcaps, "")}
+    entries: dict[bytes, list[Entry]] = {}
     table = cache[_HEADER.size : _HEADER.size + count * _ENTRY.size]
-    for flags, name, path, low, high in _ENTRY.iter_unpack(table):
-        if flags != _X86_64_LIBRARY:
-            continue
-        if high & _IN_HWCAPS_FOLDER:
-            folder = folders[low]
-        elif low or high:  # One of the per-CPU folders that glibc 2.37 dropped.
-            continue
-        else:
-            folder = ""
-        if folder in paths:
-            paths[folder].setdefault(_string(cache, name), _string(cache, path))
-    return {name: path for table in reversed(paths.values()) for name, path in table.items()}
+    for flags, name, path, hwcap in _ENTRY.iter_unpack(table):
+        if flags == _X86_64_LIBRARY:
+            folder = folders[hwcap & 0xFFFFFFFF] if hwcap & _IN_HWCAPS_FOLDER else None
+            entry = Entry(_string(cache, path), folder, 0 if folder else hwcap)
+            entries.setdefault(_string(cache, name), []).append(entry)
+    return entries
 
 
 def _hwcaps_names(content: bytes, extensions: int) -> list[int]:

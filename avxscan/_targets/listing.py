@@ -1,13 +1,19 @@
 """The files that the targets name, with directories walked."""
 
+import errno
 import os
+from collections import deque
 from collections.abc import Iterator
 
 from avxscan._errors import AvxkitError
+from avxscan._native import Elf, ElfError
 from avxscan._sysroot import HOST, Sysroot
-from avxscan._targets.binary import Binary, Omissions
+from avxscan._targets.binary import Binary, Omissions, identity
 from avxscan._targets.kinds import Kind
 from avxscan._terminal import warn
+
+_MAX_THIN_ARCHIVE_BYTES = 256 << 20
+_LEADS_NOWHERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 
 
 def list_files(target: str, root: Sysroot, omissions: Omissions) -> Iterator[Binary]:
@@ -22,6 +28,29 @@ def list_files(target: str, root: Sysroot, omissions: Omissions) -> Iterator[Bin
         yield from _walk(binary, omissions)
     else:
         yield binary
+
+
+def thin_members(archive: Binary) -> list[Binary]:
+    """The files that a thin archive lists."""
+    if os.path.getsize(archive.file) > _MAX_THIN_ARCHIVE_BYTES:
+        raise AvxkitError(
+            f"a thin archive over the {_MAX_THIN_ARCHIVE_BYTES >> 20} MiB limit. Scan its objects."
+        )
+    try:
+        with open(archive.file, "rb") as stream:
+            names = Elf.thin_members(stream.read())
+    except ElfError:
+        raise AvxkitError(
+            "a thin archive that is damaged, or lists part of another archive. Scan its objects."
+        ) from None
+    root, members = archive.root, []
+    folder = os.path.dirname(root.real_path(archive.inner_path) or archive.inner_path)
+    for name in names:
+        inner_path = os.path.join(folder, name)
+        if not (real := root.real_path(inner_path)):
+            raise AvxkitError(f"a thin archive whose member {name} is missing. Build it again.")
+        members.append(Binary(root.host_path(real), root.host_path(real), root, real))
+    return members
 
 
 def is_image(folder: str) -> bool:
@@ -59,10 +88,21 @@ def _remedy_for_absent(target: str) -> str:
 
 def _walk(top: Binary, omissions: Omissions) -> Iterator[Binary]:
     """Links come last, so that a file with several names is known by its own."""
-    folders, links = [top._replace(named=False)], []
-    while folders:
+    folders, seen = [top._replace(named=False)], set()
+    links: deque[Binary] = deque()
+    while folders or links:
+        if not folders:
+            link = links.popleft()
+            if (target := _follow(link, omissions)) and os.path.isdir(target.file):
+                folders.append(target)
+            elif target:
+                yield target
+            continue
         folder = folders.pop()
         try:
+            if (key := identity(folder.file)) in seen:
+                continue
+            seen.add(key)
             entries = sorted(os.scandir(folder.file), key=lambda entry: entry.name)
         except OSError as error:
             omissions.fail(top if folder.file == top.file else folder, error)
@@ -77,9 +117,25 @@ def _walk(top: Binary, omissions: Omissions) -> Iterator[Binary]:
             else:
                 yield child
         folders += reversed(subfolders)
-    for link in links:
-        if file := link.root.locate(link.inner_path):
+
+
+def _follow(link: Binary, omissions: Omissions) -> Binary | None:
+    root = link.root
+    try:
+        real = link.inner_path if root.is_host else root.real_path(link.inner_path)
+        if real and not _is_kernel_view(link.file, root.host_path(real)):
             # In an image, the link's own path could lead a reader to this machine's file.
-            yield link._replace(file=file, path=link.path if link.root.is_host else file)
-        else:
-            omissions.pass_over(link, Kind("a link to a directory or to nothing"))
+            file = root.host_path(real)
+            return link if root.is_host else link._replace(file=file, path=file)
+    except OSError as error:
+        if error.errno not in _LEADS_NOWHERE:
+            omissions.fail(link, error)
+            return None
+    omissions.pass_over(link, Kind("a link to nothing, or to the kernel's state"))
+    return None
+
+
+def _is_kernel_view(link: str, target: str) -> bool:
+    """/proc and /sys hold no code, but links to every process's root and open files."""
+    devices = {os.stat(folder).st_dev for folder in ("/proc", "/sys") if os.path.ismount(folder)}
+    return os.lstat(link).st_dev in devices or os.stat(target).st_dev in devices

@@ -1,5 +1,6 @@
 """--max-level, --forbid and allow files."""
 
+import os
 import subprocess
 from pathlib import Path
 
@@ -77,6 +78,39 @@ def test_an_ordinary_program_passes_v1(tmp_path):
     )
     notes = run("avxscan", app, "--max-level", "x86-64-v1").stderr
     assert "Exempt" in notes and "libc.so.6" in notes and "libstdc++.so.6" in notes
+
+
+@pytest.mark.parametrize(
+    ("option", "status"),
+    [("--max-level=v2", 1), ("--max-level=v3", 0), ("--forbid=avx", 1), ("--forbid=avx512,ymm", 0)],
+)
+def test_a_note_that_asks_for_too_much_fails(tmp_path, option, status):
+    app = program(tmp_path / "app", "-Wl,-z,x86-64-v3")
+    assert "x86-64-v3" in subprocess.check_output(["readelf", "-n", app], text=True)
+    findings = scan_json(app, option, status=status)["findings"]
+    assert [(f["rule"], f["feature"]) for f in findings] == [("isa-needed", "x86-64-v3")] * status
+
+
+def test_a_note_is_excused_only_by_its_level(tmp_path):
+    lib, allow = library(tmp_path / "libx.so", None, "-Wl,-z,x86-64-v3"), tmp_path / "allow"
+    gate = ("avxscan", lib, "--max-level=v1")
+    allow.write_text("* *\n")
+    assert "ld.so refuses" in run(*gate, "--allow", allow, status=1).stdout
+    run(*gate, "--write-allow", allow)
+    run(*gate, "--allow", allow)
+    library(lib, None, "-Wl,-z,x86-64-v4")
+    run(*gate, "--allow", allow, status=1)
+
+
+def test_only_the_system_s_copy_of_a_runtime_is_exempt(tmp_path):
+    bundled = library(tmp_path / "opt/libunwind.so.8", {"step": YMM})
+    app = program(tmp_path / "opt/app", bundled, "-Wl,-rpath,$ORIGIN")
+    assert failing(app, "--max-level=v2") == failing(bundled, "--max-level=v2") == {"step"}
+    in_image = ("--sysroot", tmp_path, "/opt/libunwind.so.8", "--max-level=v2")
+    assert failing(*in_image) == {"step"}
+    (tmp_path / "usr/lib").mkdir(parents=True)
+    (tmp_path / "usr/lib/libunwind.so.8").symlink_to("/opt/libunwind.so.8")
+    assert "Exempt" in run("avxscan", *in_image).stderr
 
 
 def test_a_finding_names_the_function_the_instruction_and_the_chain(tmp_path):
@@ -164,6 +198,28 @@ def test_a_written_file_follows_stripped_functions_and_admits_no_others(tmp_path
     allow.write_text(earlier := allow.read_text() + "# a note of mine\n")
     run("avxscan", *gate, "--write-allow", allow)
     assert len(allow.read_text().removeprefix(earlier).splitlines()) == 1
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("bom", ["", "\ufeff"])
+def test_an_extended_file_keeps_its_form_mode_and_owner(ladder, tmp_path, bom, line_end):
+    allow, earlier = tmp_path / "allow", f"{bom}* zmm{line_end}{line_end}# no line end"
+    allow.write_bytes(earlier.encode())
+    allow.chmod(0o600)
+    if os.geteuid() == 0:
+        os.chown(allow, 1234, 5678)
+    before = allow.stat()
+    run("avxscan", ladder, "--forbid=zmm", "--write-allow", allow)
+    expected = f"{earlier}{line_end}libladder.so*  vnni  zmm{line_end}"
+    assert allow.read_bytes() == expected.encode()
+    after = allow.stat()
+    assert (after.st_mode, after.st_uid, after.st_gid) == (0o100600, before.st_uid, before.st_gid)
+
+
+def test_allow_files_may_be_pipes(ladder):
+    pipes = ("--allow=/dev/stdin", "--write-allow=/dev/stdout")
+    result = run("avxscan", ladder, "--forbid=zmm", *pipes, input="* zmm\n")
+    assert result.stdout.splitlines()[1:] == ["libladder.so*  vnni  zmm"]
 
 
 def test_awkward_names_are_written_so_that_they_read_back(tmp_path):

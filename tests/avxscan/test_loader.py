@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 import avxscan
-from avxscan._features import host_level
-from avxscan._targets.ld_cache import read_ld_cache
+from avxscan._targets.hwcaps import Cpu
+from avxscan._targets.ld_cache import cached_path, read_ld_cache
 from tests.avxscan.samples import ZMM, library, names, program, scan_json
-from tests.commands import needs_cpu, run
+from tests.commands import run
 
 LOADER = os.path.realpath("/lib64/ld-linux-x86-64.so.2")
 
@@ -118,18 +118,36 @@ def test_nodeflib_hides_the_system_folders(tmp_path):
     assert agrees_with_ldd(library(tmp_path / "libx.so", None, "-lm", "-Wl,-z,nodefaultlib")) == []
 
 
-@needs_cpu("avx2")
-def test_hwcaps_follow_this_cpu_or_the_level_of_the_gate(tmp_path):
-    plain = library(tmp_path / "libx.so")
-    tuned = library(tmp_path / "glibc-hwcaps/x86-64-v3/libx.so")
-    app = program(tmp_path / "app", plain, runpath("$ORIGIN"))
-    assert tuned in agrees_with_ldd(app)
-    assert str(plain) in [entry["path"] for entry in scan_json(app, "--max-level=v2")["objects"]]
+@pytest.mark.parametrize(("option", "status"), [("--filter", 2), ("--auxiliary", 0)])
+def test_a_filter_brings_in_the_library_that_stands_for_it(tmp_path, option, status):
+    wide, here = library(tmp_path / "libwide.so", {"plain": ZMM}), runpath("$ORIGIN")
+    front = library(tmp_path / "libfront.so", None, f"-Wl,{option}=libwide.so", here)
+    app = program(tmp_path / "app", front, here)
+    assert wide in agrees_with_ldd(app)
+    run("avxscan", front, "--forbid=zmm", status=1)
+    wide.unlink()
+    assert bool(subprocess.run([app], capture_output=True).returncode) == bool(status)
+    run("avxscan", app, "--forbid=zmm", status=status)
 
 
-def test_the_level_of_this_cpu_is_the_one_that_ld_so_finds():
-    usage = subprocess.check_output(["/lib64/ld-linux-x86-64.so.2", "--help"], text=True)
-    assert host_level() == max(map(int, re.findall(r"x86-64-v(\d) \(supported", usage)), default=1)
+def test_auditors_and_preloads_are_loaded_too(tmp_path, monkeypatch):
+    extra = library(tmp_path / "libextra.so", {"extra": ZMM})
+    assert "extra" in names(scan_json(program(tmp_path / "audited", f"-Wl,--audit={extra}")))
+    app = program(tmp_path / "app")
+    (tmp_path / "etc").mkdir()
+    (tmp_path / "etc/ld.so.preload").write_text("# A comment\n/libextra.so\n")
+    assert names(scan_json("--sysroot", tmp_path, "/app")) == ["extra"]
+    monkeypatch.setenv("LD_PRELOAD", str(extra))
+    assert extra in agrees_with_ldd(app)
+
+
+@pytest.mark.parametrize("libc", ["libc.so", "libc.musl-x86_64.so.1"])
+def test_a_musl_library_is_judged_with_or_without_musl_at_hand(tmp_path, libc):
+    stub = library(tmp_path / "stub" / libc)
+    lib = library(tmp_path / "image/libx.so", {"wide": ZMM}, stub)
+    for root in ([], ["--sysroot", lib.parent]):
+        run("avxscan", lib, *root, "--forbid=amx")
+        assert names(scan_json(lib, *root, "--forbid=zmm", status=1), "findings") == ["wide"]
 
 
 def test_musl_inherits_runpath(tmp_path):
@@ -154,12 +172,14 @@ def test_the_cache_reads_as_ldconfig_prints_it(tmp_path, layout):
     tuned = library(tmp_path / "lib/glibc-hwcaps/x86-64-v3/libx.so.1")
     cache = tmp_path / "cache"
     subprocess.run(["ldconfig", "-X", "-i", "-c", layout, "-C", cache, plain.parent], check=True)
-    assert read_ld_cache(cache, ["x86-64-v3", "x86-64-v2"])[b"libx.so.1"] == bytes(tuned)
+    read, v3 = read_ld_cache(cache), Cpu(3, "x86_64", ("x86-64-v3", "x86-64-v2"), ())
+    assert cached_path(read[b"libx.so.1"], v3) == str(tuned)
     printed = subprocess.check_output(["ldconfig", "-p", "-C", cache], text=True)
     entries = re.findall(r"\t(\S+) \(libc6,x86-64(?:, OS ABI[^)]*)?\) => (\S+)", printed)
-    assert read_ld_cache(cache, []) == {n.encode(): p.encode() for n, p in reversed(entries)}
+    paths = {name.decode(): cached_path(read[name], Cpu(1, "x86_64", (), ())) for name in read}
+    assert paths == dict(reversed(entries))
     cache.write_bytes(cache.read_bytes()[:100])
-    assert read_ld_cache(cache, []) == {}
+    assert read_ld_cache(cache) == {}
 
 
 class TestSysroot:

@@ -1,0 +1,188 @@
+"""The gate passes nothing that may hold code unless it has read it."""
+
+import bz2
+import gzip
+import io
+import lzma
+import struct
+import subprocess
+import tarfile
+import zipfile
+
+import pytest
+
+import avxscan
+from fixtures.toolchain import build_text
+from tests.avxscan.samples import ZMM, library, names, relocatable, scan_json
+from tests.commands import run
+
+TEXT = b"Nothing but words.\n" * 500
+
+
+def tar(content, layout=tarfile.PAX_FORMAT, name="bin/member"):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w", format=layout) as archive:
+        for member, data in (("README", TEXT), (name, content)):
+            header = tarfile.TarInfo(member)
+            header.size = len(data)
+            archive.addfile(header, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def zipped(content):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("Main.class", b"\xca\xfe\xba\xbe\0\0\0\x3d")
+        archive.writestr("native/member", content)
+    return buffer.getvalue()
+
+
+def zstd(content):
+    return subprocess.check_output(["zstd", "-1"], input=content)
+
+
+def xz(content, layout=lzma.FORMAT_XZ):
+    return lzma.compress(content, layout, preset=0)
+
+
+PACKERS = {
+    "gzip": gzip.compress,
+    "bzip2": bz2.compress,
+    "xz": xz,
+    "lzma": lambda content: xz(content, lzma.FORMAT_ALONE),
+    "zstd": zstd,
+    "tar": tar,
+    "GNU tar": lambda content: tar(content, tarfile.GNU_FORMAT),
+    "tar.gz": lambda content: gzip.compress(tar(content)),
+    "joined tars": lambda content: gzip.compress(tar(TEXT)) + gzip.compress(tar(content)),
+    "jar": zipped,
+    "jar in a tar.xz": lambda content: xz(tar(zipped(content))),
+    "conda": lambda content: zipped(zstd(tar(content))),
+    "wheel in a tar": lambda content: tar(zipped(content), name="p.whl"),
+    "script": lambda content: b"#!/bin/sh\n" + TEXT + content,
+}
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    return library(tmp_path_factory.mktemp("wide") / "libwide.so", {"wide": ZMM})
+
+
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    return library(tmp_path_factory.mktemp("clean") / "libclean.so")
+
+
+def unscanned(clean, folder, content):
+    """The cause, if a file with this content and no telling name counts as not scanned."""
+    (folder / "file").write_bytes(content)
+    return avxscan.scan(clean, folder).unscanned.get(f"{folder}/file")
+
+
+@pytest.mark.parametrize("packer", PACKERS)
+def test_packed_code_is_a_gap_and_packed_text_is_not(tmp_path, clean, wide, packer):
+    assert " that holds " in unscanned(clean, tmp_path, PACKERS[packer](wide.read_bytes()))
+    assert unscanned(clean, tmp_path, PACKERS[packer](TEXT)) is None
+
+
+@pytest.mark.parametrize("packer", ["jar", "tar.gz"])
+def test_an_archive_in_a_wheel(tmp_path, clean, wide, packer):
+    with zipfile.ZipFile(tmp_path / "p.whl", "w") as wheel:
+        wheel.writestr("code.whl", PACKERS[packer](wide.read_bytes()))
+        wheel.writestr("text", PACKERS[packer](TEXT))
+    assert list(avxscan.scan(clean, tmp_path).unscanned) == [f"{tmp_path}/p.whl/code.whl"]
+
+
+def test_what_cannot_be_looked_through_is_a_gap(tmp_path, clean):
+    assert "may hold code" in unscanned(clean, tmp_path, gzip.compress(tar(TEXT))[:-30])
+    assert "may hold code" in unscanned(clean, tmp_path, zipped(TEXT)[:-30])
+    nested = TEXT
+    for _ in range(7):
+        nested = gzip.compress(nested)
+    assert "more than 6 deep" in unscanned(clean, tmp_path, nested)
+    endless = gzip.compress(tar(TEXT)) + gzip.compress(b"x" * (1 << 20)) * 3000
+    assert "over the 128 MiB" in unscanned(clean, tmp_path, endless)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        b"!<arch>\ndebian-binary   ",
+        b"\xed\xab\xee\xdb",
+        b"7z\xbc\xaf\x27\x1c",
+        b"hsqs",
+        b"070701" + b"0" * 104,
+        bytes(0x8000) + b"\1CD001",
+    ],
+    ids=["deb", "rpm", "7z", "squashfs", "cpio", "iso"],
+)
+def test_packages_and_images_are_gaps(tmp_path, clean, start):
+    assert "Unpack it" in unscanned(clean, tmp_path, start + bytes(100))
+
+
+@pytest.mark.parametrize("system", ["windows-msvc", "apple-darwin"])
+@pytest.mark.parametrize(("cpu", "is_gap"), [("x86_64", True), ("aarch64", False)])
+def test_code_for_other_systems_is_a_gap_if_it_is_x86_64(tmp_path, clean, system, cpu, is_gap):
+    source, target = "int f(void) { return 1; }", f"--target={cpu}-{system}"
+    built = build_text(tmp_path / "f.o", source, "-c", target, compiler="clang")
+    assert (str(built) in avxscan.scan(clean, tmp_path).unscanned) == is_gap
+
+
+@pytest.mark.parametrize(("machine", "is_gap"), [(0x8664, True), (0xAA64, False)])
+def test_a_windows_program(tmp_path, clean, machine, is_gap):
+    program = b"MZ" + struct.pack("<58xI64x4sH100x", 128, b"PE\0\0", machine)
+    assert bool(unscanned(clean, tmp_path, program)) == is_gap
+
+
+def test_an_archive_of_unknown_objects_is_a_gap(tmp_path, clean):
+    (tmp_path / "_go_.o").write_bytes(b"go object linux amd64\n")
+    subprocess.run(["ar", "rcS", "p.a", "_go_.o"], cwd=tmp_path, check=True)
+    assert list(avxscan.scan(clean, tmp_path).unscanned) == [f"{tmp_path}/p.a"]
+
+
+def test_a_program_that_carries_an_archive(tmp_path, clean, wide):
+    code = clean.read_bytes()
+    assert "AppImage" in unscanned(clean, tmp_path, code[:8] + b"AI\2" + code[11:] + b"hsqs")
+    run("avxscan", tmp_path / "file", "--forbid=zmm", status=2)
+    for payload in (b"hsqs" + bytes(100), zipped(wide.read_bytes())):
+        assert "appended" in unscanned(clean, tmp_path, code + payload)
+    cookie = b"MEI\x0c\x0b\x0a\x0b\x0e" + bytes(16) + b"libpython3.11.so.1.0"
+    assert "PyInstaller" in unscanned(clean, tmp_path, code + cookie)
+    assert unscanned(clean, tmp_path, code + b"\x30\x82~Module signature appended~\n") is None
+
+
+def test_only_a_line_that_says_so_lets_a_file_go_unread(tmp_path, clean, wide):
+    (tmp_path / "extra.tgz").write_bytes(PACKERS["tar.gz"](wide.read_bytes()))
+    allow = tmp_path / "allow"
+    gate = ("avxscan", clean, tmp_path, "--forbid=zmm")
+    assert "bin/member" in run(*gate, "--write-allow", allow, status=2).stderr
+    allow.write_text("* *\nother.tgz * unscanned\n")
+    run(*gate, "--allow", allow, status=2)
+    allow.write_text("*.tgz * unscanned\n")
+    assert "Not scanned, as allow files permit: 1 file" in run(*gate, "--allow", allow).stderr
+
+
+def test_a_linked_folder_is_scanned_once(tmp_path, wide):
+    library(tmp_path / "libclean.so")
+    for name, target in {"a": wide.parent, "b": wide.parent, "c": ".", "d": "/proc/self"}.items():
+        (tmp_path / name).symlink_to(target)
+    document = scan_json(tmp_path, "--forbid=zmm", status=1)
+    assert [finding["object"] for finding in document["findings"]] == [f"{tmp_path}/a/libwide.so"]
+    assert (len(document["objects"]), document["unscanned"]) == (2, [])
+
+
+def test_a_linked_folder_of_an_image_is_the_image_s_own(tmp_path):
+    library(tmp_path / "usr/lib/libx.so", {"inside": ZMM})
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app/lib").symlink_to("/usr/lib")
+    assert [f.name for f in avxscan.scan("/app", sysroot=tmp_path).functions] == ["inside"]
+
+
+def test_a_thin_archive_s_members_are_scanned(tmp_path):
+    member = relocatable(tmp_path / "far.o", {"far": ZMM})
+    folder = library(tmp_path / "out/libclean.so").parent
+    subprocess.run(["ar", "rcT", "thin.a", "../far.o"], cwd=folder, check=True)
+    for target in (folder, folder / "thin.a"):
+        assert names(scan_json(target, "--forbid=zmm", status=1), "findings") == ["far"]
+    member.unlink()
+    assert "far.o is missing" in run("avxscan", folder, "--forbid=zmm", status=2).stderr

@@ -57,12 +57,25 @@ static void copy(struct cpus *to, const struct cpus *from)
         to->words[i] = from->words[i];
 }
 
+/* Says once why marks move nothing, and returns false. */
+static bool report_failure(const char *system_call)
+{
+    static bool reported;
+
+    if (!__atomic_exchange_n(&reported, true, __ATOMIC_RELAXED))
+        avxsched_report(system_call,
+                        "failed with errno #, so marked code is not confined; the affinity backend "
+                        "needs this system call, and at most # CPUs",
+                        (uint64_t[]){errno, CPU_WORDS * CPUS_PER_WORD});
+    return false;
+}
+
 static bool get_mask(struct cpus *mask)
 {
     long bytes = syscall(SYS_sched_getaffinity, 0L, sizeof *mask, mask);
 
     if (bytes < 0)
-        return false;
+        return report_failure("sched_getaffinity");
     for (unsigned i = bytes / sizeof *mask->words; i < CPU_WORDS; i++)
         mask->words[i] = 0;
     return true;
@@ -70,7 +83,8 @@ static bool get_mask(struct cpus *mask)
 
 static bool set_mask(const struct cpus *mask)
 {
-    return syscall(SYS_sched_setaffinity, 0L, sizeof *mask, mask) == 0;
+    return syscall(SYS_sched_setaffinity, 0L, sizeof *mask, mask) == 0 ||
+           report_failure("sched_setaffinity");
 }
 
 /* A thread with no CPU of the wanted kind keeps all that it has. */

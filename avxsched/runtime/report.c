@@ -1,6 +1,7 @@
 /* Messages from inside a mark, where stdio is out of reach. */
 #include <errno.h>
 #include <poll.h>
+#include <sys/stat.h>
 
 #include "runtime.h"
 
@@ -28,6 +29,22 @@ static void add_number(struct line *line, uint64_t number)
     add_character(line, '0' + number % 10);
 }
 
+static struct stat first_stderr;
+
+void avxsched_remember_stderr(void)
+{
+    syscall(SYS_fstat, STDERR_FILENO, &first_stderr);
+}
+
+/* Once a program has closed stderr, its next data file or socket gets that descriptor. */
+static bool stderr_is_the_same(void)
+{
+    struct stat now;
+
+    return syscall(SYS_fstat, STDERR_FILENO, &now) == 0 && now.st_dev == first_stderr.st_dev &&
+           now.st_ino == first_stderr.st_ino;
+}
+
 /* A full pipe would stall the program, and a closed one would kill it. */
 static bool stderr_is_ready(void)
 {
@@ -52,7 +69,7 @@ void avxsched_report(const char *subject, const char *text, const uint64_t *numb
             add_character(&line, *text);
     }
     line.text[line.length] = '\n';
-    if (stderr_is_ready())
+    if (stderr_is_the_same() && stderr_is_ready())
         syscall(SYS_write, STDERR_FILENO, line.text, line.length + 1L);
     errno = saved_errno;
 }

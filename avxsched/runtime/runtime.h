@@ -48,7 +48,9 @@ void avxsched_affinity_expect_change(uintptr_t thread);
 /* adaptive.c: counts one pair. */
 bool avxsched_marks_too_fast(uint64_t now_ms);
 
-/* report.c: writes a line to stderr, with each # in `text` replaced by the next number. */
+/* report.c */
+void avxsched_remember_stderr(void);
+/* Writes a line to stderr, with each # in `text` replaced by the next number. */
 void avxsched_report(const char *subject, const char *text, const uint64_t *numbers);
 
 #endif

@@ -99,6 +99,7 @@ __attribute__((constructor(101))) void avxsched_read_settings(void)
     if (done)
         return;
     done = true;
+    avxsched_remember_stderr();
     read_backend(&avxsched_settings);
     read_rate_limit(&avxsched_settings);
     errno = saved_errno;

@@ -89,6 +89,19 @@ def test_adaptive_stops_resumes_and_says_so(steps):
     assert re.findall(r"adaptive: (\w+) migrating", result.stderr) == ["stopped", "resumed"]
 
 
+def test_no_message_goes_into_a_file_that_took_the_place_of_stderr(steps, tmp_path):
+    data = tmp_path / "data"
+    execute(steps, "reuse-stderr", data, "race-until-unmarked", env=preloaded(max_rate=50))
+    assert data.read_text() == ""
+
+
+@pytest.mark.parametrize("call", ["sched_getaffinity", "sched_setaffinity"])
+def test_a_refused_system_call_is_named_once(steps, call):
+    refusing = (*ON_TWO_CPUS, "strace", "-o", "/dev/null", "-e", f"inject={call}:error=EPERM")
+    said = execute(steps, "pairs", "3", env=preloaded(), before=refusing).stderr
+    assert said.count(f"{call}: failed with errno 1, so marked code is not confined") == 1
+
+
 def test_a_program_that_is_not_position_independent_finds_the_runtime(tmp_path):
     program = build_program(tmp_path / "steps", "steps.c", "-pthread", "-no-pie", "-fno-pie")
     assert execute(program, "enter", "show", env=preloaded()).stdout == "avx\n"

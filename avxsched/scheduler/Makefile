@@ -3,6 +3,13 @@ PREFIX ?= /usr/local
 AVXSCHED ?= $(or $(shell command -v avxsched),$(wildcard $(abspath ../../.venv/bin/avxsched)))
 BUILD ?= target
 LOADER = $(BUILD)/release/avxsched-loader
+UNIT = $(DESTDIR)$(PREFIX)/lib/systemd/system/avxsched.service
+# Of the command, this package and the folders above them: the first that a user can change.
+FIRST_PATH_NOT_ROOTS = for path in "$(AVXSCHED)" "$$(realpath "$(AVXSCHED)")" "$(CURDIR)"; do \
+	while [ "$$path" != / ] && [ "$$path" != . ]; do \
+		find -H "$$path" -maxdepth 0 \( ! -uid 0 -o -perm -o+w ! -perm -1000 \); \
+		path=$$(dirname "$$path"); \
+	done; done | head -n 1
 
 .PHONY: all lint install
 
@@ -19,6 +26,11 @@ install:
 	@test -x "$(LOADER)" || { echo "$(LOADER) is not built: run make without install first"; exit 2; }
 	@test -n "$(AVXSCHED)" || { echo "avxsched is not on PATH: add AVXSCHED=/path/to/it"; exit 2; }
 	install -D "$(LOADER)" "$(DESTDIR)$(PREFIX)/bin/avxsched-loader"
-	install -d "$(DESTDIR)$(PREFIX)/lib/systemd/system"
-	sed 's|^ExecStart=avxsched|ExecStart="$(AVXSCHED)"|' avxsched.service \
-		>"$(DESTDIR)$(PREFIX)/lib/systemd/system/avxsched.service"
+	@exposed=$$(test -n "$(DESTDIR)" || $(FIRST_PATH_NOT_ROOTS)); \
+	if [ -n "$$exposed" ]; then \
+		echo "Installed the loader but not the systemd unit: it would run avxkit as root, and" \
+			"others can change $$exposed. For the service, install avxkit as root."; \
+	else \
+		install -v -D -m 644 avxsched.service "$(UNIT)" && \
+		sed -i 's|^ExecStart=avxsched|ExecStart="$(AVXSCHED)"|' "$(UNIT)"; \
+	fi

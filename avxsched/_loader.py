@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import NoReturn
 
 from avxscan._errors import AvxkitError
-from avxscan._terminal import warn
 from avxscan._version import VERSION
 from avxsched import _cpus, _scheduler
 from avxsched._ghz import Frequencies
@@ -21,7 +20,6 @@ _NAME = "avxsched-loader"
 _SOURCE = Path(__file__).parent / "scheduler"
 BUILT_IN_CHECKOUT = _SOURCE / "target/release" / _NAME
 _LICENSE_LOSS_UNIT = 65536
-_FULL_SPEED = 1024
 
 
 @dataclass(frozen=True)
@@ -95,7 +93,6 @@ def loader_arguments(policy: Policy) -> list[str]:
         "fair_ghz": policy.fair_ghz and str(policy.fair_ghz),
         "placement": policy.placement,
     }
-    speeds, move_delay_us = _test_overrides(policy.cpus)
     places = sorted(
         (_package_of(cpu), _cache_of(cpu), min(_cpus.core_of(cpu)), cpu) for cpu in policy.cpus
     )
@@ -104,11 +101,8 @@ def loader_arguments(policy: Policy) -> list[str]:
         json.dumps(description),
         str(round(policy.license_loss * _LICENSE_LOSS_UNIT)),
         policy.placement,
-        str(move_delay_us * 1000),
-        *(
-            f"{cpu}:{cache}:{core}:{cpu in policy.avx_cpus:d}:{speeds.get(cpu, 0)}"
-            for _, cache, core, cpu in places
-        ),
+        str(MOVE_DELAY_US * 1000),
+        *(f"{cpu}:{cache}:{core}:{cpu in policy.avx_cpus:d}" for _, cache, core, cpu in places),
     ]
 
 
@@ -120,14 +114,3 @@ def _cache_of(cpu: int) -> int:
     """The first CPU that shares its last-level cache. Some virtual machines describe no cache."""
     caches = sorted(_cpus.SYSFS_CPUS.glob(f"cpu{cpu}/cache/index*/shared_cpu_list"))
     return min(_cpus.parse_cpus(caches[-1].read_text())) if caches else 0
-
-
-def _test_overrides(cpus: frozenset[int]) -> tuple[dict[int, int], int]:
-    """`SLOW_CPUS [DELAY_US]`: an emulated CPU never changes speed, and is slow to go to sleep."""
-    if not (override := os.environ.get("AVXSCHED_TEST_PLACEMENT")):
-        return {}, MOVE_DELAY_US
-    slow, _, delay = override.partition(" ")
-    delay_us = int(delay or MOVE_DELAY_US)
-    warn(f"simulated: CPU {slow} reads as half speed, and a move waits {delay_us} us")
-    slow_cpus = _cpus.parse_cpus(slow)
-    return {cpu: _FULL_SPEED // (2 if cpu in slow_cpus else 1) for cpu in cpus}, delay_us

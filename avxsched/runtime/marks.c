@@ -47,7 +47,7 @@ static bool scheduler_is_loaded(uint64_t now_ms)
     static uint64_t next_poll_ms;
     static bool loaded;
 
-    /* The answer comes before the new deadline, so no thread acts on one that was never given. */
+    /* Store the answer before the deadline, or another thread could use the initial `false`. */
     if (now_ms >= __atomic_load_n(&next_poll_ms, __ATOMIC_ACQUIRE)) {
         bool answer = look_for_scheduler(__atomic_load_n(&loaded, __ATOMIC_RELAXED));
 
@@ -95,7 +95,7 @@ __attribute__((noinline)) static void end_region(void)
     thread.depth = 0;
 }
 
-/* The outermost pair stores constants, so that neither mark waits for the other's store. */
+/* The outermost pair stores 1 and 0, since an increment would wait for the previous store. */
 void avxsched_enter_v1(void)
 {
     if (__builtin_expect(thread.depth > 0, false)) {

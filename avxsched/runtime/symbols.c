@@ -55,7 +55,7 @@ static void *dynamic_table(Object *object, Elf64_Sxword tag)
     return (void *)(!value || segment_at(object, value) ? value : object->dlpi_addr + value);
 }
 
-/* Only the hash table tells. In GNU's, the last chain ends at the last symbol. */
+/* No dynamic tag gives the count. In a GNU hash table, the last chain ends at the last symbol. */
 static uint32_t symbol_count(Object *object)
 {
     const uint32_t *gnu = dynamic_table(object, DT_GNU_HASH),
@@ -117,7 +117,7 @@ static void redirect_definition(Object *object, Elf64_Sym *symbol, struct target
     const Elf64_Phdr *segment = segment_at(object, function);
     Elf64_Sym redirected = *symbol;
 
-    /* Assembly leaves both code and data untyped. A symbol that is done points elsewhere. */
+    /* Skip data, which assembly leaves untyped, and symbols that already point at a stub. */
     if (!segment || !(segment->p_flags & PF_X))
         return;
     if (ELF64_ST_TYPE(symbol->st_info) == STT_GNU_IFUNC)

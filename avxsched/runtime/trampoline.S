@@ -75,7 +75,7 @@ function avxsched_stub_code
     .endr
 end avxsched_stub_code
 
-/* r11 is the `struct stub`. This and the next two run on into each other. */
+/* r11 is the `struct stub`. This falls through into the next two functions. */
 function avxsched_before_call
     save_registers
     mov %rdi, %rsi

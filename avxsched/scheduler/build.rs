@@ -1,28 +1,25 @@
-//! Compiles the BPF program, against the headers of the libbpf that is linked in.
+//! Compiles the BPF program, and generates the skeleton: its maps and variables as Rust types.
 
 use std::env;
-use std::process::Command;
+use std::process::ExitCode;
 
-const FLAGS: &str = "-target bpf -mcpu=v3 -D__TARGET_ARCH_x86 -O2 -g -Wall -Wextra -Werror";
-// libbpf's BPF_PROG gives every entry point a context, which few of them use.
-const ALLOWED: &str = "-Wno-unused-parameter";
+// libbpf's BPF_PROG gives every entry point a context parameter, which few of them use.
+const FLAGS: &str =
+    "-mcpu=v3 -Wall -Wextra -Werror -Wno-unused-parameter --system-header-prefix=bpf/";
 
-fn main() -> Result<(), String> {
+fn main() -> ExitCode {
     println!("cargo::rerun-if-changed=bpf");
     println!("cargo::rerun-if-changed=../runtime/channel.h");
     println!("cargo::rerun-if-env-changed=CLANG");
-    let clang = env::var("CLANG").unwrap_or("clang".into());
-    let libbpf = env::var("DEP_BPF_INCLUDE").expect("libbpf-sys names its headers");
-    let output = env::var("OUT_DIR").expect("cargo sets OUT_DIR") + "/scheduler.bpf.o";
-    let compiled = Command::new(&clang)
-        .args(FLAGS.split(' '))
-        .args([ALLOWED, "-isystem", &libbpf])
-        .args(["-c", "bpf/scheduler.bpf.c", "-o", &output])
-        .status()
-        .map_err(|error| format!("cannot run {clang}: {error}; install it or set CLANG"))?;
-    if compiled.success() {
-        Ok(())
-    } else {
-        Err(format!("{clang} could not compile the scheduler"))
+    let built = libbpf_cargo::SkeletonBuilder::new()
+        .source("bpf/scheduler.bpf.c")
+        .clang(env::var("CLANG").unwrap_or("clang".into()))
+        .clang_args(FLAGS.split(' '))
+        .reference_obj(true)
+        .build_and_generate(env::var("OUT_DIR").expect("cargo sets OUT_DIR") + "/skeleton.rs");
+    if let Err(error) = built {
+        eprintln!("{error:#}\nThe scheduler needs clang 14 or later; CLANG names another one.");
+        return ExitCode::FAILURE;
     }
+    ExitCode::SUCCESS
 }

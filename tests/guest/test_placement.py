@@ -2,13 +2,28 @@
 
 import pytest
 
+from fixtures.guest.cpu_speeds import FULL_SPEED, set_cpu_speeds
 from tests.guest.control import AVX_CPUS
 from tests.guest.workloads import mask
 
 ANYWHERE = -1
 FORK_AND_WAIT, FORK_AND_RUN, WAKE_AND_WAIT = "w", "r", "p"
-# Only CPU 0 is fast. At the guest's 4 ns an instruction, a parent can take 50 us to go to sleep.
-SPEEDS = {"AVXSCHED_TEST_PLACEMENT": "1-3 1000"}
+# At the guest's 4 ns an instruction, a parent can take 50 us to go to sleep. So wait 1 ms instead.
+PATIENT_LOADER = b"""#!/bin/sh
+for argument; do
+    shift
+    [ "$argument" = 50000 ] && argument=1000000
+    set -- "$@" "$argument"
+done
+exec avxsched-loader "$@"
+"""
+
+
+@pytest.fixture(scope="module")
+def only_cpu_0_is_fast(guest):
+    set_cpu_speeds(guest, [FULL_SPEED] + [FULL_SPEED // 2] * 3)
+    yield
+    set_cpu_speeds(guest, [FULL_SPEED] * 4)
 
 
 @pytest.fixture
@@ -52,8 +67,10 @@ class TestLocal(Confinement):
 
 class TestMove(Confinement):
     @pytest.fixture(autouse=True)
-    def move(self, scheduler):
-        with scheduler.running("--avx-cpus", "2", "--placement", "move", env=SPEEDS):
+    def move(self, guest, scheduler, only_cpu_0_is_fast):
+        guest.write("/tmp/patient-loader", PATIENT_LOADER)
+        env = {"AVXSCHED_LOADER": "/tmp/patient-loader"}
+        with scheduler.running("--avx-cpus", "2", "--placement", "move", env=env):
             yield
 
     @pytest.mark.parametrize("mode", [FORK_AND_WAIT, WAKE_AND_WAIT])
@@ -63,13 +80,11 @@ class TestMove(Confinement):
     def test_no_child_is_kept_from_a_cpu_that_is_as_fast(self, chain):
         assert chain(FORK_AND_WAIT, 2, cpus={2, 3}).with_parent <= 25
 
-    def test_the_override_says_that_it_is_simulated(self, scheduler):
-        assert "simulated" in scheduler.loader.output().stderr
 
-
+@pytest.mark.usefixtures("only_cpu_0_is_fast")
 def test_after_50_us_the_timer_moves_the_child_of_a_parent_that_runs_on(scheduler, chain):
-    with scheduler.running("--placement", "move", env={"AVXSCHED_TEST_PLACEMENT": "1-3"}):
-        assert "a move waits 50 us" in scheduler.loader.output().stderr
+    with scheduler.running("--placement", "move"):
+        assert "for up to 50 us" in scheduler.loader.output().stderr
         seen = chain(FORK_AND_RUN, 0)
     # Where the parent's slice ends first, the child gets its CPU.
     assert seen.counted.moved_by_timer >= 70 and seen.with_parent <= 25

@@ -6,7 +6,7 @@
 
 #define NO_CPU (-1)
 
-/* A spill is a scalar thread that borrows an AVX CPU. */
+/* Who runs on a CPU. A spill is a scalar thread that borrows an AVX CPU; any other is resident. */
 enum occupant { NOBODY, SPILL, RESIDENT };
 
 struct cpu {
@@ -14,9 +14,9 @@ struct cpu {
     u64 load;          /* the sum of their weights */
     u64 running_vtime; /* the resident's, when last charged */
     u64 charged_at;
-    u64 slowed_seen; /* its core's slowed time at `charged_at` */
-    u64 reviewed_at; /* when it last looked for overdue threads */
-    u64 kept_until;  /* a thread is kept with its waker here: call no other CPU before this */
+    u64 slowed_seen;        /* its core's slowed time at `charged_at` */
+    u64 overdue_checked_at; /* when it last looked for overdue threads */
+    u64 kept_until;         /* until then, wake no CPU to steal the thread kept with its waker */
     enum occupant occupant;
     enum avxsched_type running_type;
     s32 kept_from; /* the CPU first chosen for that thread, until it runs */
@@ -25,19 +25,19 @@ struct cpu {
     bool overdue_had_turn;
 } __attribute__((aligned(128)));
 
-/* The loader sizes every map whose name starts with "per_cpu". */
-#define PER_CPU_MAP(name, value_type)                                                              \
+/* An array that any CPU can index by CPU number. The loader sets its size. */
+#define ARRAY_BY_CPU(name, value_type)                                                             \
     struct {                                                                                       \
         __uint(type, BPF_MAP_TYPE_ARRAY);                                                          \
         __type(key, s32);                                                                          \
         __type(value, value_type);                                                                 \
     } name SEC(".maps")
 
-PER_CPU_MAP(per_cpu_state, struct cpu);
+ARRAY_BY_CPU(cpu_states, struct cpu);
 
 static struct cpu *state_of(s32 cpu)
 {
-    return bpf_map_lookup_elem(&per_cpu_state, &cpu);
+    return bpf_map_lookup_elem(&cpu_states, &cpu);
 }
 
 static const volatile struct cpu_config *config_of(s32 cpu)
@@ -55,16 +55,16 @@ __noinline s32 nth_nearest(s32 cpu, u32 n)
 {
     const volatile struct cpu_config *from = config_of(cpu);
     u32 start = from->cache_start, size = from->cache_size;
-    u32 rank =
-        n < size ? start + (from->rank - start + n) % size : (start + n) % config.online_cpus;
+    u32 index =
+        n < size ? start + (from->index - start + n) % size : (start + n) % config.online_cpus;
 
-    return config.by_rank[rank & (MAX_CPUS - 1)];
+    return config.cpu_order[index & (MAX_CPUS - 1)];
 }
 
-/* Add an enum avxsched_type to the first two. */
+/* The first two are followed by a set for each enum avxsched_type, as in WAITING + AVXSCHED_AVX. */
 enum cpu_set {
     HOMES_OF = 0, /* where threads of that type queue */
-    WAITING = 3,  /* where one may be queued now; a hint for thieves */
+    WAITING = 3,  /* where one may be queued now; a hint for stealing */
     SPILLING = 6,
     CPU_SETS
 };
@@ -90,12 +90,12 @@ static struct bpf_cpumask *cpu_set(u32 set)
     return slot ? slot->mask : NULL;
 }
 
-static const struct cpumask *members(u32 set)
+static const struct cpumask *cpumask_of(u32 set)
 {
     return (const struct cpumask *)cpu_set(set);
 }
 
-/* Reads first, because every CPU shares these cache lines. */
+/* Writes only on a change, because every CPU reads these cache lines. */
 __noinline int set_membership(u32 set, s32 cpu, bool is_member)
 {
     struct bpf_cpumask *mask = cpu_set(set);
@@ -122,7 +122,7 @@ static bool may_queue_on(const struct task_struct *p, enum avxsched_type type, s
 /* A member of the set that the thread's affinity allows; another one each time. */
 static s32 any_allowed(const struct task_struct *p, u32 set)
 {
-    const struct cpumask *mask = members(set);
+    const struct cpumask *mask = cpumask_of(set);
     u32 cpu = mask ? bpf_cpumask_any_and_distribute(mask, p->cpus_ptr) : MAX_CPUS;
 
     return cpu < scx_bpf_nr_cpu_ids() ? (s32)cpu : NO_CPU;
@@ -132,7 +132,7 @@ static s32 any_allowed(const struct task_struct *p, u32 set)
  * idle core beats a busy core's sibling. */
 static s32 find_idle(const struct task_struct *p, enum avxsched_type type, s32 near)
 {
-    const struct cpumask *homes = members(HOMES_OF + type);
+    const struct cpumask *homes = cpumask_of(HOMES_OF + type);
     const struct cpumask *idle = scx_bpf_get_idle_cpumask();
     const struct cpumask *idle_cores = scx_bpf_get_idle_smtmask();
     s32 found = NO_CPU;
@@ -160,7 +160,7 @@ static s32 find_idle(const struct task_struct *p, enum avxsched_type type, s32 n
 }
 
 /* Wakes an idle home of that type, to steal a thread that waits on `near`. */
-static bool call_thief(const struct task_struct *p, enum avxsched_type type, s32 near)
+static bool wake_idle_cpu_to_steal(const struct task_struct *p, enum avxsched_type type, s32 near)
 {
     s32 cpu = find_idle(p, type, near);
 
@@ -174,12 +174,12 @@ __noinline int create_cpu_set(u32 set)
 {
     struct cpu_set_slot *slot = bpf_map_lookup_elem(&cpu_sets, &set);
     struct bpf_cpumask *mask = slot ? bpf_cpumask_create() : NULL;
-    int rank;
+    int index;
 
     if (!mask)
         return -ENOMEM;
-    bpf_for(rank, 0, config.online_cpus) {
-        s32 cpu = config.by_rank[rank & (MAX_CPUS - 1)];
+    bpf_for(index, 0, config.online_cpus) {
+        s32 cpu = config.cpu_order[index & (MAX_CPUS - 1)];
 
         if (set < WAITING && is_home_of(set - HOMES_OF, cpu))
             bpf_cpumask_set_cpu(cpu, mask);

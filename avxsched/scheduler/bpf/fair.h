@@ -1,4 +1,4 @@
-/* --fair: how long each core has been slowed, and what that takes off a victim's bill.
+/* --fair: how long each core has been slowed, and how much less a thread there is charged.
  * After Gottschlag et al., "Fair Scheduling for AVX2 and AVX-512 Workloads", ATC 2021.
  */
 #pragma once
@@ -8,7 +8,7 @@
 /* How long a core stays slow after AVX code, from Gottschlag and Bellosa. */
 #define RECOVERY_NS (2 * NS_PER_MS)
 
-struct license {
+struct core_license {
     struct bpf_spin_lock lock;
     u32 holders; /* SMT siblings that run a marked thread */
     u64 until;
@@ -16,12 +16,12 @@ struct license {
     u64 updated_at;
 } __attribute__((aligned(64)));
 
-PER_CPU_MAP(per_cpu_license, struct license);
+ARRAY_BY_CPU(licenses, struct core_license);
 
 /* Adds to the holders of the core's license. Returns the time that it has been slowed so far. */
 __noinline u64 update_license(s32 core, s32 new_holders, u64 now)
 {
-    struct license *license = bpf_map_lookup_elem(&per_cpu_license, &core);
+    struct core_license *license = bpf_map_lookup_elem(&licenses, &core);
 
     if (!license)
         return 0;

@@ -7,28 +7,26 @@
 
 enum placement { PLACEMENT_DEFAULT, PLACEMENT_LOCAL, PLACEMENT_MOVE };
 
-/* src/config.rs writes these two. */
 struct cpu_config {
-    u32 rank; /* its index in `by_rank` */
-    u32 cache_start;
-    u32 cache_size; /* the ranks that share its last-level cache */
-    u32 core;       /* the first of its SMT siblings */
+    u32 index;       /* in `cpu_order` */
+    u32 cache_start; /* the part of `cpu_order` that shares its last-level cache */
+    u32 cache_size;
+    u32 core; /* the first of its SMT siblings */
     u32 is_avx;
-    u32 forced_speed; /* in place of cpuperf, unless 0 */
 };
 
 struct config {
     s32 online_cpus;
     u32 license_loss; /* the part of its frequency that AVX code costs a core; 0 without --fair */
-    u32 placement;
+    enum placement placement;
     u32 move_delay_ns;
-    u32 by_rank[MAX_CPUS]; /* the online CPUs, neighbors together */
+    u32 cpu_order[MAX_CPUS]; /* the online CPUs, with those of one cache together */
     struct cpu_config cpus[MAX_CPUS];
 };
 
 #define LICENSE_LOSS_UNIT 65536
 
-const volatile struct config config SEC(".rodata.config");
+const volatile struct config config;
 
 /* In the order of Counters in avxsched/_scheduler.py. */
 enum counter {

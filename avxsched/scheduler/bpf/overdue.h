@@ -9,7 +9,7 @@
 #include "queues.h"
 
 #define OVERDUE_AFTER_NS (2000 * NS_PER_MS)
-#define REVIEW_EVERY_NS (500 * NS_PER_MS)
+#define OVERDUE_CHECK_NS (500 * NS_PER_MS)
 /* The CPU time that one pass over the overdue threads may take. */
 #define OVERDUE_ROUND_NS (1000 * NS_PER_MS)
 #define SHORTEST_SLICE_NS 20000
@@ -18,7 +18,7 @@ struct timer_slot {
     struct bpf_timer timer;
 };
 
-PER_CPU_MAP(per_cpu_slice_timer, struct timer_slot);
+ARRAY_BY_CPU(slice_timers, struct timer_slot);
 
 static bool is_overdue(const struct thread *thread, u64 now)
 {
@@ -43,15 +43,15 @@ __noinline int promote_overdue(s32 cpu, u32 type, u64 now)
     return 0;
 }
 
-static void review_waits(s32 cpu, struct cpu *state)
+static void check_for_overdue(s32 cpu, struct cpu *state)
 {
     u64 now = bpf_ktime_get_ns();
 
-    if (now - state->reviewed_at < REVIEW_EVERY_NS)
+    if (now - state->overdue_checked_at < OVERDUE_CHECK_NS)
         return;
-    state->reviewed_at = now;
+    state->overdue_checked_at = now;
     promote_overdue(cpu, AVXSCHED_UNDECLARED, now);
-    promote_overdue(cpu, kind_of(cpu), now);
+    promote_overdue(cpu, cpu_type(cpu), now);
 }
 
 static int end_slice(void *map, s32 *cpu, struct timer_slot *slot)
@@ -68,7 +68,7 @@ static void shorten_slice_if_crowded(s32 cpu)
     if (overdue <= OVERDUE_ROUND_NS / SLICE_NS)
         return;
 
-    struct timer_slot *slot = bpf_map_lookup_elem(&per_cpu_slice_timer, &cpu);
+    struct timer_slot *slot = bpf_map_lookup_elem(&slice_timers, &cpu);
     u64 slice = clamp((u64)OVERDUE_ROUND_NS / (u32)overdue, SHORTEST_SLICE_NS, SLICE_NS);
 
     if (slot)

@@ -5,7 +5,7 @@
 
 #include "overdue.h"
 
-PER_CPU_MAP(per_cpu_move_timer, struct timer_slot);
+ARRAY_BY_CPU(move_timers, struct timer_slot);
 
 /* An undeclared thread prefers a scalar CPU, which no license slows. */
 __noinline s32 find_idle_home(struct task_struct *p __arg_trusted, u32 type, s32 near)
@@ -24,13 +24,13 @@ static s32 claim_spilling_cpu(const struct task_struct *p)
                                                                                       : NO_CPU;
 }
 
-/* One comparison with another CPU each time balances the load in constant time. Leaving the cache
- * has to be worth more. */
+/* Balances load in constant time, by comparing the usual CPU with just one other. A CPU in another
+ * cache must be a fifth less loaded, to pay for the cache misses. */
 static s32 less_loaded_home(const struct task_struct *p, enum avxsched_type type, s32 usual)
 {
     s32 other = any_allowed(p, HOMES_OF + type);
 
-    /* The choices go round, and in step with the threads' turns one could always get its own. */
+    /* any_allowed() is round-robin, so a thread could draw its usual CPU every time. */
     if (other == usual)
         other = any_allowed(p, HOMES_OF + type);
 
@@ -60,15 +60,10 @@ __noinline s32 choose_cpu(struct task_struct *p __arg_trusted, struct thread *th
     return cpu != NO_CPU ? cpu : less_loaded_home(p, type, usual);
 }
 
-static u32 speed_of(s32 cpu)
-{
-    return config_of(cpu)->forced_speed ?: scx_bpf_cpuperf_cur(cpu);
-}
-
 /* The margin covers the jitter of the kernel's estimate. */
 static bool is_slower(s32 cpu, s32 than)
 {
-    return speed_of(cpu) + SCX_CPUPERF_ONE / 16 < speed_of(than);
+    return scx_bpf_cpuperf_cur(cpu) + SCX_CPUPERF_ONE / 16 < scx_bpf_cpuperf_cur(than);
 }
 
 static int move_kept_thread(void *map, s32 *cpu, struct timer_slot *slot)
@@ -83,15 +78,16 @@ static int move_kept_thread(void *map, s32 *cpu, struct timer_slot *slot)
     return 0;
 }
 
-/* A CPU keeps one thread at a time. One other may wait, which after a fork is often the kernel's
- * worker for that CPU. */
+/* Whether the CPU is too busy to keep a woken thread: it keeps one already, or two threads wait.
+ * One waiting thread is allowed, because a fork often wakes the CPU's kworker. */
 static bool is_full(s32 cpu, const struct cpu *state)
 {
     return bpf_ktime_get_ns() < state->kept_until ||
-           waiting_on(cpu, AVXSCHED_UNDECLARED) + waiting_on(cpu, kind_of(cpu)) > 1;
+           waiting_on(cpu, AVXSCHED_UNDECLARED) + waiting_on(cpu, cpu_type(cpu)) > 1;
 }
 
-/* Whether a new or waking thread should wait on this CPU, which is warm, for its waker to sleep. */
+/* Whether a new or waking thread should wait on this CPU, which is at full speed, for its waker to
+ * sleep. */
 static bool stays_with_waker(struct task_struct *p, struct thread *thread, s32 cpu)
 {
     /* Kernel threads are mostly woken by interrupts, so no waker is about to make room. */
@@ -107,7 +103,7 @@ static bool stays_with_waker(struct task_struct *p, struct thread *thread, s32 c
     u64 patience = SLICE_NS;
 
     if (config.placement == PLACEMENT_MOVE) {
-        struct timer_slot *slot = bpf_map_lookup_elem(&per_cpu_move_timer, &cpu);
+        struct timer_slot *slot = bpf_map_lookup_elem(&move_timers, &cpu);
         s32 chosen = find_idle_home(p, type, usual_cpu(p, thread, type));
 
         if (!slot || chosen == NO_CPU || !is_slower(chosen, cpu))

@@ -1,7 +1,7 @@
 /* Each CPU's queues, and stealing from them.
  *
- * A CPU has one queue for undeclared threads and one for those of its own kind, both in order of
- * virtual time. Keeping them apart lets a thief take a head without searching.
+ * A CPU has one queue for undeclared threads and one for those of its own type, both in order of
+ * virtual time. They are apart so that another CPU can steal the first of either without a search.
  */
 #pragma once
 
@@ -16,7 +16,7 @@ static u64 queue_of(s32 cpu, u32 type)
     return (u64)cpu * QUEUES_PER_CPU + type;
 }
 
-static enum avxsched_type kind_of(s32 cpu)
+static enum avxsched_type cpu_type(s32 cpu)
 {
     return is_avx(cpu) ? AVXSCHED_AVX : AVXSCHED_SCALAR;
 }
@@ -54,29 +54,29 @@ __noinline int consider_head(struct candidate *best __arg_nonnull, s32 cpu, u32 
     return 0;
 }
 
-/* Only a queue's own CPU withdraws the hint, so a mistake lasts until its next tick at most. */
-static void refresh_hints(s32 cpu)
+/* Only the CPU itself leaves a WAITING set, so a wrong entry lasts until its next tick at most. */
+static void update_waiting_sets(s32 cpu)
 {
     set_membership(WAITING + AVXSCHED_UNDECLARED, cpu, has_waiting(cpu, AVXSCHED_UNDECLARED));
-    set_membership(WAITING + kind_of(cpu), cpu, has_waiting(cpu, kind_of(cpu)));
+    set_membership(WAITING + cpu_type(cpu), cpu, has_waiting(cpu, cpu_type(cpu)));
 }
 
 static bool may_be_waiting(enum avxsched_type type)
 {
-    const struct cpumask *waiting = members(WAITING + type);
+    const struct cpumask *waiting = cpumask_of(WAITING + type);
 
     return waiting && !bpf_cpumask_empty(waiting);
 }
 
-__noinline bool steal(s32 thief, u32 type)
+__noinline bool steal(s32 cpu, u32 type)
 {
-    const struct cpumask *waiting = members(WAITING + type);
+    const struct cpumask *waiting = cpumask_of(WAITING + type);
     int n;
 
     if (!waiting || bpf_cpumask_empty(waiting))
         return false;
     bpf_for(n, 0, config.online_cpus) {
-        s32 victim = nth_nearest(thief, n);
+        s32 victim = nth_nearest(cpu, n);
 
         if (bpf_cpumask_test_cpu(victim, waiting) &&
             scx_bpf_dsq_move_to_local(queue_of(victim, type)))
@@ -100,7 +100,8 @@ __noinline bool steal_next_spill(s32 last_home, s64 lead)
         if (!state || is_avx(victim))
             continue;
 
-        /* A lighter thread at home can rush that clock, and make the spill look owed for good. */
+        /* A low-weight thread advances the clock of the spill's home quickly, so that the spill
+         * would always look furthest behind. Let the threads of other CPUs have turns too. */
         s64 limit = victim != last_home && lead < 2 * SLICE_NS ? 2 * SLICE_NS : lead;
         struct candidate best = {state->clock + limit, NO_QUEUE, true};
 
@@ -111,15 +112,17 @@ __noinline bool steal_next_spill(s32 last_home, s64 lead)
     return false;
 }
 
-/* Mends the race between a thread that finds no idle CPU and a CPU that finds no thread. */
-__noinline int offer_head(s32 cpu, u32 type)
+/* A CPU can go idle just as a thread is queued elsewhere, with neither seeing the other. So each
+ * tick looks again for an idle CPU that may run the first thread of a queue. */
+__noinline int wake_cpu_for_head(s32 cpu, u32 type)
 {
     struct task_struct *head;
 
     if (!has_waiting(cpu, type))
         return 0;
     bpf_for_each(scx_dsq, head, queue_of(cpu, type), 0) {
-        call_thief(head, type == AVXSCHED_AVX ? AVXSCHED_AVX : AVXSCHED_UNDECLARED, cpu);
+        wake_idle_cpu_to_steal(head, type == AVXSCHED_AVX ? AVXSCHED_AVX : AVXSCHED_UNDECLARED,
+                               cpu);
         break;
     }
     return 0;

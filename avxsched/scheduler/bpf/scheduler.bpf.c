@@ -25,8 +25,8 @@ s32 BPF_PROG(on_select_cpu, struct task_struct *p, s32 prev_cpu)
     return stays_with_waker(p, thread, here) ? here : choose_cpu(p, thread);
 }
 
-/* Gets the thread's home to look at its queues. */
-static void notify_home(struct task_struct *p, struct thread *thread, u64 flags)
+/* Makes the thread's home CPU schedule, if it is idle or the thread should preempt it. */
+static void kick_home(struct task_struct *p, struct thread *thread, u64 flags)
 {
     s32 cpu = thread->home;
     struct cpu *home = state_of(cpu);
@@ -35,22 +35,22 @@ static void notify_home(struct task_struct *p, struct thread *thread, u64 flags)
         return;
 
     enum occupant occupant = home->occupant;
-    bool is_owed = before(account_of(thread)->vtime + PREEMPTION_LEAD_NS, home->running_vtime);
+    bool is_behind = before(account_of(thread)->vtime + PREEMPTION_LEAD_NS, home->running_vtime);
 
     count(PREEMPTIONS, occupant == SPILL);
-    if (occupant == SPILL || (occupant == RESIDENT && is_owed))
+    if (occupant == SPILL || (occupant == RESIDENT && is_behind))
         scx_bpf_kick_cpu(cpu, SCX_KICK_PREEMPT);
     else if (cpu != scx_bpf_task_cpu(p))
-        /* Without its lock, it may turn idle or take a spill before the thread is in the queue. */
+        /* That CPU's lock is not held, so it may go idle or take a spill before the insertion. */
         scx_bpf_kick_cpu(cpu, occupant == NOBODY ? SCX_KICK_PREEMPT : 0);
     else if (!(flags & SCX_ENQ_WAKEUP))
         scx_bpf_kick_cpu(cpu, SCX_KICK_IDLE);
 }
 
 /* Finds an AVX CPU for a scalar thread that would have to wait. */
-static void offer_spill(struct task_struct *p, s32 home, u64 flags)
+static void wake_avx_cpu_for_spill(struct task_struct *p, s32 home, u64 flags)
 {
-    if (call_thief(p, AVXSCHED_AVX, home))
+    if (wake_idle_cpu_to_steal(p, AVXSCHED_AVX, home))
         return;
     /* The CPU that it leaves is about to be idle, but not yet known to be. */
     if (flags & SCX_ENQ_LAST)
@@ -76,20 +76,20 @@ void BPF_PROG(on_enqueue, struct task_struct *p, u64 flags)
     /* on_select_cpu runs only for a thread that was asleep. */
     if (thread->waiting_since || thread->choice == NOT_CHOSEN || !may_queue_on(p, type, cpu))
         cpu = choose_cpu(p, thread);
-    settle(p, thread, cpu);
+    set_home(p, thread, cpu);
     if (!thread->waiting_since)
         thread->waiting_since = now;
     if (is_overdue(thread, now))
         scx_bpf_dsq_insert_vtime(p, queue_of(cpu, OVERDUE), SLICE_NS, thread->waiting_since, 0);
     else
         scx_bpf_dsq_insert_vtime(p, queue_of(cpu, type), SLICE_NS, account_of(thread)->vtime, 0);
-    /* A kept thread is hidden from thieves, unless the timer is to call one. */
+    /* No CPU is to steal a thread that is kept with its waker, unless the timer wakes one. */
     if (thread->choice == CHOSEN_BUSY ||
         (thread->choice == CHOSEN_WITH_WAKER && config.placement == PLACEMENT_MOVE))
         set_membership(WAITING + type, cpu, true);
-    notify_home(p, thread, flags);
+    kick_home(p, thread, flags);
     if (thread->choice == CHOSEN_BUSY && type == AVXSCHED_SCALAR)
-        offer_spill(p, cpu, flags);
+        wake_avx_cpu_for_spill(p, cpu, flags);
 }
 
 static void keep_running(struct task_struct *p, struct thread *thread)
@@ -98,7 +98,7 @@ static void keep_running(struct task_struct *p, struct thread *thread)
     begin_turn(p, thread);
 }
 
-/* Runs the thread of this CPU with the least virtual time. `thread` may be the running one's. */
+/* Runs the thread of this CPU with the least virtual time. `thread` is prev's, if runnable. */
 static bool run_resident(s32 cpu, struct cpu *state, struct task_struct *prev,
                          struct thread *thread)
 {
@@ -106,7 +106,7 @@ static bool run_resident(s32 cpu, struct cpu *state, struct task_struct *prev,
 
     if (thread && thread->home == cpu && is_home_of(type_of(prev, thread), cpu))
         best = (struct candidate){account_of(thread)->vtime, NO_QUEUE, true};
-    consider_head(&best, cpu, kind_of(cpu));
+    consider_head(&best, cpu, cpu_type(cpu));
     consider_head(&best, cpu, AVXSCHED_UNDECLARED);
     if (!best.exists)
         return false;
@@ -116,14 +116,14 @@ static bool run_resident(s32 cpu, struct cpu *state, struct task_struct *prev,
         keep_running(prev, thread);
         return true;
     }
-    /* A thief may have emptied the best queue. */
+    /* Another CPU may have emptied the best queue. */
     return scx_bpf_dsq_move_to_local(best.queue) ||
-           scx_bpf_dsq_move_to_local(queue_of(cpu, kind_of(cpu))) ||
+           scx_bpf_dsq_move_to_local(queue_of(cpu, cpu_type(cpu))) ||
            scx_bpf_dsq_move_to_local(queue_of(cpu, AVXSCHED_UNDECLARED));
 }
 
-/* A spill goes on unless a scalar CPU is free for it, or a waiting thread is owed more. */
-static void review_spill(struct task_struct *p, struct thread *thread)
+/* A spill goes on unless a scalar CPU is free for it, or a waiting thread has had less time. */
+static void continue_or_replace_spill(struct task_struct *p, struct thread *thread)
 {
     struct cpu *home = state_of(thread->home);
 
@@ -138,11 +138,11 @@ static void run_next(s32 cpu, struct cpu *state, struct task_struct *prev, struc
 
     state->overdue_had_turn = false;
     if ((is_overdue_turn && run_overdue(cpu, state)) || run_resident(cpu, state, prev, thread) ||
-        run_overdue(cpu, state) || steal(cpu, kind_of(cpu)) || steal(cpu, AVXSCHED_UNDECLARED) ||
+        run_overdue(cpu, state) || steal(cpu, cpu_type(cpu)) || steal(cpu, AVXSCHED_UNDECLARED) ||
         !is_avx(cpu))
         return;
     if (thread && state->occupant == SPILL)
-        review_spill(prev, thread);
+        continue_or_replace_spill(prev, thread);
     else
         steal(cpu, AVXSCHED_SCALAR);
 }
@@ -157,10 +157,10 @@ void BPF_PROG(on_dispatch, s32 cpu, struct task_struct *prev)
         return;
     if (thread)
         charge(prev, thread);
-    review_waits(cpu, state);
+    check_for_overdue(cpu, state);
     shorten_slice_if_crowded(cpu);
     run_next(cpu, state, prev, thread);
-    refresh_hints(cpu);
+    update_waiting_sets(cpu);
 }
 
 SEC("struct_ops")
@@ -171,9 +171,9 @@ void BPF_PROG(on_tick, struct task_struct *p)
 
     if (!state || bpf_ktime_get_ns() < state->kept_until)
         return;
-    refresh_hints(cpu);
-    offer_head(cpu, kind_of(cpu));
-    offer_head(cpu, AVXSCHED_UNDECLARED);
+    update_waiting_sets(cpu);
+    wake_cpu_for_head(cpu, cpu_type(cpu));
+    wake_cpu_for_head(cpu, AVXSCHED_UNDECLARED);
 }
 
 static bool is_misplaced(const struct task_struct *p, const struct thread *thread, s32 cpu)
@@ -214,7 +214,7 @@ void BPF_PROG(on_stopping, struct task_struct *p, bool runnable)
 
     if (thread && state)
         end_turn(p, thread, cpu, state);
-    /* With slice left, it would wait for a real-time thread to finish while other CPUs idle. */
+    /* If a real-time thread preempts it with slice left, the kernel keeps it on this CPU. */
     if (runnable)
         p->scx.slice = 0;
 }
@@ -291,7 +291,7 @@ s32 BPF_PROG(on_init_task, struct task_struct *p, struct scx_init_task_args *arg
 static int create_queues(s32 cpu)
 {
     return scx_bpf_create_dsq(queue_of(cpu, AVXSCHED_UNDECLARED), -1)
-           ?: scx_bpf_create_dsq(queue_of(cpu, kind_of(cpu)), -1)
+           ?: scx_bpf_create_dsq(queue_of(cpu, cpu_type(cpu)), -1)
            ?: scx_bpf_create_dsq(queue_of(cpu, OVERDUE), -1);
 }
 
@@ -315,8 +315,8 @@ s32 BPF_PROG(on_init)
             return -ENOMEM;
     }
     bpf_for(n, 0, cpu_ids) {
-        if (create_queues(n) || create_timer(&per_cpu_slice_timer, n, end_slice) ||
-            create_timer(&per_cpu_move_timer, n, move_kept_thread))
+        if (create_queues(n) || create_timer(&slice_timers, n, end_slice) ||
+            create_timer(&move_timers, n, move_kept_thread))
             return -ENOMEM;
     }
     return 0;

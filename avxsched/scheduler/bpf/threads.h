@@ -17,15 +17,15 @@ struct account {
 enum choice { NOT_CHOSEN, CHOSEN_IDLE, CHOSEN_BUSY, CHOSEN_WITH_WAKER };
 
 struct thread {
-    /* Time on scalar CPUs is not held against it on AVX CPUs, where it looks like a sleeper, and
-     * the other way round. With one account, a region would queue behind the thread's own past. */
+    /* Each type of CPU charges only for its own time. With one account, a thread that had just used
+     * up a slice of scalar time would start its region at the back of the AVX queue. */
     struct account on_scalar, on_avx;
     u64 exec_id; /* the program that `mark` came from */
     u64 waiting_since;
     u64 own_license_until;
     u32 own_license_core;
     u32 load; /* its part of its home's load */
-    s32 home;
+    s32 home; /* the CPU that it queues on, and whose clock it goes by */
     s32 last_cpu;
     enum avxsched_type mark;
     enum choice choice;
@@ -48,11 +48,11 @@ static enum avxsched_type mark_of(const struct task_struct *p, const struct thre
     return thread->exec_id == p->self_exec_id ? thread->mark : AVXSCHED_UNDECLARED;
 }
 
-/* Affinity wins over a mark. A thread that it bars from every home of its type would starve. */
+/* The mark, unless the thread's affinity allows no CPU of that type: it would then starve. */
 static enum avxsched_type type_of(const struct task_struct *p, const struct thread *thread)
 {
     enum avxsched_type mark = mark_of(p, thread);
-    const struct cpumask *homes = members(HOMES_OF + mark);
+    const struct cpumask *homes = cpumask_of(HOMES_OF + mark);
 
     return homes && bpf_cpumask_intersects(homes, p->cpus_ptr) ? mark : AVXSCHED_UNDECLARED;
 }
@@ -89,10 +89,10 @@ static void leave_home(struct thread *thread)
     thread->load = 0;
 }
 
-/* Makes `cpu` the thread's home, keeping its lead or lag. A new account starts a slice in debt, or
- * a chain of forks could hold the clock still. */
-__noinline int settle(struct task_struct *p __arg_trusted, struct thread *thread __arg_nonnull,
-                      s32 cpu)
+/* Makes `cpu` the thread's home. It stays as far ahead of the new clock as it was of the old one.
+ * A new thread starts a slice ahead, or a chain of forks could keep all others waiting. */
+__noinline int set_home(struct task_struct *p __arg_trusted, struct thread *thread __arg_nonnull,
+                        s32 cpu)
 {
     struct cpu *home = state_of(cpu);
 

@@ -1,4 +1,4 @@
-/* A thread's turn on a CPU: its start, its bill and its end. */
+/* A thread's turn on a CPU: its start, the charge for it, and its end. */
 #pragma once
 
 #include "fair.h"
@@ -19,7 +19,7 @@ __noinline int charge(struct task_struct *p __arg_trusted, struct thread *thread
     account->vtime += weighted(p, ran - take_discount(thread, cpu, state, now));
     state->charged_at = now;
 
-    /* A spill can run for as long as it likes without keeping anyone at home waiting. */
+    /* A spill keeps nobody waiting at its home, so it runs up a debt of two slices at most. */
     u64 limit = home->clock + weighted(p, 2 * SLICE_NS);
 
     if (state->occupant == SPILL && before(limit, account->vtime))
@@ -40,7 +40,7 @@ __noinline int begin_turn(struct task_struct *p __arg_trusted, struct thread *th
     if (!state)
         return 0;
     if (home != thread->home || thread->load != p->scx.weight)
-        settle(p, thread, home);
+        set_home(p, thread, home);
     state->occupant = is_spill ? SPILL : RESIDENT;
     state->running_type = type;
     state->running_vtime = account_of(thread)->vtime;

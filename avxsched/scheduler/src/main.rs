@@ -2,74 +2,70 @@
 
 mod config;
 mod status;
+mod skeleton {
+    include!(concat!(env!("OUT_DIR"), "/skeleton.rs"));
+}
 
 use std::cell::RefCell;
+use std::mem::MaybeUninit;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use libbpf_rs::{
-    Error, ErrorKind, MapCore, MapHandle, MapMut, Object, ObjectBuilder, RingBufferBuilder,
-};
+use libbpf_rs::skel::{OpenSkel, SkelBuilder};
+use libbpf_rs::{Error, ErrorKind, MapHandle, MapMut, RingBufferBuilder};
 
-use config::Config;
+use skeleton::{OpenSchedulerSkel, SchedulerSkel, SchedulerSkelBuilder};
 
-const PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/scheduler.bpf.o"));
-const FAILED: u8 = 2;
+const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 fn main() -> ExitCode {
     let (Ok(message) | Err(message)) = run();
     eprintln!("avxsched: {message}");
-    ExitCode::from(FAILED)
+    ExitCode::from(2)
 }
 
 /// Returns only if the scheduler cannot start, or the kernel stops it.
 fn run() -> Result<String, String> {
-    let arguments: Vec<_> = std::env::args().skip(1).collect();
-    let config = Config::parse(&arguments).ok_or(concat!(
-        "this is the loader of avxkit ",
-        env!("CARGO_PKG_VERSION"),
-        ", which only `avxsched start` of that version can run. After an upgrade, delete \
-         avxsched-loader, and `avxsched start` says how to build the new one."
+    let mut object = MaybeUninit::uninit();
+    let builder = SchedulerSkelBuilder::default();
+    let mut open = builder.open(&mut object).map_err(refusal)?;
+    let constants = open.maps.rodata_data.as_mut().expect("it is not loaded");
+    // `settings` is JSON, which the loader only hands on to `avxsched status`.
+    let arguments: Vec<_> = std::env::args().collect();
+    let settings = match &arguments[..] {
+        [_, version, settings, policy @ ..] if version == VERSION => {
+            config::configure(constants, policy).map(|()| settings.clone())
+        }
+        _ => None,
+    }
+    .ok_or(format!(
+        "this is the loader of avxkit {VERSION}, which only `avxsched start` of that version can \
+         run. After an upgrade, delete avxsched-loader, and `avxsched start` says how to build the \
+         new one."
     ))?;
-    let mut object = load(&config).map_err(|error| refusal(&error))?;
-    let _attached = map(&mut object, "avxsched")
-        .attach_struct_ops()
-        .map_err(|error| refusal(&error))?;
-    let counters =
-        MapHandle::try_from(&map(&mut object, "counters")).map_err(|error| refusal(&error))?;
-    status::serve(counters, config.description).map_err(|error| {
-        format!(
-            "cannot listen on {}: {error}; make /run writable",
-            status::SOCKET
-        )
+    let mut scheduler = load(open).map_err(refusal)?;
+    let maps = &mut scheduler.maps;
+    let _attached = maps.avxsched.attach_struct_ops().map_err(refusal)?;
+    let counters = MapHandle::try_from(&maps.counters).map_err(refusal)?;
+    status::serve(counters, settings).map_err(|error| {
+        let socket = status::SOCKET;
+        format!("cannot listen on {socket}: {error}; make /run writable")
     })?;
     eprintln!("The scheduler is running. End this process to go back to the default one.");
-    let reason =
-        wait_for_exit(&map(&mut object, "exit_reason")).map_err(|error| refusal(&error))?;
+    let reason = wait_for_exit(&maps.exit_reason).map_err(refusal)?;
     Ok(format!(
         "the kernel stopped the scheduler: {}\nThe default one has taken over; `avxsched start` loads this one again.",
         reason.trim_end()
     ))
 }
 
-fn load(config: &Config) -> Result<Object, Error> {
+fn load(mut open: OpenSchedulerSkel) -> Result<SchedulerSkel, Error> {
     let cpus = libbpf_rs::num_possible_cpus()? as u32;
-    let mut object = ObjectBuilder::default().open_memory(PROGRAM)?;
-    for mut map in object.maps_mut() {
-        if map.name() == ".rodata.config" {
-            map.set_initial_value(&config.to_bytes())?;
-        } else if map.name().as_encoded_bytes().starts_with(b"per_cpu") {
-            map.set_max_entries(cpus)?;
-        }
-    }
-    object.load()
-}
-
-fn map<'a>(object: &'a mut Object, name: &str) -> MapMut<'a> {
-    object
-        .maps_mut()
-        .find(|map| map.name() == name)
-        .expect("the BPF program defines the map")
+    open.maps.cpu_states.set_max_entries(cpus)?;
+    open.maps.licenses.set_max_entries(cpus)?;
+    open.maps.slice_timers.set_max_entries(cpus)?;
+    open.maps.move_timers.set_max_entries(cpus)?;
+    open.load()
 }
 
 fn wait_for_exit(exit_reason: &MapMut) -> Result<String, Error> {
@@ -89,7 +85,7 @@ fn wait_for_exit(exit_reason: &MapMut) -> Result<String, Error> {
     }
 }
 
-fn refusal(error: &Error) -> String {
+fn refusal(error: Error) -> String {
     format!(
         "the kernel refused the scheduler: {error:#}\nIt needs Linux 6.16 or later with BTF, CAP_BPF and CAP_PERFMON, \
          and no other sched_ext scheduler; `dmesg` may say more."

@@ -12,13 +12,13 @@ use libbpf_rs::{MapCore, MapFlags, MapHandle};
 const FOLDER: &str = "/run/avxsched";
 pub const SOCKET: &str = "/run/avxsched/status";
 
-pub fn serve(counters: MapHandle, description: String) -> io::Result<()> {
+pub fn serve(counters: MapHandle, settings: String) -> io::Result<()> {
     let listener = listen()?;
     let started = Instant::now();
     thread::spawn(move || {
         for mut client in listener.incoming().flatten() {
             let reply = format!(
-                r#"{{"settings": {description}, "uptime_ns": {}, "counters": {:?}}}"#,
+                r#"{{"settings": {settings}, "uptime_ns": {}, "counters": {:?}}}"#,
                 started.elapsed().as_nanos(),
                 read_counters(&counters),
             );

@@ -2,35 +2,48 @@
 
 use std::{fmt, io};
 
+/// What callers branch on. The stub of the Python module lists these by name.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cause {
+    Damaged,
+    /// Machine code for another CPU or operating system.
+    OtherPlatform,
+    /// A compiler's bytecode for link-time optimization.
+    Lto,
+    /// A package, or a compressed file.
+    Container,
+    CoreDump,
+    Script,
+    LinkerScript,
+    Other,
+}
+
 #[derive(Debug)]
 pub enum Error {
     Io(io::Error),
-    /// A sound file that holds no x86-64 machine code to read. The text says what it is.
-    Foreign(String),
-    Damaged(String),
+    /// The text says what the file is, and reads after "it is".
+    Refused(Cause, String),
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-pub(crate) fn damaged(cause: impl fmt::Display) -> Error {
-    Error::Damaged(cause.to_string())
+pub(crate) fn damaged(how: impl fmt::Display) -> Error {
+    Error::Refused(Cause::Damaged, format!("truncated or damaged ({how})"))
 }
 
-pub(crate) fn foreign(what: impl fmt::Display) -> Error {
-    Error::Foreign(what.to_string())
+/// A sound file that cannot be used, for a reason that no caller tells from others.
+pub(crate) fn foreign(what: &str) -> Error {
+    Error::Refused(Cause::Other, what.into())
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Error::Io(error) => error.fmt(f),
-            Error::Foreign(what) => write!(f, "it is {what}"),
-            Error::Damaged(cause) => write!(f, "it is truncated or damaged ({cause})"),
+            Error::Refused(_, what) => write!(f, "it is {what}"),
         }
     }
 }
-
-impl std::error::Error for Error {}
 
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
@@ -40,6 +53,12 @@ impl From<io::Error> for Error {
 
 impl From<object::Error> for Error {
     fn from(error: object::Error) -> Self {
+        damaged(error)
+    }
+}
+
+impl From<gimli::Error> for Error {
+    fn from(error: gimli::Error) -> Self {
         damaged(error)
     }
 }

@@ -1,38 +1,22 @@
-//! ELF reading, function bounds, decoding and classification.
+//! Reads x86-64 machine code. Each stage uses only those listed before it:
 //!
-//! A [`Binary`] is a file. `elf` finds its code, `bounds` cuts that into functions, and `trace`
-//! tells their instructions from data. The result is a `Program`, which `scan`, `listing` and
-//! `locate` answer from.
+//! - `formats` loads a file as an `Image`, and is the only stage that knows about ELF.
+//! - `decode` says what an instruction needs of the CPU, and what it refers to.
+//! - `recover` cuts the image into functions and tells their code from data, giving a `Program`.
+//! - `flow` builds a function's control-flow graph, and finds where its calls lead.
+//! - `lint` checks that graph against its rules.
+//! - `queries` answers the questions that a [`Binary`] can be asked.
 
-mod archive;
-mod binary;
-mod body;
-mod bounds;
-mod callee;
-mod classify;
-mod elf;
+mod decode;
 mod error;
-mod fingerprint;
-mod function;
-mod ifunc;
+mod flow;
+mod formats;
 mod lint;
-mod listing;
-mod locate;
-mod loops;
-mod names;
-mod program;
-mod query;
-mod scan;
-mod skim;
-mod trace;
+pub mod names;
+mod queries;
+mod recover;
 
-pub use binary::Binary;
-pub use classify::{FEATURES, Width};
-pub use elf::{Facts, FileOffset, Kind};
-pub use error::{Error, Result};
-pub use function::Function;
-pub use listing::{Line, Listing};
-pub use locate::{Call, Location};
-pub use names::{demangle, short_names};
-pub use query::Query;
-pub use scan::{Finding, Scan, ScanOptions};
+pub use decode::{FEATURES, Width};
+pub use error::{Cause, Error, Result};
+pub use formats::{Facts, FileOffset, Kind, identify, supplementary_file};
+pub use queries::*;

@@ -17,9 +17,10 @@ impl<'a> Name<'a> {
         Name(&rest[..rest.len().min(LONGEST_NAME)])
     }
 
+    /// Whether it is this name, of any symbol version.
     pub fn is(self, name: &str) -> bool {
         let rest = self.0.strip_prefix(name.as_bytes());
-        rest.is_some_and(|rest| rest.first() == Some(&0))
+        rest.is_some_and(|rest| matches!(rest.first(), Some(0 | b'@')))
     }
 
     pub fn is_empty(self) -> bool {
@@ -51,22 +52,74 @@ pub fn demangle(symbol: &str) -> String {
 pub fn short_names(symbol: &str) -> [String; 2] {
     let options = cpp_demangle::DemangleOptions::new();
     let bare = spell(symbol, options.no_params().no_return_type());
-    let plain = without_template_arguments(&bare);
+    // The brackets of `operator<` and of Rust's `<T as Trait>::f` hold no arguments.
+    let (path, rest) = bare.split_at(match bare.starts_with('<') {
+        true => 0,
+        false => bare.rfind("operator").unwrap_or(bare.len()),
+    });
+    let plain = empty_brackets(path, "<").replace("<>", "") + rest;
     [bare, plain]
 }
 
-fn without_template_arguments(name: &str) -> String {
-    // The brackets of `operator<` and of Rust's `<T as Trait>::f` hold no arguments.
-    if name.starts_with('<') {
-        return name.to_owned();
-    }
-    let (path, operator) = name.split_at(name.rfind("operator").unwrap_or(name.len()));
-    let mut depth = 0;
-    let outside = path.chars().filter(|&letter| {
-        depth += i32::from(letter == '<') - i32::from(letter == '>');
-        depth == 0 && letter != '>'
+/// For a narrow column: `void ns::sort<int>(int*) const` gives `ns::sort<>`.
+pub fn outline(name: &str) -> String {
+    let emptied = empty_brackets(&name.replace("(anonymous namespace)::", ""), "<(");
+    let short = emptied.rsplit_once("()").and_then(|(path, after)| {
+        let after = after.trim_start_matches(" const");
+        let is_function = after.is_empty() || after.starts_with(" [");
+        let is_plain = !(name.starts_with('<') || name.contains("operator"));
+        (path.rsplit(' ').next()).filter(|short| is_function && is_plain && !short.is_empty())
     });
-    outside.chain(operator.chars()).collect()
+    short.unwrap_or(name).to_owned()
+}
+
+/// As a call in the source spells it: `int ns::Box<T>::f(int) const`, `f.isra.0` and `f@V1` give `f`.
+pub fn source_name(name: &str) -> String {
+    let is_word = |letter: char| letter.is_alphanumeric() || letter == '_';
+    let operator = name.match_indices("operator").find_map(|(at, word)| {
+        let rest = name[at + word.len()..].trim_start();
+        let signs = match rest.get(..2) {
+            Some(pair @ ("()" | "[]")) => pair,
+            _ => rest.split(|c| is_word(c) || c == ' ' || c == '(').next()?,
+        };
+        (!signs.is_empty() && !name[..at].ends_with(is_word)).then(|| format!("{word}{signs}"))
+    });
+    operator.unwrap_or_else(|| {
+        let bare = without_brackets(name);
+        let is_qualifier = |word: &&str| matches!(*word, "const" | "volatile" | "&" | "&&");
+        let path = bare.split_whitespace().rfind(|word| !is_qualifier(word));
+        let last = path.and_then(|path| path.rsplit("::").next()?.split(['.', '@']).next());
+        last.unwrap_or_default().to_owned()
+    })
+}
+
+/// Without template arguments, parameters, and tags such as `[abi:cxx11]`.
+pub fn without_brackets(name: &str) -> String {
+    let emptied = empty_brackets(name, "<([");
+    (emptied.replace("<>", "").replace("()", "")).replace("[]", "")
+}
+
+/// Drop what stands between each of the `opening` brackets and its partner, if it has one.
+fn empty_brackets(name: &str, opening: &str) -> String {
+    let (mut kept, mut open) = (String::new(), Vec::new());
+    for letter in name.chars() {
+        let partner = match letter {
+            ')' => open.iter().rposition(|&(bracket, _)| bracket == '('),
+            ']' => open.iter().rposition(|&(bracket, _)| bracket == '['),
+            // Inside parentheses, this can be a comparison.
+            '>' => (open.len().checked_sub(1)).filter(|&last| open[last].0 == '<'),
+            _ => None,
+        };
+        if let Some(depth) = partner {
+            kept.truncate(open[depth].1);
+            open.truncate(depth);
+        }
+        kept.push(letter);
+        if opening.contains(letter) {
+            open.push((letter, kept.len()));
+        }
+    }
+    kept
 }
 
 fn spell(symbol: &str, options: cpp_demangle::DemangleOptions) -> String {

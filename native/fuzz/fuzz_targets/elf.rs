@@ -4,12 +4,10 @@
 
 use std::sync::LazyLock;
 
-use avxkit_core::{Binary, FEATURES, FileOffset, Query, ScanOptions};
+use avxkit_core::{Binary, FEATURES, FileOffset, Goal, Selector, route};
 
-static OPTIONS: LazyLock<ScanOptions> = LazyLock::new(|| {
-    let every_feature: Vec<_> = FEATURES.iter().map(|f| f.name.to_owned()).collect();
-    ScanOptions::new(&every_feature, true)
-});
+static EVERY_FEATURE: LazyLock<Vec<String>> =
+    LazyLock::new(|| FEATURES.iter().map(|f| f.name.to_owned()).collect());
 
 libfuzzer_sys::fuzz_target!(
     init: {
@@ -28,18 +26,24 @@ fn ask_everything(data: &[u8]) {
     let offsets: Vec<_> = (0..data.len() as u64).step_by(61).map(FileOffset).collect();
     let locations = binary.locate(&offsets).unwrap_or_default();
     for location in locations.iter().flatten().take(4) {
-        let _ = binary.call_ending_at(location.address);
+        if let Ok(Some(call)) = binary.call_ending_at(location.address) {
+            let goal = Goal { file: Some(0), address: Some(location.address), symbol: None };
+            let _ = route(&[&binary], 0, &call, goal);
+        }
     }
-    let _ = binary.entry_offsets("entry".into());
-    let Ok(scan) = binary.scan(&OPTIONS) else {
+    let _ = binary.entry_offsets(&Selector::Name("entry".into()));
+    let _ = binary.imports();
+    let Ok(scan) = binary.scan(&EVERY_FEATURE, true) else {
         return;
     };
-    assert!(scan.instructions + scan.undecoded_bytes <= scan.code_bytes);
-    for function in scan.functions.iter().chain(&scan.undecoded).take(2) {
-        assert!(function.ymm + function.zmm <= function.instructions);
-        for listing in binary.listings(&Query::Address(function.address)).unwrap() {
-            let listed: usize = listing.lines.iter().map(|line| line.encoding.len()).sum();
-            assert_eq!(listed as u64, listing.function.size);
+    assert!(scan.instructions + scan.undecoded_bytes <= data.len() as u64);
+    for found in scan.functions.iter().chain(&scan.undecoded).take(2) {
+        assert!(found.tally.ymm + found.tally.zmm <= found.tally.instructions);
+        for listing in binary.listings(&Selector::Address(found.address)).unwrap() {
+            let (lines, function) = (listing.lines, listing.function);
+            assert_eq!(lines[0].address, function.address);
+            assert!(lines.is_sorted_by(|a, b| a.address < b.address));
+            assert!(lines[lines.len() - 1].address < function.address + function.size);
         }
     }
 }

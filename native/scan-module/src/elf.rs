@@ -1,41 +1,15 @@
-//! The class `Elf`, and its errors.
+//! The class `Elf`.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use avxkit_core::{Binary, Error, FileOffset, Kind, Query, ScanOptions};
-use pyo3::exceptions::{PyException, PyOSError, PyTypeError};
+use avxkit_core::{Binary, FileOffset, Goal, Kind, Selector};
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use crate::threads;
-use crate::values::{Call, Listing, Location, Scan};
-
-pyo3::create_exception!(avxscan._native, ElfError, PyException);
-pyo3::create_exception!(avxscan._native, DamagedElfError, ElfError);
-
-/// Run the core on every CPU.
-fn run<T: Send>(py: Python, work: impl Send + FnOnce() -> avxkit_core::Result<T>) -> PyResult<T> {
-    let pool = threads::pool(py)?;
-    run_here(py, || pool.install(work))
-}
-
-/// Run the core without the GIL.
-fn run_here<T: Send>(
-    py: Python,
-    work: impl Send + FnOnce() -> avxkit_core::Result<T>,
-) -> PyResult<T> {
-    py.detach(work).map_err(|error| match error {
-        Error::Io(error) => {
-            // With a number and a text, Python picks the subclass and fills in `strerror`.
-            let text = error.to_string();
-            let text = text.split(" (os error").next().map(str::to_owned);
-            PyOSError::new_err((error.raw_os_error(), text))
-        }
-        Error::Foreign(_) => ElfError::new_err(error.to_string()),
-        Error::Damaged(_) => DamagedElfError::new_err(error.to_string()),
-    })
-}
+use crate::run::{run, run_here};
+use crate::values::{CallInstruction, Function, Listing, Location, Route, Scan};
 
 #[pyclass(frozen, module = "avxscan._native")]
 pub struct Elf {
@@ -122,7 +96,7 @@ impl Elf {
 
     #[pyo3(signature = (*, watch = Vec::new(), lint = false))]
     fn scan(&self, py: Python, watch: Vec<String>, lint: bool) -> PyResult<Scan> {
-        run(py, || self.binary.scan(&ScanOptions::new(&watch, lint))).map(Scan::from)
+        run(py, || self.binary.scan(&watch, lint)).map(Scan::from)
     }
 
     #[pyo3(signature = (*, name = None, address = None))]
@@ -132,12 +106,12 @@ impl Elf {
         name: Option<String>,
         address: Option<u64>,
     ) -> PyResult<Vec<Listing>> {
-        let query = match (name, address) {
-            (Some(name), None) => Query::Name(name),
-            (None, Some(address)) => Query::Address(address),
+        let selector = match (name, address) {
+            (Some(name), None) => Selector::Name(name),
+            (None, Some(address)) => Selector::Address(address),
             _ => return Err(PyTypeError::new_err("give either a name or an address")),
         };
-        let listings = run(py, || self.binary.listings(&query))?;
+        let listings = run(py, || self.binary.listings(&selector))?;
         Ok(listings.into_iter().map(Listing::from).collect())
     }
 
@@ -148,11 +122,44 @@ impl Elf {
     }
 
     fn entry_offsets(&self, py: Python, name: String) -> PyResult<Vec<u64>> {
-        let offsets = run(py, || self.binary.entry_offsets(name))?;
+        let offsets = run(py, || self.binary.entry_offsets(&Selector::Name(name)))?;
         Ok(offsets.into_iter().map(|offset| offset.0).collect())
     }
 
-    fn call_ending_at(&self, py: Python, address: u64) -> PyResult<Option<Call>> {
-        Ok(run(py, || self.binary.call_ending_at(address))?.map(Call::from))
+    fn function_at(&self, py: Python, address: u64) -> PyResult<Option<Function>> {
+        Ok(run(py, || self.binary.function_at(address))?.map(Into::into))
     }
+
+    fn code_between(&self, py: Python, start: u64, end: u64) -> PyResult<Vec<u8>> {
+        run(py, || self.binary.code_between(start, end))
+    }
+
+    fn call_ending_at(&self, py: Python, address: u64) -> PyResult<Option<CallInstruction>> {
+        Ok(run(py, || self.binary.call_ending_at(address))?.map(Into::into))
+    }
+
+    fn imports(&self, py: Python) -> PyResult<Vec<String>> {
+        run(py, || self.binary.imports())
+    }
+
+    fn defines(&self, py: Python, name: &str) -> PyResult<bool> {
+        run(py, || self.binary.defines(name))
+    }
+}
+
+#[pyfunction]
+pub fn route(
+    py: Python,
+    files: Vec<Py<Elf>>,
+    file: usize,
+    call: &CallInstruction,
+    goal: (Option<usize>, Option<u64>, Option<String>),
+) -> PyResult<Option<Route>> {
+    let files: Vec<_> = files.iter().map(|elf| &elf.get().binary).collect();
+    let goal = Goal {
+        file: goal.0,
+        address: goal.1,
+        symbol: goal.2,
+    };
+    Ok(run(py, || avxkit_core::route(&files, file, &call.0, goal))?.map(Into::into))
 }

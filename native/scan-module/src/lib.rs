@@ -1,28 +1,77 @@
 //! The Python module `avxscan._native`. `avxscan/_native.pyi` documents it.
 
 mod elf;
-mod threads;
+mod run;
 mod values;
 
 #[pyo3::pymodule]
 mod _native {
     use std::collections::BTreeMap;
+    use std::path::PathBuf;
 
+    use avxkit_core::names;
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::elf::{DamagedElfError, Elf, ElfError};
+    use crate::elf::{Elf, route};
     #[pymodule_export]
-    use crate::values::{Call, Finding, Function, Line, Listing, Location, Scan};
+    use crate::run::ElfError;
+    use crate::run::run_here;
+    #[pymodule_export]
+    use crate::values::{
+        CallInstruction, Finding, Function, Line, Listing, Location, Route, Scan, SourceLine,
+    };
+
+    #[pyclass(frozen)]
+    struct SourceLines(avxkit_core::SourceLines);
+
+    #[pymethods]
+    impl SourceLines {
+        #[new]
+        fn new(py: Python, path: PathBuf, supplementary: Option<PathBuf>) -> PyResult<Self> {
+            let open = || avxkit_core::SourceLines::open(&path, supplementary.as_deref());
+            run_here(py, open).map(SourceLines)
+        }
+
+        fn at(&self, py: Python, address: u64) -> PyResult<Vec<SourceLine>> {
+            let chain = run_here(py, || self.0.at(address))?;
+            Ok(chain.into_iter().map(Into::into).collect())
+        }
+    }
+
+    #[pyfunction]
+    fn supplementary_file(py: Python, path: PathBuf) -> PyResult<Option<PathBuf>> {
+        run_here(py, || avxkit_core::supplementary_file(&path))
+    }
+
+    #[pyfunction]
+    fn identify(head: &[u8]) -> Option<(String, String)> {
+        avxkit_core::identify(head).map(|(cause, what)| (format!("{cause:?}"), what))
+    }
 
     #[pyfunction]
     fn demangle(symbol: &str) -> String {
-        avxkit_core::demangle(symbol)
+        names::demangle(symbol)
     }
 
     #[pyfunction]
     fn short_names(symbol: &str) -> [String; 2] {
-        avxkit_core::short_names(symbol)
+        names::short_names(symbol)
+    }
+
+    #[pyfunction]
+    fn outline(name: &str) -> String {
+        names::outline(name)
+    }
+
+    #[pyfunction]
+    fn source_name(name: &str) -> String {
+        names::source_name(name)
+    }
+
+    #[pyfunction]
+    fn without_brackets(name: &str) -> String {
+        names::without_brackets(name)
     }
 
     #[pymodule_init]

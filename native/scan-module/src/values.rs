@@ -1,6 +1,7 @@
 //! The core's results as read-only Python objects.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
 use std::sync::Arc;
 
 use avxkit_core as core;
@@ -8,9 +9,9 @@ use pyo3::prelude::*;
 
 /// Declares a class that shares a value of the core, and converts a field only when it is read.
 macro_rules! class {
-    ($name:ident($value:ident) { $($field:ident: $type:ty $(= $read:expr)?,)* }) => {
+    ($name:ident($value:ident) { $($field:ident: $type:ty $(= $read:expr)?,)* } $($methods:tt)*) => {
         #[pyclass(frozen, module = "avxscan._native")]
-        pub struct $name(Arc<core::$name>);
+        pub struct $name(pub Arc<core::$name>);
 
         impl From<core::$name> for $name {
             fn from(value: core::$name) -> Self {
@@ -25,6 +26,8 @@ macro_rules! class {
                 let $value = &*self.0;
                 class!(@read $value.$field $(, $read)?)
             })*
+
+            $($methods)*
 
             fn __repr__(&self) -> String {
                 format!("{:?}", self.0)
@@ -49,16 +52,16 @@ class!(Function(function) {
     address: u64,
     size: u64,
     has_unwind_data: bool,
-    fingerprint: String,
-    instructions: u64,
-    ymm: u64,
-    zmm: u64,
-    heavy: u64,
-    license: u8,
-    width: &'static str = function.width.name(),
-    features: Vec<&'static str>,
-    first_use: BTreeMap<&'static str, u64> = function.first_use.iter().copied().collect(),
-    undecoded_bytes: u64,
+    fingerprint: String = function.tally.fingerprint.to_hex(),
+    instructions: u64 = function.tally.instructions,
+    ymm: u64 = function.tally.ymm,
+    zmm: u64 = function.tally.zmm,
+    heavy: u64 = function.tally.heavy,
+    license: u8 = function.tally.license,
+    width: &'static str = function.tally.width.name(),
+    features: Vec<&'static str> = Vec::from_iter(BTreeSet::from_iter(function.tally.features.names())),
+    first_use: BTreeMap<&'static str, u64> = function.tally.first_use.iter().copied().collect(),
+    undecoded_bytes: u64 = function.tally.undecoded_bytes,
 });
 
 class!(Finding(finding) {
@@ -73,14 +76,14 @@ class!(Scan(scan) {
     findings: Vec<Finding> = each(&scan.findings),
     function_count: u64,
     instructions: u64,
-    code_bytes: u64,
     undecoded_bytes: u64,
-    foreign_members: Vec<(String, String)>,
+    foreign_members: Vec<(String, String, String)> = (scan.foreign_members.iter())
+        .map(|(name, cause, what)| (name.clone(), format!("{cause:?}"), what.clone()))
+        .collect(),
 });
 
 class!(Line(line) {
     address: u64,
-    encoding: Vec<u8>,
     text: String,
     target: Option<String>,
     width: &'static str = line.width.name(),
@@ -101,9 +104,27 @@ class!(Location(location) {
     spin: Option<&'static str>,
 });
 
-class!(Call(call) {
+class!(CallInstruction(call) {
     address: u64,
-    size: u64,
+    end: u64,
     target: Option<u64>,
-    target_symbol: Option<String>,
+    symbol: Option<String>,
+    is_direct: bool = call.operand.is_some(),
+}
+    fn enters(&self, symbol: Option<&str>, address: Option<u64>) -> bool {
+        self.0.enters(symbol, address)
+    }
+);
+
+class!(Route(route) {
+    tail_calls: Vec<(usize, CallInstruction)> =
+        (route.tail_calls.iter().map(|(file, jump)| (*file, jump.clone().into()))).collect(),
+    proven: bool,
+});
+
+class!(SourceLine(source) {
+    function: Option<String>,
+    path: OsString = source.path.clone().into(),
+    line: u32,
+    column: u32,
 });

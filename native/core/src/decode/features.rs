@@ -134,8 +134,8 @@ static BY_CPUID: [u128; 256] = {
 };
 
 /// A bit for each entry of `FEATURES`.
-#[derive(Clone, Copy, Default, PartialEq)]
-pub(crate) struct FeatureSet(u128);
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct FeatureSet(u128);
 
 impl FeatureSet {
     pub fn matching(wanted: impl Fn(&str) -> bool) -> Self {

@@ -5,17 +5,20 @@
 
 use iced_x86::{Decoder, Instruction, Mnemonic, OpKind};
 
-use crate::elf::Image;
+use crate::formats::Image;
 
-pub(crate) struct Fingerprint(u64);
+#[derive(Clone, Copy, Debug)]
+pub struct Fingerprint(u64);
 
-impl Fingerprint {
-    pub fn new() -> Self {
+impl Default for Fingerprint {
+    fn default() -> Self {
         Fingerprint(0xcbf2_9ce4_8422_2325)
     }
+}
 
+impl Fingerprint {
     /// Add the instruction that the decoder has just read from `bytes`.
-    pub fn add(
+    pub(crate) fn add(
         &mut self,
         image: &Image,
         bytes: &[u8],
@@ -57,7 +60,7 @@ impl Fingerprint {
         }
     }
 
-    pub fn finish(self) -> String {
+    pub fn to_hex(self) -> String {
         format!("{:016x}", self.0)
     }
 }
@@ -70,5 +73,5 @@ fn is_absolute_address(image: &Image, field: &[u8]) -> bool {
             Err(_) => return false,
         },
     };
-    image.is_position_dependent() && image.span.contains(&value)
+    (image.fixed_span.as_ref()).is_some_and(|span| span.contains(&value))
 }

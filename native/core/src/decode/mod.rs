@@ -1,13 +1,22 @@
-//! What an instruction asks of the CPU.
+//! What an instruction asks of the CPU, how long it is, and what it refers to.
 
 mod features;
+mod fingerprint;
 mod heavy;
+pub(crate) mod padding;
+mod reference;
+mod shape;
+mod skim;
+pub(crate) mod unknown;
 
 use iced_x86::{EncodingKind, Instruction, Register};
 
 pub use features::FEATURES;
 pub(crate) use features::{FeatureSet, features};
+pub(crate) use fingerprint::Fingerprint;
 pub(crate) use heavy::is_heavy_operation;
+pub(crate) use reference::{Reference, Use};
+pub(crate) use skim::{functions_per_task, skim};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Width {

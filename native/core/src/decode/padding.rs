@@ -43,11 +43,11 @@ pub(crate) fn is_all(bytes: &[u8]) -> bool {
     length(bytes) == bytes.len()
 }
 
-pub(super) fn is_all_instructions(bytes: &[u8]) -> bool {
+pub(crate) fn is_all_instructions(bytes: &[u8]) -> bool {
     leading(bytes, instruction_length) == bytes.len()
 }
 
 /// Whether the bytes end in two or more bytes of padding instructions.
-pub(super) fn ends(bytes: &[u8]) -> bool {
+pub(crate) fn ends(bytes: &[u8]) -> bool {
     (2..=bytes.len().min(8)).any(|length| is_all_instructions(&bytes[bytes.len() - length..]))
 }

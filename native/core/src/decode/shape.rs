@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use iced_x86::{EncodingKind, Instruction, OpKind, Register};
 
-use crate::trace::{Reference, Use};
+use super::reference::{Reference, Use};
 
 /// By an SSE prefix, REX.W, the 0F escape, the opcode and the byte after it. Zero where unknown.
 static SHAPES: [AtomicU8; KEYS] = [const { AtomicU8::new(0) }; KEYS];
@@ -82,7 +82,7 @@ pub(super) struct Head {
 }
 
 impl Head {
-    /// Free of branches, since the mix of instructions is beyond prediction.
+    /// This has no branches, because the CPU cannot predict which kind of instruction comes next.
     pub fn new(bytes: &[u8; 8]) -> Self {
         let kind = |at: usize| usize::from(KINDS[usize::from(bytes[at])]);
         let (lead, top) = LEADS[(kind(0) + 8 * kind(1) + 64 * kind(2)) % LEADS.len()];

@@ -1,20 +1,22 @@
 //! The fast path. Most functions hold only baseline instructions, and need only be counted.
 //!
-//! Where an instruction starts depends on the one before it, so one function leaves most of the
-//! CPU idle. Several advance in turn, each in a lane.
-
-mod shape;
+//! An instruction's start is known only once the one before it is measured. So four functions are
+//! decoded at once, each with its own cursor, and the CPU can overlap their length look-ups.
 
 use iced_x86::{Decoder, DecoderOptions};
 
-use crate::bounds::Extent;
-use crate::classify;
-use crate::elf::Image;
-use crate::trace::Reference;
-use shape::{Head, Shape};
+use super::features::features;
+use super::reference::Reference;
+use super::shape::{Head, Shape};
+use crate::formats::{Extent, Image};
 
-const LANES: usize = 4;
+const CURSORS: usize = 4;
 const BATCH: usize = 64;
+
+/// How many functions a thread takes at a time: enough for all its cursors, and few enough to share.
+pub(crate) fn functions_per_task(functions: &[Extent]) -> usize {
+    (functions.len() / 64).clamp(8, 256)
+}
 
 /// The number of instructions in each function that decodes to its very end as baseline x86-64.
 ///
@@ -33,23 +35,25 @@ pub(crate) fn skim(
         started: 0,
         note,
     };
-    // The lanes jump about too much for the CPU's prefetcher, so read ahead in order.
+    // The cursors jump about too much for the CPU's prefetcher, so read ahead in order.
     let lines = skimmer.code.iter().flat_map(|code| code.iter().step_by(64));
     std::hint::black_box(lines.fold(0, |all, byte| all ^ byte));
-    let mut lanes = [(); LANES].map(|()| skimmer.next_lane());
-    skimmer.run(&mut lanes);
-    lanes.into_iter().for_each(|lane| skimmer.run(&mut [lane]));
+    let mut cursors = [(); CURSORS].map(|()| skimmer.next_cursor());
+    skimmer.run(&mut cursors);
+    cursors
+        .into_iter()
+        .for_each(|cursor| skimmer.run(&mut [cursor]));
     skimmer.counts.truncate(functions.len());
     skimmer.counts
 }
 
-struct Lane<'a> {
+struct Cursor<'a> {
     function: usize,
     rest: &'a [u8],
     count: u32,
 }
 
-impl<'a> Lane<'a> {
+impl<'a> Cursor<'a> {
     fn advance(&mut self, rest: &'a [u8]) {
         self.rest = rest;
         self.count = self.count.wrapping_add(1);
@@ -82,34 +86,34 @@ struct Skimmer<'a, Note> {
 
 impl<'a, Note: FnMut(usize, Reference)> Skimmer<'a, Note> {
     /// Past the last function comes an empty one.
-    fn next_lane(&mut self) -> Lane<'a> {
+    fn next_cursor(&mut self) -> Cursor<'a> {
         let function = self.started;
         self.started = self.code.len().min(function + 1);
-        Lane {
+        Cursor {
             function,
             rest: self.code.get(function).copied().unwrap_or_default(),
             count: 0,
         }
     }
 
-    /// Advance the lanes until one finds no function left to take.
-    fn run<const N: usize>(&mut self, lanes: &mut [Lane<'a>; N]) {
+    /// Advance the cursors until one finds no function left to take.
+    fn run<const N: usize>(&mut self, cursors: &mut [Cursor<'a>; N]) {
         // Noting a reference at once would take a branch that cannot be predicted.
         let mut batch = [Referrer::default(); BATCH];
         let mut has_work = true;
         while has_work {
             let mut batched = 0;
             while has_work && batched + N <= BATCH {
-                for lane in &mut *lanes {
-                    if let Some(head) = lane.rest.first_chunk().map(Head::new)
+                for cursor in &mut *cursors {
+                    if let Some(head) = cursor.rest.first_chunk().map(Head::new)
                         && let Some(shape) = head.shape()
-                        && let Some(rest) = lane.rest.get(head.length(shape)..)
+                        && let Some(rest) = cursor.rest.get(head.length(shape)..)
                     {
-                        lane.advance(rest);
-                        batch[batched % BATCH] = lane.referrer(shape);
+                        cursor.advance(rest);
+                        batch[batched % BATCH] = cursor.referrer(shape);
                         batched += usize::from(shape.has_reference());
                     } else {
-                        has_work &= self.step_with_care(lane);
+                        has_work &= self.step_slowly(cursor);
                     }
                 }
             }
@@ -130,51 +134,51 @@ impl<'a, Note: FnMut(usize, Reference)> Skimmer<'a, Note> {
     }
 
     /// Take an instruction of unknown shape, or the last few and then the next function.
-    /// Returns whether the lane still has work.
+    /// Returns whether the cursor still has work.
     #[cold]
-    fn step_with_care(&mut self, lane: &mut Lane<'a>) -> bool {
+    fn step_slowly(&mut self, cursor: &mut Cursor<'a>) -> bool {
         loop {
-            if lane.rest.is_empty() {
-                self.counts[lane.function] = Some(lane.count);
+            if cursor.rest.is_empty() {
+                self.counts[cursor.function] = Some(cursor.count);
                 break;
             }
-            match self.step(lane) {
-                Some(()) if lane.rest.len() >= 8 => return true,
+            match self.step(cursor) {
+                Some(()) if cursor.rest.len() >= 8 => return true,
                 Some(()) => {}
                 None => break,
             }
         }
-        *lane = self.next_lane();
-        lane.function < self.code.len()
+        *cursor = self.next_cursor();
+        cursor.function < self.code.len()
     }
 
-    fn step(&mut self, lane: &mut Lane<'a>) -> Option<()> {
-        let padded = std::array::from_fn(|at| lane.rest.get(at).copied().unwrap_or(0));
+    fn step(&mut self, cursor: &mut Cursor<'a>) -> Option<()> {
+        let padded = std::array::from_fn(|at| cursor.rest.get(at).copied().unwrap_or(0));
         let head = Head::new(&padded);
         if head.shape().is_none() {
-            let address = self.address(lane.function, lane.rest.len());
-            let mut decoder = Decoder::with_ip(64, lane.rest, address, DecoderOptions::NONE);
+            let address = self.address(cursor.function, cursor.rest.len());
+            let mut decoder = Decoder::with_ip(64, cursor.rest, address, DecoderOptions::NONE);
             let instruction = decoder.decode();
             // Zeros decode, but are more likely data, or code that has been wiped out.
             if instruction.is_invalid()
-                || lane.rest.starts_with(&[0, 0])
-                || !classify::features(&instruction).is_empty()
+                || cursor.rest.starts_with(&[0, 0])
+                || !features(&instruction).is_empty()
             {
                 return None;
             }
-            // What is learned is taken from the table, so no result depends on what came before.
+            // A new shape is read back from the table, so that its first use acts like later ones.
             if !head.learn(&instruction) {
                 if let Some(reference) = Reference::made_by(&instruction) {
-                    (self.note)(lane.function, reference);
+                    (self.note)(cursor.function, reference);
                 }
-                lane.advance(&lane.rest[instruction.len()..]);
+                cursor.advance(&cursor.rest[instruction.len()..]);
                 return Some(());
             }
         }
         let shape = head.shape()?;
-        lane.advance(lane.rest.get(head.length(shape)..)?);
+        cursor.advance(cursor.rest.get(head.length(shape)..)?);
         if shape.has_reference() {
-            self.read(&lane.referrer(shape));
+            self.read(&cursor.referrer(shape));
         }
         Some(())
     }

@@ -5,7 +5,7 @@
 
 use iced_x86::{Decoder, DecoderOptions};
 
-pub(super) fn length(bytes: &[u8]) -> Option<usize> {
+pub(crate) fn length(bytes: &[u8]) -> Option<usize> {
     let is_prefix = |byte: &&u8| matches!(byte, 0x64..=0x67 | 0x2e | 0x3e | 0xf0 | 0xf2 | 0xf3);
     let prefixes = bytes.iter().take(4).take_while(is_prefix).count();
     let length = match bytes[prefixes..] {

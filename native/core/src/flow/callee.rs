@@ -2,8 +2,7 @@
 
 use iced_x86::{Code, Decoder, DecoderOptions, Instruction, Mnemonic, OpKind};
 
-use crate::elf::Relocations;
-use crate::program::Program;
+use crate::recover::Program;
 
 pub(crate) struct Callee<'a> {
     /// Its code, if that is in this file and is not picked at run time.
@@ -20,7 +19,7 @@ impl<'a> Program<'a> {
             return self.imported(slot_used_by(instruction)?);
         }
         let target = instruction.near_branch64();
-        if self.image.is_made_up(target) {
+        if self.image.is_undefined(target) {
             return self.imported(target);
         }
         let symbol = self.symbol_at(target);
@@ -43,15 +42,14 @@ impl<'a> Program<'a> {
             return import.symbol;
         }
         let pointers = self.function_pointers.get_or_init(|| {
-            let relocations = Relocations::new(&self.image);
-            let pointers = relocations.iter().flat_map(Relocations::pointers);
+            let pointers = self.image.tables.pointers();
             (pointers.filter(|&(_, target)| self.function_at(target).is_some())).collect()
         });
         self.symbol_at(*pointers.get(&slot)?)
     }
 
     fn imported(&self, slot: u64) -> Option<Callee<'a>> {
-        let import = self.imports.get(&slot)?;
+        let import = self.image.slots.get(&slot)?;
         let (address, symbol) = match import.name.is_empty() {
             true => (None, import.address.and_then(|at| self.symbol_at(at))),
             false => (

@@ -1,24 +1,27 @@
-//! A decoded function, in basic blocks.
+//! A function's control-flow graph.
 
 use std::ops::Range;
 
 use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind};
 
-use crate::bounds::Extent;
-use crate::callee::Callee;
-use crate::loops::{self, Loop};
-use crate::program::Program;
+use super::callee::Callee;
+use super::jump_table;
+use crate::formats::Extent;
+use crate::recover::Program;
+
+/// For each instruction. Jump tables past this are left unread, which keeps the graph linear.
+const MOST_EDGES: usize = 64;
 
 pub(crate) struct Block {
-    /// Indexes into `Body::instructions`.
+    /// Indexes into `Graph::instructions`.
     pub instructions: Range<usize>,
-    /// Indexes into `Body::blocks`. A return, an indirect jump or a jump out of the function adds
-    /// none.
+    /// Indexes into `Graph::blocks`. A return or a jump out of the function adds none, and nor
+    /// does an indirect jump whose table was not found.
     pub successors: Vec<usize>,
 }
 
-pub(crate) struct Body<'p> {
-    program: &'p Program<'p>,
+pub(crate) struct Graph<'p> {
+    pub program: &'p Program<'p>,
     extent: Extent,
     /// In address order.
     pub instructions: Vec<Instruction>,
@@ -26,50 +29,62 @@ pub(crate) struct Body<'p> {
     pub blocks: Vec<Block>,
 }
 
-impl<'p> Body<'p> {
+impl<'p> Graph<'p> {
     pub fn new(program: &'p Program<'p>, function: &Extent) -> Self {
         let mut instructions = Vec::new();
         program.decode(function, |instruction, _| instructions.push(*instruction));
-        let mut body = Body {
+        let mut graph = Graph {
             program,
             extent: function.clone(),
             instructions,
             blocks: Vec::new(),
         };
-        body.blocks = body.find_blocks();
-        body
+        graph.blocks = graph.find_blocks();
+        graph
     }
 
     fn find_blocks(&self) -> Vec<Block> {
-        let mut starts = vec![0, self.instructions.len()];
+        let count = self.instructions.len();
+        let mut starts = vec![0, count];
+        // From the index of each jump to those of its targets, in order.
+        let mut edges = Vec::new();
         for (index, instruction) in self.instructions.iter().enumerate() {
-            let target = self.jump_target(instruction);
             if is_jump(instruction) || !falls_through(instruction) {
                 starts.push(index + 1);
             }
-            starts.extend(target);
+            if is_jump(instruction) && instruction.op0_kind() == OpKind::NearBranch64 {
+                edges.extend((self.index_at(instruction.near_branch64())).map(|to| (index, to)));
+            } else if instruction.is_jmp_near_indirect() && edges.len() < MOST_EDGES * count {
+                edges.extend(self.cases(index).into_iter().map(|case| (index, case)));
+            }
         }
+        starts.extend(edges.iter().map(|&(_, to)| to));
         starts.sort_unstable();
         starts.dedup();
+        let mut edges = edges.into_iter().peekable();
         let block = |bounds: &[usize]| {
-            let last = &self.instructions[bounds[1] - 1];
-            let next =
-                (falls_through(last) && bounds[1] < self.instructions.len()).then_some(bounds[1]);
-            let successors = next.into_iter().chain(self.jump_target(last));
+            let (first, end) = (bounds[0], bounds[1]);
+            let next = (falls_through(&self.instructions[end - 1]) && end < count).then_some(end);
+            let jumps = std::iter::from_fn(|| edges.next_if(|&(from, _)| from < end));
+            let targets = next.into_iter().chain(jumps.map(|(_, to)| to));
             let mut successors: Vec<_> =
-                (successors.filter_map(|i| starts.binary_search(&i).ok())).collect();
+                (targets.filter_map(|to| starts.binary_search(&to).ok())).collect();
             successors.dedup();
             Block {
-                instructions: bounds[0]..bounds[1],
+                instructions: first..end,
                 successors,
             }
         };
         starts.windows(2).map(block).collect()
     }
 
-    fn jump_target(&self, instruction: &Instruction) -> Option<usize> {
-        let is_direct = is_jump(instruction) && instruction.op0_kind() == OpKind::NearBranch64;
-        is_direct.then(|| self.index_at(instruction.near_branch64()))?
+    /// The instructions of this function that an indirect jump reaches through its table.
+    fn cases(&self, jump: usize) -> Vec<usize> {
+        let cases = jump_table::cases(&self.program.image, &self.instructions[..=jump]);
+        let starting_at = |case| (self.instructions).binary_search_by_key(case, Instruction::ip);
+        let mut inside: Vec<_> = cases.iter().flatten().flat_map(starting_at).collect();
+        inside.sort_unstable();
+        inside
     }
 
     /// The index of the instruction that holds an address.
@@ -96,16 +111,13 @@ impl<'p> Body<'p> {
     }
 
     /// The function of the same file that holds an address.
-    pub fn body_at(&self, address: u64) -> Option<Body<'p>> {
-        Some(Body::new(self.program, self.program.function_at(address)?))
-    }
-
-    pub fn loops(&self) -> Vec<Loop> {
-        loops::find(&self.blocks)
+    pub fn graph_at(&self, address: u64) -> Option<Graph<'p>> {
+        Some(Graph::new(self.program, self.program.function_at(address)?))
     }
 }
 
-fn is_jump(instruction: &Instruction) -> bool {
+/// Indirect jumps aside.
+pub(crate) fn is_jump(instruction: &Instruction) -> bool {
     use FlowControl::{ConditionalBranch, UnconditionalBranch};
     matches!(
         instruction.flow_control(),
@@ -113,7 +125,7 @@ fn is_jump(instruction: &Instruction) -> bool {
     ) || instruction.mnemonic() == Mnemonic::Xbegin
 }
 
-pub(crate) fn falls_through(instruction: &Instruction) -> bool {
+fn falls_through(instruction: &Instruction) -> bool {
     use FlowControl::{Exception, IndirectBranch, Return, UnconditionalBranch};
     let flow = instruction.flow_control();
     !matches!(

@@ -2,56 +2,56 @@
 
 use std::ops::Range;
 
-use crate::body::Block;
+use super::graph::{Block, Graph};
 
 /// Loops nested deeper than this on average are left out, which keeps the search linear.
 const DEEPEST: usize = 64;
 
-/// All the cycles through one header.
-pub(crate) struct Loop {
-    /// Sorted, the header among them.
-    pub blocks: Vec<usize>,
-}
-
-/// In the order of their headers.
-pub(crate) fn find(blocks: &[Block]) -> Vec<Loop> {
-    let subtrees = depth_first(blocks);
-    let is_under = |block: usize, header: usize| subtrees[header].contains(&subtrees[block].start);
-    let mut predecessors = vec![Vec::new(); blocks.len()];
-    for (index, block) in blocks.iter().enumerate() {
-        for &successor in &block.successors {
-            predecessors[successor].push(index);
-        }
-    }
-    let mut loops = Vec::new();
-    let mut last_header = vec![usize::MAX; blocks.len()];
-    let mut room = DEEPEST * blocks.len();
-    for header in 0..blocks.len() {
-        let inside = |block: usize| predecessors[block].iter().filter(|&&p| is_under(p, header));
-        let mut pending: Vec<usize> = inside(header).copied().collect();
-        if pending.is_empty() || room == 0 {
-            continue;
-        }
-        let mut members = vec![header];
-        last_header[header] = header;
-        while let Some(block) = pending.pop() {
-            if std::mem::replace(&mut last_header[block], header) != header {
-                members.push(block);
-                pending.extend(inside(block));
+impl Graph<'_> {
+    /// The sorted blocks of each loop, in the order of their headers. A loop is all the cycles
+    /// through one header.
+    pub fn loops(&self) -> Vec<Vec<usize>> {
+        let blocks = &self.blocks;
+        let subtrees = depth_first(blocks);
+        let is_under =
+            |block: usize, header: usize| subtrees[header].contains(&subtrees[block].start);
+        let mut predecessors = vec![Vec::new(); blocks.len()];
+        for (index, block) in blocks.iter().enumerate() {
+            for &successor in &block.successors {
+                predecessors[successor].push(index);
             }
         }
-        members.sort_unstable();
-        room = room.saturating_sub(members.len());
-        loops.push(Loop { blocks: members });
+        let mut loops = Vec::new();
+        let mut last_header = vec![usize::MAX; blocks.len()];
+        let mut room = DEEPEST * blocks.len();
+        for header in 0..blocks.len() {
+            let inside =
+                |block: usize| predecessors[block].iter().filter(|&&p| is_under(p, header));
+            let mut pending: Vec<usize> = inside(header).copied().collect();
+            if pending.is_empty() || room == 0 {
+                continue;
+            }
+            let mut members = vec![header];
+            last_header[header] = header;
+            while let Some(block) = pending.pop() {
+                if std::mem::replace(&mut last_header[block], header) != header {
+                    members.push(block);
+                    pending.extend(inside(block));
+                }
+            }
+            members.sort_unstable();
+            room = room.saturating_sub(members.len());
+            loops.push(members);
+        }
+        loops
     }
-    loops
 }
 
 /// For each block, the visiting numbers of itself and of all that was first reached through it.
 fn depth_first(blocks: &[Block]) -> Vec<Range<usize>> {
     let mut subtrees = vec![0..0; blocks.len()];
     let mut visited = 0;
-    // Every block is a root in turn, since the cases of a jump table have no known predecessor.
+    // Every block is a root in turn, since landing pads and some cases have no known predecessor.
     let mut stack: Vec<_> = (0..blocks.len()).rev().map(|root| (root, false)).collect();
     while let Some((block, is_leaving)) = stack.pop() {
         if is_leaving {

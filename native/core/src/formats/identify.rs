@@ -1,60 +1,82 @@
-//! Refuses other kinds of file by what they are.
+//! What kind of file this is, told from its first bytes.
 
-use crate::error::{Result, damaged, foreign};
+use crate::error::Cause::{self, *};
 
-const MAGIC: &[u8] = b"\x7fELF";
+const ELF: &[u8] = b"\x7fELF";
 const X86_64: u16 = 62;
-const CORE_DUMP: u16 = 4;
-
-const OTHER_FORMATS: &[(&[u8], &str)] = &[
-    (b"MZ", "a Windows PE file"),
-    (b"\xcf\xfa\xed\xfe", "a Mach-O file"),
-    (b"\xce\xfa\xed\xfe", "a Mach-O file"),
-    (b"BC\xc0\xde", "LLVM bitcode"),
-    (b"#!", "a script"),
-];
+const ET_CORE: u16 = 4;
+const HEAD_BYTES: usize = 512;
 
 /// `e_machine` values, from the System V gABI.
 const MACHINES: &[(u16, &str)] = &[
-    (3, "32-bit x86"),
+    (3, "x86"),
     (8, "MIPS"),
     (20, "PowerPC"),
     (21, "PowerPC"),
     (22, "s390"),
-    (40, "32-bit ARM"),
-    (X86_64, "x32, the 32-bit ABI"),
-    (183, "64-bit ARM"),
+    (40, "ARM"),
+    (43, "SPARC"),
+    (X86_64, "x32"),
+    (183, "ARM (AArch64)"),
+    (190, "CUDA"),
+    (224, "AMD GPU"),
     (243, "RISC-V"),
     (247, "BPF"),
     (258, "LoongArch"),
 ];
 
-pub(super) fn require_x86_64_elf(data: &[u8]) -> Result<()> {
-    if MAGIC.starts_with(data) || (data.starts_with(MAGIC) && data.len() < 52) {
-        return Err(damaged("it is shorter than an ELF header"));
-    }
-    if !data.starts_with(MAGIC) {
-        let known = OTHER_FORMATS.iter().find(|(m, _)| data.starts_with(m));
-        let what = known.map_or("some other kind of file", |(_, what)| what);
-        return Err(foreign(format!("{what}, not x86-64 ELF")));
-    }
-    let (is_64_bit, is_big_endian) = match (data[4], data[5]) {
-        (class @ 1..=2, order @ 1..=2) => (class == 2, order == 2),
-        _ => return Err(damaged("its ELF header is invalid")),
+/// Why the core cannot read a file that starts like this, and what it is, to read after "is".
+/// None for a file that it reads, even a damaged one: that must fail, and not be passed over.
+pub fn identify(data: &[u8]) -> Option<(Cause, String)> {
+    let head = &data[..data.len().min(HEAD_BYTES)];
+    let starts = |magics: &[&[u8]]| magics.iter().any(|magic| head.starts_with(magic));
+    let (cause, what) = match head {
+        _ if head.starts_with(ELF) || ELF.starts_with(head) => return identify_elf(head),
+        _ if starts(&[b"!<arch>\ndebian-binary"]) => (Container, "a Debian package"),
+        _ if super::archive::is_archive(head) => return None,
+        [b'M', b'Z', ..] => (OtherPlatform, "a Windows PE file"),
+        // Java classes share the last magic, but follow it with a version of 45 or more.
+        [0xce | 0xcf, 0xfa, 0xed, 0xfe, ..]
+        | [0xfe, 0xed, 0xfa, 0xce | 0xcf, ..]
+        | [0xca, 0xfe, 0xba, 0xbe | 0xbf, 0, 0, 0, 0..32, ..] => (OtherPlatform, "a Mach-O file"),
+        [b'B', b'C', 0xc0, 0xde, ..] => (Lto, "LLVM bitcode"),
+        _ if starts(&[b"#!", b"\xef\xbb\xbf#!"]) => (Script, "a script"),
+        _ if is_linker_script(head) => (LinkerScript, "a linker script"),
+        [b'P', b'K', 3, 4, ..] => (Container, "a zip archive"),
+        _ if starts(&[b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh"]) => {
+            (Container, "a compressed file")
+        }
+        _ if head.get(257..262) == Some(b"ustar") => (Container, "a tar archive"),
+        _ => (Other, "not an ELF file"),
     };
-    let half = |at: usize| match is_big_endian {
-        true => u16::from_be_bytes([data[at], data[at + 1]]),
-        false => u16::from_le_bytes([data[at], data[at + 1]]),
+    Some((cause, what.into()))
+}
+
+fn identify_elf(head: &[u8]) -> Option<(Cause, String)> {
+    let head: &[u8; 20] = head.first_chunk()?;
+    let (class @ 1..=2, order @ 1..=2) = (head[4], head[5]) else {
+        return None;
     };
-    let machine = half(18);
-    if machine != X86_64 || !is_64_bit || is_big_endian {
-        let known = MACHINES.iter().find(|(number, _)| *number == machine);
-        let name = known.map_or(format!("machine {machine}"), |(_, name)| name.to_string());
-        return Err(foreign(format!("an ELF file for {name}, not for x86-64")));
+    let half = |at: usize| match order {
+        1 => u16::from_le_bytes([head[at], head[at + 1]]),
+        _ => u16::from_be_bytes([head[at], head[at + 1]]),
+    };
+    let (bits, machine) = (32 * class, half(18));
+    if (machine, bits) == (X86_64, 64) {
+        return (half(16) == ET_CORE).then(|| (CoreDump, "a core dump".into()));
     }
-    match half(16) {
-        1..=3 => Ok(()),
-        CORE_DUMP => Err(foreign("a core dump, not a program or library")),
-        _ => Err(damaged("its ELF type is invalid")),
-    }
+    let known = MACHINES.iter().find(|(number, _)| *number == machine);
+    let cpu = known.map_or(format!("machine {machine}"), |(_, name)| name.to_string());
+    Some((OtherPlatform, format!("a {bits}-bit ELF file for {cpu}")))
+}
+
+fn is_linker_script(head: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(head);
+    let opens_with_command = |code: &str| {
+        let word = code.split_once('(').map(|(word, _)| word.trim());
+        matches!(word, Some("GROUP" | "INPUT" | "OUTPUT_FORMAT"))
+    };
+    text.starts_with("/* GNU ld script")
+        || opens_with_command(&text)
+        || text.trim_start().starts_with("/*") && text.split("*/").any(opens_with_command)
 }

@@ -2,8 +2,7 @@
 
 use iced_x86::Instruction;
 
-use crate::body::Body;
-use crate::program::Program;
+use crate::flow::Graph;
 
 /// Enough for an accessor, a wrapper or a loop of `pause`.
 const SMALL_BYTES: u64 = 96;
@@ -28,15 +27,11 @@ pub(super) enum Wait {
     Block,
 }
 
-pub(super) fn small_callee<'p>(
-    program: &'p Program<'p>,
-    caller: &Body,
-    call: &Instruction,
-) -> Option<Body<'p>> {
+pub(super) fn small_callee<'p>(caller: &Graph<'p>, call: &Instruction) -> Option<Graph<'p>> {
     let address = caller.callee(call)?.address?;
-    let callee = program.function_at(address)?;
+    let callee = caller.program.function_at(address)?;
     (callee.start == address && callee.end - address <= SMALL_BYTES)
-        .then(|| Body::new(program, callee))
+        .then(|| Graph::new(caller.program, callee))
 }
 
 pub(super) fn wait_of(symbol: &str) -> Option<Wait> {

@@ -1,89 +1,89 @@
-//! Runs one way round a loop, and notes what it does.
+//! Interprets one path around a loop, and notes what it does.
 
 use std::collections::HashMap;
 
 use iced_x86::{ConditionCode, FlowControl, Instruction, Mnemonic, OpKind, Register};
 
 use super::calls::{SYS_SCHED_YIELD, Wait, small_callee, wait_of};
-use super::turn::{Notes, Test, Turn, Whole, inspects, keeps_count};
-use super::values::{Known, Machine, Place, Value};
-use crate::body::Body;
-use crate::program::Program;
+use super::iteration::{Condition, Iteration, LoopTraits, Observations, inspects, keeps_count};
+use super::values::{Known, Machine, Storage, Value};
+use crate::flow::Graph;
 
-/// After this many turns, a value that still depends on the start depends on it for ever.
-const TURNS: usize = 3;
+/// How often a path is run, so that the values which one iteration hands to the next settle.
+const ITERATIONS: usize = 3;
 /// How far back to look for the constants that a loop is given.
 const MOST_SETUP: usize = 200;
 
-pub(super) struct Runner<'r> {
-    program: &'r Program<'r>,
-    body: &'r Body<'r>,
-    whole: &'r [usize],
+pub(super) struct LoopRunner<'r> {
+    graph: &'r Graph<'r>,
+    blocks: &'r [usize],
     machine: Machine,
     /// The constants in place when the loop is entered.
-    given: HashMap<Place, Value>,
+    given: HashMap<Storage, Value>,
 }
 
-impl<'r> Runner<'r> {
-    /// `whole` lists the blocks of a loop.
-    pub fn new(program: &'r Program<'r>, body: &'r Body<'r>, whole: &'r [usize]) -> Self {
+impl<'r> LoopRunner<'r> {
+    /// `blocks` are those of one loop.
+    pub fn new(graph: &'r Graph<'r>, blocks: &'r [usize]) -> Self {
         let sets_frame_pointer = |i: &Instruction| {
             (i.mnemonic(), i.op0_register(), i.op1_register())
                 == (Mnemonic::Mov, Register::RBP, Register::RSP)
         };
-        let mut machine = Machine::new(body.instructions.iter().take(8).any(sets_frame_pointer));
+        let mut machine = Machine::new(graph.instructions.iter().take(8).any(sets_frame_pointer));
         let mut given = HashMap::new();
         // Constants matter only as the arguments of calls.
-        if whole
+        if blocks
             .iter()
-            .any(|&block| body.block(block).iter().any(is_call))
+            .any(|&block| graph.block(block).iter().any(is_call))
         {
-            let start = body.blocks[whole[0]].instructions.start;
-            let setup = &body.instructions[start.saturating_sub(MOST_SETUP)..start];
-            given = machine.constants(setup, |slot| program.symbol_in_slot(slot).is_some());
+            let start = graph.blocks[blocks[0]].instructions.start;
+            let setup = &graph.instructions[start.saturating_sub(MOST_SETUP)..start];
+            given = machine.constants(setup, |slot| graph.program.symbol_in_slot(slot).is_some());
         }
-        Runner {
-            program,
-            body,
-            whole,
+        LoopRunner {
+            graph,
+            blocks,
             machine,
             given,
         }
     }
 
-    /// `cycle` lists the blocks of one way round, in the order in which they run.
-    pub fn run(&mut self, cycle: &[usize]) -> Turn {
+    /// `cycle` lists the blocks of one path around the loop, in the order in which they run.
+    pub fn run(&mut self, cycle: &[usize]) -> Iteration {
         let branches = cycle.iter().filter(|&&block| self.branches(block));
         self.machine.shares_stack = branches.count() == 1;
-        let changed = self.changed_places(cycle);
+        let changed = self.changed_storage(cycle);
         self.machine.places.clone_from(&self.given);
         for (place, value) in &mut self.machine.places {
             value.given = true;
-            value.polled = matches!(place, Place::Stack(_)) && self.machine.shares_stack;
+            value.polled = matches!(place, Storage::Stack(_)) && self.machine.shares_stack;
         }
         (self.machine.places).extend(changed.into_iter().map(|place| (place, Value::CARRIED)));
-        for _ in 1..TURNS {
-            self.turn(cycle);
+        for _ in 1..ITERATIONS {
+            self.iteration(cycle);
         }
-        let notes = self.turn(cycle);
-        let mut all = self.whole.iter().flat_map(|&block| self.body.block(block));
-        let whole = Whole {
+        let seen = self.iteration(cycle);
+        let mut all = self
+            .blocks
+            .iter()
+            .flat_map(|&block| self.graph.block(block));
+        let traits = LoopTraits {
             may_lock: all.any(is_atomic),
-            has_delay: self.whole.iter().any(|&block| self.is_delay(block)),
+            has_delay: self.blocks.iter().any(|&block| self.is_delay(block)),
         };
-        Turn {
-            polls: notes.polls(whole),
-            ..notes.turn
+        Iteration {
+            polls: seen.polls(traits),
+            ..seen.iteration
         }
     }
 
-    /// Those that a turn writes, but for registers that it only saves and restores.
-    fn changed_places(&mut self, cycle: &[usize]) -> Vec<Place> {
+    /// Those that an iteration writes, but for registers that it only saves and restores.
+    fn changed_storage(&mut self, cycle: &[usize]) -> Vec<Storage> {
         self.machine.places.clear();
-        self.turn(cycle);
+        self.iteration(cycle);
         let written = self.machine.places.iter_mut();
         written.for_each(|(&place, value)| *value = Value::exactly(Known::Initial(place)));
-        self.turn(cycle);
+        self.iteration(cycle);
         let mut places = std::mem::take(&mut self.machine.places);
         places.retain(|&place, value| value.known != Some(Known::Initial(place)));
         places.into_keys().collect()
@@ -95,41 +95,41 @@ impl<'r> Runner<'r> {
             matches!(i.memory_base(), Register::None | Register::RSP)
                 || i.mnemonic() == Mnemonic::Nop
         };
-        self.body.blocks[block].successors.contains(&block)
-            && self.body.block(block).iter().all(stays_local)
+        self.graph.blocks[block].successors.contains(&block)
+            && self.graph.block(block).iter().all(stays_local)
     }
 
     fn branches(&self, block: usize) -> bool {
-        (self.body.block(block).last())
+        (self.graph.block(block).last())
             .is_some_and(|last| last.flow_control() == FlowControl::ConditionalBranch)
     }
 
-    fn turn(&mut self, cycle: &[usize]) -> Notes {
-        let mut notes = Notes::default();
+    fn iteration(&mut self, cycle: &[usize]) -> Observations {
+        let mut seen = Observations::default();
         for (index, &block) in cycle.iter().enumerate() {
-            for instruction in self.body.block(block) {
+            for instruction in self.graph.block(block) {
                 match is_call(instruction) {
-                    true => self.call(instruction, &mut notes),
-                    false => self.execute(instruction, &mut notes),
+                    true => self.call(instruction, &mut seen),
+                    false => self.execute(instruction, &mut seen),
                 }
             }
             if self.branches(block) {
-                self.branch(block, cycle[(index + 1) % cycle.len()], &mut notes);
+                self.branch(block, cycle[(index + 1) % cycle.len()], &mut seen);
             }
         }
         for value in self.machine.places.values_mut() {
             value.stale = value.polled;
         }
-        notes
+        seen
     }
 
-    fn branch(&self, block: usize, next: usize, notes: &mut Notes) {
+    fn branch(&self, block: usize, next: usize, seen: &mut Observations) {
         use ConditionCode::{a, ae, b, be, e, g, ge, l, le, ne};
         let (successors, flags) = (
-            &self.body.blocks[block].successors,
-            self.machine.get(Place::Flags),
+            &self.graph.blocks[block].successors,
+            self.machine.get(Storage::Flags),
         );
-        let instructions = self.body.block(block);
+        let instructions = self.graph.block(block);
         let condition = instructions[instructions.len() - 1].condition_code();
         let setter = instructions.iter().rfind(|i| i.rflags_modified() != 0);
         let set_by = |mnemonic| setter.filter(|i| i.mnemonic() == mnemonic);
@@ -138,64 +138,68 @@ impl<'r> Runner<'r> {
         let is_ordered = set_by(Mnemonic::Cmp).is_some()
             && matches!(condition, a | ae | b | be | g | ge | l | le);
         let jumps_by_table = |&successor: &usize| {
-            (self.body.block(successor).last()).is_some_and(|last| last.is_jmp_near_indirect())
+            (self.graph.block(successor).last()).is_some_and(|last| last.is_jmp_near_indirect())
         };
         // In `for (;;) switch (state)`, a state with no case leaves a loop that looks like a wait.
-        notes.turn.works |= is_ordered && successors.iter().any(jumps_by_table);
-        notes.swapped |= flags.known == Some(Known::Swapped) && needs_zero;
-        notes.tests.push(Test {
+        seen.iteration.works |= is_ordered && successors.iter().any(jumps_by_table);
+        seen.swapped |= flags.known == Some(Known::Swapped) && needs_zero;
+        seen.conditions.push(Condition {
             flags,
-            leaves: successors.iter().filter(|s| self.whole.contains(s)).count() < 2,
+            leaves: successors
+                .iter()
+                .filter(|s| self.blocks.contains(s))
+                .count()
+                < 2,
             is_ordered,
             // Every boolean is tested with the mask 1.
             bits: mask.filter(|&mask| mask > 1).map(|mask| (mask, needs_zero)),
         });
     }
 
-    fn execute(&mut self, instruction: &Instruction, notes: &mut Notes) {
+    fn execute(&mut self, instruction: &Instruction, seen: &mut Observations) {
         let expected = self.machine.register(Register::RAX);
         let operand = self.machine.register(instruction.op1_register());
         let step = self.machine.step(instruction);
         let mut stores = false;
         match (instruction.mnemonic(), step.cell) {
             (_, None) => {}
-            (Mnemonic::Xchg, cell) => notes.lock = cell,
+            (Mnemonic::Xchg, cell) => seen.lock = cell,
             // A lock has its own bit. Any bit that is free is a slot to claim.
             (Mnemonic::Bts | Mnemonic::Btr, cell)
                 if instruction.has_lock_prefix() && operand.is_invariant() =>
             {
-                notes.lock = cell;
+                seen.lock = cell;
             }
             // A lock expects one fixed value. A lock-free update expects what it last saw.
-            (Mnemonic::Cmpxchg, cell) if expected.is_invariant() => notes.lock = cell,
-            (Mnemonic::Cmpxchg, _) => notes.update = Some(operand.known == Some(Known::BitsSet)),
+            (Mnemonic::Cmpxchg, cell) if expected.is_invariant() => seen.lock = cell,
+            (Mnemonic::Cmpxchg, _) => seen.update = Some(operand.known == Some(Known::BitsSet)),
             (mnemonic, Some(cell)) => {
                 // Adding zero is the atomic load of the __sync built-ins.
                 let adds_zero =
                     mnemonic == Mnemonic::Xadd && operand.known == Some(Known::Number(0));
                 stores = step.stores && !adds_zero;
-                if !notes.loads.contains(&cell) {
-                    notes.loads.push(cell);
+                if !seen.loads.contains(&cell) {
+                    seen.loads.push(cell);
                 }
             }
         }
-        notes.turn.computes |= match step.input {
+        seen.iteration.computes |= match step.input {
             Value { carried: true, .. } => !keeps_count(instruction),
             Value { polled: true, .. } => !inspects(instruction, operand),
             _ => false,
         };
-        notes.strides |= step.input.carried
+        seen.strides |= step.input.carried
             && instruction.mnemonic() == Mnemonic::Add
             && instruction
                 .try_immediate(1)
                 .is_ok_and(|size| (8..=4096).contains(&size));
-        notes.turn.counts |= step.input.carried;
-        notes.turn.works |= stores || step.pointer.is_some_and(|p| p.carried);
+        seen.iteration.counts |= step.input.carried;
+        seen.iteration.works |= stores || step.pointer.is_some_and(|p| p.carried);
     }
 
-    fn call(&mut self, call: &Instruction, notes: &mut Notes) {
-        let mut wait = self.wait_at(self.body, call);
-        if let Some(callee) = small_callee(self.program, self.body, call).filter(|_| wait.is_none())
+    fn call(&mut self, call: &Instruction, seen: &mut Observations) {
+        let mut wait = self.wait_at(self.graph, call);
+        if let Some(callee) = small_callee(self.graph, call).filter(|_| wait.is_none())
             && let [straight @ .., last] = callee.block(0)
             && straight.iter().all(stays_off_the_stack)
         {
@@ -204,8 +208,8 @@ impl<'r> Runner<'r> {
             if wait.is_some() || last.mnemonic() == Mnemonic::Ret {
                 for instruction in straight {
                     match is_call(instruction) {
-                        true => self.wait(instruction, Some(Wait::Block), &mut notes.turn),
-                        false => self.execute(instruction, notes),
+                        true => self.wait(instruction, Some(Wait::Block), &mut seen.iteration),
+                        false => self.execute(instruction, seen),
                     }
                 }
                 if wait.is_none() {
@@ -213,25 +217,29 @@ impl<'r> Runner<'r> {
                 }
             }
         }
-        self.wait(call, wait, &mut notes.turn);
+        self.wait(call, wait, &mut seen.iteration);
     }
 
-    fn wait_at(&self, body: &Body, call: &Instruction) -> Option<Wait> {
+    fn wait_at(&self, graph: &Graph, call: &Instruction) -> Option<Wait> {
         match self.machine.register(call.op0_register()).known {
             _ if call.mnemonic() == Mnemonic::Syscall => Some(Wait::Block),
-            Some(Known::Import(slot)) => wait_of(self.program.symbol_in_slot(slot)?),
-            Some(Known::Number(address)) => wait_of(self.program.symbol_at(address)?),
+            Some(Known::Import(slot)) => wait_of(self.graph.program.symbol_in_slot(slot)?),
+            Some(Known::Number(address)) => wait_of(self.graph.program.symbol_at(address)?),
             _ if call.is_ip_rel_memory_operand()
                 && (is_call(call) || call.is_jmp_near_indirect()) =>
             {
-                wait_of(self.program.symbol_in_slot(call.ip_rel_memory_address())?)
+                wait_of(
+                    self.graph
+                        .program
+                        .symbol_in_slot(call.ip_rel_memory_address())?,
+                )
             }
-            _ => wait_of(body.callee(call)?.symbol?),
+            _ => wait_of(graph.callee(call)?.symbol?),
         }
     }
 
     /// The effect of a call that is not followed.
-    fn wait(&mut self, call: &Instruction, wait: Option<Wait>, turn: &mut Turn) {
+    fn wait(&mut self, call: &Instruction, wait: Option<Wait>, iteration: &mut Iteration) {
         let number = |register| self.machine.register(register).known;
         let yields = Some(Known::Number(SYS_SCHED_YIELD));
         let wait = match wait {
@@ -255,15 +263,15 @@ impl<'r> Runner<'r> {
             Some(_) => Value::CARRIED,
         };
         let moves_on = self.machine.register(Register::RDI).carried;
-        turn.yields |= wait == Some(Wait::Yield);
-        turn.other_calls += usize::from(wait.is_none());
+        iteration.yields |= wait == Some(Wait::Yield);
+        iteration.other_calls += usize::from(wait.is_none());
         match wait {
             Some(Wait::Yield | Wait::Clock | Wait::Identity) => {}
-            Some(Wait::TryLock) | None => turn.works |= moves_on,
-            Some(_) => turn.blocks = true,
+            Some(Wait::TryLock) | None => iteration.works |= moves_on,
+            Some(_) => iteration.blocks = true,
         }
         if call.mnemonic() == Mnemonic::Syscall {
-            (self.machine.places).insert(Place::Register(Register::RAX), result);
+            (self.machine.places).insert(Storage::Register(Register::RAX), result);
         } else {
             self.machine.finish_call(result);
         }
@@ -273,9 +281,9 @@ impl<'r> Runner<'r> {
         let register = [Register::RDI, Register::RSI, Register::RDX][argument];
         match self.machine.register(register).known {
             Some(Known::StackPointer(slot)) => [slot, slot.plus(8)].iter().all(|&field| {
-                self.machine.get(Place::Stack(field)).known == Some(Known::Number(0))
+                self.machine.get(Storage::Stack(field)).known == Some(Known::Number(0))
             }),
-            Some(Known::Number(address)) => (self.program.image.memory_from(address))
+            Some(Known::Number(address)) => (self.graph.program.image.memory.bytes_from(address))
                 .is_some_and(|bytes| bytes.starts_with(&[0; 16])),
             _ => false,
         }

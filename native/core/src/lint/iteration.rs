@@ -1,4 +1,4 @@
-//! What was seen on one way round a loop, and whether that amounts to waiting.
+//! What one iteration of a loop does, and whether that amounts to waiting.
 
 use iced_x86::{ConditionCode, FlowControl, Instruction, Mnemonic};
 
@@ -7,9 +7,9 @@ use super::values::{Cell, Value};
 /// A wait reads a word or two, and perhaps the pointers to them.
 const MOST_CELLS: usize = 4;
 
-/// What happens on one way round.
+/// What happens on one path around the loop.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Turn {
+pub(super) struct Iteration {
     /// It stores or walks through memory.
     pub works: bool,
     /// It does more arithmetic than a wait needs, unless to decide when to yield.
@@ -24,69 +24,73 @@ pub(super) struct Turn {
     pub other_calls: usize,
 }
 
-/// What the loop holds on any of its ways round.
+/// What the loop holds on any of its paths.
 #[derive(Clone, Copy)]
-pub(super) struct Whole {
+pub(super) struct LoopTraits {
     pub may_lock: bool,
     pub has_delay: bool,
 }
 
-/// A conditional branch on the way round.
-pub(super) struct Test {
+/// A conditional branch on the path.
+pub(super) struct Condition {
     pub flags: Value,
     /// It can leave the loop.
     pub leaves: bool,
     /// It compares by size, as a bounds check does.
     pub is_ordered: bool,
-    /// The mask that it tests, and whether the way round needs those bits clear.
+    /// The mask that it tests, and whether the path needs those bits clear.
     pub bits: Option<(u64, bool)>,
 }
 
-/// What has been seen so far on one way round.
+/// What has been seen so far on one path around the loop.
 #[derive(Default)]
-pub(super) struct Notes {
-    pub turn: Turn,
-    pub tests: Vec<Test>,
+pub(super) struct Observations {
+    pub iteration: Iteration,
+    pub conditions: Vec<Condition>,
     pub loads: Vec<Cell>,
     pub lock: Option<Cell>,
     /// A compare-and-swap that expects what it last saw, and whether it only sets bits.
     pub update: Option<bool>,
-    /// This way is taken after a compare-and-swap that succeeded.
+    /// This path is taken after a compare-and-swap that succeeded.
     pub swapped: bool,
     /// It counts in steps the size of an array element, and so is going through one.
     pub strides: bool,
 }
 
-impl Notes {
-    pub fn polls(&self, whole: Whole) -> bool {
+impl Observations {
+    pub fn polls(&self, traits: LoopTraits) -> bool {
         // A test that never changes would have been hoisted out of a loop that is meant to
-        // repeat. The compiler has merged paths here, and this way round is never taken twice.
+        // repeat. The compiler has merged paths here, and this path is never taken twice.
         // The first test of a delay's counter is the exception.
-        let never_changes = (self.tests.iter())
-            .any(|test| test.flags.is_invariant() && (test.flags.given || !whole.has_delay));
-        let bits = || self.tests.iter().filter_map(|test| test.bits);
+        let never_changes = (self.conditions.iter())
+            .any(|test| test.flags.is_invariant() && (test.flags.given || !traits.has_delay));
+        let bits = || self.conditions.iter().filter_map(|test| test.bits);
         let is_unreal =
             never_changes || bits().any(|(mask, clear)| bits().any(|b| b == (mask, !clear)));
         // One count limits the tries, and a second may decide when to yield.
-        let limits = self.tests.iter().filter(|test| test.flags.carried).count();
-        let is_busy = self.turn.blocks
+        let limits = self
+            .conditions
+            .iter()
+            .filter(|test| test.flags.carried)
+            .count();
+        let is_busy = self.iteration.blocks
             || self.strides
             || self.loads.len() > MOST_CELLS
-            || limits > 1 + usize::from(self.turn.yields);
-        // With a look before each attempt, this way is taken only after a lost race.
+            || limits > 1 + usize::from(self.iteration.yields);
+        // If it reads the lock before trying to take it, this path runs only after a lost race.
         let lost_a_race = self.lock.is_some_and(|lock| self.loads.contains(&lock));
         // Clang takes a bit lock by swapping the bit in, and then testing the old word.
         let updates = self
             .update
             .is_some_and(|sets_bits| !(sets_bits && self.swapped));
-        let waits_for = |test: &Test| {
+        let waits_for = |test: &Condition| {
             test.flags.polled && !test.flags.carried
                 // A counted loop that merely consults memory on its way is not waiting for it.
-                && (!self.turn.counts || (test.leaves || whole.may_lock) && !test.is_ordered)
+                && (!self.iteration.counts || (test.leaves || traits.may_lock) && !test.is_ordered)
                 // A call whose answer is not what the loop waits for is work.
-                && (test.flags.answered || self.turn.other_calls == 0)
+                && (test.flags.answered || self.iteration.other_calls == 0)
         };
-        !(is_unreal || lost_a_race || updates || is_busy) && self.tests.iter().any(waits_for)
+        !(is_unreal || lost_a_race || updates || is_busy) && self.conditions.iter().any(waits_for)
     }
 }
 

@@ -2,8 +2,8 @@
 
 mod calls;
 mod cycle;
+mod iteration;
 mod spin;
-mod turn;
 mod upper_flow;
 mod upper_state;
 mod values;
@@ -12,21 +12,22 @@ use std::collections::HashSet;
 
 use rayon::prelude::*;
 
-use crate::body::Body;
-use crate::bounds::Extent;
-use crate::function::Function;
-use crate::program::Program;
-use crate::scan::Finding;
+use crate::flow::Graph;
+use crate::formats::Extent;
+use crate::recover::Program;
 
 pub(crate) use spin::spin_loops;
 use upper_flow::{Fault, Report};
 
-/// The findings of one file, in address order.
-pub(crate) fn findings(program: &Program) -> Vec<Finding> {
+/// An address, and the name of the rule that it breaks.
+type Hit = (u64, &'static str);
+
+/// The functions that break a rule, in address order.
+pub(crate) fn check<'p>(program: &'p Program) -> Vec<(&'p Extent, Vec<Hit>)> {
     let examined: Vec<_> = (program.functions.par_iter())
         .map(|extent| {
-            let body = Body::new(program, extent);
-            (extent, upper_flow::check(&body), spin_loops(program, &body))
+            let graph = Graph::new(program, extent);
+            (extent, upper_flow::check(&graph), spin_loops(&graph))
         })
         .filter(|(_, report, spins)| !(report.is_empty() && spins.is_empty()))
         .collect();
@@ -40,18 +41,13 @@ pub(crate) fn findings(program: &Program) -> Vec<Finding> {
         let mut hits = upper_hits(report, !is_public(program, extent), is_helper);
         hits.extend(spins.iter().map(|spin| (spin.address, spin.rule)));
         hits.sort_unstable();
-        let mut function = None;
-        findings.extend(hits.into_iter().map(|(address, rule)| Finding {
-            rule,
-            address: address - program.region_of(extent).bias,
-            function: (function.get_or_insert_with(|| Function::new(program, extent))).clone(),
-        }));
+        findings.extend((!hits.is_empty()).then_some((extent, hits)));
     }
     findings
 }
 
 /// A private helper may return dirty: its callers were checked with that in mind.
-fn upper_hits(report: Report, is_private: bool, is_helper: bool) -> Vec<(u64, &'static str)> {
+fn upper_hits(report: Report, is_private: bool, is_helper: bool) -> Vec<Hit> {
     let hit = |(address, fault)| match fault {
         Fault::Return if is_private && is_helper => None,
         Fault::PrivateReturn if is_private => None,

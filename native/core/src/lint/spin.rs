@@ -3,10 +3,9 @@
 use iced_x86::{FlowControl, Instruction, Mnemonic};
 
 use super::calls::small_callee;
-use super::cycle::Runner;
-use super::turn::Turn;
-use crate::body::Body;
-use crate::program::Program;
+use super::cycle::LoopRunner;
+use super::iteration::Iteration;
+use crate::flow::Graph;
 
 /// A loop that only waits is small. These limits keep the search linear.
 const MOST_BLOCKS: usize = 14;
@@ -20,30 +19,28 @@ pub(crate) struct SpinLoop {
     pub blocks: Vec<usize>,
 }
 
-pub(crate) fn spin_loops(program: &Program, body: &Body) -> Vec<SpinLoop> {
+pub(crate) fn spin_loops(graph: &Graph) -> Vec<SpinLoop> {
     let mut found = Vec::new();
-    let mut settled = vec![false; body.blocks.len()];
+    let mut settled = vec![false; graph.blocks.len()];
     let mut after_pause = None;
-    for blocks in candidates(body) {
+    for blocks in candidates(graph) {
         if blocks.iter().any(|&block| settled[block]) {
             continue;
         }
-        let Some(wait) = as_wait(program, body, &blocks) else {
+        let Some(wait) = as_wait(graph, &blocks) else {
             continue;
         };
         // The loops inside a wait are parts of it, whether it is well written or not.
         blocks.iter().for_each(|&block| settled[block] = true);
         let rule = match wait.yields {
-            _ if instructions(body, &blocks).any(|i| pauses(program, body, i)) => continue,
-            true if after_pause.get_or_insert_with(|| reached_from_pause(program, body))
-                [blocks[0]] =>
-            {
+            _ if instructions(graph, &blocks).any(|i| pauses(graph, i)) => continue,
+            true if after_pause.get_or_insert_with(|| reached_from_pause(graph))[blocks[0]] => {
                 continue;
             }
             true => "yield-loop",
             false => "spin-without-pause",
         };
-        let address = body.block(blocks[0])[0].ip();
+        let address = graph.block(blocks[0])[0].ip();
         found.push(SpinLoop {
             rule,
             address,
@@ -54,17 +51,17 @@ pub(crate) fn spin_loops(program: &Program, body: &Body) -> Vec<SpinLoop> {
 }
 
 /// The sorted blocks of each small loop, outer loops first.
-fn candidates(body: &Body) -> Vec<Vec<usize>> {
-    let mut loops: Vec<_> = body.loops().into_iter().map(|found| found.blocks).collect();
+fn candidates(graph: &Graph) -> Vec<Vec<usize>> {
+    let mut loops = graph.loops();
     // In `for (;;) { while (!ready); work(); }` the two loops share a header, and come as one.
-    let repeats = |block: &usize| body.blocks[*block].successors.contains(block);
+    let repeats = |block: &usize| graph.blocks[*block].successors.contains(block);
     loops.extend(
-        (0..body.blocks.len())
+        (0..graph.blocks.len())
             .filter(repeats)
             .map(|block| vec![block]),
     );
     loops.retain(|blocks| {
-        let size = |&block: &usize| body.blocks[block].instructions.len();
+        let size = |&block: &usize| graph.blocks[block].instructions.len();
         blocks.len() <= MOST_BLOCKS && blocks.iter().map(size).sum::<usize>() <= MOST_INSTRUCTIONS
     });
     loops.sort_unstable_by(|a, b| b.len().cmp(&a.len()).then(a.cmp(b)));
@@ -72,37 +69,37 @@ fn candidates(body: &Body) -> Vec<Vec<usize>> {
     loops
 }
 
-/// If the loop does nothing but wait, what it does on its ways round.
-fn as_wait(program: &Program, body: &Body, blocks: &[usize]) -> Option<Turn> {
-    if instructions(body, blocks).any(rules_out_waiting) {
+/// If the loop does nothing but wait, what its iterations do.
+fn as_wait(graph: &Graph, blocks: &[usize]) -> Option<Iteration> {
+    if instructions(graph, blocks).any(rules_out_waiting) {
         return None;
     }
-    let mut runner = Runner::new(program, body, blocks);
-    let mut all = Turn::default();
-    let mut polls_a_while = false;
-    for cycle in cycles(body, blocks)? {
-        let turn = runner.run(&cycle);
-        // Beside a yield, one unknown call may be the test. Anywhere else it may be the work.
-        if turn.works || turn.other_calls > usize::from(turn.yields) {
+    let mut runner = LoopRunner::new(graph, blocks);
+    let mut all = Iteration::default();
+    let mut counts_its_polls = false;
+    for cycle in cycles(graph, blocks)? {
+        let iteration = runner.run(&cycle);
+        // An unknown call may be real work. Only a loop that yields may have one, as its test.
+        if iteration.works || iteration.other_calls > usize::from(iteration.yields) {
             return None;
         }
-        all.polls |= turn.polls;
-        all.yields |= turn.yields;
-        all.computes |= turn.computes;
-        all.blocks |= turn.blocks;
-        polls_a_while |= turn.polls && turn.counts;
+        all.polls |= iteration.polls;
+        all.yields |= iteration.yields;
+        all.computes |= iteration.computes;
+        all.blocks |= iteration.blocks;
+        counts_its_polls |= iteration.polls && iteration.counts;
     }
     // A loop that can block has a spinning phase only if it counts its tries.
-    let spins = all.polls && (polls_a_while || !all.blocks);
+    let spins = all.polls && (counts_its_polls || !all.blocks);
     (spins && (all.yields || !all.computes)).then_some(all)
 }
 
-/// Every way round, each starting at its lowest block. None if there are too many.
-fn cycles(body: &Body, blocks: &[usize]) -> Option<Vec<Vec<usize>>> {
+/// Every path around the loop, each starting at its lowest block. None if there are too many.
+fn cycles(graph: &Graph, blocks: &[usize]) -> Option<Vec<Vec<usize>>> {
     let mut cycles = Vec::new();
     let mut paths: Vec<_> = blocks.iter().map(|&block| vec![block]).collect();
     while let Some(path) = paths.pop() {
-        for &next in &body.blocks[*path.last()?].successors {
+        for &next in &graph.blocks[*path.last()?].successors {
             if next == path[0] {
                 cycles.push(path.clone());
             } else if next > path[0] && blocks.contains(&next) && !path.contains(&next) {
@@ -113,26 +110,29 @@ fn cycles(body: &Body, blocks: &[usize]) -> Option<Vec<Vec<usize>>> {
     (cycles.len() <= MOST_CYCLES).then_some(cycles)
 }
 
-fn reached_from_pause(program: &Program, body: &Body) -> Vec<bool> {
-    let mut reached = vec![false; body.blocks.len()];
-    let has_pause = |block: &usize| body.block(*block).iter().any(|i| pauses(program, body, i));
-    let mut pending: Vec<_> = (0..body.blocks.len()).filter(has_pause).collect();
+fn reached_from_pause(graph: &Graph) -> Vec<bool> {
+    let mut reached = vec![false; graph.blocks.len()];
+    let has_pause = |block: &usize| graph.block(*block).iter().any(|i| pauses(graph, i));
+    let mut pending: Vec<_> = (0..graph.blocks.len()).filter(has_pause).collect();
     while let Some(block) = pending.pop() {
         if !std::mem::replace(&mut reached[block], true) {
-            pending.extend(&body.blocks[block].successors);
+            pending.extend(&graph.blocks[block].successors);
         }
     }
     reached
 }
 
-fn instructions<'b>(body: &'b Body, blocks: &'b [usize]) -> impl Iterator<Item = &'b Instruction> {
-    blocks.iter().flat_map(|&block| body.block(block))
+fn instructions<'b>(
+    graph: &'b Graph,
+    blocks: &'b [usize],
+) -> impl Iterator<Item = &'b Instruction> {
+    blocks.iter().flat_map(|&block| graph.block(block))
 }
 
 /// Itself, or by calling something like `cpu_relax`.
-fn pauses(program: &Program, body: &Body, instruction: &Instruction) -> bool {
+fn pauses(graph: &Graph, instruction: &Instruction) -> bool {
     is_pause(instruction)
-        || small_callee(program, body, instruction)
+        || small_callee(graph, instruction)
             .is_some_and(|callee| callee.instructions.iter().any(is_pause))
 }
 
@@ -151,6 +151,6 @@ fn rules_out_waiting(instruction: &Instruction) -> bool {
         || matches!(instruction.mnemonic(), Push | Pop | Cmpxchg8b | Cmpxchg16b)
         || matches!(
             instruction.flow_control(),
-            FlowControl::Interrupt | FlowControl::XbeginXabortXend
+            FlowControl::Interrupt | FlowControl::IndirectBranch | FlowControl::XbeginXabortXend
         )
 }

@@ -7,8 +7,8 @@ use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic};
 
 use super::calls;
 use super::upper_state::{ARGUMENT_REGISTERS, RETURN_REGISTER, Registers, Upper, Usage, cleans};
-use crate::body::Body;
-use crate::classify::{Width, width};
+use crate::decode::{Width, width};
+use crate::flow::Graph;
 
 /// How deep, and into how many callees, the check of one function looks.
 const MOST_DEPTH: usize = 3;
@@ -26,7 +26,7 @@ pub(super) enum Fault {
 #[derive(Default)]
 pub(super) struct Report {
     pub faults: Vec<(u64, Fault)>,
-    /// The functions that this one calls. It answers for the state in which they return.
+    /// The functions that this one calls. If they return dirty, it is up to this one to clean up.
     pub helpers: Vec<u64>,
     pub reads_callers_vectors: bool,
 }
@@ -37,19 +37,19 @@ impl Report {
     }
 }
 
-pub(super) fn check(body: &Body) -> Report {
-    if !(is_wide(body) || body.instructions.iter().any(cleans)) {
+pub(super) fn check(graph: &Graph) -> Report {
+    if !(is_wide(graph) || graph.instructions.iter().any(cleans)) {
         return Report::default();
     }
-    let mut tracer = Tracer {
+    let mut checker = Checker {
         factory: InstructionInfoFactory::new(),
         callees: HashMap::new(),
         depth: 0,
     };
-    let trace = tracer.trace(body, 0, Upper::ON_ENTRY);
-    let takes_vectors = trace.takes_vectors();
-    let mut report = trace.report;
-    report.reads_callers_vectors = trace.inputs != 0;
+    let effects = checker.run(graph, 0, Upper::ON_ENTRY);
+    let takes_vectors = effects.takes_vectors();
+    let mut report = effects.report;
+    report.reads_callers_vectors = effects.inputs != 0;
     let mut seen_sse = false;
     report.faults.retain(|(_, fault)| match fault {
         Fault::LegacySse => !std::mem::replace(&mut seen_sse, true),
@@ -59,12 +59,12 @@ pub(super) fn check(body: &Body) -> Report {
     report
 }
 
-fn is_wide(body: &Body) -> bool {
-    (body.instructions.iter()).any(|instruction| width(instruction) != Width::Scalar)
+fn is_wide(graph: &Graph) -> bool {
+    (graph.instructions.iter()).any(|instruction| width(instruction) != Width::Scalar)
 }
 
 #[derive(Default)]
-struct Trace {
+struct Effects {
     report: Report,
     /// The registers that are read wide before anything writes them.
     inputs: Registers,
@@ -72,7 +72,7 @@ struct Trace {
     exit: Option<Upper>,
 }
 
-impl Trace {
+impl Effects {
     fn takes_vectors(&self) -> bool {
         // Intel's vector ABI also saves ymm8-15 for the caller, which reads them.
         self.inputs & 1 != 0 || self.inputs != 0 && self.inputs & !ARGUMENT_REGISTERS == 0
@@ -109,35 +109,35 @@ impl Outcome {
     };
 }
 
-struct Tracer {
+struct Checker {
     factory: InstructionInfoFactory,
     callees: HashMap<(u64, Upper), Outcome>,
     depth: usize,
 }
 
-impl Tracer {
+impl Checker {
     /// Run from the instruction with index `start` until the states settle, then take notes.
-    fn trace(&mut self, body: &Body, start: usize, entry: Upper) -> Trace {
+    fn run(&mut self, graph: &Graph, start: usize, entry: Upper) -> Effects {
         let mut states = BTreeMap::new();
-        self.settle(body, &mut states, start, entry);
+        self.settle(graph, &mut states, start, entry);
         if self.depth == 0 {
-            // The cases of a jump table have no known predecessor.
-            for first in body.blocks.iter().map(|block| block.instructions.start) {
+            // Landing pads, and the cases of a table that was not found, have no predecessor.
+            for first in graph.blocks.iter().map(|block| block.instructions.start) {
                 if !states.contains_key(&first) {
-                    self.settle(body, &mut states, first, Upper::CLEAN);
+                    self.settle(graph, &mut states, first, Upper::CLEAN);
                 }
             }
         }
-        let mut trace = Trace::default();
+        let mut effects = Effects::default();
         for (first, state) in states {
-            self.run_block(body, first, state, &mut trace);
+            self.run_block(graph, first, state, &mut effects);
         }
-        trace
+        effects
     }
 
     fn settle(
         &mut self,
-        body: &Body,
+        graph: &Graph,
         states: &mut BTreeMap<usize, Upper>,
         start: usize,
         entry: Upper,
@@ -145,12 +145,12 @@ impl Tracer {
         states.insert(start, entry);
         let mut pending = BTreeSet::from([start]);
         while let Some(first) = pending.pop_first() {
-            let Some(state) = self.run_block(body, first, states[&first], &mut Trace::default())
+            let Some(state) = self.run_block(graph, first, states[&first], &mut Effects::default())
             else {
                 continue;
             };
-            for &successor in &body.blocks[body.block_of(first)].successors {
-                let next = body.blocks[successor].instructions.start;
+            for &successor in &graph.blocks[graph.block_of(first)].successors {
+                let next = graph.blocks[successor].instructions.start;
                 let merged = states.get(&next).map_or(state, |known| known.merge(state));
                 if states.insert(next, merged) != Some(merged) {
                     pending.insert(next);
@@ -162,39 +162,41 @@ impl Tracer {
     /// The state at the end of the block, or None if a call in it never returns.
     fn run_block(
         &mut self,
-        body: &Body,
+        graph: &Graph,
         first: usize,
         mut state: Upper,
-        trace: &mut Trace,
+        effects: &mut Effects,
     ) -> Option<Upper> {
-        let end = body.blocks[body.block_of(first)].instructions.end;
-        for instruction in &body.instructions[first..end] {
+        let block = &graph.blocks[graph.block_of(first)];
+        for instruction in &graph.instructions[first..block.instructions.end] {
             let usage = Usage::of(instruction, &mut self.factory);
-            trace.inputs |= usage.reads_wide & !state.written;
+            effects.inputs |= usage.reads_wide & !state.written;
             if usage.is_legacy_sse && state.dirty {
-                trace
+                effects
                     .report
                     .faults
                     .push((instruction.ip(), Fault::LegacySse));
             }
             state = state.after(&usage);
             match instruction.flow_control() {
-                FlowControl::Return => trace.leave_at(instruction, state),
+                FlowControl::Return => effects.leave_at(instruction, state),
                 _ if instruction.mnemonic() == Mnemonic::Call => {
-                    let callee = body.callee(instruction).and_then(|callee| callee.address);
-                    trace.report.helpers.extend(callee);
-                    state = self.enter(body, instruction, state, trace)?;
+                    let callee = graph.callee(instruction).and_then(|callee| callee.address);
+                    effects.report.helpers.extend(callee);
+                    state = self.enter(graph, instruction, state, effects)?;
                 }
                 FlowControl::Next | FlowControl::Call => {}
-                _ if body.callee(instruction).is_some() => {
-                    match self.enter(body, instruction, state, trace) {
-                        Some(exit) if state.dirty => trace.leave_at(instruction, exit),
-                        // Whatever is wrong, this jump is not the place to mend it.
-                        Some(exit) => trace.leave(exit),
+                _ if graph.callee(instruction).is_some() => {
+                    match self.enter(graph, instruction, state, effects) {
+                        Some(exit) if state.dirty => effects.leave_at(instruction, exit),
+                        // The state was clean at this jump, so a `vzeroupper` here would not help.
+                        Some(exit) => effects.leave(exit),
                         None => {}
                     }
                 }
-                FlowControl::IndirectBranch => trace.leave(Upper::CLEAN),
+                FlowControl::IndirectBranch if block.successors.is_empty() => {
+                    effects.leave(Upper::CLEAN)
+                }
                 _ => {}
             }
         }
@@ -204,12 +206,12 @@ impl Tracer {
     /// Follow a call or a jump out of the function. Gives the state in which that returns.
     fn enter(
         &mut self,
-        body: &Body,
+        graph: &Graph,
         call: &Instruction,
         state: Upper,
-        trace: &mut Trace,
+        effects: &mut Effects,
     ) -> Option<Upper> {
-        let callee = body.callee(call);
+        let callee = graph.callee(call);
         let symbol = callee
             .as_ref()
             .and_then(|callee| callee.symbol)
@@ -227,7 +229,7 @@ impl Tracer {
                     written: Registers::MAX,
                     ..state
                 };
-                self.outcome(body, address, entry)
+                self.outcome(graph, address, entry)
             }
             None => Outcome {
                 is_harmed: state.dirty,
@@ -242,12 +244,12 @@ impl Tracer {
         let passes_vectors = calls::takes_vectors(symbol)
             || state.unread & arguments != 0 && !calls::takes_no_vectors(symbol);
         if outcome.is_harmed && !passes_vectors {
-            trace.report.faults.push((call.ip(), Fault::Call));
+            effects.report.faults.push((call.ip(), Fault::Call));
         }
         outcome.exit
     }
 
-    fn outcome(&mut self, caller: &Body, address: u64, entry: Upper) -> Outcome {
+    fn outcome(&mut self, caller: &Graph, address: u64, entry: Upper) -> Outcome {
         if let Some(&known) = self.callees.get(&(address, entry)) {
             return known;
         }
@@ -257,24 +259,24 @@ impl Tracer {
         // Also the answer if the callee turns out to call itself.
         self.callees.insert((address, entry), Outcome::UNKNOWN);
         self.depth += 1;
-        let outcome = (caller.body_at(address))
-            .and_then(|body| self.trace_callee(&body, address, entry))
+        let outcome = (caller.graph_at(address))
+            .and_then(|graph| self.run_callee(&graph, address, entry))
             .unwrap_or(Outcome::UNKNOWN);
         self.depth -= 1;
         self.callees.insert((address, entry), outcome);
         outcome
     }
 
-    fn trace_callee(&mut self, body: &Body, address: u64, entry: Upper) -> Option<Outcome> {
-        let is_wide = is_wide(body);
+    fn run_callee(&mut self, graph: &Graph, address: u64, entry: Upper) -> Option<Outcome> {
+        let is_wide = is_wide(graph);
         if !(is_wide || entry.dirty) {
             return None;
         }
-        let trace = self.trace(body, body.index_at(address)?, entry);
-        // A wide callee answers for its own faults.
+        let effects = self.run(graph, graph.index_at(address)?, entry);
+        // A wide callee's faults are reported when it is checked itself.
         let harms = |(_, fault): &(u64, Fault)| matches!(fault, Fault::Call | Fault::LegacySse);
-        let is_harmed = !is_wide && trace.report.faults.iter().any(harms);
-        let exit = (trace.exit).map(|exit| if is_harmed { Upper::CLEAN } else { exit });
+        let is_harmed = !is_wide && effects.report.faults.iter().any(harms);
+        let exit = (effects.exit).map(|exit| if is_harmed { Upper::CLEAN } else { exit });
         Some(Outcome { exit, is_harmed })
     }
 }

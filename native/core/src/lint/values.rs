@@ -29,7 +29,7 @@ impl Address {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Place {
+pub(super) enum Storage {
     Register(Register),
     Flags,
     Stack(Address),
@@ -38,7 +38,7 @@ pub(super) enum Place {
 /// A memory operand, with its base named by where that was when the loop began.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Cell {
-    base: Place,
+    base: Storage,
     index: Register,
     offset: u64,
 }
@@ -46,13 +46,13 @@ pub(super) struct Cell {
 /// The default is a constant that the loop itself makes.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Value {
-    /// It depends on the turn before, as a counter or a moving pointer does.
+    /// It depends on the iteration before, as a counter or a moving pointer does.
     pub carried: bool,
     /// It depends on something that another thread can change.
     pub polled: bool,
     /// It depends on something that was settled before the loop.
     pub given: bool,
-    /// It was polled on the turn before.
+    /// It was polled on the iteration before.
     pub stale: bool,
     /// It depends on the result of a function of which nothing is known.
     pub answered: bool,
@@ -71,8 +71,8 @@ pub(super) enum Known {
     BitsSet,
     /// The flags of a compare-and-swap.
     Swapped,
-    /// Exactly what this place held when the turn began.
-    Initial(Place),
+    /// Exactly what this place held when the iteration began.
+    Initial(Storage),
 }
 
 impl Value {
@@ -132,7 +132,7 @@ pub(super) struct Step {
 }
 
 pub(super) struct Machine {
-    pub places: HashMap<Place, Value>,
+    pub places: HashMap<Storage, Value>,
     /// Whether a stack slot that nothing here wrote is polled, as opposed to a spilled register.
     pub shares_stack: bool,
     has_frame_pointer: bool,
@@ -149,17 +149,17 @@ impl Machine {
         }
     }
 
-    pub fn get(&self, place: Place) -> Value {
+    pub fn get(&self, place: Storage) -> Value {
         let initial = Value {
             known: Some(Known::Initial(place)),
             ..Value::GIVEN
         };
         let unwritten = match place {
-            Place::Stack(_) => Value {
+            Storage::Stack(_) => Value {
                 polled: self.shares_stack,
                 ..initial
             },
-            Place::Register(Register::RSP) => Value::exactly(Known::StackPointer(Address {
+            Storage::Register(Register::RSP) => Value::exactly(Known::StackPointer(Address {
                 base: Register::RSP,
                 index: Register::None,
                 offset: 0,
@@ -170,14 +170,14 @@ impl Machine {
     }
 
     pub fn register(&self, register: Register) -> Value {
-        self.get(Place::Register(register.full_register()))
+        self.get(Storage::Register(register.full_register()))
     }
 
     /// A call leaves `result` in rax, and nothing known in the other scratch registers.
     pub fn finish_call(&mut self, result: Value) {
         use Register::{R8, R9, R10, R11, RAX, RCX, RDI, RDX, RSI};
         for register in [RAX, RCX, RDX, RSI, RDI, R8, R9, R10, R11] {
-            self.places.insert(Place::Register(register), result);
+            self.places.insert(Storage::Register(register), result);
         }
     }
 
@@ -186,7 +186,7 @@ impl Machine {
         &mut self,
         instructions: &[Instruction],
         is_import: impl Fn(u64) -> bool,
-    ) -> HashMap<Place, Value> {
+    ) -> HashMap<Storage, Value> {
         for instruction in instructions {
             match instruction.mnemonic() {
                 Mnemonic::Call => self.finish_call(Value::default()),
@@ -197,7 +197,7 @@ impl Machine {
                         && is_import(instruction.ip_rel_memory_address()) =>
                 {
                     let import = Known::Import(instruction.ip_rel_memory_address());
-                    let register = Place::Register(instruction.op0_register());
+                    let register = Storage::Register(instruction.op0_register());
                     self.places.insert(register, Value::exactly(import));
                 }
                 _ => drop(self.step(instruction)),
@@ -231,13 +231,14 @@ impl Machine {
         let result = self.result(instruction, &inputs).unwrap_or(step.input);
         for place in writes {
             self.places.insert(place, result);
-            if let (Place::Stack(slot), 16) = (place, instruction.memory_size().size()) {
-                self.places.insert(Place::Stack(slot.plus(8)), result);
+            if let (Storage::Stack(slot), 16) = (place, instruction.memory_size().size()) {
+                self.places.insert(Storage::Stack(slot.plus(8)), result);
             }
         }
         if instruction.mnemonic() == Mnemonic::Cmpxchg {
             let known = Some(Known::Swapped);
-            self.places.insert(Place::Flags, Value { known, ..result });
+            self.places
+                .insert(Storage::Flags, Value { known, ..result });
         }
         step
     }
@@ -252,11 +253,11 @@ impl Machine {
         let (base, offset, is_fixed) = match self.register(base).known {
             Some(Known::Initial(place)) => (place, offset, true),
             Some(Known::Number(number)) => (
-                Place::Register(Register::None),
+                Storage::Register(Register::None),
                 offset.wrapping_add(number),
                 true,
             ),
-            _ => (Place::Register(base), offset, false),
+            _ => (Storage::Register(base), offset, false),
         };
         (
             Cell {
@@ -306,8 +307,8 @@ impl Machine {
     fn accesses(
         &mut self,
         instruction: &Instruction,
-    ) -> (Vec<Place>, Vec<Place>, Option<OpAccess>) {
-        let slot = self.stack_slot(instruction).map(Place::Stack);
+    ) -> (Vec<Storage>, Vec<Storage>, Option<OpAccess>) {
+        let slot = self.stack_slot(instruction).map(Storage::Stack);
         let info = self.factory.info(instruction);
         let mut operands = 0..instruction.op_count();
         let operand = operands.find(|&operand| instruction.op_kind(operand) == OpKind::Memory);
@@ -331,12 +332,13 @@ impl Machine {
             });
         for (register, access) in registers {
             reads.extend(
-                (is_read(access) && !forms_address(register)).then_some(Place::Register(register)),
+                (is_read(access) && !forms_address(register))
+                    .then_some(Storage::Register(register)),
             );
-            writes.extend(is_write(access).then_some(Place::Register(register)));
+            writes.extend(is_write(access).then_some(Storage::Register(register)));
         }
-        reads.extend((instruction.rflags_read() != 0).then_some(Place::Flags));
-        writes.extend((instruction.rflags_modified() != 0).then_some(Place::Flags));
+        reads.extend((instruction.rflags_read() != 0).then_some(Storage::Flags));
+        writes.extend((instruction.rflags_modified() != 0).then_some(Storage::Flags));
         reads.extend(slot.filter(|_| memory.is_some_and(is_read)));
         writes.extend(slot.filter(|_| memory.is_some_and(is_write)));
         (reads, writes, memory.filter(|_| slot.is_none()))

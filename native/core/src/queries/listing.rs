@@ -3,20 +3,19 @@
 use iced_x86::{Decoder, DecoderOptions, Formatter, Instruction, IntelFormatter};
 use rayon::prelude::*;
 
-use crate::body::Body;
-use crate::bounds::Extent;
-use crate::classify::{self, Width};
-use crate::elf::Region;
-use crate::function::Function;
+use super::binary::Binary;
+use super::function::Function;
+use super::selector::Selector;
+use crate::decode::{self, Width};
+use crate::error::Result;
+use crate::flow::Graph;
+use crate::formats::{Extent, Region};
 use crate::names::demangle;
-use crate::program::Program;
-use crate::query::Query;
-use crate::trace::Hole;
+use crate::recover::{Hole, Program};
 
 #[derive(Clone, Debug, Default)]
 pub struct Line {
     pub address: u64,
-    pub encoding: Vec<u8>,
     pub text: String,
     /// The function that it calls or jumps to.
     pub target: Option<String>,
@@ -33,23 +32,26 @@ pub struct Listing {
     pub loops: Vec<(u64, u64)>,
 }
 
-pub(crate) fn listings(program: &Program, query: &Query) -> Vec<Listing> {
-    query
-        .functions(program)
-        .map(|function| listing(program, function))
-        .collect()
+impl Binary {
+    pub fn listings(&self, selector: &Selector) -> Result<Vec<Listing>> {
+        let (listings, _) = self.each_program(|program| -> Vec<_> {
+            let functions = selector.functions(program);
+            functions.map(|found| listing(program, found)).collect()
+        })?;
+        Ok(listings.into_iter().flatten().collect())
+    }
 }
 
 fn listing(program: &Program, function: &Extent) -> Listing {
     let region = program.region_of(function);
-    let body = Body::new(program, function);
+    let graph = Graph::new(program, function);
     let mut formatter = formatter();
-    let mut lines: Vec<_> = (body.instructions.iter())
-        .map(|instruction| instruction_line(&body, region, instruction, &mut formatter))
+    let mut lines: Vec<_> = (graph.instructions.iter())
+        .map(|instruction| instruction_line(&graph, region, instruction, &mut formatter))
         .collect();
     let mut loops = Vec::new();
-    for found in body.loops() {
-        let blocks = found.blocks.iter().map(|&block| &body.blocks[block]);
+    for found in graph.loops() {
+        let blocks = found.iter().map(|&block| &graph.blocks[block]);
         let members: Vec<_> = blocks
             .flat_map(|block| block.instructions.clone())
             .collect();
@@ -83,40 +85,33 @@ fn formatter() -> IntelFormatter {
     formatter
 }
 
-fn stored<'a>(region: &Region<'a>, start: u64, end: u64) -> &'a [u8] {
-    &region.stored[(start - region.address) as usize..(end - region.address) as usize]
-}
-
 fn instruction_line(
-    body: &Body,
+    graph: &Graph,
     region: &Region,
     instruction: &Instruction,
     formatter: &mut IntelFormatter,
 ) -> Line {
     // Show a relocatable file as it is stored, without the addresses made up for it.
     let address = instruction.ip() - region.bias;
-    let encoding = stored(region, instruction.ip(), instruction.next_ip());
+    let encoding = region.stored_between(instruction.ip(), instruction.next_ip());
     let mut text = String::new();
     let shown = Decoder::with_ip(64, encoding, address, DecoderOptions::NONE).decode();
     formatter.format(&shown, &mut text);
-    let width = classify::width(instruction);
+    let width = decode::width(instruction);
     Line {
         address,
-        encoding: encoding.to_vec(),
         text,
-        target: (body.callee(instruction).and_then(|callee| callee.symbol)).map(demangle),
+        target: (graph.callee(instruction).and_then(|callee| callee.symbol)).map(demangle),
         width,
-        heavy: width != Width::Scalar && classify::is_heavy_operation(instruction),
+        heavy: width != Width::Scalar && decode::is_heavy_operation(instruction),
         loop_depth: 0,
     }
 }
 
 fn hole_lines(region: &Region, hole: &Hole) -> impl Iterator<Item = Line> {
-    let rows = stored(region, hole.extent.start, hole.extent.end).chunks(8);
-    let addresses = (hole.extent.start - region.bias..).step_by(8);
-    rows.zip(addresses).map(|(bytes, address)| Line {
+    let addresses = hole.extent.start - region.bias..hole.extent.end - region.bias;
+    addresses.step_by(8).map(|address| Line {
         address,
-        encoding: bytes.to_vec(),
         text: if hole.is_data { "(data)" } else { "(bad)" }.into(),
         ..Line::default()
     })

@@ -3,17 +3,18 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use iced_x86::{Instruction, Mnemonic, OpKind};
+use iced_x86::Instruction;
 use rayon::prelude::*;
 
-use crate::body::Body;
-use crate::bounds::{Extent, holder};
-use crate::classify::{self, Width};
-use crate::elf::FileOffset;
-use crate::function::Function;
+use super::binary::Binary;
+use super::function::Function;
+use super::selector::Selector;
+use crate::decode::{self, Width};
+use crate::error::Result;
+use crate::flow::Graph;
+use crate::formats::{Extent, FileOffset};
 use crate::lint;
-use crate::program::Program;
-use crate::query::Query;
+use crate::recover::{Program, holder};
 
 #[derive(Clone, Debug, Default)]
 pub struct Location {
@@ -24,16 +25,33 @@ pub struct Location {
     pub spin: Option<&'static str>,
 }
 
-#[derive(Debug)]
-pub struct Call {
-    pub address: u64,
-    pub size: u64,
-    /// Where a direct call goes, which may be a PLT stub.
-    pub target: Option<u64>,
-    pub target_symbol: Option<String>,
+impl Binary {
+    pub fn locate(&self, offsets: &[FileOffset]) -> Result<Vec<Option<Location>>> {
+        self.with_kept_program(|program| locate(program, offsets))
+    }
+
+    pub fn function_at(&self, address: u64) -> Result<Option<Function>> {
+        self.with_kept_program(|program| {
+            Some(Function::new(program, program.function_at(address)?))
+        })
+    }
+
+    pub fn code_between(&self, start: u64, end: u64) -> Result<Vec<u8>> {
+        self.with_kept_program(|program| program.image.code_between(start, end).to_vec())
+    }
+
+    pub fn entry_offsets(&self, selector: &Selector) -> Result<Vec<FileOffset>> {
+        self.with_kept_program(|program| {
+            let offset = |function: &Extent| {
+                let region = program.region_of(function);
+                FileOffset(region.offset.0 + (function.start - region.address))
+            };
+            selector.functions(program).map(offset).collect()
+        })
+    }
 }
 
-pub(crate) fn locate(program: &Program, offsets: &[FileOffset]) -> Vec<Option<Location>> {
+fn locate(program: &Program, offsets: &[FileOffset]) -> Vec<Option<Location>> {
     let bare = |address| Location {
         address,
         ..Location::default()
@@ -54,21 +72,21 @@ pub(crate) fn locate(program: &Program, offsets: &[FileOffset]) -> Vec<Option<Lo
 
 fn describe(program: &Program, extent: &Extent, locations: Vec<&mut Location>) {
     let function = Arc::new(Function::new(program, extent));
-    let body = Body::new(program, extent);
-    let widest = |block| body.block(block).iter().map(classify::width).max();
-    let widths: Vec<_> = (0..body.blocks.len()).filter_map(widest).collect();
-    let spin_loops = lint::spin_loops(program, &body);
+    let graph = Graph::new(program, extent);
+    let widest = |block| graph.block(block).iter().map(decode::width).max();
+    let widths: Vec<_> = (0..graph.blocks.len()).filter_map(widest).collect();
+    let spin_loops = lint::spin_loops(&graph);
     for location in locations {
         location.function = Some(Arc::clone(&function));
-        let Some(index) = body.index_at(location.address) else {
+        let Some(index) = graph.index_at(location.address) else {
             continue;
         };
-        let block = body.block_of(index);
+        let block = graph.block_of(index);
         // A sample in a string instruction lands on it, or on the next one as it finishes.
         let first = index
             .saturating_sub(1)
-            .max(body.blocks[block].instructions.start);
-        if !body.instructions[first..=index].iter().any(is_repeated) {
+            .max(graph.blocks[block].instructions.start);
+        if !graph.instructions[first..=index].iter().any(is_repeated) {
             location.block_width = widths[block];
         }
         let spin = spin_loops.iter().find(|spin| spin.blocks.contains(&block));
@@ -79,32 +97,4 @@ fn describe(program: &Program, extent: &Extent, locations: Vec<&mut Location>) {
 fn is_repeated(instruction: &Instruction) -> bool {
     instruction.is_string_instruction()
         && (instruction.has_rep_prefix() || instruction.has_repne_prefix())
-}
-
-pub(crate) fn entry_offsets(program: &Program, query: &Query) -> Vec<FileOffset> {
-    let offset = |function: &Extent| {
-        let region = program.region_of(function);
-        FileOffset(region.offset.0 + (function.start - region.address))
-    };
-    query.functions(program).map(offset).collect()
-}
-
-pub(crate) fn call_ending_at(program: &Program, address: u64) -> Option<Call> {
-    let mut call = None;
-    program.decode(
-        program.function_at(address.checked_sub(1)?)?,
-        |instruction, _| {
-            if instruction.next_ip() == address && instruction.mnemonic() == Mnemonic::Call {
-                call = Some(*instruction);
-            }
-        },
-    );
-    let call = call?;
-    let symbol = program.callee(&call).and_then(|callee| callee.symbol);
-    Some(Call {
-        address: call.ip(),
-        size: call.len() as u64,
-        target: (call.op0_kind() == OpKind::NearBranch64).then(|| call.near_branch64()),
-        target_symbol: symbol.map(str::to_owned),
-    })
 }

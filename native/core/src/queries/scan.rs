@@ -2,24 +2,25 @@
 
 use rayon::prelude::*;
 
-use crate::bounds::Extent;
-use crate::classify::{FeatureSet, Width};
-use crate::function::{Function, Tally};
+use super::binary::Binary;
+use super::function::{Function, Tally};
+use crate::decode::{FeatureSet, Width};
+use crate::error::{Cause, Result};
+use crate::formats::Extent;
 use crate::lint;
-use crate::program::Program;
+use crate::recover::Program;
 
-pub struct ScanOptions {
-    listed: FeatureSet,
-    lint: bool,
-}
-
-impl ScanOptions {
+impl Binary {
     /// A function is listed if it is wide, needs AVX-512 or AMX, or uses a feature in `watch`.
-    pub fn new(watch: &[String], lint: bool) -> Self {
+    pub fn scan(&self, watch: &[String], lint: bool) -> Result<Scan> {
         let listed = FeatureSet::matching(|name| {
             name.starts_with("avx512") || name.starts_with("amx") || watch.iter().any(|w| w == name)
         });
-        ScanOptions { listed, lint }
+        let (scans, foreign_members) = self.each_program(|program| scan(program, listed, lint))?;
+        Ok(Scan {
+            foreign_members,
+            ..scans.into_iter().fold(Scan::default(), Scan::join)
+        })
     }
 }
 
@@ -38,21 +39,20 @@ pub struct Scan {
     pub findings: Vec<Finding>,
     pub function_count: u64,
     pub instructions: u64,
-    pub code_bytes: u64,
     pub undecoded_bytes: u64,
-    /// The name of each archive member that holds no x86-64 machine code, and the cause.
-    pub foreign_members: Vec<(String, String)>,
+    /// Each archive member that holds no x86-64 machine code: its name, why not, and what it is.
+    pub foreign_members: Vec<(String, Cause, String)>,
 }
 
 impl Scan {
-    pub(crate) fn append(&mut self, mut other: Scan) {
+    fn join(mut self, mut other: Scan) -> Scan {
         self.functions.append(&mut other.functions);
         self.undecoded.append(&mut other.undecoded);
         self.findings.append(&mut other.findings);
         self.function_count += other.function_count;
         self.instructions += other.instructions;
-        self.code_bytes += other.code_bytes;
         self.undecoded_bytes += other.undecoded_bytes;
+        self
     }
 
     fn classify(&mut self, program: &Program, extent: &Extent, listed: FeatureSet) {
@@ -62,7 +62,7 @@ impl Scan {
         let is_listed = tally.width != Width::Scalar || tally.features.intersects(listed);
         if is_listed || tally.undecoded_bytes > 0 {
             let function = Function::from_tally(program, extent, tally);
-            if function.undecoded_bytes > 0 {
+            if function.tally.undecoded_bytes > 0 {
                 self.undecoded.push(function.clone());
             }
             self.functions.extend(is_listed.then_some(function));
@@ -70,32 +70,29 @@ impl Scan {
     }
 }
 
-pub(crate) fn scan(program: &Program, options: &ScanOptions) -> Scan {
+fn scan(program: &Program, listed: FeatureSet, lint: bool) -> Scan {
     let functions = program.functions.par_iter().zip(&program.baseline);
     let parts = functions
         .with_max_len(256)
         .fold(Scan::default, |mut scan, (extent, baseline)| {
             match baseline {
                 Some(instructions) => scan.instructions += u64::from(*instructions),
-                None => scan.classify(program, extent, options.listed),
+                None => scan.classify(program, extent, listed),
             }
             scan
         });
-    let mut total = Scan {
-        function_count: program.functions.len() as u64,
-        code_bytes: program
-            .image
-            .code
-            .iter()
-            .map(|r| r.bytes.len() as u64)
-            .sum(),
-        ..Scan::default()
-    };
-    for part in parts.collect::<Vec<_>>() {
-        total.append(part);
+    let mut total = parts.reduce(Scan::default, Scan::join);
+    total.function_count = program.functions.len() as u64;
+    if !lint {
+        return total;
     }
-    if options.lint {
-        total.findings = lint::findings(program);
+    for (extent, hits) in lint::check(program) {
+        let function = Function::new(program, extent);
+        (total.findings).extend(hits.into_iter().map(|(address, rule)| Finding {
+            rule,
+            address: address - program.region_of(extent).bias,
+            function: function.clone(),
+        }));
     }
     total
 }

@@ -2,17 +2,17 @@
 
 use rayon::prelude::*;
 
-use crate::bounds::Extent;
+use crate::formats::Extent;
 use crate::names::{demangle, short_names};
-use crate::program::Program;
+use crate::recover::Program;
 
-pub enum Query {
+pub enum Selector {
     /// A raw, demangled or short name of a symbol, or an IFUNC's public name.
     Name(String),
     Address(u64),
 }
 
-impl Query {
+impl Selector {
     pub(crate) fn functions<'p>(
         &self,
         program: &'p Program,
@@ -24,10 +24,10 @@ impl Query {
     fn matches(&self, program: &Program, function: &Extent) -> bool {
         let bias = program.region_of(function).bias;
         match self {
-            Query::Address(address) => {
+            Selector::Address(address) => {
                 (function.start - bias..function.end - bias).contains(address)
             }
-            Query::Name(name) => {
+            Selector::Name(name) => {
                 let mut symbols = program.names(function.start);
                 symbols.extend(program.ifunc_names(function.start));
                 *name == format!("sub_{:x}", function.start - bias)

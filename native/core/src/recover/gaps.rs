@@ -4,48 +4,51 @@ use std::collections::BTreeSet;
 
 use rayon::prelude::*;
 
-use super::{Extent, Symbols, holder, uncovered};
-use crate::elf::{Image, Relocations};
-use crate::error::Result;
-use crate::trace::{Hole, Jump, Reference, Traced, Tracer, Use, filler};
+use super::ranges::{holder, uncovered};
+use super::symbols::Symbols;
+use super::trace::{Hole, Jump, Traced, Tracer};
+use crate::decode::{Reference, Use, padding};
+use crate::formats::{Extent, Image};
 
-/// The stretches of code outside all `functions` that hold more than filler.
+/// The stretches of code outside all `functions` that hold more than padding.
 pub(super) fn find(image: &Image, functions: &[Extent]) -> Vec<Extent> {
     let regions: Vec<_> = image.code.iter().map(|r| r.address..r.end()).collect();
     let gaps = uncovered(&regions, functions).into_par_iter();
-    gaps.filter(|gap| !filler::is_all(image.code_between(gap.start, gap.end)))
+    gaps.filter(|gap| !padding::is_all(image.code_between(gap.start, gap.end)))
         .collect()
 }
 
 /// The functions in the gaps, given the references to them from declared functions.
-pub(crate) fn recover(
+pub(super) fn recover(
     image: &Image,
     symbols: &Symbols,
     gaps: &[Extent],
     references: impl Iterator<Item = Reference>,
-) -> Result<(Vec<Extent>, Vec<Hole>)> {
+) -> (Vec<Extent>, Vec<Hole>) {
     if gaps.is_empty() {
-        return Ok(Default::default());
+        return Default::default();
     }
     let mut tracer = Tracer::new(image, gaps);
     for gap in gaps {
         tracer.note_symbols(symbols.within(gap));
     }
-    tracer.note(Reference::new(image.entry(), Use::Call));
-    references.for_each(|reference| tracer.note(reference));
-    for (_, pointer) in Relocations::new(image)?.pointers() {
+    let entries = (image.entries.iter()).map(|&entry| Reference::new(entry, Use::Call));
+    entries
+        .chain(references)
+        .for_each(|reference| tracer.note(reference));
+    for (_, pointer) in image.tables.pointers() {
         tracer.note(Reference::new(pointer, Use::Address));
     }
     if image.is_position_dependent() {
         let hull = gaps[0].start..gaps[gaps.len() - 1].end;
-        for (_, word) in image.words().filter(|(_, word)| hull.contains(word)) {
+        for (_, word) in image.memory.words().filter(|(_, word)| hull.contains(word)) {
             tracer.note(Reference::new(word, Use::Label));
         }
     }
     let traced = tracer.run();
     let functions = Cutter::new(&traced).functions(gaps);
     let holes = functions.iter().flat_map(|f| traced.holes(f)).collect();
-    Ok((functions, holes))
+    (functions, holes)
 }
 
 /// Groups traced code into functions.

@@ -4,9 +4,9 @@
 
 use std::collections::HashMap;
 
-use crate::elf::{Image, Relocations, Role, Symbol};
+use crate::decode::padding;
+use crate::formats::{Image, Role, Symbol};
 use crate::names::Name;
-use crate::trace::filler;
 
 /// The first word of the table in Go 1.18 and 1.20: a magic, the instruction and pointer sizes.
 const SIGNATURES: [u64; 2] = [0x0801_0000_ffff_fff0, 0x0801_0000_ffff_fff1];
@@ -20,20 +20,25 @@ const MODULE_NAMES: u64 = 8;
 const MODULE_TEXT: u64 = 176;
 
 pub(super) fn symbols<'a>(image: &Image<'a>) -> Option<Vec<Symbol<'a>>> {
-    if image.has_sections() && image.section(".go.buildinfo").is_none() {
+    if !image.may_be_go {
         return None;
     }
     // An external linker merges the table's section into another, so look for its signature.
-    let tables = image.words().filter(|(_, word)| SIGNATURES.contains(word));
+    let tables = image
+        .memory
+        .words()
+        .filter(|(_, word)| SIGNATURES.contains(word));
     tables.take(8).find_map(|(table, _)| read(image, table))
 }
 
 fn read<'a>(image: &Image<'a>, table: u64) -> Option<Vec<Symbol<'a>>> {
-    let field = |offset| image.word_at(table.checked_add(offset)?);
+    let field = |offset| image.memory.word_at(table.checked_add(offset)?);
     let names = table.checked_add(field(NAMES_OFFSET)?)?;
     let text = text_start(image, table, names)?;
-    let names = image.memory_from(names)?;
-    let functions = image.memory_from(table.checked_add(field(FUNCTIONS_OFFSET)?)?)?;
+    let names = image.memory.bytes_from(names)?;
+    let functions = image
+        .memory
+        .bytes_from(table.checked_add(field(FUNCTIONS_OFFSET)?)?)?;
     let number = |at: usize| {
         let bytes = functions.get(at..)?.first_chunk()?;
         Some(u64::from(u32::from_le_bytes(*bytes)))
@@ -50,7 +55,7 @@ fn read<'a>(image: &Image<'a>, table: u64) -> Option<Vec<Symbol<'a>>> {
         symbols.push(Symbol {
             name: Name::at(names, number(number(8 * index + 4)? as usize + 4)?),
             address: start,
-            size: filler::length_before_int3(image.code_between(start, end)) as u64,
+            size: padding::length_before_int3(image.code_between(start, end)) as u64,
             role: Role::Function,
             global: true,
         });
@@ -60,13 +65,13 @@ fn read<'a>(image: &Image<'a>, table: u64) -> Option<Vec<Symbol<'a>>> {
 
 /// The table's own copy of this is 0 since Go 1.26, so ask the module that points to the table.
 fn text_start(image: &Image, table: u64, names: u64) -> Option<u64> {
-    let relocated: HashMap<_, _> = Relocations::new(image).ok()?.pointers().collect();
+    let relocated: HashMap<_, _> = image.tables.pointers().collect();
     let field = |module: u64, offset| {
         let place = module.checked_add(offset)?;
-        (relocated.get(&place).copied()).or_else(|| image.word_at(place))
+        (relocated.get(&place).copied()).or_else(|| image.memory.word_at(place))
     };
     let pointers = relocated.iter().map(|(&place, &value)| (place, value));
-    let (module, _) = (pointers.chain(image.words()))
+    let (module, _) = (pointers.chain(image.memory.words()))
         .find(|&(place, value)| value == table && field(place, MODULE_NAMES) == Some(names))?;
     field(module, MODULE_TEXT)
 }

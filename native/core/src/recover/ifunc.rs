@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
-use crate::elf::Role;
-use crate::program::Program;
-use crate::trace::{Reference, Use};
+use super::program::Program;
+use crate::decode::{Reference, Use};
+use crate::formats::Role;
 
 impl Program<'_> {
     /// The public names under which the function at an address can be picked, the best first.
@@ -32,7 +32,8 @@ impl Program<'_> {
         let mut resolvers: Vec<_> = symbols.filter(|s| s.role == Role::Resolver).collect();
         resolvers.dedup_by_key(|symbol| symbol.address);
         let mut variants: HashMap<u64, Vec<u64>> = HashMap::new();
-        let has_plain_addresses = self.image.is_position_dependent() || self.image.is_relocatable();
+        let has_plain_addresses =
+            self.image.is_position_dependent() || self.image.first_undefined.is_some();
         for resolver in resolvers {
             let function = self.function_at(resolver.address);
             let Some(function) = function.filter(|f| f.start == resolver.address) else {
@@ -43,7 +44,7 @@ impl Program<'_> {
                     Reference::made_by(instruction).and_then(|reference| match reference.how {
                         Use::Address => Some(reference.target),
                         Use::Label => has_plain_addresses.then_some(reference.target),
-                        Use::Load => self.imports.get(&reference.target)?.address,
+                        Use::Load => self.image.slots.get(&reference.target)?.address,
                         _ => None,
                     });
                 if let Some(variant) = variant {

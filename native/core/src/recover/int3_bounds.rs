@@ -1,41 +1,40 @@
 //! Bounds from the `int3` padding between functions, for large programs with no unwind data.
 //!
-//! Tracing is serial and keeps a mark for each byte. This takes the plain functions out of a large
-//! gap first, in parallel, and leaves all that needs judgment to the tracer.
+//! Tracing is serial and keeps a mark for each byte. This first takes from a large gap, in
+//! parallel, the padded functions that decode as baseline x86-64. The tracer gets the rest.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rayon::prelude::*;
 
-use super::{Extent, Symbols};
-use crate::elf::{Image, Relocations};
-use crate::error::Result;
-use crate::skim::skim;
-use crate::trace::{Reference, Use, filler};
+use super::ranges::cut;
+use super::symbols::Symbols;
+use crate::decode::{Reference, Use, functions_per_task, padding, skim};
+use crate::formats::{Extent, Image};
 
 const LARGE_GAP: u64 = 1 << 20;
 const ALIGNMENT: u64 = 16;
 
-pub(super) fn functions(image: &Image, symbols: &Symbols, gaps: &[Extent]) -> Result<Vec<Extent>> {
+pub(super) fn functions(image: &Image, symbols: &Symbols, gaps: &[Extent]) -> Vec<Extent> {
     let large = gaps.iter().filter(|gap| gap.end - gap.start >= LARGE_GAP);
     let mut functions = Vec::new();
     for gap in large {
         // A function that ends at or next to an aligned address has too little padding to show.
         let entries = Entries::new(gap);
         let mut pieces = padded_pieces(image, gap);
-        let plain: Vec<_> = (pieces.par_chunks(super::share(&pieces)))
-            .flat_map_iter(|pieces| which_are_plain(image, pieces, &entries))
+        let sound: Vec<_> = (pieces.par_chunks(functions_per_task(&pieces)))
+            .flat_map_iter(|pieces| which_are_baseline(image, pieces, &entries))
             .collect();
         // A piece also fails if its "padding" is part of a constant, and then the next starts wrong.
-        let mut trusted = (0..plain.len()).map(|at| plain[at] && plain[at.saturating_sub(1)]);
+        let mut trusted = (0..sound.len()).map(|at| sound[at] && sound[at.saturating_sub(1)]);
         pieces.retain(|_| trusted.next() == Some(true));
         if !pieces.is_empty() {
-            (Relocations::new(image)?.pointers()).for_each(|(_, pointer)| entries.add(pointer));
+            (image.tables.pointers()).for_each(|(_, pointer)| entries.add(pointer));
         }
         let pieces = pieces.into_iter().flat_map(|piece| symbols.split(piece));
         functions.extend(pieces.flat_map(|piece| entries.split(piece)));
     }
-    Ok(functions)
+    functions
 }
 
 /// The stretches that end in two or more `int3` and then an aligned address.
@@ -43,10 +42,10 @@ fn padded_pieces(image: &Image, gap: &Extent) -> Vec<Extent> {
     let code = image.code_between(gap.start, gap.end);
     let first = (gap.start.next_multiple_of(ALIGNMENT) - gap.start) as usize;
     let aligned = (first..=code.len()).step_by(ALIGNMENT as usize);
-    let mut start = filler::length(code);
+    let mut start = padding::length(code);
     let mut pieces = Vec::new();
     for end in aligned.filter(|&end| code[..end].ends_with(&[0xcc, 0xcc])) {
-        let length = filler::length_before_int3(code.get(start..end).unwrap_or_default());
+        let length = padding::length_before_int3(code.get(start..end).unwrap_or_default());
         if length > 0 {
             pieces.push(gap.start + start as u64..gap.start + (start + length) as u64);
         }
@@ -55,7 +54,7 @@ fn padded_pieces(image: &Image, gap: &Extent) -> Vec<Extent> {
     pieces
 }
 
-fn which_are_plain(image: &Image, pieces: &[Extent], entries: &Entries) -> Vec<bool> {
+fn which_are_baseline(image: &Image, pieces: &[Extent], entries: &Entries) -> Vec<bool> {
     let counts = skim(image, pieces, |index, Reference { target, how }| {
         if how == Use::Call || (how >= Use::Address && !pieces[index].contains(&target)) {
             entries.add(target);
@@ -100,6 +99,6 @@ impl Entries {
         };
         let aligned =
             (piece.start.next_multiple_of(ALIGNMENT)..piece.end).step_by(ALIGNMENT as usize);
-        super::cut(piece, aligned.filter(is_entry))
+        cut(piece, aligned.filter(is_entry))
     }
 }

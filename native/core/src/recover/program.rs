@@ -1,4 +1,4 @@
-//! One ELF file, cut into functions.
+//! One image, cut into functions.
 
 use std::collections::HashMap;
 use std::sync::OnceLock;
@@ -6,11 +6,13 @@ use std::sync::OnceLock;
 use iced_x86::{Decoder, DecoderOptions, Instruction};
 use rayon::prelude::*;
 
-use crate::bounds::{self, DebugSymbols, Extent, Symbols, gaps, holder};
-use crate::elf::{Image, Import, Region, Relocations};
-use crate::error::Result;
-use crate::skim::skim;
-use crate::trace::{self, Hole, Reference, Use};
+use super::declared::declared;
+use super::gaps;
+use super::ranges::holder;
+use super::symbols::Symbols;
+use super::trace::{self, Hole};
+use crate::decode::{Reference, Use, functions_per_task, skim};
+use crate::formats::{Extent, Image, Region};
 
 pub(crate) struct Program<'a> {
     pub image: Image<'a>,
@@ -23,10 +25,9 @@ pub(crate) struct Program<'a> {
     pub baseline: Vec<Option<u32>>,
     unwound: Vec<Extent>,
     holes: Vec<Hole>,
-    pub imports: HashMap<u64, Import<'a>>,
     /// The resolvers that can pick each IFUNC variant.
     pub resolvers: OnceLock<HashMap<u64, Vec<u64>>>,
-    /// By the place where each is stored.
+    /// The pointers to functions that relocations store, by where they are stored.
     pub function_pointers: OnceLock<HashMap<u64, u64>>,
 }
 
@@ -70,23 +71,18 @@ impl Survey {
 
 impl<'a> Program<'a> {
     /// `after_sweep` is called once all the code has been read, and most will not be again.
-    pub fn new(
-        data: &'a [u8],
-        debug: &'a DebugSymbols,
-        member: Option<&'a str>,
-        after_sweep: impl FnOnce(),
-    ) -> Result<Self> {
-        let image = Image::parse(data)?.with_code()?;
-        let declared = bounds::declared(&image, debug)?;
+    pub fn new(mut image: Image<'a>, member: Option<&'a str>, after_sweep: impl FnOnce()) -> Self {
+        let symbols = std::mem::take(&mut image.symbols);
+        let declared = declared(&image, symbols);
         let (symbols, gaps) = (declared.symbols, declared.gaps);
-        let share = bounds::share(&declared.functions);
+        let share = functions_per_task(&declared.functions);
         let surveys: Vec<_> = (declared.functions.par_chunks(share))
             .map(|functions| Survey::new(&image, &symbols, functions, &gaps))
             .collect();
         drop(declared.functions);
         after_sweep();
         let references = surveys.iter().flat_map(|s| s.into_gaps.iter().copied());
-        let (recovered, mut holes) = gaps::recover(&image, &symbols, &gaps, references)?;
+        let (recovered, mut holes) = gaps::recover(&image, &symbols, &gaps, references);
 
         let mut functions: Vec<_> = recovered.into_iter().map(|extent| (extent, None)).collect();
         for survey in surveys {
@@ -96,8 +92,7 @@ impl<'a> Program<'a> {
         functions.sort_by_key(|(extent, _)| extent.start);
         holes.sort_by_key(|hole| hole.extent.start);
         let (functions, baseline) = functions.into_iter().unzip();
-        Ok(Program {
-            imports: Relocations::new(&image)?.imports()?,
+        Program {
             image,
             member,
             symbols,
@@ -107,11 +102,19 @@ impl<'a> Program<'a> {
             holes,
             resolvers: OnceLock::new(),
             function_pointers: OnceLock::new(),
-        })
+        }
     }
 
     pub fn function_at(&self, address: u64) -> Option<&Extent> {
         holder(&self.functions, address).map(|index| &self.functions[index])
+    }
+
+    /// The raw symbols of the function that starts at an address, the best first.
+    pub fn names(&self, address: u64) -> Vec<String> {
+        let names = self.symbols.names(address).into_iter();
+        names
+            .map(|name| String::from_utf8_lossy(name).into())
+            .collect()
     }
 
     pub fn region_of(&self, function: &Extent) -> &Region<'a> {

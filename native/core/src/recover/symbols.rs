@@ -1,8 +1,8 @@
-//! Bounds and names from symbols: `.symtab`, `.dynsym`, and the sources that stand in for them.
+//! Bounds and names from symbols.
 
-use super::{DebugSymbols, Extent, go_pclntab};
-use crate::elf::{Image, Role, Symbol};
-use crate::error::Result;
+use super::go_pclntab;
+use super::ranges::cut;
+use crate::formats::{Extent, Image, Role, Symbol};
 
 /// A linker can fold thousands of identical functions into one.
 const MOST_NAMES: usize = 256;
@@ -11,16 +11,13 @@ const MOST_NAMES: usize = 256;
 pub(crate) struct Symbols<'a>(Vec<Symbol<'a>>);
 
 impl<'a> Symbols<'a> {
-    pub(super) fn gather(image: &Image<'a>, debug: &'a DebugSymbols) -> Result<Self> {
-        let mut symbols: Vec<_> = image.symtab()?.defined().collect();
-        symbols.extend(debug.symbols(image)?);
+    pub(super) fn new(image: &Image<'a>, mut symbols: Vec<Symbol<'a>>) -> Self {
         if !symbols.iter().any(|symbol| symbol.name.is("runtime.text")) {
             symbols.extend(go_pclntab::symbols(image).unwrap_or_default());
         }
-        symbols.extend(image.dynsym()?.defined());
         symbols.retain(|symbol| image.region_at(symbol.address).is_some());
         symbols.sort_unstable_by_key(|symbol| symbol.address);
-        Ok(Symbols(symbols))
+        Symbols(symbols)
     }
 
     pub fn all(&self) -> &[Symbol<'a>] {
@@ -32,6 +29,12 @@ impl<'a> Symbols<'a> {
         &rest[..rest.partition_point(|symbol| symbol.address < range.end)]
     }
 
+    /// Of several with one name, the one that another file's call would be bound to.
+    pub fn function_named(&self, name: &str) -> Option<&Symbol<'a>> {
+        let named = self.0.iter().filter(|s| s.is_function() && s.name.is(name));
+        named.max_by_key(|symbol| (symbol.global, symbol.role == Role::Resolver))
+    }
+
     pub(super) fn sized_functions(&self) -> impl Iterator<Item = Extent> {
         let sized = self.0.iter().filter(|s| s.is_function() && s.size > 0);
         sized.map(|symbol| symbol.address..symbol.address.saturating_add(symbol.size))
@@ -40,7 +43,7 @@ impl<'a> Symbols<'a> {
     /// Cut a range at each function symbol: assembly can put many under one unwind entry.
     pub(super) fn split(&self, range: Extent) -> impl Iterator<Item = Extent> {
         let inside = self.within(&range).iter().filter(|s| s.is_function());
-        super::cut(range, inside.map(|symbol| symbol.address))
+        cut(range, inside.map(|symbol| symbol.address))
     }
 
     /// The names of the function that starts at an address, the one that people know first.

@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 
 use gimli::{BaseAddresses, CieOrFde, EhFrame, EhFrameHdr, LittleEndian, UnwindSection};
 
-use super::Extent;
-use crate::elf::Image;
+use super::Elf;
+use super::link::Linker;
+use crate::formats::image::Extent;
 
 /// The range of each entry that can be read. Gap recovery covers the code of any other.
-pub(super) fn ranges(image: &Image) -> Vec<Extent> {
-    let Some((address, bytes)) = image.unwind_table().or_else(|| through_index(image)) else {
+pub(super) fn ranges(file: &Elf) -> Vec<Extent> {
+    let Some((address, bytes)) = through_section(file).or_else(|| through_index(file)) else {
         return Vec::new();
     };
     let mut table = EhFrame::new(&bytes, LittleEndian);
@@ -37,10 +38,16 @@ pub(super) fn ranges(image: &Image) -> Vec<Extent> {
     ranges
 }
 
-fn through_index<'a>(image: &Image<'a>) -> Option<(u64, Cow<'a, [u8]>)> {
-    let index = image.unwind_index?;
+fn through_section<'a>(file: &Elf<'a>) -> Option<(u64, Cow<'a, [u8]>)> {
+    let index = file.section_index(".eh_frame")?;
+    let bytes = Linker::new(file).ok()?.contents(index);
+    Some((file.addresses[index], bytes))
+}
+
+fn through_index<'a>(file: &Elf<'a>) -> Option<(u64, Cow<'a, [u8]>)> {
+    let index = file.unwind_index()?;
     let bases = BaseAddresses::default().set_eh_frame_hdr(index);
-    let header = EhFrameHdr::new(image.memory_from(index)?, LittleEndian);
+    let header = EhFrameHdr::new(file.memory.bytes_from(index)?, LittleEndian);
     let address = header.parse(&bases, 8).ok()?.eh_frame_ptr().direct().ok()?;
-    Some((address, image.memory_from(address)?.into()))
+    Some((address, file.memory.bytes_from(address)?.into()))
 }

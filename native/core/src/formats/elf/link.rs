@@ -10,7 +10,8 @@ use object::elf::{self, Rela64};
 use object::read::elf::{Rela, SectionHeader};
 use object::{LittleEndian, pod};
 
-use super::{Image, LE, SymbolTable, has_code_flag, is_allocated};
+use super::symbols::SymbolTable;
+use super::{Elf, LE, has_code_flag, is_allocated};
 use crate::error::{Result, damaged};
 
 const FIRST_SECTION: u64 = 0x1_0000;
@@ -19,17 +20,17 @@ const FIRST_STUB: u64 = 0x6000_0000;
 
 pub(super) type Relocation = Rela64<LittleEndian>;
 
-pub(super) fn lay_out(image: &Image) -> Result<Vec<u64>> {
+pub(super) fn lay_out(file: &Elf) -> Result<Vec<u64>> {
     let mut next = FIRST_SECTION;
     let place = |section| {
         let address = next;
         if is_allocated(section) || has_code_flag(section) {
-            next += image.contents(section).len() as u64;
+            next += file.contents(section).len() as u64;
         }
         next = (next + 1).next_multiple_of(64);
         address
     };
-    let addresses = image.sections.iter().map(place).collect();
+    let addresses = file.sections.iter().map(place).collect();
     match next < FIRST_STUB {
         true => Ok(addresses),
         false => Err(damaged("its sections add up to more than 1.5 GiB")),
@@ -45,29 +46,29 @@ pub(super) fn slot_of(symbol: usize) -> u64 {
 }
 
 pub(super) struct Linker<'i, 'a> {
-    image: &'i Image<'a>,
+    file: &'i Elf<'a>,
     pub symbols: SymbolTable<'i, 'a>,
     /// By the index of the section that they apply to. Empty for a file that is already linked.
     pub relocations: HashMap<usize, &'a [Relocation]>,
 }
 
 impl<'i, 'a> Linker<'i, 'a> {
-    pub fn new(image: &'i Image<'a>) -> Result<Self> {
+    pub fn new(file: &'i Elf<'a>) -> Result<Self> {
         let mut relocations = HashMap::new();
         let mut total = 0;
-        for section in image.sections {
-            if image.is_relocatable() && section.sh_type(LE) == elf::SHT_RELA {
-                let bytes = image.contents(section);
+        for section in file.sections {
+            if file.is_relocatable() && section.sh_type(LE) == elf::SHT_RELA {
+                let bytes = file.contents(section);
                 total += bytes.len();
                 let table = pod::slice_from_all_bytes(bytes).ok();
-                let table = table.filter(|_| total <= image.data.len());
+                let table = table.filter(|_| total <= file.data.len());
                 let table = table.ok_or_else(|| damaged("a relocation table is invalid"))?;
                 relocations.insert(section.sh_info(LE) as usize, table);
             }
         }
         Ok(Linker {
-            image,
-            symbols: image.symtab()?,
+            file,
+            symbols: file.symtab()?,
             relocations,
         })
     }
@@ -86,10 +87,10 @@ impl<'i, 'a> Linker<'i, 'a> {
 
     /// A section's bytes, with the fields that hold addresses filled in.
     pub fn contents(&self, index: usize) -> Cow<'a, [u8]> {
-        let mut bytes = Cow::Borrowed(self.image.contents(&self.image.sections[index]));
+        let mut bytes = Cow::Borrowed(self.file.contents(&self.file.sections[index]));
         for relocation in self.relocations.get(&index).copied().unwrap_or_default() {
             let offset = relocation.r_offset(LE);
-            let place = self.image.addresses[index].wrapping_add(offset);
+            let place = self.file.addresses[index].wrapping_add(offset);
             let (size, base) = match relocation.r_type(LE, false) {
                 elf::R_X86_64_PC32
                 | elf::R_X86_64_PLT32

@@ -1,25 +1,22 @@
-//! One ELF file: its checked headers, and where its code is.
+//! One ELF file: its checked headers. `load` gives it as an `Image`.
 
 mod code;
+mod debug_symbols;
 mod dynamic;
+mod eh_frame;
 mod facts;
-mod identify;
 mod link;
+mod load;
 mod relocations;
 mod symbols;
 
-use std::borrow::Cow;
-use std::ops::RangeInclusive;
-
+use object::LittleEndian;
 use object::elf::{self, FileHeader64, ProgramHeader64, SectionHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
-use object::{LittleEndian, ReadRef};
 
-pub(crate) use code::Region;
 pub use facts::{Facts, Kind};
-pub(crate) use relocations::{Import, Relocations};
-pub(crate) use symbols::{Role, Symbol, SymbolTable};
 
+use super::image::Memory;
 use crate::error::{Result, damaged};
 use crate::names::Name;
 
@@ -28,11 +25,7 @@ type Header = FileHeader64<LittleEndian>;
 type Section = SectionHeader64<LittleEndian>;
 type Segment = ProgramHeader64<LittleEndian>;
 
-/// A position in the file. Plain `u64`s in this crate are addresses.
-#[derive(Clone, Copy, Debug)]
-pub struct FileOffset(pub u64);
-
-pub(crate) struct Image<'a> {
+pub(super) struct Elf<'a> {
     data: &'a [u8],
     header: &'a Header,
     segments: &'a [Segment],
@@ -40,19 +33,20 @@ pub(crate) struct Image<'a> {
     section_names: &'a [u8],
     /// Each section's address. Those of a relocatable file are made up; see `link`.
     addresses: Vec<u64>,
-    /// From the lowest loaded address to the highest.
-    pub span: RangeInclusive<u64>,
-    /// The address of `.eh_frame_hdr`, which leads to the unwind table without section headers.
-    pub unwind_index: Option<u64>,
-    /// Sorted and disjoint. Empty until `with_code`.
-    pub code: Vec<Region<'a>>,
+    memory: Memory<'a>,
 }
 
-impl<'a> Image<'a> {
+impl<'a> Elf<'a> {
     /// Read the headers, and check that all they point to is inside the file.
     pub fn parse(data: &'a [u8]) -> Result<Self> {
-        identify::require_x86_64_elf(data)?;
-        let header = Header::parse(data)?;
+        if data.len() < size_of::<Header>() {
+            return Err(damaged("it is shorter than an ELF header"));
+        }
+        let header = Header::parse(data).ok().filter(|header| {
+            let kind = header.e_type(LE);
+            header.is_little_endian() && matches!(kind, elf::ET_REL | elf::ET_EXEC | elf::ET_DYN)
+        });
+        let header = header.ok_or_else(|| damaged("its ELF header is invalid"))?;
         let sections = (header.section_headers(LE, data))
             .map_err(|_| damaged("its section headers are cut off or invalid"))?;
         let segments = header.program_headers(LE, data)?;
@@ -60,39 +54,26 @@ impl<'a> Image<'a> {
         if segments.len() > 256 {
             return Err(damaged("it has more than 256 segments"));
         }
-        let mut image = Image {
+        let mut file = Elf {
             data,
             header,
             segments,
             sections,
             section_names: &[],
             addresses: sections.iter().map(|s| s.sh_addr(LE)).collect(),
-            span: 0..=0,
-            unwind_index: None,
-            code: Vec::new(),
+            memory: Memory(Vec::new()),
         };
-        image.unwind_index = (image.segment(elf::PT_GNU_EH_FRAME)).map(|index| index.p_vaddr(LE));
-        let starts = image.loads().map(|load| load.p_vaddr(LE));
-        let ends = image
-            .loads()
-            .map(|s| s.p_vaddr(LE).saturating_add(s.p_memsz(LE)));
-        image.span = starts.min().unwrap_or(0)..=ends.max().unwrap_or(0);
+        file.memory = file.read_memory();
         if !sections.is_empty() && header.e_shstrndx(LE) != elf::SHN_UNDEF {
             let names = sections.get(header.shstrndx(LE, data)? as usize);
             let names = names.filter(|names| names.sh_type(LE) == elf::SHT_STRTAB);
-            image.section_names = image.contents(names.ok_or(damaged("no section names"))?);
+            file.section_names = file.contents(names.ok_or(damaged("no section names"))?);
         }
-        image.check_extents()?;
-        if image.is_relocatable() {
-            image.addresses = link::lay_out(&image)?;
+        file.check_extents()?;
+        if file.is_relocatable() {
+            file.addresses = link::lay_out(&file)?;
         }
-        Ok(image)
-    }
-
-    pub fn with_code(mut self) -> Result<Self> {
-        self.code = code::regions(&self)?;
-        code::refuse_lost_code(&self)?;
-        Ok(self)
+        Ok(file)
     }
 
     fn check_extents(&self) -> Result<()> {
@@ -111,12 +92,11 @@ impl<'a> Image<'a> {
         Ok(())
     }
 
-    pub fn is_relocatable(&self) -> bool {
+    fn is_relocatable(&self) -> bool {
         self.header.e_type(LE) == elf::ET_REL
     }
 
-    /// Whether addresses appear in code and data as plain numbers, with no relocation.
-    pub fn is_position_dependent(&self) -> bool {
+    fn is_position_dependent(&self) -> bool {
         self.header.e_type(LE) == elf::ET_EXEC
     }
 
@@ -125,16 +105,11 @@ impl<'a> Image<'a> {
         code.peek().is_some() && code.all(|section| section.sh_type(LE) == elf::SHT_NOBITS)
     }
 
-    /// Whether an address stands for a symbol that a relocatable file leaves undefined.
-    pub fn is_made_up(&self, address: u64) -> bool {
-        self.is_relocatable() && address >= link::stub_of(0)
-    }
-
-    pub fn has_sections(&self) -> bool {
+    fn has_sections(&self) -> bool {
         !self.sections.is_empty()
     }
 
-    pub fn entry(&self) -> u64 {
+    fn entry(&self) -> u64 {
         self.header.e_entry(LE)
     }
 
@@ -159,86 +134,27 @@ impl<'a> Image<'a> {
     }
 
     /// The address and contents of a section.
-    pub fn section(&self, name: &str) -> Option<(u64, &'a [u8])> {
+    fn section(&self, name: &str) -> Option<(u64, &'a [u8])> {
         let index = self.section_index(name)?;
         Some((self.addresses[index], self.contents(&self.sections[index])))
     }
 
-    /// The address and contents of each loaded segment.
-    pub fn memory(&self) -> impl Iterator<Item = (u64, &'a [u8])> + use<'a> {
-        let data = self.data;
-        let mut left = data.len();
-        let loads = self.loads();
-        let stored = loads.filter_map(move |s| Some((s.p_vaddr(LE), s.data(LE, data).ok()?)));
+    fn read_memory(&self) -> Memory<'a> {
+        let mut left = self.data.len();
+        let stored =
+            (self.loads()).filter_map(|s| Some((s.p_vaddr(LE), s.data(LE, self.data).ok()?)));
         // Segments that repeat the same bytes must not multiply the work of a search.
-        stored.take(64).map(move |(address, bytes)| {
+        let bounded = stored.take(64).map(|(address, bytes)| {
             let bytes = &bytes[..bytes.len().min(left)];
             left -= bytes.len();
             (address, bytes)
-        })
+        });
+        Memory(bounded.collect())
     }
 
-    /// Each aligned 64-bit word in memory, with its address.
-    pub fn words(&self) -> impl Iterator<Item = (u64, u64)> + use<'a> {
-        self.memory().flat_map(|(address, bytes)| {
-            let skip = (address.wrapping_neg() % 8) as usize;
-            let words = bytes.get(skip..).unwrap_or_default().as_chunks().0;
-            words.iter().enumerate().map(move |(index, &word)| {
-                let place = address.wrapping_add((skip + 8 * index) as u64);
-                (place, u64::from_le_bytes(word))
-            })
-        })
-    }
-
-    /// The bytes from an address to the end of its segment.
-    pub fn memory_from(&self, address: u64) -> Option<&'a [u8]> {
-        self.memory().find_map(|(start, bytes)| {
-            let rest = bytes.get(address.checked_sub(start)? as usize..)?;
-            (!rest.is_empty()).then_some(rest)
-        })
-    }
-
-    pub fn word_at(&self, address: u64) -> Option<u64> {
-        let word: &object::U64<LittleEndian> = self.memory_from(address)?.read_at(0).ok()?;
-        Some(word.get(LE))
-    }
-
-    /// The address and contents of `.eh_frame`.
-    pub fn unwind_table(&self) -> Option<(u64, Cow<'a, [u8]>)> {
-        let index = self.section_index(".eh_frame")?;
-        let bytes = link::Linker::new(self).ok()?.contents(index);
-        Some((self.addresses[index], bytes))
-    }
-
-    pub fn region_at(&self, address: u64) -> Option<&Region<'a>> {
-        let index = self.code.partition_point(|region| region.end() <= address);
-        self.code.get(index).filter(|r| r.address <= address)
-    }
-
-    /// Whether an address shares its segment with the headers or the unwind table, with no section
-    /// to call it code. Older linkers put all read-only data there.
-    pub fn may_hold_any_data(&self, address: u64) -> bool {
-        let is_bare = self.region_at(address).is_some_and(|r| r.section.is_none());
-        let holds = |load: &Segment, at: u64| at.wrapping_sub(load.p_vaddr(LE)) < load.p_filesz(LE);
-        let is_mixed = |load: &Segment| {
-            load.p_offset(LE) == 0 || self.unwind_index.is_some_and(|index| holds(load, index))
-        };
-        is_bare && (self.loads().take(64)).any(|load| holds(load, address) && is_mixed(load))
-    }
-
-    /// The code from `start` to `end`, or to the end of its region if that comes first.
-    pub fn code_between(&self, start: u64, end: u64) -> &[u8] {
-        self.region_at(start).map_or(&[], |region| {
-            let end = end.clamp(start, region.end());
-            &region.bytes[(start - region.address) as usize..(end - region.address) as usize]
-        })
-    }
-
-    pub fn code_address(&self, FileOffset(offset): FileOffset) -> Option<u64> {
-        self.code.iter().find_map(|region| {
-            let inside = offset.checked_sub(region.offset.0)?;
-            (inside < region.bytes.len() as u64).then(|| region.address + inside)
-        })
+    /// The address of `.eh_frame_hdr`, which leads to the unwind table without section headers.
+    fn unwind_index(&self) -> Option<u64> {
+        Some(self.segment(elf::PT_GNU_EH_FRAME)?.p_vaddr(LE))
     }
 }
 
@@ -248,4 +164,11 @@ fn has_code_flag(section: &Section) -> bool {
 
 fn is_allocated(section: &Section) -> bool {
     section.sh_flags(LE).0 & elf::SHF_ALLOC.0 != 0
+}
+
+use Elf as Image;
+impl<'a> Elf<'a> {
+    fn memory_from(&self, address: u64) -> Option<&'a [u8]> {
+        self.memory.bytes_from(address)
+    }
 }

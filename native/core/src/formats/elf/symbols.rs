@@ -5,44 +5,20 @@ use object::read::elf::{SectionHeader, Sym};
 use object::{LittleEndian, U32};
 
 use super::dynamic::{Dynamic, array};
-use super::{Image, LE};
+use super::{Elf, LE};
 use crate::error::{Result, damaged};
+use crate::formats::image::{Role, Symbol};
 use crate::names::Name;
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Role {
-    Function,
-    /// A function that picks the variant which its name stands for: an IFUNC.
-    Resolver,
-    Data,
-    /// Assembly often gives no type. This can be a function, a place inside one, or a table.
-    Label,
-}
-
-#[derive(Clone, Copy)]
-pub(crate) struct Symbol<'a> {
-    pub name: Name<'a>,
-    pub address: u64,
-    pub size: u64,
-    pub role: Role,
-    pub global: bool,
-}
-
-impl Symbol<'_> {
-    pub fn is_function(&self) -> bool {
-        matches!(self.role, Role::Function | Role::Resolver)
-    }
-}
-
 pub(crate) struct SymbolTable<'i, 'a> {
-    image: &'i Image<'a>,
+    file: &'i Elf<'a>,
     entries: &'a [Sym64<LittleEndian>],
     names: &'a [u8],
     /// Section numbers past 65,279, which `st_shndx` cannot hold.
     large_indexes: &'a [U32<LittleEndian>],
 }
 
-impl<'a> Image<'a> {
+impl<'a> Elf<'a> {
     pub fn symtab(&self) -> Result<SymbolTable<'_, 'a>> {
         self.symbol_section(elf::SHT_SYMTAB)
     }
@@ -66,7 +42,7 @@ impl<'a> Image<'a> {
             names.ok_or_else(|| damaged("a symbol table has no names"))
         });
         Ok(SymbolTable {
-            image: self,
+            file: self,
             entries: array(contents(kind)),
             names: names.transpose()?.map_or(&[], |names| self.contents(names)),
             large_indexes: array(contents(elf::SHT_SYMTAB_SHNDX)),
@@ -117,7 +93,7 @@ impl<'a> SymbolTable<'_, 'a> {
     /// For a relocatable file, whose symbols count from the start of their section.
     pub(super) fn has_function_past_its_section(&self) -> bool {
         self.entries.iter().enumerate().any(|(index, entry)| {
-            let section = (self.section(index)).and_then(|at| self.image.sections.get(at));
+            let section = (self.section(index)).and_then(|at| self.file.sections.get(at));
             entry.st_type() == elf::STT_FUNC
                 && entry.st_size(LE) > 0
                 && section.is_some_and(|section| entry.st_value(LE) >= section.sh_size(LE))
@@ -127,11 +103,16 @@ impl<'a> SymbolTable<'_, 'a> {
     /// None unless the symbol is defined in a section of this file.
     pub(super) fn address(&self, index: usize) -> Option<u64> {
         let (entry, section) = (self.entries.get(index)?, self.section(index)?);
-        let base = match self.image.is_relocatable() {
-            true => *self.image.addresses.get(section)?,
+        let base = match self.file.is_relocatable() {
+            true => *self.file.addresses.get(section)?,
             false => 0,
         };
         Some(base.wrapping_add(entry.st_value(LE)))
+    }
+
+    pub(super) fn undefined(&self) -> impl Iterator<Item = Name<'a>> {
+        let is_undefined = |&index: &usize| self.entries[index].st_shndx(LE) == elf::SHN_UNDEF;
+        (1..self.len()).filter(is_undefined).map(|at| self.name(at))
     }
 
     /// The symbols that name a place in memory.

@@ -1,6 +1,6 @@
 //! A stretch of executable bytes, and what is known of each.
 
-use crate::bounds::Extent;
+use crate::formats::Extent;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Mark {
@@ -42,7 +42,7 @@ impl Area<'_> {
 }
 
 /// The index of the area that holds an address, and the offset in it.
-pub(super) fn place(areas: &[Area], address: u64) -> Option<(usize, usize)> {
+pub(super) fn find_area(areas: &[Area], address: u64) -> Option<(usize, usize)> {
     let index = areas
         .partition_point(|area| area.start <= address)
         .checked_sub(1)?;

@@ -1,27 +1,24 @@
 //! Tells code from data by following control flow.
 //!
-//! What a call, a jump or a function symbol leads to is code. Every other stretch is put on trial,
-//! in address order: all that it leads to must look like code, or none of it counts.
+//! What a call, a jump or a function symbol leads to is code. Any other bytes may be code or data.
+//! Each such candidate is decoded, in address order, and counts as code only if all that it leads
+//! to looks like code.
 
 mod area;
-pub(crate) mod filler;
 mod oddity;
-mod reference;
 mod traced;
-mod unknown;
 mod walk;
 
 use std::collections::BTreeMap;
 
-pub(crate) use reference::{Reference, Use};
 pub(crate) use traced::{Hole, Jump, Traced};
 
-use crate::bounds::Extent;
-use crate::elf::{Image, Role, Symbol};
-use area::{Area, Mark, place};
+use crate::decode::{Reference, Use, padding};
+use crate::formats::{Extent, Image, Role, Symbol};
+use area::{Area, Mark, find_area};
 use walk::{Trust, Walk};
 
-/// Failed trials may decode each byte this many times, which keeps the whole linear.
+/// Rejected candidates may decode each byte this many times, which keeps the whole linear.
 const RETRIES_PER_BYTE: usize = 16;
 
 pub(crate) struct Tracer<'a> {
@@ -32,9 +29,9 @@ pub(crate) struct Tracer<'a> {
     outgoing: Vec<Reference>,
     jumps: Vec<Jump>,
     reached: Vec<u64>,
-    on_trial: BTreeMap<u64, Trust>,
-    /// Trials that wait for all others, lest a walk from data claim the code after it out of step.
-    adjourned: BTreeMap<u64, Trust>,
+    candidates: BTreeMap<u64, Trust>,
+    /// Candidates that may start in data. They go last, so that they cannot misalign real code.
+    deferred: BTreeMap<u64, Trust>,
     /// Whether the one area is a function with a jump table, whose cases nothing seems to reach.
     has_hidden_cases: bool,
     is_function: bool,
@@ -70,8 +67,8 @@ impl<'a> Tracer<'a> {
             outgoing: Vec::new(),
             jumps: Vec::new(),
             reached: Vec::new(),
-            on_trial: BTreeMap::new(),
-            adjourned: BTreeMap::new(),
+            candidates: BTreeMap::new(),
+            deferred: BTreeMap::new(),
             has_hidden_cases: false,
             is_function: false,
         }
@@ -97,24 +94,24 @@ impl<'a> Tracer<'a> {
 
     pub fn note(&mut self, reference: Reference) {
         let Reference { target, how } = reference;
-        if place(&self.areas, target).is_none() {
+        if find_area(&self.areas, target).is_none() {
             return self.outgoing.extend(self.is_function.then_some(reference));
         }
         let strongest = self.uses.entry(target).or_insert(how);
         *strongest = how.max(*strongest);
         match how {
             Use::Load => self.mark_data(target, 1),
-            Use::Label => self.put_on_trial(target, Trust::Possible),
+            Use::Label => self.add_candidate(target, Trust::Possible),
             Use::Address if self.note_jump_table(target) => {}
-            Use::Address => self.put_on_trial(target, Trust::Possible),
-            Use::Export => self.put_on_trial(target, Trust::Likely),
+            Use::Address => self.add_candidate(target, Trust::Possible),
+            Use::Export => self.add_candidate(target, Trust::Likely),
             Use::Jump | Use::Call => self.reached.push(target),
         }
     }
 
     /// Recognize a table of 32-bit distances from itself to nearby code, and note its cases.
     fn note_jump_table(&mut self, table: u64) -> bool {
-        let Some((index, offset)) = place(&self.areas, table) else {
+        let Some((index, offset)) = find_area(&self.areas, table) else {
             return false;
         };
         let area = &self.areas[index];
@@ -124,35 +121,35 @@ impl<'a> Tracer<'a> {
             .map_while(|(&entry, &mark)| (mark == Mark::Unseen).then(|| i32::from_le_bytes(entry)))
             .take_while(|distance| (4..1 << 16).contains(&distance.unsigned_abs()))
             .map(|distance| table.wrapping_add_signed(distance.into()))
-            .take_while(|&case| place(&self.areas, case).is_some_and(|(at, _)| at == index))
+            .take_while(|&case| find_area(&self.areas, case).is_some_and(|(at, _)| at == index))
             .collect();
         if cases.len() < 2 {
             return false;
         }
         self.mark_data(table, 4 * cases.len());
         for case in cases {
-            self.put_on_trial(case, Trust::Possible);
+            self.add_candidate(case, Trust::Possible);
         }
         true
     }
 
     fn mark_data(&mut self, address: u64, size: usize) {
-        if let Some((index, offset)) = place(&self.areas, address) {
+        if let Some((index, offset)) = find_area(&self.areas, address) {
             let marks = self.areas[index].marks[offset..].iter_mut().take(size);
             marks
                 .filter(|mark| !mark.is_code())
                 .for_each(|mark| *mark = Mark::Data);
-            self.try_after(index, offset.saturating_add(size), Trust::Guess);
+            self.add_candidate_after(index, offset.saturating_add(size), Trust::Guess);
         }
     }
 
-    fn put_on_trial(&mut self, address: u64, trust: Trust) {
-        let strongest = self.on_trial.entry(address).or_insert(trust);
+    fn add_candidate(&mut self, address: u64, trust: Trust) {
+        let strongest = self.candidates.entry(address).or_insert(trust);
         *strongest = trust.max(*strongest);
     }
 
-    /// Put on trial what comes next from an offset on. A guess goes to the next aligned address.
-    fn try_after(&mut self, index: usize, offset: usize, trust: Trust) {
+    /// The bytes at an offset are a candidate. A guess moves on to the next aligned address.
+    fn add_candidate_after(&mut self, index: usize, offset: usize, trust: Trust) {
         let area = &self.areas[index];
         if area.marks.get(offset).is_none_or(|mark| mark.is_code()) {
             return;
@@ -161,7 +158,7 @@ impl<'a> Tracer<'a> {
             Trust::Guess => area.address(offset).next_multiple_of(16),
             _ => area.address(offset),
         };
-        self.put_on_trial(address, trust);
+        self.add_candidate(address, trust);
     }
 
     pub fn run(mut self) -> Traced<'a> {
@@ -174,15 +171,15 @@ impl<'a> Tracer<'a> {
             } else {
                 Trust::Possible
             };
-            self.put_on_trial(start, trust);
+            self.add_candidate(start, trust);
         }
         loop {
             if let Some(address) = self.reached.pop() {
                 self.follow(address, Trust::Sure);
-            } else if let Some((address, trust)) = self.on_trial.pop_first() {
-                self.judge(address, trust);
-            } else if let Some((address, trust)) = self.adjourned.pop_first() {
-                self.hold_trial(address, trust);
+            } else if let Some((address, trust)) = self.candidates.pop_first() {
+                self.consider(address, trust);
+            } else if let Some((address, trust)) = self.deferred.pop_first() {
+                self.try_candidate(address, trust);
             } else {
                 break;
             }
@@ -197,41 +194,41 @@ impl<'a> Tracer<'a> {
         }
     }
 
-    fn judge(&mut self, address: u64, trust: Trust) {
-        let Some((index, offset)) = place(&self.areas, address) else {
+    fn consider(&mut self, address: u64, trust: Trust) {
+        let Some((index, offset)) = find_area(&self.areas, address) else {
             return;
         };
         let area = &self.areas[index];
         let is_mentioned = self.uses.contains_key(&address);
         match area.marks[offset] {
             Mark::Unseen => {}
-            Mark::Data => return self.try_after(index, offset + 1, Trust::Guess),
+            Mark::Data => return self.add_candidate_after(index, offset + 1, Trust::Guess),
             _ => return,
         }
-        // A step at a time, so that a long run of filler is not measured from each place in it.
+        // A step at a time, so that a long run of padding is not measured from each place in it.
         let ahead = &area.bytes[offset..area.bytes.len().min(offset + 256)];
-        let padding = filler::length(ahead);
-        if padding > 0
+        let skipped = padding::length(ahead);
+        if skipped > 0
             && self
                 .uses
                 .get(&address)
                 .is_none_or(|&how| how < Use::Address)
         {
-            return self.try_after(index, offset + padding, trust.min(Trust::Possible));
+            return self.add_candidate_after(index, offset + skipped, trust.min(Trust::Possible));
         }
         let trust = match trust {
-            Trust::Guess if filler::ends(&area.bytes[..offset]) => Trust::Possible,
+            Trust::Guess if padding::ends(&area.bytes[..offset]) => Trust::Possible,
             Trust::Possible if self.has_hidden_cases && !is_mentioned => Trust::Likely,
             _ => trust,
         };
         if trust < Trust::Likely && !is_mentioned && oddity::may_start_in_data(area.bytes, offset) {
-            self.adjourned.insert(address, trust);
+            self.deferred.insert(address, trust);
         } else {
-            self.hold_trial(address, trust);
+            self.try_candidate(address, trust);
         }
     }
 
-    fn hold_trial(&mut self, address: u64, trust: Trust) {
+    fn try_candidate(&mut self, address: u64, trust: Trust) {
         // Out of retries, all that is left counts as code, so that none of it is missed.
         let trust = match self.retries {
             0 => Trust::Sure,
@@ -241,21 +238,21 @@ impl<'a> Tracer<'a> {
     }
 
     fn follow(&mut self, address: u64, trust: Trust) {
-        let Some((index, offset)) = place(&self.areas, address) else {
+        let Some((index, offset)) = find_area(&self.areas, address) else {
             return;
         };
         let walk = Walk::from(address, trust, self.image, &mut self.areas, &self.uses);
         if !walk.is_code {
             self.retries = self.retries.saturating_sub(walk.bytes());
             let first_run_end = walk.runs.first().map_or(0, |(_, run)| run.end);
-            return self.try_after(index, first_run_end.max(offset + 1), Trust::Guess);
+            return self.add_candidate_after(index, first_run_end.max(offset + 1), Trust::Guess);
         }
         self.has_hidden_cases |= self.is_function && walk.jumps.iter().any(|j| j.to.is_none());
         self.jumps.extend(walk.jumps);
         for (index, run) in walk.runs {
-            self.try_after(index, run.end, Trust::Possible);
+            self.add_candidate_after(index, run.end, Trust::Possible);
         }
-        // Of megabytes of data, some will pass a trial. Its calls must not vouch for more.
+        // In megabytes of data, some will pass for code. What it seems to call is only a candidate.
         let may_be_data =
             walk.has_oddities || (trust < Trust::Likely && self.image.may_hold_any_data(address));
         for mut reference in walk.references {

@@ -1,14 +1,14 @@
-//! Signs that bytes which decode are data all the same.
+//! Oddities: instructions that programs seldom hold, but that data often decodes to.
 
 use iced_x86::{Code, Decoder, DecoderOptions, Instruction, Mnemonic, OpKind};
 
-use super::filler;
+use crate::decode::padding;
 
 /// Whether an offset follows zeros, or opens with an oddity.
 pub(super) fn may_start_in_data(bytes: &[u8], offset: usize) -> bool {
     let (before, after) = bytes.split_at(offset);
     let mut decoder = Decoder::new(64, after, DecoderOptions::NONE);
-    (before.ends_with(&[0]) && !filler::ends(before))
+    (before.ends_with(&[0]) && !padding::ends(before))
         || decoder.iter().take(3).any(|first| is_odd(&first))
 }
 

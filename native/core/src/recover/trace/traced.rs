@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use iced_x86::{Decoder, DecoderOptions};
 
-use super::area::{Area, Mark, place};
-use super::{Reference, Use, filler};
-use crate::bounds::Extent;
+use super::area::{Area, Mark, find_area};
+use crate::decode::{Reference, Use, padding};
+use crate::formats::Extent;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Jump {
@@ -36,7 +36,7 @@ pub(crate) struct Traced<'a> {
 
 impl Traced<'_> {
     fn area(&self, address: u64) -> (&Area<'_>, usize) {
-        let (index, offset) = place(&self.areas, address).expect("a traced address");
+        let (index, offset) = find_area(&self.areas, address).expect("a traced address");
         (&self.areas[index], offset)
     }
 
@@ -89,7 +89,7 @@ impl Traced<'_> {
             offset += marks.len();
             let is_data = match marks[0] {
                 Mark::Undecoded => false,
-                mark if mark.is_code() || filler::is_all_instructions(bytes) => continue,
+                mark if mark.is_code() || padding::is_all_instructions(bytes) => continue,
                 _ => !self.is_function || self.is_surely_data(&extent, bytes, marks),
             };
             holes.push(Hole { extent, is_data });
@@ -103,7 +103,7 @@ impl Traced<'_> {
         marks.contains(&Mark::Data)
             || before.iter().any(|jump| jump.to == Some(extent.end))
             || self.uses.range(extent.clone()).next().is_some()
-            || filler::is_all(bytes)
+            || padding::is_all(bytes)
             || (Decoder::new(64, bytes, DecoderOptions::NONE).iter()).all(|i| !i.is_invalid())
     }
 }

@@ -1,20 +1,22 @@
-//! One walk along every jump from an address, and the verdict on what it met.
+//! Decodes from an address along every jump, and decides whether those bytes are code.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
 
-use super::area::{Area, Mark, place};
-use super::{Jump, Reference, Use, filler, oddity, unknown};
-use crate::elf::Image;
+use super::area::{Area, Mark, find_area};
+use super::oddity;
+use super::traced::Jump;
+use crate::decode::{Reference, Use, padding, unknown};
+use crate::formats::Image;
 
 /// How far an address is believed to start code before the walk.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Trust {
     /// An aligned address in the middle of data. It must lead to a good deal of code.
     Guess,
-    /// It must hold no oddities to speak of, and come to a proper end.
+    /// It must end in a return or a jump, and hold few instructions that `oddity` suspects.
     Possible,
     /// It must only decode.
     Likely,
@@ -25,10 +27,10 @@ pub(super) enum Trust {
 // A walk needs this many instructions to outweigh each reason for doubt.
 const DOUBT_OF_A_GUESS: usize = 16;
 const DOUBT_OF_AN_ODDITY: usize = 24;
-/// However many there are: data seldom has the shape of one, so more are no sign of data.
+/// For instructions newer than the decoder. It counts once, as data seldom looks like several.
 const DOUBT_OF_UNKNOWNS: usize = 4;
 
-/// A walk whose doubt is this far ahead is given up.
+/// A walk is given up once its doubt exceeds its instruction count by this much.
 const HOPELESS: usize = 200;
 
 /// Zeros decode, but where control reaches this many, the code has been wiped out.
@@ -40,7 +42,7 @@ struct Refuted;
 #[derive(Default)]
 pub(super) struct Walk {
     pub is_code: bool,
-    /// It may have begun in data, and fallen into step with code later.
+    /// If so, it may have begun in data, and reached real instruction boundaries only later.
     pub has_oddities: bool,
     /// The offsets that it covered, each with the index of their area.
     pub runs: Vec<(usize, Range<usize>)>,
@@ -115,7 +117,7 @@ impl Walker<'_> {
 
     fn visit_all(&mut self, areas: &mut [Area]) -> Result<(), Refuted> {
         while let Some(address) = self.pending.pop() {
-            let Some((index, start)) = place(areas, address) else {
+            let Some((index, start)) = find_area(areas, address) else {
                 self.walk
                     .references
                     .push(Reference::new(address, Use::Jump));
@@ -226,7 +228,7 @@ impl Walker<'_> {
                     self.pending.push(target);
                 } else if is_code {
                     self.walk.references.push(Reference { target, how });
-                } else if !self.image.is_made_up(target) {
+                } else if !self.image.is_undefined(target) {
                     self.refute_below(Trust::Likely)?;
                 }
             }
@@ -247,9 +249,9 @@ impl Walker<'_> {
     /// Whether a call that returns to this offset has nothing to return to.
     fn ends_code(&self, area: &Area, offset: usize) -> bool {
         let ahead = &area.bytes[offset..area.bytes.len().min(offset + 256)];
-        let next = offset + filler::length(ahead);
+        let next = offset + padding::length(ahead);
         let is_padded = next > offset;
-        let has_zeros = !filler::is_all_instructions(&area.bytes[offset..next]);
+        let has_zeros = !padding::is_all_instructions(&area.bytes[offset..next]);
         ahead.starts_with(&[0, 0])
             || (has_zeros && area.address(next).is_multiple_of(4))
             || ahead.starts_with(&[0xcc])

@@ -1,0 +1,167 @@
+//! A file's code and what the file declares about it, in terms that no format owns.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::ops::{Range, RangeInclusive};
+
+use crate::names::Name;
+
+/// A position in the file. Plain `u64`s in this crate are addresses.
+#[derive(Clone, Copy, Debug)]
+pub struct FileOffset(pub u64);
+
+/// A range of addresses.
+pub(crate) type Extent = Range<u64>;
+
+pub(crate) struct Image<'a> {
+    /// Sorted and disjoint.
+    pub code: Vec<Region<'a>>,
+    pub memory: Memory<'a>,
+    /// Where the system starts running it.
+    pub entries: Vec<u64>,
+    /// In no order. `recover` takes them, to sort them.
+    pub symbols: Vec<Symbol<'a>>,
+    /// What the dynamic linker binds, by the address of the slot that calls go through.
+    pub slots: HashMap<u64, Binding<'a>>,
+    /// The addresses that it takes up, if it cannot be loaded at any others.
+    pub fixed_span: Option<RangeInclusive<u64>>,
+    /// In a file that is yet to be linked, addresses from here on stand for undefined symbols.
+    pub first_undefined: Option<u64>,
+    pub may_be_go: bool,
+    pub tables: Box<dyn Tables + 'a>,
+}
+
+/// What is large or seldom needed, and so is read from the file on demand.
+pub(crate) trait Tables: Send + Sync {
+    /// The code that each unwind entry covers, in no order.
+    fn unwind_ranges(&self) -> Vec<Extent>;
+    /// Each relocation that stores a pointer into this file: where, and the pointer.
+    fn pointers(&self) -> Box<dyn Iterator<Item = (u64, u64)> + '_>;
+    /// The symbols that it needs from libraries.
+    fn imports(&self) -> Vec<Name<'_>>;
+}
+
+/// An executable section, or a part of an executable segment that no section describes.
+pub(crate) struct Region<'a> {
+    pub address: u64,
+    pub offset: FileOffset,
+    /// With relocations applied, in a relocatable file.
+    pub bytes: Cow<'a, [u8]>,
+    /// As they are in the file.
+    pub stored: &'a [u8],
+    pub section: Option<Name<'a>>,
+    /// Subtract this from an address before showing it: a `.o` counts from each section's start.
+    pub bias: u64,
+    /// No section calls it code, and the linker may have put all read-only data here too.
+    pub may_hold_any_data: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Role {
+    Function,
+    /// A function that picks the variant which its name stands for: an IFUNC.
+    Resolver,
+    Data,
+    /// Assembly often gives no type. This can be a function, a place inside one, or a table.
+    Label,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Symbol<'a> {
+    pub name: Name<'a>,
+    pub address: u64,
+    pub size: u64,
+    pub role: Role,
+    pub global: bool,
+}
+
+/// The symbol whose address the dynamic linker, or the linker, will put in a slot.
+#[derive(Clone, Copy)]
+pub(crate) struct Binding<'a> {
+    /// Empty for an IFUNC of this file, which is known by its resolver's address alone.
+    pub name: Name<'a>,
+    /// Its definition in this file, if any.
+    pub address: Option<u64>,
+}
+
+/// The address and contents of each loaded segment.
+#[derive(Clone)]
+pub(crate) struct Memory<'a>(pub(super) Vec<(u64, &'a [u8])>);
+
+impl<'a> Image<'a> {
+    /// Whether addresses appear in code and data as plain numbers, with no relocation.
+    pub fn is_position_dependent(&self) -> bool {
+        self.fixed_span.is_some()
+    }
+
+    pub fn is_undefined(&self, address: u64) -> bool {
+        self.first_undefined.is_some_and(|first| address >= first)
+    }
+
+    pub fn region_at(&self, address: u64) -> Option<&Region<'a>> {
+        let index = self.code.partition_point(|region| region.end() <= address);
+        self.code.get(index).filter(|r| r.address <= address)
+    }
+
+    pub fn may_hold_any_data(&self, address: u64) -> bool {
+        self.region_at(address).is_some_and(|r| r.may_hold_any_data)
+    }
+
+    /// The code from `start` to `end`, or to the end of its region if that comes first.
+    pub fn code_between(&self, start: u64, end: u64) -> &[u8] {
+        self.region_at(start).map_or(&[], |region| {
+            let end = end.clamp(start, region.end());
+            &region.bytes[(start - region.address) as usize..(end - region.address) as usize]
+        })
+    }
+
+    pub fn code_address(&self, FileOffset(offset): FileOffset) -> Option<u64> {
+        self.code.iter().find_map(|region| {
+            let inside = offset.checked_sub(region.offset.0)?;
+            (inside < region.bytes.len() as u64).then(|| region.address + inside)
+        })
+    }
+}
+
+impl<'a> Region<'a> {
+    pub fn end(&self) -> u64 {
+        self.address + self.bytes.len() as u64
+    }
+
+    pub fn stored_between(&self, start: u64, end: u64) -> &'a [u8] {
+        &self.stored[(start - self.address) as usize..(end - self.address) as usize]
+    }
+}
+
+impl Symbol<'_> {
+    pub fn is_function(&self) -> bool {
+        matches!(self.role, Role::Function | Role::Resolver)
+    }
+}
+
+impl<'a> Memory<'a> {
+    /// Each aligned 64-bit word, with its address.
+    pub fn words(&self) -> impl Iterator<Item = (u64, u64)> {
+        self.0.iter().flat_map(|&(address, bytes)| {
+            let skip = (address.wrapping_neg() % 8) as usize;
+            let words = bytes.get(skip..).unwrap_or_default().as_chunks().0;
+            words.iter().enumerate().map(move |(index, &word)| {
+                let at = address.wrapping_add((skip + 8 * index) as u64);
+                (at, u64::from_le_bytes(word))
+            })
+        })
+    }
+
+    /// The bytes from an address to the end of its segment.
+    pub fn bytes_from(&self, address: u64) -> Option<&'a [u8]> {
+        self.0.iter().find_map(|&(start, bytes)| {
+            let rest = bytes.get(address.checked_sub(start)? as usize..)?;
+            (!rest.is_empty()).then_some(rest)
+        })
+    }
+
+    pub fn word_at(&self, address: u64) -> Option<u64> {
+        let word = self.bytes_from(address)?.first_chunk()?;
+        Some(u64::from_le_bytes(*word))
+    }
+}

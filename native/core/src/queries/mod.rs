@@ -1,0 +1,21 @@
+//! The questions that the core answers. `binary` opens a file, and each other module adds some.
+
+mod binary;
+mod calls;
+mod function;
+mod listing;
+mod locate;
+mod route;
+mod scan;
+mod selector;
+mod source_lines;
+
+pub use binary::Binary;
+pub use calls::CallInstruction;
+pub use function::Function;
+pub use listing::{Line, Listing};
+pub use locate::Location;
+pub use route::{Goal, Route, route};
+pub use scan::{Finding, Scan};
+pub use selector::Selector;
+pub use source_lines::{SourceLine, SourceLines};

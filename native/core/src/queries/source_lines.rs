@@ -1,0 +1,56 @@
+//! From an address to its source line and inline chain, through DWARF.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+
+use addr2line::Context;
+
+use crate::error::Result;
+use crate::formats::dwarf::{self, Section};
+use crate::names::demangle;
+
+#[derive(Clone, Debug)]
+pub struct SourceLine {
+    /// Demangled. None with split DWARF, which keeps only the lines in the file.
+    pub function: Option<String>,
+    pub path: PathBuf,
+    pub line: u32,
+    pub column: u32,
+}
+
+/// The DWARF of one file. A compile unit's functions and lines are read when first asked for.
+pub struct SourceLines(Mutex<Context<Section>>);
+
+impl SourceLines {
+    pub fn open(path: &Path, supplementary: Option<&Path>) -> Result<Self> {
+        let mut dwarf = dwarf::load(path)?;
+        if let Some(path) = supplementary {
+            dwarf.set_sup(dwarf::load(path)?);
+        }
+        // addr2line skips a damaged unit in silence, which would read as code with no source.
+        let mut units = dwarf.units();
+        while let Some(header) = units.next()? {
+            dwarf.unit(header)?;
+        }
+        Ok(SourceLines(Mutex::new(Context::from_dwarf(dwarf)?)))
+    }
+
+    /// Where the address is, then each call by which it was inlined. Empty if unknown.
+    pub fn at(&self, address: u64) -> Result<Vec<SourceLine>> {
+        let context = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut frames = context.find_frames(address).skip_all_loads()?;
+        let mut chain = Vec::new();
+        while let Some(frame) = frames.next()?
+            && let Some(location) = frame.location
+        {
+            let name = frame.function.as_ref().map(|name| name.raw_name());
+            chain.push(SourceLine {
+                function: name.transpose()?.map(|name| demangle(&name)),
+                path: location.file.unwrap_or_default().into(),
+                line: location.line.unwrap_or(0),
+                column: location.column.unwrap_or(0),
+            });
+        }
+        Ok(chain)
+    }
+}

@@ -1,0 +1,18 @@
+//! Cuts an image into functions, and tells their instructions from data.
+//!
+//! `declared` takes the bounds that the file states, and `gaps` recovers those in the rest of the
+//! code. `program` runs both, and keeps the result.
+
+mod declared;
+mod gaps;
+mod go_pclntab;
+mod ifunc;
+mod int3_bounds;
+mod program;
+mod ranges;
+mod symbols;
+mod trace;
+
+pub(crate) use program::Program;
+pub(crate) use ranges::holder;
+pub(crate) use trace::Hole;

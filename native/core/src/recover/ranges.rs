@@ -1,0 +1,43 @@
+//! Operations on sorted ranges of addresses.
+
+use crate::formats::Extent;
+
+/// The parts of `ranges` outside `covered`. Both are sorted and disjoint.
+pub(super) fn uncovered(ranges: &[Extent], covered: &[Extent]) -> Vec<Extent> {
+    let mut parts = Vec::new();
+    let mut covers = covered.iter().peekable();
+    for range in ranges {
+        let mut next = range.start;
+        while let Some(cover) = covers.peek().filter(|cover| cover.start < range.end) {
+            if next < cover.start {
+                parts.push(next..cover.start);
+            }
+            next = next.max(cover.end);
+            if cover.end > range.end {
+                break;
+            }
+            covers.next();
+        }
+        if next < range.end {
+            parts.push(next..range.end);
+        }
+    }
+    parts
+}
+
+/// Cut a range at addresses inside it, which come in order.
+pub(super) fn cut(
+    range: Extent,
+    addresses: impl Iterator<Item = u64>,
+) -> impl Iterator<Item = Extent> {
+    let mut start = range.start;
+    let pieces =
+        (addresses.chain([range.end])).map(move |end| std::mem::replace(&mut start, end)..end);
+    pieces.filter(|piece| !piece.is_empty())
+}
+
+/// The index of the range that holds an address, among sorted and disjoint ones.
+pub(crate) fn holder(ranges: &[Extent], address: u64) -> Option<usize> {
+    let index = ranges.partition_point(|range| range.end <= address);
+    ranges.get(index)?.contains(&address).then_some(index)
+}

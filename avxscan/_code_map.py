@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 from avxscan import _native
 from avxscan._debug_files import with_debug_symbols
 from avxscan._errors import AvxkitError
-from avxscan._native import Call, Function, Location
+from avxscan._native import CallInstruction, Function, Location, Route
 
-__all__ = ["Call", "CodeMap", "Function", "Location"]
+__all__ = ["CallInstruction", "CodeMap", "Function", "Location"]
 
 
 class CodeMap:
@@ -26,6 +27,23 @@ class CodeMap:
     @property
     def build_id(self) -> str | None:
         return self._elf.build_id
+
+    @cached_property
+    def imports(self) -> frozenset[str]:
+        with self._reading():
+            return frozenset(self._elf.imports())
+
+    def defines(self, symbol: str) -> bool:
+        with self._reading():
+            return self._elf.defines(symbol)
+
+    def function_at(self, address: int) -> Function | None:
+        with self._reading():
+            return self._elf.function_at(address)
+
+    def code_between(self, start: int, end: int) -> bytes:
+        with self._reading():
+            return self._elf.code_between(start, end)
 
     def wide_functions(self) -> list[Function]:
         """Scan the whole file."""
@@ -45,10 +63,20 @@ class CodeMap:
         with self._reading():
             return self._elf.entry_offsets(name)
 
-    def call_ending_at(self, address: int) -> Call | None:
+    def call_ending_at(self, address: int) -> CallInstruction | None:
         """The call instruction whose return address is this ELF address."""
         with self._reading():
             return self._elf.call_ending_at(address)
+
+    def route(
+        self,
+        call: CallInstruction,
+        files: Sequence["CodeMap"],
+        goal: tuple[int | None, int | None, str | None],
+    ) -> Route | None:
+        """How a call in this file, which is one of `files`, reaches `goal`. See `_native.route`."""
+        with self._reading():
+            return _native.route([file._elf for file in files], files.index(self), call, goal)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from os import PathLike
+from pathlib import Path
 from typing import Literal, TypeAlias, final
 
 _Width: TypeAlias = Literal["zmm", "ymm", "scalar"]
@@ -10,10 +11,15 @@ FEATURES: dict[str, int | None]
 """Every feature past baseline x86-64 that a scan can report, by its /proc/cpuinfo name, with the
 level (2 to 4) that brings it in, or None if no level does."""
 
-class ElfError(Exception):
-    """The file is damaged, or is not x86-64 ELF. The message gives the cause, not the path."""
+Cause: TypeAlias = Literal[
+    "Damaged", "OtherPlatform", "OtherFormat", "Lto", "CoreDump", "Script", "Other"
+]
+"""Why a file cannot be read. OtherFormat is x86-64 code, but not ELF. For annotations only."""
 
-class DamagedElfError(ElfError): ...
+class ElfError(Exception):
+    """The file is damaged, or is not x86-64 ELF. The message says what it is, not its path."""
+
+    cause: Cause
 
 @final
 class Function:
@@ -59,15 +65,13 @@ class Scan:
     findings: list[Finding]
     function_count: int
     instructions: int
-    code_bytes: int
     undecoded_bytes: int
-    foreign_members: list[tuple[str, str]]
-    """Archive members that are not x86-64 machine code and were not scanned: (name, cause)."""
+    foreign_members: list[tuple[str, Cause, str]]
+    """Archive members that were not scanned: the name, why not, and what it is."""
 
 @final
 class Line:
     address: int
-    encoding: bytes
     text: str
     """Intel syntax. Undecodable bytes read "(bad)", and embedded tables "(data)"."""
     target: str | None
@@ -95,13 +99,47 @@ class Location:
     """The lint rule of the spin loop that holds the address."""
 
 @final
-class Call:
+class CallInstruction:
+    """A call, or the jump of a tail call. With neither target nor symbol, a pointer decides."""
+
     address: int
-    size: int
+    end: int
     target: int | None
-    """Where a direct call goes, which may be a PLT stub. None for an indirect call."""
-    target_symbol: str | None
-    """The callee's raw symbol, looked up through the PLT or GOT if need be."""
+    """Where it goes in the same file, unless that is a PLT stub."""
+    symbol: str | None
+    """The name that the dynamic linker binds it to, through the PLT or the GOT."""
+    is_direct: bool
+    """It holds an address, if only that of a stub."""
+
+    def enters(self, symbol: str | None, address: int | None) -> bool:
+        """Whether it goes straight to a function. Give an address only for one in the same file."""
+
+@final
+class Route:
+    tail_calls: list[tuple[int, CallInstruction]]
+    """Each jump with the index of its file, outermost first, as far as there is only one way."""
+    proven: bool
+    """False if it passes through a function pointer, or a file that is not at hand."""
+
+@final
+class SourceLine:
+    function: str | None
+    """Demangled."""
+    path: str
+    """As the compiler saw it."""
+    line: int
+    """0 where the compiler merged code from several lines."""
+    column: int
+
+@final
+class SourceLines:
+    """The DWARF of a binary or of its separate debug file. Damage raises ElfError."""
+
+    def __new__(cls, path: str | PathLike[str], supplementary: str | Path | None) -> SourceLines:
+        """`supplementary` is where the file that `supplementary_file` names was found."""
+
+    def at(self, address: int) -> list[SourceLine]:
+        """Where the address is, then each call by which it was inlined. Empty if unknown."""
 
 @final
 class Elf:
@@ -154,11 +192,53 @@ class Elf:
     def entry_offsets(self, name: str) -> list[int]:
         """The file offset of each function that goes by a name. Not for archives."""
 
-    def call_ending_at(self, address: int) -> Call | None:
+    def function_at(self, address: int) -> Function | None:
+        """The function that holds an address. Not for archives."""
+
+    def code_between(self, start: int, end: int) -> bytes:
+        """Cut short where its section ends. Not for archives."""
+
+    def call_ending_at(self, address: int) -> CallInstruction | None:
         """The call whose return address this is. Not for archives."""
+
+    def imports(self) -> list[str]:
+        """The symbols that it needs from libraries. Not for archives."""
+
+    def defines(self, name: str) -> bool:
+        """Whether a function has this raw symbol. Not for archives."""
+
+def route(
+    files: Sequence[Elf],
+    file: int,
+    call: CallInstruction,
+    goal: tuple[int | None, int | None, str | None],
+) -> Route | None:
+    """How a call in `files[file]` reaches a function with no frame in between, if it can.
+
+    `goal` is the function's index in `files`, its address and its symbol, as far as they are known.
+    """
+
+def supplementary_file(path: str | PathLike[str]) -> Path | None:
+    """The name of the file to which dwz has moved the DWARF that this one shares with others."""
+
+def identify(head: bytes) -> tuple[Cause, str] | None:
+    """From a file's first 2 KiB: why the core cannot read it, and what it is ("a script").
+
+    None for a file that the core reads, even a damaged or empty one. It knows the kinds of file
+    that run or are linked. Containers, such as zip, are Other.
+    """
 
 def demangle(symbol: str) -> str:
     """A C++ or Rust symbol as its source spells it. Any other name is returned as it is."""
 
 def short_names(symbol: str) -> list[str]:
     """Demangled with no parameters or return type, then with no template arguments either."""
+
+def outline(name: str) -> str:
+    """For a narrow column: `void ns::sort<int>(int*) const` gives `ns::sort<>`."""
+
+def source_name(name: str) -> str:
+    """As a call spells it: `int ns::Box<T>::f(int) const`, `f.isra.0` and `f@V1` give `f`."""
+
+def without_brackets(name: str) -> str:
+    """Without template arguments, parameters, and tags such as `[abi:cxx11]`."""

@@ -5,13 +5,11 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from annotate._binaries.debug_info import Position
-from annotate._binaries.machine_code import Branch
-from annotate._binaries.recorded import Binary, RecordedBinaries
-from annotate._binaries.tail_calls import RouteFinder
+from annotate._binaries.recorded import RecordedBinary, RecordedBinaries
 from annotate._names import source_name
 from annotate._system_code import is_system_header
 from avxprof._profile import Frame, Function, Object
-from avxscan._native import demangle
+from avxscan._native import CallInstruction, demangle
 
 
 @dataclass(frozen=True)
@@ -22,7 +20,7 @@ class RecordedCall:
     caller: str | None
     callee: str | None
     position: Position | None = None
-    branch: Branch | None = None
+    instruction: CallInstruction | None = None
     """None for an inlined call, and where the binary could not be read."""
     symbol: str | None = None
     """The callee's dynamic symbol, for a call into a shared library."""
@@ -35,11 +33,11 @@ class RecordedCall:
     @property
     def is_indirect(self) -> bool:
         """Then `callee` is the function that it reached, whatever the source calls it."""
-        return self.branch is not None and self.branch.target is None and not self.branch.symbol
+        return self.instruction is not None and self.instruction.target is None and not self.instruction.symbol
 
     @property
     def is_to_own_nameless_function(self) -> bool:
-        is_direct = self.branch is not None and self.branch.target is not None
+        is_direct = self.instruction is not None and self.instruction.target is not None
         return is_direct and self.agrees and self.callee is None
 
 
@@ -70,8 +68,8 @@ class CallDecoder:
     def _decode(self, frame: Frame, reached: Function, uncertain: bool) -> Iterator[RecordedCall]:
         function = frame.function
         binary = self._binaries.open(function.object)
-        branch = binary.code.call_ending_at(frame.address + 1) if binary else None
-        if binary is None or branch is None:
+        instruction = binary.code.call_ending_at(frame.address + 1) if binary else None
+        if binary is None or instruction is None:
             yield RecordedCall(
                 function.object,
                 name_of(function),
@@ -81,42 +79,46 @@ class CallDecoder:
                 agrees=binary is None and not uncertain,
             )
             return
-        route = RouteFinder(self._binaries, reached).route(binary, branch)
+        files = self._binaries.at_hand
+        home = next((i for i, file in enumerate(files) if file.object == reached.object), None)
+        goal = (home, reached.address, reached.symbol)
+        route = binary.code.route(instruction, [file.code for file in files], goal)
         if route is None or (uncertain and not route.proven):
-            yield from (replace(c, agrees=False) for c in _calls_at(binary, branch, reached))
+            yield from (replace(c, agrees=False) for c in _calls_at(binary, instruction, reached))
             return
         for holder, jump in reversed(route.tail_calls):
-            yield from (replace(c, is_tail_call=True) for c in _calls_at(holder, jump, reached))
-        yield from _calls_at(binary, branch, reached)
+            calls = _calls_at(files[holder], jump, reached)
+            yield from (replace(c, is_tail_call=True) for c in calls)
+        yield from _calls_at(binary, instruction, reached)
 
 
 def name_of(function: Function) -> str | None:
     return source_name(function.name) if function.symbol else None
 
 
-def _calls_at(binary: Binary, branch: Branch, reached: Function) -> Iterator[RecordedCall]:
-    if branch.symbol is not None:
-        callee: str | None = source_name(demangle(branch.symbol))
-        symbol: str | None = branch.symbol
-    elif branch.target is not None:
-        callee, symbol = _name_and_symbol(binary, branch.target)
+def _calls_at(binary: RecordedBinary, instruction: CallInstruction, reached: Function) -> Iterator[RecordedCall]:
+    if instruction.symbol is not None:
+        callee: str | None = source_name(demangle(instruction.symbol))
+        symbol: str | None = instruction.symbol
+    elif instruction.target is not None:
+        callee, symbol = _name_and_symbol(binary, instruction.target)
     else:
         # A pointer to an imported function comes from the GOT, which is where --wrap takes hold.
         callee, symbol = name_of(reached), reached.symbol
-    imported = symbol if branch.target is None and symbol in binary.code.imports else None
-    positions = binary.debug.positions(branch.address)
+    imported = symbol if instruction.target is None and symbol in binary.code.imports else None
+    positions = binary.debug.positions(instruction.address)
     position = positions[0] if positions else None
-    caller = (position and position.function) or _name_and_symbol(binary, branch.address)[0]
-    yield RecordedCall(binary.object, caller, callee, position, branch, imported, symbol)
+    caller = (position and position.function) or _name_and_symbol(binary, instruction.address)[0]
+    yield RecordedCall(binary.object, caller, callee, position, instruction, imported, symbol)
     yield from _inlined(binary, positions)
 
 
-def _inlined(binary: Binary, positions: tuple[Position, ...]) -> Iterator[RecordedCall]:
+def _inlined(binary: RecordedBinary, positions: tuple[Position, ...]) -> Iterator[RecordedCall]:
     for inner, outer in pairwise(positions):
         yield RecordedCall(binary.object, outer.function, inner.function, outer)
 
 
-def _name_and_symbol(binary: Binary, address: int) -> tuple[str | None, str | None]:
+def _name_and_symbol(binary: RecordedBinary, address: int) -> tuple[str | None, str | None]:
     function = binary.code.function_at(address)
     if function and function.symbol:
         return source_name(function.name), function.symbol

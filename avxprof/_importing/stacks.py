@@ -109,11 +109,8 @@ def _leads_to(caller: CallSite, callee: Code, *, is_leaf: bool) -> bool:
 
 def _calls_directly(caller: CallSite, callee: Code) -> bool:
     function, call = callee.frame.function, caller.call
-    if call is None:
-        return False
-    if function.symbol is not None and call.target_symbol == function.symbol:
-        return True
-    return call.target == function.address and caller.code.frame.function.object == function.object
+    in_same_file = caller.code.frame.function.object == function.object
+    return bool(call and call.enters(function.symbol, function.address if in_same_file else None))
 
 
 def _is_plausible(caller: CallSite, callee: Code, *, is_leaf: bool) -> bool:
@@ -127,7 +124,7 @@ def _is_plausible(caller: CallSite, callee: Code, *, is_leaf: bool) -> bool:
     if caller.from_unwinder or not callee.frame.function.object.scanned:
         return True
     # Frame pointers skip the caller of a function that keeps no frame, as leaves seldom do.
-    return caller.call.target is None and not is_leaf
+    return not (caller.call.is_direct or is_leaf)
 
 
 def _blame_last_wide_function(stack: Stack, branches: Sequence[tuple[Code, Code]]) -> Stack:

@@ -1,6 +1,6 @@
 """Names and paths cut to a column's width, keeping the part that tells them apart."""
 
-import re
+from avxscan._native import outline
 
 _CUT = ".."
 
@@ -17,7 +17,7 @@ def shorten_name(name: str, width: int) -> str:
     """Arguments go first, then the middle: variants of a function differ at the end."""
     if cells_wide(name) <= width:
         return name
-    name = _outline(name)
+    name = outline(name)
     if cells_wide(name) <= width:
         return name
     room = width - len(_CUT)
@@ -31,18 +31,6 @@ def shorten_path(path: str, width: int) -> str:
         return path
     name = path.rpartition("/")[2]
     return name if cells_wide(name) <= width else _start(name, width - len(_CUT)) + _CUT
-
-
-def _outline(name: str) -> str:
-    """`void ns::sort<int>(int*) const` gives `ns::sort<>`."""
-    if name.startswith("<") or "operator" in name or not re.search(r"\)( const)?( \[.*\])?$", name):
-        return name
-    kept, depth = [], 0
-    for part in re.split(r"([<>()])", name.replace("(anonymous namespace)::", "")):
-        depth -= part in (">", ")")
-        kept += [part] * (depth == 0)
-        depth += part in ("<", "(")
-    return "".join(kept).rpartition("()")[0].rpartition(" ")[2] or name
 
 
 def _start(text: str, width: int) -> str:

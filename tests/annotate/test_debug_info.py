@@ -11,6 +11,7 @@ import pytest
 from annotate._binaries.debug_info import DebugInfo
 from annotate._names import source_name
 from avxscan._sysroot import HOST
+from fixtures.toolchain import build_text
 from tests.annotate.recorded_programs import Program
 
 
@@ -79,3 +80,21 @@ def test_damaged_dwarf_is_one_warning(tmp_path, library, capsys):
     )
     assert not any(positions(binary, branch_addresses(binary)))
     assert capsys.readouterr().err.count("cannot read the DWARF") == 1
+
+
+@pytest.mark.parametrize("compression", ["none", "zlib-gnu", "zstd"])
+def test_a_separate_debug_file(tmp_path, library, compression):
+    binary = Program.create(tmp_path, "shapes.c", library).build("-g").binary
+    addresses, debug = branch_addresses(binary), tmp_path / "separate.debug"
+    compress = f"--compress-debug-sections={compression}"
+    subprocess.run(["objcopy", "--only-keep-debug", compress, binary, debug], check=True)
+    assert positions(debug, addresses) == normalized(symbolized(binary, addresses))
+
+
+def test_code_that_the_linker_dropped_hides_none_that_it_kept(tmp_path):
+    """Its DWARF stays, at address 0, and is long enough here to overlap `main`."""
+    source = 'void dropped(void) { asm(".fill 65536, 1, 0x90"); }\nint main(void) { getpid(); }'
+    flags = ["-g", "-include", "unistd.h", "-ffunction-sections", "-Wl,--gc-sections"]
+    binary = build_text(tmp_path / "program", source, *flags)
+    found = [chain for chain in positions(binary, branch_addresses(binary)) if chain]
+    assert [(name, line) for ((name, _, line, _),) in found] == [("main", 2)]

@@ -5,7 +5,6 @@ import subprocess
 
 import pytest
 
-from annotate._binaries.machine_code import MachineCode
 from avxscan._code_map import CodeMap
 from tests.annotate.recorded_programs import Program
 
@@ -25,7 +24,7 @@ _CALL = re.compile(r"^ *(\w+):\t([\w ]+)\t(?:addr32 )?call +(.*)", re.M)
 def test_every_call_is_decoded_as_objdump_does(tmp_path, library, flags):
     binary = Program.create(tmp_path, "shapes.c", library).build(*flags.split()).binary
     listing = subprocess.check_output(["objdump", "-dw", "-j.text", binary], text=True)
-    code, symbols = MachineCode(CodeMap(binary)), set()
+    code, symbols = CodeMap(binary), set()
     for address, encoding, operand in _CALL.findall(listing):
         call = code.call_ending_at(int(address, 16) + len(encoding.split()))
         imported = re.search(r"<(\w+)@", operand)

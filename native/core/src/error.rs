@@ -8,13 +8,12 @@ pub enum Cause {
     Damaged,
     /// Machine code for another CPU or operating system.
     OtherPlatform,
+    /// x86-64 code in a format that the core does not read.
+    OtherFormat,
     /// A compiler's bytecode for link-time optimization.
     Lto,
-    /// A package, or a compressed file.
-    Container,
     CoreDump,
     Script,
-    LinkerScript,
     Other,
 }
 

@@ -1,11 +1,11 @@
-//! What kind of file this is, told from its first bytes.
+//! The kinds of file that run or are linked, told from their first bytes.
 
 use crate::error::Cause::{self, *};
 
 const ELF: &[u8] = b"\x7fELF";
 const X86_64: u16 = 62;
 const ET_CORE: u16 = 4;
-const HEAD_BYTES: usize = 512;
+const HEAD_BYTES: usize = 2048;
 
 /// `e_machine` values, from the System V gABI.
 const MACHINES: &[(u16, &str)] = &[
@@ -29,24 +29,18 @@ const MACHINES: &[(u16, &str)] = &[
 /// None for a file that it reads, even a damaged one: that must fail, and not be passed over.
 pub fn identify(data: &[u8]) -> Option<(Cause, String)> {
     let head = &data[..data.len().min(HEAD_BYTES)];
-    let starts = |magics: &[&[u8]]| magics.iter().any(|magic| head.starts_with(magic));
     let (cause, what) = match head {
         _ if head.starts_with(ELF) || ELF.starts_with(head) => return identify_elf(head),
-        _ if starts(&[b"!<arch>\ndebian-binary"]) => (Container, "a Debian package"),
         _ if super::archive::is_archive(head) => return None,
+        _ if is_x86_64_pe(head) => (OtherFormat, "a Windows PE or COFF file for x86-64"),
         [b'M', b'Z', ..] => (OtherPlatform, "a Windows PE file"),
+        _ if is_x86_64_mach_o(head) => (OtherFormat, "a Mach-O file for x86-64"),
         // Java classes share the last magic, but follow it with a version of 45 or more.
         [0xce | 0xcf, 0xfa, 0xed, 0xfe, ..]
         | [0xfe, 0xed, 0xfa, 0xce | 0xcf, ..]
         | [0xca, 0xfe, 0xba, 0xbe | 0xbf, 0, 0, 0, 0..32, ..] => (OtherPlatform, "a Mach-O file"),
         [b'B', b'C', 0xc0, 0xde, ..] => (Lto, "LLVM bitcode"),
-        _ if starts(&[b"#!", b"\xef\xbb\xbf#!"]) => (Script, "a script"),
-        _ if is_linker_script(head) => (LinkerScript, "a linker script"),
-        [b'P', b'K', 3, 4, ..] => (Container, "a zip archive"),
-        _ if starts(&[b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh"]) => {
-            (Container, "a compressed file")
-        }
-        _ if head.get(257..262) == Some(b"ustar") => (Container, "a tar archive"),
+        [b'#', b'!', ..] | [0xef, 0xbb, 0xbf, b'#', b'!', ..] => (Script, "a script"),
         _ => (Other, "not an ELF file"),
     };
     Some((cause, what.into()))
@@ -70,13 +64,34 @@ fn identify_elf(head: &[u8]) -> Option<(Cause, String)> {
     Some((OtherPlatform, format!("a {bits}-bit ELF file for {cpu}")))
 }
 
-fn is_linker_script(head: &[u8]) -> bool {
-    let text = String::from_utf8_lossy(head);
-    let opens_with_command = |code: &str| {
-        let word = code.split_once('(').map(|(word, _)| word.trim());
-        matches!(word, Some("GROUP" | "INPUT" | "OUTPUT_FORMAT"))
-    };
-    text.starts_with("/* GNU ld script")
-        || opens_with_command(&text)
-        || text.trim_start().starts_with("/*") && text.split("*/").any(opens_with_command)
+fn is_x86_64_pe(head: &[u8]) -> bool {
+    // The second machine is .NET's, for code compiled ahead of time for x86-64 Linux.
+    let is_header = |bytes: &[u8]| matches!(bytes, b"PE\0\0\x64\x86" | b"PE\0\0\x1d\xfd");
+    match (head, head.get(16..22)) {
+        ([b'M', b'Z', ..], _) => head.windows(6).skip(64).any(is_header),
+        // A COFF object has no magic: only its machine, no optional header, and a section's name.
+        ([0x64, 0x86, ..], Some([0, 0, _, _, b'.' | b'/', b'!'..=b'~'])) => true,
+        _ => false,
+    }
+}
+
+fn is_x86_64_mach_o(head: &[u8]) -> bool {
+    // A universal file has an entry of 20 or 32 bytes for each CPU.
+    match head {
+        [
+            0xca,
+            0xfe,
+            0xba,
+            magic @ (0xbe | 0xbf),
+            0,
+            0,
+            0,
+            0..32,
+            entries @ ..,
+        ] => {
+            let entries = entries.chunks(if *magic == 0xbe { 20 } else { 32 });
+            entries.take(9).any(|cpu| cpu.starts_with(b"\x01\0\0\x07"))
+        }
+        _ => head.starts_with(b"\xcf\xfa\xed\xfe\x07\0\0\x01"),
+    }
 }

@@ -39,10 +39,11 @@ impl SourceLines {
     pub fn at(&self, address: u64) -> Result<Vec<SourceLine>> {
         let context = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let mut frames = context.find_frames(address).skip_all_loads()?;
-        let mut chain = Vec::new();
+        let (mut chain, mut outermost) = (Vec::new(), None);
         while let Some(frame) = frames.next()?
             && let Some(location) = frame.location
         {
+            outermost = frame.dw_die_offset;
             let name = frame.function.as_ref().map(|name| name.raw_name());
             chain.push(SourceLine {
                 function: name.transpose()?.map(|name| demangle(&name)),
@@ -50,6 +51,16 @@ impl SourceLines {
                 line: location.line.unwrap_or(0),
                 column: location.column.unwrap_or(0),
             });
+        }
+        // A function that the linker dropped stays in the DWARF at address 0, over other code.
+        let unit = context.find_dwarf_and_unit(address).skip_all_loads();
+        if let Some((unit, function)) = unit.zip(outermost) {
+            let mut ranges = unit.die_ranges(&unit.entry(function)?)?;
+            while let Some(range) = ranges.next()? {
+                if range.begin == 0 && address < range.end {
+                    chain.clear();
+                }
+            }
         }
         Ok(chain)
     }

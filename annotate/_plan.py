@@ -78,7 +78,7 @@ def no_source(root: Path) -> AvxkitError:
 def _sites(subject: SourceTree | Path, wishes: Wishes) -> "Sites | None":
     if wishes.profile is None:
         return None
-    # LIEF, Capstone and pyelftools take longer to import than --call takes to finish.
+    # Capstone takes longer to import than --call takes to finish.
     from annotate._choice.choose import choose_sites
 
     forced = {target.name for target in wishes.named}

@@ -12,9 +12,10 @@ FEATURES: dict[str, int | None]
 level (2 to 4) that brings it in, or None if no level does."""
 
 Cause: TypeAlias = Literal[
-    "Damaged", "OtherPlatform", "OtherFormat", "Lto", "CoreDump", "Script", "Other"
+    "Damaged", "OtherCpu", "OtherPlatform", "OtherFormat", "Lto", "CoreDump", "Script", "Other"
 ]
-"""Why a file cannot be read. OtherFormat is x86-64 code, but not ELF. For annotations only."""
+"""Why a file cannot be read. OtherCpu is ELF but not x86-64, OtherFormat is x86-64 but not ELF,
+and OtherPlatform is code that is neither. For annotations only."""
 
 class ElfError(Exception):
     """The file is damaged, or is not x86-64 ELF. The message says what it is, not its path."""

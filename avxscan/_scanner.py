@@ -133,10 +133,10 @@ def _scan_binary(
         elf = debuginfod.with_symbols(bare, binary.path)
         result = result if elf is bare else elf.scan(watch=watch, lint=lint)
     if result.foreign_members and not result.function_count:
-        omissions.pass_over(binary, _kind_of_archive([c for _, c in result.foreign_members]))
+        omissions.pass_over(binary, _kind_of_archive(result))
         return None
-    for member, cause in result.foreign_members:
-        omissions.unscanned[f"{binary.path}({member})"] = f"{cause}."
+    for member, _, what in result.foreign_members:
+        omissions.unscanned[f"{binary.path}({member})"] = f"it is {what}."
     if bundle := bundle_kind(binary.file):
         omissions.leave_unread(binary, bundle)
     summary = Object(
@@ -155,12 +155,12 @@ def _scan_binary(
     return _assemble(summary, binary, result, forbidden)
 
 
-def _kind_of_archive(causes: list[str]) -> Kind:
+def _kind_of_archive(result: _native.Scan) -> Kind:
     """From why each member of an archive without x86-64 ELF code could not be scanned."""
-    if any("LLVM bitcode" in cause or "GCC bytecode" in cause for cause in causes):
+    causes = {cause for _, cause, _ in result.foreign_members}
+    if "Lto" in causes:
         return LTO_OBJECT
-    is_foreign = all("an ELF file for" in cause for cause in causes)
-    return _FOREIGN_ARCHIVE if is_foreign else _UNKNOWN_ARCHIVE
+    return _FOREIGN_ARCHIVE if causes == {"OtherCpu"} else _UNKNOWN_ARCHIVE
 
 
 def _assemble(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from annotate._binaries.debug_info import Position
-from annotate._binaries.recorded import RecordedBinary, RecordedBinaries
+from annotate._binaries.recorded import RecordedBinaries, RecordedBinary
 from annotate._names import source_name
 from annotate._system_code import is_system_header
 from avxprof._profile import Frame, Function, Object
@@ -33,7 +33,11 @@ class RecordedCall:
     @property
     def is_indirect(self) -> bool:
         """Then `callee` is the function that it reached, whatever the source calls it."""
-        return self.instruction is not None and self.instruction.target is None and not self.instruction.symbol
+        return (
+            self.instruction is not None
+            and self.instruction.target is None
+            and not self.instruction.symbol
+        )
 
     @property
     def is_to_own_nameless_function(self) -> bool:
@@ -96,7 +100,9 @@ def name_of(function: Function) -> str | None:
     return source_name(function.name) if function.symbol else None
 
 
-def _calls_at(binary: RecordedBinary, instruction: CallInstruction, reached: Function) -> Iterator[RecordedCall]:
+def _calls_at(
+    binary: RecordedBinary, instruction: CallInstruction, reached: Function
+) -> Iterator[RecordedCall]:
     if instruction.symbol is not None:
         callee: str | None = source_name(demangle(instruction.symbol))
         symbol: str | None = instruction.symbol

@@ -27,7 +27,7 @@ class RecordedBinaries:
         self._opened: dict[Object, RecordedBinary | None] = {}
         self._untold: dict[Object, AvxkitError] = {}
         functions = (frame.function for stack in profile.stacks for frame in stack.frames)
-        self._objects = list(dict.fromkeys(function.object for function in functions))
+        self.objects = list(dict.fromkeys(function.object for function in functions))
 
     def open(self, recorded: Object) -> RecordedBinary | None:
         """The file, or None, with one warning, if it is not the one that was recorded."""
@@ -39,7 +39,7 @@ class RecordedBinaries:
     @cached_property
     def at_hand(self) -> list[RecordedBinary]:
         """The files that a call may lead into."""
-        return list(filter(None, map(self._open_quietly, self._objects)))
+        return list(filter(None, map(self._open_quietly, self.objects)))
 
     def _open_quietly(self, recorded: Object) -> RecordedBinary | None:
         if recorded not in self._opened:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from annotate._binaries.calls import CallDecoder, RecordedCall, name_of
+from annotate._binaries.machine_code import is_in_tight_loop
 from annotate._binaries.recorded import RecordedBinaries
 from annotate._choice.ownership import own_objects, recorded_copies
 from annotate._choice.related import related_names
@@ -230,7 +231,7 @@ def _no_caller(group: _Group) -> str:
 
 def _is_in_tight_loop(call: RecordedCall, binaries: RecordedBinaries) -> bool:
     binary = binaries.open(call.object)
-    return bool(binary and call.branch and binary.code.is_in_tight_loop(call.branch))
+    return bool(binary and call.instruction and is_in_tight_loop(binary.code, call.instruction))
 
 
 def _suggestions(

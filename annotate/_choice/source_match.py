@@ -126,7 +126,7 @@ class SourceMatcher:
         if not candidates:
             return None
         binary = self._binaries.open(call.object)
-        named = binary.code.definitions if binary else {}
+        named = {c.caller for c in candidates if binary and binary.code.defines(c.caller or "")}
         candidates = [c for c in candidates if c.caller not in named] or candidates
         found = (outer and self._nearest_under(outer, candidates)) or tuple(candidates)
         return Match(found, "matched by the callee's name (no DWARF, and the caller is nameless)")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from avxprof._importing.address_space import Place
 from avxprof._importing.records import FileOffset, MappedFile, readable
 from avxprof._profile import CodeClass, Frame, Function, Object
-from avxscan._code_map import Call, CodeMap, Location
+from avxscan._code_map import CallInstruction, CodeMap, Location
 from avxscan._code_map import Function as ScannedFunction
 
 
@@ -22,7 +22,7 @@ class Code(NamedTuple):
 
 class CallSite(NamedTuple):
     code: Code
-    call: Call | None = None
+    call: CallInstruction | None = None
     """None if the file is unscanned, or no call ends here."""
     from_unwinder: bool = False
     """DWARF unwinding found it, and not a walk along frame pointers."""

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from avxscan._errors import AvxkitError
-from avxscan._native import DamagedElfError, ElfError
+from avxscan._native import ElfError
 from avxscan._sysroot import Sysroot
 from avxscan._targets.kinds import Kind
 
@@ -60,7 +60,7 @@ class Omissions:
 
 
 def _explain(error: Exception) -> str:
-    if isinstance(error, DamagedElfError):
+    if isinstance(error, ElfError) and error.cause == "Damaged":
         return f"{error}. Build, copy or install it again."
     if isinstance(error, ElfError):
         return f"{error}."

@@ -6,6 +6,8 @@ import stat
 import struct
 from typing import NamedTuple
 
+from avxscan._native import identify
+
 HEAD_BYTES = 2048
 
 
@@ -19,7 +21,6 @@ class Kind(NamedTuple):
 
 UNPACK = "Unpack it and scan the directory."
 _NOT_LINKED = "It has no machine code yet; scan what is linked."
-_BITCODE = b"BC\xc0\xde"
 
 NATIVE = Kind("an x86-64 ELF file or archive")
 WHEEL = Kind("a wheel", "Unpack the outer wheel and scan that directory.")
@@ -36,31 +37,10 @@ CONTAINERS = (WHEEL, PACKED_MODULE, SCRIPT, ZIP, TAR, COMPRESSED)
 """Whether one of these hides code depends on what is in it."""
 
 _ELF = b"\x7fELF"
-_OTHER_BUILD = "Scan the build for x86-64 Linux."
-_NOT_READ = "avxscan reads only ELF code."
 _APPIMAGE = Kind("an AppImage", "Unpack it with --appimage-extract and scan that.", hides_code=True)
 _PYINSTALLER = Kind(
     "a PyInstaller bundle", "Build it with --onedir and scan that.", hides_code=True
 )
-
-# e_machine, from the System V ABI.
-_X86_64 = 62
-_MACHINES = {
-    3: "x86",
-    8: "MIPS",
-    20: "PowerPC",
-    21: "PowerPC",
-    22: "s390",
-    40: "ARM",
-    43: "SPARC",
-    183: "ARM (AArch64)",
-    190: "CUDA",
-    224: "AMD GPU",
-    243: "RISC-V",
-    247: "BPF",
-    258: "LoongArch",
-}
-_CORE_DUMP = 4
 
 # Archives and images that avxscan cannot look into.
 _SEALED = (
@@ -82,28 +62,10 @@ _SEALED = (
 )
 _ISO_9660 = (0x8001, b"CD001")
 
-# Tried in order on the start of a file.
+# Tried in order on the start of a file. The core tells apart the files that run or are linked.
 _SIGNATURES = (
     *((pattern, Kind(name, UNPACK, hides_code=True)) for pattern, name in _SEALED),
-    (rb"!<arch>\n", NATIVE),
     (rb"!<thin>\n", THIN_ARCHIVE),
-    # The second machine is .NET's for code compiled ahead of time for x86-64 Linux.
-    (
-        rb"MZ.{62,}PE\0\0(\x64\x86|\x1d\xfd)|\x64\x86.{14}\0\0..[./][!-~]",
-        Kind("a Windows PE or COFF file for x86-64", _NOT_READ, hides_code=True),
-    ),
-    (rb"MZ", Kind("a Windows PE file", _OTHER_BUILD)),
-    # A universal file has 20 or 32 bytes for each CPU.
-    (
-        rb"\xcf\xfa\xed\xfe\x07\0\0\x01"
-        rb"|\xca\xfe\xba(\xbe\0\0\0[\0-\x1f](.{20}){,8}|\xbf\0\0\0[\0-\x1f](.{32}){,8})\x01\0\0\x07",
-        Kind("a Mach-O file for x86-64", _NOT_READ, hides_code=True),
-    ),
-    (rb"[\xce\xcf]\xfa\xed\xfe|\xfe\xed\xfa[\xce\xcf]", Kind("a Mach-O file", _OTHER_BUILD)),
-    # Java classes share this magic, but follow it with a version of 45 or more.
-    (rb"\xca\xfe\xba[\xbe\xbf]\0\0\0[\0-\x1f]", Kind("a Mach-O file", _OTHER_BUILD)),
-    (_BITCODE, Kind("LLVM bitcode", _NOT_LINKED)),
-    (rb"(\xef\xbb\xbf)?#!", SCRIPT),
     (
         rb"\s*(/\*.*\*/\s*)?(GROUP|INPUT|OUTPUT_FORMAT)\s*\(|/\* GNU ld script",
         Kind("a linker script", "Scan the libraries that it names."),
@@ -162,16 +124,14 @@ def is_foreign_elf(file: str) -> bool:
     """ld.so searches on past an ELF file for another machine, but past nothing else."""
     with open(file, "rb", buffering=0) as stream:
         head = stream.read(HEAD_BYTES)
-    return head.startswith(_ELF) and _elf_kind(head) != NATIVE
+    return head.startswith(_ELF) and identify(head) is not None
 
 
 def kind_of(head: bytes, name: str) -> Kind:
     """A damaged binary is NATIVE, so that it fails to scan and is not passed over."""
     name = os.path.basename(name).lower()
     if head.startswith(_ELF):
-        return _elf_kind(head)
-    if head.startswith(_BITCODE) and name.endswith(".o"):
-        return LTO_OBJECT
+        return _kind_by_core(head, name)
     if name.endswith(".whl"):
         return WHEEL
     if name.endswith((".ko.gz", ".ko.xz", ".ko.zst")):
@@ -183,20 +143,21 @@ def kind_of(head: bytes, name: str) -> Kind:
     if re.match(_TAR_HEADER, head, re.DOTALL):
         return TAR
     matches = (kind for pattern, kind in _SIGNATURES if re.match(pattern, head, re.DOTALL))
-    return next(matches, OTHER)
+    return next(matches, None) or _kind_by_core(head, name)
 
 
-def _elf_kind(head: bytes) -> Kind:
-    if len(head) < 20 or head[4] not in (1, 2) or head[5] not in (1, 2):
-        return NATIVE
-    file_type, machine = (
-        int.from_bytes(field, "little" if head[5] == 1 else "big")
-        for field in (head[16:18], head[18:20])
-    )
-    bits = 32 * head[4]
-    if (machine, bits) != (_X86_64, 64):
-        cpu = "x32" if machine == _X86_64 else _MACHINES.get(machine, f"machine {machine}")
-        return Kind(f"a {bits}-bit ELF file for {cpu}", _OTHER_BUILD)
-    if file_type == _CORE_DUMP:
-        return Kind("a core dump", "Scan the program that dumped it.")
-    return NATIVE
+def _kind_by_core(head: bytes, name: str) -> Kind:
+    match identify(head):
+        case None:
+            return NATIVE
+        case "OtherCpu" | "OtherPlatform", what:
+            return Kind(what, "Scan the build for x86-64 Linux.")
+        case "OtherFormat", what:
+            return Kind(what, "avxscan reads only ELF code.", hides_code=True)
+        case "Lto", what:
+            return LTO_OBJECT if name.endswith(".o") else Kind(what, _NOT_LINKED)
+        case "CoreDump", what:
+            return Kind(what, "Scan the program that dumped it.")
+        case "Script", _:
+            return SCRIPT
+    return OTHER

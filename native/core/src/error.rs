@@ -6,7 +6,9 @@ use std::{fmt, io};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Cause {
     Damaged,
-    /// Machine code for another CPU or operating system.
+    /// A format that the core reads, with code for another CPU.
+    OtherCpu,
+    /// Code for another CPU, in a format that the core does not read.
     OtherPlatform,
     /// x86-64 code in a format that the core does not read.
     OtherFormat,

@@ -18,5 +18,6 @@ mod recover;
 
 pub use decode::{FEATURES, Width};
 pub use error::{Cause, Error, Result};
+pub use formats::archive::thin_members;
 pub use formats::{Facts, FileOffset, Kind, identify, supplementary_file};
 pub use queries::*;

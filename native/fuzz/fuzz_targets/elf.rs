@@ -27,7 +27,11 @@ fn ask_everything(data: &[u8]) {
     let locations = binary.locate(&offsets).unwrap_or_default();
     for location in locations.iter().flatten().take(4) {
         if let Ok(Some(call)) = binary.call_ending_at(location.address) {
-            let goal = Goal { file: Some(0), address: Some(location.address), symbol: None };
+            let goal = Goal {
+                file: Some(0),
+                address: Some(location.address),
+                symbol: None,
+            };
             let _ = route(&[&binary], 0, &call, goal);
         }
     }

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use avxkit_core::{Binary, FileOffset, Goal, Kind, Selector};
+use avxkit_core::{Binary, FileOffset, Goal, Selector};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
@@ -11,66 +11,40 @@ use pyo3::types::PyBytes;
 use crate::run::{run, run_here};
 use crate::values::{CallInstruction, Function, Listing, Location, Route, Scan};
 
-#[pyclass(frozen, module = "avxscan._native")]
-pub struct Elf {
-    binary: Binary,
-    #[pyo3(get)]
-    kind: &'static str,
-    #[pyo3(get)]
-    build_id: Option<String>,
-    #[pyo3(get)]
-    debuglink: Option<(OsString, u32)>,
-    #[pyo3(get)]
-    has_symtab: bool,
-    #[pyo3(get)]
-    interpreter: Option<OsString>,
-    #[pyo3(get)]
-    soname: Option<OsString>,
-    #[pyo3(get)]
-    needed: Vec<OsString>,
-    #[pyo3(get)]
-    filters: Vec<OsString>,
-    #[pyo3(get)]
-    auxiliaries: Vec<OsString>,
-    #[pyo3(get)]
-    auditors: Vec<OsString>,
-    #[pyo3(get)]
-    rpath: Option<OsString>,
-    #[pyo3(get)]
-    runpath: Option<OsString>,
-    #[pyo3(get)]
-    nodeflib: bool,
-    #[pyo3(get)]
-    needed_level: Option<u32>,
+/// Declares the class, with an attribute for each of these `Facts`.
+macro_rules! class_with_facts {
+    ($($fact:ident: $type:ty,)*) => {
+        #[pyclass(frozen, module = "avxscan._native")]
+        pub struct Elf {
+            binary: Binary,
+            #[pyo3(get)]
+            kind: String,
+            $(#[pyo3(get)] $fact: $type,)*
+        }
+
+        impl From<Binary> for Elf {
+            fn from(binary: Binary) -> Self {
+                let kind = format!("{:?}", binary.facts.kind).to_lowercase();
+                Elf { kind, $($fact: binary.facts.$fact.to_owned(),)* binary }
+            }
+        }
+    };
 }
 
-impl From<Binary> for Elf {
-    fn from(binary: Binary) -> Self {
-        let facts = binary.facts.clone();
-        Elf {
-            binary,
-            kind: match facts.kind {
-                Kind::Executable => "executable",
-                Kind::Shared => "shared",
-                Kind::Relocatable => "relocatable",
-                Kind::Archive => "archive",
-                Kind::Debug => "debug",
-            },
-            build_id: facts.build_id,
-            debuglink: facts.debuglink,
-            has_symtab: facts.has_symtab,
-            interpreter: facts.interpreter,
-            soname: facts.soname,
-            needed: facts.needed,
-            filters: facts.filters,
-            auxiliaries: facts.auxiliaries,
-            auditors: facts.auditors,
-            rpath: facts.rpath,
-            runpath: facts.runpath,
-            nodeflib: facts.nodeflib,
-            needed_level: facts.needed_level,
-        }
-    }
+class_with_facts! {
+    build_id: Option<String>,
+    debuglink: Option<(OsString, u32)>,
+    has_symtab: bool,
+    interpreter: Option<OsString>,
+    soname: Option<OsString>,
+    needed: Vec<OsString>,
+    filters: Vec<OsString>,
+    auxiliaries: Vec<OsString>,
+    auditors: Vec<OsString>,
+    rpath: Option<OsString>,
+    runpath: Option<OsString>,
+    nodeflib: bool,
+    needed_level: Option<u32>,
 }
 
 #[pymethods]
@@ -87,7 +61,7 @@ impl Elf {
 
     #[staticmethod]
     fn thin_members(py: Python, archive: &[u8]) -> PyResult<Vec<OsString>> {
-        run_here(py, || Binary::thin_members(archive))
+        run_here(py, || avxkit_core::thin_members(archive))
     }
 
     fn with_debug_file(&self, py: Python, path: PathBuf) -> PyResult<Self> {

@@ -5,20 +5,17 @@ use std::os::unix::ffi::OsStrExt;
 
 use object::read::archive::ArchiveFile;
 
-use crate::Binary;
 use crate::error::{Result, damaged, foreign};
 
 pub(crate) fn is_archive(data: &[u8]) -> bool {
     data.starts_with(b"!<arch>\n") || data.starts_with(b"!<thin>\n")
 }
 
-impl Binary {
-    /// The paths that a thin archive lists. Relative ones start from the archive's folder.
-    pub fn thin_members(data: &[u8]) -> Result<Vec<OsString>> {
-        let members = ArchiveFile::parse(data)?.members();
-        let paths = members.map(|member| Ok(OsStr::from_bytes(member?.name()).to_owned()));
-        paths.collect()
-    }
+/// The paths that a thin archive lists. Relative ones start from the archive's folder.
+pub fn thin_members(data: &[u8]) -> Result<Vec<OsString>> {
+    let members = ArchiveFile::parse(data)?.members();
+    let paths = members.map(|member| Ok(OsStr::from_bytes(member?.name()).to_owned()));
+    paths.collect()
 }
 
 /// The name and contents of each member.

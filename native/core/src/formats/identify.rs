@@ -61,7 +61,7 @@ fn identify_elf(head: &[u8]) -> Option<(Cause, String)> {
     }
     let known = MACHINES.iter().find(|(number, _)| *number == machine);
     let cpu = known.map_or(format!("machine {machine}"), |(_, name)| name.to_string());
-    Some((OtherPlatform, format!("a {bits}-bit ELF file for {cpu}")))
+    Some((OtherCpu, format!("a {bits}-bit ELF file for {cpu}")))
 }
 
 fn is_x86_64_pe(head: &[u8]) -> bool {

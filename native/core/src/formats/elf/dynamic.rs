@@ -4,16 +4,16 @@ use object::elf::{self, Dyn64, DynamicTag};
 use object::read::elf::{Dyn, ProgramHeader};
 use object::{LittleEndian, pod};
 
-use super::{Image, LE};
+use super::{Elf, LE};
 use crate::error::{Result, damaged};
 use crate::names::Name;
 
 pub(super) struct Dynamic<'i, 'a> {
-    image: &'i Image<'a>,
+    file: &'i Elf<'a>,
     entries: &'a [Dyn64<LittleEndian>],
 }
 
-impl<'a> Image<'a> {
+impl<'a> Elf<'a> {
     pub(super) fn dynamic(&self) -> Result<Dynamic<'_, 'a>> {
         let segment = self.segment(elf::PT_DYNAMIC);
         let bytes = match segment.filter(|_| !self.is_debug_file()) {
@@ -27,7 +27,7 @@ impl<'a> Image<'a> {
             return Err(damaged("its dynamic section is blank"));
         }
         Ok(Dynamic {
-            image: self,
+            file: self,
             entries: &entries[..end.unwrap_or(entries.len())],
         })
     }
@@ -45,7 +45,7 @@ impl<'a> Dynamic<'_, 'a> {
 
     /// The bytes from the address in a tag to the end of their segment.
     pub fn memory(&self, tag: DynamicTag) -> Option<&'a [u8]> {
-        self.image.memory_from(self.value(tag)?)
+        self.file.memory.bytes_from(self.value(tag)?)
     }
 
     /// The table that one tag points to and another gives the size of.

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use object::read::elf::{Note, ProgramHeader, SectionHeader};
 use object::{LittleEndian, elf};
 
-use super::{Image, LE};
+use super::{Elf, LE};
 use crate::error::{Result, damaged};
 use crate::names::Name;
 
@@ -43,7 +43,7 @@ pub struct Facts {
     pub needed_level: Option<u32>,
 }
 
-impl Image<'_> {
+impl Elf<'_> {
     pub fn facts(&self) -> Result<Facts> {
         let dynamic = self.dynamic()?;
         let flags = dynamic.value(elf::DT_FLAGS_1).unwrap_or(0);

@@ -165,10 +165,3 @@ fn has_code_flag(section: &Section) -> bool {
 fn is_allocated(section: &Section) -> bool {
     section.sh_flags(LE).0 & elf::SHF_ALLOC.0 != 0
 }
-
-use Elf as Image;
-impl<'a> Elf<'a> {
-    fn memory_from(&self, address: u64) -> Option<&'a [u8]> {
-        self.memory.bytes_from(address)
-    }
-}

@@ -44,10 +44,8 @@ fn ask_everything(data: &[u8]) {
     for found in scan.functions.iter().chain(&scan.undecoded).take(2) {
         assert!(found.tally.ymm + found.tally.zmm <= found.tally.instructions);
         for listing in binary.listings(&Selector::Address(found.address)).unwrap() {
-            let (lines, function) = (listing.lines, listing.function);
-            assert_eq!(lines[0].address, function.address);
-            assert!(lines.is_sorted_by(|a, b| a.address < b.address));
-            assert!(lines[lines.len() - 1].address < function.address + function.size);
+            let listed: usize = listing.lines.iter().map(|line| line.encoding.len()).sum();
+            assert_eq!(listed as u64, listing.function.size);
         }
     }
 }

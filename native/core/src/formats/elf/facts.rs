@@ -1,0 +1,124 @@
+//! What the headers say, with no code read: enough to find libraries and debug files.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+
+use object::read::elf::{Note, ProgramHeader, SectionHeader};
+use object::{LittleEndian, elf};
+
+use super::{Elf, LE};
+use crate::error::{Result, damaged};
+use crate::names::Name;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Kind {
+    Executable,
+    Shared,
+    Relocatable,
+    #[default]
+    Archive,
+    Debug,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Facts {
+    pub kind: Kind,
+    pub build_id: Option<String>,
+    /// The debug file's name and CRC-32.
+    pub debuglink: Option<(OsString, u32)>,
+    pub has_symtab: bool,
+    pub interpreter: Option<OsString>,
+    pub soname: Option<OsString>,
+    pub needed: Vec<OsString>,
+    /// `DT_FILTER`: libraries whose definitions take the place of this one's.
+    pub filters: Vec<OsString>,
+    /// `DT_AUXILIARY`: the same, but they may be absent.
+    pub auxiliaries: Vec<OsString>,
+    /// `DT_AUDIT` and `DT_DEPAUDIT`, each a list with colons.
+    pub auditors: Vec<OsString>,
+    pub rpath: Option<OsString>,
+    pub runpath: Option<OsString>,
+    pub nodeflib: bool,
+    /// The x86-64 level (1 to 4) below which ld.so refuses the file, by its ISA-needed note.
+    pub needed_level: Option<u32>,
+}
+
+impl Elf<'_> {
+    pub fn facts(&self) -> Result<Facts> {
+        let dynamic = self.dynamic()?;
+        let flags = dynamic.value(elf::DT_FLAGS_1).unwrap_or(0);
+        let last = |tag| dynamic.strings(tag).map(|mut all| all.pop().map(path));
+        let all =
+            |tag| -> Result<Vec<_>> { Ok(dynamic.strings(tag)?.into_iter().map(path).collect()) };
+        let (soname, interpreter) = (last(elf::DT_SONAME)?, self.interpreter()?);
+        // Older linkers do not flag a PIE. libc has an interpreter too, but also a soname.
+        let is_pie = flags & elf::DF_1_PIE.0 != 0 || (interpreter.is_some() && soname.is_none());
+        Ok(Facts {
+            kind: match () {
+                () if self.is_debug_file() => Kind::Debug,
+                () if self.is_relocatable() => Kind::Relocatable,
+                () if self.is_position_dependent() || is_pie => Kind::Executable,
+                () => Kind::Shared,
+            },
+            build_id: self.build_id(),
+            debuglink: self.debuglink(),
+            has_symtab: (self.sections.iter()).any(|s| s.sh_type(LE) == elf::SHT_SYMTAB),
+            interpreter,
+            soname,
+            needed: all(elf::DT_NEEDED)?,
+            filters: all(elf::DT_FILTER)?,
+            auxiliaries: all(elf::DT_AUXILIARY)?,
+            auditors: [all(elf::DT_AUDIT)?, all(elf::DT_DEPAUDIT)?].concat(),
+            rpath: last(elf::DT_RPATH)?,
+            runpath: last(elf::DT_RUNPATH)?,
+            nodeflib: flags & elf::DF_1_NODEFLIB.0 != 0,
+            needed_level: self.needed_level(),
+        })
+    }
+
+    fn interpreter(&self) -> Result<Option<OsString>> {
+        let Some(segment) = self
+            .segment(elf::PT_INTERP)
+            .filter(|_| !self.is_debug_file())
+        else {
+            return Ok(None);
+        };
+        let bytes = segment.data(LE, self.data);
+        let bytes = bytes.map_err(|()| damaged("its interpreter's name is cut off"))?;
+        Ok(Some(path(Name::at(bytes, 0).bytes())))
+    }
+
+    fn notes(&self) -> impl Iterator<Item = Note<'_, elf::FileHeader64<LittleEndian>>> {
+        let in_sections = self.sections.iter().map(|s| s.notes(LE, self.data));
+        let in_segments = self.segments.iter().map(|s| s.notes(LE, self.data));
+        let tables = in_sections.chain(in_segments).flatten().flatten();
+        tables.flat_map(|table| table.map_while(|note| note.ok()).take(64))
+    }
+
+    fn needed_level(&self) -> Option<u32> {
+        let lists = self.notes().filter_map(|note| note.gnu_properties(LE));
+        let properties = lists.flat_map(|list| list.map_while(|each| each.ok()).take(64));
+        let needed = properties.filter(|p| p.pr_type() == elf::GNU_PROPERTY_X86_ISA_1_NEEDED);
+        // Bit 0 is the baseline, and bit 3 is x86-64-v4.
+        let levels = needed.filter_map(|p| (p.data_u32(LE).ok()? & 0xf).checked_ilog2());
+        levels.max().map(|bit| bit + 1)
+    }
+
+    fn build_id(&self) -> Option<String> {
+        let mut notes = self.notes();
+        let note = notes.find(|n| n.n_type(LE) == elf::NT_GNU_BUILD_ID && n.name() == b"GNU")?;
+        let hex = note.desc().iter().map(|byte| format!("{byte:02x}"));
+        (1..=256).contains(&hex.len()).then(|| hex.collect())
+    }
+
+    fn debuglink(&self) -> Option<(OsString, u32)> {
+        let (_, bytes) = self.section(".gnu_debuglink")?;
+        let name = Name::at(bytes, 0).bytes();
+        let crc = bytes.get((name.len() + 1).next_multiple_of(4)..)?;
+        Some((path(name), u32::from_le_bytes(*crc.first_chunk()?)))
+    }
+}
+
+fn path(bytes: &[u8]) -> OsString {
+    OsStr::from_bytes(bytes).to_owned()
+}

@@ -1,0 +1,97 @@
+//! The kinds of file that run or are linked, told from their first bytes.
+
+use crate::error::Cause::{self, *};
+
+const ELF: &[u8] = b"\x7fELF";
+const X86_64: u16 = 62;
+const ET_CORE: u16 = 4;
+const HEAD_BYTES: usize = 2048;
+
+/// `e_machine` values, from the System V gABI.
+const MACHINES: &[(u16, &str)] = &[
+    (3, "x86"),
+    (8, "MIPS"),
+    (20, "PowerPC"),
+    (21, "PowerPC"),
+    (22, "s390"),
+    (40, "ARM"),
+    (43, "SPARC"),
+    (X86_64, "x32"),
+    (183, "ARM (AArch64)"),
+    (190, "CUDA"),
+    (224, "AMD GPU"),
+    (243, "RISC-V"),
+    (247, "BPF"),
+    (258, "LoongArch"),
+];
+
+/// Why the core cannot read a file that starts like this, and what it is, to read after "is".
+/// None for a file that it reads, even a damaged one: that must fail, and not be passed over.
+pub fn identify(data: &[u8]) -> Option<(Cause, String)> {
+    let head = &data[..data.len().min(HEAD_BYTES)];
+    let (cause, what) = match head {
+        _ if head.starts_with(ELF) || ELF.starts_with(head) => return identify_elf(head),
+        _ if super::archive::is_archive(head) => return None,
+        _ if is_x86_64_pe(head) => (OtherFormat, "a Windows PE or COFF file for x86-64"),
+        [b'M', b'Z', ..] => (OtherPlatform, "a Windows PE file"),
+        _ if is_x86_64_mach_o(head) => (OtherFormat, "a Mach-O file for x86-64"),
+        // Java classes share the last magic, but follow it with a version of 45 or more.
+        [0xce | 0xcf, 0xfa, 0xed, 0xfe, ..]
+        | [0xfe, 0xed, 0xfa, 0xce | 0xcf, ..]
+        | [0xca, 0xfe, 0xba, 0xbe | 0xbf, 0, 0, 0, 0..32, ..] => (OtherPlatform, "a Mach-O file"),
+        [b'B', b'C', 0xc0, 0xde, ..] => (Lto, "LLVM bitcode"),
+        [b'#', b'!', ..] | [0xef, 0xbb, 0xbf, b'#', b'!', ..] => (Script, "a script"),
+        _ => (Other, "not an ELF file"),
+    };
+    Some((cause, what.into()))
+}
+
+fn identify_elf(head: &[u8]) -> Option<(Cause, String)> {
+    let head: &[u8; 20] = head.first_chunk()?;
+    let (class @ 1..=2, order @ 1..=2) = (head[4], head[5]) else {
+        return None;
+    };
+    let half = |at: usize| match order {
+        1 => u16::from_le_bytes([head[at], head[at + 1]]),
+        _ => u16::from_be_bytes([head[at], head[at + 1]]),
+    };
+    let (bits, machine) = (32 * class, half(18));
+    if (machine, bits) == (X86_64, 64) {
+        return (half(16) == ET_CORE).then(|| (CoreDump, "a core dump".into()));
+    }
+    let known = MACHINES.iter().find(|(number, _)| *number == machine);
+    let cpu = known.map_or(format!("machine {machine}"), |(_, name)| name.to_string());
+    Some((OtherCpu, format!("a {bits}-bit ELF file for {cpu}")))
+}
+
+fn is_x86_64_pe(head: &[u8]) -> bool {
+    // The second machine is .NET's, for code compiled ahead of time for x86-64 Linux.
+    let is_header = |bytes: &[u8]| matches!(bytes, b"PE\0\0\x64\x86" | b"PE\0\0\x1d\xfd");
+    match (head, head.get(16..22)) {
+        ([b'M', b'Z', ..], _) => head.windows(6).skip(64).any(is_header),
+        // A COFF object has no magic: only its machine, no optional header, and a section's name.
+        ([0x64, 0x86, ..], Some([0, 0, _, _, b'.' | b'/', b'!'..=b'~'])) => true,
+        _ => false,
+    }
+}
+
+fn is_x86_64_mach_o(head: &[u8]) -> bool {
+    // A universal file has an entry of 20 or 32 bytes for each CPU.
+    match head {
+        [
+            0xca,
+            0xfe,
+            0xba,
+            magic @ (0xbe | 0xbf),
+            0,
+            0,
+            0,
+            0..32,
+            entries @ ..,
+        ] => {
+            let entries = entries.chunks(if *magic == 0xbe { 20 } else { 32 });
+            entries.take(9).any(|cpu| cpu.starts_with(b"\x01\0\0\x07"))
+        }
+        _ => head.starts_with(b"\xcf\xfa\xed\xfe\x07\0\0\x01"),
+    }
+}

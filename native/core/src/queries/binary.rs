@@ -1,0 +1,126 @@
+//! An open file, and how it becomes a `Program` to ask.
+
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+
+use rayon::prelude::*;
+
+use crate::error::{Cause, Error, Result, foreign};
+use crate::formats::{self, Contents, DebugFile, Facts, Kind, archive};
+use crate::recover::Program;
+
+const LARGE_FILE: usize = 128 << 20;
+
+struct Files {
+    contents: Arc<Contents>,
+    debug: DebugFile,
+}
+
+impl Files {
+    fn program(&self) -> Result<Program<'_>> {
+        let image = formats::load(&self.contents, &self.debug)?;
+        // Dropping a large file's pages makes room for what has been worked out from them.
+        Ok(Program::new(image, None, || {
+            if self.contents.len() > LARGE_FILE {
+                self.contents.release();
+            }
+        }))
+    }
+}
+
+type LazyProgram<'a> = OnceLock<Program<'a>>;
+
+self_cell::self_cell!(
+    struct Open {
+        owner: Files,
+        #[not_covariant]
+        dependent: LazyProgram,
+    }
+);
+
+/// A file of x86-64 code, or an archive of them.
+pub struct Binary {
+    open: Open,
+    pub facts: Facts,
+}
+
+impl Binary {
+    pub fn open(path: &Path) -> Result<Self> {
+        Self::new(Arc::new(Contents::map(path)?), DebugFile::default())
+    }
+
+    pub fn from_bytes(bytes: Vec<u8>) -> Result<Self> {
+        Self::new(Arc::new(Contents::Copied(bytes)), DebugFile::default())
+    }
+
+    fn new(contents: Arc<Contents>, debug: DebugFile) -> Result<Self> {
+        let facts = formats::facts(&contents)?;
+        contents.release();
+        let open = Open::new(Files { contents, debug }, |_| OnceLock::new());
+        Ok(Binary { open, facts })
+    }
+
+    pub fn with_debug_file(&self, path: &Path) -> Result<Self> {
+        let file = Contents::map(path)?;
+        if formats::debug_file_facts(&file)?.build_id != self.facts.build_id {
+            return Err(foreign("the debug file of another build"));
+        }
+        let contents = Arc::clone(&self.open.borrow_owner().contents);
+        let (separate, embedded) = (Some(file), OnceLock::new());
+        Self::new(contents, DebugFile { separate, embedded })
+    }
+
+    /// Look-ups come in great numbers, so the first one keeps its analysis for the rest.
+    pub(super) fn with_kept_program<T>(&self, ask: impl FnOnce(&Program) -> T) -> Result<T> {
+        self.open.with_dependent(|files, kept| {
+            if let Some(program) = kept.get() {
+                return Ok(ask(program));
+            }
+            let program = files.program()?;
+            Ok(ask(kept.get_or_init(|| program)))
+        })
+    }
+
+    /// Ask the file, or each member of an archive. Also returns the members of other kinds.
+    pub(super) fn each_program<T: Send>(
+        &self,
+        ask: impl Fn(&Program) -> T + Sync,
+    ) -> Result<Answers<T>> {
+        self.open.with_dependent(|files, kept| {
+            let answers = match kept.get() {
+                Some(program) => Ok((vec![ask(program)], Vec::new())),
+                None if self.facts.kind == Kind::Archive => each_member(&files.contents, &ask),
+                None => files
+                    .program()
+                    .map(|program| (vec![ask(&program)], Vec::new())),
+            };
+            files.contents.release();
+            answers
+        })
+    }
+}
+
+type Answers<T> = (Vec<T>, Vec<(String, Cause, String)>);
+
+fn each_member<T: Send>(data: &[u8], ask: &(impl Fn(&Program) -> T + Sync)) -> Result<Answers<T>> {
+    let members = archive::members(data)?;
+    let ask_member = |(name, bytes): &(String, &[u8])| {
+        let debug = DebugFile::default();
+        let image = formats::load(bytes, &debug)?;
+        Ok(ask(&Program::new(image, Some(name), || ())))
+    };
+    let results: Vec<_> = members.par_iter().map(ask_member).collect();
+    let (mut answers, mut others) = (Vec::new(), Vec::new());
+    for ((name, _), result) in members.into_iter().zip(results) {
+        match result {
+            Ok(answer) => answers.push(answer),
+            Err(Error::Refused(Cause::Damaged, what)) => {
+                let what = format!("{what} in member {name}");
+                return Err(Error::Refused(Cause::Damaged, what));
+            }
+            Err(Error::Refused(cause, what)) => others.push((name, cause, what)),
+            Err(error) => return Err(error),
+        }
+    }
+    Ok((answers, others))
+}

@@ -1,0 +1,108 @@
+//! A function as it is reported: its names, and the tally of its instructions.
+
+use iced_x86::Instruction;
+
+use crate::decode::{self, FeatureSet, Fingerprint, Width};
+use crate::formats::Extent;
+use crate::names::demangle;
+use crate::recover::Program;
+
+#[derive(Clone, Debug)]
+pub struct Function {
+    pub member: Option<String>,
+    pub section: Option<String>,
+    pub name: String,
+    pub symbol: Option<String>,
+    pub aliases: Vec<String>,
+    /// The public name of the IFUNC that this is a variant of.
+    pub ifunc: Option<String>,
+    pub address: u64,
+    pub size: u64,
+    pub has_unwind_data: bool,
+    pub tally: Tally,
+}
+
+/// What one pass over a function's instructions gives.
+#[derive(Clone, Debug, Default)]
+pub struct Tally {
+    pub instructions: u64,
+    pub ymm: u64,
+    pub zmm: u64,
+    pub heavy: u64,
+    pub license: u8,
+    pub width: Width,
+    pub features: FeatureSet,
+    /// The first instruction with each feature, and of each wide width.
+    pub first_use: Vec<(&'static str, u64)>,
+    pub fingerprint: Fingerprint,
+    pub undecoded_bytes: u64,
+}
+
+impl Tally {
+    pub(super) fn new(program: &Program, function: &Extent) -> Self {
+        let undecoded = program.holes(function).iter().filter(|hole| !hole.is_data);
+        let mut tally = Tally {
+            undecoded_bytes: undecoded.map(|h| h.extent.end - h.extent.start).sum(),
+            ..Tally::default()
+        };
+        let region = program.region_of(function);
+        program.decode(function, |instruction, decoder| {
+            tally.count(instruction, instruction.ip() - region.bias);
+            let bytes = region.stored_between(instruction.ip(), instruction.next_ip());
+            (tally.fingerprint).add(&program.image, bytes, instruction, decoder);
+        });
+        tally
+    }
+
+    fn count(&mut self, instruction: &Instruction, address: u64) {
+        self.instructions += 1;
+        let new = self.features.add(decode::features(instruction));
+        if !new.is_empty() {
+            self.first_use
+                .extend(new.names().map(|name| (name, address)));
+        }
+        let width = decode::width(instruction);
+        let count = match width {
+            Width::Scalar => return,
+            Width::Ymm => &mut self.ymm,
+            Width::Zmm => &mut self.zmm,
+        };
+        *count += 1;
+        if *count == 1 {
+            self.first_use.push((width.name(), address));
+        }
+        let heavy = decode::is_heavy_operation(instruction);
+        self.heavy += u64::from(heavy);
+        self.width = self.width.max(width);
+        self.license = self.license.max(decode::license(width, heavy));
+    }
+}
+
+impl Function {
+    pub(crate) fn new(program: &Program, extent: &Extent) -> Self {
+        Self::from_tally(program, extent, Tally::new(program, extent))
+    }
+
+    pub(crate) fn from_tally(program: &Program, extent: &Extent, tally: Tally) -> Self {
+        let region = program.region_of(extent);
+        let address = extent.start - region.bias;
+        let mut symbols = program.names(extent.start).into_iter();
+        let symbol = symbols.next();
+        let name = (symbol.as_deref()).map_or_else(|| format!("sub_{address:x}"), demangle);
+        let mut aliases: Vec<_> = symbols.map(|symbol| demangle(&symbol)).collect();
+        aliases.retain(|alias| *alias != name);
+        aliases.dedup();
+        Function {
+            member: program.member.map(str::to_owned),
+            section: region.section.map(|name| name.text().into()),
+            name,
+            symbol,
+            aliases,
+            ifunc: (program.ifunc_names(extent.start).first()).map(|name| demangle(name)),
+            address,
+            size: extent.end - extent.start,
+            has_unwind_data: program.has_unwind_data(extent),
+            tally,
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! The scan: every function that is worth listing, and the totals.
+
+use rayon::prelude::*;
+
+use super::binary::Binary;
+use super::function::{Function, Tally};
+use crate::decode::{FeatureSet, Width};
+use crate::error::{Cause, Result};
+use crate::formats::Extent;
+use crate::lint;
+use crate::recover::Program;
+
+impl Binary {
+    /// A function is listed if it is wide, needs AVX-512 or AMX, or uses a feature in `watch`.
+    pub fn scan(&self, watch: &[String], lint: bool) -> Result<Scan> {
+        let listed = FeatureSet::matching(|name| {
+            name.starts_with("avx512") || name.starts_with("amx") || watch.iter().any(|w| w == name)
+        });
+        let (scans, foreign_members) = self.each_program(|program| scan(program, listed, lint))?;
+        Ok(Scan {
+            foreign_members,
+            ..scans.into_iter().fold(Scan::default(), Scan::join)
+        })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Finding {
+    pub rule: &'static str,
+    pub address: u64,
+    pub function: Function,
+}
+
+#[derive(Debug, Default)]
+pub struct Scan {
+    pub functions: Vec<Function>,
+    /// The functions that hold bytes which could not be decoded.
+    pub undecoded: Vec<Function>,
+    pub findings: Vec<Finding>,
+    pub function_count: u64,
+    pub instructions: u64,
+    pub undecoded_bytes: u64,
+    /// Each archive member that holds no x86-64 machine code: its name, why not, and what it is.
+    pub foreign_members: Vec<(String, Cause, String)>,
+}
+
+impl Scan {
+    fn join(mut self, mut other: Scan) -> Scan {
+        self.functions.append(&mut other.functions);
+        self.undecoded.append(&mut other.undecoded);
+        self.findings.append(&mut other.findings);
+        self.function_count += other.function_count;
+        self.instructions += other.instructions;
+        self.undecoded_bytes += other.undecoded_bytes;
+        self
+    }
+
+    fn classify(&mut self, program: &Program, extent: &Extent, listed: FeatureSet) {
+        let tally = Tally::new(program, extent);
+        self.instructions += tally.instructions;
+        self.undecoded_bytes += tally.undecoded_bytes;
+        let is_listed = tally.width != Width::Scalar || tally.features.intersects(listed);
+        if is_listed || tally.undecoded_bytes > 0 {
+            let function = Function::from_tally(program, extent, tally);
+            if function.tally.undecoded_bytes > 0 {
+                self.undecoded.push(function.clone());
+            }
+            self.functions.extend(is_listed.then_some(function));
+        }
+    }
+}
+
+fn scan(program: &Program, listed: FeatureSet, lint: bool) -> Scan {
+    let functions = program.functions.par_iter().zip(&program.baseline);
+    let parts = functions
+        .with_max_len(256)
+        .fold(Scan::default, |mut scan, (extent, baseline)| {
+            match baseline {
+                Some(instructions) => scan.instructions += u64::from(*instructions),
+                None => scan.classify(program, extent, listed),
+            }
+            scan
+        });
+    let mut total = parts.reduce(Scan::default, Scan::join);
+    total.function_count = program.functions.len() as u64;
+    if !lint {
+        return total;
+    }
+    for (extent, hits) in lint::check(program) {
+        let function = Function::new(program, extent);
+        (total.findings).extend(hits.into_iter().map(|(address, rule)| Finding {
+            rule,
+            address: address - program.region_of(extent).bias,
+            function: function.clone(),
+        }));
+    }
+    total
+}

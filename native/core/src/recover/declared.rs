@@ -1,0 +1,70 @@
+//! The function bounds that a file states. Their sources are merged in order of trust.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use super::ranges::{holder, uncovered};
+use super::symbols::Symbols;
+use super::{gaps, int3_bounds};
+use crate::decode::padding;
+use crate::formats::{Extent, Image, Symbol};
+
+/// What the file shows of its functions, before any tracing.
+pub(super) struct Declared<'a> {
+    pub symbols: Symbols<'a>,
+    /// The ranges that have unwind data, sorted and disjoint.
+    pub unwound: Vec<Extent>,
+    /// Sorted and disjoint, and each within one region of code.
+    pub functions: Vec<Extent>,
+    /// The rest of the code, padding aside.
+    pub gaps: Vec<Extent>,
+}
+
+pub(super) fn declared<'a>(image: &Image<'a>, symbols: Vec<Symbol<'a>>) -> Declared<'a> {
+    let (symbols, unwound) = rayon::join(
+        || Symbols::new(image, symbols),
+        || disjoint(image, image.tables.unwind_ranges()),
+    );
+    let mut functions = disjoint(image, symbols.sized_functions().collect());
+    let unnamed = uncovered(&unwound, &functions).into_par_iter();
+    functions.par_extend(unnamed.flat_map_iter(|range| {
+        let is_whole = holder(&unwound, range.start).is_some_and(|at| unwound[at] == range);
+        let skipped = match is_whole {
+            true => 0,
+            false => padding::length(image.code_between(range.start, range.end)),
+        };
+        symbols.split(range.start + skipped as u64..range.end)
+    }));
+    functions.sort_by_key(|function| function.start);
+    let mut gaps = gaps::find(image, &functions);
+    let padded = int3_bounds::functions(image, &symbols, &gaps);
+    if !padded.is_empty() {
+        functions.extend(padded);
+        functions.sort_by_key(|function| function.start);
+        gaps = gaps::find(image, &functions);
+    }
+    Declared {
+        symbols,
+        unwound,
+        functions,
+        gaps,
+    }
+}
+
+/// Keep what is in code. A range inside another is dropped; one that overlaps the next is cut.
+fn disjoint(image: &Image, mut ranges: Vec<Extent>) -> Vec<Extent> {
+    ranges.sort_by_key(|range| (range.start, !range.end));
+    let mut kept: Vec<Extent> = Vec::with_capacity(ranges.len());
+    for Range { start, end } in ranges {
+        let end = start + image.code_between(start, end).len() as u64;
+        match kept.last_mut() {
+            _ if start == end => continue,
+            Some(last) if end <= last.end => continue,
+            Some(last) => last.end = last.end.min(start),
+            None => {}
+        }
+        kept.push(start..end);
+    }
+    kept
+}

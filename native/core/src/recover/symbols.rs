@@ -1,0 +1,69 @@
+//! Bounds and names from symbols.
+
+use super::go_pclntab;
+use super::ranges::cut;
+use crate::formats::{Extent, Image, Role, Symbol};
+
+/// A linker can fold thousands of identical functions into one.
+const MOST_NAMES: usize = 256;
+
+/// The symbols that lie in code, by address.
+pub(crate) struct Symbols<'a>(Vec<Symbol<'a>>);
+
+impl<'a> Symbols<'a> {
+    pub(super) fn new(image: &Image<'a>, mut symbols: Vec<Symbol<'a>>) -> Self {
+        if !symbols.iter().any(|symbol| symbol.name.is("runtime.text")) {
+            symbols.extend(go_pclntab::symbols(image).unwrap_or_default());
+        }
+        symbols.retain(|symbol| image.region_at(symbol.address).is_some());
+        symbols.sort_unstable_by_key(|symbol| symbol.address);
+        Symbols(symbols)
+    }
+
+    pub fn all(&self) -> &[Symbol<'a>] {
+        &self.0
+    }
+
+    pub fn within(&self, range: &Extent) -> &[Symbol<'a>] {
+        let rest = &self.0[self.0.partition_point(|s| s.address < range.start)..];
+        &rest[..rest.partition_point(|symbol| symbol.address < range.end)]
+    }
+
+    /// Of several with one name, the one that another file's call would be bound to.
+    pub fn function_named(&self, name: &str) -> Option<&Symbol<'a>> {
+        let named = self.0.iter().filter(|s| s.is_function() && s.name.is(name));
+        named.max_by_key(|symbol| (symbol.global, symbol.role == Role::Resolver))
+    }
+
+    pub(super) fn sized_functions(&self) -> impl Iterator<Item = Extent> {
+        let sized = self.0.iter().filter(|s| s.is_function() && s.size > 0);
+        sized.map(|symbol| symbol.address..symbol.address.saturating_add(symbol.size))
+    }
+
+    /// Cut a range at each function symbol: assembly can put many under one unwind entry.
+    pub(super) fn split(&self, range: Extent) -> impl Iterator<Item = Extent> {
+        let inside = self.within(&range).iter().filter(|s| s.is_function());
+        cut(range, inside.map(|symbol| symbol.address))
+    }
+
+    /// The names of the function that starts at an address, the one that people know first.
+    pub fn names(&self, address: u64) -> Vec<&'a [u8]> {
+        let here = self.within(&(address..address.saturating_add(1)));
+        let here = &here[..here.len().min(MOST_NAMES)];
+        let typed = here.iter().any(Symbol::is_function);
+        let is_name = |symbol: &&Symbol| match symbol.role {
+            Role::Data => false,
+            Role::Label => !typed,
+            Role::Function | Role::Resolver => true,
+        };
+        let named = here.iter().filter(is_name).filter(|s| !s.name.is_empty());
+        let mut names: Vec<_> = named.map(|s| (s.name.unversioned(), s.global)).collect();
+        names.sort_by_key(|&(name, global)| (name, !global));
+        names.dedup_by_key(|(name, _)| *name);
+        names.sort_by_key(|&(name, global)| {
+            let underscores = name.iter().take_while(|&&byte| byte == b'_').count();
+            (!global, underscores, name.len())
+        });
+        names.into_iter().map(|(name, _)| name).collect()
+    }
+}

@@ -37,7 +37,7 @@ build: .venv/ready
 	@command -v cc >/dev/null || printf 'gcc\nlibc6-dev\n' | scripts/need-packages -
 	@echo "Building avxkit, and installing it and its Python libraries into .venv"
 	@$(BIN)/pip install -q --no-build-isolation --config-settings editable_mode=compat -e .
-	@$(BIN)/python -m compileall -q avxscan avxprof annotate avxsched
+	@$(BIN)/python -m compileall -q -x /target/ avxkit avxscan avxprof annotate avxsched
 
 scheduler:
 	$(NEED) $(SCHEDULER)/build.packages
@@ -47,6 +47,7 @@ lint: build
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/clang-format --dry-run -Werror $(C_SOURCES)
 	cd native && cargo fmt --check && cargo clippy -q --locked --all-targets -- -D warnings
 	cd native/fuzz && cargo fmt --check && cargo clippy -q --locked --target-dir ../target -- -D warnings

@@ -21,9 +21,8 @@ def diff(
 
     It changes no file, and is empty if there is nothing to wrap. Bad input raises AvxkitError.
     """
-    from annotate._names import typed_names
-    from annotate._plan import Wishes, plan_source
-    from avxscan._errors import AvxkitError
+    from annotate.plan import Selection, plan_source, typed_names
+    from avxkit.console.errors import AvxkitError
 
     if not isinstance(source_dir, str | os.PathLike):
         raise AvxkitError(f"source_dir is {source_dir!r}. Give a folder's path.")
@@ -31,8 +30,10 @@ def diff(
     if not all(isinstance(name, str) for name in names):
         raise AvxkitError(f"calls is {calls!r}. Give a function's name, or a list of them.")
     try:
-        wishes = Wishes(typed_names(names), profile=None if profile is None else _loaded(profile))
-        patch = plan_source(Path(os.fsdecode(source_dir)), wishes).patch
+        selection = Selection(
+            typed_names(names), profile=None if profile is None else _loaded(profile)
+        )
+        patch = plan_source(Path(os.fsdecode(source_dir)), selection).patch
     except OSError as error:
         subject = f"{error.filename}: " if error.filename else ""
         raise AvxkitError(f"{subject}{error.strerror or error}") from error
@@ -40,8 +41,8 @@ def diff(
 
 
 def _loaded(profile: object) -> "Profile":
+    from avxkit.console.errors import AvxkitError
     from avxprof import Profile, load
-    from avxscan._errors import AvxkitError
 
     if isinstance(profile, str | os.PathLike):
         return load(profile)

@@ -1,5 +1,6 @@
 """The annotate command."""
 
+import re
 import sys
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -8,15 +9,14 @@ from typing import Any, NoReturn
 
 import click
 
-from annotate import _report
-from annotate._option_values import parse_names, parse_pair_cost, parse_source_dir
-from annotate._plan import Plan, Wishes, no_source, plan_binary, plan_source
-from annotate._rewrite import Patch, SourceTree, exclusive, plan_revert
-from avxscan._boundary import CONTEXT_SETTINGS, run, version_option
-from avxscan._errors import AvxkitError
-from avxscan._sysroot import Sysroot
-from avxscan._terminal import tell, warn
-from avxsched._ghz import Frequencies, parse_ghz
+from annotate.plan import Plan, Selection, no_source, plan_binary, plan_source, typed_names
+from annotate.reports import patch as patch_report
+from annotate.rewrite import Patch, SourceTree, exclusive, plan_revert
+from avxkit.console.boundary import CONTEXT_SETTINGS, run, version_option
+from avxkit.console.errors import AvxkitError
+from avxkit.console.terminal import tell, warn
+from avxkit.host.frequencies import Frequencies, parse_ghz
+from avxkit.host.sysroot import Sysroot
 
 __all__ = ["main"]
 
@@ -30,9 +30,13 @@ Examples:
 """
 _PATH = click.Path(path_type=Path)
 
+_SECONDS = {"ns": 1e-9, "us": 1e-6, "\N{MICRO SIGN}s": 1e-6, "\N{GREEK SMALL LETTER MU}s": 1e-6}
+_SECONDS |= {"ms": 1e-3, "s": 1.0}
+_LEAST_PAIR_SECONDS, _MOST_PAIR_SECONDS = 1e-10, 1.0
+
 
 @dataclass(frozen=True)
-class _Request:
+class _Options:
     source_dir: Path
     inputs: tuple[Path, ...]
     calls: tuple[str, ...]
@@ -47,12 +51,39 @@ class _Request:
     output: Path | None
 
 
+def _parse_source_dir(_: click.Context, __: click.Parameter, path: Path) -> Path:
+    if not path.is_dir():
+        raise click.BadParameter(
+            f"{path} is a file. Name the tree's folder; a profile goes after -i."
+        )
+    return path
+
+
+def _parse_names(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
+    try:
+        return typed_names(values)
+    except AvxkitError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def _parse_pair_cost(text: str) -> float:
+    """In seconds."""
+    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(\S+)\s*", text.lower())
+    advice = "Give a time with its unit, as in 450ns or 50us; `avxsched bench` measures it."
+    if not match or match[2] not in _SECONDS:
+        raise click.BadParameter(f"{text!r} is not a time. {advice}")
+    seconds = float(match[1]) * _SECONDS[match[2]]
+    if not _LEAST_PAIR_SECONDS <= seconds <= _MOST_PAIR_SECONDS:
+        raise click.BadParameter(f"{text!r} is outside 0.1ns to 1s. {advice}")
+    return seconds
+
+
 @click.command("annotate", context_settings=CONTEXT_SETTINGS, epilog=_EXAMPLES)
 @click.argument(
     "source_dir",
     default=".",
     type=click.Path(exists=True, path_type=Path),
-    callback=parse_source_dir,
+    callback=_parse_source_dir,
 )
 @click.option(
     "-i",
@@ -67,7 +98,7 @@ class _Request:
     "--call",
     "calls",
     multiple=True,
-    callback=parse_names,
+    callback=_parse_names,
     metavar="NAME",
     help="Wrap every call to this function.",
 )
@@ -75,7 +106,7 @@ class _Request:
     "--skip",
     "skips",
     multiple=True,
-    callback=parse_names,
+    callback=_parse_names,
     metavar="NAME",
     help="Wrap no call to this function.",
 )
@@ -90,7 +121,7 @@ class _Request:
 )
 @click.option(
     "--pair-cost",
-    type=parse_pair_cost,
+    type=_parse_pair_cost,
     metavar="TIME",
     help="Cost of a pair of marks, from `avxsched bench`. Default: 450ns.",
 )
@@ -103,53 +134,53 @@ class _Request:
 )
 @click.option("-o", "--output", type=_PATH, metavar="COPY", help="Where --binary writes the copy.")
 @version_option
-def _command(**options: Any) -> int:
+def _command(**arguments: Any) -> int:
     """Print a patch that puts with_avx() and without_avx() around the calls into wide code.
 
     The table of sites, with reasons, refusals and an estimate of the gain, goes to stderr.
     """
-    request = _Request(**options)
-    _check_usage(request)
-    if request.revert:
-        return _revert(request)
-    if request.binary and request.output:
-        return _mark_binary(request, request.binary, request.output)
-    return _mark_source(request)
+    options = _Options(**arguments)
+    _check_usage(options)
+    if options.revert:
+        return _revert(options)
+    if options.binary and options.output:
+        return _mark_binary(options, options.binary, options.output)
+    return _mark_source(options)
 
 
-def _check_usage(request: _Request) -> None:
-    if sum(map(bool, (request.apply, request.revert, request.check, request.binary))) > 1:
+def _check_usage(options: _Options) -> None:
+    if sum(map(bool, (options.apply, options.revert, options.check, options.binary))) > 1:
         raise click.UsageError("Give only one of --apply, --revert, --check and --binary.")
-    if bool(request.binary) != bool(request.output):
+    if bool(options.binary) != bool(options.output):
         raise click.UsageError("--binary PROGRAM and -o COPY go together. A patch goes to stdout.")
-    if request.calls and not request.inputs and (request.ghz or request.pair_cost):
+    if options.calls and not options.inputs and (options.ghz or options.pair_cost):
         warn("the estimate needs a profile, which with --call has to be named: -i avxprof.profile")
 
 
-def _mark_source(request: _Request) -> int:
-    wishes = _wishes(request)
-    with exclusive(request.source_dir) if request.apply else nullcontext():
-        plan = plan_source(request.source_dir, wishes)
-        _tell_sites(request, plan)
+def _mark_source(options: _Options) -> int:
+    selection = _selection(options)
+    with exclusive(options.source_dir) if options.apply else nullcontext():
+        plan = plan_source(options.source_dir, selection)
+        _tell_sites(options, plan)
         if plan.patch is None:
-            if request.apply or request.check:
-                raise no_source(request.source_dir)
-        elif request.apply:
+            if options.apply or options.check:
+                raise no_source(options.source_dir)
+        elif options.apply:
             plan.patch.apply()
-        elif not request.check:
+        elif not options.check:
             _print(plan.patch)
-    tell("\n".join(_report.conclusion(plan, applied=request.apply)))
-    if request.check and (failure := _report.check_failure(plan)):
+    tell("\n".join(patch_report.conclusion(plan, applied=options.apply)))
+    if options.check and (failure := patch_report.check_failure(plan)):
         tell(failure)
         return 1
     return 0
 
 
-def _mark_binary(request: _Request, program: Path, copy: Path) -> int:
-    from annotate._binary import write_marked_copy
+def _mark_binary(options: _Options, program: Path, copy: Path) -> int:
+    from annotate.rewrite.binary_copy import write_marked_copy
 
-    plan = plan_binary(program, _wishes(request))
-    _tell_sites(request, plan)
+    plan = plan_binary(program, _selection(options))
+    _tell_sites(options, plan)
     if not plan.symbols:
         raise AvxkitError("no library call was chosen, so there is none to mark. Use --call NAME.")
     write_marked_copy(program, copy, plan.symbols)
@@ -157,17 +188,17 @@ def _mark_binary(request: _Request, program: Path, copy: Path) -> int:
     return 0
 
 
-def _revert(request: _Request) -> int:
-    if request.inputs:
+def _revert(options: _Options) -> int:
+    if options.inputs:
         warn("--revert reads no profile. Only --call and --skip narrow it.")
-    wishes = Wishes(request.calls, request.skips)
-    with exclusive(request.source_dir):
-        named = wishes.named if request.calls else None
-        patch = plan_revert(SourceTree(request.source_dir), named, wishes.skipped)
+    selection = Selection(options.calls, options.skips)
+    with exclusive(options.source_dir):
+        named = selection.named if options.calls else None
+        patch = plan_revert(SourceTree(options.source_dir), named, selection.skipped)
         # First, so that nothing is removed unless the means to put it back were written.
         _print(patch)
         patch.apply()
-    tell("\n".join(_report.reverted(patch)))
+    tell("\n".join(patch_report.reverted(patch)))
     return 0
 
 
@@ -176,30 +207,30 @@ def _print(patch: Patch) -> None:
     sys.stdout.flush()
 
 
-def _wishes(request: _Request) -> Wishes:
+def _selection(options: _Options) -> Selection:
     profile = None
-    if request.inputs or not request.calls:
+    if options.inputs or not options.calls:
         from avxprof import load
 
-        profile = load(request.inputs, sysroot=request.sysroot)
-    return Wishes(request.calls, request.skips, profile, Sysroot(request.sysroot))
+        profile = load(options.inputs, sysroot=options.sysroot)
+    return Selection(options.calls, options.skips, profile, Sysroot(options.sysroot))
 
 
-def _tell_sites(request: _Request, plan: Plan) -> None:
+def _tell_sites(options: _Options, plan: Plan) -> None:
     if plan.sites is not None:
-        from annotate._estimate import estimate
-        from annotate._site_table import site_table
+        from annotate.cost import estimate
+        from annotate.reports.sites import site_table
 
-        figures = estimate(plan.sites, request.ghz, request.pair_cost)
-        outcomes = _report.outcomes(plan.patch)
-        tell("\n".join([*site_table(plan.sites, figures, outcomes, _repeated(request)), ""]))
-    if lines := list(_report.named_calls(plan)):
+        figures = estimate(plan.sites, options.ghz, options.pair_cost)
+        outcomes = patch_report.outcomes(plan.patch)
+        tell("\n".join([*site_table(plan.sites, figures, outcomes, _repeated(options)), ""]))
+    if lines := list(patch_report.named_calls(plan)):
         tell("\n".join([*lines, ""]))
 
 
-def _repeated(request: _Request) -> list[str]:
+def _repeated(options: _Options) -> list[str]:
     """This command's arguments, with the profile named, so that a --call can be added."""
-    return [*sys.argv[1:], *([] if request.inputs else ["-i", "avxprof.profile"])]
+    return [*sys.argv[1:], *([] if options.inputs else ["-i", "avxprof.profile"])]
 
 
 def main() -> NoReturn:

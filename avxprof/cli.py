@@ -2,8 +2,7 @@
 
 import click
 
-from avxscan._boundary import CONTEXT_SETTINGS, run, version_option
-from avxscan._subcommands import LazyGroup
+from avxkit.console.boundary import CONTEXT_SETTINGS, LazyGroup, run, version_option
 
 _SUMMARIES = {
     "record": "Sample a workload, and save a profile.",
@@ -20,7 +19,7 @@ _SUMMARIES = {
 @click.group(
     "avxprof",
     cls=LazyGroup,
-    package="avxprof._commands",
+    package="avxprof.commands",
     summaries=_SUMMARIES,
     context_settings=CONTEXT_SETTINGS,
 )

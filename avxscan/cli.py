@@ -6,21 +6,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from avxscan._boundary import BAD_INPUT, CONTEXT_SETTINGS, run, version_option
-from avxscan._model import Function, Scan
-from avxscan._naming_advice import naming_advice
-from avxscan._progress import progress_bar
-from avxscan._reports.layout import Screen, stdout_screen
-from avxscan._reports.notes import comparison_notes, gap_notes, verdict_notes
-from avxscan._reports.table import render_table
-from avxscan._scanner import run_scan
-from avxscan._sysroot import Sysroot
-from avxscan._targets.inventory import Request
-from avxscan._terminal import counted, printable, tell
+from avxkit.console.boundary import CONTEXT_SETTINGS, run, version_option
+from avxkit.console.errors import BAD_INPUT
+from avxkit.console.progress import progress_bar
+from avxkit.console.terminal import PIPE, printable, stdout_screen, tell
+from avxkit.console.units import counted
+from avxkit.host.sysroot import Sysroot
+from avxscan.model import Function, Scan
+from avxscan.reports.naming_advice import naming_advice
+from avxscan.reports.notes import comparison_notes, gap_notes, verdict_notes
+from avxscan.reports.table import render_table
+from avxscan.scanner import run_scan
+from avxscan.targets.inventory import ScanRequest
 
 if TYPE_CHECKING:
-    from avxscan._baseline.changes import Change, Comparison
-    from avxscan._baseline.side import Side
+    from avxscan.baseline.changes import Change, Comparison
+    from avxscan.baseline.side import Side
 
 __all__ = ["main"]
 
@@ -121,7 +122,7 @@ def _command(**arguments: Any) -> int:
     options = _Options(**arguments)
     _check_usage(options)
     level = _LEVELS.get(options.max_level or "")
-    request = Request(
+    request = ScanRequest(
         options.targets or ("/",), options.pid, not options.no_deps, options.sysroot, level
     )
     if options.disasm is not None:
@@ -150,19 +151,18 @@ def _check_usage(options: _Options) -> None:
         raise click.UsageError("--disasm prints only a listing: drop checks, --baseline, --format.")
 
 
-def _disassemble(request: Request, wanted: str) -> int:
-    from avxscan._disassembly import disassemble
-    from avxscan._reports.listing import render_listing
+def _disassemble(request: ScanRequest, wanted: str) -> int:
+    from avxscan.disassembly import disassemble
+    from avxscan.reports.listing import render_listing
 
     for listing in disassemble(request, wanted):
         _print(render_listing(listing, stdout_screen()))
     return 0
 
 
-def _read_baseline(request: Request, baseline: str) -> "Side":
-    from avxscan._baseline.old_build import old_request
-    from avxscan._baseline.saved import is_saved_scan, read_saved_scan
-    from avxscan._baseline.side import side_of
+def _read_baseline(request: ScanRequest, baseline: str) -> "Side":
+    from avxscan.baseline.saved import is_saved_scan, read_saved_scan
+    from avxscan.baseline.side import old_request, side_of
 
     if is_saved_scan(baseline):
         return read_saved_scan(baseline)
@@ -172,9 +172,9 @@ def _read_baseline(request: Request, baseline: str) -> "Side":
     return side_of(scan, deps=request.deps)
 
 
-def _check(request: Request, options: _Options, old: "Side | None") -> int:
-    from avxscan._gate.allow_file import can_extend, extend_allow_file, read_allowances
-    from avxscan._gate.policy import judge, read_limits
+def _check(request: ScanRequest, options: _Options, old: "Side | None") -> int:
+    from avxscan.gate.allow_file import can_extend, extend_allow_file, read_allowances
+    from avxscan.gate.policy import judge, read_limits
 
     limits = read_limits(request.level, options.forbid)
     extended = options.write_allow
@@ -199,15 +199,15 @@ def _report(scan: Scan, options: _Options, old: "Side | None") -> None:
     ranked = sorted(scan.functions, key=_SORT_KEYS[options.sort], reverse=True)
     comparison, notes = None, [*gap_notes(scan)]
     if old is not None:
-        from avxscan._baseline.changes import compare
-        from avxscan._baseline.side import side_of
+        from avxscan.baseline.changes import compare
+        from avxscan.baseline.side import side_of
 
         new = side_of(scan, deps=not options.no_deps)
         comparison = compare(old, new)
         notes += comparison_notes(old, new, comparison)
     changes = None if comparison is None else comparison.changes
     if options.format == "json":
-        from avxscan._reports.json import render_json
+        from avxscan.reports.json import render_json
 
         _print([render_json(scan, ranked, changes)])
     elif options.format == "csv":
@@ -223,14 +223,14 @@ def _report(scan: Scan, options: _Options, old: "Side | None") -> None:
 def _print_csv(
     scan: Scan, ranked: list[Function], changes: "list[Change] | None", top: int | None
 ) -> None:
-    from avxscan._reports.csv import render_changes_csv, render_functions_csv
-    from avxscan._reports.findings import render_findings
+    from avxscan.reports.csv import render_changes_csv, render_functions_csv
+    from avxscan.reports.findings import render_findings
 
     text = (
         render_functions_csv(ranked[:top]) if changes is None else render_changes_csv(changes[:top])
     )
     _print([text])
-    _tell(render_findings(scan, Screen(width=None, color=False)))
+    _tell(render_findings(scan, PIPE))
 
 
 def _print_tables(
@@ -238,11 +238,11 @@ def _print_tables(
 ) -> None:
     screen = stdout_screen()
     if comparison is not None:
-        from avxscan._reports.changes import render_changes
+        from avxscan.reports.changes import render_changes
 
         _print(render_changes(comparison, options.top or None, screen))
     if options.check:
-        from avxscan._reports.findings import render_findings
+        from avxscan.reports.findings import render_findings
 
         _print(render_findings(scan, screen))
     elif comparison is None:

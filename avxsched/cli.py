@@ -2,9 +2,8 @@
 
 import click
 
-from avxscan._boundary import CONTEXT_SETTINGS, run, version_option
-from avxscan._subcommands import LazyGroup
-from avxsched import _runtime_files
+from avxkit.console.boundary import CONTEXT_SETTINGS, LazyGroup, run, version_option
+from avxsched.runtime.settings import linkable_object
 
 _SUBCOMMANDS = {
     "run": "Run a program with its marks in effect.",
@@ -16,14 +15,14 @@ _SUBCOMMANDS = {
 
 def _print_runtime_object(context: click.Context, _: click.Parameter, wanted: bool) -> None:
     if wanted:
-        click.echo(_runtime_files.linkable_object())
+        click.echo(linkable_object())
         context.exit()
 
 
 @click.group(
     "avxsched",
     cls=LazyGroup,
-    package="avxsched._commands",
+    package="avxsched.commands",
     summaries=_SUBCOMMANDS,
     context_settings=CONTEXT_SETTINGS,
 )

@@ -27,13 +27,13 @@ from pathlib import Path
 
 import click
 
-from avxprof._process_tree import process_tree
-from avxscan._boundary import CONTEXT_SETTINGS, run
-from avxscan._errors import AvxkitError
-from avxscan._terminal import tell
-from avxsched._backends import Backend, choose_backend
-from avxsched._cpus import CpuList, core_of, format_cpus
-from avxsched._plot import Series, plot_svg
+from avxkit.console.boundary import CONTEXT_SETTINGS, run
+from avxkit.console.errors import AvxkitError
+from avxkit.console.terminal import tell
+from avxkit.host.cpus import CpuList, core_of, format_cpus
+from avxkit.host.processes import process_tree
+from avxsched.backends import Backend, choose_backend
+from avxsched.bench.plot import Series, plot_svg
 from benchmarks.measure import Spread, print_table
 from fixtures.nginx import PAPER_CALLS, Site, make_site, serving
 

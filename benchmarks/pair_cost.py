@@ -11,8 +11,8 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from avxsched import _scheduler
-from avxsched._runtime_files import marked_loop, shared_library
+from avxsched.runtime.settings import marked_loop, shared_library
+from avxsched.scheduler import state
 from benchmarks.measure import interleaved, print_table
 from fixtures.cache import CHECKOUT
 from fixtures.toolchain import FIXTURES, build
@@ -30,9 +30,9 @@ def cases() -> dict[str, list[str]]:
         "affinity, no move": ["taskset", "-c", str(avx_cpu), *affinity],
         "affinity, two moves": affinity,
     }
-    if not _scheduler.is_loaded():
+    if not state.is_loaded():
         return {"no runtime": [], "runtime, no backend": runtime} | prefixes
-    pinned = ["taskset", "-c", str(max(_scheduler.snapshot().avx_cpus, default=avx_cpu))]
+    pinned = ["taskset", "-c", str(max(state.snapshot().avx_cpus, default=avx_cpu))]
     return prefixes | {"scheduler, no move": pinned + runtime, "scheduler": runtime}
 
 

@@ -12,10 +12,10 @@ import tempfile
 from pathlib import Path
 
 import avxprof
-from avxprof._events import TIMER_PERIOD_NS, LicenseCounters
-from avxprof._process_tree import process_tree
-from avxprof._profile_file import save_profile
-from avxprof._recording.plan import DEFAULT_STACK_BYTES, Request, perf_options
+from avxkit.host.processes import process_tree
+from avxprof.profile.file import save_profile
+from avxprof.recording.events import TIMER_PERIOD_NS, LicenseCounters
+from avxprof.recording.plan import DEFAULT_STACK_BYTES, Request, perf_options
 from benchmarks.measure import interleaved, print_table, wall_time
 from fixtures import nginx
 from fixtures.cache import CHECKOUT

@@ -13,7 +13,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from annotate._rewrite import SourceTree, Target, plan_marks
+from annotate.rewrite import SourceTree, Target, plan_marks
 from benchmarks.measure import interleaved, print_table, wall_time
 from fixtures.crates import crate_source
 from fixtures.toolchain import FIXTURES, build

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from avxscan._native import FEATURES, Elf, Function
+from avxkit.binary.native import FEATURES, Elf, Function
 from benchmarks.measure import print_table
 from fixtures import go, objdump
 from fixtures.cache import cached

@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import avxprof
-from avxprof._profile import WIDE_CLASSES
+from avxprof.profile.model import WIDE_CLASSES
 from fixtures import nginx
 
 LOAD_SECONDS = 4

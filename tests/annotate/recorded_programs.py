@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import avxprof
-from annotate._plan import Wishes, plan_source
+from annotate.plan import Selection, plan_source
 from fixtures.toolchain import FIXTURES, build
 from tests.commands import run
 
@@ -50,8 +50,8 @@ class Program:
         shutil.copytree(self.tree, tree)
         return replace(self, tree=tree, source=tree / self.source.relative_to(self.tree))
 
-    def plan(self, **wishes):
-        return plan_source(self.tree, Wishes(profile=avxprof.load(self.profile), **wishes))
+    def plan(self, **selection):
+        return plan_source(self.tree, Selection(profile=avxprof.load(self.profile), **selection))
 
     def annotate(self, *arguments, **options):
         return run("annotate", self.tree, "-i", self.profile, *arguments, **options)

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 import annotate
 import avxprof
 from annotate.cli import _command
-from avxprof._profile import Frame
+from avxprof.profile.model import Frame
 from avxscan import AvxkitError
 from tests.avxprof import constructed
 from tests.avxprof.constructed import CHACHA, MAIN, PARSE, WRITE, sample

@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from annotate._cost import CostModel
-from avxsched._ghz import PAPER_FREQUENCIES, Frequencies
+from annotate.cost import CostModel
+from avxkit.host.frequencies import PAPER_FREQUENCIES, Frequencies
 
 # Two type changes make a pair.
 PAPER_RATE = 55_000 / 2

@@ -9,18 +9,18 @@ profile(
 import zlib
 from dataclasses import dataclass
 
-from avxprof._profile import (
+from avxkit.host.machine import Host
+from avxprof.profile.file import save_profile
+from avxprof.profile.model import (
     WIDE_CLASSES,
     Frame,
     Function,
-    Host,
     Object,
     Process,
     Profile,
     Samples,
     Stack,
 )
-from avxprof._profile_file import save_profile
 
 MILLISECOND = 1_000_000
 HOST = Host("web1", "Intel(R) Xeon(R) Gold 6130 CPU @ 2.10GHz", "GenuineIntel-6-55-4")

@@ -25,8 +25,8 @@ def test_a_saved_profile_is_read_without_the_scanner_or_perf(tmp_path, command):
     saved(tmp_path, profile(sample(MAIN, CHACHA)))
     env = {"PYTHONPROFILEIMPORTTIME": 1, "PATH": tmp_path}
     imports = run("avxprof", command, cwd=tmp_path, env=env, text=False).stderr
-    assert b"avxprof._profile_file" in imports
-    assert not any(name in imports for name in (b"avxscan._native", b"rich", b"lief"))
+    assert b"avxprof.profile.file" in imports
+    assert not any(name in imports for name in (b"avxkit.binary.native", b"rich", b"lief"))
 
 
 @pytest.mark.parametrize(

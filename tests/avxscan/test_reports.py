@@ -11,8 +11,8 @@ import threading
 import pytest
 
 import avxscan
-from avxscan import _progress
-from avxscan._waiting import wait_for
+from avxkit.console import progress
+from avxkit.console.progress import wait_for
 from tests.avxscan.samples import SCALAR, YMM, ZMM, library, names, scan_json
 from tests.commands import BIN, run
 
@@ -117,10 +117,10 @@ def test_color_only_on_a_terminal_that_wants_it(sample, no_color):
 
 
 def test_a_long_scan_shows_progress(monkeypatch, capsys):
-    monkeypatch.setattr(_progress, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")
-    with _progress.progress_bar() as update:
+    with progress.progress_bar() as update:
         update("/lib/[bold]x.so", 0.25)
     drawn = capsys.readouterr().err
     assert "25%" in drawn and "[bold]x.so" in drawn

@@ -5,7 +5,7 @@ import re
 import subprocess
 from collections import Counter
 
-from avxsched._settings import Settings
+from avxsched.runtime.settings import Settings
 from fixtures.cache import CHECKOUT
 from fixtures.toolchain import FIXTURES, build
 

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from avxsched._runtime_files import linkable_object, shared_library
+from avxsched.runtime.settings import linkable_object, shared_library
 from tests.avxsched.programs import (
     ON_TWO_CPUS,
     build_program,

@@ -3,8 +3,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from avxsched._backends import Backend
-from avxsched._bench import experiment, reports
+from avxsched.backends import Backend
+from avxsched.bench import experiment, reports
 from benchmarks.nginx_specialization import frequency
 from tests.avxsched.programs import AVX_CPU
 from tests.commands import needs_two_cpus, run

@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from avxscan._errors import AvxkitError
-from avxsched import _cpus
-from avxsched._backends import choose_backend
-from avxsched._cpus import choose_avx_cpus, format_cpus, parse_cpus
+from avxkit.console.errors import AvxkitError
+from avxkit.host.cpus import format_cpus, parse_cpus
+from avxsched.avx_cpus import choose_avx_cpus
+from avxsched.backends import choose_backend
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def smt_machine(tmp_path, monkeypatch):
             topology.mkdir(parents=True)
             (topology / "thread_siblings_list").write_text(f"{cpu % cores},{cpu % cores + cores}\n")
         (tmp_path / "online").write_text(f"0-{2 * cores - 1}\n")
-        monkeypatch.setattr(_cpus, "SYSFS_CPUS", tmp_path)
+        monkeypatch.setattr("avxkit.host.cpus.SYSFS_CPUS", tmp_path)
         monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(2 * cores)))
         return frozenset(range(2 * cores))
 

@@ -8,8 +8,7 @@ import subprocess
 
 import pytest
 
-from avxsched._runtime_files import shared_library
-from avxsched._settings import _preloading
+from avxsched.runtime.settings import _preloading, shared_library
 from tests.avxsched.programs import AVX_CPU, SCALAR_CPU, build_program, execute
 from tests.commands import BIN, needs_two_cpus, run
 

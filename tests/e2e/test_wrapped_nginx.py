@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from avxprof._process_tree import process_tree
+from avxkit.host.processes import process_tree
 from fixtures.nginx import PAPER_CALLS, SYSTEM_NGINX, make_site, serving
 from tests.avxsched.programs import AVX_CPU, ON_TWO_CPUS, SCALAR_CPU
 from tests.commands import BIN, needs_two_cpus, run, wait_until

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from avxsched._loader import BUILT_IN_CHECKOUT
+from avxsched.scheduler.loader import BUILT_IN_CHECKOUT
 from fixtures.cache import CHECKOUT
 from fixtures.debian import NoSuite
 from fixtures.guest.disk import build_disk

@@ -3,7 +3,7 @@
 import signal
 from contextlib import contextmanager
 
-from avxsched._scheduler import SCHED_EXT, STATUS_SOCKET, Snapshot
+from avxsched.scheduler.state import SCHED_EXT, STATUS_SOCKET, Snapshot
 from tests.commands import wait_until
 
 SCALAR_CPUS, AVX_CPUS = {0, 1}, {2, 3}

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 
 import avxprof
 from fixtures.profiling import COUNTABLE_ENTRIES, build_awkward_entries, build_workload
-from tests.avxprof.record.runs import names, sampled_stacks
+from tests.avxprof.recording.runs import names, sampled_stacks
 from tests.commands import wait_until
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from avxsched._runtime_files import linkable_object, shared_library
+from avxsched.runtime.settings import linkable_object, shared_library
 from tests.avxsched.programs import build_program, calls_in
 from tests.guest.control import AVX_CPUS
 

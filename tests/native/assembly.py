@@ -1,6 +1,6 @@
 """Libraries made from a few lines of assembly, and what the core finds in them."""
 
-from avxscan._native import Elf
+from avxkit.binary.native import Elf
 from fixtures.toolchain import build_text
 
 YMM = "vpaddd %ymm0, %ymm1, %ymm2"

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from avxscan._debug_files import with_debug_symbols
-from avxscan._native import Elf, ElfError
+from avxkit.binary.debug_files import with_debug_symbols
+from avxkit.binary.native import Elf, ElfError
 from fixtures import objdump
 from fixtures.reshape import stripped, without_section_headers, without_unwind_data
 from fixtures.toolchain import build_text

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from avxscan._native import FEATURES
+from avxkit.binary.native import FEATURES
 from tests.native.assembly import assemble, function, scan
 
 # An instruction: its width, whether it is heavy, its license, its features.

@@ -12,7 +12,7 @@ from elftools.elf.elffile import ELFFile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from avxscan._native import FEATURES, Elf, ElfError
+from avxkit.binary.native import FEATURES, Elf, ElfError
 from fixtures.reshape import without_section_headers, without_unwind_data
 from tests.native.assembly import YMM, ZMM, assemble, function, scan, totals
 
@@ -144,7 +144,7 @@ def within_limits(path):
     """Scan in a process that dies at 20 s of CPU time, and return its peak memory in MB."""
     script = """if True:
         import contextlib, sys
-        from avxscan._native import Elf, ElfError
+        from avxkit.binary.native import Elf, ElfError
         with contextlib.suppress(ElfError):
             Elf(sys.argv[1]).scan(lint=True)
         print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from avxscan._native import Elf
+from avxkit.binary.native import Elf
 from fixtures import objdump
 from fixtures.reshape import stripped, without_unwind_data
 from tests.native.assembly import YMM, ZMM, assemble, counts, function, rows, scan, totals

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from avxscan._native import Elf
+from avxkit.binary.native import Elf
 from fixtures.toolchain import build_text
 
 CASES = range(7)

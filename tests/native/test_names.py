@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from avxscan._native import Elf, demangle
+from avxkit.binary.native import Elf, demangle
 from fixtures.reshape import stripped
 from fixtures.toolchain import build_text
 from tests.native.assembly import YMM, ZMM, assemble, function, scan

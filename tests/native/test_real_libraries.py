@@ -9,7 +9,7 @@ import pytest
 from elftools.dwarf.callframe import FDE
 from elftools.elf.elffile import ELFFile
 
-from avxscan._native import Elf
+from avxkit.binary.native import Elf
 from fixtures import objdump
 from fixtures.reshape import linked_whole, stripped, without_section_headers, without_unwind_data
 from tests.native.assembly import scan, totals

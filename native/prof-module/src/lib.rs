@@ -1,11 +1,11 @@
-//! The Python module `avxprof._native`. avxprof/_native.pyi documents it.
+//! The Python module `avxprof.native`. avxprof/native.pyi documents it.
 
 #[cfg(target_arch = "x86_64")]
 mod clock;
 mod flame;
 
 #[pyo3::pymodule]
-mod _native {
+mod native {
     use std::collections::HashMap;
 
     use pyo3::prelude::*;

@@ -14,7 +14,7 @@ use crate::values::{CallInstruction, Function, Listing, Location, Route, Scan};
 /// Declares the class, with an attribute for each of these `Facts`.
 macro_rules! class_with_facts {
     ($($fact:ident: $type:ty,)*) => {
-        #[pyclass(frozen, module = "avxscan._native")]
+        #[pyclass(frozen, module = "avxkit.binary.native")]
         pub struct Elf {
             binary: Binary,
             #[pyo3(get)]

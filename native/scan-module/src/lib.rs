@@ -1,11 +1,11 @@
-//! The Python module `avxscan._native`. `avxscan/_native.pyi` documents it.
+//! The Python module `avxkit.binary.native`. `avxkit/binary/native.pyi` documents it.
 
 mod elf;
 mod run;
 mod values;
 
 #[pyo3::pymodule]
-mod _native {
+mod native {
     use std::collections::BTreeMap;
     use std::path::PathBuf;
 

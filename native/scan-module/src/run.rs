@@ -8,7 +8,7 @@ use pyo3::exceptions::{PyException, PyOSError};
 use pyo3::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-pyo3::create_exception!(avxscan._native, ElfError, PyException);
+pyo3::create_exception!(avxkit.binary.native, ElfError, PyException);
 
 /// On every CPU.
 pub fn run<T: Send>(py: Python, work: impl Send + FnOnce() -> Result<T>) -> PyResult<T> {

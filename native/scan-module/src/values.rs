@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 /// Declares a class that shares a value of the core, and converts a field only when it is read.
 macro_rules! class {
     ($name:ident($value:ident) { $($field:ident: $type:ty $(= $read:expr)?,)* } $($methods:tt)*) => {
-        #[pyclass(frozen, module = "avxscan._native")]
+        #[pyclass(frozen, module = "avxkit.binary.native")]
         pub struct $name(pub Arc<core::$name>);
 
         impl From<core::$name> for $name {

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from annotate._rewrite import SourceTree, plan_revert
+from annotate.rewrite import SourceTree, plan_revert
 from fixtures.toolchain import FIXTURES, build
 from tests.annotate.rewrite.programs import program
 from tests.annotate.rewrite.trees import plan, snapshot, write

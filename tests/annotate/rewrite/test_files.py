@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 import annotate
-from annotate._rewrite import SourceTree, plan_revert
-from avxscan._errors import AvxkitError
+from annotate.rewrite import SourceTree, plan_revert
+from avxkit.console.errors import AvxkitError
 from tests.annotate.rewrite.trees import plan, snapshot, write
 
 CLEAN = b"int f(int);\nint g(int x)\n{\n\tf(x);\n\treturn(f)(x); }\n"

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from annotate._rewrite import SourceTree, plan_revert
+from annotate.rewrite import SourceTree, plan_revert
 from tests.annotate.rewrite.trees import plan, write
 from tests.commands import run
 

@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from annotate._rewrite import SourceTree, plan_revert
-from annotate._rewrite.include import header_text
+from annotate.rewrite import SourceTree, plan_revert
+from annotate.rewrite.include import header_text
 from tests.annotate.rewrite.trees import plan, snapshot, write
 from tests.commands import BIN, run
 

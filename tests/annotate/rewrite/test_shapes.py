@@ -2,7 +2,7 @@
 
 import pytest
 
-from annotate._rewrite import SourceTree, Target, plan_marks
+from annotate.rewrite import SourceTree, Target, plan_marks
 from tests.annotate.rewrite.trees import plan, write
 
 INCLUDE = '#include "avxsched.h"\n'

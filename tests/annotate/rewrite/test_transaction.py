@@ -10,8 +10,8 @@ import sys
 
 import pytest
 
-from annotate._rewrite import SourceTree, exclusive, plan_revert, transaction
-from avxscan._errors import AvxkitError
+from annotate.rewrite import SourceTree, exclusive, plan_revert, transaction
+from avxkit.console.errors import AvxkitError
 from tests.annotate.rewrite.trees import plan, snapshot, write
 from tests.commands import BIN, run
 
@@ -26,7 +26,7 @@ APPLY, REVERT = ["--call", "f", "--apply"], ["--revert"]
 SIGNALLING = """
 import itertools, os, sys
 from annotate import cli
-from annotate._rewrite.transaction import Replacement
+from annotate.rewrite.transaction import Replacement
 step, count, number = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 del sys.argv[1:4]
 real, calls = getattr(Replacement, step), itertools.count(1)

@@ -1,6 +1,6 @@
 """Source trees for the rewriting tests."""
 
-from annotate._rewrite import SourceTree, Target, plan_marks
+from annotate.rewrite import SourceTree, Target, plan_marks
 
 
 def write(root, files):

@@ -1,1 +1,0 @@
-"""What the recorded binaries say about a stack: its calls, their targets and their positions."""

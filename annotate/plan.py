@@ -1,0 +1,103 @@
+"""From what the user asked for to a patch, and the reasons for it."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from annotate.rewrite import Patch, SourceTree, Target, plan_marks
+from avxkit.binary.native import without_brackets
+from avxkit.console.errors import AvxkitError
+from avxkit.host.sysroot import HOST, Sysroot
+
+if TYPE_CHECKING:
+    from annotate.sites.model import Site, Sites
+    from avxprof import Profile
+
+
+@dataclass(frozen=True)
+class Selection:
+    calls: tuple[str, ...] = ()
+    skips: tuple[str, ...] = ()
+    profile: "Profile | None" = None
+    sysroot: Sysroot = HOST
+
+    @property
+    def skipped(self) -> set[str]:
+        return {Target(name).name for name in self.skips}
+
+    @property
+    def named(self) -> tuple[Target, ...]:
+        targets = map(Target, dict.fromkeys(self.calls))
+        return tuple(target for target in targets if target.name not in self.skipped)
+
+
+@dataclass(frozen=True)
+class Plan:
+    named: tuple[Target, ...]
+    """The functions whose every call is wrapped."""
+    sites: "Sites | None"
+    patch: Patch | None
+    """None if there is no source."""
+    macros: frozenset[str] = frozenset()
+    """Those of `named` that have no symbol, being macros of the tree."""
+
+    @property
+    def chosen(self) -> "tuple[Site, ...]":
+        return self.sites.chosen if self.sites else ()
+
+    @property
+    def symbols(self) -> list[str]:
+        """The calls that can be marked with no source, if they go to a shared library."""
+        settled = {site.callee for site in self.chosen} | self.macros
+        unmatched = self.patch.unmatched if self.patch else ()
+        named = (t.callee for t in self.named if t.name not in settled and t not in unmatched)
+        return list(dict.fromkeys([*(site.symbol for site in self.chosen if site.symbol), *named]))
+
+
+def plan_source(root: Path, selection: Selection) -> Plan:
+    tree = SourceTree(root)
+    if not tree.paths and selection.profile is None:
+        raise no_source(root)
+    sites = _sites(tree, selection)
+    calls = (call for site in (sites.chosen if sites else ()) for call in site.calls)
+    targets = [*selection.named, *(Target(c.callee, c.path, c.line, c.column) for c in calls)]
+    macros = frozenset(target.name for target in selection.named if tree.is_macro(target.name))
+    return Plan(selection.named, sites, plan_marks(tree, targets) if tree.paths else None, macros)
+
+
+def plan_binary(program: Path, selection: Selection) -> Plan:
+    return Plan(selection.named, _sites(program, selection), None)
+
+
+def no_source(root: Path) -> AvxkitError:
+    return AvxkitError(
+        f"no C or C++ source under {root.absolute()}, apart from what git ignores. "
+        "Run in the source tree, or name it as SOURCE_DIR."
+    )
+
+
+def _sites(subject: SourceTree | Path, selection: Selection) -> "Sites | None":
+    if selection.profile is None:
+        return None
+    # Capstone takes longer to import than --call takes to finish.
+    from annotate.sites.choose import choose_sites
+
+    forced = {target.name for target in selection.named}
+    return choose_sites(
+        selection.profile,
+        subject,
+        forced=forced,
+        skipped=selection.skipped,
+        sysroot=selection.sysroot,
+    )
+
+
+def typed_names(values: Iterable[str]) -> tuple[str, ...]:
+    """Each value may list several, with commas. A pasted `f<int>(int, int)` means `f`."""
+    names = tuple(name.strip() for value in values for name in without_brackets(value).split(","))
+    for name in names:
+        if not re.fullmatch(r"(::)?([\w$]+::)*(?!\d)[\w$]+", name):
+            raise AvxkitError(f"{name!r} is not a function's name, like SSL_write or ns::f.")
+    return names

@@ -1,0 +1,1 @@
+"""What annotate says on stderr."""

@@ -1,0 +1,220 @@
+"""Finds the calls in one file.
+
+The search is for the name in the text, and the parser then says what each hit is. So a call that
+the parser cannot make sense of is refused by line, never overlooked.
+"""
+
+import re
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from annotate.rewrite import hazards
+from annotate.rewrite.call import Call, Span
+from annotate.rewrite.conditionals import Conditionals
+from annotate.rewrite.constants import may_need_constant, says_constexpr
+from annotate.rewrite.macro_arguments import is_spelled_like_macro, open_calls
+from annotate.rewrite.macros import Macros
+from annotate.rewrite.simplify import simplified
+from annotate.rewrite.source import Directive, Source, any_word
+from annotate.rewrite.statements import plain_statement_lines
+from annotate.rewrite.syntax import FUNCTIONS, Use, defined_name, text, uses_at
+
+_ANY_NAME = rb"(?<![\w\x80-\xff])[A-Za-z_][\w\x80-\xff]*"
+_ARGUMENTS_NEXT = re.compile(rb"\s*(?:<[^;{}]{0,400}>\s*)?\(")
+_ARGUMENTS_FOLLOW = re.compile(_ARGUMENTS_NEXT.pattern + rb"|[\s)]*\(|\s*#|\[[^;()]*\]\)?\(")
+# As in `(c ? f : g)(x)`, or among a macro's arguments.
+_MAY_BE_PICKED = re.compile(rb"\s*[,):\[]")
+_MACRO_NAME = re.compile(rb"\s*#\s*define\s+")
+_MARK = re.compile(rb"with(out)?_avx\s*\(\s*\)\s*;")
+_NORETURN = re.compile(rb"no_?return", re.IGNORECASE)
+_DECLARATION_END = re.compile(rb"[;{]|\Z")
+_MOST_VIEWS = 100
+_TOO_MANY_VIEWS = f"the file has calls in over {_MOST_VIEWS} #if branches that exclude each other"
+_TOO_INTRICATE = "its arguments, or the macros that it uses, nest hundreds of levels deep"
+
+
+@dataclass
+class FileCalls:
+    calls: list[Call] = field(default_factory=list)
+    maybe_constant: set[Call] = field(default_factory=set)
+    """The calls whose value would be used at compile time, if it could be."""
+    declared_constexpr: set[str] = field(default_factory=set)
+    declared_noreturn: set[str] = field(default_factory=set)
+    return_types: set[tuple[str, bytes]] = field(default_factory=set)
+    """Each C++ function's name, with the text before it and that of any trailing return type."""
+
+
+def find_calls(source: Source, macros: Macros, names: Collection[str] | None) -> FileCalls:
+    """The calls to `names`, or to anything."""
+    pattern = any_word(name.encode() for name in names) if names else _ANY_NAME
+    finder = _Finder(source, macros, limited=True)
+    return finder.find(re.finditer(pattern, source.code), wanted=bool(names))
+
+
+def calls_within(source: Source, macros: Macros, spans: Iterable[Span]) -> list[Call]:
+    """No limit holds here: a mark that an earlier release wrote must come out again."""
+    name = re.compile(_ANY_NAME)
+    hits = {hit.start(): hit for span in spans for hit in name.finditer(source.code, *span)}
+    finder = _Finder(source, macros, limited=False)
+    return finder.find((hits[offset] for offset in sorted(hits)), wanted=True).calls
+
+
+class _Finder:
+    def __init__(self, source: Source, macros: Macros, *, limited: bool) -> None:
+        self._source = source
+        self._limited = limited
+        self._macros = macros
+        self._conditionals = Conditionals(source)
+        self._hazards = hazards.Hazards(source, self._conditionals, macros)
+        self._found = FileCalls()
+        marks = list(_MARK.finditer(source.code))
+        self._mark_offsets = [mark.start() for mark in marks]
+        self._mark_depths = [0, *accumulate(-1 if mark[1] else 1 for mark in marks)]
+
+    def find(self, names: Iterable[re.Match[bytes]], *, wanted: bool) -> FileCalls:
+        """A name that is `wanted` is looked at even where no arguments follow it."""
+        source = self._source
+        hits: dict[int, str] = {}
+        for hit in names:
+            name = hit[0].decode(errors="replace")
+            has_arguments = _ARGUMENTS_FOLLOW.match(source.code, hit.end())
+            if directive := source.directive_at(hit.start()):
+                # `#define send_data SSL_write` hides calls too.
+                if wanted or has_arguments:
+                    self._add_in_directive(hit.start(), name, directive)
+            elif has_arguments or (wanted and _MAY_BE_PICKED.match(source.code, hit.end())):
+                hits[hit.start()] = name
+        if hits:
+            code = simplified(source.code, self._macros)
+            shown = (offset for offset in hits if code[offset] == source.code[offset])
+            most_views = _MOST_VIEWS if self._limited else None
+            for view, offsets in self._conditionals.views(code, shown, most_views):
+                for offset, use in self._uses(view, offsets):
+                    if isinstance(use, str):
+                        self._refuse(offset, hits[offset], use)
+                        continue
+                    try:
+                        self._add(offset, hits[offset], use)
+                    except RecursionError:
+                        self._refuse(offset, hits[offset], _TOO_INTRICATE)
+        self._found.calls.sort(key=lambda call: (call.line, call.column))
+        return self._found
+
+    def _uses(self, view: bytes | None, offsets: list[int]) -> Iterator[tuple[int, Use | str]]:
+        """In a block, `Widget w(f(x));` declares no function. With braces, the parser agrees."""
+        if view is None:
+            yield from ((offset, _TOO_MANY_VIEWS) for offset in offsets)
+            return
+        braced, again = bytearray(view), []
+        for offset, use in uses_at(view, offsets, self._source.is_cpp, limited=self._limited):
+            if isinstance(use, Use) and (parentheses := self._misread_initializer(use)):
+                braced[parentheses[0]], braced[parentheses[1] - 1] = b"{}"
+                again.append(offset)
+            else:
+                yield offset, use
+        if again:
+            yield from uses_at(bytes(braced), again, cpp=True, limited=self._limited)
+
+    def _misread_initializer(self, use: Use) -> Span | None:
+        if not self._source.is_cpp or use.owner.type != "parameter_declaration":
+            return None
+        is_local = use.kinds[1:4] == ["function_declarator", "declaration", "compound_statement"]
+        if not is_local or use.wrappers[-1] != use.owner.child_by_field_name("type"):
+            return None
+        variable = text(use.ancestors[1].child_by_field_name("declarator"))
+        if variable in self._macros or is_spelled_like_macro(variable):
+            return None
+        return use.ancestors[0].byte_range
+
+    def _add_in_directive(self, offset: int, name: str, directive: Directive) -> None:
+        definition = _MACRO_NAME.match(self._source.code, directive.start, directive.end)
+        if definition and offset > definition.end():
+            opened = open_calls(self._source.code, definition.end(), offset)
+            marked = self._opens_mark(directive.start, offset) or b"AVXSCHED_CALL" in dict(opened)
+            self._refuse(offset, name, hazards.IN_MACRO_BODY, marked=marked)
+
+    def _add(self, offset: int, name: str, use: Use) -> None:
+        if use.is_keyword or hazards.is_unevaluated(use):
+            return
+        if use.is_call:
+            self._add_call(offset, name, use)
+        elif use.is_declaration and not hazards.may_be_misread_call(use):
+            self._note_declaration(offset, name, use)
+        elif reason := self._doubt(offset + len(name.encode()), use):
+            self._refuse(offset, name, reason, _caller(use))
+
+    def _doubt(self, name_end: int, use: Use) -> str | None:
+        """Why a name that was parsed as no call may yet be one."""
+        if not _ARGUMENTS_NEXT.match(self._source.code, name_end):
+            return self._hazards.called_by_macro(use)
+        if use.owner.has_error or "ERROR" in use.kinds:
+            return hazards.NOT_PARSED
+        return hazards.AMBIGUOUS
+
+    def _add_call(self, offset: int, name: str, use: Use) -> None:
+        source, macros = self._source, self._macros
+        statement = None
+        if not (refusal := self._hazards.refusal(use)):
+            statement = plain_statement_lines(use, source, self._conditionals, macros)
+            refusal = None if statement else self._hazards.expression_refusal(use)
+        function = use.enclosing(FUNCTIONS) or use.ancestors[-2:][0]
+        call = Call(
+            source.path,
+            *source.position(offset),
+            end_line=source.position(use.owner.end_byte - 1)[0],
+            callee=name,
+            caller=_caller(use),
+            marked=self._is_marked(use, function.start_byte),
+            in_loop=use.in_loop,
+            refusal=refusal,
+            scope=use.scope.decode(errors="replace"),
+            through_c_member=use.is_member and not source.is_cpp,
+            span=use.owner.byte_range,
+            statement=statement,
+            deferred_from=function.start_byte,
+        )
+        self._found.calls.append(call)
+        if may_need_constant(use, source):
+            self._found.maybe_constant.add(call)
+
+    def _opens_mark(self, start: int, end: int) -> bool:
+        at_start, at_end = (
+            self._mark_depths[bisect_left(self._mark_offsets, offset)] for offset in (start, end)
+        )
+        return at_end > at_start
+
+    def _is_marked(self, use: Use, function_start: int) -> bool:
+        return self._opens_mark(function_start, use.owner.start_byte) or any(
+            name == b"AVXSCHED_CALL" and call.start_byte >= function_start
+            for name, call in use.enclosing_calls()
+        )
+
+    def _note_declaration(self, offset: int, name: str, use: Use) -> None:
+        whole = use.enclosing({"function_definition", "declaration", "field_declaration"})
+        if not whole or use.owner.type != "function_declarator":
+            return
+        code, macros = self._source.code, self._macros
+        head = code[self._source.statement_start(whole.start_byte) : offset]
+        end = _DECLARATION_END.search(code, offset)
+        tail = code[offset : end.start() if end else None]
+        if _NORETURN.search(head + tail) or macros.may_expand_to(_NORETURN, head + tail):
+            self._found.declared_noreturn.add(name)
+        if self._source.is_cpp:
+            if says_constexpr(head, macros):
+                self._found.declared_constexpr.add(name)
+            self._found.return_types |= {(name, head), (name, tail.partition(b"->")[2])}
+
+    def _refuse(
+        self, offset: int, name: str, reason: str, caller: str | None = None, marked: bool = False
+    ) -> None:
+        line, column = self._source.position(offset)
+        call = Call(self._source.path, line, column, line, name, caller, marked, refusal=reason)
+        self._found.calls.append(call)
+
+
+def _caller(use: Use) -> str | None:
+    definition = use.enclosing({"function_definition"})
+    name = defined_name(definition) if definition else None
+    return name.decode(errors="replace") if name else None

@@ -1,0 +1,186 @@
+"""Where avxsched.h goes in a tree, and where its #include goes in a file."""
+
+import hashlib
+import posixpath
+import re
+from collections.abc import Collection, Iterator
+from importlib.resources import files
+
+from annotate.rewrite.conditionals import Conditionals, IfBranch
+from annotate.rewrite.diff import Edit
+from annotate.rewrite.files import HEADER
+from annotate.rewrite.source import Directive, Source
+from annotate.rewrite.tree import SourceTree
+from avxkit.console.errors import AvxkitError
+
+INCLUDES_HEADER = re.compile(rb'#\s*include\s*["<]((?:[^">\n]*/)?avxsched\.h)[">]')
+KEEP_NOTE = b" /* annotate --revert keeps this line */"
+
+_WRITTEN_INCLUDE = re.compile(rb'#include "((?:[^"\n]*/)?avxsched\.h)"(?=\r?\n|\Z)')
+# The SHA-256 of each avxsched.h that has been released.
+_RELEASED_HEADERS = {"f91ad6566d68bdb2fa3a1fbc2208e9fc5010974a13aff213150c3dcfee431fb5"}
+_NOT_SPACE = re.compile(rb"\S")
+_GLOBAL_MODULE_FRAGMENT = re.compile(rb"\s*module\s*;")
+
+
+def header_text() -> bytes:
+    return files("avxsched").joinpath(HEADER).read_bytes()
+
+
+def is_our_header(data: bytes) -> bool:
+    return b"avxsched_enter_v1" in data and b"AVXSCHED_CALL" in data
+
+
+def is_unedited_header(data: bytes) -> bool:
+    data = data.replace(b"\r\n", b"\n")
+    return data == header_text() or hashlib.sha256(data).hexdigest() in _RELEASED_HEADERS
+
+
+def header_path(tree: SourceTree, users: Collection[str]) -> str:
+    """The tree's copy of the header, or a place for one above all of `users`."""
+    folder = posixpath.commonpath([posixpath.dirname(path) for path in users])
+    wanted = posixpath.join(folder, HEADER)
+    for path in (wanted, *tree.headers):
+        if _holds_ours(tree, path):
+            return path
+    return wanted
+
+
+def header_includes(source: Source) -> list[Directive]:
+    return [d for d in source.directives if INCLUDES_HEADER.search(source.data, d.start, d.end)]
+
+
+def written_includes(tree: SourceTree, path: str) -> Iterator[tuple[re.Match[bytes], str]]:
+    """Each #include that is just as `include_edit` writes it, and the header that it names."""
+    source = tree.source(path)
+    for directive in _unconditional_includes(source):
+        if line := _WRITTEN_INCLUDE.match(source.data, source.line_start(directive.start)):
+            name = line[1].decode(errors="surrogateescape")
+            header = posixpath.normpath(posixpath.join(posixpath.dirname(path), name))
+            # With no header there, an -I flag finds another. With none at all, it was deleted.
+            if _holds_ours(tree, header) or not tree.headers:
+                yield line, header
+
+
+def has_include(source: Source, first_mark: int) -> bool:
+    """Whether the file already includes the header early enough, whatever the conditions."""
+    return any(directive.end <= first_mark for directive in _unconditional_includes(source))
+
+
+def _unconditional_includes(source: Source) -> list[Directive]:
+    conditionals = Conditionals(source)
+    always = (None, _include_guard(source, conditionals))
+    return [d for d in header_includes(source) if conditionals.branch_at(d.start) in always]
+
+
+def include_edit(source: Source, header: str) -> Edit:
+    """Include the header after the file's opening includes.
+
+    The path is relative to the file, so that the build needs no new flag.
+    """
+    relative = _relative(header, source.path)
+    offset = _include_offset(source)
+    line = b'#include "%b"' % relative.encode(errors="surrogateescape")
+    return Edit(offset, offset, line + source.newline_at(max(offset - 1, 0)))
+
+
+def header_copies(tree: SourceTree, path: str, header: str) -> Iterator[str]:
+    """Where a compiler seeks the header, under each of a file's names."""
+    yield header
+    for link in tree.links.get(path, ()):
+        copy = posixpath.normpath(posixpath.join(posixpath.dirname(link), _relative(header, path)))
+        if copy.startswith("../"):
+            raise AvxkitError(
+                f"{link} is a link to {path}, and would seek {HEADER} outside the tree. "
+                f"Annotate the folder of {path} by itself."
+            )
+        yield copy
+
+
+def is_in_place(tree: SourceTree, header: str) -> bool:
+    file = tree.root / header
+    if _holds_ours(tree, header):
+        return True
+    if file.exists() or file.is_symlink():
+        raise _foreign(header)
+    return False
+
+
+def check_included_header(tree: SourceTree) -> None:
+    """An #include that is there already is no use if it finds another file of that name."""
+    if tree.headers and not any(_holds_ours(tree, header) for header in tree.headers):
+        raise _foreign(tree.headers[0])
+
+
+def _foreign(header: str) -> AvxkitError:
+    return AvxkitError(f"{header} exists and is not avxkit's header. Rename it and try again.")
+
+
+def _holds_ours(tree: SourceTree, path: str) -> bool:
+    file = tree.root / path
+    return file.is_file() and is_our_header(file.read_bytes())
+
+
+def _relative(header: str, path: str) -> str:
+    return posixpath.relpath(f"/{header}", f"/{posixpath.dirname(path)}")
+
+
+def _include_offset(source: Source) -> int:
+    conditionals = Conditionals(source)
+    always = (None, _include_guard(source, conditionals))
+    first_code = _first_code(source)
+    after_includes = after_directives = None
+    include_seen = False
+    for directive in source.directives[: source.directives_before(first_code)]:
+        include_seen |= directive.keyword == b"include"
+        # A #pragma may govern the line after it.
+        governs = directive.keyword == b"pragma" and directive.argument != b"once"
+        if conditionals.branch_at(directive.start) in always and not governs:
+            after_directives = directive.end
+            if include_seen:
+                after_includes, include_seen = directive.end, False
+    if module := _GLOBAL_MODULE_FRAGMENT.match(source.code):
+        return after_includes or source.line_end(module.end())
+    opening = min([first_code, *(directive.start for directive in source.directives[:1])])
+    return after_includes or after_directives or _above_comment(source, opening)
+
+
+def _first_code(source: Source) -> int:
+    module = _GLOBAL_MODULE_FRAGMENT.match(source.code)
+    offset = module.end() if module else 0
+    while found := _NOT_SPACE.search(source.code, offset):
+        if not (directive := source.directive_at(found.start())):
+            return found.start()
+        offset = directive.end
+    return len(source.code)
+
+
+def _above_comment(source: Source, offset: int) -> int:
+    """The start of the line at `offset`, or of the comment that is attached above it."""
+    start = line = source.line_start(offset)
+    while line > source.line_start(0):
+        above = source.line_start(line - 1)
+        if not source.data[above:line].strip():
+            return line
+        line = above
+    # A comment that opens the file is its heading, and stays first.
+    return start
+
+
+def _include_guard(source: Source, conditionals: Conditionals) -> IfBranch | None:
+    """The `#ifndef X`, `#define X` that holds all the file's code, if it has one."""
+    directives = [d for d in source.directives if d.keyword != b"pragma"]
+    if len(directives) < 3 or source.is_only_c:
+        return None
+    opening, define, closing = directives[0], directives[1], directives[-1]
+    guard = conditionals.branch_at(opening.start)
+    is_guard = (
+        guard is not None
+        and define.keyword == b"define"
+        and guard.test == (b"".join(define.argument.split()[:1]), False)
+        and len(guard.group.branches) == 1
+        and conditionals.branch_at(closing.start - 1) is guard
+        and _first_code(source) > define.start
+        and not source.code[closing.end :].strip()
+    )
+    return guard if is_guard else None

@@ -1,0 +1,135 @@
+"""Plans the patch that puts marks around the wanted calls."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import groupby
+
+from annotate.rewrite.call import Call, Target
+from annotate.rewrite.diff import Edit
+from annotate.rewrite.hosts import hosts_of
+from annotate.rewrite.include import (
+    KEEP_NOTE,
+    check_included_header,
+    has_include,
+    header_copies,
+    header_path,
+    header_text,
+    include_edit,
+    is_in_place,
+    written_includes,
+)
+from annotate.rewrite.patch import Change, Patch
+from annotate.rewrite.source import ANY_MARK, Source
+from annotate.rewrite.tree import SourceTree
+
+_INDENTATION = re.compile(rb"[ \t]*")
+
+
+def plan_marks(tree: SourceTree, targets: Iterable[Target]) -> Patch:
+    calls, unmatched = _match(tree, list(targets))
+    wrapped = [call for call in calls if not call.marked and not call.refusal]
+    edits = {
+        path: list(_mark_edits(tree.source(path), in_file))
+        for path, in_file in groupby(wrapped, key=lambda call: call.path)
+    }
+    return Patch(
+        tree.root,
+        tuple(_with_header(tree, edits, {call.path for call in calls if call.marked})),
+        tree.leftovers,
+        wrapped=tuple(wrapped),
+        already_marked=tuple(call for call in calls if call.marked),
+        refused=tuple(call for call in calls if call.refusal and not call.marked),
+        unmatched=tuple(unmatched),
+    )
+
+
+def _match(tree: SourceTree, targets: list[Target]) -> tuple[list[Call], list[Target]]:
+    candidates = tree.calls_to({target.name for target in targets if target.name})
+    candidates += tree.calls_behind_links({target.name for target in targets if not target.path})
+    by_name = defaultdict(list)
+    for index, call in enumerate(candidates):
+        by_name[call.callee].append(index)
+    chosen: dict[int, Call] = {}
+    unmatched = []
+    for target in targets:
+        matches = {i: candidates[i] for i in by_name[target.name] if target.matches(candidates[i])}
+        if not matches:
+            unmatched.append(target)
+        # In C, `ops->read()` is no call to read(), unless the name can mean nothing else.
+        names_function = any(c.span[1] and not c.through_c_member for c in matches.values())
+        for index, call in matches.items():
+            if call.through_c_member and names_function:
+                reason = "it calls a struct member that has the function's name"
+                chosen.setdefault(index, replace(call, refusal=call.refusal or reason))
+            else:
+                chosen[index] = call
+    return [chosen[index] for index in sorted(chosen)], unmatched
+
+
+def _mark_edits(source: Source, calls: Iterable[Call]) -> Iterator[Edit]:
+    def extent(call: Call) -> tuple[int, int]:
+        start, end = call.statement or call.span
+        return start, -end
+
+    open_marks: list[tuple[int, int]] = []
+    for call in sorted(calls, key=extent):
+        start, end = call.statement or call.span
+        open_marks = [mark for mark in open_marks if mark[1] > start]
+        # Arguments run inside the mark already. A lambda among them may run later.
+        if any(mark_start >= call.deferred_from for mark_start, _ in open_marks):
+            continue
+        open_marks.append((start, end))
+        if call.statement:
+            indentation = b"".join(_INDENTATION.findall(source.data, start, end)[:1])
+            newline = source.newline_at(end - 1)
+            yield Edit(start, start, indentation + b"with_avx();" + newline)
+            yield Edit(end, end, indentation + b"without_avx();" + newline)
+        else:
+            yield Edit(start, start, _opening(source, start))
+            yield Edit(end, end, b")")
+
+
+def _opening(source: Source, start: int) -> bytes:
+    # As in `return::f()` or `return(f)(x)`. The comment lets --revert take the separator out.
+    touches_word = source.code[start - 1 : start].isalnum()
+    return b"/**/AVXSCHED_CALL(" if touches_word else b"AVXSCHED_CALL("
+
+
+def _with_header(
+    tree: SourceTree, edits: dict[str, list[Edit]], marked: set[str]
+) -> Iterator[Change]:
+    """The header comes first and the hosts last, as `plan_revert` finds hosts by the marks."""
+    first_uses = {path: in_file[0].start for path, in_file in edits.items()}
+    # A run that was killed may have marked a file, but not reached its host.
+    for path, offset in hosts_of(tree, {*edits, *(marked if tree.leftovers else ())}).items():
+        first_uses[path] = min(offset, first_uses.get(path, offset))
+    order = sorted(first_uses, key=lambda path: (path not in edits, path))
+    lacking = [path for path, use in first_uses.items() if not has_include(tree.source(path), use)]
+    if len(lacking) < len(first_uses):
+        check_included_header(tree)
+    if lacking:
+        header = header_path(tree, lacking)
+        copies = {copy for path in lacking for copy in header_copies(tree, path, header)}
+        for copy in [header, *sorted(copies - {header})]:
+            if not is_in_place(tree, copy):
+                yield Change(copy, None, (Edit(0, 0, header_text()),))
+        for path in lacking:
+            edits.setdefault(path, []).insert(0, include_edit(tree.source(path), header))
+    for path, note in _notes_on_own_includes(tree, order):
+        edits.setdefault(path, []).append(note)
+    for path in filter(edits.__contains__, order):
+        yield Change(path, tree.contents[path], tuple(sorted(edits[path], key=lambda e: e.start)))
+
+
+def _notes_on_own_includes(tree: SourceTree, paths: list[str]) -> Iterator[tuple[str, Edit]]:
+    """An #include that no mark needs yet is the user's, but --revert could not tell so later."""
+    lines = [(path, line) for path in paths for line, _ in written_includes(tree, path)]
+    if lines:
+        likely = (path for path, data in tree.contents.items() if ANY_MARK.search(data))
+        marked = {path for path in likely if ANY_MARK.search(tree.source(path).code)}
+        needy = {*marked, *hosts_of(tree, marked)}
+        for path, line in lines:
+            if path not in needy:
+                yield path, Edit(line.end(), line.end(), KEEP_NOTE)

@@ -1,0 +1,63 @@
+"""Which calls are plain C statements, and so get a line of marks before and after."""
+
+import re
+
+from tree_sitter import Node
+
+from annotate.rewrite.call import Span
+from annotate.rewrite.conditionals import Conditionals
+from annotate.rewrite.macros import JUMPS, Macros
+from annotate.rewrite.source import Source, word_at
+from annotate.rewrite.syntax import Use
+
+_LABELS = ("case_statement", "labeled_statement")
+_EXPRESSION_HOLDERS = ("parenthesized_expression", "argument_list")
+# gcc reads this comment, and only if it comes right before the next case.
+_FALLS_THROUGH = re.compile(rb"fall.{0,2}thr", re.IGNORECASE)
+_ENDS_STATEMENT_EXPRESSION = re.compile(rb"^\s*\}\s*\)")
+
+
+def plain_statement_lines(
+    use: Use, source: Source, conditionals: Conditionals, macros: Macros
+) -> Span | None:
+    """The lines of the call's statement, if marks around them balance on every path."""
+    statement = _plain_statement(use) if source.is_only_c else None
+    if statement is None:
+        return None
+    start, end = statement.byte_range
+    first, last = source.line_start(start), source.line_end(end)
+    code = source.code[start:end]
+    alone = not source.data[first:start].strip() and not source.code[end:last].strip()
+    safe = (
+        alone
+        and not _FALLS_THROUGH.search(source.data, end, last)
+        and not JUMPS.search(code)
+        and not macros.may_expand_to(JUMPS, code)
+        and conditionals.branch_at(start) is conditionals.branch_at(end - 1)
+        and _starts_statement(conditionals.bytes_before(start))
+        and not macros.may_expand_to(_ENDS_STATEMENT_EXPRESSION, word_at(source.code, end))
+    )
+    return (first, last) if safe else None
+
+
+def _starts_statement(endings: set[bytes]) -> bool:
+    """Under another #if setting, or after a macro, it could be a body or an operand."""
+    last_bytes = {ending[-1:] for ending in endings}
+    # The parser has seen one setting only, so in another a colon may belong to `?:`.
+    return last_bytes <= {b";", b"{", b"}"} or last_bytes == {b":"}
+
+
+def _plain_statement(use: Use) -> Node | None:
+    """The statement, if it is `f();`, `(void) f();` or `x = f();` directly in a block."""
+    kinds, index = use.kinds, 0
+    if kinds[index] == "cast_expression":
+        index += 1
+    if kinds[index] == "assignment_expression":
+        index += 1
+    if kinds[index] != "expression_statement":
+        return None
+    statement = use.ancestors[index]
+    holders = [kind for kind in kinds[index + 1 :] if kind not in _LABELS]
+    # The last statement of ({ ... }) is its value.
+    in_block = holders[0] == "compound_statement" and holders[1] not in _EXPRESSION_HOLDERS
+    return statement if in_block and not statement.has_error else None

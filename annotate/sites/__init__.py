@@ -1,0 +1,1 @@
+"""From a profile and its binaries to call sites. `choose` leads."""

@@ -1,0 +1,250 @@
+"""Groups a profile's wide samples by call site, and decides which sites to wrap."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from annotate.rewrite import SourceTree
+from annotate.sites.calls import CallDecoder, RecordedCall, name_of
+from annotate.sites.model import Decision, Site, Sites
+from annotate.sites.ownership import own_objects, recorded_copies
+from annotate.sites.recorded import RecordedBinaries
+from annotate.sites.related import related_names
+from annotate.sites.source_match import NAMELESS_CALLEE, SourceMatcher
+from annotate.sites.stacks import Edge, Origin, StackIndex, StackWalker
+from annotate.sites.system_code import (
+    go_programs,
+    is_in_openmp_region,
+    is_probe_cost,
+    is_string_code,
+    opens_openmp_region,
+)
+from annotate.sites.tight_loops import is_in_tight_loop
+from avxkit.host.sysroot import Sysroot
+from avxprof.analysis.amounts import regroup, tally, total
+from avxprof.analysis.caveats import caveats_of
+from avxprof.analysis.event_meanings import highest_license, main_event
+from avxprof.profile.model import WIDE_CLASSES, CodeClass, Object, Profile, Stack
+
+# A call that is less wide than this would bring the AVX cores little but scalar work. Kernel time
+# is left out of the share: for small TLS records, sending takes longer than all the rest.
+_LEAST_WIDE_SHARE = 0.05
+_GO = "Go code: only C and C++ can be marked"
+_OPENMP = "in an OpenMP region: a mark covers one thread, so put marks inside the region by hand"
+
+
+@dataclass
+class _Group:
+    """The wide stacks of one site."""
+
+    origin: Origin
+    leaf_name: str | None
+    obstacle: str | None
+    """Why --call would not help, if the stacks show no call to wrap."""
+    wide_by_license: list[int] = field(default_factory=lambda: [0, 0, 0])
+    edges: set[Edge] = field(default_factory=set)
+
+
+def choose_sites(
+    profile: Profile,
+    subject: SourceTree | Path,
+    *,
+    forced: Collection[str],
+    skipped: Collection[str],
+    sysroot: Sysroot,
+) -> Sites:
+    """The sites in a source tree, or else in one program.
+
+    `forced` and `skipped` name the callees that are wrapped, or not, whatever their samples.
+    """
+    event = main_event(profile)
+    samples = profile.events[event]
+    amounts = tally(samples.stacks, samples.weights)
+    by_stack = regroup((profile.stacks[number], amount) for number, amount in amounts.items())
+    probes = [stack for stack in by_stack if profile.call_counts and is_probe_cost(stack)]
+    probe_samples = sum(by_stack.pop(stack).samples for stack in probes)
+    weights = {stack: amount.weight for stack, amount in by_stack.items() if amount.weight}
+    wide = {stack: weight for stack, weight in weights.items() if stack.code_class in WIDE_CLASSES}
+    binaries = RecordedBinaries(profile, sysroot)
+    if isinstance(subject, SourceTree):
+        matcher = SourceMatcher(subject, binaries)
+        own = own_objects(profile, matcher)
+    else:
+        matcher, own = SourceMatcher(None, binaries), recorded_copies(binaries.objects, subject)
+    index = StackIndex(weights)
+    walker = StackWalker(CallDecoder(binaries), matcher, own, index)
+    groups, libc = _group(walker, wide, forced)
+    sites = [_site(g, index, binaries, forced, skipped, matcher.has_source) for g in groups]
+    marked_edges = (
+        edge
+        for group, site in zip(groups, sites, strict=True)
+        if site.decision in ("wrap", "marked")
+        for edge in group.edges
+    )
+    return Sites(
+        sites=tuple(sorted(sites, key=lambda site: -site.wide)),
+        libc=dict(libc.most_common()),
+        suggestions=_suggestions(sites, matcher, binaries, {*forced, *skipped}),
+        event=event,
+        unit=samples.unit,
+        all_samples=total(by_stack.values()),
+        wide_samples=total(by_stack[stack] for stack in wide),
+        marked_weight=sum(weight for _, weight in index.under(marked_edges)),
+        probe_samples=probe_samples,
+        seconds=profile.seconds,
+        call_counts=profile.call_counts,
+        hosts=tuple(dict.fromkeys(process.host for process in profile.processes)),
+        caveats=tuple(caveats_of(profile).sentences),
+    )
+
+
+def _group(
+    walker: StackWalker, wide: Mapping[Stack, int], forced: Collection[str]
+) -> tuple[list[_Group], Counter[str]]:
+    groups: dict[object, _Group] = {}
+    libc, in_go = Counter[str](), go_programs(wide)
+    for stack, weight in wide.items():
+        leaf = stack.frames[0].function
+        if is_string_code(leaf) and (routine := walker.string_routine(stack)) not in forced:
+            libc[routine or ""] += weight
+            continue
+        alone = _group_of_one(stack, walker, in_go)
+        group, step = groups.setdefault(_identity(alone), alone), alone.origin.step
+        group.wide_by_license[highest_license(leaf, stack.code_class)] += weight
+        group.edges |= step.edges if step else set()
+    return list(groups.values()), libc
+
+
+def _group_of_one(stack: Stack, walker: StackWalker, in_go: Collection[Object]) -> _Group:
+    leaf = stack.frames[0].function
+    # Go's names have a package, but for some assembly helpers. Those of cgo's C code do not.
+    if leaf.object in in_go and any("." in frame.function.name for frame in stack.frames[:2]):
+        return _Group(Origin(None), leaf.name, _GO)
+    origin = walker.origin(stack)
+    if origin.step and not opens_openmp_region(origin.step.call.callee):
+        return _Group(origin, name_of(leaf), None)
+    obstacle = _OPENMP if is_in_openmp_region(stack) else None
+    return _Group(Origin(None, marked=origin.marked), name_of(leaf), obstacle)
+
+
+def _identity(group: _Group) -> object:
+    """Inlining and unrolling make many instructions of one call in the source."""
+    origin = group.origin
+    if origin.step is None:
+        return group.leaf_name, origin.marked
+    call = origin.step.call
+    where = (origin.match and origin.match.calls) or (
+        call.object,
+        call.callee,
+        call.caller,
+        call.position,
+    )
+    return where, call.agrees, origin.marked
+
+
+def _site(
+    group: _Group,
+    index: StackIndex,
+    binaries: RecordedBinaries,
+    forced: Collection[str],
+    skipped: Collection[str],
+    has_source: bool,
+) -> Site:
+    origin, wide = group.origin, tuple(group.wide_by_license)
+    if origin.step is None:
+        decision: Decision = "marked" if origin.marked else "unresolved"
+        return Site(group.leaf_name, decision, (group.obstacle or _no_caller(group),), wide)
+    call, match = origin.step.call, origin.match
+    calls = match.calls if match and call.agrees else ()
+    under = Counter[CodeClass]()
+    for stack, weight in index.under(group.edges):
+        under[stack.code_class] += weight
+    callee = calls[0].callee if calls else call.callee
+    decision = _decide(origin, callee, sum(wide) / (sum(wide) + under["scalar"]), forced, skipped)
+    notes = (
+        _whereabouts(origin, has_source) if call.agrees else [_disagreement(call, group.leaf_name)]
+    )
+    if decision == "wrap" and _is_in_tight_loop(call, binaries):
+        notes.append("in a tight loop: marking the whole loop by hand is cheaper")
+    caller = call.caller or (calls[0].caller if len(calls) == 1 else None)
+    return Site(
+        callee=callee,
+        decision=decision,
+        notes=tuple(notes),
+        wide_by_license=wide,
+        scalar=under["scalar"],
+        unscanned=under["unscanned"],
+        object=call.object,
+        caller=caller,
+        calls=calls,
+        symbol=call.symbol,
+        counted_as=call.target_symbol,
+    )
+
+
+def _decide(
+    origin: Origin,
+    callee: str | None,
+    wide_share: float,
+    forced: Collection[str],
+    skipped: Collection[str],
+) -> Decision:
+    assert origin.step is not None
+    if origin.marked:
+        return "marked"
+    if callee in skipped:
+        return "skipped"
+    if callee in forced:
+        return "wrap"
+    if wide_share < _LEAST_WIDE_SHARE:
+        return "scalar"
+    return "wrap" if origin.step.call.agrees and callee else "unresolved"
+
+
+def _whereabouts(origin: Origin, has_source: bool) -> list[str]:
+    assert origin.step is not None
+    call, position = origin.step.call, origin.step.call.position
+    notes = ["a tail call"] if call.is_tail_call else []
+    if origin.match:
+        notes.append(origin.match.note)
+    elif call.callee is None:
+        notes.append(NAMELESS_CALLEE)
+    elif position:
+        place = f"{position.path}:{position.line}:{position.column}"
+        notes.append(f"{place} is not in the source tree" if has_source else f"at {place}")
+    elif has_source:
+        notes.append("not found in the source tree")
+    return ["; ".join(notes)] if notes else []
+
+
+def _disagreement(call: RecordedCall, leaf_name: str | None) -> str:
+    flags = " or ".join(f"--call {n}" for n in dict.fromkeys((leaf_name, call.callee)) if n)
+    return f"the call does not lead to the next frame, so one is missing; use {flags or '--call'}"
+
+
+def _no_caller(group: _Group) -> str:
+    flag = f"--call {group.leaf_name}" if group.leaf_name not in (None, "main") else "--call"
+    return f"the stacks show no call from your code; use {flag}, or mark the wide code by hand"
+
+
+def _is_in_tight_loop(call: RecordedCall, binaries: RecordedBinaries) -> bool:
+    binary = binaries.open(call.object)
+    return bool(binary and call.instruction and is_in_tight_loop(binary.code, call.instruction))
+
+
+def _suggestions(
+    sites: list[Site], matcher: SourceMatcher, binaries: RecordedBinaries, settled: set[str]
+) -> tuple[str, ...]:
+    chosen = [site.callee for site in sites if site.callee and site.decision == "wrap"]
+    seen = settled | {site.callee for site in sites}
+    unmatched = (site.object for site in sites if site.object and not site.calls)
+    imports = {name for b in map(binaries.open, unmatched) if b for name in b.code.imports}
+
+    def is_left_to_mark(name: str) -> bool:
+        calls = matcher.calls(callee=name)
+        return not all(call.marked for call in calls) if calls else name in imports
+
+    return tuple(
+        name for name in related_names(chosen) if name not in seen and is_left_to_mark(name)
+    )

@@ -1,0 +1,159 @@
+"""Finds a recorded call in the source tree: by its DWARF position, or else by names."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import takewhile
+from pathlib import Path, PurePosixPath
+
+from annotate.rewrite import Call, SourceTree
+from annotate.sites.calls import RecordedCall
+from annotate.sites.recorded import RecordedBinaries
+from annotate.sites.system_code import is_system_header
+from avxkit.binary.source_lines import Position
+from avxkit.console.errors import AvxkitError
+
+NAMELESS_CALLEE = "the callee has no name in the binary; build with -g, or use --call"
+
+_MARK_SYMBOL = "avxsched_enter_v1"
+# How many functions may have been inlined, or have no frame, between two that have names.
+_MOST_HIDDEN_CALLERS = 3
+
+
+@dataclass(frozen=True)
+class Match:
+    """A call made from the user's tree."""
+
+    calls: tuple[Call, ...]
+    note: str
+    """How the calls were found or, with none, what stands in the way."""
+
+
+class SourceMatcher:
+    def __init__(self, tree: SourceTree | None, binaries: RecordedBinaries) -> None:
+        self._binaries = binaries
+        self._root = tree.root if tree else None
+        self.calls: Callable[..., list[Call]] = cache(tree.calls) if tree else lambda **_: []
+        contents = tree.contents if tree else {}
+        self.has_source = bool(contents)
+        self.has_marks = any(b"with_avx" in d or b"AVXSCHED_CALL" in d for d in contents.values())
+        self._by_file_name: dict[str, list[str]] = defaultdict(list)
+        for path in contents:
+            self._by_file_name[PurePosixPath(path).name].append(path)
+
+    def match(self, call: RecordedCall, outer: str | None) -> Match | None:
+        """None if the caller is not in the tree. `outer` is the nearest named function above."""
+        if call.position is not None:
+            path = self._tree_path(call, call.position)
+            return self._by_position(call, call.position, path) if path else None
+        if call.caller is not None:
+            return self._by_names(call, call.caller)
+        return self._by_callee(call, outer)
+
+    def defines(self, function: str) -> bool:
+        """Whether the tree has a function of this name that makes calls."""
+        return bool(self.calls(caller=function))
+
+    def _tree_path(self, call: RecordedCall, position: Position) -> str | None:
+        built = PurePosixPath(position.path)
+        candidates = self._by_file_name.get(built.name, [])
+        real = Path(os.path.realpath(built))
+        if self._root and built.is_absolute() and real.is_relative_to(self._root) and real.exists():
+            inside = real.relative_to(self._root).as_posix()
+            return inside if inside in self._by_file_name.get(real.name, []) else None
+        if is_system_header(position.path):
+            return None
+        # A file of another project may have the same name, but hardly the same functions too.
+        lengths = {
+            path: _common_suffix(built, PurePosixPath(path))
+            for path in candidates
+            if any(
+                c.caller == call.caller or (c.callee, c.line) == (call.callee, position.line)
+                for c in self.calls(path=path)
+            )
+        }
+        best = [path for path, length in lengths.items() if length == max(lengths.values())]
+        if len(best) > 1:
+            raise AvxkitError(
+                f"{call.object.path} was built from {built}, which could be {' or '.join(best)}. "
+                "Give the folder that holds the right one as SOURCE_DIR, or use --call."
+            )
+        return best[0] if best else None
+
+    def _by_position(self, call: RecordedCall, position: Position, path: str) -> Match:
+        in_file = self.calls(path=path)
+        named = [c for c in in_file if c.callee == call.callee]
+        nearby = [c for c in named if c.caller == call.caller]
+        if self._marked_since_build(call, in_file):
+            possible = in_file if call.is_indirect else named
+            marked = [c for c in possible if c.marked and c.caller == call.caller]
+            if found := marked or nearby:
+                return Match(tuple(found), "matched by names: the file has new marks")
+            return Match((), f"{path} has new marks; rebuild and record again")
+        exact = _nearest(named, position) or (call.is_indirect and _nearest(in_file, position))
+        if exact:
+            return Match((exact,), "matched by DWARF")
+        if nearby:
+            return Match(tuple(nearby), f"matched by names: line {position.line} has no such call")
+        problem = f"{path}:{position.line} has no call of that name"
+        if other := _nearest(in_file, position):
+            return Match(
+                (), f"{problem}; if {other.callee} is a macro for it, --call {other.callee}"
+            )
+        return Match((), f"{problem}: a macro or an implicit call, or the file has changed")
+
+    def _marked_since_build(self, call: RecordedCall, in_file: Sequence[Call]) -> bool:
+        """Then the lines have moved, and the old number may belong to another call."""
+        binary = self._binaries.open(call.object)
+        built_with_marks = binary is not None and _MARK_SYMBOL in binary.code.imports
+        return not built_with_marks and any(c.marked for c in in_file)
+
+    def _by_names(self, call: RecordedCall, caller: str) -> Match | None:
+        candidates = self.calls(callee=call.callee) if call.callee else []
+        if found := self._nearest_under(caller, candidates):
+            return Match(found, "matched by the caller's and callee's names (no DWARF)")
+        if not self.defines(caller):
+            return None
+        if call.callee is None:
+            return Match((), f"{NAMELESS_CALLEE} {caller}")
+        way = "a function pointer" if call.is_indirect else "a macro, or another version of it"
+        return Match((), f"{caller} has no call of that name in the source: {way}")
+
+    def _by_callee(self, call: RecordedCall, outer: str | None) -> Match | None:
+        candidates = self.calls(callee=call.callee) if call.callee else []
+        if not candidates:
+            return None
+        binary = self._binaries.open(call.object)
+        named = {c.caller for c in candidates if binary and binary.code.defines(c.caller or "")}
+        candidates = [c for c in candidates if c.caller not in named] or candidates
+        found = (outer and self._nearest_under(outer, candidates)) or tuple(candidates)
+        return Match(found, "matched by the callee's name (no DWARF, and the caller is nameless)")
+
+    def _nearest_under(self, function: str, candidates: Sequence[Call]) -> tuple[Call, ...]:
+        """The candidates that `function` reaches through the fewest other functions."""
+        callers = {call: {call.caller} for call in candidates}
+        for _ in range(_MOST_HIDDEN_CALLERS):
+            if any(function in names for names in callers.values()):
+                break
+            callers = {
+                call: {c.caller for name in names if name for c in self.calls(callee=name)}
+                for call, names in callers.items()
+            }
+        return tuple(call for call, names in callers.items() if function in names)
+
+
+def _common_suffix(one: PurePosixPath, other: PurePosixPath) -> int:
+    return sum(takewhile(bool, map(str.__eq__, reversed(one.parts), reversed(other.parts))))
+
+
+def _nearest(calls: Sequence[Call], position: Position) -> Call | None:
+    """Compilers point at the start of the callee, at its name, or at the opening parenthesis."""
+
+    def distance(call: Call) -> tuple[int, int]:
+        before, after = call.column - position.column, position.column - call.column
+        return abs(call.line - position.line), max(before, after - len(call.callee), 0)
+
+    spanning = (call for call in calls if call.line <= position.line <= call.end_line)
+    return min(spanning, key=distance, default=None)

@@ -1,0 +1,1 @@
+"""The native core's face: what a binary holds, and the files that belong to it."""

@@ -1,0 +1,59 @@
+"""CPU features as users name them, and the x86-64 levels that bring them in."""
+
+import re
+
+from avxkit.binary.native import FEATURES
+from avxkit.console.errors import AvxkitError
+
+WIDTHS = frozenset({"ymm", "zmm"})
+
+# Besides avx*, these exist only in VEX or EVEX encodings on vector registers (Intel SDM, vol. 2).
+_NEED_AVX = ("avx", "fma", "f16c", "vaes", "vpclmulqdq", "xop")
+_FAMILY_PREFIXES = {
+    "avx": _NEED_AVX,
+    "avx512": ("avx512",),
+    "avx512f": ("avx512",),
+    "amx": ("amx",),
+    "sse4": ("sse4_",),
+}
+# Where compilers and /proc/cpuinfo disagree.
+_COMPILER_NAMES = {"sse3": "pni", "lzcnt": "abm", "bmi": "bmi1", "sha": "sha_ni", "rdrnd": "rdrand"}
+
+
+def above_level(level: int) -> frozenset[str]:
+    """The features that x86-64-v<level> lacks. Some, such as aes, are in no level."""
+    return frozenset(name for name, since in FEATURES.items() if since is None or since > level)
+
+
+def in_level(level: int) -> frozenset[str]:
+    return frozenset(FEATURES) - above_level(level)
+
+
+def needs_avx512_or_amx(features: tuple[str, ...]) -> bool:
+    return any(feature.startswith(("avx512", "amx")) for feature in features)
+
+
+def family(word: str) -> frozenset[str]:
+    """The members of the family that `word` names, or none."""
+    prefixes = _FAMILY_PREFIXES.get(_squash(word), ())
+    return frozenset(name for name in FEATURES if name.startswith(prefixes))
+
+
+def feature(word: str) -> frozenset[str]:
+    """The one feature or register width that `word` names, or none."""
+    wanted = _squash(_COMPILER_NAMES.get(_squash(word), word))
+    return frozenset(name for name in (*FEATURES, *WIDTHS) if _squash(name) == wanted)
+
+
+def unknown_feature(word: str) -> AvxkitError:
+    import difflib
+
+    known = sorted({*FEATURES, *WIDTHS, *_FAMILY_PREFIXES})
+    if close := difflib.get_close_matches(word.lower(), known, n=1):
+        return AvxkitError(f"unknown feature {word!r}. Did you mean {close[0]}?")
+    return AvxkitError(f"unknown feature {word!r}. Choose from: {', '.join(known)}.")
+
+
+def _squash(word: str) -> str:
+    """AVX-512_VNNI, avx512vnni and avx512_vnni are one name."""
+    return re.sub(r"[-_.]", "", word.lower())

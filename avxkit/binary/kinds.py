@@ -1,0 +1,163 @@
+"""What a file is, told from its first bytes and its name."""
+
+import os
+import re
+import stat
+import struct
+from typing import NamedTuple
+
+from avxkit.binary.native import identify
+
+HEAD_BYTES = 2048
+
+
+class Kind(NamedTuple):
+    name: str
+    """Reads after "is", as in "is a script"."""
+    remedy: str = "avxscan reads x86-64 ELF files, .a archives, wheels and directories."
+    hides_code: bool = False
+    """It may hold x86-64 code, or become some, so to pass it over would leave a gap in a gate."""
+
+
+UNPACK = "Unpack it and scan the directory."
+_NOT_LINKED = "It has no machine code yet; scan what is linked."
+
+NATIVE = Kind("an x86-64 ELF file or archive")
+WHEEL = Kind("a wheel", "Unpack the outer wheel and scan that directory.")
+PACKED_MODULE = Kind("a compressed kernel module", "Decompress it first.")
+DEBUG_FILE = Kind("a separate debug file", "It holds no code; scan the binary it belongs to.")
+LTO_OBJECT = Kind("compiled for link-time optimization (LTO)", _NOT_LINKED, hides_code=True)
+THIN_ARCHIVE = Kind("a thin archive", "Scan the files that it lists.", hides_code=True)
+SCRIPT = Kind("a script", "Scan the program that it runs, or use --pid.")
+ZIP = Kind("a zip archive", UNPACK)
+TAR = Kind("a tar archive", UNPACK)
+COMPRESSED = Kind("a compressed file", UNPACK)
+OTHER = Kind("not an ELF file")
+CONTAINERS = (WHEEL, PACKED_MODULE, SCRIPT, ZIP, TAR, COMPRESSED)
+"""Whether one of these hides code depends on what is in it."""
+
+_ELF = b"\x7fELF"
+_APPIMAGE = Kind("an AppImage", "Unpack it with --appimage-extract and scan that.", hides_code=True)
+_PYINSTALLER = Kind(
+    "a PyInstaller bundle", "Build it with --onedir and scan that.", hides_code=True
+)
+
+# Archives and images that avxscan cannot look into.
+_SEALED = (
+    (rb"!<arch>\ndebian-binary", "a Debian package"),
+    (rb"\xed\xab\xee\xdb", "an RPM package"),
+    (rb"07070[127][0-9A-Fa-f]{64}|\xc7\x71.{24}[ -~]+\0", "a cpio archive"),
+    (rb"7z\xbc\xaf\x27\x1c", "a 7-Zip archive"),
+    (rb"Rar!\x1a\x07", "a RAR archive"),
+    (rb"xar!\0", "a xar archive"),
+    (rb"MSCF\0\0\0\0", "a cabinet archive"),
+    (rb'\x04\0\0\0.{12}\{"files"', "an Electron archive"),
+    (rb"JM\x01\0PK", "a Java module archive"),
+    (rb"ADB[.dc]", "an Alpine package"),
+    (rb"\x04\x22\x4d\x18|\x02\x21\x4c\x18", "a file compressed with LZ4"),
+    (rb"LZIP\x01|\x89LZO\0|\x1f\x9d", "a file compressed with lzip, lzop or compress"),
+    (rb"hsqs|\x45\x3d\xcd\x28|.{1024}\xe2\xe1\xf5\xe0", "a file system image"),
+    (rb".{1080}\x53\xef[\0-\x07]\0[\0-\x03]\0", "an ext file system image"),
+    (rb"QFI\xfb|KDMV|vhdxfile|.{512}EFI PART", "a disk image"),
+)
+_ISO_9660 = (0x8001, b"CD001")
+
+# Tried in order on the start of a file. The core tells apart the files that run or are linked.
+_SIGNATURES = (
+    *((pattern, Kind(name, UNPACK, hides_code=True)) for pattern, name in _SEALED),
+    (rb"!<thin>\n", THIN_ARCHIVE),
+    (
+        rb"\s*(/\*.*\*/\s*)?(GROUP|INPUT|OUTPUT_FORMAT)\s*\(|/\* GNU ld script",
+        Kind("a linker script", "Scan the libraries that it names."),
+    ),
+    (rb"(PK\x07\x08)?PK\x03\x04", ZIP),
+    (
+        rb"\x1f\x8b|\xfd7zXZ|\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18|BZh[1-9][1\x17]"
+        rb"|\x5d\0\0..(\xff{8}|.{5}\0\0\0)\0",
+        COMPRESSED,
+    ),
+    # The oldest tar format has no magic, only a mode and an owner in octal.
+    (rb".{100}([0-7 ]{7}\0){3}", TAR),
+)
+# A tar archive starts with a member's name, which may look like any of the others.
+_TAR_HEADER = rb".{257}ustar(\x0000|  \0)"
+_PYINSTALLER_COOKIE = rb"MEI\x0c\x0b\x0a\x0b\x0e.{16}libpython"
+_TAIL_BYTES = 16 << 10
+
+
+def kind_of_file(file: str, name: str) -> Kind:
+    """The kind of the file at `file`, which goes by `name`. May raise OSError."""
+    if not stat.S_ISREG(os.stat(file).st_mode):
+        return Kind("not a regular file", "Save its contents to a file and scan that.")
+    with open(file, "rb", buffering=0) as stream:
+        kind = kind_of(stream.read(HEAD_BYTES), name)
+        offset, magic = _ISO_9660
+        if kind == OTHER and os.pread(stream.fileno(), len(magic), offset) == magic:
+            return Kind("an ISO 9660 image", UNPACK, hides_code=True)
+    return kind
+
+
+def bundle_kind(file: str) -> Kind | None:
+    """What an ELF file is, if it carries an archive besides its own code."""
+    with open(file, "rb", buffering=0) as stream:
+        head, size = stream.read(64), os.path.getsize(file)
+        if len(head) < 64 or not head.startswith(_ELF):
+            return None
+        if head[8:10] == b"AI":
+            return _APPIMAGE
+        tail = os.pread(stream.fileno(), _TAIL_BYTES, max(size - _TAIL_BYTES, 0))
+        if re.search(_PYINSTALLER_COOKIE, tail, re.DOTALL):
+            return _PYINSTALLER
+        # Linkers put the section headers last.
+        start, entry_size, count = struct.unpack_from("<40xQ10xHH", head)
+        end = start + entry_size * count
+        if not 0 < end < size:
+            return None
+        appended = os.pread(stream.fileno(), HEAD_BYTES, end)
+    kind = kind_of(appended, "")
+    if kind in (NATIVE, ZIP, TAR, COMPRESSED) or kind.hides_code:
+        return Kind(f"an ELF file with {kind.name} appended", UNPACK, hides_code=True)
+    return None
+
+
+def is_foreign_elf(file: str) -> bool:
+    """ld.so searches on past an ELF file for another machine, but past nothing else."""
+    with open(file, "rb", buffering=0) as stream:
+        head = stream.read(HEAD_BYTES)
+    return head.startswith(_ELF) and identify(head) is not None
+
+
+def kind_of(head: bytes, name: str) -> Kind:
+    """A damaged binary is NATIVE, so that it fails to scan and is not passed over."""
+    name = os.path.basename(name).lower()
+    if head.startswith(_ELF):
+        return _kind_by_core(head, name)
+    if name.endswith(".whl"):
+        return WHEEL
+    if name.endswith((".ko.gz", ".ko.xz", ".ko.zst")):
+        return PACKED_MODULE
+    if _ELF.startswith(head) and (head or re.search(r"\.(so(\.\d+)*|k?o|a)$", name)):
+        return NATIVE
+    if not head:
+        return Kind("an empty file", "Build or copy it again.")
+    if re.match(_TAR_HEADER, head, re.DOTALL):
+        return TAR
+    matches = (kind for pattern, kind in _SIGNATURES if re.match(pattern, head, re.DOTALL))
+    return next(matches, None) or _kind_by_core(head, name)
+
+
+def _kind_by_core(head: bytes, name: str) -> Kind:
+    match identify(head):
+        case None:
+            return NATIVE
+        case "OtherCpu" | "OtherPlatform", what:
+            return Kind(what, "Scan the build for x86-64 Linux.")
+        case "OtherFormat", what:
+            return Kind(what, "avxscan reads only ELF code.", hides_code=True)
+        case "Lto", what:
+            return LTO_OBJECT if name.endswith(".o") else Kind(what, _NOT_LINKED)
+        case "CoreDump", what:
+            return Kind(what, "Scan the program that dumped it.")
+        case "Script", _:
+            return SCRIPT
+    return OTHER

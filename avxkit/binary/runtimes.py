@@ -1,0 +1,55 @@
+"""Which libraries are the C and C++ runtimes, and which copy of one is the system's own."""
+
+import os
+import re
+from functools import cache
+
+from avxkit.binary.hwcaps import SUBFOLDER_ROOTS
+from avxkit.binary.ld_cache import read_ld_cache
+from avxkit.binary.loader import GLIBC_FOLDERS, MUSL_LOADER, Binary, identity
+from avxkit.host.sysroot import Sysroot
+
+# By the part of the name before ".so". Up to 2.33, glibc's files carry its version: libc-2.31.so.
+_PARTS = {
+    "libc": r"libc(-[\d.]+|\.musl-\w+)?|ld-(linux|musl|\d)[\w.-]*",
+    "threads": r"libpthread(-[\d.]+)?",
+    "rest of libc": r"lib(m|mvec|dl|rt|resolv|util|anl)(-[\d.]+)?",
+    "compiler": r"lib(stdc\+\+|gcc_s|atomic|c\+\+|c\+\+abi|unwind)",
+    "openmp": r"lib(gomp|omp|iomp5)(-.+)?",
+}
+
+
+@cache
+def runtime_part(path: str) -> str | None:
+    """Which key of _PARTS a library's file name or soname belongs to."""
+    name = os.path.basename(path)
+    matches = (part for part, stem in _PARTS.items() if re.fullmatch(rf"({stem})\.so[.\d]*", name))
+    return next(matches, None)
+
+
+def is_system_runtime(binary: Binary, soname: str | None) -> bool:
+    """The system's copy lies in a default folder of its root, or is linked from one."""
+    name, root = soname or os.path.basename(binary.path), binary.root
+    # The others choose their code at run time, and nobody who links them can change it.
+    if runtime_part(name) in (None, "openmp"):
+        return False
+    # By its folder first: a process may still run a copy that an upgrade has replaced.
+    folder = os.path.dirname(root.real_path(binary.inner_path) or binary.inner_path)
+    if folder in map(root.real_path, GLIBC_FOLDERS):
+        return True
+    copies = filter(None, map(root.locate, _system_paths(name, root)))
+    return identity(binary.file) in map(identity, copies)
+
+
+def _system_paths(name: str, root: Sysroot) -> list[str]:
+    """The cache adds hwcaps folders and Gentoo's /usr/lib/gcc, but lists applications' too."""
+    cache = root.locate("/etc/ld.so.cache")
+    entries = read_ld_cache(cache).get(os.fsencode(name), []) if cache else []
+    folders, subfolders = "|".join(GLIBC_FOLDERS), "|".join(SUBFOLDER_ROOTS)
+    own = rf"({folders})/({subfolders}|gcc|llvm[-\d]*)/"
+    cached = [os.fsdecode(entry.path) for entry in entries]
+    return [
+        MUSL_LOADER,
+        *(f"{folder}/{name}" for folder in GLIBC_FOLDERS),
+        *(path for path in cached if re.match(own, path)),
+    ]

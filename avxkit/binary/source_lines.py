@@ -1,0 +1,51 @@
+"""From an address to file, line and column."""
+
+import posixpath
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from avxkit.binary.native import ElfError, SourceLines, source_name, supplementary_file
+from avxkit.console.terminal import warn
+from avxkit.host.sysroot import Sysroot
+
+
+@dataclass(frozen=True)
+class Position:
+    function: str | None
+    path: str
+    """As the compiler saw it."""
+    line: int
+    """0 where the compiler merged code from several lines."""
+    column: int
+
+
+class DebugInfo:
+    def __init__(self, path: Path, sysroot: Sysroot) -> None:
+        self._path = path
+        self._sysroot = sysroot
+        self._damaged = False
+
+    def positions(self, address: int) -> tuple[Position, ...]:
+        """Where the address is, then each call by which it was inlined. Empty if unknown."""
+        try:
+            chain = () if self._damaged else self._lines.at(address)
+        except (ElfError, OSError) as error:
+            self._damaged = True
+            warn(f"cannot read the DWARF of {self._path} ({error}), so its calls go by name")
+            return ()
+        return tuple(
+            Position(
+                at.function and source_name(at.function),
+                posixpath.normpath(at.path),
+                at.line,
+                at.column,
+            )
+            for at in chain
+        )
+
+    @cached_property
+    def _lines(self) -> SourceLines:
+        name = supplementary_file(self._path)
+        in_sysroot = self._sysroot.locate(str(name)) if name and name.is_absolute() else None
+        return SourceLines(self._path, in_sysroot or (name and self._path.resolve().parent / name))

@@ -1,0 +1,70 @@
+"""Paths as a program inside another root folder would see them."""
+
+import os
+
+from avxkit.console.errors import AvxkitError
+
+_MAX_SYMLINKS = 40  # The kernel's own limit.
+
+
+class Sysroot:
+    """A root folder: this machine's, an unpacked container image, or /proc/PID/root.
+
+    An *inner* path is absolute and is what a program inside would open. A *host* path is what
+    this process opens. Neither a symlink nor `..` leads out of the root.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+        # Not realpath: /proc/PID/root reads as "/" even when it leads to another namespace.
+        self._prefix = "" if folder is None else os.path.abspath(folder).rstrip("/")
+        if not os.path.isdir(self._prefix + "/"):
+            raise AvxkitError(
+                f"{folder}: not a directory. Give --sysroot the folder of an unpacked image."
+            )
+
+    @property
+    def is_host(self) -> bool:
+        return not self._prefix
+
+    def host_path(self, inner: str) -> str:
+        """The spelling of an inner path on this machine. To open it, use `locate`."""
+        return self._prefix + inner
+
+    def inner_path(self, host: str) -> str | None:
+        """The inner spelling of a host path, or None if that lies outside the root."""
+        path = os.path.abspath(host) + "/"
+        if not path.startswith(self._prefix + "/"):
+            return None
+        return path[len(self._prefix) : -1] or "/"
+
+    def locate(self, inner: str) -> str | None:
+        """The host path of the regular file at an inner path, or None if there is none."""
+        real = inner if self.is_host else self.real_path(inner)
+        if real is None or not os.path.isfile(self._prefix + real):
+            return None
+        return self._prefix + real
+
+    def real_path(self, inner: str) -> str | None:
+        """The inner path with its symlinks followed, or None if it leads nowhere."""
+        resolved, pending, links = "", inner.split("/")[::-1], 0
+        while pending:
+            part = pending.pop()
+            path = f"{self._prefix}{resolved}/{part}"
+            if part in ("", "."):
+                continue
+            if part == "..":
+                resolved = resolved.rpartition("/")[0]
+            elif os.path.islink(path):
+                if (links := links + 1) > _MAX_SYMLINKS:
+                    return None
+                target = os.readlink(path)
+                resolved = "" if target.startswith("/") else resolved
+                pending += target.split("/")[::-1]
+            elif os.path.exists(path):
+                resolved += f"/{part}"
+            else:
+                return None
+        return resolved or "/"
+
+
+HOST = Sysroot()

@@ -1,0 +1,147 @@
+"""The command under measurement: a child of ours and not of perf, so that its streams, signals
+and exit status stay its own."""
+
+import math
+import os
+import signal
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from avxkit.console import signals
+from avxkit.console.errors import (
+    WRAPPER_FAILED,
+)
+from avxkit.console.terminal import warn
+from avxkit.host import syscalls
+from avxkit.host.launch import become, cannot_run, find_program, inherited_environment
+from avxkit.host.processes import children_by_parent
+
+# As long as `docker stop` waits.
+_GRACE_SECONDS = 10
+# The name of the process that `record` starts, until it becomes the workload.
+LAUNCHER_NAME = "avxprof-launch"
+
+
+class Workload:
+    """Forked at once, but held until `start`, so that perf can attach before it runs.
+
+    Use it inside `signals.deferred()`.
+    """
+
+    def __init__(
+        self, command: Sequence[str], duration: float | None, *, stdout_to_stderr: bool = False
+    ) -> None:
+        self.helpers: set[int] = set()
+        """Our other children, such as perf, which are no part of the workload."""
+        self.deadline = math.inf
+        self._program, self._duration = find_program(command[0]), duration
+        self._started = self._timed_out = False
+        self._status: int | None = None
+        syscalls.adopt_orphans()
+        gate, self._gate = os.pipe()
+        self._exec_failure, exec_failure = os.pipe()
+        self.pid = os.fork()
+        if self.pid == 0:
+            os.close(self._gate)
+            _wait_and_become(self._program, command, gate, exec_failure, stdout_to_stderr)
+        os.close(gate)
+        os.close(exec_failure)
+
+    def start(self) -> None:
+        self.deadline = time.monotonic() + (self._duration or math.inf)
+        os.write(self._gate, b"x")
+        if failure := os.read(self._exec_failure, 16):
+            raise cannot_run(self._program, int(failure))
+        self._started = True
+
+    def is_over(self) -> bool:
+        self._reap()
+        # With a time limit it is safe to stay for a daemon, which perf follows by itself.
+        if self._status == 0 and self._duration is not None:
+            return not self._survivors()
+        return self._status is not None
+
+    def release(self, arrived: signal.struct_siginfo | None) -> None:
+        """Deal with what is still running, once perf has stopped for this signal or for none."""
+        if self._duration is not None and not arrived:
+            # perf may have stopped early, and the command has a right to all of its time.
+            arrived = signals.wait_until(self.is_over, self.deadline)
+        self._reap()
+        if arrived and self._status is None:
+            self._pass_on(arrived)
+        elif self._duration is not None:
+            self._timed_out = self._status is None
+            self._terminate()
+        elif self._status is not None and not arrived and (left := self._survivors()):
+            warn(
+                f"the command exited but left process {', '.join(map(str, left))} running, "
+                "unmeasured from here on. To measure a daemon, give --duration, keep it in the "
+                f"foreground, or attach with -p {left[0]}."
+            )
+
+    def wait(self) -> int:
+        """The status as a shell would report it, or 0 if its time ran out or it never ran."""
+        if self._timed_out or not self._started:
+            return 0
+        self._reap()
+        while self._status is None:
+            if arrived := signals.next_stop_signal(timeout=1):
+                self._pass_on(arrived)
+            self._reap()
+        return self._status
+
+    def _reap(self) -> None:
+        """Collect the command if it has exited, and any orphans that have."""
+        with suppress(ChildProcessError):
+            while child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                if child.si_pid in self.helpers:
+                    break
+                status = os.waitstatus_to_exitcode(os.waitpid(child.si_pid, 0)[1])
+                if child.si_pid == self.pid:
+                    self._status = status if status >= 0 else 128 - status
+
+    def _survivors(self) -> list[int]:
+        """The command while it runs, and the processes it has left behind."""
+        children = children_by_parent().get(os.getpid(), ())
+        return [pid for pid in children if pid not in self.helpers]
+
+    def _pass_on(self, arrived: signal.struct_siginfo) -> None:
+        # The terminal, which has no pid, signals the whole foreground group by itself.
+        if self._status is None and (arrived.si_pid or os.getpgid(self.pid) != os.getpgrp()):
+            os.kill(self.pid, arrived.si_signo)
+
+    def _terminate(self) -> None:
+        """End the command, and then whatever it leaves behind, with SIGTERM."""
+        deadline = time.monotonic() + _GRACE_SECONDS
+        asked: set[int] = set()
+        while survivors := self._survivors():
+            for pid in survivors:
+                if time.monotonic() > deadline:
+                    warn(f"process {pid} outlived SIGTERM by {_GRACE_SECONDS} s, and was killed")
+                    os.kill(pid, signal.SIGKILL)
+                    os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+                elif pid not in asked:
+                    asked.add(pid)
+                    os.kill(pid, signal.SIGTERM)
+            signals.next_stop_signal(timeout=0.1)
+        self._reap()
+
+
+def _wait_and_become(
+    program: Path, command: Sequence[str], gate: int, exec_failure: int, stdout_to_stderr: bool
+) -> NoReturn:
+    try:
+        if stdout_to_stderr:
+            os.dup2(2, 1)
+        environment = inherited_environment()
+        syscalls.name_this_process(LAUNCHER_NAME)
+        if os.read(gate, 1):
+            signals.undefer()
+            become(program, command, environment)
+    except OSError as error:
+        os.write(exec_failure, b"%d" % (error.errno or 0))
+    finally:
+        os._exit(WRAPPER_FAILED)

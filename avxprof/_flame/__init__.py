@@ -1,1 +1,0 @@
-"""Flame graphs: cross-filtered call paths, as folded stacks or an interactive SVG."""

@@ -1,1 +1,0 @@
-"""The report: what ran, what it cost and what to try."""

@@ -1,1 +1,0 @@
-"""Counts cycles per license, with no sampling."""

@@ -1,1 +1,0 @@
-"""Timelines: what each CPU ran, and when."""

@@ -1,0 +1,1 @@
+"""From a Profile to the values that the reports show."""

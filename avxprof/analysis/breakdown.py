@@ -1,0 +1,156 @@
+"""One event's samples, summed every way that the report shows them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from avxprof.analysis.amounts import NOTHING, Amount, regroup, tally, total
+from avxprof.analysis.caveats import is_cut_short
+from avxprof.analysis.event_meanings import highest_license
+from avxprof.profile.model import (
+    WIDE_CLASSES,
+    CodeClass,
+    Function,
+    Process,
+    Profile,
+    Samples,
+    Stack,
+    is_nameless,
+)
+
+Key = TypeVar("Key")
+
+
+@dataclass(frozen=True)
+class Split:
+    """Some samples, by class."""
+
+    amounts: Mapping[CodeClass, Amount]
+
+    @property
+    def whole(self) -> Amount:
+        return total(self.amounts.values())
+
+    def amount(self, *classes: CodeClass) -> Amount:
+        return total(self.amounts.get(code_class, NOTHING) for code_class in classes)
+
+    def share(self, *classes: CodeClass) -> float:
+        return self.amount(*classes).share_of(self.whole)
+
+
+class FunctionPart(NamedTuple):
+    """The part of a function that is of one class. Timer samples can split one function."""
+
+    function: Function
+    code_class: CodeClass
+
+    @property
+    def is_wide(self) -> bool:
+        return self.code_class in WIDE_CLASSES
+
+
+class Caller(NamedTuple):
+    name: str
+    uncertain: bool
+
+
+class CpuKey(NamedTuple):
+    host: str
+    cpu: int
+
+
+class ProcessKey(NamedTuple):
+    host: str
+    pid: int
+    name: str
+
+
+class SpinLoop(NamedTuple):
+    function: Function
+    rule: str
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """Mappings run from the heaviest down, but `cpus`, which is in order."""
+
+    unit: str
+    classes: Split
+    licenses: Mapping[int, Amount]
+    """Scanned samples, by the highest license that their code can ask for."""
+    cpus: Mapping[CpuKey, Split]
+    processes: Mapping[ProcessKey, Split]
+    functions: Mapping[FunctionPart, Amount]
+    callers: Mapping[FunctionPart, Caller]
+    """The most common nearest named caller."""
+    spin_loops: Mapping[SpinLoop, Amount]
+    uncertain: Amount
+    cut_short: Amount
+
+
+def break_down(profile: Profile, samples: Samples) -> Breakdown:
+    stacks = [
+        (profile.stacks[index], amount)
+        for index, amount in tally(samples.stacks, samples.weights).items()
+    ]
+    functions = regroup((_code(stack), amount) for stack, amount in stacks)
+    class_of = [stack.code_class for stack in profile.stacks].__getitem__
+    keys = zip(samples.processes, samples.cpus, map(class_of, samples.stacks), strict=True)
+    places = tally(keys, samples.weights).items()
+    processes = _process_keys(profile.processes)
+    cpus = _splits((CpuKey(processes[p].host, cpu), c, amount) for (p, cpu, c), amount in places)
+    return Breakdown(
+        unit=samples.unit,
+        classes=Split(regroup((stack.code_class, amount) for stack, amount in stacks)),
+        licenses=regroup(
+            (highest_license(*code), amount)
+            for code, amount in functions.items()
+            if code.code_class != "unscanned"
+        ),
+        cpus=dict(sorted(cpus.items())),
+        processes=_splits((processes[p], c, amount) for (p, _, c), amount in places),
+        functions=functions,
+        callers=_callers(stacks),
+        spin_loops=regroup((loop, a) for stack, a in stacks if (loop := _spin_loop(stack))),
+        uncertain=total(amount for stack, amount in stacks if stack.uncertain),
+        cut_short=total(amount for stack, amount in stacks if is_cut_short(stack)),
+    )
+
+
+def _code(stack: Stack) -> FunctionPart:
+    return FunctionPart(stack.frames[0].function, stack.code_class)
+
+
+def _splits(amounts: Iterable[tuple[Key, CodeClass, Amount]]) -> dict[Key, Split]:
+    groups: dict[Key, list[tuple[CodeClass, Amount]]] = {}
+    for key, code_class, amount in amounts:
+        groups.setdefault(key, []).append((code_class, amount))
+    splits = {key: Split(regroup(group)) for key, group in groups.items()}
+    return dict(sorted(splits.items(), key=lambda item: -item[1].whole.weight))
+
+
+def _process_keys(threads: Sequence[Process]) -> list[ProcessKey]:
+    """Threads go under the last name of their main thread, if that was sampled."""
+    names = {(t.host, t.pid): t.name for t in threads if t.pid == t.tid and t.pid > 0}
+    return [ProcessKey(t.host.name, t.pid, names.get((t.host, t.pid), t.name)) for t in threads]
+
+
+def _callers(stacks: Iterable[tuple[Stack, Amount]]) -> dict[FunctionPart, Caller]:
+    seen = regroup(((_code(s), caller), a) for s, a in stacks if (caller := _named_caller(s)))
+    callers: dict[FunctionPart, Caller] = {}
+    # Any sure caller beats an uncertain one; the sort is stable, so weight decides next.
+    for code, caller in sorted(seen, key=lambda pair: pair[1].uncertain):
+        callers.setdefault(code, caller)
+    return callers
+
+
+def _named_caller(stack: Stack) -> Caller | None:
+    for frame in stack.frames[1:]:
+        if not is_nameless(frame.function):
+            return Caller(frame.function.name, stack.uncertain)
+    return None
+
+
+def _spin_loop(stack: Stack) -> SpinLoop | None:
+    """A yield loop spends its time in the calls it makes, so callers count too."""
+    return next((SpinLoop(f.function, f.spin) for f in stack.frames if f.spin), None)

@@ -1,0 +1,116 @@
+"""Cuts a profile into a lane per CPU and columns of equal time."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+from avxkit.console.errors import AvxkitError
+from avxprof.analysis.caveats import Caveats, caveats_of
+from avxprof.analysis.event_meanings import LEVELS, LICENSE_EVENTS, highest_license, main_event
+from avxprof.profile.model import WIDE_CLASSES, Profile, Samples, Stack
+
+_MOST_COLUMNS = 480
+# With fewer, a busy CPU would show gaps between its samples.
+_SAMPLES_PER_COLUMN = 2
+
+HostCpu = tuple[str, int]
+"""A host's name and a CPU."""
+Band = Mapping[int, Mapping[str, int]]
+"""For each column that has samples, their weight by category."""
+
+
+@dataclass(frozen=True)
+class Lane:
+    host: str
+    cpu: int
+    classes: Band
+    licenses: Band
+    """By lvl0, lvl1 and lvl2."""
+    throttling: Band
+    wide_share: float
+
+
+@dataclass(frozen=True)
+class Timeline:
+    event: str
+    seconds: float
+    columns: int
+    lanes: Sequence[Lane]
+    licenses_counted: bool
+    """If not, a lane's licenses are the most that the sampled code can ask for."""
+    caveats: Caveats
+
+
+def timeline(profile: Profile) -> Timeline:
+    event = main_event(profile)
+    grid = _Grid(profile, event)
+    classes = grid.bands({event: [stack.code_class for stack in profile.stacks]})
+    counted = any(level in profile.events for level in LEVELS)
+    if counted:
+        licenses = grid.bands_by_event(LEVELS)
+    else:
+        licenses = grid.bands({event: [_level_asked(stack) for stack in profile.stacks]})
+    throttling = grid.bands_by_event(["throttle"])
+    lanes = [
+        Lane(*place, classes[place], licenses[place], throttling[place], _wide(classes[place]))
+        for place in sorted({*classes, *licenses, *throttling})
+    ]
+    return Timeline(event, grid.span / 1e9, grid.columns, lanes, counted, caveats_of(profile))
+
+
+class _Grid:
+    """Places samples in time. Hosts share no clock, so each starts at its own first sample."""
+
+    def __init__(self, profile: Profile, main: str) -> None:
+        self._profile = profile
+        self._hosts = [process.host.name for process in profile.processes]
+        drawn = [s for name, s in profile.events.items() if name in (main, *LICENSE_EVENTS)]
+        self._starts: dict[str, int] = {}
+        ends: dict[str, int] = {}
+        for host, time in chain.from_iterable(map(self._moments, drawn)):
+            if not time:
+                raise AvxkitError(
+                    "some samples have no timestamp, so they cannot go on a timeline. Record with "
+                    "`avxprof record`, or keep the time field in `perf script` text."
+                )
+            self._starts[host] = min(time, self._starts.get(host, time))
+            ends[host] = max(time, ends.get(host, time))
+        self.span = max(ends[host] - start for host, start in self._starts.items()) + 1
+        busiest = max(Counter(self._places(profile.events[main])).values())
+        self.columns = max(1, min(_MOST_COLUMNS, busiest // _SAMPLES_PER_COLUMN))
+
+    def bands(self, categories: Mapping[str, Sequence[str]]) -> defaultdict[HostCpu, Band]:
+        """`categories` gives, for each event to include, the category of every stack."""
+        bands: defaultdict[HostCpu, defaultdict[int, Counter[str]]]
+        bands = defaultdict(lambda: defaultdict(Counter))
+        for event, category in categories.items():
+            samples = self._profile.events[event]
+            for place, time, stack, weight in zip(
+                self._places(samples), samples.times, samples.stacks, samples.weights, strict=True
+            ):
+                column = (time - self._starts[place[0]]) * self.columns // self.span
+                bands[place][column][category[stack]] += weight
+        return defaultdict(dict, bands)
+
+    def bands_by_event(self, events: Iterable[str]) -> defaultdict[HostCpu, Band]:
+        stacks = len(self._profile.stacks)
+        return self.bands({e: [e] * stacks for e in events if e in self._profile.events})
+
+    def _places(self, samples: Samples) -> Iterable[HostCpu]:
+        return zip(map(self._hosts.__getitem__, samples.processes), samples.cpus, strict=True)
+
+    def _moments(self, samples: Samples) -> Iterable[tuple[str, int]]:
+        return zip(map(self._hosts.__getitem__, samples.processes), samples.times, strict=True)
+
+
+def _level_asked(stack: Stack) -> str:
+    if stack.code_class == "unscanned":
+        return "unscanned"
+    return LEVELS[highest_license(stack.frames[0].function, stack.code_class)]
+
+
+def _wide(classes: Band) -> float:
+    whole = sum(sum(column.values()) for column in classes.values())
+    wide = sum(column.get(name, 0) for column in classes.values() for name in WIDE_CLASSES)
+    return wide / whole if whole else 0.0

@@ -1,0 +1,44 @@
+"""avxprof clock"""
+
+import os
+
+import click
+
+from avxkit.console.terminal import tell
+from avxkit.host.machine import local_host
+from avxprof.commands.options import format_option, print_document, print_json
+from avxprof.measure.clock.analysis import analyze, curves_of
+from avxprof.measure.clock.experiment import run_trials
+from avxprof.reports.clock import as_json, as_text
+from avxprof.reports.clock_svg import draw
+
+
+@click.command("clock")
+@click.option(
+    "--cpu",
+    type=click.IntRange(min=0),
+    default=lambda: min(os.sched_getaffinity(0)),
+    metavar="N",
+    help="The CPU to measure.  [default: the first that this process may use]",
+)
+@format_option("table", "json", "svg")
+def command(cpu: int, output_format: str) -> None:
+    """Measure whether wide code slows this CPU, by how much and for how long.
+
+    It takes about five seconds, and needs no counters, no perf and no root.
+
+    \b
+    Examples:
+      avxprof clock
+      avxprof clock --cpu 3 --format svg > clock.svg
+    """
+    place = f"CPU {cpu} of {local_host().cpu_name}"
+    tell(f"Measuring {place} for about five seconds.")
+    trials = run_trials(cpu)
+    result = analyze(trials)
+    if output_format == "json":
+        print_json(as_json(result, cpu))
+    elif output_format == "svg":
+        print_document(draw(result, curves_of(trials), place))
+    else:
+        print(as_text(result, place))

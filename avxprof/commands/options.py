@@ -1,0 +1,69 @@
+"""Options and output that several subcommands share."""
+
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import click
+
+from avxkit.console.terminal import warn
+from avxprof.analysis.caveats import Caveats
+
+Callback = TypeVar("Callback", bound=Callable[..., object])
+
+
+def profile_inputs(callback: Callback) -> Callback:
+    """Adds the parameters `inputs` and `sysroot`, for avxprof.load."""
+    inputs = click.option(
+        "-i",
+        "--input",
+        "inputs",
+        multiple=True,
+        metavar="FILE",
+        type=click.Path(path_type=Path, readable=False),
+        help="A profile, perf.data or `perf script` text. Several merge.  "
+        "[default: avxprof.profile]",
+    )
+    sysroot = click.option(
+        "--sysroot",
+        metavar="DIR",
+        type=click.Path(exists=True, file_okay=False, path_type=Path),
+        help="Where the binaries of a perf.data or text input are; / for this machine.",
+    )
+    stray = click.argument("stray", nargs=-1, metavar="", expose_value=False, callback=_needs_flag)
+    return inputs(sysroot(stray(callback)))
+
+
+def _needs_flag(_: click.Context, __: click.Parameter, words: tuple[str, ...]) -> None:
+    if words:
+        raise click.UsageError(f"Unexpected {words[0]!r}. A profile goes after -i.")
+
+
+def format_option(*formats: str) -> Callable[[Callback], Callback]:
+    """Adds the parameter `output_format`, whose default is the first."""
+    return click.option(
+        "--format",
+        "output_format",
+        type=click.Choice(formats, case_sensitive=False),
+        default=formats[0],
+        show_default=True,
+        help="What to print.",
+    )
+
+
+def print_document(document: str | bytes) -> None:
+    """For a file format. Text is UTF-8 whatever the locale."""
+    sys.stdout.buffer.write(document.encode() if isinstance(document, str) else document)
+    sys.stdout.buffer.flush()
+
+
+def print_json(document: dict[str, object]) -> None:
+    print(json.dumps(document, indent=2))
+
+
+def repeat_caveats(caveats: Caveats) -> None:
+    """For output that goes to a file, where the user may never read them."""
+    for sentence in caveats.sentences:
+        warn(sentence)

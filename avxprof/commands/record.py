@@ -1,0 +1,129 @@
+"""avxprof record"""
+
+import math
+from pathlib import Path
+
+import click
+
+from avxprof.profile.file import DEFAULT_PATH
+from avxprof.recording.plan import DEFAULT_STACK_BYTES, RecordRequest
+from avxprof.recording.session import record
+
+_FILE = click.Path(path_type=Path, readable=False)
+
+
+class _Seconds(click.FloatRange):
+    name = "number of seconds"
+
+
+class _ProcessId(click.IntRange):
+    name = "process id"
+
+
+@click.command("record", context_settings={"allow_interspersed_args": False})
+@click.option(
+    "-o",
+    "--output",
+    type=_FILE,
+    default=DEFAULT_PATH,
+    show_default=True,
+    metavar="FILE",
+    help="The profile to write. The one before is kept as FILE.old.",
+)
+@click.option(
+    "-p", "--pid", type=_ProcessId(1), metavar="PID", help="A process and its descendants."
+)
+@click.option("-a", "--all", "whole_system", is_flag=True, help="The whole system.")
+@click.option(
+    "--source",
+    type=click.Choice(["auto", "license", "timer"], case_sensitive=False),
+    default="auto",
+    help="auto takes the license counters where they work, and else the timer.",
+)
+@click.option(
+    "--duration",
+    type=_Seconds(0, min_open=True),
+    metavar="SECONDS",
+    help="Stop after this long, end COMMAND with SIGTERM, and exit 0.",
+)
+@click.option(
+    "--count",
+    multiple=True,
+    metavar="NAME,...",
+    help="Count the calls to these functions, for annotate's cost model. Takes root.",
+)
+@click.option(
+    "--lbr",
+    is_flag=True,
+    help="Blame each throttle phase on the last wide function in the branch records. "
+    "Untried on hardware.",
+)
+@click.option(
+    "--stack-bytes",
+    type=click.IntRange(512, 65528),
+    default=DEFAULT_STACK_BYTES,
+    show_default=True,
+    metavar="N",
+    help="How much of the stack each sample copies for unwinding.",
+)
+@click.option(
+    "--max-size",
+    "max_megabytes",
+    type=click.IntRange(1),
+    metavar="MB",
+    help="Stop when perf's raw file is this large. It never takes over half of the free space.",
+)
+@click.option(
+    "--keep-perf-data",
+    type=_FILE,
+    metavar="FILE",
+    help="Keep perf's raw file. It holds stack memory, which may hold secrets.",
+)
+@click.argument("workload", nargs=-1, metavar="(-p PID | -a | -- COMMAND...)")
+def command(
+    output: Path,
+    pid: int | None,
+    whole_system: bool,
+    source: str,
+    duration: float | None,
+    count: tuple[str, ...],
+    lbr: bool,
+    stack_bytes: int,
+    max_megabytes: int | None,
+    keep_perf_data: Path | None,
+    workload: tuple[str, ...],
+) -> int:
+    """Sample a workload with perf, and save a profile that needs no other file.
+
+    Exits with COMMAND's status: 125 if recording failed, 126 if COMMAND cannot be run, 127 if it
+    is not found.
+
+    \b
+    Examples:
+      avxprof record -- openssl speed -seconds 1 -evp chacha20-poly1305
+      avxprof record --duration 10 -p "$(cat /run/nginx.pid)"
+      sudo avxprof record --duration 10 -a
+      sudo avxprof record --duration 10 --count SSL_read,SSL_write -p 1234
+    """
+    if (pid is not None) + whole_system + bool(workload) != 1:
+        raise click.UsageError(
+            "say what to record with exactly one of -p PID, -a and -- COMMAND. "
+            "--duration SECONDS limits the time."
+        )
+    if duration is not None and math.isnan(duration):
+        raise click.BadParameter("not a number", param_hint="--duration")
+    names = [name.strip() for names in count for name in names.split(",") if name.strip()]
+    return record(
+        RecordRequest(
+            output=output,
+            command=workload,
+            pid=pid,
+            source=source,
+            duration=duration,
+            count=names,
+            lbr=lbr,
+            stack_bytes=stack_bytes,
+            max_megabytes=max_megabytes,
+            keep_perf_data=keep_perf_data,
+        )
+    )

@@ -1,0 +1,27 @@
+"""avxprof timeline"""
+
+from pathlib import Path
+
+import click
+
+from avxprof.analysis.lanes import timeline
+from avxprof.commands.options import print_document, profile_inputs, repeat_caveats
+from avxprof.importing.load import load
+from avxprof.reports.timeline import draw
+
+
+@click.command("timeline")
+@profile_inputs
+def command(inputs: tuple[Path, ...], sysroot: Path | None) -> None:
+    """Draw an SVG with a lane per CPU, colored by class and license.
+
+    It shows whether wide code stays on the AVX cores.
+
+    \b
+    Examples:
+      avxprof record -- avxsched run --avx-cpus 1 -- ./server
+      avxprof timeline > lanes.svg
+    """
+    lanes = timeline(load(inputs, sysroot))
+    print_document(draw(lanes))
+    repeat_caveats(lanes.caveats)

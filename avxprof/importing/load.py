@@ -1,0 +1,72 @@
+"""Reads any mix of profiles, perf.data files and `perf script` text."""
+
+import os
+from collections.abc import Iterable
+from os import PathLike
+from pathlib import Path
+
+from avxkit.console.errors import AvxkitError
+from avxkit.console.terminal import warn
+from avxkit.host.sysroot import Sysroot
+from avxprof.profile.columns import merge
+from avxprof.profile.file import DEFAULT_PATH, PERF_DATA_MAGIC, ZIP_MAGIC, read_profile
+from avxprof.profile.model import Profile
+
+AnyPath = str | PathLike[str]
+
+
+def load(paths: AnyPath | Iterable[AnyPath] = (), sysroot: AnyPath | None = None) -> Profile:
+    """Read and merge profiles, perf.data files and `perf script` text.
+
+    With no paths it reads avxprof.profile. `sysroot` is the folder that holds the recorded
+    binaries under their recorded paths; a profile needs none. A file that is named twice is read
+    once. All bad input raises AvxkitError.
+    """
+    files = [Path(paths)] if isinstance(paths, str | PathLike) else list(map(Path, paths))
+    root = None if sysroot is None else Sysroot(sysroot)
+    profiles: dict[tuple[int, int], Profile] = {}
+    for named in files or [DEFAULT_PATH]:
+        path = Path("/dev/stdin") if named == Path("-") else named
+        try:
+            if (identity := _identity(path)) in profiles:
+                warn(f"{named} is given more than once, and counts once")
+            else:
+                profiles[identity] = _read(path, root)
+        except OSError as error:
+            raise AvxkitError(f"cannot read {path}: {error.strerror or error}") from None
+        except MemoryError:
+            raise AvxkitError(f"{path} does not fit in memory. Record for less time.") from None
+    return merge(list(profiles.values()))
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, ValueError):
+        raise AvxkitError(
+            f"{path} does not exist. Record a profile with `avxprof record -- COMMAND`, "
+            "or name one with -i."
+        ) from None
+    return status.st_dev, status.st_ino
+
+
+def _read(path: Path, sysroot: Sysroot | None) -> Profile:
+    if path.is_dir():
+        raise AvxkitError(f"{path} is a folder. Name a profile, a perf.data file or a text file.")
+    with path.open("rb") as file:
+        start = file.peek()
+        if start.startswith((ZIP_MAGIC, PERF_DATA_MAGIC)) and not file.seekable():
+            raise AvxkitError(f"{path} is a pipe, which only text can come from. Save it first.")
+        if start.startswith(ZIP_MAGIC):
+            return read_profile(path)
+        # Imported late, so that reading a saved profile pays for none of it.
+        from avxprof.importing.binaries import Binaries
+        from avxprof.importing.perf_data import read_perf_data
+        from avxprof.importing.text_file import read_text
+
+        if not start.startswith(PERF_DATA_MAGIC):
+            return read_text(path, file, Binaries(sysroot))
+    profile = read_perf_data(path.resolve(), Binaries(sysroot))
+    if not profile.stacks:
+        raise AvxkitError(f"{path} holds no samples. Record again, while the workload is busy.")
+    return profile

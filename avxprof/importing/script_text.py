@@ -1,0 +1,197 @@
+"""Parses `perf script` text, whichever fields it was printed with.
+
+perf escapes nothing: process names, symbols and paths may hold spaces, colons and parentheses.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from avxprof.importing.records import (
+    BranchRecord,
+    Executed,
+    FileOffset,
+    Forked,
+    HeaderField,
+    Lost,
+    Mapped,
+    MappedFile,
+    PrintedFrame,
+    Record,
+    RuntimeAddress,
+    Sample,
+    Unreadable,
+)
+from avxprof.profile.model import UNKNOWN
+
+
+def _heading(thread: str, time: str, period: str, event: str) -> "re.Pattern[str]":
+    return re.compile(
+        rf"(?P<name>.*?)\s*(?<!\S){thread}{time}(?:{period}(?P<period>\d+))?"
+        rf"(?:\s+(?P<record>PERF_RECORD_.*)|{event})"
+    )
+
+
+_THREAD = r"(?:(?P<pid>-?\d+)/)?(?P<tid>-?\d+)(?:\s+\[(?P<cpu>-?\d+)\])?"
+_NO_THREAD = r"(?P<pid>)(?P<tid>)(?:\[(?P<cpu>-?\d+)\]\s+)?"
+# The fields misc and tod.
+_BEFORE_TIME = r"(?:[KUHGgMESp]+\s+)?(?:\d{4}-\S+ \S+\s+)?"
+_EVENT = r"(?:\s+(?P<event>\S+):)"
+_REST = r"(?:\s+(?P<rest>.*))?$"
+# With no time between them, "worker 1 4242" could be a name and a thread, or a thread and a
+# period. perf pads a period to ten columns; failing that, a thread id has three digits or more.
+_BEFORE_UNTIMED_PERIOD = r"(?:(?<=\])\s+|(?<=\d{3})\s+|(?=[ \d]{10}\d(?!\d))\s+|\s(?=\d{10}))"
+# The strictest comes first: it is too long for a process name, of 15 bytes, to imitate.
+_TIMED_HEADINGS = (
+    _heading(_THREAD, r"\s+(?P<time>\d+\.\d{9}):", r"\s+", f"{_EVENT}?{_REST}"),
+    _heading(_THREAD, rf"\s+{_BEFORE_TIME}(?P<time>\d+\.\d+):", r"\s+", f"{_EVENT}?{_REST}"),
+)
+_HEADINGS = (
+    *_TIMED_HEADINGS,
+    _heading(_NO_THREAD, rf"{_BEFORE_TIME}(?P<time>\d+\.\d{{6,}}):", r"\s+", f"{_EVENT}?{_REST}"),
+    _heading(_THREAD, r"(?P<time>)", _BEFORE_UNTIMED_PERIOD, f"{_EVENT}{_REST}"),
+    _heading(_THREAD, r"(?P<time>)", _BEFORE_UNTIMED_PERIOD, r"(?P<event>)(?P<rest>)$"),
+)
+# Matching a heading takes quadratic time, and all of its own fields fit in far less than this.
+_HEADING_LIMIT = 1000
+
+_FRAME = re.compile(r"\s*([0-9a-fA-F]{1,16})(\s.*)?$")
+_SYMBOL_AND_PATH = re.compile(r"(.*)\s\(([/\[].*)\)$|(.*)\s\(([^()]*)\)$")
+_WITH_OFFSET = re.compile(r"(.+)\+0x([0-9a-f]{1,16})$")
+_TRAILER = re.compile(r"(?:^|\s)(?:ABI:\d|ilen: \d|insn: \w|0x[0-9a-f]+(?: ?\([/\[].*?\))?/0x)")
+# The field addr, which comes before the 16 columns of a sample's own address.
+_DATA_ADDRESS = re.compile(r"^[0-9a-f]+ (?=[ 0-9a-f]{15}[0-9a-f](?: |$))(?= *[0-9a-f]+(?: |$))")
+# What the fields srcline and srccode and the option --show-round-events add.
+_OF_NO_USE = re.compile(r"  .*(?::\d+|\[[0-9a-f]+\])(?: \(inlined\))?$|\|\d+ |PERF_RECORD_")
+_USER_IP = re.compile(r" IP:0x([0-9a-f]{1,16})\b")
+_BRANCH = re.compile(r"(?<!\S)0x([0-9a-f]{1,16})(?: ?\(.*?\))?/0x([0-9a-f]{1,16})")
+_HEADER_FIELD = re.compile(r"# ([a-z ]+?) *: (.*)")
+_HEX = r"(?:0x)?[0-9a-f]+"
+_MMAP = re.compile(
+    rf"PERF_RECORD_MMAP2? (?P<pid>-?\d+)/-?\d+: \[(?P<start>{_HEX})\((?P<size>{_HEX})\)"
+    rf" @ (?P<offset>{_HEX})"
+    r"(?: <(?P<build_id>[0-9a-f]*)>| \S+ (?P<inode>\d+) \d+)?\]: (?:x|..x.)"
+    r" (?P<path>.+)"
+)
+_FORK = re.compile(r"PERF_RECORD_FORK\((\d+):\d+\):\((\d+):")
+_EXEC = re.compile(r"PERF_RECORD_COMM exec: .*:(\d+)/\d+$")
+_LOST = re.compile(r"PERF_RECORD_LOST lost (\d{1,20})")
+
+
+def parse_script(lines: Iterable[str]) -> Iterator[Record]:
+    known_frames: dict[str, PrintedFrame] = {}
+    sample: Sample | None = None
+    for number, raw_line in enumerate(lines, 1):
+        if sample and (frame := known_frames.get(raw_line)):
+            sample.chain.append(frame)
+            continue
+        line = raw_line.strip()
+        if not line:
+            continue
+        if sample and _TRAILER.match(line):
+            _read_trailer(sample, line)
+            continue
+        if heading := _match_heading(raw_line, line):
+            if sample:
+                yield sample
+            sample = None if heading["record"] else _sample(heading, line)
+            if not sample and (record := _side_band(heading, line)):
+                yield record
+        elif line[0] == "#":
+            if field := _HEADER_FIELD.match(line):
+                yield HeaderField(*field.groups())
+        elif sample and raw_line[0].isspace() and (frame := _frame(line)):
+            sample.chain.append(known_frames.setdefault(raw_line, frame))
+        elif not _OF_NO_USE.match(raw_line.rstrip()):
+            yield Unreadable(number)
+    if sample:
+        yield sample
+
+
+def _match_heading(raw_line: str, line: str) -> "re.Match[str] | None":
+    # A process name may start like a frame or a comment, but those have no time in them.
+    looks_like_another = raw_line.startswith(("\t", "#"))
+    if looks_like_another and ":" not in line:
+        return None
+    for pattern in _TIMED_HEADINGS if looks_like_another else _HEADINGS:
+        if heading := pattern.match(line, 0, _HEADING_LIMIT):
+            return heading
+    return None
+
+
+def _sample(heading: "re.Match[str]", line: str) -> Sample:
+    name, pid, tid, cpu, time, period, event = heading.group(
+        "name", "pid", "tid", "cpu", "time", "period", "event"
+    )
+    seconds, _, fraction = time.partition(".")
+    sample = Sample(
+        name,
+        int(pid or tid or -1),
+        int(tid or -1),
+        int(cpu or -1),
+        int(seconds + fraction[:9].ljust(9, "0")),
+        int(period) if period else None,
+        event or "",
+    )
+    if heading["rest"]:
+        rest = line[heading.start("rest") :]
+        if trailer := _TRAILER.search(rest):
+            _read_trailer(sample, rest[trailer.start() :])
+            rest = rest[: trailer.start()]
+        sample.leaf = _frame(_DATA_ADDRESS.sub("", rest))
+    return sample
+
+
+def _read_trailer(sample: Sample, text: str) -> None:
+    """Registers, branch records and instruction bytes follow a sample's frames."""
+    if not sample.chain and (ip := _USER_IP.search(text)):
+        sample.user_ip = RuntimeAddress(int(ip[1], 16))
+    if "/0x" in text:
+        pairs = ((int(source, 16), int(target, 16)) for source, target in _BRANCH.findall(text))
+        # Unused slots hold zeros.
+        sample.branches = [
+            BranchRecord(RuntimeAddress(s), RuntimeAddress(t)) for s, t in pairs if s
+        ]
+
+
+def _frame(text: str) -> PrintedFrame | None:
+    if not (frame := _FRAME.match(text.rstrip())):
+        return None
+    symbol, path = frame[2] or "", UNKNOWN
+    if both := _SYMBOL_AND_PATH.match(symbol):
+        symbol, path = filter(lambda part: part is not None, both.groups())
+    symbol, symbol_offset = _split_offset(symbol.strip())
+    path, file_offset = _split_offset(path)
+    return PrintedFrame(
+        address=int(frame[1], 16),
+        symbol=None if symbol in ("", UNKNOWN) else symbol,
+        symbol_offset=symbol_offset,
+        path=UNKNOWN if path in ("", "inlined") else path,
+        file_offset=None if file_offset is None else FileOffset(file_offset),
+        inlined=path == "inlined",
+    )
+
+
+def _split_offset(text: str) -> tuple[str, int | None]:
+    found = _WITH_OFFSET.match(text)
+    return (found[1], int(found[2], 16)) if found else (text, None)
+
+
+def _side_band(heading: "re.Match[str]", line: str) -> Record | None:
+    text = line[heading.start("record") :]
+    if mmap := _MMAP.match(text):
+        return Mapped(
+            int(mmap["pid"]),
+            RuntimeAddress(int(mmap["start"], 16)),
+            int(mmap["size"], 16),
+            FileOffset(int(mmap["offset"], 16)),
+            MappedFile(mmap["path"], mmap["build_id"] or None, int(mmap["inode"] or 0) or None),
+        )
+    # perf makes up a fork at time 0 for each process that was already running, and then lists
+    # its mappings in full: it inherits none.
+    if (fork := _FORK.match(text)) and float(heading["time"] or 1):
+        return Forked(int(fork[1]), int(fork[2]))
+    if executed := _EXEC.match(text):
+        return Executed(int(executed[1]))
+    if lost := _LOST.match(text):
+        return Lost(int(lost[1]))
+    return None

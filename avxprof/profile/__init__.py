@@ -1,0 +1,1 @@
+"""The Profile, and its file."""

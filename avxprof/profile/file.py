@@ -1,0 +1,244 @@
+"""The profile file: a ZIP of JSON tables and binary columns. See docs/profile-format.md."""
+
+import json
+import os
+import zipfile
+import zlib
+from array import array
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from types import UnionType
+from typing import Any, TypeVar
+
+from avxkit.console.errors import AvxkitError
+from avxkit.host.machine import Host
+from avxprof.profile.columns import COLUMN_TYPES, Numbering
+from avxprof.profile.model import (
+    CODE_CLASSES,
+    SOURCES,
+    Frame,
+    Function,
+    Object,
+    Process,
+    Profile,
+    Samples,
+    Stack,
+)
+
+T = TypeVar("T")
+
+DEFAULT_PATH = Path("avxprof.profile")
+VERSION = 1
+_FORMAT = "avxprof"
+_TABLES = "profile.json"
+ZIP_MAGIC, PERF_DATA_MAGIC = b"PK\x03\x04", b"PERFILE2"
+# Where a ZIP file has the name of its first member.
+_FIRST_NAME_AT = 30
+# A profile unpacks to a few times its size. Its timestamps alone keep it far from this ratio.
+_MOST_EXPANSION, _ANY_EXPANSION_BYTES = 100, 16 << 20
+
+# The fields that go into a Profile as they are. The others are checked as they are converted.
+_PLAIN_FIELDS: Mapping[str, Mapping[str, type | UnionType]] = {
+    "events": {"name": str, "unit": str},
+    "hosts": {"name": str, "cpu_name": str, "cpu_id": str},
+    "processes": {"pid": int, "tid": int, "name": str},
+    "objects": {"path": str, "build_id": str | None, "scanned": bool},
+    "functions": {"name": str, "symbol": str | None},
+    "frames": {"spin": str | None},
+}
+# All that zipfile, json and the constructors below raise on bytes that are not what we wrote.
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError)
+_WRONG_CONTENT = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
+
+
+def save_profile(profile: Profile, path: Path) -> None:
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.writestr(_TABLES, json.dumps(_tables(profile), separators=(",", ":")))
+        for index, samples in enumerate(profile.events.values()):
+            for column, code in COLUMN_TYPES.items():
+                values = array(code, getattr(samples, column))
+                archive.writestr(f"events/{index}/{column}", values.tobytes())
+
+
+def starts_like_profile(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(_FIRST_NAME_AT + len(_TABLES))
+    return start.startswith(ZIP_MAGIC) and start.endswith(_TABLES.encode())
+
+
+def read_profile(path: Path) -> Profile:
+    with path.open("rb") as file:
+        try:
+            archive = zipfile.ZipFile(file)
+            if _TABLES not in archive.namelist():
+                raise ValueError(f"no {_TABLES} in it")
+            _check_size(archive, os.fstat(file.fileno()).st_size)
+            tables = json.loads(_member(archive, _TABLES))
+            _check_version(path, tables)
+            _check_types(tables)
+            return _profile(tables, archive)
+        except (*_DAMAGE, *_WRONG_CONTENT) as error:
+            raise AvxkitError(
+                f"{path} is damaged, or is not an avxprof profile ({error}). "
+                "Copy it again, or make a new one with `avxprof record`."
+            ) from None
+
+
+def _check_size(archive: zipfile.ZipFile, packed: int) -> None:
+    unpacked = sum(member.file_size for member in archive.infolist())
+    if unpacked > max(_ANY_EXPANSION_BYTES, _MOST_EXPANSION * packed):
+        raise ValueError(
+            f"it unpacks to {unpacked >> 20:,} MB, past the limit of "
+            f"{_MOST_EXPANSION} times its size"
+        )
+
+
+def _member(archive: zipfile.ZipFile, name: str) -> bytes:
+    """zipfile stops unpacking at the declared size only if asked to, and only with deflate."""
+    member = archive.getinfo(name)
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise ValueError("an unknown compression method")
+    with archive.open(member) as content:
+        return content.read(member.file_size + 1)
+
+
+def _check_version(path: Path, tables: Mapping[str, Any]) -> None:
+    if tables["format"] != _FORMAT or tables["version"] < 1:
+        raise ValueError("unknown format")
+    if tables["version"] > VERSION:
+        raise AvxkitError(
+            f"{path} is a version {tables['version']} profile, newer than this avxprof, which "
+            f"reads up to version {VERSION}. Upgrade avxkit."
+        )
+
+
+def _check_types(tables: Mapping[str, Any]) -> None:
+    amounts = (tables["seconds"], tables["lost"], *tables["call_counts"].values())
+    if not all(0 <= amount < 1 << 64 for amount in amounts):
+        raise ValueError("an amount out of range")
+    for table, types in _PLAIN_FIELDS.items():
+        for row in tables[table]:
+            if not all(isinstance(row[name], allowed) for name, allowed in types.items()):
+                raise TypeError(f"a wrong value among the {table}")
+
+
+def _tables(profile: Profile) -> dict[str, Any]:
+    hosts, objects = Numbering[Host](), Numbering[Object]()
+    functions, frames = Numbering[Function](), Numbering[Frame]()
+    # Each table numbers the rows of the one it points into, so the order here matters.
+    return {
+        "format": _FORMAT,
+        "version": VERSION,
+        "source": profile.source,
+        "simulated": profile.simulated,
+        "user_only": profile.user_only,
+        "lost": profile.lost,
+        "seconds": profile.seconds,
+        "call_counts": dict(profile.call_counts),
+        "events": [{"name": name, "unit": s.unit} for name, s in profile.events.items()],
+        "processes": [
+            {"host": hosts[p.host], "pid": p.pid, "tid": p.tid, "name": p.name}
+            for p in profile.processes
+        ],
+        "hosts": [{"name": h.name, "cpu_name": h.cpu_name, "cpu_id": h.cpu_id} for h in hosts],
+        "stacks": [
+            {
+                "frames": [frames[frame] for frame in s.frames],
+                "class": s.code_class,
+                "uncertain": s.uncertain,
+            }
+            for s in profile.stacks
+        ],
+        "frames": [
+            {"function": functions[f.function], "address": hex(f.address), "spin": f.spin}
+            for f in frames
+        ],
+        "wide_functions": [functions[function] for function in profile.wide_functions],
+        "functions": [
+            {
+                "object": objects[f.object],
+                "name": f.name,
+                "symbol": f.symbol,
+                "address": None if f.address is None else hex(f.address),
+                "class": f.code_class,
+                "license": f.license,
+            }
+            for f in functions
+        ],
+        "objects": [
+            {"path": o.path, "build_id": o.build_id, "scanned": o.scanned} for o in objects
+        ],
+    }
+
+
+def _profile(tables: Mapping[str, Any], archive: zipfile.ZipFile) -> Profile:
+    # Numbered in dicts, in which a negative index finds nothing.
+    hosts = dict(enumerate(Host(h["name"], h["cpu_name"], h["cpu_id"]) for h in tables["hosts"]))
+    processes = [
+        Process(hosts[p["host"]], p["pid"], p["tid"], p["name"]) for p in tables["processes"]
+    ]
+    objects = {
+        i: Object(o["path"], o["build_id"], o["scanned"]) for i, o in enumerate(tables["objects"])
+    }
+    functions = {i: _function(row, objects) for i, row in enumerate(tables["functions"])}
+    frames = {
+        i: Frame(functions[f["function"]], int(f["address"], 16), f["spin"])
+        for i, f in enumerate(tables["frames"])
+    }
+    stacks = [_stack(row, frames) for row in tables["stacks"]]
+    events = {
+        event["name"]: _samples(archive, index, event["unit"], len(stacks), len(processes))
+        for index, event in enumerate(tables["events"])
+    }
+    return Profile(
+        source=_one_of(SOURCES, tables["source"]),
+        simulated=bool(tables["simulated"]),
+        lost=int(tables["lost"]),
+        seconds=float(tables["seconds"]),
+        events=events,
+        stacks=stacks,
+        processes=processes,
+        wide_functions=[functions[index] for index in tables["wide_functions"]],
+        call_counts={name: int(calls) for name, calls in tables["call_counts"].items()},
+        user_only=bool(tables["user_only"]),
+    )
+
+
+def _function(row: Mapping[str, Any], objects: Mapping[int, Object]) -> Function:
+    return Function(
+        objects[row["object"]],
+        row["name"],
+        row["symbol"],
+        None if row["address"] is None else int(row["address"], 16),
+        _one_of(CODE_CLASSES, row["class"]),
+        _one_of(range(3), row["license"]),
+    )
+
+
+def _stack(row: Mapping[str, Any], frames: Mapping[int, Frame]) -> Stack:
+    if not row["frames"]:
+        raise ValueError("an empty stack")
+    chain = tuple(map(frames.__getitem__, row["frames"]))
+    return Stack(chain, _one_of(CODE_CLASSES, row["class"]), bool(row["uncertain"]))
+
+
+def _samples(
+    archive: zipfile.ZipFile, index: int, unit: str, stack_count: int, process_count: int
+) -> Samples:
+    columns = {
+        column: array(code, _member(archive, f"events/{index}/{column}"))
+        for column, code in COLUMN_TYPES.items()
+    }
+    if len(set(map(len, columns.values()))) != 1:
+        raise ValueError("columns of different lengths")
+    for column, count in (("stacks", stack_count), ("processes", process_count)):
+        if max(columns[column], default=-1) >= count:
+            raise ValueError(f"a sample points outside the {column}")
+    return Samples(unit, **columns)
+
+
+def _one_of(choices: Iterable[T], value: object) -> T:
+    for choice in choices:
+        if choice == value:
+            return choice
+    raise ValueError(f"unknown value {value!r}")

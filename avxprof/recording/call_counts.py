@@ -1,0 +1,114 @@
+"""Counts calls to named functions exactly, with uprobes."""
+
+import errno
+import os
+import resource
+import shutil
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from avxkit.binary.code_map import CodeMap
+from avxkit.binary.loader import program_files
+from avxkit.console.errors import AvxkitError
+from avxkit.host import syscalls
+from avxkit.host.processes import threads_of
+from avxprof.recording.mapped_files import file_mappings
+from avxprof.recording.probe_sites import probe_offsets
+from avxprof.recording.uprobes import Uprobes
+
+_NEEDS = "It takes root (in a container, CAP_SYS_ADMIN) and a kernel with CONFIG_UPROBE_EVENTS."
+_TOO_MANY = "Count fewer functions, or raise `ulimit -Hn`."
+
+
+@dataclass(frozen=True)
+class Probe:
+    name: str
+    file: Path
+    offset: int
+
+
+def files_of_command(command: Sequence[str]) -> Iterator[Path]:
+    """The programs named anywhere in a command, as after `env` or `sh -c`, and their libraries."""
+    words = dict.fromkeys(word for argument in command for word in (argument, *argument.split()))
+    for program in filter(None, map(shutil.which, words)):
+        with suppress(OSError):
+            yield from map(Path, program_files(program))
+
+
+def files_of_processes(pids: Iterable[int]) -> Iterator[Path]:
+    return (Path(route) for mapping in file_mappings(pids) if (route := mapping.reach()))
+
+
+def find_probes(requests: Sequence[str], files: Iterable[Path]) -> list[Probe]:
+    """Each request is NAME, to look in `files`, or NAME@PATH."""
+    distinct = {(status.st_dev, status.st_ino): path for path in files if (status := path.stat())}
+    code_maps = []
+    for path in distinct.values():
+        with suppress(AvxkitError):
+            code_maps.append(CodeMap(path))
+    probes: list[Probe] = []
+    for request in dict.fromkeys(requests):
+        name, _, named_file = request.partition("@")
+        found = [
+            Probe(name, code_map.path, offset)
+            for code_map in ([CodeMap(Path(named_file))] if named_file else code_maps)
+            if code_map.entry_offsets(name)
+            for offset in probe_offsets(code_map.path, name)
+        ]
+        if not found:
+            raise AvxkitError(
+                f"--count: no function {name} in {named_file or 'the workload or its libraries'}. "
+                "It needs a symbol. For a library that is loaded later, or a program that a "
+                f"script starts, name the file: --count {name}@PATH"
+            )
+        probes += found
+    return probes
+
+
+class CallCounter:
+    """Counts from now, or from their next exec, in the processes or (None) the whole system."""
+
+    def __init__(
+        self, probes: Sequence[Probe], pids: list[int] | None, cleanup: ExitStack, from_exec: bool
+    ) -> None:
+        self._counters: dict[str, list[int]] = {probe.name: [] for probe in probes}
+        if pids is None:
+            targets = [(-1, cpu) for cpu in range(os.sysconf("SC_NPROCESSORS_CONF"))]
+        else:
+            targets = [(thread, -1) for pid in pids for thread in threads_of(pid)]
+        # Each probe takes a descriptor for each thread. A command is forked by now, with its limit.
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        try:
+            uprobes = Uprobes(cleanup)
+            self.helper = uprobes.remover
+            for probe in probes:
+                event_id = uprobes.define(probe.file, probe.offset)
+                for thread, cpu in targets:
+                    if (counter := _open_counter(event_id, thread, cpu, from_exec)) is not None:
+                        cleanup.callback(os.close, counter)
+                        self._counters[probe.name].append(counter)
+        except OSError as error:
+            remedy = _TOO_MANY if error.errno == errno.EMFILE else _NEEDS
+            raise AvxkitError(
+                f"--count cannot set its uprobes: {error.strerror}. {remedy}"
+            ) from None
+
+    def read(self) -> dict[str, int]:
+        return {
+            name: sum(int.from_bytes(os.read(counter, 8), sys.byteorder) for counter in counters)
+            for name, counters in self._counters.items()
+        }
+
+
+def _open_counter(event_id: int, thread: int, cpu: int, from_exec: bool) -> int | None:
+    """None if the thread has exited, or the CPU is offline."""
+    try:
+        return syscalls.open_tracepoint_counter(event_id, thread, cpu, from_exec=from_exec)
+    except OSError as error:
+        if error.errno in (errno.ESRCH, errno.ENODEV):
+            return None
+        raise

@@ -1,0 +1,159 @@
+"""One recording, from the first check to the workload's exit status."""
+
+import math
+import os
+import signal
+import tempfile
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from avxkit.console import signals
+from avxkit.console.errors import AvxkitError
+from avxkit.host.machine import local_host
+from avxkit.host.processes import all_processes, descendants, process_tree
+from avxkit.host.workload import Workload
+from avxprof.importing.binaries import Binaries
+from avxprof.importing.perf_data import read_perf_data
+from avxprof.profile.model import Profile
+from avxprof.recording import notices, storage
+from avxprof.recording.call_counts import (
+    CallCounter,
+    files_of_command,
+    files_of_processes,
+    find_probes,
+)
+from avxprof.recording.mapped_files import HeldFiles
+from avxprof.recording.mapping_repairs import repair_mappings
+from avxprof.recording.plan import RecordRequest, choose_counters, perf_options
+from avxprof.recording.sampler import Sampler
+
+# Libraries load early, so look for them often at first.
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 2.0
+
+
+def record(request: RecordRequest) -> int:
+    """Record, save the profile, and return the exit status."""
+    storage.check_destinations(request)
+    size_limit = storage.size_limit(request)
+    with ExitStack() as raw_data:
+        # Opening a pipe waits for its reader, so signals are not deferred yet.
+        raw = raw_data.enter_context(storage.raw_file(request))
+        with signals.deferred(), ExitStack() as cleanup:
+            return _Session(request, size_limit, cleanup).run(raw, raw_data)
+
+
+class _Session:
+    def __init__(self, request: RecordRequest, size_limit: int, cleanup: ExitStack) -> None:
+        self._request, self._size_limit = request, size_limit
+        self._counters = choose_counters(request)
+        self._workload = Workload(request.command, request.duration) if request.command else None
+        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="avxprof-"))
+        self._held = HeldFiles(Path(folder), cleanup)
+        self._began_ns = time.time_ns()
+        self._seconds = 0.0
+        self._helpers: set[int] = set()
+        self._call_counts: dict[str, int] = {}
+
+    def run(self, raw: Path, raw_data: ExitStack) -> int:
+        """Closing `raw_data` drops the raw file, or gives it its name."""
+        try:
+            self._sample(raw)
+            with signals.asking_twice("Saving the profile. Interrupt again to give it up."):
+                profile = self._read(raw)
+                self._save(profile)
+                raw_data.close()
+                notices.summarize(self._request, profile)
+        except AvxkitError as error:
+            # A workload that failed says more by its status than we can by ours.
+            error.exit_status = error.exit_status or self._workload_status()
+            raise
+        return self._workload_status()
+
+    def _sample(self, raw: Path) -> None:
+        request, workload = self._request, self._workload
+        with ExitStack() as while_sampling:
+            options = perf_options(request, self._counters)
+            calls = self._count_calls(while_sampling)
+            sampler = Sampler(options, raw, self._size_limit, self._pids)
+            while_sampling.callback(sampler.close)
+            self._helpers = {sampler.pid, *([calls.helper] if calls else [])}
+            if workload:
+                workload.helpers = self._helpers
+            calls_before = calls.read() if calls else {}
+            notices.announce(request, self._counters)
+            start = time.monotonic()
+            if workload:
+                workload.start()
+            arrived = self._watch(sampler, start + (request.duration or math.inf))
+            self._seconds = time.monotonic() - start
+            if calls:
+                self._call_counts = {n: c - calls_before[n] for n, c in calls.read().items()}
+            if sampler.filled_its_file:
+                notices.warn_of_full_file(self._size_limit)
+            try:
+                sampler.stop()
+            finally:
+                if workload:
+                    workload.release(arrived)
+
+    def _pids(self) -> list[int] | None:
+        if self._workload:
+            return [self._workload.pid]
+        return None if self._request.pid is None else process_tree(self._request.pid)
+
+    def _count_calls(self, cleanup: ExitStack) -> CallCounter | None:
+        request = self._request
+        if not request.count:
+            return None
+        if request.command:
+            files = files_of_command(request.command)
+        else:
+            files = files_of_processes(self._pids() or all_processes())
+        probes = find_probes(request.count, files)
+        return CallCounter(probes, self._pids(), cleanup, from_exec=bool(request.command))
+
+    def _watch(self, sampler: Sampler, deadline: float) -> signal.struct_siginfo | None:
+        """Wait for the end of the recording. Returns the signal that ended it, if one did."""
+        pause, next_look = _FIRST_PAUSE, 0.0
+        while sampler.running and not (self._workload and self._workload.is_over()):
+            now = time.monotonic()
+            if now >= deadline:
+                break
+            if now >= next_look:
+                self._held.look_at(self._watched_pids())
+                next_look, pause = now + pause, min(pause * 2, _LONGEST_PAUSE)
+            if arrived := signals.next_stop_signal(min(next_look, deadline) - time.monotonic()):
+                return arrived
+        return None
+
+    def _watched_pids(self) -> list[int]:
+        if self._workload:
+            return [pid for pid in descendants(os.getpid()) if pid not in self._helpers]
+        root = self._request.pid
+        return all_processes() if root is None else [root, *descendants(root)]
+
+    def _read(self, raw: Path) -> Profile:
+        notices.announce_unwinding(raw.stat().st_size)
+        repair_mappings(raw, self._held.shadowed)
+        binaries = Binaries(recorded_at_ns=self._began_ns, held=self._held.paths)
+        profile = read_perf_data(raw, binaries, self._held.view_for_perf())
+        host = local_host()
+        return replace(
+            profile,
+            seconds=self._seconds,
+            call_counts=self._call_counts,
+            processes=[replace(process, host=host) for process in profile.processes],
+        )
+
+    def _save(self, profile: Profile) -> None:
+        if not profile.stacks:
+            raise AvxkitError(notices.no_samples(self._request))
+        # The workload may have made a file of one of these names.
+        storage.refuse_other_kinds(self._request)
+        storage.save_keeping_previous(profile, self._request.output)
+
+    def _workload_status(self) -> int:
+        """Waits for a workload that is still running."""
+        return self._workload.wait() if self._workload else 0

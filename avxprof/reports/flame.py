@@ -1,0 +1,51 @@
+"""A flame graph as an interactive SVG: inferno's frames under a heading and a legend."""
+
+import re
+
+from avxkit.console import svg
+from avxkit.console.terminal import printable
+from avxprof.analysis.call_paths import FlameGraph, folded
+from avxprof.native import draw_flame_graph
+
+_COLORS = {**svg.CLASS_COLORS, "uncertain": "#cdb4e6", "group": "#ececec"}
+_LEGEND = {
+    "zmm (512-bit)": _COLORS["zmm"],
+    "ymm (256-bit)": _COLORS["ymm"],
+    "scalar, or a caller": _COLORS["scalar"],
+    "unscanned": _COLORS["unscanned"],
+    "uncertain callers": _COLORS["uncertain"],
+}
+
+_PAGE_SIZE = re.compile(r'height="(\d+)"( onload="[^"]*" viewBox="0 0 \d+) \d+"')
+_TITLE = re.compile(r'<text id="title".*?</text>')
+# Search is all but invisible as inferno styles it, and frames of one color would run together.
+_STYLE = "#search{opacity:0.7} #frames>g:not(:hover) rect{stroke:#0004;stroke-width:0.5}"
+
+
+def draw(graph: FlameGraph) -> str:
+    heading, height = svg.draw_heading(
+        svg.Heading(graph.title, graph.summary, graph.caveats.sentences), _LEGEND
+    )
+    if graph.why_empty:
+        reason = svg.text(svg.MARGIN, height + 30, graph.why_empty, 'font-weight="bold"')
+        return svg.page(height + 60, (heading, reason))
+    colors = {label: _rgb(_COLORS[kind]) for label, kind in {**graph.kinds, "": "group"}.items()}
+    return _with_heading(
+        draw_flame_graph(folded(graph), colors, printable(graph.unit)), heading, height
+    )
+
+
+def _with_heading(picture: str, heading: str, height: int) -> str:
+    """inferno has room for one subtitle and no legend, so move all that it drew down."""
+    top, body = _TITLE.split(picture, maxsplit=1)
+    top = _PAGE_SIZE.sub(
+        lambda size: 'height="{0}"{1} {0}"'.format(int(size[1]) + height, size[2]), top, count=1
+    )
+    body = body.removesuffix("</svg>")
+    backdrop = f'<rect width="100%" height="100%" fill="white"/><style>{_STYLE}</style>'
+    return f'{top}{backdrop}{heading}<g transform="translate(0,{height})">{body}</g></svg>\n'
+
+
+def _rgb(color: str) -> tuple[int, int, int]:
+    red, green, blue = bytes.fromhex(color[1:])
+    return red, green, blue

@@ -1,0 +1,89 @@
+"""A timeline as an SVG."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from avxkit.console import svg
+from avxkit.console.units import percent
+from avxprof.analysis.lanes import Band, Lane, Timeline
+
+_LICENSE_COLORS = {"lvl2": "#4a1486", "lvl1": "#9e7fd0", "lvl0": "#e4dff0"}
+_THROTTLE_COLORS = {"throttle": "#000000"}
+_COLORS = {**svg.CLASS_COLORS, **_LICENSE_COLORS, **_THROTTLE_COLORS}
+
+_LEFT, _PLOT_WIDTH = 110, 960
+_CLASS_HEIGHT, _LICENSE_HEIGHT, _THROTTLE_HEIGHT = 30, 10, 4
+_LANE_HEIGHT = 56
+_HOST_HEIGHT = 22
+# One stray wide sample is what the reader looks for, so nothing is drawn thinner than this.
+_THINNEST = 1.5
+
+
+def draw(timeline: Timeline) -> str:
+    heading, y = svg.draw_heading(_heading(timeline), _legend(timeline))
+    parts, host = [heading], None
+    for lane in timeline.lanes:
+        if lane.host != host:
+            host, y = lane.host, y + _HOST_HEIGHT
+            parts.append(svg.text(svg.MARGIN, y - 6, host, 'font-weight="bold"'))
+        parts.append(_lane(lane, y, _PLOT_WIDTH / timeline.columns))
+        y += _LANE_HEIGHT
+    parts.append(svg.time_axis(_LEFT, y, _PLOT_WIDTH, timeline.seconds))
+    return svg.page(y + 34, parts)
+
+
+def _heading(timeline: Timeline) -> svg.Heading:
+    if timeline.licenses_counted:
+        lower = "the license that the counters saw"
+    else:
+        lower = "the highest license that this code can ask of a Skylake-SP, going by the scan"
+    return svg.Heading(
+        "Wide code by CPU" + (" (simulated)" if timeline.caveats.simulated else ""),
+        f"Upper band: the class of the {timeline.event} samples. Lower band: {lower}. "
+        "Blank: no samples. The cross-filter is off.",
+        timeline.caveats.sentences,
+    )
+
+
+def _legend(timeline: Timeline) -> dict[str, str]:
+    licenses = {f"license {level[-1]}": color for level, color in _LICENSE_COLORS.items()}
+    throttled = any(lane.throttling for lane in timeline.lanes)
+    return {**svg.CLASS_COLORS, **licenses, **(_THROTTLE_COLORS if throttled else {})}
+
+
+def _lane(lane: Lane, y: int, column_width: float) -> str:
+    name = f"CPU {lane.cpu}" if lane.cpu >= 0 else "unknown CPU"
+    parts = [
+        svg.text(svg.MARGIN, y + 24, name),
+        svg.text(_LEFT + _PLOT_WIDTH + 10, y + 24, f"{percent(lane.wide_share):>6} wide"),
+        svg.rectangle(_LEFT, y, _PLOT_WIDTH, _CLASS_HEIGHT, "#f7f7f7"),
+    ]
+    for band, height in (
+        (lane.classes, _CLASS_HEIGHT),
+        (lane.licenses, _LICENSE_HEIGHT),
+        (lane.throttling, _THROTTLE_HEIGHT),
+    ):
+        parts += _band(band, y, height, column_width)
+        y += height + 1
+    return f'<g class="lane" shape-rendering="crispEdges">{"".join(parts)}</g>'
+
+
+def _band(band: Band, y: int, height: int, column_width: float) -> list[str]:
+    """One path a category, which keeps the file small for a few hundred CPUs."""
+    outlines = defaultdict(list)
+    for column, weights in sorted(band.items()):
+        x, top = _LEFT + column * column_width, float(y + height)
+        for category, size in _stacked(weights, height):
+            top -= size
+            outlines[category].append(f"M{x:.2f} {top:.1f}h{column_width:.2f}v{size:.1f}H{x:.2f}z")
+    return [
+        f'<path class="{category}" fill="{_COLORS[category]}" d="{"".join(outline)}"/>'
+        for category, outline in outlines.items()
+    ]
+
+
+def _stacked(weights: Mapping[str, int], height: int) -> Iterator[tuple[str, float]]:
+    whole = sum(weights.values())
+    sizes = {c: max(_THINNEST, height * weights[c] / whole) for c in _COLORS if weights.get(c)}
+    for category, size in sizes.items():
+        yield category, size * height / sum(sizes.values())

@@ -1,0 +1,64 @@
+"""Finds the functions that --disasm asks for."""
+
+import re
+from typing import NamedTuple
+
+from avxkit.binary.debug_files import with_debug_symbols
+from avxkit.binary.debuginfod import Debuginfod
+from avxkit.binary.kinds import DEBUG_FILE
+from avxkit.binary.loader import Binary
+from avxkit.binary.native import Elf, ElfError, Line
+from avxkit.console.errors import AvxkitError
+from avxscan.model import Function
+from avxscan.scanner import to_function
+from avxscan.targets.inventory import Inventory, ScanRequest
+
+
+class Listing(NamedTuple):
+    function: Function
+    lines: list[Line]
+    loops: list[tuple[int, int]]
+
+
+def disassemble(request: ScanRequest, wanted: str) -> list[Listing]:
+    """Every function called `wanted`; failing that, the function at that address."""
+    number = re.fullmatch(r"(0x|sub_)?([0-9a-f]{1,16})", wanted, re.IGNORECASE)
+    address = int(number[2], 16) if number else None
+    inventory = Inventory(request)
+    debuginfod = Debuginfod()
+    named, holding = [], []
+    for binary in inventory:
+        try:
+            elf = Elf(binary.file)
+            if elf.kind == "debug":
+                inventory.omissions.pass_over(binary, DEBUG_FILE)
+                continue
+            with_names = with_debug_symbols(elf, binary.inner_path, binary.root)
+            if with_names is elf and binary.named and not elf.has_symtab:
+                with_names = debuginfod.with_symbols(elf, binary.path)
+            named += _listings(with_names, binary, name=wanted)
+            if address is not None:
+                holding += _listings(with_names, binary, address=address)
+        except (ElfError, OSError) as error:
+            inventory.omissions.fail(binary, error)
+    # Every library has its own addresses, so one where a function starts there is the likeliest.
+    starting = [listing for listing in holding if listing.function.address == address]
+    # A sub_ name from another build must not bring up whatever lies there now.
+    inside = [] if wanted.lower().startswith("sub_") else holding
+    in_first = [each for each in inside if each.function.object == inside[0].function.object]
+    if listings := named or starting or in_first:
+        return listings
+    omitted = [*inventory.omissions.missing, *inventory.omissions.unscanned]
+    raise AvxkitError(
+        f"no function has the name or address {wanted!r}. Copy one from avxscan --top 0."
+        + (f" Not searched, being missing or unreadable: {', '.join(omitted)}." if omitted else "")
+    )
+
+
+def _listings(
+    elf: Elf, binary: Binary, *, name: str | None = None, address: int | None = None
+) -> list[Listing]:
+    return [
+        Listing(to_function(found.function, binary), found.lines, found.loops)
+        for found in elf.listings(name=name, address=address)
+    ]

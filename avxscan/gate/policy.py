@@ -1,0 +1,149 @@
+"""What a build may not use, and which findings stand once the excuses are applied."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from avxkit.binary.features import above_level, family, feature, in_level, unknown_feature
+from avxscan.gate.allow_file import LEVELS, LINT_RULES, UNDECODED, UNSCANNED, Allowance
+from avxscan.model import Finding, Function, Object, Scan
+
+ISA_NEEDED = "isa-needed"
+_NOTE = ".note.gnu.property"
+
+
+class Limits(NamedTuple):
+    max_level: int | None
+    features: frozenset[str]
+    """Features and widths that are forbidden by name."""
+
+    def forbidden(self, lowest_level: int = 1) -> frozenset[str]:
+        """In a file that is loaded only on CPUs of `lowest_level` or more."""
+        if self.max_level is None:
+            return self.features
+        return self.features | above_level(max(self.max_level, lowest_level))
+
+
+class Verdict(NamedTuple):
+    scan: Scan
+    """With only the findings, undecoded functions and unscanned files that nothing excuses."""
+    exempt: list[Object]
+    allowed: int
+    """How many functions the allow files excused."""
+    allowed_unscanned: int
+    """How many files they let go unread."""
+    unused: list[Allowance]
+    """Lines for a scanned object, and a check that ran, which excused nothing."""
+
+    @property
+    def complete(self) -> bool:
+        return not (self.scan.missing or self.scan.unscanned or self.scan.undecoded)
+
+
+def read_limits(max_level: int | None, forbid: Sequence[str]) -> Limits:
+    forbidden: frozenset[str] = frozenset()
+    # An empty option stays an error: in CI, it is a variable that nobody set.
+    for word in (word for option in forbid for word in option.replace(",", " ").split() or [""]):
+        # The family comes first: a CPU without avx has nothing that builds on it.
+        if not (names := family(word) or feature(word)):
+            raise unknown_feature(word)
+        forbidden |= names
+    return Limits(max_level, forbidden)
+
+
+def judge(scan: Scan, allowances: Sequence[Allowance], limits: Limits, *, lint: bool) -> Verdict:
+    gate = bool(limits.forbidden())
+    checked = [*limits.forbidden(), *LEVELS, UNDECODED] if gate else []
+    if lint:
+        checked += LINT_RULES
+    excuses = _Excuses(scan, allowances)
+    findings = [
+        finding
+        for finding in _breaches(scan, limits)
+        if not excuses.cover(finding.function, finding.feature or finding.rule)
+    ]
+    undecoded = [f for f in scan.undecoded if not (gate and excuses.cover(f, UNDECODED))]
+    unscanned = {path: why for path, why in scan.unscanned.items() if not excuses.cover_file(path)}
+    return Verdict(
+        dataclasses.replace(
+            scan, findings=tuple(findings), undecoded=tuple(undecoded), unscanned=unscanned
+        ),
+        exempt=[o for o in scan.objects if o.is_system_runtime and (gate or o.needed_by)],
+        allowed=len(excuses.allowed),
+        allowed_unscanned=len(scan.unscanned) - len(unscanned),
+        unused=excuses.unused(checked),
+    )
+
+
+def _breaches(scan: Scan, limits: Limits) -> Iterator[Finding]:
+    by_level = {level: limits.forbidden(level) for level in range(1, 5)}
+    forbidden = {scanned.path: by_level[scanned.lowest_level] for scanned in scan.objects}
+    for scanned in scan.objects:
+        if scanned.needed_level and forbidden[scanned.path] & in_level(scanned.needed_level):
+            yield Finding(ISA_NEEDED, _note_of(scanned), 0, f"x86-64-v{scanned.needed_level}")
+    for finding in scan.findings:
+        if finding.feature is None or finding.feature in forbidden[finding.function.object]:
+            yield finding
+
+
+def _note_of(scanned: Object) -> Function:
+    """Stands where a finding names its function, in reports and allow files."""
+    return Function(
+        object=scanned.path,
+        member=None,
+        section=_NOTE,
+        name=_NOTE,
+        symbol=_NOTE,
+        aliases=(),
+        ifunc=None,
+        address=0,
+        size=0,
+        fingerprint="0" * 16,
+        instructions=0,
+        ymm=0,
+        zmm=0,
+        heavy=0,
+        license=0,
+        features=(),
+    )
+
+
+class _Excuses:
+    def __init__(self, scan: Scan, allowances: Sequence[Allowance]) -> None:
+        self._objects = {scanned.path: scanned for scanned in scan.objects}
+        self._allowances = allowances
+        self._used: set[Allowance] = set()
+        self.allowed: set[Function] = set()
+
+    def cover(self, function: Function, subject: str) -> bool:
+        scanned = self._objects[function.object]
+        # Whoever names a runtime library to the linter wants to see its findings.
+        is_exempt = scanned.is_system_runtime and (subject not in LINT_RULES or scanned.needed_by)
+        # ld.so refuses a file for its note, however the code in it is chosen.
+        if is_exempt and subject not in LEVELS:
+            return True
+        lines = [
+            allowance
+            for allowance in self._allowances
+            if allowance.excuses(subject)
+            and allowance.covers_function(function)
+            and allowance.covers_object(scanned, function.member)
+        ]
+        if lines:
+            self._used.update(lines)
+            self.allowed.add(function)
+        return bool(lines)
+
+    def cover_file(self, path: str) -> bool:
+        lines = [a for a in self._allowances if a.excuses(UNSCANNED) and a.covers_path(path)]
+        self._used.update(lines)
+        return bool(lines)
+
+    def unused(self, checked: Sequence[str]) -> list[Allowance]:
+        return [
+            allowance
+            for allowance in self._allowances
+            if allowance not in self._used
+            and any(map(allowance.excuses, checked))
+            and any(allowance.covers_object(scanned, None) for scanned in self._objects.values())
+        ]

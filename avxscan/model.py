@@ -1,0 +1,89 @@
+"""The scan: what a set of binaries holds. Every report and the gate read this."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+SCHEMA = 1
+"""The version of a Scan as JSON."""
+
+
+@dataclass(frozen=True)
+class Object:
+    """One scanned file."""
+
+    path: str
+    """A file inside a wheel is WHEEL/MEMBER."""
+    build_id: str | None
+    soname: str | None
+    needed_by: str | None
+    """The path of the object that first asked for it. None for a target or a plugin."""
+    function_count: int
+    instructions: int
+    undecoded_bytes: int
+    has_debug_file: bool
+    """Its names came from a separate file, which another machine may lack."""
+    is_system_runtime: bool
+    """It is the system's own copy of a C or C++ runtime library."""
+    needed_level: int | None
+    """The x86-64 level below which ld.so refuses it, by its ISA-needed note."""
+    lowest_level: int
+    """Above 1 if ld.so picks it only on CPUs of that level or more, as from glibc-hwcaps."""
+
+
+@dataclass(frozen=True)
+class Function:
+    """One function, with its counts of instructions."""
+
+    object: str
+    """The path of its Object."""
+    member: str | None
+    """The archive or wheel member that holds it."""
+    section: str | None
+    name: str
+    """Demangled, or sub_<hex address>."""
+    symbol: str | None
+    aliases: tuple[str, ...]
+    ifunc: str | None
+    """The public name of the IFUNC that this is a variant of."""
+    address: int
+    size: int
+    fingerprint: str
+    instructions: int
+    ymm: int
+    zmm: int
+    heavy: int
+    license: int
+    features: tuple[str, ...]
+
+    @property
+    def ratio(self) -> float:
+        """The share of its instructions that are wide."""
+        return (self.ymm + self.zmm) / max(self.instructions, 1)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A broken rule, at the address of an instruction."""
+
+    rule: str
+    function: Function
+    address: int
+    feature: str | None
+
+
+@dataclass(frozen=True)
+class Scan:
+    """The result of `avxscan.scan`. It is complete if `missing` and `unscanned` are empty."""
+
+    objects: tuple[Object, ...]
+    functions: tuple[Function, ...]
+    """Those that are wide or need AVX-512 or AMX, by falling ratio."""
+    findings: tuple[Finding, ...]
+    undecoded: tuple[Function, ...]
+    """The functions that hold bytes which could not be decoded."""
+    missing: Mapping[str, str]
+    """The name of each library that was not found, and the path of an object that needs it."""
+    unscanned: Mapping[str, str]
+    """The path of each file that may hold code but was not read, and the cause."""
+    passed_over: Mapping[str, int]
+    """How many files of each other kind the directories and wheels held."""

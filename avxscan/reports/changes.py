@@ -1,0 +1,43 @@
+"""The differences from a baseline, as a table."""
+
+from collections import Counter
+
+from avxkit.console.terminal import Screen
+from avxscan.baseline.changes import Change, Comparison
+from avxscan.reports.table import function_label, library_label, with_header
+
+_COUNTS = ("ymm", "zmm", "heavy", "license")
+
+
+def render_changes(comparison: Comparison, top: int | None, screen: Screen) -> list[str]:
+    changes, shown = comparison.changes, comparison.changes[:top]
+    if not changes:
+        limit = " that could be compared" if comparison.uncompared else ""
+        return [f"The wide code{limit} is the same as in the baseline."]
+    rows = [
+        (
+            change.kind,
+            *(_before_and_after(change, count) for count in _COUNTS),
+            function_label(change.function),
+            library_label(change.function),
+            " ".join(f"+{name}" for name in change.new_features),
+        )
+        for change in shown
+    ]
+    features = "features" if any(change.new_features for change in shown) else ""
+    totals = Counter(change.kind for change in changes)
+    return [
+        *with_header(
+            [("change", *_COUNTS, "name", "library", features), *rows],
+            "<>>>>npn",
+            screen,
+            spare=(7, 3, 4, 6),
+        ),
+        "",
+        ", ".join(f"{count:,} {kind}" for kind, count in totals.items()),
+    ]
+
+
+def _before_and_after(change: Change, count: str) -> str:
+    values = [getattr(function, count) for function in (change.old, change.new) if function]
+    return "->".join(map(str, dict.fromkeys(values)))

@@ -1,0 +1,87 @@
+"""The scan as JSON. Keys may be added; those of schema 1 keep their meaning."""
+
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from avxscan.model import SCHEMA, Finding, Function, Object, Scan
+
+if TYPE_CHECKING:
+    from avxscan.baseline.changes import Change
+
+
+def render_json(
+    scan: Scan, functions: Sequence[Function], changes: "Sequence[Change] | None"
+) -> str:
+    document: dict[str, object] = {
+        "schema": SCHEMA,
+        "objects": [_object(scanned) for scanned in scan.objects],
+        "functions": [function_fields(function) for function in functions],
+        "missing": list(scan.missing),
+        "findings": [_finding(finding) for finding in scan.findings],
+        "unscanned": [{"path": path, "cause": cause} for path, cause in scan.unscanned.items()],
+        "passed_over": sum(scan.passed_over.values()),
+    }
+    if changes is not None:
+        document["changes"] = [_change(change) for change in changes]
+    return "{\n" + ",\n".join(_member(*item) for item in document.items()) + "\n}"
+
+
+def _member(key: str, value: object) -> str:
+    """One record a line: that suits grep and diff, and json's indenting encoder is slow."""
+    if isinstance(value, list) and value:
+        return f'  "{key}": [\n    ' + ",\n    ".join(map(json.dumps, value)) + "\n  ]"
+    return f'  "{key}": {json.dumps(value)}'
+
+
+def _object(scanned: Object) -> dict[str, object]:
+    return {
+        "path": scanned.path,
+        "build_id": scanned.build_id,
+        "needed_by": scanned.needed_by,
+        "undecoded_bytes": scanned.undecoded_bytes,
+    }
+
+
+def function_fields(function: Function) -> dict[str, object]:
+    return {
+        "object": function.object,
+        "member": function.member,
+        "section": function.section,
+        "name": function.name,
+        "symbol": function.symbol,
+        "address": hex(function.address),
+        "size": function.size,
+        "fingerprint": function.fingerprint,
+        "instructions": function.instructions,
+        "ymm": function.ymm,
+        "zmm": function.zmm,
+        "heavy": function.heavy,
+        "ratio": function.ratio,
+        "license": function.license,
+        "features": function.features,
+        "aliases": function.aliases,
+        "ifunc": function.ifunc,
+    }
+
+
+def _finding(finding: Finding) -> dict[str, object]:
+    return {
+        "rule": finding.rule,
+        "object": finding.function.object,
+        "member": finding.function.member,
+        "name": finding.function.name,
+        "address": hex(finding.address),
+        "feature": finding.feature,
+        "fingerprint": finding.function.fingerprint,
+    }
+
+
+def _change(change: "Change") -> dict[str, object]:
+    return {
+        "change": change.kind,
+        "object": change.function.object,
+        "name": change.function.name,
+        "old": change.old and function_fields(change.old),
+        "new": change.new and function_fields(change.new),
+    }

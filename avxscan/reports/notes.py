@@ -1,0 +1,83 @@
+"""What goes to stderr: the gaps in a scan, and the verdict of a check."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from avxkit.console.units import counted
+from avxscan.model import Scan
+
+if TYPE_CHECKING:
+    from avxscan.baseline.changes import Comparison
+    from avxscan.baseline.side import Side
+    from avxscan.gate.policy import Verdict
+
+_MOST_EXAMPLES = 3
+
+
+def gap_notes(scan: Scan) -> Iterator[str]:
+    if scan.passed_over:
+        yield f"Passed over {counted(sum(scan.passed_over.values()), 'file')} of other kinds."
+    for name, needed_by in scan.missing.items():
+        yield (
+            f"warning: {name}, needed by {needed_by}, was not found and so not scanned. "
+            "Install it, or set LD_LIBRARY_PATH or --sysroot."
+        )
+    for path, cause in scan.unscanned.items():
+        yield f"warning: not scanned: {path}: {cause}"
+    undecoded = defaultdict(list)
+    for function in scan.undecoded:
+        undecoded[function.object].append(function.name)
+    for scanned in scan.objects:
+        if names := undecoded.get(scanned.path):
+            yield (
+                f"warning: {scanned.path} has {counted(scanned.undecoded_bytes, 'byte')} that "
+                f"could not be decoded, in {_examples(names)}. They may be data, or newer "
+                "instructions (APX, AVX10.2) that the counts miss; see them with --disasm."
+            )
+
+
+def comparison_notes(old: "Side", new: "Side", comparison: "Comparison") -> Iterator[str]:
+    if comparison.uncompared:
+        yield f"Not compared, as only one side scanned them: {_file_names(comparison.uncompared)}"
+    if shared := new.shared_with(old):
+        yield (
+            f"Both sides use the very same {_file_names(shared)}. "
+            "To compare libraries too, give --baseline a --format json scan of the old system."
+        )
+    if old.lacks_the_libraries_of(new):
+        yield "The baseline holds no libraries. If it was saved with --no-deps, give that here too."
+
+
+def verdict_notes(verdict: "Verdict", *, gate: bool) -> Iterator[str]:
+    if verdict.exempt:
+        names = ", ".join(os.path.basename(scanned.path) for scanned in verdict.exempt)
+        yield f"Exempt as the system's C and C++ runtimes, which dispatch at run time: {names}"
+    if verdict.allowed:
+        yield f"Excused by allow files: {counted(verdict.allowed, 'function')}"
+    if verdict.allowed_unscanned:
+        yield f"Not scanned, as allow files permit: {counted(verdict.allowed_unscanned, 'file')}"
+    if verdict.unused:
+        yield f"Allow lines that excused nothing: {_examples([a.place for a in verdict.unused])}"
+    failing = len({finding.function for finding in verdict.scan.findings})
+    if failing:
+        yield (
+            f"Failed: findings in {counted(failing, 'function')}. "
+            "To accept them, as for code chosen at run time, add --write-allow FILE."
+        )
+    if gate and not verdict.complete:
+        yield "The gate cannot pass: not everything could be scanned (see the warnings above)."
+        if verdict.scan.unscanned:
+            yield "To accept a file unread, give it the line `FILE * unscanned` in an allow file."
+    elif not failing:
+        yield f"Passed: no findings in {counted(len(verdict.scan.objects), 'file')}."
+
+
+def _file_names(paths: list[str]) -> str:
+    return _examples([os.path.basename(path) for path in paths])
+
+
+def _examples(names: list[str]) -> str:
+    rest = len(names) - _MOST_EXAMPLES
+    return ", ".join(names[:_MOST_EXAMPLES]) + (f" and {rest:,} more" if rest > 0 else "")

@@ -1,0 +1,214 @@
+"""Runs the core over an inventory and assembles the Scan."""
+
+import dataclasses
+import os
+from collections.abc import Collection
+from contextlib import closing
+from functools import partial
+from typing import NamedTuple
+
+from avxkit.binary import native
+from avxkit.binary.debug_files import with_debug_symbols
+from avxkit.binary.debuginfod import Debuginfod
+from avxkit.binary.features import WIDTHS, needs_avx512_or_amx
+from avxkit.binary.kinds import DEBUG_FILE, LTO_OBJECT, Kind, bundle_kind
+from avxkit.binary.loader import Binary
+from avxkit.binary.native import Elf, ElfError
+from avxkit.binary.runtimes import is_system_runtime
+from avxkit.console.errors import AvxkitError, reporting_os_errors
+from avxkit.console.progress import Progress, wait_for
+from avxscan.model import Finding, Function, Object, Scan
+from avxscan.targets.inventory import Inventory, ScanRequest
+from avxscan.targets.listing import Omissions
+
+FORBIDDEN_FEATURE = "forbidden-feature"
+_LARGE_BYTES = 16 << 20
+_FOREIGN_ARCHIVE = Kind(
+    "an archive with no x86-64 machine code (ARM or 32-bit objects, for example)",
+    "Scan the build for x86-64 Linux.",
+)
+_UNKNOWN_ARCHIVE = Kind(
+    "an archive of objects that are not ELF (Go's or Windows's, for example)",
+    "Scan what is linked.",
+    hides_code=True,
+)
+
+
+class _BadArguments(AvxkitError, TypeError):
+    """A caller may take it as a mistake in the call, or as bad input such as an empty glob."""
+
+
+def scan(
+    *targets: str | os.PathLike[str],
+    pid: int | None = None,
+    deps: bool = True,
+    sysroot: str | os.PathLike[str] | None = None,
+    lint: bool = False,
+) -> Scan:
+    """Scan ELF files, archives, wheels and directories, or the running process `pid`.
+
+    `deps` includes the libraries that ld.so would load, from under `sysroot` if given.
+    `lint` fills `Scan.findings`. Raises AvxkitError if a target itself cannot be scanned;
+    trouble with any other file goes into `Scan.missing` or `Scan.unscanned`.
+    """
+    if bool(targets) == (pid is not None) or (pid is not None and sysroot is not None):
+        raise _BadArguments("scan() takes either targets, with an optional sysroot, or a pid.")
+    if not isinstance(pid, int | None):
+        raise _BadArguments(f"pid is {pid!r}. Give it as an int.")
+    root = None if sysroot is None else _path(sysroot)
+    with reporting_os_errors():
+        return run_scan(ScanRequest(list(map(_path, targets)), pid, deps, root), lint=lint)
+
+
+def _path(argument: str | os.PathLike[str]) -> str:
+    try:
+        return os.fsdecode(os.fsencode(argument))
+    except (TypeError, UnicodeError):
+        raise _BadArguments(f"{argument!r} is not a path. Give each as a str or Path.") from None
+
+
+class _Part(NamedTuple):
+    """One object's share of a Scan."""
+
+    object: Object
+    functions: list[Function]
+    findings: list[Finding]
+    undecoded: list[Function]
+
+
+def run_scan(
+    request: ScanRequest,
+    *,
+    lint: bool = False,
+    forbidden: Collection[str] = (),
+    progress: Progress | None = None,
+) -> Scan:
+    """Each function's first use of each `forbidden` feature or width becomes a finding."""
+    inventory = Inventory(request, progress)
+    omissions, debuginfod = inventory.omissions, Debuginfod()
+    parts = []
+    with closing(iter(inventory)) as binaries:
+        for binary in binaries:
+            try:
+                work = partial(_scan_binary, binary, debuginfod, lint, forbidden, omissions)
+                is_large = os.path.getsize(binary.file) > _LARGE_BYTES
+                if part := wait_for(work, inventory.show_progress) if is_large else work():
+                    parts.append(part)
+            except (ElfError, OSError) as error:
+                omissions.fail(binary, error)
+    if not parts:
+        raise _nothing_scanned(omissions)
+    functions = [function for part in parts for function in part.functions]
+    return Scan(
+        objects=tuple(
+            # A later target may load on any CPU what an earlier one loads only on some.
+            dataclasses.replace(part.object, lowest_level=inventory.lowest_levels[part.object.path])
+            for part in parts
+        ),
+        functions=tuple(sorted(functions, key=lambda f: (-f.ratio, -f.zmm, -f.ymm))),
+        findings=tuple(finding for part in parts for finding in part.findings),
+        undecoded=tuple(function for part in parts for function in part.undecoded),
+        missing=omissions.missing,
+        unscanned=omissions.unscanned,
+        passed_over=dict(omissions.passed_over.most_common()),
+    )
+
+
+def _scan_binary(
+    binary: Binary,
+    debuginfod: Debuginfod,
+    lint: bool,
+    forbidden: Collection[str],
+    omissions: Omissions,
+) -> _Part | None:
+    bare = Elf(binary.file)
+    if bare.kind == "debug":
+        omissions.pass_over(binary, DEBUG_FILE)
+        return None
+    watch = [name for name in forbidden if name not in WIDTHS]
+    elf = with_debug_symbols(bare, binary.inner_path, binary.root)
+    result = elf.scan(watch=watch, lint=lint)
+    # Debug files are large, so one is fetched only when there is something for it to name.
+    reported = (*result.functions, *(finding.function for finding in result.findings))
+    if elf is bare and any(function.symbol is None for function in reported):
+        elf = debuginfod.with_symbols(bare, binary.path)
+        result = result if elf is bare else elf.scan(watch=watch, lint=lint)
+    if result.foreign_members and not result.function_count:
+        omissions.pass_over(binary, _kind_of_archive(result))
+        return None
+    for member, _, what in result.foreign_members:
+        omissions.unscanned[f"{binary.path}({member})"] = f"it is {what}."
+    if bundle := bundle_kind(binary.file):
+        omissions.leave_unread(binary, bundle)
+    summary = Object(
+        path=binary.path,
+        build_id=elf.build_id,
+        soname=elf.soname,
+        needed_by=binary.needed_by,
+        function_count=result.function_count,
+        instructions=result.instructions,
+        undecoded_bytes=result.undecoded_bytes,
+        has_debug_file=elf is not bare,
+        is_system_runtime=is_system_runtime(binary, elf.soname),
+        needed_level=elf.needed_level,
+        lowest_level=binary.lowest_level,
+    )
+    return _assemble(summary, binary, result, forbidden)
+
+
+def _kind_of_archive(result: native.Scan) -> Kind:
+    """From why each member of an archive without x86-64 ELF code could not be scanned."""
+    causes = {cause for _, cause, _ in result.foreign_members}
+    if "Lto" in causes:
+        return LTO_OBJECT
+    return _FOREIGN_ARCHIVE if causes == {"OtherCpu"} else _UNKNOWN_ARCHIVE
+
+
+def _assemble(
+    summary: Object, binary: Binary, result: native.Scan, forbidden: Collection[str]
+) -> _Part:
+    part = _Part(summary, [], [], [to_function(found, binary) for found in result.undecoded])
+    for found in result.functions:
+        function = to_function(found, binary)
+        if function.ratio or needs_avx512_or_amx(function.features):
+            part.functions.append(function)
+        part.findings.extend(
+            Finding(FORBIDDEN_FEATURE, function, address, feature)
+            for feature, address in sorted(found.first_use.items() if forbidden else ())
+            if feature in forbidden
+        )
+    part.findings.extend(
+        Finding(hit.rule, to_function(hit.function, binary), hit.address, None)
+        for hit in result.findings
+    )
+    return part
+
+
+def to_function(found: native.Function, binary: Binary) -> Function:
+    return Function(
+        object=binary.path,
+        member=found.member or binary.member,
+        section=found.section,
+        name=found.name,
+        symbol=found.symbol,
+        aliases=tuple(found.aliases),
+        ifunc=found.ifunc,
+        address=found.address,
+        size=found.size,
+        fingerprint=found.fingerprint,
+        instructions=found.instructions,
+        ymm=found.ymm,
+        zmm=found.zmm,
+        heavy=found.heavy,
+        license=found.license,
+        features=tuple(found.features),
+    )
+
+
+def _nothing_scanned(omissions: Omissions) -> AvxkitError:
+    causes = [f"{path}: {cause}" for path, cause in omissions.unscanned.items()]
+    kinds = ", ".join(f"{kind} ({count:,})" for kind, count in omissions.passed_over.most_common())
+    found = f" Passed over: {kinds}." if kinds else ""
+    return AvxkitError(
+        "\n".join([f"found no x86-64 ELF file to scan.{found} Check the target.", *causes])
+    )

@@ -1,0 +1,157 @@
+"""Every binary that a request covers, each once."""
+
+import os
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing
+from itertools import chain
+from typing import NamedTuple
+
+from avxkit.binary.kinds import (
+    CONTAINERS,
+    NATIVE,
+    PACKED_MODULE,
+    THIN_ARCHIVE,
+    WHEEL,
+    Kind,
+    kind_of_file,
+)
+from avxkit.binary.loader import Binary, Loader, Missing, identity
+from avxkit.console.errors import AvxkitError
+from avxkit.console.progress import Progress
+from avxkit.host.sysroot import Sysroot
+from avxscan.targets.listing import Omissions, list_files, thin_members
+
+
+class ScanRequest(NamedTuple):
+    """What to scan."""
+
+    targets: Sequence[str] = ()
+    pid: int | None = None
+    deps: bool = True
+    sysroot: str | None = None
+    level: int | None = None
+    """The x86-64 level from which CPUs must find every library. By default, any one CPU must."""
+
+
+class Inventory:
+    """Yields binaries. One from a wheel is on disk only until the next is asked for."""
+
+    def __init__(self, request: ScanRequest, progress: Progress | None = None) -> None:
+        self.omissions = Omissions()
+        self.lowest_levels: dict[str, int] = {}
+        """By path, the lowest `Binary.lowest_level` among all the ways to a file."""
+        self._request = request
+        self._progress = progress
+        self._position = ("", 0.0)
+        self._root = Sysroot(request.sysroot)
+        self._loader = Loader(self._root, request.level)
+        self._seen: dict[tuple[int, int], str] = {}
+
+    def __iter__(self) -> Generator[Binary, None, None]:
+        listed = self._classify(self._list())
+        native = [binary for binary, kind in listed if kind == NATIVE]
+        sizes = [os.path.getsize(binary.file) for binary, _ in listed]
+        done, total, supplied = 0, sum(sizes) or 1, self._library_names(native)
+        for (binary, kind), size in zip(listed, sizes, strict=True):
+            if kind == NATIVE:
+                found = self._with_libraries(binary, supplied)
+            else:
+                found = self._unpack(binary, kind)
+            with closing(found):  # A traceback would keep it, and its scratch folder, alive.
+                for each in found:
+                    self._position = (each.path, done / total)
+                    self.show_progress()
+                    yield each
+            done += size
+
+    def show_progress(self) -> None:
+        if self._progress:
+            self._progress(*self._position)
+
+    def _list(self) -> Iterable[Binary]:
+        if self._request.pid is not None:
+            from avxscan.targets.process import mapped_binaries
+
+            return mapped_binaries(self._request.pid, self.omissions, libraries=self._request.deps)
+        targets = self._request.targets
+        return (file for name in targets for file in list_files(name, self._root, self.omissions))
+
+    def _classify(self, files: Iterable[Binary]) -> list[tuple[Binary, Kind]]:
+        """Sort out every file first, so that a wrong target is refused before any long scan."""
+        listed = []
+        members: list[Binary] = []  # Last, so that a file is known by the name it was given.
+        for binary in chain(files, members):
+            self._position = (binary.path, 0)
+            self.show_progress()
+            try:
+                kind = kind_of_file(binary.file, binary.path)
+                if kind == THIN_ARCHIVE:
+                    members += self._thin_members(binary)
+                elif kind not in (NATIVE, WHEEL, PACKED_MODULE):
+                    self._pass_over(binary, kind)
+                elif self._is_new(binary):
+                    listed.append((binary, kind))
+            except OSError as error:
+                self.omissions.fail(binary, error)
+        return listed
+
+    def _thin_members(self, archive: Binary) -> list[Binary]:
+        try:
+            return thin_members(archive) if self._is_new(archive) else []
+        except AvxkitError as error:
+            self.omissions.fail(archive, error)
+            return []
+
+    def _pass_over(self, binary: Binary, kind: Kind) -> None:
+        if self._request.pid is None:
+            if kind in CONTAINERS and not binary.named:
+                from avxscan.targets.hidden_code import look_inside
+
+                with open(binary.file, "rb", buffering=0) as stream:
+                    kind = look_inside(kind, stream)
+            self.omissions.pass_over(binary, kind)
+        else:
+            self.omissions.unscanned[binary.path] = f"it is mapped as code, but is {kind.name}."
+
+    def _is_new(self, binary: Binary) -> bool:
+        known = (key := identity(binary.file)) in self._seen
+        path = self._seen.setdefault(key, binary.path)
+        self.lowest_levels[path] = min(self.lowest_levels.get(path, 4), binary.lowest_level)
+        return not known
+
+    def _unpack(self, packed: Binary, kind: Kind) -> Generator[Binary, None, None]:
+        from avxscan.targets.packed import unpacked
+
+        with unpacked(packed, kind, self.omissions) as binaries:
+            for binary in binaries:
+                self._is_new(binary)
+            supplied = self._library_names(binaries)
+            for binary in binaries:
+                yield from self._with_libraries(binary, supplied)
+            for binary in binaries:  # Their inode numbers are about to be free for other files.
+                del self._seen[identity(binary.file)]
+
+    def _with_libraries(
+        self, target: Binary, supplied: set[str | None]
+    ) -> Generator[Binary, None, None]:
+        yield target
+        if not self._request.deps or self._request.pid is not None:
+            return
+        # Whatever loads a library may have loaded its neighbors first, or may point the way.
+        excused = () if self._loader.links(target).executable else supplied
+        paths = {target.path: target.path}
+        for library in self._loader.libraries(target):
+            needed_by = paths[library.needed_by or target.path]
+            if isinstance(library, Missing):
+                if library.name not in excused:
+                    self.omissions.missing.setdefault(library.name, needed_by)
+                continue
+            if self._is_new(library):
+                yield library._replace(needed_by=needed_by)
+            paths[library.path] = self._seen[identity(library.file)]
+
+    def _library_names(self, binaries: Iterable[Binary]) -> set[str | None]:
+        if not self._request.deps:
+            return set()
+        pairs = ((os.path.basename(b.path), self._loader.links(b).soname) for b in binaries)
+        return {name for pair in pairs for name in pair}

@@ -1,0 +1,75 @@
+"""Checks that a preloaded runtime would reach a program."""
+
+import mmap
+import os
+import stat
+from pathlib import Path
+
+from avxkit.binary.native import Elf, ElfError
+from avxkit.console.errors import AvxkitError
+
+_LINK_INSTEAD = (
+    'Link the runtime into it instead: add "$(avxsched --runtime-object)" to its link command.'
+)
+_COPY_INSTEAD = "Or mark its library calls in a copy, with `annotate --binary`."
+# The kernel's limits on `#!` lines, in fs/exec.c and binfmts.h.
+_MAX_INTERPRETERS, _MAX_FIRST_LINE = 5, 256
+
+
+def check_preloadable(program: Path) -> None:
+    """Refuse a program in which the dynamic linker would silently leave the runtime out."""
+    binary = _binary_behind(program)
+    if not binary.is_file():
+        return
+    if privilege := _privilege_of(binary):
+        raise AvxkitError(
+            f"{binary} {privilege}, so no preload reaches it.\n{_LINK_INSTEAD}\n{_COPY_INSTEAD}"
+        )
+    if not _first_line(binary).startswith(b"\x7fELF"):
+        return
+    try:
+        elf = Elf(binary)
+    except ElfError as error:
+        raise AvxkitError(f"{binary}: {error}. The runtime loads into x86-64 programs.") from None
+    if elf.kind == "executable" and elf.interpreter is None:
+        raise AvxkitError(f"{binary} is static, so no preload reaches it.\n{_LINK_INSTEAD}")
+
+
+def lacks_marks(program: Path) -> bool:
+    """Whether this is a binary with neither marks nor the runtime among its symbols and needs."""
+    if not _first_line(program).startswith(b"\x7fELF"):
+        return False
+    with program.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+        return content.find(b"avxsched") < 0
+
+
+def _first_line(path: Path) -> bytes:
+    """Empty for a file that may be run but not read."""
+    try:
+        with path.open("rb") as file:
+            return file.readline(_MAX_FIRST_LINE)
+    except OSError:
+        return b""
+
+
+def _binary_behind(program: Path) -> Path:
+    for _ in range(_MAX_INTERPRETERS):
+        line = _first_line(program)
+        if not (line.startswith(b"#!") and (words := line[2:].split())):
+            break
+        program = Path(os.fsdecode(words[0]))
+    return program
+
+
+def _privilege_of(binary: Path) -> str | None:
+    mode = binary.stat().st_mode
+    if mode & stat.S_ISUID:
+        return "is setuid"
+    if mode & stat.S_ISGID:
+        return "is setgid"
+    try:
+        os.getxattr(binary, "security.capability")
+    except OSError:
+        return None
+    # They give root nothing new, so for root the dynamic linker stays as it is.
+    return "has file capabilities" if os.getuid() else None

@@ -1,0 +1,71 @@
+"""The runtime's built files, what it is told, and the environment that tells it."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from avxkit.console.errors import AvxkitError
+from avxkit.host.cpus import format_cpus
+
+
+@dataclass(frozen=True)
+class Settings:
+    backend: str
+    """auto, scx or affinity."""
+    avx_cpus: frozenset[int] = frozenset()
+    """For affinity. The scheduler has its own."""
+    max_rate: int = 0
+    """The pairs a second above which a thread stops migrating, or 0."""
+    wrap: tuple[str, ...] = ()
+
+    def environment(self, base: Mapping[str, str]) -> dict[str, str]:
+        """`base`, with the runtime preloaded and these settings in place of any others."""
+        variables = {
+            "AVXSCHED_BACKEND": self.backend,
+            "AVXSCHED_AVX_CPUS": format_cpus(self.avx_cpus),
+            "AVXSCHED_MAX_RATE": str(self.max_rate or ""),
+            "AVXSCHED_WRAP": ",".join(self.wrap),
+            "_AVXSCHED_CHECK_WRAP": "1" if self.wrap else "",
+        }
+        kept = {name: value for name, value in base.items() if name not in variables}
+        given = {name: value for name, value in variables.items() if value}
+        return kept | given | _preloading(shared_library(), base)
+
+
+def _preloading(library: Path, base: Mapping[str, str]) -> dict[str, str]:
+    # Ours goes last, because sanitizers insist on coming first.
+    preloads = re.findall(r"[^ :]+", base.get("LD_PRELOAD", ""))
+    others = [path for path in preloads if os.path.basename(path) != library.name]
+    if ":" in str(library):
+        raise AvxkitError(f"{library} cannot be preloaded; install avxkit in a path with no colon")
+    if " " not in str(library):
+        return {"LD_PRELOAD": ":".join([*others, str(library)])}
+    # LD_PRELOAD splits at spaces, and LD_LIBRARY_PATH does not.
+    folders = filter(None, [base.get("LD_LIBRARY_PATH"), str(library.parent)])
+    return {"LD_PRELOAD": ":".join([*others, library.name]), "LD_LIBRARY_PATH": ":".join(folders)}
+
+
+def shared_library() -> Path:
+    return _built("libavxsched.so")
+
+
+def linkable_object() -> Path:
+    """The marks and their backends without `--wrap`, for programs that no preload reaches."""
+    return _built("avxsched.o")
+
+
+def marked_loop() -> Path:
+    """The program that `bench` times."""
+    return _built("marked-loop")
+
+
+def _built(name: str) -> Path:
+    path = Path(__file__).resolve().parent.parent / "_built" / name
+    if not path.exists():
+        raise AvxkitError(
+            f"{path} is missing. The runtime is built on x86-64 Linux only; "
+            "reinstall avxkit there, or run `make build` in a checkout"
+        )
+    return path

@@ -1,0 +1,145 @@
+"""The profile file: old versions read, damage is named, and files merge."""
+
+import json
+import zipfile
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import avxprof
+from avxkit.console.errors import AvxkitError
+from avxkit.host.machine import Host
+from avxprof.profile.file import VERSION, save_profile
+from avxprof.profile.model import Frame, Function, Object, Process
+from fixtures.profiling import released_profile
+from tests.avxprof.recording.runs import names, perf_record, sample_counts, sampled_stacks
+from tests.commands import run
+
+
+@pytest.fixture
+def version_1():
+    return released_profile(1)
+
+
+def edited(path, change):
+    with zipfile.ZipFile(path) as old, zipfile.ZipFile("edited.profile", "w") as new:
+        tables = json.loads(old.read("profile.json"))
+        change(tables)
+        for name in old.namelist():
+            new.writestr(name, json.dumps(tables) if name == "profile.json" else old.read(name))
+    return "edited.profile"
+
+
+def test_version_1_reads_for_ever(version_1):
+    profile = avxprof.load(version_1)
+    assert (profile.source, profile.simulated, profile.lost) == ("license", True, 2)
+    assert not profile.user_only
+    assert (profile.seconds, profile.call_counts) == (1.5, {"SSL_write": 900})
+    assert sample_counts(profile) == {"throttle": 2, "lvl2": 0, "time": 3}
+    host = Host("web1", "Intel(R) Xeon(R) Gold 6130", "GenuineIntel-6-55-4")
+    assert profile.processes == [Process(host, 100, 100, "nginx"), Process(host, 101, 102, "nginx")]
+    time = profile.events["time"]
+    assert (time.unit, list(time.weights)) == ("ns", [1_003_001] * 3)
+    assert (list(time.cpus), list(time.processes)) == ([0, 1, -1], [0, 1, 0])
+    assert list(time.times) == [5_000_000_000, 5_001_003_001, 5_002_006_002]
+    wide, spinning, kernel = sampled_stacks(profile)
+    libcrypto = Object("/usr/lib/libcrypto.so.3", "0123456789abcdef", scanned=True)
+    assert wide.frames[0] == Frame(Function(libcrypto, "sub_1000", None, 0x1000, "zmm", 1), 0x1040)
+    assert (names(wide), wide.code_class, wide.uncertain) == (["sub_1000", "main"], "zmm", False)
+    assert (spinning.frames[0].spin, spinning.uncertain) == ("spin-without-pause", True)
+    assert (kernel.code_class, kernel.frames[0].address) == ("unscanned", 0xFFFF_FFFF_8100_0010)
+    assert [function.name for function in profile.wide_functions] == ["sub_1000", "sub_2000"]
+
+
+def test_this_release_writes_what_the_fixture_of_its_version_holds():
+    def members(path):
+        with zipfile.ZipFile(path) as archive:
+            return [(name, archive.read(name)) for name in archive.namelist()]
+
+    save_profile(avxprof.load(released_profile(VERSION)), Path("again"))
+    assert members("again") == members(released_profile(VERSION))
+
+
+def test_what_a_later_release_adds_is_passed_over(version_1):
+    def add(tables):
+        tables["more"] = tables["frames"][0]["more"] = 1
+
+    with zipfile.ZipFile(extended := edited(version_1, add), "a") as archive:
+        archive.writestr("events/0/more", b"1")
+    assert avxprof.load(extended) == avxprof.load(version_1)
+
+
+def test_a_newer_version_says_to_upgrade(version_1):
+    newer = edited(version_1, lambda tables: tables.update(version=2, stacks="something new"))
+    stderr = run("avxprof", "report", "-i", newer, status=2).stderr
+    assert "version 2" in stderr and "Upgrade" in stderr
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda tables: tables.pop("frames"),
+        lambda tables: tables["stacks"].pop(),
+        lambda tables: tables["stacks"][0].update(frames=[]),
+        lambda tables: tables["functions"][0].update({"class": "xmm"}),
+        lambda tables: tables["functions"][0].update(name=None),
+        lambda tables: tables["events"].append({"name": "more", "unit": "ns"}),
+        lambda tables: tables.update(format="other"),
+        lambda tables: tables["frames"][0].update(function=-1),
+        lambda tables: tables.update(seconds=float("nan")),
+    ],
+)
+def test_wrong_content_is_called_damage(version_1, change):
+    with pytest.raises(AvxkitError, match="damaged"):
+        avxprof.load(edited(version_1, change))
+
+
+@given(data=st.data())
+def test_a_cut_or_a_flipped_bit_is_never_misread(version_1, data):
+    content = bytearray(version_1.read_bytes())
+    position = data.draw(st.integers(0, len(content) - 1))
+    if data.draw(st.booleans()):
+        del content[position:]
+    else:
+        content[position] ^= 1 << data.draw(st.integers(0, 7))
+    Path("damaged").write_bytes(content)
+    try:
+        assert avxprof.load("damaged") == avxprof.load(version_1)
+    except AvxkitError as error:
+        assert "damaged" in str(error)
+
+
+def test_perf_data_that_is_cut_short_is_refused(workload):
+    content = perf_record("--call-graph", "dwarf", workload, 10, "wide").read_bytes()
+    for size in (50, len(content) // 2):
+        Path("cut").write_bytes(content[:size])
+        with pytest.raises(AvxkitError, match="damaged or cut short"):
+            avxprof.load("cut")
+
+
+def test_profiles_from_two_hosts_merge(version_1):
+    first = avxprof.load(version_1)
+    elsewhere = [replace(p, host=replace(p.host, name="web2")) for p in first.processes]
+    # The same stacks, numbered the other way round.
+    last = len(first.stacks) - 1
+    time = replace(first.events["time"], stacks=[last - i for i in first.events["time"].stacks])
+    second = replace(first, source="timer", simulated=False, user_only=True, processes=elsewhere)
+    save_profile(replace(second, stacks=first.stacks[::-1], events={"time": time}), Path("second"))
+
+    merged = avxprof.load(["second", version_1])
+    assert sampled_stacks(merged) == sampled_stacks(first) * 2
+    assert len(merged.stacks) == len(first.stacks)
+    hosts = [merged.processes[index].host.name for index in merged.events["time"].processes]
+    assert hosts == ["web2"] * 3 + ["web1"] * 3
+    assert (merged.source, merged.simulated, merged.lost) == ("license", True, 4)
+    assert (merged.seconds, merged.call_counts) == (3.0, {"SSL_write": 1800})
+    assert merged.user_only and merged.wide_functions == first.wide_functions
+
+
+def test_counts_of_samples_do_not_merge_with_nanoseconds(version_1):
+    Path("no-period.txt").write_text("app 1234 1.5: cpu-clock: 1000 main (/app)\n")
+    with pytest.raises(AvxkitError, match="do not add up"):
+        avxprof.load([version_1, "no-period.txt"])

@@ -1,0 +1,132 @@
+"""`avxprof record -- COMMAND`: the workload stays its own, and every ending leaves a profile."""
+
+import os
+import pty
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import avxprof
+from tests.avxprof.recording.runs import (
+    cpu_ticks,
+    is_running,
+    names,
+    record,
+    recording,
+    sample_counts,
+    stacks_in,
+    started,
+)
+from tests.commands import BIN, run, wait_until
+
+FOREVER = 600_000
+PROFILE = Path("avxprof.profile")
+
+
+def test_the_profile_is_all_that_is_left_and_outlives_the_binary(workload, tmp_path, each_perf):
+    copy = tmp_path / "copy"
+    copy.write_bytes(workload.read_bytes())
+    copy.chmod(0o755)
+    result = run("avxprof", "record", "--source", "timer", "--", copy, 60, "wide", "scalar")
+    copy.unlink()
+    profile = avxprof.load()
+
+    assert os.listdir() == ["avxprof.profile"]
+    assert "on a timer" in result.stderr and "warning" not in result.stderr
+    assert (profile.source, profile.simulated) == ("timer", False)
+    assert {(p.pid, p.name) for p in profile.processes} == {(int(result.stdout), "copy")}
+    for leaf, caller, code_class in (("wide", "wide", "ymm"), ("scalar", "scalar", "scalar")):
+        stack = stacks_in(profile, f"{leaf}_loop")[0]
+        assert names(stack)[1:3] == [f"calls_{caller}", "main"]
+        assert (stack.code_class, stack.uncertain) == (code_class, False)
+    assert "never_called" in {function.name for function in profile.wide_functions}
+    assert not any("python" in function.object.path for function in profile.wide_functions)
+    samples = profile.events["time"]
+    assert samples.unit == "ns" and min(samples.cpus) >= 0 and min(samples.times) > 0
+    # A period of exactly 1 ms would alias with loads of that rhythm.
+    assert {round(1e9 / weight) for weight in samples.weights} == {997}
+
+
+def test_streams_environment_and_status_are_the_workloads_own(workload):
+    script = f"cat; env; grep ^Sig[BI] /proc/self/status; {workload} 20 wide >/dev/null; exit 7"
+    options = {"input": "in\n", "text": True, "capture_output": True}
+    options["env"] = {"PATH": os.environ["PATH"], "LANG": "C"}
+    alone = subprocess.run(["sh", "-c", script], **options)
+    recorded = subprocess.run([BIN / "avxprof", "record", "sh", "-c", script], **options)
+    assert (recorded.returncode, recorded.stdout) == (7, alone.stdout)
+    assert stacks_in(avxprof.load(), "wide_loop")
+
+
+def test_a_crash_leaves_a_profile(workload):
+    profile, _ = record("--", workload, 20, "wide", "abort", status=128 + signal.SIGABRT)
+    assert stacks_in(profile, "wide_loop")
+
+
+def test_duration_ends_the_command_and_what_it_leaves_behind(workload):
+    result = run(
+        "avxprof", "record", "--duration", 0.5, "sh", "-c", f"{workload} {FOREVER} wide; :"
+    )
+    assert not is_running(int(result.stdout))
+    assert avxprof.load().seconds >= 0.5
+
+
+def test_a_command_that_ends_before_the_duration_keeps_its_status(workload):
+    record("--duration", 200, "--", "sh", "-c", f"{workload} 20 wide; exit 3", status=3)
+
+
+def test_a_daemon_is_followed_for_the_duration(workload):
+    daemonize = f"setsid sh -c 'while kill -0 '$$' 2>&-; do :; done; exec {workload} 50 wide' &"
+    profile, _ = record("--duration", 200, "--", "sh", "-c", daemonize)
+    assert len(stacks_in(profile, "wide_loop")) > 25
+
+
+def test_with_no_duration_a_daemon_is_named_and_left_running(workload):
+    daemonize = f"{workload} 20 wide >/dev/null; sleep 600 >&- 2>&- & echo $!"
+    result = run("avxprof", "record", "sh", "-c", daemonize)
+    daemon = int(result.stdout)
+    assert is_running(daemon)
+    os.kill(daemon, signal.SIGTERM)
+    assert f"-p {daemon}" in result.stderr and "--duration" in result.stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_reaches_the_workload_and_leaves_a_profile(workload, number):
+    def restore_sigint():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    with recording(workload, FOREVER, "wide", preexec_fn=restore_sigint) as recorder:
+        pid = int(recorder.stdout.readline())
+        wait_until(lambda: cpu_ticks(pid) > 2)
+        recorder.send_signal(number)
+        assert recorder.wait() == 128 + number
+    assert stacks_in(avxprof.load(), "wide_loop")
+
+
+def test_ctrl_c_on_a_terminal_reaches_the_workload_once(workload):
+    script = f"trap 'echo interrupted' INT; {workload} {FOREVER} wide; read -r _; exit 5"
+    keyboard, terminal = pty.openpty()
+    command = ("env", "--default-signal=INT", "setsid", "--ctty", BIN / "avxprof", "record")
+    with started(*command, "sh", "-c", script, stdin=terminal) as recorder:
+        pid = int(recorder.stdout.readline())
+        wait_until(lambda: cpu_ticks(pid) > 2)
+        os.write(keyboard, b"\x03")
+        wait_until(PROFILE.exists)
+        os.write(keyboard, b"\n")
+        assert (recorder.stdout.read(), recorder.wait()) == ("interrupted\n", 5)
+    os.close(keyboard)
+    os.close(terminal)
+
+
+def test_the_size_limit_stops_the_recording_but_not_the_workload(workload):
+    script = f"{workload} 400 wide && touch finished"
+    profile, stderr = record("--source", "timer", "--max-size", 2, "sh", "-c", script)
+    assert "size limit of 2 MB" in stderr and Path("finished").exists()
+    assert sample_counts(profile)["time"] > 100
+
+
+def test_the_size_limit_does_not_shorten_the_duration(workload):
+    script = f"{workload} 400 wide && exit 3"
+    _, stderr = record("--max-size", 2, "--duration", 200, "sh", "-c", script, status=3)
+    assert "size limit of 2 MB" in stderr

@@ -1,0 +1,218 @@
+import json
+from dataclasses import replace
+
+import pytest
+from pytest import approx
+
+from avxkit.host.machine import Host
+from avxprof.analysis.report import report_on
+from avxprof.profile.model import Frame
+from avxprof.reports.json import as_json
+from avxprof.reports.text import as_text
+from tests.avxprof.constructed import (
+    CHACHA,
+    HOST,
+    KERNEL,
+    LIBCRYPTO,
+    MAIN,
+    MEMMOVE,
+    PARSE,
+    POLY,
+    SERVER,
+    WRITE,
+    function,
+    profile,
+    sample,
+    saved,
+)
+from tests.commands import run
+
+GLUE = function("sub_900", LIBCRYPTO)
+TIMED = profile(
+    sample(MAIN, WRITE, GLUE, CHACHA, count=10, weight=2_000_000, cpu=1),
+    sample(MAIN, PARSE, MEMMOVE, count=30),
+    sample(MAIN, PARSE, count=40),
+    sample(MAIN, KERNEL, count=10),
+    unsampled=[POLY],
+)
+LICENSED = profile(
+    sample(MAIN, PARSE, count=100),
+    sample(MAIN, PARSE, event="lvl0", count=60),
+    sample(MAIN, PARSE, MEMMOVE, event="lvl1", count=15),
+    sample(MAIN, PARSE, event="lvl1", count=15),
+    sample(MAIN, WRITE, POLY, event="lvl2", count=5),
+    sample(MAIN, PARSE, event="lvl2", count=5),
+    sample(MAIN, WRITE, POLY, event="throttle", count=3, weight=500_000),
+    sample(MAIN, WRITE, event="throttle", count=1, weight=500_000),
+)
+
+
+def section(constructed, title, top=10):
+    """The cells of a table's rows."""
+    sections = as_text(report_on(constructed), top).split("\n\n")
+    (found,) = (text for text in sections if text.startswith(title))
+    return [line.split() for line in found.splitlines()[2:]]
+
+
+def test_json_has_the_documented_shape_and_shares_go_by_weight(tmp_path):
+    output = run("avxprof", "report", "-i", saved(tmp_path, TIMED), "--format", "json").stdout
+    report = json.loads(output)
+    expected = {"schema": 1, "source": "timer", "simulated": False, "lost": 0}
+    assert report.items() >= expected.items()
+    time = report["events"]["time"]
+    assert (time["samples"], time["weight"], time["unit"]) == (90, 100_000_000, "ns")
+    assert time["share"] == approx({"zmm": 0.2, "ymm": 0.3, "scalar": 0.4, "unscanned": 0.1})
+    assert time["cpus"][1] == {
+        "host": "web1",
+        "cpu": 1,
+        "samples": 10,
+        "weight": 20_000_000,
+        "share": {"zmm": 1, "ymm": 0, "scalar": 0, "unscanned": 0},
+    }
+    assert time["functions"][2] == {
+        "object": LIBCRYPTO,
+        "name": "sub_1000",
+        "address": "0x1000",
+        "class": "zmm",
+        "license": 1,
+        "caller": {"name": "SSL_write", "uncertain": False},
+        "samples": 10,
+        "weight": 20_000_000,
+    }
+    assert [function["name"] for function in report["never_sampled"]] == ["sub_2000"]
+
+
+@pytest.mark.parametrize("constructed", [TIMED, LICENSED])
+def test_every_split_adds_up(constructed):
+    for event in as_json(report_on(constructed))["events"].values():
+        for split in ("cpus", "processes", "functions"):
+            for measure in ("samples", "weight"):
+                assert sum(row[measure] for row in event[split]) == event[measure]
+
+
+def test_a_timer_profile_leads_with_time_in_wide_code_and_never_says_throttling(tmp_path):
+    text = run("avxprof", "report", "-i", saved(tmp_path, TIMED)).stdout
+    assert text.startswith("Wide code took 50.0% of the CPU time: 20.0% in zmm code and 30.0%")
+    assert "suspect is sub_1000 in libcrypto.so.3, under SSL_write" in " ".join(text.split())
+    assert "throttl" not in text.lower()
+    assert section(TIMED, "By the highest license") == [
+        ["0", "0.070", "s", "70.0%"],
+        ["1", "0.020", "s", "20.0%"],
+        ["2", "0.000", "s", "0.0%"],
+    ]
+
+
+def test_a_license_profile_gives_cost_culprit_and_victims():
+    assert report_on(LICENSED).conclusion == (
+        "40.0% of the cycles ran at a lowered license: 30.0% at license 1 and 10.0% at license 2. "
+        "Of those, 50.0% were in scalar code, the victims. The core was throttled for 2.0% of the "
+        "cycles. The main culprit is sub_2000 in libcrypto.so.3, under SSL_write."
+    )
+    assert section(LICENSED, "By CPU")[0][-1] == "40.0%"
+    assert section(LICENSED, "Victims") == [["50.0%", "50.0%", "parse", "server"]]
+    assert "dropped 1 throttle sample in scalar code (25.0%)" in as_text(report_on(LICENSED), 10)
+
+
+def test_throttle_phases_are_not_taken_for_cycles():
+    phases = replace(LICENSED.events["throttle"], unit="events")
+    with_branches = replace(LICENSED, events={**LICENSED.events, "throttle": phases})
+    assert "throttled in 4 samples" in report_on(with_branches).conclusion
+
+
+@pytest.mark.parametrize(
+    ("samples", "expected"),
+    [
+        ([sample(KERNEL)], "No conclusion"),
+        ([sample(PARSE, count=9)], "No wide code was seen in 9 samples."),
+        ([sample(PARSE), sample(KERNEL)], "50.0% of the CPU time went to unscanned code"),
+        ([sample(MEMMOVE)], "light 256-bit code, which lowers no license"),
+        ([sample(CHACHA, event="cycles")], "100.0% of the cycles samples"),
+        ([sample(PARSE, event="lvl0")], "No sample was at a lowered license."),
+        ([sample(PARSE, event="lvl2")], "another process on the same core"),
+        ([sample(CHACHA), sample(PARSE, count=10_000)], "Wide code took <0.1%"),
+    ],
+)
+def test_conclusions(samples, expected):
+    assert expected in report_on(profile(*samples)).conclusion
+
+
+def test_a_cpu_without_a_known_penalty_is_named():
+    zen = replace(SERVER, host=Host("web2", "AMD EPYC", "AuthenticAMD-25-11-1"))
+    conclusion = report_on(profile(sample(CHACHA, process=zen))).conclusion
+    assert "Zen 4 is not known to lose frequency" in conclusion
+
+
+@pytest.mark.parametrize(
+    ("culprit", "first"),
+    [
+        (CHACHA, "OPENSSL_ia32cap=':~0x80210000'"),
+        (function("ChaCha20_16x", code_class="zmm"), "OPENSSL_ia32cap=':~0x80210000'"),
+        (function("sub_30", LIBCRYPTO, "ymm", license=1), "OPENSSL_ia32cap='~0x1"),
+        (function("sub_40", "/lib/libc.so.6", "zmm"), "GLIBC_TUNABLES="),
+        (function("sub_50", "/lib/libcurl.so.4", "zmm"), "-mprefer-vector-width=256"),
+        (function("dot", code_class="ymm", license=1), "annotate"),
+    ],
+)
+def test_the_cheap_remedy_comes_first(culprit, first):
+    remedies = report_on(profile(sample(MAIN, culprit), sample(MEMMOVE, count=50))).remedies
+    assert remedies[0].action.startswith(first)
+    assert remedies[-1].action == "annotate"
+
+
+def test_light_256_bit_code_needs_no_remedy():
+    assert report_on(profile(sample(MEMMOVE))).remedies == []
+
+
+def test_a_sure_caller_beats_a_more_common_uncertain_one():
+    doubtful = sample(MAIN, CHACHA, uncertain=True, count=9)
+    assert section(profile(doubtful), "Wide code\n")[0][-2:] == ["main", "(uncertain)"]
+    assert section(profile(doubtful, sample(WRITE, CHACHA)), "Wide code\n")[0][-1] == "SSL_write"
+
+
+def test_a_wide_function_seen_only_as_a_caller_did_run():
+    assert report_on(profile(sample(CHACHA, PARSE))).findings.never_sampled == []
+
+
+def test_threads_count_as_their_process_and_hosts_stay_apart():
+    thread = replace(SERVER, tid=101, name="pool-1")
+    remote = replace(SERVER, host=replace(HOST, name="web2"))
+    constructed = profile(*(sample(PARSE, process=p) for p in (SERVER, thread, remote)))
+    assert [row[:4] for row in section(constructed, "By process")] == [
+        ["web1", "server", "(100)", "2"],
+        ["web2", "server", "(100)", "1"],
+    ]
+
+
+def test_time_in_spin_loops_includes_the_calls_they_make():
+    polling = Frame(function("poll"), 0x10, "spin-without-pause")
+    yielding = Frame(function("wait"), 0x20, "yield-loop")
+    constructed = profile(
+        sample(MAIN, polling, count=10),
+        sample(MAIN, yielding, function("sched_yield"), KERNEL, count=30),
+        sample(MAIN, function("poll"), count=60),
+    )
+    assert "Spin loops took 40.0%" in report_on(constructed).conclusion
+    assert section(constructed, "Spin loops") == [
+        ["30.0%", "0.030", "s", "yield-loop", "wait", "server"],
+        ["10.0%", "0.010", "s", "spin-without-pause", "poll", "server"],
+    ]
+
+
+def test_long_tables_say_what_they_left_out():
+    many = profile(*(sample(function(f"f{i}", code_class="zmm")) for i in range(5)))
+    assert section(many, "Wide code\n", top=2)[2][:3] == ["and", "3", "more,"]
+
+
+def test_names_cannot_drive_the_terminal():
+    evil = "\x1b[2J\n"
+    process = replace(SERVER, name=evil, host=Host(evil, evil, ""))
+    leaf = function("sub_10", f"/{evil}", "zmm")
+    text = as_text(report_on(profile(sample(function(evil), leaf, process=process))), 10)
+    assert text.replace("\n", "").isprintable()
+
+
+def test_shares_without_the_kernel_are_called_user_mode():
+    for constructed, whole in ((TIMED, "CPU time"), (LICENSED, "cycles")):
+        report = as_json(report_on(replace(constructed, user_only=True)))
+        assert report["user_only"] and f"of the user-mode {whole}" in report["conclusion"]
+        assert "user-mode" not in report_on(constructed).conclusion

@@ -1,0 +1,85 @@
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import pytest
+
+from avxkit.console.errors import AvxkitError
+from avxprof.analysis.lanes import timeline
+from avxprof.reports.timeline import draw
+from tests.avxprof.constructed import (
+    CHACHA,
+    HOST,
+    MILLISECOND,
+    PARSE,
+    POLY,
+    SERVER,
+    profile,
+    sample,
+    saved,
+)
+from tests.commands import run
+
+START = 5_000 * MILLISECOND
+
+
+def categories_by_lane(svg):
+    lanes = ElementTree.fromstring(svg).findall("*[@class='lane']")
+    return {
+        lane.findtext("{*}text"): {path.get("class") for path in lane.findall("{*}path")}
+        for lane in lanes
+    }
+
+
+def test_wide_code_shows_on_its_own_cpu_only(tmp_path):
+    confined = profile(
+        sample(PARSE, cpu=0, time=START, count=100),
+        sample(CHACHA, cpu=1, time=START, count=50),
+        sample(POLY, cpu=1, time=START + 50 * MILLISECOND, count=50),
+    )
+    svg = run("avxprof", "timeline", "-i", saved(tmp_path, confined)).stdout
+    assert categories_by_lane(svg) == {
+        "CPU 0": {"scalar", "lvl0"},
+        "CPU 1": {"zmm", "lvl1", "lvl2"},
+    }
+    assert "can ask of a Skylake-SP" in svg
+
+
+def test_columns_follow_time_and_keep_all_weight():
+    first = sample(PARSE, time=START, count=50)
+    later = sample(CHACHA, time=START + 150 * MILLISECOND, count=50)
+    drawn = timeline(profile(first, later))
+    (lane,) = drawn.lanes
+    quarter = drawn.columns / 4
+    assert all(c < quarter for c, weights in lane.classes.items() if "scalar" in weights)
+    assert all(c + 1 > 3 * quarter for c, weights in lane.classes.items() if "zmm" in weights)
+    assert sum(sum(w.values()) for w in lane.classes.values()) == 100 * MILLISECOND
+    assert lane.wide_share == 0.5
+
+
+def test_counted_licenses_replace_the_scans():
+    events = (sample(PARSE, event=e, time=START, count=4) for e in ("time", "lvl2", "throttle"))
+    assert categories_by_lane(draw(timeline(profile(*events)))) == {
+        "CPU 0": {"scalar", "lvl2", "throttle"}
+    }
+
+
+def test_each_host_starts_at_its_own_first_sample():
+    remote = replace(SERVER, host=replace(HOST, name="<web2>"))
+    drawn = timeline(
+        profile(
+            sample(PARSE, time=START, count=11),
+            sample(PARSE, time=1000 * START, count=11, process=remote),
+        )
+    )
+    assert drawn.seconds == pytest.approx(0.01)
+    assert len(ElementTree.fromstring(draw(drawn)).findall("*[@class='lane']")) == 2
+
+
+def test_one_sample_on_an_unknown_cpu():
+    svg = draw(timeline(profile(sample(CHACHA, cpu=-1))))
+    assert categories_by_lane(svg) == {"unknown CPU": {"zmm", "lvl1"}}
+
+
+def test_samples_without_timestamps_are_refused():
+    with pytest.raises(AvxkitError, match="no timestamp"):
+        timeline(profile(sample(PARSE, time=0)))

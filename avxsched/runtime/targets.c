@@ -4,7 +4,7 @@
 
 #include "intercept.h"
 
-/* These agree with avxsched/_wrap.py. `annotate --binary` adds a segment with that heading. */
+/* These agree with wrap.py. `annotate --binary` adds a segment with that heading. */
 enum { MAX_NAMES = 256, MAX_NAME_BYTES = 16384 };
 static const char names_heading[] = "avxsched marks v1: ";
 

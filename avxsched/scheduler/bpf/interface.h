@@ -28,7 +28,7 @@ struct config {
 
 const volatile struct config config;
 
-/* In the order of Counters in avxsched/_scheduler.py. */
+/* In the order of Counters in ../state.py. */
 enum counter {
     /* Time run by threads of each enum avxsched_type. */
     UNDECLARED_NS,

@@ -14,7 +14,7 @@ SOURCES = Path("avxsched/runtime")
 BUILT = Path("avxsched/_built")
 
 MARKS = ["marks.c", "affinity.c", "adaptive.c", "settings.c", "report.c"]
-INTERCEPTION = ["loading.c", "targets.c", "symbols.c", "calls.c", "trampoline.S"]
+INTERCEPTION = ["targets.c", "symbols.c", "calls.c", "trampoline.S"]
 
 FLAGS = ["-O2", "-std=gnu11", "-D_GNU_SOURCE", "-Wall", "-Wextra"]
 # runtime.h says why the runtime may neither touch vector registers nor call memcpy.
@@ -30,8 +30,8 @@ RUNTIME_FLAGS = [
 ]
 LIBRARY_FLAGS = ["-shared", "-Wl,-soname,libavxsched.so,-z,now,-z,nodelete,-Bsymbolic", "-lgcc_s"]
 RECIPES = {
-    "libavxsched.so": (MARKS + INTERCEPTION, RUNTIME_FLAGS + LIBRARY_FLAGS),
-    "avxsched.o": (MARKS, [*RUNTIME_FLAGS, "-r", "-nostdlib"]),
+    "libavxsched.so": ([*MARKS, *INTERCEPTION, "loading.c"], RUNTIME_FLAGS + LIBRARY_FLAGS),
+    "avxsched.o": ([*MARKS, *INTERCEPTION, "linked.c"], [*RUNTIME_FLAGS, "-r", "-nostdlib"]),
     "marked-loop": (["marked_loop.c"], ["-pthread"]),
 }
 

@@ -2,8 +2,8 @@
 
 Debian's nginx serves one page over TLS with ChaCha20-Poly1305, as it is and compressed on the fly
 by brotli. OPENSSL_ia32cap holds OpenSSL to SSE, AVX2 or AVX-512. A specialized server runs under
-`avxsched run --wrap` with the paper's four calls: on the scheduler if that is loaded, else on
-affinity. Each round loads every server once, so that drift hits them alike.
+`avxsched run --no-adaptive --wrap` with the paper's four calls: on the scheduler if that is loaded,
+else on affinity. Each round loads every server once, so that drift hits them alike.
 
 wrk is held to SSE, so that it lowers no frequency. With four cores or more it has the first quarter
 of them to itself. Frequency is the workers' cycles over their CPU time, where perf can count
@@ -103,7 +103,13 @@ def started(variant: Variant, machine: Machine, folder: Path) -> Iterator[Server
     command = ["taskset", "-c", format_cpus(machine.server_cpus), "env"]
     command += [f"OPENSSL_ia32cap={mask}"] if mask else ["-u", "OPENSSL_ia32cap"]
     if variant.specialized:
-        command += [str(BIN / "avxsched"), "run", "--backend", machine.backend.name]
+        command += [
+            str(BIN / "avxsched"),
+            "run",
+            "--no-adaptive",
+            "--backend",
+            machine.backend.name,
+        ]
         command += ["--avx-cpus", format_cpus(machine.backend.avx_cpus)]
         command += ["--wrap", ",".join(PAPER_CALLS), "--"]
     with serving(site, command + site.command()) as process:

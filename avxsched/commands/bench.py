@@ -27,7 +27,7 @@ from avxsched.scheduler import state
     type=CpuList(),
     help="Where affinity puts marked code.  [default: the last sixth of the cores]",
 )
-@click.option("--adaptive", is_flag=True, help="Measure with the policy of `run --adaptive`.")
+@click.option("--adaptive", is_flag=True, help="Measure with the default policy of `run`.")
 @click.option(
     "--threads",
     type=click.IntRange(1, 2 * MAX_CPUS),

@@ -10,7 +10,7 @@ from avxkit.host.cpus import CpuList
 from avxkit.host.launch import become, cannot_run, find_program, inherited_environment
 from avxsched.backends import choose_backend, max_paying_rate
 from avxsched.runtime.marked_loop import pair_ns
-from avxsched.runtime.preload import check_preloadable, lacks_marks
+from avxsched.runtime.preload import check_preloadable, lacks_marks, with_asan_options
 from avxsched.runtime.settings import Settings
 from avxsched.runtime.wrap import parse_names
 
@@ -29,7 +29,10 @@ from avxsched.runtime.wrap import parse_names
     help="Where affinity puts marked code.  [default: the last sixth of the cores]",
 )
 @click.option(
-    "--adaptive", is_flag=True, help="Stop migrating a thread while its marks come too fast to pay."
+    "--adaptive/--no-adaptive",
+    default=True,
+    help="Stop migrating a thread while its marks cost too much, and say so. This is the default; "
+    "--no-adaptive forces every move.",
 )
 @click.option(
     "--wrap",
@@ -53,7 +56,7 @@ def command(
     \b
     Examples:
       avxsched run --avx-cpus 10-11 -- ./annotated-server
-      avxsched run --adaptive --wrap SSL_read,SSL_write -- nginx
+      avxsched run --wrap SSL_read,SSL_write -- nginx
     """
     names = parse_names(wrap)
     program = find_program(workload[0])
@@ -72,7 +75,8 @@ def command(
             f"{program} has no marks, so only marks in its libraries or children will act; "
             "add some with `annotate`, or use --wrap"
         )
+    environment = settings.environment(with_asan_options(program, inherited_environment()))
     try:
-        become(program, workload, settings.environment(inherited_environment()))
+        become(program, workload, environment)
     except OSError as error:
         raise cannot_run(program, error.errno) from None

@@ -1,46 +1,17 @@
-/* The backend for stock schedulers: narrows a thread's own mask to its AVX or its scalar part. */
+/* The backend for stock schedulers. Inside a region a thread's mask is narrowed to the AVX CPUs.
+ * Outside, the thread has its own mask: the one that it would have without avxsched.
+ */
 #include <errno.h>
-#include <pthread.h>
 
 #include "runtime.h"
 
 static PER_THREAD struct {
-    struct cpus own;     /* as the program, its parent or an administrator set it */
-    struct cpus applied; /* as this file left it */
-    unsigned changes_seen;
+    struct cpus own; /* when the last region began */
+    /* What to ask the kernel for, to get `own` back. From Linux 6.2 it keeps a request when the
+     * cpuset grows, so a thread that nobody pinned must ask for all CPUs. */
+    struct cpus request;
+    bool is_narrowed;
 } thread;
-
-/* Threads whose masks were set lately. Comparing masks cannot reveal a change to the very mask
- * that was applied. */
-static uintptr_t changed_threads[256];
-static unsigned change_count;
-
-void avxsched_affinity_expect_change(uintptr_t target)
-{
-    unsigned index = __atomic_fetch_add(&change_count, 1, __ATOMIC_RELAXED);
-
-    __atomic_store_n(&changed_threads[index % COUNT(changed_threads)], target, __ATOMIC_RELAXED);
-}
-
-static bool take_expected_change(void)
-{
-    unsigned count = __atomic_load_n(&change_count, __ATOMIC_RELAXED);
-    bool found = false;
-
-    if (count == thread.changes_seen)
-        return false;
-    thread.changes_seen = count;
-    uintptr_t id = syscall(SYS_gettid), handle = (uintptr_t)pthread_self();
-    for (unsigned i = 0; i < COUNT(changed_threads); i++) {
-        uintptr_t target = __atomic_load_n(&changed_threads[i], __ATOMIC_RELAXED);
-
-        if (target == id || target == handle) {
-            __atomic_store_n(&changed_threads[i], 0, __ATOMIC_RELAXED);
-            found = true;
-        }
-    }
-    return found;
-}
 
 static bool equal(const struct cpus *a, const struct cpus *b)
 {
@@ -57,6 +28,27 @@ static void copy(struct cpus *to, const struct cpus *from)
         to->words[i] = from->words[i];
 }
 
+/* Sets `part` to the AVX or the scalar CPUs of `mask`, and returns whether there are any. */
+static bool take_part(struct cpus *part, const struct cpus *mask, enum avxsched_type type)
+{
+    uint64_t any = 0;
+
+    for (unsigned i = 0; i < CPU_WORDS; i++) {
+        uint64_t avx = avxsched_settings.avx_cpus.words[i];
+
+        part->words[i] = mask->words[i] & (type == AVXSCHED_AVX ? avx : ~avx);
+        any |= part->words[i];
+    }
+    return any;
+}
+
+static bool is_part(const struct cpus *part, const struct cpus *mask, enum avxsched_type type)
+{
+    struct cpus expected;
+
+    return take_part(&expected, mask, type) && equal(part, &expected);
+}
+
 /* Says once why marks move nothing, and returns false. */
 static bool report_failure(const char *system_call)
 {
@@ -70,6 +62,17 @@ static bool report_failure(const char *system_call)
     return false;
 }
 
+static void report_pinned(void)
+{
+    static bool reported;
+
+    if (!__atomic_exchange_n(&reported, true, __ATOMIC_RELAXED))
+        avxsched_report("affinity",
+                        "thread # may use no AVX CPU, so its marked code is not confined; "
+                        "allow such threads both AVX and scalar CPUs",
+                        (uint64_t[]){syscall(SYS_gettid)});
+}
+
 static bool get_mask(struct cpus *mask)
 {
     long bytes = syscall(SYS_sched_getaffinity, 0L, sizeof *mask, mask);
@@ -81,50 +84,97 @@ static bool get_mask(struct cpus *mask)
     return true;
 }
 
+/* EINVAL only means that the cpuset has none of these CPUs. */
 static bool set_mask(const struct cpus *mask)
 {
     return syscall(SYS_sched_setaffinity, 0L, sizeof *mask, mask) == 0 ||
-           report_failure("sched_setaffinity");
+           (errno != EINVAL && report_failure("sched_setaffinity"));
 }
 
-/* A thread with no CPU of the wanted kind keeps all that it has. */
-static void choose_mask(enum avxsched_type type, struct cpus *mask)
+static bool request_gives(const struct cpus *mask)
 {
-    uint64_t any = 0;
+    struct cpus given;
 
-    for (unsigned i = 0; i < CPU_WORDS; i++) {
-        uint64_t avx = avxsched_settings.avx_cpus.words[i];
+    return set_mask(&thread.request) && get_mask(&given) && equal(&given, mask);
+}
 
-        mask->words[i] = thread.own.words[i] & (type == AVXSCHED_AVX ? avx : ~avx);
-        any |= mask->words[i];
+/* The kernel does not say whether a mask comes from a pin or from the cpuset, so try it out. */
+static void adopt(const struct cpus *own)
+{
+    copy(&thread.own, own);
+    if (request_gives(own))
+        return;
+    for (unsigned i = 0; i < CPU_WORDS; i++)
+        thread.request.words[i] = UINT64_MAX;
+    if (!request_gives(own))
+        copy(&thread.request, own);
+}
+
+static void narrow(void)
+{
+    struct cpus own, avx;
+
+    if (!get_mask(&own))
+        return;
+    if (!take_part(&avx, &own, AVXSCHED_AVX)) {
+        report_pinned();
+    } else if (!equal(&avx, &own)) {
+        if (!equal(&own, &thread.own))
+            adopt(&own);
+        thread.is_narrowed = true;
+        set_mask(&avx);
     }
-    if (type == AVXSCHED_UNDECLARED || !any)
-        copy(mask, &thread.own);
+}
+
+/* Undoes a narrowing to one part of the own mask, unless the thread has been pinned since. */
+static void widen(enum avxsched_type narrowed_to)
+{
+    struct cpus found, given;
+
+    if (!get_mask(&found) || !set_mask(&thread.request) ||
+        is_part(&found, &thread.own, narrowed_to))
+        return;
+    /* A change of the cpuset would explain both masks. Anything else was a pin. */
+    if (get_mask(&given) && !equal(&found, &given) && !is_part(&found, &given, narrowed_to))
+        set_mask(&found);
+}
+
+/* With its own mask alone, the thread would stay on the AVX CPU that it is on. That is better only
+ * if it would have to wait for a scalar CPU while this one idles. */
+static bool move_to_scalar_cpu(void)
+{
+    struct cpus mask;
+
+    return !avxsched_scalar_cpus_are_busy() && get_mask(&mask) &&
+           is_part(&mask, &thread.own, AVXSCHED_AVX) &&
+           take_part(&mask, &thread.own, AVXSCHED_SCALAR) && set_mask(&mask);
 }
 
 void avxsched_affinity_place(enum avxsched_type type)
 {
     int saved_errno = errno;
-    struct cpus current;
 
-    if (get_mask(&current)) {
-        if (take_expected_change() || !equal(&current, &thread.applied))
-            copy(&thread.own, &current);
-        choose_mask(type, &thread.applied);
-        if (!equal(&thread.applied, &current) && !set_mask(&thread.applied))
-            copy(&thread.applied, &current);
+    if (type == AVXSCHED_AVX && !thread.is_narrowed) {
+        narrow();
+    } else if (type != AVXSCHED_AVX && thread.is_narrowed) {
+        widen(type == AVXSCHED_SCALAR && move_to_scalar_cpu() ? AVXSCHED_SCALAR : AVXSCHED_AVX);
+        thread.is_narrowed = false;
     }
     errno = saved_errno;
 }
 
-/* Writes no state, which the child of a vfork shares with its parent. If exec fails, the next mark
- * takes the restored mask for the program's own, which it is. */
+bool avxsched_affinity_is_narrowed(void)
+{
+    return thread.is_narrowed;
+}
+
+/* Writes no state, which the child of a vfork shares with its parent. If exec fails, the rest of
+ * the region is not confined. */
 void avxsched_affinity_before_exec(void)
 {
     int saved_errno = errno;
-    struct cpus current;
 
-    if (get_mask(&current) && equal(&current, &thread.applied) && !equal(&current, &thread.own))
-        set_mask(&thread.own);
+    if (thread.is_narrowed)
+        widen(AVXSCHED_AVX);
     errno = saved_errno;
 }

@@ -55,19 +55,19 @@ static struct call *claim_record(const struct stub *stub)
 
 /* Returns null if the function is to return straight to its caller. That is no loss when the
  * records have run out, since the calls that hold them keep the thread marked. */
-struct call *avxsched_begin_call(const struct stub *stub, uintptr_t first_argument)
+struct call *avxsched_begin_call(const struct stub *stub)
 {
     if (stub->roles & EXECUTES) {
         avxsched_affinity_before_exec();
         return NULL;
     }
+    if (!(stub->roles & MARKED) && !avxsched_affinity_is_narrowed())
+        return NULL;
     struct call *call = claim_record(stub);
     if (call && stub->roles & MARKED)
         avxsched_enter_v1();
     if (stub->roles & USES_MASK)
-        avxsched_lend_mask();
-    if (stub->roles & SETS_MASK && first_argument)
-        avxsched_affinity_expect_change(first_argument);
+        avxsched_suspend_affinity();
     return call;
 }
 
@@ -79,7 +79,7 @@ void avxsched_end_call(struct call *call)
     if (roles & MARKED)
         avxsched_leave_v1();
     if (roles & USES_MASK)
-        avxsched_reclaim_mask();
+        avxsched_resume_affinity();
 }
 
 /* The exception does not travel in a register: _Unwind_SetGR aborts when the unwinder at work is a

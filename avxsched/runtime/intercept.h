@@ -19,8 +19,7 @@
 enum role {
     MARKED = 1,
     USES_MASK = 2, /* reads the caller's affinity mask, sets it or hands it on */
-    SETS_MASK = 4, /* of the thread that its first argument names */
-    EXECUTES = 8,
+    EXECUTES = 4,
 };
 
 struct target {
@@ -29,8 +28,10 @@ struct target {
     bool defined;
 };
 
-/* targets.c: returns whether there are any. */
-bool avxsched_choose_targets(void);
+/* targets.c */
+void avxsched_target_mask_functions(void);
+void avxsched_target_marked_functions(void);
+bool avxsched_has_targets(void);
 struct target *avxsched_find_target(const char *name);
 void avxsched_report_undefined_targets(void);
 

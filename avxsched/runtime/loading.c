@@ -1,4 +1,4 @@
-/* Intercepts the targets at start-up and after each dlopen. */
+/* For libavxsched.so only: intercepts the targets at start-up and after each dlopen. */
 #include <errno.h>
 #include <stdlib.h>
 
@@ -9,18 +9,25 @@
  * it searches. */
 EXPORTED void __gmon_start__(void)
 {
-    static bool started, has_targets;
+    static bool started;
     int saved_errno = errno;
 
     /* A library that does not need libc may be set up before it. */
     if (!started && environ) {
         started = true;
         avxsched_read_settings();
-        has_targets = avxsched_choose_targets();
+        avxsched_target_mask_functions();
+        avxsched_target_marked_functions();
     }
-    if (has_targets)
-        avxsched_redirect_new_objects();
+    avxsched_redirect_new_objects();
     errno = saved_errno;
+}
+
+/* ASan refuses to start unless it is the first library, lest another replace malloc. This one
+ * replaces nothing. */
+EXPORTED const char *__asan_default_options(void)
+{
+    return "verify_asan_link_order=0";
 }
 
 __attribute__((constructor)) static void start(void)

@@ -1,5 +1,6 @@
 """Runs the small program, built from runtime/marked_loop.c, that times marks."""
 
+import signal
 import subprocess
 
 from avxkit.console.errors import AvxkitError
@@ -24,6 +25,11 @@ def _run(settings: Settings | None, *arguments: str) -> float:
     program = marked_loop()
     environment = settings.environment({}) if settings else {}
     result = subprocess.run([program, *arguments], env=environment, capture_output=True, text=True)
+    if result.returncode == -signal.SIGSYS:
+        raise AvxkitError(
+            "a seccomp filter kills programs that mark. In a systemd unit, add the line "
+            "SystemCallFilter=sched_getaffinity sched_setaffinity sched_yield"
+        )
     if result.returncode:
         raise AvxkitError(f"{program} failed with status {result.returncode}: {result.stderr}")
     return float(result.stdout)

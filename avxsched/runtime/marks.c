@@ -1,6 +1,5 @@
 /* The two entry points that avxsched.h calls, and the choice of backend. */
 #include <errno.h>
-#include <time.h>
 
 #include "runtime.h"
 
@@ -15,18 +14,20 @@ enum {
 /* `depth` is above zero whenever the rest changes, so a mark in a signal handler only nests. */
 static PER_THREAD struct {
     volatile unsigned depth;
-    unsigned idle_pairs_left;
+    unsigned idle_pairs, idle_pairs_left; /* that skip begin_region() */
     enum backend backend;
     uint64_t last_region_ms;
 } thread;
 
-/* The coarse clock never needs a system call, whatever the clock source. */
-static uint64_t milliseconds(void)
+static uint64_t microseconds(clockid_t clock)
 {
     struct timespec now;
 
-    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
-    return now.tv_sec * 1000 + now.tv_nsec / 1000000;
+    if (avxsched_settings.clock_gettime)
+        avxsched_settings.clock_gettime(clock, &now);
+    else
+        syscall(SYS_clock_gettime, (long)clock, &now);
+    return now.tv_sec * 1000000 + now.tv_nsec / 1000;
 }
 
 /* A process that has run out of descriptors or entered a chroot keeps what it knew. */
@@ -38,6 +39,10 @@ static bool look_for_scheduler(bool was_loaded)
     bool loaded = avxsched_channel_is_open();
     if (!loaded && was_loaded && errno)
         loaded = errno == EMFILE || syscall(SYS_access, "/sys/kernel/sched_ext", F_OK) != 0;
+    if (!loaded && was_loaded && !avxsched_settings.may_use_affinity)
+        avxsched_report("scheduler",
+                        "it has stopped, so marked code is not confined until it starts again",
+                        NULL);
     errno = saved_errno;
     return loaded;
 }
@@ -66,21 +71,26 @@ static enum backend available_backend(uint64_t now_ms)
 
 static void place(enum avxsched_type type)
 {
-    if (thread.backend == SCHEDULER)
+    if (thread.backend == SCHEDULER) {
         avxsched_channel_mark(type);
-    else if (thread.backend == AFFINITY)
+    } else if (thread.backend == AFFINITY) {
+        uint64_t start_us = microseconds(CLOCK_MONOTONIC);
+
         avxsched_affinity_place(type);
+        avxsched_count_move(microseconds(CLOCK_MONOTONIC) - start_us);
+    }
 }
 
 __attribute__((noinline)) static void begin_region(void)
 {
-    uint64_t now_ms = milliseconds();
+    /* The coarse clock never needs a system call, whatever the clock source. */
+    uint64_t now_ms = microseconds(CLOCK_MONOTONIC_COARSE) / 1000;
     enum backend backend = available_backend(now_ms);
 
-    if (backend == NO_BACKEND)
-        thread.idle_pairs_left = now_ms == thread.last_region_ms ? IDLE_PAIRS_PER_CLOCK_READ : 0;
-    else if (avxsched_marks_too_fast(now_ms))
+    if (backend != NO_BACKEND && avxsched_marks_too_fast(now_ms, 1 + thread.idle_pairs))
         backend = NO_BACKEND;
+    thread.idle_pairs = thread.idle_pairs_left =
+        backend == NO_BACKEND && now_ms == thread.last_region_ms ? IDLE_PAIRS_PER_CLOCK_READ : 0;
     thread.last_region_ms = now_ms;
     if (backend != thread.backend) {
         place(AVXSCHED_UNDECLARED);
@@ -124,17 +134,17 @@ void avxsched_leave_v1(void)
 static void place_by_affinity(enum avxsched_type type)
 {
     thread.depth++;
-    if (thread.backend == AFFINITY)
-        avxsched_affinity_place(type);
+    avxsched_affinity_place(type);
     thread.depth--;
 }
 
-void avxsched_lend_mask(void)
+void avxsched_suspend_affinity(void)
 {
     place_by_affinity(AVXSCHED_UNDECLARED);
 }
 
-void avxsched_reclaim_mask(void)
+void avxsched_resume_affinity(void)
 {
-    place_by_affinity(thread.depth > 0 ? AVXSCHED_AVX : AVXSCHED_SCALAR);
+    if (thread.depth > 0 && thread.backend == AFFINITY)
+        place_by_affinity(AVXSCHED_AVX);
 }

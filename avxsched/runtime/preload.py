@@ -25,7 +25,7 @@ def check_preloadable(program: Path) -> None:
         raise AvxkitError(
             f"{binary} {privilege}, so no preload reaches it.\n{_LINK_INSTEAD}\n{_COPY_INSTEAD}"
         )
-    if not _first_line(binary).startswith(b"\x7fELF"):
+    if not _is_elf(binary):
         return
     try:
         elf = Elf(binary)
@@ -37,10 +37,25 @@ def check_preloadable(program: Path) -> None:
 
 def lacks_marks(program: Path) -> bool:
     """Whether this is a binary with neither marks nor the runtime among its symbols and needs."""
-    if not _first_line(program).startswith(b"\x7fELF"):
-        return False
-    with program.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
-        return content.find(b"avxsched") < 0
+    return _is_elf(program) and not _holds(program, b"avxsched")
+
+
+def with_asan_options(program: Path, environment: dict[str, str]) -> dict[str, str]:
+    """Let ASan start behind a preload. The runtime's own `__asan_default_options` does that,
+    unless the program defines the function too."""
+    if not (_is_elf(program) and _holds(program, b"__asan_default_options\0")):
+        return environment
+    options = ("verify_asan_link_order=0", environment.get("ASAN_OPTIONS"))
+    return environment | {"ASAN_OPTIONS": ":".join(filter(None, options))}
+
+
+def _is_elf(path: Path) -> bool:
+    return _first_line(path).startswith(b"\x7fELF")
+
+
+def _holds(path: Path, text: bytes) -> bool:
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+        return content.find(text) >= 0
 
 
 def _first_line(path: Path) -> bytes:

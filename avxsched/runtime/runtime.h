@@ -2,13 +2,14 @@
  *
  * Marks run between a caller and a wrapped function, with arguments or results live in vector
  * registers. So the runtime is compiled to use general registers only, and a mark calls nothing in
- * libc but syscall() and clock_gettime(). That also makes marks safe in signal handlers.
+ * libc but syscall(). That also makes marks safe in signal handlers.
  */
 #ifndef AVXSCHED_RUNTIME_H
 #define AVXSCHED_RUNTIME_H
 
 #include <stdbool.h>
 #include <stdint.h>
+#include <time.h>
 
 #include "channel.h"
 
@@ -27,7 +28,11 @@ struct settings {
     bool may_use_scheduler;
     bool may_use_affinity;
     struct cpus avx_cpus;
-    uint64_t max_pairs_per_second; /* of one thread; 0 for no limit */
+    long online_cpus;
+    uint64_t max_pairs_per_second; /* of one thread; 0 turns adaptive.c off */
+    /* From the vDSO, or null. A sanitizer or libfaketime replaces libc's with code that may use
+     * vector registers. */
+    int (*clock_gettime)(clockid_t, struct timespec *);
 };
 extern struct settings avxsched_settings;
 void avxsched_read_settings(void);
@@ -35,18 +40,22 @@ void avxsched_read_settings(void);
 /* marks.c */
 EXPORTED void avxsched_enter_v1(void);
 EXPORTED void avxsched_leave_v1(void);
-/* Between these two the calling thread has the affinity mask that the program gave it. */
-void avxsched_lend_mask(void);
-void avxsched_reclaim_mask(void);
+/* Between these two a thread has its own affinity mask, even inside a region. */
+void avxsched_suspend_affinity(void);
+void avxsched_resume_affinity(void);
 
-/* affinity.c */
+/* affinity.c. AVXSCHED_UNDECLARED gives the thread its own mask back without moving it. */
 void avxsched_affinity_place(enum avxsched_type type);
+bool avxsched_affinity_is_narrowed(void);
 void avxsched_affinity_before_exec(void);
-/* `thread` is a thread id or a pthread_t whose mask the program is about to set. */
-void avxsched_affinity_expect_change(uintptr_t thread);
 
-/* adaptive.c: counts one pair. */
-bool avxsched_marks_too_fast(uint64_t now_ms);
+/* adaptive.c */
+bool avxsched_marks_too_fast(uint64_t now_ms, unsigned new_pairs);
+bool avxsched_scalar_cpus_are_busy(void);
+void avxsched_count_move(uint64_t duration_us);
+
+/* symbols.c: returns the address of a function in the kernel's vDSO, or 0. */
+uintptr_t avxsched_find_in_vdso(const char *name);
 
 /* report.c */
 void avxsched_remember_stderr(void);

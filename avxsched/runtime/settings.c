@@ -1,5 +1,5 @@
 /* Reads the AVXSCHED_* variables. A setuid program ignores them, and uses the scheduler alone. */
-#include <errno.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -90,17 +90,14 @@ static void read_rate_limit(struct settings *settings)
         avxsched_report("AVXSCHED_MAX_RATE", "ignored; set it to a number of pairs a second", NULL);
 }
 
-/* Early, so that marks in the program's own constructors count. */
-__attribute__((constructor(101))) void avxsched_read_settings(void)
+void avxsched_read_settings(void)
 {
-    static bool done;
-    int saved_errno = errno;
-
-    if (done)
-        return;
-    done = true;
     avxsched_remember_stderr();
+    avxsched_settings.clock_gettime = (void *)avxsched_find_in_vdso("__vdso_clock_gettime");
+    avxsched_settings.online_cpus = sysconf(_SC_NPROCESSORS_ONLN);
     read_backend(&avxsched_settings);
     read_rate_limit(&avxsched_settings);
-    errno = saved_errno;
+    /* A worker that is forked inside a region may never leave it. */
+    if (avxsched_settings.may_use_affinity)
+        pthread_atfork(NULL, NULL, avxsched_suspend_affinity);
 }

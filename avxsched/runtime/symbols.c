@@ -4,6 +4,7 @@
  * later and to dlsym, with its usual rules for scopes and versions. References that it has already
  * bound are rewritten here.
  */
+#include <string.h>
 #include <sys/auxv.h>
 #include <sys/mman.h>
 
@@ -184,7 +185,8 @@ struct visit {
 static int visit_object(struct dl_phdr_info *object, size_t size, void *data)
 {
     struct visit *visit = data;
-    bool is_runtime = segment_at(object, (uintptr_t)visit_object);
+    /* The first object is the program, which may have the runtime linked in. */
+    bool is_runtime = visit->count > 0 && segment_at(object, (uintptr_t)visit_object);
     bool is_vdso = segment_at(object, getauxval(AT_SYSINFO_EHDR));
 
     (void)size;
@@ -224,5 +226,25 @@ static int redirect_under_lock(struct dl_phdr_info *program, size_t size, void *
 /* The callback holds the dynamic linker's recursive lock, which keeps the list still. */
 void avxsched_redirect_new_objects(void)
 {
-    dl_iterate_phdr(redirect_under_lock, NULL);
+    if (avxsched_has_targets())
+        dl_iterate_phdr(redirect_under_lock, NULL);
+}
+
+uintptr_t avxsched_find_in_vdso(const char *name)
+{
+    uintptr_t base = getauxval(AT_SYSINFO_EHDR);
+    const Elf64_Ehdr *header = (const Elf64_Ehdr *)base;
+
+    if (!header)
+        return 0;
+    Object vdso = {.dlpi_addr = base,
+                   .dlpi_phdr = (const Elf64_Phdr *)(base + header->e_phoff),
+                   .dlpi_phnum = header->e_phnum};
+    const Elf64_Sym *symbols = dynamic_table(&vdso, DT_SYMTAB);
+    const char *names = dynamic_table(&vdso, DT_STRTAB);
+
+    for (uint32_t i = symbol_count(&vdso); i-- > 0;)
+        if (strcmp(names + symbols[i].st_name, name) == 0)
+            return base + symbols[i].st_value;
+    return 0;
 }

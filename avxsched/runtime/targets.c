@@ -8,13 +8,13 @@
 enum { MAX_NAMES = 256, MAX_NAME_BYTES = 16384 };
 static const char names_heading[] = "avxsched marks v1: ";
 
-/* These must see the program's own mask, not the part of it that a mark left. */
+/* Inside a region, these must see the thread's own mask and not the narrowed one. */
 static const struct {
     const char *name;
     unsigned roles;
 } mask_functions[] = {
-    {"sched_setaffinity", USES_MASK | SETS_MASK},
-    {"pthread_setaffinity_np", USES_MASK | SETS_MASK},
+    {"sched_setaffinity", USES_MASK},
+    {"pthread_setaffinity_np", USES_MASK},
     {"sched_getaffinity", USES_MASK},
     {"pthread_getaffinity_np", USES_MASK},
     {"pthread_create", USES_MASK},
@@ -98,16 +98,24 @@ static int add_marked_from_program(struct dl_phdr_info *program, size_t size, vo
     return 1; /* The program comes first. */
 }
 
-bool avxsched_choose_targets(void)
+void avxsched_target_mask_functions(void)
 {
-    const char *names = secure_getenv("AVXSCHED_WRAP");
-
     if (avxsched_settings.may_use_affinity)
         for (unsigned i = 0; i < COUNT(mask_functions); i++)
             add_target(mask_functions[i].name, mask_functions[i].roles);
+}
+
+void avxsched_target_marked_functions(void)
+{
+    const char *names = secure_getenv("AVXSCHED_WRAP");
+
     dl_iterate_phdr(add_marked_from_program, NULL);
     if (names)
         add_marked(names, strlen(names));
+}
+
+bool avxsched_has_targets(void)
+{
     return target_count > 0;
 }
 

@@ -78,7 +78,6 @@ end avxsched_stub_code
 /* r11 is the `struct stub`. This falls through into the next two functions. */
 function avxsched_before_call
     save_registers
-    mov %rdi, %rsi
     mov %r11, %rdi
     call avxsched_begin_call
     test %rax, %rax

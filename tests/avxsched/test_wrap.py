@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from fixtures.toolchain import build
 from tests.avxsched.programs import SIGNATURES, build_program, build_signatures, execute, preloaded
 from tests.commands import needs_two_cpus
 
@@ -58,6 +59,16 @@ def test_registers_survive_the_search_for_a_scheduler_and_a_report(caller, call_
     env = preloaded(SIGNATURES, max_rate=10**9) | {"AVXSCHED_BACKEND": "auto"}
     ((marked, unmarked, _),) = counts(caller, env=env)
     assert marked + unmarked == call_count
+
+
+def test_registers_survive_a_clock_gettime_that_another_library_replaces(
+    tmp_path, caller, call_count
+):
+    source = tmp_path / "clock.c"
+    source.write_text("int clock_gettime(void) { __builtin_trap(); }")
+    env = preloaded(SIGNATURES)
+    env["LD_PRELOAD"] += f":{build(tmp_path / 'clock.so', source, '-shared')}"
+    assert counts(caller, env=env) == [(call_count, 0, 0)]
 
 
 def test_only_the_named_functions_are_marked(caller, call_count):

@@ -16,7 +16,7 @@ pytestmark = needs_two_cpus
 
 def wrapped_command(site):
     options = ("--backend", "affinity", "--avx-cpus", str(AVX_CPU), "--wrap", ",".join(PAPER_CALLS))
-    return [BIN / "avxsched", "run", *options, "--", *site.command()]
+    return [BIN / "avxsched", "run", "--no-adaptive", *options, "--", *site.command()]
 
 
 def copied_command(site):
@@ -59,7 +59,7 @@ def test_openssl_runs_on_the_avx_cpu_and_perf_unwinds_through_the_wrapper(tmp_pa
             return sum(" SSL_write " in stack for _, stack in samples) > 20
 
         wait_until(enough_writes)
-        wait_until(lambda: os.sched_getaffinity(worker) == {SCALAR_CPU})
+        wait_until(lambda: os.sched_getaffinity(worker) == {SCALAR_CPU, AVX_CPU})
 
     writes = [(cpu, stack) for cpu, stack in samples if " SSL_write " in stack]
     assert {cpu for cpu, _ in writes} == {AVX_CPU}

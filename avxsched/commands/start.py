@@ -41,12 +41,21 @@ _PLACEMENTS = {
     help="local keeps a new or waking thread on its waker's CPU; move does so briefly, "
     "and only to avoid a slower one.",
 )
+@click.option(
+    "--ignore-cpu-max",
+    is_flag=True,
+    help="Go on although cgroups' CPU limits lapse, as they do before Linux 6.17.",
+)
 def command(
-    avx_cpus: frozenset[int] | None, fair: bool, ghz: Frequencies | None, placement: str
+    avx_cpus: frozenset[int] | None,
+    fair: bool,
+    ghz: Frequencies | None,
+    placement: str,
+    ignore_cpu_max: bool,
 ) -> None:
     """Schedule the whole machine so that marked code stays on the AVX cores.
 
-    Needs root and Linux 6.16 or later with sched_ext. Runs until it is ended; the kernel's default
+    Needs root and Linux 6.12 or later with sched_ext. Runs until it is ended; the kernel's default
     scheduler then takes over again.
 
     \b
@@ -66,7 +75,7 @@ def command(
     loader = usable_loader()
     if not avx_cpus and not fair and placement == "default":
         avx_cpus = choose_avx_cpus(None, cpus)
-    policy = Policy(cpus, avx_cpus or frozenset(), ghz, placement)
+    policy = Policy(cpus, avx_cpus or frozenset(), ghz, placement, ignore_cpu_max)
     _announce(policy)
     become_loader(loader, policy)
 

@@ -7,7 +7,7 @@ import click
 from avxkit.console.errors import AvxkitError
 from avxkit.console.tables import lay_out
 from avxkit.console.terminal import tell, warn
-from avxkit.host.cpus import format_cpus
+from avxkit.host.cpus import format_cpus, online_cpus
 from avxsched.avx_cpus import choose_avx_cpus
 from avxsched.scheduler import state, status
 
@@ -25,8 +25,12 @@ def command() -> None:
         _show(_without_scheduler())
         tell("Rates and load come from the scheduler, which `sudo avxsched start` loads.")
         return
-    interval = status.watch_scheduler()
+    watched = status.watch_scheduler()
+    interval = watched.on(online_cpus())
     _show(status.describe(interval))
+    if offline := watched.avx_cpus - interval.avx_cpus:
+        effect = "" if interval.avx_cpus else ", so marked code is not confined"
+        warn(f"AVX CPU {format_cpus(offline)} is offline{effect}")
     if advice := status.shortage(interval):
         warn(advice)
 

@@ -29,6 +29,7 @@ class Policy:
     avx_cpus: frozenset[int]
     fair_ghz: Frequencies | None
     placement: str
+    ignore_cpu_max: bool
 
     @property
     def license_loss(self) -> float:
@@ -50,7 +51,7 @@ def usable_loader() -> Path:
     program = os.path.abspath(sys.argv[0])
     if not state.SCHED_EXT.is_dir():
         obstacles.append(
-            f"This kernel ({platform.release()}) has no sched_ext. Boot Linux 6.16 or later with "
+            f"This kernel ({platform.release()}) has no sched_ext. Boot Linux 6.12 or later with "
             "CONFIG_SCHED_CLASS_EXT, such as the kernel in Debian's trixie-backports. Until then "
             "`avxsched run` works without the scheduler, through CPU affinity."
         )
@@ -98,6 +99,7 @@ def loader_arguments(policy: Policy) -> list[str]:
         (_package_of(cpu), _cache_of(cpu), min(core_of(cpu)), cpu) for cpu in policy.cpus
     )
     return [
+        *(["--ignore-cpu-max"] if policy.ignore_cpu_max else []),
         VERSION,
         json.dumps(description),
         str(round(policy.license_loss * _LICENSE_LOSS_UNIT)),

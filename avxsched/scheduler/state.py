@@ -63,6 +63,10 @@ class Snapshot:
         duration_ns = self.duration_ns - earlier.duration_ns
         return replace(self, duration_ns=duration_ns, counters=tuple(changes))
 
+    def on(self, online: frozenset[int]) -> "Snapshot":
+        """With the CPUs that are online now. Any that has been added since the start is scalar."""
+        return replace(self, avx_cpus=self.avx_cpus & online, scalar_cpus=online - self.avx_cpus)
+
     def total(self, cpus: Iterable[int] | None = None) -> Counters:
         rows = self.counters if cpus is None else [self.counters[cpu] for cpu in cpus]
         return Counters(*map(sum, zip(*rows, strict=True)))

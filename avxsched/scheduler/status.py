@@ -26,7 +26,7 @@ def describe(interval: Snapshot) -> dict[str, str]:
     lines = {
         "backend": "scx",
         "AVX CPUs": format_cpus(interval.avx_cpus) or "none",
-        "scalar CPUs": format_cpus(interval.scalar_cpus),
+        "scalar CPUs": format_cpus(interval.scalar_cpus) or "none",
         "type changes": f"{total.type_changes / seconds:,.0f} a second",
         "migrations": f"{total.migrations / seconds:,.0f} a second",
     }
@@ -76,6 +76,6 @@ def _load(interval: Snapshot, cpus: frozenset[int]) -> str:
     total, capacity = interval.total(cpus), interval.duration_ns * len(cpus)
     times = {"AVX": total.avx_ns, "undeclared": total.undeclared_ns, "scalar": total.scalar_ns}
     # Time is counted a slice at a time, so an interval can hold a little more than it lasted.
-    capacity = max(capacity, sum(times.values()))
+    capacity = max(capacity, sum(times.values()), 1)
     parts = ", ".join(f"{name} {ns / capacity:.0%}" for name, ns in times.items())
     return f"{sum(times.values()) / capacity:.0%} ({parts})"

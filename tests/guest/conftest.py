@@ -1,4 +1,4 @@
-"""One guest for all these tests. AVXKIT_GUEST_KERNEL picks its kernel: oldest, newest or 6.18.5."""
+"""One guest for all these tests. AVXKIT_GUEST_KERNEL picks its kernel, as for `fetch_kernel`."""
 
 import os
 import subprocess
@@ -16,18 +16,29 @@ from tests.guest.workloads import Workloads
 
 
 @pytest.fixture(scope="session")
-def guest(tmp_path_factory):
-    """Four CPUs: 0-1 and 2-3 are the SMT siblings of two cores. No scheduler is promised."""
-    try:
-        kernel = fetch_kernel(os.environ.get("AVXKIT_GUEST_KERNEL", "oldest"))
-    except NoSuite as reason:
-        pytest.skip(str(reason))
-    subprocess.run(["make", "-s", "-C", CHECKOUT / "avxsched/scheduler"], check=True)
-    disk = tmp_path_factory.mktemp("guest") / "disk.img"
-    build_disk(disk, [BUILT_IN_CHECKOUT])
-    with booted(kernel, disk) as machine:
+def boot(tmp_path_factory):
+    """Boots a kernel on four CPUs: 0-1 and 2-3 are the SMT siblings of two cores."""
+    disk = tmp_path_factory.mktemp("disk") / "disk.img"
+
+    def boot(version):
+        try:
+            kernel = fetch_kernel(version)
+        except NoSuite as reason:
+            pytest.skip(str(reason))
+        if not disk.exists():
+            subprocess.run(["make", "-s", "-C", CHECKOUT / "avxsched/scheduler"], check=True)
+            build_disk(disk, [BUILT_IN_CHECKOUT])
+        return booted(kernel, disk, tmp_path_factory.mktemp("guest"))
+
+    yield boot
+    disk.unlink(missing_ok=True)
+
+
+@pytest.fixture(scope="session")
+def guest(boot):
+    """No scheduler is promised."""
+    with boot(os.environ.get("AVXKIT_GUEST_KERNEL", "oldest")) as machine:
         yield machine
-    disk.unlink()
 
 
 @pytest.fixture(scope="session")

@@ -1,13 +1,14 @@
 """`avxsched start` and `avxsched status`."""
 
 import re
+import subprocess
+from contextlib import suppress
 
 import pytest
 
-from tests.commands import wait_until
+from fixtures.cache import CHECKOUT
+from tests.commands import BIN, wait_until
 from tests.guest.workloads import busy
-
-CPU_1_ONLINE = "/sys/devices/system/cpu/cpu1/online"
 
 
 def status_under(guest, workloads, *groups):
@@ -74,10 +75,33 @@ def test_the_loader_refuses_another_version_of_avxkit(guest):
 
 def test_the_loader_says_why_the_kernel_stopped_the_scheduler(guest, scheduler):
     scheduler.start("--avx-cpus", "2")
-    try:
-        guest.write(CPU_1_ONLINE, b"0")
-        ended = scheduler.loader.wait()
-    finally:
-        guest.write(CPU_1_ONLINE, b"1")
-    assert ended.returncode == 2 and "cpu 1 going offline" in ended.stderr
+    guest.write("/proc/sysrq-trigger", b"S")
+    ended = scheduler.loader.wait()
+    assert ended.returncode == 2 and "stopped the scheduler: disabled by sysrq-S" in ended.stderr
     wait_until(lambda: scheduler.state == "disabled")
+
+
+def test_systemd_starts_and_stops_the_installed_unit(guest, scheduler, tmp_path):
+    scheduler.stop()
+    install = ("install", f"DESTDIR={tmp_path}", f"AVXSCHED={BIN}/avxsched")
+    subprocess.run(["make", "-s", "-C", CHECKOUT / "avxsched/scheduler", *install], check=True)
+    (unit,) = tmp_path.rglob("avxsched.service")
+    guest.write(f"/etc/systemd/system/{unit.name}", unit.read_bytes())
+    guest.write("/etc/systemd/system/sysinit.target", b"[Unit]\n")
+    guest.write("/etc/default/avxsched", b'AVXSCHED_OPTIONS="--avx-cpus 0-1"\n')
+    # As process 1 of a container, which shares /run with the guest.
+    container = ("unshare", "-p", "-f", "--mount-proc", "env", "container=test")
+    with guest.running(
+        *container, "/lib/systemd/systemd", f"--unit={unit.name}", root=True
+    ) as init:
+        wait_until(lambda: scheduler.state == "enabled" and is_serving(scheduler), timeout=240)
+        assert scheduler.snapshot().avx_cpus == {0, 1}
+        (pid,) = guest.read(f"/proc/{init.pid}/task/{init.pid}/children").split()
+        guest.run("nsenter", "-t", int(pid), "-m", "-p", "systemctl", "stop", "avxsched", root=True)
+        wait_until(lambda: scheduler.state == "disabled")
+        guest.run("kill", "-KILL", int(pid), root=True)
+
+
+def is_serving(scheduler):
+    with suppress(OSError):
+        return scheduler.snapshot()

@@ -76,7 +76,7 @@ def test_nginx_serves_tls_with_its_marked_calls_confined(guest, specialized, wor
     guest.put(site.folder)
     plain = cpus_of_ssl_calls(guest, workloads, site)
     assert plain["SSL_write"] & SCALAR_CPUS
-    launcher = ("avxsched", "run", "--wrap", ",".join(nginx.PAPER_CALLS), "--")
+    launcher = ("avxsched", "run", "--no-adaptive", "--wrap", ",".join(nginx.PAPER_CALLS), "--")
     marked = cpus_of_ssl_calls(guest, workloads, site, *launcher)
     assert set(marked) == set(nginx.PAPER_CALLS)
     assert set().union(*marked.values()) <= AVX_CPUS

@@ -36,6 +36,16 @@ def test_2000_threads_on_one_cpu_get_shorter_turns(specialized, workloads):
     assert sum(thread.longest_wait_ns > 6e9 for thread in threads) < 100
 
 
+def test_a_cpu_that_falls_idle_takes_overdue_threads(guest, specialized, workloads):
+    backlog = workloads.path("backlog")
+    with (
+        guest.running(backlog, "scalar", 0, 2, root=True) as scalar,
+        guest.running(backlog, "undeclared", 3, 1, root=True) as undeclared,
+    ):
+        counts = [int(program.wait().stdout) for program in (scalar, undeclared)]
+    assert min(counts) > 50
+
+
 @pytest.mark.parametrize("kind", ["flipping", "yielding", "napping"])
 def test_marking_yielding_or_napping_wins_no_more_than_a_share(specialized, workloads, kind):
     victims = busy("scalar", {0}), busy("avx", {2}), busy("undeclared", {0}), busy("scalar", {2})

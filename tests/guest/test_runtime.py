@@ -1,12 +1,14 @@
 """The runtime on the real scheduler."""
 
 import json
+import signal
 
 import pytest
 
 from avxsched.runtime.settings import linkable_object, shared_library
 from tests.avxsched.programs import build_program, calls_in
-from tests.guest.control import AVX_CPUS
+from tests.commands import wait_until
+from tests.guest.control import AVX_CPUS, Cgroup
 
 PRELOAD = f"LD_PRELOAD={shared_library()}"
 
@@ -51,15 +53,46 @@ def test_bench_measures_the_scheduler(guest, specialized):
     assert specialized.snapshot().since(before).total().type_changes > len(backend["points"])
 
 
+@pytest.mark.parametrize(
+    ("script", "cpusets", "masks"),
+    [
+        ("pairs 1 stop show-all pairs 1 stop show-all", ["0,2", "0-3", "1-2"], ["f", "6"]),
+        ("enter stop leave show-all", ["0,2", "0-3"], ["f"]),
+        ("enter stop leave show-all stop show-all", ["0-3", "0-1", "0-3"], ["3", "f"]),
+        ("enter stop leave show-all stop show-all", ["0-3", "1-2", "0-3"], ["6", "f"]),
+        ("pin self both pairs 1 stop pairs 1 show-all", ["0-2", "0-3"], ["5"]),
+    ],
+)
+def test_a_change_of_cpuset_reaches_a_thread_on_affinity(guest, steps, script, cpusets, masks):
+    """The program stops itself at each `stop`, and gets the next cpuset."""
+    affinity = ("env", PRELOAD, "AVXSCHED_BACKEND=affinity", "AVXSCHED_AVX_CPUS=2-3")
+    with (
+        Cgroup(guest, "cpuset", cpuset_cpus=cpusets[0]) as group,
+        group.running(*affinity, steps, *script.split()) as program,
+    ):
+        for cpus in cpusets[1:]:
+            wait_until(lambda: b") T " in guest.read(f"/proc/{program.pid}/stat"))
+            group.set(cpuset_cpus=cpus)
+            program.send(signal.SIGCONT)
+        assert program.wait().stdout.split() == masks
+
+
 def test_a_running_program_changes_backend_with_the_scheduler(guest, specialized, steps):
     # The kernel names the scheduler a little before it hands the threads over, hence the wait.
-    script = """pairs 1 show dawdle-until-marked show race-until-unmarked
+    script = """pairs 1 show dawdle-until-marked enter show leave race-until-unmarked
         await-file /tmp/started enter show cpu"""
-    with guest.running("env", PRELOAD, "AVXSCHED_AVX_CPUS=2", steps, *script.split()) as program:
+    with (
+        guest.running("env", PRELOAD, "AVXSCHED_AVX_CPUS=2", steps, *script.split()) as program,
+        guest.running(
+            "env", PRELOAD, steps, "pairs", 1, "show", "dawdle-until-marked"
+        ) as no_fallback,
+    ):
         program.wait_for("both")
+        no_fallback.wait_for("both")
         specialized.stop()
-        program.wait_for("scalar")
+        no_fallback.wait_for("scheduler: it has stopped, so marked code is not confined")
+        program.wait_for("avx")
         specialized.start("--avx-cpus", "2")
         guest.write("/tmp/started", b"")
         *masks, cpu = program.wait().stdout.split()
-    assert masks == ["both", "scalar", "both"] and int(cpu) in AVX_CPUS
+    assert masks == ["both", "avx", "both"] and int(cpu) in AVX_CPUS

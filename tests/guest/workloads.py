@@ -54,7 +54,7 @@ class Workloads:
         return self.run("crowd", int(seconds * 1000), *groups)
 
     @contextmanager
-    def crowded_by(self, *groups):
-        with self._guest.running(self.path("crowd"), 1_000_000, *groups) as crowd:
+    def crowded_by(self, *groups, cgroup=None):
+        with (cgroup or self._guest).running(self.path("crowd"), 1_000_000, *groups) as crowd:
             crowd.wait_for("measuring")
-            yield
+            yield crowd

@@ -14,9 +14,10 @@ struct cpu {
     u64 load;          /* the sum of their weights */
     u64 running_vtime; /* the resident's, when last charged */
     u64 charged_at;
-    u64 slowed_seen;        /* its core's slowed time at `charged_at` */
-    u64 overdue_checked_at; /* when it last looked for overdue threads */
-    u64 kept_until;         /* until then, wake no CPU to steal the thread kept with its waker */
+    u64 slowed_seen;       /* its core's slowed time at `charged_at` */
+    u64 review_at;         /* when it next goes through its queues */
+    u64 throttle_timer_at; /* 0 if that timer is not set */
+    u64 kept_until;        /* until then, wake no CPU to steal the thread kept with its waker */
     enum occupant occupant;
     enum avxsched_type running_type;
     s32 kept_from; /* the CPU first chosen for that thread, until it runs */
@@ -40,9 +41,9 @@ static struct cpu *state_of(s32 cpu)
     return bpf_map_lookup_elem(&cpu_states, &cpu);
 }
 
-static const volatile struct cpu_config *config_of(s32 cpu)
+static const struct cpu_config *config_of(s32 cpu)
 {
-    return &config.cpus[cpu & (MAX_CPUS - 1)];
+    return &topology.cpus[cpu & (MAX_CPUS - 1)];
 }
 
 static bool is_avx(s32 cpu)
@@ -50,22 +51,36 @@ static bool is_avx(s32 cpu)
     return config_of(cpu)->is_avx;
 }
 
+/* A CPU that has just gone offline still wakes the thread that took it down. A kick from there
+ * would leave an irq_work whose interrupt is lost, and once back online the CPU would run none. */
+__noinline int kick(s32 cpu, u64 flags)
+{
+    const struct cpumask *online = scx_bpf_get_online_cpumask();
+
+    if (bpf_cpumask_test_cpu(bpf_get_smp_processor_id(), online))
+        scx_bpf_kick_cpu(cpu, flags);
+    scx_bpf_put_cpumask(online);
+    return 0;
+}
+
 /* The CPUs outward from `cpu`: itself, those that share its cache, then the rest. */
 __noinline s32 nth_nearest(s32 cpu, u32 n)
 {
-    const volatile struct cpu_config *from = config_of(cpu);
+    const struct cpu_config *from = config_of(cpu);
     u32 start = from->cache_start, size = from->cache_size;
     u32 index =
-        n < size ? start + (from->index - start + n) % size : (start + n) % config.online_cpus;
+        n < size ? start + (from->index - start + n) % size : (start + n) % topology.cpu_count;
 
-    return config.cpu_order[index & (MAX_CPUS - 1)];
+    return topology.cpu_order[index & (MAX_CPUS - 1)];
 }
 
-/* The first two are followed by a set for each enum avxsched_type, as in WAITING + AVXSCHED_AVX. */
+/* HOMES_OF starts a set for each enum avxsched_type, and WAITING one for each kind of queue that
+ * can be stolen from, as in WAITING + AVXSCHED_AVX. */
 enum cpu_set {
-    HOMES_OF = 0, /* where threads of that type queue */
-    WAITING = 3,  /* where one may be queued now; a hint for stealing */
-    SPILLING = 6,
+    HOMES_OF = 0, /* the online CPUs where threads of that type queue */
+    WAITING = 3,  /* where such a queue may hold a thread now; a hint for stealing */
+    SPILLING = 9,
+    WENT_OFFLINE,
     CPU_SETS
 };
 
@@ -116,7 +131,10 @@ static bool is_home_of(enum avxsched_type type, s32 cpu)
 
 static bool may_queue_on(const struct task_struct *p, enum avxsched_type type, s32 cpu)
 {
-    return cpu != NO_CPU && is_home_of(type, cpu) && bpf_cpumask_test_cpu(cpu, p->cpus_ptr);
+    const struct cpumask *homes = cpumask_of(HOMES_OF + type);
+
+    return cpu != NO_CPU && homes && bpf_cpumask_test_cpu(cpu, homes) &&
+           bpf_cpumask_test_cpu(cpu, p->cpus_ptr);
 }
 
 /* A member of the set that the thread's affinity allows; another one each time. */
@@ -139,7 +157,7 @@ static s32 find_idle(const struct task_struct *p, enum avxsched_type type, s32 n
     int n;
 
     if (homes && bpf_cpumask_intersects(idle, homes)) {
-        bpf_for(n, 0, config.online_cpus) {
+        bpf_for(n, 0, topology.cpu_count) {
             s32 cpu = nth_nearest(near, n);
 
             if (found != NO_CPU && (u32)n >= config_of(near)->cache_size)
@@ -166,7 +184,7 @@ static bool wake_idle_cpu_to_steal(const struct task_struct *p, enum avxsched_ty
 
     if (cpu == NO_CPU || !scx_bpf_test_and_clear_cpu_idle(cpu))
         return false;
-    scx_bpf_kick_cpu(cpu, 0);
+    kick(cpu, 0);
     return true;
 }
 
@@ -174,16 +192,18 @@ __noinline int create_cpu_set(u32 set)
 {
     struct cpu_set_slot *slot = bpf_map_lookup_elem(&cpu_sets, &set);
     struct bpf_cpumask *mask = slot ? bpf_cpumask_create() : NULL;
-    int index;
 
     if (!mask)
         return -ENOMEM;
-    bpf_for(index, 0, config.online_cpus) {
-        s32 cpu = config.cpu_order[index & (MAX_CPUS - 1)];
 
-        if (set < WAITING && is_home_of(set - HOMES_OF, cpu))
+    const struct cpumask *online = scx_bpf_get_online_cpumask();
+    int cpu, cpu_ids = scx_bpf_nr_cpu_ids();
+
+    bpf_for(cpu, 0, cpu_ids) {
+        if (set < WAITING && bpf_cpumask_test_cpu(cpu, online) && is_home_of(set - HOMES_OF, cpu))
             bpf_cpumask_set_cpu(cpu, mask);
     }
+    scx_bpf_put_cpumask(online);
     mask = bpf_kptr_xchg(&slot->mask, mask);
     if (mask)
         bpf_cpumask_release(mask);

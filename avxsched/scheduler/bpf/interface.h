@@ -1,7 +1,7 @@
 /* What the scheduler takes from the loader, and what it reports. */
 #pragma once
 
-#include "kernel.h"
+#include "renamed.h"
 
 #define MAX_CPUS 8192
 
@@ -15,13 +15,17 @@ struct cpu_config {
     u32 is_avx;
 };
 
+/* The loader lists the CPUs that are online at the start, and hotplug.h adds any others. */
+struct topology {
+    s32 cpu_count;
+    u32 cpu_order[MAX_CPUS]; /* those of one cache together */
+    struct cpu_config cpus[MAX_CPUS];
+} topology;
+
 struct config {
-    s32 online_cpus;
     u32 license_loss; /* the part of its frequency that AVX code costs a core; 0 without --fair */
     enum placement placement;
     u32 move_delay_ns;
-    u32 cpu_order[MAX_CPUS]; /* the online CPUs, with those of one cache together */
-    struct cpu_config cpus[MAX_CPUS];
 };
 
 #define LICENSE_LOSS_UNIT 65536
@@ -60,8 +64,19 @@ static void count(u32 counter, u64 amount)
         *total += amount;
 }
 
-/* One record: the kernel's reason for stopping the scheduler, as text. */
+enum event_kind { SCHEDULER_STOPPED, CPU_OFFLINE, CPU_ONLINE, CPU_ADDED };
+
+struct event {
+    enum event_kind kind;
+    s32 cpu;
+    u32 any_avx_cpu;  /* is online now */
+    __u8 reason[240]; /* the kernel's, for stopping the scheduler */
+};
+
+/* A ring buffer names no type, so this puts it in the skeleton. */
+const volatile struct event event_type;
+
 struct {
     __uint(type, BPF_MAP_TYPE_RINGBUF);
-    __uint(max_entries, 4096);
-} exit_reason SEC(".maps");
+    __uint(max_entries, 1 << 18);
+} events SEC(".maps");

@@ -12,10 +12,12 @@ typedef unsigned u32, __u32, __be32, __wsum;
 typedef long long s64, __s64;
 typedef unsigned long long u64, __u64;
 
+#include <bpf/bpf_core_read.h>
 #include <bpf/bpf_helpers.h>
 #include <bpf/bpf_tracing.h>
 
 /* The build machine's <linux/bpf.h> may be too old for these. */
+#define BPF_MAP_TYPE_HASH 1
 #define BPF_MAP_TYPE_ARRAY 2
 #define BPF_MAP_TYPE_PERCPU_ARRAY 6
 #define BPF_MAP_TYPE_RINGBUF 27
@@ -29,10 +31,13 @@ typedef unsigned long long u64, __u64;
 #define NS_PER_MS 1000000LL
 #define CLOCK_MONOTONIC 1
 #define NR_SCHED_YIELD 24
+#define RUNTIME_INF (~0ULL)
+#define PF_EXITING 0x00000004
 #define PF_KTHREAD 0x00200000
 
 #define SCX_OPS_ENQ_LAST (1ULL << 1)
 #define SCX_OPS_ENQ_EXITING (1ULL << 2)
+#define SCX_DSQ_LOCAL_ON (3ULL << 62)
 #define SCX_ENQ_WAKEUP (1ULL << 0)
 #define SCX_ENQ_LAST (1ULL << 41)
 #define SCX_KICK_IDLE (1ULL << 0)
@@ -76,6 +81,29 @@ struct scx_init_task_args {
     bool fork;
 };
 
+struct kernfs_node {
+    u64 id;
+};
+
+struct cgroup_subsys_state {
+    struct cgroup *cgroup;
+    struct cgroup_subsys_state *parent;
+};
+
+struct cgroup {
+    struct cgroup_subsys_state self;
+    struct kernfs_node *kn;
+    int level;
+};
+
+struct scx_cgroup_init_args {
+    u32 weight;
+    u64 bw_period_us;
+    u64 bw_quota_us;
+    u64 bw_burst_us;
+    bool sched_idle;
+};
+
 struct scx_exit_info {
     const char *reason;
     char *msg;
@@ -104,11 +132,19 @@ struct sched_ext_ops {
     void (*enqueue)(struct task_struct *p, u64 flags);
     void (*dispatch)(s32 cpu, struct task_struct *prev);
     void (*tick)(struct task_struct *p);
+    void (*runnable)(struct task_struct *p, u64 flags);
     void (*running)(struct task_struct *p);
     void (*stopping)(struct task_struct *p, bool runnable);
     void (*quiescent)(struct task_struct *p, u64 flags);
     bool (*yield)(struct task_struct *from, struct task_struct *to);
     s32 (*init_task)(struct task_struct *p, struct scx_init_task_args *args);
+    s32 (*cgroup_init)(struct cgroup *cgroup, struct scx_cgroup_init_args *args);
+    void (*cgroup_exit)(struct cgroup *cgroup);
+    void (*cgroup_set_weight)(struct cgroup *cgroup, u32 weight);
+    void (*cgroup_set_idle)(struct cgroup *cgroup, bool is_idle);
+    void (*cgroup_set_bandwidth)(struct cgroup *cgroup, u64 period_us, u64 quota_us, u64 burst_us);
+    void (*cpu_online)(s32 cpu);
+    void (*cpu_offline)(s32 cpu);
     s32 (*init)(void);
     void (*exit)(struct scx_exit_info *info);
     u64 flags;
@@ -121,16 +157,15 @@ typedef u32 raw_bool;
 
 s32 scx_bpf_create_dsq(u64 dsq, s32 node) __ksym;
 s32 scx_bpf_dsq_nr_queued(u64 dsq) __ksym;
-void scx_bpf_dsq_insert_vtime(struct task_struct *p, u64 dsq, u64 slice, u64 vtime, u64 flags)
-    __ksym;
-raw_bool scx_bpf_dsq_move_to_local(u64 dsq) __ksym;
-void scx_bpf_dsq_move_set_vtime(struct bpf_iter_scx_dsq *it, u64 vtime) __ksym;
-raw_bool scx_bpf_dsq_move_vtime(struct bpf_iter_scx_dsq *it, struct task_struct *p, u64 dsq,
-                                u64 flags) __ksym;
 int bpf_iter_scx_dsq_new(struct bpf_iter_scx_dsq *it, u64 dsq, u64 flags) __ksym;
 struct task_struct *bpf_iter_scx_dsq_next(struct bpf_iter_scx_dsq *it) __ksym;
 void bpf_iter_scx_dsq_destroy(struct bpf_iter_scx_dsq *it) __ksym;
 
+struct cgroup *scx_bpf_task_cgroup(struct task_struct *p) __ksym __weak;
+void bpf_cgroup_release(struct cgroup *cgroup) __ksym;
+
+const struct cpumask *scx_bpf_get_online_cpumask(void) __ksym;
+void scx_bpf_put_cpumask(const struct cpumask *mask) __ksym;
 u32 scx_bpf_nr_cpu_ids(void) __ksym;
 s32 scx_bpf_task_cpu(const struct task_struct *p) __ksym;
 void scx_bpf_kick_cpu(s32 cpu, u64 flags) __ksym;
@@ -150,8 +185,6 @@ raw_bool bpf_cpumask_empty(const struct cpumask *mask) __ksym;
 raw_bool bpf_cpumask_intersects(const struct cpumask *a, const struct cpumask *b) __ksym;
 u32 bpf_cpumask_any_and_distribute(const struct cpumask *a, const struct cpumask *b) __ksym;
 
-#define scx_bpf_dsq_move_to_local(...) ((__u8)scx_bpf_dsq_move_to_local(__VA_ARGS__))
-#define scx_bpf_dsq_move_vtime(...) ((__u8)scx_bpf_dsq_move_vtime(__VA_ARGS__))
 #define scx_bpf_test_and_clear_cpu_idle(...) ((__u8)scx_bpf_test_and_clear_cpu_idle(__VA_ARGS__))
 #define bpf_cpumask_test_and_clear_cpu(...) ((__u8)bpf_cpumask_test_and_clear_cpu(__VA_ARGS__))
 #define bpf_cpumask_test_cpu(...) ((__u8)bpf_cpumask_test_cpu(__VA_ARGS__))

@@ -3,7 +3,7 @@
  */
 #pragma once
 
-#include "overdue.h"
+#include "waiting.h"
 
 ARRAY_BY_CPU(move_timers, struct timer_slot);
 
@@ -74,7 +74,7 @@ static int move_kept_thread(void *map, s32 *cpu, struct timer_slot *slot)
     if (chosen == NO_CPU)
         return 0;
     state->kept_too_long = true;
-    scx_bpf_kick_cpu(chosen, 0);
+    kick(chosen, 0);
     return 0;
 }
 

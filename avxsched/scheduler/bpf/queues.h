@@ -7,13 +7,14 @@
 
 #include "threads.h"
 
-/* After the three of enum avxsched_type; see overdue.h. */
+/* The kinds of queue are an enum avxsched_type, OVERDUE plus one, and THROTTLED; see waiting.h. */
 #define OVERDUE 3
-#define QUEUES_PER_CPU 4
+#define THROTTLED 6
+#define QUEUES_PER_CPU 7
 
-static u64 queue_of(s32 cpu, u32 type)
+static u64 queue_of(s32 cpu, u32 kind)
 {
-    return (u64)cpu * QUEUES_PER_CPU + type;
+    return (u64)cpu * QUEUES_PER_CPU + kind;
 }
 
 static enum avxsched_type cpu_type(s32 cpu)
@@ -21,14 +22,14 @@ static enum avxsched_type cpu_type(s32 cpu)
     return is_avx(cpu) ? AVXSCHED_AVX : AVXSCHED_SCALAR;
 }
 
-static s32 waiting_on(s32 cpu, u32 type)
+static s32 waiting_on(s32 cpu, u32 kind)
 {
-    return scx_bpf_dsq_nr_queued(queue_of(cpu, type));
+    return scx_bpf_dsq_nr_queued(queue_of(cpu, kind));
 }
 
-static bool has_waiting(s32 cpu, u32 type)
+static bool has_waiting(s32 cpu, u32 kind)
 {
-    return waiting_on(cpu, type) > 0;
+    return waiting_on(cpu, kind) > 0;
 }
 
 /* The thread with the least virtual time among those looked at so far. */
@@ -40,54 +41,62 @@ struct candidate {
 
 #define NO_QUEUE (~0ULL)
 
-__noinline int consider_head(struct candidate *best __arg_nonnull, s32 cpu, u32 type)
+__noinline int consider_head(struct candidate *best __arg_nonnull, s32 cpu, u32 kind)
 {
     struct task_struct *head;
 
-    if (!has_waiting(cpu, type))
+    if (!has_waiting(cpu, kind))
         return 0;
-    bpf_for_each(scx_dsq, head, queue_of(cpu, type), 0) {
+    bpf_for_each(scx_dsq, head, queue_of(cpu, kind), 0) {
         if (!best->exists || before(head->scx.dsq_vtime, best->vtime))
-            *best = (struct candidate){head->scx.dsq_vtime, queue_of(cpu, type), true};
+            *best = (struct candidate){head->scx.dsq_vtime, queue_of(cpu, kind), true};
         break;
     }
     return 0;
 }
 
 /* Only the CPU itself leaves a WAITING set, so a wrong entry lasts until its next tick at most. */
-static void update_waiting_sets(s32 cpu)
+__noinline int update_waiting_sets(s32 cpu)
 {
-    set_membership(WAITING + AVXSCHED_UNDECLARED, cpu, has_waiting(cpu, AVXSCHED_UNDECLARED));
-    set_membership(WAITING + cpu_type(cpu), cpu, has_waiting(cpu, cpu_type(cpu)));
+    for (u32 first = 0; first <= OVERDUE; first += OVERDUE) {
+        set_membership(WAITING + first, cpu, has_waiting(cpu, first));
+        set_membership(WAITING + first + cpu_type(cpu), cpu,
+                       has_waiting(cpu, first + cpu_type(cpu)));
+    }
+    return 0;
 }
 
-static bool may_be_waiting(enum avxsched_type type)
+static bool may_be_waiting(u32 kind)
 {
-    const struct cpumask *waiting = cpumask_of(WAITING + type);
+    const struct cpumask *waiting = cpumask_of(WAITING + kind);
 
     return waiting && !bpf_cpumask_empty(waiting);
 }
 
-__noinline bool steal(s32 cpu, u32 type)
+__noinline bool steal_from(s32 cpu, u32 kind)
 {
-    const struct cpumask *waiting = cpumask_of(WAITING + type);
+    const struct cpumask *waiting = cpumask_of(WAITING + kind);
     int n;
 
     if (!waiting || bpf_cpumask_empty(waiting))
         return false;
-    bpf_for(n, 0, config.online_cpus) {
+    bpf_for(n, 0, topology.cpu_count) {
         s32 victim = nth_nearest(cpu, n);
 
-        if (bpf_cpumask_test_cpu(victim, waiting) &&
-            scx_bpf_dsq_move_to_local(queue_of(victim, type)))
+        if (bpf_cpumask_test_cpu(victim, waiting) && dsq_move_to_local(queue_of(victim, kind)))
             return true;
     }
     return false;
 }
 
+static bool steal(s32 cpu, enum avxsched_type type)
+{
+    return steal_from(cpu, OVERDUE + type) || steal_from(cpu, type);
+}
+
 /* Takes a scalar thread that is less than `lead` ahead of its CPU's clock. The search goes round a
  * cache and ends at `last_home`, so that an AVX CPU's spare time does not all go to one queue. */
-__noinline bool steal_next_spill(s32 last_home, s64 lead)
+__noinline bool steal_next_spill(s32 last_home, s64 lead, s64 slice)
 {
     int n, size = config_of(last_home)->cache_size;
 
@@ -102,11 +111,11 @@ __noinline bool steal_next_spill(s32 last_home, s64 lead)
 
         /* A low-weight thread advances the clock of the spill's home quickly, so that the spill
          * would always look furthest behind. Let the threads of other CPUs have turns too. */
-        s64 limit = victim != last_home && lead < 2 * SLICE_NS ? 2 * SLICE_NS : lead;
+        s64 limit = victim != last_home && lead < 2 * slice ? 2 * slice : lead;
         struct candidate best = {state->clock + limit, NO_QUEUE, true};
 
         consider_head(&best, victim, AVXSCHED_SCALAR);
-        if (best.queue != NO_QUEUE && scx_bpf_dsq_move_to_local(best.queue))
+        if (best.queue != NO_QUEUE && dsq_move_to_local(best.queue))
             return true;
     }
     return false;
@@ -114,15 +123,15 @@ __noinline bool steal_next_spill(s32 last_home, s64 lead)
 
 /* A CPU can go idle just as a thread is queued elsewhere, with neither seeing the other. So each
  * tick looks again for an idle CPU that may run the first thread of a queue. */
-__noinline int wake_cpu_for_head(s32 cpu, u32 type)
+__noinline int wake_cpu_for_head(s32 cpu, u32 kind)
 {
     struct task_struct *head;
 
-    if (!has_waiting(cpu, type))
+    if (!has_waiting(cpu, kind))
         return 0;
-    bpf_for_each(scx_dsq, head, queue_of(cpu, type), 0) {
-        wake_idle_cpu_to_steal(head, type == AVXSCHED_AVX ? AVXSCHED_AVX : AVXSCHED_UNDECLARED,
-                               cpu);
+    bpf_for_each(scx_dsq, head, queue_of(cpu, kind), 0) {
+        wake_idle_cpu_to_steal(
+            head, kind % OVERDUE == AVXSCHED_AVX ? AVXSCHED_AVX : AVXSCHED_UNDECLARED, cpu);
         break;
     }
     return 0;

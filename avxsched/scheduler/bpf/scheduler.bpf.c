@@ -5,6 +5,7 @@
  * So each thread has a home where it gets its fair share. A scalar thread reaches an AVX CPU only
  * as a spill, when that CPU has nothing else to do.
  */
+#include "hotplug.h"
 #include "placement.h"
 #include "turns.h"
 
@@ -39,12 +40,12 @@ static void kick_home(struct task_struct *p, struct thread *thread, u64 flags)
 
     count(PREEMPTIONS, occupant == SPILL);
     if (occupant == SPILL || (occupant == RESIDENT && is_behind))
-        scx_bpf_kick_cpu(cpu, SCX_KICK_PREEMPT);
+        kick(cpu, SCX_KICK_PREEMPT);
     else if (cpu != scx_bpf_task_cpu(p))
         /* That CPU's lock is not held, so it may go idle or take a spill before the insertion. */
-        scx_bpf_kick_cpu(cpu, occupant == NOBODY ? SCX_KICK_PREEMPT : 0);
+        kick(cpu, occupant == NOBODY ? SCX_KICK_PREEMPT : 0);
     else if (!(flags & SCX_ENQ_WAKEUP))
-        scx_bpf_kick_cpu(cpu, SCX_KICK_IDLE);
+        kick(cpu, SCX_KICK_IDLE);
 }
 
 /* Finds an AVX CPU for a scalar thread that would have to wait. */
@@ -54,7 +55,7 @@ static void wake_avx_cpu_for_spill(struct task_struct *p, s32 home, u64 flags)
         return;
     /* The CPU that it leaves is about to be idle, but not yet known to be. */
     if (flags & SCX_ENQ_LAST)
-        scx_bpf_kick_cpu(scx_bpf_task_cpu(p), SCX_KICK_IDLE);
+        kick(scx_bpf_task_cpu(p), SCX_KICK_IDLE);
 }
 
 SEC("struct_ops")
@@ -65,8 +66,8 @@ void BPF_PROG(on_enqueue, struct task_struct *p, u64 flags)
     u64 now = bpf_ktime_get_ns();
 
     if (!thread) {
-        scx_bpf_dsq_insert_vtime(p, queue_of(cpu, OVERDUE), SLICE_NS, now, 0);
-        scx_bpf_kick_cpu(cpu, SCX_KICK_IDLE);
+        dsq_insert_vtime(p, queue_of(cpu, OVERDUE), SLICE_NS, now);
+        kick(cpu, SCX_KICK_IDLE);
         return;
     }
 
@@ -76,17 +77,25 @@ void BPF_PROG(on_enqueue, struct task_struct *p, u64 flags)
     /* on_select_cpu runs only for a thread that was asleep. */
     if (thread->waiting_since || thread->choice == NOT_CHOSEN || !may_queue_on(p, type, cpu))
         cpu = choose_cpu(p, thread);
-    set_home(p, thread, cpu);
+    update_weight(p, thread);
+    set_home(thread, cpu);
+    thread->queued_as = type;
     if (!thread->waiting_since)
         thread->waiting_since = now;
-    if (is_overdue(thread, now))
-        scx_bpf_dsq_insert_vtime(p, queue_of(cpu, OVERDUE), SLICE_NS, thread->waiting_since, 0);
-    else
-        scx_bpf_dsq_insert_vtime(p, queue_of(cpu, type), SLICE_NS, account_of(thread)->vtime, 0);
+
+    struct position position = position_of(p, thread, scx_bpf_task_cpu(p), now);
+
+    dsq_insert_vtime(p, position.queue, SLICE_NS, position.key);
+    if (thread->is_set_aside) {
+        /* The CPU was claimed for this thread, and counts as idle again only once it has woken. */
+        if (thread->choice == CHOSEN_IDLE)
+            kick(cpu, 0);
+        return;
+    }
     /* No CPU is to steal a thread that is kept with its waker, unless the timer wakes one. */
     if (thread->choice == CHOSEN_BUSY ||
         (thread->choice == CHOSEN_WITH_WAKER && config.placement == PLACEMENT_MOVE))
-        set_membership(WAITING + type, cpu, true);
+        set_membership(WAITING + position.queue % QUEUES_PER_CPU, cpu, true);
     kick_home(p, thread, flags);
     if (thread->choice == CHOSEN_BUSY && type == AVXSCHED_SCALAR)
         wake_avx_cpu_for_spill(p, cpu, flags);
@@ -98,13 +107,22 @@ static void keep_running(struct task_struct *p, struct thread *thread)
     begin_turn(p, thread);
 }
 
+/* An undeclared thread leaves an AVX CPU for an idle scalar one if an AVX thread waits anywhere. */
+static bool should_make_room(struct task_struct *p, enum avxsched_type type, s32 cpu)
+{
+    return type == AVXSCHED_UNDECLARED && is_avx(cpu) && may_be_waiting(AVXSCHED_AVX) &&
+           find_idle_home(p, AVXSCHED_SCALAR, cpu) != NO_CPU;
+}
+
 /* Runs the thread of this CPU with the least virtual time. `thread` is prev's, if runnable. */
 static bool run_resident(s32 cpu, struct cpu *state, struct task_struct *prev,
                          struct thread *thread)
 {
     struct candidate best = {.queue = NO_QUEUE};
+    enum avxsched_type type = thread ? type_of(prev, thread) : AVXSCHED_UNDECLARED;
 
-    if (thread && thread->home == cpu && is_home_of(type_of(prev, thread), cpu))
+    if (thread && thread->home == cpu && is_home_of(type, cpu) &&
+        !should_make_room(prev, type, cpu))
         best = (struct candidate){account_of(thread)->vtime, NO_QUEUE, true};
     consider_head(&best, cpu, cpu_type(cpu));
     consider_head(&best, cpu, AVXSCHED_UNDECLARED);
@@ -117,18 +135,19 @@ static bool run_resident(s32 cpu, struct cpu *state, struct task_struct *prev,
         return true;
     }
     /* Another CPU may have emptied the best queue. */
-    return scx_bpf_dsq_move_to_local(best.queue) ||
-           scx_bpf_dsq_move_to_local(queue_of(cpu, cpu_type(cpu))) ||
-           scx_bpf_dsq_move_to_local(queue_of(cpu, AVXSCHED_UNDECLARED));
+    return dsq_move_to_local(best.queue) || dsq_move_to_local(queue_of(cpu, cpu_type(cpu))) ||
+           dsq_move_to_local(queue_of(cpu, AVXSCHED_UNDECLARED));
 }
 
 /* A spill goes on unless a scalar CPU is free for it, or a waiting thread has had less time. */
-static void continue_or_replace_spill(struct task_struct *p, struct thread *thread)
+static void continue_or_replace_spill(struct task_struct *p, struct thread *thread, s32 cpu)
 {
     struct cpu *home = state_of(thread->home);
 
     if (home && find_idle_home(p, AVXSCHED_SCALAR, thread->home) == NO_CPU &&
-        !steal_next_spill(thread->home, account_of(thread)->vtime - home->clock))
+        !steal_from(cpu, OVERDUE + AVXSCHED_SCALAR) &&
+        !steal_next_spill(thread->home, account_of(thread)->vtime - home->clock,
+                          weighted(thread, SLICE_NS)))
         keep_running(p, thread);
 }
 
@@ -142,7 +161,7 @@ static void run_next(s32 cpu, struct cpu *state, struct task_struct *prev, struc
         !is_avx(cpu))
         return;
     if (thread && state->occupant == SPILL)
-        continue_or_replace_spill(prev, thread);
+        continue_or_replace_spill(prev, thread, cpu);
     else
         steal(cpu, AVXSCHED_SCALAR);
 }
@@ -157,9 +176,15 @@ void BPF_PROG(on_dispatch, s32 cpu, struct task_struct *prev)
         return;
     if (thread)
         charge(prev, thread);
-    check_for_overdue(cpu, state);
+
+    u64 now = bpf_ktime_get_ns();
+    bool is_throttled = thread && throttled_until(prev, thread, now);
+
+    /* Others of its group may be waiting here. */
+    if (is_throttled || now >= state->review_at)
+        review_queues(cpu, state, now);
     shorten_slice_if_crowded(cpu);
-    run_next(cpu, state, prev, thread);
+    run_next(cpu, state, prev, is_throttled ? NULL : thread);
     update_waiting_sets(cpu);
 }
 
@@ -172,6 +197,8 @@ void BPF_PROG(on_tick, struct task_struct *p)
     if (!state || bpf_ktime_get_ns() < state->kept_until)
         return;
     update_waiting_sets(cpu);
+    wake_cpu_for_head(cpu, OVERDUE + cpu_type(cpu));
+    wake_cpu_for_head(cpu, OVERDUE + AVXSCHED_UNDECLARED);
     wake_cpu_for_head(cpu, cpu_type(cpu));
     wake_cpu_for_head(cpu, AVXSCHED_UNDECLARED);
 }
@@ -179,6 +206,18 @@ void BPF_PROG(on_tick, struct task_struct *p)
 static bool is_misplaced(const struct task_struct *p, const struct thread *thread, s32 cpu)
 {
     return !is_avx(cpu) && type_of(p, thread) == AVXSCHED_AVX;
+}
+
+/* The kernel calls on_quiescent and then this around every change of cgroup or nice value. */
+SEC("struct_ops")
+void BPF_PROG(on_runnable, struct task_struct *p)
+{
+    struct thread *thread = thread_of(p);
+
+    if (thread && !thread->group && (thread->group = group_id_of(p))) {
+        thread->group_load = p->scx.weight;
+        add_group_load(thread->group, thread->group_load);
+    }
 }
 
 SEC("struct_ops")
@@ -198,11 +237,11 @@ void BPF_PROG(on_running, struct task_struct *p)
         count(AVX_WAIT_NS, state->charged_at - thread->waiting_since);
     count(MIGRATIONS, thread->last_cpu != NO_CPU && thread->last_cpu != cpu);
     thread->last_cpu = cpu;
+    /* While it waited, its affinity may have gained an AVX CPU, or its group used up its quota. */
+    if (is_misplaced(p, thread, cpu) || throttled_until(p, thread, state->charged_at))
+        kick(cpu, SCX_KICK_PREEMPT);
     thread->waiting_since = 0;
     thread->choice = NOT_CHOSEN;
-    /* A change of affinity has just opened the AVX CPUs to it. */
-    if (is_misplaced(p, thread, cpu))
-        scx_bpf_kick_cpu(cpu, SCX_KICK_PREEMPT);
 }
 
 SEC("struct_ops")
@@ -224,14 +263,20 @@ void BPF_PROG(on_quiescent, struct task_struct *p)
 {
     struct thread *thread = thread_of(p);
 
-    if (thread)
-        leave_home(thread);
+    if (!thread)
+        return;
+    leave_home(thread);
+    if (thread->group) {
+        charge_group(thread, bpf_ktime_get_ns());
+        add_group_load(thread->group, -(s64)thread->group_load);
+        thread->group = 0;
+    }
 }
 
 static bool spill_should_end(struct task_struct *p, const struct thread *thread, s32 cpu)
 {
     return may_be_waiting(AVXSCHED_AVX) || may_be_waiting(AVXSCHED_UNDECLARED) ||
-           has_waiting(cpu, OVERDUE) || find_idle_home(p, AVXSCHED_SCALAR, thread->home) != NO_CPU;
+           overdue_on(cpu) > 0 || find_idle_home(p, AVXSCHED_SCALAR, thread->home) != NO_CPU;
 }
 
 /* The system call schedules next, so a slice of 0 takes effect before it returns. */
@@ -265,7 +310,7 @@ bool BPF_PROG(on_yield, struct task_struct *p, struct task_struct *to)
         take_mark(p, thread, mark);
     } else {
         /* Without the cost of the slice, it would often be chosen again at once. */
-        account_of(thread)->vtime += weighted(p, SLICE_NS);
+        account_of(thread)->vtime += weighted(thread, SLICE_NS);
         p->scx.slice = 0;
     }
     return false;
@@ -279,6 +324,7 @@ s32 BPF_PROG(on_init_task, struct task_struct *p, struct scx_init_task_args *arg
 
     if (!thread)
         return -ENOMEM;
+    thread->weight = SCX_WEIGHT_NICE_0 * WEIGHT_SCALE;
     thread->on_scalar.cpu = thread->on_avx.cpu = thread->home = thread->last_cpu = NO_CPU;
     /* A fork copies the runtime's nesting depth; a new thread starts outside every region. */
     if (args->fork && p->pid == p->tgid && parent) {
@@ -286,13 +332,6 @@ s32 BPF_PROG(on_init_task, struct task_struct *p, struct scx_init_task_args *arg
         thread->exec_id = parent->exec_id;
     }
     return 0;
-}
-
-static int create_queues(s32 cpu)
-{
-    return scx_bpf_create_dsq(queue_of(cpu, AVXSCHED_UNDECLARED), -1)
-           ?: scx_bpf_create_dsq(queue_of(cpu, cpu_type(cpu)), -1)
-           ?: scx_bpf_create_dsq(queue_of(cpu, OVERDUE), -1);
 }
 
 static __always_inline int create_timer(void *map, s32 cpu, void *callback)
@@ -314,21 +353,35 @@ s32 BPF_PROG(on_init)
         if (create_cpu_set(n))
             return -ENOMEM;
     }
+    bpf_for(n, 0, cpu_ids * QUEUES_PER_CPU) {
+        if (scx_bpf_create_dsq(n, -1))
+            return -ENOMEM;
+    }
     bpf_for(n, 0, cpu_ids) {
-        if (create_queues(n) || create_timer(&slice_timers, n, end_slice) ||
+        if (create_timer(&slice_timers, n, end_slice) ||
+            create_timer(&throttle_timers, n, end_throttling) ||
             create_timer(&move_timers, n, move_kept_thread))
             return -ENOMEM;
     }
+
+    /* A CPU may have come online since the loader was given its list. */
+    const struct cpumask *online = scx_bpf_get_online_cpumask();
+
+    bpf_for(n, 0, cpu_ids) {
+        if (bpf_cpumask_test_cpu(n, online))
+            add_to_topology(n);
+    }
+    scx_bpf_put_cpumask(online);
     return 0;
 }
 
 SEC("struct_ops")
 void BPF_PROG(on_exit, struct scx_exit_info *info)
 {
-    char text[256];
-    long length = BPF_SNPRINTF(text, sizeof text, "%s. %s", info->reason, info->msg);
+    struct event event = {.kind = SCHEDULER_STOPPED};
 
-    bpf_ringbuf_output(&exit_reason, text, clamp(length - 1, 0, sizeof text - 1), 0);
+    BPF_SNPRINTF((char *)event.reason, sizeof event.reason, "%s. %s", info->reason, info->msg);
+    bpf_ringbuf_output(&events, &event, sizeof event, 0);
 }
 
 SEC(".struct_ops.link")
@@ -337,11 +390,19 @@ struct sched_ext_ops avxsched = {
     .enqueue = (void *)on_enqueue,
     .dispatch = (void *)on_dispatch,
     .tick = (void *)on_tick,
+    .runnable = (void *)on_runnable,
     .running = (void *)on_running,
     .stopping = (void *)on_stopping,
     .quiescent = (void *)on_quiescent,
     .yield = (void *)on_yield,
     .init_task = (void *)on_init_task,
+    .cgroup_init = (void *)on_cgroup_init,
+    .cgroup_exit = (void *)on_cgroup_exit,
+    .cgroup_set_weight = (void *)on_cgroup_set_weight,
+    .cgroup_set_idle = (void *)on_cgroup_set_idle,
+    .cgroup_set_bandwidth = (void *)on_cgroup_set_bandwidth,
+    .cpu_online = (void *)on_cpu_online,
+    .cpu_offline = (void *)on_cpu_offline,
     .init = (void *)on_init,
     .exit = (void *)on_exit,
     /* Without ENQ_LAST, a thread that is alone on the wrong CPU would stay there. */

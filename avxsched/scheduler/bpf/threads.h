@@ -1,7 +1,7 @@
 /* A thread's type, and its account of virtual time: CPU time divided by weight. */
 #pragma once
 
-#include "cpus.h"
+#include "cgroups.h"
 
 #define SLICE_NS (3 * NS_PER_MS)
 /* How far a thread can get behind its CPU's clock by sleeping, and ahead of it by running. */
@@ -24,10 +24,17 @@ struct thread {
     u64 waiting_since;
     u64 own_license_until;
     u32 own_license_core;
-    u32 load; /* its part of its home's load */
+    u64 group;        /* its cgroup's id while it is runnable, or 0 */
+    u64 uncharged_ns; /* time that it has run, and that its group has not been charged for */
+    u32 group_load;   /* its part of its group's load */
+    u32 weight;       /* from flat_weight() */
+    u32 load;         /* its part of its home's load */
+    bool is_set_aside;
+    s64 lead; /* over its home's clock, when it was set aside */
     s32 home; /* the CPU that it queues on, and whose clock it goes by */
     s32 last_cpu;
     enum avxsched_type mark;
+    enum avxsched_type queued_as;
     enum choice choice;
 };
 
@@ -62,9 +69,15 @@ static struct account *account_of(struct thread *thread)
     return is_avx(thread->home) ? &thread->on_avx : &thread->on_scalar;
 }
 
-static u64 weighted(const struct task_struct *p, u64 ns)
+static u64 weighted(const struct thread *thread, u64 ns)
 {
-    return ns * SCX_WEIGHT_NICE_0 / p->scx.weight;
+    return ns * (SCX_WEIGHT_NICE_0 * WEIGHT_SCALE) / thread->weight;
+}
+
+static void update_weight(const struct task_struct *p, struct thread *thread)
+{
+    thread->weight =
+        thread->group ? flat_weight(thread->group, p->scx.weight) : p->scx.weight * WEIGHT_SCALE;
 }
 
 /* Where the thread last was as that type, or else anywhere that it may queue. */
@@ -91,8 +104,7 @@ static void leave_home(struct thread *thread)
 
 /* Makes `cpu` the thread's home. It stays as far ahead of the new clock as it was of the old one.
  * A new thread starts a slice ahead, or a chain of forks could keep all others waiting. */
-__noinline int set_home(struct task_struct *p __arg_trusted, struct thread *thread __arg_nonnull,
-                        s32 cpu)
+__noinline int set_home(struct thread *thread __arg_nonnull, s32 cpu)
 {
     struct cpu *home = state_of(cpu);
 
@@ -100,14 +112,36 @@ __noinline int set_home(struct task_struct *p __arg_trusted, struct thread *thre
         return 0;
     leave_home(thread);
     thread->home = cpu;
-    thread->load = p->scx.weight;
+    thread->load = thread->weight;
     __sync_fetch_and_add(&home->load, thread->load);
 
     struct account *account = account_of(thread);
     struct cpu *old = state_of(account->cpu);
-    s64 debt = old ? account->vtime - old->clock : weighted(p, SLICE_NS);
+    s64 debt = old ? account->vtime - old->clock : weighted(thread, SLICE_NS);
 
-    account->vtime = home->clock + clamp(debt, -MAX_CREDIT_NS, weighted(p, MAX_DEBT_NS));
+    if (thread->is_set_aside)
+        debt = thread->lead;
+    thread->is_set_aside = false;
+    account->vtime = home->clock + clamp(debt, -MAX_CREDIT_NS, weighted(thread, MAX_DEBT_NS));
     account->cpu = cpu;
     return 0;
+}
+
+/* Takes a throttled thread out of its home's load. It keeps its lead, so that the threads of a
+ * group go on in the same order, however far others advance the clock meanwhile. */
+static void set_aside(struct thread *thread)
+{
+    struct cpu *home = state_of(thread->home);
+
+    if (!home || thread->is_set_aside)
+        return;
+    leave_home(thread);
+    thread->lead = account_of(thread)->vtime - home->clock;
+    thread->is_set_aside = true;
+}
+
+static void take_back(struct thread *thread)
+{
+    if (thread->is_set_aside)
+        set_home(thread, thread->home);
 }

@@ -3,6 +3,14 @@
 
 #include "fair.h"
 
+#define GROUP_BATCH_NS (NS_PER_MS / 4)
+
+static void charge_group(struct thread *thread, u64 now)
+{
+    charge_groups(thread->group, thread->uncharged_ns, now);
+    thread->uncharged_ns = 0;
+}
+
 /* Charges the running thread for the time since it was last charged. */
 __noinline int charge(struct task_struct *p __arg_trusted, struct thread *thread __arg_nonnull)
 {
@@ -16,11 +24,14 @@ __noinline int charge(struct task_struct *p __arg_trusted, struct thread *thread
     u64 now = bpf_ktime_get_ns(), ran = now - state->charged_at;
 
     count(UNDECLARED_NS + state->running_type, ran);
-    account->vtime += weighted(p, ran - take_discount(thread, cpu, state, now));
+    account->vtime += weighted(thread, ran - take_discount(thread, cpu, state, now));
     state->charged_at = now;
+    /* In batches, because all CPUs share a group's accounts. */
+    if (thread->group && (thread->uncharged_ns += ran) >= GROUP_BATCH_NS)
+        charge_group(thread, now);
 
     /* A spill keeps nobody waiting at its home, so it runs up a debt of two slices at most. */
-    u64 limit = home->clock + weighted(p, 2 * SLICE_NS);
+    u64 limit = home->clock + weighted(thread, 2 * SLICE_NS);
 
     if (state->occupant == SPILL && before(limit, account->vtime))
         account->vtime = limit;
@@ -39,8 +50,9 @@ __noinline int begin_turn(struct task_struct *p __arg_trusted, struct thread *th
 
     if (!state)
         return 0;
-    if (home != thread->home || thread->load != p->scx.weight)
-        set_home(p, thread, home);
+    update_weight(p, thread);
+    if (home != thread->home || thread->load != thread->weight)
+        set_home(thread, home);
     state->occupant = is_spill ? SPILL : RESIDENT;
     state->running_type = type;
     state->running_vtime = account_of(thread)->vtime;

@@ -1,0 +1,57 @@
+/* CPUs that go offline and come online. Without these callbacks the kernel stops the scheduler. */
+#pragma once
+
+#include "waiting.h"
+
+/* The kernel does not describe an offline CPU. So one that was offline at the start counts as a
+ * scalar core of its own. Returns whether the CPU was new. */
+static bool add_to_topology(s32 cpu)
+{
+    struct cpu_config *added = &topology.cpus[cpu & (MAX_CPUS - 1)];
+    u32 index = topology.cpu_count;
+
+    if (added->cache_size)
+        return false;
+    *added = (struct cpu_config){index, .cache_start = index, .cache_size = 1, .core = cpu};
+    topology.cpu_order[index & (MAX_CPUS - 1)] = cpu;
+    topology.cpu_count = index + 1;
+    return true;
+}
+
+static void set_online(s32 cpu, bool is_online)
+{
+    set_membership(HOMES_OF + AVXSCHED_UNDECLARED, cpu, is_online);
+    set_membership(HOMES_OF + cpu_type(cpu), cpu, is_online);
+    set_membership(WENT_OFFLINE, cpu, !is_online);
+}
+
+static void report_hotplug(s32 cpu, enum event_kind kind)
+{
+    const struct cpumask *avx_cpus = cpumask_of(HOMES_OF + AVXSCHED_AVX);
+    struct event event = {kind, cpu, .any_avx_cpu = avx_cpus && !bpf_cpumask_empty(avx_cpus)};
+
+    bpf_ringbuf_output(&events, &event, sizeof event, 0);
+}
+
+SEC("struct_ops")
+void BPF_PROG(on_cpu_online, s32 cpu)
+{
+    bool is_new = add_to_topology(cpu);
+
+    set_online(cpu, true);
+    report_hotplug(cpu, is_new ? CPU_ADDED : CPU_ONLINE);
+}
+
+SEC("struct_ops")
+void BPF_PROG(on_cpu_offline, s32 cpu)
+{
+    const struct cpumask *online = cpumask_of(HOMES_OF + AVXSCHED_UNDECLARED);
+
+    set_online(cpu, false);
+    set_membership(SPILLING, cpu, false);
+    for (u32 kind = 0; kind < THROTTLED; kind++)
+        set_membership(WAITING + kind, cpu, false);
+    if (online)
+        request_review(bpf_cpumask_any_and_distribute(online, online));
+    report_hotplug(cpu, CPU_OFFLINE);
+}

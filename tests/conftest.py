@@ -20,6 +20,13 @@ for name in ("COLUMNS", "NO_COLOR", "TERM"):
     os.environ.pop(name, None)
 # Only the guest may load the scheduler, even where the tests run as root on a sched_ext kernel.
 os.environ["AVXSCHED_LOADER"] = "/nonexistent"
+# `avxprof clock` keeps its result under this. Nothing is there for fixtures that outlive a test.
+os.environ["XDG_STATE_HOME"] = "/dev/null"
+
+
+@pytest.fixture(autouse=True)
+def _state_of_its_own(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
 
 
 @pytest.hookimpl(tryfirst=True)

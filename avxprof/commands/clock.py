@@ -4,10 +4,11 @@ import os
 
 import click
 
-from avxkit.console.terminal import tell
+from avxkit.console.terminal import tell, warn
 from avxkit.host.machine import local_host
+from avxkit.host.slowdown import Slowdown, keep_slowdown
 from avxprof.commands.options import format_option, print_document, print_json
-from avxprof.measure.clock.analysis import analyze, curves_of
+from avxprof.measure.clock.analysis import analyze, curves_of, slowdown_in
 from avxprof.measure.clock.experiment import run_trials
 from avxprof.reports.clock import as_json, as_text
 from avxprof.reports.clock_svg import draw
@@ -25,7 +26,8 @@ from avxprof.reports.clock_svg import draw
 def command(cpu: int, output_format: str) -> None:
     """Measure whether wide code slows this CPU, by how much and for how long.
 
-    It takes about five seconds, and needs no counters, no perf and no root.
+    It takes about five seconds, and needs no counters, no perf and no root. The result is kept
+    for this host, so that record, report, annotate and avxsched need no --ghz.
 
     \b
     Examples:
@@ -42,3 +44,17 @@ def command(cpu: int, output_format: str) -> None:
         print_document(draw(result, curves_of(trials), place))
     else:
         print(as_text(result, place))
+    _keep(slowdown_in(result))
+
+
+def _keep(measured: Slowdown | None) -> None:
+    if measured is None:
+        warn("this run was too noisy for other commands to rely on, so it is not kept.")
+        return
+    try:
+        tell(f"Kept for report, annotate and avxsched in {keep_slowdown(local_host(), measured)}.")
+    except OSError as error:
+        warn(
+            f"the result is not kept: {error.filename}: {error.strerror}. "
+            "Set XDG_STATE_HOME to a folder that you can write to."
+        )

@@ -38,7 +38,7 @@ def as_text(result: ClockResult, place: str) -> str:
             f"Medians, with quartiles, on {place}. The scalar row is the control. "
             "With all cores busy, frequencies can be lower and drops larger."
         ),
-        [f"For annotate and avxsched: --ghz {ghz_option(result)}"],
+        [f"For annotate and avxsched on other hosts of this kind: --ghz {ghz_option(result)}"],
     )
     return "\n\n".join("\n".join(block) for block in blocks)
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from avxkit.console.errors import AvxkitError
+from avxkit.host.frequencies import RECOVERY_SECONDS, Frequencies
+from avxkit.host.slowdown import Slowdown
 from avxprof.measure.clock.experiment import (
     BURST_END,
     BURST_START,
@@ -34,6 +36,8 @@ _SETTLED = (BURST_START + BURST_END) / 2
 _LOADS_BY_LICENSE = (("heavy ymm", "light zmm"), ("heavy zmm",))
 
 _POINTS = 500
+# With more noise than this, "no measurable drop" could hide one that matters.
+_MOST_NOISE_TO_KEEP = 0.05
 
 
 class Spread(NamedTuple):
@@ -97,6 +101,17 @@ def analyze(trials: Trials) -> ClockResult:
     bias = abs(statistics.median(trial.drop for trial in levels[CONTROL]))
     bursts = {load: _burst(each, 0 if load == CONTROL else bias) for load, each in levels.items()}
     return ClockResult(bursts, _wake(trials.wakes), _license_ghz(bursts))
+
+
+def slowdown_in(result: ClockResult) -> Slowdown | None:
+    """What other commands may rely on, or None if the run was too disturbed for that."""
+    noise = max(burst.noise for burst in result.bursts.values())
+    dropped = [burst for burst in result.bursts.values() if burst.drop]
+    if result.bursts[CONTROL].drop or (not dropped and noise > _MOST_NOISE_TO_KEEP):
+        return None
+    recovery_us = max((burst.recovery.median for burst in dropped if burst.recovery), default=0)
+    recovery = recovery_us / 1e6 if recovery_us >= 1 else RECOVERY_SECONDS
+    return Slowdown("measured", Frequencies(*result.license_ghz), recovery, noise)
 
 
 def spread(values: Iterable[float | None]) -> Spread | None:

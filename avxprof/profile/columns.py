@@ -1,12 +1,25 @@
 """Builds Profiles: numbers their distinct values, collects their samples, and merges several."""
 
 from array import array
-from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+from itertools import chain
 from typing import TypeVar
 
 from avxkit.console.errors import AvxkitError
-from avxprof.profile.model import SOURCES, Process, Profile, Samples, Stack
+from avxprof.profile.model import (
+    SOURCES,
+    BurstFunction,
+    Bursts,
+    Exposure,
+    Function,
+    Process,
+    Profile,
+    Samples,
+    Stack,
+    exposure_at,
+)
 
 T = TypeVar("T", bound=Hashable)
 
@@ -43,37 +56,99 @@ class SampleColumns:
 
 
 def merge(profiles: Sequence[Profile]) -> Profile:
+    """What any input did not record, the whole did not either."""
     if len(profiles) == 1:
         return profiles[0]
     stacks, processes = Numbering[Stack](), Numbering[Process]()
-    events: dict[str, SampleColumns] = {}
+    events: dict[str, list[Samples]] = defaultdict(list)
+    bursts: list[Bursts] = []
     call_counts: Counter[str] = Counter()
     for profile in profiles:
         new_stack = [stacks[stack] for stack in profile.stacks]
         new_process = [processes[process] for process in profile.processes]
         for name, samples in profile.events.items():
-            columns = events.setdefault(name, SampleColumns(samples.unit))
-            if columns.unit != samples.unit:
-                raise AvxkitError(
-                    f"the event {name} is weighed in {columns.unit} in one input and in "
-                    f"{samples.unit} in another, so they do not add up. Save `perf script` text "
-                    "with its periods (-F +period), or read the inputs one at a time."
-                )
-            columns.stacks.extend(map(new_stack.__getitem__, samples.stacks))
-            columns.processes.extend(map(new_process.__getitem__, samples.processes))
-            columns.cpus.extend(samples.cpus)
-            columns.times.extend(samples.times)
-            columns.weights.extend(samples.weights)
+            events[name].append(renumbered(samples, new_stack, new_process))
+        if profile.bursts:
+            samples = renumbered(profile.bursts.samples, new_stack, new_process)
+            bursts.append(replace(profile.bursts, samples=samples))
         call_counts.update(profile.call_counts)
+    used = [p.cpu_seconds for p in profiles if p.cpu_seconds is not None]
+    short = [p.short_threads for p in profiles if p.short_threads is not None]
     return Profile(
         source=min((profile.source for profile in profiles), key=SOURCES.index),
         simulated=any(profile.simulated for profile in profiles),
         lost=sum(profile.lost for profile in profiles),
         seconds=sum(profile.seconds for profile in profiles),
-        events={name: columns.finish() for name, columns in events.items()},
+        events={name: _joined(name, parts) for name, parts in events.items()},
         stacks=list(stacks),
         processes=list(processes),
         wide_functions=list(dict.fromkeys(f for p in profiles for f in p.wide_functions)),
         call_counts=dict(call_counts),
         user_only=any(profile.user_only for profile in profiles),
+        rate=_agreed(profile.rate for profile in profiles),
+        cpu_seconds=sum(used) if len(used) == len(profiles) else None,
+        short_threads=sum(short) if short else None,
+        kept_clock=_agreed(profile.kept_clock for profile in profiles),
+        bursts=_merged_bursts(profiles, bursts) if len(bursts) == len(profiles) else None,
+        bursts_obstacle=max(profile.bursts_obstacle for profile in profiles),
+        # Times and CPU numbers of different recordings do not compare, so `clock` is left out.
+    )
+
+
+def renumbered(samples: Samples, stacks: Sequence[int], processes: Sequence[int]) -> Samples:
+    return replace(
+        samples,
+        stacks=array("I", map(stacks.__getitem__, samples.stacks)),
+        processes=array("I", map(processes.__getitem__, samples.processes)),
+    )
+
+
+def _agreed(values: Iterable[T]) -> T | None:
+    first, *others = set(values)
+    return None if others else first
+
+
+def _mean(values: Iterable[float], weights: Sequence[float]) -> float:
+    weights = weights if any(weights) else [1] * len(weights)
+    return sum(v * weight for v, weight in zip(values, weights, strict=True)) / sum(weights)
+
+
+def _joined(name: str, parts: Sequence[Samples]) -> Samples:
+    unit, *others = dict.fromkeys(part.unit for part in parts)
+    if others:
+        raise AvxkitError(
+            f"the event {name} is weighed in {unit} in one input and in {others[0]} in another, "
+            "so they do not add up. Save `perf script` text with its periods (-F +period), or "
+            "read the inputs one at a time."
+        )
+    columns = {
+        column: array(code, chain.from_iterable(getattr(part, column) for part in parts))
+        for column, code in COLUMN_TYPES.items()
+    }
+    totals = [sum(part.weights) for part in parts]
+    return Samples(
+        unit,
+        throttled=_mean((part.throttled for part in parts), totals),
+        running=_mean((part.running for part in parts), totals),
+        **columns,
+    )
+
+
+def _merged_bursts(profiles: Sequence[Profile], parts: Sequence[Bursts]) -> Bursts:
+    counts: Counter[tuple[Function, int]] = Counter()
+    for row in chain.from_iterable(part.functions for part in parts):
+        counts[row.function, row.license] += row.count
+    seconds = sum(profile.seconds for profile in profiles) or 1
+    used = [profile.cpu_seconds or profile.seconds for profile in profiles]
+    exposures = []
+    for recovery in sorted({e.recovery_us for part in parts for e in part.exposures}):
+        _, *shares = zip(*(exposure_at(part, recovery) for part in parts), strict=True)
+        exposures.append(Exposure(recovery, *(_mean(share, used) for share in shares)))
+    return Bursts(
+        [BurstFunction(*key, count, count / seconds) for key, count in counts.most_common()],
+        _joined("bursts", [part.samples for part in parts]),
+        exposures,
+        max(part.watched for part in parts),
+        max(part.unwatched for part in parts),
+        max(part.lowest_per_second or 0 for part in parts) or None,
     )

@@ -5,23 +5,32 @@ import os
 import zipfile
 import zlib
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from itertools import pairwise
 from pathlib import Path
 from types import UnionType
 from typing import Any, TypeVar
 
 from avxkit.console.errors import AvxkitError
+from avxkit.host.frequencies import Frequencies
 from avxkit.host.machine import Host
 from avxprof.profile.columns import COLUMN_TYPES, Numbering
 from avxprof.profile.model import (
     CODE_CLASSES,
     SOURCES,
+    Block,
+    BurstFunction,
+    Bursts,
+    ClockTrace,
+    Exposure,
     Frame,
     Function,
+    KeptClock,
     Object,
     Process,
     Profile,
     Samples,
+    SourceLine,
     Stack,
 )
 
@@ -31,6 +40,7 @@ DEFAULT_PATH = Path("avxprof.profile")
 VERSION = 1
 _FORMAT = "avxprof"
 _TABLES = "profile.json"
+_CLOCK_COLUMNS = {"cpus": "h", "times": "Q", "ghz": "f", "since_wide": "i"}
 ZIP_MAGIC, PERF_DATA_MAGIC = b"PK\x03\x04", b"PERFILE2"
 # Where a ZIP file has the name of its first member.
 _FIRST_NAME_AT = 30
@@ -55,9 +65,18 @@ def save_profile(profile: Profile, path: Path) -> None:
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         archive.writestr(_TABLES, json.dumps(_tables(profile), separators=(",", ":")))
         for index, samples in enumerate(profile.events.values()):
-            for column, code in COLUMN_TYPES.items():
-                values = array(code, getattr(samples, column))
-                archive.writestr(f"events/{index}/{column}", values.tobytes())
+            _write_columns(archive, f"events/{index}", samples, COLUMN_TYPES)
+        if profile.bursts:
+            _write_columns(archive, "bursts", profile.bursts.samples, COLUMN_TYPES)
+        if profile.clock:
+            _write_columns(archive, "clock", profile.clock, _CLOCK_COLUMNS)
+
+
+def _write_columns(
+    archive: zipfile.ZipFile, folder: str, source: object, types: Mapping[str, str]
+) -> None:
+    for column, code in types.items():
+        archive.writestr(f"{folder}/{column}", array(code, getattr(source, column)).tobytes())
 
 
 def starts_like_profile(path: Path) -> bool:
@@ -113,9 +132,8 @@ def _check_version(path: Path, tables: Mapping[str, Any]) -> None:
 
 
 def _check_types(tables: Mapping[str, Any]) -> None:
-    amounts = (tables["seconds"], tables["lost"], *tables["call_counts"].values())
-    if not all(0 <= amount < 1 << 64 for amount in amounts):
-        raise ValueError("an amount out of range")
+    for amount in (tables["seconds"], tables["lost"], *tables["call_counts"].values()):
+        _amount(amount)
     for table, types in _PLAIN_FIELDS.items():
         for row in tables[table]:
             if not all(isinstance(row[name], allowed) for name, allowed in types.items()):
@@ -125,6 +143,7 @@ def _check_types(tables: Mapping[str, Any]) -> None:
 def _tables(profile: Profile) -> dict[str, Any]:
     hosts, objects = Numbering[Host](), Numbering[Object]()
     functions, frames = Numbering[Function](), Numbering[Frame]()
+    kept = profile.kept_clock
     # Each table numbers the rows of the one it points into, so the order here matters.
     return {
         "format": _FORMAT,
@@ -135,7 +154,25 @@ def _tables(profile: Profile) -> dict[str, Any]:
         "lost": profile.lost,
         "seconds": profile.seconds,
         "call_counts": dict(profile.call_counts),
-        "events": [{"name": name, "unit": s.unit} for name, s in profile.events.items()],
+        **_recorded(
+            rate=profile.rate,
+            cpu_seconds=profile.cpu_seconds,
+            short_threads=profile.short_threads,
+            kept_clock=kept and {"ghz": kept.frequencies, "recovery_us": kept.recovery_us},
+            clock=profile.clock and {"method": profile.clock.method},
+            bursts=profile.bursts and _bursts_table(profile.bursts, functions),
+            bursts_obstacle=profile.bursts_obstacle,
+        ),
+        "events": [
+            {
+                "name": name,
+                "unit": s.unit,
+                **_recorded(
+                    throttled=s.throttled or None, running=None if s.running == 1 else s.running
+                ),
+            }
+            for name, s in profile.events.items()
+        ],
         "processes": [
             {"host": hosts[p.host], "pid": p.pid, "tid": p.tid, "name": p.name}
             for p in profile.processes
@@ -146,11 +183,17 @@ def _tables(profile: Profile) -> dict[str, Any]:
                 "frames": [frames[frame] for frame in s.frames],
                 "class": s.code_class,
                 "uncertain": s.uncertain,
+                **_recorded(block=s.block),
             }
             for s in profile.stacks
         ],
         "frames": [
-            {"function": functions[f.function], "address": hex(f.address), "spin": f.spin}
+            {
+                "function": functions[f.function],
+                "address": hex(f.address),
+                "spin": f.spin,
+                **_recorded(lines=f.lines),
+            }
             for f in frames
         ],
         "wide_functions": [functions[function] for function in profile.wide_functions],
@@ -162,12 +205,41 @@ def _tables(profile: Profile) -> dict[str, Any]:
                 "address": None if f.address is None else hex(f.address),
                 "class": f.code_class,
                 "license": f.license,
+                **_recorded(hint=f.hint),
             }
             for f in functions
         ],
         "objects": [
-            {"path": o.path, "build_id": o.build_id, "scanned": o.scanned} for o in objects
+            {
+                "path": o.path,
+                "build_id": o.build_id,
+                "scanned": o.scanned,
+                **_recorded(reason=o.reason),
+            }
+            for o in objects
         ],
+    }
+
+
+def _recorded(**values: object) -> dict[str, object]:
+    return {key: value for key, value in values.items() if value not in (None, "", ())}
+
+
+def _bursts_table(bursts: Bursts, functions: Numbering[Function]) -> dict[str, Any]:
+    return {
+        "functions": [
+            {
+                "function": functions[row.function],
+                "license": row.license,
+                "count": row.count,
+                "per_second": row.per_second,
+            }
+            for row in bursts.functions
+        ],
+        "exposures": bursts.exposures,
+        "watched": bursts.watched,
+        "unwatched": bursts.unwatched,
+        "lowest_per_second": bursts.lowest_per_second,
     }
 
 
@@ -178,18 +250,25 @@ def _profile(tables: Mapping[str, Any], archive: zipfile.ZipFile) -> Profile:
         Process(hosts[p["host"]], p["pid"], p["tid"], p["name"]) for p in tables["processes"]
     ]
     objects = {
-        i: Object(o["path"], o["build_id"], o["scanned"]) for i, o in enumerate(tables["objects"])
+        i: Object(o["path"], o["build_id"], o["scanned"], _text(o.get("reason", "")))
+        for i, o in enumerate(tables["objects"])
     }
     functions = {i: _function(row, objects) for i, row in enumerate(tables["functions"])}
     frames = {
-        i: Frame(functions[f["function"]], int(f["address"], 16), f["spin"])
+        i: Frame(functions[f["function"]], int(f["address"], 16), f["spin"], _lines(f))
         for i, f in enumerate(tables["frames"])
     }
     stacks = [_stack(row, frames) for row in tables["stacks"]]
+    limits = {"stacks": len(stacks), "processes": len(processes)}
     events = {
-        event["name"]: _samples(archive, index, event["unit"], len(stacks), len(processes))
+        event["name"]: _samples(archive, f"events/{index}", event, limits)
         for index, event in enumerate(tables["events"])
     }
+    bursts = clock = None
+    if row := tables.get("bursts"):
+        bursts = _bursts(row, functions, _samples(archive, "bursts", {"unit": "events"}, limits))
+    if row := tables.get("clock"):
+        clock = ClockTrace(_text(row["method"]), **_columns(archive, "clock", _CLOCK_COLUMNS))
     return Profile(
         source=_one_of(SOURCES, tables["source"]),
         simulated=bool(tables["simulated"]),
@@ -201,7 +280,57 @@ def _profile(tables: Mapping[str, Any], archive: zipfile.ZipFile) -> Profile:
         wide_functions=[functions[index] for index in tables["wide_functions"]],
         call_counts={name: int(calls) for name, calls in tables["call_counts"].items()},
         user_only=bool(tables["user_only"]),
+        rate=_optional(_amount, tables.get("rate")),
+        cpu_seconds=_optional(_amount, tables.get("cpu_seconds")),
+        short_threads=_optional(_count, tables.get("short_threads")),
+        kept_clock=_optional(_kept_clock, tables.get("kept_clock")),
+        bursts=bursts,
+        bursts_obstacle=_text(tables.get("bursts_obstacle", "")),
+        clock=clock,
     )
+
+
+def _kept_clock(row: Mapping[str, Any]) -> KeptClock:
+    frequencies = Frequencies(*map(_amount, row["ghz"]))
+    if not all(frequencies):
+        raise ValueError("a frequency of 0")
+    return KeptClock(frequencies, _optional(_amount, row["recovery_us"]))
+
+
+def _bursts(row: Mapping[str, Any], functions: Mapping[int, Function], samples: Samples) -> Bursts:
+    exposures = [Exposure(*map(_amount, exposure)) for exposure in row["exposures"]]
+    if not all(a < b for a, b in pairwise([0, *(e.recovery_us for e in exposures)])):
+        raise ValueError("recovery times out of order")
+    return Bursts(
+        [
+            BurstFunction(
+                functions[f["function"]],
+                _one_of(range(3), f["license"]),
+                _count(f["count"]),
+                _amount(f["per_second"]),
+            )
+            for f in row["functions"]
+        ],
+        samples,
+        exposures,
+        _count(row["watched"]),
+        _count(row["unwatched"]),
+        _optional(_amount, row["lowest_per_second"]),
+    )
+
+
+def _lines(row: Mapping[str, Any]) -> tuple[SourceLine, ...]:
+    return tuple(
+        SourceLine(_optional(_text, function), _text(file), _count(line))
+        for function, file, line in row.get("lines", ())
+    )
+
+
+def _block(row: list[Any]) -> Block:
+    block = Block(*map(_count, row))
+    if block.license > 2 or not 0 < block.wide <= block.instructions:
+        raise ValueError("an impossible block")
+    return block
 
 
 def _function(row: Mapping[str, Any], objects: Mapping[int, Object]) -> Function:
@@ -212,6 +341,7 @@ def _function(row: Mapping[str, Any], objects: Mapping[int, Object]) -> Function
         None if row["address"] is None else int(row["address"], 16),
         _one_of(CODE_CLASSES, row["class"]),
         _one_of(range(3), row["license"]),
+        _optional(_text, row.get("hint")),
     )
 
 
@@ -219,22 +349,53 @@ def _stack(row: Mapping[str, Any], frames: Mapping[int, Frame]) -> Stack:
     if not row["frames"]:
         raise ValueError("an empty stack")
     chain = tuple(map(frames.__getitem__, row["frames"]))
-    return Stack(chain, _one_of(CODE_CLASSES, row["class"]), bool(row["uncertain"]))
+    return Stack(
+        chain,
+        _one_of(CODE_CLASSES, row["class"]),
+        bool(row["uncertain"]),
+        _optional(_block, row.get("block")),
+    )
 
 
 def _samples(
-    archive: zipfile.ZipFile, index: int, unit: str, stack_count: int, process_count: int
+    archive: zipfile.ZipFile, folder: str, row: Mapping[str, Any], limits: Mapping[str, int]
 ) -> Samples:
+    columns = _columns(archive, folder, COLUMN_TYPES)
+    for column, count in limits.items():
+        if max(columns[column], default=-1) >= count:
+            raise ValueError(f"a sample points outside the {column}")
+    throttled, running = _amount(row.get("throttled", 0)), _amount(row.get("running", 1))
+    return Samples(row["unit"], throttled=throttled, running=running, **columns)
+
+
+def _columns(archive: zipfile.ZipFile, folder: str, types: Mapping[str, str]) -> dict[str, Any]:
     columns = {
-        column: array(code, _member(archive, f"events/{index}/{column}"))
-        for column, code in COLUMN_TYPES.items()
+        column: array(code, _member(archive, f"{folder}/{column}"))
+        for column, code in types.items()
     }
     if len(set(map(len, columns.values()))) != 1:
         raise ValueError("columns of different lengths")
-    for column, count in (("stacks", stack_count), ("processes", process_count)):
-        if max(columns[column], default=-1) >= count:
-            raise ValueError(f"a sample points outside the {column}")
-    return Samples(unit, **columns)
+    return columns
+
+
+def _optional(convert: Callable[[Any], T], value: object) -> T | None:
+    return None if value is None else convert(value)
+
+
+def _amount(value: float) -> float:
+    if not 0 <= value < 1 << 64:
+        raise ValueError("an amount out of range")
+    return float(value)
+
+
+def _count(value: float) -> int:
+    return int(_amount(value))
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError("a name that is not text")
+    return value
 
 
 def _one_of(choices: Iterable[T], value: object) -> T:

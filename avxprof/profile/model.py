@@ -4,18 +4,26 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from avxkit.host.frequencies import Frequencies
 from avxkit.host.machine import Host
 
 CodeClass = Literal["zmm", "ymm", "scalar", "unscanned"]
 Source = Literal["license", "timer", "other"]
+Cause = Literal["kernel", "jit", "missing"]
 
 SOURCES: tuple[Source, ...] = ("license", "timer", "other")
 CODE_CLASSES: tuple[CodeClass, ...] = ("zmm", "ymm", "scalar", "unscanned")
 WIDE_CLASSES: tuple[CodeClass, ...] = ("zmm", "ymm")
+CAUSES: tuple[Cause, ...] = ("kernel", "jit", "missing")
 
 UNKNOWN = "[unknown]"
+# The path of all code that was made at run time.
+JIT = "[jit]"
+# What perf calls such code, and the kernel's.
+_JIT_PATH = re.compile(r"\[jit\]|\[anon|//|/memfd:|/dev/zero|/SYSV|/anon_huge|/tmp/perf-\d+\.map$")
+_KERNEL_PATH = re.compile(r"\[(?!unknown|stack|heap)|.*(\.ko(\.(xz|zst|gz))?|/vmlinux[^/]*)$")
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +43,9 @@ class Object:
     path: str
     build_id: str | None
     scanned: bool
+    """Its file was scanned. JIT and kernel code has none, yet its samples may have a class."""
+    reason: str = field(default="", compare=False)
+    """Why samples in it are unscanned, and the remedy, for people. Empty if not recorded."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +59,23 @@ class Function:
     code_class: CodeClass
     """By its widest instruction."""
     license: int = 0
+    hint: str | None = field(default=None, compare=False)
+    """A guess at what a nameless function is."""
+
+
+class SourceLine(NamedTuple):
+    function: str | None
+    file: str
+    line: int
+
+
+class Block(NamedTuple):
+    """The basic block that a sample landed in."""
+
+    license: int
+    wide: int
+    """How many of its instructions are ymm or zmm."""
+    instructions: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +86,9 @@ class Frame:
     last byte of its call. Otherwise whatever perf reported."""
     spin: str | None = None
     """The lint rule of the spin loop that holds this address, if any."""
+    lines: tuple[SourceLine, ...] = ()
+    """Where the address is, then each call by which it was inlined: the last is in `function`.
+    Only frames of wide stacks and of bursts have it, and only with debug information."""
 
     def __hash__(self) -> int:
         # Stacks are hashed all the time, and the address all but decides the rest.
@@ -72,6 +103,8 @@ class Stack:
     """The class of the samples that have this stack."""
     uncertain: bool = False
     """The leaf's callers may be missing or wrong."""
+    block: Block | None = None
+    """None if it is not recorded or not wide, and for license samples, which land late."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +122,68 @@ class Samples:
     times: Sequence[int]
     """Nanoseconds on the host's clock; 0 where the recording does not say."""
     weights: Sequence[int]
+    throttled: float = 0.0
+    """The share of the weights that makes up for times when the kernel throttled sampling."""
+    running: float = 1.0
+    """The share of the time for which a multiplexed counter ran. The weights allow for it."""
+
+
+@dataclass(frozen=True, slots=True)
+class BurstFunction:
+    function: Function
+    license: int
+    """Of the block that was entered."""
+    count: int
+    """Entries in the whole recording, estimated from the times when it was watched."""
+    per_second: float
+
+
+class Exposure(NamedTuple):
+    """Shares of CPU time outside wide code, but soon after a burst on the same CPU."""
+
+    recovery_us: float
+    after_any: float
+    after_license_2: float
+
+
+@dataclass(frozen=True, slots=True)
+class Bursts:
+    """Entries into code that can lower a license."""
+
+    functions: Sequence[BurstFunction]
+    """The most frequent first."""
+    samples: Samples
+    """Their callers. The weights add up to about the counts."""
+    exposures: Sequence[Exposure]
+    """For a range of recovery times, rising. See `exposure_at`."""
+    watched: int = 0
+    unwatched: int = 0
+    """Functions that can lower a license, but whose turn never came. JIT code is never watched."""
+    lowest_per_second: float | None = None
+    """A steady rate that would have been caught in any watched function."""
+
+
+@dataclass(frozen=True, slots=True)
+class ClockTrace:
+    """The readings of `record --clock`, as parallel columns."""
+
+    method: str
+    """probe for a timed chain of additions, or cycles for the CPU's counters."""
+    cpus: Sequence[int]
+    times: Sequence[int]
+    """On the clock of the samples."""
+    ghz: Sequence[float]
+    since_wide: Sequence[int]
+    """Nanoseconds since wide code ran on that CPU, at most 10 ms; -1 if that was not watched."""
+
+
+@dataclass(frozen=True, slots=True)
+class KeptClock:
+    """What `avxprof clock` had measured on the host when it was recorded."""
+
+    frequencies: Frequencies
+    """All equal if there was no measurable drop."""
+    recovery_us: float | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +202,35 @@ class Profile:
     """Calls during the recording to each function named with `record --count`."""
     user_only: bool = False
     """The kernel was not sampled, so shares are of the time in user mode."""
+    rate: float | None = None
+    """The timer's samples a second on a busy CPU. From here on, None means not recorded."""
+    cpu_seconds: float | None = None
+    """The CPU time that the workload really used; with `user_only`, in user mode."""
+    short_threads: int | None = None
+    """Threads that ended with no sample, having lived for less than two timer periods."""
+    kept_clock: KeptClock | None = None
+    bursts: Bursts | None = None
+    bursts_obstacle: str = ""
+    """Why `record` did not watch for bursts, as a clause."""
+    clock: ClockTrace | None = None
+
+
+def unscanned_cause(recorded: Object) -> Cause:
+    """What kind of code an unscanned sample in this object ran."""
+    if _JIT_PATH.match(recorded.path):
+        return "jit"
+    return "kernel" if _KERNEL_PATH.match(recorded.path) else "missing"
+
+
+def exposure_at(bursts: Bursts, recovery_us: float) -> Exposure:
+    """Interpolates between the recorded recovery times."""
+    low = Exposure(0, 0, 0)
+    for high in bursts.exposures:
+        if high.recovery_us >= recovery_us:
+            part = (recovery_us - low.recovery_us) / (high.recovery_us - low.recovery_us)
+            return Exposure(*(a + part * (b - a) for a, b in zip(low, high, strict=True)))
+        low = high
+    return low._replace(recovery_us=recovery_us)
 
 
 def is_nameless(function: Function) -> bool:

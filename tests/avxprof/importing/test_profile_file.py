@@ -11,10 +11,25 @@ from hypothesis import strategies as st
 
 import avxprof
 from avxkit.console.errors import AvxkitError
+from avxkit.host.frequencies import Frequencies
 from avxkit.host.machine import Host
 from avxprof.profile.file import VERSION, save_profile
-from avxprof.profile.model import Frame, Function, Object, Process
+from avxprof.profile.model import (
+    Block,
+    BurstFunction,
+    Bursts,
+    ClockTrace,
+    Exposure,
+    Frame,
+    Function,
+    KeptClock,
+    Object,
+    Process,
+    SourceLine,
+    exposure_at,
+)
 from fixtures.profiling import released_profile
+from tests.avxprof.constructed import CHACHA, MAIN, profile, sample, saved
 from tests.avxprof.recording.runs import names, perf_record, sample_counts, sampled_stacks
 from tests.commands import run
 
@@ -143,3 +158,47 @@ def test_counts_of_samples_do_not_merge_with_nanoseconds(version_1):
     Path("no-period.txt").write_text("app 1234 1.5: cpu-clock: 1000 main (/app)\n")
     with pytest.raises(AvxkitError, match="do not add up"):
         avxprof.load([version_1, "no-period.txt"])
+
+
+def with_every_part():
+    inlined = (SourceLine("round", "chacha.h", 7), SourceLine(None, "chacha.c", 40))
+    plain = profile(sample(MAIN, Frame(CHACHA, 0x1010, lines=inlined), count=2))
+    time = plain.events["time"]
+    return replace(
+        plain,
+        stacks=[replace(plain.stacks[0], block=Block(1, 3, 20))],
+        events={"time": replace(time, throttled=0.25, running=0.5)},
+        rate=997.0,
+        cpu_seconds=1.5,
+        short_threads=4,
+        kept_clock=KeptClock(Frequencies(2.8, 2.4, 1.9), 680.0),
+        bursts=Bursts(
+            [BurstFunction(CHACHA, 1, 400, 400.0)],
+            replace(time, unit="events"),
+            [Exposure(500, 0.2, 0.0), Exposure(1000, 0.4, 0.1)],
+            watched=9,
+            lowest_per_second=50.0,
+        ),
+        clock=ClockTrace("probe", [1], [5], [2.5], [-1]),
+    )
+
+
+def test_bursts_lines_and_the_clock_are_saved(tmp_path):
+    before = with_every_part()
+    after = avxprof.load(saved(tmp_path, before))
+    for name in ("stacks", "rate", "cpu_seconds", "short_threads", "kept_clock"):
+        assert getattr(after, name) == getattr(before, name)
+    assert (after.events["time"].throttled, after.events["time"].running) == (0.25, 0.5)
+    assert replace(after.bursts, samples=None) == replace(before.bursts, samples=None)
+    assert list(after.bursts.samples.stacks) == [0, 0]
+    assert (list(after.clock.ghz), list(after.clock.since_wide)) == ([2.5], [-1])
+    assert exposure_at(after.bursts, 750) == pytest.approx((750, 0.3, 0.05))
+
+
+def test_bursts_merge_only_if_every_input_watched(tmp_path):
+    first, second = (saved(tmp_path, with_every_part(), name) for name in "ab")
+    both = avxprof.load([first, second])
+    assert both.bursts.functions == [BurstFunction(CHACHA, 1, 800, 400.0)]
+    assert (both.cpu_seconds, exposure_at(both.bursts, 500).after_any) == (3.0, pytest.approx(0.2))
+    mixed = avxprof.load([first, saved(tmp_path, profile(sample(MAIN)))])
+    assert (mixed.bursts, mixed.cpu_seconds) == (None, None)

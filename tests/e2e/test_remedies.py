@@ -53,7 +53,9 @@ def observe(tmp_path):
 
 
 def test_openssl_steps_down_to_avx2_and_then_to_sse(observe):
-    share, remedy = observe(*OPENSSL.split())
+    # On Skylake-SP, OpenSSL hides AVX512F from itself. This is CPUID leaf 7's EBX with it set,
+    # beside BMI1, AVX2, BMI2 and AVX-512's DQ, BW and VL.
+    share, remedy = observe("env", "OPENSSL_ia32cap=:0xc0030128", *OPENSSL.split())
     assert share["zmm"] > 0.2
     share, remedy = observe("env", *remedy, *OPENSSL.split())
     assert share["zmm"] < 0.02 < 0.2 < share["ymm"]

@@ -41,12 +41,13 @@ __attribute__((noinline)) void work(void) {
 
 @pytest.fixture
 def observe(tmp_path):
-    """Records a command. Returns its share of each class, and the first remedy."""
+    """Records a command. Returns its share of each class, and the first remedy whose effect
+    mentions `effect`."""
 
-    def observe(*command):
+    def observe(*command, effect=""):
         run("avxprof", "record", "--source=timer", "--duration=0.5", "--", *command, cwd=tmp_path)
         report = json.loads(run("avxprof", "report", "--format=json", cwd=tmp_path).stdout)
-        remedies = [remedy["action"] for remedy in report["remedies"]]
+        remedies = [r["action"] for r in report["remedies"] if effect in r["effect"]]
         return report["events"]["time"]["share"], shlex.split(remedies[0] if remedies else "")
 
     return observe
@@ -55,7 +56,8 @@ def observe(tmp_path):
 def test_openssl_steps_down_to_avx2_and_then_to_sse(observe):
     # On Skylake-SP, OpenSSL hides AVX512F from itself. This is CPUID leaf 7's EBX with it set,
     # beside BMI1, AVX2, BMI2 and AVX-512's DQ, BW and VL.
-    share, remedy = observe("env", "OPENSSL_ia32cap=:0xc0030128", *OPENSSL.split())
+    forcing_zmm = "OPENSSL_ia32cap=:0xc0030128"
+    share, remedy = observe("env", forcing_zmm, *OPENSSL.split(), effect="use AVX2")
     assert share["zmm"] > 0.2
     share, remedy = observe("env", *remedy, *OPENSSL.split())
     assert share["zmm"] < 0.02 < 0.2 < share["ymm"]

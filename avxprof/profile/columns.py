@@ -79,7 +79,7 @@ def merge(profiles: Sequence[Profile]) -> Profile:
         simulated=any(profile.simulated for profile in profiles),
         lost=sum(profile.lost for profile in profiles),
         seconds=sum(profile.seconds for profile in profiles),
-        events={name: _joined(name, parts) for name, parts in events.items()},
+        events={name: joined(name, parts) for name, parts in events.items()},
         stacks=list(stacks),
         processes=list(processes),
         wide_functions=list(dict.fromkeys(f for p in profiles for f in p.wide_functions)),
@@ -88,7 +88,7 @@ def merge(profiles: Sequence[Profile]) -> Profile:
         rate=_agreed(profile.rate for profile in profiles),
         cpu_seconds=sum(used) if len(used) == len(profiles) else None,
         short_threads=sum(short) if short else None,
-        kept_clock=_agreed(profile.kept_clock for profile in profiles),
+        slowdowns={host: kept for p in profiles for host, kept in p.slowdowns.items()},
         bursts=_merged_bursts(profiles, bursts) if len(bursts) == len(profiles) else None,
         bursts_obstacle=max(profile.bursts_obstacle for profile in profiles),
         # Times and CPU numbers of different recordings do not compare, so `clock` is left out.
@@ -113,7 +113,7 @@ def _mean(values: Iterable[float], weights: Sequence[float]) -> float:
     return sum(v * weight for v, weight in zip(values, weights, strict=True)) / sum(weights)
 
 
-def _joined(name: str, parts: Sequence[Samples]) -> Samples:
+def joined(name: str, parts: Sequence[Samples]) -> Samples:
     unit, *others = dict.fromkeys(part.unit for part in parts)
     if others:
         raise AvxkitError(
@@ -146,7 +146,7 @@ def _merged_bursts(profiles: Sequence[Profile], parts: Sequence[Bursts]) -> Burs
         exposures.append(Exposure(recovery, *(_mean(share, used) for share in shares)))
     return Bursts(
         [BurstFunction(*key, count, count / seconds) for key, count in counts.most_common()],
-        _joined("bursts", [part.samples for part in parts]),
+        joined("bursts", [part.samples for part in parts]),
         exposures,
         max(part.watched for part in parts),
         max(part.unwatched for part in parts),

@@ -12,8 +12,8 @@ from types import UnionType
 from typing import Any, TypeVar
 
 from avxkit.console.errors import AvxkitError
-from avxkit.host.frequencies import Frequencies
 from avxkit.host.machine import Host
+from avxkit.host.slowdown import slowdown_as_json, slowdown_from_json
 from avxprof.profile.columns import COLUMN_TYPES, Numbering
 from avxprof.profile.model import (
     CODE_CLASSES,
@@ -25,7 +25,6 @@ from avxprof.profile.model import (
     Exposure,
     Frame,
     Function,
-    KeptClock,
     Object,
     Process,
     Profile,
@@ -143,7 +142,6 @@ def _check_types(tables: Mapping[str, Any]) -> None:
 def _tables(profile: Profile) -> dict[str, Any]:
     hosts, objects = Numbering[Host](), Numbering[Object]()
     functions, frames = Numbering[Function](), Numbering[Frame]()
-    kept = profile.kept_clock
     # Each table numbers the rows of the one it points into, so the order here matters.
     return {
         "format": _FORMAT,
@@ -158,7 +156,7 @@ def _tables(profile: Profile) -> dict[str, Any]:
             rate=profile.rate,
             cpu_seconds=profile.cpu_seconds,
             short_threads=profile.short_threads,
-            kept_clock=kept and {"ghz": kept.frequencies, "recovery_us": kept.recovery_us},
+            slowdowns={host: slowdown_as_json(s) for host, s in profile.slowdowns.items()},
             clock=profile.clock and {"method": profile.clock.method},
             bursts=profile.bursts and _bursts_table(profile.bursts, functions),
             bursts_obstacle=profile.bursts_obstacle,
@@ -222,7 +220,7 @@ def _tables(profile: Profile) -> dict[str, Any]:
 
 
 def _recorded(**values: object) -> dict[str, object]:
-    return {key: value for key, value in values.items() if value not in (None, "", ())}
+    return {key: value for key, value in values.items() if value not in (None, "", (), {})}
 
 
 def _bursts_table(bursts: Bursts, functions: Numbering[Function]) -> dict[str, Any]:
@@ -283,18 +281,11 @@ def _profile(tables: Mapping[str, Any], archive: zipfile.ZipFile) -> Profile:
         rate=_optional(_amount, tables.get("rate")),
         cpu_seconds=_optional(_amount, tables.get("cpu_seconds")),
         short_threads=_optional(_count, tables.get("short_threads")),
-        kept_clock=_optional(_kept_clock, tables.get("kept_clock")),
+        slowdowns={host: slowdown_from_json(s) for host, s in tables.get("slowdowns", {}).items()},
         bursts=bursts,
         bursts_obstacle=_text(tables.get("bursts_obstacle", "")),
         clock=clock,
     )
-
-
-def _kept_clock(row: Mapping[str, Any]) -> KeptClock:
-    frequencies = Frequencies(*map(_amount, row["ghz"]))
-    if not all(frequencies):
-        raise ValueError("a frequency of 0")
-    return KeptClock(frequencies, _optional(_amount, row["recovery_us"]))
 
 
 def _bursts(row: Mapping[str, Any], functions: Mapping[int, Function], samples: Samples) -> Bursts:

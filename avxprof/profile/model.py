@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from avxkit.host.frequencies import Frequencies
 from avxkit.host.machine import Host
+from avxkit.host.slowdown import Slowdown
 
 CodeClass = Literal["zmm", "ymm", "scalar", "unscanned"]
 Source = Literal["license", "timer", "other"]
@@ -178,15 +178,6 @@ class ClockTrace:
 
 
 @dataclass(frozen=True, slots=True)
-class KeptClock:
-    """What `avxprof clock` had measured on the host when it was recorded."""
-
-    frequencies: Frequencies
-    """All equal if there was no measurable drop."""
-    recovery_us: float | None
-
-
-@dataclass(frozen=True, slots=True)
 class Profile:
     source: Source
     simulated: bool
@@ -208,16 +199,21 @@ class Profile:
     """The CPU time that the workload really used; with `user_only`, in user mode."""
     short_threads: int | None = None
     """Threads that ended with no sample, having lived for less than two timer periods."""
-    kept_clock: KeptClock | None = None
+    slowdowns: Mapping[str, Slowdown] = field(default_factory=dict)
+    """By host name: what `avxprof clock` had measured there by the time of the recording."""
     bursts: Bursts | None = None
     bursts_obstacle: str = ""
     """Why `record` did not watch for bursts, as a clause."""
     clock: ClockTrace | None = None
 
 
+def is_made_at_run_time(path: str) -> bool:
+    return _JIT_PATH.match(path) is not None
+
+
 def unscanned_cause(recorded: Object) -> Cause:
     """What kind of code an unscanned sample in this object ran."""
-    if _JIT_PATH.match(recorded.path):
+    if is_made_at_run_time(recorded.path):
         return "jit"
     return "kernel" if _KERNEL_PATH.match(recorded.path) else "missing"
 

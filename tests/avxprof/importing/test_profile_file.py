@@ -13,6 +13,7 @@ import avxprof
 from avxkit.console.errors import AvxkitError
 from avxkit.host.frequencies import Frequencies
 from avxkit.host.machine import Host
+from avxkit.host.slowdown import Slowdown
 from avxprof.profile.file import VERSION, save_profile
 from avxprof.profile.model import (
     Block,
@@ -22,7 +23,6 @@ from avxprof.profile.model import (
     Exposure,
     Frame,
     Function,
-    KeptClock,
     Object,
     Process,
     SourceLine,
@@ -171,7 +171,7 @@ def with_every_part():
         rate=997.0,
         cpu_seconds=1.5,
         short_threads=4,
-        kept_clock=KeptClock(Frequencies(2.8, 2.4, 1.9), 680.0),
+        slowdowns={"web1": Slowdown("measured", Frequencies(2.8, 2.4, 1.9), 0.001)},
         bursts=Bursts(
             [BurstFunction(CHACHA, 1, 400, 400.0)],
             replace(time, unit="events"),
@@ -186,7 +186,7 @@ def with_every_part():
 def test_bursts_lines_and_the_clock_are_saved(tmp_path):
     before = with_every_part()
     after = avxprof.load(saved(tmp_path, before))
-    for name in ("stacks", "rate", "cpu_seconds", "short_threads", "kept_clock"):
+    for name in ("stacks", "rate", "cpu_seconds", "short_threads", "slowdowns"):
         assert getattr(after, name) == getattr(before, name)
     assert (after.events["time"].throttled, after.events["time"].running) == (0.25, 0.5)
     assert replace(after.bursts, samples=None) == replace(before.bursts, samples=None)

@@ -11,6 +11,7 @@ _SUMMARIES = {
     "timeline": "Draw which CPU ran wide code, and when.",
     "export": "Write a profile as pprof.",
     "stat": "Count cycles per license, with no sampling.",
+    "compare": "Time a command with and without a remedy.",
     "clock": "Measure whether wide code slows this CPU.",
     "doctor": "Say what this machine can measure.",
 }

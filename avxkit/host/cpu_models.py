@@ -61,7 +61,10 @@ _SENTENCES: dict[Penalty, str] = {
 }
 
 
-def cpu_advice(host: Host) -> str:
+def cpu_name(host: Host) -> str:
     model = cpu_model(host.cpu_id)
-    name = (host.cpu_name or "the recorded CPU") if model is UNLISTED else model.name
-    return _SENTENCES[model.penalty].format(name)
+    return (host.cpu_name or "the recorded CPU") if model is UNLISTED else model.name
+
+
+def cpu_advice(host: Host) -> str:
+    return _SENTENCES[cpu_model(host.cpu_id).penalty].format(cpu_name(host))

@@ -21,8 +21,8 @@ _LONGEST_RECOVERY_US = 1e6
 
 @dataclass(frozen=True)
 class Slowdown:
-    origin: Literal["measured", "published", "given"]
-    """`avxprof clock`, the table of CPU models, or --ghz."""
+    origin: Literal["measured", "recorded", "published", "given"]
+    """`avxprof clock`, `avxprof record --clock`, the table of CPU models, or --ghz."""
     ghz: Frequencies | None
     """None where the table says only that the model loses nothing."""
     recovery_seconds: float = RECOVERY_SECONDS
@@ -58,9 +58,13 @@ def kept_slowdown(host: Host) -> Slowdown | None:
     return None
 
 
+def kept_path(host: Host) -> Path:
+    return _folders()[0] / _file_name(host)
+
+
 def keep_slowdown(host: Host, measured: Slowdown) -> Path:
     """Returns the file that it wrote."""
-    path = _folders()[0] / _file_name(host)
+    path = kept_path(host)
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as draft:
         draft.write_text(json.dumps(slowdown_as_json(measured)) + "\n")

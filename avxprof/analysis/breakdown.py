@@ -6,9 +6,11 @@ from typing import NamedTuple, TypeVar
 
 from avxprof.analysis.amounts import NOTHING, Amount, regroup, tally, total
 from avxprof.analysis.caveats import is_cut_short
-from avxprof.analysis.event_meanings import highest_license
+from avxprof.analysis.event_meanings import license_of
+from avxprof.analysis.whereabouts import Whereabouts, whereabouts_of
 from avxprof.profile.model import (
     WIDE_CLASSES,
+    Cause,
     CodeClass,
     Function,
     Process,
@@ -16,6 +18,7 @@ from avxprof.profile.model import (
     Samples,
     Stack,
     is_nameless,
+    unscanned_cause,
 )
 
 Key = TypeVar("Key")
@@ -78,14 +81,27 @@ class Breakdown:
     classes: Split
     licenses: Mapping[int, Amount]
     """Scanned samples, by the highest license that their code can ask for."""
+    unscanned: Mapping[Cause, Amount]
     cpus: Mapping[CpuKey, Split]
     processes: Mapping[ProcessKey, Split]
     functions: Mapping[FunctionPart, Amount]
+    license_of: Mapping[FunctionPart, int]
+    """The highest among the blocks that were sampled."""
+    density: Mapping[FunctionPart, float]
+    """The share of wide instructions in the sampled blocks, where those were recorded."""
+    whereabouts: Mapping[FunctionPart, Whereabouts]
+    """Of wide code."""
     callers: Mapping[FunctionPart, Caller]
     """The most common nearest named caller."""
     spin_loops: Mapping[SpinLoop, Amount]
     uncertain: Amount
     cut_short: Amount
+
+    def share(self, amount: Amount) -> float:
+        return amount.share_of(self.classes.whole)
+
+    def unscanned_share(self, cause: Cause) -> float:
+        return self.share(self.unscanned.get(cause, NOTHING))
 
 
 def break_down(profile: Profile, samples: Samples) -> Breakdown:
@@ -93,7 +109,10 @@ def break_down(profile: Profile, samples: Samples) -> Breakdown:
         (profile.stacks[index], amount)
         for index, amount in tally(samples.stacks, samples.weights).items()
     ]
-    functions = regroup((_code(stack), amount) for stack, amount in stacks)
+    by_code: dict[FunctionPart, list[tuple[Stack, Amount]]] = {}
+    for stack, amount in stacks:
+        by_code.setdefault(_code(stack), []).append((stack, amount))
+    functions = regroup((code, total(a for _, a in group)) for code, group in by_code.items())
     class_of = [stack.code_class for stack in profile.stacks].__getitem__
     keys = zip(samples.processes, samples.cpus, map(class_of, samples.stacks), strict=True)
     places = tally(keys, samples.weights).items()
@@ -103,13 +122,21 @@ def break_down(profile: Profile, samples: Samples) -> Breakdown:
         unit=samples.unit,
         classes=Split(regroup((stack.code_class, amount) for stack, amount in stacks)),
         licenses=regroup(
-            (highest_license(*code), amount)
+            (license_of(stack), amount)
+            for stack, amount in stacks
+            if stack.code_class != "unscanned"
+        ),
+        unscanned=regroup(
+            (unscanned_cause(code.function.object), amount)
             for code, amount in functions.items()
-            if code.code_class != "unscanned"
+            if code.code_class == "unscanned"
         ),
         cpus=dict(sorted(cpus.items())),
         processes=_splits((processes[p], c, amount) for (p, _, c), amount in places),
         functions=functions,
+        license_of={code: max(license_of(s) for s, _ in group) for code, group in by_code.items()},
+        density={c: d for c, group in by_code.items() if (d := _density(group)) is not None},
+        whereabouts={code: whereabouts_of(by_code[code]) for code in functions if code.is_wide},
         callers=_callers(stacks),
         spin_loops=regroup((loop, a) for stack, a in stacks if (loop := _spin_loop(stack))),
         uncertain=total(amount for stack, amount in stacks if stack.uncertain),
@@ -119,6 +146,13 @@ def break_down(profile: Profile, samples: Samples) -> Breakdown:
 
 def _code(stack: Stack) -> FunctionPart:
     return FunctionPart(stack.frames[0].function, stack.code_class)
+
+
+def _density(stacks: Sequence[tuple[Stack, Amount]]) -> float | None:
+    blocks = [(stack.block, amount.weight) for stack, amount in stacks if stack.block]
+    whole = sum(weight for _, weight in blocks)
+    wide = sum(weight * block.wide / max(block.instructions, 1) for block, weight in blocks)
+    return wide / whole if whole else None
 
 
 def _splits(amounts: Iterable[tuple[Key, CodeClass, Amount]]) -> dict[Key, Split]:

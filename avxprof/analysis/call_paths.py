@@ -2,16 +2,21 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import cache
+from itertools import groupby
 from typing import Literal
 
+from avxkit.console.errors import AvxkitError
 from avxkit.console.terminal import printable
+from avxprof.analysis.builds import NAMELESS, CommonNames
 from avxprof.analysis.caveats import UNCERTAIN_CALLERS, Caveats, caveats_of
-from avxprof.analysis.cross_filter import Filtered, cross_filter
-from avxprof.analysis.event_meanings import meaning
+from avxprof.analysis.cross_filter import KEPT_NAMES, Filtered, Keep, cross_filter
+from avxprof.analysis.event_meanings import BURSTS, choose_event, events_and_bursts, meaning
+from avxprof.analysis.whereabouts import own_lines
 from avxprof.profile.model import (
+    UNKNOWN,
     CodeClass,
     Frame,
     Process,
@@ -19,12 +24,21 @@ from avxprof.profile.model import (
     Stack,
     display_name,
     has_several_hosts,
+    is_made_at_run_time,
 )
 
-FrameKind = CodeClass | Literal["uncertain", "group"]
+FrameKind = CodeClass | Literal["uncertain", "group", "more", "less"]
 
 # Readers of folded stacks take a leading # for a comment, and a last number for a second count.
 _MISREAD = re.compile(r"^#| (?=[\d.]+$)")
+
+# With the heading, this many rows fit a laptop's screen.
+_OUTER_ROWS, _INNER_ROWS = 10, 21
+_LEFT_OUT, _MORE, _LESS = (
+    "[frames left out]",
+    "[more than in the baseline]",
+    "[less than in the baseline]",
+)
 
 
 @dataclass(frozen=True)
@@ -38,79 +52,169 @@ class FlameGraph:
     kinds: Mapping[str, FrameKind]
     """Of each label."""
     why_empty: str | None
+    baseline: Mapping[str, int] | None = None
+    """The paths of an older profile, scaled to this one."""
 
 
-def flame_graph(profile: Profile, event: str, *, filtering: bool = True) -> FlameGraph:
-    filtered = cross_filter(profile, event, enabled=filtering)
-    labels = _Labels(profile)
-    roots = [labels.of_process(process) for process in profile.processes]
-    paths: Counter[str] = Counter()
-    for (stack, process), amount in filtered.kept.items():
-        if amount.weight:
-            paths[f"{roots[process]};{labels.of_stack(profile.stacks[stack])}"] += amount.weight
-    return FlameGraph(
-        title=_title(filtered) + (" (simulated)" if profile.simulated else ""),
-        summary=filtered.summary,
-        caveats=caveats_of(profile),
-        unit=profile.events[event].unit,
-        paths=paths,
-        kinds=labels.kinds,
-        why_empty=None if paths else _why_empty(filtered),
+def flame_graph(profile: Profile, event: str, keep: Keep = "wide") -> FlameGraph:
+    return _graph(profile, cross_filter(profile, event, keep), _Labels(profile))
+
+
+def flame_changes(old: Profile, new: Profile, event: str | None, keep: Keep = "wide") -> FlameGraph:
+    """Processes and inlined frames are left out, since they need not match across builds."""
+    if event is None:
+        # Bursts that only the baseline had are a change too.
+        wanted = [choose_event(each, wide_only=keep == "wide") for each in (new, old)]
+        shared = events_and_bursts(old).keys() & events_and_bursts(new).keys()
+        choices = (*[BURSTS] * (BURSTS in wanted), *wanted, "time")
+        event = next((name for name in choices if name in shared), wanted[0])
+    if choose_event(new, event) not in events_and_bursts(old):
+        raise AvxkitError(
+            f"the baseline has no {event} samples. Choose an --event that both profiles have."
+        )
+    names = CommonNames(old, new)
+    filtered = [cross_filter(profile, event, keep) for profile in (old, new)]
+    before, after = (
+        _graph(profile, samples, _Labels(profile, names))
+        for profile, samples in zip((old, new), filtered, strict=True)
+    )
+    # Bursts compare by their rate, and all else by its share.
+    was, now = (old.seconds, new.seconds) if event == BURSTS else (f.whole.weight for f in filtered)
+    scale = now / was if was and now else 1
+    warnings = (f"In the baseline: {sentence}" for sentence in before.caveats.sentences)
+    return replace(
+        after,
+        title=f"{after.title}, against a baseline",
+        summary=f"{after.summary} The baseline, scaled to match: {before.summary}",
+        caveats=replace(after.caveats, sentences=[*after.caveats.sentences, *warnings]),
+        kinds={**before.kinds, **after.kinds},
+        why_empty=before.why_empty and after.why_empty,
+        baseline={path: max(1, round(weight * scale)) for path, weight in before.paths.items()},
     )
 
 
 def folded(graph: FlameGraph) -> str:
-    """The paths as flamegraph.pl and its kin read them."""
-    return "".join(f"{path} {weight}\n" for path, weight in sorted(graph.paths.items()))
+    """The paths as flamegraph.pl and its kin read them: with a baseline, its weight comes first."""
+    new, old = graph.paths, graph.baseline
+    if old is None:
+        return "".join(f"{path} {weight}\n" for path, weight in sorted(new.items()))
+    return "".join(f"{p} {old.get(p, 0)} {new.get(p, 0)}\n" for p in sorted({**old, **new}))
+
+
+def for_drawing(graph: FlameGraph, *, on_one_screen: bool) -> FlameGraph:
+    """A path that has gone would have no width, so a change becomes a frame atop its path."""
+    shorten = _shortened if on_one_screen else str
+    new, old = _regrouped(graph.paths, shorten), _regrouped(graph.baseline or {}, shorten)
+    summary = graph.summary
+    if any(_LEFT_OUT in path for path in (*new, *old)):
+        summary += " Deep stacks lack their middle, which --keep all and --format folded show."
+    if graph.baseline is not None:
+        more, less = new - old, old - new
+        new &= old
+        new.update({f"{path};{_MORE}": weight for path, weight in more.items()})
+        new.update({f"{path};{_LESS}": weight for path, weight in less.items()})
+    markers: dict[str, FrameKind] = {_LEFT_OUT: "group"}
+    if graph.baseline is not None:
+        markers |= {_MORE: "more", _LESS: "less"}
+    return replace(
+        graph, summary=summary, paths=new, kinds={**graph.kinds, **markers}, baseline=None
+    )
+
+
+def _regrouped(paths: Mapping[str, int], rename: Callable[[str], str]) -> Counter[str]:
+    regrouped = Counter[str]()
+    for path, weight in paths.items():
+        regrouped[rename(path)] += weight
+    return regrouped
+
+
+def _shortened(path: str) -> str:
+    labels = path.split(";")
+    if len(labels) <= _OUTER_ROWS + 1 + _INNER_ROWS:
+        return path
+    return ";".join((*labels[:_OUTER_ROWS], _LEFT_OUT, *labels[-_INNER_ROWS:]))
+
+
+def _graph(profile: Profile, filtered: Filtered, labels: "_Labels") -> FlameGraph:
+    roots = [labels.of_process(process) for process in profile.processes]
+    paths, shown = Counter[str](), Counter[int]()
+    for (stack, process), amount in filtered.kept.items():
+        shown[stack] += amount.samples
+        if amount.weight:
+            paths[roots[process] + labels.of_stack(profile.stacks[stack])] += amount.weight
+    caveats = caveats_of(profile, shown)
+    # Folded stacks have no other place for a warning.
+    warnings = "[simulated];" * caveats.simulated + "[samples lost];" * caveats.lost_many
+    title = f"{meaning(filtered.event)} in {KEPT_NAMES[filtered.keep]}"
+    return FlameGraph(
+        title=title + " (simulated)" * profile.simulated,
+        summary=filtered.summary,
+        caveats=caveats,
+        unit=BURSTS if filtered.event == BURSTS else profile.events[filtered.event].unit,
+        paths={warnings + path: weight for path, weight in paths.items()} if warnings else paths,
+        kinds={**labels.kinds, **dict.fromkeys(warnings.split(";"), "group")},
+        why_empty=None if paths else _why_empty(filtered),
+    )
 
 
 class _Labels:
     """Makes frame labels. Each spells out its class, since tools color a frame by its label."""
 
-    def __init__(self, profile: Profile) -> None:
+    def __init__(self, profile: Profile, common: CommonNames | None = None) -> None:
         self.kinds: dict[str, FrameKind] = {}
+        self._common = common
         self._label = cache(self._new_label)
         # By identity: stacks share their frames, and hashing one costs more than all the rest.
         self._callers: dict[int, str] = {}
         self._show_host = has_several_hosts(profile)
-        # Folded stacks have no other place for a warning.
-        warnings = {"[simulated]": profile.simulated, "[samples lost]": profile.lost}
-        self._warnings = [label for label, applies in warnings.items() if applies]
 
     def of_process(self, process: Process) -> str:
-        host = [process.host.name] if self._show_host else []
-        names = (*self._warnings, *host, process.name)
-        return ";".join(self._label(name, "group") for name in names)
+        names = () if self._common else (*[process.host.name] * self._show_host, process.name)
+        return "".join(f"{self._label(name, 'group')};" for name in names)
 
     def of_stack(self, stack: Stack) -> str:
-        leaf, callers, known = stack.frames[0].function, stack.frames[:0:-1], self._callers
+        callers, known = stack.frames[:0:-1], self._callers
         labels = [known.get(id(frame)) or self._of_caller(frame) for frame in callers]
+        if self._common:
+            # Another build may have more or fewer nameless functions on the way.
+            labels = [
+                label
+                for name, run in groupby(labels)
+                for label in ([name] if name.startswith(NAMELESS) else run)
+            ]
         if stack.uncertain:
             labels.append(self._label(UNCERTAIN_CALLERS, "uncertain"))
-        return ";".join((*labels, self._label(display_name(leaf), stack.code_class)))
+        return ";".join((*labels, self._of_frame(stack.frames[0], stack.code_class)))
 
     def _of_caller(self, frame: Frame) -> str:
-        kind: FrameKind = "scalar" if frame.function.object.scanned else "unscanned"
-        label = self._callers[id(frame)] = self._label(display_name(frame.function), kind)
+        function = frame.function
+        unscanned = function.code_class == "unscanned" and not is_made_at_run_time(
+            function.object.path
+        )
+        label = self._of_frame(frame, "unscanned" if unscanned else "scalar")
+        self._callers[id(frame)] = label
+        return label
+
+    def _of_frame(self, frame: Frame, kind: FrameKind) -> str:
+        if self._common:
+            return self._label(self._common.label(frame.function), kind)
+        label = self._label(display_name(frame.function), kind)
+        for line in own_lines(frame)[-2::-1]:
+            label += ";" + self._label(f"{line.function or UNKNOWN} (inlined)", kind)
         return label
 
     def _new_label(self, name: str, kind: FrameKind) -> str:
-        label = _MISREAD.sub("_", printable(name).replace(";", ":").strip()) or "[unknown]"
+        label = _MISREAD.sub("_", printable(name).replace(";", ":").strip()) or UNKNOWN
         if kind in ("zmm", "ymm", "unscanned"):
             label += f" [{kind}]"
         self.kinds[label] = kind
         return label
 
 
-def _title(filtered: Filtered) -> str:
-    kept = "wide or unscanned" if filtered.unscanned.samples else "wide"
-    return f"{meaning(filtered.event)} in {kept if filtered.enabled else 'all'} code"
-
-
 def _why_empty(filtered: Filtered) -> str:
-    if not filtered.dropped.weight:
+    if not any(amount.weight for amount in filtered.hidden.values()):
         return f"Nothing to draw: {filtered.event} counted nothing. Choose another --event."
     return (
-        f"Nothing to draw: every {filtered.event} sample is in scalar code, so the cross-filter "
-        "dropped them all. --no-filter draws them."
+        f"Nothing to draw: no {filtered.event} sample is in {KEPT_NAMES[filtered.keep]}. "
+        "--keep all draws the rest."
     )

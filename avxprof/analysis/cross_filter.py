@@ -1,4 +1,4 @@
-"""The cross-filter: of one event's samples, keep those that the scan cannot call scalar.
+"""The cross-filter: of one event's samples, keep those that the scan finds in wide code.
 
 A THROTTLE sample can land after the wide burst that caused it has ended. If the scan finds no
 wide instruction where it landed, that code cannot be the cause.
@@ -6,53 +6,81 @@ wide instruction where it landed, that code cannot be the cause.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from avxkit.console.units import counted, percent
-from avxprof.analysis.amounts import NOTHING, Amount, tally, total
-from avxprof.analysis.event_meanings import LOWERED_LEVELS
-from avxprof.profile.model import Profile
+from avxprof.analysis.amounts import Amount, regroup, tally, total
+from avxprof.analysis.event_meanings import (
+    BURSTS,
+    CAUSE_NAMES,
+    LOWERED_LEVELS,
+    events_and_bursts,
+    whole_of,
+)
+from avxprof.profile.model import CODE_CLASSES, WIDE_CLASSES, Profile, Stack, unscanned_cause
+
+Keep = Literal["wide", "unscanned", "all"]
+
+KEPT_CLASSES = {
+    "wide": WIDE_CLASSES,
+    "unscanned": (*WIDE_CLASSES, "unscanned"),
+    "all": CODE_CLASSES,
+}
+KEPT_NAMES = {"wide": "wide code", "unscanned": "wide or unscanned code", "all": "all code"}
+_SCALAR = "scalar code"
 
 
 @dataclass(frozen=True)
 class Filtered:
     event: str
+    keep: Keep
     kept: Mapping[tuple[int, int], Amount]
     """By index into Profile.stacks and index into Profile.processes."""
-    dropped: Amount
-    unscanned: Amount
-    """Part of what was kept."""
+    hidden: Mapping[str, Amount]
+    """By the kind of code, in words."""
     whole: Amount
-    enabled: bool
+    user_only: bool
 
     @property
     def summary(self) -> str:
-        samples = f"Event {self.event}, {counted(self.whole.samples, 'sample')}."
-        if not self.enabled:
-            return f"{samples} The cross-filter is off, and dropped nothing."
-        kept = f" It kept {self.unscanned.samples:,} in unscanned code, which it cannot judge."
-        return (
-            f"{samples} The cross-filter dropped {self.dropped.samples:,} in scalar code "
-            f"({percent(self.dropped.share_of(self.whole))}){_role_of_scalar(self.event)}."
-            f"{kept if self.unscanned.samples else ''}"
+        samples = counted(self.whole.samples, "sample")
+        if self.event == BURSTS:
+            return (
+                f"Showing about {self.whole.weight:,} entries into code that can lower a license, "
+                f"estimated from {samples}. A frame's width is its number of entries, not its time."
+            )
+        shown = total(self.kept.values())
+        sentence = (
+            f"Showing {KEPT_NAMES[self.keep]}{' only' * (self.keep == 'wide')}: "
+            f"{percent(shown.share_of(self.whole))} of the "
+            f"{whole_of(self.event, user_only=self.user_only)} ({shown.samples:,} of {samples})."
         )
+        hidden = ", ".join(
+            f"{percent(amount.share_of(self.whole))} {kind}{_role(self.event) * (kind == _SCALAR)}"
+            for kind, amount in self.hidden.items()
+        )
+        return f"{sentence} Hidden: {hidden}." if hidden else sentence
 
 
-def cross_filter(profile: Profile, event: str, *, enabled: bool = True) -> Filtered:
-    samples = profile.events[event]
+def cross_filter(profile: Profile, event: str, keep: Keep = "wide") -> Filtered:
+    samples = events_and_bursts(profile)[event]
     amounts = tally(zip(samples.stacks, samples.processes, strict=True), samples.weights)
-    kept, dropped, unscanned = {}, NOTHING, NOTHING
-    for (stack, process), amount in amounts.items():
-        code_class = profile.stacks[stack].code_class
-        if code_class == "unscanned":
-            unscanned += amount
-        if enabled and code_class == "scalar":
-            dropped += amount
+    kept, hidden = {}, []
+    for (index, process), amount in amounts.items():
+        if (stack := profile.stacks[index]).code_class in KEPT_CLASSES[keep]:
+            kept[index, process] = amount
         else:
-            kept[stack, process] = amount
-    return Filtered(event, kept, dropped, unscanned, total(amounts.values()), enabled)
+            hidden.append((_kind(stack), amount))
+    return Filtered(event, keep, kept, regroup(hidden), total(amounts.values()), profile.user_only)
 
 
-def _role_of_scalar(event: str) -> str:
+def _kind(stack: Stack) -> str:
+    if stack.code_class == "scalar":
+        return _SCALAR
+    return f"unscanned {CAUSE_NAMES[unscanned_cause(stack.frames[0].function.object)]}"
+
+
+def _role(event: str) -> str:
     if event == "throttle":
-        return " as false positives"
-    return ": the victims, which --no-filter shows" if event in LOWERED_LEVELS else ""
+        return " (false positives)"
+    return " (the victims, which --keep all shows)" if event in LOWERED_LEVELS else ""

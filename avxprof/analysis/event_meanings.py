@@ -1,12 +1,34 @@
 """What a profile's events mean to a reader, and which one to show."""
 
+from collections.abc import Mapping
+
 from avxkit.console.errors import AvxkitError
-from avxprof.profile.model import CodeClass, Function, Profile
+from avxkit.host.frequencies import RECOVERY_SECONDS
+from avxprof.analysis.amounts import Amount, tally, total
+from avxprof.profile.model import (
+    WIDE_CLASSES,
+    CodeClass,
+    Function,
+    Profile,
+    Samples,
+    Stack,
+    exposure_at,
+)
 
 LEVELS = ("lvl0", "lvl1", "lvl2")
 LOWERED_LEVELS = ("lvl2", "lvl1")
 SLOWDOWNS = ("throttle", *LOWERED_LEVELS)
 LICENSE_EVENTS = (*SLOWDOWNS, "lvl0")
+BURSTS = "bursts"
+CAUSE_NAMES = {
+    "kernel": "kernel code",
+    "jit": "JIT code",
+    "missing": "code of missing or changed files",
+}
+
+NOTABLE_SHARE = 0.01
+"""Of CPU time. Less than this is next to none."""
+_FEWEST_SAMPLES, _SHARE_NEEDING_NO_COUNT = 10, 0.1
 
 _HIGHEST_LICENSE = {"zmm": 2, "ymm": 1}
 _MEANINGS = {
@@ -15,6 +37,7 @@ _MEANINGS = {
     "lvl1": "Cycles at license 1",
     "lvl0": "Cycles at license 0",
     "time": "Time",
+    BURSTS: "Bursts",
 }
 
 
@@ -22,13 +45,31 @@ def meaning(event: str) -> str:
     return _MEANINGS.get(event, f"Samples of {event}")
 
 
-def choose_event(profile: Profile, requested: str | None = None) -> str:
-    """The requested event, or else the one that best shows what slows the core."""
+def whole_of(event: str, *, user_only: bool) -> str:
+    """What this event's shares are shares of."""
+    whole = {"time": "CPU time", BURSTS: "bursts"}.get(event, f"{event} samples")
+    return f"user-mode {whole}" if user_only and event != BURSTS else whole
+
+
+def events_and_bursts(profile: Profile) -> Mapping[str, Samples]:
+    """All that can be drawn."""
+    return {**profile.events, BURSTS: profile.bursts.samples} if profile.bursts else profile.events
+
+
+def choose_event(profile: Profile, requested: str | None = None, *, wide_only: bool = True) -> str:
+    """The requested event, or else the one that best shows what slows the core.
+
+    Bursts are all wide, so they are no choice for someone who asks for other code too.
+    """
     if requested is None:
-        return _first_sampled(profile, *SLOWDOWNS, "time")
-    if requested not in profile.events:
-        known = ", ".join(profile.events)
-        raise AvxkitError(f"the profile has no event '{requested}'. Choose one of: {known}.")
+        event = _first_sampled(profile, *SLOWDOWNS, "time")
+        return BURSTS if wide_only and event == "time" and _only_bursts_show_it(profile) else event
+    if requested not in events_and_bursts(profile):
+        missing = f"no bursts, because {why_no_bursts(profile)}" if requested == BURSTS else ""
+        raise AvxkitError(
+            f"the profile has {missing or f'no event {requested!r}'}. "
+            f"Choose one of: {', '.join(events_and_bursts(profile))}."
+        )
     return requested
 
 
@@ -37,9 +78,38 @@ def main_event(profile: Profile) -> str:
     return _first_sampled(profile, "time")
 
 
+def why_no_bursts(profile: Profile) -> str:
+    return profile.bursts_obstacle or "it takes a new `avxprof record` to watch for them"
+
+
 def highest_license(function: Function, code_class: CodeClass) -> int:
     """The highest license that this part of a function can ask of a Skylake-SP."""
     return min(function.license, _HIGHEST_LICENSE.get(code_class, 0))
+
+
+def license_of(stack: Stack) -> int:
+    """That of the sampled block, or of its function where the block is not known."""
+    if stack.block:
+        return stack.block.license
+    return highest_license(stack.frames[0].function, stack.code_class)
+
+
+def is_notable(part: Amount, whole: Amount) -> bool:
+    """A handful of stray samples is not."""
+    least = NOTABLE_SHARE if part.samples >= _FEWEST_SAMPLES else _SHARE_NEEDING_NO_COUNT
+    return part.share_of(whole) >= least
+
+
+def _only_bursts_show_it(profile: Profile) -> bool:
+    if not profile.bursts or not len(profile.bursts.samples.weights):
+        return False
+    time = profile.events["time"]
+    stacks = [(profile.stacks[i], a) for i, a in tally(time.stacks, time.weights).items()]
+    whole = total(amount for _, amount in stacks)
+    if is_notable(total(amount for stack, amount in stacks if license_of(stack)), whole):
+        return False
+    exposed = exposure_at(profile.bursts, RECOVERY_SECONDS * 1e6).after_any
+    return exposed >= NOTABLE_SHARE or not any(s.code_class in WIDE_CLASSES for s, _ in stacks)
 
 
 def _first_sampled(profile: Profile, *preferred: str) -> str:

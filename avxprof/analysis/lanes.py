@@ -1,13 +1,15 @@
 """Cuts a profile into a lane per CPU and columns of equal time."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from statistics import median
 
 from avxkit.console.errors import AvxkitError
 from avxprof.analysis.caveats import Caveats, caveats_of
-from avxprof.analysis.event_meanings import LEVELS, LICENSE_EVENTS, highest_license, main_event
+from avxprof.analysis.event_meanings import LEVELS, LICENSE_EVENTS, license_of, main_event
 from avxprof.profile.model import WIDE_CLASSES, Profile, Samples, Stack
 
 _MOST_COLUMNS = 480
@@ -29,6 +31,8 @@ class Lane:
     """By lvl0, lvl1 and lvl2."""
     throttling: Band
     wide_share: float
+    ghz: Mapping[int, float]
+    """The median frequency in each column that `record --clock` has readings in."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,16 @@ class Timeline:
     """If not, a lane's licenses are the most that the sampled code can ask for."""
     caveats: Caveats
 
+    @property
+    def ghz_range(self) -> tuple[float, float] | None:
+        """One scale for all lanes. It spans a tenth or more, so that noise does not fill it."""
+        readings = sorted(ghz for lane in self.lanes for ghz in lane.ghz.values())
+        if not readings:
+            return None
+        stray = len(readings) // 100
+        low, high = readings[stray], readings[-1 - stray]
+        return math.floor(10 * min(low, 0.9 * high)) / 10, math.ceil(10 * high + 0.1) / 10
+
 
 def timeline(profile: Profile) -> Timeline:
     event = main_event(profile)
@@ -52,8 +66,16 @@ def timeline(profile: Profile) -> Timeline:
     else:
         licenses = grid.bands({event: [_level_asked(stack) for stack in profile.stacks]})
     throttling = grid.bands_by_event(["throttle"])
+    ghz = grid.frequencies()
     lanes = [
-        Lane(*place, classes[place], licenses[place], throttling[place], _wide(classes[place]))
+        Lane(
+            *place,
+            classes[place],
+            licenses[place],
+            throttling[place],
+            _wide(classes[place]),
+            ghz.get(place, {}),
+        )
         for place in sorted({*classes, *licenses, *throttling})
     ]
     return Timeline(event, grid.span / 1e9, grid.columns, lanes, counted, caveats_of(profile))
@@ -97,6 +119,21 @@ class _Grid:
         stacks = len(self._profile.stacks)
         return self.bands({e: [e] * stacks for e in events if e in self._profile.events})
 
+    def frequencies(self) -> dict[HostCpu, dict[int, float]]:
+        """Only the profile of a single recording, and so of one host, has a clock."""
+        if not (clock := self._profile.clock):
+            return {}
+        host, start = next(iter(self._starts.items()))
+        readings: defaultdict[int, defaultdict[int, list[float]]]
+        readings = defaultdict(lambda: defaultdict(list))
+        for cpu, time, ghz in zip(clock.cpus, clock.times, clock.ghz, strict=True):
+            if 0 <= time - start < self.span:
+                readings[cpu][(time - start) * self.columns // self.span].append(ghz)
+        return {
+            (host, cpu): {column: median(values) for column, values in sorted(columns.items())}
+            for cpu, columns in readings.items()
+        }
+
     def _places(self, samples: Samples) -> Iterable[HostCpu]:
         return zip(map(self._hosts.__getitem__, samples.processes), samples.cpus, strict=True)
 
@@ -107,7 +144,7 @@ class _Grid:
 def _level_asked(stack: Stack) -> str:
     if stack.code_class == "unscanned":
         return "unscanned"
-    return LEVELS[highest_license(stack.frames[0].function, stack.code_class)]
+    return LEVELS[license_of(stack)]
 
 
 def _wide(classes: Band) -> float:

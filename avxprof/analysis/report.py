@@ -1,86 +1,119 @@
-"""All that `avxprof report` prints: the findings, a few plain sentences on them, and remedies."""
+"""All that `avxprof report` prints: the verdict, a few sentences of evidence, and remedies."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from avxkit.console.units import counted, percent
-from avxkit.host.cpu_models import cpu_advice, cpu_model
-from avxprof.analysis.amounts import total
-from avxprof.analysis.event_meanings import LOWERED_LEVELS, highest_license
+from avxkit.host.slowdown import SKYLAKE_SP
+from avxprof.analysis.amounts import regroup, total
+from avxprof.analysis.breakdown import FunctionPart
+from avxprof.analysis.changes import Changes, changes_between
+from avxprof.analysis.event_meanings import CAUSE_NAMES, LOWERED_LEVELS, NOTABLE_SHARE
 from avxprof.analysis.findings import Findings, findings_of
-from avxprof.analysis.remedies import Remedy, remedies
+from avxprof.analysis.remedies import Remedy, fitting_switches, remedies
+from avxprof.analysis.switches import Switch
+from avxprof.analysis.verdict import Verdict, estimated_loss, verdict_from
 from avxprof.profile.model import WIDE_CLASSES, Profile, display_name
 
 # Above this share, unscanned code could change the answer.
 _NOTABLE_UNSCANNED = 0.05
+# The smallest real SIMD loop has one wide instruction beside an add, a compare and a branch.
+_LOW_DENSITY = 0.25
+_SHARE_WORTH_A_REMARK = 0.1
+# If an event with probability p is missed in n tries, then p < 3 / n, with 95% confidence.
+_RULE_OF_THREE = 3
 
 
 @dataclass(frozen=True)
 class Report:
-    conclusion: str
+    verdict: Verdict
+    evidence: str
     remedies: Sequence[Remedy]
+    """Empty unless the verdict makes them advisable."""
+    switches: Sequence[Switch]
+    """Those that fit the suspects, advisable or not."""
+    skylake_loss: float | None
+    """What the same bursts would cost with a Skylake-SP's published drop."""
+    notes: Sequence[str]
+    """What was not seen, and how to see it."""
     findings: Findings
+    changes: Changes | None
+
+    @property
+    def conclusion(self) -> str:
+        return f"{self.verdict.text} {self.evidence}"
 
 
-def report_on(profile: Profile) -> Report:
+def report_on(profile: Profile, baseline: Profile | None = None) -> Report:
     findings = findings_of(profile)
-    return Report(conclusion(findings), remedies(findings), findings)
+    verdict, switches = verdict_from(findings), fitting_switches(profile, findings)
+    return Report(
+        verdict=verdict,
+        evidence=_evidence(findings),
+        remedies=remedies(switches, findings) if verdict.advisable else [],
+        switches=switches,
+        skylake_loss=estimated_loss(findings.bursts.exposure, SKYLAKE_SP)
+        if findings.bursts
+        else None,
+        notes=[*_why_unscanned(findings), *_python_frames(profile), *findings.caveats.notes],
+        findings=findings,
+        changes=changes_between(baseline, profile, findings) if baseline else None,
+    )
 
 
-def conclusion(findings: Findings) -> str:
+def is_sparse(density: float | None) -> bool:
+    return density is not None and density < _LOW_DENSITY
+
+
+def _evidence(findings: Findings) -> str:
     if findings.slowdowns:
-        sentences = [_licenses(findings), _throttling(findings), _main_culprit(findings)]
-    elif findings.source == "license":
-        sentences = ["No sample was at a lowered license.", _wide_share(findings)]
+        sentences = [_licenses(findings), _throttling(findings)]
     else:
-        sentences = [_wide_share(findings), _main_culprit(findings), *_cpus(findings)]
-    opening = "In this simulated recording:" if findings.caveats.simulated else ""
-    return " ".join(filter(None, (opening, *sentences, _spinning(findings))))
+        sentences = [_wide_share(findings), _unscanned(findings)]
+    sentences += [_main_suspect(findings), _sparse(findings), _clock(findings), _spinning(findings)]
+    return " ".join(filter(None, sentences))
 
 
 def _wide_share(findings: Findings) -> str:
-    split = findings.events[findings.main_event].classes
-    subject = "CPU time" if findings.main_event == "time" else f"{findings.main_event} samples"
-    subject = _in_mode(findings, subject)
-    unscanned = split.amount("unscanned")
-    if unscanned.samples == split.whole.samples:
-        return (
-            "No conclusion: every sample is in code that was not scanned, such as the kernel, "
-            "JIT code or a missing or changed file. For perf.data or text, --sysroot says where "
-            "the files are."
-        )
+    split = findings.main.classes
     if split.amount(*WIDE_CLASSES).samples:
-        sentence = (
-            f"Wide code took {percent(split.share(*WIDE_CLASSES))} of the {subject}: "
+        return (
+            f"Wide code took {percent(split.share(*WIDE_CLASSES))} of the {findings.whole}: "
             f"{percent(split.share('zmm'))} in zmm code and {percent(split.share('ymm'))} in ymm."
         )
-    else:
-        sentence = f"No wide code was seen in {counted(split.whole.samples, 'sample')}."
-    if split.share("unscanned") >= _NOTABLE_UNSCANNED:
-        example = "JIT code" if findings.user_only else "the kernel"
-        sentence += (
-            f" {percent(split.share('unscanned'))} of the {subject} went to unscanned code, "
-            f"such as {example}, which may or may not be wide."
-        )
-    return sentence
+    if not (samples := split.amount("scalar").samples):
+        return ""
+    judged = split.share("scalar") * (1 - (findings.caveats.unseen or 0))
+    return (
+        f"No sample landed in wide code, in the {percent(judged)} of the {findings.whole} that was "
+        f"judged; {counted(samples, 'sample')} could miss a share of up to "
+        f"{percent(min(1, _RULE_OF_THREE / samples))}."
+    )
 
 
-def _in_mode(findings: Findings, whole: str) -> str:
-    return f"user-mode {whole}" if findings.user_only else whole
+def _unscanned(findings: Findings) -> str:
+    main = findings.main
+    if main.classes.share("unscanned") < _NOTABLE_UNSCANNED:
+        return ""
+    causes = (f"{percent(main.share(a))} {CAUSE_NAMES[c]}" for c, a in main.unscanned.items())
+    return (
+        f"{percent(main.classes.share('unscanned'))} of the {findings.whole} went to unscanned "
+        f"code, which may or may not be wide: {', '.join(causes)}."
+    )
 
 
 def _licenses(findings: Findings) -> str:
     lowered, cycles = findings.weight_of(*LOWERED_LEVELS), findings.cycles
     if not lowered.samples:
-        return "No sample was at a lowered license." if cycles else ""
+        return ""
     victims = percent(total(findings.victims.values()).share_of(lowered))
     if cycles is None:
         return f"Of the cycles at a lowered license, {victims} were in scalar code, the victims."
     lvl1, lvl2 = (percent(findings.weight_of(level).share_of(cycles)) for level in ("lvl1", "lvl2"))
     return (
-        f"{percent(lowered.share_of(cycles))} of the {_in_mode(findings, 'cycles')} ran at a "
-        f"lowered license: {lvl1} at license 1 and {lvl2} at license 2. Of those, {victims} were "
-        "in scalar code, the victims."
+        f"{percent(lowered.share_of(cycles))} of the {'user-mode ' * findings.user_only}cycles ran "
+        f"at a lowered license: {lvl1} at license 1 and {lvl2} at license 2. Of those, {victims} "
+        "were in scalar code, the victims."
     )
 
 
@@ -94,41 +127,87 @@ def _throttling(findings: Findings) -> str:
     return f"The core was throttled in {counted(throttled.samples, 'sample')}."
 
 
-def _main_culprit(findings: Findings) -> str:
-    if not findings.culprits:
-        return _no_culprit(findings)
-    costly = [code for code in findings.culprits if highest_license(*code)]
-    if costly:
-        code, opening = costly[0], f"The main {'culprit' if findings.slowdowns else 'suspect'} is"
-    else:
-        code = next(iter(findings.culprits))
-        opening = "All the wide code seen is light 256-bit code, which lowers no license, led by"
+def _main_suspect(findings: Findings) -> str:
+    if code := next(iter(findings.suspects()), None):
+        role = "culprit" if findings.slowdowns else "suspect"
+        rows = findings.bursts.functions if findings.bursts else ()
+        rate = sum(row.per_second for part, row in rows if part.function == code.function)
+        bursts = f", with about {rate:,.0f} bursts a second" if rate >= 1 else ""
+        return f"The main {role} is {_located(findings, code)}{bursts}."
+    if costly := findings.costly.samples:
+        return f"Code that can lower a license had {counted(costly, 'sample')}, too few to blame."
+    if findings.slowdowns:
+        return (
+            "No scanned code that can lower a license was sampled then. The cause may be unscanned "
+            "code, or another process on the same core, which `avxprof record -a` would show."
+        )
+    if findings.culprits:
+        return "All that was sampled is light 256-bit code, which lowers no license."
+    return ""
+
+
+def _located(findings: Findings, code: FunctionPart) -> str:
     caller = findings.caller_of(code)
     under = f", {'perhaps ' * caller.uncertain}under {caller.name}" if caller else ""
-    return f"{opening} {display_name(code.function)}{under}."
+    return display_name(code.function) + under
 
 
-def _no_culprit(findings: Findings) -> str:
-    if not findings.slowdowns:
+def _sparse(findings: Findings) -> str:
+    main = findings.main
+    for code, amount in main.functions.items():
+        if main.share(amount) >= _SHARE_WORTH_A_REMARK and is_sparse(main.density.get(code)):
+            return (
+                f"The density of {display_name(code.function)} is low: only "
+                f"{main.density[code]:.0%} of the instructions that ran there are wide, so it is "
+                "mostly scalar work, and not a full SIMD loop."
+            )
+    return ""
+
+
+def _clock(findings: Findings) -> str:
+    if not (clock := findings.clock):
         return ""
+    if not clock.after_wide:
+        return (
+            f"The cores ran at {clock.overall.median:.2f} GHz, with no measurable drop: next to no "
+            "reading came just after wide code."
+        )
+    if not clock.otherwise:
+        return (
+            f"The cores ran at {clock.after_wide.median:.2f} GHz just after wide code, which never "
+            "paused for long enough to read the frequency otherwise."
+        )
+    drop = f"a drop of {percent(clock.drop)}" if clock.drop else "no measurable drop"
     return (
-        "No scanned wide code was sampled then. The cause may be unscanned code, bursts too short "
-        "to sample, or another process on the same core, which `avxprof record -a` would show."
+        f"The cores ran at {clock.after_wide.median:.2f} GHz just after wide code and at "
+        f"{clock.otherwise.median:.2f} GHz otherwise: {drop}."
     )
 
 
-def _cpus(findings: Findings) -> list[str]:
-    if not findings.culprits:
-        return []
-    sentences = list(dict.fromkeys(map(cpu_advice, findings.hosts)))
-    if all(cpu_model(host.cpu_id).penalty == "none" for host in findings.hosts):
-        sentences.append("So a remedy is worth trying only where this runs on a CPU that does.")
-    return sentences
-
-
 def _spinning(findings: Findings) -> str:
-    event = findings.events[findings.main_event]
-    spinning = total(event.spin_loops.values())
+    spinning = total(findings.main.spin_loops.values())
     if not spinning.samples:
         return ""
-    return f"Spin loops took {percent(spinning.share_of(event.classes.whole))} of the samples."
+    return f"Spin loops took {percent(findings.main.share(spinning))} of the samples."
+
+
+def _why_unscanned(findings: Findings) -> list[str]:
+    main = findings.main
+    reasons = regroup(
+        (code.function.object.reason, amount)
+        for code, amount in main.functions.items()
+        if code.code_class == "unscanned" and code.function.object.reason
+    )
+    return [
+        f"{percent(main.share(amount))} of the {findings.whole} is unscanned: {reason.rstrip('.')}."
+        for reason, amount in reasons.items()
+        if main.share(amount) >= NOTABLE_SHARE
+    ]
+
+
+def _python_frames(profile: Profile) -> list[str]:
+    wide = (stack for stack in profile.stacks if stack.code_class in WIDE_CLASSES)
+    names = {frame.function.name for stack in wide for frame in stack.frames}
+    if "_PyEval_EvalFrameDefault" not in names or any(name.startswith("py::") for name in names):
+        return []
+    return ["To see Python's functions among the callers, run Python 3.12 or later with -X perf."]

@@ -6,7 +6,7 @@ import click
 
 from avxkit.console.terminal import tell, warn
 from avxkit.host.machine import local_host
-from avxkit.host.slowdown import Slowdown, keep_slowdown
+from avxkit.host.slowdown import Slowdown, keep_slowdown, kept_path, kept_slowdown
 from avxprof.commands.options import format_option, print_document, print_json
 from avxprof.measure.clock.analysis import analyze, curves_of, slowdown_in
 from avxprof.measure.clock.experiment import run_trials
@@ -49,7 +49,13 @@ def command(cpu: int, output_format: str) -> None:
 
 def _keep(measured: Slowdown | None) -> None:
     if measured is None:
-        warn("this run was too noisy for other commands to rely on, so it is not kept.")
+        warn("this run was too disturbed for other commands to rely on, so it is not kept.")
+        return
+    if not measured.drops and (earlier := kept_slowdown(local_host())) and earlier.drops:
+        warn(
+            f"an earlier run saw a drop ({earlier.ghz} GHz), which a busy neighbor can hide, so "
+            f"that result stays. If this host has changed, remove {kept_path(local_host())}."
+        )
         return
     try:
         tell(f"Kept for report, annotate and avxsched in {keep_slowdown(local_host(), measured)}.")

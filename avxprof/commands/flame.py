@@ -7,37 +7,56 @@ from pathlib import Path
 import click
 
 from avxkit.console.terminal import tell
-from avxprof.analysis.call_paths import flame_graph, folded
+from avxprof.analysis.call_paths import flame_changes, flame_graph, folded, for_drawing
+from avxprof.analysis.cross_filter import KEPT_CLASSES, Keep
 from avxprof.analysis.event_meanings import choose_event
-from avxprof.commands.options import format_option, print_document, profile_inputs, repeat_caveats
+from avxprof.commands.options import (
+    baseline_option,
+    format_option,
+    print_document,
+    profile_inputs,
+    repeat_caveats,
+)
 from avxprof.importing.load import load
 from avxprof.reports.flame import draw
 
 
 @click.command("flame")
 @profile_inputs
+@baseline_option
 @click.option(
     "--event",
     metavar="NAME",
-    help="The event to draw.  [default: the first of throttle, lvl2, lvl1 and time with samples]",
+    help="The event to draw, or bursts.  [default: the first of throttle, lvl2, lvl1 and time "
+    "with samples; bursts if the timer saw next to none of them]",
 )
-@click.option("--no-filter", is_flag=True, help="Keep the samples in scalar code.")
+@click.option(
+    "--keep",
+    type=click.Choice(list(KEPT_CLASSES), case_sensitive=False),
+    default="wide",
+    show_default=True,
+    help="Draw wide code only, unscanned code too, or all code.",
+)
+@click.option("--no-filter", is_flag=True, help="The same as --keep all.")
 @format_option("svg", "folded")
 def command(
     inputs: tuple[Path, ...],
     sysroot: Path | None,
+    baseline: Path | None,
     event: str | None,
+    keep: Keep,
     no_filter: bool,
     output_format: str,
 ) -> None:
     """Draw the call paths into wide code, as an interactive flame graph.
 
-    Samples in scalar code are dropped, and the picture says how many.
+    Samples in other code are hidden, and the picture gives their shares.
 
     \b
     Examples:
       avxprof flame > out.svg
-      avxprof flame --event lvl2 --no-filter > victims.svg
+      avxprof flame --event lvl2 --keep all > victims.svg
+      avxprof flame --baseline avxprof.profile.old > changes.svg
       avxprof flame -i web1.profile -i web2.profile > fleet.svg
       avxprof flame --format folded | flamegraph.pl > plain.svg
     """
@@ -45,7 +64,13 @@ def command(
     gc.disable()
     atexit.register(gc.freeze)
     profile = load(inputs, sysroot)
-    graph = flame_graph(profile, choose_event(profile, event), filtering=not no_filter)
+    keep = "all" if no_filter else keep
+    if baseline:
+        graph = flame_changes(load(baseline, sysroot), profile, event, keep)
+    else:
+        graph = flame_graph(profile, choose_event(profile, event, wide_only=keep == "wide"), keep)
+    if output_format == "svg":
+        graph = for_drawing(graph, on_one_screen=keep == "wide")
     print_document(draw(graph) if output_format == "svg" else folded(graph))
     tell(graph.summary)
     repeat_caveats(graph.caveats)

@@ -36,6 +36,14 @@ def profile_inputs(callback: Callback) -> Callback:
     return inputs(sysroot(stray(callback)))
 
 
+baseline_option = click.option(
+    "--baseline",
+    metavar="OLD",
+    type=click.Path(path_type=Path, readable=False),
+    help="Show what changed since this profile, which may be of another build.",
+)
+
+
 def _needs_flag(_: click.Context, __: click.Parameter, words: tuple[str, ...]) -> None:
     if words:
         raise click.UsageError(f"Unexpected {words[0]!r}. A profile goes after -i.")

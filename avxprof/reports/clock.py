@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from avxkit.console.tables import lay_out
 from avxkit.console.terminal import paragraph
 from avxkit.console.units import time_unit
-from avxprof.measure.clock.analysis import BurstResult, ClockResult, Spread, WakeResult
+from avxprof.analysis.spread import Spread
+from avxprof.measure.clock.analysis import BurstResult, ClockResult, WakeResult
 from avxprof.measure.clock.experiment import BURST_END, CONTROL, TRIAL_END
 
 _NO_DROP = "no measurable drop"
@@ -79,6 +80,12 @@ def conclusion(result: ClockResult) -> str:
     if result.bursts[CONTROL].drop:
         return "No conclusion: even the scalar control slowed. Try when the machine is quieter."
     drops = [(burst.drop.median, load) for load, burst in wide.items() if burst.drop]
+    if not drops and result.faster_ghz:
+        return (
+            f"No conclusion: this core reached {result.faster_ghz:.2f} GHz, but mostly ran at "
+            f"{result.license_ghz[0]:.2f}. Something else, such as wide code on its SMT sibling, "
+            "holds it down and would hide a drop. Try again, or choose another --cpu."
+        )
     if not drops:
         noise = max(burst.noise for burst in wide.values())
         return (

@@ -7,13 +7,21 @@ from avxkit.console.terminal import printable
 from avxprof.analysis.call_paths import FlameGraph, folded
 from avxprof.native import draw_flame_graph
 
-_COLORS = {**svg.CLASS_COLORS, "uncertain": "#cdb4e6", "group": "#ececec"}
+_COLORS = {
+    **svg.CLASS_COLORS,
+    "uncertain": "#cdb4e6",
+    "group": "#ececec",
+    "more": "#e7298a",
+    "less": "#5fc98a",
+}
 _LEGEND = {
-    "zmm (512-bit)": _COLORS["zmm"],
-    "ymm (256-bit)": _COLORS["ymm"],
-    "scalar, or a caller": _COLORS["scalar"],
-    "unscanned": _COLORS["unscanned"],
-    "uncertain callers": _COLORS["uncertain"],
+    "zmm": "zmm (512-bit)",
+    "ymm": "ymm (256-bit)",
+    "scalar": "scalar, or a caller",
+    "unscanned": "unscanned",
+    "uncertain": "uncertain callers",
+    "more": "more than in the baseline",
+    "less": "less, or gone",
 }
 
 _PAGE_SIZE = re.compile(r'height="(\d+)"( onload="[^"]*" viewBox="0 0 \d+) \d+"')
@@ -23,8 +31,10 @@ _STYLE = "#search{opacity:0.7} #frames>g:not(:hover) rect{stroke:#0004;stroke-wi
 
 
 def draw(graph: FlameGraph) -> str:
+    kinds = {*svg.CLASS_COLORS, *graph.kinds.values()}
+    legend = {label: _COLORS[kind] for kind, label in _LEGEND.items() if kind in kinds}
     heading, height = svg.draw_heading(
-        svg.Heading(graph.title, graph.summary, graph.caveats.sentences), _LEGEND
+        svg.Heading(graph.title, graph.summary, graph.caveats.sentences), legend
     )
     if graph.why_empty:
         reason = svg.text(svg.MARGIN, height + 30, graph.why_empty, 'font-weight="bold"')

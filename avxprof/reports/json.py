@@ -2,10 +2,14 @@
 
 from dataclasses import asdict
 
-from avxprof.analysis.amounts import Amount
-from avxprof.analysis.breakdown import Breakdown, Caller, FunctionPart, Split
+from avxprof.analysis.breakdown import Breakdown, FunctionPart, Split
+from avxprof.analysis.changes import Changes, Side
+from avxprof.analysis.findings import BurstFindings
+from avxprof.analysis.live_clock import LiveClock
 from avxprof.analysis.report import Report
-from avxprof.profile.model import CODE_CLASSES, Function
+from avxprof.analysis.verdict import Verdict
+from avxprof.analysis.whereabouts import Call, Whereabouts
+from avxprof.profile.model import CAUSES, CODE_CLASSES, Function
 
 Json = dict[str, object]
 
@@ -18,9 +22,16 @@ def as_json(report: Report) -> Json:
         "simulated": findings.caveats.simulated,
         "user_only": findings.user_only,
         "lost": findings.caveats.lost,
+        "unseen": findings.caveats.unseen,
         "conclusion": report.conclusion,
+        "verdict": _verdict(report.verdict),
+        "warnings": findings.caveats.sentences,
+        "notes": report.notes,
         "remedies": [asdict(remedy) for remedy in report.remedies],
         "events": {name: _event(event) for name, event in findings.events.items()},
+        "bursts": findings.bursts and _bursts(report, findings.bursts),
+        "clock": findings.clock and _clock(findings.clock),
+        "baseline": report.changes and _changes(report.changes),
         "never_sampled": [
             {**_function(function), "class": function.code_class, "license": function.license}
             for function in findings.never_sampled
@@ -32,6 +43,7 @@ def _event(event: Breakdown) -> Json:
     return {
         **_split(event.classes),
         "unit": event.unit,
+        "unscanned": {cause: event.unscanned_share(cause) for cause in CAUSES},
         "uncertain": asdict(event.uncertain),
         "cut_short": asdict(event.cut_short),
         "cpus": [
@@ -42,9 +54,7 @@ def _event(event: Breakdown) -> Json:
             {"host": key.host, "pid": _known(key.pid), "name": key.name, **_split(split)}
             for key, split in event.processes.items()
         ],
-        "functions": [
-            _code(code, amount, event.callers.get(code)) for code, amount in event.functions.items()
-        ],
+        "functions": [_code(event, code) for code in event.functions],
         "spin_loops": [
             {**_function(loop.function), "rule": loop.rule, **asdict(amount)}
             for loop, amount in event.spin_loops.items()
@@ -56,14 +66,114 @@ def _split(split: Split) -> Json:
     return {**asdict(split.whole), "share": {name: split.share(name) for name in CODE_CLASSES}}
 
 
-def _code(code: FunctionPart, amount: Amount, caller: Caller | None) -> Json:
+def _code(event: Breakdown, code: FunctionPart) -> Json:
+    caller = event.callers.get(code)
     return {
         **_function(code.function),
         "class": code.code_class,
-        "license": code.function.license if code.function.object.scanned else None,
+        "license": None if code.code_class == "unscanned" else event.license_of[code],
+        "density": 0.0 if code.code_class == "scalar" else event.density.get(code),
         "caller": caller._asdict() if caller else None,
-        **asdict(amount),
+        **asdict(event.functions[code]),
+        **_whereabouts(event.whereabouts.get(code)),
     }
+
+
+def _whereabouts(found: Whereabouts | None) -> Json:
+    return {
+        "callers": [
+            {"calls": list(map(_call, chain.calls)), "uncertain": chain.uncertain, **asdict(amount)}
+            for chain, amount in (found.callers.items() if found else ())
+        ],
+        "lines": [
+            {**line._asdict(), "inlined_into": [each._asdict() for each in outer], **asdict(amount)}
+            for (line, *outer), amount in (found.lines.items() if found else ())
+        ],
+    }
+
+
+def _call(call: Call) -> Json:
+    return {
+        "name": call.name,
+        "file": call.line and call.line.file,
+        "line": call.line and call.line.line,
+    }
+
+
+def _verdict(verdict: Verdict) -> Json:
+    slowdown = verdict.slowdown
+    return {
+        "answer": verdict.answer,
+        "text": verdict.text,
+        "estimated_loss": verdict.loss,
+        "ghz": slowdown and slowdown.ghz and str(slowdown.ghz),
+        "ghz_origin": slowdown and slowdown.origin,
+    }
+
+
+def _bursts(report: Report, bursts: BurstFindings) -> Json:
+    return {
+        "exposed": bursts.exposure.after_any,
+        "exposed_to_license_2": bursts.exposure.after_license_2,
+        "recovery_us": round(bursts.exposure.recovery_us),
+        "estimated_loss": report.verdict.loss,
+        "estimated_loss_on_skylake_sp": report.skylake_loss,
+        "watched": bursts.recorded.watched,
+        "unwatched": bursts.recorded.unwatched,
+        "lowest_per_second": bursts.recorded.lowest_per_second,
+        "functions": [
+            {
+                **_function(row.function),
+                "license": row.license,
+                "count": row.count,
+                "per_second": row.per_second,
+                **_whereabouts(bursts.breakdown.whereabouts.get(code)),
+            }
+            for code, row in bursts.functions
+        ],
+    }
+
+
+def _clock(clock: LiveClock) -> Json:
+    figures = {
+        "ghz": clock.overall,
+        "ghz_after_wide": clock.after_wide,
+        "ghz_otherwise": clock.otherwise,
+    }
+    return {
+        **{name: spread and spread.median for name, spread in figures.items()},
+        "quartiles": {
+            name: spread and [spread.low, spread.high] for name, spread in figures.items()
+        },
+        "drop": clock.drop,
+        "noise": clock.noise,
+        "method": clock.method,
+        "readings": clock.readings,
+        "cpus": [{"cpu": cpu, "ghz": spread.median} for cpu, spread in clock.cpus.items()],
+    }
+
+
+def _changes(changes: Changes) -> Json:
+    return {
+        "conclusion": changes.conclusion,
+        **_split(changes.old.main.classes),
+        "exposed": changes.exposed,
+        "functions": [
+            {
+                "file": change.file,
+                "name": change.name,
+                "old": _side(change.old),
+                "new": _side(change.new),
+                "clear": change.is_clear,
+            }
+            for change in changes.functions
+        ],
+    }
+
+
+def _side(side: Side) -> Json:
+    share = {name: side.shares.get(name, 0.0) for name in CODE_CLASSES}
+    return {"share": share, "per_second": side.per_second}
 
 
 def _function(function: Function) -> Json:

@@ -5,12 +5,24 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from avxprof.analysis.amounts import tally
 from avxprof.analysis.caveats import UNCERTAIN_CALLERS, caveats_of
-from avxprof.analysis.event_meanings import choose_event
+from avxprof.analysis.event_meanings import choose_event, events_and_bursts
+from avxprof.analysis.whereabouts import own_lines
 from avxprof.profile.columns import Numbering
-from avxprof.profile.model import Frame, Function, Object, Profile, Stack, display_name, is_program
+from avxprof.profile.model import (
+    UNKNOWN,
+    Frame,
+    Function,
+    Object,
+    Profile,
+    SourceLine,
+    Stack,
+    display_name,
+    is_program,
+)
 
 _UNITS = {"ns": "nanoseconds"}
 _LAST_ADDRESS = 2**64 - 1
@@ -36,10 +48,24 @@ def starts_like_pprof(path: Path) -> bool:
 
 def _busiest_program(profile: Profile) -> Object | None:
     programs = Counter[Object]()
-    for stack, samples in Counter(profile.events[choose_event(profile)].stacks).items():
+    for stack, samples in Counter(events_and_bursts(profile)[choose_event(profile)].stacks).items():
         objects = (frame.function.object for frame in profile.stacks[stack].frames)
         programs.update(dict.fromkeys(filter(is_program, objects), samples))
     return max(programs, key=programs.__getitem__, default=None)
+
+
+class _Function(NamedTuple):
+    name: str
+    symbol: str
+    file: str
+
+
+def _lines(frame: Frame) -> Iterator[tuple[_Function, int]]:
+    """The functions that were inlined come first, and the frame's own last."""
+    *inlined, own = own_lines(frame) or (SourceLine(None, "", 0),)
+    for line in inlined:
+        yield _Function(line.function or UNKNOWN, "", line.file), line.line
+    yield _Function(display_name(frame.function), frame.function.symbol or "", own.file), own.line
 
 
 class _Encoder:
@@ -47,9 +73,10 @@ class _Encoder:
 
     def __init__(self, profile: Profile) -> None:
         self._profile = profile
+        self._events = events_and_bursts(profile)
         self._strings: Numbering[str] = Numbering()
         self._frames: Numbering[Frame] = Numbering()
-        self._functions: Numbering[Function] = Numbering()
+        self._functions: Numbering[_Function] = Numbering()
         self._objects: Numbering[Object] = Numbering()
         self._strings[""]  # The format requires the empty string first.
         if program := _busiest_program(profile):
@@ -58,7 +85,7 @@ class _Encoder:
     def fields(self) -> Iterator[bytes]:
         """Each table is written only after all that refers to it."""
         profile = self._profile
-        for event, samples in profile.events.items():
+        for event, samples in self._events.items():
             unit = _UNITS.get(samples.unit, "count")
             yield _message(1, self._text(1, event), self._text(2, unit))
         yield from self._samples()
@@ -66,17 +93,18 @@ class _Encoder:
         yield from map(self._function, self._functions)
         yield from map(self._mapping, self._objects)
         yield _number(10, round(profile.seconds * 1e9))
-        yield from (self._text(13, comment) for comment in caveats_of(profile).sentences)
+        caveats = caveats_of(profile)
+        yield from (self._text(13, comment) for comment in (*caveats.sentences, *caveats.notes))
         yield self._text(14, choose_event(profile))
         yield from (_message(6, text.encode(errors="backslashreplace")) for text in self._strings)
 
     def _samples(self) -> Iterator[bytes]:
         profile = self._profile
         locations = [self._location_ids(stack) for stack in profile.stacks]
-        for event, samples in profile.events.items():
+        for event, samples in self._events.items():
             keys = zip(samples.stacks, samples.processes, samples.cpus, strict=True)
             for (stack, process, cpu), amount in tally(keys, samples.weights).items():
-                values = _packed(2, (amount.weight if e == event else 0 for e in profile.events))
+                values = _packed(2, (amount.weight if e == event else 0 for e in self._events))
                 yield _message(2, locations[stack], values, *self._labels(stack, process, cpu))
 
     def _location_ids(self, stack: Stack) -> bytes:
@@ -106,26 +134,31 @@ class _Encoder:
             _number(1, self._frames[frame] + 1),
             _number(2, self._objects[frame.function.object] + 1),
             _number(3, frame.address),
-            _message(4, _number(1, self._functions[frame.function] + 1)),
+            *(
+                _message(4, _number(1, self._functions[function] + 1), _number(2, line))
+                for function, line in _lines(frame)
+            ),
         )
 
-    def _function(self, function: Function) -> bytes:
+    def _function(self, function: _Function) -> bytes:
         return _message(
             5,
             _number(1, self._functions[function] + 1),
-            self._text(2, display_name(function)),
-            self._text(3, function.symbol or ""),
+            self._text(2, function.name),
+            self._text(3, function.symbol),
+            self._text(4, function.file),
         )
 
     def _mapping(self, mapped: Object) -> bytes:
-        has_functions = _number(7, True)
+        # Functions, file names, lines and inlined frames: pprof is to look for none of them.
+        has_symbols = (_number(field, True) for field in (7, 8, 9, 10))
         return _message(
             3,
             _number(1, self._objects[mapped] + 1),
             _number(3, _LAST_ADDRESS),
             self._text(5, mapped.path),
             self._text(6, mapped.build_id or ""),
-            has_functions,
+            *has_symbols,
         )
 
     def _text(self, field: int, text: str) -> bytes:

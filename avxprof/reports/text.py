@@ -1,17 +1,19 @@
-"""The report for a reader: the conclusion, what to try, then the tables behind them."""
+"""The report for a reader: the verdict, what to try, then the tables behind them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 from avxkit.console.tables import lay_out
 from avxkit.console.terminal import paragraph
-from avxkit.console.units import counted, percent
+from avxkit.console.units import counted, describe_duration, percent
 from avxprof.analysis.amounts import NOTHING, Amount
 from avxprof.analysis.breakdown import FunctionPart, Split
+from avxprof.analysis.changes import Changes, Side
 from avxprof.analysis.event_meanings import LEVELS, LOWERED_LEVELS
 from avxprof.analysis.findings import Findings
-from avxprof.analysis.report import Report
-from avxprof.profile.model import CODE_CLASSES, Function, file_name, is_nameless
+from avxprof.analysis.report import Report, is_sparse
+from avxprof.profile.model import CODE_CLASSES, Function, file_name
+from avxprof.reports.whereabouts import in_your_code
 
 _LONGEST_NAME = 44
 _EXAMPLES = 2
@@ -22,29 +24,110 @@ def as_text(report: Report, top: int) -> str:
     findings = report.findings
     caveats = [line for sentence in findings.caveats.sentences for line in paragraph(sentence)]
     sections = (
-        [*paragraph(report.conclusion), *caveats],
+        paragraph(report.verdict.text),
+        [*paragraph(report.evidence), *caveats],
+        _changes(report.changes, top) if report.changes else [],
         _remedies(report),
+        _culprits(findings, top),
+        _bursts(findings, top),
+        in_your_code(findings, top),
+        _frequencies(findings),
         _classes(findings),
         _licenses(findings),
-        _culprits(findings, top),
         _victims(findings, top),
         _spin_loops(findings, top),
         _processes(findings, top),
         _cpus(findings),
         _never_sampled(findings.never_sampled, top),
+        ["Notes", *(line for note in report.notes for line in paragraph(note, 2))]
+        if report.notes
+        else [],
     )
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
 def _remedies(report: Report) -> list[str]:
-    lines = (
-        ["What to try, cheapest first (narrower code is itself slower, so measure)"]
-        if report.remedies
-        else []
-    )
+    if not report.verdict.advisable:
+        return []
+    title = "What to try, cheapest first."
+    if report.verdict.answer == "nothing":
+        title = "What to try, but only if other programs on the same cores are being slowed."
+    lines = paragraph(f"{title} Narrowing can cost more than it saves, so measure each.")
+    for switch in report.switches:
+        lines += paragraph(switch.effect, indent=2) if switch.kind == "none" else []
     for remedy in report.remedies:
         lines += [f"  {remedy.action}", *paragraph(remedy.effect, indent=6)]
+        lines += [f"      $ {remedy.compare}"] if remedy.compare else []
+    if not all(remedy.compare for remedy in report.remedies):
+        lines.append("  To measure a new build or option against the old one:")
+        lines.append("      $ avxprof compare --try 'env P=./new' -- sh -c '${P:-./old} ARGUMENTS'")
     return lines
+
+
+def _changes(changes: Changes, top: int) -> list[str]:
+    shown = [change for change in changes.functions if change.is_clear]
+    watched = changes.exposed is not None
+    rows = [
+        (
+            _side(change.old),
+            _side(change.new),
+            *(_rate(side.per_second or 0) for side in (change.old, change.new) if watched),
+            _short(change.name),
+            change.file,
+        )
+        for change in shown
+    ]
+    header = ("before", "now", *("bursts/s before", "now") * watched, "function", "file")
+    table = _section(
+        "Functions that clearly changed", header, ">>" + ">>" * watched + "<<", rows, top
+    )
+    return [*paragraph(changes.conclusion), *(table and ["", *table])]
+
+
+def _side(side: Side) -> str:
+    shown = {name: share for name, share in side.shares.items() if share >= side.share / 20}
+    return ", ".join(f"{percent(share)} {name}" for name, share in shown.items()) or "none"
+
+
+def _bursts(findings: Findings, top: int) -> list[str]:
+    if not (bursts := findings.bursts):
+        return []
+    rows = [
+        (_rate(row.per_second), f"{row.count:,}", str(row.license), *_whereabouts(findings, code))
+        for code, row in bursts.functions
+    ]
+    header = ("a second", "in all", "license", "function", "file", "nearest named caller")
+    title = "Bursts: entries into code that can lower a license (estimated from the times watched)"
+    recorded, recovery = bursts.recorded, describe_duration(bursts.exposure.recovery_us * 1e3)
+    limits = (
+        f"Exposed: {percent(bursts.exposure.after_any)} of the {findings.whole} is outside such "
+        f"code, but within {recovery} after a burst. {counted(recorded.watched, 'function')} "
+        f"could be watched"
+    )
+    if recorded.lowest_per_second:
+        limits += (
+            f", and a steady {_rate(recorded.lowest_per_second)} bursts a second would have shown"
+        )
+    others = f"{counted(recorded.unwatched, 'other')}, " * bool(recorded.unwatched)
+    limits += f". Not watched: {others}JIT code and the kernel."
+    table = _section(title, header, ">>><<<", rows, top) or ["Bursts: none were seen"]
+    return [*table, *paragraph(limits, indent=2)]
+
+
+def _frequencies(findings: Findings) -> list[str]:
+    if not (clock := findings.clock):
+        return []
+    figures = {
+        "just after wide code": clock.after_wide,
+        "otherwise": clock.otherwise,
+        "all readings": clock.overall,
+        **{f"CPU {cpu}": spread for cpu, spread in clock.cpus.items()},
+    }
+    rows = [
+        (name, f"{s.median:.2f} ({s.low:.2f}-{s.high:.2f}) GHz") for name, s in figures.items() if s
+    ]
+    title = f"Frequency, from {counted(clock.readings, 'reading')}"
+    return _section(title, ("when or where", "median (quartiles)"), "<<", rows)
 
 
 def _classes(findings: Findings) -> list[str]:
@@ -60,7 +143,7 @@ def _licenses(findings: Findings) -> list[str]:
         title, unit, whole = "By license, as counted", findings.events["lvl0"].unit, cycles
         amounts = [findings.weight_of(level) for level in LEVELS]
     else:
-        event = findings.events[findings.main_event]
+        event = findings.main
         title = "By the highest license that the code can ask of a Skylake-SP (from the scan)"
         unit, whole = event.unit, event.classes.whole
         amounts = [event.licenses.get(level, NOTHING) for level in range(3) if event.licenses]
@@ -77,14 +160,15 @@ def _culprits(findings: Findings, top: int) -> list[str]:
         (
             *_event_shares(findings, events, code),
             code.code_class,
-            str(code.function.license),
+            str(findings.license_of(code)),
+            _density(findings.main.density.get(code)),
             *_whereabouts(findings, code),
         )
         for code in findings.culprits
     ]
     title = "Culprits: wide code" if findings.slowdowns else "Wide code"
-    header = (*events, "class", "license", "function", "file", "nearest named caller")
-    lines = _section(title, header, ">" * len(events) + "<><<<", rows, top)
+    header = (*events, "class", "license", "density", "function", "file", "nearest named caller")
+    lines = _section(title, header, ">" * len(events) + "<>><<<", rows, top)
     if "throttle" in findings.slowdowns:
         throttle = findings.events["throttle"].classes
         dropped = counted(throttle.amount("scalar").samples, "throttle sample")
@@ -108,7 +192,7 @@ def _victims(findings: Findings, top: int) -> list[str]:
 
 
 def _spin_loops(findings: Findings, top: int) -> list[str]:
-    event = findings.events[findings.main_event]
+    event = findings.main
     rows = [
         (
             percent(amount.share_of(event.classes.whole)),
@@ -126,13 +210,13 @@ def _spin_loops(findings: Findings, top: int) -> list[str]:
 def _processes(findings: Findings, top: int) -> list[str]:
     rows = [
         (key.host, f"{key.name} ({_number(key.pid)})", *_shares(split))
-        for key, split in findings.events[findings.main_event].processes.items()
+        for key, split in findings.main.processes.items()
     ]
     return _by_place(findings, ("process", "samples", *CODE_CLASSES), rows, top)
 
 
 def _cpus(findings: Findings) -> list[str]:
-    cpus = findings.events[findings.main_event].cpus
+    cpus = findings.main.cpus
     header = ["CPU", "samples", *CODE_CLASSES]
     rows = [[key.host, _number(key.cpu), *_shares(split)] for key, split in cpus.items()]
     if findings.cycles:
@@ -191,9 +275,10 @@ def _event_shares(findings: Findings, events: Iterable[str], code: FunctionPart)
 
 
 def _whereabouts(findings: Findings, code: FunctionPart) -> tuple[str, str, str]:
-    caller = findings.caller_of(code) if is_nameless(code.function) else None
+    caller = findings.caller_of(code)
     called_from = _short(caller.name) + " (uncertain)" * caller.uncertain if caller else ""
-    return _short(code.function.name), file_name(code.function), called_from
+    hint = f" ({code.function.hint}?)" if code.function.hint else ""
+    return _short(code.function.name + hint), file_name(code.function), called_from
 
 
 def _shares(split: Split) -> tuple[str, ...]:
@@ -202,6 +287,14 @@ def _shares(split: Split) -> tuple[str, ...]:
 
 def _weight(amount: Amount, unit: str) -> str:
     return f"{amount.weight / 1e9:,.3f} s" if unit == "ns" else f"{amount.weight:,} {unit}"
+
+
+def _rate(per_second: float) -> str:
+    return f"{per_second:,.{1 if 0 < per_second < 10 else 0}f}"
+
+
+def _density(density: float | None) -> str:
+    return "unknown" if density is None else f"{density:.0%}" + " (low)" * is_sparse(density)
 
 
 def _number(number: int) -> str:

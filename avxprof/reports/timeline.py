@@ -14,6 +14,7 @@ _COLORS = {**svg.CLASS_COLORS, **_LICENSE_COLORS, **_THROTTLE_COLORS}
 _LEFT, _PLOT_WIDTH = 110, 960
 _CLASS_HEIGHT, _LICENSE_HEIGHT, _THROTTLE_HEIGHT = 30, 10, 4
 _LANE_HEIGHT = 56
+_GHZ_HEIGHT, _GHZ_COLOR = 44, "#1b7837"
 _HOST_HEIGHT = 22
 # One stray wide sample is what the reader looks for, so nothing is drawn thinner than this.
 _THINNEST = 1.5
@@ -21,13 +22,16 @@ _THINNEST = 1.5
 
 def draw(timeline: Timeline) -> str:
     heading, y = svg.draw_heading(_heading(timeline), _legend(timeline))
-    parts, host = [heading], None
+    parts, host, ghz_range = [heading], None, timeline.ghz_range
     for lane in timeline.lanes:
         if lane.host != host:
             host, y = lane.host, y + _HOST_HEIGHT
             parts.append(svg.text(svg.MARGIN, y - 6, host, 'font-weight="bold"'))
         parts.append(_lane(lane, y, _PLOT_WIDTH / timeline.columns))
         y += _LANE_HEIGHT
+        if ghz_range and lane.ghz:
+            parts.append(_frequency(lane, y - 6, _PLOT_WIDTH / timeline.columns, *ghz_range))
+            y += _GHZ_HEIGHT + 12
     parts.append(svg.time_axis(_LEFT, y, _PLOT_WIDTH, timeline.seconds))
     return svg.page(y + 34, parts)
 
@@ -48,7 +52,12 @@ def _heading(timeline: Timeline) -> svg.Heading:
 def _legend(timeline: Timeline) -> dict[str, str]:
     licenses = {f"license {level[-1]}": color for level, color in _LICENSE_COLORS.items()}
     throttled = any(lane.throttling for lane in timeline.lanes)
-    return {**svg.CLASS_COLORS, **licenses, **(_THROTTLE_COLORS if throttled else {})}
+    return {
+        **svg.CLASS_COLORS,
+        **licenses,
+        **(_THROTTLE_COLORS if throttled else {}),
+        **({"frequency, as read": _GHZ_COLOR} if timeline.ghz_range else {}),
+    }
 
 
 def _lane(lane: Lane, y: int, column_width: float) -> str:
@@ -66,6 +75,23 @@ def _lane(lane: Lane, y: int, column_width: float) -> str:
         parts += _band(band, y, height, column_width)
         y += height + 1
     return f'<g class="lane" shape-rendering="crispEdges">{"".join(parts)}</g>'
+
+
+def _frequency(lane: Lane, y: int, column_width: float, low: float, high: float) -> str:
+    """A line that breaks where there are no readings."""
+    steps = []
+    for column, ghz in lane.ghz.items():
+        at = y + _GHZ_HEIGHT * (high - min(high, max(low, ghz))) / (high - low)
+        move = "V" if column - 1 in lane.ghz else f"M{_LEFT + column * column_width:.2f} "
+        steps.append(f"{move}{at:.1f}h{column_width:.2f}")
+    right = _LEFT + _PLOT_WIDTH + 10
+    parts = (
+        svg.rectangle(_LEFT, y, _PLOT_WIDTH, _GHZ_HEIGHT, "#f7f7f7"),
+        svg.text(right, y + 9, f"{high:.1f} GHz"),
+        svg.text(right, y + _GHZ_HEIGHT, f"{low:.1f} GHz"),
+        f'<path fill="none" stroke="{_GHZ_COLOR}" d="{"".join(steps)}"/>',
+    )
+    return f'<g class="frequency">{"".join(parts)}</g>'
 
 
 def _band(band: Band, y: int, height: int, column_width: float) -> list[str]:

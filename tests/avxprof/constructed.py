@@ -7,12 +7,16 @@ profile(
 """
 
 import zlib
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 
 from avxkit.host.machine import Host
 from avxprof.profile.file import save_profile
 from avxprof.profile.model import (
     WIDE_CLASSES,
+    BurstFunction,
+    Bursts,
+    Exposure,
     Frame,
     Function,
     Object,
@@ -75,13 +79,15 @@ def sample(
     process=SERVER,
     code_class=None,
     uncertain=False,
+    block=None,
 ):
     """`count` samples, a millisecond apart. `calls` are Functions or Frames, outermost first.
 
     They start at `time`, or else follow the event's previous sample.
     """
     frames = [c if isinstance(c, Frame) else Frame(c, (c.address or 0) + 4) for c in calls]
-    stack = Stack(tuple(reversed(frames)), code_class or frames[-1].function.code_class, uncertain)
+    code_class = code_class or frames[-1].function.code_class
+    stack = Stack(tuple(reversed(frames)), code_class, uncertain, block)
     return Sample(stack, event, count, weight, cpu, time, process)
 
 
@@ -109,6 +115,25 @@ def profile(*samples, unsampled=(), simulated=False, lost=0, seconds=1.0, call_c
         wide_functions=[f for f in functions if f.code_class in WIDE_CLASSES],
         call_counts=call_counts or {},
     )
+
+
+def with_bursts(constructed, exposed, at_license_2=0.0, **fields):
+    """Makes bursts of the samples of the event "bursts", each of which stands for its weight.
+
+    The exposed shares hold at 680 us of recovery, and are in proportion below that.
+    """
+    events = dict(constructed.events)
+    samples = replace(events.pop("bursts", Samples("", [], [], [], [], [])), unit="events")
+    counts = Counter()
+    for stack, weight in zip(samples.stacks, samples.weights, strict=True):
+        counts[constructed.stacks[stack].frames[0].function] += weight
+    rows = [
+        BurstFunction(f, f.license, n, n / constructed.seconds) for f, n in counts.most_common()
+    ]
+    bursts = Bursts(
+        rows, samples, [Exposure(680, exposed, at_license_2)], **{"watched": 40, **fields}
+    )
+    return replace(constructed, events=events, bursts=bursts)
 
 
 def _source(events):

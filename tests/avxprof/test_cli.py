@@ -6,7 +6,7 @@ from tests.commands import run
 READERS = ["flame", "report", "timeline", "export"]
 
 
-@pytest.mark.parametrize("command", ["record", *READERS, "stat", "clock", "doctor"])
+@pytest.mark.parametrize("command", ["record", *READERS, "stat", "compare", "clock", "doctor"])
 def test_help_has_examples(command):
     text = run("avxprof", command, "--help").stdout
     assert f"avxprof {command}" in text.partition("Examples:")[2]

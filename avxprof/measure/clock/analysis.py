@@ -1,14 +1,15 @@
 """From trials to figures, each with its spread. Times are in microseconds."""
 
-import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 from avxkit.console.errors import AvxkitError
 from avxkit.host.frequencies import RECOVERY_SECONDS, Frequencies
 from avxkit.host.slowdown import Slowdown
+from avxprof.analysis.spread import Spread, median_error, quartiles, smallest_real_drop
 from avxprof.measure.clock.experiment import (
     BURST_END,
     BURST_START,
@@ -21,9 +22,6 @@ from avxprof.measure.clock.trace import Trace
 
 _FEWEST_TRIALS = 6
 _STEP_GHZ = 0.1
-# One step is 2% even at 5 GHz, so anything under this is not a change of frequency.
-_SMALLEST_DROP = 0.015
-_STANDARD_ERRORS = 4
 # Throttling slows work by about four times; a neighbor on the same core, by far less.
 _THROTTLED = 1.5
 # The first step of a burst also pays for cold code and for waking the vector units.
@@ -38,14 +36,8 @@ _LOADS_BY_LICENSE = (("heavy ymm", "light zmm"), ("heavy zmm",))
 _POINTS = 500
 # With more noise than this, "no measurable drop" could hide one that matters.
 _MOST_NOISE_TO_KEEP = 0.05
-
-
-class Spread(NamedTuple):
-    """The quartiles of the trials."""
-
-    low: float
-    median: float
-    high: float
+# More than turbo gives a core for waking on an idle socket.
+_HELD_DOWN = 1.15
 
 
 @dataclass(frozen=True)
@@ -78,6 +70,8 @@ class ClockResult:
     wake: WakeResult
     license_ghz: tuple[float, ...]
     """L0, L1 and L2. They never rise, as --ghz requires."""
+    faster_ghz: float | None
+    """What the core reached in a few trials, if it was held far below that in the others."""
 
 
 class _Levels(NamedTuple):
@@ -100,14 +94,26 @@ def analyze(trials: Trials) -> ClockResult:
     # Whatever the control shows comes from the method, so a real drop must exceed it.
     bias = abs(statistics.median(trial.drop for trial in levels[CONTROL]))
     bursts = {load: _burst(each, 0 if load == CONTROL else bias) for load, each in levels.items()}
-    return ClockResult(bursts, _wake(trials.wakes), _license_ghz(bursts))
+    faster = _faster_ghz(trials, bursts[CONTROL].ghz.median)
+    return ClockResult(bursts, _wake(trials.wakes), _license_ghz(bursts), faster)
+
+
+def _faster_ghz(trials: Trials, usual: float) -> float | None:
+    traces = chain(trials.wakes, *trials.bursts.values())
+    levels = sorted(filter(None, (trace.level(0, _JUST_WOKEN) for trace in traces)))
+    fastest = levels[-_FEWEST_TRIALS // 2 :][0] if levels else 0
+    return fastest if fastest > usual * _HELD_DOWN else None
 
 
 def slowdown_in(result: ClockResult) -> Slowdown | None:
     """What other commands may rely on, or None if the run was too disturbed for that."""
-    noise = max(burst.noise for burst in result.bursts.values())
+    noise = max((burst.noise for burst in result.bursts.values() if not burst.drop), default=0)
     dropped = [burst for burst in result.bursts.values() if burst.drop]
-    if result.bursts[CONTROL].drop or (not dropped and noise > _MOST_NOISE_TO_KEEP):
+    if (
+        result.bursts[CONTROL].drop
+        or noise > _MOST_NOISE_TO_KEEP
+        or (result.faster_ghz and not dropped)
+    ):
         return None
     recovery_us = max((burst.recovery.median for burst in dropped if burst.recovery), default=0)
     recovery = recovery_us / 1e6 if recovery_us >= 1 else RECOVERY_SECONDS
@@ -117,11 +123,7 @@ def slowdown_in(result: ClockResult) -> Slowdown | None:
 def spread(values: Iterable[float | None]) -> Spread | None:
     """None if too few trials gave a value."""
     known = [value for value in values if value is not None]
-    return _quartiles(known) if len(known) >= _FEWEST_TRIALS // 2 else None
-
-
-def _quartiles(values: Sequence[float]) -> Spread:
-    return Spread(*statistics.quantiles(values, method="inclusive"))
+    return quartiles(known) if len(known) >= _FEWEST_TRIALS // 2 else None
 
 
 def _levels(
@@ -138,20 +140,18 @@ def _levels(
 
 
 def _noise(drops: Spread, trials: int) -> float:
-    # For a normal distribution, the median's standard error is 0.93 IQR / sqrt(n).
-    error = 0.93 * (drops.high - drops.low) / math.sqrt(trials)
-    return max(_SMALLEST_DROP, _STANDARD_ERRORS * error)
+    return smallest_real_drop(median_error(drops, trials))
 
 
 def _burst(trials: Sequence[_Levels], bias: float) -> BurstResult:
-    drops = _quartiles([trial.drop for trial in trials])
+    drops = quartiles([trial.drop for trial in trials])
     # The second term asks that three trials in four show a drop.
     noise = max(_noise(drops, len(trials)) + bias, drops.median - drops.low)
     dropped = drops.median > noise
     throttle = spread(_throttle(trial.trace) for trial in trials)
     return BurstResult(
         trials=len(trials),
-        ghz=_quartiles([trial.slow for trial in trials]),
+        ghz=quartiles([trial.slow for trial in trials]),
         noise=noise,
         drop=drops if dropped else None,
         throttle=throttle if throttle and throttle.low >= _SHORTEST_THROTTLE else None,
@@ -173,11 +173,11 @@ def _recovery(trial: _Levels) -> float | None:
 
 def _wake(traces: Sequence[Trace]) -> WakeResult:
     trials = _levels(traces, full=(WAKE_END * 0.75, WAKE_END), slow=(0, _JUST_WOKEN))
-    drops = _quartiles([trial.drop for trial in trials])
+    drops = quartiles([trial.drop for trial in trials])
     starts_slow = drops.median > max(1 - _FULL_SPEED, _noise(drops, len(trials)))
     return WakeResult(
         trials=len(trials),
-        ghz=_quartiles([trial.slow for trial in trials]),
+        ghz=quartiles([trial.slow for trial in trials]),
         starts_slow=starts_slow,
         latency=spread(map(_wake_latency, trials)) if starts_slow else None,
     )

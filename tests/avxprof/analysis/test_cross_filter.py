@@ -22,9 +22,11 @@ def test_late_throttle_samples_go_and_true_ones_stay():
         sample(MAIN, PARSE, event="throttle", count=10, weight=40),
     )
     filtered = cross_filter(constructed, "throttle")
-    assert kept_leaves(constructed, filtered) == {CHACHA, MEMMOVE, KERNEL}
-    assert (filtered.dropped, filtered.whole) == (Amount(30, 600), Amount(70, 1000))
-    assert "dropped 30 in scalar code (60.0%) as false positives" in filtered.summary
+    assert kept_leaves(constructed, filtered) == {CHACHA, MEMMOVE}
+    assert (total(filtered.hidden.values()), filtered.whole) == (Amount(35, 650), Amount(70, 1000))
+    assert "60.0% scalar code (false positives), 5.0% unscanned kernel code." in filtered.summary
+    with_unscanned = cross_filter(constructed, "throttle", "unscanned")
+    assert kept_leaves(constructed, with_unscanned) == {CHACHA, MEMMOVE, KERNEL}
 
 
 def test_only_the_leaf_decides():
@@ -41,14 +43,16 @@ def test_scalar_code_at_a_lowered_license_is_called_the_victim():
         st.tuples(st.sampled_from([CHACHA, MEMMOVE, PARSE, KERNEL]), st.integers(0, 10**9)),
         min_size=1,
     ),
-    st.booleans(),
+    st.sampled_from([("wide", {PARSE, KERNEL}), ("unscanned", {PARSE}), ("all", set())]),
 )
-def test_the_totals_add_up(leaves, enabled):
+def test_the_totals_add_up(leaves, choice):
+    keep, hidden_leaves = choice
     constructed = profile(*(sample(MAIN, leaf, weight=weight) for leaf, weight in leaves))
-    filtered = cross_filter(constructed, "time", enabled=enabled)
+    filtered = cross_filter(constructed, "time", keep)
+    hidden = total(filtered.hidden.values())
     whole = Amount(len(leaves), sum(weight for _, weight in leaves))
-    assert total(filtered.kept.values()) + filtered.dropped == filtered.whole == whole
-    assert filtered.dropped.weight == sum(w for leaf, w in leaves if enabled and leaf == PARSE)
+    assert total(filtered.kept.values()) + hidden == filtered.whole == whole
+    assert hidden.weight == sum(w for leaf, w in leaves if leaf in hidden_leaves)
 
 
 @pytest.mark.parametrize(

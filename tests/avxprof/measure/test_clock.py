@@ -8,7 +8,9 @@ from pytest import approx
 
 from avxkit.console.errors import AvxkitError
 from avxkit.host.frequencies import parse_ghz
-from avxprof.measure.clock.analysis import analyze, curves_of
+from avxkit.host.machine import local_host
+from avxkit.host.slowdown import kept_slowdown
+from avxprof.measure.clock.analysis import analyze, curves_of, slowdown_in
 from avxprof.native import ClockProbe
 from avxprof.reports.clock import as_json, as_text
 from avxprof.reports.clock_svg import draw
@@ -95,6 +97,22 @@ def test_a_drop_that_too_few_trials_show_raises_the_stated_noise():
     assert burst.noise > 0.03
 
 
+def test_what_is_kept_for_other_commands(paper):
+    kept = slowdown_in(paper)
+    assert (kept.ghz, kept.recovery_seconds) == (
+        approx((2.8, 2.4, 1.9), rel=0.01),
+        approx(2e-3, rel=0.02),
+    )
+
+
+def test_a_core_that_something_else_holds_down_gives_no_conclusion():
+    held, free = trials(Core(1.8, {}), **QUICK), trials(Core(2.4, {}), **QUICK)
+    assert not slowdown_in(analyze(held)).drops
+    result = analyze(replace(held, wakes=free.wakes))
+    assert slowdown_in(result) is None
+    assert as_text(result, "CPU 0").startswith("No conclusion: this core reached 2.4")
+
+
 def test_a_recovery_longer_than_the_trial_is_a_lower_bound():
     result = analyze(trials(replace(PAPER, recovery=50_000), **QUICK))
     assert "6 ms or more" in as_text(result, "CPU 0")
@@ -127,7 +145,9 @@ def test_only_loads_that_this_cpu_has_are_offered():
 
 
 def test_the_control_on_this_machine_finds_no_drop():
-    result = json.loads(run("avxprof", "clock", "--format", "json").stdout)
+    done = run("avxprof", "clock", "--format", "json")
+    result, kept = json.loads(done.stdout), kept_slowdown(local_host())
+    assert kept.ghz == parse_ghz(result["ghz"]) if kept else "not kept" in done.stderr
     control = result["loads"]["scalar"]
     assert (control["drop"], control["recovery_us"]) == (None, None)
     assert list(result["loads"]) == ClockProbe.loads()

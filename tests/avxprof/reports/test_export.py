@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from avxprof.profile.model import Frame, SourceLine
 from tests.avxprof.constructed import (
     CHACHA,
     HOST,
@@ -16,6 +17,7 @@ from tests.avxprof.constructed import (
     profile,
     sample,
     saved,
+    with_bursts,
 )
 from tests.commands import run
 
@@ -65,6 +67,17 @@ def test_the_default_sample_type_is_the_one_flame_draws(exported):
 def test_labels_select_samples(exported, label, time):
     top = pprof(exported, "-top", "-sample_index=time", f"-tagfocus={label}")
     assert f"accounting for {time}ms" in top
+
+
+def test_lines_inlined_frames_and_bursts_reach_pprof(tmp_path):
+    leaf = Frame(CHACHA, 1, lines=(SourceLine("rotate", "rot.h", 8), SourceLine("f", "cha.c", 20)))
+    entries = sample(MAIN, leaf, event="bursts", weight=900)
+    saved(tmp_path, with_bursts(profile(sample(MAIN, leaf, count=30), entries), 0.5))
+    run("avxprof", "export", "-o", "out", cwd=tmp_path)
+    top = pprof(tmp_path / "out", "-top", "-lines", "-sample_index=time")
+    assert "30ms 100% rotate rot.h:8 (inline)" in top
+    assert "30ms 100% sub_1000 in libcrypto.so.3 cha.c:20" in top
+    assert "of 900 total" in pprof(tmp_path / "out", "-top", "-sample_index=bursts")
 
 
 def test_caveats_reach_pprof(exported):

@@ -8,7 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from playwright.sync_api import expect, sync_playwright
 
-from avxprof.analysis.call_paths import flame_graph, folded
+from avxprof.analysis.call_paths import flame_graph, folded, for_drawing
+from avxprof.analysis.event_meanings import choose_event
+from avxprof.profile.model import Frame, SourceLine
 from avxprof.reports.flame import draw
 from tests.avxprof.constructed import (
     CHACHA,
@@ -19,9 +21,11 @@ from tests.avxprof.constructed import (
     PARSE,
     SERVER,
     WRITE,
+    function,
     profile,
     sample,
     saved,
+    with_bursts,
 )
 from tests.commands import run
 
@@ -41,7 +45,7 @@ def frames(svg):
 
 
 def test_folded_stacks():
-    assert folded(flame_graph(BUSY, "time")).splitlines() == [
+    assert folded(flame_graph(BUSY, "time", "unscanned")).splitlines() == [
         "server;main;SSL_write;sub_1000 in libcrypto.so.3 [zmm] 300",
         "server;main;SSL_write;tcp_sendmsg [unscanned] 100",
         "server;main;parse;__memmove_evex_unaligned_erms [ymm] 100",
@@ -59,14 +63,14 @@ def test_flamegraph_pl_reads_the_folded_output(tmp_path):
 
 
 def test_frames_have_the_legends_colors():
-    svg = draw(flame_graph(BUSY, "time"))
+    svg = draw(flame_graph(BUSY, "time", "unscanned"))
     entries = list(ElementTree.fromstring(svg).find(".//*[@id='legend']"))
     legend = {
         label.text[:3]: "rgb({},{},{})".format(*bytes.fromhex(swatch.get("fill")[1:]))
         for swatch, label in zip(entries[::2], entries[1::2], strict=True)
     }
     fills = frames(svg)
-    assert len(set(legend.values())) == 5
+    assert len(set(legend.values())) == len(set(fills.values())) - 1 == 4
     assert fills["sub_1000 in libcrypto.so.3 [zmm] (300 ns, 60.00%)"] == legend["zmm"]
     assert fills["__memmove_evex_unaligned_erms [ymm] (100 ns, 20.00%)"] == legend["ymm"]
     assert fills["tcp_sendmsg [unscanned] (100 ns, 20.00%)"] == legend["uns"]
@@ -79,13 +83,13 @@ def test_the_subtitle_and_stderr_say_what_was_dropped(tmp_path):
     subtitle = "".join(ElementTree.fromstring(result.stdout).find("*[@id='subtitle']").itertext())
     assert subtitle == result.stderr.strip()
     assert subtitle == (
-        "Event time, 100 samples. The cross-filter dropped 50 in scalar code (50.0%). "
-        "It kept 10 in unscanned code, which it cannot judge."
+        "Showing wide code only: 40.0% of the CPU time (40 of 100 samples). "
+        "Hidden: 50.0% scalar code, 10.0% unscanned kernel code."
     )
     assert "throttl" not in result.stdout.lower()
 
 
-@pytest.mark.parametrize(("event", "why"), [("time", "--no-filter"), ("lvl2", "counted nothing")])
+@pytest.mark.parametrize(("event", "why"), [("time", "--keep all"), ("lvl2", "counted nothing")])
 def test_an_empty_graph_says_why(tmp_path, event, why):
     scalar = profile(sample(MAIN, PARSE), sample(MAIN, event="lvl2", count=0))
     result = run("avxprof", "flame", "-i", saved(tmp_path, scalar), "--event", event)
@@ -101,6 +105,42 @@ def test_uncertain_callers_are_never_merged_with_sure_ones():
     }
 
 
+def test_inlined_functions_are_frames_but_intrinsics_are_not():
+    caller = Frame(MAIN, 1, lines=(SourceLine("step", "a.h", 3), SourceLine("main", "a.c", 9)))
+    chain = [("_mm512_add_ps", "/gcc/avx512fintrin.h", 1), ("add", "v.h", 2), ("dot", "v.c", 7)]
+    leaf = Frame(function("dot", code_class="zmm"), 2, lines=tuple(SourceLine(*c) for c in chain))
+    assert list(flame_graph(profile(sample(caller, leaf)), "time").paths) == [
+        "server;main;step (inlined);dot [zmm];add (inlined) [zmm]"
+    ]
+
+
+def test_a_deep_stack_is_drawn_on_one_screen_and_folded_whole():
+    graph = flame_graph(profile(sample(MAIN, *[PARSE] * 200, WRITE, CHACHA)), "time")
+    picture = draw(for_drawing(graph, on_one_screen=True))
+    assert int(ElementTree.fromstring(picture).get("height")) < 760
+    assert all(
+        name in picture for name in ("main (", "SSL_write (", "[zmm] (", "lack their middle")
+    )
+    assert folded(graph).count(";parse") == 200
+
+
+def test_bursts_are_the_default_when_the_timer_missed_them(tmp_path):
+    scalar = sample(MAIN, PARSE, count=1000)
+    entries = sample(MAIN, WRITE, CHACHA, event="bursts", count=70, weight=100)
+    missed = with_bursts(profile(scalar, sample(MAIN, CHACHA, count=2), entries), 0.9)
+    result = run("avxprof", "flame", "--format=folded", "-i", saved(tmp_path, missed))
+    assert result.stdout == "server;main;SSL_write;sub_1000 in libcrypto.so.3 [zmm] 7000\n"
+    assert choose_event(missed, wide_only=False) == "time"
+    seen = with_bursts(profile(scalar, sample(MAIN, CHACHA, count=200), entries), 0.9)
+    assert (choose_event(seen), choose_event(seen, "bursts")) == ("time", "bursts")
+
+
+def test_asking_for_bursts_that_were_not_watched_says_why(tmp_path):
+    saved(tmp_path, replace(BUSY, bursts_obstacle="--no-bursts was given"))
+    result = run("avxprof", "flame", "--event=bursts", cwd=tmp_path, status=2)
+    assert "--no-bursts was given" in result.stderr
+
+
 def test_hosts_are_roots_when_there_are_several(tmp_path):
     other = replace(SERVER, host=replace(HOST, name="web2"))
     first = saved(tmp_path, profile(sample(CHACHA)), "first")
@@ -113,7 +153,7 @@ def test_hosts_are_roots_when_there_are_several(tmp_path):
 def test_any_name_stays_one_frame_of_the_right_weight(name):
     leaf = replace(PARSE, name=name)
     odd = profile(sample(leaf, weight=7, process=replace(SERVER, name=name), event=name))
-    graph = flame_graph(odd, name, filtering=False)
+    graph = flame_graph(odd, name, "all")
     groups = ElementTree.fromstring(draw(graph)).find(".//*[@id='frames']")
     assert [group.findtext("{*}title").rpartition(" (")[2][:8] for group in groups] == [
         "7 cycles"
@@ -121,7 +161,7 @@ def test_any_name_stays_one_frame_of_the_right_weight(name):
 
 
 def test_zoom_and_search_in_a_browser():
-    picture = draw(flame_graph(BUSY, "time"))
+    picture = draw(flame_graph(BUSY, "time", "unscanned"))
     browser = shutil.which("chromium") or shutil.which("chromium-browser")
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=browser).new_page()

@@ -6,7 +6,7 @@ from pytest import approx
 
 from avxkit.host.machine import Host
 from avxprof.analysis.report import report_on
-from avxprof.profile.model import Frame
+from avxprof.profile.model import JIT, Block, Frame, SourceLine
 from avxprof.reports.json import as_json
 from avxprof.reports.text import as_text
 from tests.avxprof.constructed import (
@@ -24,6 +24,7 @@ from tests.avxprof.constructed import (
     profile,
     sample,
     saved,
+    with_bursts,
 )
 from tests.commands import run
 
@@ -57,11 +58,19 @@ def section(constructed, title, top=10):
 def test_json_has_the_documented_shape_and_shares_go_by_weight(tmp_path):
     output = run("avxprof", "report", "-i", saved(tmp_path, TIMED), "--format", "json").stdout
     report = json.loads(output)
-    expected = {"schema": 1, "source": "timer", "simulated": False, "lost": 0}
+    expected = {
+        "schema": 1,
+        "source": "timer",
+        "simulated": False,
+        "lost": 0,
+        "bursts": None,
+        "clock": None,
+    }
     assert report.items() >= expected.items()
     time = report["events"]["time"]
     assert (time["samples"], time["weight"], time["unit"]) == (90, 100_000_000, "ns")
     assert time["share"] == approx({"zmm": 0.2, "ymm": 0.3, "scalar": 0.4, "unscanned": 0.1})
+    assert time["unscanned"] == approx({"kernel": 0.1, "jit": 0, "missing": 0})
     assert time["cpus"][1] == {
         "host": "web1",
         "cpu": 1,
@@ -75,6 +84,16 @@ def test_json_has_the_documented_shape_and_shares_go_by_weight(tmp_path):
         "address": "0x1000",
         "class": "zmm",
         "license": 1,
+        "density": None,
+        "lines": [],
+        "callers": [
+            {
+                "calls": [{"name": n, "file": None, "line": None} for n in ("SSL_write", "main")],
+                "uncertain": False,
+                "samples": 10,
+                "weight": 20_000_000,
+            }
+        ],
         "caller": {"name": "SSL_write", "uncertain": False},
         "samples": 10,
         "weight": 20_000_000,
@@ -90,9 +109,14 @@ def test_every_split_adds_up(constructed):
                 assert sum(row[measure] for row in event[split]) == event[measure]
 
 
-def test_a_timer_profile_leads_with_time_in_wide_code_and_never_says_throttling(tmp_path):
+def test_a_timer_profile_gives_the_verdict_then_time_in_wide_code_and_never_says_throttling(
+    tmp_path,
+):
     text = run("avxprof", "report", "-i", saved(tmp_path, TIMED)).stdout
-    assert text.startswith("Wide code took 50.0% of the CPU time: 20.0% in zmm code and 30.0%")
+    assert text.startswith("Cannot tell")
+    assert text.split("\n\n")[1].startswith(
+        "Wide code took 50.0% of the CPU time: 20.0% in zmm code and 30.0%"
+    )
     assert "suspect is sub_1000 in libcrypto.so.3, under SSL_write" in " ".join(text.split())
     assert "throttl" not in text.lower()
     assert section(TIMED, "By the highest license") == [
@@ -103,13 +127,13 @@ def test_a_timer_profile_leads_with_time_in_wide_code_and_never_says_throttling(
 
 
 def test_a_license_profile_gives_cost_culprit_and_victims():
-    assert report_on(LICENSED).conclusion == (
+    assert report_on(LICENSED).evidence == (
         "40.0% of the cycles ran at a lowered license: 30.0% at license 1 and 10.0% at license 2. "
         "Of those, 50.0% were in scalar code, the victims. The core was throttled for 2.0% of the "
         "cycles. The main culprit is sub_2000 in libcrypto.so.3, under SSL_write."
     )
     assert section(LICENSED, "By CPU")[0][-1] == "40.0%"
-    assert section(LICENSED, "Victims") == [["50.0%", "50.0%", "parse", "server"]]
+    assert section(LICENSED, "Victims") == [["50.0%", "50.0%", "parse", "server", "main"]]
     assert "dropped 1 throttle sample in scalar code (25.0%)" in as_text(report_on(LICENSED), 10)
 
 
@@ -122,12 +146,13 @@ def test_throttle_phases_are_not_taken_for_cycles():
 @pytest.mark.parametrize(
     ("samples", "expected"),
     [
-        ([sample(KERNEL)], "No conclusion"),
-        ([sample(PARSE, count=9)], "No wide code was seen in 9 samples."),
+        ([sample(KERNEL)], "every sample is in code that was not scanned"),
+        ([sample(PARSE, count=300)], "300 samples could miss a share of up to 1.0%."),
+        ([sample(PARSE), sample(KERNEL, count=3)], "in the 25.0% of the CPU time that was judged"),
         ([sample(PARSE), sample(KERNEL)], "50.0% of the CPU time went to unscanned code"),
         ([sample(MEMMOVE)], "light 256-bit code, which lowers no license"),
         ([sample(CHACHA, event="cycles")], "100.0% of the cycles samples"),
-        ([sample(PARSE, event="lvl0")], "No sample was at a lowered license."),
+        ([sample(PARSE, event="lvl0")], "lacks some of the three license levels"),
         ([sample(PARSE, event="lvl2")], "another process on the same core"),
         ([sample(CHACHA), sample(PARSE, count=10_000)], "Wide code took <0.1%"),
     ],
@@ -142,25 +167,87 @@ def test_a_cpu_without_a_known_penalty_is_named():
     assert "Zen 4 is not known to lose frequency" in conclusion
 
 
+def rows_of(constructed):
+    return as_json(report_on(constructed))["events"]["time"]["functions"]
+
+
+def test_a_license_comes_from_the_sampled_blocks():
+    constructed = profile(sample(MAIN, POLY, code_class="ymm", block=Block(0, 4, 6), count=50))
+    assert rows_of(constructed)[0]["license"] == 0
+    assert section(constructed, "By the highest license")[0][-1] == "100.0%"
+    assert report_on(constructed).remedies == []
+
+
+def test_density_is_weighted_by_samples_and_said_in_words_when_low():
+    serial, simd = (
+        sample(CHACHA, block=Block(1, 3, 30), count=9),
+        sample(CHACHA, block=Block(1, 6, 10)),
+    )
+    assert rows_of(profile(serial, simd))[0]["density"] == approx(0.15)
+    assert "only 15% of the instructions" in report_on(profile(serial, simd)).conclusion
+    assert "density" not in report_on(profile(simd)).conclusion
+
+
+def test_hot_lines_have_their_inline_chain():
+    dot = function("dot", code_class="zmm")
+    outer = SourceLine("dot", "/src/dot.c", 20)
+    inlined = Frame(dot, 1, lines=(SourceLine("fma", "/src/v.h", 8), outer))
+    caller = Frame(MAIN, 3, lines=(SourceLine("main", "/src/main.c", 5),))
+    constructed = profile(
+        sample(caller, inlined, count=3), sample(caller, Frame(dot, 2, lines=(outer,)))
+    )
+    first, second = rows_of(constructed)[0]["lines"]
+    assert (first["file"], first["line"], first["weight"]) == ("/src/v.h", 8, 3_000_000)
+    assert (first["inlined_into"], second["line"]) == ([outer._asdict()], 20)
+    assert [" ".join(row) for row in section(constructed, "Where it is")] == [
+        "75% at v.h:8 in fma, inlined at dot.c:20 in dot",
+        "25% at dot.c:20",
+        "100% called from main (main.c:5)",
+    ]
+
+
 @pytest.mark.parametrize(
-    ("culprit", "first"),
+    ("callers", "expected"),
     [
-        (CHACHA, "OPENSSL_ia32cap=':~0x80210000'"),
-        (function("ChaCha20_16x", code_class="zmm"), "OPENSSL_ia32cap=':~0x80210000'"),
-        (function("sub_30", LIBCRYPTO, "ymm", license=1), "OPENSSL_ia32cap='~0x1"),
-        (function("sub_40", "/lib/libc.so.6", "zmm"), "GLIBC_TUNABLES="),
-        (function("sub_50", "/lib/libcurl.so.4", "zmm"), "-mprefer-vector-width=256"),
-        (function("dot", code_class="ymm", license=1), "annotate"),
+        ([MAIN, PARSE, WRITE, GLUE], ["SSL_write", "parse"]),
+        ([function("_start"), function("sub_70"), WRITE], ["SSL_write", "sub_70 in server"]),
+        ([MAIN, function("core::iter::fold")], ["core::iter::fold", "main"]),
+        (
+            [MAIN, function("py::fit:/srv/a.py", JIT, "unscanned"), function("PyObject_Call")],
+            ["PyObject_Call", "py::fit:/srv/a.py"],
+        ),
     ],
 )
-def test_the_cheap_remedy_comes_first(culprit, first):
-    remedies = report_on(profile(sample(MAIN, culprit), sample(MEMMOVE, count=50))).remedies
-    assert remedies[0].action.startswith(first)
-    assert remedies[-1].action == "annotate"
+def test_callers_go_up_to_the_first_frame_in_the_users_program(callers, expected):
+    (chain,) = rows_of(profile(sample(*callers, CHACHA)))[0]["callers"]
+    assert [call["name"] for call in chain["calls"]] == expected
 
 
-def test_light_256_bit_code_needs_no_remedy():
-    assert report_on(profile(sample(MEMMOVE))).remedies == []
+def test_python_without_its_frames_is_told_how_to_get_them():
+    interpreter, frame = (
+        function("_PyEval_EvalFrameDefault"),
+        function("py::f:a.py", JIT, "unscanned"),
+    )
+    assert "-X perf" in report_on(profile(sample(interpreter, CHACHA))).notes[0]
+    assert not report_on(profile(sample(frame, interpreter, CHACHA))).notes
+
+
+def test_bursts_come_with_their_rate_callers_and_limits():
+    entries = sample(MAIN, WRITE, CHACHA, event="bursts", count=70, weight=100)
+    watched = profile(sample(MAIN, PARSE, count=2000), entries, seconds=2.0)
+    report = report_on(with_bursts(watched, 0.7, unwatched=3, lowest_per_second=50))
+    bursts = as_json(report)["bursts"]
+    assert (bursts["exposed"], bursts["recovery_us"]) == (approx(0.7), 680)
+    assert bursts["estimated_loss"] == approx(0.7 * 0.4 / 2.8)
+    row = {"name": "sub_1000", "address": "0x1000", "license": 1, "count": 7000, "per_second": 3500}
+    assert bursts["functions"][0].items() >= row.items()
+    text = " ".join(as_text(report, 10).split())
+    for part in (
+        "called from SSL_write < main",
+        "steady 50 bursts a second",
+        "Not watched: 3 others",
+    ):
+        assert part in text
 
 
 def test_a_sure_caller_beats_a_more_common_uncertain_one():

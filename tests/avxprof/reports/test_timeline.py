@@ -5,6 +5,7 @@ import pytest
 
 from avxkit.console.errors import AvxkitError
 from avxprof.analysis.lanes import timeline
+from avxprof.profile.model import ClockTrace
 from avxprof.reports.timeline import draw
 from tests.avxprof.constructed import (
     CHACHA,
@@ -83,3 +84,16 @@ def test_one_sample_on_an_unknown_cpu():
 def test_samples_without_timestamps_are_refused():
     with pytest.raises(AvxkitError, match="no timestamp"):
         timeline(profile(sample(PARSE, time=0)))
+
+
+def test_each_cpu_gets_its_own_frequency():
+    times = [START + n * MILLISECOND for n in range(100)]
+    clock = ClockTrace(
+        "probe", [0] * 100 + [1] * 100, times * 2, [2.8] * 150 + [1.9] * 50, [-1] * 200
+    )
+    busy = profile(*(sample(PARSE, cpu=cpu, time=START, count=100) for cpu in (0, 1)))
+    drawn = timeline(replace(busy, clock=clock))
+    steady, stepping = (list(lane.ghz.values()) for lane in drawn.lanes)
+    assert (steady, stepping) == ([2.8] * 50, [2.8] * 25 + [1.9] * 25)
+    assert len(ElementTree.fromstring(draw(drawn)).findall("*[@class='frequency']")) == 2
+    assert "GHz" not in draw(timeline(busy))

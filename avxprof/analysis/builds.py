@@ -1,0 +1,56 @@
+"""Names for a function that hold across two builds, whose addresses and file versions differ."""
+
+import re
+
+from avxprof.profile.model import (
+    Function,
+    Object,
+    Profile,
+    file_name,
+    is_nameless,
+    is_program,
+)
+
+# libfoo-1a2b3c4d.so.3.1, libfoo-2.31.so and foo.cpython-311-x86_64-linux-gnu.so
+_VERSION = re.compile(r"(-[0-9a-f]{8}[-.\w]*?|[-.]\d[\d.]*?|\.cpython-[-\w]+|\.abi3)?\.so[.\d]*$")
+# What gcc, LLVM and rustc add to a name, and the addresses in the name of a Java lambda.
+_SUFFIX = re.compile(
+    r"( ?\[clone [^]]*\]|\.(constprop|isra|part|llvm|lto_priv)\.\d+|\.cold)+$"
+    r"|::h[0-9a-f]{16}$|(\$\d+)?/0x[0-9a-f]+"
+)
+NAMELESS = "[nameless]"
+
+
+class CommonNames:
+    def __init__(self, old: Profile, new: Profile) -> None:
+        before, after = _files(old), _files(new)
+        self._same_builds = {f.build_id for f in before if f.build_id} & {f.build_id for f in after}
+        # A program that only one profile has is taken for the other's under a new name.
+        programs = [{_base_name(f) for f in files if is_program(f)} for files in (before, after)]
+        gone, added = programs[0] - programs[1], programs[1] - programs[0]
+        self._renamed = {min(gone): min(added)} if len(gone) == len(added) == 1 else {}
+
+    def file(self, function: Function) -> str:
+        name = file_name(function)
+        return self._renamed.get(name) or _VERSION.sub(".so", name)
+
+    def name(self, function: Function) -> str:
+        """NAMELESS if its address is all that is known of it, and the build has changed."""
+        moved = function.object.scanned and function.object.build_id not in self._same_builds
+        return NAMELESS if moved and is_nameless(function) else _SUFFIX.sub("", function.name)
+
+    def label(self, function: Function) -> str:
+        name = self.name(function)
+        return (
+            f"{name} in {self.file(function)}"
+            if is_nameless(function) and function.object.scanned
+            else name
+        )
+
+
+def _files(profile: Profile) -> set[Object]:
+    return {frame.function.object for stack in profile.stacks for frame in stack.frames}
+
+
+def _base_name(file: Object) -> str:
+    return file.path.rpartition("/")[2]

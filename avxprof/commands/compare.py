@@ -1,0 +1,91 @@
+"""avxprof compare"""
+
+import re
+from functools import partial
+
+import click
+
+from avxkit.console.terminal import tell
+from avxprof.commands.options import format_option, print_json
+from avxprof.measure.compare.comparison import Comparison
+from avxprof.measure.compare.rounds import FEWEST_ROUNDS, MOST_ROUNDS, judge, run_rounds
+from avxprof.measure.compare.runs import measure, variant_of
+from avxprof.measure.compare.trials import try_remedies
+from avxprof.reports.compare import as_json, as_text, progress_line
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    try:
+        pattern = re.compile(text, re.MULTILINE)
+    except (re.error, OverflowError) as error:
+        raise click.BadParameter(f"{text!r} is not a regular expression: {error}.") from None
+    if not pattern.groups:
+        raise click.BadParameter("put the number in parentheses, as in 'Requests/sec: +([0-9.]+)'.")
+    return pattern
+
+
+@click.command("compare", context_settings={"allow_interspersed_args": False})
+@click.option(
+    "--try",
+    "prefixes",
+    multiple=True,
+    metavar="PREFIX",
+    help="Also run COMMAND with these words before it. May be given several times.",
+)
+@click.option("--remedies", is_flag=True, help="Profile COMMAND, and try the remedies that fit.")
+@click.option(
+    "--metric",
+    type=_pattern,
+    metavar="REGEX",
+    help="Compare the number that its first group finds in the output.  [default: wall time]",
+)
+@click.option("--higher-is-better", is_flag=True, help="For a --metric such as throughput.")
+@click.option(
+    "--rounds",
+    type=click.IntRange(2, 10_000),
+    metavar="N",
+    help=f"Timed runs of each variant.  [default: {FEWEST_ROUNDS}, and up to {MOST_ROUNDS} while "
+    "the result is noisy]",
+)
+@format_option("table", "json")
+@click.argument("workload", nargs=-1, required=True, metavar="-- COMMAND...")
+def command(
+    prefixes: tuple[str, ...],
+    remedies: bool,
+    metric: re.Pattern[str] | None,
+    higher_is_better: bool,
+    rounds: int | None,
+    output_format: str,
+    workload: tuple[str, ...],
+) -> None:
+    """Run a command plain and under each prefix, in turn, and say which is better.
+
+    COMMAND runs many times, with no input. Its output is shown only if it fails.
+
+    \b
+    Examples:
+      avxprof compare --remedies -- python3 train.py
+      avxprof compare --try 'env OPENBLAS_CORETYPE=Haswell' -- ./solve
+      avxprof compare --try 'avxsched run --wrap SSL_write --' \\
+          --metric 'Requests/sec: +([0-9.]+)' --higher-is-better -- ./serve-and-load.sh
+    """
+    if higher_is_better and not metric:
+        raise click.UsageError("--higher-is-better goes with --metric. Wall time is better lower.")
+    variants = [variant_of(prefix) for prefix in ("", *prefixes)]
+    trials = try_remedies(workload, lambda each: tell(f"Profiling {each}.")) if remedies else None
+    variants += (trial.variant for trial in (trials.tried if trials else ()))
+    if trials and len(variants) == 1:
+        rounds = 1
+    planned = str(rounds or f"{FEWEST_ROUNDS} to {MOST_ROUNDS}")
+    values = run_rounds(
+        variants,
+        partial(measure, command=workload, metric=metric),
+        rounds,
+        lambda number, row: tell(progress_line(number, planned, row, timed=not metric)),
+    )
+    outcomes = judge(variants, values, higher_is_better=higher_is_better)
+    comparison = Comparison(outcomes, metric.pattern if metric else None, higher_is_better, trials)
+    if output_format == "json":
+        print_json(as_json(comparison))
+    else:
+        print(as_text(comparison))

@@ -1,0 +1,1 @@
+"""Times a command with and without each remedy, and says which differences are real."""

@@ -1,0 +1,77 @@
+"""All that `avxprof compare` prints: each variant's outcome, and the one to use."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from avxprof.analysis.verdict import verdict_from
+from avxprof.measure.compare.rounds import Outcome
+from avxprof.measure.compare.trials import Trial, Trials
+
+
+@dataclass(frozen=True)
+class Comparison:
+    outcomes: Sequence[Outcome]
+    """The plain command's comes first."""
+    metric: str | None
+    """None for wall time in seconds."""
+    higher_is_better: bool
+    trials: Trials | None
+
+    def trial_of(self, outcome: Outcome) -> Trial | None:
+        tried = self.trials.tried if self.trials else ()
+        return next((trial for trial in tried if trial.variant is outcome.variant), None)
+
+    @property
+    def best(self) -> Outcome | None:
+        """A remedy that left its wide code running is not one, whatever its time."""
+        better = (
+            outcome
+            for outcome in self.outcomes
+            if outcome.verdict == "better" and ((t := self.trial_of(outcome)) is None or t.removed)
+        )
+        return max(better, key=lambda outcome: abs(outcome.change.change), default=None)
+
+    @property
+    def remarks(self) -> list[str]:
+        """On the remedies that did not work, or could not be tried."""
+        if not (trials := self.trials):
+            return []
+        remarks = [
+            f"{trial.variant} did not remove the wide code: {min(trial.left, 1):.0%} of it still "
+            "ran. The command may set that variable itself, or clear its environment."
+            for trial in trials.tried
+            if not trial.removed
+        ]
+        for switch in trials.untried:
+            untried = f"Not tried, since no prefix can apply it: {switch.action}. "
+            remarks.append(untried * bool(switch.action) + switch.effect)
+        if not trials.tried:
+            remarks.append(verdict_from(trials.findings).text)
+        return remarks
+
+    @property
+    def conclusion(self) -> str:
+        if best := self.best:
+            change, low, high = best.change
+            return (
+                f"Use {best.variant}: it {'raised' if change > 0 else 'cut'} the "
+                f"{'metric' if self.metric else 'wall time'} by {abs(change):.1%} "
+                f"({low:+.1%} to {high:+.1%})."
+            )
+        if len(self.outcomes) > 1:
+            gain = max(
+                o.change.high if self.higher_is_better else -o.change.low for o in self.outcomes
+            )
+            unclear = any(outcome.verdict == "unclear" for outcome in self.outcomes)
+            hidden = (
+                f" A gain of up to {gain:.1%} could hide in the noise; more --rounds narrow that."
+            )
+            worked = " that removed the wide code" * any(
+                o.verdict == "better" for o in self.outcomes
+            )
+            return f"Change nothing: no variant{worked} was clearly better.{hidden * unclear}"
+        if not self.trials:
+            return "There is nothing to compare with. Give --try PREFIX or --remedies."
+        if self.trials.findings.suspects():
+            return "Change nothing yet: no remedy that fits can be tried as a prefix."
+        return "Change nothing: next to no code that can lower a license was seen."

@@ -1,0 +1,141 @@
+import random
+from dataclasses import replace
+
+import pytest
+from pytest import approx
+
+from avxkit.host.frequencies import Frequencies
+from avxkit.host.machine import Host
+from avxkit.host.slowdown import Slowdown, keep_slowdown
+from avxprof.analysis.report import report_on
+from avxprof.analysis.verdict import verdict_on
+from avxprof.profile.model import JIT, Block, ClockTrace
+from avxprof.reports.json import as_json
+from tests.avxprof.constructed import (
+    CHACHA,
+    HOST,
+    KERNEL,
+    MAIN,
+    PARSE,
+    SERVER,
+    function,
+    profile,
+    sample,
+    with_bursts,
+)
+
+ZEN = Host("zen", "AMD EPYC", "AuthenticAMD-25-11-1")
+UNLISTED = Host("new", "Some Xeon", "GenuineIntel-6-FF-0")
+JITTED = function("[jit]", JIT, "unscanned")
+
+
+def bursting(exposed=0.98, host=HOST, *others, **fields):
+    process = replace(SERVER, host=host)
+    entries = sample(MAIN, CHACHA, event="bursts", weight=2500, process=process)
+    scalar = sample(MAIN, PARSE, count=1000, process=process)
+    return with_bursts(profile(scalar, entries, *others), exposed, **fields)
+
+
+def with_clock(constructed, period_us, lowered, recovery_us=680):
+    """A reading every 2 ms or so, with 1% of jitter, and an interrupt in one of 20."""
+    chance = random.Random(1)
+    since = [chance.randrange(period_us * 1000) for _ in range(1500)]
+    ghz = [
+        (lowered if ns < recovery_us * 1000 else 2.8)
+        * chance.gauss(1, 0.01)
+        * (0.5 if chance.random() < 0.05 else 1)
+        for ns in since
+    ]
+    times = [2_000_000 * n for n in range(1500)]
+    return replace(constructed, clock=ClockTrace("probe", [0] * 1500, times, ghz, since))
+
+
+def test_the_loss_joins_exposure_to_the_published_drop_of_each_license():
+    verdict = verdict_on(bursting(0.9, at_license_2=0.2))
+    assert (verdict.answer, verdict.advisable) == ("costs", True)
+    assert verdict.loss == approx(0.7 * 0.4 / 2.8 + 0.2 * 0.9 / 2.8)
+    for part in ("about 16%, by estimate", "90.0%", "680 us", "2.4 or 1.9 GHz", "published"):
+        assert part in verdict.text
+
+
+def test_a_kept_measurement_gives_the_drop_and_the_recovery_time():
+    keep_slowdown(HOST, Slowdown("measured", Frequencies(2.4, 1.8, 1.8), 340e-6))
+    assert verdict_on(bursting(0.8)).loss == approx(0.4 * 0.25)
+    assert verdict_on(bursting(0.8), Frequencies(2, 1, 1)).loss == approx(0.4 * 0.5)
+
+
+@pytest.mark.parametrize("host", [ZEN, HOST])
+def test_with_no_drop_the_loss_is_zero_and_nothing_is_advised(host):
+    keep_slowdown(HOST, Slowdown("measured", Frequencies(2, 2, 2), noise=0.02))
+    report = report_on(bursting(host=host))
+    assert (report.verdict.answer, report.verdict.loss, report.remedies) == ("nothing", 0, [])
+    assert "it would cost an estimated 14%" in report.conclusion
+
+
+def test_an_unknown_cpu_gets_the_command_that_would_tell_and_no_remedy():
+    report = report_on(bursting(host=UNLISTED))
+    assert (report.verdict.answer, report.verdict.loss, report.remedies) == ("unknown", None, [])
+    assert "`avxprof clock`" in report.verdict.text
+
+
+def test_of_several_hosts_only_those_that_ran_the_code_count():
+    assert verdict_on(bursting(0.9, ZEN, sample(PARSE))).answer == "nothing"
+    assert verdict_on(bursting(0.9, ZEN, sample(CHACHA))).answer == "costs"
+
+
+@pytest.mark.parametrize("watched", [False, True])
+def test_a_few_stray_samples_make_no_suspect(watched):
+    stray = profile(sample(MAIN, PARSE, count=3000), sample(MAIN, CHACHA, count=5))
+    report = report_on(with_bursts(stray, 0.002) if watched else stray)
+    assert report.verdict.answer == ("nothing" if watched else "unknown")
+    assert "suspect" not in report.conclusion and not report.remedies
+
+
+@pytest.mark.parametrize(
+    ("constructed", "why"),
+    [
+        (bursting(0.001, unwatched=7), "before 7 wide functions could be watched"),
+        (bursting(0.001, HOST, sample(JITTED, count=500)), "only 66.7%"),
+        (replace(bursting(0.001), cpu_seconds=2.0), "only 50.0%"),
+        (
+            bursting(0.001, HOST, sample(JITTED, code_class="zmm", block=Block(1, 5, 9), count=50)),
+            "whose bursts were not seen",
+        ),
+    ],
+)
+def test_nothing_is_never_concluded_from_a_part(constructed, why):
+    verdict = verdict_on(constructed)
+    assert verdict.answer == "unknown" and why in verdict.text
+
+
+def test_a_servers_time_in_the_kernel_is_named_but_leaves_an_answer():
+    report = report_on(bursting(0.001, HOST, sample(KERNEL, count=1000)))
+    assert report.verdict.answer == "nothing" and "50.0% kernel code" in report.conclusion
+
+
+def test_counted_licenses_give_the_loss_in_time():
+    """28 cycles at 2.8 GHz and 24 at 2.4 take the same time."""
+    levels = {"lvl0": 28, "lvl1": 24, "lvl2": 0}
+    counted = profile(*(sample(PARSE, event=level, count=n) for level, n in levels.items()))
+    assert verdict_on(counted).loss == approx(0.5 * 0.4 / 2.8)
+
+
+@pytest.mark.parametrize(("period_us", "recovery_us"), [(2720, 680), (9000, 1900), (1800, 680)])
+def test_the_live_clock_finds_a_known_step(period_us, recovery_us):
+    report = report_on(with_clock(bursting(0.25, UNLISTED), period_us, 2.4, recovery_us))
+    clock = as_json(report)["clock"]
+    assert (clock["ghz_after_wide"], clock["ghz_otherwise"]) == approx((2.4, 2.8), rel=0.005)
+    assert report.verdict.loss == approx(0.25 * 0.4 / 2.8, rel=0.05)
+
+
+@pytest.mark.parametrize(("host", "answer"), [(UNLISTED, "nothing"), (HOST, "unknown")])
+def test_a_step_inside_the_noise_is_no_measurable_drop(host, answer):
+    report = report_on(with_clock(bursting(0.25, host), 2720, 2.79))
+    assert "otherwise: no measurable drop" in report.conclusion
+    assert report.verdict.answer == answer
+
+
+def test_bursts_that_never_pause_leave_the_live_clock_nothing_to_compare():
+    report = report_on(with_clock(bursting(), 400, 2.4))
+    assert as_json(report)["clock"]["ghz_otherwise"] is None
+    assert report.verdict.answer == "costs" and "no measurable drop" not in report.conclusion

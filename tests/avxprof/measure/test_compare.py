@@ -1,0 +1,114 @@
+import json
+import os
+import random
+import select
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from pytest import approx
+
+from avxprof.measure.compare.intervals import t_quantile
+from avxprof.measure.compare.rounds import judge, run_rounds
+from avxprof.measure.compare.runs import variant_of
+from tests.commands import BIN, run, wait_until
+
+PRINT_X = ("--metric", r"^got (\S+)$", "--", "sh", "-c", 'printf "got ${X:-100}\\r\\n"')
+
+
+def compare(*arguments):
+    return json.loads(run("avxprof", "compare", "--format=json", *arguments).stdout)
+
+
+def simulated_verdicts(factors, rounds, trials=200):
+    """A machine that drifts, with 5% of noise, and that disturbs one run in twenty."""
+    chance, speed = random.Random(0), 1.0
+    random.seed(0)
+    variants = [variant_of(str(factor)) for factor in (1, *factors)]
+
+    def measure(variant):
+        nonlocal speed
+        speed *= chance.lognormvariate(0, 0.01)
+        disturbed = 1.5 if chance.random() < 0.05 else 1
+        return float(variant.prefix) * speed * chance.lognormvariate(0, 0.05) * disturbed
+
+    runs = (run_rounds(variants, measure, rounds, lambda *_: None) for _ in range(trials))
+    return [{o.verdict for o in judge(variants, v, higher_is_better=False)[1:]} for v in runs]
+
+
+@pytest.mark.parametrize(("factors", "rounds"), [([1], None), ([1], 3), ([1] * 4, 10)])
+def test_identical_variants_are_unclear(factors, rounds):
+    assert simulated_verdicts(factors, rounds).count({"unclear"}) >= 193
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1.1, "worse"), (0.9, "better")])
+def test_a_change_of_a_tenth_is_found(factor, verdict):
+    assert simulated_verdicts([factor], None, 100).count({verdict}) >= 95
+
+
+def test_quantiles_agree_with_the_printed_table():
+    table = {
+        (0.99, 1): 63.657,
+        (0.99, 2): 9.925,
+        (0.95, 5): 2.571,
+        (0.99, 10): 3.169,
+        (0.99, 29): 2.756,
+    }
+    assert {key: t_quantile(*key) for key in table} == approx(table, abs=1e-3)
+
+
+def test_each_variant_runs_once_a_round_after_a_warm_up(tmp_path):
+    script = ("--", "sh", "-c", "echo ${X:-plain} >> log")
+    done = run("avxprof", "compare", "--rounds=3", "--try=X='a b'", "--try=nice env X=c", *script)
+    lines = (tmp_path / "log").read_text().splitlines()
+    assert [sorted(lines[n : n + 3]) for n in range(0, len(lines), 3)] == [
+        ["a b", "c", "plain"]
+    ] * 4
+    assert "Round 3 of 3" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "verdicts", "use"),
+    [
+        ([], ["worse", "better"], "env X=80"),
+        (["--higher-is-better"], ["better", "worse"], "X=1,100"),
+    ],
+)
+def test_a_metric_and_its_direction(flags, verdicts, use):
+    result = compare("--try=X=1,100", "--try=env X=80", "--try=env", *flags, *PRINT_X)
+    variants = result["variants"]
+    assert [v["verdict"] for v in variants] == ["base", *verdicts, "unclear"]
+    assert [v["change"] for v in variants] == approx([0, 10, -0.2, 0])
+    assert (variants[0]["prefix"], variants[0]["values"]) == ("", [100] * 10)
+    assert (result["schema"], result["use"]) == (1, use)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--", "sh", "-c", "echo broken >&2; exit 3"], "status 3. Its output ends:\n  broken"),
+        (["--", "sh", "-c", "kill -9 $$"], "signal 9"),
+        (["--metric=x(.)", "--", "echo", "hello"], "matches. Its output ends:\n  hello"),
+        (["--try=X=nan", *PRINT_X], "`nan`, which is not a positive number"),
+        (["--try=X=1,5", *PRINT_X], "`1,5`, which is not a positive number"),
+        (["--try=./absent", "--", "true"], "cannot run ./absent"),
+        (["--try=env 'X", "--", "true"], "no closing quotation"),
+        (["--metric=no group", "--", "true"], "parentheses"),
+        (["--higher-is-better", "--", "true"], "goes with --metric"),
+    ],
+)
+def test_a_failure_is_an_error_and_never_a_value(arguments, message):
+    result = run("avxprof", "compare", *arguments, status=2)
+    assert message in result.stderr and not result.stdout
+
+
+def test_stopping_it_ends_all_that_the_command_started(tmp_path):
+    script = "sleep 600 & echo $! > draft; mv draft pid; wait"
+    with subprocess.Popen([BIN / "avxprof", "compare", "--", "sh", "-c", script]) as comparing:
+        wait_until((tmp_path / "pid").exists)
+        sleeper = os.pidfd_open(int(Path("pid").read_text()))
+        comparing.terminate()
+    assert comparing.returncode == -signal.SIGTERM
+    assert select.select([sleeper], [], [], 30)[0]
+    os.close(sleeper)

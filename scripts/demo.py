@@ -14,11 +14,22 @@ from contextlib import suppress
 from pathlib import Path
 
 import avxprof
+from avxkit.console.terminal import paragraph
+from avxprof.analysis.report import report_on
 from avxprof.profile.model import WIDE_CLASSES
 from fixtures import nginx
 
 LOAD_SECONDS = 4
 MARKED_PROFILE = "marked.profile"
+COMPARE_ROUNDS = 8
+
+# `avxprof compare` puts a prefix before the whole script, and `env -i` keeps it away from wrk.
+SERVE_AND_LOAD = """\
+{serve} &
+trap 'kill $!; wait' EXIT
+until [ -s site/nginx.pid ]; do kill -0 $! || exit; sleep 0.05; done
+env -i PATH="$PATH" {load}
+"""
 
 
 def heading(text: str) -> None:
@@ -34,13 +45,22 @@ def shell(command: str) -> None:
     subprocess.run(command, shell=True, check=True)
 
 
+def captured(command: str) -> str:
+    """Shows the command's stderr only if it fails."""
+    show(command)
+    result = subprocess.run(command, shell=True, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(f"The demo stopped: {result.stderr}")
+    return result.stdout
+
+
 def record_under_load(site: nginx.Site, recorder: str, program: Path) -> None:
     """Record nginx while wrk loads it, and check the bytes that it serves."""
     command = [*recorder.split(), *site.command(program)]
     show(f"{shlex.join(command).replace(f'{Path.cwd()}/', '')} &")
     with nginx.serving(site, command) as recording:
         show(shlex.join(site.load_command(LOAD_SECONDS)))
-        print(f"{site.load(LOAD_SECONDS):,.0f} requests a second")
+        site.load(LOAD_SECONDS)
         if site.fetch() != site.page.read_bytes():
             sys.exit(f"{program} served the wrong bytes")
         print("The page came back byte for byte.")
@@ -72,14 +92,41 @@ def print_cpus(label: str, profile_path: str) -> None:
     print(f"  {label}:", ", ".join(f"{count} on CPU {cpu}" for cpu, count in counts) or "none")
 
 
+def measure_remedies(site: nginx.Site, patched: Path, confine: list[str]) -> None:
+    """Times the marked nginx plain, confined and narrowed, and ends with the one to use."""
+    serve, load = shlex.join(site.command(patched.resolve())), shlex.join(site.load_command(1))
+    Path("serve-and-load.sh").write_text(SERVE_AND_LOAD.format(serve=serve, load=load))
+    shell("cat serve-and-load.sh")
+    report = report_on(avxprof.load())
+    narrow = [f"env {switch.action}" for switch in report.switches if switch.kind == "environment"]
+    tries = "".join(f' --try "{prefix}"' for prefix in (*confine, *narrow))
+    metric = "--metric 'Requests/sec: +([0-9.]+)' --higher-is-better"
+    table = captured(
+        f"avxprof compare --rounds {COMPARE_ROUNDS}{tries} {metric} -- sh serve-and-load.sh"
+    )
+    *rows, conclusion = table.splitlines()
+    print(*rows, sep="\n")
+    if any("avxsched" in row and " better " not in row for row in rows):
+        why = (
+            "Why marking did not win: unless its scheduler is loaded, avxsched moves a thread with "
+            "sched_setaffinity, which takes tens of microseconds for each marked call. And all TLS "
+            f"work must then fit on one of the {len(os.sched_getaffinity(0))} CPUs. The paper's "
+            "gain took twelve cores, mostly scalar work, and a scheduler with cheap moves."
+        )
+        print(*paragraph(why), "", sep="\n")
+    print(conclusion if tries else "Change nothing: there is no remedy to try on this machine.")
+
+
 def demo() -> None:
     site = nginx.make_site(Path("site"))
 
-    heading("1. Where is wide code?")
+    heading("1. Where is wide code, and does it slow this CPU?")
     shell(f"avxscan {nginx.SYSTEM_NGINX}")
+    shell("avxprof clock || true")
 
-    heading("2. Which of it runs?")
+    heading("2. Which of it runs, and what does it cost?")
     record_under_load(site, "avxprof record --", nginx.SYSTEM_NGINX)
+    shell("avxprof report --top 3")
 
     heading("3. How is it reached?")
     shell("avxprof flame > out.svg")
@@ -88,23 +135,27 @@ def demo() -> None:
     source = nginx.copy_source(Path("nginx"))
     calls = " ".join(f"--call {name}" for name in nginx.PAPER_CALLS)
     shell("(cd nginx && annotate -i ../avxprof.profile > ../profile.patch)")
-    shell(f"(cd nginx && annotate {calls} > ../nginx.patch)")
-    shell(f"(cd nginx && annotate {calls} --apply)")
+    captured(f"(cd nginx && annotate {calls} > ../nginx.patch)")
+    captured(f"(cd nginx && annotate {calls} --apply)")
     shell("grep -m1 -B1 -A1 'n = SSL_write(' nginx/src/event/ngx_event_openssl.c")
     show(f"(cd nginx && {shlex.join(nginx.CONFIGURE)} && make)")
     patched = nginx.build(source)
 
     heading("5. Where does marked code run?")
     usable = sorted(os.sched_getaffinity(0))
-    if len(usable) < 2:
+    confine = [f"avxsched run --avx-cpus {cpu} --" for cpu in usable[1:2]]
+    if confine:
+        record_under_load(site, f"avxprof record -o {MARKED_PROFILE} -- {confine[0]}", patched)
+        shell(f"avxprof timeline -i {MARKED_PROFILE} > timeline.svg")
+        print("\nWide samples under the four calls")
+        print_cpus("before", "avxprof.profile")
+        print_cpus("after", MARKED_PROFILE)
+    else:
         print("Skipped: this machine has one usable CPU.")
-        return
-    recorder = f"avxprof record -o {MARKED_PROFILE} -- avxsched run --avx-cpus {usable[1]} --"
-    record_under_load(site, recorder, patched)
-    shell(f"avxprof timeline -i {MARKED_PROFILE} > timeline.svg")
-    print("\nWide samples under the four calls")
-    print_cpus("before", "avxprof.profile")
-    print_cpus("after", MARKED_PROFILE)
+    print(f"\nOpen {Path.cwd()}/out.svg in a browser. The patch is {Path.cwd()}/nginx.patch.")
+
+    heading("6. Does a remedy pay?")
+    measure_remedies(site, patched, confine)
 
 
 def main(folder: Path) -> None:
@@ -116,13 +167,14 @@ def main(folder: Path) -> None:
         with suppress(FileNotFoundError):
             shutil.rmtree(earlier)
     show(f"cd {folder}")
+    # `avxprof clock` would otherwise replace the result that the user has kept.
+    os.environ["XDG_STATE_HOME"] = str(Path("state").resolve())
     try:
         demo()
     except (subprocess.CalledProcessError, RuntimeError) as error:
         sys.exit(f"The demo stopped: {error}")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
-    print(f"\nOpen {folder}/out.svg in a browser. The patch is {folder}/nginx.patch.")
 
 
 if __name__ == "__main__":

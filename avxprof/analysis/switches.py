@@ -184,7 +184,7 @@ SWITCHES = (
 _NONE_KNOWN = Switch("other code", "none", "", "No switch is known for the AVX-512 code in {file}.")
 
 _LANGUAGES = {
-    "Go": re.compile(r"runtime\.(goexit|main|mstart)"),
+    "Go": re.compile(r"runtime\.(goexit|main|memmove|memclr)"),
     "Rust": re.compile(r"_ZN.*17h[0-9a-f]{16}E|_R[NI]|(std|core)::(rt|ops)::"),
 }
 

@@ -20,7 +20,10 @@ pytestmark = needs_cpu("avx2")
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("demo")
-    subprocess.run([sys.executable, "-m", "scripts.demo", folder], cwd=CHECKOUT, check=True)
+    command = [sys.executable, "-m", "scripts.demo", folder]
+    with open(folder / "output", "w") as output:
+        status = subprocess.call(command, cwd=CHECKOUT, stdout=output, stderr=output)
+    assert status == 0, (folder / "output").read_text()
     return folder
 
 
@@ -65,6 +68,16 @@ def test_marked_calls_run_wide_on_the_avx_core_only(demo):
     counts = wide_samples_by_cpu(demo / MARKED_PROFILE)
     assert counts.total() >= 10
     assert set(counts) <= core
+
+
+@needs_two_cpus
+def test_it_ends_with_the_verdict_that_its_measurements_give(demo):
+    output = (demo / "output").read_text()
+    rows = re.findall(r"% +(better|worse|unclear) +(.*)", output)
+    (marking,) = (verdict for verdict, prefix in rows if prefix.startswith("avxsched"))
+    assert ("Why marking did not win" in output) == (marking != "better")
+    any_better = any(verdict == "better" for verdict, _ in rows)
+    assert output.splitlines()[-1].startswith("Use " if any_better else "Change nothing")
 
 
 def test_nothing_is_left_running(demo):

@@ -2,9 +2,13 @@
 
 import json
 import shlex
+import subprocess
 
 import pytest
 
+from avxkit.host.frequencies import PAPER_FREQUENCIES
+from avxkit.host.machine import local_host
+from avxkit.host.slowdown import Slowdown, keep_slowdown
 from fixtures.toolchain import build_text
 from tests.commands import needs_cpu, run
 
@@ -37,12 +41,23 @@ __attribute__((noinline)) void work(void) {
     for (int i = 0; i < 8192; i++) values[i] = values[i] * 0.5f + 1;
 }
 """
+RUST = """
+#[inline(never)]
+fn scale(values: &mut [f32]) { values.iter_mut().for_each(|v| *v = *v * 0.5 + 1.0) }
+fn main() {
+    let mut values = vec![0.0; 8192];
+    loop { scale(std::hint::black_box(&mut values)) }
+}
+"""
 
 
 @pytest.fixture
 def observe(tmp_path):
     """Records a command. Returns its share of each class, and the first remedy whose effect
     mentions `effect`."""
+
+    # Remedies are advised only for a host that drops, whatever this one does.
+    keep_slowdown(local_host(), Slowdown("measured", PAPER_FREQUENCIES))
 
     def observe(*command, effect=""):
         run("avxprof", "record", "--source=timer", "--duration=0.5", "--", *command, cwd=tmp_path)
@@ -57,7 +72,7 @@ def test_openssl_steps_down_to_avx2_and_then_to_sse(observe):
     # On Skylake-SP, OpenSSL hides AVX512F from itself. This is CPUID leaf 7's EBX with it set,
     # beside BMI1, AVX2, BMI2 and AVX-512's DQ, BW and VL.
     forcing_zmm = "OPENSSL_ia32cap=:0xc0030128"
-    share, remedy = observe("env", forcing_zmm, *OPENSSL.split(), effect="use AVX2")
+    share, remedy = observe("env", forcing_zmm, *OPENSSL.split(), effect="falls to AVX2")
     assert share["zmm"] > 0.2
     share, remedy = observe("env", *remedy, *OPENSSL.split())
     assert share["zmm"] < 0.02 < 0.2 < share["ymm"]
@@ -94,3 +109,35 @@ def test_a_vectorized_loop_steps_down_to_256_bits(observe, tmp_path, compiler):
     assert share["zmm"] > 0.5
     share, _ = observe(built(*remedy))
     assert share["zmm"] < 0.02 < 0.5 < share["ymm"]
+
+
+def test_a_rust_loop_steps_down_to_256_bits(observe, tmp_path):
+    def built(flags):
+        command = ["rustc", "-O", *flags.split(), "-o", tmp_path / "program", "-"]
+        subprocess.run(command, input=RUST, text=True, check=True)
+        return tmp_path / "program"
+
+    share, (remedy,) = observe(built("-C target-feature=+avx512f"))
+    assert share["zmm"] > 0.5
+    share, _ = observe(built(remedy.removeprefix("RUSTFLAGS=")))
+    assert share["zmm"] < 0.02 < 0.5 < share["ymm"]
+
+
+@pytest.mark.parametrize("obeys", [True, False])
+def test_compare_advises_a_remedy_only_if_it_removed_the_wide_code(tmp_path, obeys):
+    """The script's score is better under the remedy in both cases."""
+    program = build_text(tmp_path / "program", MULTIPLY + REPEAT, "-O1", "-l:libopenblas.so.0")
+    core = "${OPENBLAS_CORETYPE:-SkylakeX}" if obeys else "SkylakeX"
+    script = f'OPENBLAS_CORETYPE={core} {program}; echo "score 1${{OPENBLAS_CORETYPE:+0}}"'
+    options = ("--remedies", "--rounds=2", r"--metric=score (\d+)", "--higher-is-better")
+    environment = {"OPENBLAS_NUM_THREADS": 1}
+    output = run("avxprof", "compare", *options, "--", "sh", "-c", script, env=environment).stdout
+    assert ("did not remove" in " ".join(output.split())) != obeys
+    ending = "Use `env OPENBLAS_CORETYPE=Haswell" if obeys else "Change nothing"
+    assert output.splitlines()[-1].startswith(ending)
+
+
+def test_compare_changes_nothing_in_a_scalar_program(tmp_path):
+    program = build_text(tmp_path / "program", "static void work(void) {}" + REPEAT)
+    output = run("avxprof", "compare", "--remedies", "--", program).stdout
+    assert output.splitlines()[-1].startswith("Change nothing")

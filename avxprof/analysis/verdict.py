@@ -4,6 +4,7 @@ The harm is scalar code that runs at a lowered frequency, so the loss is the exp
 time multiplied by the drop. Wide code's own time does not count: it would be slower if narrow.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -70,9 +71,14 @@ def estimated_loss(exposure: Exposure, slowdown: Slowdown) -> float:
 def _best_known(findings: Findings) -> Slowdown | None:
     """A drop that was read during the recording beats all but --ghz.
 
-    Reading none proves less, since a neighbor may have held the core down all along.
+    Reading none proves less, since a neighbor may have held the core down all along, unless the
+    core ran at the full speed that `avxprof clock` measured.
     """
     clock, known = findings.clock, findings.slowdown
+    if clock and clock.after_wide and not clock.drop and known and known.origin == "measured":
+        full = known.ghz.l0 if known.ghz and known.drops else 0
+        if math.isclose(clock.after_wide.median, full, rel_tol=min(_MOST_NOISE, known.drop(2) / 3)):
+            return Slowdown("recorded", Frequencies(full, full, full), known.recovery_seconds)
     if not (clock and clock.after_wide and clock.otherwise and clock.noise):
         return known
     if known and (known.origin == "given" or not clock.drop):
@@ -152,6 +158,9 @@ def _by_bursts(findings: Findings, bursts: BurstFindings, slowdown: Slowdown | N
             f"recording read no measurable drop in frequency. {_COMPARE} would settle it.",
             verdict.loss,
         )
+    if verdict.answer == "costs" and not findings.clock:
+        hedge = " Short or sparse bursts may lower the frequency less; `avxprof record --clock` reads it."
+        return replace(verdict, text=verdict.text + hedge)
     return verdict if slowdown else replace(verdict, loss=None)
 
 

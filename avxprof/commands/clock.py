@@ -5,6 +5,7 @@ import os
 import click
 
 from avxkit.console.terminal import tell, warn
+from avxkit.host.frequencies import RECOVERY_SECONDS
 from avxkit.host.machine import local_host
 from avxkit.host.slowdown import Slowdown, keep_slowdown, kept_path, kept_slowdown
 from avxprof.commands.options import format_option, print_document, print_json
@@ -59,6 +60,8 @@ def _keep(measured: Slowdown | None) -> None:
         return
     try:
         tell(f"Kept for report, annotate and avxsched in {keep_slowdown(local_host(), measured)}.")
+        if measured.drops and measured.recovery_seconds == RECOVERY_SECONDS:
+            tell("They assume the published recovery time, until a quieter run measures one.")
     except OSError as error:
         warn(
             f"the result is not kept: {error.filename}: {error.strerror}. "

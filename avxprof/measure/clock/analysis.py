@@ -107,13 +107,14 @@ def _faster_ghz(trials: Trials, usual: float) -> float | None:
 
 def slowdown_in(result: ClockResult) -> Slowdown | None:
     """What other commands may rely on, or None if the run was too disturbed for that."""
-    noise = max((burst.noise for burst in result.bursts.values() if not burst.drop), default=0)
+    groups = (
+        [result.bursts[load] for load in loads if load in result.bursts] for loads in _LOADS_BY_LICENSE
+    )
+    steady = (group for group in groups if not any(burst.drop for burst in group))
+    noise = max((burst.noise for group in steady for burst in group), default=0)
     dropped = [burst for burst in result.bursts.values() if burst.drop]
-    if (
-        result.bursts[CONTROL].drop
-        or noise > _MOST_NOISE_TO_KEEP
-        or (result.faster_ghz and not dropped)
-    ):
+    is_held_down = result.faster_ghz and not dropped
+    if result.bursts[CONTROL].drop or noise > _MOST_NOISE_TO_KEEP or is_held_down:
         return None
     recovery_us = max((burst.recovery.median for burst in dropped if burst.recovery), default=0)
     recovery = recovery_us / 1e6 if recovery_us >= 1 else RECOVERY_SECONDS

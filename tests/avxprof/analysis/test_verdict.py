@@ -139,3 +139,9 @@ def test_bursts_that_never_pause_leave_the_live_clock_nothing_to_compare():
     report = report_on(with_clock(bursting(), 400, 2.4))
     assert as_json(report)["clock"]["ghz_otherwise"] is None
     assert report.verdict.answer == "costs" and "no measurable drop" not in report.conclusion
+
+
+def test_bursts_after_which_the_core_keeps_its_measured_full_speed_cost_nothing():
+    keep_slowdown(HOST, Slowdown("measured", Frequencies(2.8, 2.4, 1.9)))
+    assert verdict_on(with_clock(bursting(), 400, 2.8)).answer == "nothing"
+    assert verdict_on(with_clock(bursting(), 400, 2.4)).answer == "costs"

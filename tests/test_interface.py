@@ -10,7 +10,9 @@ import pytest
 import annotate
 import avxprof
 import avxscan
+from avxprof.profile.model import ClockTrace, Frame, SourceLine
 from fixtures.cache import CHECKOUT
+from tests.avxprof.constructed import CHACHA, MAIN, profile, sample, saved, with_bursts
 from tests.avxscan.samples import YMM, ZMM, library, scan_json
 from tests.commands import run
 
@@ -21,8 +23,9 @@ FLAGS = {
     "--max-level --forbid --allow --write-allow --version",
     "avxprof record": "-o --output -p --pid -a --all --source --duration --count --lbr "
     "--stack-bytes --max-size --keep-perf-data",
-    "avxprof flame": "-i --input --sysroot --event --no-filter --format",
-    "avxprof report": "-i --input --sysroot --top --format",
+    "avxprof flame": "-i --input --sysroot --event --no-filter --format --keep --baseline",
+    "avxprof report": "-i --input --sysroot --top --format --baseline",
+    "avxprof compare": "--try --remedies --metric --higher-is-better --rounds --format",
     "avxprof timeline": "-i --input --sysroot",
     "avxprof export": "-i --input --sysroot -o --output",
     "avxprof stat": "-p --pid -a --all --duration --format",
@@ -129,6 +132,39 @@ def test_report_json():
             "events.throttle.functions.caller": "name uncertain",
             "events.throttle.spin_loops": "object name address rule samples weight",
         },
+    )
+
+
+def test_report_json_of_bursts_the_clock_and_a_baseline(tmp_path):
+    leaf = Frame(CHACHA, 1, lines=(SourceLine("f", "f.c", 1),))
+    watched = with_bursts(profile(sample(MAIN, leaf), sample(MAIN, leaf, event="bursts")), 0.5)
+    path = saved(
+        tmp_path, dataclasses.replace(watched, clock=ClockTrace("probe", [0], [1], [2.0], [-1]))
+    )
+    has_keys(
+        json_of("avxprof", "report", "-i", path, "--baseline", path, "--format=json"),
+        {
+            "": "unseen warnings notes",
+            "verdict": "answer text estimated_loss ghz ghz_origin",
+            "remedies": "compare",
+            "events.time.unscanned": "kernel jit missing",
+            "events.time.functions": "density",
+            "events.time.functions.callers": "calls weight",
+            "events.time.functions.lines": "file line inlined_into weight",
+            "bursts": "exposed recovery_us estimated_loss watched unwatched lowest_per_second",
+            "bursts.functions": "object name address license count per_second callers lines",
+            "clock": "ghz ghz_after_wide ghz_otherwise quartiles drop noise",
+            "clock.cpus": "cpu ghz",
+            "baseline": "share exposed",
+            "baseline.functions": "old new clear",
+        },
+    )
+
+
+def test_compare_json():
+    has_keys(
+        json_of("avxprof", "compare", "--rounds=2", "--format=json", "--", "true"),
+        {"": "schema use", "variants": "prefix values change low high verdict"},
     )
 
 

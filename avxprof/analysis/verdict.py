@@ -159,7 +159,7 @@ def _by_bursts(findings: Findings, bursts: BurstFindings, slowdown: Slowdown | N
             verdict.loss,
         )
     if verdict.answer == "costs" and not findings.clock:
-        hedge = " Short or sparse bursts may lower the frequency less; `avxprof record --clock` reads it."
+        hedge = " Short or sparse bursts may cost less, which `avxprof record --clock` shows."
         return replace(verdict, text=verdict.text + hedge)
     return verdict if slowdown else replace(verdict, loss=None)
 

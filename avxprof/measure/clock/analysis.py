@@ -108,7 +108,8 @@ def _faster_ghz(trials: Trials, usual: float) -> float | None:
 def slowdown_in(result: ClockResult) -> Slowdown | None:
     """What other commands may rely on, or None if the run was too disturbed for that."""
     groups = (
-        [result.bursts[load] for load in loads if load in result.bursts] for loads in _LOADS_BY_LICENSE
+        [result.bursts[load] for load in loads if load in result.bursts]
+        for loads in _LOADS_BY_LICENSE
     )
     steady = (group for group in groups if not any(burst.drop for burst in group))
     noise = max((burst.noise for group in steady for burst in group), default=0)

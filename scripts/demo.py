@@ -21,7 +21,7 @@ from fixtures import nginx
 
 LOAD_SECONDS = 4
 MARKED_PROFILE = "marked.profile"
-COMPARE_ROUNDS = 8
+COMPARE_ROUNDS, COMPARE_SECONDS = 5, 2
 
 # `avxprof compare` puts a prefix before the whole script, and `env -i` keeps it away from wrk.
 SERVE_AND_LOAD = """\
@@ -94,7 +94,8 @@ def print_cpus(label: str, profile_path: str) -> None:
 
 def measure_remedies(site: nginx.Site, patched: Path, confine: list[str]) -> None:
     """Times the marked nginx plain, confined and narrowed, and ends with the one to use."""
-    serve, load = shlex.join(site.command(patched.resolve())), shlex.join(site.load_command(1))
+    serve = shlex.join(site.command(patched.resolve()))
+    load = shlex.join(site.load_command(COMPARE_SECONDS))
     Path("serve-and-load.sh").write_text(SERVE_AND_LOAD.format(serve=serve, load=load))
     shell("cat serve-and-load.sh")
     report = report_on(avxprof.load())
@@ -109,9 +110,10 @@ def measure_remedies(site: nginx.Site, patched: Path, confine: list[str]) -> Non
     if any("avxsched" in row and " better " not in row for row in rows):
         why = (
             "Why marking did not win: unless its scheduler is loaded, avxsched moves a thread with "
-            "sched_setaffinity, which takes tens of microseconds for each marked call. And all TLS "
-            f"work must then fit on one of the {len(os.sched_getaffinity(0))} CPUs. The paper's "
-            "gain took twelve cores, mostly scalar work, and a scheduler with cheap moves."
+            "sched_setaffinity. That takes tens of microseconds for each marked call, or "
+            "milliseconds if the other CPU is busy. All TLS work must then fit on one of "
+            f"{len(os.sched_getaffinity(0))} CPUs. The paper's gain took twelve cores, mostly "
+            "scalar work, and a scheduler with cheap moves."
         )
         print(*paragraph(why), "", sep="\n")
     print(conclusion if tries else "Change nothing: there is no remedy to try on this machine.")

@@ -79,7 +79,7 @@ def main_event(profile: Profile) -> str:
 
 
 def why_no_bursts(profile: Profile) -> str:
-    return profile.bursts_obstacle or "it takes a new `avxprof record` to watch for them"
+    return profile.bursts_obstacle or "an input comes from perf itself, or from an older avxprof"
 
 
 def highest_license(function: Function, code_class: CodeClass) -> int:

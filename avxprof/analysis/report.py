@@ -95,7 +95,11 @@ def _unscanned(findings: Findings) -> str:
     main = findings.main
     if main.classes.share("unscanned") < _NOTABLE_UNSCANNED:
         return ""
-    causes = (f"{percent(main.share(a))} {CAUSE_NAMES[c]}" for c, a in main.unscanned.items())
+    several = len(main.unscanned) > 1
+    causes = (
+        f"{percent(main.share(amount))} " * several + CAUSE_NAMES[cause]
+        for cause, amount in main.unscanned.items()
+    )
     return (
         f"{percent(main.classes.share('unscanned'))} of the {findings.whole} went to unscanned "
         f"code, which may or may not be wide: {', '.join(causes)}."

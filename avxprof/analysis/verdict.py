@@ -241,7 +241,8 @@ def _by_samples_alone(findings: Findings, slowdown: Slowdown | None) -> Verdict:
         return Verdict("unknown", text + where * ("missing" in findings.main.unscanned))
     text = (
         f"{_CANNOT_TELL}: even bursts that are too short to sample can slow a core, and they were "
-        f"not watched, because {findings.why_no_bursts}."
+        f"not watched, because {findings.why_no_bursts}. Where it can, a plain `avxprof record` "
+        "watches for them."
     )
     if findings.suspects():
         text += f" {_COMPARE} would measure the cost."

@@ -110,7 +110,8 @@ def test_nothing_is_never_concluded_from_a_part(constructed, why):
 
 def test_a_servers_time_in_the_kernel_is_named_but_leaves_an_answer():
     report = report_on(bursting(0.001, HOST, sample(KERNEL, count=1000)))
-    assert report.verdict.answer == "nothing" and "50.0% kernel code" in report.conclusion
+    assert report.verdict.answer == "nothing"
+    assert "50.0% of the CPU time went to unscanned code" in report.conclusion
 
 
 def test_counted_licenses_give_the_loss_in_time():

@@ -23,12 +23,26 @@ NAMELESS = "[nameless]"
 
 class CommonNames:
     def __init__(self, old: Profile, new: Profile) -> None:
-        before, after = _files(old), _files(new)
+        functions = [{f.function for s in each.stacks for f in s.frames} for each in (old, new)]
+        before, after = ({function.object for function in each} for each in functions)
         self._same_builds = {f.build_id for f in before if f.build_id} & {f.build_id for f in after}
         # A program that only one profile has is taken for the other's under a new name.
         programs = [{_base_name(f) for f in files if is_program(f)} for files in (before, after)]
         gone, added = programs[0] - programs[1], programs[1] - programs[0]
         self._renamed = {min(gone): min(added)} if len(gone) == len(added) == 1 else {}
+        was, now = ({(self.file(f), self.name(f)) for f in each} for each in functions)
+        # Where only one build is stripped, the other's static functions have no counterpart.
+        self._unmatched = {
+            (file, name)
+            for these, others in ((was, now), (now, was))
+            for file, name in these - others
+            if (file, NAMELESS) in others and (file, NAMELESS) not in these
+        }
+
+    def can_match(self, function: Function) -> bool:
+        """False of a caller that would only keep two equal paths apart."""
+        name = self.name(function)
+        return name != NAMELESS and (self.file(function), name) not in self._unmatched
 
     def file(self, function: Function) -> str:
         name = file_name(function)
@@ -46,10 +60,6 @@ class CommonNames:
             if is_nameless(function) and function.object.scanned
             else name
         )
-
-
-def _files(profile: Profile) -> set[Object]:
-    return {frame.function.object for stack in profile.stacks for frame in stack.frames}
 
 
 def _base_name(file: Object) -> str:

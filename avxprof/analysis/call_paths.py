@@ -5,12 +5,11 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import groupby
 from typing import Literal
 
 from avxkit.console.errors import AvxkitError
 from avxkit.console.terminal import printable
-from avxprof.analysis.builds import NAMELESS, CommonNames
+from avxprof.analysis.builds import CommonNames
 from avxprof.analysis.caveats import UNCERTAIN_CALLERS, Caveats, caveats_of
 from avxprof.analysis.cross_filter import KEPT_NAMES, Filtered, Keep, cross_filter
 from avxprof.analysis.event_meanings import BURSTS, choose_event, events_and_bursts, meaning
@@ -174,14 +173,9 @@ class _Labels:
 
     def of_stack(self, stack: Stack) -> str:
         callers, known = stack.frames[:0:-1], self._callers
-        labels = [known.get(id(frame)) or self._of_caller(frame) for frame in callers]
         if self._common:
-            # Another build may have more or fewer nameless functions on the way.
-            labels = [
-                label
-                for name, run in groupby(labels)
-                for label in ([name] if name.startswith(NAMELESS) else run)
-            ]
+            callers = tuple(frame for frame in callers if self._common.can_match(frame.function))
+        labels = [known.get(id(frame)) or self._of_caller(frame) for frame in callers]
         if stack.uncertain:
             labels.append(self._label(UNCERTAIN_CALLERS, "uncertain"))
         return ";".join((*labels, self._of_frame(stack.frames[0], stack.code_class)))

@@ -11,7 +11,7 @@ _COLORS = {
     **svg.CLASS_COLORS,
     "uncertain": "#cdb4e6",
     "group": "#ececec",
-    "more": "#e7298a",
+    "more": "#f58cc4",
     "less": "#5fc98a",
 }
 _LEGEND = {

@@ -90,3 +90,11 @@ def test_the_picture_shows_what_came_and_what_went(tmp_path):
 def test_different_events_do_not_compare(tmp_path, name):
     other = profile(sample(CHACHA, event="branches"))
     assert "the baseline" in command(tmp_path, name, old=other, status=2).stderr
+
+
+def test_a_stripped_build_matches_one_with_symbols():
+    stripped = profile(sample(function("main", "/old/app"), function("sub_40", "/old/app"), CHACHA))
+    named = profile(sample(function("main", "/new/app"), function("step", "/new/app"), CHACHA))
+    assert folded(flame_changes(stripped, named, "time")) == (
+        "main;sub_1000 in libcrypto.so [zmm] 1000000 1000000\n"
+    )

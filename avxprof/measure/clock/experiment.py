@@ -18,7 +18,7 @@ BURST_START, BURST_END, TRIAL_END = 1_000, 4_000, 10_000
 _IDLE_SECONDS = 0.12
 WAKE_END = 60_000
 
-_WARM_UP = 100_000
+_WARM_UP, _SETTLING = 100_000, 3_000
 _BURST_SECONDS, _WAKE_SECONDS = 2.0, 2.2
 
 
@@ -45,7 +45,10 @@ def run_trials(cpu: int) -> Trials:
     # The loads take turns, so that drift in temperature or in the neighbors hits all alike.
     for _ in _rounds_for(_BURST_SECONDS):
         for load, traces in bursts.items():
-            traces.append(_burst(probe, load))
+            traces.append(trace := _burst(probe, load))
+            # A trial that was preempted in its burst ends with it, and leaves the core slow.
+            if trace.level(TRIAL_END - _SETTLING, TRIAL_END - _SETTLING / 2) is None:
+                probe.follow([(CONTROL, _SETTLING)])
     return Trials(bursts, wakes)
 
 

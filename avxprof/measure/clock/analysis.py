@@ -117,7 +117,8 @@ def slowdown_in(result: ClockResult) -> Slowdown | None:
     is_held_down = result.faster_ghz and not dropped
     if result.bursts[CONTROL].drop or noise > _MOST_NOISE_TO_KEEP or is_held_down:
         return None
-    recovery_us = max((burst.recovery.median for burst in dropped if burst.recovery), default=0)
+    # A neighbor's wide code can make a recovery look longer, but never shorter.
+    recovery_us = min((burst.recovery.median for burst in dropped if burst.recovery), default=0)
     recovery = recovery_us / 1e6 if recovery_us >= 1 else RECOVERY_SECONDS
     return Slowdown("measured", Frequencies(*result.license_ghz), recovery, noise)
 

@@ -1,5 +1,9 @@
 """The Rust half of avxprof, from native/prof-module."""
 
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, TypeAlias, final
+
 def draw_flame_graph(folded: str, colors: dict[str, tuple[int, int, int]], unit: str) -> str:
     """Draw folded stacks, which must have some weight, as inferno's interactive SVG.
 
@@ -18,3 +22,58 @@ class ClockProbe:
 
         Returns the readings' microseconds since the start, and their GHz.
         """
+
+# These tuples exist for the type checker only.
+_Width: TypeAlias = Literal["zmm", "ymm", "scalar"]
+FunctionRow: TypeAlias = tuple[int, str, str | None, _Width, int, bool]
+"""Its address, name, symbol, width and license, and whether it has unwind data."""
+BlockRow: TypeAlias = tuple[_Width, int, int, int]
+"""Its width and license, and the counts of its wide instructions and of all."""
+LocationRow: TypeAlias = tuple[int, FunctionRow | None, BlockRow, str | None]
+"""The ELF address, what holds it, and the lint rule of its spin loop."""
+FileRow: TypeAlias = tuple[bytes, bytes, int, int | None]
+"""Its path, build id and inode, and the process in whose /proc perf found it."""
+EventRow: TypeAlias = tuple[tuple[str | None, str], bool, int, bool]
+"""Its name and its kind's, whether it is software, its raw config, and whether it is user only."""
+PlaceRow: TypeAlias = tuple[int | None, int | None, int | None, int, int, BlockRow | None]
+"""Its file, either a file offset or a runtime address, the pid and time of its first sample, and
+its block if that was read from memory."""
+_StackRow: TypeAlias = tuple[
+    int, tuple[int, ...], tuple[tuple[int, int], ...], tuple[bool, bool] | None
+]
+"""Its event, its places, those of its branches, and whether it is uncertain and cut short."""
+
+@final
+class Call:
+    is_direct: bool
+
+    def enters(self, symbol: str | None, address: int | None) -> bool:
+        """Whether it goes straight to a function. Give an address only for one in the same file."""
+
+@final
+class Module:
+    """An executable or library, for unwinding and for the join. Any fault raises OSError."""
+
+    def __new__(cls, path: Path, debug_file: str | None) -> Module: ...
+    has_lines: bool
+    def wide_functions(self) -> list[FunctionRow]: ...
+    def locate(self, offsets: Sequence[int]) -> list[LocationRow | None]:
+        """What is at each file offset, or None outside the code."""
+
+    def call_ending_at(self, address: int) -> Call | None: ...
+
+def read_perf_data(
+    files: Sequence[object], piped: bool, guide: object, ignored_name: bytes, live: bool
+) -> tuple[
+    list[tuple[FileRow, bool]],
+    list[PlaceRow],
+    list[_StackRow],
+    list[tuple[int, int, bytes]],
+    list[tuple[list[bytes], int, int]],
+    tuple[int, int, int, tuple[bytes, int] | None],
+]:
+    """Read and unwind a recording, from files that have `read`, and unless `piped` also `seek`.
+
+    `guide` is a PerfData. With `live`, code that is in no file is read from memory. Damage raises
+    ValueError. Returns the fields of `Collected` in native/perf/src/collector.rs, in order.
+    """

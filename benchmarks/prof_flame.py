@@ -1,21 +1,25 @@
-"""From perf.data, and from a saved profile, to an SVG: against perf script and inferno.
+"""From perf.data, and from a saved profile, to an SVG: against samply, and perf with inferno.
 
-Both sides read the same two recordings of nginx under TLS load. They take 2 GB of disk.
+All read the same two recordings of nginx under TLS load. They take 2 GB of disk. samply must be on
+the PATH: conda-forge has it.
 """
 
 import compileall
 import os
 import re
+import resource
+import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import avxprof
 from avxkit.host.processes import process_tree
 from avxprof.profile.file import save_profile
-from avxprof.recording.events import TIMER_PERIOD_NS, LicenseCounters
-from avxprof.recording.plan import DEFAULT_STACK_BYTES, Request, perf_options
+from avxprof.recording.events import LicenseCounters
+from avxprof.recording.plan import DEFAULT_STACK_BYTES, RecordRequest, perf_options
 from benchmarks.measure import interleaved, print_table, wall_time
 from fixtures import nginx
 from fixtures.cache import CHECKOUT
@@ -25,7 +29,7 @@ AVXPROF = Path(sys.executable).with_name("avxprof")
 ROUNDS_BY_SAMPLES = {10_000: 9, 100_000: 3}
 # Registers, the kernel's call chain and the sample's own fields.
 _BYTES_BESIDE_STACK = 400
-# Without perf, which maps the whole recording. ru_maxrss would start from its parent's size.
+# ru_maxrss would start from its parent's size.
 _PEAK_MEMORY = """
 import avxprof, sys
 avxprof.load(sys.argv[1], sysroot="/")
@@ -35,11 +39,7 @@ print(open("/proc/self/status").read())
 
 def record_nginx(site: nginx.Site, samples: int, output: Path) -> None:
     """With record's own options, but at a rate that takes about ten CPU seconds."""
-    period = TIMER_PERIOD_NS * 10_000 // samples
-    options = [
-        option.replace(str(TIMER_PERIOD_NS), str(period))
-        for option in perf_options(Request(output), LicenseCounters({}))
-    ]
+    options = perf_options(RecordRequest(output, rate=samples / 10), LicenseCounters({}))
     size = samples * (DEFAULT_STACK_BYTES + _BYTES_BESIDE_STACK)
     with (
         nginx.serving(site, site.command()) as master,
@@ -55,6 +55,31 @@ def record_nginx(site: nginx.Site, samples: int, output: Path) -> None:
 def peak_megabytes(path: Path) -> float:
     status = subprocess.check_output([sys.executable, "-c", _PEAK_MEMORY, path], text=True)
     return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024
+
+
+def cpu_time(command: Sequence[str | Path]) -> Callable[[], float]:
+    def trial() -> float:
+        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+        subprocess.run(command, check=True, capture_output=True)
+        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+
+    return trial
+
+
+def against_samply(data: Path, samples: int) -> list[object]:
+    output = data.with_suffix(".json")
+    trials = {
+        "samply": cpu_time(["samply", "import", "--save-only", "-o", output, data]),
+        "ours": cpu_time([AVXPROF, "flame", "-i", data]),
+    }
+    theirs, ours = interleaved(trials, 5).values()
+    return [
+        f"{samples:,}",
+        f"{theirs:.2f}",
+        f"{ours:.2f}",
+        f"{ours.median / theirs.median:.2f}",
+        f"{samples / ours.median:,.0f}",
+    ]
 
 
 def compare(data: Path, rounds: int) -> tuple[list[object], list[object]]:
@@ -94,6 +119,8 @@ def bytes_per_repeated_sample(data: Path) -> float:
 
 
 def main() -> None:
+    if not shutil.which("samply"):
+        sys.exit("samply is not on the PATH.")
     # As pip does when it installs them.
     for package in ("avxprof", "avxscan"):
         compileall.compile_dir(CHECKOUT / package, quiet=2)
@@ -104,12 +131,16 @@ def main() -> None:
         for data, samples in recordings.items():
             record_nginx(site, samples, data)
         os.sync()
+        cpu_rows = [against_samply(data, n) for data, n in recordings.items()]
         rows = [compare(data, ROUNDS_BY_SAMPLES[n]) for data, n in recordings.items()]
         per_sample = bytes_per_repeated_sample(next(iter(recordings)))
+    print("CPU seconds, median (least-most).\n")
+    columns = ["Samples", "samply import", "flame -i perf.data", "Times as long"]
+    print_table([*columns, "Samples a CPU second"], cpu_rows)
     print(f"Wall seconds to an SVG, median (least-most). inferno {VERSION}.\n")
     speed = ["Samples", "perf script and inferno", "flame -i perf.data", "Times as long"]
     print_table([*speed, "flame -i PROFILE", "Times as fast"], (row for row, _ in rows))
-    growth = ["Samples", "Distinct stacks", "us a sample", "Peak MB without perf"]
+    growth = ["Samples", "Distinct stacks", "us a sample", "Peak MB"]
     print_table([*growth, "Profile bytes a sample"], (row for _, row in rows))
     print(f"Ten times the samples on the same stacks: {per_sample:.0f} more bytes a sample.")
 

@@ -22,18 +22,17 @@ CIPHER = f"openssl speed -mr -elapsed -seconds {SECONDS} -bytes 16384 -evp chach
 @dataclass
 class Recordings:
     folder: Path
-    raw_bytes: list[float] = field(default_factory=list)
     profile_bytes: list[float] = field(default_factory=list)
     saving_us: list[float] = field(default_factory=list)
-    """All three for each sample."""
+    """Both for each sample."""
 
     @property
     def command(self) -> list[str | Path]:
         return [AVXPROF, "record", "--source", "timer", "-o", self.folder / "profile"]
 
     def during(self, pid: int, trial: Callable[[], float]) -> float:
-        raw, saved = self.folder / "raw", self.folder / "profile"
-        command = [*self.command, "--keep-perf-data", raw, "-p", str(pid)]
+        saved = self.folder / "profile"
+        command = [*self.command, "-p", str(pid)]
         with subprocess.Popen(command, stderr=subprocess.PIPE) as recorder:
             assert recorder.stderr
             recorder.stderr.readline()
@@ -47,10 +46,8 @@ class Recordings:
         if recorder.returncode:
             raise RuntimeError(messages)
         samples = len(avxprof.load(saved).events["time"].stacks)
-        self.raw_bytes.append(raw.stat().st_size / samples)
         self.profile_bytes.append(saved.stat().st_size / samples)
         self.saving_us.append(saving * 1e6 / samples)
-        raw.unlink()
         return result
 
 
@@ -81,9 +78,8 @@ def main() -> None:
     print(f"Median (least-most) of {ROUNDS} pairs of {SECONDS} s runs.\n")
     print_table(["Workload", "Alone", "Recorded", "Slowdown, %"], [cipher, server])
     costs = {
-        "perf's raw file, bytes": recordings.raw_bytes,
         "The profile, bytes": recordings.profile_bytes,
-        "Unwinding, scanning and saving, us": recordings.saving_us,
+        "Scanning and saving, us": recordings.saving_us,
     }
     rows = ([name, f"{Spread(values):,.0f}"] for name, values in costs.items())
     print_table(["nginx, at 997 samples a CPU second", "For each sample"], rows)

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from avxkit.binary import native
-from avxkit.binary.debug_files import with_debug_symbols
+from avxkit.binary.debug_files import find_debug_file
 from avxkit.binary.native import CallInstruction, Function, Location, Route
 from avxkit.console.errors import AvxkitError
 from avxkit.host.sysroot import HOST, Sysroot
@@ -30,7 +30,9 @@ class CodeMap:
     def __init__(self, path: Path) -> None:
         self.path = path
         with self._reading():
-            self._elf = with_debug_symbols(native.Elf(path), str(path))
+            elf = native.Elf(path)
+            self.debug_file = find_debug_file(elf, str(path))
+            self._elf = elf.with_debug_file(self.debug_file) if self.debug_file else elf
 
     @property
     def build_id(self) -> str | None:

@@ -32,7 +32,7 @@ class DebugInfo:
             chain = () if self._damaged else self._lines.at(address)
         except (ElfError, OSError) as error:
             self._damaged = True
-            warn(f"cannot read the DWARF of {self._path} ({error}), so its calls go by name")
+            warn(f"cannot read the DWARF of {self._path} ({error}), so it has no source lines")
             return ()
         return tuple(
             Position(

@@ -66,12 +66,24 @@ def any_alive(pids: Iterable[int]) -> bool:
 
 def _parent_if_alive(pid: int) -> int | None:
     with suppress(OSError, ValueError):
-        # The name before the last parenthesis may hold anything.
-        state, parent, *_ = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        state, parent, *_ = _status_fields(pid)
         # A process whose first thread has ended shows as a zombie while the others run.
         if state != b"Z" or len(threads_of(pid)) > 1:
             return int(parent)
     return None
+
+
+def cpu_ticks(pid: int) -> tuple[int, int] | None:
+    """Its clock ticks so far in user mode and in the kernel. None if it is gone."""
+    with suppress(OSError, ValueError):
+        user, system = _status_fields(pid)[11:13]
+        return int(user), int(system)
+    return None
+
+
+def _status_fields(pid: int) -> list[bytes]:
+    # The name before the last parenthesis may hold anything.
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
 
 
 def threads_of(pid: int) -> list[int]:

@@ -7,8 +7,8 @@ import struct
 _PRCTL, _PERF_EVENT_OPEN, _FSOPEN, _FSCONFIG, _FSMOUNT = 157, 298, 430, 431, 432
 _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
 _FS_CLOEXEC, _FSCONFIG_CMD_CREATE = 1, 6
-_PERF_TYPE_TRACEPOINT, _PERF_FLAG_FD_CLOEXEC = 2, 8
-_DISABLED, _INHERIT, _ENABLE_ON_EXEC = 1 << 0, 1 << 1, 1 << 12
+_PERF_TYPE_SOFTWARE, _PERF_TYPE_TRACEPOINT, _TASK_CLOCK, _PERF_FLAG_FD_CLOEXEC = 1, 2, 1, 8
+_DISABLED, _INHERIT, _EXCLUDE_KERNEL, _ENABLE_ON_EXEC = 1 << 0, 1 << 1, 1 << 5, 1 << 12
 # The first version of perf_event_attr: type, size, config, three unused words, flags, padding.
 _EVENT_ATTRIBUTES = struct.Struct("IIQ24xQ16x")
 
@@ -36,10 +36,20 @@ def mount_unattached(file_system: str) -> int:
 
 def open_tracepoint_counter(event_id: int, thread: int, cpu: int, *, from_exec: bool) -> int:
     """Count a trace event in a thread and all it goes on to start, or (thread -1) on a CPU."""
-    flags = _INHERIT | (_DISABLED | _ENABLE_ON_EXEC if from_exec else 0)
-    attributes = _EVENT_ATTRIBUTES.pack(
-        _PERF_TYPE_TRACEPOINT, _EVENT_ATTRIBUTES.size, event_id, flags
-    )
+    return _open_counter(_PERF_TYPE_TRACEPOINT, event_id, 0, thread, cpu, from_exec)
+
+
+def open_task_clock(thread: int, *, from_exec: bool) -> int:
+    """Count the nanoseconds that a thread and all it goes on to start spend on a CPU."""
+    # The flag lets any user open it. It counts the kernel's time all the same.
+    return _open_counter(_PERF_TYPE_SOFTWARE, _TASK_CLOCK, _EXCLUDE_KERNEL, thread, -1, from_exec)
+
+
+def _open_counter(
+    kind: int, config: int, flags: int, thread: int, cpu: int, from_exec: bool
+) -> int:
+    flags |= _INHERIT | (_DISABLED | _ENABLE_ON_EXEC if from_exec else 0)
+    attributes = _EVENT_ATTRIBUTES.pack(kind, _EVENT_ATTRIBUTES.size, config, flags)
     return _syscall(_PERF_EVENT_OPEN, attributes, thread, cpu, -1, _PERF_FLAG_FD_CLOEXEC)
 
 

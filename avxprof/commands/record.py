@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from avxprof.profile.file import DEFAULT_PATH
-from avxprof.recording.plan import DEFAULT_STACK_BYTES, RecordRequest
+from avxprof.recording.plan import DEFAULT_STACK_BYTES, MOST_STACK_BYTES, RecordRequest
 from avxprof.recording.session import record
 
 _FILE = click.Path(path_type=Path, readable=False)
@@ -47,6 +47,12 @@ class _ProcessId(click.IntRange):
     help="Stop after this long, end COMMAND with SIGTERM, and exit 0.",
 )
 @click.option(
+    "--rate",
+    type=click.IntRange(1, 50_000),
+    metavar="HZ",
+    help="The timer's samples a second on each busy CPU: 997, or fewer with over 32 CPUs.",
+)
+@click.option(
     "--count",
     multiple=True,
     metavar="NAME,...",
@@ -55,12 +61,12 @@ class _ProcessId(click.IntRange):
 @click.option(
     "--lbr",
     is_flag=True,
-    help="Blame each throttle phase on the last wide function in the branch records. "
+    help="Blame throttle phases on the last wide function in the branch records. "
     "Untried on hardware.",
 )
 @click.option(
     "--stack-bytes",
-    type=click.IntRange(512, 65528),
+    type=click.IntRange(512, MOST_STACK_BYTES),
     default=DEFAULT_STACK_BYTES,
     show_default=True,
     metavar="N",
@@ -71,7 +77,7 @@ class _ProcessId(click.IntRange):
     "max_megabytes",
     type=click.IntRange(1),
     metavar="MB",
-    help="Stop when perf's raw file is this large. It never takes over half of the free space.",
+    help="The most that --keep-perf-data writes. It never takes over half of the free space.",
 )
 @click.option(
     "--keep-perf-data",
@@ -86,6 +92,7 @@ def command(
     whole_system: bool,
     source: str,
     duration: float | None,
+    rate: int | None,
     count: tuple[str, ...],
     lbr: bool,
     stack_bytes: int,
@@ -120,6 +127,7 @@ def command(
             pid=pid,
             source=source,
             duration=duration,
+            rate=rate,
             count=names,
             lbr=lbr,
             stack_bytes=stack_bytes,

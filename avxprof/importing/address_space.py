@@ -1,9 +1,12 @@
 """Turns a process's addresses into places in files."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from avxprof.importing.records import FileOffset, Mapped, MappedFile, PrintedFrame, RuntimeAddress
 from avxprof.profile.model import UNKNOWN
+
+if TYPE_CHECKING:
+    from avxprof.native import BlockRow
 
 _KERNEL_HALF = 1 << 63
 
@@ -19,6 +22,8 @@ class MappedAddress(NamedTuple):
     """What perf printed could itself be an offset into the file's code."""
     mapped: bool = True
     """False if the recording does not say where the file was loaded."""
+    block: "BlockRow | None" = None
+    """For code that was read from memory while it ran."""
 
     @property
     def in_kernel(self) -> bool:
@@ -47,6 +52,9 @@ class AddressSpace:
         file = mappings[0].file if mappings else MappedFile(frame.path)
         if frame.file_offset is not None:
             return MappedAddress(file, frame, frame.file_offset)
+        # perf names no file for a frame that it calls inlined.
+        if frame.inlined and (found := self.place_of_address(RuntimeAddress(frame.address))).offset:
+            return found._replace(printed=frame)
         if not mappings:
             return MappedAddress(file, frame, may_be_offset=in_chain, mapped=False)
         may_be_offset = in_chain and any(0 <= frame.address - m.offset < m.size for m in mappings)

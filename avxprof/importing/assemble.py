@@ -1,52 +1,100 @@
 """Puts a Profile together from collected samples and the scan."""
 
 from array import array
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
 
 from avxkit.console.terminal import warn
-from avxprof.importing.collector import Collector
+from avxprof.importing.address_space import MappedAddress
+from avxprof.importing.binaries import Binaries
+from avxprof.importing.header import Header
 from avxprof.importing.join import Join
 from avxprof.importing.records import MappedFile, readable
-from avxprof.importing.scans import Scans
-from avxprof.importing.stacks import StackBuilder
-from avxprof.profile.columns import SampleColumns
-from avxprof.profile.model import Process, Profile, Samples, Source, Stack
+from avxprof.importing.stacks import RawStack, StackBuilder
+from avxprof.profile.columns import Numbering, joined, renumbered
+from avxprof.profile.model import WIDE_CLASSES, Process, Profile, Samples, Source, Stack
 
 _PATHS_SHOWN = 3
 
 
-def assemble(
-    collector: Collector, scans: Scans, keeps_name: Callable[[MappedFile], bool]
-) -> Profile:
-    join = Join(list(collector.places), collector.mapped_files, scans, keeps_name)
+class EventSamples(NamedTuple):
+    perf_name: str
+    samples: Samples
+    """Its columns point into the stacks and the threads of `Collected`."""
+
+
+@dataclass(frozen=True)
+class Collected:
+    """A recording before the join."""
+
+    header: Header
+    places: Sequence[MappedAddress]
+    loaded: Sequence[MappedFile]
+    """All code that the sampled processes had loaded, whether or not it ran."""
+    stacks: Sequence[RawStack]
+    threads: Sequence[tuple[int, int, str]]
+    """Each pid, tid and name."""
+    events: Sequence[EventSamples]
+    lost: int
+    short_threads: int | None = None
+    too_deep: int = 0
+    """Samples whose stacks a larger copy would have taken further."""
+
+
+def assemble(collected: Collected, binaries: Binaries) -> Profile:
+    header = collected.header
+    join = Join(collected.places, collected.loaded, binaries)
     _warn_of_unscanned(join.unscanned)
-    # Stacks that differed only in where a library was loaded become one here.
-    stacks: dict[Stack, int] = {}
-    built = map(StackBuilder(join.spots).build, collector.stacks)
-    renumbered = [stacks.setdefault(stack, len(stacks)) for stack in built]
-    events = {}
-    for event in collector.events:
-        columns = collector.columns.get(event.name) or SampleColumns(event.unit)
-        columns.stacks = array(columns.stacks.typecode, map(renumbered.__getitem__, columns.stacks))
-        events[event.name] = columns.finish()
-    host = collector.header.host
+    built, new_stack = StackBuilder(join.spots).build_all(collected.stacks)
+    with_lines = cache(join.with_lines)
+    stacks: list[Stack] = [
+        replace(stack, frames=tuple(map(with_lines, stack.frames)))
+        if stack.code_class in WIDE_CLASSES and join.has_debug_info
+        else stack
+        for stack in built
+    ]
+    threads = Numbering[tuple[int, int, str]]()
+    new_thread = [threads[thread] for thread in collected.threads]
+    # For a license event, having no samples is an answer too.
+    kept = [e for e in collected.events if e.samples.stacks or header.event(e.perf_name).is_license]
+    events = {
+        name: renumbered(samples, new_stack, new_thread)
+        for name, samples in _by_name(header, kept).items()
+    }
+    host = header.host
     return Profile(
-        source=_source(collector),
-        simulated=any(event.simulated for event in collector.events),
-        lost=collector.lost,
+        source=_source(header, kept),
+        simulated=any(header.event(event.perf_name).simulated for event in kept),
+        lost=collected.lost,
         seconds=_span(events.values()),
         events=events,
-        stacks=list(stacks),
-        processes=[Process(host, pid, tid, readable(name)) for pid, tid, name in collector.threads],
+        stacks=stacks,
+        processes=[Process(host, pid, tid, readable(name)) for pid, tid, name in threads],
         wide_functions=list(join.wide_functions),
-        user_only=collector.user_only,
+        user_only=any(header.leaves_out_kernel(e.perf_name) for e in kept if e.samples.stacks),
+        short_threads=collected.short_threads,
     )
 
 
-def _source(collector: Collector) -> Source:
-    if any(event.is_license for event in collector.events):
+def _by_name(header: Header, events: Sequence[EventSamples]) -> dict[str, Samples]:
+    parts: dict[str, list[Samples]] = {}
+    for perf_name, samples in events:
+        event = header.event(perf_name)
+        if event.counts_every_second:
+            samples = replace(samples, weights=array("Q", (max(w, 2) for w in samples.weights)))
+        # A second timer beside the first would count the same time twice.
+        name = perf_name if event.name in parts and not event.is_hybrid else event.name
+        parts.setdefault(name, []).append(samples)
+    return {name: joined(name, some) if some[1:] else some[0] for name, some in parts.items()}
+
+
+def _source(header: Header, events: Sequence[EventSamples]) -> Source:
+    meanings = [header.event(event.perf_name) for event in events]
+    if any(event.is_license for event in meanings):
         return "license"
-    return "timer" if "time" in collector.columns else "other"
+    return "timer" if any(event.name == "time" for event in meanings) else "other"
 
 
 def _span(events: Iterable[Samples]) -> float:

@@ -1,15 +1,23 @@
 """Finds the very file that was recorded, or says why it cannot be scanned."""
 
+import ctypes
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from avxkit.binary.code_map import CodeMap, OtherBuild, open_recorded
+from avxkit.binary.source_lines import DebugInfo
 from avxkit.console.errors import AvxkitError
+from avxkit.console.files import path_of_descriptor
+from avxkit.host.processes import code_mappings
 from avxkit.host.sysroot import HOST, Sysroot
 from avxprof.importing.records import MappedFile
+from avxprof.native import Module
 
+VDSO = "[vdso]"
 _DELETED = " (deleted)"
 
 MISSING = "not found here. --sysroot says where the recorded files are"
@@ -28,6 +36,36 @@ class NotScannable(Exception):
     """The message is the reason, worded to follow a list of files."""
 
 
+class OpenFile:
+    def __init__(self, code_map: CodeMap, root: Sysroot) -> None:
+        self.code_map, self._root = code_map, root
+        self.module = Module(code_map.path, code_map.debug_file)
+        self._version = _version(code_map.path)
+
+    @property
+    def was_overwritten(self) -> bool:
+        """In place, as by cp, so that what is mapped has changed under us."""
+        now = _version(self.code_map.path)
+        return now[:2] == self._version[:2] and now != self._version
+
+    def debug_info(self) -> DebugInfo | None:
+        if self.code_map.debug_file:
+            return DebugInfo(Path(self.code_map.debug_file), self._root)
+        is_there = _version(self.code_map.path) == self._version
+        return (
+            DebugInfo(self.code_map.path, self._root)
+            if is_there and self.module.has_lines
+            else None
+        )
+
+
+def _version(path: Path) -> tuple[int, ...]:
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+    return ()
+
+
 @dataclass(frozen=True)
 class Binaries:
     """Where to look for recorded files, and what may stand in for a build id."""
@@ -40,26 +78,57 @@ class Binaries:
     """Files that were kept open while recording, by build id and by inode."""
     build_ids: Mapping[str, str] = field(default_factory=dict)
     """By path, for recordings whose mappings carry none."""
+    is_local: bool = False
+    """It was recorded under this host name and kernel."""
+    written_at_ns: int = 0
+    """When the recording's file was last changed."""
+    _opened: dict[MappedFile, OpenFile] = field(default_factory=dict)
 
     def identify(self, file: MappedFile) -> MappedFile:
         build_id = file.build_id or self.build_ids.get(file.path)
         return MappedFile(file.path, build_id) if build_id else file
 
-    def open(self, file: MappedFile) -> CodeMap:
+    def open(self, file: MappedFile) -> OpenFile:
+        """Raises NotScannable."""
+        if file not in self._opened:
+            try:
+                self._opened[file] = OpenFile(self._find(file), self.sysroot or HOST)
+            except OSError as error:
+                raise NotScannable(str(error)) from None
+        if self._opened[file].was_overwritten:
+            raise NotScannable(REPLACED)
+        return self._opened[file]
+
+    def presume(self, file: MappedFile) -> Module | None:
+        """For callers and names only: a local file with no build id that seems not to have changed.
+
+        perf notes no build id for a file that only ever appears among the callers.
+        """
+        is_unidentified = self.is_local and not (file.build_id or self.sysroot)
+        if is_unidentified and is_untouched(file, self.written_at_ns):
+            with suppress(OSError):
+                return Module(Path(file.path), None)
+        return None
+
+    def _find(self, file: MappedFile) -> CodeMap:
+        if file.path == VDSO:
+            if not self.is_local:
+                raise NotScannable(MISSING)
+            return self._checked(_own_vdso(), file.build_id, HOST)
         try:
             # By its path if possible, since its debug file may lie beside it.
             if not (file.build_id or self.sysroot or self.recorded_at_ns):
                 raise NotScannable(UNIDENTIFIED)
-            code = self._opened(file.path, file.build_id, self.sysroot or HOST)
+            code = self._checked(file.path, file.build_id, self.sysroot or HOST)
             if not file.build_id and not self._is_unchanged(file):
                 raise NotScannable(REPLACED)
             return code
         except NotScannable:
             if held := self.held.get(file.build_id or file.inode or ""):
-                return self._opened(str(held), file.build_id, HOST)
+                return self._checked(str(held), file.build_id, HOST)
             raise
 
-    def _opened(self, path: str, build_id: str | None, root: Sysroot) -> CodeMap:
+    def _checked(self, path: str, build_id: str | None, root: Sysroot) -> CodeMap:
         try:
             if code := open_recorded(path, build_id, root):
                 return code
@@ -75,6 +144,16 @@ class Binaries:
         return is_untouched(file, self.recorded_at_ns)
 
 
+@cache
+def _own_vdso() -> str:
+    """The path of a copy. A kernel gives every 64-bit process the same one."""
+    copy = os.memfd_create("vdso")
+    for mapping in code_mappings(os.getpid()):
+        if mapping.path == VDSO:
+            os.write(copy, ctypes.string_at(mapping.start, mapping.end - mapping.start))
+    return str(path_of_descriptor(copy))
+
+
 def is_untouched(file: MappedFile, since_ns: int) -> bool:
     """For a recording made on this machine: its path still leads to the same, unchanged file."""
     try:
@@ -85,7 +164,7 @@ def is_untouched(file: MappedFile, since_ns: int) -> bool:
 
 
 def is_file(path: str) -> bool:
-    """False for the kernel, its modules, the vDSO and JIT code, none of which is scanned."""
+    """False for the kernel, its modules, the vDSO and JIT code."""
     special = path.startswith(("//", "/memfd:", "/dev/", "/SYSV", "/anon_hugepage"))
     jit_map = path.startswith("/tmp/perf-") and path.endswith(".map")
     module = path.removesuffix(".xz").removesuffix(".zst").removesuffix(".gz").endswith(".ko")

@@ -1,10 +1,10 @@
-"""Takes in a stream of records, and keeps each distinct stack once and a row per sample."""
+"""Takes in `perf script` text's records, and keeps each distinct stack once and a row a sample."""
 
 from collections import defaultdict
-from typing import NamedTuple
 
 from avxkit.host.workload import LAUNCHER_NAME
 from avxprof.importing.address_space import AddressSpace, MappedAddress
+from avxprof.importing.assemble import Collected, EventSamples
 from avxprof.importing.header import Event, Header
 from avxprof.importing.records import (
     Executed,
@@ -12,25 +12,14 @@ from avxprof.importing.records import (
     HeaderField,
     Lost,
     Mapped,
-    MappedFile,
     PrintedFrame,
     Record,
     RuntimeAddress,
     Sample,
 )
+from avxprof.importing.stacks import RawStack
 from avxprof.profile.columns import Numbering, SampleColumns
 from avxprof.profile.model import UNKNOWN
-
-
-class RawStack(NamedTuple):
-    """Indexes into Collector.places."""
-
-    chain: tuple[int, ...]
-    """Leaf first."""
-    by_function: bool
-    """License samples land late, so their basic block says nothing."""
-    branches: tuple[tuple[int, int], ...] = ()
-    """The source and target of the branches before a throttle sample, newest first."""
 
 
 class _Process(dict[PrintedFrame, int]):
@@ -66,21 +55,22 @@ class Collector:
         self._processes: dict[int, _Process] = defaultdict(lambda: _Process(self.places))
         self._sampled_spaces: dict[AddressSpace, None] = {}
 
-    @property
-    def events(self) -> list[Event]:
-        """Those with samples, and the license events, where having none is an answer too."""
-        declared = map(self.header.event, self.header.event_names)
-        found = {event.name: event for event in declared if event.is_license}
-        return list((found | {event.name: event for event in self._events.values()}).values())
-
-    @property
-    def user_only(self) -> bool:
-        return any(map(self.header.leaves_out_kernel, self._events))
-
-    @property
-    def mapped_files(self) -> list[MappedFile]:
-        """All code that the sampled processes had loaded, whether or not it ran."""
-        return list(dict.fromkeys(file for space in self._sampled_spaces for file in space.files))
+    def finish(self) -> Collected:
+        declared = {
+            name: SampleColumns(self.header.event(name).unit) for name in self.header.event_names
+        }
+        return Collected(
+            header=self.header,
+            places=list(self.places),
+            loaded=list(dict.fromkeys(f for space in self._sampled_spaces for f in space.files)),
+            stacks=list(self.stacks),
+            threads=list(self.threads),
+            events=[
+                EventSamples(name, columns.finish())
+                for name, columns in (declared | self.columns).items()
+            ],
+            lost=self.lost,
+        )
 
     def add(self, record: Record) -> None:
         match record:
@@ -107,7 +97,7 @@ class Collector:
             event.is_license,
             tuple((process.at(source), process.at(target)) for source, target in branches),
         )
-        self.columns[event.name].append(
+        self.columns[sample.event].append(
             self.stacks[stack],
             self.threads[sample.pid, sample.tid, sample.name],
             sample.cpu,
@@ -116,12 +106,10 @@ class Collector:
         )
 
     def _add_event(self, sample: Sample) -> Event:
-        event = self.header.event(sample.event)
-        # A second timer beside the first would count the same time twice.
-        name = sample.event if event.name in self.columns else event.name
-        unit = "events" if sample.period is None else event.unit
-        event = self._events[sample.event] = Event(name, unit, event.simulated)
-        self.columns.setdefault(name, SampleColumns(unit))
+        event = self._events[sample.event] = self.header.event(sample.event)
+        self.columns[sample.event] = SampleColumns(
+            "events" if sample.period is None else event.unit
+        )
         return event
 
     def _chain(self, sample: Sample, process: _Process) -> tuple[int, ...]:

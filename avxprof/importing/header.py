@@ -1,7 +1,9 @@
 """What a recording's header says: its host, and what its events mean."""
 
+import os
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from avxkit.host.cpu_models import CORE_POWER, LICENSE_UMASKS, cpu_model
 from avxkit.host.machine import PERF_TYPE_SOFTWARE, Host
@@ -9,6 +11,7 @@ from avxprof.importing.records import HeaderField
 
 _EDGE_DETECT = 1 << 18
 _USER_MODIFIER = re.compile(r"[:/][hIGHpPSDW]*u[hIGHpPSDW]*$")
+_HYBRID = re.compile(r"cpu_(?:core|atom|lowpower)/(.*)/(\w*)")
 _TIMERS = ("cpu-clock", "task-clock")
 _LICENSE_NAMES = {
     **{name: name for name in LICENSE_UMASKS},
@@ -17,12 +20,25 @@ _LICENSE_NAMES = {
 }
 
 
+class Attributes(NamedTuple):
+    is_software: bool = False
+    config: int = 0
+    excludes_kernel: bool = False
+
+
 @dataclass(frozen=True)
 class Event:
     name: str
     unit: str
     """Of its period."""
     simulated: bool = False
+    is_hybrid: bool = False
+    """It is one kind of core's part of the event."""
+
+    @property
+    def counts_every_second(self) -> bool:
+        """It counts the starts of phases, and x86 raises a period of 1 to 2."""
+        return self.is_license and self.unit == "events"
 
     @property
     def is_license(self) -> bool:
@@ -34,12 +50,19 @@ class Header:
 
     def __init__(self) -> None:
         self._fields: dict[str, str] = {}
-        self._attributes: dict[str, str] = {}
+        self._attributes: dict[str, Attributes] = {}
+
+    def declare(self, perf_name: str, attributes: Attributes) -> None:
+        self._attributes[perf_name] = attributes
 
     def add(self, field: HeaderField) -> None:
         if field.name == "event":
             name, _, attributes = field.value.removeprefix("name = ").partition(", ")
-            self._attributes[name] = attributes
+            found = dict(re.findall(r"(\w+) = (0x[0-9a-f]+|[1-9]\d*)", attributes))
+            kind, config, user = (
+                int(found.get(key, "0"), 0) for key in ("type", "config", "exclude_kernel")
+            )
+            self.declare(name, Attributes(kind == PERF_TYPE_SOFTWARE, config, user == 1))
         else:
             self._fields[field.name] = field.value
 
@@ -58,29 +81,26 @@ class Header:
         )
 
     @property
-    def kernel(self) -> str:
-        return self._fields.get("os release", "")
+    def is_local(self) -> bool:
+        here = os.uname()
+        return (self.host.name, self._fields.get("os release")) == (here.nodename, here.release)
 
     def event(self, perf_name: str) -> Event:
         bare = re.split("[/:]", perf_name.lower().removeprefix("cpu/"))[0]
         if bare in _TIMERS:
             return Event("time", "ns")
         if name := _LICENSE_NAMES.get(bare.split(",")[0]) or self._license_encoded_by(bare):
-            counts_starts = (self._attribute(perf_name, "config") & _EDGE_DETECT) != 0
-            simulated = self._attribute(perf_name, "type") == PERF_TYPE_SOFTWARE
-            return Event(name, "events" if counts_starts else "cycles", simulated)
-        return Event(perf_name or "samples", "cycles" if "cycles" in perf_name else "events")
+            is_software, config, _ = self._attributes.get(perf_name, Attributes())
+            return Event(name, "events" if config & _EDGE_DETECT else "cycles", is_software)
+        unit = "cycles" if "cycles" in perf_name else "events"
+        if hybrid := _HYBRID.fullmatch(perf_name):
+            return Event(":".join(filter(None, hybrid.groups())), unit, is_hybrid=True)
+        return Event(perf_name or "samples", unit)
 
     def leaves_out_kernel(self, perf_name: str) -> bool:
         if perf_name in self._attributes:
-            return self._attribute(perf_name, "exclude_kernel") == 1
+            return self._attributes[perf_name].excludes_kernel
         return _USER_MODIFIER.search(perf_name) is not None
-
-    def _attribute(self, perf_name: str, attribute: str) -> int:
-        found = re.search(
-            rf"\b{attribute} = (0x[0-9a-f]+|[1-9]\d*)", self._attributes.get(perf_name, "")
-        )
-        return int(found[1], 0) if found else 0
 
     def _license_encoded_by(self, terms: str) -> str | None:
         """A raw encoding, r4028 or event=0x28,umask=0x40, counts only on a CPU that has it."""

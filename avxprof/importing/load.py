@@ -9,7 +9,7 @@ from avxkit.console.errors import AvxkitError
 from avxkit.console.terminal import warn
 from avxkit.host.sysroot import Sysroot
 from avxprof.profile.columns import merge
-from avxprof.profile.file import DEFAULT_PATH, PERF_DATA_MAGIC, ZIP_MAGIC, read_profile
+from avxprof.profile.file import DEFAULT_PATH, ZIP_MAGIC, read_profile
 from avxprof.profile.model import Profile
 
 AnyPath = str | PathLike[str]
@@ -51,22 +51,14 @@ def _identity(path: Path) -> tuple[int, int]:
 
 
 def _read(path: Path, sysroot: Sysroot | None) -> Profile:
-    if path.is_dir():
-        raise AvxkitError(f"{path} is a folder. Name a profile, a perf.data file or a text file.")
-    with path.open("rb") as file:
-        start = file.peek()
-        if start.startswith((ZIP_MAGIC, PERF_DATA_MAGIC)) and not file.seekable():
-            raise AvxkitError(f"{path} is a pipe, which only text can come from. Save it first.")
-        if start.startswith(ZIP_MAGIC):
-            return read_profile(path)
-        # Imported late, so that reading a saved profile pays for none of it.
-        from avxprof.importing.binaries import Binaries
-        from avxprof.importing.perf_data import read_perf_data
-        from avxprof.importing.text_file import read_text
+    if path.is_file() and _starts_with(path, ZIP_MAGIC):
+        return read_profile(path)
+    # Imported late, so that reading a saved profile pays for none of it.
+    from avxprof.importing.perf_files import read_perf_file
 
-        if not start.startswith(PERF_DATA_MAGIC):
-            return read_text(path, file, Binaries(sysroot))
-    profile = read_perf_data(path.resolve(), Binaries(sysroot))
-    if not profile.stacks:
-        raise AvxkitError(f"{path} holds no samples. Record again, while the workload is busy.")
-    return profile
+    return read_perf_file(path, sysroot)
+
+
+def _starts_with(path: Path, magic: bytes) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(magic)) == magic

@@ -1,140 +1,190 @@
-"""Reads perf.data through perf, which does the unwinding."""
+"""Reads perf.data, from a file or as perf writes it, through the native reader."""
 
 import os
 import re
-import subprocess
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from fcntl import F_SETPIPE_SZ, fcntl
-from functools import partial
-from pathlib import Path
-from typing import NamedTuple
+from functools import cache
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from avxkit.console.errors import AvxkitError
-from avxkit.host.perf import run_perf, running_perf
-from avxkit.host.sysroot import HOST
-from avxprof.importing.assemble import assemble
-from avxprof.importing.binaries import Binaries, is_file, is_untouched
-from avxprof.importing.collector import Collector
-from avxprof.importing.header import Header
-from avxprof.importing.records import MappedFile
-from avxprof.importing.scans import Scans
-from avxprof.importing.script_text import parse_script
-from avxprof.profile.model import Profile
+from avxkit.host.workload import LAUNCHER_NAME
+from avxprof import native
+from avxprof.importing.address_space import MappedAddress
+from avxprof.importing.assemble import Collected, EventSamples
+from avxprof.importing.binaries import VDSO, Binaries, NotScannable, is_file
+from avxprof.importing.header import Attributes, Header
+from avxprof.importing.memory_names import JitNames, KernelNames, is_running_kernel
+from avxprof.importing.records import FileOffset, HeaderField, MappedFile, PrintedFrame
+from avxprof.importing.stacks import RawStack
+from avxprof.profile.columns import COLUMN_TYPES
+from avxprof.profile.model import JIT, UNKNOWN, Samples, is_made_at_run_time
 
-# perf script refuses a field that an event did not record.
-_FIELDS_BY_SAMPLE_TYPE = {"TID": "pid,tid", "CPU": "cpu", "TIME": "time", "REGS_USER": "uregs"}
-_KERNEL_NOTES = Path("/sys/kernel/notes")
-_PIPE_BYTES = 1 << 20
+if TYPE_CHECKING:
+    from avxprof.native import EventRow, FileRow, PlaceRow
 
-
-class PerfView(NamedTuple):
-    """Where perf finds the files that it unwinds by."""
-
-    build_id_cache: Path | None = None
-    root: Path | None = None
+KERNEL = "[kernel.kallsyms]"
+_KERNEL_HALF = 1 << 63
+_JITDUMP = re.compile(r"/jit-(\d+)\.dump$")
+# A counter that ran for nearly as long as the longest was not multiplexed.
+_ALWAYS_RUNNING = 0.98
 
 
-def read_perf_data(path: Path, binaries: Binaries, view: PerfView | None = None) -> Profile:
-    if view is None:
-        sysroot = binaries.sysroot or HOST
-        view = PerfView(root=None if sysroot.is_host else Path(sysroot.host_path("/")))
-    source = ("--force", "--input", str(path.absolute()))
-    listing = run_perf("evlist", "--verbose", *source)
-    if listing.returncode:
-        raise _unreadable(path, listing.stderr)
-    cache = ["--buildid-dir", str(view.build_id_cache)] if view.build_id_cache else []
-    script = [*cache, "script", *source, *_script_options(listing.stdout, view.root)]
-    collector = Collector()
-    with ExitStack() as cleanup:
-        dropped = cleanup.enter_context(_counting_dropped_samples(source))
-        with _output_of(script, path) as lines:
-            if "build_id: 1" not in listing.stdout:
-                binaries = replace(binaries, build_ids=_build_ids(source))
-            scans = cleanup.enter_context(Scans(binaries))
-            for count, record in enumerate(parse_script(lines)):
-                collector.add(record)
-                # Most files load early, so look for new ones ever more seldom.
-                if count.bit_count() == 1:
-                    scans.begin(collector.mapped_files)
-        # Since perf 6.1 a full buffer is reported both ways, so these two overlap.
-        collector.lost = max(collector.lost, dropped())
-        return assemble(collector, scans, partial(_perf_names_it_right, path, collector.header))
+class Readable(Protocol):
+    def read(self, size: int, /) -> bytes: ...
 
 
-def _perf_names_it_right(recording: Path, header: Header, file: MappedFile) -> bool:
-    """Where it checks no build id, perf takes names from whatever is here under the same path."""
-    if file.build_id is None:
-        local = header.host.name == os.uname().nodename and header.kernel == os.uname().release
-        # perf notes no build id for a file that only ever appears among the callers.
-        return local and (
-            not is_file(file.path) or is_untouched(file, recording.stat().st_mtime_ns)
+class PerfData:
+    """One recording. The native reader calls `begin` and `open` on it as it goes.
+
+    `identify` may correct a file that perf found by its path in a running process.
+    """
+
+    def __init__(
+        self,
+        binaries: Binaries,
+        identify: Callable[[int, MappedFile], MappedFile] = lambda _pid, file: file,
+    ) -> None:
+        self.binaries = binaries
+        self._identify = identify
+        self._header = Header()
+        self._event_names: list[str] = []
+        self._is_live = binaries.recorded_at_ns is not None
+        self._file = cache(self._new_file)
+
+    def read(self, name: str, sources: Sequence[Readable], *, piped: bool) -> Collected:
+        try:
+            tables = native.read_perf_data(
+                sources, piped, self, LAUNCHER_NAME.encode(), self._is_live
+            )
+        except ValueError as error:
+            raise AvxkitError(
+                f"cannot read {name}: it is damaged or cut short ({error}). Copy it again."
+            ) from None
+        file_rows, places, stacks, threads, columns, (lost, short_threads, too_deep, anchor) = (
+            tables
         )
-    # Newer perfs name any kernel by this one's symbols, whatever its build id.
-    if file.path.startswith("[kernel.") and _KERNEL_NOTES.exists():
-        return file.build_id in _KERNEL_NOTES.read_bytes().hex()
-    return is_file(file.path) or header.kernel == os.uname().release
+        files = [self._file(row) for row, _ in file_rows]
+        events = [self._header.event(name) for name in self._event_names]
+        by_function = [event.is_license for event in events]
+        longest = max((running for *_, running in columns), default=0)
+        return Collected(
+            header=self._header,
+            places=self._places(places, files, anchor),
+            loaded=[file for file, (_, loaded) in zip(files, file_rows, strict=True) if loaded],
+            stacks=[
+                RawStack(chain, by_function[event], branches, ending)
+                for event, chain, branches, ending in stacks
+            ],
+            threads=[
+                (pid, tid, os.fsdecode(name) or (f":{tid}" if tid else "swapper"))
+                for pid, tid, name in threads
+            ],
+            events=[
+                EventSamples(name, _samples(event.unit, packed, made_up, running / (longest or 1)))
+                for name, event, (packed, made_up, running) in zip(
+                    self._event_names, events, columns, strict=True
+                )
+            ],
+            lost=lost,
+            short_threads=short_threads,
+            too_deep=too_deep,
+        )
+
+    def begin(
+        self,
+        fields: list[tuple[str, str]],
+        events: "list[EventRow]",
+        build_ids: list[tuple[bytes, bytes]],
+    ) -> list[bool]:
+        """Takes in the header. Returns for each event whether its branch records are of use."""
+        for field in fields:
+            self._header.add(HeaderField(*field))
+        for (name, generic), is_software, config, excludes_kernel in events:
+            name = name or _name_of(generic, config)
+            self._header.declare(name, Attributes(is_software, config, excludes_kernel))
+            self._event_names.append(name)
+        self.binaries = replace(
+            self.binaries,
+            build_ids={os.fsdecode(path): digits.hex() for path, digits in build_ids},
+            is_local=self._is_live or self._header.is_local,
+        )
+        return [self._header.event(name).name == "throttle" for name in self._event_names]
+
+    def open(self, row: "FileRow") -> native.Module | Literal["in memory"] | None:
+        file = self._file(row)
+        if is_made_at_run_time(file.path):
+            return "in memory"
+        if not (is_file(file.path) or file.path == VDSO):
+            return None
+        try:
+            return self.binaries.open(file).module
+        except NotScannable:
+            return self.binaries.presume(file)
+
+    def _new_file(self, row: "FileRow") -> MappedFile:
+        path, build_id, inode, found_in = row
+        file = MappedFile(os.fsdecode(path), build_id.hex() or None, inode or None)
+        return self.binaries.identify(self._identify(found_in, file) if found_in else file)
+
+    def _places(
+        self,
+        rows: "Sequence[PlaceRow]",
+        files: Sequence[MappedFile],
+        anchor: tuple[bytes, int] | None,
+    ) -> list[MappedAddress]:
+        kernel = next((f for f in files if f.path == KERNEL), MappedFile(KERNEL))
+        is_known = is_running_kernel(kernel.build_id) if kernel.build_id else self.binaries.is_local
+        kernel_names = KernelNames(anchor) if is_known else None
+        dumps = {int(found[1]): f.path for f in files if (found := _JITDUMP.search(f.path))}
+        jit_names = JitNames(dumps) if self.binaries.is_local else None
+        presumed = self._presumed_names(rows, files)
+        jit, unknown = MappedFile(JIT), MappedFile(UNKNOWN)
+        places = []
+        for index, offset, address, pid, time, block in rows:
+            file, name = unknown if index is None else files[index], None
+            if address is None:
+                name = presumed.get((index, offset))
+            elif address >= _KERNEL_HALF:
+                file = kernel if index is None else file
+                name = kernel_names.at(address) if kernel_names else None
+            elif index is not None:
+                file, name = jit, jit_names.at(pid, address, time) if jit_names else None
+            frame = PrintedFrame(address or offset or 0, name, None, file.path)
+            in_file = None if offset is None else FileOffset(offset)
+            places.append(MappedAddress(file, frame, in_file, block=block))
+        return places
+
+    def _presumed_names(
+        self, rows: "Sequence[PlaceRow]", files: Sequence[MappedFile]
+    ) -> dict[tuple[int | None, int | None], str | None]:
+        """By file and offset, in the files that are too doubtful to scan but have not changed."""
+        offsets = defaultdict(list)
+        for index, offset, *_ in rows:
+            if index is not None and offset is not None:
+                offsets[index].append(offset)
+        return {
+            (index, offset): location[1][1]
+            for index, some in offsets.items()
+            if (module := self.binaries.presume(files[index]))
+            for offset, location in zip(some, module.locate(some), strict=True)
+            if location and location[1] and location[1][2]
+        }
 
 
-def _script_options(event_listing: str, root: Path | None) -> list[str]:
-    recorded = [
-        set(sample_type.split("|"))
-        for sample_type in re.findall(r"^(?!dummy).*?\bsample_type: ([\w|]+)", event_listing, re.M)
-    ]
-    fields = ["comm", "period", "event", "ip", "sym", "dso"]
-    fields += (
-        field
-        for sample_type, field in _FIELDS_BY_SAMPLE_TYPE.items()
-        if all(sample_type in types for types in recorded)
-    )
-    if any("BRANCH_STACK" in types for types in recorded) and "CALL_STACK" not in event_listing:
-        fields.append("brstack")
-    # Looking up inlined functions takes perf fifty times as long as all the rest.
-    options = ["--header", "--no-inline", "--ns", "--fields", ",".join(fields)]
-    options += (f"--show-{kind}-events" for kind in ("mmap", "task", "lost"))
-    if root:
-        options += ("--symfs", str(root), "--kallsyms", "/proc/kallsyms")
-    return options
+def _name_of(generic: str, config: int) -> str:
+    """What perf calls an event that its recording does not name."""
+    words = "-".join(re.findall("[A-Z][a-z]*", generic)).lower()
+    return {"cpu-cycles": "cycles", "": f"r{config:x}"}.get(words, words)
 
 
-@contextmanager
-def _output_of(arguments: Sequence[str], path: Path) -> Iterator[Iterable[str]]:
-    with (
-        tempfile.TemporaryFile("w+", errors="backslashreplace") as messages,
-        running_perf(
-            *arguments, stdout=subprocess.PIPE, stderr=messages, errors="surrogateescape"
-        ) as perf,
-    ):
-        assert perf.stdout is not None
-        with suppress(OSError):
-            fcntl(perf.stdout, F_SETPIPE_SZ, _PIPE_BYTES)
-        yield perf.stdout
-        if perf.wait():
-            messages.seek(0)
-            raise _unreadable(path, messages.read())
-
-
-def _build_ids(source: Sequence[str]) -> dict[str, str]:
-    listing = run_perf("buildid-list", *source).stdout
-    return {path: digits for digits, path in re.findall(r"^([0-9a-f]+) +(.+)$", listing, re.M)}
-
-
-@contextmanager
-def _counting_dropped_samples(source: Sequence[str]) -> Iterator[Callable[[], int]]:
-    """Samples lost outside the ring buffer, of which `perf script` shows nothing."""
-    # Before the events' own totals comes a count of records, which has a percentage after it.
-    total = re.compile(r"LOST_SAMPLES events: +(\d+)$", re.M)
-    with running_perf(
-        "report", "--stats", *source, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-    ) as perf:
-        yield lambda: sum(map(int, total.findall(perf.communicate()[0])))
-
-
-def _unreadable(path: Path, message: str) -> AvxkitError:
-    reason = "; ".join(message.strip().splitlines()[-2:]) or "perf crashed on it"
-    return AvxkitError(
-        f"perf cannot read {path}: {reason}\nIt is damaged or cut short, or needs a newer perf. "
-        "Copy or record it again."
-    )
+def _samples(unit: str, packed: Sequence[bytes], made_up: int, running: float) -> Samples:
+    stacks, threads, cpus, times, weights = map(array, COLUMN_TYPES.values(), packed)
+    throttled = made_up and made_up / sum(weights)
+    if 0 < running < _ALWAYS_RUNNING:
+        weights = array("Q", (min(round(weight / running), 1 << 63) for weight in weights))
+    else:
+        running = 1.0
+    return Samples(unit, stacks, threads, cpus, times, weights, throttled, running)

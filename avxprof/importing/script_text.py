@@ -55,6 +55,7 @@ _HEADINGS = (
 _HEADING_LIMIT = 1000
 
 _FRAME = re.compile(r"\s*([0-9a-fA-F]{1,16})(\s.*)?$")
+_UNINDENTED_FRAME = re.compile(r"[0-9a-f]{1,16} .*\((?:[/\[].*|inlined)\)$")
 _SYMBOL_AND_PATH = re.compile(r"(.*)\s\(([/\[].*)\)$|(.*)\s\(([^()]*)\)$")
 _WITH_OFFSET = re.compile(r"(.+)\+0x([0-9a-f]{1,16})$")
 _TRAILER = re.compile(r"(?:^|\s)(?:ABI:\d|ilen: \d|insn: \w|0x[0-9a-f]+(?: ?\([/\[].*?\))?/0x)")
@@ -99,12 +100,17 @@ def parse_script(lines: Iterable[str]) -> Iterator[Record]:
         elif line[0] == "#":
             if field := _HEADER_FIELD.match(line):
                 yield HeaderField(*field.groups())
-        elif sample and raw_line[0].isspace() and (frame := _frame(line)):
+        elif sample and _may_be_frame(raw_line, line) and (frame := _frame(line)):
             sample.chain.append(known_frames.setdefault(raw_line, frame))
         elif not _OF_NO_USE.match(raw_line.rstrip()):
             yield Unreadable(number)
     if sample:
         yield sample
+
+
+def _may_be_frame(raw_line: str, line: str) -> bool:
+    """Pasting may have lost its indentation. Its file then tells it from prose."""
+    return raw_line[0].isspace() or _UNINDENTED_FRAME.match(line) is not None
 
 
 def _match_heading(raw_line: str, line: str) -> "re.Match[str] | None":

@@ -1,15 +1,19 @@
 """The code at a place in a file, scanned or not."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cached_property
 from posixpath import basename
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from avxkit.binary.code_map import CallInstruction, CodeMap, Location
-from avxkit.binary.code_map import Function as ScannedFunction
 from avxprof.importing.address_space import MappedAddress
+from avxprof.importing.binaries import OpenFile
 from avxprof.importing.records import FileOffset, MappedFile, readable
-from avxprof.profile.model import CodeClass, Frame, Function, Object
+from avxprof.native import Call
+from avxprof.profile.model import CODE_CLASSES, Block, CodeClass, Frame, Function, Object
+
+if TYPE_CHECKING:
+    from avxprof.native import BlockRow, FunctionRow, LocationRow
 
 
 class CodeAtAddress(NamedTuple):
@@ -17,12 +21,13 @@ class CodeAtAddress(NamedTuple):
 
     frame: Frame
     block_class: CodeClass = "unscanned"
+    block: Block | None = None
     has_unwind_data: bool = True
 
 
 class CallSite(NamedTuple):
     code: CodeAtAddress
-    call: CallInstruction | None = None
+    call: Call | None = None
     """None if the file is unscanned, or no call ends here."""
     from_unwinder: bool = False
     """DWARF unwinding found it, and not a walk along frame pointers."""
@@ -41,75 +46,93 @@ class ResolvedAddress:
 
 class _ScannedSpot(ResolvedAddress):
     def __init__(
-        self,
-        place: MappedAddress,
-        file: "ScannedFile",
-        location: Location,
-        byte_before: Location | None,
+        self, code: CodeAtAddress, place: MappedAddress, file: "ScannedFile", offset: FileOffset
     ) -> None:
-        super().__init__(file.code(location), place)
-        self._file, self._byte_before = file, byte_before
+        self.code, self.place, self._file, self._offset = code, place, file, offset
 
     @cached_property
     def as_caller(self) -> CallSite:
         # perf prints the return address from frame pointers, and one less from DWARF. Looking
         # for the call tells them apart, whatever perf's version.
-        address, code_map = self.code.frame.address, self._file.code_map
-        if call := code_map.call_ending_at(address + 1):
+        address, module = self.code.frame.address, self._file.module
+        if call := module.call_ending_at(address + 1):
             return CallSite(self.code, call, from_unwinder=True)
-        if self._byte_before and (call := code_map.call_ending_at(address)):
-            return CallSite(self._file.code(self._byte_before), call)
+        if (call := module.call_ending_at(address)) and (before := self._file.before[self._offset]):
+            return CallSite(self._file.code(before), call)
         return CallSite(self.code)
 
 
 class ScannedFile:
-    def __init__(self, path: str, code_map: CodeMap) -> None:
-        self._object = Object(readable(path), code_map.build_id, scanned=True)
-        self.code_map = code_map
+    def __init__(self, path: str, opened: OpenFile) -> None:
+        self.object = Object(readable(path), opened.code_map.build_id, scanned=True)
+        self.module = opened.module
+        self._offsets: Sequence[FileOffset] = ()
         self._functions: dict[int, Function] = {}
-        self.wide_functions = [self._function(found) for found in code_map.wide_functions()]
+        self.wide_functions = list(map(self._function, self.module.wide_functions()))
 
     def spots(
         self, places: Sequence[MappedAddress], offsets: Sequence[FileOffset]
     ) -> list[ResolvedAddress | None]:
         """None for an offset outside the code."""
-        found = self.code_map.locate([*offsets, *(max(offset - 1, 0) for offset in offsets)])
+        self._offsets = offsets
         return [
-            location and _ScannedSpot(place, self, location, before)
-            for place, location, before in zip(places, found, found[len(offsets) :], strict=False)
+            location and _ScannedSpot(self.code(location), place, self, offset)
+            for place, offset, location in zip(
+                places, offsets, self.module.locate(offsets), strict=True
+            )
         ]
 
-    def code(self, location: Location) -> CodeAtAddress:
-        if location.function is None:
-            between = Function(self._object, _stand_in(self._object.path), None, None, "unscanned")
-            return CodeAtAddress(Frame(between, location.address), has_unwind_data=False)
-        frame = Frame(self._function(location.function), location.address, location.spin)
-        return CodeAtAddress(frame, location.block_width, location.function.has_unwind_data)
+    @cached_property
+    def before(self) -> "dict[FileOffset, LocationRow | None]":
+        """What is at the byte before each spot."""
+        found = self.module.locate([max(offset - 1, 0) for offset in self._offsets])
+        return dict(zip(self._offsets, found, strict=True))
 
-    def _function(self, found: ScannedFunction) -> Function:
-        if found.address not in self._functions:
-            self._functions[found.address] = Function(
-                self._object, found.name, found.symbol, found.address, found.width, found.license
-            )
-        return self._functions[found.address]
+    def code(self, location: "LocationRow") -> CodeAtAddress:
+        address, function, block, spin = location
+        if function is None:
+            between = Function(self.object, _stand_in(self.object.path), None, None, "unscanned")
+            return CodeAtAddress(Frame(between, address), has_unwind_data=False)
+        frame = Frame(self._function(function), address, spin)
+        return CodeAtAddress(frame, block[0], _block(block), has_unwind_data=function[5])
+
+    def _function(self, row: "FunctionRow") -> Function:
+        address, name, symbol, width, license, _ = row
+        if address not in self._functions:
+            self._functions[address] = Function(self.object, name, symbol, address, width, license)
+        return self._functions[address]
 
 
-class UnscannedFile:
-    """`named` keeps the names that perf gave its functions."""
-
-    def __init__(self, file: MappedFile, *, named: bool) -> None:
-        self._object = Object(readable(file.path), file.build_id, scanned=False)
-        self._named = named
-        self._function = cache(self._new_function)
-
-    def spot(self, place: MappedAddress) -> ResolvedAddress:
-        function = self._function(place.printed.symbol if self._named else None)
-        return ResolvedAddress(CodeAtAddress(Frame(function, place.printed.address)), place)
-
-    def _new_function(self, printed: str | None) -> Function:
+def spots_without_file(
+    file: MappedFile, places: Sequence[MappedAddress], reason: str
+) -> list[ResolvedAddress]:
+    """A function in memory is as wide as the widest of its blocks that were sampled."""
+    recorded = Object(readable(file.path), file.build_id, scanned=False, reason=reason)
+    blocks: dict[str | None, list[BlockRow]] = defaultdict(list)
+    for place in places:
+        blocks[place.printed.symbol] += [place.block] if place.block else []
+    functions = {}
+    for printed, sampled in blocks.items():
         symbol = printed and readable(printed)
-        name = symbol or _stand_in(self._object.path)
-        return Function(self._object, name, symbol, None, "unscanned")
+        widths: list[CodeClass] = [block[0] for block in sampled] or ["unscanned"]
+        functions[printed] = Function(
+            recorded,
+            symbol or _stand_in(recorded.path),
+            symbol,
+            None,
+            min(widths, key=CODE_CLASSES.index),
+            max((block[1] for block in sampled), default=0),
+        )
+    spots = []
+    for place in places:
+        frame, block = Frame(functions[place.printed.symbol], place.printed.address), place.block
+        code = CodeAtAddress(frame, block[0], _block(block)) if block else CodeAtAddress(frame)
+        spots.append(ResolvedAddress(code, place))
+    return spots
+
+
+def _block(row: "BlockRow") -> Block | None:
+    return Block(*row[1:]) if row[2] else None
 
 
 def _stand_in(path: str) -> str:

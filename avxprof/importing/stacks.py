@@ -1,12 +1,12 @@
 """Gives each distinct stack its frames and its class, and says whether it can be trusted."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import pairwise, takewhile, zip_longest
 from typing import NamedTuple
 
 from avxkit.binary.runtimes import runtime_part
-from avxprof.importing.collector import RawStack
 from avxprof.importing.records import UPROBES
 from avxprof.importing.spots import CallSite, CodeAtAddress, ResolvedAddress
 from avxprof.profile.model import UNKNOWN, WIDE_CLASSES, Frame, Function, Object, Stack
@@ -16,6 +16,19 @@ MISSING_CALLERS = Frame(Function(Object(UNKNOWN, None, False), UNKNOWN, None, No
 
 # Where the threads of a static program, and of Go, start.
 _ROOTS = {"_start", "clone", "clone3", "__clone", "__clone3", "runtime.mstart", "runtime.rt0_go"}
+
+
+class RawStack(NamedTuple):
+    """Indexes into a recording's places."""
+
+    chain: tuple[int, ...]
+    """Leaf first."""
+    by_function: bool
+    """License samples land late, so their basic block says nothing."""
+    branches: tuple[tuple[int, int], ...] = ()
+    """The source and target of the branches before a throttle sample, newest first."""
+    ending: tuple[bool, bool] | None = None
+    """Whether it is uncertain and cut short, if our unwinder made it. Others' are checked here."""
 
 
 class _Callers(NamedTuple):
@@ -33,33 +46,67 @@ class StackBuilder:
         self._spots = spots
         self._inlined = {i for i, spot in enumerate(spots) if spot.place.printed.inlined}
         self._in_kernel = [spot.place.in_kernel for spot in spots]
-        self._frames = [spot.code.frame for spot in spots]
+        self._distinct: dict[Frame, Frame] = {}
+        self._frames = [self._one_of_its_kind(spot.code.frame) for spot in spots]
         paths = {spot.place.file.path for spot in spots}
         self._has_c_library = any(map(_starts_threads, paths))
         # Most stacks differ only near the leaf.
         self._callers = cache(self._new_callers)
 
-    def build(self, raw: RawStack) -> Stack:
-        spots = self._spots
-        chain = self._without_inlined(raw.chain) if self._inlined else raw.chain
-        # When its copy of the stack runs out, perf ends the chain with an address that is nowhere.
-        missing: tuple[Frame, ...] = ()
-        while len(chain) > 1 and _is_nowhere(spots[chain[-1]]):
-            chain, missing = chain[:-1], (MISSING_CALLERS,)
-        # The first user frame is an instruction that was interrupted; those after it are calls.
-        user = len(list(takewhile(self._in_kernel.__getitem__, chain)))
-        callers, leaf = self._callers(chain[user + 1 :]), spots[chain[0]].code
-        if callers.stop_early:
-            missing = (MISSING_CALLERS,)
-        stack = Stack(
-            (*map(self._frames.__getitem__, chain[: user + 1]), *callers.frames, *missing),
-            leaf.frame.function.code_class if raw.by_function else leaf.block_class,
-            uncertain=user < len(chain) and not _is_sure(spots[chain[user]].code, callers),
-        )
+    def build_all(self, raws: Sequence[RawStack]) -> tuple[list[Stack], list[int]]:
+        """The distinct stacks, and the index of each raw one among them.
+
+        Stacks that differed only in where a library was loaded become one here.
+        """
+        stacks: list[Stack] = []
+        numbers: dict[object, int] = {}
+        indexes = []
+        for stack in map(self._build, raws):
+            # Equal frames are one object, whose id is far quicker to hash.
+            key = (*map(id, stack.frames), stack.code_class, stack.uncertain, stack.block)
+            indexes.append(numbers.setdefault(key, len(stacks)))
+            if len(numbers) > len(stacks):
+                stacks.append(stack)
+        return stacks, indexes
+
+    def _build(self, raw: RawStack) -> Stack:
+        spots, chain = self._spots, raw.chain
+        if raw.ending:
+            frames, (uncertain, cut_short) = tuple(map(self._frames.__getitem__, chain)), raw.ending
+        else:
+            chain = self._without_inlined(chain) if self._inlined else chain
+            frames, uncertain, cut_short = self._checked(chain)
+        if cut_short and frames[-1].function.name not in _ROOTS:
+            frames += (MISSING_CALLERS,)
+        leaf = spots[chain[0]].code
+        if raw.by_function and leaf.frame.function.object.scanned:
+            stack = Stack(frames, leaf.frame.function.code_class, uncertain)
+        else:
+            stack = Stack(frames, leaf.block_class, uncertain, leaf.block)
+        if uncertain and frames[-1].function.object.path == UPROBES:
+            return replace(stack, uncertain=False)
         if raw.branches and stack.code_class not in WIDE_CLASSES:
-            branches = [(spots[source].code, spots[target].code) for source, target in raw.branches]
+            branches = [(self._frames[source], self._frames[to]) for source, to in raw.branches]
             return _blame_last_wide_function(stack, branches)
         return stack
+
+    def _checked(self, chain: tuple[int, ...]) -> tuple[tuple[Frame, ...], bool, bool]:
+        """The frames of a chain from perf, and whether it is uncertain and cut short."""
+        spots, cut_short = self._spots, False
+        # When its copy of the stack runs out, perf ends the chain with an address that is nowhere.
+        while len(chain) > 1 and _is_nowhere(spots[chain[-1]]):
+            chain, cut_short = chain[:-1], True
+        # The first user frame is an instruction that was interrupted; those after it are calls.
+        user = len(list(takewhile(self._in_kernel.__getitem__, chain)))
+        callers = self._callers(chain[user + 1 :])
+        return (
+            (*map(self._frames.__getitem__, chain[: user + 1]), *callers.frames),
+            user < len(chain) and not _is_sure(spots[chain[user]].code, callers),
+            cut_short or callers.stop_early,
+        )
+
+    def _one_of_its_kind(self, frame: Frame) -> Frame:
+        return self._distinct.setdefault(frame, frame)
 
     def _without_inlined(self, chain: tuple[int, ...]) -> tuple[int, ...]:
         """Drop the frames that `perf script --inline` puts before the real one at their address."""
@@ -75,7 +122,7 @@ class StackBuilder:
         # The outermost frame of a coroutine or a goroutine is a return address that no call pushed.
         links = pairwise(sites[:-1] if sites and sites[-1].call is None else sites)
         return _Callers(
-            tuple(site.code.frame for site in sites),
+            tuple(self._one_of_its_kind(site.code.frame) for site in sites),
             sites[0] if sites else None,
             all(_leads_to(caller, callee.code, is_leaf=False) for callee, caller in links),
             self._has_c_library and _stops_early(sites),
@@ -97,8 +144,6 @@ def _is_nowhere(spot: ResolvedAddress) -> bool:
 
 def _is_sure(leaf: CodeAtAddress, callers: _Callers) -> bool:
     caller = callers.innermost
-    if caller is None and leaf.frame.function.object.path == UPROBES:
-        return True
     return caller is not None and callers.sure and _leads_to(caller, leaf, is_leaf=True)
 
 
@@ -126,18 +171,16 @@ def _is_plausible(caller: CallSite, callee: CodeAtAddress, *, is_leaf: bool) -> 
     return not (caller.call.is_direct or is_leaf)
 
 
-def _blame_last_wide_function(
-    stack: Stack, branches: Sequence[tuple[CodeAtAddress, CodeAtAddress]]
-) -> Stack:
+def _blame_last_wide_function(stack: Stack, branches: Sequence[tuple[Frame, Frame]]) -> Stack:
     """Move a throttle sample to the wide burst that ended before the sample could land."""
     for source, target in branches:
-        culprit = source.frame.function
+        culprit = source.function
         if culprit.code_class in WIDE_CLASSES:
             # If it returned into a function that is still running, that one's callers are its too.
             functions = [frame.function for frame in stack.frames]
-            running = target.frame.function in functions and target.frame.function != culprit
-            outer = stack.frames[functions.index(target.frame.function) + 1 :] if running else ()
-            frames = (source.frame, *([target.frame] if running else []), *outer)
+            running = target.function in functions and target.function != culprit
+            outer = stack.frames[functions.index(target.function) + 1 :] if running else ()
+            frames = (source, *([target] if running else []), *outer)
             return Stack(frames, culprit.code_class, uncertain=True)
     return stack
 

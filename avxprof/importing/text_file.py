@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -11,8 +12,8 @@ from avxprof.importing.assemble import assemble
 from avxprof.importing.binaries import Binaries
 from avxprof.importing.collector import Collector
 from avxprof.importing.records import HeaderField, Record, Unreadable
-from avxprof.importing.scans import Scans
 from avxprof.importing.script_text import parse_script
+from avxprof.importing.symbol_anchors import with_files_for_inlined
 from avxprof.profile.model import Profile
 
 # Far more than perf's warnings or a pasted prompt could account for.
@@ -26,7 +27,8 @@ _EXPECTED = (
 )
 
 
-def read_text(path: Path, file: BinaryIO, binaries: Binaries) -> Profile:
+def read_text(path: Path, file: BinaryIO, binaries: Binaries, looks_like: str | None) -> Profile:
+    """`looks_like` says what kind of file it is, should it turn out to hold no samples."""
     collector = Collector()
     skipped = first_skipped = 0
     for record in _records(path, file):
@@ -42,6 +44,8 @@ def read_text(path: Path, file: BinaryIO, binaries: Binaries) -> Profile:
         if skipped > _UNREADABLE_LINES_AT_START and not collector.places:
             break
     if not any(place.printed.address for place in collector.places):
+        if looks_like:
+            raise AvxkitError(f"{path} holds no samples: it is {looks_like}. {_EXPECTED}")
         raise AvxkitError(
             f"{path} holds no samples with addresses. {_EXPECTED} If you choose the fields with "
             "-F, include comm,tid,event,ip,sym,dso."
@@ -51,8 +55,9 @@ def read_text(path: Path, file: BinaryIO, binaries: Binaries) -> Profile:
             f"{path}: skipped {skipped} line(s) that are not `perf script` samples, "
             f"starting at line {first_skipped}"
         )
-    with Scans(binaries) as scans:
-        return assemble(collector, scans, keeps_name=lambda _file: True)
+    collected = collector.finish()
+    places = with_files_for_inlined(collected.places, collected.loaded, binaries)
+    return assemble(replace(collected, places=places), binaries)
 
 
 def _records(path: Path, file: BinaryIO) -> Iterator[Record]:

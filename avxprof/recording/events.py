@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import count
+from math import isqrt
 
 from avxkit.host.cpu_models import CORE_POWER, cpu_model
 from avxkit.host.machine import PERF_TYPE_SOFTWARE, is_virtual, local_host, pmu_type
@@ -14,9 +16,6 @@ TIMER_PERIOD_NS = 1_003_001
 THROTTLE_PERIOD = 18_013
 # A busy core is always at one of the levels, so together they fire about as often as the timer.
 LEVEL_PERIOD = 2_500_009
-
-# The modifier I leaves out idle CPUs.
-TIMER_EVENT = f"cpu-clock/period={TIMER_PERIOD_NS}/I"
 
 
 @dataclass(frozen=True)
@@ -36,8 +35,18 @@ def license_event(name: str, umask: int, *terms: str) -> str:
     return f"cpu/{','.join(all_terms)}/"
 
 
-def sampled_license_event(name: str, umask: int) -> str:
-    period = THROTTLE_PERIOD if name == "throttle" else LEVEL_PERIOD
+def timer_event(period_ns: int) -> str:
+    # The modifier I leaves out idle CPUs.
+    return f"cpu-clock/period={period_ns}/I"
+
+
+def prime_from(number: int) -> int:
+    return next(n for n in count(number) if all(n % d for d in range(2, isqrt(n) + 1)))
+
+
+def sampled_license_event(name: str, umask: int, timer_period_ns: int) -> str:
+    level_period = prime_from(LEVEL_PERIOD * timer_period_ns // TIMER_PERIOD_NS)
+    period = THROTTLE_PERIOD if name == "throttle" else level_period
     return license_event(name, umask, f"period={period}")
 
 

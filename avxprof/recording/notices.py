@@ -1,18 +1,29 @@
 """What `record` says on stderr, before and after."""
 
+import re
+from collections import Counter
+
 from avxkit.console.terminal import tell, warn
 from avxkit.console.units import counted
 from avxprof.analysis.caveats import caveats_of
 from avxprof.importing.records import UPROBES
-from avxprof.profile.model import Profile
-from avxprof.recording.events import LicenseCounters
-from avxprof.recording.plan import RecordRequest
+from avxprof.profile.model import JIT, Profile
+from avxprof.recording.events import TIMER_PERIOD_NS, LicenseCounters
+from avxprof.recording.plan import MOST_STACK_BYTES, RecordRequest, timer_period, usable_cpus
 from avxprof.recording.storage import MEGABYTE
 
 # A few stacks break in every recording, in start-up code for one. They need no remedy.
-_SHARE_WORTH_A_WARNING = 0.05
-# perf takes about a second for this much.
-_BYTES_WORTH_A_NOTICE = 300 * MEGABYTE
+_SHARE_WORTH_A_WARNING, _FEW_SAMPLES = 0.05, 10
+# By a file that the runtime loads.
+_FLAGS_FOR_NAMES = {
+    r"/libjvm\.so": "java -XX:+UnlockDiagnosticVMOptions -XX:+DumpPerfMapAtExit (or, while it "
+    "runs, jcmd PID Compiler.perfmap)",
+    r"/(lib)?node(js)?(\.so.*)?$": "node --perf-basic-prof",
+    r"/libcoreclr\.so": "DOTNET_PerfMapEnabled=1",
+    r"/libllvmlite\.so": "NUMBA_ENABLE_PROFILING=1, in a build of LLVM with perf support",
+    r"/libdnnl|/libtorch_cpu": "ONEDNN_JIT_PROFILE=2",
+}
+_PYTHON_WITH_PERF = re.compile(r"/(lib)?python3\.(1[2-9]|[2-9]\d)[^/]*$")
 
 
 def announce(request: RecordRequest, counters: LicenseCounters) -> None:
@@ -21,19 +32,19 @@ def announce(request: RecordRequest, counters: LicenseCounters) -> None:
         tell(f"Sampling {', '.join(counters.umasks)} and time{simulated}.")
     else:
         tell(f"Sampling time in wide code on a timer: {counters.obstacle}.")
+    if not request.rate and (period := timer_period(request, counters)) > TIMER_PERIOD_NS:
+        tell(
+            f"The timer runs at {1e9 / period:.0f} Hz, not 997, so that one core can keep up with "
+            f"{usable_cpus(request)} busy CPUs. --rate sets it."
+        )
     if not request.command and request.duration is None:
         tell("Press Ctrl-C to stop.")
 
 
-def announce_unwinding(raw_bytes: int) -> None:
-    if raw_bytes > _BYTES_WORTH_A_NOTICE:
-        tell(f"Unwinding {raw_bytes // MEGABYTE:,} MB of samples.")
-
-
-def warn_of_full_file(limit: int) -> None:
+def warn_of_full_file(request: RecordRequest, limit: int) -> None:
     warn(
-        f"the recording stopped early, at its size limit of {limit // MEGABYTE} MB: --max-size, "
-        "or half of the free disk space. The profile covers the time until then."
+        f"{request.keep_perf_data} ends early, at its size limit of {limit // MEGABYTE} MB: "
+        "--max-size, or half of the free disk space. The profile covers the whole recording."
     )
 
 
@@ -47,29 +58,32 @@ def no_samples(request: RecordRequest) -> str:
     )
 
 
-def summarize(request: RecordRequest, profile: Profile) -> None:
+def summarize(request: RecordRequest, profile: Profile, too_deep: int) -> None:
     caveats = caveats_of(profile)
     total, uncertain, cut_short = caveats.samples, caveats.uncertain, caveats.cut_short
     if profile.lost:
         warn(
             f"perf lost {counted(profile.lost, 'sample')}, so shares may be off. "
-            "Write to a faster disk, or lower --stack-bytes."
+            "Lower --rate or --stack-bytes."
         )
-    if cut_short > total * _SHARE_WORTH_A_WARNING:
+    if cut_short > max(total * _SHARE_WORTH_A_WARNING, _FEW_SAMPLES):
+        advice = f" Raise --stack-bytes from {request.stack_bytes}."
         warn(
-            f"{cut_short / total:.0%} of the stacks are cut short, and lack their outer callers. "
-            f"If they are deep, raise --stack-bytes from {request.stack_bytes}."
+            f"{cut_short / total:.0%} of the stacks are cut short, and lack their outer callers."
+            + advice * (too_deep > cut_short / 2 and request.stack_bytes < MOST_STACK_BYTES)
         )
-    if uncertain > total * _SHARE_WORTH_A_WARNING:
+    if uncertain > max(total * _SHARE_WORTH_A_WARNING, _FEW_SAMPLES):
         warn(
-            f"{uncertain / total:.0%} of the stacks are marked uncertain, as happens in code with "
-            "no unwind data. The sampled function is right, but its callers may be missing."
+            f"{uncertain / total:.0%} of the stacks are marked uncertain. The sampled function is "
+            "right, but its callers may be missing."
         )
     if (probing := _samples_in_probes(profile)) > total * _SHARE_WORTH_A_WARNING:
         warn(
             f"at least {probing / total:.0%} of the samples are the cost of --count itself. "
             "For true shares, record again without it."
         )
+    _warn_of_unseen_time(profile)
+    _say_how_to_get_names(profile, total)
     if profile.user_only:
         tell(
             "Time in the kernel was not sampled, so shares are of user-mode time. To include it, "
@@ -82,6 +96,39 @@ def summarize(request: RecordRequest, profile: Profile) -> None:
         f"in {profile.seconds:.1f} s "
         f"({profile.lost:,} lost, {uncertain:,} with uncertain callers)."
     )
+
+
+def _warn_of_unseen_time(profile: Profile) -> None:
+    sampled = sum(profile.events["time"].weights) / 1e9 if "time" in profile.events else 0
+    used = profile.cpu_seconds or 0
+    if profile.short_threads and used - sampled > used * _SHARE_WORTH_A_WARNING > 0.01:
+        warn(
+            f"{1 - sampled / used:.0%} of the workload's CPU time went unseen. "
+            f"{counted(profile.short_threads, 'short-lived thread')} ended before the timer "
+            "first fired in them. To sample those, record with --rate 10000, or as root with -a."
+        )
+
+
+def _say_how_to_get_names(profile: Profile, total: int) -> None:
+    counts = Counter(index for samples in profile.events.values() for index in samples.stacks)
+    leaves = [(profile.stacks[index].frames[0].function, count) for index, count in counts.items()]
+    nameless = sum(count for function, count in leaves if function.name == JIT)
+    functions = {frame.function for frame in {f for stack in profile.stacks for f in stack.frames}}
+    paths = {function.object.path for function in (*functions, *profile.wide_functions)}
+    if nameless > total * _SHARE_WORTH_A_WARNING:
+        flags = [
+            f for file, f in _FLAGS_FOR_NAMES.items() if any(re.search(file, p) for p in paths)
+        ]
+        tell(
+            f"{nameless / total:.0%} of the samples are in nameless JIT code. For names, use "
+            f"{' or '.join(flags) or 'the option with which its runtime writes /tmp/perf-PID.map'}."
+        )
+    if any(map(_PYTHON_WITH_PERF.search, paths)) and not any(
+        f.name[:4] == "py::" for f in functions
+    ):
+        tell(
+            "To see Python functions in the stacks, run python -X perf, or set PYTHONPERFSUPPORT=1."
+        )
 
 
 def _samples_in_probes(profile: Profile) -> int:

@@ -1,23 +1,30 @@
 """What to record, and the perf options that follow from it."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from avxkit.console.errors import AvxkitError
 from avxprof.recording.events import (
-    TIMER_EVENT,
+    TIMER_PERIOD_NS,
     LicenseCounters,
     license_event,
+    prime_from,
     probe_license_counters,
     sampled_license_event,
+    timer_event,
 )
 
 # perf's own 8192 cuts nearly a third of the stacks of nginx under TLS load.
 DEFAULT_STACK_BYTES = 16384
+MOST_STACK_BYTES = 65528
 # Fire on the first cycle of each throttle phase, and keep the latest returns. Unlike all
 # branches, those are not pushed out by a loop that runs while the interrupt is on its way.
-_THROTTLE_START_TERMS = ("cmask=1", "edge=1", "period=1", "branch_type=any_ret")
+# x86 takes no period below 2, so each sample stands for two phases.
+_THROTTLE_START_TERMS = ("cmask=1", "edge=1", "period=2", "branch_type=any_ret")
+# About half of what one core can unwind. See docs/benchmarks.md.
+_MOST_SAMPLES_A_SECOND = 32_000
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,7 @@ class RecordRequest:
     duration: float | None = None
     count: Sequence[str] = ()
     lbr: bool = False
+    rate: float | None = None
     stack_bytes: int = DEFAULT_STACK_BYTES
     max_megabytes: int | None = None
     keep_perf_data: Path | None = None
@@ -59,18 +67,38 @@ def _obstacle_to_lbr(counters: LicenseCounters) -> str:
     return "a simulated PMU has no branch records" if counters.simulated else counters.obstacle
 
 
+def usable_cpus(request: RecordRequest) -> int:
+    """How many CPUs the workload could keep busy."""
+    return len(os.sched_getaffinity(0)) if request.command else os.cpu_count() or 1
+
+
+def timer_period(request: RecordRequest, counters: LicenseCounters) -> int:
+    if request.rate:
+        return prime_from(round(1e9 / request.rate))
+    # The license levels together fire about as often as the timer.
+    timers = usable_cpus(request) * (2 if counters.umasks else 1)
+    return prime_from(
+        max(TIMER_PERIOD_NS, timers * TIMER_PERIOD_NS * 1000 // _MOST_SAMPLES_A_SECOND)
+    )
+
+
 def perf_options(request: RecordRequest, counters: LicenseCounters) -> list[str]:
+    period = timer_period(request, counters)
     events = [
         license_event(name, umask, *_THROTTLE_START_TERMS)
         if request.lbr and name == "throttle"
-        else sampled_license_event(name, umask)
+        else sampled_license_event(name, umask, period)
         for name, umask in counters.umasks.items()
     ]
     return [
-        *(part for event in (*events, TIMER_EVENT) for part in ("-e", event)),
+        *(part for event in (*events, timer_event(period)) for part in ("-e", event)),
         # Distributions build without frame pointers.
         *("--call-graph", f"dwarf,{request.stack_bytes}"),
         "--sample-cpu",
+        # JIT compilers, the burst watcher and the clock probe all tell the time by it.
+        *("--clockid", "monotonic"),
+        # A thread that ends then says for how long each counter ran.
+        *(["--stat"] if counters.umasks else []),
         # Watching for BPF programs adds a second to perf's exit.
         "--no-bpf-event",
         # Or perf copies every sampled file into ~/.debug.

@@ -4,13 +4,13 @@ import os
 import signal
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from pathlib import Path
+from contextlib import ExitStack, suppress
+from typing import BinaryIO
 
 from avxkit.console.errors import AvxkitError
 from avxkit.host.perf import perf_failure, running_perf
 
-# Each CPU's buffer. perf's default of 512 KB overflows at the first hiccup of the disk.
+# Each CPU's buffer. perf's default of 512 KB overflows at the first hiccup of its reader.
 _BUFFER_KILOBYTES = (4096, 2048, 1024, 512, 128)
 _ATTACH_ATTEMPTS = 3
 
@@ -24,13 +24,13 @@ class Sampler:
     def __init__(
         self,
         options: Sequence[str],
-        output: Path,
-        max_bytes: int,
+        output: BinaryIO,
         find_pids: Callable[[], list[int] | None],
     ) -> None:
-        fixed = [*options, "--output", str(output), "--max-size", f"{max_bytes}B"]
+        fixed = [*options, "--output", "-"]
+        self._output = output
         self._cleanup = ExitStack()
-        choices = _choices(max_bytes)
+        choices = _choices()
         attempts, pids = _ATTACH_ATTEMPTS, find_pids()
         while True:
             target = ["--all-cpus"] if pids is None else ["--pid", ",".join(map(str, pids))]
@@ -51,17 +51,20 @@ class Sampler:
 
     @property
     def running(self) -> bool:
-        """It stops by itself when the file is full or all that it watched has exited."""
+        """It stops by itself when all that it watched has exited."""
         return self._perf.poll() is None
 
-    @property
-    def filled_its_file(self) -> bool:
-        return "size limit reached" in self._messages()
+    def flush(self) -> None:
+        """Have perf empty its buffers now, so that JIT code is read while it is still there."""
+        with suppress(BlockingIOError, BrokenPipeError):
+            # Not again until it has answered.
+            if os.read(self._answers, 16):
+                os.write(self._commands, b"ping\n")
 
     def stop(self) -> None:
-        """Have perf finish its file. Raises if it failed."""
+        """Have perf finish its stream. Raises if it failed."""
         self._perf.send_signal(signal.SIGINT)
-        # Once the file is whole, perf ends by the signal that stopped it.
+        # Once the stream is whole, perf ends by the signal that stopped it.
         if self._perf.wait() not in (0, -signal.SIGINT):
             raise perf_failure(self._messages())
 
@@ -69,25 +72,28 @@ class Sampler:
         self._cleanup.close()
 
     def _launch(self, arguments: Sequence[str]) -> bool:
-        control, commands = os.pipe()
-        self._cleanup.callback(os.close, commands)
-        answer, acknowledge = os.pipe()
+        control, self._commands = os.pipe()
+        self._cleanup.callback(os.close, self._commands)
+        self._answers, acknowledge = os.pipe()
+        self._cleanup.callback(os.close, self._answers)
         # perf reads this only once its events are open and counting.
-        os.write(commands, b"ping\n")
+        os.write(self._commands, b"ping\n")
         self._log = self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         self._perf = self._cleanup.enter_context(
             running_perf(
                 *("record", "--control", f"fd:{control},{acknowledge}", *arguments),
-                stdout=self._log,
+                stdout=self._output,
                 stderr=self._log,
                 pass_fds=(control, acknowledge),
             )
         )
         os.close(control)
         os.close(acknowledge)
-        with open(answer, "rb", buffering=0) as answers:
-            if answers.read(16):
-                return True
+        if os.read(self._answers, 16):
+            os.set_blocking(self._answers, False)
+            with suppress(BrokenPipeError):
+                os.write(self._commands, b"ping\n")
+            return True
         return self._perf.wait() == 0
 
     def _messages(self) -> str:
@@ -95,15 +101,11 @@ class Sampler:
         return os.pread(log, os.fstat(log).st_size, 0).decode(errors="backslashreplace")
 
 
-def _choices(max_bytes: int) -> dict[str, list[list[str]]]:
+def _choices() -> dict[str, list[list[str]]]:
     """Options to try, best first, under the complaint with which perf turns one down."""
-    # perf checks its file's size only when it empties the buffers.
-    most_kilobytes = max(max_bytes // 1024 // (os.cpu_count() or 1), _BUFFER_KILOBYTES[-1])
     return {
-        "error mapping pages": [
-            ["--mmap-pages", f"{size}K"] for size in _BUFFER_KILOBYTES if size <= most_kilobytes
-        ],
-        # Before Linux 5.12, perf has to read the build ids when it stops.
+        "error mapping pages": [["--mmap-pages", f"{size}K"] for size in _BUFFER_KILOBYTES],
+        # Before Linux 5.12, files are known by their inodes alone.
         "no support to record build id": [["--buildid-mmap"], []],
         # Newer kernels refuse an ordinary user who so much as asks for kernel frames.
         "perf_event_paranoid": [[], ["--user-callchains"]],

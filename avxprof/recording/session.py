@@ -3,7 +3,6 @@
 import math
 import os
 import signal
-import tempfile
 import time
 from contextlib import ExitStack
 from dataclasses import replace
@@ -13,9 +12,11 @@ from avxkit.console import signals
 from avxkit.console.errors import AvxkitError
 from avxkit.host.machine import local_host
 from avxkit.host.processes import all_processes, descendants, process_tree
+from avxkit.host.slowdown import kept_slowdown
 from avxkit.host.workload import Workload
+from avxprof.importing.assemble import Collected, assemble
 from avxprof.importing.binaries import Binaries
-from avxprof.importing.perf_data import read_perf_data
+from avxprof.importing.perf_data import PerfData
 from avxprof.profile.model import Profile
 from avxprof.recording import notices, storage
 from avxprof.recording.call_counts import (
@@ -24,13 +25,15 @@ from avxprof.recording.call_counts import (
     files_of_processes,
     find_probes,
 )
+from avxprof.recording.cpu_time import CpuTime
+from avxprof.recording.intake import Intake
 from avxprof.recording.mapped_files import HeldFiles
-from avxprof.recording.mapping_repairs import repair_mappings
-from avxprof.recording.plan import RecordRequest, choose_counters, perf_options
+from avxprof.recording.plan import RecordRequest, choose_counters, perf_options, timer_period
 from avxprof.recording.sampler import Sampler
 
 # Libraries load early, so look for them often at first.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 2.0
+_FLUSH_SECONDS = 0.03
 
 
 def record(request: RecordRequest) -> int:
@@ -49,54 +52,62 @@ class _Session:
         self._request, self._size_limit = request, size_limit
         self._counters = choose_counters(request)
         self._workload = Workload(request.command, request.duration) if request.command else None
-        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="avxprof-"))
-        self._held = HeldFiles(Path(folder), cleanup)
-        self._began_ns = time.time_ns()
+        self._held = HeldFiles(cleanup)
+        binaries = Binaries(recorded_at_ns=time.time_ns(), held=self._held.paths)
+        self._recording = PerfData(binaries, self._held.identify)
+        self._cpu_seconds: tuple[float, float] | None = None
         self._seconds = 0.0
         self._helpers: set[int] = set()
         self._call_counts: dict[str, int] = {}
 
-    def run(self, raw: Path, raw_data: ExitStack) -> int:
+    def run(self, raw: Path | None, raw_data: ExitStack) -> int:
         """Closing `raw_data` drops the raw file, or gives it its name."""
         try:
-            self._sample(raw)
+            intake = self._sample(raw)
             with signals.asking_twice("Saving the profile. Interrupt again to give it up."):
-                profile = self._read(raw)
+                collected = intake.finish()
+                if intake.copy_is_cut:
+                    notices.warn_of_full_file(self._request, self._size_limit)
+                profile = self._assemble(collected)
                 self._save(profile)
                 raw_data.close()
-                notices.summarize(self._request, profile)
+                notices.summarize(self._request, profile, collected.too_deep)
         except AvxkitError as error:
             # A workload that failed says more by its status than we can by ours.
             error.exit_status = error.exit_status or self._workload_status()
             raise
         return self._workload_status()
 
-    def _sample(self, raw: Path) -> None:
+    def _sample(self, raw: Path | None) -> Intake:
         request, workload = self._request, self._workload
         with ExitStack() as while_sampling:
             options = perf_options(request, self._counters)
             calls = self._count_calls(while_sampling)
-            sampler = Sampler(options, raw, self._size_limit, self._pids)
+            intake = Intake(self._recording, raw, self._size_limit)
+            while_sampling.enter_context(intake.inlet)
+            sampler = Sampler(options, intake.inlet, self._pids)
             while_sampling.callback(sampler.close)
             self._helpers = {sampler.pid, *([calls.helper] if calls else [])}
             if workload:
                 workload.helpers = self._helpers
             calls_before = calls.read() if calls else {}
+            cpu_time = CpuTime(self._pids(), while_sampling, from_exec=workload is not None)
             notices.announce(request, self._counters)
             start = time.monotonic()
             if workload:
                 workload.start()
-            arrived = self._watch(sampler, start + (request.duration or math.inf))
+            arrived = self._watch(sampler, intake, cpu_time, start + (request.duration or math.inf))
             self._seconds = time.monotonic() - start
+            cpu_time.look_at(self._watched_pids())
+            self._cpu_seconds = cpu_time.seconds()
             if calls:
                 self._call_counts = {n: c - calls_before[n] for n, c in calls.read().items()}
-            if sampler.filled_its_file:
-                notices.warn_of_full_file(self._size_limit)
             try:
                 sampler.stop()
             finally:
                 if workload:
                     workload.release(arrived)
+        return intake
 
     def _pids(self) -> list[int] | None:
         if self._workload:
@@ -114,17 +125,23 @@ class _Session:
         probes = find_probes(request.count, files)
         return CallCounter(probes, self._pids(), cleanup, from_exec=bool(request.command))
 
-    def _watch(self, sampler: Sampler, deadline: float) -> signal.struct_siginfo | None:
+    def _watch(
+        self, sampler: Sampler, intake: Intake, cpu_time: CpuTime, deadline: float
+    ) -> signal.struct_siginfo | None:
         """Wait for the end of the recording. Returns the signal that ended it, if one did."""
         pause, next_look = _FIRST_PAUSE, 0.0
         while sampler.running and not (self._workload and self._workload.is_over()):
             now = time.monotonic()
-            if now >= deadline:
+            if now >= deadline or intake.has_failed:
                 break
             if now >= next_look:
-                self._held.look_at(self._watched_pids())
+                pids = self._watched_pids()
+                self._held.look_at(pids)
+                cpu_time.look_at(pids)
                 next_look, pause = now + pause, min(pause * 2, _LONGEST_PAUSE)
-            if arrived := signals.next_stop_signal(min(next_look, deadline) - time.monotonic()):
+            sampler.flush()
+            wake = min(next_look, deadline, now + _FLUSH_SECONDS)
+            if arrived := signals.next_stop_signal(wake - time.monotonic()):
                 return arrived
         return None
 
@@ -134,16 +151,16 @@ class _Session:
         root = self._request.pid
         return all_processes() if root is None else [root, *descendants(root)]
 
-    def _read(self, raw: Path) -> Profile:
-        notices.announce_unwinding(raw.stat().st_size)
-        repair_mappings(raw, self._held.shadowed)
-        binaries = Binaries(recorded_at_ns=self._began_ns, held=self._held.paths)
-        profile = read_perf_data(raw, binaries, self._held.view_for_perf())
+    def _assemble(self, collected: Collected) -> Profile:
+        profile = assemble(collected, self._recording.binaries)
         host = local_host()
         return replace(
             profile,
             seconds=self._seconds,
             call_counts=self._call_counts,
+            rate=1e9 / timer_period(self._request, self._counters),
+            cpu_seconds=self._cpu_seconds and self._cpu_seconds[0 if profile.user_only else 1],
+            slowdowns={host.name: kept} if (kept := kept_slowdown(host)) else {},
             processes=[replace(process, host=host) for process in profile.processes],
         )
 

@@ -12,7 +12,6 @@ from avxkit.console.errors import AvxkitError
 from avxkit.console.files import (
     copy_attributes,
     is_stream,
-    path_of_descriptor,
     refuse_other_kind,
     replacing,
 )
@@ -54,19 +53,21 @@ def refuse_other_kinds(request: RecordRequest) -> None:
 
 
 def size_limit(request: RecordRequest) -> int:
-    """The most that perf may write: half of the free space, or less if asked."""
-    folder = _folder_for(request.keep_perf_data or request.output)
+    """The most of perf's stream to keep: half of the free space, or less if asked."""
+    if not request.keep_perf_data:
+        return 0
+    folder = _folder_for(request.keep_perf_data)
     free = shutil.disk_usage(folder).free
     if free < _LEAST_FREE:
         raise AvxkitError(
             f"only {free // MEGABYTE} MB is free in {folder}, and perf writes about 16 MB a second "
-            "for each busy CPU. Make room, or name a file on another disk with -o."
+            "for each busy CPU. Make room, or name a file on another disk."
         )
     return min(free // 2, (request.max_megabytes or free) * MEGABYTE)
 
 
 @contextmanager
-def raw_file(request: RecordRequest) -> Iterator[Path]:
+def raw_file(request: RecordRequest) -> Iterator[Path | None]:
     """perf's file holds stack memory, and with it keys and passwords.
 
     It has no name until the block has succeeded, so not even SIGKILL can leave it behind.
@@ -78,8 +79,7 @@ def raw_file(request: RecordRequest) -> Iterator[Path]:
             if kept.is_file() and kept.stat().st_mode & stat.S_IROTH:
                 kept.chmod(0o600)
     else:
-        with tempfile.TemporaryFile(dir=_folder_for(request.output)) as nameless:
-            yield path_of_descriptor(nameless.fileno())
+        yield None
 
 
 def save_keeping_previous(profile: Profile, path: Path) -> None:

@@ -17,6 +17,7 @@ mod queries;
 mod recover;
 
 pub use decode::{FEATURES, Width};
+pub use decode::{is_heavy_operation, license, width};
 pub use error::{Cause, Error, Result};
 pub use formats::archive::thin_members;
 pub use formats::{Facts, FileOffset, Kind, identify, supplementary_file};

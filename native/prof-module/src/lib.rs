@@ -3,6 +3,8 @@
 #[cfg(target_arch = "x86_64")]
 mod clock;
 mod flame;
+mod module;
+mod perf_data;
 
 #[pyo3::pymodule]
 mod native {
@@ -14,6 +16,8 @@ mod native {
     #[pymodule_export]
     use crate::clock::ClockProbe;
     use crate::flame;
+    #[pymodule_export]
+    use crate::{module::Call, module::Module, perf_data::read_perf_data};
 
     #[pyfunction]
     fn draw_flame_graph(

@@ -78,9 +78,9 @@ def test_a_pipe_that_never_ends(endless):
         assert "past the limit" in refusal("-", stdin=writer.stdout)
 
 
-def test_gzip_is_not_unpacked(tmp_path):
+def test_a_gzip_bomb(tmp_path):
     (tmp_path / "bomb.gz").write_bytes(gzip.compress(bytes(MEGABYTE)) * 3000)
-    assert "plain UTF-8 text" in refusal(tmp_path / "bomb.gz")
+    assert "past the limit" in refusal(tmp_path / "bomb.gz")
 
 
 def test_a_zip_bomb_whether_or_not_it_admits_its_size(tmp_path):

@@ -17,12 +17,13 @@ COUNTS = {
     "perf.data.callgraph-3.8": {"cycles": 1768},
     "perf.data.callgraph_and_branch-3.8": {"cycles": 1856},
     "perf.data.hw_and_sw-3.4": {"cycles": 207, "time": 4734},
-    "perf.data.hybrid_topology": {"cpu_core/cycles:ppp/": 7},
+    "perf.data.hybrid_topology": {"cycles:ppp": 7},
     "perf.data.lost_samples-4.4": {
         "cycles:pp": 97,
         "instructions:pp": 80,
         "branch-instructions:pp": 14,
     },
+    "perf.data.piped.header_features-4.16": {"time": 2},
     PIPED: {"cycles:u": 11, "instructions:u": 10},
     "perf-cycles-instructions-01.txt": {"cycles": 111, "instructions": 333},
     "perf-java-stacks-01.txt": {"cycles": 46},
@@ -32,7 +33,7 @@ pytestmark = pytest.mark.skipif(not RECORDINGS.is_dir(), reason=f"{RECORDINGS} i
 
 
 @pytest.mark.parametrize("name", COUNTS)
-def test_every_sample_is_read_and_none_takes_a_local_name(name, each_perf):
+def test_every_sample_is_read_and_none_takes_a_local_name(name):
     profile = avxprof.load(RECORDINGS / name)
     assert sample_counts(profile) == COUNTS[name]
     assert profile.lost == (2 if "lost" in name else 0)

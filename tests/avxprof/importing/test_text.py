@@ -1,5 +1,6 @@
 """`perf script` text, as people save it."""
 
+import re
 import shutil
 import tracemalloc
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 import avxprof
 from avxkit.console.errors import AvxkitError
 from fixtures.profiling import build_workload
+from fixtures.toolchain import build_text
 from tests.avxprof.recording.runs import names, perf, perf_record, sample_counts, sampled_stacks
 from tests.commands import run
 
@@ -147,7 +149,7 @@ def test_anything_else_is_refused(content):
 
 
 def test_text_from_a_pipe():
-    result = run("avxprof", "flame", "-i", "-", "--format", "folded", input=TEXT)
+    result = run("avxprof", "flame", "-i", "-", "--keep=all", "--format", "folded", input=TEXT)
     assert "(anonymous namespace)::run()" in result.stdout
 
 
@@ -226,3 +228,23 @@ def test_a_sysroot_with_another_build_is_noticed(tmp_path, capsys):
     assert {code_class for *_, code_class in leaves_in(profile, str(program))} == {"unscanned"}
     assert "another build" in capsys.readouterr().err
     assert sample_counts(profile) == {"time": text.count("cpu-clock")}
+
+
+def test_text_that_lost_its_indentation():
+    assert load_text("\n".join(map(str.strip, TEXT.splitlines()))) == load_text(TEXT)
+
+
+@pytest.mark.parametrize("mappings", [[], ["--show-mmap-events"]])
+def test_a_clone_that_perf_calls_inlined_keeps_its_class(tmp_path, mappings, each_perf):
+    source = """
+        static __attribute__((noinline)) void spin(int n) {
+            while (n--) __asm__ volatile("vpaddd %ymm0, %ymm0, %ymm0");
+        }
+        int main(void) { for (int i = 0; i < 30; i++) spin(3000000); }
+    """
+    program = str(build_text(tmp_path / "app", source, "-O2", "-g"))
+    perf_record("--call-graph", "dwarf", "-F", 300, program)
+    text = perf("script", *mappings)
+    assert re.search(r"spin\S* \(inlined\)", text)
+    expected = leaves_in(load_text(perf("script", "--no-inline"), sysroot="/"), program)
+    assert expected and leaves_in(load_text(text, sysroot="/"), program) == expected

@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import re
 import shutil
 import signal
@@ -55,36 +54,11 @@ def test_hard_cases(workload, each_perf):
     assert Counter(stack.code_class for stack in untouched).most_common(1)[0][0] == "ymm"
 
     for stack in stacks_in(profile, "bare_loop"):
-        assert stack.uncertain or names(stack)[1] == "calls_bare"
+        assert (stack.uncertain, *names(stack)[1:3]) == (False, "calls_bare", "calls_calls_bare")
 
     deep = stacks_in(profile, "wide_loop")[0]
     assert names(deep) == ["wide_loop", "calls_wide", "deep_stack", "[unknown]"]
-    assert "cut short" in stderr and "marked uncertain" in stderr
-
-
-def test_x265s_assembly_is_classed_and_never_sure_of_a_wrong_caller():
-    Path("in.yuv").write_bytes(random.Random(0).randbytes(320 * 192 * 3 // 2 * 6))
-    encode = "x265 --input in.yuv --input-res 320x192 --fps 25 --preset fast --asm avx2 -o out"
-    profile, _ = record("--source", "timer", *encode.split())
-    wide = [
-        stack
-        for stack in sampled_stacks(profile)
-        if stack.code_class == "ymm" and "libx265" in stack.frames[0].function.object.path
-    ]
-    assert len(wide) > 5
-    for leaf, caller in (stack.frames[:2] for stack in wide if not stack.uncertain):
-        span = (f"--start-address={caller.address - 4}", f"--stop-address={caller.address + 1}")
-        call = subprocess.check_output(["objdump", "-d", *span, leaf.function.object.path])
-        assert re.search(rb"call +(0x)?%x\b" % leaf.function.address, call)
-
-
-def test_perf_is_not_asked_for_inlined_functions(tmp_path, monkeypatch):
-    # It would ask addr2line about every frame, which takes fifty times as long.
-    Path("addr2line").write_text("#!/bin/sh\n: >asked\n")
-    Path("addr2line").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
-    profile, _ = record("--source", "timer", build_workload(tmp_path / "app", "-g"), 10, "wide")
-    assert stacks_in(profile, "wide_loop") and not Path("asked").exists()
+    assert "Raise --stack-bytes" in stderr and "marked uncertain" in stderr
 
 
 def test_stacks_pass_through_libc_after_an_exec(workload, each_perf):

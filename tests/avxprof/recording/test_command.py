@@ -9,10 +9,14 @@ from pathlib import Path
 import pytest
 
 import avxprof
+from avxprof.recording.events import LicenseCounters
+from avxprof.recording.notices import announce
+from avxprof.recording.plan import RecordRequest, timer_period
 from tests.avxprof.recording.runs import (
     cpu_ticks,
     is_running,
     names,
+    perf,
     record,
     recording,
     sample_counts,
@@ -119,14 +123,25 @@ def test_ctrl_c_on_a_terminal_reaches_the_workload_once(workload):
     os.close(terminal)
 
 
-def test_the_size_limit_stops_the_recording_but_not_the_workload(workload):
-    script = f"{workload} 400 wide && touch finished"
-    profile, stderr = record("--source", "timer", "--max-size", 2, "sh", "-c", script)
-    assert "size limit of 2 MB" in stderr and Path("finished").exists()
-    assert sample_counts(profile)["time"] > 100
+def test_the_size_limit_bounds_the_kept_file_and_nothing_else(workload):
+    options = ("--source", "timer", "--keep-perf-data", "raw", "--max-size", 2)
+    profile, stderr = record(*options, workload, 300, "wide")
+    assert "size limit of 2 MB" in stderr and Path("raw").stat().st_size <= 2 << 20
+    kept = len(perf("script", "-i", "raw", "-G", "-F", "ip").split())
+    assert 100 < kept < 130 and sample_counts(profile)["time"] > 200
 
 
-def test_the_size_limit_does_not_shorten_the_duration(workload):
-    script = f"{workload} 400 wide && exit 3"
-    _, stderr = record("--max-size", 2, "--duration", 200, "sh", "-c", script, status=3)
-    assert "size limit of 2 MB" in stderr
+def test_the_rate(workload):
+    profile, _ = record("--source", "timer", "--rate", 4000, workload, 100, "wide")
+    assert profile.rate == pytest.approx(4000, rel=0.001)
+    assert 300 < len(stacks_in(profile, "wide_loop")) < 450
+    assert profile.cpu_seconds == pytest.approx(0.1, abs=0.03)
+
+
+@pytest.mark.parametrize(("cpus", "rate"), [(32, 997), (64, 498), (256, 125)])
+def test_the_default_rate_falls_with_many_cpus(monkeypatch, capsys, cpus, rate):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _pid: range(cpus))
+    request, counters = RecordRequest(PROFILE, ["true"]), LicenseCounters({})
+    assert round(1e9 / timer_period(request, counters)) == rate
+    announce(request, counters)
+    assert (f"{rate} Hz, not 997" in capsys.readouterr().err) == (cpus > 32)

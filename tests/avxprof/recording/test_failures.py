@@ -101,7 +101,7 @@ def test_perf_gets_half_of_the_free_disk_at_most(monkeypatch):
     def limit(free_megabytes, asked=None):
         usage = shutil.disk_usage(".")._replace(free=free_megabytes << 20)
         monkeypatch.setattr(shutil, "disk_usage", lambda _folder: usage)
-        request = RecordRequest(output=Path("out"), command=["true"], max_megabytes=asked)
+        request = RecordRequest(Path("out"), keep_perf_data=Path("raw"), max_megabytes=asked)
         return storage.size_limit(request) >> 20
 
     assert (limit(1000), limit(1000, asked=10), limit(1000, asked=900)) == (500, 10, 500)

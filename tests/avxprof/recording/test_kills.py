@@ -53,18 +53,13 @@ def test_while_counting(number):
 
 
 @pytest.mark.parametrize("number", SIGNALS)
-@pytest.mark.parametrize(("command", "hanging"), [("doctor", 1), ("report -i perf.data", 2)])
-def test_while_a_slow_perf_runs(tmp_path, monkeypatch, command, hanging, number):
-    Path("perf.data").write_bytes(b"PERFILE2")
-    Path("perf").write_text(
-        '#!/bin/sh\n[ "$1" = evlist ] && echo build_id: 1 && exit\n'
-        "sleep 600 & echo $$ $! >> pids; wait\n"
-    )
+def test_while_a_slow_perf_runs(tmp_path, monkeypatch, number):
+    Path("perf").write_text("#!/bin/sh\nsleep 600 & echo $$ $! >> pids; wait\n")
     Path("perf").chmod(0o755)
     (pids := Path("pids")).touch()
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
-    with started(BIN / "avxprof", *command.split()) as process:
-        wait_until(lambda: pids.read_text().count("\n") == hanging)
+    with started(BIN / "avxprof", "doctor") as process:
+        wait_until(lambda: pids.read_text().count("\n") == 1)
         process.send_signal(number)
         assert process.wait(60) == -number
     wait_until(lambda: not any(map(is_running, pids.read_text().split())))

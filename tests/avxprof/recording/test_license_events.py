@@ -107,5 +107,5 @@ def test_lbr_asks_for_the_start_of_throttling_with_branch_records(monkeypatch, t
     command = ["perf", "record", "-vv", *options, "true"]
     log = subprocess.run(command, capture_output=True, errors="replace").stderr
     throttle = next(part for part in log.split("perf_event_attr:") if "0x1044028" in part)
-    assert re.search(r"sample_freq }\s+1\n", throttle)
+    assert re.search(r"sample_freq }\s+2\n", throttle)
     assert "BRANCH_STACK" in throttle and "ANY_RETURN" in throttle

@@ -30,6 +30,6 @@ static BY_MNEMONIC: LazyLock<Vec<bool>> = LazyLock::new(|| {
 });
 
 /// Whether the instruction is heavy if it is wide.
-pub(crate) fn is_heavy_operation(instruction: &Instruction) -> bool {
+pub fn is_heavy_operation(instruction: &Instruction) -> bool {
     BY_MNEMONIC[instruction.mnemonic() as usize]
 }

@@ -14,7 +14,7 @@ use iced_x86::{EncodingKind, Instruction, Register};
 pub use features::FEATURES;
 pub(crate) use features::{FeatureSet, features};
 pub(crate) use fingerprint::Fingerprint;
-pub(crate) use heavy::is_heavy_operation;
+pub use heavy::is_heavy_operation;
 pub(crate) use reference::{Reference, Use};
 pub(crate) use skim::{functions_per_task, skim};
 
@@ -37,7 +37,7 @@ impl Width {
 }
 
 /// By its widest vector register, the index of a gather or scatter included.
-pub(crate) fn width(instruction: &Instruction) -> Width {
+pub fn width(instruction: &Instruction) -> Width {
     if instruction.encoding() == EncodingKind::Legacy {
         return Width::Scalar;
     }
@@ -51,7 +51,7 @@ pub(crate) fn width(instruction: &Instruction) -> Width {
 }
 
 /// The license that an instruction can ask of a Skylake-SP core.
-pub(crate) fn license(width: Width, heavy: bool) -> u8 {
+pub fn license(width: Width, heavy: bool) -> u8 {
     match (width, heavy) {
         (Width::Zmm, true) => 2,
         (Width::Zmm, false) | (Width::Ymm, true) => 1,

@@ -2,6 +2,7 @@
 
 mod binary;
 mod calls;
+mod control_flow;
 mod function;
 mod listing;
 mod locate;
@@ -12,6 +13,7 @@ mod source_lines;
 
 pub use binary::Binary;
 pub use calls::CallInstruction;
+pub use control_flow::ControlFlow;
 pub use function::Function;
 pub use listing::{Line, Listing};
 pub use locate::Location;

@@ -1,0 +1,357 @@
+//! Takes in perf's records, and keeps each distinct stack once and a row for each sample.
+
+use std::collections::VecDeque;
+use std::io;
+
+use avxkit_core::FileOffset;
+use linux_perf_data::linux_perf_event_reader::{
+    EventRecord, Mmap2FileId, RawEventRecord, ReadFormat, RecordType,
+};
+use rustc_hash::FxHashMap;
+
+use crate::address::RuntimeAddress;
+use crate::places::{File, Opener, Place, Places};
+use crate::sample::{Layout, Sample, Words};
+use crate::stream::Event;
+use crate::unwind::{Ending, IP, Registers, Unwinder};
+use crate::weights::Throttling;
+
+/// In a call chain, numbers from here on say whose frames follow.
+const FIRST_MARKER: u64 = -4095_i64 as u64;
+const EXITS_REMEMBERED: usize = 32;
+const SHORT_LIFE: u64 = 2_000_000;
+
+/// Indexes into the places.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub struct Stack {
+    pub event: usize,
+    /// Leaf first.
+    pub chain: Vec<u32>,
+    /// Each source and target, newest first.
+    pub branches: Vec<[u32; 2]>,
+    /// None if the kernel walked it, by frame pointers.
+    pub ending: Option<Ending>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Thread {
+    pub pid: i32,
+    pub tid: i32,
+    pub name: Vec<u8>,
+}
+
+#[derive(Clone, Default)]
+pub struct Columns {
+    pub stacks: Vec<u32>,
+    pub threads: Vec<u32>,
+    pub cpus: Vec<i16>,
+    pub times: Vec<u64>,
+    pub weights: Vec<u64>,
+    /// The part of the weights that stands for throttled time.
+    pub made_up: u64,
+    /// For how long the counter ran, in the threads that reported that as they ended.
+    pub running: u64,
+}
+
+#[derive(Default)]
+pub struct Collected {
+    /// Each with whether a sampled process had it loaded.
+    pub files: Vec<(File, bool)>,
+    pub places: Vec<Place>,
+    pub stacks: Vec<Stack>,
+    pub threads: Vec<Thread>,
+    pub events: Vec<Columns>,
+    pub lost: u64,
+    /// Threads that began and ended within 2 ms, with no sample.
+    pub short_threads: u64,
+    /// Samples whose stacks a larger copy would have taken further.
+    pub too_deep: u64,
+    /// The symbol by which perf placed the kernel, and its address.
+    pub kernel_anchor: Option<(Vec<u8>, u64)>,
+}
+
+#[derive(Default)]
+struct Task {
+    name: Vec<u8>,
+    /// Among the threads, once it has a sample under this name.
+    number: Option<u32>,
+    /// Cleared by its first sample.
+    born: Option<u64>,
+}
+
+pub struct Collector<'a> {
+    events: &'a [Event],
+    /// For each event, whether its branch records are wanted.
+    keeps_branches: Vec<bool>,
+    /// Samples of threads with this name are left out.
+    ignored_name: &'a [u8],
+    collected: Collected,
+    places: Places<'a>,
+    unwinder: Unwinder,
+    throttling: Throttling,
+    tasks: FxHashMap<i32, Task>,
+    stacks: FxHashMap<Stack, u32>,
+    scratch: Stack,
+    dropped: u64,
+    exited: VecDeque<i32>,
+}
+
+impl<'a> Collector<'a> {
+    pub fn new(
+        events: &'a [Event],
+        keeps_branches: Vec<bool>,
+        ignored_name: &'a [u8],
+        open: &'a mut Opener<'a>,
+        live: bool,
+    ) -> Self {
+        let columns = vec![Columns::default(); events.len()];
+        Collector {
+            events,
+            keeps_branches,
+            ignored_name,
+            collected: Collected {
+                events: columns,
+                ..Collected::default()
+            },
+            places: Places::new(open, live),
+            unwinder: Unwinder::default(),
+            throttling: Throttling::default(),
+            tasks: FxHashMap::default(),
+            stacks: FxHashMap::default(),
+            scratch: Stack::default(),
+            dropped: 0,
+            exited: VecDeque::new(),
+        }
+    }
+
+    pub fn finish(self) -> Collected {
+        let mut stacks: Vec<_> = self.stacks.into_iter().collect();
+        stacks.sort_unstable_by_key(|&(_, number)| number);
+        Collected {
+            files: self.places.files,
+            places: self.places.all,
+            stacks: stacks.into_iter().map(|(stack, _)| stack).collect(),
+            // Since perf 6.1 a full buffer is reported both ways, so these two overlap.
+            lost: self.collected.lost.max(self.dropped),
+            ..self.collected
+        }
+    }
+
+    pub fn add(&mut self, event: usize, record: &RawEventRecord) -> io::Result<()> {
+        let bytes = record.data.as_slice();
+        let word = |index| Words(&bytes).nth(index).ok_or(io::ErrorKind::UnexpectedEof);
+        let Event { layout, period, .. } = &self.events[event];
+        let columns = &mut self.collected.events[event];
+        match record.record_type {
+            RecordType::SAMPLE => {
+                let sample = Sample::parse(&bytes, layout).ok_or(io::ErrorKind::UnexpectedEof)?;
+                self.add_sample(
+                    event,
+                    layout,
+                    &sample,
+                    sample.period.or(*period).unwrap_or(1),
+                )?;
+            }
+            RecordType::LOST => self.collected.lost = self.collected.lost.saturating_add(word(1)?),
+            RecordType::LOST_SAMPLES => self.dropped = self.dropped.saturating_add(word(0)?),
+            RecordType::THROTTLE => {
+                let (tid, threads) = (record.common_data()?.tid, &self.collected.threads);
+                let is_its = |row: usize| Some(threads[columns.threads[row] as usize].tid) == tid;
+                self.throttling.stop(word(2)?, word(0)?, columns, is_its);
+            }
+            RecordType::UNTHROTTLE => self.throttling.resume(word(2)?, word(0)?, columns),
+            RecordType::READ => {
+                let times = ReadFormat::TOTAL_TIME_ENABLED | ReadFormat::TOTAL_TIME_RUNNING;
+                if layout.read_format & times.bits() == times.bits() {
+                    columns.running = columns.running.saturating_add(word(3)?);
+                }
+            }
+            RecordType::COMM
+            | RecordType::FORK
+            | RecordType::EXIT
+            | RecordType::MMAP
+            | RecordType::MMAP2 => {
+                self.follow_processes(record)?;
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn follow_processes(&mut self, record: &RawEventRecord) -> io::Result<()> {
+        // perf dates what it read from /proc 0.
+        let is_from_proc = record.timestamp() == Some(0);
+        match record.parse()? {
+            EventRecord::Comm(comm) => {
+                let task = self.tasks.entry(comm.tid).or_default();
+                (task.name, task.number) = (comm.name.as_slice().into_owned(), None);
+                if comm.is_execve {
+                    self.places.forget(comm.pid);
+                }
+            }
+            EventRecord::Fork(fork) => {
+                let name = self.tasks.get(&fork.ptid).map(|parent| parent.name.clone());
+                let (name, born) = (name.unwrap_or_default(), Some(fork.timestamp));
+                self.tasks.insert(
+                    fork.tid,
+                    Task {
+                        name,
+                        number: None,
+                        born,
+                    },
+                );
+                // After a fork that it made up, perf lists the mappings in full.
+                if fork.pid != fork.ppid && !is_from_proc {
+                    self.places.fork(fork.pid, fork.ppid);
+                }
+            }
+            EventRecord::Exit(exit) => {
+                let born = self
+                    .tasks
+                    .get_mut(&exit.tid)
+                    .and_then(|task| task.born.take());
+                let is_short = born.is_some_and(|born| exit.timestamp.abs_diff(born) < SHORT_LIFE);
+                self.collected.short_threads += u64::from(is_short);
+                if exit.tid == exit.pid {
+                    self.exited.push_back(exit.pid);
+                }
+                // The last samples of its other threads may yet come, and need its pages.
+                if self.exited.len() > EXITS_REMEMBERED
+                    && let Some(pid) = self.exited.pop_front()
+                {
+                    self.places.exit(pid);
+                }
+            }
+            EventRecord::Mmap(map) if map.is_executable => {
+                let file = File {
+                    path: map.path.as_slice().into_owned(),
+                    ..File::default()
+                };
+                self.map(map.pid, [map.address, map.length, map.page_offset], file);
+            }
+            EventRecord::Mmap2(map)
+                if map.protection & libc::PROT_EXEC as u32 != 0 || map.pid < 0 =>
+            {
+                let (build_id, inode) = match map.file_id {
+                    Mmap2FileId::BuildId(id) => (id, 0),
+                    Mmap2FileId::InodeAndVersion(found) => (Vec::new(), found.inode),
+                };
+                let path = map.path.as_slice().into_owned();
+                let file = File {
+                    path,
+                    build_id,
+                    inode,
+                    found_in: is_from_proc.then_some(map.pid),
+                };
+                self.map(map.pid, [map.address, map.length, map.page_offset], file);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn map(&mut self, pid: i32, [start, size, offset]: [u64; 3], mut file: File) {
+        const KERNEL: &[u8] = b"[kernel.kallsyms]";
+        if file.path.starts_with(KERNEL) {
+            self.collected.kernel_anchor = Some((file.path.split_off(KERNEL.len()), offset));
+        }
+        (self.places).map(pid, RuntimeAddress(start), size, FileOffset(offset), file);
+    }
+
+    fn add_sample(
+        &mut self,
+        event: usize,
+        layout: &Layout,
+        sample: &Sample,
+        weight: u64,
+    ) -> io::Result<()> {
+        let Some(thread) = self.thread(sample.pid, sample.tid) else {
+            return Ok(());
+        };
+        self.places.enter(sample.pid, sample.time);
+        self.find_stack(event, layout, sample)?;
+        self.places.read_block(self.scratch.chain[0]);
+        let next = self.stacks.len() as u32;
+        let stack = match self.stacks.get(&self.scratch) {
+            Some(&known) => known,
+            None => *self.stacks.entry(self.scratch.clone()).or_insert(next),
+        };
+        let columns = &mut self.collected.events[event];
+        columns.stacks.push(stack);
+        columns.threads.push(thread);
+        columns.cpus.push(sample.cpu);
+        columns.times.push(sample.time);
+        columns.weights.push(weight);
+        Ok(())
+    }
+
+    fn thread(&mut self, pid: i32, tid: i32) -> Option<u32> {
+        let (task, threads) = (
+            self.tasks.entry(tid).or_default(),
+            &mut self.collected.threads,
+        );
+        task.born = None;
+        (task.name != self.ignored_name).then(|| {
+            *task.number.get_or_insert_with(|| {
+                threads.push(Thread {
+                    pid,
+                    tid,
+                    name: task.name.clone(),
+                });
+                threads.len() as u32 - 1
+            })
+        })
+    }
+
+    fn find_stack(&mut self, event: usize, layout: &Layout, sample: &Sample) -> io::Result<()> {
+        let (stack, places) = (&mut self.scratch, &mut self.places);
+        (stack.event, stack.ending) = (event, None);
+        stack.chain.clear();
+        stack.branches.clear();
+        let registers = sample
+            .registers
+            .filter(|found| found[IP] != 0 && layout.copies_stack());
+        let walked = sample
+            .chain
+            .clone()
+            .filter(|&address| address < FIRST_MARKER);
+        for address in walked.map(RuntimeAddress) {
+            if registers.is_some() && !address.is_in_kernel() {
+                break;
+            }
+            stack.chain.push(places.at(address)?);
+            if layout.branches_are_calls() && !address.is_in_kernel() {
+                break;
+            }
+        }
+        // The registers are those at the interrupt, which can come after the sampled instruction.
+        if stack.chain.is_empty() && (registers.is_none() || sample.ip.is_in_kernel()) {
+            stack.chain.push(places.at(sample.ip)?);
+        }
+        let is_nowhere = |found: Registers| !places.is_mapped(RuntimeAddress(found[IP]));
+        if !stack.chain.is_empty() && registers.is_some_and(is_nowhere) {
+            // During an exec, the registers are still those of the old program.
+            stack.ending = Some(Ending {
+                uncertain: false,
+                cut_short: true,
+            });
+        } else if let Some(registers) = registers {
+            let ending = self
+                .unwinder
+                .unwind(places, registers, sample.stack, &mut stack.chain)?;
+            self.collected.too_deep += u64::from(ending.cut_short && sample.stack_is_full);
+            stack.ending = Some(ending);
+        }
+        for [source, target] in sample.branches() {
+            if layout.branches_are_calls() {
+                stack.chain.push(places.at(source)?);
+            } else if self.keeps_branches[event] {
+                let branch = [places.at(source)?, places.at(target)?];
+                if !stack.branches.contains(&branch) {
+                    stack.branches.push(branch);
+                }
+            }
+        }
+        Ok(())
+    }
+}

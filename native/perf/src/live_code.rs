@@ -1,0 +1,102 @@
+//! Code that is in no file, read from a running process or from the kernel.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use object::elf::{FileHeader64, PT_LOAD};
+use object::read::elf::{FileHeader, ProgramHeader};
+use object::{LittleEndian as LE, ReadCache};
+use rustc_hash::FxHashMap;
+
+use crate::address::RuntimeAddress;
+
+pub(crate) const PAGE: u64 = 4096;
+
+/// Nanoseconds on the monotonic clock, which `record` has perf use too.
+pub fn now() -> u64 {
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: it writes one timespec.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+struct Page {
+    read_at: u64,
+    bytes: Option<Box<[u8]>>,
+}
+
+/// Keeps the pages that it has read, for the last samples of a process that has since exited.
+pub(crate) struct LiveCode {
+    file: File,
+    /// The address, size and file offset of each part.
+    parts: Vec<(u64, u64, u64)>,
+    pages: FxHashMap<u64, Page>,
+    changes: bool,
+}
+
+impl LiveCode {
+    pub fn of_process(pid: i32) -> Option<Self> {
+        Some(LiveCode {
+            file: File::open(format!("/proc/{pid}/mem")).ok()?,
+            parts: vec![(0, 1 << 63, 0)],
+            pages: FxHashMap::default(),
+            changes: true,
+        })
+    }
+
+    pub fn of_kernel() -> Option<Self> {
+        let core = ReadCache::new(File::open("/proc/kcore").ok()?);
+        let header = FileHeader64::<LE>::parse(&core).ok()?;
+        let parts = (header.program_headers(LE, &core).ok()?.iter())
+            .filter(|part| part.p_type(LE) == PT_LOAD)
+            .map(|part| (part.p_vaddr(LE), part.p_filesz(LE), part.p_offset(LE)))
+            .collect();
+        Some(LiveCode {
+            file: core.into_inner(),
+            parts,
+            pages: FxHashMap::default(),
+            changes: false,
+        })
+    }
+
+    /// Fills `bytes` as far as it can, from copies made after `time`. Returns how far.
+    pub fn read(&mut self, start: RuntimeAddress, time: u64, bytes: &mut [u8]) -> usize {
+        let mut done = 0;
+        while done < bytes.len() {
+            let address = start.0.wrapping_add(done as u64);
+            let Some(page) = self.page(address & !(PAGE - 1), time) else {
+                break;
+            };
+            let rest = &page[(address % PAGE) as usize..];
+            let count = rest.len().min(bytes.len() - done);
+            bytes[done..done + count].copy_from_slice(&rest[..count]);
+            done += count;
+        }
+        done
+    }
+
+    fn page(&mut self, start: u64, time: u64) -> Option<&[u8]> {
+        let page = (self.pages.entry(start)).or_insert(Page {
+            read_at: 0,
+            bytes: None,
+        });
+        if page.read_at == 0 || (self.changes && page.read_at < time) {
+            page.read_at = now();
+            let holds =
+                |&&(address, size, _): &&(u64, u64, u64)| start.wrapping_sub(address) < size;
+            let (address, _, offset) = self.parts.iter().find(holds)?;
+            let mut bytes = vec![0; PAGE as usize];
+            if (self
+                .file
+                .read_exact_at(&mut bytes, offset + (start - address)))
+            .is_ok()
+            {
+                page.bytes = Some(bytes.into());
+            }
+        }
+        page.bytes.as_deref()
+    }
+}

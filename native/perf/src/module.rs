@@ -1,0 +1,139 @@
+//! An executable or shared library that ran.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::OnceLock;
+
+use avxkit_core::{Binary, ControlFlow, FileOffset, Function, Location, Result, Width};
+use memmap2::Mmap;
+use object::read::elf::ElfFile64;
+use object::{LittleEndian, Object, ObjectSection, ObjectSegment};
+
+use crate::address::ImageAddress;
+use crate::block::Block;
+use crate::unwind::cfi;
+
+const MOST_THREADS: usize = 4;
+
+/// Unwinding by its tables needs no scan, so a large library does not hold up the samples.
+pub struct Module {
+    pub has_lines: bool,
+    binary: Binary,
+    scanned: OnceLock<()>,
+    bytes: Mmap,
+    /// The address of each loaded segment, and where it lies in the file.
+    segments: Vec<(u64, Range<u64>)>,
+    eh_frame: Option<(ImageAddress, Range<usize>)>,
+    unwind_index: OnceLock<cfi::Index>,
+}
+
+impl Module {
+    pub fn open(path: &Path, debug_file: Option<&Path>) -> Result<Self> {
+        let mut binary = Binary::open(path)?;
+        if let Some(debug_file) = debug_file {
+            binary = binary.with_debug_file(debug_file)?;
+        }
+        // SAFETY: as with ld.so, the file must not be rewritten in place while it is mapped.
+        let bytes = unsafe { Mmap::map(&File::open(path)?)? };
+        let (mut segments, mut eh_frame, mut has_lines) = (Vec::new(), None, false);
+        if let Ok(elf) = ElfFile64::<LittleEndian>::parse(&*bytes) {
+            let span = |(offset, size): (u64, u64)| offset..offset.saturating_add(size);
+            segments.extend(elf.segments().map(|s| (s.address(), span(s.file_range()))));
+            has_lines = elf.section_by_name(".debug_line").is_some();
+            eh_frame = elf.section_by_name(".eh_frame").and_then(|section| {
+                let Range { start, end } = span(section.file_range()?);
+                Some((
+                    ImageAddress(section.address()),
+                    start as usize..end as usize,
+                ))
+            });
+        }
+        Ok(Module {
+            has_lines,
+            binary,
+            scanned: OnceLock::new(),
+            bytes,
+            segments,
+            eh_frame,
+            unwind_index: OnceLock::new(),
+        })
+    }
+
+    /// With its functions found.
+    pub fn binary(&self) -> Result<&Binary> {
+        if self.scanned.get().is_none() {
+            in_parallel(|| self.scanned.get_or_init(|| drop(self.binary.extent_at(0))))?;
+        }
+        Ok(&self.binary)
+    }
+
+    pub fn wide_functions(&self) -> Result<Vec<Function>> {
+        let binary = self.binary()?;
+        in_parallel(|| binary.wide_functions())?
+    }
+
+    /// What is at each offset, with its block if that is wide.
+    pub fn locate(&self, offsets: &[FileOffset]) -> Result<Vec<Option<(Location, Block)>>> {
+        let binary = self.binary()?;
+        let locations = in_parallel(|| binary.locate(offsets))??;
+        let mut flows = rustc_hash::FxHashMap::<u64, Option<ControlFlow>>::default();
+        let mut block_of = |location: &Location| {
+            let start = location.function.as_ref()?.address;
+            let flow = flows.entry(start);
+            let flow = flow.or_insert_with(|| binary.control_flow_at(start).ok().flatten());
+            let ControlFlow {
+                instructions,
+                blocks,
+            } = flow.as_ref()?;
+            let index = instructions.partition_point(|i| i.next_ip() <= location.address);
+            let (block, _) = blocks.get(blocks.partition_point(|(b, _)| b.end <= index))?;
+            Some(Block::of(&instructions[block.clone()]))
+        };
+        let mut with_block = |location: Location| {
+            let is_wide = location.block_width != Width::Scalar;
+            let block = is_wide.then(|| block_of(&location)).flatten();
+            (location, block.unwrap_or_default())
+        };
+        Ok(locations
+            .into_iter()
+            .map(|found| found.map(&mut with_block))
+            .collect())
+    }
+
+    pub(crate) fn address_of(&self, FileOffset(offset): FileOffset) -> Option<ImageAddress> {
+        let (address, span) = self.segments.iter().find(|(_, s)| s.contains(&offset))?;
+        Some(ImageAddress(address.wrapping_add(offset - span.start)))
+    }
+
+    pub(crate) fn offset_of(&self, ImageAddress(address): ImageAddress) -> Option<FileOffset> {
+        self.segments.iter().find_map(|(start, span)| {
+            let offset = address.checked_sub(*start)?.checked_add(span.start)?;
+            span.contains(&offset).then_some(FileOffset(offset))
+        })
+    }
+
+    /// From an address to the end of the file.
+    pub(crate) fn bytes_from(&self, address: ImageAddress) -> &[u8] {
+        let rest = (self.offset_of(address)).and_then(|offset| self.bytes.get(offset.0 as usize..));
+        rest.unwrap_or_default()
+    }
+
+    pub(crate) fn function_extent(&self, address: ImageAddress) -> Option<Range<u64>> {
+        self.binary().ok()?.extent_at(address.0).ok()?
+    }
+
+    pub(crate) fn unwind_rule(&self, address: ImageAddress) -> Option<cfi::Rule> {
+        let (start, span) = self.eh_frame.clone()?;
+        let table = cfi::Table::new(start, self.bytes.get(span)?);
+        table.rule(self.unwind_index.get_or_init(|| table.index()), address)
+    }
+}
+
+/// On threads that end with the work, because rayon's own would not survive a fork.
+pub(crate) fn in_parallel<T: Send>(work: impl Send + FnOnce() -> T) -> io::Result<T> {
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(threads.min(MOST_THREADS));
+    Ok(pool.build().map_err(io::Error::other)?.install(work))
+}

@@ -1,0 +1,283 @@
+//! Follows what each process has mapped, and numbers the distinct places that samples touch.
+
+use std::collections::BTreeMap;
+use std::hash::BuildHasher;
+use std::io;
+use std::sync::Arc;
+
+use avxkit_core::FileOffset;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use crate::address::{Position, RuntimeAddress};
+use crate::block::Block;
+use crate::live_code::{LiveCode, PAGE};
+use crate::module::Module;
+
+/// perf gives the kernel's mappings to this process.
+const KERNEL: i32 = -1;
+/// Bytes on either side of a sampled address in which to look for the bounds of its block.
+const BLOCK_REACH: usize = 1024;
+
+/// A mapped file as the recording names it.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub struct File {
+    pub path: Vec<u8>,
+    pub build_id: Vec<u8>,
+    pub inode: u64,
+    /// Set if perf read the mapping from /proc. It may then have identified another file.
+    pub found_in: Option<i32>,
+}
+
+#[derive(Clone)]
+pub enum Code {
+    Module(Arc<Module>),
+    /// A file that is not at hand.
+    Missing,
+    /// It was made at run time, or is the kernel's.
+    InMemory,
+}
+
+pub type Opener<'a> = dyn FnMut(&File) -> io::Result<Code> + 'a;
+
+pub struct Place {
+    /// An index into the files. None where nothing is mapped.
+    pub file: Option<u32>,
+    pub position: Position,
+    /// The process and the time in which it was first seen.
+    pub pid: i32,
+    pub time: u64,
+    /// For sampled code in memory that could be read.
+    pub block: Option<Block>,
+}
+
+#[derive(Clone, Copy)]
+struct Mapping {
+    end: RuntimeAddress,
+    offset: FileOffset,
+    file: u32,
+}
+
+#[derive(Default)]
+struct Process {
+    mappings: BTreeMap<RuntimeAddress, Mapping>,
+    /// The places of addresses in files, and in the kernel.
+    known: FxHashMap<RuntimeAddress, u32>,
+    memory: Option<Option<LiveCode>>,
+    files_are_noted: bool,
+}
+
+pub(crate) struct Places<'a> {
+    pub all: Vec<Place>,
+    /// Each with whether a sampled process had it loaded.
+    pub files: Vec<(File, bool)>,
+    code: Vec<Option<Code>>,
+    file_numbers: FxHashMap<File, u32>,
+    /// By file, position, and for code in memory the process and a hash of the bytes.
+    numbers: FxHashMap<(Option<u32>, u64, i32, u64), u32>,
+    processes: FxHashMap<i32, Process>,
+    open: &'a mut Opener<'a>,
+    /// The processes are running on this machine, so that their memory can be read.
+    live: bool,
+    /// Of the sample at hand.
+    pid: i32,
+    time: u64,
+}
+
+impl<'a> Places<'a> {
+    pub fn new(open: &'a mut Opener<'a>, live: bool) -> Self {
+        Places {
+            all: Vec::new(),
+            files: Vec::new(),
+            code: Vec::new(),
+            file_numbers: FxHashMap::default(),
+            numbers: FxHashMap::default(),
+            processes: FxHashMap::default(),
+            open,
+            live,
+            pid: 0,
+            time: 0,
+        }
+    }
+
+    pub fn map(
+        &mut self,
+        pid: i32,
+        start: RuntimeAddress,
+        size: u64,
+        offset: FileOffset,
+        file: File,
+    ) {
+        let file = *self.file_numbers.entry(file).or_insert_with_key(|file| {
+            self.files.push((file.clone(), false));
+            self.code.push(None);
+            self.files.len() as u32 - 1
+        });
+        let end = RuntimeAddress(start.0.saturating_add(size));
+        let process = self.processes.entry(pid).or_default();
+        while let Some((&old_start, &old)) = (process.mappings.range(..end).next_back())
+            .filter(|(_, old)| old.end > start && size > 0)
+        {
+            process.mappings.remove(&old_start);
+            if old.end > end {
+                let offset = FileOffset(old.offset.0.wrapping_add(end.0 - old_start.0));
+                process.mappings.insert(end, Mapping { offset, ..old });
+            }
+            if old_start < start {
+                process
+                    .mappings
+                    .insert(old_start, Mapping { end: start, ..old });
+            }
+            if !matches!(self.code[old.file as usize], None | Some(Code::InMemory)) {
+                process.known.clear();
+            }
+        }
+        process
+            .mappings
+            .insert(start, Mapping { end, offset, file });
+        process.files_are_noted = false;
+    }
+
+    pub fn fork(&mut self, pid: i32, parent: i32) {
+        let mappings = self.processes.get(&parent).map(|p| p.mappings.clone());
+        let mappings = mappings.unwrap_or_default();
+        self.processes.insert(
+            pid,
+            Process {
+                mappings,
+                ..Process::default()
+            },
+        );
+    }
+
+    pub fn forget(&mut self, pid: i32) {
+        self.processes.remove(&pid);
+    }
+
+    /// Frees what can be worked out again. Its other threads may still run.
+    pub fn exit(&mut self, pid: i32) {
+        if let Some(process) = self.processes.get_mut(&pid) {
+            (process.known, process.memory) = Default::default();
+        }
+    }
+
+    /// Later calls are about this process at this time.
+    pub fn enter(&mut self, pid: i32, time: u64) {
+        (self.pid, self.time) = (pid, time);
+        let process = self.processes.entry(pid).or_default();
+        if !std::mem::replace(&mut process.files_are_noted, true) {
+            for mapping in process.mappings.values() {
+                self.files[mapping.file as usize].1 = true;
+            }
+        }
+    }
+
+    pub fn at(&mut self, address: RuntimeAddress) -> io::Result<u32> {
+        let pid = self.owner(address);
+        let process = self.processes.entry(pid).or_default();
+        if let Some(&place) = process.known.get(&address) {
+            return Ok(place);
+        }
+        let mapping = mapping_at(process, address);
+        let file = mapping.map(|(_, mapping)| mapping.file);
+        let mut position = Position::InMemory(address);
+        let mut key = (file, address.0, pid, 0);
+        let mut lasts = pid == KERNEL;
+        if let Some((start, Mapping { offset, file, .. })) = mapping.filter(|_| pid != KERNEL) {
+            let code = match &mut self.code[file as usize] {
+                Some(code) => code,
+                unopened => unopened.insert((self.open)(&self.files[file as usize].0)?),
+            };
+            if let Code::InMemory = code {
+                // A JIT compiler may put other code here, which is then another place.
+                let mut bytes = [0; 256];
+                let before = (address.0 % PAGE).min(bytes.len() as u64 / 2);
+                self.read(RuntimeAddress(address.0 - before), &mut bytes);
+                key.3 = FxBuildHasher.hash_one(bytes);
+            } else {
+                let offset = offset.0.wrapping_add(address.0 - start.0);
+                position = Position::InFile(FileOffset(offset));
+                (key, lasts) = ((Some(file), offset, 0, 0), true);
+            }
+        }
+        let place = *self.numbers.entry(key).or_insert_with(|| {
+            let (time, block) = (self.time, None);
+            self.all.push(Place {
+                file,
+                position,
+                pid,
+                time,
+                block,
+            });
+            self.all.len() as u32 - 1
+        });
+        if lasts {
+            (self.processes.entry(pid).or_default().known).insert(address, place);
+        }
+        Ok(place)
+    }
+
+    pub fn is_mapped(&self, address: RuntimeAddress) -> bool {
+        let process = self.processes.get(&self.pid);
+        process.is_some_and(|p| p.known.contains_key(&address) || mapping_at(p, address).is_some())
+    }
+
+    pub fn code_of(&self, place: u32) -> Code {
+        let file = self.all[place as usize].file;
+        (file.and_then(|file| self.code[file as usize].clone())).unwrap_or(Code::Missing)
+    }
+
+    /// Classes a sampled place that is in no file, while its code can still be read.
+    pub fn read_block(&mut self, place: u32) {
+        let Place {
+            position,
+            block,
+            file,
+            ..
+        } = self.all[place as usize];
+        if let (Position::InMemory(address), None, true) = (position, block, self.live)
+            && (file.is_some() || address.is_in_kernel())
+        {
+            let mut bytes = [0; 2 * BLOCK_REACH];
+            // The page before may not be readable.
+            let block = [BLOCK_REACH, address.0 as usize % BLOCK_REACH]
+                .into_iter()
+                .find_map(|at| {
+                    let count = self.read(
+                        RuntimeAddress(address.0.wrapping_sub(at as u64)),
+                        &mut bytes,
+                    );
+                    Block::around(&bytes[..count], at)
+                });
+            self.all[place as usize].block = block;
+        }
+    }
+
+    /// Returns how many of the bytes could be read.
+    pub fn read(&mut self, address: RuntimeAddress, bytes: &mut [u8]) -> usize {
+        let pid = self.owner(address);
+        let memory = self
+            .processes
+            .entry(pid)
+            .or_default()
+            .memory
+            .get_or_insert_with(|| match pid {
+                _ if !self.live => None,
+                KERNEL => LiveCode::of_kernel(),
+                _ => LiveCode::of_process(pid),
+            });
+        (memory.as_mut()).map_or(0, |memory| memory.read(address, self.time, bytes))
+    }
+
+    fn owner(&self, address: RuntimeAddress) -> i32 {
+        if address.is_in_kernel() {
+            KERNEL
+        } else {
+            self.pid
+        }
+    }
+}
+
+fn mapping_at(process: &Process, address: RuntimeAddress) -> Option<(RuntimeAddress, Mapping)> {
+    let (&start, &mapping) = process.mappings.range(..=address).next_back()?;
+    (address < mapping.end).then_some((start, mapping))
+}

@@ -1,0 +1,180 @@
+//! The fields of a sample, as perf_event_open(2) lays them out.
+//!
+//! linux-perf-data's own parser drops branch records, and misreads counter values.
+
+use linux_perf_data::linux_perf_event_reader::{
+    BranchSampleFormat, ReadFormat, RecordParseInfo, SampleFormat as Has,
+};
+
+use crate::address::RuntimeAddress;
+use crate::unwind::Registers;
+
+const ABI_64: u64 = 2;
+const READ_FORMAT_LOST: u64 = 1 << 4;
+const BRANCH_COUNTERS: u64 = 1 << 19;
+/// DWARF's number for each of perf's registers. Flags and segments have none.
+const DWARF_NUMBERS: [u8; 24] = [
+    0, 3, 2, 1, 4, 5, 6, 7, 16, 99, 99, 99, 99, 99, 99, 99, 8, 9, 10, 11, 12, 13, 14, 15,
+];
+
+#[derive(Clone, Copy)]
+pub(crate) struct Layout {
+    pub fields: Has,
+    pub read_format: u64,
+    pub branch_format: u64,
+    pub registers: u64,
+}
+
+impl Layout {
+    /// The library drops the bits that it does not know, so the raw formats come separately.
+    pub fn new(info: &RecordParseInfo, raw_attribute: Option<&[u8]>) -> Self {
+        let word = |at: usize| Words(raw_attribute?.get(at..)?).next();
+        Layout {
+            fields: info.sample_format,
+            read_format: word(32).unwrap_or(info.read_format.bits()),
+            branch_format: word(72).unwrap_or(info.branch_sample_format.bits()),
+            registers: info.sample_regs_user,
+        }
+    }
+
+    pub fn copies_stack(&self) -> bool {
+        self.fields.contains(Has::STACK_USER)
+    }
+
+    pub fn branches_are_calls(&self) -> bool {
+        self.branch_format & BranchSampleFormat::CALL_STACK.bits() != 0
+    }
+}
+
+pub(crate) struct Sample<'a> {
+    pub ip: RuntimeAddress,
+    pub pid: i32,
+    pub tid: i32,
+    pub time: u64,
+    pub cpu: i16,
+    pub period: Option<u64>,
+    /// What the kernel walked, with its markers.
+    pub chain: Words<'a>,
+    branches: &'a [u8],
+    pub registers: Option<Registers>,
+    pub stack: &'a [u8],
+    /// The kernel also stops copying at a page that was never touched.
+    pub stack_is_full: bool,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Words<'a>(pub &'a [u8]);
+
+impl Iterator for Words<'_> {
+    type Item = u64;
+
+    fn next(&mut self) -> Option<u64> {
+        let (word, rest) = self.0.split_first_chunk()?;
+        self.0 = rest;
+        Some(u64::from_le_bytes(*word))
+    }
+}
+
+impl<'a> Words<'a> {
+    fn bytes(&mut self, count: u64) -> Option<&'a [u8]> {
+        self.0.split_off(..usize::try_from(count).ok()?)
+    }
+
+    fn words(&mut self, count: u64) -> Option<&'a [u8]> {
+        self.bytes(count.checked_mul(8)?)
+    }
+}
+
+impl<'a> Sample<'a> {
+    /// None if the record is too short for its fields.
+    pub fn parse(record: &'a [u8], layout: &Layout) -> Option<Self> {
+        let mut rest = Words(record);
+        let has = |field| layout.fields.contains(field);
+        let mut word = |field| match has(field) {
+            true => rest.next().map(Some),
+            false => Some(None),
+        };
+        word(Has::IDENTIFIER)?;
+        let (ip, thread, time) = (word(Has::IP)?, word(Has::TID)?, word(Has::TIME)?);
+        for unused in [Has::ADDR, Has::ID, Has::STREAM_ID] {
+            word(unused)?;
+        }
+        let mut sample = Sample {
+            ip: RuntimeAddress(ip.unwrap_or(0)),
+            pid: thread.map_or(-1, |both| both as i32),
+            tid: thread.map_or(-1, |both| (both >> 32) as i32),
+            time: time.unwrap_or(0),
+            cpu: word(Has::CPU)?.map_or(-1, |cpu| cpu as i16),
+            period: word(Has::PERIOD)?,
+            chain: Words::default(),
+            branches: &[],
+            registers: None,
+            stack: &[],
+            stack_is_full: false,
+        };
+        if has(Has::READ) {
+            skip_counter_values(&mut rest, layout.read_format)?;
+        }
+        if has(Has::CALLCHAIN) {
+            let count = rest.next()?;
+            sample.chain = Words(rest.words(count)?);
+        }
+        if has(Has::RAW) {
+            let size = u32::from_le_bytes(rest.bytes(4)?.try_into().ok()?);
+            rest.bytes(size.into())?;
+        }
+        if has(Has::BRANCH_STACK) {
+            let count = rest.next()?;
+            let with = |flag: u64| u64::from(layout.branch_format & flag != 0);
+            rest.words(with(BranchSampleFormat::HW_INDEX.bits()))?;
+            sample.branches = rest.words(count.checked_mul(3)?)?;
+            rest.words(count * with(BRANCH_COUNTERS))?;
+        }
+        if has(Has::REGS_USER)
+            && let abi @ 1.. = rest.next()?
+        {
+            let values = Words(rest.words(layout.registers.count_ones().into())?);
+            sample.registers = (abi == ABI_64).then(|| registers(layout.registers, values));
+        }
+        if has(Has::STACK_USER)
+            && let size @ 1.. = rest.next()?
+        {
+            let room = rest.bytes(size)?;
+            sample.stack = room.get(..rest.next()? as usize)?;
+            sample.stack_is_full = sample.stack.len() == room.len();
+        }
+        Some(sample)
+    }
+
+    /// Each source and target, newest first. Unused slots hold zeros.
+    pub fn branches(&self) -> impl Iterator<Item = [RuntimeAddress; 2]> {
+        self.branches.chunks(24).filter_map(|entry| {
+            let mut words = Words(entry);
+            let (source, target) = (words.next()?, words.next()?);
+            (source != 0).then_some([source, target].map(RuntimeAddress))
+        })
+    }
+}
+
+fn skip_counter_values(rest: &mut Words, format: u64) -> Option<()> {
+    let count = |flags: u64| u64::from((format & flags).count_ones());
+    let times = ReadFormat::TOTAL_TIME_ENABLED | ReadFormat::TOTAL_TIME_RUNNING;
+    let counters = match count(ReadFormat::GROUP.bits()) {
+        0 => 1,
+        _ => rest.next()?,
+    };
+    rest.words(count(times.bits()))?;
+    rest.words(counters.checked_mul(1 + count(ReadFormat::ID.bits() | READ_FORMAT_LOST))?)?;
+    Some(())
+}
+
+fn registers(mask: u64, values: Words) -> Registers {
+    let mut registers = Registers::default();
+    let sampled = (DWARF_NUMBERS.iter().enumerate()).filter(|(bit, _)| mask >> bit & 1 == 1);
+    for ((_, &number), value) in sampled.zip(values) {
+        if let Some(register) = registers.get_mut(usize::from(number)) {
+            *register = value;
+        }
+    }
+    registers
+}

@@ -1,0 +1,252 @@
+//! Steps to the caller with no unwind data, by following the instructions to a `ret`.
+//!
+//! Whatever a function does to its stack, it undoes before it returns. So this needs neither its
+//! start nor its compiler's conventions, and serves assembly, Go and JIT code alike.
+
+use std::collections::VecDeque;
+
+use iced_x86::{
+    Code, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
+};
+use rustc_hash::FxHashSet;
+
+use super::{BP, IP, Registers, SP, StackCopy};
+
+const MOST_INSTRUCTIONS: usize = 8000;
+/// DWARF's number for each register, in the order of their encodings.
+const DWARF_NUMBERS: [usize; 16] = [0, 2, 1, 3, 7, 6, 4, 5, 8, 9, 10, 11, 12, 13, 14, 15];
+
+pub(crate) trait Instructions {
+    fn at(&mut self, address: u64) -> Option<Instruction>;
+    /// A call that never returns is often the last instruction before another function.
+    fn starts_function(&self, address: u64) -> bool;
+    /// In an interpreter, what follows an indirect jump has nothing to do with its target.
+    fn may_be_interpreter(&self) -> bool;
+}
+
+/// In terms of the sampled state: a register, then an offset and a load for each of `loads`.
+#[derive(Clone, Copy, PartialEq)]
+struct Value {
+    /// Numbers past the last register's stand for values that cannot be known.
+    base: usize,
+    loads: [Option<i32>; 2],
+    offset: i32,
+}
+
+/// The registers as they will be after the return.
+pub(crate) struct Rule(Vec<(usize, Value)>);
+
+#[derive(Clone)]
+struct Path {
+    address: u64,
+    registers: [Value; IP],
+    /// What it has stored, and where.
+    stores: Vec<(Value, Value)>,
+    next_unknown: usize,
+    since_call: bool,
+}
+
+impl Value {
+    fn of(base: usize) -> Self {
+        Value {
+            base,
+            loads: [None; 2],
+            offset: 0,
+        }
+    }
+
+    fn plus(self, more: i32) -> Self {
+        Value {
+            offset: self.offset.wrapping_add(more),
+            ..self
+        }
+    }
+
+    fn is_known(&self) -> bool {
+        self.base < IP
+    }
+}
+
+impl Rule {
+    pub fn find(code: &mut impl Instructions, address: u64, after_call: bool) -> Option<Self> {
+        let mut paths = VecDeque::from([Path {
+            address,
+            registers: std::array::from_fn(Value::of),
+            stores: Vec::new(),
+            next_unknown: IP,
+            since_call: after_call,
+        }]);
+        let (mut seen, mut factory) = (FxHashSet::default(), InstructionInfoFactory::new());
+        // Paths that rest on a guess, such as that a call returns, wait at the back.
+        while let Some(mut path) = paths.pop_front() {
+            while seen.len() < MOST_INSTRUCTIONS
+                && !(path.since_call && code.starts_function(path.address))
+                && seen.insert(path.address)
+                && let Some(instruction) = code.at(path.address)
+            {
+                path.address = instruction.next_ip();
+                let target = instruction.near_branch_target();
+                let is_tail_call =
+                    instruction.is_jmp_near_indirect() && instruction.is_ip_rel_memory_operand();
+                match instruction.flow_control() {
+                    flow if flow == FlowControl::Return || is_tail_call => {
+                        match path.returning(&instruction) {
+                            Some(rule) => return Some(rule),
+                            None => break,
+                        }
+                    }
+                    FlowControl::Next if instruction.mnemonic() != Mnemonic::Hlt => {
+                        path.run(&instruction, &mut factory);
+                    }
+                    FlowControl::UnconditionalBranch => {
+                        (path.address, path.since_call) = (target, false);
+                    }
+                    FlowControl::ConditionalBranch => {
+                        path.since_call = false;
+                        paths.push_front(Path {
+                            address: target,
+                            ..path.clone()
+                        });
+                    }
+                    FlowControl::Call | FlowControl::IndirectCall => {
+                        paths.push_back(Path {
+                            since_call: true,
+                            ..path
+                        });
+                        break;
+                    }
+                    // One of a jump table's cases follows it. After a tail call another function
+                    // does, and either starts at the depth of the jump.
+                    FlowControl::IndirectBranch if !code.may_be_interpreter() => {
+                        paths.push_back(Path {
+                            since_call: false,
+                            ..path
+                        });
+                        break;
+                    }
+                    _ => break,
+                }
+            }
+        }
+        None
+    }
+
+    /// None if the return address lies beyond the copy of the stack.
+    pub fn caller(&self, registers: &Registers, stack: &StackCopy) -> Option<Registers> {
+        let mut caller = *registers;
+        for (register, value) in &self.0 {
+            let load = |at: u64, by: &i32| stack.word(at.wrapping_add_signed((*by).into()));
+            match value
+                .loads
+                .iter()
+                .flatten()
+                .try_fold(registers[value.base], load)
+            {
+                Some(found) => caller[*register] = found.wrapping_add_signed(value.offset.into()),
+                None if matches!(*register, IP | SP) => return None,
+                None => {}
+            }
+        }
+        Some(caller)
+    }
+}
+
+impl Path {
+    fn returning(&mut self, instruction: &Instruction) -> Option<Rule> {
+        let address = self.pop();
+        if instruction.code() == Code::Retnq_imm16 {
+            self.registers[SP] = self.registers[SP].plus(instruction.immediate16().into());
+        }
+        let all = self.registers.into_iter().chain([address]).enumerate();
+        let changed = all.filter(|&(number, value)| value.is_known() && value != Value::of(number));
+        (address.is_known() && self.registers[SP].is_known()).then(|| Rule(changed.collect()))
+    }
+
+    fn run(&mut self, instruction: &Instruction, factory: &mut InstructionInfoFactory) {
+        if instruction.op0_register().is_vector_register() {
+            return;
+        }
+        let [first, second] = [0, 1].map(|operand| number(instruction.op_register(operand)));
+        let is_simple = instruction.memory_index() == Register::None
+            && instruction.segment_prefix() == Register::None;
+        let memory = (number(instruction.memory_base()).filter(|_| is_simple))
+            .map(|base| self.registers[base].plus(instruction.memory_displacement64() as i32));
+        let constant = matches!(
+            instruction.op1_kind(),
+            OpKind::Immediate8to64 | OpKind::Immediate32to64
+        )
+        .then(|| instruction.immediate(1) as i32);
+        match (instruction.mnemonic(), first, second, memory, constant) {
+            (Mnemonic::Mov, Some(to), Some(from), ..) => self.registers[to] = self.registers[from],
+            (Mnemonic::Mov, Some(to), _, Some(at), _) => self.registers[to] = self.load(at),
+            (Mnemonic::Mov, _, Some(from), Some(at), _) => {
+                self.stores.push((at, self.registers[from]))
+            }
+            (Mnemonic::Lea, Some(to), _, Some(at), _) => self.registers[to] = at,
+            (Mnemonic::Add, Some(to), .., Some(by)) => {
+                self.registers[to] = self.registers[to].plus(by)
+            }
+            (Mnemonic::Sub, Some(to), .., Some(by)) => {
+                self.registers[to] = self.registers[to].plus(by.wrapping_neg());
+            }
+            (Mnemonic::Push, ..) => {
+                let value = match first {
+                    Some(from) => self.registers[from],
+                    None => self.unknown(),
+                };
+                self.registers[SP] = self.registers[SP].plus(-8);
+                self.stores.push((self.registers[SP], value));
+            }
+            (Mnemonic::Pop, Some(to), ..) => self.registers[to] = self.pop(),
+            (Mnemonic::Leave, ..) => {
+                self.registers[SP] = self.registers[BP];
+                self.registers[BP] = self.pop();
+            }
+            _ if instruction.stack_pointer_increment() != 0 => {
+                self.registers[SP] = self.registers[SP].plus(instruction.stack_pointer_increment());
+            }
+            _ => {
+                for used in factory.info(instruction).used_registers() {
+                    if !matches!(used.access(), OpAccess::Read | OpAccess::CondRead)
+                        && let Some(written) = number(used.register().full_register())
+                    {
+                        self.registers[written] = self.unknown();
+                    }
+                }
+            }
+        }
+    }
+
+    fn pop(&mut self) -> Value {
+        let top = self.registers[SP];
+        self.registers[SP] = top.plus(8);
+        self.load(top)
+    }
+
+    fn load(&mut self, address: Value) -> Value {
+        if let Some(&(_, value)) = self.stores.iter().rfind(|(at, _)| *at == address) {
+            return value;
+        }
+        let mut value = Value {
+            offset: 0,
+            ..address
+        };
+        match value.loads.iter_mut().find(|load| load.is_none()) {
+            Some(load) => *load = Some(address.offset),
+            None => value = self.unknown(),
+        }
+        value
+    }
+
+    fn unknown(&mut self) -> Value {
+        self.next_unknown += 1;
+        Value::of(self.next_unknown)
+    }
+}
+
+fn number(register: Register) -> Option<usize> {
+    DWARF_NUMBERS
+        .get(register.number())
+        .copied()
+        .filter(|_| register.is_gpr64())
+}

@@ -1,0 +1,98 @@
+//! A file that ran, for Python.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use avxkit_core::{self as core, FileOffset};
+use avxkit_perf::{self as perf, Block};
+use pyo3::exceptions::PyOSError;
+use pyo3::prelude::*;
+
+type FunctionRow = (u64, String, Option<String>, &'static str, u8, bool);
+pub type BlockRow = (&'static str, u8, u32, u32);
+type LocationRow = (u64, Option<FunctionRow>, BlockRow, Option<&'static str>);
+
+#[pyclass(frozen, module = "avxprof.native")]
+pub struct Module(pub Arc<perf::Module>);
+
+#[pyclass(frozen, module = "avxprof.native")]
+pub struct Call(core::CallInstruction);
+
+#[pymethods]
+impl Module {
+    #[new]
+    fn new(py: Python, path: PathBuf, debug_file: Option<PathBuf>) -> PyResult<Self> {
+        let module = detached(py, || perf::Module::open(&path, debug_file.as_deref()))?;
+        Ok(Module(Arc::new(module)))
+    }
+
+    #[getter]
+    fn has_lines(&self) -> bool {
+        self.0.has_lines
+    }
+
+    fn wide_functions(&self, py: Python) -> PyResult<Vec<FunctionRow>> {
+        let functions = detached(py, || self.0.wide_functions())?;
+        Ok(functions.iter().map(function_row).collect())
+    }
+
+    fn locate(&self, py: Python, offsets: Vec<u64>) -> PyResult<Vec<Option<LocationRow>>> {
+        let offsets: Vec<_> = offsets.into_iter().map(FileOffset).collect();
+        let row = |(at, block): (core::Location, Block)| {
+            (
+                at.address,
+                at.function.as_deref().map(function_row),
+                block_row(block),
+                at.spin,
+            )
+        };
+        let found = detached(py, || self.0.locate(&offsets))?;
+        Ok(found.into_iter().map(|found| found.map(row)).collect())
+    }
+
+    fn call_ending_at(&self, py: Python, address: u64) -> PyResult<Option<Call>> {
+        Ok(detached(py, || self.0.binary()?.call_ending_at(address))?.map(Call))
+    }
+}
+
+#[pymethods]
+impl Call {
+    #[getter]
+    fn is_direct(&self) -> bool {
+        self.0.operand.is_some()
+    }
+
+    fn enters(&self, symbol: Option<&str>, address: Option<u64>) -> bool {
+        self.0.enters(symbol, address)
+    }
+}
+
+fn function_row(function: &core::Function) -> FunctionRow {
+    let (name, symbol, tally) = (
+        function.name.clone(),
+        function.symbol.clone(),
+        &function.tally,
+    );
+    (
+        function.address,
+        name,
+        symbol,
+        tally.width.name(),
+        tally.license,
+        function.has_unwind_data,
+    )
+}
+
+pub fn block_row(block: Block) -> BlockRow {
+    (
+        block.width.name(),
+        block.license,
+        block.wide,
+        block.instructions,
+    )
+}
+
+fn detached<T: Send>(py: Python, work: impl Send + FnOnce() -> core::Result<T>) -> PyResult<T> {
+    py.detach(work)
+        .map_err(|error| PyOSError::new_err(error.to_string()))
+}

@@ -23,6 +23,9 @@ from avxprof.profile.model import (
 
 Key = TypeVar("Key")
 
+# A small SIMD loop can have one wide instruction beside two adds, a compare and a branch.
+_LOW_DENSITY, _LOOP_OVERHEAD = 1 / 3, 4
+
 
 @dataclass(frozen=True)
 class Split:
@@ -57,6 +60,12 @@ class Caller(NamedTuple):
     uncertain: bool
 
 
+class Density(NamedTuple):
+    share: float
+    """Of the sampled blocks' instructions, weighted by samples."""
+    is_low: bool
+
+
 class CpuKey(NamedTuple):
     host: str
     cpu: int
@@ -87,8 +96,8 @@ class Breakdown:
     functions: Mapping[FunctionPart, Amount]
     license_of: Mapping[FunctionPart, int]
     """The highest among the blocks that were sampled."""
-    density: Mapping[FunctionPart, float]
-    """The share of wide instructions in the sampled blocks, where those were recorded."""
+    density: Mapping[FunctionPart, Density]
+    """Of wide instructions, where the sampled blocks were recorded."""
     whereabouts: Mapping[FunctionPart, Whereabouts]
     """Of wide code."""
     callers: Mapping[FunctionPart, Caller]
@@ -135,7 +144,7 @@ def break_down(profile: Profile, samples: Samples) -> Breakdown:
         processes=_splits((processes[p], c, amount) for (p, _, c), amount in places),
         functions=functions,
         license_of={code: max(license_of(s) for s, _ in group) for code, group in by_code.items()},
-        density={c: d for c, group in by_code.items() if (d := _density(group)) is not None},
+        density={c: d for c, group in by_code.items() if (d := _density(group))},
         whereabouts={code: whereabouts_of(by_code[code]) for code in functions if code.is_wide},
         callers=_callers(stacks),
         spin_loops=regroup((loop, a) for stack, a in stacks if (loop := _spin_loop(stack))),
@@ -148,11 +157,14 @@ def _code(stack: Stack) -> FunctionPart:
     return FunctionPart(stack.frames[0].function, stack.code_class)
 
 
-def _density(stacks: Sequence[tuple[Stack, Amount]]) -> float | None:
+def _density(stacks: Sequence[tuple[Stack, Amount]]) -> Density | None:
     blocks = [(stack.block, amount.weight) for stack, amount in stacks if stack.block]
     whole = sum(weight for _, weight in blocks)
     wide = sum(weight * block.wide / max(block.instructions, 1) for block, weight in blocks)
-    return wide / whole if whole else None
+    others = sum(weight * (block.instructions - block.wide) for block, weight in blocks)
+    if not whole:
+        return None
+    return Density(wide / whole, wide / whole < _LOW_DENSITY and others / whole > _LOOP_OVERHEAD)
 
 
 def _splits(amounts: Iterable[tuple[Key, CodeClass, Amount]]) -> dict[Key, Split]:

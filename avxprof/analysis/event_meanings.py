@@ -79,7 +79,7 @@ def main_event(profile: Profile) -> str:
 
 
 def why_no_bursts(profile: Profile) -> str:
-    return profile.bursts_obstacle or "an input comes from perf itself, or from an older avxprof"
+    return profile.bursts_obstacle or "perf itself or an older avxprof made the recording"
 
 
 def highest_license(function: Function, code_class: CodeClass) -> int:

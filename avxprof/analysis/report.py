@@ -17,8 +17,6 @@ from avxprof.profile.model import WIDE_CLASSES, Profile, display_name
 
 # Above this share, unscanned code could change the answer.
 _NOTABLE_UNSCANNED = 0.05
-# The smallest real SIMD loop has one wide instruction beside an add, a compare and a branch.
-_LOW_DENSITY = 0.25
 _SHARE_WORTH_A_REMARK = 0.1
 # If an event with probability p is missed in n tries, then p < 3 / n, with 95% confidence.
 _RULE_OF_THREE = 3
@@ -59,10 +57,6 @@ def report_on(profile: Profile, baseline: Profile | None = None) -> Report:
         findings=findings,
         changes=changes_between(baseline, profile, findings) if baseline else None,
     )
-
-
-def is_sparse(density: float | None) -> bool:
-    return density is not None and density < _LOW_DENSITY
 
 
 def _evidence(findings: Findings) -> str:
@@ -159,10 +153,11 @@ def _located(findings: Findings, code: FunctionPart) -> str:
 def _sparse(findings: Findings) -> str:
     main = findings.main
     for code, amount in main.functions.items():
-        if main.share(amount) >= _SHARE_WORTH_A_REMARK and is_sparse(main.density.get(code)):
+        density = main.density.get(code)
+        if density and density.is_low and main.share(amount) >= _SHARE_WORTH_A_REMARK:
             return (
                 f"The density of {display_name(code.function)} is low: only "
-                f"{main.density[code]:.0%} of the instructions that ran there are wide, so it is "
+                f"{density.share:.0%} of the instructions that ran there are wide, so it is "
                 "mostly scalar work, and not a full SIMD loop."
             )
     return ""

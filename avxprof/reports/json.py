@@ -67,12 +67,12 @@ def _split(split: Split) -> Json:
 
 
 def _code(event: Breakdown, code: FunctionPart) -> Json:
-    caller = event.callers.get(code)
+    caller, density = event.callers.get(code), event.density.get(code)
     return {
         **_function(code.function),
         "class": code.code_class,
         "license": None if code.code_class == "unscanned" else event.license_of[code],
-        "density": 0.0 if code.code_class == "scalar" else event.density.get(code),
+        "density": 0.0 if code.code_class == "scalar" else density and density.share,
         "caller": caller._asdict() if caller else None,
         **asdict(event.functions[code]),
         **_whereabouts(event.whereabouts.get(code)),

@@ -7,11 +7,11 @@ from avxkit.console.tables import lay_out
 from avxkit.console.terminal import paragraph
 from avxkit.console.units import counted, describe_duration, percent
 from avxprof.analysis.amounts import NOTHING, Amount
-from avxprof.analysis.breakdown import FunctionPart, Split
+from avxprof.analysis.breakdown import Density, FunctionPart, Split
 from avxprof.analysis.changes import Changes, Side
 from avxprof.analysis.event_meanings import LEVELS, LOWERED_LEVELS
 from avxprof.analysis.findings import Findings
-from avxprof.analysis.report import Report, is_sparse
+from avxprof.analysis.report import Report
 from avxprof.profile.model import CODE_CLASSES, Function, file_name
 from avxprof.reports.whereabouts import in_your_code
 
@@ -293,8 +293,8 @@ def _rate(per_second: float) -> str:
     return f"{per_second:,.{1 if 0 < per_second < 10 else 0}f}"
 
 
-def _density(density: float | None) -> str:
-    return "unknown" if density is None else f"{density:.0%}" + " (low)" * is_sparse(density)
+def _density(density: Density | None) -> str:
+    return "unknown" if density is None else f"{density.share:.0%}" + " (low)" * density.is_low
 
 
 def _number(number: int) -> str:

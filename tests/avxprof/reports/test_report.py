@@ -185,7 +185,8 @@ def test_density_is_weighted_by_samples_and_said_in_words_when_low():
     )
     assert rows_of(profile(serial, simd))[0]["density"] == approx(0.15)
     assert "only 15% of the instructions" in report_on(profile(serial, simd)).conclusion
-    assert "density" not in report_on(profile(simd)).conclusion
+    for block, low in ((Block(1, 6, 10), False), (Block(0, 1, 4), False), (Block(1, 6, 20), True)):
+        assert ("density" in report_on(profile(sample(CHACHA, block=block))).conclusion) == low
 
 
 def test_hot_lines_have_their_inline_chain():

@@ -1,10 +1,11 @@
 """What to try, cheapest first."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from avxprof.analysis.findings import Findings
-from avxprof.analysis.switches import Switch, SwitchFinder
+from avxprof.analysis.switches import PACKAGED, Switch, SwitchFinder
 from avxprof.profile.model import Profile
 
 # A switch for less of the suspect code than this is a distraction.
@@ -41,10 +42,12 @@ def fitting_switches(profile: Profile, findings: Findings) -> list[Switch]:
     )
 
 
-def remedies(switches: Iterable[Switch], findings: Findings) -> list[Remedy]:
+def remedies(switches: Sequence[Switch], findings: Findings) -> list[Remedy]:
     narrowing = [Remedy(s.action, s.effect, _compare(s)) for s in switches if s.kind != "none"]
-    # A call into the kernel or into JIT code cannot be found in C source.
-    can_mark = any(code.function.object.scanned for code in findings.suspects())
+    # annotate marks calls in C and C++ source, which do not lead to JIT code or into a wheel.
+    files = (code.function.object for code in findings.suspects())
+    can_mark = any(file.scanned and not re.search(PACKAGED, file.path) for file in files)
+    can_mark &= not any(switch.language for switch in switches)
     return [*narrowing, *[_CONTAIN] * can_mark]
 
 

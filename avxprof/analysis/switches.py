@@ -35,9 +35,8 @@ class Switch:
 
 _OPENSSL_FILES = r"/libcrypto[-.][^/]*$"
 _OPENSSL_FUNCTIONS = "ChaCha20_|poly1305_blocks_|ossl_|rsaz_"
-_PREBUILT = (
-    r"/(site|dist)-packages/|/node_modules/|^/(usr/)?(lib|lib64|bin|sbin)/|conda\d?/|/nix/store/"
-)
+PACKAGED = r"/(site|dist)-packages/|/node_modules/"
+_PREBUILT = PACKAGED + r"|^/(usr/)?(lib|lib64|bin|sbin)/|conda\d?/|/nix/store/"
 
 # The first that fits is the culprit's.
 SWITCHES = (

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NamedTuple
 
 from avxprof.analysis.amounts import Amount, regroup, total
@@ -23,6 +24,10 @@ _STANDARD_LIBRARY = re.compile(
     r"<?(std|core|alloc)::|(runtime|internal)[./]|(\S+ )?L?(java|jdk|sun)[./]|(\S+ )?\[?System\."
     r"|py::.*(/(site|dist)-packages/|/lib/python3|<frozen )|Interpreter$|StubRoutines"
 )
+# These run the user's code, whose own names were not recorded.
+_INTERPRETERS = ("_PyEval_EvalFrameDefault", "Interpreter")
+# Where no frame is the user's, the outer ones say little.
+_CALLERS_OTHERWISE = 6
 
 
 class Call(NamedTuple):
@@ -71,7 +76,10 @@ def _call_chain(stack: Stack) -> CallChain:
         for index, frame in enumerate(callers[: last + 1])
         if not is_nameless(frame.function) or (index == last and frame.function.object.scanned)
     )
-    return CallChain(tuple(calls), stack.uncertain)
+    # A recursion counts once, or each depth would be a chain of its own.
+    return CallChain(
+        tuple(next(run) for _, run in groupby(calls, lambda c: c.name)), stack.uncertain
+    )
 
 
 def _first_of_the_user(callers: Sequence[Frame]) -> int:
@@ -81,10 +89,16 @@ def _first_of_the_user(callers: Sequence[Frame]) -> int:
         for index, frame in enumerate(callers)
         if not is_nameless(frame.function) and not _STANDARD_LIBRARY.match(frame.function.name)
     ]
+    # In a stripped program, _start may be the only name, and says nothing.
+    in_program = [
+        index
+        for index, frame in enumerate(callers)
+        if is_program(frame.function.object) and frame.function.name != "_start"
+    ]
     candidates = (
         *(index for index, file in named if is_made_at_run_time(file.path)),
-        # In a stripped program, _start may be the only name, and says nothing.
-        *(i for i, file in named if is_program(file) and callers[i].function.name != "_start"),
-        *(index for index, frame in enumerate(callers) if is_program(frame.function.object)),
+        *(index for index, frame in enumerate(callers) if frame.function.name in _INTERPRETERS),
+        *(index for index, _ in named if index in in_program),
+        *in_program,
     )
-    return candidates[0] if candidates else len(callers)
+    return candidates[0] if candidates else _CALLERS_OTHERWISE

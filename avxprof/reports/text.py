@@ -13,9 +13,8 @@ from avxprof.analysis.event_meanings import LEVELS, LOWERED_LEVELS
 from avxprof.analysis.findings import Findings
 from avxprof.analysis.report import Report
 from avxprof.profile.model import CODE_CLASSES, Function, file_name
-from avxprof.reports.whereabouts import in_your_code
+from avxprof.reports.whereabouts import in_your_code, short
 
-_LONGEST_NAME = 44
 _EXAMPLES = 2
 
 
@@ -72,7 +71,7 @@ def _changes(changes: Changes, top: int) -> list[str]:
             _side(change.old),
             _side(change.new),
             *(_rate(side.per_second or 0) for side in (change.old, change.new) if watched),
-            _short(change.name),
+            short(change.name),
             change.file,
         )
         for change in shown
@@ -198,7 +197,7 @@ def _spin_loops(findings: Findings, top: int) -> list[str]:
             percent(amount.share_of(event.classes.whole)),
             _weight(amount, event.unit),
             loop.rule,
-            _short(loop.function.name),
+            short(loop.function.name),
             file_name(loop.function),
         )
         for loop, amount in event.spin_loops.items()
@@ -245,7 +244,7 @@ def _never_sampled(functions: Iterable[Function], top: int) -> list[str]:
         (
             file_name(group[0]),
             *(str(sum(f.code_class == name for f in group)) for name in ("zmm", "ymm")),
-            ", ".join(_short(function.name) for function in group[:_EXAMPLES]),
+            ", ".join(short(function.name) for function in group[:_EXAMPLES]),
         )
         for group in files.values()
     ]
@@ -276,9 +275,9 @@ def _event_shares(findings: Findings, events: Iterable[str], code: FunctionPart)
 
 def _whereabouts(findings: Findings, code: FunctionPart) -> tuple[str, str, str]:
     caller = findings.caller_of(code)
-    called_from = _short(caller.name) + " (uncertain)" * caller.uncertain if caller else ""
+    called_from = short(caller.name) + " (uncertain)" * caller.uncertain if caller else ""
     hint = f" ({code.function.hint}?)" if code.function.hint else ""
-    return _short(code.function.name + hint), file_name(code.function), called_from
+    return short(code.function.name + hint), file_name(code.function), called_from
 
 
 def _shares(split: Split) -> tuple[str, ...]:
@@ -299,7 +298,3 @@ def _density(density: Density | None) -> str:
 
 def _number(number: int) -> str:
     return str(number) if number >= 0 else "unknown"
-
-
-def _short(name: str) -> str:
-    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."

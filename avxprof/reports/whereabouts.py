@@ -6,7 +6,7 @@ from itertools import islice
 from typing import TypeVar
 
 from avxkit.console.terminal import paragraph, printable
-from avxprof.analysis.amounts import Amount
+from avxprof.analysis.amounts import Amount, total
 from avxprof.analysis.findings import Findings
 from avxprof.analysis.whereabouts import Call, CallChain
 from avxprof.profile.model import UNKNOWN, SourceLine, display_name
@@ -14,17 +14,27 @@ from avxprof.profile.model import UNKNOWN, SourceLine, display_name
 Key = TypeVar("Key")
 
 _MOST_ROWS, _LEAST_SHARE = 3, 0.1
+# Of the wide code. JSON has the lesser functions too.
+_LEAST_PART = 0.03
 _NEAREST_CALLS, _OUTERMOST_CALLS = 2, 3
 _INDENT = 10
+_LONGEST_NAME = 44
+
+
+def short(name: str) -> str:
+    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."
 
 
 def in_your_code(findings: Findings, top: int) -> list[str]:
-    bursts = [code for code, _ in findings.bursts.functions] if findings.bursts else []
+    suspects = (code for code, share in findings.suspects().items() if share >= _LEAST_PART)
+    wide = total(findings.culprits.values())
+    sampled = (code for code, a in findings.culprits.items() if a.share_of(wide) >= _LEAST_PART)
+    bursts = [code for code, _ in findings.bursts.functions[:1]] if findings.bursts else []
     lines = []
-    for code in islice(dict.fromkeys((*findings.suspects(), *findings.culprits, *bursts)), top):
+    for code in islice(dict.fromkeys((*suspects, *sampled, *bursts)), top):
         if not (found := findings.whereabouts_of(code)) or not (found.callers or found.lines):
             continue
-        lines.append(f"  {printable(display_name(code.function))} [{code.code_class}]")
+        lines.append(f"  {printable(short(display_name(code.function)))} [{code.code_class}]")
         for share, source in _main_ones(found.lines, found.whole):
             lines += _row(share, _inline_chain(source))
         for share, chain in _main_ones(found.callers, found.whole):
@@ -46,7 +56,9 @@ def _row(share: float, text: str) -> list[str]:
 def _inline_chain(lines: tuple[SourceLine, ...]) -> str:
     if len(lines) == 1:
         return f"at {_place(lines[0])}"
-    return "at " + ", inlined at ".join(f"{_place(at)} in {at.function or UNKNOWN}" for at in lines)
+    return "at " + ", inlined at ".join(
+        f"{_place(at)} in {short(at.function or UNKNOWN)}" for at in lines
+    )
 
 
 def _call_chain(chain: CallChain) -> str:
@@ -57,7 +69,7 @@ def _call_chain(chain: CallChain) -> str:
 
 
 def _call(call: Call) -> str:
-    return f"{call.name} ({_place(call.line)})" if call.line else call.name
+    return f"{short(call.name)} ({_place(call.line)})" if call.line else short(call.name)
 
 
 def _place(line: SourceLine) -> str:

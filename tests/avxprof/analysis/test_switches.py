@@ -42,7 +42,8 @@ def report_for(*calls):
 def test_the_remedy_that_fits_comes_first(calls, first):
     remedies = report_for(MAIN, *calls).remedies
     assert remedies[0].action.startswith(first)
-    assert (remedies[-1].action == "annotate") == (JITTED not in calls)
+    is_c = calls[-1] != JITTED and WHEELS not in calls[-1].object.path and len(calls) == 1
+    assert (remedies[-1].action == "annotate") == is_c
 
 
 @pytest.mark.parametrize(

@@ -212,6 +212,8 @@ def test_hot_lines_have_their_inline_chain():
     [
         ([MAIN, PARSE, WRITE, GLUE], ["SSL_write", "parse"]),
         ([function("_start"), function("sub_70"), WRITE], ["SSL_write", "sub_70 in server"]),
+        ([MAIN, WRITE, WRITE, WRITE], ["SSL_write", "main"]),
+        ([MAIN, function("Interpreter", JIT, "unscanned"), WRITE], ["SSL_write", "Interpreter"]),
         ([MAIN, function("core::iter::fold")], ["core::iter::fold", "main"]),
         (
             [MAIN, function("py::fit:/srv/a.py", JIT, "unscanned"), function("PyObject_Call")],

@@ -230,7 +230,7 @@ def _too_little_judged(findings: Findings) -> str | None:
         return None
     return (
         f"only {percent(judged)} of the {findings.whole} could be judged, and the rest is "
-        "unscanned or unseen. `avxprof doctor` says what would show more."
+        "unscanned or unseen. `avxprof report` says why, and `avxprof doctor` what would help."
     )
 
 

@@ -10,11 +10,12 @@ from avxkit.console.errors import AvxkitError
 from avxkit.host.cpu_models import cpu_advice, cpu_model
 from avxkit.host.machine import Host, local_host, paranoid_level, pmu_type
 from avxkit.host.perf import perf_failure, run_perf
+from avxkit.host.slowdown import kept_slowdown
 from avxprof.analysis.caveats import SIMULATED_NOTE
 from avxprof.recording.events import check_timer, probe_license_counters
 
 _CAP_SYS_ADMIN, _CAP_PERFMON = 21, 38
-_UNWINDERS = re.compile(r"(libunwind|libdw-dwarf-unwind): \[ on")
+_OLDEST_KERNEL_FOR_BURSTS = (5, 13)
 _WITHOUT_COUNTERS = (
     "`avxprof record` samples on a timer, which shows the time in wide code, and "
     "`avxprof clock` measures the frequency."
@@ -50,19 +51,19 @@ def diagnose() -> Diagnosis:
     licenses = _license_counters(host)
     checks += [
         Check("timer", True, "For `avxprof record` on your own processes."),
-        _stacks(),
+        _bursts(),
         licenses,
-        _privilege("kernel code", 1, "Time in the kernel is sampled too."),
+        _privilege("kernel code", 1, _kernel_use()),
         _privilege("all processes", 0, "For `avxprof record -a`."),
         _call_counts(),
     ]
     ability = "the license that code runs at" if licenses.available else "the time in wide code"
-    return Diagnosis(host, f"{cpu_advice(host)} Here avxprof can record {ability}.", checks)
+    return Diagnosis(host, f"{_frequency(host)} Here avxprof can record {ability}.", checks)
 
 
 def _cannot_record(host: Host, *checks: Check) -> Diagnosis:
     conclusion = "Here avxprof cannot record yet, but it can read profiles and run `clock`."
-    return Diagnosis(host, f"{cpu_advice(host)} {conclusion}", checks)
+    return Diagnosis(host, f"{_frequency(host)} {conclusion}", checks)
 
 
 def _perf() -> Check:
@@ -72,11 +73,26 @@ def _perf() -> Check:
     return Check("perf", True, result.stdout.strip())
 
 
-def _stacks() -> Check:
-    if _UNWINDERS.search(run_perf("version", "--build-options").stdout):
-        return Check("stacks", True, "perf unwinds with DWARF, so it needs no frame pointers.")
-    remedy = "Install a perf that was built with libdw or libunwind, such as Debian's."
-    return Check("stacks", False, f"This perf cannot unwind, so callers are lost. {remedy}")
+def _frequency(host: Host) -> str:
+    if not (kept := kept_slowdown(host)):
+        return cpu_advice(host)
+    drop = f"a drop of up to {kept.drop(2):.0%} ({kept.ghz} GHz)" if kept.drops else "no drop"
+    return f"`avxprof clock` has measured {drop} under wide code on this host."
+
+
+def _bursts() -> Check:
+    release = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+    if pmu_type("breakpoint") is None or release < _OLDEST_KERNEL_FOR_BURSTS:
+        return Check("bursts", False, "They take Linux 5.13 or later, with hardware breakpoints.")
+    return Check("bursts", True, "`avxprof record` watches for them with hardware breakpoints.")
+
+
+def _kernel_use() -> str:
+    try:
+        with open("/proc/kcore", "rb"):
+            return "Time in the kernel is sampled too, and classed from /proc/kcore."
+    except OSError as error:
+        return f"Time in the kernel is sampled too, but unscanned: /proc/kcore: {error.strerror}."
 
 
 def _license_counters(host: Host) -> Check:

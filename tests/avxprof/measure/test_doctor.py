@@ -1,3 +1,6 @@
+from avxkit.host.frequencies import Frequencies
+from avxkit.host.machine import local_host
+from avxkit.host.slowdown import Slowdown, keep_slowdown
 from fixtures.simulated_pmu import simulated_pmu
 from tests.commands import run
 
@@ -10,7 +13,12 @@ def test_a_skylake_with_counters(tmp_path):
     text = doctor(**simulated_pmu(tmp_path))
     assert text.startswith("Skylake-SP or Cascade Lake is known to lose frequency")
     assert "license counters yes throttle, lvl0, lvl1, lvl2. Simulated" in text
-    assert "stacks yes" in text
+    assert "bursts no" in text, "the simulated sysfs has no breakpoints"
+
+
+def test_a_kept_measurement_replaces_the_table():
+    keep_slowdown(local_host(), Slowdown("measured", Frequencies(2.0, 1.8, 1.5)))
+    assert doctor().startswith("`avxprof clock` has measured a drop of up to 25%")
 
 
 def test_a_skylake_whose_counters_do_not_open(tmp_path):

@@ -60,10 +60,18 @@ class Module:
     def locate(self, offsets: Sequence[int]) -> list[LocationRow | None]:
         """What is at each file offset, or None outside the code."""
 
+    def burst_sites(self) -> list[tuple[int, int, int, int, str]]:
+        """Each one's file offset, address, function's address, license and kind."""
+
     def call_ending_at(self, address: int) -> Call | None: ...
 
 def read_perf_data(
-    files: Sequence[object], piped: bool, guide: object, ignored_name: bytes, live: bool
+    files: Sequence[object],
+    piped: bool,
+    guide: object,
+    ignored_name: bytes,
+    live: bool,
+    watcher: BurstWatcher | None,
 ) -> tuple[
     list[tuple[FileRow, bool]],
     list[PlaceRow],
@@ -77,3 +85,24 @@ def read_perf_data(
     `guide` is a PerfData. With `live`, code that is in no file is read from memory. Damage raises
     ValueError. Returns the fields of `Collected` in native/perf/src/collector.rs, in order.
     """
+
+@final
+class BurstWatcher:
+    """Rotates execute breakpoints in threads and all that they start. May raise OSError."""
+
+    def __new__(
+        cls, threads: Sequence[int], cpus: Sequence[int], stack_bytes: int, hit_ns: int
+    ) -> BurstWatcher: ...
+    def watch(self, addresses: Sequence[int]) -> None:
+        """All the runtime addresses that are worth watching from now on."""
+
+    def stop(self) -> tuple[list[tuple[int, int, int]], list[tuple[int, int, list[int]]]]:
+        """Each target's address, nanoseconds and hits in sweeps; and each counting window."""
+
+@final
+class LiveClock:
+    """Reads the frequency of each CPU every 3 ms. x86-64 only."""
+
+    def __new__(cls, cpus: Sequence[int]) -> LiveClock: ...
+    def stop(self) -> list[list[tuple[int, float]]]:
+        """For each CPU, the readings' times on the monotonic clock and their GHz."""

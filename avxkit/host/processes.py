@@ -16,6 +16,7 @@ class Mapping(NamedTuple):
     pid: int
     start: int
     end: int
+    offset: int
     device: str
     inode: int
     """0 for memory that is in no file."""
@@ -39,11 +40,13 @@ def code_mappings(pid: int) -> list[Mapping]:
     mappings = []
     with open(f"/proc/{pid}/maps", "rb") as maps:
         for line in maps:
-            span, permissions, _, device, inode, *name = line.rstrip(b"\n").split(maxsplit=5)
+            span, permissions, offset, device, inode, *name = line.rstrip(b"\n").split(maxsplit=5)
             if b"x" in permissions:
                 start, end = (int(bound, 16) for bound in span.split(b"-"))
                 path = os.fsdecode(b"".join(name)).replace("\\012", "\n")
-                mappings.append(Mapping(pid, start, end, device.decode(), int(inode), path))
+                mappings.append(
+                    Mapping(pid, start, end, int(offset, 16), device.decode(), int(inode), path)
+                )
     return mappings
 
 

@@ -53,6 +53,12 @@ class _ProcessId(click.IntRange):
     help="The timer's samples a second on each busy CPU: 997, or fewer with over 32 CPUs.",
 )
 @click.option(
+    "--no-bursts",
+    is_flag=True,
+    help="Do not watch for short bursts of wide code, which takes the CPU's four breakpoints.",
+)
+@click.option("--clock", is_flag=True, help="Also follow the frequency of the workload's CPUs.")
+@click.option(
     "--count",
     multiple=True,
     metavar="NAME,...",
@@ -93,6 +99,8 @@ def command(
     source: str,
     duration: float | None,
     rate: int | None,
+    no_bursts: bool,
+    clock: bool,
     count: tuple[str, ...],
     lbr: bool,
     stack_bytes: int,
@@ -128,6 +136,8 @@ def command(
             source=source,
             duration=duration,
             rate=rate,
+            bursts=not no_bursts,
+            clock=clock,
             count=names,
             lbr=lbr,
             stack_bytes=stack_bytes,

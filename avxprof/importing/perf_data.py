@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from avxprof.native import EventRow, FileRow, PlaceRow
 
 KERNEL = "[kernel.kallsyms]"
+# The events that hold a burst watcher's hits, without and with stacks. A weight names the target.
+BURST_HITS, BURST_CALLERS = "burst hits", "burst callers"
 _KERNEL_HALF = 1 << 63
 _JITDUMP = re.compile(r"/jit-(\d+)\.dump$")
 # A counter that ran for nearly as long as the longest was not multiplexed.
@@ -48,6 +50,7 @@ class PerfData:
         identify: Callable[[int, MappedFile], MappedFile] = lambda _pid, file: file,
     ) -> None:
         self.binaries = binaries
+        self.watcher: native.BurstWatcher | None = None
         self._identify = identify
         self._header = Header()
         self._event_names: list[str] = []
@@ -57,7 +60,7 @@ class PerfData:
     def read(self, name: str, sources: Sequence[Readable], *, piped: bool) -> Collected:
         try:
             tables = native.read_perf_data(
-                sources, piped, self, LAUNCHER_NAME.encode(), self._is_live
+                sources, piped, self, LAUNCHER_NAME.encode(), self._is_live, self.watcher
             )
         except ValueError as error:
             raise AvxkitError(
@@ -67,8 +70,10 @@ class PerfData:
             tables
         )
         files = [self._file(row) for row, _ in file_rows]
+        hits = [BURST_HITS, BURST_CALLERS] if self.watcher else []
+        self._event_names += hits
         events = [self._header.event(name) for name in self._event_names]
-        by_function = [event.is_license for event in events]
+        by_function = [event.is_license or event.name in hits for event in events]
         longest = max((running for *_, running in columns), default=0)
         return Collected(
             header=self._header,

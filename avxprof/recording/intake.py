@@ -4,7 +4,7 @@ import fcntl
 import os
 import struct
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from pathlib import Path
 from queue import Queue
@@ -36,6 +36,15 @@ class Intake:
         self._pumping = _in_background(lambda: self._pump(outlet, kept, limit))
         self._reading = _in_background(lambda: self._unwind(recording))
 
+    def __enter__(self) -> "Intake":
+        return self
+
+    def __exit__(self, failure: object, *_details: object) -> None:
+        """Leave it once perf has ended. Python must not exit while the reader is in native code."""
+        self.inlet.close()
+        if failure:
+            wait([self._reading])
+
     @property
     def has_failed(self) -> bool:
         return any(work.done() and work.exception() for work in (self._pumping, self._reading))
@@ -46,8 +55,6 @@ class Intake:
         return chunk
 
     def finish(self) -> Collected:
-        """Call it once perf has ended."""
-        self.inlet.close()
         collected = self._reading.result()
         self._pumping.result()
         return collected

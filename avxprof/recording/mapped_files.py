@@ -39,8 +39,16 @@ class HeldFiles:
         self._count = 0
 
     def look_at(self, pids: Iterable[int]) -> None:
+        self.hold(file_mappings(pids))
+
+    def hold(self, mappings: Iterable[Mapping]) -> None:
         with self._lock:
-            self._hold_new(file_mappings(pids))
+            self._hold_new(mappings)
+
+    def file_of(self, mapping: Mapping) -> MappedFile:
+        """As perf will name it, once it is held."""
+        build_id = self._build_ids.get((mapping.device, mapping.inode))
+        return MappedFile(mapping.path, build_id, None if build_id else mapping.inode)
 
     def identify(self, pid: int, file: MappedFile) -> MappedFile:
         """For what was mapped before it attached, perf looks the build id up by path. Without the

@@ -37,6 +37,8 @@ class RecordRequest:
     duration: float | None = None
     count: Sequence[str] = ()
     lbr: bool = False
+    bursts: bool = True
+    clock: bool = False
     rate: float | None = None
     stack_bytes: int = DEFAULT_STACK_BYTES
     max_megabytes: int | None = None

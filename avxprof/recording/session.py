@@ -14,17 +14,21 @@ from avxkit.host.machine import local_host
 from avxkit.host.processes import all_processes, descendants, process_tree
 from avxkit.host.slowdown import kept_slowdown
 from avxkit.host.workload import Workload
+from avxprof import native
 from avxprof.importing.assemble import Collected, assemble
 from avxprof.importing.binaries import Binaries
 from avxprof.importing.perf_data import PerfData
 from avxprof.profile.model import Profile
 from avxprof.recording import notices, storage
+from avxprof.recording.burst_results import wide_times, with_bursts
+from avxprof.recording.burst_watch import BurstWatch, CannotWatch, Watched
 from avxprof.recording.call_counts import (
     CallCounter,
     files_of_command,
     files_of_processes,
     find_probes,
 )
+from avxprof.recording.clock_trace import clock_trace
 from avxprof.recording.cpu_time import CpuTime
 from avxprof.recording.intake import Intake
 from avxprof.recording.mapped_files import HeldFiles
@@ -52,10 +56,17 @@ class _Session:
         self._request, self._size_limit = request, size_limit
         self._counters = choose_counters(request)
         self._workload = Workload(request.command, request.duration) if request.command else None
+        self._cleanup = cleanup
         self._held = HeldFiles(cleanup)
         binaries = Binaries(recorded_at_ns=time.time_ns(), held=self._held.paths)
         self._recording = PerfData(binaries, self._held.identify)
         self._cpu_seconds: tuple[float, float] | None = None
+        self._watched: Watched | None = None
+        self._bursts_obstacle = ""
+        self._clock_cpus = (
+            sorted(os.sched_getaffinity(0)) if request.command else range(os.cpu_count() or 1)
+        )
+        self._clock_readings: list[list[tuple[int, float]]] = []
         self._seconds = 0.0
         self._helpers: set[int] = set()
         self._call_counts: dict[str, int] = {}
@@ -83,8 +94,11 @@ class _Session:
         with ExitStack() as while_sampling:
             options = perf_options(request, self._counters)
             calls = self._count_calls(while_sampling)
-            intake = Intake(self._recording, raw, self._size_limit)
-            while_sampling.enter_context(intake.inlet)
+            bursts = self._watch_bursts()
+            if bursts:
+                self._recording.watcher = bursts.watcher
+                while_sampling.callback(bursts.stop)
+            intake = while_sampling.enter_context(Intake(self._recording, raw, self._size_limit))
             sampler = Sampler(options, intake.inlet, self._pids)
             while_sampling.callback(sampler.close)
             self._helpers = {sampler.pid, *([calls.helper] if calls else [])}
@@ -92,12 +106,19 @@ class _Session:
                 workload.helpers = self._helpers
             calls_before = calls.read() if calls else {}
             cpu_time = CpuTime(self._pids(), while_sampling, from_exec=workload is not None)
+            clock = native.LiveClock(self._clock_cpus) if request.clock else None
+            if clock:
+                while_sampling.callback(clock.stop)
             notices.announce(request, self._counters)
             start = time.monotonic()
             if workload:
                 workload.start()
+            if bursts:
+                self._cleanup.callback(bursts.start(self._watched_pids).join)
             arrived = self._watch(sampler, intake, cpu_time, start + (request.duration or math.inf))
             self._seconds = time.monotonic() - start
+            self._watched = bursts.stop() if bursts else None
+            self._clock_readings = clock.stop() if clock else []
             cpu_time.look_at(self._watched_pids())
             self._cpu_seconds = cpu_time.seconds()
             if calls:
@@ -113,6 +134,17 @@ class _Session:
         if self._workload:
             return [self._workload.pid]
         return None if self._request.pid is None else process_tree(self._request.pid)
+
+    def _watch_bursts(self) -> BurstWatch | None:
+        try:
+            if not self._request.bursts:
+                raise CannotWatch("--no-bursts was given")
+            if (pids := self._pids()) is None:
+                raise CannotWatch("-a does not watch for them, though -p does")
+            return BurstWatch(pids, self._request.stack_bytes, self._held, self._recording.binaries)
+        except CannotWatch as obstacle:
+            self._bursts_obstacle = str(obstacle)
+            return None
 
     def _count_calls(self, cleanup: ExitStack) -> CallCounter | None:
         request = self._request
@@ -154,8 +186,9 @@ class _Session:
     def _assemble(self, collected: Collected) -> Profile:
         profile = assemble(collected, self._recording.binaries)
         host = local_host()
-        return replace(
+        profile = replace(
             profile,
+            bursts_obstacle=self._bursts_obstacle,
             seconds=self._seconds,
             call_counts=self._call_counts,
             rate=1e9 / timer_period(self._request, self._counters),
@@ -163,9 +196,17 @@ class _Session:
             slowdowns={host.name: kept} if (kept := kept_slowdown(host)) else {},
             processes=[replace(process, host=host) for process in profile.processes],
         )
+        if self._watched:
+            profile, wide = with_bursts(profile, self._watched)
+        if self._clock_readings and "time" in profile.events:
+            wide = wide if profile.bursts else wide_times(profile, [], {}, [])
+            profile = replace(
+                profile, clock=clock_trace(profile, self._clock_cpus, self._clock_readings, wide)
+            )
+        return profile
 
     def _save(self, profile: Profile) -> None:
-        if not profile.stacks:
+        if not any(samples.stacks for samples in profile.events.values()):
             raise AvxkitError(notices.no_samples(self._request))
         # The workload may have made a file of one of these names.
         storage.refuse_other_kinds(self._request)

@@ -10,6 +10,7 @@ use linux_perf_data::linux_perf_event_reader::{
 use rustc_hash::FxHashMap;
 
 use crate::address::RuntimeAddress;
+use crate::bursts::{self, Hits};
 use crate::places::{File, Opener, Place, Places};
 use crate::sample::{Layout, Sample, Words};
 use crate::stream::Event;
@@ -92,6 +93,7 @@ pub struct Collector<'a> {
     tasks: FxHashMap<i32, Task>,
     stacks: FxHashMap<Stack, u32>,
     scratch: Stack,
+    hits: Option<Hits>,
     dropped: u64,
     exited: VecDeque<i32>,
 }
@@ -119,25 +121,47 @@ impl<'a> Collector<'a> {
             tasks: FxHashMap::default(),
             stacks: FxHashMap::default(),
             scratch: Stack::default(),
+            hits: None,
             dropped: 0,
             exited: VecDeque::new(),
         }
     }
 
-    pub fn finish(self) -> Collected {
+    /// They become two more events, without and with stacks. A hit's weight is its target's number.
+    pub fn take_hits_from(&mut self, hits: Hits) {
+        self.hits = Some(hits);
+        self.collected
+            .events
+            .extend([Columns::default(), Columns::default()]);
+    }
+
+    fn add_hits_until(&mut self, time: u64) -> io::Result<()> {
+        while let Some(hit) = self.hits.as_ref().and_then(|hits| hits.next_until(time)) {
+            let layout = bursts::layout(hit.with_stack);
+            let event = self.events.len() + usize::from(hit.with_stack);
+            if let Some(sample) = Sample::parse(&hit.record, &layout) {
+                self.add_sample(event, &layout, &sample, hit.target as u64)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn finish(mut self) -> io::Result<Collected> {
+        self.add_hits_until(u64::MAX)?;
         let mut stacks: Vec<_> = self.stacks.into_iter().collect();
         stacks.sort_unstable_by_key(|&(_, number)| number);
-        Collected {
+        Ok(Collected {
             files: self.places.files,
             places: self.places.all,
             stacks: stacks.into_iter().map(|(stack, _)| stack).collect(),
             // Since perf 6.1 a full buffer is reported both ways, so these two overlap.
             lost: self.collected.lost.max(self.dropped),
             ..self.collected
-        }
+        })
     }
 
     pub fn add(&mut self, event: usize, record: &RawEventRecord) -> io::Result<()> {
+        self.add_hits_until(record.timestamp().unwrap_or(0))?;
         let bytes = record.data.as_slice();
         let word = |index| Words(&bytes).nth(index).ok_or(io::ErrorKind::UnexpectedEof);
         let Event { layout, period, .. } = &self.events[event];
@@ -331,10 +355,7 @@ impl<'a> Collector<'a> {
         let is_nowhere = |found: Registers| !places.is_mapped(RuntimeAddress(found[IP]));
         if !stack.chain.is_empty() && registers.is_some_and(is_nowhere) {
             // During an exec, the registers are still those of the old program.
-            stack.ending = Some(Ending {
-                uncertain: false,
-                cut_short: true,
-            });
+            stack.ending = Some(Ending::default());
         } else if let Some(registers) = registers {
             let ending = self
                 .unwinder

@@ -13,6 +13,7 @@ use object::{LittleEndian, Object, ObjectSection, ObjectSegment};
 
 use crate::address::ImageAddress;
 use crate::block::Block;
+use crate::bursts::{Site, sites};
 use crate::unwind::cfi;
 
 const MOST_THREADS: usize = 4;
@@ -22,6 +23,7 @@ pub struct Module {
     pub has_lines: bool,
     binary: Binary,
     scanned: OnceLock<()>,
+    wide: OnceLock<Vec<Function>>,
     bytes: Mmap,
     /// The address of each loaded segment, and where it lies in the file.
     segments: Vec<(u64, Range<u64>)>,
@@ -54,6 +56,7 @@ impl Module {
             has_lines,
             binary,
             scanned: OnceLock::new(),
+            wide: OnceLock::new(),
             bytes,
             segments,
             eh_frame,
@@ -69,9 +72,28 @@ impl Module {
         Ok(&self.binary)
     }
 
-    pub fn wide_functions(&self) -> Result<Vec<Function>> {
+    pub fn wide_functions(&self) -> Result<&[Function]> {
+        if let Some(known) = self.wide.get() {
+            return Ok(known);
+        }
         let binary = self.binary()?;
-        in_parallel(|| binary.wide_functions())?
+        let found = in_parallel(|| binary.wide_functions())??;
+        Ok(self.wide.get_or_init(|| found))
+    }
+
+    /// Each with the address of its function, and its own place in the file.
+    pub fn burst_sites(&self) -> Result<Vec<(u64, FileOffset, Site)>> {
+        let mut all = Vec::new();
+        for function in self
+            .wide_functions()?
+            .iter()
+            .filter(|f| f.tally.license > 0)
+        {
+            let flow = self.binary.control_flow_at(function.address)?;
+            let placed = |site: Site| Some((function.address, self.offset_of(site.address)?, site));
+            all.extend(flow.iter().flat_map(sites).filter_map(placed));
+        }
+        Ok(all)
     }
 
     /// What is at each offset, with its block if that is wide.

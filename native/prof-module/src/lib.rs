@@ -1,5 +1,6 @@
 //! The Python module `avxprof.native`. avxprof/native.pyi documents it.
 
+mod bursts;
 #[cfg(target_arch = "x86_64")]
 mod clock;
 mod flame;
@@ -14,10 +15,10 @@ mod native {
 
     #[cfg(target_arch = "x86_64")]
     #[pymodule_export]
-    use crate::clock::ClockProbe;
+    use crate::clock::{ClockProbe, LiveClock};
     use crate::flame;
     #[pymodule_export]
-    use crate::{module::Call, module::Module, perf_data::read_perf_data};
+    use crate::{bursts::BurstWatcher, module::Call, module::Module, perf_data::read_perf_data};
 
     #[pyfunction]
     fn draw_flame_graph(

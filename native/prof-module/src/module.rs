@@ -10,6 +10,7 @@ use pyo3::prelude::*;
 
 type FunctionRow = (u64, String, Option<String>, &'static str, u8, bool);
 pub type BlockRow = (&'static str, u8, u32, u32);
+type SiteRow = (u64, u64, u64, u8, &'static str);
 type LocationRow = (u64, Option<FunctionRow>, BlockRow, Option<&'static str>);
 
 #[pyclass(frozen, module = "avxprof.native")]
@@ -34,6 +35,13 @@ impl Module {
     fn wide_functions(&self, py: Python) -> PyResult<Vec<FunctionRow>> {
         let functions = detached(py, || self.0.wide_functions())?;
         Ok(functions.iter().map(function_row).collect())
+    }
+
+    fn burst_sites(&self, py: Python) -> PyResult<Vec<SiteRow>> {
+        let sites = detached(py, || self.0.burst_sites())?.into_iter();
+        Ok(sites
+            .map(|(function, at, site)| (at.0, site.address.0, function, site.license, site.kind))
+            .collect())
     }
 
     fn locate(&self, py: Python, offsets: Vec<u64>) -> PyResult<Vec<Option<LocationRow>>> {

@@ -9,6 +9,7 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::{PyBytes, PyTuple};
 
+use crate::bursts::BurstWatcher;
 use crate::module::{Module, block_row};
 
 /// Small enough to stay in the cache until it is parsed.
@@ -88,6 +89,7 @@ pub fn read_perf_data(
     guide: Py<PyAny>,
     ignored_name: Vec<u8>,
     live: bool,
+    watcher: Option<Py<BurstWatcher>>,
 ) -> PyResult<Py<PyAny>> {
     let collected = py.detach(|| {
         let failure = &Failure::default();
@@ -110,8 +112,11 @@ pub fn read_perf_data(
                 &mut open,
                 live,
             );
+            if let Some(watcher) = &watcher {
+                collector.take_hits_from(watcher.get().0.hits.clone());
+            }
             stream.each(|event, record| collector.add(event, record))?;
-            io::Result::Ok(collector.finish())
+            collector.finish()
         };
         // The library asserts some things of its input.
         let result = panic::catch_unwind(AssertUnwindSafe(read))

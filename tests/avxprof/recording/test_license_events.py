@@ -26,8 +26,8 @@ def use_pmu(monkeypatch, tmp_path, *arguments, **options):
 
 
 def encodings(perf_data):
-    listing = perf("evlist", "-v", "-i", perf_data)
-    found = re.findall(r"^(\w+)(?::u)?: .*config1 }: (\w+)", listing, re.M)
+    listing = perf("report", "--header-only", "-i", perf_data)
+    found = re.findall(r"name = (\w+)(?::u)?, .*config1 } = (\w+)", listing, re.M)
     return {name: int(config, 16) for name, config in found}
 
 

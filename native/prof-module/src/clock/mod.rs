@@ -1,10 +1,12 @@
 //! The measuring half of `avxprof clock`.
 
+mod live;
 mod load;
 mod probe;
 
 use std::time::Duration;
 
+pub use live::LiveClock;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 

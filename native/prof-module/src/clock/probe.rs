@@ -27,6 +27,12 @@ impl Probe {
         }
     }
 
+    /// The frequency now. The first readings after a sleep find the caches cold.
+    pub fn ghz(&self) -> f64 {
+        let mut nanoseconds: Vec<_> = (0..12).map(|_| time_chain(ROUNDS).1).collect();
+        self.cycles / middle_mean(nanoseconds.split_off(4))
+    }
+
     /// Runs each load for its duration, and reads the frequency after every microsecond or so of it.
     /// Returns the readings' microseconds since the start, and their GHz.
     pub fn follow(&self, phases: &[(Load, Duration)]) -> (Vec<f64>, Vec<f64>) {

@@ -1,0 +1,260 @@
+"""From the breakpoints' hits and the timer's samples to rates, callers and exposure."""
+
+from array import array
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import compress, pairwise
+from typing import NamedTuple
+
+from avxprof.importing.perf_data import BURST_CALLERS, BURST_HITS
+from avxprof.profile.columns import COLUMN_TYPES, Numbering, SampleColumns
+from avxprof.profile.model import (
+    JIT,
+    BurstFunction,
+    Bursts,
+    Exposure,
+    Function,
+    Profile,
+    Samples,
+    Stack,
+)
+from avxprof.recording.burst_watch import Site, Watched, Window
+
+RECOVERY_TIMES_US = (100, 250, 500, 680, 1000, 1250, 1500, 2000, 3000)
+_NONE = SampleColumns("events").finish()
+# Within a loop, hits that follow each other as fast as they can are one burst.
+_SAME_BURST_COSTS = 3
+# A window in which this many hits were expected is empty one time in twenty.
+_HITS_TO_BE_SURE = 3
+_JIT_SHARE_THAT_MATTERS = 0.01
+
+
+class _Hit(NamedTuple):
+    time: int
+    cpu: int
+    target: int
+    site: Site
+    function: Function
+    stack: int
+    process: int
+
+
+class WideTimes:
+    """When code that can lower a license was seen to run, on each CPU.
+
+    `windows` are the times in which the most frequent bursts were all watched.
+    """
+
+    def __init__(self, marks: Sequence[tuple[int, int, int]], windows: Sequence[Window]) -> None:
+        """Each mark is a time, a CPU and a license."""
+        self.windows = windows
+        self._starts = [window.start for window in windows]
+        self._times: dict[tuple[int, int], list[int]] = defaultdict(list)
+        for time, cpu, license in sorted(marks):
+            for level in range(1, license + 1):
+                self._times[cpu, level].append(time)
+
+    def since(self, time: int, cpu: int, license: int = 1) -> float:
+        times = self._times[cpu, license]
+        return time - times[index - 1] if (index := bisect_right(times, time)) else float("inf")
+
+    def window_at(self, time: int) -> int | None:
+        index = bisect_right(self._starts, time) - 1
+        return index if index >= 0 and time < self.windows[index].end else None
+
+
+def with_bursts(profile: Profile, watched: Watched) -> tuple[Profile, WideTimes]:
+    """Turns the hits, which the reader left among the events, into `bursts`."""
+    events = dict(profile.events)
+    every = list(_hits(profile, events.pop(BURST_HITS, _NONE), watched))
+    with_callers = list(_hits(profile, events.pop(BURST_CALLERS, _NONE), watched))
+    timer = events.get("time", _NONE)
+    kept = _undisturbed(profile, timer, [*every, *with_callers], watched.hit_ns)
+    if not all(kept):
+        columns = {c: array(t, compress(getattr(timer, c), kept)) for c, t in COLUMN_TYPES.items()}
+        cost = (sum(timer.weights) - sum(columns["weights"])) / 1e9
+        timer = events["time"] = replace(timer, **columns)  # type: ignore[arg-type]
+        profile = replace(
+            profile, cpu_seconds=profile.cpu_seconds and max(profile.cpu_seconds - cost, 0)
+        )
+    profile = replace(profile, events=events)
+
+    counts = _counts([*every, *with_callers], every, watched)
+    totals: Counter[Function] = Counter()
+    licenses: dict[Function, int] = defaultdict(int)
+    for (function, site), count in counts.items():
+        totals[function] += count
+        licenses[function] = max(licenses[function], site.license)
+    wide = wide_times(profile, every, totals, watched.windows)
+    in_jit = sum(
+        weight
+        for index, weight in zip(timer.stacks, timer.weights, strict=True)
+        if _license(stack := profile.stacks[index]) and stack.frames[0].function.object.path == JIT
+    )
+    if in_jit > _JIT_SHARE_THAT_MATTERS * sum(timer.weights):
+        obstacle = "the wide code is made at run time, and only files are searched for them"
+        return _without_unused_stacks(replace(profile, bursts_obstacle=obstacle)), WideTimes([], [])
+    candidates = {(f.object.path, f.address) for f in profile.wide_functions if f.license}
+    least_ns = min(
+        (t.swept_ns for t in watched.targets if t.swept_ns and not t.swept_hits), default=0
+    )
+    bursts = Bursts(
+        [BurstFunction(f, licenses[f], n, n / profile.seconds) for f, n in totals.most_common()],
+        _callers(with_callers, every, counts),
+        _exposures(profile, wide, totals.total()),
+        watched=len(candidates & watched.functions),
+        unwatched=len(candidates - watched.functions),
+        lowest_per_second=_HITS_TO_BE_SURE * 1e9 / least_ns if least_ns else None,
+    )
+    return _without_unused_stacks(replace(profile, bursts=bursts)), wide
+
+
+def wide_times(
+    profile: Profile,
+    hits: Sequence[_Hit],
+    totals: Mapping[Function, int],
+    windows: Sequence[Window],
+) -> WideTimes:
+    timer, marks = profile.events.get("time", _NONE), []
+    spent: Counter[Function] = Counter()
+    for index, time, cpu, weight in zip(
+        timer.stacks, timer.times, timer.cpus, timer.weights, strict=True
+    ):
+        if license := _license(profile.stacks[index]):
+            marks.append((time, cpu, license))
+            spent[profile.stacks[index].frames[0].function] += weight
+    # Recovery starts when a burst ends, and most hits come at its start.
+    lengths = {function: spent[function] // count for function, count in totals.items()}
+    for hit in hits:
+        length = lengths.get(hit.function, 0) if hit.site.kind == "before" else 0
+        marks.append((hit.time + length, hit.cpu, hit.site.license))
+    # Where more were found than can be watched at once, every second window is the rarer ones'.
+    busiest = Counter(hit.target for hit in hits).most_common(1)
+    together = [window for window in windows if busiest and busiest[0][0] in window.targets]
+    return WideTimes(marks, together)
+
+
+def _license(stack: Stack) -> int:
+    return stack.block.license if stack.block else 0
+
+
+def _hits(profile: Profile, samples: Samples, watched: Watched) -> Iterator[_Hit]:
+    """Leaves out the hits of a process that has other code at a watched address."""
+    last: dict[tuple[int, int], int] = {}
+    for index, process, cpu, time, target in zip(
+        samples.stacks, samples.processes, samples.cpus, samples.times, samples.weights, strict=True
+    ):
+        leaf = profile.stacks[index].frames[0]
+        for site in watched.targets[target].sites:
+            if site.address == leaf.address and site.function == leaf.function.address:
+                gap, last[target, process] = time - last.get((target, process), 0), time
+                if site.kind != "within" or gap > _SAME_BURST_COSTS * watched.hit_ns:
+                    yield _Hit(time, cpu, target, site, leaf.function, index, process)
+                break
+
+
+def _undisturbed(profile: Profile, timer: Samples, hits: Sequence[_Hit], hit_ns: int) -> list[bool]:
+    """False for the samples of a hit's own cost, which would pass for time in the wide code."""
+    near = WideTimes([(hit.time - 2 * hit_ns, hit.cpu, 1) for hit in hits], [])
+    sites = {(hit.function.address, hit.site.address) for hit in hits}
+    return [
+        near.since(time, cpu) > 4 * hit_ns
+        or not any((f.function.address, f.address) in sites for f in profile.stacks[index].frames)
+        for index, time, cpu in zip(timer.stacks, timer.times, timer.cpus, strict=True)
+    ]
+
+
+def _counts(
+    found: Sequence[_Hit], every: Sequence[_Hit], watched: Watched
+) -> Counter[tuple[Function, Site]]:
+    """Each site's rate while it was counted, times the time for which it was mapped."""
+    all_windows = WideTimes([], watched.windows)
+    counted: Counter[tuple[int, Site]] = Counter()
+    stalls: list[Counter[int]] = [Counter() for _ in watched.windows]
+    for hit in every:
+        if (index := all_windows.window_at(hit.time)) is not None:
+            counted[hit.target, hit.site] += 1
+            stalls[index][hit.cpu] += watched.hit_ns
+    nanoseconds: dict[int, float] = defaultdict(float)
+    for (start, end, targets), stall in zip(watched.windows, stalls, strict=True):
+        for number in targets:
+            # The workload stood still during each hit.
+            nanoseconds[number] += max(
+                end - start - max(stall.values(), default=0), (end - start) / 5
+            )
+    counts: Counter[tuple[Function, Site]] = Counter()
+    for (number, site, function), seen in Counter(
+        (h.target, h.site, h.function) for h in found
+    ).items():
+        target = watched.targets[number]
+        if hits := counted[number, site]:
+            estimate = hits / nanoseconds[number] * target.mapped_seconds * 1e9
+        else:
+            estimate = (
+                seen / (target.swept_ns + nanoseconds[number] + 1) * target.mapped_seconds * 1e9
+            )
+        # One hit proves one burst, and no rate.
+        counts[function, site] += max(round(estimate), hits, 1) if seen > 1 else 1
+    return counts
+
+
+def _callers(
+    with_callers: Sequence[_Hit], every: Sequence[_Hit], counts: Mapping[tuple[Function, Site], int]
+) -> Samples:
+    by_site: dict[tuple[Function, Site], list[_Hit]] = defaultdict(list)
+    for hit in with_callers:
+        by_site[hit.function, hit.site].append(hit)
+    for hit in every:
+        by_site.setdefault((hit.function, hit.site), [hit])
+    columns = SampleColumns("events")
+    for key, hits in by_site.items():
+        each, rest = divmod(counts[key], len(hits))
+        for order, hit in enumerate(hits[: counts[key]]):
+            columns.append(hit.stack, hit.process, hit.cpu, hit.time, each + (order < rest))
+    return columns.finish()
+
+
+def _exposures(profile: Profile, wide: WideTimes, bursts: int) -> list[Exposure]:
+    """The timer's samples in the windows stand for all. Only those with a known past can tell."""
+    timer, windows = profile.events.get("time", _NONE), wide.windows
+    # Costly windows are rarer, so each stands for the time until the next.
+    spans = [b.start - a.start for a, b in pairwise(windows)]
+    spans.append(spans[-1] if spans else 1)
+    rows = []
+    for index, time, cpu, weight in zip(
+        timer.stacks, timer.times, timer.cpus, timer.weights, strict=True
+    ):
+        if (number := wide.window_at(time)) is not None:
+            is_outside = not _license(profile.stacks[index])
+            since = [wide.since(time, cpu, n) if is_outside else float("inf") for n in (1, 2)]
+            rows.append((windows[number], weight * spans[number], time, since))
+    exposures = []
+    for recovery_us in RECOVERY_TIMES_US:
+        recovery = recovery_us * 1000
+        known = [
+            (weight / (window.end - window.start - recovery), since)
+            for window, weight, time, since in rows
+            if time > window.start + recovery
+        ]
+        if total := sum(weight for weight, _ in known):
+            shares = [sum(w for w, since in known if since[n] <= recovery) / total for n in (0, 1)]
+        else:
+            # They were too rare to meet a window, and so did not overlap.
+            shares = [min(bursts * recovery / (sum(timer.weights) or 1), 1), 0]
+        exposures.append(Exposure(recovery_us, *shares))
+    return exposures
+
+
+def _without_unused_stacks(profile: Profile) -> Profile:
+    numbers = Numbering[int]()
+
+    def renumber(samples: Samples) -> Samples:
+        return replace(samples, stacks=array("I", map(numbers.__getitem__, samples.stacks)))
+
+    events = {name: renumber(samples) for name, samples in profile.events.items()}
+    bursts = profile.bursts and replace(profile.bursts, samples=renumber(profile.bursts.samples))
+    return replace(
+        profile, events=events, bursts=bursts, stacks=[profile.stacks[n] for n in numbers]
+    )

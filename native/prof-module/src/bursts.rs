@@ -1,0 +1,34 @@
+//! The burst watcher, for Python.
+
+use avxkit_perf::Watcher;
+use pyo3::exceptions::PyOSError;
+use pyo3::prelude::*;
+
+type Targets = Vec<(u64, u64, u64)>;
+type Windows = Vec<(u64, u64, Vec<usize>)>;
+
+#[pyclass(frozen, module = "avxprof.native")]
+pub struct BurstWatcher(pub Watcher);
+
+#[pymethods]
+impl BurstWatcher {
+    #[new]
+    fn new(threads: Vec<i32>, cpus: Vec<i32>, stack_bytes: u32, hit_ns: u64) -> PyResult<Self> {
+        let started = Watcher::start(&threads, &cpus, stack_bytes, hit_ns);
+        (started.map(BurstWatcher))
+            .map_err(|e| PyOSError::new_err((e.raw_os_error(), e.to_string())))
+    }
+
+    fn watch(&self, addresses: Vec<u64>) {
+        self.0.watch(addresses);
+    }
+
+    fn stop(&self, py: Python) -> (Targets, Windows) {
+        let watched = py.detach(|| self.0.stop());
+        let targets = watched
+            .targets
+            .iter()
+            .map(|t| (t.address, t.swept.0, t.swept.1));
+        (targets.collect(), watched.windows)
+    }
+}

@@ -1,0 +1,118 @@
+"""Bursts and the live clock, against a program that spaces its bursts by its own CPU time."""
+
+import os
+import statistics
+import subprocess
+from collections import Counter
+
+import pytest
+
+from avxprof.native import BurstWatcher, Module
+from avxprof.profile.model import exposure_at
+from fixtures.profiling import build_sipping
+from fixtures.toolchain import build_text
+from tests.avxprof.recording.runs import function_addresses, names, record, sampled_stacks, started
+from tests.commands import needs_cpu, run
+
+TIMER = ("--source", "timer")
+
+
+def has_breakpoints():
+    try:
+        BurstWatcher([os.getpid()], [0], 512, 1).stop()
+    except OSError:
+        return False
+    return True
+
+
+needs_breakpoints = pytest.mark.skipif(not has_breakpoints(), reason="no hardware breakpoints")
+
+
+@pytest.fixture(scope="module")
+def sipping(tmp_path_factory):
+    return build_sipping(tmp_path_factory.mktemp("sipping") / "sipping")
+
+
+@needs_cpu("fma")
+@needs_breakpoints
+@pytest.mark.parametrize(("distance", "exposed"), [(400, 1.0), (2720, 0.25)])
+def test_rate_callers_and_exposure_in_a_thread_of_a_child(sipping, distance, exposed):
+    profile, stderr = record(*TIMER, "sh", "-c", f"{sipping} {distance} 2; :")
+    bursts = profile.bursts
+    frequent = [row for row in bursts.functions if row.count > 5]
+    assert [(row.function.name, row.license) for row in frequent] == [("sip", 1)]
+    assert frequent[0].count == pytest.approx(2e6 / distance, rel=0.25)
+    assert exposure_at(bursts, 680).after_any == pytest.approx(exposed, abs=0.05)
+    callers = Counter()
+    for index, weight in zip(bursts.samples.stacks, bursts.samples.weights, strict=True):
+        callers[tuple(names(profile.stacks[index])[:2])] += weight
+    assert callers["sip", "serve"] == frequent[0].count
+    assert bursts.watched >= 2 and "bursts of wide code a second" in stderr
+    stacks = sampled_stacks(profile)
+    assert list(profile.events) == ["time"]
+    assert sum(names(stack).count("sip") for stack in stacks) < 0.02 * len(stacks)
+
+
+@needs_cpu("fma")
+@needs_breakpoints
+def test_a_library_that_is_loaded_later_among_many_that_never_run(tmp_path):
+    functions = "".join(
+        f".globl f{n}; .type f{n}, @function; f{n}: vmulps %ymm0, %ymm0, %ymm0; vzeroupper; ret\n"
+        for n in range(100)
+    )
+    library = build_text(tmp_path / "f.so", functions, "-shared", "-nostdlib", suffix=".s")
+    source = f"""
+        #include <dlfcn.h>
+        #include <time.h>
+        int main(void) {{
+            while (clock() < CLOCKS_PER_SEC / 4) {{}}
+            void (*f)(void) = dlsym(dlopen("{library}", RTLD_NOW), "f77");
+            while (clock() < 2 * CLOCKS_PER_SEC) {{
+                f(); for (volatile int i = 0; i < 99999; i++);
+            }}
+        }}
+    """
+    profile, _ = record(*TIMER, build_text(tmp_path / "app", source))
+    assert [row.function.name for row in profile.bursts.functions if row.count > 5] == ["f77"]
+
+
+@pytest.mark.parametrize(
+    ("body", "kind"),
+    [
+        ("test %edi, %edi; jz 1f; site: WIDE; 1: ret", "before"),
+        ("test %edi, %edi; jz 2f; site: mov %edi, %ecx; 1: WIDE; loop 1b; 2: ret", "before"),
+        ("1: WIDE; loop 1b; site: ret", "after"),
+        ("jrcxz 2f; site: WIDE; loop site; 2: ret", "within"),
+        ("site: WIDE; call *%rbx; jmp site", "before"),
+    ],
+)
+def test_sites_fire_once_for_each_entry_into_the_wide_part(tmp_path, body, kind):
+    body = body.replace("WIDE", "vmulps %ymm0, %ymm0, %ymm0")
+    source = f".globl f; .type f, @function; f: {body}; .size f, . - f\n"
+    library = build_text(tmp_path / "f.so", source, "-shared", "-nostdlib", suffix=".s")
+    expected = function_addresses(library)["site"]
+    subprocess.run(["strip", library], check=True)
+    assert [(row[1], row[4]) for row in Module(library, None).burst_sites()] == [(expected, kind)]
+
+
+def test_no_bursts(workload):
+    profile, _ = record(*TIMER, "--no-bursts", workload, 20, "wide")
+    assert profile.bursts is None and "--no-bursts" in profile.bursts_obstacle
+
+
+@needs_breakpoints
+def test_recording_goes_on_when_the_breakpoints_are_taken(workload):
+    with started(workload, 600_000, "wide") as process:
+        other = BurstWatcher([process.pid], range(os.cpu_count()), 512, 1)
+        profile, stderr = record(*TIMER, "--duration", 0.5, "-p", process.pid)
+        other.stop()
+    assert profile.bursts is None and "holds the CPU's breakpoints" in stderr
+
+
+def test_the_clock_of_a_scalar_workload_shows_no_drop(workload):
+    profile, _ = record(*TIMER, "--clock", workload, 300, "scalar")
+    clock, timer = profile.clock, profile.events["time"]
+    assert len(clock.ghz) > 20 and 0.4 < statistics.median(clock.ghz) < 7
+    assert set(clock.cpus) <= set(timer.cpus) and min(clock.times) >= min(timer.times)
+    assert sum(0 <= since < 3e6 for since in clock.since_wide) < 5
+    assert '"ghz_after_wide": null' in run("avxprof", "report", "--format", "json").stdout

@@ -22,7 +22,7 @@ FLAGS = {
     "avxscan": "--pid --no-deps --sysroot --top --sort --format --disasm --baseline --lint "
     "--max-level --forbid --allow --write-allow --version",
     "avxprof record": "-o --output -p --pid -a --all --source --duration --count --lbr "
-    "--stack-bytes --max-size --keep-perf-data",
+    "--stack-bytes --max-size --keep-perf-data --rate --no-bursts --clock",
     "avxprof flame": "-i --input --sysroot --event --no-filter --format --keep --baseline",
     "avxprof report": "-i --input --sysroot --top --format --baseline",
     "avxprof compare": "--try --remedies --metric --higher-is-better --rounds --format",

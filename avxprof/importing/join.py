@@ -20,7 +20,7 @@ _UNPLACED = (
     "or read the perf.data"
 )
 _UNREAD = {
-    "kernel": "the kernel's code is read while recording, from /proc/kcore, which takes root",
+    "kernel": "the kernel's code is read only while recording as root, if there is a /proc/kcore",
     "jit": "JIT code is read while recording, from a process that you may attach a debugger to",
     "missing": "nothing is known to have been mapped there",
 }

@@ -20,6 +20,7 @@ LOWERED_LEVELS = ("lvl2", "lvl1")
 SLOWDOWNS = ("throttle", *LOWERED_LEVELS)
 LICENSE_EVENTS = (*SLOWDOWNS, "lvl0")
 BURSTS = "bursts"
+NOT_OUR_RECORDING = "perf itself or an older avxprof made the recording"
 CAUSE_NAMES = {
     "kernel": "kernel code",
     "jit": "JIT code",
@@ -79,7 +80,7 @@ def main_event(profile: Profile) -> str:
 
 
 def why_no_bursts(profile: Profile) -> str:
-    return profile.bursts_obstacle or "perf itself or an older avxprof made the recording"
+    return profile.bursts_obstacle or NOT_OUR_RECORDING
 
 
 def highest_license(function: Function, code_class: CodeClass) -> int:

@@ -13,7 +13,13 @@ from avxkit.host.cpu_models import cpu_model, cpu_name
 from avxkit.host.frequencies import Frequencies
 from avxkit.host.slowdown import SKYLAKE_SP, Slowdown
 from avxprof.analysis.amounts import total
-from avxprof.analysis.event_meanings import LEVELS, LOWERED_LEVELS, NOTABLE_SHARE, is_notable
+from avxprof.analysis.event_meanings import (
+    LEVELS,
+    LOWERED_LEVELS,
+    NOT_OUR_RECORDING,
+    NOTABLE_SHARE,
+    is_notable,
+)
 from avxprof.analysis.findings import BurstFindings, Findings, findings_of
 from avxprof.profile.model import Exposure, Profile
 
@@ -241,10 +247,14 @@ def _by_samples_alone(findings: Findings, slowdown: Slowdown | None) -> Verdict:
         return Verdict("unknown", text + where * ("missing" in findings.main.unscanned))
     text = (
         f"{_CANNOT_TELL}: even bursts that are too short to sample can slow a core, and they were "
-        f"not watched, because {findings.why_no_bursts}. Where it can, a plain `avxprof record` "
-        "watches for them."
+        f"not watched, because {findings.why_no_bursts}."
     )
-    if findings.suspects():
+    can_watch = (
+        findings.why_no_bursts == NOT_OUR_RECORDING or "--no-bursts" in findings.why_no_bursts
+    )
+    if can_watch:
+        text += " A plain `avxprof record` watches for them."
+    if findings.suspects() or not can_watch:
         text += f" {_COMPARE} would measure the cost."
     if not slowdown:
         text += f" Also, {_drop_unknown(findings)}"

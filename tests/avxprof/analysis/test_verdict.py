@@ -146,3 +146,11 @@ def test_bursts_after_which_the_core_keeps_its_measured_full_speed_cost_nothing(
     keep_slowdown(HOST, Slowdown("measured", Frequencies(2.8, 2.4, 1.9)))
     assert verdict_on(with_clock(bursting(), 400, 2.8)).answer == "nothing"
     assert verdict_on(with_clock(bursting(), 400, 2.4)).answer == "costs"
+
+
+@pytest.mark.parametrize(
+    ("obstacle", "again"), [("", True), ("--no-bursts was given", True), ("it is JIT code", False)]
+)
+def test_recording_again_is_advised_only_where_it_would_help(obstacle, again):
+    text = verdict_on(replace(profile(sample(CHACHA)), bursts_obstacle=obstacle)).text
+    assert obstacle in text and ("`avxprof record`" in text) == again

@@ -50,8 +50,8 @@ def row(period: str) -> tuple[str, ...]:
     subprocess.run(["avxprof", "record", "--clock", "--", "./loop", period, "4"], check=True)
     report = avxprof("report")
     bursts, clock = report["bursts"], report["clock"]
-    metric = ("--metric", r"steps (\S+)", "--higher-is-better")
-    scalar = avxprof("compare", "--try", "env SCALAR=1", *metric, "--", "./loop", period, "0.3")
+    metric = ("--metric", r"steps (\S+)", "--higher-is-better", "--rounds=16")
+    scalar = avxprof("compare", "--try", "env SCALAR=1", *metric, "--", "./loop", period, "0.2")
     loss, low, high = (
         1 - 1 / (1 + scalar["variants"][1][key]) for key in ("change", "low", "high")
     )

@@ -167,9 +167,11 @@ def _clock(findings: Findings) -> str:
     if not (clock := findings.clock):
         return ""
     if not clock.after_wide:
+        if not findings.suspects():
+            return f"The cores ran at {clock.overall.median:.2f} GHz, with no measurable drop."
         return (
-            f"The cores ran at {clock.overall.median:.2f} GHz, with no measurable drop: next to no "
-            "reading came just after wide code."
+            f"The cores ran at {clock.overall.median:.2f} GHz, but too few readings came just "
+            "after wide code to show a drop. A longer recording would have more."
         )
     if not clock.otherwise:
         return (

@@ -164,8 +164,9 @@ def _by_bursts(findings: Findings, bursts: BurstFindings, slowdown: Slowdown | N
             f"recording read no measurable drop in frequency. {_COMPARE} would settle it.",
             verdict.loss,
         )
-    if verdict.answer == "costs" and not findings.clock:
-        hedge = " Short or sparse bursts may cost less, which `avxprof record --clock` shows."
+    if verdict.answer == "costs" and slowdown and slowdown.origin != "recorded":
+        check = _COMPARE if findings.clock else "`avxprof record --clock`"
+        hedge = f" Short or sparse bursts may cost less, which {check} would show."
         return replace(verdict, text=verdict.text + hedge)
     return verdict if slowdown else replace(verdict, loss=None)
 

@@ -154,3 +154,10 @@ def test_bursts_after_which_the_core_keeps_its_measured_full_speed_cost_nothing(
 def test_recording_again_is_advised_only_where_it_would_help(obstacle, again):
     text = verdict_on(replace(profile(sample(CHACHA)), bursts_obstacle=obstacle)).text
     assert obstacle in text and ("`avxprof record`" in text) == again
+
+
+def test_no_readings_after_wide_code_mean_no_drop_only_if_none_ran():
+    trace = ClockTrace("probe", [0] * 50, range(50), [2.8] * 50, [10_000_000] * 50)
+    scalar = with_bursts(profile(sample(PARSE, count=100)), 0.0)
+    assert "no measurable drop" in report_on(replace(scalar, clock=trace)).conclusion
+    assert "too few readings" in report_on(replace(bursting(), clock=trace)).conclusion

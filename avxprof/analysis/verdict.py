@@ -156,7 +156,7 @@ def _by_bursts(findings: Findings, bursts: BurstFindings, slowdown: Slowdown | N
         )
     verdict = _priced(findings, exposure, slowdown or SKYLAKE_SP, f"is exposed, that is, {after}")
     if verdict.answer == "nothing" and (blind := _blind_spot(findings, bursts)):
-        return Verdict("unknown", f"{_CANNOT_TELL}: {blind}", verdict.loss)
+        return Verdict("unknown", f"{_CANNOT_TELL}: {blind}")
     if verdict.answer == "costs" and findings.clock and findings.clock.drop == 0:
         return Verdict(
             "unknown",

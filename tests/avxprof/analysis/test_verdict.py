@@ -105,7 +105,7 @@ def test_a_few_stray_samples_make_no_suspect(watched):
 )
 def test_nothing_is_never_concluded_from_a_part(constructed, why):
     verdict = verdict_on(constructed)
-    assert verdict.answer == "unknown" and why in verdict.text
+    assert (verdict.answer, verdict.loss) == ("unknown", None) and why in verdict.text
 
 
 def test_a_servers_time_in_the_kernel_is_named_but_leaves_an_answer():

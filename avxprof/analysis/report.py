@@ -47,7 +47,7 @@ def report_on(profile: Profile, baseline: Profile | None = None) -> Report:
     verdict, switches = verdict_from(findings), fitting_switches(profile, findings)
     return Report(
         verdict=verdict,
-        evidence=_evidence(findings),
+        evidence=_evidence(findings, verdict),
         remedies=remedies(switches, findings) if verdict.advisable else [],
         switches=switches,
         skylake_loss=estimated_loss(findings.bursts.exposure, SKYLAKE_SP)
@@ -59,12 +59,17 @@ def report_on(profile: Profile, baseline: Profile | None = None) -> Report:
     )
 
 
-def _evidence(findings: Findings) -> str:
+def _evidence(findings: Findings, verdict: Verdict) -> str:
     if findings.slowdowns:
         sentences = [_licenses(findings), _throttling(findings)]
     else:
         sentences = [_wide_share(findings), _unscanned(findings)]
-    sentences += [_main_suspect(findings), _sparse(findings), _clock(findings), _spinning(findings)]
+    sentences += [
+        _main_suspect(findings, verdict),
+        _sparse(findings),
+        _clock(findings),
+        _spinning(findings),
+    ]
     return " ".join(filter(None, sentences))
 
 
@@ -125,9 +130,11 @@ def _throttling(findings: Findings) -> str:
     return f"The core was throttled in {counted(throttled.samples, 'sample')}."
 
 
-def _main_suspect(findings: Findings) -> str:
+def _main_suspect(findings: Findings, verdict: Verdict) -> str:
     if code := next(iter(findings.suspects()), None):
         role = "culprit" if findings.slowdowns else "suspect"
+        if verdict.answer == "nothing":
+            role = "function that can lower a license"
         rows = findings.bursts.functions if findings.bursts else ()
         rate = sum(row.per_second for part, row in rows if part.function == code.function)
         bursts = f", with about {rate:,.0f} bursts a second" if rate >= 1 else ""

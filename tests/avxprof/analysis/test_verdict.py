@@ -70,6 +70,7 @@ def test_with_no_drop_the_loss_is_zero_and_nothing_is_advised(host):
     report = report_on(bursting(host=host))
     assert (report.verdict.answer, report.verdict.loss, report.remedies) == ("nothing", 0, [])
     assert "it would cost an estimated 14%" in report.conclusion
+    assert "suspect" not in report.conclusion
 
 
 def test_an_unknown_cpu_gets_the_command_that_would_tell_and_no_remedy():

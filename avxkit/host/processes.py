@@ -16,6 +16,7 @@ class Mapping(NamedTuple):
     pid: int
     start: int
     end: int
+    offset: int
     device: str
     inode: int
     """0 for memory that is in no file."""
@@ -39,11 +40,13 @@ def code_mappings(pid: int) -> list[Mapping]:
     mappings = []
     with open(f"/proc/{pid}/maps", "rb") as maps:
         for line in maps:
-            span, permissions, _, device, inode, *name = line.rstrip(b"\n").split(maxsplit=5)
+            span, permissions, offset, device, inode, *name = line.rstrip(b"\n").split(maxsplit=5)
             if b"x" in permissions:
                 start, end = (int(bound, 16) for bound in span.split(b"-"))
                 path = os.fsdecode(b"".join(name)).replace("\\012", "\n")
-                mappings.append(Mapping(pid, start, end, device.decode(), int(inode), path))
+                mappings.append(
+                    Mapping(pid, start, end, int(offset, 16), device.decode(), int(inode), path)
+                )
     return mappings
 
 
@@ -66,12 +69,24 @@ def any_alive(pids: Iterable[int]) -> bool:
 
 def _parent_if_alive(pid: int) -> int | None:
     with suppress(OSError, ValueError):
-        # The name before the last parenthesis may hold anything.
-        state, parent, *_ = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        state, parent, *_ = _status_fields(pid)
         # A process whose first thread has ended shows as a zombie while the others run.
         if state != b"Z" or len(threads_of(pid)) > 1:
             return int(parent)
     return None
+
+
+def cpu_ticks(pid: int) -> tuple[int, int] | None:
+    """Its clock ticks so far in user mode and in the kernel. None if it is gone."""
+    with suppress(OSError, ValueError):
+        user, system = _status_fields(pid)[11:13]
+        return int(user), int(system)
+    return None
+
+
+def _status_fields(pid: int) -> list[bytes]:
+    # The name before the last parenthesis may hold anything.
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
 
 
 def threads_of(pid: int) -> list[int]:

@@ -1,8 +1,11 @@
 //! The Python module `avxprof.native`. avxprof/native.pyi documents it.
 
+mod bursts;
 #[cfg(target_arch = "x86_64")]
 mod clock;
 mod flame;
+mod module;
+mod perf_data;
 
 #[pyo3::pymodule]
 mod native {
@@ -12,8 +15,10 @@ mod native {
 
     #[cfg(target_arch = "x86_64")]
     #[pymodule_export]
-    use crate::clock::ClockProbe;
+    use crate::clock::{ClockProbe, LiveClock};
     use crate::flame;
+    #[pymodule_export]
+    use crate::{bursts::BurstWatcher, module::Call, module::Module, perf_data::read_perf_data};
 
     #[pyfunction]
     fn draw_flame_graph(

@@ -7,6 +7,9 @@
  *
  * Marks nest and keep errno. They do nothing until a runtime is present, as under
  * `avxsched run`. A longjmp out of a marked call leaves the thread marked.
+ *
+ * A compiler moves a call that has no side effects down to where its result is used. AVXSCHED_CALL
+ * prevents that, by handing the result to an empty asm statement. Lines of marks cannot.
  */
 #ifndef AVXSCHED_H
 #define AVXSCHED_H
@@ -28,7 +31,12 @@
             "|mov %0, [rip + " #symbol "_%=@GOTPCREL]}" : "=r"(avxsched_hook_)); \
     if (avxsched_hook_) avxsched_hook_(); }))
 
-#define with_avx() AVXSCHED_HOOK_(avxsched_enter_v1)
+/* The compiler cannot tell that the trap is never reached, so it moves no call up across it. */
+#define with_avx() (__extension__({ \
+    int avxsched_never_ = 0; \
+    AVXSCHED_HOOK_(avxsched_enter_v1); \
+    __asm__ __volatile__("" : "+r"(avxsched_never_) : : "memory"); \
+    if (avxsched_never_) __builtin_trap(); }))
 #define without_avx() AVXSCHED_HOOK_(avxsched_leave_v1)
 
 #ifndef __cplusplus
@@ -39,12 +47,15 @@ static __inline__ __attribute__((__unused__)) void avxsched_end_(const int *avxs
     without_avx();
 }
 
-#define AVXSCHED_GUARDED_(n, call) (__extension__({ \
-    const int avxsched_guard_##n __attribute__((__cleanup__(avxsched_end_), __unused__)) \
+/* Only one copy of the call is evaluated. The others are there because void has no variables. */
+#define AVXSCHED_CALL(call) (__extension__({ \
+    const int avxsched_guard_ __attribute__((__cleanup__(avxsched_end_), __unused__)) \
         = (with_avx(), 0); \
-    call; }))
-#define AVXSCHED_NUMBERED_(n, call) AVXSCHED_GUARDED_(n, call)
-#define AVXSCHED_CALL(call) AVXSCHED_NUMBERED_(__COUNTER__, call)
+    enum { avxsched_void_ = __builtin_types_compatible_p(__typeof__(((void)0, call)), void) }; \
+    __builtin_choose_expr(avxsched_void_, call, ({ \
+        __auto_type avxsched_result_ = __builtin_choose_expr(avxsched_void_, 0, ((void)0, call)); \
+        __asm__ __volatile__("" : : "m"(avxsched_result_)); \
+        avxsched_result_; })); }))
 
 #else
 
@@ -56,8 +67,8 @@ static __inline__ __attribute__((__unused__)) void avxsched_end_(const int *avxs
 
 /* A statement expression would copy references and destroy temporaries early, so the guard is a
  * temporary. Where a result can pass through unchanged, the comma ends the mark right after the
- * call. Otherwise it ends with the full expression. A wide vector cannot pass: how it is returned
- * depends on the function's target. */
+ * call. Otherwise it ends with the full expression. A wide vector can pass only if the whole file
+ * is compiled for its width: how it is returned depends on the function's target. */
 extern "C++" {
 struct avxsched_guard_ {
     mutable bool marked_;
@@ -69,14 +80,23 @@ struct avxsched_guard_ {
 #if __cplusplus >= 201103L
 template <class T_, bool> struct avxsched_if_ {};
 template <class T_> struct avxsched_if_<T_, true> { typedef T_ type_; };
+#if defined(__AVX512F__)
+#define AVXSCHED_WIDEST_ 64
+#elif defined(__AVX__)
+#define AVXSCHED_WIDEST_ 32
+#else
+#define AVXSCHED_WIDEST_ 16
+#endif
 template <class T_> struct avxsched_result_ : avxsched_if_<T_,
-    sizeof(T_) <= 16 && __is_trivially_copyable(T_) && __is_trivially_constructible(T_, T_)> {};
+    (sizeof(T_) <= 16 || (sizeof(T_) <= AVXSCHED_WIDEST_ && sizeof(T_) == __alignof__(T_)))
+    && __is_trivially_copyable(T_) && __is_trivially_constructible(T_, T_)> {};
 template <class T_> struct avxsched_result_<T_ &> { typedef T_ &type_; };
 template <> struct avxsched_result_<void> {};
 
 template <class T_> inline typename avxsched_result_<T_>::type_
 operator,(const avxsched_guard_ &avxsched_g_, T_ &&avxsched_r_) noexcept
 {
+    __asm__ __volatile__("" : : "r"(__builtin_addressof(avxsched_r_)) : "memory");
     avxsched_g_.end_();
     return static_cast<T_>(static_cast<T_ &&>(avxsched_r_));
 }

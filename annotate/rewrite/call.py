@@ -24,9 +24,16 @@ class Call:
     span: Span = (0, 0)
     """The bytes of the call expression."""
     statement: Span | None = None
-    """The whole lines of its statement, if marks can go on lines of their own around them."""
+    """The whole lines of its statement, if it is a plain one, even if the call is refused."""
+    gets_lines: bool = False
+    """Its marks go on lines of their own, around `statement`."""
     deferred_from: int = 0
     """Where its function or lambda starts. Marks that open before this do not cover the call."""
+
+    @property
+    def extent(self) -> Span:
+        """The bytes that its marks go around."""
+        return self.statement if self.statement and self.gets_lines else self.span
 
 
 @dataclass(frozen=True, slots=True)

@@ -62,11 +62,11 @@ class Conditionals:
         return self._inside[self._source.directives_before(offset)]
 
     def views(
-        self, code: bytes, offsets: Iterable[int], most: int | None
-    ) -> Iterator[tuple[bytes | None, list[int]]]:
-        """Yield few copies of `code` without directives, each with the offsets that it shows.
+        self, offsets: Iterable[int], most: int | None
+    ) -> Iterator[tuple[Choice | None, list[int]]]:
+        """Yield few choices of branches, each with the offsets that it shows.
 
-        The offsets that `most` copies do not show come last, with None.
+        The offsets that `most` choices do not show come last, with None.
         """
         unshown = []
         plans: list[tuple[Choice, list[int]]] = []
@@ -82,11 +82,11 @@ class Conditionals:
                     unshown.append(offset)
                 else:
                     plans.append((needed, [offset]))
-        for choice, shown in plans:
-            yield self._view(code, choice), shown
+        yield from plans
         yield None, unshown
 
-    def _view(self, code: bytes, choice: Choice) -> bytes:
+    def view(self, code: bytes, choice: Choice) -> bytes:
+        """A copy of `code` without directives, and without the branches that are not taken."""
         # Equal conditions get equal answers, so a brace opened under one is closed under its twin.
         truth = {b"0": False, b"1": True, b"__cplusplus": self._source.is_cpp}
         for chosen in choice.values():

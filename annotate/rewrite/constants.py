@@ -11,15 +11,11 @@ from annotate.rewrite.syntax import FUNCTIONS, Use
 _CONSTANT_NODES = {"template_argument_list", "template_parameter_list", "concept_definition"}
 _CONSTANT_NODES |= {"static_assert_declaration", "enumerator", "explicit_function_specifier"}
 _CONSTANT_NODES |= {"array_declarator", "subscript_designator", "bitfield_clause"}
-_CONSTANT_NODES |= {"alignas_qualifier"}
+_CONSTANT_NODES |= {"alignas_qualifier", "abstract_array_declarator", "gnu_asm_expression"}
 _DECLARATIONS = {"declaration", "field_declaration"}
-_CONSTEXPR = re.compile(rb"const(?:expr|eval|init)", re.IGNORECASE)
+CONSTEXPR = re.compile(rb"const(?:expr|eval|init)", re.IGNORECASE)
 _STATIC = re.compile(rb"\b(?:static|_Thread_local|__thread)\b")
 _CONST_OR_STATIC = re.compile(rb"\b(?:const|static|thread_local)\b")
-
-
-def says_constexpr(code: bytes, macros: Macros) -> bool:
-    return bool(_CONSTEXPR.search(code)) or macros.may_expand_to(_CONSTEXPR, code)
 
 
 def needs_constant(use: Use, source: Source, macros: Macros) -> bool:
@@ -32,25 +28,25 @@ def needs_constant(use: Use, source: Source, macros: Macros) -> bool:
         if kind == "case_statement" and node.child_by_field_name("value") == inner:
             return True
         if head := _head(source, kind, node, inner):
-            if not source.is_only_c and says_constexpr(head, macros):
+            if not source.is_only_c and macros.finds(CONSTEXPR, head):
                 return True
-            if not source.is_cpp and kind == "declaration" and _STATIC.search(head):
+            if not source.is_cpp and kind == "declaration" and macros.finds(_STATIC, head):
                 return True
         inner = node
     return False
 
 
-def may_need_constant(use: Use, source: Source) -> bool:
-    """Whether it could matter here that the callee is `constexpr`, or a macro for a number."""
+def is_only_run(use: Use, source: Source, macros: Macros) -> bool:
+    """Whether C++ makes no use of a value here at compile time, even if the callee is constexpr."""
     function = use.enclosing(FUNCTIONS)
     if function is None or function.type == "lambda_expression":
-        return source.is_cpp
+        return False
     # A constant may be narrowed in braces.
     if not {"initializer_list", "new_declarator", "parameter_list"}.isdisjoint(use.kinds):
-        return source.is_cpp
+        return False
     declaration = use.enclosing(_DECLARATIONS)
-    start = declaration.start_byte if declaration else use.owner.start_byte
-    return source.is_cpp and bool(_CONST_OR_STATIC.search(source.code, start, use.owner.start_byte))
+    start = source.statement_start(declaration.start_byte) if declaration else use.owner.start_byte
+    return not macros.finds(_CONST_OR_STATIC, source.code[start : use.owner.start_byte])
 
 
 def _head(source: Source, kind: str, node: Node, inner: Node) -> bytes:

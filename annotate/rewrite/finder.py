@@ -7,15 +7,14 @@ the parser cannot make sense of is refused by line, never overlooked.
 import re
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
 from itertools import accumulate
 
 from annotate.rewrite import hazards
 from annotate.rewrite.call import Call, Span
 from annotate.rewrite.conditionals import Conditionals
-from annotate.rewrite.constants import may_need_constant, says_constexpr
-from annotate.rewrite.macro_arguments import is_spelled_like_macro, open_calls
-from annotate.rewrite.macros import Macros
+from annotate.rewrite.declarations import Declarations
+from annotate.rewrite.macro_arguments import Opening, Parentheses
+from annotate.rewrite.macros import Macros, is_spelled_like_macro
 from annotate.rewrite.simplify import simplified
 from annotate.rewrite.source import Directive, Source, any_word
 from annotate.rewrite.statements import plain_statement_lines
@@ -28,28 +27,20 @@ _ARGUMENTS_FOLLOW = re.compile(_ARGUMENTS_NEXT.pattern + rb"|[\s)]*\(|\s*#|\[[^;
 _MAY_BE_PICKED = re.compile(rb"\s*[,):\[]")
 _MACRO_NAME = re.compile(rb"\s*#\s*define\s+")
 _MARK = re.compile(rb"with(out)?_avx\s*\(\s*\)\s*;")
-_NORETURN = re.compile(rb"no_?return", re.IGNORECASE)
-_DECLARATION_END = re.compile(rb"[;{]|\Z")
 _MOST_VIEWS = 100
 _TOO_MANY_VIEWS = f"the file has calls in over {_MOST_VIEWS} #if branches that exclude each other"
 _TOO_INTRICATE = "its arguments, or the macros that it uses, nest hundreds of levels deep"
 
 
-@dataclass
-class FileCalls:
-    calls: list[Call] = field(default_factory=list)
-    maybe_constant: set[Call] = field(default_factory=set)
-    """The calls whose value would be used at compile time, if it could be."""
-    declared_constexpr: set[str] = field(default_factory=set)
-    declared_noreturn: set[str] = field(default_factory=set)
-    return_types: set[tuple[str, bytes]] = field(default_factory=set)
-    """Each C++ function's name, with the text before it and that of any trailing return type."""
-
-
-def find_calls(source: Source, macros: Macros, names: Collection[str] | None) -> FileCalls:
-    """The calls to `names`, or to anything."""
+def find_calls(
+    source: Source,
+    macros: Macros,
+    names: Collection[str] | None,
+    declarations: Declarations | None = None,
+) -> list[Call]:
+    """The calls to `names`, or to anything. With `declarations`, the unsafe ones are refused."""
     pattern = any_word(name.encode() for name in names) if names else _ANY_NAME
-    finder = _Finder(source, macros, limited=True)
+    finder = _Finder(source, macros, declarations, limited=True)
     return finder.find(re.finditer(pattern, source.code), wanted=bool(names))
 
 
@@ -57,23 +48,25 @@ def calls_within(source: Source, macros: Macros, spans: Iterable[Span]) -> list[
     """No limit holds here: a mark that an earlier release wrote must come out again."""
     name = re.compile(_ANY_NAME)
     hits = {hit.start(): hit for span in spans for hit in name.finditer(source.code, *span)}
-    finder = _Finder(source, macros, limited=False)
-    return finder.find((hits[offset] for offset in sorted(hits)), wanted=True).calls
+    finder = _Finder(source, macros, None, limited=False)
+    return finder.find((hits[offset] for offset in sorted(hits)), wanted=True)
 
 
 class _Finder:
-    def __init__(self, source: Source, macros: Macros, *, limited: bool) -> None:
+    def __init__(
+        self, source: Source, macros: Macros, declarations: Declarations | None, *, limited: bool
+    ) -> None:
         self._source = source
         self._limited = limited
         self._macros = macros
         self._conditionals = Conditionals(source)
-        self._hazards = hazards.Hazards(source, self._conditionals, macros)
-        self._found = FileCalls()
+        self._hazards = declarations and hazards.Hazards(source, self._conditionals, declarations)
+        self._calls: list[Call] = []
         marks = list(_MARK.finditer(source.code))
         self._mark_offsets = [mark.start() for mark in marks]
         self._mark_depths = [0, *accumulate(-1 if mark[1] else 1 for mark in marks)]
 
-    def find(self, names: Iterable[re.Match[bytes]], *, wanted: bool) -> FileCalls:
+    def find(self, names: Iterable[re.Match[bytes]], *, wanted: bool) -> list[Call]:
         """A name that is `wanted` is looked at even where no arguments follow it."""
         source = self._source
         hits: dict[int, str] = {}
@@ -90,23 +83,24 @@ class _Finder:
             code = simplified(source.code, self._macros)
             shown = (offset for offset in hits if code[offset] == source.code[offset])
             most_views = _MOST_VIEWS if self._limited else None
-            for view, offsets in self._conditionals.views(code, shown, most_views):
-                for offset, use in self._uses(view, offsets):
+            for choice, offsets in self._conditionals.views(shown, most_views):
+                if choice is None:
+                    for offset in offsets:
+                        self._refuse(offset, hits[offset], _TOO_MANY_VIEWS)
+                    continue
+                parentheses = Parentheses(self._conditionals.view(source.code, choice))
+                for offset, use in self._uses(self._conditionals.view(code, choice), offsets):
                     if isinstance(use, str):
                         self._refuse(offset, hits[offset], use)
                         continue
                     try:
-                        self._add(offset, hits[offset], use)
+                        self._add(offset, hits[offset], use, parentheses)
                     except RecursionError:
                         self._refuse(offset, hits[offset], _TOO_INTRICATE)
-        self._found.calls.sort(key=lambda call: (call.line, call.column))
-        return self._found
+        return sorted(self._calls, key=lambda call: (call.line, call.column))
 
-    def _uses(self, view: bytes | None, offsets: list[int]) -> Iterator[tuple[int, Use | str]]:
+    def _uses(self, view: bytes, offsets: list[int]) -> Iterator[tuple[int, Use | str]]:
         """In a block, `Widget w(f(x));` declares no function. With braces, the parser agrees."""
-        if view is None:
-            yield from ((offset, _TOO_MANY_VIEWS) for offset in offsets)
-            return
         braced, again = bytearray(view), []
         for offset, use in uses_at(view, offsets, self._source.is_cpp, limited=self._limited):
             if isinstance(use, Use) and (parentheses := self._misread_initializer(use)):
@@ -131,34 +125,36 @@ class _Finder:
     def _add_in_directive(self, offset: int, name: str, directive: Directive) -> None:
         definition = _MACRO_NAME.match(self._source.code, directive.start, directive.end)
         if definition and offset > definition.end():
-            opened = open_calls(self._source.code, definition.end(), offset)
-            marked = self._opens_mark(directive.start, offset) or b"AVXSCHED_CALL" in dict(opened)
+            body = self._source.code[definition.end() : offset]
+            opened = (opening.name for opening in Parentheses(body).open_at(len(body)))
+            marked = self._opens_mark(directive.start, offset) or b"AVXSCHED_CALL" in opened
             self._refuse(offset, name, hazards.IN_MACRO_BODY, marked=marked)
 
-    def _add(self, offset: int, name: str, use: Use) -> None:
+    def _add(self, offset: int, name: str, use: Use, parentheses: Parentheses) -> None:
         if use.is_keyword or hazards.is_unevaluated(use):
             return
         if use.is_call:
-            self._add_call(offset, name, use)
+            opened = parentheses.open_at(use.owner.start_byte) if self._hazards else []
+            self._add_call(offset, name, use, opened)
         elif use.is_declaration and not hazards.may_be_misread_call(use):
-            self._note_declaration(offset, name, use)
-        elif reason := self._doubt(offset + len(name.encode()), use):
+            return
+        elif _ARGUMENTS_NEXT.match(self._source.code, offset + len(name.encode())):
+            has_error = use.owner.has_error or "ERROR" in use.kinds
+            reason = hazards.NOT_PARSED if has_error else hazards.AMBIGUOUS
             self._refuse(offset, name, reason, _caller(use))
+        elif by_macro := self._hazards and self._hazards.called_by_macro(
+            parentheses.open_at(offset)
+        ):
+            self._refuse(offset, name, by_macro, _caller(use))
 
-    def _doubt(self, name_end: int, use: Use) -> str | None:
-        """Why a name that was parsed as no call may yet be one."""
-        if not _ARGUMENTS_NEXT.match(self._source.code, name_end):
-            return self._hazards.called_by_macro(use)
-        if use.owner.has_error or "ERROR" in use.kinds:
-            return hazards.NOT_PARSED
-        return hazards.AMBIGUOUS
-
-    def _add_call(self, offset: int, name: str, use: Use) -> None:
-        source, macros = self._source, self._macros
-        statement = None
-        if not (refusal := self._hazards.refusal(use)):
-            statement = plain_statement_lines(use, source, self._conditionals, macros)
-            refusal = None if statement else self._hazards.expression_refusal(use)
+    def _add_call(self, offset: int, name: str, use: Use, opened: list[Opening]) -> None:
+        source, statement, gets_lines = self._source, None, False
+        refusal = None if hazards.is_parsed(use, source) else hazards.NOT_PARSED
+        if not refusal:
+            statement = plain_statement_lines(use, source, self._conditionals, self._macros)
+            if self._hazards:
+                gets_lines = bool(statement and self._hazards.lines_will_do(use, statement))
+                refusal = self._hazards.refusal(use, opened, gets_lines=gets_lines)
         function = use.enclosing(FUNCTIONS) or use.ancestors[-2:][0]
         call = Call(
             source.path,
@@ -173,11 +169,10 @@ class _Finder:
             through_c_member=use.is_member and not source.is_cpp,
             span=use.owner.byte_range,
             statement=statement,
+            gets_lines=gets_lines,
             deferred_from=function.start_byte,
         )
-        self._found.calls.append(call)
-        if may_need_constant(use, source):
-            self._found.maybe_constant.add(call)
+        self._calls.append(call)
 
     def _opens_mark(self, start: int, end: int) -> bool:
         at_start, at_end = (
@@ -191,27 +186,12 @@ class _Finder:
             for name, call in use.enclosing_calls()
         )
 
-    def _note_declaration(self, offset: int, name: str, use: Use) -> None:
-        whole = use.enclosing({"function_definition", "declaration", "field_declaration"})
-        if not whole or use.owner.type != "function_declarator":
-            return
-        code, macros = self._source.code, self._macros
-        head = code[self._source.statement_start(whole.start_byte) : offset]
-        end = _DECLARATION_END.search(code, offset)
-        tail = code[offset : end.start() if end else None]
-        if _NORETURN.search(head + tail) or macros.may_expand_to(_NORETURN, head + tail):
-            self._found.declared_noreturn.add(name)
-        if self._source.is_cpp:
-            if says_constexpr(head, macros):
-                self._found.declared_constexpr.add(name)
-            self._found.return_types |= {(name, head), (name, tail.partition(b"->")[2])}
-
     def _refuse(
         self, offset: int, name: str, reason: str, caller: str | None = None, marked: bool = False
     ) -> None:
         line, column = self._source.position(offset)
         call = Call(self._source.path, line, column, line, name, caller, marked, refusal=reason)
-        self._found.calls.append(call)
+        self._calls.append(call)
 
 
 def _caller(use: Use) -> str | None:

@@ -1,29 +1,37 @@
-"""Where a mark would change what the program does, or stop it from building."""
+"""Whether a call is shown to be safe to mark: a run-time call of a function, used as a value."""
 
 import re
 
 from tree_sitter import Node
 
+from annotate.rewrite.call import Span
 from annotate.rewrite.conditionals import Conditionals
-from annotate.rewrite.constants import needs_constant
-from annotate.rewrite.macro_arguments import (
-    MacroArguments,
-    Treatment,
-    is_spelled_like_macro,
-    open_calls,
-)
-from annotate.rewrite.macros import COMPOUND_LITERAL, Macros
+from annotate.rewrite.constants import CONSTEXPR, is_only_run, needs_constant
+from annotate.rewrite.declarations import Declarations
+from annotate.rewrite.macro_arguments import CALLS_IT, MacroArguments, Opening
+from annotate.rewrite.macros import COMPOUND_LITERAL, is_spelled_like_macro
 from annotate.rewrite.source import Source, is_one_call, outline, word_at
+from annotate.rewrite.statements import lines_can_go_around
 from annotate.rewrite.syntax import FUNCTIONS, Use, text
 
-IN_MACRO_BODY = "it is in a macro body; mark the macro's uses with --call, or edit the macro"
+IN_MACRO_BODY = "it is in a macro body; put AVXSCHED_CALL() around it there by hand"
 NOT_PARSED = "the code around it did not parse"
 AMBIGUOUS = "without the build's types, it could be a declaration, a cast or a comparison"
-RETURNS_RVALUE_REFERENCE = "it may return an rvalue reference, which the mark would copy"
-IN_CONSTANT = "it may be needed in a constant expression"
-NEVER_RETURNS = "it does not return, so the mark would never end"
 
-_RETURNS_TWICE = {b"setjmp", b"_setjmp", b"sigsetjmp", b"vfork", b"getcontext"}
+_IN_CONSTANT = "it may be needed in a constant expression"
+_COMPILERS_OWN = re.compile(
+    rb"__builtin_\w+|(?:static|dynamic|const|reinterpret)_cast|_Generic|_Pragma|alloca|typeid"
+    rb"|_Static_assert|static_assert"
+)
+_NORETURN = re.compile(rb"no_?return", re.IGNORECASE)
+_FORMAT_ARG = re.compile(rb"format_arg")
+_NO_SIDE_EFFECTS = re.compile(rb"(?:\(\(|,|gnu::)\s*(?:__)?(?:const|pure)(?:__)?\s*[,)\]]")
+_RVALUE_REFERENCE = re.compile(rb"&&\s*\w*\s*$|decltype\s*\(\s*auto\s*\)|add_rvalue_reference")
+_WIDE_VECTOR = re.compile(rb"\b__m(?:256|512)|vector_size")
+_OWN_TARGET = re.compile(rb"\b(?:__)?target(?:__|_clones)?\s*\(")
+_FROM_LIBC = re.compile(rb"\bextern\b.*\bnoexcept \(true\)", re.DOTALL)
+_GOTO = re.compile(rb"\bgoto\b")
+_RETURNS_TWICE = {b"setjmp", b"_setjmp", b"sigsetjmp", b"__sigsetjmp", b"vfork", b"getcontext"}
 _UNEVALUATED_NODES = {"sizeof_expression", "alignof_expression", "decltype", "noexcept"}
 _UNEVALUATED_NODES |= {"requires_expression", "requires_clause", "attribute_declaration"}
 _UNEVALUATED_OPERATORS = {
@@ -33,12 +41,12 @@ _UNEVALUATED_OPERATORS = {
 _OWN_STATEMENT = {"compound_statement", "field_declaration_list", "declaration_list"}
 _INITIALIZERS = {"init_declarator", "field_declaration", "optional_parameter_declaration"}
 _CERTAIN_TYPES = {"primitive_type", "sized_type_specifier", "struct_specifier"}
+_TESTS = {b"==", b"!=", b"<", b"<=", b">", b">="}
 _SUSPENDS = re.compile(rb"\bco_(?:await|yield)\b")
 _TAIL_CALL = re.compile(rb"must_?tail", re.IGNORECASE)
 _CAST_OR_CALL = re.compile(rb"\(\s*(?!(?:int|long|char|void|unsigned)\b)[\w:]+\s*\)\s*\(")
 _COMPARISON = re.compile(rb"\s<\s|(?:&&|\|\|)(?!\s*[>,.])")
 _POINTER_DECLARATOR = re.compile(rb"\s*\*(?!=)")
-_USED_AS_OBJECT = re.compile(rb"[\s)]*(?:\+\+|--|[.\[]|(?:[-+*/%&|^]|<<|>>)?=(?!=))")
 
 
 def is_unevaluated(use: Use) -> bool:
@@ -66,92 +74,127 @@ def may_be_misread_call(use: Use) -> bool:
 class Hazards:
     """Those of one file."""
 
-    def __init__(self, source: Source, conditionals: Conditionals, macros: Macros) -> None:
+    def __init__(
+        self, source: Source, conditionals: Conditionals, declarations: Declarations
+    ) -> None:
         self._source = source
         self._conditionals = conditionals
-        self._macros = macros
-        self._arguments = MacroArguments(macros)
+        self._declarations = declarations
+        self._macros = declarations.macros
+        self._arguments = MacroArguments(declarations)
 
-    def refusal(self, use: Use) -> str | None:
-        """Why no kind of mark can go around this call."""
-        if not self._is_parsed(use):
-            return NOT_PARSED
-        if text(use.wrappers[0]) in _RETURNS_TWICE:
-            return "it can return twice, which would unbalance the marks"
+    def lines_will_do(self, use: Use, lines: Span) -> bool:
+        """Only AVXSCHED_CALL holds a call in place if the compiler may find it has no effects."""
+        declarations, written = self._declarations, text(use.wrappers[0])
+        may_move = "assignment_expression" in use.kinds[:2] and any(
+            use.is_member
+            or declarations.of(name).is_variable
+            or any(function.has_body for function in declarations.of(name).functions)
+            or declarations.says(name, _NO_SIDE_EFFECTS)
+            for name in self._macros.called_by(written) or ()
+        )
+        return not may_move and lines_can_go_around(lines, self._source, self._macros)
+
+    def refusal(self, use: Use, opened: list[Opening], *, gets_lines: bool) -> str | None:
+        """`opened` are the parentheses around the call."""
         if needs_constant(use, self._source, self._macros):
-            return IN_CONSTANT
-        for name, call in use.enclosing_calls():
-            treatments, macro = self._treatments(name, call, use), name.decode(errors="replace")
-            if "spelled" in treatments:
-                return f"it is an argument of {macro}, which uses its spelling"
-            if "prefixed" in treatments:
-                return f"it is an argument of {macro}, which puts code in front of it"
-            if "unknown" in treatments:
-                return f"it is an argument of {macro}, which may use a macro from outside the tree"
-        return None
+            return _IN_CONSTANT
+        for opening in reversed(opened):
+            for doubt in self._arguments.doubts(opening):
+                return f"it is an argument of {opening.name.decode(errors='replace')}, {doubt}"
+        if not (functions := self._macros.called_by(text(use.wrappers[0]))):
+            return "it is a macro that is not shown to be one plain call"
+        in_macro = any(opening.name in self._macros for opening in opened)
+        for name in sorted(functions):
+            if reason := self._callee_refusal(name, use, in_macro, gets_lines):
+                return reason
+        return None if gets_lines else self._expression_refusal(use, in_macro)
 
-    def called_by_macro(self, use: Use) -> str | None:
+    def called_by_macro(self, opened: list[Opening]) -> str | None:
         """What to say of a bare name that is handed to a macro which calls it."""
-        call = use.ancestors[0] if use.owner.type == "argument_list" else None
-        name = text(call and call.child_by_field_name("function"))
-        if call and "called" in self._treatments(name, call, use):
-            macro = name.decode(errors="replace")
-            return f"the macro {macro} calls it; mark the macro's uses with --call {macro}"
+        if opened and CALLS_IT in self._arguments.doubts(opened[-1]):
+            return f"the macro {opened[-1].name.decode()} calls it; mark it there by hand"
         return None
 
-    def expression_refusal(self, use: Use) -> str | None:
+    def _callee_refusal(
+        self, name: bytes, use: Use, in_macro: bool, gets_lines: bool
+    ) -> str | None:
+        source, declarations = self._source, self._declarations
+        declared, shown = declarations.of(name), name.decode(errors="replace")
+        if name in _RETURNS_TWICE:
+            return "it can return twice, which would unbalance the marks"
+        if _COMPILERS_OWN.fullmatch(name):
+            return f"{shown} is built into the compiler, and is no function"
+        if not use.is_member and (declared.is_type or (declared.is_tag and not source.is_only_c)):
+            return f"{shown} is a type, so this may be a conversion or a declaration"
+        is_behind_macro = name != text(use.wrappers[0])
+        if not declared and (is_behind_macro or not re.search(rb"[a-z]", name)):
+            return f"{shown} may be a macro from outside the tree"
+        if not declared and declarations.unread and not (gets_lines or _is_whole_value(use)):
+            return (
+                f"{shown} may be a macro: nothing declares it, and a header such as "
+                f"{declarations.unread[-1]} was not found; add its folder to CPATH"
+            )
+        if declarations.says(name, _NORETURN):
+            return "it does not return, so the mark would never end"
+        if declarations.says(name, _FORMAT_ARG):
+            return "the compiler checks its result as a format string, and could not through a mark"
+        if source.is_only_c:
+            return None
+        if declarations.returns(name, _RVALUE_REFERENCE):
+            return "it may return an rvalue reference, which the mark would copy"
+        if declarations.returns(name, _WIDE_VECTOR) and self._has_own_target(name):
+            return "it returns a wide vector under a target attribute, so it could leave its marks"
+        # gcc works out `strlen("abc")` as if it were constexpr, and a lambda is so by default.
+        may_be_constant = (
+            declarations.says(name, CONSTEXPR)
+            or declarations.says(name, _FROM_LIBC)
+            or declared.is_variable
+            or (not declared and bool(use.scope or declarations.unread))
+        )
+        if may_be_constant and (in_macro or not is_only_run(use, source, self._macros)):
+            return _IN_CONSTANT
+        # Compilers warn less of a constant: it is known to fit, or to keep a loop going.
+        is_tested = use.kinds[0] in ("binary_expression", "condition_clause")
+        has_variable = re.search(rb"\b[a-z_]", text(use.owner.child_by_field_name("arguments")))
+        is_folded = is_tested and not has_variable and declarations.says(name, CONSTEXPR)
+        return _IN_CONSTANT if is_folded else None
+
+    def _has_own_target(self, name: bytes) -> bool:
+        in_file = _OWN_TARGET.search(self._source.code)
+        return self._source.is_cpp and bool(in_file or self._declarations.says(name, _OWN_TARGET))
+
+    def _expression_refusal(self, use: Use, in_macro: bool) -> str | None:
         """Why AVXSCHED_CALL cannot go around this call, though lines of marks might."""
         source, (start, end) = self._source, use.owner.byte_range
         before = self._conditionals.bytes_before(start)
         continues = any(code.endswith((b".", b"->", b"::")) for code in before)
         if continues or source.directives_before(start) != source.directives_before(end):
             return "a preprocessor directive is inside the call"
-        if reason := self._macro_callee_refusal(use, before):
-            return reason
-        if self._is_ambiguous(use):
+        first = word_at(source.code, start)
+        is_foreign = use.is_member and source.is_cpp and is_spelled_like_macro(first)
+        if not self._macros.is_one_operand(first) or (
+            is_foreign and first not in self._macros and not self._declarations.of(first)
+        ):
+            return f"it starts with {first.decode()}, which may be a macro for a statement"
+        if self._is_ambiguous(use) or (in_macro and b"," in outline(source.code[start:end])):
             return AMBIGUOUS
         # The grammar takes `*p++->f()` for a call on `*p++`.
         if not is_one_call(source.code[start:end]):
             return NOT_PARSED
         if source.may_be_c and self._has_compound_literal(use.owner):
             return "an argument is a compound literal, whose life the mark would cut short"
+        if source.may_be_c and self._macros.finds(_GOTO, source.code[start:end]):
+            return "an argument has a goto, whose label the mark may repeat"
+        if source.is_cpp and self._declarations.has_greedy_comma:
+            return "the code overloads the comma for any operand, and the mark would call that"
         if source.is_cpp and _SUSPENDS.search(text(_full_expression(use))):
             return "the coroutine may be suspended while the thread is marked"
         if use.kinds[0] == "return_statement":
             head = source.code[source.statement_start(start) : start]
-            if _TAIL_CALL.search(head) or self._macros.may_expand_to(_TAIL_CALL, head):
+            if self._macros.finds(_TAIL_CALL, head):
                 return "it must stay a tail call"
         return None
-
-    def _treatments(self, name: bytes, call: Node, use: Use) -> set[Treatment]:
-        opened = open_calls(self._source.code, call.start_byte, use.wrappers[-1].start_byte)
-        is_named = opened and opened[0][0] == name
-        return self._arguments.treatments(name, opened[0][1]) if is_named else set()
-
-    def _macro_callee_refusal(self, use: Use, before: set[bytes]) -> str | None:
-        source, macros, callee = self._source, self._macros, text(use.wrappers[0])
-        first = word_at(source.code, use.owner.start_byte)
-        for name in (first, callee):
-            if not macros.is_one_operand(name):
-                return f"the macro {name.decode()} expands to a statement, or to more than a call"
-        # Logging and mocking libraries chain methods onto macros that open a statement.
-        is_foreign = first != callee and first not in macros and is_spelled_like_macro(first)
-        if source.is_cpp and is_foreign and use.is_member:
-            return f"it starts with {first.decode()}, which may be a macro from outside the tree"
-        if source.may_be_c and self._may_be_used_as_object(use, callee, before):
-            return "it is a macro that may name an object, which the mark would copy"
-        return None
-
-    def _may_be_used_as_object(self, use: Use, callee: bytes, before: set[bytes]) -> bool:
-        may_name_object = self._macros.may_name_object(callee)
-        # What looks like a call in a macro's body may be another macro, from outside the tree.
-        if not (may_name_object or any(d.parameters for d in self._macros.definitions(callee))):
-            return False
-        has_operator = any(b != b"&&" and b.endswith((b"&", b"++", b"--")) for b in before)
-        if has_operator or _USED_AS_OBJECT.match(self._source.code, use.owner.end_byte):
-            return True
-        # Any name with arguments may be a macro that assigns to this one, or takes its size.
-        return may_name_object and (any(use.enclosing_calls()) or "gnu_asm_expression" in use.kinds)
 
     def _is_ambiguous(self, use: Use) -> bool:
         """As are `(T)(p)->f(x)`, `f(T) *p;` and `a < b && f > (x)`."""
@@ -171,21 +214,32 @@ class Hazards:
         written = b"{" in code and _contains_compound_literal(call)
         return written or self._macros.may_expand_to(COMPOUND_LITERAL, code)
 
-    def _is_parsed(self, use: Use) -> bool:
-        """Errors in other statements, as a strange macro makes them, do not matter."""
-        if use.owner.has_error or "ERROR" in use.kinds:
+
+def is_parsed(use: Use, source: Source) -> bool:
+    """Errors in other statements, as a strange macro makes them, do not matter."""
+    if use.owner.has_error or "ERROR" in use.kinds:
+        return False
+    for kind, node in zip(use.kinds, use.ancestors, strict=True):
+        if _holds_expressions(kind):
+            break
+        if node.has_error:
             return False
-        for kind, node in zip(use.kinds, use.ancestors, strict=True):
-            if _holds_expressions(kind):
-                break
-            if node.has_error:
-                return False
-        if not FUNCTIONS.isdisjoint(use.kinds):
-            return True
-        # A block with no function is the body under a macro such as TEST(...).
-        return "compound_statement" in use.kinds or (
-            self._source.is_cpp and not _INITIALIZERS.isdisjoint(use.kinds)
-        )
+    # A block with no function is the body under a macro such as TEST(...).
+    if not FUNCTIONS.isdisjoint(use.kinds) or "compound_statement" in use.kinds:
+        return True
+    return source.is_cpp and not _INITIALIZERS.isdisjoint(use.kinds)
+
+
+def _is_whole_value(use: Use) -> bool:
+    """Whether the call is only stored, returned or tested, as a macro's expansion could be too."""
+    parent, kind = use.ancestors[0], use.kinds[0]
+    if kind == "init_declarator":
+        return b"[" not in text(parent.child_by_field_name("declarator"))
+    if kind == "assignment_expression":
+        return parent.child_by_field_name("right") == use.owner
+    is_test = text(parent.child_by_field_name("operator")) in _TESTS
+    is_condition = kind == "parenthesized_expression" and use.kinds[1].endswith("_statement")
+    return is_test or is_condition or kind in ("return_statement", "condition_clause")
 
 
 def _holds_expressions(kind: str) -> bool:

@@ -36,6 +36,14 @@ def is_unedited_header(data: bytes) -> bool:
     return data == header_text() or hashlib.sha256(data).hexdigest() in _RELEASED_HEADERS
 
 
+def outdated_header(tree: SourceTree, path: str) -> bytes | None:
+    """The file's content, if it is an earlier release's header, unedited."""
+    file = tree.root / path
+    data = b"" if file.is_symlink() else file.read_bytes()
+    is_current = data.replace(b"\r\n", b"\n") == header_text()
+    return data if is_unedited_header(data) and not is_current else None
+
+
 def header_path(tree: SourceTree, users: Collection[str]) -> str:
     """The tree's copy of the header, or a place for one above all of `users`."""
     folder = posixpath.commonpath([posixpath.dirname(path) for path in users])

@@ -1,80 +1,130 @@
-"""What a macro does with one of its arguments, followed through the macros that it uses."""
+"""Whether a call may stand between a name's parentheses: only if it is shown to be just a value."""
 
 import re
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
-from annotate.rewrite.macros import WORD, Definition, Macros
+from annotate.rewrite.declarations import Declarations
+from annotate.rewrite.macros import WORD, Definition
 from annotate.rewrite.source import any_word
 
-Treatment = Literal["spelled", "prefixed", "called", "unknown"]
+CALLS_IT = "which calls it"
 
-_UPPER_CASE = re.compile(rb"[A-Z][A-Z0-9_]+")
-# libc, GLib and most test frameworks print the text of a failed check.
-_CHECK = re.compile(rb"assert|^g_(?:return|warn)_")
-# In GNU C, `, ## __VA_ARGS__` only drops the comma.
-_STRINGIFIED_OR_PASTED = re.compile(rb"(?:(?<!#)#|[^,\s]\s*##)\s*$")
-_PREFIX = re.compile(
-    rb"(?:\.|->|::|\b(?!(?:return|else|do|sizeof|throw|delete|co_return|__extension__)\b)\w+)\s*$"
+_KEYWORDS = {
+    *b"if while for switch return else do case throw delete new co_return co_await".split(),
+    *b"co_yield and or not catch operator sizeof typeof __typeof__ __typeof decltype".split(),
+    *b"void bool char short int long unsigned signed float double __extension__".split(),
+    *b"_Generic __builtin_expect AVXSCHED_CALL asm __asm__ volatile __volatile__".split(),
+    *b"constexpr mutable".split(),
+}
+_OPENING_OR_COMMA = re.compile(rb"[(),]")
+_NAME_BEFORE = re.compile(rb"(\.|->|::|##)?\s*([\w$\x80-\xff]*)\s*$")
+_LONGEST_NAME = 200
+# Where a macro's parameter is an operand. In GNU C, `, ## __VA_ARGS__` only drops the comma.
+_BEFORE_VALUE = re.compile(
+    rb"(?:^|[-+/%|^~!=<?(\[{};,)]|(?<!-)>|(?<![:%]):|&&|[()]\s*[*&]|,\s*##"
+    rb"|\b(?:return|else|do|throw))\s*$"
 )
+_AFTER_VALUE = re.compile(rb"\s*(?!%:)(?:$|[-+*/%&|^!=<>?)\[\]};,.]|:(?!:))")
 _ARGUMENTS_NEXT = re.compile(rb"[\s)]*\(")
-_OPENING_OR_COMMA = re.compile(rb"(\w*)\s*\(|[,)]")
 
 
-def is_spelled_like_macro(name: bytes) -> bool:
-    return _UPPER_CASE.fullmatch(name) is not None
+class Opening(NamedTuple):
+    """A parenthesis that is still open."""
+
+    name: bytes
+    """What it follows: empty for an operator, and the first name in `a(x)(`."""
+    index: int
+    """The number of its current argument."""
+    prefix: bytes
+    """`.`, `->`, `::` or `##` before the name, or `)` in `a(x)(`."""
 
 
-def open_calls(code: bytes, start: int, end: int) -> list[tuple[bytes, int]]:
-    """Each `name(` that is still open at `end`, with the number of its current argument."""
-    stack: list[tuple[bytes, int]] = []
-    for token in _OPENING_OR_COMMA.finditer(code, start, end):
-        if token[1] is not None:
-            stack.append((token[1], 0))
-        elif stack:
-            name, index = stack.pop()
-            stack += [(name, index + 1)] if token[0] == b"," else []
-    return stack
+class Parentheses:
+    """Reads them from the text, since a parser takes a macro's arguments for anything."""
+
+    def __init__(self, code: bytes) -> None:
+        self._code = code
+        self._offset = 0
+        self._open: list[list[int]] = []
+        self._opened_at: dict[int, int] = {}
+
+    def open_at(self, offset: int) -> list[Opening]:
+        if offset < self._offset:
+            self._offset, self._open = 0, []
+        for token in _OPENING_OR_COMMA.finditer(self._code, self._offset, offset):
+            if token[0] == b"(":
+                self._open.append([token.start(), 0])
+            elif self._open and token[0] == b",":
+                self._open[-1][1] += 1
+            elif self._open:
+                self._opened_at[token.end()] = self._open.pop()[0]
+        self._offset = offset
+        return [self._opening(start, index) for start, index in self._open]
+
+    def _opening(self, start: int, index: int) -> Opening:
+        end = start
+        while end and self._code[end - 1 : end].isspace():
+            end -= 1
+        if end in self._opened_at:
+            return self._opening(self._opened_at[end], index)._replace(prefix=b")")
+        words = self._code[max(end - _LONGEST_NAME, 0) : end]
+        prefix, name = _NAME_BEFORE.findall(words)[0]
+        return Opening(name, index, prefix)
 
 
 class MacroArguments:
-    def __init__(self, macros: Macros) -> None:
-        self._macros = macros
-        self._known: dict[tuple[bytes, int], set[Treatment]] = {}
+    def __init__(self, declarations: Declarations) -> None:
+        self._declarations = declarations
+        self._macros = declarations.macros
+        self._known: dict[tuple[bytes, int], list[str]] = {}
 
-    def treatments(self, name: bytes, index: int) -> set[Treatment]:
+    def doubts(self, opening: Opening, parameters: Collection[bytes] = ()) -> list[str]:
         """Empty for a function, and for a macro that only evaluates the argument."""
+        name, index, prefix = opening
+        if not name or name in _KEYWORDS:
+            return []
+        if name in parameters or prefix == b"##" or (prefix == b")" and name in self._macros):
+            return ["which hands it to a name that is only known once macros are expanded"]
         if name not in self._macros:
-            if _CHECK.search(name):
-                return {"spelled"}
-            is_unknown = is_spelled_like_macro(name) and name != b"AVXSCHED_CALL"
-            return {"unknown"} if is_unknown else set()
+            is_function = prefix in (b".", b"->", b"::") or self._declarations.of(name)
+            shown = name.decode(errors="replace")
+            return [] if is_function else [f"and {shown} may be a macro from outside the tree"]
         if (name, index) not in self._known:
-            self._known[name, index] = set()  # A macro does not expand itself.
-            definitions = self._macros.definitions(name)
+            self._known[name, index] = []  # A macro does not expand itself.
             try:
-                self._known[name, index] = {t for d in definitions for t in self._in(d, index)}
+                found = [
+                    d for each in self._macros.definitions(name) for d in self._in(each, index)
+                ]
             except RecursionError:
                 del self._known[name, index]
                 raise
+            self._known[name, index] = found
         return self._known[name, index]
 
-    def _in(self, definition: Definition, index: int) -> Iterator[Treatment]:
+    def _in(self, definition: Definition, index: int) -> Iterator[str]:
         body = definition.body
         if not definition.parameters:
-            for alias in WORD.findall(body)[-1:]:
-                yield from self.treatments(alias, index)
+            # An alias: the arguments follow whatever it stands for.
+            alias = body + b"("
+            *unclosed, opening = Parentheses(alias).open_at(len(alias))
+            if unclosed or not body.strip():
+                yield "which is a macro for more than a name"
+            yield from self.doubts(opening._replace(index=index))
             return
-        parameters = definition.parameters[1:-1].split(b",")
+        written = definition.parameters[1:-1].split(b",")
+        parameters = [(WORD.findall(each) or [b"__VA_ARGS__"])[0] for each in written]
         position = min(index, len(parameters) - 1)
-        parameter = (WORD.findall(parameters[position]) or [b"__VA_ARGS__"])[0]
-        for use in re.finditer(any_word([parameter]), body):
+        parentheses = Parentheses(body)
+        for use in re.finditer(any_word([parameters[position]]), body):
             before, after = body[: use.start()], body[use.end() :]
-            if _STRINGIFIED_OR_PASTED.search(before) or after.lstrip().startswith(b"##"):
-                yield "spelled"
-            if _PREFIX.search(before) and index == position:
-                yield "prefixed"
             if _ARGUMENTS_NEXT.match(after):
-                yield "called"
-            for callee, first in open_calls(body, 0, use.start()):
-                yield from self.treatments(callee, first + index - position)
+                yield CALLS_IT
+            if not (_BEFORE_VALUE.search(before[-_LONGEST_NAME:]) and _AFTER_VALUE.match(after)):
+                yield "which uses its spelling, or joins it to other code"
+            openings = parentheses.open_at(use.start())
+            for outer in openings[:-1]:
+                yield from self.doubts(outer, parameters)
+            for inner in openings[-1:]:
+                shifted = inner._replace(index=inner.index + index - position)
+                yield from self.doubts(shifted, parameters)

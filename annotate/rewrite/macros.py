@@ -1,4 +1,4 @@
-"""What the tree's macros hide. There is no build configuration, so every definition counts."""
+"""What macros hide. There is no build configuration, so every definition counts."""
 
 import re
 from collections import defaultdict
@@ -12,18 +12,17 @@ JUMPS = re.compile(rb"\b(?:return|goto|break|continue)\b")
 COMPOUND_LITERAL = re.compile(rb"(?<![\w\s])\s*\([^(){};]*\)\s*\{|^\s*\([^(){};]*\)\s*\{")
 WORD = re.compile(rb"[A-Za-z_]\w*")
 
+_GAP = rb"(?:[ \t]|\\[ \t]*\r?\n|/\*.*?\*/)"
 _DEFINITION = re.compile(
-    rb"#[ \t]*define[ \t]+(\w+)(\([^)]*\))?([^\n\\]*(?:\\[ \t]*\r?\n?[^\n\\]*)*)",
+    rb"""\#%b*define%b+(\w+)(?:\\\r?\n)*(\([^)]*\))?
+       ((?: [^\n\\/"]+ | \\[ \t]*\r?\n? | /\*.*?\*/ | //[^\n\\]* | "(?:[^"\\\n]|\\.)*" | [/"] )*)"""
+    % (_GAP, _GAP),
+    re.VERBOSE | re.DOTALL,
 )
-# An outline with only casts, names, member accesses and brackets.
-_ONE_OPERAND = re.compile(
-    rb"""(?:\s|\$|::|__extension__\b)*
-       (?: \$ | (?!(?:do|if|for|while|switch|return|goto|new|throw)\b) \w+ )
-       (?: \s | \$ | (?:\.|->|::|\#\#) \s* \w+ | <[\w\s,:*]*>(?=\s*[$:]) )*""",
-    re.VERBOSE,
-)
-# An outline of a function's call or of a lone name, perhaps behind casts.
-_CALL_OR_NAME = re.compile(rb"[\s$]*(?!_Generic\b|__builtin_choose_expr\b)(\w+)\s*(\$?)")
+# The outline of `f(x)`, `ns::f(x)` or `(p)->ops.f(x)`.
+_PLAIN_CALL = re.compile(rb"(?:\$(?:(?:\.|->)\w+)*(?:\.|->)|(?:\w*::)*)(\w+)\$")
+_CAST = re.compile(rb"\((?:\s*\w+)+[\s*]*\)\s*(?=\w)")
+_VOID_CAST = re.compile(rb"^\s*\(\s*void\s*\)")
 _ATTRIBUTE = re.compile(rb'(?:__attribute__|__declspec)\s*\(.*\)|\[\[.*\]\]|extern\s*" "')
 _PRAGMA = re.compile(rb'_Pragma\s*\(\s*" *"\s*\)')
 _STATEMENT_HEAD = re.compile(rb"(?:\s*(?:for|while|if)\s*\$)+\s*")
@@ -31,6 +30,10 @@ _SPECIFIERS = {
     *b"static extern inline __inline __inline__ __forceinline _Noreturn".split(),
     *b"restrict __restrict __restrict__ __cdecl __stdcall __fastcall".split(),
 }
+
+
+def is_spelled_like_macro(name: bytes) -> bool:
+    return re.fullmatch(rb"[A-Z][A-Z0-9_]+", name) is not None
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +61,10 @@ class Macros:
             self._masked[name] = [Definition(mask(head), mask(body)) for head, body in written]
         return self._masked[name]
 
+    def finds(self, pattern: re.Pattern[bytes], code: bytes) -> bool:
+        """Whether `code` has `pattern`, itself or through a macro."""
+        return bool(pattern.search(code)) or self.may_expand_to(pattern, code)
+
     def may_expand_to(self, pattern: re.Pattern[bytes], code: bytes) -> bool:
         """Whether a macro that `code` names has `pattern` in it, at any depth."""
         return any(self._holds(word, pattern) for word in WORD.findall(code) if word in self)
@@ -74,30 +81,24 @@ class Macros:
             self._answers[name, pattern] = found
         return self._answers[name, pattern]
 
-    def is_one_operand(self, name: bytes, expanding: frozenset[bytes] = frozenset()) -> bool:
-        """Whether parentheses around a use of `name` change nothing. True if it is no macro."""
-        for definition in () if name in expanding else self.definitions(name):
-            shape = outline(definition.body)
-            if definition.body.lstrip().startswith(b"{") or not _ONE_OPERAND.fullmatch(shape):
-                return False
-            if not all(self.is_one_operand(w, expanding | {name}) for w in WORD.findall(shape)):
-                return False
-        return True
+    def called_by(
+        self, name: bytes, expanding: frozenset[bytes] = frozenset()
+    ) -> set[bytes] | None:
+        """The names that `name(...)` calls, if every definition makes it just one call."""
+        if name in expanding or name not in self:
+            return {name}
+        names: set[bytes] = set()
+        for definition in self.definitions(name):
+            inner = _plain_callee(definition)
+            if not inner or not (called := self.called_by(inner, expanding | {name})):
+                return None
+            names |= called
+        return names
 
-    def may_name_object(self, name: bytes, expanding: frozenset[bytes] = frozenset()) -> bool:
-        """Whether a use of `name` may be an lvalue in C, as a function's call never is."""
-        for definition in () if name in expanding else self.definitions(name):
-            body = definition.body.replace(b"\\", b" ").strip()
-            while body.startswith(b"(") and outline(body).strip() == b"$":
-                body = body[1:-1].strip()
-            shape = _CALL_OR_NAME.fullmatch(outline(body).strip())
-            if not shape or shape[1] in WORD.findall(definition.parameters):
-                return True
-            is_call = bool(shape[2]) and body.endswith(b")")
-            is_alias = not (shape[2] or definition.parameters)
-            if not (is_call or is_alias) or self.may_name_object(shape[1], expanding | {name}):
-                return True
-        return False
+    def is_one_operand(self, name: bytes) -> bool:
+        """Whether a macro is in parentheses, or is a name or a call. True if it is no macro."""
+        bodies = (outline(d.body).strip() for d in self.definitions(name))
+        return bool(self.called_by(name)) or all(body == b"$" for body in bodies)
 
     @cached_property
     def statement_heads(self) -> set[bytes]:
@@ -120,6 +121,19 @@ class Macros:
         while more := {name for name, rest in words.items() if name not in found and rest <= found}:
             found |= more
         return found
+
+
+def _plain_callee(definition: Definition) -> bytes | None:
+    if not definition.parameters:
+        alias = re.fullmatch(rb"\s*(?:\w*::)*([A-Za-z_]\w*)\s*", definition.body)
+        return alias[1] if alias else None
+    body = _VOID_CAST.sub(b"", definition.body).strip()
+    while body.startswith(b"(") and outline(body) == b"$":
+        body = body[1:-1].strip()
+        body = body[cast.end() :] if (cast := _CAST.match(body)) else body
+    call = _PLAIN_CALL.fullmatch(re.sub(rb"(?<!\w)\s+|\s+(?!\w)", b"", outline(body)))
+    is_plain = call and body.endswith(b")") and call[1] not in WORD.findall(definition.parameters)
+    return call[1] if call and is_plain else None
 
 
 def _opens_statement(body: bytes) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
 
@@ -18,6 +18,7 @@ from annotate.rewrite.include import (
     header_text,
     include_edit,
     is_in_place,
+    outdated_header,
     written_includes,
 )
 from annotate.rewrite.patch import Change, Patch
@@ -27,8 +28,12 @@ from annotate.rewrite.tree import SourceTree
 _INDENTATION = re.compile(rb"[ \t]*")
 
 
-def plan_marks(tree: SourceTree, targets: Iterable[Target]) -> Patch:
+def plan_marks(
+    tree: SourceTree, targets: Iterable[Target], dropped: Mapping[Call, str] | None = None
+) -> Patch:
+    """`dropped` gives further calls to refuse, each with the reason."""
     calls, unmatched = _match(tree, list(targets))
+    calls = [replace(c, refusal=dropped[c]) if dropped and c in dropped else c for c in calls]
     wrapped = [call for call in calls if not call.marked and not call.refusal]
     edits = {
         path: list(_mark_edits(tree.source(path), in_file))
@@ -69,19 +74,15 @@ def _match(tree: SourceTree, targets: list[Target]) -> tuple[list[Call], list[Ta
 
 
 def _mark_edits(source: Source, calls: Iterable[Call]) -> Iterator[Edit]:
-    def extent(call: Call) -> tuple[int, int]:
-        start, end = call.statement or call.span
-        return start, -end
-
     open_marks: list[tuple[int, int]] = []
-    for call in sorted(calls, key=extent):
-        start, end = call.statement or call.span
+    for call in sorted(calls, key=lambda call: (call.extent[0], -call.extent[1])):
+        start, end = call.extent
         open_marks = [mark for mark in open_marks if mark[1] > start]
         # Arguments run inside the mark already. A lambda among them may run later.
         if any(mark_start >= call.deferred_from for mark_start, _ in open_marks):
             continue
         open_marks.append((start, end))
-        if call.statement:
+        if call.gets_lines:
             indentation = b"".join(_INDENTATION.findall(source.data, start, end)[:1])
             newline = source.newline_at(end - 1)
             yield Edit(start, start, indentation + b"with_avx();" + newline)
@@ -109,6 +110,10 @@ def _with_header(
     lacking = [path for path, use in first_uses.items() if not has_include(tree.source(path), use)]
     if len(lacking) < len(first_uses):
         check_included_header(tree)
+    # An earlier release's header lets a compiler move a call out from between its marks.
+    for path in tree.headers if edits else ():
+        if old := outdated_header(tree, path):
+            yield Change(path, old, (Edit(0, len(old), header_text()),))
     if lacking:
         header = header_path(tree, lacking)
         copies = {copy for path in lacking for copy in header_copies(tree, path, header)}

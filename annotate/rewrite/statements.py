@@ -11,6 +11,7 @@ from annotate.rewrite.source import Source, word_at
 from annotate.rewrite.syntax import Use
 
 _LABELS = ("case_statement", "labeled_statement")
+_LABELS_ONLY = re.compile(rb"(?:\s*(?:case\b[^:?]*|\w+\s*):)*\s*")
 _EXPRESSION_HOLDERS = ("parenthesized_expression", "argument_list")
 # gcc reads this comment, and only if it comes right before the next case.
 _FALLS_THROUGH = re.compile(rb"fall.{0,2}thr", re.IGNORECASE)
@@ -20,24 +21,36 @@ _ENDS_STATEMENT_EXPRESSION = re.compile(rb"^\s*\}\s*\)")
 def plain_statement_lines(
     use: Use, source: Source, conditionals: Conditionals, macros: Macros
 ) -> Span | None:
-    """The lines of the call's statement, if marks around them balance on every path."""
+    """The lines of the call's statement, if it has them to itself.
+
+    --revert knows marks by this, so it must go on accepting all that any release has marked.
+    """
     statement = _plain_statement(use) if source.is_only_c else None
     if statement is None:
         return None
     start, end = statement.byte_range
     first, last = source.line_start(start), source.line_end(end)
-    code = source.code[start:end]
     alone = not source.data[first:start].strip() and not source.code[end:last].strip()
     safe = (
         alone
         and not _FALLS_THROUGH.search(source.data, end, last)
-        and not JUMPS.search(code)
-        and not macros.may_expand_to(JUMPS, code)
         and conditionals.branch_at(start) is conditionals.branch_at(end - 1)
         and _starts_statement(conditionals.bytes_before(start))
         and not macros.may_expand_to(_ENDS_STATEMENT_EXPRESSION, word_at(source.code, end))
     )
     return (first, last) if safe else None
+
+
+def lines_can_go_around(lines: Span, source: Source, macros: Macros) -> bool:
+    """Whether the marks balance on every path, and three statements can stand for the one."""
+    code = source.code[slice(*lines)]
+    if macros.finds(JUMPS, code):
+        return False
+    # What comes before its labels may govern it, as in `switch (c) case 1: f();`.
+    start = source.statement_start(lines[0])
+    labels = source.code[start : lines[0]]
+    is_hidden = labels.strip() and source.directive_at(start - 1)
+    return _LABELS_ONLY.fullmatch(labels) is not None and not is_hidden
 
 
 def _starts_statement(endings: set[bytes]) -> bool:

@@ -9,11 +9,13 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from annotate.rewrite.call import Call, Span
-from annotate.rewrite.callees import Callees
-from annotate.rewrite.files import HEADER, first_mention, list_tree
-from annotate.rewrite.finder import FileCalls, calls_within, find_calls
+from annotate.rewrite.compile_commands import read_compile_commands
+from annotate.rewrite.declarations import Declarations
+from annotate.rewrite.files import HEADER, first_mention, list_tree, suffix_of
+from annotate.rewrite.finder import calls_within, find_calls
 from annotate.rewrite.macros import Macros
-from annotate.rewrite.source import DIALECT_SUFFIXES, Source
+from annotate.rewrite.outside_headers import OutsideHeaders, read_outside_headers
+from annotate.rewrite.source import CPP_SUFFIXES, DIALECT_SUFFIXES, Source
 from avxkit.console.errors import AvxkitError
 
 # SQLite's amalgamation has 9 MB.
@@ -39,6 +41,8 @@ class SourceTree:
         self.paths: list[str] = []
         self.links: dict[str, list[str]] = defaultdict(list)
         """The other names of a file. It is edited once, under its real one."""
+        self.symbols: set[str] = set()
+        """The functions that a recorded build calls, which need no declaration to be trusted."""
         self._obstacles: dict[str, str] = {}
         self._unread: list[str] = []
         listing = list_tree(self.root)
@@ -56,7 +60,9 @@ class SourceTree:
                 self.paths.append(path)
                 self._obstacles[path] = "the file is a link that leads out of the tree's source"
         self._sources: dict[str, Source] = {}
-        self._found: dict[tuple[str, frozenset[str] | None], FileCalls] = {}
+        self._found: dict[tuple[str, frozenset[str] | None, bool], list[Call]] = {}
+        self._declarations: dict[tuple[str, ...], Declarations] = {}
+        self._outside: dict[str, OutsideHeaders] = {}
 
     @cached_property
     def contents(self) -> dict[str, bytes]:
@@ -95,13 +101,16 @@ class SourceTree:
     def calls(
         self, callee: str | None = None, path: str | None = None, caller: str | None = None
     ) -> list[Call]:
-        """The calls that have the given callee, file and caller, in source order."""
+        """The calls that have the given callee, file and caller, in source order.
+
+        They are not checked for hazards, as those of `calls_to` are.
+        """
         if callee is not None:
-            calls = self.calls_to({callee})
+            calls = self.calls_to({callee}, checked=False)
         else:
             paths = self.paths if path is None else [path] if path in self.contents else []
             likely = (p for p in paths if (caller or "").encode() in self.contents[p])
-            calls = [call for p in likely for call in self._find(p, None).calls]
+            calls = [call for p in likely for call in self._find(p, None, checked=False)]
         return [
             call for call in calls if path in (None, call.path) and caller in (None, call.caller)
         ]
@@ -109,19 +118,21 @@ class SourceTree:
     def is_macro(self, name: str) -> bool:
         return name.encode() in self._macros
 
-    def calls_to(self, names: Collection[str]) -> list[Call]:
+    def defines(self, function: str) -> bool:
+        declared = self._declarations_for(()).of(function.encode(errors="replace"))
+        return any(declaration.has_body for declaration in declared.functions)
+
+    def mentions(self, word: str) -> bool:
+        return any(word.encode(errors="replace") in data for data in self.contents.values())
+
+    def calls_to(self, names: Collection[str], *, checked: bool = True) -> list[Call]:
         wanted = frozenset(name for name in names if name.isprintable())
         spellings = [name.encode() for name in wanted]
-        files = [
-            self._find(path, wanted)
+        calls = [
+            call
             for path, data in self.contents.items()
             if any(spelling in data for spelling in spellings)
-        ]
-        callees = Callees(files, self.contents.values(), self._macros)
-        calls = [
-            replace(call, refusal=reason) if (reason := callees.refusal(call, file)) else call
-            for file in files
-            for call in file.calls
+            for call in self._find(path, wanted, checked=checked)
         ]
         return calls + [
             Call(path, *place, end_line=place[0], callee=name, refusal=_TOO_LARGE)
@@ -143,7 +154,7 @@ class SourceTree:
             files = {path: (folder / path).resolve() for path in linked.paths}
             linked.paths = [path for path, file in files.items() if file not in seen]
             seen |= {folder, *files.values()}
-            for call in linked.calls_to(names):
+            for call in linked.calls_to(names, checked=False):
                 yield replace(call, path=f"{link}/{call.path}", refusal=_BEHIND_LINK)
 
     def calls_within(self, source: Source, spans: Collection[Span]) -> list[Call]:
@@ -165,10 +176,47 @@ class SourceTree:
                         return f"{path}:{line} has its own with_avx or without_avx; rename that"
         return None
 
-    def _find(self, path: str, names: frozenset[str] | None) -> FileCalls:
-        if (path, names) not in self._found:
-            found = find_calls(self.source(path), self._macros, names)
-            if reason := found.calls and (self.obstacle(path) or self._name_clash):
-                found.calls = [replace(call, refusal=reason) for call in found.calls]
-            self._found[path, names] = found
-        return self._found[path, names]
+    def _find(self, path: str, names: frozenset[str] | None, *, checked: bool) -> list[Call]:
+        if (path, names, checked) not in self._found:
+            source = self.source(path)
+            declarations = self._declarations_for(self._languages(source)) if checked else None
+            calls = find_calls(source, self._macros, names, declarations)
+            if reason := calls and (self.obstacle(path) or self._name_clash):
+                calls = [replace(call, refusal=reason) for call in calls]
+            self._found[path, names, checked] = calls
+        return self._found[path, names, checked]
+
+    def _languages(self, source: Source) -> tuple[str, ...]:
+        """A header may be read as either, if the tree has both."""
+        may_be_cpp = source.is_cpp or (not source.is_only_c and self._has_cpp)
+        return ("c",) * source.may_be_c + ("c++",) * may_be_cpp
+
+    @cached_property
+    def _has_cpp(self) -> bool:
+        return any(suffix_of(path) in CPP_SUFFIXES for path in self.paths)
+
+    def _declarations_for(self, languages: tuple[str, ...]) -> Declarations:
+        """The tree's own, and those of the outside headers that it includes in these languages."""
+        if languages not in self._declarations:
+            outside = list(map(self._outside_headers, languages))
+
+            def code_with(word: bytes) -> Iterator[bytes]:
+                paths = (path for path, data in self.contents.items() if word in data)
+                yield from (self.source(path).code for path in paths)
+                yield from (headers.text for headers in outside)
+
+            macros = Macros([*self.contents.values(), *(headers.text for headers in outside)])
+            unread = outside[-1].unread if outside else ()
+            self._declarations[languages] = Declarations(code_with, macros, unread, self.symbols)
+        return self._declarations[languages]
+
+    def _outside_headers(self, language: str) -> OutsideHeaders:
+        if language not in self._outside:
+            others = CPP_SUFFIXES if language == "c" else {".c"}
+            includers = (item for item in self.contents.items() if suffix_of(item[0]) not in others)
+            commands = read_compile_commands(self.root) or ()
+            folders = dict.fromkeys(folder for c in commands for folder in c.include_folders)
+            self._outside[language] = read_outside_headers(
+                self.root, includers, self.paths, language, list(folders)
+            )
+        return self._outside[language]

@@ -25,7 +25,8 @@ def trace(source, compiler, flags):
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("compiler", ["gcc", "clang", "g++", "clang++"])
-def test_generated_programs_behave_the_same(tmp_path, compiler, seed):
+def test_generated_programs_behave_the_same(tmp_path, monkeypatch, compiler, seed):
+    monkeypatch.setenv("CPATH", str(FIXTURES / "rewrite"))
     cpp = compiler.endswith("++")
     name = "main.cpp" if cpp else "main.c"
     root = write(tmp_path / "tree", {name: program(f"{compiler}{seed}", cpp=cpp)})
@@ -34,7 +35,7 @@ def test_generated_programs_behave_the_same(tmp_path, compiler, seed):
 
     wide_functions = set(re.findall(r"\bwide\w*", (root / name).read_text()))
     patch = plan(root, *wide_functions)
-    assert not patch.refused
+    assert not [(call.line, call.refusal) for call in patch.refused]
     patch.apply()
     after = trace(root / name, compiler, flags)
 

@@ -69,6 +69,17 @@ def test_cpp_dialects_mark_the_call(tmp_path, runtime, compiler, standard, marks
     assert output(program, runtime) == marks
 
 
+@pytest.mark.parametrize("compiler", ["g++", "clang++"])
+def test_a_vector_under_a_target_attribute_needs_no_flag(tmp_path, compiler):
+    source = """#include "avxsched.h"
+        typedef int Vector __attribute__((vector_size(32)));
+        __attribute__((target("avx"))) Vector wide();
+        __attribute__((target("avx"))) int first() { return AVXSCHED_CALL(wide())[0]; }"""
+    flags = [*INCLUDE, "-S"]
+    assembly = build_text(tmp_path / "a", source, *flags, compiler=compiler, suffix=".cpp")
+    assert "_Zcm" not in assembly.read_text(), "it passed through the comma, built without AVX"
+
+
 def test_a_shared_library_finds_the_runtime(tmp_path, runtime):
     library = build_text(tmp_path / "lib.so", MARKED, *INCLUDE, "-shared", "-fPIC", "-Wl,-z,defs")
     program = build_text(tmp_path / "main", MAIN, library)

@@ -6,6 +6,7 @@ from annotate.rewrite import SourceTree, Target, plan_marks
 from tests.annotate.rewrite.trees import plan, write
 
 INCLUDE = '#include "avxsched.h"\n'
+DECLARATIONS = "int f(int);\nint g(int);\nint h(int);\nint say(int);\n"
 
 
 def function(body, before=""):
@@ -13,6 +14,7 @@ def function(body, before=""):
 
 
 def marked(tmp_path, source, name="a.c"):
+    write(tmp_path, {"declarations.h": DECLARATIONS})
     patch = plan(write(tmp_path, {name: source}))
     assert not patch.refused
     patch.apply()
@@ -100,10 +102,10 @@ def test_what_is_no_unmarked_call_is_left_alone(tmp_path, name, source):
         ("a.c", function("x = = @f(x) ];"), "did not parse"),
         ("a.c", "@f(1);\n", "did not parse"),
         ("a.c", function("unknown_loop(i)\n    @f(x);"), "declaration"),
-        ("a.c", function("assert(@f(x));"), "spelling"),
-        ("a.c", function("say(@f(x));", "#define S(v) #v\n#define say(v) puts(S(v))"), "spelling"),
+        ("a.c", function("assert(@f(x));", "#include <assert.h>"), "spelling"),
+        ("a.c", function("say(@f(x));", "#define S(v) #v\n#define say(v) g(S(v))"), "spelling"),
         ("a.c", function("EXPECT_EQ(@f(x), 1);"), "outside the tree"),
-        ("a.c", function("if (x) @f(x);", "#define f(v) do { g(v); } while (0)"), "statement"),
+        ("a.c", function("if (x) @f(x);", "#define f(v) do { g(v); } while (0)"), "plain call"),
         ("a.c", function("switch (x) { case @f(1): break; }"), "constant"),
         ("a.c", function("f(x);\nreturn ops->@f(x);"), "struct member"),
         ("a.cpp", "constexpr int g() { return @f(1); }\n", "constant"),
@@ -113,16 +115,16 @@ def test_what_is_no_unmarked_call_is_left_alone(tmp_path, name, source):
         ("a.cpp", "Widget w(@f(x));\n", "declaration"),
         ("a.c", "void g(int n, int a[@f(n)]) {}\n", "constant"),
         ("a.c", function("static int n = @f(1);"), "constant"),
-        ("a.c", function("return @f(x) * 5;", "#define f(v) g(v) + 1"), "more than a call"),
-        ("a.c", function("if (x) @f(x);", "#define f(v) g(v), h(v)"), "more than a call"),
-        ("a.c", function("if (x) @f(x) = 1;", "#define f(v) (*g(v))"), "name an object"),
-        ("a.c", function("if (x) @f(x) = 1;", "#define f(v) foreign(v)"), "name an object"),
+        ("a.c", function("return @f(x) * 5;", "#define f(v) g(v) + 1"), "plain call"),
+        ("a.c", function("if (x) @f(x);", "#define f(v) g(v), h(v)"), "plain call"),
+        ("a.c", function("if (x) @f(x) = 1;", "#define f(v) (*g(v))"), "plain call"),
+        ("a.c", function("if (x) @f(x) = 1;", "#define f(v) foreign(v)"), "outside the tree"),
         *(
-            ("a.c", function(use, f"{definition}\n#define LEN(v) sizeof(v)"), "name an object")
-            for use in (
-                "return LEN(@f(x));",
-                "return va_arg((@f(x)), int);",
-                'asm("" : "=r"(@f(x)));',
+            ("a.c", function(use, f"{definition}\n#define LEN(v) sizeof(v)"), reason)
+            for use, reason in (
+                ("return LEN(@f(x));", "plain call"),
+                ("return va_arg((@f(x)), int);", "outside the tree"),
+                ('asm("" : "=r"(@f(x)));', "constant"),
             )
             for definition in (
                 "#define f(p) ((p)->name)",
@@ -130,12 +132,20 @@ def test_what_is_no_unmarked_call_is_left_alone(tmp_path, name, source):
                 "#define f(v) v",
                 "#define f(v) (global)",
                 "#define f at\n#define at(p) \\\n (*g(p))",
-                "#define f(v) _Generic(v, int: table)",
             )
         ),
-        ("a.c", function("return ON(p, @f(x));", "#define ON(p, m) (p)->m"), "in front"),
+        ("a.c", function("return @f(x);", "#define f(v) _Generic(v, int: table)"), "built into"),
+        ("a.c", function("if (x) @f(x);", '#include "absent.h"'), "absent.h was not found"),
+        ("a.cpp", function("@f(x);", "template <class f> void h();"), "is a type"),
+        ("a.cpp", function("@f(x);", "template <class L> A operator,(const L &, A);"), "comma"),
+        ("a.cpp", function("v = @f(x);", '[[gnu::target("avx")]] __m256 f(int);'), "wide vector"),
+        ("a.c", function("return ON(p, @f(x));", "#define ON(p, m) (p)->m"), "joins it"),
         ("a.c", function("return RUN(@f, x);", "#define RUN(g, v) g(v)"), "RUN calls it"),
-        ("a.c", function("MUST(1, @f(x));", "#define MUST(n, ...) g_assert(__VA_ARGS__)"), "spell"),
+        (
+            "a.c",
+            function("MUST(1, @f(x));", "#define MUST(n, ...) g_assert(__VA_ARGS__)"),
+            "g_assert",
+        ),
         ("a.c", function("MUST(@f(x));", "#define MUST(c) EXPECT_TRUE(c)"), "outside the tree"),
         ("a.c", function("@f(X509) *chain;"), "declaration"),
         ("a.c", function("return (T)(p)->@f(x)->n;"), "a cast"),
@@ -157,7 +167,7 @@ def test_what_is_no_unmarked_call_is_left_alone(tmp_path, name, source):
         ("a.cpp", function("int y = @f(co_await g());"), "coroutine"),
         ("a.cpp", function("co_yield @f(x);"), "coroutine"),
         ("a.cpp", function("LOG(x).@f(1);", "#define LOG(c) if (!c) ; else L()"), "statement"),
-        ("a.cpp", function("LOG(INFO).@f(1);"), "outside the tree"),
+        ("a.cpp", function("LOG(INFO).@f(1);"), "starts with LOG"),
         ("a.cpp", function("g(@f(x));", "using R = int &&;\nR f(int &);"), "rvalue reference"),
         ("a.cpp", "export module a;\n" + function("return @f(x);"), "module"),
         ("a.cu", function("return @f(x);"), "not plain C"),
@@ -167,7 +177,8 @@ def test_what_is_no_unmarked_call_is_left_alone(tmp_path, name, source):
 )
 def test_an_unsafe_site_is_listed_with_line_and_reason(tmp_path, name, source, reason):
     line = source[: source.index("@")].count("\n") + 1
-    (call,) = plan(write(tmp_path, {name: source.replace("@", "")})).refused
+    write(tmp_path, {"declarations.h": "int g(int);\n", name: source.replace("@", "")})
+    (call,) = plan(tmp_path).refused
     assert (call.path, call.line) == (name, line)
     assert reason in call.refusal
 
@@ -200,7 +211,7 @@ def test_a_header_gets_the_include_inside_its_guard(tmp_path):
 
 def test_targets_narrow_by_place_caller_and_scope(tmp_path):
     source = "int A::g() { return a::f(1) + b::f(2); }\nint *h() {\n  while (f(3)) {}\n}\n"
-    tree = SourceTree(write(tmp_path, {"a.cpp": source}))
+    tree = SourceTree(write(tmp_path, {"a.cpp": source + DECLARATIONS}))
 
     def places(*targets):
         return [(call.line, call.column) for call in plan_marks(tree, targets).wrapped]
@@ -214,5 +225,6 @@ def test_targets_narrow_by_place_caller_and_scope(tmp_path):
 
 @pytest.mark.parametrize("definition", ["f(v) g(v, 1)", "f(v) ((int) g(v))", "f g", "f(v) f(v, 0)"])
 def test_a_macro_for_a_call_is_wrapped_as_an_argument(tmp_path, definition):
-    patch = plan(write(tmp_path, {"a.c": function("return h(f(x));", f"#define {definition}")}))
+    source = function("return h(f(x));", f"{DECLARATIONS}#define {definition}")
+    patch = plan(write(tmp_path, {"a.c": source}))
     assert [call.caller for call in patch.wrapped] == ["caller"]

@@ -1,0 +1,99 @@
+"""Every callable name of an awkward program is marked, and the compilers judge the result.
+
+Each line of the programs in fixtures/rewrite/hostile is a shape. One that ends in `// wrapped` is
+safe, and must not be refused.
+"""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from annotate.rewrite import SourceTree, plan_revert
+from fixtures.toolchain import FIXTURES, build
+from tests.annotate.rewrite.trees import plan, snapshot, write
+from tests.commands import needs_cpu
+
+HOSTILE = FIXTURES / "rewrite/hostile"
+COMPILERS = {".c": ("gcc", "clang"), ".cpp": ("g++", "clang++")}
+FLAGS = ["-O1", "-Wformat-security", "-Wno-unused", "-Wno-unused-parameter", "-Wno-parentheses"]
+
+
+def outputs(source, *flags):
+    program = source.parent.parent / "program"
+    standard = ["-std=c++17"] if source.suffix == ".cpp" else []
+    return [
+        subprocess.check_output([build(program, source, *standard, *flags, compiler=compiler)])
+        for compiler in COMPILERS[source.suffix]
+    ]
+
+
+def mark_every_name(source):
+    patch = plan(source.parent, *set(re.findall(r"\b([A-Za-z_]\w*)\s*[(<]", source.read_text())))
+    patch.apply()
+    return patch
+
+
+@pytest.mark.parametrize("header_is_found", [True, False])
+@pytest.mark.parametrize("name", ["shapes.c", "shapes.cpp"])
+def test_the_program_stays_the_same(tmp_path, monkeypatch, name, header_is_found):
+    text = (HOSTILE / name).read_text()
+    source = write(tmp_path / "tree", {name: text}) / name
+    if header_is_found:
+        monkeypatch.setenv("CPATH", str(HOSTILE))
+    original, before = snapshot(source.parent), outputs(source, *FLAGS, "-I", HOSTILE)
+    patch = mark_every_name(source)
+    assert outputs(source, *FLAGS, "-I", HOSTILE) == before
+    safe = {n for n, line in enumerate(text.splitlines(), 1) if line.endswith("// wrapped")}
+    calls = [call for call in patch.wrapped if call.callee == "f"]
+    assert safe and not safe - {call.line for call in calls}
+    plan_revert(SourceTree(source.parent)).apply()
+    assert snapshot(source.parent) == original
+
+
+@pytest.mark.parametrize("name", ["shapes.c", "shapes.cpp"])
+def test_calls_in_arguments_are_judged_on_their_own(tmp_path, name):
+    """With every name marked, the outer call's mark hides those in its arguments."""
+    source = write(tmp_path / "tree", {name: (HOSTILE / name).read_text()}) / name
+    before = outputs(source, *FLAGS, "-I", HOSTILE)
+    plan(source.parent, "f", "twice", "_", "gettext", "size", "outside_constant", "strlen").apply()
+    assert outputs(source, *FLAGS, "-I", HOSTILE) == before
+
+
+@needs_cpu("avx2")
+@pytest.mark.parametrize("link_time", [[], ["-flto"]])
+@pytest.mark.parametrize("name", ["pure.c", "pure.cpp"])
+def test_a_call_with_no_side_effects_runs_between_its_marks(tmp_path, name, link_time):
+    root = write(tmp_path / "tree", {name: (FIXTURES / "rewrite/pure_calls.c").read_text()})
+    patch = plan(root, "wide", "wide_inlined", "wide_large", "wide_vector", "wide_wrapped")
+    assert len(patch.wrapped) == 8
+    patch.apply()
+    assert outputs(root / name, "-O2", "-mavx2", *link_time) == [b"0\n", b"0\n"]
+
+
+def test_marks_of_the_first_release_revert_take_a_second_round_and_run(tmp_path):
+    """The tree was marked by that release, also where this one would refuse."""
+    root = shutil.copytree(FIXTURES / "rewrite/first_release", tmp_path / "tree")
+    (root / "avxsched.h.txt").rename(root / "avxsched.h")
+    bare = (root / "bare.txt").read_text()
+    runtime = build(tmp_path / "rt.so", FIXTURES / "rewrite/count_marks.c", "-shared", "-fPIC")
+
+    def pairs():
+        program = build(tmp_path / "program", root / "main.c")
+        run = subprocess.run([program], env={"LD_PRELOAD": str(runtime)}, capture_output=True)
+        return [int(count) for count in run.stderr.split()]
+
+    reverted = shutil.copytree(root, tmp_path / "reverted")
+    assert not plan_revert(SourceTree(reverted)).kept
+    plan_revert(SourceTree(reverted)).apply()
+    assert {path.name: path.read_text() for path in reverted.iterdir()} == dict.fromkeys(
+        ["main.c", "bare.txt"], bare
+    )
+
+    assert pairs() == [7, 7]
+    assert not plan(root, "f", "STEP", "NEXT").changes
+    plan(root, "g").apply()
+    assert pairs() == [8, 8]
+    plan_revert(SourceTree(root)).apply()
+    assert (root / "main.c").read_text() == bare and not (root / "avxsched.h").exists()

@@ -1,6 +1,8 @@
 """The annotate command."""
 
+import os
 import re
+import shutil
 import sys
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -25,6 +27,7 @@ Examples:
   annotate > marks.patch                        from ./avxprof.profile, for the current directory
   annotate ~/src/nginx -i web1.profile --apply
   annotate --call SSL_read --call SSL_write     with no profile
+  annotate --verify 'make check' --apply        only the marks that pass
   annotate --ghz 2.8,2.4,1.9 --pair-cost 50us   would it pay?
   annotate --binary /usr/sbin/nginx -o nginx-marked --call SSL_write
 """
@@ -44,6 +47,7 @@ class _Options:
     apply: bool
     revert: bool
     check: bool
+    verify: str | None
     ghz: Frequencies | None
     pair_cost: float | None
     sysroot: Path | None
@@ -114,6 +118,14 @@ def _parse_pair_cost(text: str) -> float:
 @click.option("--revert", is_flag=True, help="Undo --apply, for all functions or those of --call.")
 @click.option("--check", is_flag=True, help="Exit 1 if a call is unmarked, refused or not found.")
 @click.option(
+    "--verify",
+    is_flag=False,
+    flag_value="",
+    metavar="[BUILD_COMMAND]",
+    help="Build a copy of the tree without the marks and with them, and drop the calls that fail. "
+    "With no command, go by compile_commands.json.",
+)
+@click.option(
     "--ghz",
     type=parse_ghz,
     metavar="L0,L1,L2",
@@ -123,7 +135,7 @@ def _parse_pair_cost(text: str) -> float:
     "--pair-cost",
     type=_parse_pair_cost,
     metavar="TIME",
-    help="Cost of a pair of marks, from `avxsched bench`. Default: 450ns.",
+    help="Cost of a pair of marks, for both backends. Default: measured on this machine.",
 )
 @click.option("--sysroot", type=_PATH, metavar="DIR", help="Where the recorded binaries are now.")
 @click.option(
@@ -137,7 +149,7 @@ def _parse_pair_cost(text: str) -> float:
 def _command(**arguments: Any) -> int:
     """Print a patch that puts with_avx() and without_avx() around the calls into wide code.
 
-    The table of sites, with reasons, refusals and an estimate of the gain, goes to stderr.
+    The verdict, a line for each site and the next command go to stderr.
     """
     options = _Options(**arguments)
     _check_usage(options)
@@ -153,6 +165,10 @@ def _check_usage(options: _Options) -> None:
         raise click.UsageError("Give only one of --apply, --revert, --check and --binary.")
     if bool(options.binary) != bool(options.output):
         raise click.UsageError("--binary PROGRAM and -o COPY go together. A patch goes to stdout.")
+    if options.verify is not None and (options.revert or options.check or options.binary):
+        raise click.UsageError("--verify checks a new patch: not --revert, --check or --binary.")
+    if options.verify and os.path.isdir(options.verify) and not shutil.which(options.verify):
+        raise click.UsageError(f"{options.verify} is a folder. Put SOURCE_DIR before --verify.")
     if options.calls and not options.inputs and (options.ghz or options.pair_cost):
         warn("the estimate needs a profile, which with --call has to be named: -i avxprof.profile")
 
@@ -160,8 +176,8 @@ def _check_usage(options: _Options) -> None:
 def _mark_source(options: _Options) -> int:
     selection = _selection(options)
     with exclusive(options.source_dir) if options.apply else nullcontext():
-        plan = plan_source(options.source_dir, selection)
-        _tell_sites(options, plan)
+        plan = plan_source(options.source_dir, selection, options.verify)
+        uncounted = _tell_sites(options, plan)
         if plan.patch is None:
             if options.apply or options.check:
                 raise no_source(options.source_dir)
@@ -169,7 +185,12 @@ def _mark_source(options: _Options) -> int:
             plan.patch.apply()
         elif not options.check:
             _print(plan.patch)
-    tell("\n".join(patch_report.conclusion(plan, applied=options.apply)))
+    lines = patch_report.conclusion(
+        plan, _repeated(options), applied=options.apply, uncounted=uncounted
+    )
+    tell("\n".join(lines))
+    if plan.verification and plan.verification.dropped and plan.patch and not plan.patch.wrapped:
+        return 1
     if options.check and (failure := patch_report.check_failure(plan)):
         tell(failure)
         return 1
@@ -213,24 +234,38 @@ def _selection(options: _Options) -> Selection:
         from avxprof import load
 
         profile = load(options.inputs, sysroot=options.sysroot)
-    return Selection(options.calls, options.skips, profile, Sysroot(options.sysroot))
+    return Selection(
+        options.calls,
+        options.skips,
+        profile,
+        Sysroot(options.sysroot),
+        options.ghz,
+        options.pair_cost,
+    )
 
 
-def _tell_sites(options: _Options, plan: Plan) -> None:
+def _tell_sites(options: _Options, plan: Plan) -> list[str]:
+    """Returns the functions whose calls must be counted before the verdict can give a figure."""
+    lines, uncounted = [], []
     if plan.sites is not None:
         from annotate.cost import estimate
-        from annotate.reports.sites import site_table
+        from annotate.reports.sites import site_lines, verdict
 
         figures = estimate(plan.sites, options.ghz, options.pair_cost)
-        outcomes = patch_report.outcomes(plan.patch)
-        tell("\n".join([*site_table(plan.sites, figures, outcomes, _repeated(options)), ""]))
-    if lines := list(patch_report.named_calls(plan)):
-        tell("\n".join([*lines, ""]))
+        lines = [*verdict(plan.sites, figures), *site_lines(plan.sites, figures, plan.patch)]
+        if figures.can_help and figures.workload:
+            uncounted = [
+                s.counted_as for s in plan.chosen if s.counted_as and s not in figures.rates
+            ]
+    if lines := [*lines, *patch_report.named_calls(plan)]:
+        tell("\n".join(lines))
+    return list(dict.fromkeys(uncounted))
 
 
 def _repeated(options: _Options) -> list[str]:
     """This command's arguments, with the profile named, so that a --call can be added."""
-    return [*sys.argv[1:], *([] if options.inputs else ["-i", "avxprof.profile"])]
+    is_implied = not options.inputs and not options.calls
+    return [*sys.argv[1:], *(["-i", "avxprof.profile"] if is_implied else [])]
 
 
 def main() -> NoReturn:

@@ -1,83 +1,135 @@
-"""Whether marking a call pays: frequency won back, against what the marks cost.
+"""Whether marks pay: frequency won back, against what they cost under each backend.
 
 All amounts of CPU time are in busy CPUs, that is CPU seconds a second. docs/annotate.md derives
 the formulas.
 """
 
 import math
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Literal
 
 from annotate.sites.model import Site, Sites
 from avxkit.binary.native import demangle, source_name
 from avxkit.host.cpu_models import Penalty, cpu_model
 from avxkit.host.frequencies import PAPER_FREQUENCIES, PAPER_PAIR_NS, RECOVERY_SECONDS, Frequencies
+from avxkit.host.machine import local_host
+from avxsched.avx_cpus import last_cores
+from avxsched.backends import max_paying_rate
+from avxsched.runtime.marked_loop import pair_ns
+from avxsched.runtime.settings import Settings
+from avxsched.scheduler import state
+
+Backend = Literal["scheduler", "affinity"]
+PairSource = Literal["measured", "given", "published", "assumed"]
 
 # The scan gives the most that code can ask for, and calls come in bursts, so the raw gain is high.
 _CREDITED_SHARE = 0.5
-_AVX_CORE_LOAD = 0.8
-_BISECTION_STEPS = 60
-
+# How long the stock scheduler leaves a CPU idle while threads queue on another: a tick at 250 Hz.
+_BALANCE_SECONDS = 4e-3
+# Two migrations, where there is no second core to time them on.
+_AFFINITY_PAIR_SECONDS = 50e-6
+_RATES = tuple(10 ** (step / 50) for step in range(400))
 _WORST_FIRST: tuple[Penalty, ...] = ("large", "small", "unknown", "none")
 
 
 @dataclass(frozen=True)
-class CostModel:
-    ghz: Frequencies
-    pair_seconds: float
+class Workload:
+    cpus: int
     busy: float
-    """All CPU time of the workload."""
-    outside: float
-    """The part outside the marks, which would be kept at full speed."""
+    """All its CPU time."""
+    marked: float
+    """The part of that under the marks."""
+    slowdown: float
+    """The share of its frequency that a core loses to the marked code."""
+    recovery_seconds: float = RECOVERY_SECONDS
 
-    def slowdown(self, license_weights: Sequence[float]) -> float:
-        """The share of its frequency that a core loses, from the wide time at each license."""
-        losses = (1 - ghz / self.ghz.l0 for ghz in self.ghz)
-        lost = sum(loss * weight for loss, weight in zip(losses, license_weights, strict=True))
-        return lost / (sum(license_weights) or 1)
+    def gain(self, rate: float) -> float:
+        """The share of its CPU time that is saved if scalar work always runs at full speed."""
+        slowed = -math.expm1(-rate * self.recovery_seconds / self.busy)
+        return _CREDITED_SHARE * self.slowdown * (1 - self.marked / self.busy) * slowed
 
-    def net_gain(self, slowdown: float, rate: float) -> float:
-        """The share of all CPU time that marking saves at this many calls a second."""
-        slowed_share = -math.expm1(-rate * RECOVERY_SECONDS / self.busy)
-        gain = _CREDITED_SHARE * slowdown * self.outside * slowed_share
-        return (gain - rate * self.pair_seconds) / self.busy
+    def throughput(self, backend: Backend, pair_seconds: float, rate: float, avx: int) -> float:
+        """What is left of it with `avx` AVX CPUs and no frequency won, if every move is made."""
+        pairs = rate * pair_seconds
+        on_avx, on_scalar = self.marked + pairs / 2, self.busy - self.marked + pairs / 2
+        unhindered = self.busy / (self.busy + pairs)
+        if backend == "scheduler":
+            # Idle AVX CPUs take scalar work at once, so only crowding them costs more.
+            return min(unhindered, avx / on_avx)
+        threads = max(1, round(self.busy))
+        queued = _queueing((on_avx, avx), (on_scalar, self.cpus - avx), threads) * self.busy
+        # A thread has its own mask between regions, so rare moves are evened out again.
+        unbalanced = -math.expm1(-rate * _BALANCE_SECONDS / self.busy)
+        return unhindered - unbalanced * max(unhindered - queued / threads, 0)
 
-    def break_even_rate(self, slowdown: float) -> float:
-        """The calls a second above which marking loses. 0 if it never pays."""
-        pays, loses = 0.0, slowdown * self.outside / self.pair_seconds
-        for _ in range(_BISECTION_STEPS):
-            rate = (pays + loses) / 2
-            pays, loses = (rate, loses) if self.net_gain(slowdown, rate) > 0 else (pays, rate)
-        return pays
+    def change(self, backend: Backend, pair_seconds: float, rate: float) -> tuple[float, int]:
+        """The change in throughput, with the fewest AVX CPUs that give the best."""
+        least = max(1, min(int(self.marked), self.cpus - 1))
+        choices = range(least, min(self.cpus, 2 * least + 4))
+        left = {avx: self.throughput(backend, pair_seconds, rate, avx) for avx in choices}
+        avx = max(left, key=left.__getitem__)
+        return left[avx] * (1 + self.gain(rate)) - 1, avx
 
-    def avx_cores(self, rate: float) -> int:
-        """How many CPUs the marked calls need, with room for bursts."""
-        load = self.busy - self.outside + rate * self.pair_seconds
-        return max(1, math.ceil(load / _AVX_CORE_LOAD))
+    def break_even_rate(self, backend: Backend, pair_seconds: float) -> float:
+        """The calls a second above which marks lose. 0 if they never pay."""
+        paying = (
+            rate for rate in reversed(_RATES) if self.change(backend, pair_seconds, rate)[0] > 0
+        )
+        return next(paying, 0.0)
+
+
+def _queueing(avx: tuple[float, int], scalar: tuple[float, int], threads: int) -> float:
+    """The rounds a second of threads that take turns at two sets of CPUs, and wait for each.
+
+    A set is given as its time in a round and its size. This is Gordon and Newell's closed network.
+    """
+
+    def weights(demand: float, cpus: int) -> list[float]:
+        """The logarithm of how likely it is to hold 0, 1, 2... threads."""
+        return [0, *accumulate(math.log(demand / min(n, cpus)) for n in range(1, threads + 1))]
+
+    first, second = weights(*avx), weights(*scalar)
+    fewer, full = (
+        [first[n] + second[all_ - n] for n in range(all_ + 1)] for all_ in (threads - 1, threads)
+    )
+    top = max(full)
+    return sum(math.exp(w - top) for w in fewer) / sum(math.exp(w - top) for w in full)
 
 
 @dataclass(frozen=True)
-class SiteEstimate:
+class BackendEstimate:
+    backend: Backend
+    pair_seconds: float
+    pair_source: PairSource
     break_even_rate: float
-    """0 if marking never pays."""
-    rate: float | None
-    """Calls a second, if they were counted."""
-    net_gain: float | None
-    """The share of all CPU time saved at that rate."""
+    """0 if marks never pay."""
+    change: float | None
+    """In throughput, if the rate of the calls is known and every move is made."""
+    avx_cpus: int | None
+    gives_up: bool
+    """At that rate, `avxsched run` would stop moving threads, and nothing is won or much lost."""
+
+    @property
+    def may_pay(self) -> bool:
+        if self.change is None:
+            return bool(self.break_even_rate)
+        return self.change > 0 and not self.gives_up
 
 
 @dataclass(frozen=True)
 class Estimate:
     ghz: Frequencies
     ghz_assumed: bool
-    pair_seconds: float
-    pair_assumed: bool
     cpu_name: str
     penalty: Penalty
-    by_site: Mapping[Site, SiteEstimate]
-    """Empty if the profile does not tell how much CPU time the workload took."""
-    avx_cores: int | None
-    busy_cpus: float
+    workload: Workload | None
+    """None if the profile does not tell how much CPU time it took."""
+    rates: Mapping[Site, float]
+    """Calls a second, of the chosen sites whose calls were counted."""
+    backends: tuple[BackendEstimate, ...]
 
     @property
     def can_help(self) -> bool:
@@ -85,35 +137,88 @@ class Estimate:
         return self.penalty in ("large", "small") or not self.ghz_assumed
 
 
+def without_gainless(sites: Sites, ghz: Frequencies | None, pair_seconds: float | None) -> Sites:
+    """Leave out each site that would not pay at any rate, even under the scheduler."""
+    ghz, pair = ghz or PAPER_FREQUENCIES, pair_seconds or PAPER_PAIR_NS / 1e9
+
+    def judged(site: Site) -> Site:
+        if site.decision != "wrap" or site.is_forced:
+            return site
+        if not _slowdown(ghz, site.wide_by_license):
+            return replace(site, decision="light")
+        workload = _workload(sites, [site], ghz)
+        pays = not workload or workload.break_even_rate("scheduler", pair)
+        return site if pays else replace(site, decision="gainless")
+
+    return replace(sites, sites=tuple(map(judged, sites.sites)))
+
+
 def estimate(sites: Sites, ghz: Frequencies | None, pair_seconds: float | None) -> Estimate:
-    frequencies, pair = ghz or PAPER_FREQUENCIES, pair_seconds or PAPER_PAIR_NS / 1e9
-    seconds_each = {"ns": 1e-9, "cycles": 1e-9 / frequencies.l0}.get(sites.unit, 0.0)
-    cpus_each = seconds_each / sites.seconds if sites.seconds else 0.0
-    busy = sites.all_samples.weight * cpus_each
-    model = CostModel(frequencies, pair, busy, outside=busy - sites.marked_weight * cpus_each)
-    by_site = {site: _site_estimate(site, sites, model) for site in sites.chosen if busy}
-    rates = [each.rate for each in by_site.values() if each.rate is not None]
+    """Of all the chosen sites together."""
+    workload = _workload(sites, sites.chosen, ghz or PAPER_FREQUENCIES) if sites.chosen else None
+    rates = {site: rate for site in sites.chosen if (rate := _rate(site, sites))}
+    rate = sum(rates.values()) if len(rates) == len(sites.chosen) else None
     penalty, cpu_name = min(
         ((cpu_model(host.cpu_id).penalty, host.cpu_name) for host in sites.hosts),
         key=lambda host: _WORST_FIRST.index(host[0]),
     )
+    backends: tuple[Backend, ...] = ("scheduler", "affinity")
     return Estimate(
-        ghz=frequencies,
+        ghz=ghz or PAPER_FREQUENCIES,
         ghz_assumed=ghz is None,
-        pair_seconds=pair,
-        pair_assumed=pair_seconds is None,
         cpu_name=cpu_name,
         penalty=penalty,
-        by_site=by_site,
-        avx_cores=model.avx_cores(sum(rates)) if rates else None,
-        busy_cpus=busy,
+        workload=workload,
+        rates=rates,
+        backends=tuple(
+            _on(backend, workload, rate, pair_seconds) for backend in backends if workload
+        ),
     )
 
 
-def _site_estimate(site: Site, sites: Sites, model: CostModel) -> SiteEstimate:
-    slowdown, rate = model.slowdown(site.wide_by_license), _rate(site, sites)
-    net_gain = None if rate is None else model.net_gain(slowdown, rate)
-    return SiteEstimate(model.break_even_rate(slowdown), rate, net_gain)
+def _on(
+    backend: Backend, workload: Workload, rate: float | None, given: float | None
+) -> BackendEstimate:
+    pair, source = pair_cost(backend) if given is None else (given, "given")
+    change, avx = workload.change(backend, pair, rate) if rate else (None, None)
+    gives_up = (rate or 0) / max(1, workload.busy) > max_paying_rate(pair * 1e9)
+    limit = workload.break_even_rate(backend, pair)
+    return BackendEstimate(backend, pair, source, limit, change, avx, gives_up)
+
+
+def pair_cost(backend: Backend) -> tuple[float, PairSource]:
+    """In seconds: measured on this machine, if it can run the backend."""
+    if backend == "scheduler":
+        if state.is_loaded():
+            return pair_ns(Settings("scx")) / 1e9, "measured"
+        return PAPER_PAIR_NS / 1e9, "published"
+    usable = frozenset(os.sched_getaffinity(0))
+    if (avx_cpus := last_cores(usable)) == usable:
+        return _AFFINITY_PAIR_SECONDS, "assumed"
+    return pair_ns(Settings("affinity", avx_cpus)) / 1e9, "measured"
+
+
+def _workload(sites: Sites, marked: Sequence[Site], ghz: Frequencies) -> Workload | None:
+    seconds_each = {"ns": 1e-9, "cycles": 1e-9 / ghz.l0}.get(sites.unit, 0.0)
+    cpus_each = seconds_each / sites.seconds if sites.seconds else 0.0
+    if not (busy := sites.all_samples.weight * cpus_each):
+        return None
+    here = len(os.sched_getaffinity(0)) if local_host() in sites.hosts else 0
+    by_license = [sum(each) for each in zip(*(s.wide_by_license for s in marked), strict=True)]
+    under_marks = sites.marked_weight + sum(site.weight for site in marked)
+    return Workload(
+        cpus=max(2, here, sites.cpus_seen, round(busy)),
+        busy=busy,
+        marked=min(under_marks * cpus_each, busy),
+        slowdown=_slowdown(ghz, by_license),
+    )
+
+
+def _slowdown(ghz: Frequencies, license_weights: Sequence[float]) -> float:
+    """The share of its frequency that a core loses, from the wide time at each license."""
+    losses = (1 - each / ghz.l0 for each in ghz)
+    lost = sum(loss * weight for loss, weight in zip(losses, license_weights, strict=True))
+    return lost / (sum(license_weights) or 1)
 
 
 def _rate(site: Site, sites: Sites) -> float | None:

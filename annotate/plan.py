@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING
 from annotate.rewrite import Patch, SourceTree, Target, plan_marks
 from avxkit.binary.native import without_brackets
 from avxkit.console.errors import AvxkitError
+from avxkit.host.frequencies import Frequencies
 from avxkit.host.sysroot import HOST, Sysroot
 
 if TYPE_CHECKING:
     from annotate.sites.model import Site, Sites
+    from annotate.verify import Verification
     from avxprof import Profile
 
 
@@ -22,6 +24,8 @@ class Selection:
     skips: tuple[str, ...] = ()
     profile: "Profile | None" = None
     sysroot: Sysroot = HOST
+    ghz: Frequencies | None = None
+    pair_seconds: float | None = None
 
     @property
     def skipped(self) -> set[str]:
@@ -42,6 +46,7 @@ class Plan:
     """None if there is no source."""
     macros: frozenset[str] = frozenset()
     """Those of `named` that have no symbol, being macros of the tree."""
+    verification: "Verification | None" = None
 
     @property
     def chosen(self) -> "tuple[Site, ...]":
@@ -56,15 +61,24 @@ class Plan:
         return list(dict.fromkeys([*(site.symbol for site in self.chosen if site.symbol), *named]))
 
 
-def plan_source(root: Path, selection: Selection) -> Plan:
+def plan_source(root: Path, selection: Selection, build: str | None = None) -> Plan:
+    """`build` is the command of --verify, which is empty for compile_commands.json."""
     tree = SourceTree(root)
-    if not tree.paths and selection.profile is None:
+    if not tree.paths and (selection.profile is None or build is not None):
         raise no_source(root)
     sites = _sites(tree, selection)
+    tree.symbols.update(sites.functions if sites else ())
     calls = (call for site in (sites.chosen if sites else ()) for call in site.calls)
     targets = [*selection.named, *(Target(c.callee, c.path, c.line, c.column) for c in calls)]
     macros = frozenset(target.name for target in selection.named if tree.is_macro(target.name))
-    return Plan(selection.named, sites, plan_marks(tree, targets) if tree.paths else None, macros)
+    verification = None
+    if build is not None:
+        from annotate.verify import verify
+
+        verification = verify(tree, targets, build)
+    dropped = verification.dropped if verification else None
+    patch = plan_marks(tree, targets, dropped) if tree.paths else None
+    return Plan(selection.named, sites, patch, macros, verification)
 
 
 def plan_binary(program: Path, selection: Selection) -> Plan:
@@ -82,16 +96,18 @@ def _sites(subject: SourceTree | Path, selection: Selection) -> "Sites | None":
     if selection.profile is None:
         return None
     # Capstone takes longer to import than --call takes to finish.
+    from annotate.cost import without_gainless
     from annotate.sites.choose import choose_sites
 
     forced = {target.name for target in selection.named}
-    return choose_sites(
+    sites = choose_sites(
         selection.profile,
         subject,
         forced=forced,
         skipped=selection.skipped,
         sysroot=selection.sysroot,
     )
+    return without_gainless(sites, selection.ghz, selection.pair_seconds)
 
 
 def typed_names(values: Iterable[str]) -> tuple[str, ...]:

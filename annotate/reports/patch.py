@@ -1,7 +1,7 @@
 """What `annotate` says on stderr about a patch."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from annotate.plan import Plan
 from annotate.rewrite import Call, Patch
@@ -45,23 +45,50 @@ def named_calls(plan: Plan) -> Iterator[str]:
             yield from (f"  {lines[place(call)]}{_surroundings(call)}" for call in own)
 
 
-def conclusion(plan: Plan, *, applied: bool) -> Iterator[str]:
-    """What the patch does, then the command that sets the same marks without it."""
-    if plan.patch and (unplaced := [site for site in plan.chosen if not site.calls]):
+def conclusion(
+    plan: Plan, arguments: Sequence[str], *, applied: bool, uncounted: Sequence[str] = ()
+) -> Iterator[str]:
+    """What the patch does, then the next command.
+
+    `arguments` are this command's. `uncounted` names the calls whose rate the verdict lacks.
+    """
+    unplaced = [site for site in plan.chosen if not site.calls and not site.is_from_python]
+    if plan.patch and unplaced:
         yield f"warning: {counted(len(unplaced), 'site')} not found in the source; see above"
-    yield _summary(plan.patch, applied)
-    if internal := dict.fromkeys(site.callee or "" for site in plan.chosen if not site.symbol):
-        names = printable(", ".join(internal))
-        yield f"Not in a shared library, so out of reach of `avxsched run --wrap`: {names}."
+    if plan.verification and plan.verification.unchecked:
+        paths = printable(", ".join(plan.verification.unchecked))
+        yield f"warning: --verify never compiled {paths}, so the marks there are not checked"
+    if plan.sites and plan.chosen and (names := plan.sites.suggestions):
+        command = _command("annotate", *arguments, "--call", ",".join(names))
+        yield f"To add related calls that were not seen in wide code: {command}"
+    yield _summary(plan, applied)
+    if uncounted:
+        command = _command("avxprof", "record", "--count", ",".join(uncounted))
+        yield f"For a figure, count the calls: {command} -- COMMAND"
+    if plan.patch and plan.patch.wrapped:
+        if applied:
+            yield "Next: rebuild, and start the program with `avxsched run -- PROGRAM`."
+        else:
+            kept = (word for word in arguments if word != "--check")
+            yield f"Next: {_command('annotate', *kept, '--apply')}"
+    yield from _without_patch(plan)
+
+
+def _without_patch(plan: Plan) -> Iterator[str]:
     if qualified := [name for name in plan.symbols if "::" in name]:
         names = ", ".join(qualified)
         yield f"`avxsched run --wrap` needs the mangled symbol, from `nm -D PROGRAM`, of: {names}."
     if symbols := [name for name in plan.symbols if "::" not in name]:
-        callers = (site.object for site in plan.chosen if site.object)
+        callers = (site.object for site in plan.chosen if site.object and site.symbol)
         program = next((caller.path for caller in callers if is_program(caller)), "PROGRAM")
-        command = ["avxsched", "run", "--wrap", ",".join(symbols), "--", program]
-        yield "Calls into shared libraries can also be marked with no patch:"
-        yield f"  {printable(shlex.join(command))}"
+        command = _command("avxsched", "run", "--wrap", ",".join(symbols), "--", program)
+        lead = "Or, with no patch" if plan.patch and plan.patch.wrapped else "Next"
+        internal = ", ".join(dict.fromkeys(s.callee or "" for s in plan.chosen if not s.symbol))
+        yield f"{lead}{printable(f' (it misses {internal})') if internal else ''}: {command}"
+
+
+def _command(*words: str) -> str:
+    return printable(shlex.join(words))
 
 
 def check_failure(plan: Plan) -> str | None:
@@ -95,7 +122,8 @@ def _surroundings(call: Call) -> str:
     return printable(f" (in {call.caller}{loop})") if call.caller else ""
 
 
-def _summary(patch: Patch | None, applied: bool) -> str:
+def _summary(plan: Plan, applied: bool) -> str:
+    patch = plan.patch
     if patch is None:
         return "No C or C++ source here, so no patch. Run in the source tree, or name it."
     files = counted(len({call.path for call in patch.wrapped}), "file")
@@ -103,6 +131,8 @@ def _summary(patch: Patch | None, applied: bool) -> str:
     refused = f" {counted(len(patch.refused), 'call')} refused." if patch.refused else ""
     if not patch.wrapped:
         return f"Nothing to wrap.{refused}"
+    if plan.verification and not plan.verification.unchecked:
+        amount += ", all verified"
     if applied:
         return f"Wrapped {amount}; --revert undoes it.{refused}"
-    return f"The patch wraps {amount}; --apply applies it.{refused}"
+    return f"The patch wraps {amount}.{refused}"

@@ -1,134 +1,110 @@
-"""The table of a profile's sites, with the reasons and the estimate."""
+"""The verdict on a profile's sites, and a line for each."""
 
-import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-from annotate.cost import Estimate, SiteEstimate
-from annotate.reports.patch import SourcePosition, place
+from annotate.cost import BackendEstimate, Estimate
+from annotate.reports.patch import outcomes, place
+from annotate.rewrite import Patch
 from annotate.sites.model import Site, Sites
-from avxkit.console.tables import lay_out
 from avxkit.console.terminal import printable
-from avxkit.console.units import counted, percent
+from avxkit.console.units import counted, describe_duration, percent
 
-_FEW_SAMPLES = 30
-_HEADER = ("Wide", "Drags", "Pays below", "Calls/s", "Verdict", "Call")
-_LEGEND = """\
-Wide: its share of all wide samples. Drags: the share of all samples that are not wide but
-would move to the AVX cores with it. Pays below: the call rate at which marking stops paying."""
+_PAIR_SOURCES = {
+    "measured": "measured here",
+    "given": "from --pair-cost",
+    "published": "the paper's figure; the scheduler is not loaded here",
+    "assumed": "assumed",
+}
 _LEFT_OUT = {
-    "marked": "already under marks",
-    "skipped": "named by --skip",
-    "unresolved": "not wrapped",
+    "marked": "it is under marks already",
+    "skipped": "--skip names it",
+    "light": "its wide code does not lower the frequency, so a mark would never pay",
+    "gainless": "a mark would never pay: it wins less for the code outside it than it costs",
 }
 
 
-def site_table(
-    sites: Sites, estimate: Estimate, outcomes: Mapping[SourcePosition, str], inputs: Sequence[str]
-) -> Iterator[str]:
-    """`outcomes` has a line for each call of the patch. `inputs` are the flags given so far."""
-    wide, whole = sites.wide_samples.samples, sites.all_samples.samples
-    yield f"{wide:,} of {whole:,} {printable(sites.event)} samples are in wide code."
-    if 0 < wide < _FEW_SAMPLES:
-        yield "That is too few to rely on: record for longer, or under more load."
-    if sites.probe_samples:
-        yield f"Left out as the cost of --count: {counted(sites.probe_samples, 'sample')}."
+def verdict(sites: Sites, estimate: Estimate) -> Iterator[str]:
+    yield f"Verdict: {_answer(sites, estimate)}"
+    if estimate.can_help:
+        yield from (f"  {each.backend}: {_on_backend(each)}" for each in estimate.backends)
     yield from sites.caveats
-    if sites.chosen:
-        yield ""
-        yield from _chosen(sites, estimate, outcomes)
-        yield _LEGEND
-    yield from _left_out(sites)
-    if sites.suggestions:
-        flags = [*inputs, *(word for name in sites.suggestions for word in ("--call", name))]
-        yield f"\nRelated, but not seen in wide code: {', '.join(sites.suggestions)}. To add them:"
-        yield f"  annotate {shlex.join(flags)}"
-    if sites.chosen:
-        yield ""
-        yield from _assessment(estimate)
 
 
-def _chosen(
-    sites: Sites, estimate: Estimate, outcomes: Mapping[SourcePosition, str]
-) -> Iterator[str]:
-    rows = [
-        (
-            percent(site.wide / sites.wide_samples.weight),
-            percent(site.dragged / sites.all_samples.weight),
-            *_estimate_cells(estimate.by_site.get(site), estimate.can_help),
-            _title(site),
+def _answer(sites: Sites, estimate: Estimate) -> str:
+    wide, whole = sites.wide_samples.samples, sites.all_samples.samples
+    seen = f"{wide:,} of {whole:,} {printable(sites.event)} samples are in wide code"
+    if not sites.chosen:
+        return f"there is no call to mark; {seen}."
+    if not estimate.can_help:
+        cpu = printable(estimate.cpu_name) or "the recorded CPU"
+        return (
+            f"marks will not help here, since {cpu} has no known frequency penalty. "
+            "For a CPU that has one, pass --ghz."
         )
-        for site in sites.chosen
-    ]
-    filled = (column for column in zip(_HEADER, *rows, strict=True) if any(column[1:]))
-    titles, *cells = zip(*filled, strict=True)
-    alignment = "".join("<" if title in ("Verdict", "Call") else ">" for title in titles)
-    header, *lines = lay_out([titles, *cells], alignment)
-    yield header
-    for site, line in zip(sites.chosen, lines, strict=True):
-        yield line
-        yield from (f"        {outcomes[place(call)]}" for call in site.calls)
-        yield from (f"        {printable(note)}" for note in site.notes)
-    yield ""
+    if not estimate.workload:
+        return "cannot tell, because the profile has no CPU time or duration. Use `avxprof record`."
+    ghz = f"{estimate.ghz} GHz" + (" (assumed: a Xeon Gold 6130)" if estimate.ghz_assumed else "")
+    return f"{_summary(estimate)}. This is an estimate for {ghz}; {seen}."
 
 
-def _estimate_cells(site: SiteEstimate | None, can_help: bool) -> tuple[str, str, str]:
-    if site is None:
-        return "", "", ""
-    limit = f"{_rounded(site.break_even_rate)}/s" if site.break_even_rate else "never"
-    if site.rate is None or site.net_gain is None:
-        return limit, "", ""
-    verdict = f"{'yes' if site.net_gain > 0 else 'no'}, {site.net_gain:+.1%}" if can_help else "no"
-    return limit, _rounded(site.rate), verdict
+def _summary(estimate: Estimate) -> str:
+    winners = [each for each in estimate.backends if each.may_pay]
+    if not winners:
+        return "marks would lose throughput under either backend"
+    verb = "may pay" if winners[0].change is None else "would pay"
+    if len(winners) > 1:
+        return f"marks {verb} under either backend"
+    (loser,) = (each.backend for each in estimate.backends if not each.may_pay)
+    return f"marks {verb} with the {winners[0].backend} backend, but not with {loser}"
 
 
-def _left_out(sites: Sites) -> Iterator[str]:
-    others = [site for site in sites.sites if site.decision != "wrap"]
-    if others or sites.libc:
-        yield "\nLeft out:"
-    for site in others:
-        reason = _reason(site)
-        share = percent(site.wide / sites.wide_samples.weight)
-        yield f"{share:>6}  {_title(site)}: {printable(reason)}"
-        if site.decision == "unresolved":
-            yield from (f"        {printable(note)}" for note in site.notes)
+def _on_backend(each: BackendEstimate) -> str:
+    pair = f"A pair costs {describe_duration(each.pair_seconds * 1e9)}"
+    pair += f" ({_PAIR_SOURCES[each.pair_source]})."
+    if each.change is None or each.avx_cpus is None:
+        limit = f"pays below {_rounded(each.break_even_rate)} calls a second"
+        return f"{limit if each.break_even_rate else 'loses at any call rate'}. {pair}"
+    change = f"{each.change:+.1%} throughput on {counted(each.avx_cpus, 'AVX CPU')}"
+    if each.gives_up:
+        change += " if every move is made, but at this rate `avxsched run` stops making them"
+    return f"{change}. {pair}"
+
+
+def site_lines(sites: Sites, estimate: Estimate, patch: Patch | None) -> Iterator[str]:
+    lines = outcomes(patch)
+    for site in sites.chosen:
+        rate = estimate.rates.get(site)
+        facts = [_share(site.wide, sites), *([f"{_rounded(rate)} calls a second"] if rate else [])]
+        details = f"{_title(site)}; {printable('; '.join([', '.join(facts), *site.notes]))}"
+        yield from (f"{lines[place(call)]} ({details})" for call in site.calls)
+        if not site.calls:
+            yield f"Chosen: {details}"
+    rare = [site for site in sites.sites if site.decision == "rare"]
+    for site in sites.sites:
+        if site.decision not in ("wrap", "rare"):
+            yield f"Left out: {_title(site)} ({_share(site.wide, sites)}): {_reason(site)}"
+    if rare:
+        names = ", ".join(dict.fromkeys(map(_title, rare[:3]))) + (", ..." if rare[3:] else "")
+        share = _share(sum(site.wide for site in rare), sites)
+        yield f"Left out: {names} ({share}): too few samples to rely on; record for longer"
     if sites.libc:
-        names = ", ".join(filter(None, sites.libc))
-        share = percent(sum(sites.libc.values()) / sites.wide_samples.weight)
-        yield f"{share:>6}  libc's memory and string routines" + (f": {names}" if names else "")
+        names = "".join(f", {name}" for name in sites.libc if name)
+        share = _share(sum(sites.libc.values()), sites)
+        yield f"Left out: libc's memory and string routines{names} ({share})"
+    if sites.probe_samples:
+        yield f"Left out: the cost of --count ({counted(sites.probe_samples, 'sample')})"
 
 
 def _reason(site: Site) -> str:
-    if site.decision != "scalar":
-        return _LEFT_OUT[site.decision]
-    remedy = f"; --call {site.callee} adds it" if site.callee else ""
-    return f"almost all scalar ({percent(site.wide / (site.wide + site.scalar))} wide){remedy}"
+    if site.decision == "scalar":
+        remedy = f"; --call {site.callee} adds it" if site.callee else ""
+        return printable(f"almost all scalar ({percent(site.wide_share)} wide){remedy}")
+    return _LEFT_OUT.get(site.decision) or printable("; ".join(site.notes))
 
 
-def _assessment(estimate: Estimate) -> Iterator[str]:
-    cpu = f"the recorded CPU ({printable(estimate.cpu_name) or 'unknown'})"
-    if not estimate.can_help:
-        yield f"Marking will not help here: {cpu} has no known frequency penalty."
-        yield "If `avxprof clock` finds one, or the code runs on another CPU, pass --ghz."
-    elif estimate.penalty == "small" and estimate.ghz_assumed:
-        yield f"Expect less than this: {cpu} loses little. `avxprof clock` measures --ghz."
-    elif estimate.penalty not in ("large", "small"):
-        yield f"This is for a CPU with the given --ghz; {cpu} has no known frequency penalty."
-    if not estimate.by_site:
-        yield "No estimate: the profile does not give CPU time and duration. Use `avxprof record`."
-        return
-    ghz = " (assumed: a Xeon Gold 6130)" if estimate.ghz_assumed else ""
-    pair = " (assumed: a scheduler; affinity takes about 50us)" if estimate.pair_assumed else ""
-    yield "These are estimates from a cost model, not measurements. Its inputs:"
-    yield f"  --ghz {estimate.ghz}{ghz}"
-    yield f"  --pair-cost {_duration(estimate.pair_seconds)}{pair}"
-    if estimate.avx_cores is not None:
-        load = f"{estimate.busy_cpus:.1f} busy CPUs"
-        yield f"AVX cores needed: {estimate.avx_cores}, at the recorded load of {load}."
-    uncounted = (site for site, each in estimate.by_site.items() if each.rate is None)
-    if names := dict.fromkeys(site.counted_as for site in uncounted if site.counted_as):
-        listed = printable(shlex.quote(",".join(names)))
-        yield f"For a verdict, count the calls: avxprof record --count {listed}"
+def _share(weight: int, sites: Sites) -> str:
+    return f"{percent(weight / sites.wide_samples.weight)} of the wide time"
 
 
 def _title(site: Site) -> str:
@@ -140,7 +116,3 @@ def _title(site: Site) -> str:
 def _rounded(rate: float) -> str:
     """To two digits, which is as much as an estimate has."""
     return f"{float(f'{rate:.2g}'):,.0f}" if rate >= 10 else f"{rate:.2g}"
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds * 1e9:g}ns" if seconds < 1e-6 else f"{seconds * 1e6:g}us"

@@ -77,7 +77,8 @@ class Declarations:
 
     def of(self, name: bytes) -> Declared:
         if name not in self._known:
-            functions, is_type, is_tag, is_variable = {}, False, False, False
+            functions: dict[FunctionDeclaration, None] = {}
+            is_type = is_tag = is_variable = False
             for head, after in self._mentions(name):
                 near = head[-60:]
                 if after.lstrip().startswith(b"("):

@@ -131,7 +131,7 @@ class _Finder:
             self._refuse(offset, name, hazards.IN_MACRO_BODY, marked=marked)
 
     def _add(self, offset: int, name: str, use: Use, parentheses: Parentheses) -> None:
-        if use.is_keyword or hazards.is_unevaluated(use):
+        if use.is_keyword or name == "AVXSCHED_CALL" or hazards.is_unevaluated(use):
             return
         if use.is_call:
             opened = parentheses.open_at(use.owner.start_byte) if self._hazards else []

@@ -76,5 +76,8 @@ def _entries(start: Path, *, outward: bool) -> Iterator[os.DirEntry[str]]:
 
 def _may_be_in_a_project(folder: Path) -> bool:
     """Not the root, a home, or a folder that all users share, such as /tmp."""
-    is_shared = folder.stat().st_mode & stat.S_ISVTX
+    try:
+        is_shared = folder.stat().st_mode & stat.S_ISVTX
+    except FileNotFoundError:  # Someone else has removed it during the search.
+        return False
     return not (is_shared or Path(os.path.expanduser("~")).is_relative_to(folder))

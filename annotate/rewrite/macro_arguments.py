@@ -34,7 +34,7 @@ class Opening(NamedTuple):
 
     name: bytes
     """What it follows: empty for an operator, and the first name in `a(x)(`."""
-    index: int
+    argument: int
     """The number of its current argument."""
     prefix: bytes
     """`.`, `->`, `::` or `##` before the name, or `)` in `a(x)(`."""
@@ -110,7 +110,7 @@ class MacroArguments:
             *unclosed, opening = Parentheses(alias).open_at(len(alias))
             if unclosed or not body.strip():
                 yield "which is a macro for more than a name"
-            yield from self.doubts(opening._replace(index=index))
+            yield from self.doubts(opening._replace(argument=index))
             return
         written = definition.parameters[1:-1].split(b",")
         parameters = [(WORD.findall(each) or [b"__VA_ARGS__"])[0] for each in written]
@@ -126,5 +126,5 @@ class MacroArguments:
             for outer in openings[:-1]:
                 yield from self.doubts(outer, parameters)
             for inner in openings[-1:]:
-                shifted = inner._replace(index=inner.index + index - position)
+                shifted = inner._replace(argument=inner.argument + index - position)
                 yield from self.doubts(shifted, parameters)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from annotate.rewrite import SourceTree
@@ -17,20 +17,30 @@ from annotate.sites.system_code import (
     go_programs,
     is_in_openmp_region,
     is_probe_cost,
+    is_python_code,
     is_string_code,
     opens_openmp_region,
 )
+from annotate.sites.thread_pools import pool_advice, pool_library, pool_stacks
 from annotate.sites.tight_loops import is_in_tight_loop
 from avxkit.host.sysroot import Sysroot
-from avxprof.analysis.amounts import regroup, tally, total
+from avxprof.analysis.amounts import Amount, regroup, tally, total
 from avxprof.analysis.caveats import caveats_of
 from avxprof.analysis.event_meanings import highest_license, main_event
-from avxprof.profile.model import WIDE_CLASSES, CodeClass, Object, Profile, Stack
+from avxprof.profile.model import WIDE_CLASSES, CodeClass, Object, Profile, Stack, is_program
 
-# A call that is less wide than this would bring the AVX cores little but scalar work. Kernel time
-# is left out of the share: for small TLS records, sending takes longer than all the rest.
+# A call that is less wide than this would bring the AVX cores little but scalar work.
 _LEAST_WIDE_SHARE = 0.05
+# Less is chance: the next recording would show other calls. The share is of all the wide time.
+_LEAST_SAMPLES, _LEAST_SHARE_OF_WIDE = 5, 0.01
 _GO = "Go code: only C and C++ can be marked"
+_IN_PYTHON = (
+    "Python reaches it by no call that --wrap can mark; `avxprof report` names the library's switch"
+)
+_OTHER_PROGRAM = "this program is not built from this tree"
+_NO_STACK = (
+    "the stacks end before your code; name the library's function that you call with --call NAME"
+)
 _OPENMP = "in an OpenMP region: a mark covers one thread, so put marks inside the region by hand"
 
 
@@ -43,6 +53,7 @@ class _Group:
     obstacle: str | None
     """Why --call would not help, if the stacks show no call to wrap."""
     wide_by_license: list[int] = field(default_factory=lambda: [0, 0, 0])
+    samples: int = 0
     edges: set[Edge] = field(default_factory=set)
 
 
@@ -65,23 +76,27 @@ def choose_sites(
     probes = [stack for stack in by_stack if profile.call_counts and is_probe_cost(stack)]
     probe_samples = sum(by_stack.pop(stack).samples for stack in probes)
     weights = {stack: amount.weight for stack, amount in by_stack.items() if amount.weight}
-    wide = {stack: weight for stack, weight in weights.items() if stack.code_class in WIDE_CLASSES}
+    wide = {stack: by_stack[stack] for stack in weights if stack.code_class in WIDE_CLASSES}
     binaries = RecordedBinaries(profile, sysroot)
     if isinstance(subject, SourceTree):
         matcher = SourceMatcher(subject, binaries)
-        own = own_objects(profile, matcher)
+        own = own_objects(profile, matcher, binaries)
     else:
         matcher, own = SourceMatcher(None, binaries), recorded_copies(binaries.objects, subject)
     index = StackIndex(weights)
     walker = StackWalker(CallDecoder(binaries), matcher, own, index)
-    groups, libc = _group(walker, wide, forced)
-    sites = [_site(g, index, binaries, forced, skipped, matcher.has_source) for g in groups]
-    marked_edges = (
-        edge
-        for group, site in zip(groups, sites, strict=True)
-        if site.decision in ("wrap", "marked")
-        for edge in group.edges
-    )
+    groups, libc = _group(walker, wide, forced, pool_stacks(profile, samples, own), own)
+    wide_samples = total(wide.values())
+    sites = []
+    for group in groups:
+        site = _site(group, index, binaries, matcher.has_source)
+        is_rare = (
+            group.samples < _LEAST_SAMPLES or site.wide < _LEAST_SHARE_OF_WIDE * wide_samples.weight
+        )
+        site = replace(site, is_forced=site.callee in forced and group.origin.step is not None)
+        sites.append(replace(site, decision=_decide(site, group.origin, is_rare, skipped)))
+    marked_edges = (edge for group in groups if group.origin.marked for edge in group.edges)
+    imports = (b.code.imports for b in map(binaries.open_quietly, own) if b)
     return Sites(
         sites=tuple(sorted(sites, key=lambda site: -site.wide)),
         libc=dict(libc.most_common()),
@@ -89,34 +104,46 @@ def choose_sites(
         event=event,
         unit=samples.unit,
         all_samples=total(by_stack.values()),
-        wide_samples=total(by_stack[stack] for stack in wide),
+        wide_samples=wide_samples,
         marked_weight=sum(weight for _, weight in index.under(marked_edges)),
         probe_samples=probe_samples,
         seconds=profile.seconds,
+        cpus_seen=len(set(samples.cpus)),
         call_counts=profile.call_counts,
         hosts=tuple(dict.fromkeys(process.host for process in profile.processes)),
         caveats=tuple(caveats_of(profile).sentences),
+        functions=frozenset(s.callee for s in sites if s.callee and s.object).union(*imports),
     )
 
 
 def _group(
-    walker: StackWalker, wide: Mapping[Stack, int], forced: Collection[str]
+    walker: StackWalker,
+    wide: Mapping[Stack, Amount],
+    forced: Collection[str],
+    in_pools: Collection[Stack],
+    own: Collection[Object],
 ) -> tuple[list[_Group], Counter[str]]:
     groups: dict[object, _Group] = {}
     libc, in_go = Counter[str](), go_programs(wide)
-    for stack, weight in wide.items():
-        leaf = stack.frames[0].function
+    for stack, amount in wide.items():
+        leaf, weight = stack.frames[0].function, amount.weight
         if is_string_code(leaf) and (routine := walker.string_routine(stack)) not in forced:
             libc[routine or ""] += weight
             continue
-        alone = _group_of_one(stack, walker, in_go)
+        if stack in in_pools:
+            alone = _Group(Origin(None), pool_library(stack), pool_advice(stack))
+        else:
+            alone = _group_of_one(stack, walker, in_go, own)
         group, step = groups.setdefault(_identity(alone), alone), alone.origin.step
         group.wide_by_license[highest_license(leaf, stack.code_class)] += weight
+        group.samples += amount.samples
         group.edges |= step.edges if step else set()
     return list(groups.values()), libc
 
 
-def _group_of_one(stack: Stack, walker: StackWalker, in_go: Collection[Object]) -> _Group:
+def _group_of_one(
+    stack: Stack, walker: StackWalker, in_go: Collection[Object], own: Collection[Object]
+) -> _Group:
     leaf = stack.frames[0].function
     # Go's names have a package, but for some assembly helpers. Those of cgo's C code do not.
     if leaf.object in in_go and any("." in frame.function.name for frame in stack.frames[:2]):
@@ -124,15 +151,24 @@ def _group_of_one(stack: Stack, walker: StackWalker, in_go: Collection[Object]) 
     origin = walker.origin(stack)
     if origin.step and not opens_openmp_region(origin.step.call.callee):
         return _Group(origin, name_of(leaf), None)
-    obstacle = _OPENMP if is_in_openmp_region(stack) else None
-    return _Group(Origin(None, marked=origin.marked), name_of(leaf), obstacle)
+    unreached = Origin(None, marked=origin.marked)
+    objects = [frame.function.object for frame in stack.frames]
+    if leaf.object in own:
+        obstacle = _OPENMP if is_in_openmp_region(stack) else _no_caller(name_of(leaf))
+        return _Group(unreached, name_of(leaf), obstacle)
+    library = Path(leaf.object.path).name
+    if any(map(is_python_code, objects)):
+        return _Group(unreached, library, _IN_PYTHON)
+    if program := next((o for o in objects if is_program(o) and o not in own), None):
+        return _Group(unreached, Path(program.path).name, _OTHER_PROGRAM)
+    return _Group(unreached, library, _NO_STACK)
 
 
 def _identity(group: _Group) -> object:
     """Inlining and unrolling make many instructions of one call in the source."""
     origin = group.origin
     if origin.step is None:
-        return group.leaf_name, origin.marked
+        return group.leaf_name, group.obstacle, origin.marked
     call = origin.step.call
     where = (origin.match and origin.match.calls) or (
         call.object,
@@ -143,34 +179,26 @@ def _identity(group: _Group) -> object:
     return where, call.agrees, origin.marked
 
 
-def _site(
-    group: _Group,
-    index: StackIndex,
-    binaries: RecordedBinaries,
-    forced: Collection[str],
-    skipped: Collection[str],
-    has_source: bool,
-) -> Site:
+def _site(group: _Group, index: StackIndex, binaries: RecordedBinaries, has_source: bool) -> Site:
+    """It is yet to be decided on."""
     origin, wide = group.origin, tuple(group.wide_by_license)
     if origin.step is None:
-        decision: Decision = "marked" if origin.marked else "unresolved"
-        return Site(group.leaf_name, decision, (group.obstacle or _no_caller(group),), wide)
+        return Site(group.leaf_name, "unresolved", (group.obstacle or "",), wide)
     call, match = origin.step.call, origin.match
     calls = match.calls if match and call.agrees else ()
     under = Counter[CodeClass]()
     for stack, weight in index.under(group.edges):
         under[stack.code_class] += weight
     callee = calls[0].callee if calls else call.callee
-    decision = _decide(origin, callee, sum(wide) / (sum(wide) + under["scalar"]), forced, skipped)
     notes = (
         _whereabouts(origin, has_source) if call.agrees else [_disagreement(call, group.leaf_name)]
     )
-    if decision == "wrap" and _is_in_tight_loop(call, binaries):
+    if call.agrees and _is_in_tight_loop(call, binaries):
         notes.append("in a tight loop: marking the whole loop by hand is cheaper")
     caller = call.caller or (calls[0].caller if len(calls) == 1 else None)
     return Site(
         callee=callee,
-        decision=decision,
+        decision="unresolved",
         notes=tuple(notes),
         wide_by_license=wide,
         scalar=under["scalar"],
@@ -183,23 +211,18 @@ def _site(
     )
 
 
-def _decide(
-    origin: Origin,
-    callee: str | None,
-    wide_share: float,
-    forced: Collection[str],
-    skipped: Collection[str],
-) -> Decision:
-    assert origin.step is not None
+def _decide(site: Site, origin: Origin, is_rare: bool, skipped: Collection[str]) -> Decision:
     if origin.marked:
         return "marked"
-    if callee in skipped:
+    if site.callee in skipped:
         return "skipped"
-    if callee in forced:
+    if site.is_forced:
         return "wrap"
-    if wide_share < _LEAST_WIDE_SHARE:
+    if origin.step and site.wide_share < _LEAST_WIDE_SHARE:
         return "scalar"
-    return "wrap" if origin.step.call.agrees and callee else "unresolved"
+    if is_rare:
+        return "rare"
+    return "wrap" if origin.step and origin.step.call.agrees and site.callee else "unresolved"
 
 
 def _whereabouts(origin: Origin, has_source: bool) -> list[str]:
@@ -210,22 +233,26 @@ def _whereabouts(origin: Origin, has_source: bool) -> list[str]:
         notes.append(origin.match.note)
     elif call.callee is None:
         notes.append(NAMELESS_CALLEE)
+    elif is_python_code(call.object):
+        notes.append("Python calls it")
     elif position:
         place = f"{position.path}:{position.line}:{position.column}"
         notes.append(f"{place} is not in the source tree" if has_source else f"at {place}")
     elif has_source:
         notes.append("not found in the source tree")
-    return ["; ".join(notes)] if notes else []
+    return list(filter(None, notes))
 
 
 def _disagreement(call: RecordedCall, leaf_name: str | None) -> str:
     flags = " or ".join(f"--call {n}" for n in dict.fromkeys((leaf_name, call.callee)) if n)
-    return f"the call does not lead to the next frame, so one is missing; use {flags or '--call'}"
+    return (
+        f"the call does not lead to the next frame, so one is missing; use {flags or '--call NAME'}"
+    )
 
 
-def _no_caller(group: _Group) -> str:
-    flag = f"--call {group.leaf_name}" if group.leaf_name not in (None, "main") else "--call"
-    return f"the stacks show no call from your code; use {flag}, or mark the wide code by hand"
+def _no_caller(leaf_name: str | None) -> str:
+    flag = f"use --call {leaf_name}, or " if leaf_name not in (None, "main") else ""
+    return f"the stacks show no call to it; {flag}mark the wide code by hand"
 
 
 def _is_in_tight_loop(call: RecordedCall, binaries: RecordedBinaries) -> bool:

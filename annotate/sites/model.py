@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from annotate.rewrite import Call
+from annotate.sites.system_code import is_python_code
 from avxkit.host.machine import Host
 from avxprof.analysis.amounts import Amount
 from avxprof.profile.model import Object
 
-Decision = Literal["wrap", "marked", "scalar", "skipped", "unresolved"]
+Decision = Literal["wrap", "marked", "scalar", "rare", "light", "gainless", "skipped", "unresolved"]
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,21 @@ class Site:
     """The callee's dynamic symbol, if `avxsched run --wrap` can mark the call."""
     counted_as: str | None = None
     """The symbol to give `avxprof record --count`. An inlined call has none."""
+    is_forced: bool = False
+    """--call names it."""
 
     @property
     def wide(self) -> int:
         return sum(self.wide_by_license)
+
+    @property
+    def is_from_python(self) -> bool:
+        return bool(self.object and is_python_code(self.object))
+
+    @property
+    def wide_share(self) -> float:
+        """Kernel time is left out: for small TLS records, sending takes longer than the rest."""
+        return self.wide / (self.wide + self.scalar)
 
     @property
     def dragged(self) -> int:
@@ -59,13 +71,16 @@ class Sites:
     all_samples: Amount
     wide_samples: Amount
     marked_weight: int
-    """Of all samples under a site that is to be wrapped or is marked already."""
+    """Of all samples under a site that is marked already."""
     probe_samples: int
     """Spent on counting calls, and so left out of all the other amounts."""
     seconds: float
+    cpus_seen: int
     call_counts: Mapping[str, int]
     hosts: tuple[Host, ...]
     caveats: tuple[str, ...]
+    functions: frozenset[str]
+    """The names that the user's binaries show to be functions, and no macros."""
 
     @property
     def chosen(self) -> tuple[Site, ...]:

@@ -31,7 +31,7 @@ class RecordedBinaries:
 
     def open(self, recorded: Object) -> RecordedBinary | None:
         """The file, or None, with one warning, if it is not the one that was recorded."""
-        binary = self._open_quietly(recorded)
+        binary = self.open_quietly(recorded)
         if error := self._untold.pop(recorded, None):
             warn(f"{error}. Its calls go by the names in the profile, and are not decoded.")
         return binary
@@ -39,9 +39,9 @@ class RecordedBinaries:
     @cached_property
     def at_hand(self) -> list[RecordedBinary]:
         """The files that a call may lead into."""
-        return list(filter(None, map(self._open_quietly, self.objects)))
+        return list(filter(None, map(self.open_quietly, self.objects)))
 
-    def _open_quietly(self, recorded: Object) -> RecordedBinary | None:
+    def open_quietly(self, recorded: Object) -> RecordedBinary | None:
         if recorded not in self._opened:
             try:
                 self._opened[recorded] = self._open(recorded) if recorded.scanned else None

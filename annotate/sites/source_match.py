@@ -9,11 +9,12 @@ from itertools import takewhile
 from pathlib import Path, PurePosixPath
 
 from annotate.rewrite import Call, SourceTree
-from annotate.sites.calls import RecordedCall
+from annotate.sites.calls import RecordedCall, name_of
 from annotate.sites.recorded import RecordedBinaries
 from annotate.sites.system_code import is_system_header
 from avxkit.binary.source_lines import Position
 from avxkit.console.errors import AvxkitError
+from avxprof.profile.model import Function
 
 NAMELESS_CALLEE = "the callee has no name in the binary; build with -g, or use --call"
 
@@ -28,12 +29,13 @@ class Match:
 
     calls: tuple[Call, ...]
     note: str
-    """How the calls were found or, with none, what stands in the way."""
+    """How the calls were found, unless by DWARF. With none, what stands in the way."""
 
 
 class SourceMatcher:
     def __init__(self, tree: SourceTree | None, binaries: RecordedBinaries) -> None:
         self._binaries = binaries
+        self._tree = tree
         self._root = tree.root if tree else None
         self.calls: Callable[..., list[Call]] = cache(tree.calls) if tree else lambda **_: []
         contents = tree.contents if tree else {}
@@ -53,8 +55,29 @@ class SourceMatcher:
         return self._by_callee(call, outer)
 
     def defines(self, function: str) -> bool:
-        """Whether the tree has a function of this name that makes calls."""
-        return bool(self.calls(caller=function))
+        return bool(self._tree and (self._tree.defines(function) or self.calls(caller=function)))
+
+    def mentions(self, word: str) -> bool:
+        return bool(self._tree and self._tree.mentions(word))
+
+    def holds(self, function: Function) -> bool:
+        """Whether the tree has a recorded function: one of its name, and by DWARF of its file."""
+        path = self._file_of(function)
+        if path and path.name not in self._by_file_name:
+            return False
+        return self.defines(name_of(function) or "")
+
+    def was_built_here(self, function: Function) -> bool | None:
+        """Whether DWARF places it in this very folder. None without DWARF."""
+        path = self._file_of(function)
+        return (
+            Path(os.path.realpath(path)).is_relative_to(self._root) if path and self._root else None
+        )
+
+    def _file_of(self, function: Function) -> PurePosixPath | None:
+        binary, address = self._binaries.open_quietly(function.object), function.address
+        positions = binary.debug.positions(address) if binary and address is not None else ()
+        return PurePosixPath(positions[-1].path) if positions else None
 
     def _tree_path(self, call: RecordedCall, position: Position) -> str | None:
         built = PurePosixPath(position.path)
@@ -94,7 +117,7 @@ class SourceMatcher:
             return Match((), f"{path} has new marks; rebuild and record again")
         exact = _nearest(named, position) or (call.is_indirect and _nearest(in_file, position))
         if exact:
-            return Match((exact,), "matched by DWARF")
+            return Match((exact,), "")
         if nearby:
             return Match(tuple(nearby), f"matched by names: line {position.line} has no such call")
         problem = f"{path}:{position.line} has no call of that name"

@@ -11,6 +11,8 @@ from annotate.sites.source_match import Match, SourceMatcher
 from annotate.sites.system_code import (
     is_mark_runtime,
     is_platform,
+    is_python,
+    is_python_code,
     is_system_header,
     string_routine,
 )
@@ -109,7 +111,18 @@ class StackWalker:
             position = step.call.position
             if is_program(step.call.object) and not (position and is_system_header(position.path)):
                 in_program.append(step)
-        return nameless or (in_program[0] if in_program else None, None)
+        return nameless or (in_program[0] if in_program else self._call_from_python(stack), None)
+
+    def _call_from_python(self, stack: Stack) -> Step | None:
+        """The call by which Python or a module enters a library, if --wrap can mark it."""
+        for inner, frame in pairwise(stack.frames):
+            caller, callee = frame.function.object, inner.function.object
+            if is_python_code(caller) and callee != caller:
+                calls = self._decoder.calls(frame, inner.function, stack.uncertain)
+                imported = (call for call in reversed(calls) if call.symbol and call.agrees)
+                call = None if is_python(callee) else next(imported, None)
+                return Step(call, frozenset([(frame, None)])) if call else None
+        return None
 
     def _steps(self, stack: Stack) -> Iterator[Step]:
         leaf = stack.frames[0].function

@@ -25,6 +25,15 @@ def is_platform(recorded: Object) -> bool:
     return not recorded.path.startswith("/") or bool(runtime_part(recorded.path))
 
 
+def is_python(recorded: Object) -> bool:
+    return bool(re.match(r"(lib)?python[\d.]*t?(\.so|$)", posixpath.basename(recorded.path)))
+
+
+def is_python_code(recorded: Object) -> bool:
+    """The interpreter, or an extension module."""
+    return is_python(recorded) or bool(re.search(r"\.(cpython-[\w-]+|abi3)\.so$", recorded.path))
+
+
 def is_mark_runtime(recorded: Object) -> bool:
     """It is on a stack only while `avxsched run --wrap` has the thread marked."""
     return posixpath.basename(recorded.path).startswith("libavxsched")

@@ -79,7 +79,9 @@ def test_check_fails_while_a_requested_call_is_unmarked(tree):
 
 
 def test_check_fails_for_a_site_that_is_not_in_the_tree(tree):
-    profile = constructed.profile(sample(Frame(MAIN, 0x1234), WRITE, CHACHA, count=100))
+    profile = constructed.profile(
+        sample(Frame(MAIN, 0x1234), WRITE, CHACHA, count=100), sample(MAIN, count=100)
+    )
     path = constructed.saved(tree, profile)
     assert "1 call not found" in run("annotate", tree, "-i", path, "--check", status=1).stderr
 
@@ -99,7 +101,7 @@ def test_go_code_keeps_its_name_and_gets_no_advice_to_wrap(tree):
     root = constructed.function("runtime.goexit.abi0", "/srv/app", "scalar")
     leaf = constructed.function("hash/crc32.ieeeCLMUL", "/srv/app", "zmm")
     report = annotate_constructed(tree, constructed.profile(sample(root, leaf, count=50))).stderr
-    assert re.search(r"100\.0%  hash/crc32\.ieeeCLMUL: not wrapped\n +Go code", report)
+    assert re.search(r"hash/crc32\.ieeeCLMUL \(100\.0% of the wide time\): Go code", report)
     assert "--call" not in report
 
 
@@ -139,16 +141,16 @@ def test_bad_usage(tree, arguments, message):
 def test_table_needs_no_source(server, tmp_path):
     result = replace(server, tree=tmp_path).annotate()
     *_, last_line = result.stderr.splitlines()
-    _, _, flag, names, _, program = shlex.split(last_line)
+    _, _, flag, names, _, program = shlex.split(last_line.removeprefix("Next: "))
     assert (result.stdout, flag, program) == ("", "--wrap", str(server.binary))
     assert set(names.split(",")) == {"wide_encode", "wide_mixed", "wide_forwarded"}
     assert "not found" not in result.stderr
-    assert "wide_handshake in server_accept: almost all scalar" in result.stderr
+    assert re.search(r"wide_handshake in server_accept .*: almost all scalar", result.stderr)
 
 
 @needs_cpu("avx2")
 def test_suggested_command_adds_to_the_profiles_sites(server):
-    (command,) = re.findall(r"^  annotate (.*)", server.annotate().stderr, re.M)
+    (command,) = re.findall(r"^To add related .*: annotate (.*)", server.annotate().stderr, re.M)
     patch = run("annotate", *shlex.split(command)).stdout
     assert "AVXSCHED_CALL(wide_decode(never))" in patch
     assert "+    with_avx();\n     result = wide_mixed(rounds);" in patch
@@ -188,31 +190,34 @@ def paper_report(folder, *options, host=constructed.HOST, counts=True):
     return result.stderr
 
 
-@pytest.mark.parametrize(("pair_cost", "verdict"), [("450ns", "yes"), ("50 \N{MICRO SIGN}s", "no")])
-def test_verdict_on_the_papers_figures(tmp_path, pair_cost, verdict):
+@pytest.mark.parametrize(
+    ("pair_cost", "verdict", "sign"),
+    [("450ns", "would pay with the scheduler", r"\+"), ("50 \N{MICRO SIGN}s", "would lose", "-")],
+)
+def test_verdict_on_the_papers_figures(tmp_path, pair_cost, verdict, sign):
     report = paper_report(tmp_path, "--ghz", "2.8,2.4,1.9", "--pair-cost", pair_cost)
-    assert re.search(rf"100\.0% +4\.0% .* 28,000  {verdict}, .* SSL_write in main", report)
-    assert f"AVX cores needed: {2 if verdict == 'yes' else 4}" in report
-    assert "estimates" in report
-    assert "1,000 of 12,000" in report
-    assert "the cost of --count: 3,000 samples" in report
+    assert re.search(rf"^Verdict: marks {verdict}.* an estimate .* 1,000 of 12,000", report, re.M)
+    assert re.search(rf"scheduler: {sign}[\d.]+% throughput on \d AVX CPUs", report)
+    assert re.search(r"affinity: -[\d.]+% throughput", report)
+    assert "main.c:1:25: wrap (SSL_write in main; 100.0% of the wide time, 28,000 calls" in report
+    assert "the cost of --count (3,000 samples)" in report
     assert "/srv/server is not here" in report
 
 
-def test_without_counts_there_is_a_rate_but_no_verdict(tmp_path):
+def test_without_counts_there_is_a_rate_but_no_figure(tmp_path):
     report = paper_report(tmp_path, counts=False)
-    assert re.search(r"1,700,000/s  SSL_write", report)
-    assert re.search(r"Drags +Pays below +Call\n", report)
+    assert re.search(r"scheduler: pays below [\d,]+ calls a second", report)
+    assert re.search(r"affinity: .* A pair costs .* \((measured here|assumed)\)", report)
     assert "avxprof record --count SSL_write" in report
+    assert len(report.splitlines()) <= 10
 
 
 def test_cpu_with_no_known_penalty(tmp_path):
     report = paper_report(tmp_path, host=replace(constructed.HOST, cpu_id="AuthenticAMD-25-11-1"))
-    assert "Marking will not help here" in report
-    assert re.search(r"28,000  no +SSL_write", report)
+    assert "marks will not help here" in report and "scheduler:" not in report
 
 
-@pytest.mark.parametrize(("wide", "said"), [(0, "0 of 100"), (3, "too few to rely on")])
+@pytest.mark.parametrize(("wide", "said"), [(0, "0 of 100"), (3, "too few samples to rely on")])
 def test_profile_with_little_wide_code(tree, wide, said):
     samples = sample(MAIN, PARSE, count=100), *[sample(MAIN, WRITE, CHACHA)] * wide
     assert said in annotate_constructed(tree, constructed.profile(*samples)).stderr

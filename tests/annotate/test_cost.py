@@ -1,58 +1,72 @@
-"""The cost model, on the figures of Gottschlag and Bellosa's nginx."""
+"""The cost model, on the figures of Gottschlag and Bellosa's nginx and against a simulation."""
 
-import math
+import heapq
+import random
+from dataclasses import replace
 
 import pytest
 
-from annotate.cost import CostModel
-from avxkit.host.frequencies import PAPER_FREQUENCIES, Frequencies
+from annotate.cost import Workload
 
 # Two type changes make a pair.
 PAPER_RATE = 55_000 / 2
-ALL_L1, ALL_L2 = (0, 1, 0), (0, 0, 1)
+L1, L2 = 1 - 2.4 / 2.8, 1 - 1.9 / 2.8
+# Twelve busy cores, of which the marked calls nearly fill two.
+PAPER = Workload(cpus=12, busy=12, marked=1.5, slowdown=L2)
 
 
-def paper(pair_seconds, ghz=PAPER_FREQUENCIES):
-    """Twelve busy cores, of which the marked calls nearly fill two."""
-    return CostModel(ghz, pair_seconds, busy=12, outside=10.5)
+def test_the_papers_gain_lies_between_those_for_the_two_licenses():
+    (least, _), (most, cpus) = (
+        replace(PAPER, slowdown=each).change("scheduler", 450e-9, PAPER_RATE) for each in (L1, L2)
+    )
+    assert 0 < least < 0.112 - 0.032 < most
+    assert cpus == 2
 
 
-@pytest.mark.parametrize("licenses", [ALL_L1, (0, 3, 2), ALL_L2])
-@pytest.mark.parametrize("rate", [PAPER_RATE, 2 * PAPER_RATE])
-def test_yes_at_450_ns_and_no_at_50_us(licenses, rate):
-    slowdown = paper(450e-9).slowdown(licenses)
-    assert paper(450e-9).net_gain(slowdown, rate) > 0 > paper(50e-6).net_gain(slowdown, rate)
-
-
-def test_the_measured_gain_lies_between_those_for_the_two_licenses():
-    model = paper(450e-9)
-    least, most = (model.net_gain(model.slowdown(each), PAPER_RATE) for each in (ALL_L1, ALL_L2))
-    assert least < 0.112 - 0.032 < most
-    assert model.avx_cores(PAPER_RATE) == 2
+@pytest.mark.parametrize("backend", ["scheduler", "affinity"])
+def test_slow_pairs_lose_at_the_papers_rate(backend):
+    assert replace(PAPER, slowdown=L1).change(backend, 50e-6, PAPER_RATE)[0] < 0
 
 
 @pytest.mark.parametrize("pair_seconds", [450e-9, 4e-6, 50e-6])
 def test_the_gain_changes_sign_at_the_break_even_rate(pair_seconds):
-    model = paper(pair_seconds)
-    rate = model.break_even_rate(0.25)
-    assert model.net_gain(0.25, rate * 0.99) > 0 > model.net_gain(0.25, rate * 1.01)
-
-
-def test_at_high_rates_break_even_is_the_whole_gain_over_the_pair_cost():
-    expected = 0.5 * (1 - 2.4 / 2.8) * 10.5 / 450e-9
-    model = paper(450e-9)
-    assert math.isclose(model.break_even_rate(model.slowdown(ALL_L1)), expected, rel_tol=1e-6)
+    rate = PAPER.break_even_rate("scheduler", pair_seconds)
+    below, above = (PAPER.change("scheduler", pair_seconds, rate * f)[0] for f in (0.9, 1.1))
+    assert below > 0 > above
 
 
 @pytest.mark.parametrize(
-    ("model", "licenses"),
-    [
-        (paper(450e-9), (1, 0, 0)),
-        (paper(450e-9, Frequencies(3.0, 3.0, 3.0)), ALL_L2),
-        (paper(1e-3), ALL_L2),
-        (CostModel(PAPER_FREQUENCIES, 450e-9, busy=4, outside=0), ALL_L2),
-    ],
-    ids=["light code", "no penalty", "marks cost more than the slowdown", "no scalar work"],
+    ("workload", "pair_seconds"),
+    [(replace(PAPER, slowdown=0), 450e-9), (PAPER, 1e-3), (replace(PAPER, marked=12), 450e-9)],
+    ids=["no drop", "marks cost more than the slowdown", "no scalar work"],
 )
-def test_never_pays(model, licenses):
-    assert model.break_even_rate(model.slowdown(licenses)) == 0
+def test_never_pays(workload, pair_seconds):
+    assert workload.break_even_rate("scheduler", pair_seconds) == 0
+
+
+def test_the_scheduler_loses_what_does_not_fit_on_the_avx_cpus():
+    workload = Workload(cpus=2, busy=2, marked=1.6, slowdown=0)
+    assert workload.throughput("scheduler", 0, 1000, avx=1) == pytest.approx(1 / 1.6)
+
+
+def simulated_throughput(threads, cpus, means):
+    """Threads take turns at two sets of CPUs. The result is in busy CPUs."""
+    chance, rounds, now = random.Random(0), 0, 0
+    free, waiting, ends = list(cpus), [threads, 0], []
+    while rounds < 20_000:
+        for side in (0, 1):
+            while free[side] and waiting[side]:
+                free[side], waiting[side] = free[side] - 1, waiting[side] - 1
+                heapq.heappush(ends, (now + chance.expovariate(1 / means[side]), side))
+        now, side = heapq.heappop(ends)
+        free[side] += 1
+        waiting[1 - side] += 1
+        rounds += side
+    return rounds * sum(means) / now
+
+
+@pytest.mark.parametrize(("cpus", "avx", "share"), [(2, 1, 0.05), (2, 1, 0.5), (12, 2, 0.15)])
+def test_waiting_under_affinity_matches_a_simulation(cpus, avx, share):
+    workload = Workload(cpus, busy=cpus, marked=share * cpus, slowdown=0)
+    expected = simulated_throughput(cpus, (avx, cpus - avx), (share, 1 - share)) / cpus
+    assert workload.throughput("affinity", 0, 1e6, avx) == pytest.approx(expected, abs=0.02)

@@ -11,7 +11,7 @@ import avxprof
 from annotate.plan import Selection, plan_source
 from avxkit.console.errors import AvxkitError
 from avxprof.recording.call_counts import find_probes
-from tests.annotate.recorded_programs import Program, site_of, wrapped_lines
+from tests.annotate.recorded_programs import SOURCES, Program, site_of, wrapped_lines
 from tests.commands import needs_cpu
 
 pytestmark = needs_cpu("avx2")
@@ -24,7 +24,7 @@ def notes(site):
 def test_every_shape_of_call_is_placed_by_dwarf(shapes):
     plan = shapes.plan()
     assert wrapped_lines(plan) == shapes.hot_lines()
-    assert all("matched by DWARF" in notes(site) for site in plan.chosen)
+    assert not any("matched by" in notes(site) for site in plan.chosen), "none went by names"
     assert "tail call" in notes(site_of(plan, "wide_encode", "tail_call"))
     assert b"wide_encode(never) + 3 : 5 * AVXSCHED_CALL(wide_encode(rounds));" in plan.patch.diff()
 
@@ -92,7 +92,7 @@ def test_separate_debug_file(tmp_path, library):
         subprocess.run(["objcopy", *flags.split()], cwd=tmp_path, check=True)
     plan = program.record().plan()
     assert wrapped_lines(plan) == program.hot_lines()
-    assert all("matched by DWARF" in notes(site) for site in plan.chosen)
+    assert not any("matched by" in notes(site) for site in plan.chosen), "none went by names"
 
 
 def test_build_path_is_matched_by_its_longest_suffix(shapes, tmp_path):
@@ -124,7 +124,8 @@ def test_old_profile_adds_nothing_to_the_patched_tree(shapes, tmp_path):
     assert {site.decision for site in again.sites.sites} == {"marked"}
 
 
-def test_second_round_proposes_only_what_runs_outside_the_marks(tmp_path, library):
+def test_second_round_proposes_only_what_runs_outside_the_marks(tmp_path, library, monkeypatch):
+    monkeypatch.setenv("CPATH", str(SOURCES))
     program = Program.create(tmp_path, "shapes.c", library)
     first = ("frameless_callees", "wide_encode", "run", "own_kernel", "inlined_kernel")
     plan_source(program.tree, Selection(first)).patch.apply()

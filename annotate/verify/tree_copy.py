@@ -1,0 +1,88 @@
+"""A copy of the tree to build in, so that the user's files and build products stay as they are."""
+
+import os
+import re
+import shutil
+import stat
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from annotate.rewrite import Patch, SourceTree
+
+_LARGEST_BUILD_FILE = 64 << 20
+
+
+class TreeCopy:
+    def __init__(self, tree: SourceTree, whole: Patch, scratch: Path) -> None:
+        """`whole` is the largest patch that will be tried."""
+        self.tree = tree
+        self.whole = whole
+        self.scratch = scratch
+        self.root = scratch / "copy" / tree.root.relative_to("/")
+        self._original = re.compile(re.escape(str(tree.root)) + r"(?![\w.+-])")
+        shutil.copytree(tree.root, self.root, symlinks=True, ignore=self._not_copied)
+        self._link_surroundings()
+        self._repoint_build_files()
+
+    def moved(self, text: str) -> str:
+        """With the paths that lead into the tree leading into the copy."""
+        return self._original.sub(lambda _: str(self.root), text)
+
+    def show(self, patch: Patch | None) -> None:
+        """Write this patch's files, or the originals. To a build, all of them are then new."""
+        wanted = {change.path: change.new for change in patch.changes} if patch else {}
+        originals = {change.path: change.old for change in self.whole.changes}
+        for path, data in (originals | wanted).items():
+            if data is not None:
+                file = self.root / path
+                file.unlink(missing_ok=True)
+                file.write_bytes(data)
+                # The file system's own clock may not have ticked since the last build.
+                os.utime(file, ns=(0, time.time_ns()))
+
+    def was_read(self, path: str) -> bool:
+        """Since `show`. True also where the file system keeps no access times."""
+        probe = self.scratch / "probe"
+        probe.write_bytes(b"x")
+        os.utime(probe, ns=(0, time.time_ns()))
+        probe.read_bytes()
+        return bool((self.root / path).stat().st_atime_ns or not probe.stat().st_atime_ns)
+
+    def _not_copied(self, folder: str, names: list[str]) -> list[str]:
+        """Pipes, sockets and devices, and the copy itself."""
+        kinds = {name: stat.S_IFMT(Path(folder, name).lstat().st_mode) for name in names}
+        copied = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
+        return [n for n in names if kinds[n] not in copied or Path(folder, n) == self.scratch]
+
+    def _link_surroundings(self) -> None:
+        """So that `-I../common` leads where it did."""
+        for original, copy in zip(self.tree.root.parents, self.root.parents, strict=False):
+            with suppress(PermissionError):
+                for neighbor in original.iterdir():
+                    if not os.path.lexists(copy / neighbor.name):
+                        (copy / neighbor.name).symlink_to(neighbor)
+
+    def _repoint_build_files(self) -> None:
+        """CMake and configure write the tree's absolute path into what they generate."""
+        old = os.fsencode(self.tree.root)
+        for folder, folders, files in os.walk(self.root):
+            for path in (Path(folder, name) for name in folders + files):
+                if path.is_symlink():
+                    target = self.moved(os.readlink(path))
+                    path.unlink()
+                    path.symlink_to(target)
+                elif path.is_file() and (status := path.stat()).st_size < _LARGEST_BUILD_FILE:
+                    is_source = path.relative_to(self.root).as_posix() in self.tree.contents
+                    if not is_source and old in (data := path.read_bytes()) and b"\0" not in data:
+                        path.chmod(status.st_mode | stat.S_IWUSR)
+                        path.write_bytes(os.fsencode(self.moved(os.fsdecode(data))))
+                        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+@contextmanager
+def copy_of(tree: SourceTree, whole: Patch) -> Iterator[TreeCopy]:
+    with tempfile.TemporaryDirectory(prefix="annotate-verify-") as scratch:
+        yield TreeCopy(tree, whole, Path(scratch).resolve())

@@ -1,0 +1,86 @@
+"""Which sites have evidence and a gain, whose they are, and what is said of the rest."""
+
+import sys
+from dataclasses import replace
+
+import pytest
+
+from avxprof.profile.model import Frame
+from tests.annotate.recorded_programs import Program
+from tests.avxprof import constructed
+from tests.avxprof.constructed import CHACHA, MAIN, PARSE, SERVER, WRITE, function, sample
+from tests.commands import needs_cpu, run
+
+SOURCE = """\
+int parse(void) { return 0; }
+int fetch(void) { return curl_easy_perform(); }
+int main(void) { return SSL_write() + SSL_read() + parse(); }
+"""
+READ = function("SSL_read", "/usr/lib/libssl.so.3")
+SCALAR = sample(MAIN, PARSE, count=900)
+
+
+def annotated(folder, *samples, options=()):
+    (folder / "main.c").write_text(SOURCE)
+    path = constructed.saved(folder, constructed.profile(*samples))
+    return run("annotate", folder, "-i", path, *options)
+
+
+@pytest.mark.parametrize(("writes", "reads"), [(50, 4), (2000, 15)])
+def test_a_few_samples_or_a_tiny_share_are_no_evidence(tmp_path, writes, reads):
+    common = sample(Frame(MAIN, 0x10), WRITE, CHACHA, count=writes)
+    result = annotated(
+        tmp_path, SCALAR, common, sample(Frame(MAIN, 0x20), READ, CHACHA, count=reads)
+    )
+    assert "AVXSCHED_CALL(SSL_write()) + SSL_read()" in result.stdout
+    assert "SSL_read in main" in result.stderr and "too few samples" in result.stderr
+
+
+def test_code_that_lowers_no_frequency_is_wrapped_only_if_named(tmp_path):
+    light = function("sub_3000", constructed.LIBCRYPTO, "ymm", license=0)
+    samples = SCALAR, sample(Frame(MAIN, 0x10), WRITE, light, count=100)
+    result = annotated(tmp_path, *samples)
+    assert result.stdout == "" and "would never pay" in result.stderr
+    assert "(SSL_write())" in annotated(tmp_path, *samples, options=["--call", "SSL_write"]).stdout
+
+
+def test_a_call_that_leaves_no_scalar_work_outside_is_not_wrapped(tmp_path):
+    result = annotated(tmp_path, sample(MAIN, WRITE, CHACHA, count=100))
+    assert result.stdout == "" and "would never pay" in result.stderr
+
+
+def test_another_programs_call_is_not_matched_by_name(tmp_path):
+    client = replace(SERVER, pid=7, tid=7, name="curl")
+    calls = function("sub_40", "/usr/bin/curl"), function("curl_easy_perform", "/lib/libcurl.so.4")
+    result = annotated(tmp_path, SCALAR, sample(*calls, CHACHA, count=100, process=client))
+    assert result.stdout == "" and "--wrap" not in result.stderr
+    assert "curl (100.0% of the wide time): this program is not built from" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("library", "switch"),
+    [
+        ("libscipy_openblas64_-56d6093b.so", "OPENBLAS_NUM_THREADS=1"),
+        ("onnxruntime_pybind11_state.cpython-311-x86_64-linux-gnu.so", "intra_op_num_threads"),
+        ("libother.so.1", "the library's setting"),
+    ],
+)
+def test_a_librarys_thread_pool_is_out_of_reach(tmp_path, library, switch):
+    start = function("start_thread", "/usr/lib/libc.so.6")
+    kernel = function("sub_10", f"/opt/{library}", "zmm")
+    worker = replace(SERVER, tid=101)
+    report = annotated(tmp_path, SCALAR, sample(start, kernel, count=100, process=worker)).stderr
+    assert "a mark cannot reach" in report and "taskset" in report and switch in report
+    assert "--call" not in report and "--wrap" not in report
+
+
+@needs_cpu("avx2")
+def test_a_python_service_is_offered_the_library_function_on_its_stack(tmp_path, library):
+    """The module stands for _ssl: it calls a library through the PLT."""
+    module = Program.create(tmp_path, "module.c", library)
+    module = replace(module, binary=tmp_path / "wide.abi3.so").build("-shared", "-fPIC")
+    script = f"import ctypes; ctypes.CDLL('{module.binary}').serve(); sum(range(3_000_000))"
+    run("avxprof", "record", "-o", module.profile, "--", sys.executable, "-c", script)
+    (tmp_path / "service").mkdir()
+    report = run("annotate", tmp_path / "service", "-i", module.profile).stderr
+    assert "Next: avxsched run --wrap wide_encode -- " in report

@@ -1,0 +1,108 @@
+"""--verify catches what only the build's own flags show, and leaves the tree alone."""
+
+import json
+import shlex
+
+import pytest
+
+from tests.annotate.rewrite.trees import snapshot, write
+from tests.commands import run
+
+# With these flags, two functions of the source are macros.
+FLAGS = ["-Wall", "-DSHOW_TEXT", "-Dshow(e)=puts(#e)", "-Dtwice(x)=x+x"]
+SOURCE = """\
+#include <stdio.h>
+#include "inline.h"
+#ifndef SHOW_TEXT
+int show(int), twice(int);
+#endif
+int main(void)
+{
+    show(f(1));
+    printf("%d\\n", 3 * twice(2));
+    printf("%d\\n", f(2) + inlined());
+    return 0;
+}
+"""
+HEADER = "static int f(int x) { return x; }\nstatic int inlined(void) { return f(3); }\n"
+COMMAND = shlex.join(["gcc", *FLAGS, "-Iinclude", "main.c", "-o", "main"]) + " && ./main"
+
+
+@pytest.fixture
+def tree(tmp_path):
+    return write(tmp_path / "tree", {"main.c": SOURCE, "include/inline.h": HEADER})
+
+
+def describe_build(tree, folder, *more, compiler="gcc"):
+    """As Meson does, with paths from the build folder."""
+    folder.mkdir(exist_ok=True)
+    top = "../tree" if folder.parent != tree else ".."
+    words = [compiler, *FLAGS, *more, f"-I{top}/include", "-MD", "-MF", "main.d", "-o", "main.o"]
+    file = f"{top}/main.c"
+    entry = {"directory": str(folder), "file": file, "command": shlex.join([*words, "-c", file])}
+    write(tree, {"build/compile_commands.json": json.dumps([entry])})
+
+
+def assert_only_the_bad_sites_are_dropped(result):
+    assert "main.c:8:10: refused: --verify dropped it" in result.stderr
+    assert "main.c:9:24: refused: --verify dropped it" in result.stderr
+    assert "2 calls in 2 files, all verified. 2 calls refused." in result.stderr
+
+
+@pytest.mark.parametrize(("compiler", "folder"), [("gcc", "tree/build"), ("clang", "beside")])
+def test_with_compile_commands(tree, tmp_path, compiler, folder):
+    describe_build(tree, tmp_path / folder, compiler=compiler)
+    before = snapshot(tmp_path)
+    result = run("annotate", tree, "--call", "f,twice", "--verify")
+    assert_only_the_bad_sites_are_dropped(result)
+    assert "AVXSCHED_CALL(f(2))" in result.stdout and "AVXSCHED_CALL(f(1))" not in result.stdout
+    assert snapshot(tmp_path) == before
+
+
+def test_with_a_command_and_apply(tree):
+    result = run("annotate", tree, "--call", "f,twice", "--apply", "--verify", COMMAND)
+    assert_only_the_bad_sites_are_dropped(result)
+    assert sorted(snapshot(tree)) == ["avxsched.h", "include/inline.h", "main.c"]
+    assert (tree / "main.c").read_text().count("AVXSCHED_CALL") == 1
+
+
+def test_a_makefile_with_absolute_paths_builds_the_copy(tree):
+    recipe = COMMAND.replace("main.c", f"{tree}/main.c").replace("-Iinclude", f"-I{tree}/include")
+    write(tree, {"Makefile": f"{tree}/main: {tree}/main.c\n\tcd {tree} && {recipe}\n"})
+    before = snapshot(tree)
+    result = run("annotate", tree, "--call", "f,twice", "--verify", f"make -C {tree}")
+    assert_only_the_bad_sites_are_dropped(result)
+    assert snapshot(tree) == before
+
+
+def test_a_new_warning_drops_the_site_and_then_nothing_is_applied(tree):
+    write(tree, {"main.c": "int f(void);\nint main(void)\n{\n    return f();\n}\n"})
+    (tree / "include/inline.h").unlink()
+    describe_build(tree, tree / "build", "-Wstack-usage=16")
+    before = snapshot(tree)
+    result = run("annotate", tree, "--call", "f", "--apply", "--verify", status=1)
+    assert "a new warning: stack usage" in result.stderr
+    assert snapshot(tree) == before
+
+
+def test_a_command_that_compiles_nothing_verifies_nothing(tree):
+    report = run("annotate", tree, "--call", "f", "--verify", "true").stderr
+    assert "never compiled include/inline.h, main.c" in report and "verified" not in report
+
+
+@pytest.mark.parametrize(
+    ("arguments", "files", "message"),
+    [
+        ([], {}, "found no compile_commands.json"),
+        ([], {"compile_commands.json": "[{}]"}, "not a compilation database"),
+        ([], {"compile_commands.json": "[]"}, "compiles none of the files"),
+        (["echo broken; exit 3"], {}, "broken"),
+        (["include"], {}, "is a folder"),
+        (["true", "--revert"], {}, "a new patch"),
+    ],
+)
+def test_what_cannot_be_verified_is_an_error(tree, arguments, files, message):
+    before = snapshot(write(tree, files))
+    result = run("annotate", "--call", "f", "--verify", *arguments, cwd=tree, status=2)
+    assert message in result.stderr and result.stdout == ""
+    assert snapshot(tree) == before

@@ -8,7 +8,10 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from decimal import Decimal
+from functools import cache
 from itertools import accumulate
+from operator import mul
 from typing import Literal
 
 from annotate.sites.model import Site, Sites
@@ -38,6 +41,8 @@ _WORST_FIRST: tuple[Penalty, ...] = ("large", "small", "unknown", "none")
 @dataclass(frozen=True)
 class Workload:
     cpus: int
+    threads: int
+    """Those that take much of its time."""
     busy: float
     """All its CPU time."""
     marked: float
@@ -54,16 +59,13 @@ class Workload:
     def throughput(self, backend: Backend, pair_seconds: float, rate: float, avx: int) -> float:
         """What is left of it with `avx` AVX CPUs and no frequency won, if every move is made."""
         pairs = rate * pair_seconds
-        on_avx, on_scalar = self.marked + pairs / 2, self.busy - self.marked + pairs / 2
         unhindered = self.busy / (self.busy + pairs)
         if backend == "scheduler":
             # Idle AVX CPUs take scalar work at once, so only crowding them costs more.
-            return min(unhindered, avx / on_avx)
-        threads = max(1, round(self.busy))
-        queued = _queueing((on_avx, avx), (on_scalar, self.cpus - avx), threads) * self.busy
+            return min(unhindered, avx / (self.marked + pairs / 2))
         # A thread has its own mask between regions, so rare moves are evened out again.
         unbalanced = -math.expm1(-rate * _BALANCE_SECONDS / self.busy)
-        return unhindered - unbalanced * max(unhindered - queued / threads, 0)
+        return unhindered * (1 - unbalanced * _lost_to_waiting(self, avx))
 
     def change(self, backend: Backend, pair_seconds: float, rate: float) -> tuple[float, int]:
         """The change in throughput, with the fewest AVX CPUs that give the best."""
@@ -81,22 +83,26 @@ class Workload:
         return next(paying, 0.0)
 
 
-def _queueing(avx: tuple[float, int], scalar: tuple[float, int], threads: int) -> float:
-    """The rounds a second of threads that take turns at two sets of CPUs, and wait for each.
+@cache
+def _lost_to_waiting(workload: Workload, avx: int) -> float:
+    """The share of throughput lost if threads queue for one kind of CPU while the other idles.
 
-    A set is given as its time in a round and its size. This is Gordon and Newell's closed network.
+    This is Gordon and Newell's closed network. A thread is on AVX CPUs, on scalar ones, or asleep.
     """
-
-    def weights(demand: float, cpus: int) -> list[float]:
-        """The logarithm of how likely it is to hold 0, 1, 2... threads."""
-        return [0, *accumulate(math.log(demand / min(n, cpus)) for n in range(1, threads + 1))]
-
-    first, second = weights(*avx), weights(*scalar)
-    fewer, full = (
-        [first[n] + second[all_ - n] for n in range(all_ + 1)] for all_ in (threads - 1, threads)
+    threads = max(min(workload.threads, workload.cpus), round(workload.busy), 1)
+    stations = (
+        (workload.marked, avx),
+        (workload.busy - workload.marked, workload.cpus - avx),
+        (max(threads - workload.busy, 0), threads),
     )
-    top = max(full)
-    return sum(math.exp(w - top) for w in fewer) / sum(math.exp(w - top) for w in full)
+    # Entry n is in proportion to how likely the stations so far are to hold n threads.
+    weights = [Decimal(1)] + [Decimal(0)] * threads
+    for demand, cpus in stations:
+        steps = (Decimal(demand) / min(n, cpus) for n in range(1, threads + 1))
+        own = list(accumulate(steps, mul, initial=Decimal(1)))
+        weights = [sum(map(mul, weights, own[n::-1]), Decimal(0)) for n in range(threads + 1)]
+    rounds = float(weights[-2] / weights[-1]) * max(workload.busy / threads, 1)
+    return max(1 - rounds, 0)
 
 
 @dataclass(frozen=True)
@@ -146,7 +152,7 @@ def without_gainless(sites: Sites, ghz: Frequencies | None, pair_seconds: float 
             return site
         if not _slowdown(ghz, site.wide_by_license):
             return replace(site, decision="light")
-        workload = _workload(sites, [site], ghz)
+        workload = workload_of(sites, [site], ghz)
         pays = not workload or workload.break_even_rate("scheduler", pair)
         return site if pays else replace(site, decision="gainless")
 
@@ -155,7 +161,7 @@ def without_gainless(sites: Sites, ghz: Frequencies | None, pair_seconds: float 
 
 def estimate(sites: Sites, ghz: Frequencies | None, pair_seconds: float | None) -> Estimate:
     """Of all the chosen sites together."""
-    workload = _workload(sites, sites.chosen, ghz or PAPER_FREQUENCIES) if sites.chosen else None
+    workload = workload_of(sites, sites.chosen, ghz or PAPER_FREQUENCIES) if sites.chosen else None
     rates = {site: rate for site in sites.chosen if (rate := _rate(site, sites))}
     rate = sum(rates.values()) if len(rates) == len(sites.chosen) else None
     penalty, cpu_name = min(
@@ -198,7 +204,7 @@ def pair_cost(backend: Backend) -> tuple[float, PairSource]:
     return pair_ns(Settings("affinity", avx_cpus)) / 1e9, "measured"
 
 
-def _workload(sites: Sites, marked: Sequence[Site], ghz: Frequencies) -> Workload | None:
+def workload_of(sites: Sites, marked: Sequence[Site], ghz: Frequencies) -> Workload | None:
     seconds_each = {"ns": 1e-9, "cycles": 1e-9 / ghz.l0}.get(sites.unit, 0.0)
     cpus_each = seconds_each / sites.seconds if sites.seconds else 0.0
     if not (busy := sites.all_samples.weight * cpus_each):
@@ -208,6 +214,7 @@ def _workload(sites: Sites, marked: Sequence[Site], ghz: Frequencies) -> Workloa
     under_marks = sites.marked_weight + sum(site.weight for site in marked)
     return Workload(
         cpus=max(2, here, sites.cpus_seen, round(busy)),
+        threads=sites.busy_threads,
         busy=busy,
         marked=min(under_marks * cpus_each, busy),
         slowdown=_slowdown(ghz, by_license),

@@ -44,8 +44,8 @@ class Plan:
     sites: "Sites | None"
     patch: Patch | None
     """None if there is no source."""
-    macros: frozenset[str] = frozenset()
-    """Those of `named` that have no symbol, being macros of the tree."""
+    internal: frozenset[str] = frozenset()
+    """Those of `named` that the tree defines, so that `avxsched run --wrap` may not see them."""
     verification: "Verification | None" = None
 
     @property
@@ -55,7 +55,7 @@ class Plan:
     @property
     def symbols(self) -> list[str]:
         """The calls that can be marked with no source, if they go to a shared library."""
-        settled = {site.callee for site in self.chosen} | self.macros
+        settled = {site.callee for site in self.chosen} | self.internal
         unmatched = self.patch.unmatched if self.patch else ()
         named = (t.callee for t in self.named if t.name not in settled and t not in unmatched)
         return list(dict.fromkeys([*(site.symbol for site in self.chosen if site.symbol), *named]))
@@ -70,7 +70,8 @@ def plan_source(root: Path, selection: Selection, build: str | None = None) -> P
     tree.symbols.update(sites.functions if sites else ())
     calls = (call for site in (sites.chosen if sites else ()) for call in site.calls)
     targets = [*selection.named, *(Target(c.callee, c.path, c.line, c.column) for c in calls)]
-    macros = frozenset(target.name for target in selection.named if tree.is_macro(target.name))
+    names = (target.name for target in selection.named)
+    internal = frozenset(name for name in names if tree.is_macro(name) or tree.defines(name))
     verification = None
     if build is not None:
         from annotate.verify import verify
@@ -78,7 +79,7 @@ def plan_source(root: Path, selection: Selection, build: str | None = None) -> P
         verification = verify(tree, targets, build)
     dropped = verification.dropped if verification else None
     patch = plan_marks(tree, targets, dropped) if tree.paths else None
-    return Plan(selection.named, sites, patch, macros, verification)
+    return Plan(selection.named, sites, patch, internal, verification)
 
 
 def plan_binary(program: Path, selection: Selection) -> Plan:

@@ -29,7 +29,7 @@ FLAGS = {
     "avxprof clock": "--cpu --format",
     "avxprof doctor": "--help",
     "annotate": "-i --input --call --skip --apply --revert --check --ghz --pair-cost --sysroot "
-    "--binary -o --output",
+    "--binary -o --output --verify",
     "avxannotate": "--call",
     "avxsched": "--runtime-object",
     "avxsched run": "--backend --avx-cpus --adaptive --wrap",

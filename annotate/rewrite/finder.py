@@ -27,6 +27,7 @@ _ARGUMENTS_FOLLOW = re.compile(_ARGUMENTS_NEXT.pattern + rb"|[\s)]*\(|\s*#|\[[^;
 _MAY_BE_PICKED = re.compile(rb"\s*[,):\[]")
 _MACRO_NAME = re.compile(rb"\s*#\s*define\s+")
 _MARK = re.compile(rb"with(out)?_avx\s*\(\s*\)\s*;")
+_MANY_NAMES = 20
 _MOST_VIEWS = 100
 _TOO_MANY_VIEWS = f"the file has calls in over {_MOST_VIEWS} #if branches that exclude each other"
 _TOO_INTRICATE = "its arguments, or the macros that it uses, nest hundreds of levels deep"
@@ -39,9 +40,12 @@ def find_calls(
     declarations: Declarations | None = None,
 ) -> list[Call]:
     """The calls to `names`, or to anything. With `declarations`, the unsafe ones are refused."""
-    pattern = any_word(name.encode() for name in names) if names else _ANY_NAME
+    wanted = {name.encode() for name in names or ()}
+    # A pattern tries its choices one by one, so for many names a set is quicker.
+    pattern = any_word(wanted) if 0 < len(wanted) < _MANY_NAMES else _ANY_NAME
+    hits = (hit for hit in re.finditer(pattern, source.code) if not wanted or hit[0] in wanted)
     finder = _Finder(source, macros, declarations, limited=True)
-    return finder.find(re.finditer(pattern, source.code), wanted=bool(names))
+    return finder.find(hits, wanted=bool(wanted))
 
 
 def calls_within(source: Source, macros: Macros, spans: Iterable[Span]) -> list[Call]:

@@ -96,6 +96,7 @@ def choose_sites(
         site = replace(site, is_forced=site.callee in forced and group.origin.step is not None)
         sites.append(replace(site, decision=_decide(site, group.origin, is_rare, skipped)))
     marked_edges = (edge for group in groups if group.origin.marked for edge in group.edges)
+    by_thread = sorted(Counter(samples.processes).values())
     imports = (b.code.imports for b in map(binaries.open_quietly, own) if b)
     return Sites(
         sites=tuple(sorted(sites, key=lambda site: -site.wide)),
@@ -109,6 +110,7 @@ def choose_sites(
         probe_samples=probe_samples,
         seconds=profile.seconds,
         cpus_seen=len(set(samples.cpus)),
+        busy_threads=sum(count * 10 >= by_thread[-1] for count in by_thread),
         call_counts=profile.call_counts,
         hosts=tuple(dict.fromkeys(process.host for process in profile.processes)),
         caveats=tuple(caveats_of(profile).sentences),

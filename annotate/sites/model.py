@@ -76,6 +76,8 @@ class Sites:
     """Spent on counting calls, and so left out of all the other amounts."""
     seconds: float
     cpus_seen: int
+    busy_threads: int
+    """Those with at least a tenth of the samples of the busiest."""
     call_counts: Mapping[str, int]
     hosts: tuple[Host, ...]
     caveats: tuple[str, ...]

@@ -12,7 +12,7 @@ from annotate.cost import Workload
 PAPER_RATE = 55_000 / 2
 L1, L2 = 1 - 2.4 / 2.8, 1 - 1.9 / 2.8
 # Twelve busy cores, of which the marked calls nearly fill two.
-PAPER = Workload(cpus=12, busy=12, marked=1.5, slowdown=L2)
+PAPER = Workload(cpus=12, threads=12, busy=12, marked=1.5, slowdown=L2)
 
 
 def test_the_papers_gain_lies_between_those_for_the_two_licenses():
@@ -45,28 +45,31 @@ def test_never_pays(workload, pair_seconds):
 
 
 def test_the_scheduler_loses_what_does_not_fit_on_the_avx_cpus():
-    workload = Workload(cpus=2, busy=2, marked=1.6, slowdown=0)
+    workload = Workload(cpus=2, threads=2, busy=2, marked=1.6, slowdown=0)
     assert workload.throughput("scheduler", 0, 1000, avx=1) == pytest.approx(1 / 1.6)
 
 
-def simulated_throughput(threads, cpus, means):
-    """Threads take turns at two sets of CPUs. The result is in busy CPUs."""
+def simulated_busy_cpus(threads, servers, means):
+    """Threads go from the AVX CPUs to the scalar ones, then to sleep, and round again."""
     chance, rounds, now = random.Random(0), 0, 0
-    free, waiting, ends = list(cpus), [threads, 0], []
+    free, waiting, ends = list(servers), [threads, 0, 0], []
     while rounds < 20_000:
-        for side in (0, 1):
-            while free[side] and waiting[side]:
-                free[side], waiting[side] = free[side] - 1, waiting[side] - 1
-                heapq.heappush(ends, (now + chance.expovariate(1 / means[side]), side))
-        now, side = heapq.heappop(ends)
-        free[side] += 1
-        waiting[1 - side] += 1
-        rounds += side
-    return rounds * sum(means) / now
+        for at in range(3):
+            while free[at] and waiting[at]:
+                free[at], waiting[at] = free[at] - 1, waiting[at] - 1
+                heapq.heappush(ends, (now + chance.expovariate(1) * means[at], at))
+        now, at = heapq.heappop(ends)
+        free[at] += 1
+        waiting[(at + 1) % 3] += 1
+        rounds += at == 2
+    return rounds * sum(means[:2]) / now
 
 
-@pytest.mark.parametrize(("cpus", "avx", "share"), [(2, 1, 0.05), (2, 1, 0.5), (12, 2, 0.15)])
-def test_waiting_under_affinity_matches_a_simulation(cpus, avx, share):
-    workload = Workload(cpus, busy=cpus, marked=share * cpus, slowdown=0)
-    expected = simulated_throughput(cpus, (avx, cpus - avx), (share, 1 - share)) / cpus
+@pytest.mark.parametrize(
+    ("cpus", "avx", "busy", "marked"), [(2, 1, 2, 0.1), (2, 1, 1.3, 0.8), (12, 2, 12, 1.8)]
+)
+def test_waiting_under_affinity_matches_a_simulation(cpus, avx, busy, marked):
+    workload = Workload(cpus, threads=cpus, busy=busy, marked=marked, slowdown=0)
+    means = marked, busy - marked, cpus - busy
+    expected = simulated_busy_cpus(cpus, (avx, cpus - avx, cpus), means) / busy
     assert workload.throughput("affinity", 0, 1e6, avx) == pytest.approx(expected, abs=0.02)

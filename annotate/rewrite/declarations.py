@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 from annotate.rewrite.macros import WORD, Macros
 from annotate.rewrite.source import any_word, outline
@@ -72,41 +72,39 @@ class Declarations:
         """The headers that could not be found, and so may declare or define any name."""
         self._code_with = code_with
         self._symbols = symbols
-        self._known: dict[bytes, Declared] = {}
+        self.of, self.says, self.returns = cache(self._of), cache(self._says), cache(self._returns)
         self._aliases: dict[re.Pattern[bytes], set[bytes]] = {}
 
-    def of(self, name: bytes) -> Declared:
-        if name not in self._known:
-            functions: dict[FunctionDeclaration, None] = {}
-            is_type = is_tag = is_variable = False
-            for head, after in self._mentions(name):
-                near = head[-60:]
-                if after.lstrip().startswith(b"("):
-                    if _is_result_type(head):
-                        tail = _ENDS_DECLARATOR.findall(after)[0]
-                        functions[FunctionDeclaration(head, tail)] = None
-                        is_type |= b"typedef" in head
-                elif keyword := _TYPE_KEYWORD.search(near):
-                    is_tag |= not after.lstrip().startswith(b"::") and keyword[0][:5] != b"using"
-                    is_type |= keyword[0][:5] == b"using" and after.lstrip().startswith(b"=")
-                elif _AFTER_VARIABLE.match(after) and _BEFORE_VARIABLE.search(near):
-                    is_typedef = b"typedef" in head and head.count(b"(") <= near.endswith(b"(*")
-                    # As in `class EXPORT Widget {`.
-                    is_tag |= after.lstrip()[:1] == b"{" and bool(re.search(rb"class|struct", near))
-                    is_type, is_variable = is_type or is_typedef, is_variable or not is_typedef
-                # As in `typedef struct {...} name;`.
-                is_type |= head.strip() == b"}" and after.lstrip().startswith(b";")
-            if name.decode(errors="replace") in self._symbols:
-                functions[FunctionDeclaration(b"", b"")] = None
-            self._known[name] = Declared(tuple(functions), is_type, is_tag, is_variable)
-        return self._known[name]
+    def _of(self, name: bytes) -> Declared:
+        functions: dict[FunctionDeclaration, None] = {}
+        is_type = is_tag = is_variable = False
+        for head, after in self._mentions(name):
+            near = head[-60:]
+            if after.lstrip().startswith(b"("):
+                if _is_result_type(head):
+                    tail = _ENDS_DECLARATOR.findall(after)[0]
+                    functions[FunctionDeclaration(head, tail)] = None
+                    is_type |= b"typedef" in head
+            elif keyword := _TYPE_KEYWORD.search(near):
+                is_tag |= not after.lstrip().startswith(b"::") and keyword[0][:5] != b"using"
+                is_type |= keyword[0][:5] == b"using" and after.lstrip().startswith(b"=")
+            elif _AFTER_VARIABLE.match(after) and _BEFORE_VARIABLE.search(near):
+                is_typedef = b"typedef" in head and head.count(b"(") <= near.endswith(b"(*")
+                # As in `class EXPORT Widget {`.
+                is_tag |= after.lstrip()[:1] == b"{" and bool(re.search(rb"class|struct", near))
+                is_type, is_variable = is_type or is_typedef, is_variable or not is_typedef
+            # As in `typedef struct {...} name;`.
+            is_type |= head.strip() == b"}" and after.lstrip().startswith(b";")
+        if name.decode(errors="replace") in self._symbols:
+            functions[FunctionDeclaration(b"", b"")] = None
+        return Declared(tuple(functions), is_type, is_tag, is_variable)
 
-    def says(self, name: bytes, pattern: re.Pattern[bytes]) -> bool:
+    def _says(self, name: bytes, pattern: re.Pattern[bytes]) -> bool:
         """Whether a declaration of the function has `pattern`, itself or through a macro."""
         texts = (f.head + b" " + _after_parameters(f.tail) for f in self.of(name).functions)
         return any(self.macros.finds(pattern, text) for text in texts)
 
-    def returns(self, name: bytes, pattern: re.Pattern[bytes]) -> bool:
+    def _returns(self, name: bytes, pattern: re.Pattern[bytes]) -> bool:
         """Whether the function's result type has `pattern`, itself or through an alias."""
         if pattern not in self._aliases:
             codes = {*self._code_with(b"typedef"), *self._code_with(b"using")}
@@ -155,6 +153,8 @@ def _before(code: bytes, found: re.Match[bytes]) -> bytes:
 
 def _is_result_type(head: bytes) -> bool:
     """Whether a name with parentheses is declared after this text, and not called."""
+    if not head.strip() or head.rstrip().endswith((b".", b"->", b"(", b"=", b",")):
+        return False
     shape, count = outline(_ATTRIBUTES.sub(b" ", head.removeprefix(b"}"))), 1
     while count:
         shape, count = _TEMPLATE_ARGUMENTS.subn(b"", shape)

@@ -146,8 +146,8 @@ class _Finder:
             has_error = use.owner.has_error or "ERROR" in use.kinds
             reason = hazards.NOT_PARSED if has_error else hazards.AMBIGUOUS
             self._refuse(offset, name, reason, _caller(use))
-        elif by_macro := self._hazards and self._hazards.called_by_macro(
-            parentheses.open_at(offset)
+        elif self._hazards and (
+            by_macro := self._hazards.called_by_macro(parentheses.open_at(offset))
         ):
             self._refuse(offset, name, by_macro, _caller(use))
 

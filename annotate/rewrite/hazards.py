@@ -112,7 +112,11 @@ class Hazards:
 
     def called_by_macro(self, opened: list[Opening]) -> str | None:
         """What to say of a bare name that is handed to a macro which calls it."""
-        if opened and CALLS_IT in self._arguments.doubts(opened[-1]):
+        if (
+            opened
+            and opened[-1].name in self._macros
+            and CALLS_IT in self._arguments.doubts(opened[-1])
+        ):
             return f"the macro {opened[-1].name.decode()} calls it; mark it there by hand"
         return None
 

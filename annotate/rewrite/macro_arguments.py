@@ -18,7 +18,8 @@ _KEYWORDS = {
     *b"constexpr mutable".split(),
 }
 _OPENING_OR_COMMA = re.compile(rb"[(),]")
-_NAME_BEFORE = re.compile(rb"(\.|->|::|##)?\s*([\w$\x80-\xff]*)\s*$")
+# For text that is read backward, where a search from its end would be slow.
+_NAME_BACKWARD = re.compile(rb"([\w$\x80-\xff]*)\s*(\.|>-|::|##)?")
 _LONGEST_NAME = 200
 # Where a macro's parameter is an operand. In GNU C, `, ## __VA_ARGS__` only drops the comma.
 _BEFORE_VALUE = re.compile(
@@ -68,8 +69,8 @@ class Parentheses:
             end -= 1
         if end in self._opened_at:
             return self._opening(self._opened_at[end], index)._replace(prefix=b")")
-        words = self._code[max(end - _LONGEST_NAME, 0) : end]
-        prefix, name = _NAME_BEFORE.findall(words)[0]
+        found = _NAME_BACKWARD.match(self._code[max(end - _LONGEST_NAME, 0) : end][::-1])
+        name, prefix = (part[::-1] for part in found.groups(b"")) if found else (b"", b"")
         return Opening(name, index, prefix)
 
 

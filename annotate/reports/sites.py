@@ -10,6 +10,7 @@ from annotate.sites.model import Site, Sites
 from avxkit.console.terminal import printable
 from avxkit.console.units import counted, describe_duration, percent
 
+_LONGEST_IDLE_PAIR_SECONDS = 500e-6
 _PAIR_SOURCES = {
     "measured": "measured here",
     "given": "from --pair-cost",
@@ -61,7 +62,8 @@ def _summary(estimate: Estimate) -> str:
 
 def _on_backend(each: BackendEstimate) -> str:
     pair = f"A pair costs {describe_duration(each.pair_seconds * 1e9)}"
-    pair += f" ({_PAIR_SOURCES[each.pair_source]})."
+    has_waited = each.pair_source == "measured" and each.pair_seconds > _LONGEST_IDLE_PAIR_SECONDS
+    pair += f" ({_PAIR_SOURCES[each.pair_source]}{', while the CPUs were busy' * has_waited})."
     if each.change is None or each.avx_cpus is None:
         limit = f"pays below {_rounded(each.break_even_rate)} calls a second"
         return f"{limit if each.break_even_rate else 'loses at any call rate'}. {pair}"
@@ -89,7 +91,8 @@ def site_lines(sites: Sites, estimate: Estimate, patch: Patch | None) -> Iterato
         share = _share(sum(site.wide for site in rare), sites)
         yield f"Left out: {names} ({share}): too few samples to rely on; record for longer"
     if sites.libc:
-        names = "".join(f", {name}" for name in sites.libc if name)
+        named = ", ".join(filter(None, sites.libc))
+        names = f", such as {named}" if named else ""
         share = _share(sum(sites.libc.values()), sites)
         yield f"Left out: libc's memory and string routines{names} ({share})"
     if sites.probe_samples:

@@ -192,7 +192,7 @@ def paper_report(folder, *options, host=constructed.HOST, counts=True):
 
 @pytest.mark.parametrize(
     ("pair_cost", "verdict", "sign"),
-    [("450ns", "would pay with the scheduler", r"\+"), ("50 \N{MICRO SIGN}s", "would lose", "-")],
+    [("450ns", "would pay with the scheduler", r"\+"), ("30 \N{MICRO SIGN}s", "would lose", "-")],
 )
 def test_verdict_on_the_papers_figures(tmp_path, pair_cost, verdict, sign):
     report = paper_report(tmp_path, "--ghz", "2.8,2.4,1.9", "--pair-cost", pair_cost)
@@ -207,7 +207,7 @@ def test_verdict_on_the_papers_figures(tmp_path, pair_cost, verdict, sign):
 def test_without_counts_there_is_a_rate_but_no_figure(tmp_path):
     report = paper_report(tmp_path, counts=False)
     assert re.search(r"scheduler: pays below [\d,]+ calls a second", report)
-    assert re.search(r"affinity: .* A pair costs .* \((measured here|assumed)\)", report)
+    assert re.search(r"affinity: .* A pair costs .* \((measured here|assumed)", report)
     assert "avxprof record --count SSL_write" in report
     assert len(report.splitlines()) <= 10
 
@@ -219,5 +219,5 @@ def test_cpu_with_no_known_penalty(tmp_path):
 
 @pytest.mark.parametrize(("wide", "said"), [(0, "0 of 100"), (3, "too few samples to rely on")])
 def test_profile_with_little_wide_code(tree, wide, said):
-    samples = sample(MAIN, PARSE, count=100), *[sample(MAIN, WRITE, CHACHA)] * wide
+    samples = sample(MAIN, PARSE, count=100), *[sample(Frame(MAIN, 9), WRITE, CHACHA)] * wide
     assert said in annotate_constructed(tree, constructed.profile(*samples)).stderr

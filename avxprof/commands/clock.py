@@ -4,10 +4,12 @@ import os
 
 import click
 
-from avxkit.console.terminal import tell
+from avxkit.console.terminal import tell, warn
+from avxkit.host.frequencies import RECOVERY_SECONDS
 from avxkit.host.machine import local_host
+from avxkit.host.slowdown import Slowdown, keep_slowdown, kept_path, kept_slowdown
 from avxprof.commands.options import format_option, print_document, print_json
-from avxprof.measure.clock.analysis import analyze, curves_of
+from avxprof.measure.clock.analysis import analyze, curves_of, slowdown_in
 from avxprof.measure.clock.experiment import run_trials
 from avxprof.reports.clock import as_json, as_text
 from avxprof.reports.clock_svg import draw
@@ -25,7 +27,8 @@ from avxprof.reports.clock_svg import draw
 def command(cpu: int, output_format: str) -> None:
     """Measure whether wide code slows this CPU, by how much and for how long.
 
-    It takes about five seconds, and needs no counters, no perf and no root.
+    It takes about five seconds, and needs no counters, no perf and no root. The result is kept
+    for this host, so that record, report, annotate and avxsched need no --ghz.
 
     \b
     Examples:
@@ -42,3 +45,25 @@ def command(cpu: int, output_format: str) -> None:
         print_document(draw(result, curves_of(trials), place))
     else:
         print(as_text(result, place))
+    _keep(slowdown_in(result))
+
+
+def _keep(measured: Slowdown | None) -> None:
+    if measured is None:
+        warn("this run was too disturbed for other commands to rely on, so it is not kept.")
+        return
+    if not measured.drops and (earlier := kept_slowdown(local_host())) and earlier.drops:
+        warn(
+            f"an earlier run saw a drop ({earlier.ghz} GHz), which a busy neighbor can hide, so "
+            f"that result stays. If this host has changed, remove {kept_path(local_host())}."
+        )
+        return
+    try:
+        tell(f"Kept for report, annotate and avxsched in {keep_slowdown(local_host(), measured)}.")
+        if measured.drops and measured.recovery_seconds == RECOVERY_SECONDS:
+            tell("They assume the published recovery time, until a quieter run measures one.")
+    except OSError as error:
+        warn(
+            f"the result is not kept: {error.filename}: {error.strerror}. "
+            "Set XDG_STATE_HOME to a folder that you can write to."
+        )

@@ -129,7 +129,7 @@ def _parse_pair_cost(text: str) -> float:
     "--ghz",
     type=parse_ghz,
     metavar="L0,L1,L2",
-    help="Frequency under each license, from `avxprof clock`. Default: 2.8,2.4,1.9.",
+    help="Frequency under each license, of another CPU. Default: what `avxprof clock` measured.",
 )
 @click.option(
     "--pair-cost",
@@ -251,9 +251,9 @@ def _tell_sites(options: _Options, plan: Plan) -> list[str]:
         from annotate.cost import estimate
         from annotate.reports.sites import site_lines, verdict
 
-        figures = estimate(plan.sites, options.ghz, options.pair_cost)
+        figures = estimate(plan.sites, options.pair_cost)
         lines = [*verdict(plan.sites, figures), *site_lines(plan.sites, figures, plan.patch)]
-        if figures.can_help and figures.workload:
+        if figures.backends:
             uncounted = [
                 s.counted_as for s in plan.chosen if s.counted_as and s not in figures.rates
             ]

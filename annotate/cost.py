@@ -16,9 +16,9 @@ from typing import Literal
 
 from annotate.sites.model import Site, Sites
 from avxkit.binary.native import demangle, source_name
-from avxkit.host.cpu_models import Penalty, cpu_model
-from avxkit.host.frequencies import PAPER_FREQUENCIES, PAPER_PAIR_NS, RECOVERY_SECONDS, Frequencies
+from avxkit.host.frequencies import PAPER_FREQUENCIES, PAPER_PAIR_NS, RECOVERY_SECONDS
 from avxkit.host.machine import local_host
+from avxkit.host.slowdown import SKYLAKE_SP, Slowdown
 from avxsched.avx_cpus import last_cores
 from avxsched.backends import max_paying_rate
 from avxsched.runtime.marked_loop import pair_ns
@@ -35,7 +35,6 @@ _BALANCE_SECONDS = 4e-3
 # Two migrations, where there is no second core to time them on.
 _AFFINITY_PAIR_SECONDS = 50e-6
 _RATES = tuple(10 ** (step / 50) for step in range(400))
-_WORST_FIRST: tuple[Penalty, ...] = ("large", "small", "unknown", "none")
 
 
 @dataclass(frozen=True)
@@ -127,59 +126,39 @@ class BackendEstimate:
 
 @dataclass(frozen=True)
 class Estimate:
-    ghz: Frequencies
-    ghz_assumed: bool
-    cpu_name: str
-    penalty: Penalty
     workload: Workload | None
     """None if the profile does not tell how much CPU time it took."""
     rates: Mapping[Site, float]
     """Calls a second, of the chosen sites whose calls were counted."""
     backends: tuple[BackendEstimate, ...]
-
-    @property
-    def can_help(self) -> bool:
-        """Whether the CPU is known, or said, to lose frequency."""
-        return self.penalty in ("large", "small") or not self.ghz_assumed
+    """Empty too if wide code costs nothing."""
 
 
-def without_gainless(sites: Sites, ghz: Frequencies | None, pair_seconds: float | None) -> Sites:
+def without_gainless(sites: Sites, pair_seconds: float | None) -> Sites:
     """Leave out each site that would not pay at any rate, even under the scheduler."""
-    ghz, pair = ghz or PAPER_FREQUENCIES, pair_seconds or PAPER_PAIR_NS / 1e9
+    pair = pair_seconds or PAPER_PAIR_NS / 1e9
 
     def judged(site: Site) -> Site:
         if site.decision != "wrap" or site.is_forced:
             return site
-        if not _slowdown(ghz, site.wide_by_license):
+        if not _drop(_slowdown_for(sites), [site]):
             return replace(site, decision="light")
-        workload = workload_of(sites, [site], ghz)
+        workload = workload_of(sites, [site])
         pays = not workload or workload.break_even_rate("scheduler", pair)
         return site if pays else replace(site, decision="gainless")
 
     return replace(sites, sites=tuple(map(judged, sites.sites)))
 
 
-def estimate(sites: Sites, ghz: Frequencies | None, pair_seconds: float | None) -> Estimate:
+def estimate(sites: Sites, pair_seconds: float | None) -> Estimate:
     """Of all the chosen sites together."""
-    workload = workload_of(sites, sites.chosen, ghz or PAPER_FREQUENCIES) if sites.chosen else None
+    workload = workload_of(sites, sites.chosen) if sites.chosen else None
     rates = {site: rate for site in sites.chosen if (rate := _rate(site, sites))}
+    if not workload or sites.verdict.answer == "nothing":
+        return Estimate(workload, rates, ())
     rate = sum(rates.values()) if len(rates) == len(sites.chosen) else None
-    penalty, cpu_name = min(
-        ((cpu_model(host.cpu_id).penalty, host.cpu_name) for host in sites.hosts),
-        key=lambda host: _WORST_FIRST.index(host[0]),
-    )
     backends: tuple[Backend, ...] = ("scheduler", "affinity")
-    return Estimate(
-        ghz=ghz or PAPER_FREQUENCIES,
-        ghz_assumed=ghz is None,
-        cpu_name=cpu_name,
-        penalty=penalty,
-        workload=workload,
-        rates=rates,
-        backends=tuple(
-            _on(backend, workload, rate, pair_seconds) for backend in backends if workload
-        ),
-    )
+    return Estimate(workload, rates, tuple(_on(b, workload, rate, pair_seconds) for b in backends))
 
 
 def _on(
@@ -204,31 +183,46 @@ def pair_cost(backend: Backend) -> tuple[float, PairSource]:
     return pair_ns(Settings("affinity", avx_cpus)) / 1e9, "measured"
 
 
-def workload_of(sites: Sites, marked: Sequence[Site], ghz: Frequencies) -> Workload | None:
+def workload_of(sites: Sites, marked: Sequence[Site]) -> Workload | None:
+    slowdown = _slowdown_for(sites)
+    ghz = slowdown.ghz or PAPER_FREQUENCIES
     seconds_each = {"ns": 1e-9, "cycles": 1e-9 / ghz.l0}.get(sites.unit, 0.0)
     cpus_each = seconds_each / sites.seconds if sites.seconds else 0.0
     if not (busy := sites.all_samples.weight * cpus_each):
         return None
     here = len(os.sched_getaffinity(0)) if local_host() in sites.hosts else 0
-    by_license = [sum(each) for each in zip(*(s.wide_by_license for s in marked), strict=True)]
     under_marks = sites.marked_weight + sum(site.weight for site in marked)
     return Workload(
         cpus=max(2, here, sites.cpus_seen, round(busy)),
         threads=sites.busy_threads,
         busy=busy,
         marked=min(under_marks * cpus_each, busy),
-        slowdown=_slowdown(ghz, by_license),
+        slowdown=_drop(slowdown, marked),
+        recovery_seconds=slowdown.recovery_seconds,
     )
 
 
-def _slowdown(ghz: Frequencies, license_weights: Sequence[float]) -> float:
-    """The share of its frequency that a core loses, from the wide time at each license."""
-    losses = (1 - each / ghz.l0 for each in ghz)
-    lost = sum(loss * weight for loss, weight in zip(losses, license_weights, strict=True))
-    return lost / (sum(license_weights) or 1)
+def _slowdown_for(sites: Sites) -> Slowdown:
+    """Source outlives a host. Where this one has no known drop, choose for a CPU that has."""
+    known = sites.verdict.slowdown
+    return known if known and (known.drops or known.origin == "given") else SKYLAKE_SP
+
+
+def _drop(slowdown: Slowdown, marked: Sequence[Site]) -> float:
+    """The share of its frequency that a core loses after their code. Bursts show that best."""
+    by_bursts = [site.bursts_by_license for site in marked if site.bursts]
+    splits = by_bursts or [site.wide_by_license for site in marked]
+    lost = sum(slowdown.drop(at) * weight for split in splits for at, weight in enumerate(split))
+    return lost / (sum(map(sum, splits)) or 1)
 
 
 def _rate(site: Site, sites: Sites) -> float | None:
+    if not sites.seconds:
+        return None
+    return _counted_rate(site, sites) or site.bursts / sites.seconds or None
+
+
+def _counted_rate(site: Site, sites: Sites) -> float | None:
     """Calls are counted by function, so its sites share the count in proportion to their time."""
     if site.counted_as is None:
         return None

@@ -107,8 +107,9 @@ def _sites(subject: SourceTree | Path, selection: Selection) -> "Sites | None":
         forced=forced,
         skipped=selection.skipped,
         sysroot=selection.sysroot,
+        ghz=selection.ghz,
     )
-    return without_gainless(sites, selection.ghz, selection.pair_seconds)
+    return without_gainless(sites, selection.pair_seconds)
 
 
 def typed_names(values: Iterable[str]) -> tuple[str, ...]:

@@ -49,7 +49,7 @@ def nginx_row(folder: Path, pair: float) -> list[str]:
     sites = plan_binary(nginx.SYSTEM_NGINX, selection).sites
     assert sites is not None
     sites = replace(sites, sites=tuple(s for s in sites.sites if s.callee == "SSL_write"))
-    figures = estimate(sites, None, pair)
+    figures = estimate(sites, pair)
     assert figures.workload is not None
     marked = Settings("affinity", BACKEND.avx_cpus, wrap=("SSL_write",)).environment(os.environ)
 

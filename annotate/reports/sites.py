@@ -1,6 +1,6 @@
 """The verdict on a profile's sites, and a line for each."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 
 from annotate.cost import BackendEstimate, Estimate
@@ -26,27 +26,25 @@ _LEFT_OUT = {
 
 
 def verdict(sites: Sites, estimate: Estimate) -> Iterator[str]:
-    yield f"Verdict: {_answer(sites, estimate)}"
-    if estimate.can_help:
-        yield from (f"  {each.backend}: {_on_backend(each)}" for each in estimate.backends)
+    """That of `avxprof report`, then what marks would do about it."""
+    yield printable(sites.verdict.text)
+    yield _on_marks(sites, estimate)
+    yield from (f"  {each.backend}: {_on_backend(each)}" for each in estimate.backends)
     yield from sites.caveats
 
 
-def _answer(sites: Sites, estimate: Estimate) -> str:
-    wide, whole = sites.wide_samples.samples, sites.all_samples.samples
-    seen = f"{wide:,} of {whole:,} {printable(sites.event)} samples are in wide code"
+def _on_marks(sites: Sites, estimate: Estimate) -> str:
     if not sites.chosen:
-        return f"there is no call to mark; {seen}."
-    if not estimate.can_help:
-        cpu = printable(estimate.cpu_name) or "the recorded CPU"
-        return (
-            f"marks will not help here, since {cpu} has no known frequency penalty. "
-            "For a CPU that has one, pass --ghz."
-        )
+        wide, whole = sites.wide_samples.samples, sites.all_samples.samples
+        seen = f"{wide:,} of {whole:,} {printable(sites.event)} samples are in wide code"
+        return f"There is no call to mark; {seen}."
+    if sites.verdict.answer == "nothing":
+        return "So marks will not help here, and would only cost. For another CPU, pass --ghz."
     if not estimate.workload:
-        return "cannot tell, because the profile has no CPU time or duration. Use `avxprof record`."
-    ghz = f"{estimate.ghz} GHz" + (" (assumed: a Xeon Gold 6130)" if estimate.ghz_assumed else "")
-    return f"{_summary(estimate)}. This is an estimate for {ghz}; {seen}."
+        return "The profile has no CPU time or duration, so what marks would win is not known."
+    known = sites.verdict.slowdown
+    assumed = "" if known and known.drops else ", and if this CPU slows down as a Skylake-SP does"
+    return f"By estimate{assumed}, {_summary(estimate)}:"
 
 
 def _summary(estimate: Estimate) -> str:
@@ -77,7 +75,8 @@ def site_lines(sites: Sites, estimate: Estimate, patch: Patch | None) -> Iterato
     lines = outcomes(patch)
     for site in sites.chosen:
         rate = estimate.rates.get(site)
-        facts = [_share(site.wide, sites), *([f"{_rounded(rate)} calls a second"] if rate else [])]
+        facts = [_share(site.wide, sites)] if site.wide else []
+        facts += [f"about {_rounded(rate)} calls a second"] if rate else []
         details = f"{_title(site)}; {printable('; '.join([', '.join(facts), *site.notes]))}"
         yield from (f"{lines[place(call)]} ({details})" for call in site.calls)
         if not site.calls:
@@ -85,11 +84,11 @@ def site_lines(sites: Sites, estimate: Estimate, patch: Patch | None) -> Iterato
     rare = [site for site in sites.sites if site.decision == "rare"]
     for site in sites.sites:
         if site.decision not in ("wrap", "rare"):
-            yield f"Left out: {_title(site)} ({_share(site.wide, sites)}): {_reason(site)}"
+            yield f"Left out: {_title(site)} ({_size([site], sites)}): {_reason(site)}"
     if rare:
         names = ", ".join(dict.fromkeys(map(_title, rare[:3]))) + (", ..." if rare[3:] else "")
-        share = _share(sum(site.wide for site in rare), sites)
-        yield f"Left out: {names} ({share}): too few samples to rely on; record for longer"
+        share = _size(rare, sites)
+        yield f"Left out: {names} ({share}): too few samples or bursts to rely on"
     if sites.libc:
         named = ", ".join(filter(None, sites.libc))
         names = f", such as {named}" if named else ""
@@ -104,6 +103,11 @@ def _reason(site: Site) -> str:
         remedy = f"; --call {site.callee} adds it" if site.callee else ""
         return printable(f"almost all scalar ({percent(site.wide_share)} wide){remedy}")
     return _LEFT_OUT.get(site.decision) or printable("; ".join(site.notes))
+
+
+def _size(some: Sequence[Site], sites: Sites) -> str:
+    wide = sum(site.wide for site in some)
+    return _share(wide, sites) if wide else counted(sum(site.bursts for site in some), "burst")
 
 
 def _share(weight: int, sites: Sites) -> str:

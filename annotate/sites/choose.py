@@ -1,4 +1,4 @@
-"""Groups a profile's wide samples by call site, and decides which sites to wrap."""
+"""Groups a profile's wide samples and bursts by call site, and decides which sites to wrap."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -23,16 +23,29 @@ from annotate.sites.system_code import (
 )
 from annotate.sites.thread_pools import pool_advice, pool_library, pool_stacks
 from annotate.sites.tight_loops import is_in_tight_loop
+from avxkit.host.frequencies import RECOVERY_SECONDS, Frequencies
 from avxkit.host.sysroot import Sysroot
 from avxprof.analysis.amounts import Amount, regroup, tally, total
 from avxprof.analysis.caveats import caveats_of
-from avxprof.analysis.event_meanings import highest_license, main_event
-from avxprof.profile.model import WIDE_CLASSES, CodeClass, Object, Profile, Stack, is_program
+from avxprof.analysis.event_meanings import NOTABLE_SHARE, license_of, main_event
+from avxprof.analysis.verdict import verdict_on
+from avxprof.profile.model import (
+    WIDE_CLASSES,
+    CodeClass,
+    Function,
+    Object,
+    Profile,
+    Samples,
+    Stack,
+    is_program,
+)
 
 # A call that is less wide than this would bring the AVX cores little but scalar work.
 _LEAST_WIDE_SHARE = 0.05
 # Less is chance: the next recording would show other calls. The share is of all the wide time.
 _LEAST_SAMPLES, _LEAST_SHARE_OF_WIDE = 5, 0.01
+# Bursts take next to no time, so they are judged by the scalar time that would move with them.
+_MOST_MOVED_WITH_BURSTS = 0.1
 _GO = "Go code: only C and C++ can be marked"
 _IN_PYTHON = (
     "Python reaches it by no call that --wrap can mark; `avxprof report` names the library's switch"
@@ -54,6 +67,9 @@ class _Group:
     """Why --call would not help, if the stacks show no call to wrap."""
     wide_by_license: list[int] = field(default_factory=lambda: [0, 0, 0])
     samples: int = 0
+    bursts_by_license: list[int] = field(default_factory=lambda: [0, 0, 0])
+    bursts_by_function: Counter[Function] = field(default_factory=Counter)
+    burst_samples: int = 0
     edges: set[Edge] = field(default_factory=set)
 
 
@@ -64,6 +80,7 @@ def choose_sites(
     forced: Collection[str],
     skipped: Collection[str],
     sysroot: Sysroot,
+    ghz: Frequencies | None,
 ) -> Sites:
     """The sites in a source tree, or else in one program.
 
@@ -71,8 +88,8 @@ def choose_sites(
     """
     event = main_event(profile)
     samples = profile.events[event]
-    amounts = tally(samples.stacks, samples.weights)
-    by_stack = regroup((profile.stacks[number], amount) for number, amount in amounts.items())
+    by_stack = _by_stack(profile, samples)
+    bursts = _by_stack(profile, profile.bursts.samples) if profile.bursts else {}
     probes = [stack for stack in by_stack if profile.call_counts and is_probe_cost(stack)]
     probe_samples = sum(by_stack.pop(stack).samples for stack in probes)
     weights = {stack: amount.weight for stack, amount in by_stack.items() if amount.weight}
@@ -83,28 +100,39 @@ def choose_sites(
         own = own_objects(profile, matcher, binaries)
     else:
         matcher, own = SourceMatcher(None, binaries), recorded_copies(binaries.objects, subject)
-    index = StackIndex(weights)
+    # A burst takes no time that could be measured, but shows where the wide code is.
+    index = StackIndex(dict.fromkeys(bursts, 1) | weights)
     walker = StackWalker(CallDecoder(binaries), matcher, own, index)
-    groups, libc = _group(walker, wide, forced, pool_stacks(profile, samples, own), own)
-    wide_samples = total(wide.values())
+    groups, libc = _group(walker, wide, bursts, forced, pool_stacks(profile, own), own)
+    all_samples, wide_samples = total(by_stack.values()), total(wide.values())
+    busy_seconds = all_samples.weight / 1e9 if samples.unit == "ns" else profile.seconds
     sites = []
     for group in groups:
         site = _site(group, index, binaries, matcher.has_source)
-        is_rare = (
-            group.samples < _LEAST_SAMPLES or site.wide < _LEAST_SHARE_OF_WIDE * wide_samples.weight
-        )
         site = replace(site, is_forced=site.callee in forced and group.origin.step is not None)
-        sites.append(replace(site, decision=_decide(site, group.origin, is_rare, skipped)))
+        is_sampled = (
+            group.samples >= _LEAST_SAMPLES
+            and site.wide >= _LEAST_SHARE_OF_WIDE * wide_samples.weight
+        )
+        is_bursty = (
+            group.burst_samples >= _LEAST_SAMPLES
+            and site.bursts * RECOVERY_SECONDS >= NOTABLE_SHARE * busy_seconds
+        )
+        is_scalar = site.scalar > site.wide / _LEAST_WIDE_SHARE - site.wide and (
+            not is_bursty or site.scalar > _MOST_MOVED_WITH_BURSTS * all_samples.weight
+        )
+        decision = _decide(site, group.origin, skipped, is_scalar, is_sampled or is_bursty)
+        sites.append(replace(site, decision=decision))
     marked_edges = (edge for group in groups if group.origin.marked for edge in group.edges)
     by_thread = sorted(Counter(samples.processes).values())
     imports = (b.code.imports for b in map(binaries.open_quietly, own) if b)
     return Sites(
-        sites=tuple(sorted(sites, key=lambda site: -site.wide)),
+        sites=tuple(sorted(sites, key=lambda site: (-site.wide, -site.bursts))),
         libc=dict(libc.most_common()),
         suggestions=_suggestions(sites, matcher, binaries, {*forced, *skipped}),
         event=event,
         unit=samples.unit,
-        all_samples=total(by_stack.values()),
+        all_samples=all_samples,
         wide_samples=wide_samples,
         marked_weight=sum(weight for _, weight in index.under(marked_edges)),
         probe_samples=probe_samples,
@@ -113,32 +141,45 @@ def choose_sites(
         busy_threads=sum(count * 10 >= by_thread[-1] for count in by_thread),
         call_counts=profile.call_counts,
         hosts=tuple(dict.fromkeys(process.host for process in profile.processes)),
+        verdict=verdict_on(profile, ghz),
         caveats=tuple(caveats_of(profile).sentences),
         functions=frozenset(s.callee for s in sites if s.callee and s.object).union(*imports),
     )
 
 
+def _by_stack(profile: Profile, samples: Samples) -> dict[Stack, Amount]:
+    amounts = tally(samples.stacks, samples.weights)
+    return regroup((profile.stacks[number], amount) for number, amount in amounts.items())
+
+
 def _group(
     walker: StackWalker,
     wide: Mapping[Stack, Amount],
+    bursts: Mapping[Stack, Amount],
     forced: Collection[str],
     in_pools: Collection[Stack],
     own: Collection[Object],
 ) -> tuple[list[_Group], Counter[str]]:
     groups: dict[object, _Group] = {}
-    libc, in_go = Counter[str](), go_programs(wide)
-    for stack, amount in wide.items():
-        leaf, weight = stack.frames[0].function, amount.weight
+    libc, in_go = Counter[str](), go_programs([*wide, *bursts])
+    for stack in {**wide, **bursts}:
+        leaf = stack.frames[0].function
         if is_string_code(leaf) and (routine := walker.string_routine(stack)) not in forced:
-            libc[routine or ""] += weight
+            if stack in wide:
+                libc[routine or ""] += wide[stack].weight
             continue
         if stack in in_pools:
             alone = _Group(Origin(None), pool_library(stack), pool_advice(stack))
         else:
             alone = _group_of_one(stack, walker, in_go, own)
         group, step = groups.setdefault(_identity(alone), alone), alone.origin.step
-        group.wide_by_license[highest_license(leaf, stack.code_class)] += weight
-        group.samples += amount.samples
+        if stack in wide:
+            group.wide_by_license[license_of(stack)] += wide[stack].weight
+            group.samples += wide[stack].samples
+        if stack in bursts:
+            group.bursts_by_license[license_of(stack)] += bursts[stack].weight
+            group.bursts_by_function[leaf] += bursts[stack].weight
+            group.burst_samples += bursts[stack].samples
         group.edges |= step.edges if step else set()
     return list(groups.values()), libc
 
@@ -184,8 +225,10 @@ def _identity(group: _Group) -> object:
 def _site(group: _Group, index: StackIndex, binaries: RecordedBinaries, has_source: bool) -> Site:
     """It is yet to be decided on."""
     origin, wide = group.origin, tuple(group.wide_by_license)
+    # A call may enter several wide functions, and is counted by the one that is entered most.
+    bursts = tuple(group.bursts_by_license), max(group.bursts_by_function.values(), default=0)
     if origin.step is None:
-        return Site(group.leaf_name, "unresolved", (group.obstacle or "",), wide)
+        return Site(group.leaf_name, "unresolved", (group.obstacle or "",), wide, *bursts)
     call, match = origin.step.call, origin.match
     calls = match.calls if match and call.agrees else ()
     under = Counter[CodeClass]()
@@ -203,6 +246,8 @@ def _site(group: _Group, index: StackIndex, binaries: RecordedBinaries, has_sour
         decision="unresolved",
         notes=tuple(notes),
         wide_by_license=wide,
+        bursts_by_license=bursts[0],
+        bursts=bursts[1],
         scalar=under["scalar"],
         unscanned=under["unscanned"],
         object=call.object,
@@ -213,16 +258,18 @@ def _site(group: _Group, index: StackIndex, binaries: RecordedBinaries, has_sour
     )
 
 
-def _decide(site: Site, origin: Origin, is_rare: bool, skipped: Collection[str]) -> Decision:
+def _decide(
+    site: Site, origin: Origin, skipped: Collection[str], is_scalar: bool, has_evidence: bool
+) -> Decision:
     if origin.marked:
         return "marked"
     if site.callee in skipped:
         return "skipped"
     if site.is_forced:
         return "wrap"
-    if origin.step and site.wide_share < _LEAST_WIDE_SHARE:
+    if is_scalar:
         return "scalar"
-    if is_rare:
+    if not has_evidence:
         return "rare"
     return "wrap" if origin.step and origin.step.call.agrees and site.callee else "unresolved"
 

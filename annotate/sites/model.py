@@ -8,6 +8,7 @@ from annotate.rewrite import Call
 from annotate.sites.system_code import is_python_code
 from avxkit.host.machine import Host
 from avxprof.analysis.amounts import Amount
+from avxprof.analysis.verdict import Verdict
 from avxprof.profile.model import Object
 
 Decision = Literal["wrap", "marked", "scalar", "rare", "light", "gainless", "skipped", "unresolved"]
@@ -21,6 +22,9 @@ class Site:
     """How it was matched to the source, or why it was not, and other advice."""
     wide_by_license: tuple[int, ...]
     """The weight of its wide samples, by the highest license that their code can ask for."""
+    bursts_by_license: tuple[int, ...]
+    bursts: int
+    """Its entries into one wide function. A call makes at least one, so it has no more calls."""
     scalar: int = 0
     unscanned: int = 0
     object: Object | None = None
@@ -80,6 +84,8 @@ class Sites:
     """Those with at least a tenth of the samples of the busiest."""
     call_counts: Mapping[str, int]
     hosts: tuple[Host, ...]
+    verdict: Verdict
+    """What wide code costs the workload, as `avxprof report` says."""
     caveats: tuple[str, ...]
     functions: frozenset[str]
     """The names that the user's binaries show to be functions, and no macros."""

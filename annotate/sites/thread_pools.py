@@ -5,7 +5,8 @@ import re
 from collections.abc import Collection
 
 from annotate.sites.system_code import is_in_openmp_region, is_platform, is_python
-from avxprof.profile.model import Object, Profile, Samples, Stack, is_program
+from avxprof.analysis.event_meanings import events_and_bursts
+from avxprof.profile.model import Object, Profile, Stack, is_program
 
 # By the library's file name: how to pin its pool, or to do without one.
 _SWITCHES = {
@@ -19,9 +20,10 @@ _OPENMP_SWITCH = "set OMP_PLACES to the AVX CPUs with OMP_PROC_BIND=true, or OMP
 _ANY_SWITCH = "use the library's setting for one thread, or for narrower code"
 
 
-def pool_stacks(profile: Profile, samples: Samples, own: Collection[Object]) -> set[Stack]:
+def pool_stacks(profile: Profile, own: Collection[Object]) -> set[Stack]:
     """Those seen only in secondary threads that never ran the program's code, or the user's."""
-    pairs = set(zip(samples.stacks, samples.processes, strict=True))
+    events = events_and_bursts(profile).values()
+    pairs = {pair for each in events for pair in zip(each.stacks, each.processes, strict=True)}
     in_program = {
         number
         for number in {number for number, _ in pairs}

@@ -196,10 +196,13 @@ def paper_report(folder, *options, host=constructed.HOST, counts=True):
 )
 def test_verdict_on_the_papers_figures(tmp_path, pair_cost, verdict, sign):
     report = paper_report(tmp_path, "--ghz", "2.8,2.4,1.9", "--pair-cost", pair_cost)
-    assert re.search(rf"^Verdict: marks {verdict}.* an estimate .* 1,000 of 12,000", report, re.M)
+    assert re.search(rf"^By estimate, marks {verdict}", report, re.M)
     assert re.search(rf"scheduler: {sign}[\d.]+% throughput on \d AVX CPUs", report)
     assert re.search(r"affinity: -[\d.]+% throughput", report)
-    assert "main.c:1:25: wrap (SSL_write in main; 100.0% of the wide time, 28,000 calls" in report
+    assert (
+        "main.c:1:25: wrap (SSL_write in main; 100.0% of the wide time, about 28,000 calls"
+        in report
+    )
     assert "the cost of --count (3,000 samples)" in report
     assert "/srv/server is not here" in report
 
@@ -217,7 +220,9 @@ def test_cpu_with_no_known_penalty(tmp_path):
     assert "marks will not help here" in report and "scheduler:" not in report
 
 
-@pytest.mark.parametrize(("wide", "said"), [(0, "0 of 100"), (3, "too few samples to rely on")])
+@pytest.mark.parametrize(
+    ("wide", "said"), [(0, "0 of 100"), (3, "too few samples or bursts to rely on")]
+)
 def test_profile_with_little_wide_code(tree, wide, said):
     samples = sample(MAIN, PARSE, count=100), *[sample(Frame(MAIN, 9), WRITE, CHACHA)] * wide
     assert said in annotate_constructed(tree, constructed.profile(*samples)).stderr

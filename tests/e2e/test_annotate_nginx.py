@@ -20,7 +20,6 @@ def test_sites_of_a_stripped_nginx(tmp_path):
     assert "AVXSCHED_CALL(" not in result.stdout.split("+++ b/src/event/ngx_event_openssl.c")[1]
     assert re.search(r": wrap \(SSL_write in ngx_ssl_write; .*callee's names", result.stderr)
     assert "tight loop" not in result.stderr
-    assert result.stderr.startswith("Verdict: ")
     assert all(name in result.stderr for name in nginx.PAPER_CALLS)
     assert re.search(r"avxsched run --wrap \S*SSL_write\S* -- /usr/sbin/nginx\n$", result.stderr)
 

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import pytest
 
+from avxkit.host.frequencies import Frequencies
+from avxkit.host.slowdown import Slowdown, keep_slowdown
 from avxprof.profile.model import Frame
 from tests.annotate.recorded_programs import Program
 from tests.avxprof import constructed
@@ -72,6 +74,40 @@ def test_a_librarys_thread_pool_is_out_of_reach(tmp_path, library, switch):
     report = annotated(tmp_path, SCALAR, sample(start, kernel, count=100, process=worker)).stderr
     assert "a mark cannot reach" in report and "taskset" in report and switch in report
     assert "--call" not in report and "--wrap" not in report
+
+
+def bursty(folder, *bursts):
+    (folder / "main.c").write_text(SOURCE)
+    profile = constructed.with_bursts(constructed.profile(SCALAR, *bursts), exposed=0.9)
+    return constructed.saved(folder, profile)
+
+
+def burst(address, callee, count, weight):
+    return sample(Frame(MAIN, address), callee, CHACHA, event="bursts", count=count, weight=weight)
+
+
+def test_bursts_give_the_sites_and_their_rates(tmp_path):
+    path = bursty(tmp_path, burst(0x10, WRITE, 50, 50), burst(0x20, READ, 6, 1))
+    result = run("annotate", tmp_path, "-i", path)
+    assert "AVXSCHED_CALL(SSL_write()) + SSL_read()" in result.stdout
+    assert "wrap (SSL_write in main; about 2,500 calls a second" in result.stderr
+    assert "SSL_read in main (6 bursts): too few" in result.stderr
+    assert "scheduler: +" in result.stderr and "--count" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("ghz", "said"), [((3.0, 2.0, 1.5), "at 2 GHz in place of 3"), ((3.0,) * 3, "will not help")]
+)
+def test_the_verdict_is_the_reports_at_the_hosts_measured_frequencies(
+    tmp_path, monkeypatch, ghz, said
+):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    keep_slowdown(constructed.HOST, Slowdown("measured", Frequencies(*ghz)))
+    path = bursty(tmp_path, burst(0x10, WRITE, 50, 50))
+    result = run("annotate", tmp_path, "-i", path)
+    (verdict,) = (line for line in result.stderr.splitlines() if line.startswith("Wide code costs"))
+    assert " ".join(run("avxprof", "report", "-i", path).stdout.split()).startswith(verdict)
+    assert said in result.stderr and "AVXSCHED_CALL(SSL_write())" in result.stdout
 
 
 @needs_cpu("avx2")

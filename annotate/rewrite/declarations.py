@@ -18,7 +18,7 @@ _STATEMENT_WORD = rb"\b(?:return|else|do|case|goto|new|delete|throw|if|for|while
 _NOT_A_TYPE = re.compile(rb"[-=(\[.?+/%|!^~<>,]|(?<!:):(?!:)|" + _STATEMENT_WORD)
 _TYPE_KEYWORD = re.compile(rb"\b(?:struct|class|union|enum|typename|using)[\s.]+$")
 _BEFORE_VARIABLE = re.compile(rb"(?:\b(?!%b)\w+|(?<!-)>)[\s*&]*$|\(\s*\*\s*$" % _STATEMENT_WORD)
-_AFTER_VARIABLE = re.compile(rb"\s*(?:[;,)\[{]|=(?!=))")
+_AFTER_VARIABLE = re.compile(rb"\s*(?:[;,)\[{>]|=(?!=))")
 _ENDS_DECLARATOR = re.compile(rb"[^;{]*[;{]?")
 # A body follows, or the parameters of an old-style definition.
 _HAS_BODY = re.compile(rb"\{$|\)\s*(?!__)\w+[\s*]+\w+")

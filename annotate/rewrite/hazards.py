@@ -24,6 +24,10 @@ _COMPILERS_OWN = re.compile(
     rb"|_Static_assert|static_assert"
 )
 _NORETURN = re.compile(rb"no_?return", re.IGNORECASE)
+_SAYS_RETURNS_TWICE = re.compile(rb"returns_twice")
+# As an intrinsic does, for an instruction's immediate operand.
+_TAKES_CONSTANTS = re.compile(rb"consteval|always_inline")
+_MAKES_CONSTANTS = re.compile(rb"\b(?:static|case|enum)\b")
 _FORMAT_ARG = re.compile(rb"format_arg")
 _NO_SIDE_EFFECTS = re.compile(rb"(?:\(\(|,|gnu::)\s*(?:__)?(?:const|pure)(?:__)?\s*[,)\]]")
 _RVALUE_REFERENCE = re.compile(rb"&&\s*\w*\s*$|decltype\s*\(\s*auto\s*\)|add_rvalue_reference")
@@ -41,6 +45,7 @@ _UNEVALUATED_OPERATORS = {
 _OWN_STATEMENT = {"compound_statement", "field_declaration_list", "declaration_list"}
 _INITIALIZERS = {"init_declarator", "field_declaration", "optional_parameter_declaration"}
 _CERTAIN_TYPES = {"primitive_type", "sized_type_specifier", "struct_specifier"}
+_WARNED_OF = {"binary_expression", "condition_clause", "argument_list"}
 _TESTS = {b"==", b"!=", b"<", b"<=", b">", b">="}
 _SUSPENDS = re.compile(rb"\bco_(?:await|yield)\b")
 _TAIL_CALL = re.compile(rb"must_?tail", re.IGNORECASE)
@@ -104,10 +109,12 @@ class Hazards:
                 return f"it is an argument of {opening.name.decode(errors='replace')}, {doubt}"
         if not (functions := self._macros.called_by(text(use.wrappers[0]))):
             return "it is a macro that is not shown to be one plain call"
-        in_macro = any(opening.name in self._macros for opening in opened)
         for name in sorted(functions):
-            if reason := self._callee_refusal(name, use, in_macro, gets_lines):
+            if reason := self._callee_refusal(name, use, gets_lines):
                 return reason
+            if self._may_be_used_as_constant(name, use, opened):
+                return _IN_CONSTANT
+        in_macro = any(opening.name in self._macros for opening in opened)
         return None if gets_lines else self._expression_refusal(use, in_macro)
 
     def called_by_macro(self, opened: list[Opening]) -> str | None:
@@ -120,12 +127,10 @@ class Hazards:
             return f"the macro {opened[-1].name.decode()} calls it; mark it there by hand"
         return None
 
-    def _callee_refusal(
-        self, name: bytes, use: Use, in_macro: bool, gets_lines: bool
-    ) -> str | None:
+    def _callee_refusal(self, name: bytes, use: Use, gets_lines: bool) -> str | None:
         source, declarations = self._source, self._declarations
         declared, shown = declarations.of(name), name.decode(errors="replace")
-        if name in _RETURNS_TWICE:
+        if name in _RETURNS_TWICE or declarations.says(name, _SAYS_RETURNS_TWICE):
             return "it can return twice, which would unbalance the marks"
         if _COMPILERS_OWN.fullmatch(name):
             return f"{shown} is built into the compiler, and is no function"
@@ -149,20 +154,31 @@ class Hazards:
             return "it may return an rvalue reference, which the mark would copy"
         if declarations.returns(name, _WIDE_VECTOR) and self._has_own_target(name):
             return "it returns a wide vector under a target attribute, so it could leave its marks"
-        # gcc works out `strlen("abc")` as if it were constexpr, and a lambda is so by default.
-        may_be_constant = (
-            declarations.says(name, CONSTEXPR)
-            or declarations.says(name, _FROM_LIBC)
-            or declared.is_variable
-            or (not declared and bool(use.scope or declarations.unread))
-        )
-        if may_be_constant and (in_macro or not is_only_run(use, source, self._macros)):
-            return _IN_CONSTANT
-        # Compilers warn less of a constant: it is known to fit, or to keep a loop going.
-        is_tested = use.kinds[0] in ("binary_expression", "condition_clause")
+        return None
+
+    def _may_be_used_as_constant(self, name: bytes, use: Use, opened: list[Opening]) -> bool:
+        """gcc works out `strlen("abc")` as if it were constexpr, and a lambda is so by default."""
+        declarations, declared = self._declarations, self._declarations.of(name)
+        around = [opening.name for opening in opened]
         has_variable = re.search(rb"\b[a-z_]", text(use.owner.child_by_field_name("arguments")))
-        is_folded = is_tested and not has_variable and declarations.says(name, CONSTEXPR)
-        return _IN_CONSTANT if is_folded else None
+        if self._source.is_only_c:
+            return not has_variable and self._macros.may_expand_to(
+                _MAKES_CONSTANTS, b" ".join(around)
+            )
+        if declarations.says(name, CONSTEXPR):
+            # Compilers warn less of a constant: it is known to fit, or to keep a loop going.
+            if not has_variable and use.kinds[0] in _WARNED_OF:
+                return True
+            if any(outer and declarations.says(outer, _TAKES_CONSTANTS) for outer in around):
+                return True
+        elif not (
+            declared.is_variable
+            or declarations.says(name, _FROM_LIBC)
+            or (not declared and (use.scope or declarations.unread))
+        ):
+            return False
+        in_macro = any(outer in self._macros for outer in around)
+        return in_macro or not is_only_run(use, self._source, self._macros)
 
     def _has_own_target(self, name: bytes) -> bool:
         in_file = _OWN_TARGET.search(self._source.code)

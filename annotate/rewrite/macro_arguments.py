@@ -14,7 +14,7 @@ _KEYWORDS = {
     *b"if while for switch return else do case throw delete new co_return co_await".split(),
     *b"co_yield and or not catch operator sizeof typeof __typeof__ __typeof decltype".split(),
     *b"void bool char short int long unsigned signed float double __extension__".split(),
-    *b"_Generic __builtin_expect AVXSCHED_CALL asm __asm__ volatile __volatile__".split(),
+    *b"_Generic __builtin_expect asm __asm__ volatile __volatile__".split(),
     *b"constexpr mutable".split(),
 }
 _OPENING_OR_COMMA = re.compile(rb"[(),]")
@@ -83,7 +83,8 @@ class MacroArguments:
     def doubts(self, opening: Opening, parameters: Collection[bytes] = ()) -> list[str]:
         """Empty for a function, and for a macro that only evaluates the argument."""
         name, index, prefix = opening
-        if not name or name in _KEYWORDS:
+        is_redefined = any(each.parameters for each in self._macros.definitions(name))
+        if not name or name == b"AVXSCHED_CALL" or (name in _KEYWORDS and not is_redefined):
             return []
         if name in parameters or prefix == b"##" or (prefix == b")" and name in self._macros):
             return ["which hands it to a name that is only known once macros are expanded"]
@@ -100,7 +101,7 @@ class MacroArguments:
             except RecursionError:
                 del self._known[name, index]
                 raise
-            self._known[name, index] = found
+            self._known[name, index] = list(dict.fromkeys(found))
         return self._known[name, index]
 
     def _in(self, definition: Definition, index: int) -> Iterator[str]:
@@ -123,9 +124,9 @@ class MacroArguments:
                 yield CALLS_IT
             if not (_BEFORE_VALUE.search(before[-_LONGEST_NAME:]) and _AFTER_VALUE.match(after)):
                 yield "which uses its spelling, or joins it to other code"
-            openings = parentheses.open_at(use.start())
-            for outer in openings[:-1]:
-                yield from self.doubts(outer, parameters)
-            for inner in openings[-1:]:
-                shifted = inner._replace(argument=inner.argument + index - position)
-                yield from self.doubts(shifted, parameters)
+            for opening in parentheses.open_at(use.start()):
+                # The arguments before it may expand to several, which moves it to the right.
+                others = self._macros.definitions(opening.name)
+                last = max([opening.argument, *(each.parameters.count(b",") for each in others)])
+                for argument in range(opening.argument, last + 1):
+                    yield from self.doubts(opening._replace(argument=argument), parameters)

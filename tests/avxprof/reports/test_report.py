@@ -185,7 +185,8 @@ def test_density_is_weighted_by_samples_and_said_in_words_when_low():
     )
     assert rows_of(profile(serial, simd))[0]["density"] == approx(0.15)
     assert "only 15% of the instructions" in report_on(profile(serial, simd)).conclusion
-    assert "density" not in report_on(profile(simd)).conclusion
+    for block, low in ((Block(1, 6, 10), False), (Block(0, 1, 4), False), (Block(1, 6, 20), True)):
+        assert ("density" in report_on(profile(sample(CHACHA, block=block))).conclusion) == low
 
 
 def test_hot_lines_have_their_inline_chain():
@@ -211,6 +212,8 @@ def test_hot_lines_have_their_inline_chain():
     [
         ([MAIN, PARSE, WRITE, GLUE], ["SSL_write", "parse"]),
         ([function("_start"), function("sub_70"), WRITE], ["SSL_write", "sub_70 in server"]),
+        ([MAIN, WRITE, WRITE, WRITE], ["SSL_write", "main"]),
+        ([MAIN, function("Interpreter", JIT, "unscanned"), WRITE], ["SSL_write", "Interpreter"]),
         ([MAIN, function("core::iter::fold")], ["core::iter::fold", "main"]),
         (
             [MAIN, function("py::fit:/srv/a.py", JIT, "unscanned"), function("PyObject_Call")],

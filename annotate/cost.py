@@ -32,8 +32,9 @@ PairSource = Literal["measured", "given", "published", "assumed"]
 _CREDITED_SHARE = 0.5
 # How long the stock scheduler leaves a CPU idle while threads queue on another: a tick at 250 Hz.
 _BALANCE_SECONDS = 4e-3
-# Two migrations, where there is no second core to time them on.
+# Two migrations, for a machine that has no idle second core to time them on.
 _AFFINITY_PAIR_SECONDS = 50e-6
+_LONGEST_IDLE_PAIR_SECONDS = 500e-6
 _RATES = tuple(10 ** (step / 50) for step in range(400))
 _WORST_FIRST: tuple[Penalty, ...] = ("large", "small", "unknown", "none")
 
@@ -199,9 +200,12 @@ def pair_cost(backend: Backend) -> tuple[float, PairSource]:
             return pair_ns(Settings("scx")) / 1e9, "measured"
         return PAPER_PAIR_NS / 1e9, "published"
     usable = frozenset(os.sched_getaffinity(0))
-    if (avx_cpus := last_cores(usable)) == usable:
-        return _AFFINITY_PAIR_SECONDS, "assumed"
-    return pair_ns(Settings("affinity", avx_cpus)) / 1e9, "measured"
+    if (avx_cpus := last_cores(usable)) != usable:
+        # A longer one has waited for other programs, and the model counts waiting by itself.
+        readings = (pair_ns(Settings("affinity", avx_cpus)) / 1e9 for _ in range(3))
+        if seconds := next((s for s in readings if s < _LONGEST_IDLE_PAIR_SECONDS), None):
+            return seconds, "measured"
+    return _AFFINITY_PAIR_SECONDS, "assumed"
 
 
 def workload_of(sites: Sites, marked: Sequence[Site], ghz: Frequencies) -> Workload | None:

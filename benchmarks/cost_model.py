@@ -63,8 +63,8 @@ def nginx_row(folder: Path, pair: float) -> list[str]:
 
 
 def main() -> None:
-    pair, _ = pair_cost("affinity")
-    print(f"A lone thread's pair of marks takes {pair * 1e6:.0f} us.\n")
+    pair, source = pair_cost("affinity")
+    print(f"A lone thread's pair of marks takes {pair * 1e6:.0f} us ({source}).\n")
     with tempfile.TemporaryDirectory() as folder:
         rows = [*loop_rows(pair), nginx_row(Path(folder), pair)]
     print_table(["Load", "Pairs a second", "Predicted", "Measured"], rows)

@@ -10,12 +10,11 @@ from annotate.sites.model import Site, Sites
 from avxkit.console.terminal import printable
 from avxkit.console.units import counted, describe_duration, percent
 
-_LONGEST_IDLE_PAIR_SECONDS = 500e-6
 _PAIR_SOURCES = {
     "measured": "measured here",
     "given": "from --pair-cost",
     "published": "the paper's figure; the scheduler is not loaded here",
-    "assumed": "assumed",
+    "assumed": "assumed, since no two cores were idle to measure it on",
 }
 _LEFT_OUT = {
     "marked": "it is under marks already",
@@ -62,8 +61,7 @@ def _summary(estimate: Estimate) -> str:
 
 def _on_backend(each: BackendEstimate) -> str:
     pair = f"A pair costs {describe_duration(each.pair_seconds * 1e9)}"
-    has_waited = each.pair_source == "measured" and each.pair_seconds > _LONGEST_IDLE_PAIR_SECONDS
-    pair += f" ({_PAIR_SOURCES[each.pair_source]}{', while the CPUs were busy' * has_waited})."
+    pair += f" ({_PAIR_SOURCES[each.pair_source]})."
     if each.change is None or each.avx_cpus is None:
         limit = f"pays below {_rounded(each.break_even_rate)} calls a second"
         return f"{limit if each.break_even_rate else 'loses at any call rate'}. {pair}"

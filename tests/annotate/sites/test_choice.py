@@ -8,6 +8,7 @@ import pytest
 
 import annotate
 import avxprof
+from annotate.cost import estimate
 from annotate.plan import Selection, plan_source
 from avxkit.console.errors import AvxkitError
 from avxprof.recording.call_counts import find_probes
@@ -179,3 +180,14 @@ def test_an_openmp_region_is_left_for_marks_by_hand(tmp_path, library):
     plan = program.plan()
     assert (plan.chosen, plan.symbols) == ((), [])
     assert "put marks inside the region" in notes(site_of(plan, "work"))
+
+
+def test_a_burst_that_the_timer_misses_is_marked_with_its_rate(tmp_path, library):
+    program = Program.create(tmp_path, "bursts.c", library).build("-g").record()
+    profile = avxprof.load(program.profile)
+    if not profile.bursts:
+        pytest.skip(profile.bursts_obstacle)
+    plan = program.plan()
+    assert wrapped_lines(plan) == program.hot_lines()
+    (rate,) = estimate(plan.sites, 1e-6).rates.values()
+    assert rate * profile.seconds == pytest.approx(3000, rel=0.3)

@@ -86,6 +86,7 @@ def choose_sites(
 
     `forced` and `skipped` name the callees that are wrapped, or not, whatever their samples.
     """
+    profile = replace(profile, stacks=list(map(_without_lines, profile.stacks)))
     event = main_event(profile)
     samples = profile.events[event]
     by_stack = _by_stack(profile, samples)
@@ -147,9 +148,15 @@ def choose_sites(
     )
 
 
+def _without_lines(stack: Stack) -> Stack:
+    """Only wide stacks have source lines. Without those, one call is one frame in every stack."""
+    frames = (replace(frame, lines=()) if frame.lines else frame for frame in stack.frames)
+    return replace(stack, frames=tuple(frames))
+
+
 def _by_stack(profile: Profile, samples: Samples) -> dict[Stack, Amount]:
     amounts = tally(samples.stacks, samples.weights)
-    return regroup((profile.stacks[number], amount) for number, amount in amounts.items())
+    return regroup((profile.stacks[n], amount) for n, amount in amounts.items())
 
 
 def _group(

@@ -13,7 +13,13 @@ from avxkit.host.cpu_models import cpu_model, cpu_name
 from avxkit.host.frequencies import Frequencies
 from avxkit.host.slowdown import SKYLAKE_SP, Slowdown
 from avxprof.analysis.amounts import total
-from avxprof.analysis.event_meanings import LEVELS, LOWERED_LEVELS, NOTABLE_SHARE, is_notable
+from avxprof.analysis.event_meanings import (
+    LEVELS,
+    LOWERED_LEVELS,
+    NOT_OUR_RECORDING,
+    NOTABLE_SHARE,
+    is_notable,
+)
 from avxprof.analysis.findings import BurstFindings, Findings, findings_of
 from avxprof.profile.model import Exposure, Profile
 
@@ -150,7 +156,7 @@ def _by_bursts(findings: Findings, bursts: BurstFindings, slowdown: Slowdown | N
         )
     verdict = _priced(findings, exposure, slowdown or SKYLAKE_SP, f"is exposed, that is, {after}")
     if verdict.answer == "nothing" and (blind := _blind_spot(findings, bursts)):
-        return Verdict("unknown", f"{_CANNOT_TELL}: {blind}", verdict.loss)
+        return Verdict("unknown", f"{_CANNOT_TELL}: {blind}")
     if verdict.answer == "costs" and findings.clock and findings.clock.drop == 0:
         return Verdict(
             "unknown",
@@ -158,8 +164,9 @@ def _by_bursts(findings: Findings, bursts: BurstFindings, slowdown: Slowdown | N
             f"recording read no measurable drop in frequency. {_COMPARE} would settle it.",
             verdict.loss,
         )
-    if verdict.answer == "costs" and not findings.clock:
-        hedge = " Short or sparse bursts may cost less, which `avxprof record --clock` shows."
+    if verdict.answer == "costs" and slowdown and slowdown.origin != "recorded":
+        check = _COMPARE if findings.clock else "`avxprof record --clock`"
+        hedge = f" Short or sparse bursts may cost less, which {check} would show."
         return replace(verdict, text=verdict.text + hedge)
     return verdict if slowdown else replace(verdict, loss=None)
 
@@ -241,10 +248,14 @@ def _by_samples_alone(findings: Findings, slowdown: Slowdown | None) -> Verdict:
         return Verdict("unknown", text + where * ("missing" in findings.main.unscanned))
     text = (
         f"{_CANNOT_TELL}: even bursts that are too short to sample can slow a core, and they were "
-        f"not watched, because {findings.why_no_bursts}. Where it can, a plain `avxprof record` "
-        "watches for them."
+        f"not watched, because {findings.why_no_bursts}."
     )
-    if findings.suspects():
+    can_watch = (
+        findings.why_no_bursts == NOT_OUR_RECORDING or "--no-bursts" in findings.why_no_bursts
+    )
+    if can_watch:
+        text += " A plain `avxprof record` watches for them."
+    if findings.suspects() or not can_watch:
         text += f" {_COMPARE} would measure the cost."
     if not slowdown:
         text += f" Also, {_drop_unknown(findings)}"

@@ -105,7 +105,7 @@ def test_a_few_stray_samples_make_no_suspect(watched):
 )
 def test_nothing_is_never_concluded_from_a_part(constructed, why):
     verdict = verdict_on(constructed)
-    assert verdict.answer == "unknown" and why in verdict.text
+    assert (verdict.answer, verdict.loss) == ("unknown", None) and why in verdict.text
 
 
 def test_a_servers_time_in_the_kernel_is_named_but_leaves_an_answer():
@@ -146,3 +146,18 @@ def test_bursts_after_which_the_core_keeps_its_measured_full_speed_cost_nothing(
     keep_slowdown(HOST, Slowdown("measured", Frequencies(2.8, 2.4, 1.9)))
     assert verdict_on(with_clock(bursting(), 400, 2.8)).answer == "nothing"
     assert verdict_on(with_clock(bursting(), 400, 2.4)).answer == "costs"
+
+
+@pytest.mark.parametrize(
+    ("obstacle", "again"), [("", True), ("--no-bursts was given", True), ("it is JIT code", False)]
+)
+def test_recording_again_is_advised_only_where_it_would_help(obstacle, again):
+    text = verdict_on(replace(profile(sample(CHACHA)), bursts_obstacle=obstacle)).text
+    assert obstacle in text and ("`avxprof record`" in text) == again
+
+
+def test_no_readings_after_wide_code_mean_no_drop_only_if_none_ran():
+    trace = ClockTrace("probe", [0] * 50, range(50), [2.8] * 50, [10_000_000] * 50)
+    scalar = with_bursts(profile(sample(PARSE, count=100)), 0.0)
+    assert "no measurable drop" in report_on(replace(scalar, clock=trace)).conclusion
+    assert "too few readings" in report_on(replace(bursting(), clock=trace)).conclusion

@@ -1,122 +1,232 @@
-"""Whether marking a call pays: frequency won back, against what the marks cost.
+"""Whether marks pay: frequency won back, against what they cost under each backend.
 
 All amounts of CPU time are in busy CPUs, that is CPU seconds a second. docs/annotate.md derives
 the formulas.
 """
 
 import math
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from functools import cache
+from itertools import accumulate
+from operator import mul
+from typing import Literal
 
 from annotate.sites.model import Site, Sites
 from avxkit.binary.native import demangle, source_name
-from avxkit.host.cpu_models import Penalty, cpu_model
-from avxkit.host.frequencies import PAPER_FREQUENCIES, PAPER_PAIR_NS, RECOVERY_SECONDS, Frequencies
+from avxkit.host.frequencies import PAPER_FREQUENCIES, PAPER_PAIR_NS, RECOVERY_SECONDS
+from avxkit.host.machine import local_host
+from avxkit.host.slowdown import SKYLAKE_SP, Slowdown
+from avxsched.avx_cpus import last_cores
+from avxsched.backends import max_paying_rate
+from avxsched.runtime.marked_loop import pair_ns
+from avxsched.runtime.settings import Settings
+from avxsched.scheduler import state
+
+Backend = Literal["scheduler", "affinity"]
+PairSource = Literal["measured", "given", "published", "assumed"]
 
 # The scan gives the most that code can ask for, and calls come in bursts, so the raw gain is high.
 _CREDITED_SHARE = 0.5
-_AVX_CORE_LOAD = 0.8
-_BISECTION_STEPS = 60
-
-_WORST_FIRST: tuple[Penalty, ...] = ("large", "small", "unknown", "none")
+# How long the stock scheduler leaves a CPU idle while threads queue on another: a tick at 250 Hz.
+_BALANCE_SECONDS = 4e-3
+# Two migrations, for a machine that has no idle second core to time them on.
+_AFFINITY_PAIR_SECONDS = 50e-6
+_LONGEST_IDLE_PAIR_SECONDS = 500e-6
+_RATES = tuple(10 ** (step / 50) for step in range(400))
 
 
 @dataclass(frozen=True)
-class CostModel:
-    ghz: Frequencies
-    pair_seconds: float
+class Workload:
+    cpus: int
+    threads: int
+    """Those that take much of its time."""
     busy: float
-    """All CPU time of the workload."""
-    outside: float
-    """The part outside the marks, which would be kept at full speed."""
+    """All its CPU time."""
+    marked: float
+    """The part of that under the marks."""
+    slowdown: float
+    """The share of its frequency that a core loses to the marked code."""
+    recovery_seconds: float = RECOVERY_SECONDS
 
-    def slowdown(self, license_weights: Sequence[float]) -> float:
-        """The share of its frequency that a core loses, from the wide time at each license."""
-        losses = (1 - ghz / self.ghz.l0 for ghz in self.ghz)
-        lost = sum(loss * weight for loss, weight in zip(losses, license_weights, strict=True))
-        return lost / (sum(license_weights) or 1)
+    def gain(self, rate: float) -> float:
+        """The share of its CPU time that is saved if scalar work always runs at full speed."""
+        slowed = -math.expm1(-rate * self.recovery_seconds / self.busy)
+        return _CREDITED_SHARE * self.slowdown * (1 - self.marked / self.busy) * slowed
 
-    def net_gain(self, slowdown: float, rate: float) -> float:
-        """The share of all CPU time that marking saves at this many calls a second."""
-        slowed_share = -math.expm1(-rate * RECOVERY_SECONDS / self.busy)
-        gain = _CREDITED_SHARE * slowdown * self.outside * slowed_share
-        return (gain - rate * self.pair_seconds) / self.busy
+    def throughput(self, backend: Backend, pair_seconds: float, rate: float, avx: int) -> float:
+        """What is left of it with `avx` AVX CPUs and no frequency won, if every move is made."""
+        pairs = rate * pair_seconds
+        unhindered = self.busy / (self.busy + pairs)
+        if backend == "scheduler":
+            # Idle AVX CPUs take scalar work at once, so only crowding them costs more.
+            return min(unhindered, avx / (self.marked + pairs / 2))
+        # A thread has its own mask between regions, so rare moves are evened out again.
+        unbalanced = -math.expm1(-rate * _BALANCE_SECONDS / self.busy)
+        return unhindered * (1 - unbalanced * _lost_to_waiting(self, avx))
 
-    def break_even_rate(self, slowdown: float) -> float:
-        """The calls a second above which marking loses. 0 if it never pays."""
-        pays, loses = 0.0, slowdown * self.outside / self.pair_seconds
-        for _ in range(_BISECTION_STEPS):
-            rate = (pays + loses) / 2
-            pays, loses = (rate, loses) if self.net_gain(slowdown, rate) > 0 else (pays, rate)
-        return pays
+    def change(self, backend: Backend, pair_seconds: float, rate: float) -> tuple[float, int]:
+        """The change in throughput, with the fewest AVX CPUs that give the best."""
+        least = max(1, min(int(self.marked), self.cpus - 1))
+        choices = range(least, min(self.cpus, 2 * least + 4))
+        left = {avx: self.throughput(backend, pair_seconds, rate, avx) for avx in choices}
+        avx = max(left, key=left.__getitem__)
+        return left[avx] * (1 + self.gain(rate)) - 1, avx
 
-    def avx_cores(self, rate: float) -> int:
-        """How many CPUs the marked calls need, with room for bursts."""
-        load = self.busy - self.outside + rate * self.pair_seconds
-        return max(1, math.ceil(load / _AVX_CORE_LOAD))
+    def break_even_rate(self, backend: Backend, pair_seconds: float) -> float:
+        """The calls a second above which marks lose. 0 if they never pay."""
+        paying = (
+            rate for rate in reversed(_RATES) if self.change(backend, pair_seconds, rate)[0] > 0
+        )
+        return next(paying, 0.0)
+
+
+@cache
+def _lost_to_waiting(workload: Workload, avx: int) -> float:
+    """The share of throughput lost if threads queue for one kind of CPU while the other idles.
+
+    This is Gordon and Newell's closed network. A thread is on AVX CPUs, on scalar ones, or asleep.
+    """
+    threads = max(min(workload.threads, workload.cpus), round(workload.busy), 1)
+    stations = (
+        (workload.marked, avx),
+        (workload.busy - workload.marked, workload.cpus - avx),
+        (max(threads - workload.busy, 0), threads),
+    )
+    # Entry n is in proportion to how likely the stations so far are to hold n threads.
+    weights = [Decimal(1)] + [Decimal(0)] * threads
+    for demand, cpus in stations:
+        steps = (Decimal(demand) / min(n, cpus) for n in range(1, threads + 1))
+        own = list(accumulate(steps, mul, initial=Decimal(1)))
+        weights = [sum(map(mul, weights, own[n::-1]), Decimal(0)) for n in range(threads + 1)]
+    rounds = float(weights[-2] / weights[-1]) * max(workload.busy / threads, 1)
+    return max(1 - rounds, 0)
 
 
 @dataclass(frozen=True)
-class SiteEstimate:
+class BackendEstimate:
+    backend: Backend
+    pair_seconds: float
+    pair_source: PairSource
     break_even_rate: float
-    """0 if marking never pays."""
-    rate: float | None
-    """Calls a second, if they were counted."""
-    net_gain: float | None
-    """The share of all CPU time saved at that rate."""
+    """0 if marks never pay."""
+    change: float | None
+    """In throughput, if the rate of the calls is known and every move is made."""
+    avx_cpus: int | None
+    gives_up: bool
+    """At that rate, `avxsched run` would stop moving threads, and nothing is won or much lost."""
+
+    @property
+    def may_pay(self) -> bool:
+        if self.change is None:
+            return bool(self.break_even_rate)
+        return self.change > 0 and not self.gives_up
 
 
 @dataclass(frozen=True)
 class Estimate:
-    ghz: Frequencies
-    ghz_assumed: bool
-    pair_seconds: float
-    pair_assumed: bool
-    cpu_name: str
-    penalty: Penalty
-    by_site: Mapping[Site, SiteEstimate]
-    """Empty if the profile does not tell how much CPU time the workload took."""
-    avx_cores: int | None
-    busy_cpus: float
-
-    @property
-    def can_help(self) -> bool:
-        """Whether the CPU is known, or said, to lose frequency."""
-        return self.penalty in ("large", "small") or not self.ghz_assumed
+    workload: Workload | None
+    """None if the profile does not tell how much CPU time it took."""
+    rates: Mapping[Site, float]
+    """Calls a second, of the chosen sites whose calls were counted."""
+    backends: tuple[BackendEstimate, ...]
+    """Empty too if wide code costs nothing."""
 
 
-def estimate(sites: Sites, ghz: Frequencies | None, pair_seconds: float | None) -> Estimate:
-    frequencies, pair = ghz or PAPER_FREQUENCIES, pair_seconds or PAPER_PAIR_NS / 1e9
-    seconds_each = {"ns": 1e-9, "cycles": 1e-9 / frequencies.l0}.get(sites.unit, 0.0)
+def without_gainless(sites: Sites, pair_seconds: float | None) -> Sites:
+    """Leave out each site that would not pay at any rate, even under the scheduler."""
+    pair = pair_seconds or PAPER_PAIR_NS / 1e9
+
+    def judged(site: Site) -> Site:
+        if site.decision != "wrap" or site.is_forced:
+            return site
+        if not _drop(_slowdown_for(sites), [site]):
+            return replace(site, decision="light")
+        workload = workload_of(sites, [site])
+        pays = not workload or workload.break_even_rate("scheduler", pair)
+        return site if pays else replace(site, decision="gainless")
+
+    return replace(sites, sites=tuple(map(judged, sites.sites)))
+
+
+def estimate(sites: Sites, pair_seconds: float | None) -> Estimate:
+    """Of all the chosen sites together."""
+    workload = workload_of(sites, sites.chosen) if sites.chosen else None
+    rates = {site: rate for site in sites.chosen if (rate := _rate(site, sites))}
+    if not workload or sites.verdict.answer == "nothing":
+        return Estimate(workload, rates, ())
+    rate = sum(rates.values()) if len(rates) == len(sites.chosen) else None
+    backends: tuple[Backend, ...] = ("scheduler", "affinity")
+    return Estimate(workload, rates, tuple(_on(b, workload, rate, pair_seconds) for b in backends))
+
+
+def _on(
+    backend: Backend, workload: Workload, rate: float | None, given: float | None
+) -> BackendEstimate:
+    pair, source = pair_cost(backend) if given is None else (given, "given")
+    change, avx = workload.change(backend, pair, rate) if rate else (None, None)
+    gives_up = (rate or 0) / max(1, workload.busy) > max_paying_rate(pair * 1e9)
+    limit = workload.break_even_rate(backend, pair)
+    return BackendEstimate(backend, pair, source, limit, change, avx, gives_up)
+
+
+def pair_cost(backend: Backend) -> tuple[float, PairSource]:
+    """In seconds: measured on this machine, if it can run the backend."""
+    if backend == "scheduler":
+        if state.is_loaded():
+            return pair_ns(Settings("scx")) / 1e9, "measured"
+        return PAPER_PAIR_NS / 1e9, "published"
+    usable = frozenset(os.sched_getaffinity(0))
+    if (avx_cpus := last_cores(usable)) != usable:
+        # A longer one has waited for other programs, and the model counts waiting by itself.
+        readings = (pair_ns(Settings("affinity", avx_cpus)) / 1e9 for _ in range(3))
+        if seconds := next((s for s in readings if s < _LONGEST_IDLE_PAIR_SECONDS), None):
+            return seconds, "measured"
+    return _AFFINITY_PAIR_SECONDS, "assumed"
+
+
+def workload_of(sites: Sites, marked: Sequence[Site]) -> Workload | None:
+    slowdown = _slowdown_for(sites)
+    ghz = slowdown.ghz or PAPER_FREQUENCIES
+    seconds_each = {"ns": 1e-9, "cycles": 1e-9 / ghz.l0}.get(sites.unit, 0.0)
     cpus_each = seconds_each / sites.seconds if sites.seconds else 0.0
-    busy = sites.all_samples.weight * cpus_each
-    model = CostModel(frequencies, pair, busy, outside=busy - sites.marked_weight * cpus_each)
-    by_site = {site: _site_estimate(site, sites, model) for site in sites.chosen if busy}
-    rates = [each.rate for each in by_site.values() if each.rate is not None]
-    penalty, cpu_name = min(
-        ((cpu_model(host.cpu_id).penalty, host.cpu_name) for host in sites.hosts),
-        key=lambda host: _WORST_FIRST.index(host[0]),
-    )
-    return Estimate(
-        ghz=frequencies,
-        ghz_assumed=ghz is None,
-        pair_seconds=pair,
-        pair_assumed=pair_seconds is None,
-        cpu_name=cpu_name,
-        penalty=penalty,
-        by_site=by_site,
-        avx_cores=model.avx_cores(sum(rates)) if rates else None,
-        busy_cpus=busy,
+    if not (busy := sites.all_samples.weight * cpus_each):
+        return None
+    here = len(os.sched_getaffinity(0)) if local_host() in sites.hosts else 0
+    under_marks = sites.marked_weight + sum(site.weight for site in marked)
+    return Workload(
+        cpus=max(2, here, sites.cpus_seen, round(busy)),
+        threads=sites.busy_threads,
+        busy=busy,
+        marked=min(under_marks * cpus_each, busy),
+        slowdown=_drop(slowdown, marked),
+        recovery_seconds=slowdown.recovery_seconds,
     )
 
 
-def _site_estimate(site: Site, sites: Sites, model: CostModel) -> SiteEstimate:
-    slowdown, rate = model.slowdown(site.wide_by_license), _rate(site, sites)
-    net_gain = None if rate is None else model.net_gain(slowdown, rate)
-    return SiteEstimate(model.break_even_rate(slowdown), rate, net_gain)
+def _slowdown_for(sites: Sites) -> Slowdown:
+    """Source outlives a host. Where this one has no known drop, choose for a CPU that has."""
+    known = sites.verdict.slowdown
+    return known if known and (known.drops or known.origin == "given") else SKYLAKE_SP
+
+
+def _drop(slowdown: Slowdown, marked: Sequence[Site]) -> float:
+    """The share of its frequency that a core loses after their code. Bursts show that best."""
+    by_bursts = [site.bursts_by_license for site in marked if site.bursts]
+    splits = by_bursts or [site.wide_by_license for site in marked]
+    lost = sum(slowdown.drop(at) * weight for split in splits for at, weight in enumerate(split))
+    return lost / (sum(map(sum, splits)) or 1)
 
 
 def _rate(site: Site, sites: Sites) -> float | None:
+    if not sites.seconds:
+        return None
+    return _counted_rate(site, sites) or site.bursts / sites.seconds or None
+
+
+def _counted_rate(site: Site, sites: Sites) -> float | None:
     """Calls are counted by function, so its sites share the count in proportion to their time."""
     if site.counted_as is None:
         return None

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 use std::ops::{Range, RangeInclusive};
 
+use super::linkage::Linkage;
 use crate::names::Name;
 
 /// A position in the file. Plain `u64`s in this crate are addresses.
@@ -39,6 +40,8 @@ pub(crate) trait Tables: Send + Sync {
     fn pointers(&self) -> Box<dyn Iterator<Item = (u64, u64)> + '_>;
     /// The symbols that it needs from libraries.
     fn imports(&self) -> Vec<Name<'_>>;
+    #[allow(dead_code, reason = "the reach stage is about to read it")]
+    fn linkage(&self) -> Linkage<'_>;
 }
 
 /// An executable section, or a part of an executable segment that no section describes.

@@ -7,6 +7,8 @@ pub(crate) mod dwarf;
 mod elf;
 mod identify;
 mod image;
+#[allow(dead_code, reason = "the reach stage is about to read it")]
+pub(crate) mod linkage;
 
 pub(crate) use contents::{Contents, DebugFile};
 pub use dwarf::supplementary_file;

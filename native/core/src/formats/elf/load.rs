@@ -7,6 +7,7 @@ use super::{Elf, LE, code, debug_symbols, eh_frame, link};
 use crate::error::Result;
 use crate::formats::contents::DebugFile;
 use crate::formats::image::{Extent, Image, Tables};
+use crate::formats::linkage::Linkage;
 use crate::names::Name;
 
 impl<'a> Elf<'a> {
@@ -44,5 +45,9 @@ impl Tables for Elf<'_> {
 
     fn imports(&self) -> Vec<Name<'_>> {
         (self.dynsym()).map_or(Vec::new(), |table| table.undefined().collect())
+    }
+
+    fn linkage(&self) -> Linkage<'_> {
+        self.read_linkage().unwrap_or_default()
     }
 }

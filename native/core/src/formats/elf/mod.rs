@@ -6,6 +6,7 @@ mod dynamic;
 mod eh_frame;
 mod facts;
 mod link;
+mod linkage;
 mod load;
 mod relocations;
 mod symbols;

@@ -9,7 +9,7 @@ use super::dynamic::array;
 use super::link::{Linker, Relocation, slot_of, stub_of};
 use super::{Elf, Header, LE, is_allocated};
 use crate::error::Result;
-use crate::formats::image::Binding;
+use crate::formats::image::{Binding, Role, Symbol};
 use crate::names::Name;
 
 pub(super) struct Relocations<'i, 'a> {
@@ -64,6 +64,38 @@ impl<'i, 'a> Relocations<'i, 'a> {
                 (place, self.linker.target(relocation))
             })
         })
+    }
+
+    /// The pointers in data that name a symbol, as those of a C++ vtable do.
+    pub fn bound_pointers(&self) -> Result<Vec<(u64, Binding<'a>)>> {
+        let symbols = self.file.dynsym()?;
+        let bound = self.of_type(elf::R_X86_64_64).map(|relocation| {
+            let index = relocation.r_sym(LE, false) as usize;
+            let offset = |address: u64| address.wrapping_add_signed(relocation.r_addend(LE));
+            let (name, address) = (symbols.name(index), symbols.address(index).map(offset));
+            (relocation.r_offset(LE), Binding { name, address })
+        });
+        Ok(bound.collect())
+    }
+
+    pub fn copied_variables(&self) -> Result<Vec<Symbol<'a>>> {
+        let symbols = self.file.dynsym()?;
+        let copied = self.of_type(elf::R_X86_64_COPY).map(|relocation| {
+            let index = relocation.r_sym(LE, false) as usize;
+            Symbol {
+                name: symbols.name(index),
+                address: relocation.r_offset(LE),
+                size: symbols.size(index),
+                role: Role::Data,
+                global: true,
+            }
+        });
+        Ok(copied.collect())
+    }
+
+    fn of_type(&self, kind: elf::RelocationType) -> impl Iterator<Item = &'a Relocation> {
+        let all = self.dynamic.into_iter().flatten();
+        all.filter(move |relocation| relocation.r_type(LE, false) == kind)
     }
 
     /// By the address of the GOT slot or, in a relocatable file, of the made-up stub.

@@ -79,6 +79,10 @@ impl<'a> SymbolTable<'_, 'a> {
         self.entries.get(index).map(name).unwrap_or_default()
     }
 
+    pub(super) fn size(&self, index: usize) -> u64 {
+        self.entries.get(index).map_or(0, |entry| entry.st_size(LE))
+    }
+
     pub(super) fn declares(&self, name: &str) -> bool {
         (0..self.len()).any(|index| self.name(index).is(name))
     }

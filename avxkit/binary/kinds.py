@@ -4,17 +4,19 @@ import os
 import re
 import stat
 import struct
+from functools import cache
 from typing import NamedTuple
 
 from avxkit.binary.native import identify
 
 HEAD_BYTES = 2048
+ISO_9660_BYTES = 0x8006
 
 
 class Kind(NamedTuple):
     name: str
     """Reads after "is", as in "is a script"."""
-    remedy: str = "avxscan reads x86-64 ELF files, .a archives, wheels and directories."
+    remedy: str = "avxscan reads x86-64 programs and libraries, and archives of them."
     hides_code: bool = False
     """It may hold x86-64 code, or become some, so to pass it over would leave a gap in a gate."""
 
@@ -23,8 +25,6 @@ UNPACK = "Unpack it and scan the directory."
 _NOT_LINKED = "It has no machine code yet; scan what is linked."
 
 NATIVE = Kind("an x86-64 ELF file or archive")
-WHEEL = Kind("a wheel", "Unpack the outer wheel and scan that directory.")
-PACKED_MODULE = Kind("a compressed kernel module", "Decompress it first.")
 DEBUG_FILE = Kind("a separate debug file", "It holds no code; scan the binary it belongs to.")
 LTO_OBJECT = Kind("compiled for link-time optimization (LTO)", _NOT_LINKED, hides_code=True)
 THIN_ARCHIVE = Kind("a thin archive", "Scan the files that it lists.", hides_code=True)
@@ -32,20 +32,30 @@ SCRIPT = Kind("a script", "Scan the program that it runs, or use --pid.")
 ZIP = Kind("a zip archive", UNPACK)
 TAR = Kind("a tar archive", UNPACK)
 COMPRESSED = Kind("a compressed file", UNPACK)
+DEB = Kind("a Debian package", UNPACK)
+RPM = Kind("an RPM package", UNPACK)
+SQUASHFS = Kind("a SquashFS image", UNPACK)
+APPIMAGE = Kind("an AppImage", UNPACK)
+IMAGE_FOLDER = Kind("the folder of a container image")
+CONTAINERS = (SCRIPT, ZIP, TAR, COMPRESSED, DEB, RPM, SQUASHFS, APPIMAGE, IMAGE_FOLDER)
+"""These have to be opened to tell whether they hold code."""
+ISO_9660 = Kind("an ISO 9660 image", UNPACK, hides_code=True)
+BLANK = Kind("a file that starts with zeros")
 OTHER = Kind("not an ELF file")
-CONTAINERS = (WHEEL, PACKED_MODULE, SCRIPT, ZIP, TAR, COMPRESSED)
-"""Whether one of these hides code depends on what is in it."""
 
 _ELF = b"\x7fELF"
-_APPIMAGE = Kind("an AppImage", "Unpack it with --appimage-extract and scan that.", hides_code=True)
+_EMPTY = Kind("an empty file", "Build or copy it again.")
+_OTHER_APPIMAGE = Kind(
+    "an AppImage that holds no SquashFS",
+    "Unpack it with --appimage-extract and scan that.",
+    hides_code=True,
+)
 _PYINSTALLER = Kind(
     "a PyInstaller bundle", "Build it with --onedir and scan that.", hides_code=True
 )
 
 # Archives and images that avxscan cannot look into.
 _SEALED = (
-    (rb"!<arch>\ndebian-binary", "a Debian package"),
-    (rb"\xed\xab\xee\xdb", "an RPM package"),
     (rb"07070[127][0-9A-Fa-f]{64}|\xc7\x71.{24}[ -~]+\0", "a cpio archive"),
     (rb"7z\xbc\xaf\x27\x1c", "a 7-Zip archive"),
     (rb"Rar!\x1a\x07", "a RAR archive"),
@@ -56,21 +66,23 @@ _SEALED = (
     (rb"ADB[.dc]", "an Alpine package"),
     (rb"\x04\x22\x4d\x18|\x02\x21\x4c\x18", "a file compressed with LZ4"),
     (rb"LZIP\x01|\x89LZO\0|\x1f\x9d", "a file compressed with lzip, lzop or compress"),
-    (rb"hsqs|\x45\x3d\xcd\x28|.{1024}\xe2\xe1\xf5\xe0", "a file system image"),
+    (rb"sqsh|\x45\x3d\xcd\x28|.{1024}\xe2\xe1\xf5\xe0", "a file system image"),
     (rb".{1080}\x53\xef[\0-\x07]\0[\0-\x03]\0", "an ext file system image"),
     (rb"QFI\xfb|KDMV|vhdxfile|.{512}EFI PART", "a disk image"),
 )
-_ISO_9660 = (0x8001, b"CD001")
 
 # Tried in order on the start of a file. The core tells apart the files that run or are linked.
 _SIGNATURES = (
     *((pattern, Kind(name, UNPACK, hides_code=True)) for pattern, name in _SEALED),
+    (rb"!<arch>\ndebian-binary", DEB),
+    (rb"\xed\xab\xee\xdb", RPM),
+    (rb"hsqs", SQUASHFS),
     (rb"!<thin>\n", THIN_ARCHIVE),
     (
         rb"\s*(/\*.*\*/\s*)?(GROUP|INPUT|OUTPUT_FORMAT)\s*\(|/\* GNU ld script",
         Kind("a linker script", "Scan the libraries that it names."),
     ),
-    (rb"(PK\x07\x08)?PK\x03\x04", ZIP),
+    (rb"(PK\x07\x08)?PK\x03\x04|PK\x05\x06", ZIP),
     (
         rb"\x1f\x8b|\xfd7zXZ|\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18|BZh[1-9][1\x17]"
         rb"|\x5d\0\0..(\xff{8}|.{5}\0\0\0)\0",
@@ -78,6 +90,7 @@ _SIGNATURES = (
     ),
     # The oldest tar format has no magic, only a mode and an owner in octal.
     (rb".{100}([0-7 ]{7}\0){3}", TAR),
+    (rb"\0{1024}", BLANK),
 )
 # A tar archive starts with a member's name, which may look like any of the others.
 _TAR_HEADER = rb".{257}ustar(\x0000|  \0)"
@@ -87,37 +100,56 @@ _TAIL_BYTES = 16 << 10
 
 def kind_of_file(file: str, name: str) -> Kind:
     """The kind of the file at `file`, which goes by `name`. May raise OSError."""
-    if not stat.S_ISREG(os.stat(file).st_mode):
+    if stat.S_ISDIR(mode := os.stat(file).st_mode):
+        return IMAGE_FOLDER  # Other folders are walked.
+    if not stat.S_ISREG(mode):
         return Kind("not a regular file", "Save its contents to a file and scan that.")
     with open(file, "rb", buffering=0) as stream:
-        kind = kind_of(stream.read(HEAD_BYTES), name)
-        offset, magic = _ISO_9660
-        if kind == OTHER and os.pread(stream.fileno(), len(magic), offset) == magic:
-            return Kind("an ISO 9660 image", UNPACK, hides_code=True)
-    return kind
+        kind = kind_of(head := stream.read(HEAD_BYTES), name)
+        if kind in (OTHER, BLANK) and is_iso_9660(head + stream.read(ISO_9660_BYTES)):
+            return ISO_9660
+    return APPIMAGE if kind == NATIVE and appimage_offset(file) else kind
+
+
+def is_iso_9660(head: bytes) -> bool:
+    return head[:ISO_9660_BYTES].endswith(b"CD001")
+
+
+def appimage_offset(file: str) -> int | None:
+    """Where the SquashFS image starts that follows a program. Some tools wipe AppImage's mark."""
+    offset, appended = _appended(file)
+    return offset if appended.startswith(b"hsqs") else None
 
 
 def bundle_kind(file: str) -> Kind | None:
-    """What an ELF file is, if it carries an archive besides its own code."""
+    """What a program is, if it carries an archive that avxscan does not open."""
     with open(file, "rb", buffering=0) as stream:
-        head, size = stream.read(64), os.path.getsize(file)
-        if len(head) < 64 or not head.startswith(_ELF):
-            return None
-        if head[8:10] == b"AI":
-            return _APPIMAGE
+        head, size = stream.read(16), os.path.getsize(file)
         tail = os.pread(stream.fileno(), _TAIL_BYTES, max(size - _TAIL_BYTES, 0))
-        if re.search(_PYINSTALLER_COOKIE, tail, re.DOTALL):
-            return _PYINSTALLER
+    if not head.startswith(_ELF):
+        return None
+    if b"MEI\x0c" in tail and re.search(_PYINSTALLER_COOKIE, tail, re.DOTALL):
+        return _PYINSTALLER
+    if not (appended := _appended(file)[1]):
+        return None
+    if head[8:10] == b"AI":
+        return _OTHER_APPIMAGE
+    kind = kind_of(appended, "")
+    if kind == NATIVE or (kind in CONTAINERS and kind != SCRIPT) or kind.hides_code:
+        return Kind(f"a program with {kind.name} appended", UNPACK, hides_code=True)
+    return None
+
+
+def _appended(file: str) -> tuple[int, bytes]:
+    """The offset and first bytes of what follows a program."""
+    with open(file, "rb", buffering=0) as stream:
+        head = stream.read(64)
+        if len(head) < 64 or not head.startswith(_ELF):
+            return 0, b""
         # Linkers put the section headers last.
         start, entry_size, count = struct.unpack_from("<40xQ10xHH", head)
         end = start + entry_size * count
-        if not 0 < end < size:
-            return None
-        appended = os.pread(stream.fileno(), HEAD_BYTES, end)
-    kind = kind_of(appended, "")
-    if kind in (NATIVE, ZIP, TAR, COMPRESSED) or kind.hides_code:
-        return Kind(f"an ELF file with {kind.name} appended", UNPACK, hides_code=True)
-    return None
+        return end, os.pread(stream.fileno(), HEAD_BYTES, end) if 0 < end < 1 << 62 else b""
 
 
 def is_foreign_elf(file: str) -> bool:
@@ -132,18 +164,22 @@ def kind_of(head: bytes, name: str) -> Kind:
     name = os.path.basename(name).lower()
     if head.startswith(_ELF):
         return _kind_by_core(head, name)
-    if name.endswith(".whl"):
-        return WHEEL
-    if name.endswith((".ko.gz", ".ko.xz", ".ko.zst")):
-        return PACKED_MODULE
     if _ELF.startswith(head) and (head or re.search(r"\.(so(\.\d+)*|k?o|a)$", name)):
         return NATIVE
-    if not head:
-        return Kind("an empty file", "Build or copy it again.")
     if re.match(_TAR_HEADER, head, re.DOTALL):
         return TAR
-    matches = (kind for pattern, kind in _SIGNATURES if re.match(pattern, head, re.DOTALL))
-    return next(matches, None) or _kind_by_core(head, name)
+    if found := _signatures().match(head):
+        kind = _SIGNATURES[int(str(found.lastgroup)[1:])][1]
+    else:
+        kind = _kind_by_core(head, name) if head else _EMPTY
+    # A wheel that does not start like one is damaged.
+    return ZIP if kind in (OTHER, BLANK, _EMPTY) and name.endswith(".whl") else kind
+
+
+@cache
+def _signatures() -> re.Pattern[bytes]:
+    groups = (b"(?P<k%d>%b)" % (at, pattern) for at, (pattern, _) in enumerate(_SIGNATURES))
+    return re.compile(b"|".join(groups), re.DOTALL)
 
 
 def _kind_by_core(head: bytes, name: str) -> Kind:

@@ -3,14 +3,12 @@
 import os
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
 from avxkit.binary.hwcaps import SUBFOLDER_ROOTS, Cpu, cpus_of
-from avxkit.binary.kinds import (
-    is_foreign_elf,
-)
+from avxkit.binary.kinds import is_foreign_elf
 from avxkit.binary.ld_cache import Entry, cached_path, read_ld_cache
 from avxkit.binary.native import Elf, ElfError
 from avxkit.host.sysroot import HOST, Sysroot
@@ -47,7 +45,7 @@ class Binary(NamedTuple):
     """The user named this very file, so a failure to scan it is an error."""
     needed_by: str | None = None
     member: str | None = None
-    """Its name in a wheel."""
+    """Its name in the archive that holds it. For an archive, the one member that is wanted."""
     lowest_level: int = 1
     """Above 1 for a library that ld.so picks only on CPUs of that x86-64 level or more."""
 
@@ -118,10 +116,13 @@ _Chain = tuple[_Loaded, ...]
 class Loader:
     """The dynamic loader of one root, on every kind of CPU."""
 
-    def __init__(self, root: Sysroot, level: int | None) -> None:
+    def __init__(
+        self, root: Sysroot, level: int | None, environment: Mapping[str, str] = os.environ
+    ) -> None:
         """CPUs of `level` and above must find each library. With no level, any one CPU must."""
         self._root = root
         self._level = level
+        self._environment = environment
         self._links: dict[str, Links] = {}
         self._cpus: dict[str, list[Cpu]] = {}
         self._has_subfolders: dict[_RootedPath, bool] = {}
@@ -186,7 +187,7 @@ class Loader:
         if len(chain) == 1 and links.interpreter:
             yield links.interpreter, True
             if links.executable:
-                preloads = os.environ.get("LD_PRELOAD", "")
+                preloads = self._environment.get("LD_PRELOAD", "")
                 if not musl:
                     yield from ((name, False) for name in links.auditors)
                     preloads += " " + re.sub("#.*", "", self._setting("/etc/ld.so.preload") or "")
@@ -209,11 +210,15 @@ class Loader:
             places: Iterable[_RootedPath] = [self._expand(name, chain[0].origin, cpu)]
         else:
             places = (self._musl_places if musl else self._glibc_places)(name, chain, cpu)
+        if not (package := chain[-1].binary.root).is_system:
+            # What a package installs takes the place of the system's copy.
+            places = list(places)
+            places = [*(_RootedPath(package, path) for _, path in places), *places]
         for root, path in places:
             file = root.locate(path)
             # Whoever runs the program may be allowed to read what this user is not.
             if file and not (os.access(file, os.R_OK) and is_foreign_elf(file)):
-                return Binary(_tidy(file), file, root, path, needed_by=chain[0].binary.path)
+                return Binary(root.label(path), file, root, path, needed_by=chain[0].binary.path)
         return None
 
     def _glibc_places(self, name: str, chain: _Chain, cpu: Cpu) -> Iterator[_RootedPath]:
@@ -223,7 +228,7 @@ class Loader:
             for loaded in chain:
                 if loaded.links.runpath is None:
                     folders += self._folders(loaded.links.rpath, loaded, cpu)
-        library_path = os.environ.get("LD_LIBRARY_PATH", "").replace(";", ":")
+        library_path = self._environment.get("LD_LIBRARY_PATH", "").replace(";", ":")
         folders += self._folders(library_path, chain[-1], cpu)
         folders += self._folders(links.runpath, chain[0], cpu)
         yield from self._with_subfolders(folders, name, cpu)
@@ -237,7 +242,7 @@ class Loader:
             yield from self._with_subfolders(defaults, name, cpu)
 
     def _musl_places(self, name: str, chain: _Chain, cpu: Cpu) -> Iterator[_RootedPath]:
-        folders = self._folders(os.environ.get("LD_LIBRARY_PATH"), chain[-1], cpu)
+        folders = self._folders(self._environment.get("LD_LIBRARY_PATH"), chain[-1], cpu)
         for loaded in chain:
             folders += self._folders(loaded.links.runpath or loaded.links.rpath, loaded, cpu)
         listed = self._setting("/etc/ld-musl-x86_64.path")
@@ -251,10 +256,8 @@ class Loader:
         for place in folders:
             root, folder = place
             if place not in self._has_subfolders:
-                real = root.real_path(folder)
-                self._has_subfolders[place] = real is not None and any(
-                    os.path.lexists(root.host_path(f"{real}/{top}")) for top in SUBFOLDER_ROOTS
-                )
+                tops = (f"{folder}/{top}" for top in SUBFOLDER_ROOTS)
+                self._has_subfolders[place] = any(map(root.exists, tops))
             self._cpu_mattered |= self._has_subfolders[place]
             for subfolder in cpu.subfolders() if self._has_subfolders[place] else [""]:
                 yield _RootedPath(root, f"{folder}/{subfolder}{name}")
@@ -301,9 +304,3 @@ def _uses_musl(links: Links) -> bool:
     if links.interpreter:
         return "ld-musl" in links.interpreter
     return not _MUSL_NAMES.isdisjoint(links.needed)
-
-
-def _tidy(file: str) -> str:
-    """The path without `..`, which cannot simply be cut out after a symlink."""
-    folder, name = os.path.split(file)
-    return os.path.normpath(f"{os.path.realpath(folder)}/{name}" if "/../" in file else file)

@@ -31,7 +31,7 @@ def is_system_runtime(binary: Binary, soname: str | None) -> bool:
     """The system's copy lies in a default folder of its root, or is linked from one."""
     name, root = soname or os.path.basename(binary.path), binary.root
     # The others choose their code at run time, and nobody who links them can change it.
-    if runtime_part(name) in (None, "openmp"):
+    if runtime_part(name) in (None, "openmp") or not root.is_system:
         return False
     # By its folder first: a process may still run a copy that an upgrade has replaced.
     folder = os.path.dirname(root.real_path(binary.inner_path) or binary.inner_path)

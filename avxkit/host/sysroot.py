@@ -14,6 +14,9 @@ class Sysroot:
     this process opens. Neither a symlink nor `..` leads out of the root.
     """
 
+    is_system = True
+    """It has a C library of its own. An archive that is only installed into a system has not."""
+
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
         # Not realpath: /proc/PID/root reads as "/" even when it leads to another namespace.
         self._prefix = "" if folder is None else os.path.abspath(folder).rstrip("/")
@@ -44,27 +47,42 @@ class Sysroot:
             return None
         return self._prefix + real
 
+    def exists(self, inner: str) -> bool:
+        return self._exists(inner) if self.is_host else self.real_path(inner) is not None
+
+    def label(self, inner: str) -> str:
+        """What reports call a file: its path without `..`, which may follow a symlink."""
+        file = self.locate(inner) or self.host_path(inner)
+        folder, name = os.path.split(file)
+        return os.path.normpath(f"{os.path.realpath(folder)}/{name}" if "/../" in file else file)
+
     def real_path(self, inner: str) -> str | None:
         """The inner path with its symlinks followed, or None if it leads nowhere."""
         resolved, pending, links = "", inner.split("/")[::-1], 0
         while pending:
             part = pending.pop()
-            path = f"{self._prefix}{resolved}/{part}"
+            path = f"{resolved}/{part}"
             if part in ("", "."):
                 continue
             if part == "..":
                 resolved = resolved.rpartition("/")[0]
-            elif os.path.islink(path):
+            elif (target := self._link_target(path)) is not None:
                 if (links := links + 1) > _MAX_SYMLINKS:
                     return None
-                target = os.readlink(path)
                 resolved = "" if target.startswith("/") else resolved
                 pending += target.split("/")[::-1]
-            elif os.path.exists(path):
-                resolved += f"/{part}"
+            elif self._exists(path):
+                resolved = path
             else:
                 return None
         return resolved or "/"
+
+    def _exists(self, inner: str) -> bool:
+        return os.path.exists(self._prefix + inner)
+
+    def _link_target(self, inner: str) -> str | None:
+        path = self._prefix + inner
+        return os.readlink(path) if os.path.islink(path) else None
 
 
 HOST = Sysroot()

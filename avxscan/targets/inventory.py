@@ -2,19 +2,11 @@
 
 import os
 from collections.abc import Generator, Iterable, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from itertools import chain
 from typing import NamedTuple
 
-from avxkit.binary.kinds import (
-    CONTAINERS,
-    NATIVE,
-    PACKED_MODULE,
-    THIN_ARCHIVE,
-    WHEEL,
-    Kind,
-    kind_of_file,
-)
+from avxkit.binary.kinds import CONTAINERS, NATIVE, SCRIPT, THIN_ARCHIVE, Kind, kind_of_file
 from avxkit.binary.loader import Binary, Loader, Missing, identity
 from avxkit.console.errors import AvxkitError
 from avxkit.console.progress import Progress
@@ -34,7 +26,7 @@ class ScanRequest(NamedTuple):
 
 
 class Inventory:
-    """Yields binaries. One from a wheel is on disk only until the next is asked for."""
+    """Yields binaries. Those from an archive are on disk only until its last has been taken."""
 
     def __init__(self, request: ScanRequest, progress: Progress | None = None) -> None:
         self.omissions = Omissions()
@@ -53,10 +45,11 @@ class Inventory:
         sizes = [os.path.getsize(binary.file) for binary, _ in listed]
         done, total, supplied = 0, sum(sizes) or 1, self._library_names(native)
         for (binary, kind), size in zip(listed, sizes, strict=True):
+            self._position = (binary.path, done / total)
             if kind == NATIVE:
-                found = self._with_libraries(binary, supplied)
+                found = self._with_libraries(binary, self._loader, supplied)
             else:
-                found = self._unpack(binary, kind)
+                found = self._unpack(binary)
             with closing(found):  # A traceback would keep it, and its scratch folder, alive.
                 for each in found:
                     self._position = (each.path, done / total)
@@ -85,11 +78,14 @@ class Inventory:
             self.show_progress()
             try:
                 kind = kind_of_file(binary.file, binary.path)
+                is_archive = kind in CONTAINERS and not (kind == SCRIPT and binary.named)
+                if binary.member and not is_archive:
+                    raise AvxkitError(f"{binary.path} is {kind.name}, and has no members to name.")
                 if kind == THIN_ARCHIVE:
                     members += self._thin_members(binary)
-                elif kind not in (NATIVE, WHEEL, PACKED_MODULE):
+                elif kind != NATIVE and not (is_archive and self._request.pid is None):
                     self._pass_over(binary, kind)
-                elif self._is_new(binary):
+                elif binary.member or self._is_new(binary):
                     listed.append((binary, kind))
             except OSError as error:
                 self.omissions.fail(binary, error)
@@ -104,11 +100,6 @@ class Inventory:
 
     def _pass_over(self, binary: Binary, kind: Kind) -> None:
         if self._request.pid is None:
-            if kind in CONTAINERS and not binary.named:
-                from avxscan.targets.hidden_code import look_inside
-
-                with open(binary.file, "rb", buffering=0) as stream:
-                    kind = look_inside(kind, stream)
             self.omissions.pass_over(binary, kind)
         else:
             self.omissions.unscanned[binary.path] = f"it is mapped as code, but is {kind.name}."
@@ -119,28 +110,42 @@ class Inventory:
         self.lowest_levels[path] = min(self.lowest_levels.get(path, 4), binary.lowest_level)
         return not known
 
-    def _unpack(self, packed: Binary, kind: Kind) -> Generator[Binary, None, None]:
-        from avxscan.targets.packed import unpacked
+    def _unpack(self, archive: Binary) -> Generator[Binary, None, None]:
+        from avxscan.targets.members import list_members
+        from avxscan.targets.unpack import unpacked
 
-        with unpacked(packed, kind, self.omissions) as binaries:
-            for binary in binaries:
-                self._is_new(binary)
-            supplied = self._library_names(binaries)
-            for binary in binaries:
-                yield from self._with_libraries(binary, supplied)
-            for binary in binaries:  # Their inode numbers are about to be free for other files.
-                del self._seen[identity(binary.file)]
+        with ExitStack() as stack:
+            try:
+                contents, written = stack.enter_context(
+                    unpacked(archive.file, archive.path, self.show_progress)
+                )
+                members = list_members(archive, contents, self.omissions)
+            except OSError as error:
+                return self.omissions.fail(archive, error)
+            members = [member for member in members if self._is_new(member.binary)]
+            supplied = self._library_names(member.binary for member in members)
+            loaders = {
+                image: Loader(image, self._request.level, image.environment)
+                for image in {member.image for member in members if member.image}
+            }
+            for binary, image in members:
+                loader = loaders[image] if image else self._loader
+                yield from self._with_libraries(binary, loader, supplied)
+            # Other files will get the inode numbers of those that are about to be deleted.
+            for file in written:
+                self._seen.pop(identity(file), None)
 
     def _with_libraries(
-        self, target: Binary, supplied: set[str | None]
+        self, target: Binary, loader: Loader, supplied: set[str | None]
     ) -> Generator[Binary, None, None]:
         yield target
         if not self._request.deps or self._request.pid is not None:
             return
         # Whatever loads a library may have loaded its neighbors first, or may point the way.
-        excused = () if self._loader.links(target).executable else supplied
+        # So may the script that starts a packaged program.
+        excused = () if loader.links(target).executable and target.root.is_system else supplied
         paths = {target.path: target.path}
-        for library in self._loader.libraries(target):
+        for library in loader.libraries(target):
             needed_by = paths[library.needed_by or target.path]
             if isinstance(library, Missing):
                 if library.name not in excused:

@@ -12,6 +12,7 @@ from avxkit.console.errors import AvxkitError
 from avxkit.console.terminal import warn
 from avxkit.host.sysroot import HOST, Sysroot
 
+SYSTEM_SIGNS = ("etc/os-release", "lib64/ld-linux-x86-64.so.2", "lib/ld-musl-x86_64.so.1")
 _MAX_THIN_ARCHIVE_BYTES = 256 << 20
 _LEADS_NOWHERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 
@@ -57,7 +58,7 @@ def _explain(error: Exception) -> str:
 def list_files(target: str, root: Sysroot, omissions: Omissions) -> Iterator[Binary]:
     """The target itself, or everything under it if it is a directory."""
     binary = _locate(target, root)
-    if os.path.isdir(binary.file):
+    if os.path.isdir(binary.file) and not _is_saved_image(binary.file):
         if root.is_host and is_image(binary.file):
             warn(
                 f"{target} looks like an unpacked image, but its links and libraries will resolve "
@@ -92,9 +93,14 @@ def thin_members(archive: Binary) -> list[Binary]:
 
 
 def is_image(folder: str) -> bool:
-    signs = ("etc/os-release", "lib64/ld-linux-x86-64.so.2", "lib/ld-musl-x86_64.so.1")
-    has_sign = any(os.path.lexists(f"{folder}/{sign}") for sign in signs)
+    has_sign = any(os.path.lexists(f"{folder}/{sign}") for sign in SYSTEM_SIGNS)
     return has_sign and os.path.isdir(f"{folder}/usr") and not os.path.samefile(folder, "/")
+
+
+def _is_saved_image(folder: str) -> bool:
+    """In OCI layout, or unpacked from `docker save`."""
+    layouts = (("oci-layout", "index.json"), ("repositories", "manifest.json"))
+    return any(all(os.path.isfile(f"{folder}/{name}") for name in names) for names in layouts)
 
 
 def _locate(target: str, root: Sysroot) -> Binary:
@@ -112,6 +118,11 @@ def _locate(target: str, root: Sysroot) -> Binary:
                 )
             warn(f"{target} is not in the sysroot, so it is this machine's file that is scanned.")
     if not os.path.lexists(target):
+        archive = target
+        while (archive := os.path.dirname(archive)) and not os.path.lexists(archive):
+            pass
+        if os.path.isfile(archive) or (archive and _is_saved_image(archive)):
+            return _locate(archive, HOST)._replace(member=os.path.relpath(target, archive))
         raise AvxkitError(f"{target}: no such file or directory. {_remedy_for_absent(target)}")
     return Binary(target, target, HOST, os.path.join(os.getcwd(), target), named=True)
 
@@ -141,6 +152,9 @@ def _walk(top: Binary, omissions: Omissions) -> Iterator[Binary]:
             if (key := identity(folder.file)) in seen:
                 continue
             seen.add(key)
+            if _is_saved_image(folder.file):
+                yield folder
+                continue
             entries = sorted(os.scandir(folder.file), key=lambda entry: entry.name)
         except OSError as error:
             omissions.fail(top if folder.file == top.file else folder, error)

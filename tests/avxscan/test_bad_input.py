@@ -61,7 +61,7 @@ def test_a_wheel_with_an_oversized_list_is_refused_in_little_memory(tmp_path):
     with open(tmp_path / "big.whl", "wb") as wheel:
         wheel.seek(HUGE)
         wheel.write(struct.pack("<4s4xHHIIH", b"PK\5\6", 1, 1, HUGE, 0, 0))
-    assert "16 MiB limit" in refusal(tmp_path / "big.whl")
+    assert "128 MiB limit" in refusal(tmp_path / "big.whl")
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])

@@ -11,6 +11,7 @@ import pytest
 
 import avxscan
 from tests.avxscan.samples import YMM, ZMM, library, names, program, relocatable, scan_json
+from tests.avxscan.targets.packers import zstd
 from tests.commands import run
 
 
@@ -27,8 +28,7 @@ FOREIGN = {
     "Mach-O": b"\xcf\xfa\xed\xfe" + bytes(100),
     "a script": b"#!/bin/sh\nexit\n",
     "linker script": b"/* Use the shared library. */\nGROUP ( libc.so.6 )\n",
-    "Debian package": b"!<arch>\ndebian-binary   ",
-    "compressed": gzip.compress(b"layer"),
+    "7-Zip": b"7z\xbc\xaf\x27\x1c",
     "empty": b"",
     "not an ELF": b"Notes\n",
 }
@@ -82,7 +82,7 @@ def test_a_directory_counts_other_files_and_scans_each_binary_once(tmp_path):
         (tmp_path / kind).write_bytes(content)
     document = scan_json(tmp_path, real)
     assert [entry["path"] for entry in document["objects"]] == [str(real)]
-    assert [entry["path"] for entry in document["unscanned"]] == [f"{tmp_path}/Debian package"]
+    assert [entry["path"] for entry in document["unscanned"]] == [f"{tmp_path}/7-Zip"]
     assert document["passed_over"] == len(FOREIGN)  # The others, and the pipe.
     assert f"Passed over {len(FOREIGN)} files" in run("avxscan", tmp_path).stderr
 
@@ -120,10 +120,6 @@ def test_foreign_archive_members_are_never_overlooked(tmp_path):
     assert list(avxscan.scan(tmp_path / "lib.a").unscanned) == [f"{tmp_path}/lib.a(arm.o)"]
 
 
-def zstd(content):
-    return subprocess.check_output(["zstd", "-1"], input=content)
-
-
 @pytest.mark.parametrize(
     ("suffix", "pack"),
     [("", bytes), (".xz", lzma.compress), (".gz", gzip.compress), (".zst", zstd)],
@@ -158,7 +154,7 @@ def test_a_wheel_member_cannot_land_outside_the_scratch_folder(tmp_path, wide):
 def test_a_damaged_wheel_is_an_error(tmp_path, wide):
     wheel = write_wheel(tmp_path / "p.whl", {"ext.so": wide.read_bytes()})
     whole = wheel.read_bytes()
-    for content in (whole[:-30], whole[:200] + bytes(20) + whole[220:]):
+    for content in (b"?" + whole[1:-30], whole[:-30], whole[:200] + bytes(20) + whole[220:]):
         wheel.write_bytes(content)
         with pytest.raises(avxscan.AvxkitError, match="cannot be unpacked"):
             avxscan.scan(wheel)

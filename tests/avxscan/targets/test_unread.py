@@ -1,66 +1,15 @@
 """The gate passes nothing that may hold code unless it has read it."""
 
-import bz2
-import gzip
-import io
-import lzma
 import struct
 import subprocess
-import tarfile
-import zipfile
 
 import pytest
 
 import avxscan
 from fixtures.toolchain import build_text
 from tests.avxscan.samples import ZMM, library, names, relocatable, scan_json
+from tests.avxscan.targets.packers import tar, zipped
 from tests.commands import run
-
-TEXT = b"Nothing but words.\n" * 500
-
-
-def tar(content, layout=tarfile.PAX_FORMAT, name="bin/member"):
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w", format=layout) as archive:
-        for member, data in (("README", TEXT), (name, content)):
-            header = tarfile.TarInfo(member)
-            header.size = len(data)
-            archive.addfile(header, io.BytesIO(data))
-    return buffer.getvalue()
-
-
-def zipped(content):
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("Main.class", b"\xca\xfe\xba\xbe\0\0\0\x3d")
-        archive.writestr("native/member", content)
-    return buffer.getvalue()
-
-
-def zstd(content):
-    return subprocess.check_output(["zstd", "-1"], input=content)
-
-
-def xz(content, layout=lzma.FORMAT_XZ):
-    return lzma.compress(content, layout, preset=0)
-
-
-PACKERS = {
-    "gzip": gzip.compress,
-    "bzip2": bz2.compress,
-    "xz": xz,
-    "lzma": lambda content: xz(content, lzma.FORMAT_ALONE),
-    "zstd": zstd,
-    "tar": tar,
-    "GNU tar": lambda content: tar(content, tarfile.GNU_FORMAT),
-    "tar.gz": lambda content: gzip.compress(tar(content)),
-    "joined tars": lambda content: gzip.compress(tar(TEXT)) + gzip.compress(tar(content)),
-    "jar": zipped,
-    "jar in a tar.xz": lambda content: xz(tar(zipped(content))),
-    "conda": lambda content: zipped(zstd(tar(content))),
-    "wheel in a tar": lambda content: tar(zipped(content), name="p.whl"),
-    "script": lambda content: b"#!/bin/sh\n" + TEXT + content,
-}
 
 
 @pytest.fixture(scope="module")
@@ -79,45 +28,19 @@ def unscanned(clean, folder, content):
     return avxscan.scan(clean, folder).unscanned.get(f"{folder}/file")
 
 
-@pytest.mark.parametrize("packer", PACKERS)
-def test_packed_code_is_a_gap_and_packed_text_is_not(tmp_path, clean, wide, packer):
-    assert " that holds " in unscanned(clean, tmp_path, PACKERS[packer](wide.read_bytes()))
-    assert unscanned(clean, tmp_path, PACKERS[packer](TEXT)) is None
-
-
-@pytest.mark.parametrize("packer", ["jar", "tar.gz"])
-def test_an_archive_in_a_wheel(tmp_path, clean, wide, packer):
-    with zipfile.ZipFile(tmp_path / "p.whl", "w") as wheel:
-        wheel.writestr("code.whl", PACKERS[packer](wide.read_bytes()))
-        wheel.writestr("text", PACKERS[packer](TEXT))
-    assert list(avxscan.scan(clean, tmp_path).unscanned) == [f"{tmp_path}/p.whl/code.whl"]
-
-
-def test_what_cannot_be_looked_through_is_a_gap(tmp_path, clean):
-    assert "may hold code" in unscanned(clean, tmp_path, gzip.compress(tar(TEXT))[:-30])
-    assert "may hold code" in unscanned(clean, tmp_path, zipped(TEXT)[:-30])
-    nested = TEXT
-    for _ in range(7):
-        nested = gzip.compress(nested)
-    assert "more than 6 deep" in unscanned(clean, tmp_path, nested)
-    endless = gzip.compress(tar(TEXT)) + gzip.compress(b"x" * (1 << 20)) * 3000
-    assert "over the 128 MiB" in unscanned(clean, tmp_path, endless)
-
-
 @pytest.mark.parametrize(
     "start",
     [
-        b"!<arch>\ndebian-binary   ",
-        b"\xed\xab\xee\xdb",
         b"7z\xbc\xaf\x27\x1c",
-        b"hsqs",
         b"070701" + b"0" * 104,
         bytes(0x8000) + b"\1CD001",
     ],
-    ids=["deb", "rpm", "7z", "squashfs", "cpio", "iso"],
+    ids=["7z", "cpio", "iso"],
 )
 def test_packages_and_images_are_gaps(tmp_path, clean, start):
     assert "Unpack it" in unscanned(clean, tmp_path, start + bytes(100))
+    (tmp_path / "file").write_bytes(tar({"inner": start + bytes(100)}))
+    assert list(avxscan.scan(clean, tmp_path).unscanned) == [f"{tmp_path}/file/inner"]
 
 
 @pytest.mark.parametrize("system", ["windows-msvc", "apple-darwin"])
@@ -142,23 +65,23 @@ def test_an_archive_of_unknown_objects_is_a_gap(tmp_path, clean):
 
 def test_a_program_that_carries_an_archive(tmp_path, clean, wide):
     code = clean.read_bytes()
-    assert "AppImage" in unscanned(clean, tmp_path, code[:8] + b"AI\2" + code[11:] + b"hsqs")
+    assert "AppImage" in unscanned(clean, tmp_path, code[:8] + b"AI\2" + code[11:] + b"DWARFS")
     run("avxscan", tmp_path / "file", "--forbid=zmm", status=2)
-    for payload in (b"hsqs" + bytes(100), zipped(wide.read_bytes())):
-        assert "appended" in unscanned(clean, tmp_path, code + payload)
+    assert "cannot be unpacked" in unscanned(clean, tmp_path, code + b"hsqs" + bytes(100))
+    assert "appended" in unscanned(clean, tmp_path, code + zipped({"a": wide.read_bytes()}))
     cookie = b"MEI\x0c\x0b\x0a\x0b\x0e" + bytes(16) + b"libpython3.11.so.1.0"
     assert "PyInstaller" in unscanned(clean, tmp_path, code + cookie)
     assert unscanned(clean, tmp_path, code + b"\x30\x82~Module signature appended~\n") is None
 
 
 def test_only_a_line_that_says_so_lets_a_file_go_unread(tmp_path, clean, wide):
-    (tmp_path / "extra.tgz").write_bytes(PACKERS["tar.gz"](wide.read_bytes()))
+    (tmp_path / "extra.tgz").write_bytes(tar({"bin/member": wide.read_bytes()[:99]}))
     allow = tmp_path / "allow"
     gate = ("avxscan", clean, tmp_path, "--forbid=zmm")
     assert "bin/member" in run(*gate, "--write-allow", allow, status=2).stderr
     allow.write_text("* *\nother.tgz * unscanned\n")
     run(*gate, "--allow", allow, status=2)
-    allow.write_text("*.tgz * unscanned\n")
+    allow.write_text("*.tgz/* * unscanned\n")
     assert "Not scanned, as allow files permit: 1 file" in run(*gate, "--allow", allow).stderr
 
 

@@ -1,0 +1,197 @@
+"""Reads each kind of archive from start to end, in bounded memory, and shows it to a Visitor."""
+
+import bz2
+import gzip
+import io
+import lzma
+import os
+import stat
+import sys
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable
+from typing import IO, Any, Protocol, cast
+
+from avxkit.console.errors import AvxkitError
+
+MIB = 1 << 20
+_MOST_ZIP_LIST_BYTES = 128 * MIB
+_MOST_HEADER_BYTES = 16 * MIB
+_MOST_LINK_BYTES = 4096
+
+# zipfile raises RuntimeError for encryption. An xz header can ask for 4 GiB of memory.
+DAMAGE = (
+    zipfile.BadZipFile,
+    tarfile.TarError,
+    zlib.error,
+    lzma.LZMAError,
+    EOFError,
+    MemoryError,
+    RuntimeError,
+    ValueError,
+)
+
+
+class Readable(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+
+
+class Visitor(Protocol):
+    def file(self, name: str, size: int, contents: Readable) -> None: ...
+    def link(self, name: str, target: str) -> None: ...
+    def hard_link(self, name: str, original: str) -> None: ...
+    def folder(self, name: str) -> None: ...
+    def count(self) -> None:
+        """An entry of another kind, which takes time to read too."""
+
+
+class Source:
+    """A stream that can be peeked at, and can seek forwards."""
+
+    def __init__(self, stream: Readable, on_read: Callable[[int], None] | None = None) -> None:
+        self._stream, self._on_read = stream, on_read
+        self._ahead, self._position = b"", 0
+
+    def peek(self, size: int) -> bytes:
+        if len(self._ahead) < size:
+            self._ahead += self._pull(size - len(self._ahead))
+        return self._ahead[:size]
+
+    def read(self, size: int, /) -> bytes:
+        # tarfile reads an extended header in one piece, of whatever size the file claims.
+        if not 0 <= size <= _MOST_HEADER_BYTES:
+            raise ValueError(f"a header is over the {_MOST_HEADER_BYTES // MIB} MiB limit")
+        chunk = self.peek(size)
+        self._ahead = self._ahead[size:]
+        self._position += len(chunk)
+        return chunk
+
+    def tell(self) -> int:
+        return self._position
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, position: int) -> None:
+        if position < self._position:
+            raise ValueError("its members overlap")
+        while self._position < position and self.read(min(position - self._position, MIB)):
+            pass
+
+    def _pull(self, size: int) -> bytes:
+        chunk = self._stream.read(size)
+        if self._on_read:
+            self._on_read(len(chunk))
+        return chunk
+
+
+def decompressed(source: Source) -> Readable:
+    head, stream = source.peek(4), cast(IO[bytes], source)
+    if head[1:] in (b"\xb5\x2f\xfd", b"\x2a\x4d\x18"):
+        return _Zstd(stream)
+    if head.startswith(b"\x1f\x8b"):
+        return gzip.GzipFile(fileobj=stream, mode="rb")
+    return bz2.BZ2File(stream) if head.startswith(b"BZh") else lzma.LZMAFile(stream)
+
+
+class _Zstd:
+    def __init__(self, stream: IO[bytes]) -> None:
+        if sys.version_info >= (3, 14):
+            from compression import zstd
+        else:
+            from backports import zstd
+        self._file, self._error = zstd.ZstdFile(stream), zstd.ZstdError
+
+    def read(self, size: int, /) -> bytes:
+        try:
+            return self._file.read(size)
+        except self._error as error:
+            raise ValueError(error) from None
+
+
+def read_tar(source: Source, visitor: Visitor, *, needs_end_mark: bool) -> None:
+    """Archives may be joined end to end, as in Alpine's packages."""
+    has_end_mark = False
+
+    class StrictHeader(tarfile.TarInfo):
+        """tarfile takes a damaged header for the end, or skips it, and so loses members."""
+
+        @classmethod
+        def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
+            nonlocal has_end_mark
+            while (block := source.peek(tarfile.BLOCKSIZE)) == bytes(tarfile.BLOCKSIZE):
+                has_end_mark = True
+                zeros = len(ahead := source.peek(MIB // 16)) - len(ahead.lstrip(b"\0"))
+                archive.offset += len(source.read(zeros - zeros % tarfile.BLOCKSIZE))
+            if not block:
+                return None
+            has_end_mark = False
+            try:
+                return super().fromtarfile(archive)
+            except tarfile.HeaderError as error:
+                raise ValueError(f"{error} in a member's header") from None
+
+    with tarfile.TarFile(fileobj=cast(IO[bytes], source), tarinfo=StrictHeader) as archive:
+        while member := archive.next():
+            cast(Any, archive).members.clear()
+            if member.issym():
+                visitor.link(member.name, member.linkname)
+            elif member.islnk():
+                visitor.hard_link(member.name, member.linkname)
+            elif member.isdir():
+                visitor.folder(member.name)
+            elif contents := archive.extractfile(member):
+                visitor.file(member.name, 0 if member.issparse() else member.size, contents)
+            else:
+                visitor.count()
+    if needs_end_mark and not has_end_mark:
+        raise ValueError("it is cut short")
+
+
+class _ZipSource(io.BufferedReader):
+    """zipfile reads the list of members in one piece, of whatever size the file claims."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size and size > _MOST_ZIP_LIST_BYTES:
+            raise AvxkitError(
+                f"its list of members is over the {_MOST_ZIP_LIST_BYTES // MIB} MiB limit. "
+                "Unpack it and scan the directory."
+            )
+        return super().read(size)
+
+
+def read_zip(file: str, visitor: Visitor) -> None:
+    with _ZipSource(io.FileIO(file)) as source, zipfile.ZipFile(source) as archive:
+        for member in archive.infolist():
+            # zipfile reads no more of a member than it is asked for, with these two methods.
+            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise AvxkitError("not compressed with Deflate. Unpack it and scan the directory.")
+            if member.flag_bits & 1:
+                raise AvxkitError("it is encrypted. Unpack it and scan the directory.")
+            if member.filename.endswith("/") and not member.file_size:
+                visitor.folder(member.filename)
+                continue
+            name = member.filename.replace("\\", "/")  # As some Windows tools write it.
+            with archive.open(member) as contents:
+                is_link = stat.S_ISLNK(member.external_attr >> 16)
+                target = cast(Any, contents).peek(1) if is_link else b"\0"
+                if member.file_size <= _MOST_LINK_BYTES and b"\0" not in target:
+                    visitor.link(name, os.fsdecode(contents.read()))
+                else:
+                    visitor.file(name, member.file_size, contents)
+
+
+def read_folder(top: str, visitor: Visitor) -> None:
+    """Links are not followed, as in an archive."""
+    folders = [top]
+    for folder in folders:
+        for entry in list(os.scandir(folder)):
+            name = os.path.relpath(entry.path, top)
+            if entry.is_symlink():
+                visitor.link(name, os.readlink(entry))
+            elif entry.is_dir():
+                folders.append(entry.path)
+            elif entry.is_file():
+                with open(entry, "rb") as contents:
+                    visitor.file(name, entry.stat().st_size, contents)

@@ -1,0 +1,9 @@
+"""Readers of the archives that Python's library lacks. Damage raises ValueError."""
+
+from avxscan.targets.archives import Readable, Visitor
+
+def read_deb(path: str, visitor: Visitor) -> None: ...
+def read_squashfs(path: str, offset: int, visitor: Visitor) -> None: ...
+def rpm_payload_offset(path: str) -> int: ...
+def read_rpm(path: str, offset: int, payload: Readable, visitor: Visitor) -> None:
+    """`payload` is what follows `offset`, decompressed."""

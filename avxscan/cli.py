@@ -116,8 +116,8 @@ def _choice(choices: Iterable[str]) -> click.Choice[str]:
 def _command(**arguments: Any) -> int:
     """Rank functions by their share of wide (ymm and zmm) vector instructions.
 
-    A TARGET is an x86-64 executable, shared library, .o, .a, kernel module, wheel or directory.
-    Nothing is executed.
+    A TARGET is an x86-64 program, library or object for Linux, Windows or macOS, or a directory,
+    archive, package or container image of them. Nothing is executed.
     """
     options = _Options(**arguments)
     _check_usage(options)

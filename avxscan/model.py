@@ -12,7 +12,9 @@ class Object:
     """One scanned file."""
 
     path: str
-    """A file inside a wheel is WHEEL/MEMBER."""
+    """A file inside an archive is ARCHIVE/MEMBER."""
+    format: str
+    """elf, pe or macho."""
     build_id: str | None
     soname: str | None
     needed_by: str | None
@@ -37,7 +39,7 @@ class Function:
     object: str
     """The path of its Object."""
     member: str | None
-    """The archive or wheel member that holds it."""
+    """The archive member that holds it."""
     section: str | None
     name: str
     """Demangled, or sub_<hex address>."""
@@ -86,4 +88,4 @@ class Scan:
     unscanned: Mapping[str, str]
     """The path of each file that may hold code but was not read, and the cause."""
     passed_over: Mapping[str, int]
-    """How many files of each other kind the directories and wheels held."""
+    """How many files of each other kind the directories and archives held."""

@@ -25,10 +25,10 @@ FORBIDDEN_FEATURE = "forbidden-feature"
 _LARGE_BYTES = 16 << 20
 _FOREIGN_ARCHIVE = Kind(
     "an archive with no x86-64 machine code (ARM or 32-bit objects, for example)",
-    "Scan the build for x86-64 Linux.",
+    "Scan the build for x86-64.",
 )
 _UNKNOWN_ARCHIVE = Kind(
-    "an archive of objects that are not ELF (Go's or Windows's, for example)",
+    "an archive of objects that are in no known format (Go's, for example)",
     "Scan what is linked.",
     hides_code=True,
 )
@@ -45,7 +45,7 @@ def scan(
     sysroot: str | os.PathLike[str] | None = None,
     lint: bool = False,
 ) -> Scan:
-    """Scan ELF files, archives, wheels and directories, or the running process `pid`.
+    """Scan binaries, archives, images and directories, or the running process `pid`.
 
     `deps` includes the libraries that ld.so would load, from under `sysroot` if given.
     `lint` fills `Scan.findings`. Raises AvxkitError if a target itself cannot be scanned;
@@ -142,6 +142,7 @@ def _scan_binary(
         omissions.leave_unread(binary, bundle)
     summary = Object(
         path=binary.path,
+        format=elf.format,
         build_id=elf.build_id,
         soname=elf.soname,
         needed_by=binary.needed_by,
@@ -161,7 +162,7 @@ def _kind_of_archive(result: native.Scan) -> Kind:
     causes = {cause for _, cause, _ in result.foreign_members}
     if "Lto" in causes:
         return LTO_OBJECT
-    return _FOREIGN_ARCHIVE if causes == {"OtherCpu"} else _UNKNOWN_ARCHIVE
+    return _FOREIGN_ARCHIVE if causes <= {"OtherCpu", "OtherPlatform"} else _UNKNOWN_ARCHIVE
 
 
 def _assemble(
@@ -210,5 +211,5 @@ def _nothing_scanned(omissions: Omissions) -> AvxkitError:
     kinds = ", ".join(f"{kind} ({count:,})" for kind, count in omissions.passed_over.most_common())
     found = f" Passed over: {kinds}." if kinds else ""
     return AvxkitError(
-        "\n".join([f"found no x86-64 ELF file to scan.{found} Check the target.", *causes])
+        "\n".join([f"found no x86-64 code to scan.{found} Check the target.", *causes])
     )

@@ -50,7 +50,7 @@ FUNCTION = (
 )
 FIELDS = {
     (avxscan, "Scan"): "objects functions findings undecoded missing unscanned passed_over",
-    (avxscan, "Object"): "path build_id needed_by undecoded_bytes",
+    (avxscan, "Object"): "path format build_id needed_by undecoded_bytes",
     (avxscan, "Function"): FUNCTION,
     (avxscan, "Finding"): "rule function address feature",
     (avxprof, "Profile"): "source simulated user_only lost seconds call_counts wide_functions "
@@ -103,7 +103,7 @@ def test_scan_json(tmp_path):
         document,
         {
             "": "schema missing passed_over",
-            "objects": "path build_id needed_by undecoded_bytes",
+            "objects": "path format build_id needed_by undecoded_bytes",
             "functions": FUNCTION,
             "unscanned": "path cause",
             "findings": "rule object member name address feature fingerprint",

@@ -11,8 +11,10 @@ WIDTHS = frozenset({"ymm", "zmm"})
 _NEED_AVX = ("avx", "fma", "f16c", "vaes", "vpclmulqdq", "xop")
 _FAMILY_PREFIXES = {
     "avx": _NEED_AVX,
-    "avx512": ("avx512",),
-    "avx512f": ("avx512",),
+    "avx512": ("avx512", "avx10"),
+    "avx512f": ("avx512", "avx10"),
+    "avx10": ("avx10",),
+    "apx": ("apx",),
     "amx": ("amx",),
     "sse4": ("sse4_",),
 }
@@ -30,7 +32,7 @@ def in_level(level: int) -> frozenset[str]:
 
 
 def needs_avx512_or_amx(features: tuple[str, ...]) -> bool:
-    return any(feature.startswith(("avx512", "amx")) for feature in features)
+    return any(feature.startswith(("avx512", "avx10", "amx")) for feature in features)
 
 
 def family(word: str) -> frozenset[str]:

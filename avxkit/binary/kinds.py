@@ -4,10 +4,11 @@ import os
 import re
 import stat
 import struct
+from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
-from avxkit.binary.native import identify
+from avxkit.binary.native import Elf, ElfError, identify
 
 HEAD_BYTES = 2048
 ISO_9660_BYTES = 0x8006
@@ -24,7 +25,7 @@ class Kind(NamedTuple):
 UNPACK = "Unpack it and scan the directory."
 _NOT_LINKED = "It has no machine code yet; scan what is linked."
 
-NATIVE = Kind("an x86-64 ELF file or archive")
+NATIVE = Kind("x86-64 code")
 DEBUG_FILE = Kind("a separate debug file", "It holds no code; scan the binary it belongs to.")
 LTO_OBJECT = Kind("compiled for link-time optimization (LTO)", _NOT_LINKED, hides_code=True)
 THIN_ARCHIVE = Kind("a thin archive", "Scan the files that it lists.", hides_code=True)
@@ -56,6 +57,7 @@ _PYINSTALLER = Kind(
 
 # Archives and images that avxscan cannot look into.
 _SEALED = (
+    (rb"MZ.{62,1000}\.(ndata\0\0|wixburn)", "a Windows installer"),
     (rb"07070[127][0-9A-Fa-f]{64}|\xc7\x71.{24}[ -~]+\0", "a cpio archive"),
     (rb"7z\xbc\xaf\x27\x1c", "a 7-Zip archive"),
     (rb"Rar!\x1a\x07", "a RAR archive"),
@@ -94,7 +96,9 @@ _SIGNATURES = (
 )
 # A tar archive starts with a member's name, which may look like any of the others.
 _TAR_HEADER = rb".{257}ustar(\x0000|  \0)"
-_PYINSTALLER_COOKIE = rb"MEI\x0c\x0b\x0a\x0b\x0e.{16}libpython"
+_PYINSTALLER_COOKIE = rb"MEI\x0c\x0b\x0a\x0b\x0e.{16}(lib)?[Pp]ython"
+# NSIS and Inno Setup.
+_INSTALLER_DATA = rb".{8}NullsoftInst|zlb\x1a|Inno Setup"
 _TAIL_BYTES = 16 << 10
 
 
@@ -106,6 +110,8 @@ def kind_of_file(file: str, name: str) -> Kind:
         return Kind("not a regular file", "Save its contents to a file and scan that.")
     with open(file, "rb", buffering=0) as stream:
         kind = kind_of(head := stream.read(HEAD_BYTES), name)
+        if not head and name.endswith(".whl"):  # Not so in an archive: NumPy ships one.
+            return kind._replace(hides_code=True)
         if kind in (OTHER, BLANK) and is_iso_9660(head + stream.read(ISO_9660_BYTES)):
             return ISO_9660
     return APPIMAGE if kind == NATIVE and appimage_offset(file) else kind
@@ -126,12 +132,14 @@ def bundle_kind(file: str) -> Kind | None:
     with open(file, "rb", buffering=0) as stream:
         head, size = stream.read(16), os.path.getsize(file)
         tail = os.pread(stream.fileno(), _TAIL_BYTES, max(size - _TAIL_BYTES, 0))
-    if not head.startswith(_ELF):
+    if head.startswith(b"!<"):
         return None
     if b"MEI\x0c" in tail and re.search(_PYINSTALLER_COOKIE, tail, re.DOTALL):
         return _PYINSTALLER
     if not (appended := _appended(file)[1]):
         return None
+    if re.match(_INSTALLER_DATA, appended, re.DOTALL):
+        return Kind("a Windows installer", UNPACK, hides_code=True)
     if head[8:10] == b"AI":
         return _OTHER_APPIMAGE
     kind = kind_of(appended, "")
@@ -144,6 +152,10 @@ def _appended(file: str) -> tuple[int, bytes]:
     """The offset and first bytes of what follows a program."""
     with open(file, "rb", buffering=0) as stream:
         head = stream.read(64)
+        if head.startswith(b"MZ"):
+            with suppress(ElfError):
+                end = Elf(file).appended_at or 0
+                return end, os.pread(stream.fileno(), HEAD_BYTES, end)
         if len(head) < 64 or not head.startswith(_ELF):
             return 0, b""
         # Linkers put the section headers last.
@@ -164,7 +176,9 @@ def kind_of(head: bytes, name: str) -> Kind:
     name = os.path.basename(name).lower()
     if head.startswith(_ELF):
         return _kind_by_core(head, name)
-    if _ELF.startswith(head) and (head or re.search(r"\.(so(\.\d+)*|k?o|a)$", name)):
+    if _ELF.startswith(head) and (
+        head or re.search(r"\.(so(\.\d+)*|k?o|a|dll|exe|pyd|dylib)$", name)
+    ):
         return NATIVE
     if re.match(_TAR_HEADER, head, re.DOTALL):
         return TAR
@@ -173,7 +187,7 @@ def kind_of(head: bytes, name: str) -> Kind:
     else:
         kind = _kind_by_core(head, name) if head else _EMPTY
     # A wheel that does not start like one is damaged.
-    return ZIP if kind in (OTHER, BLANK, _EMPTY) and name.endswith(".whl") else kind
+    return ZIP if kind in (OTHER, BLANK) and name.endswith(".whl") else kind
 
 
 @cache
@@ -187,11 +201,9 @@ def _kind_by_core(head: bytes, name: str) -> Kind:
         case None:
             return NATIVE
         case "OtherCpu" | "OtherPlatform", what:
-            return Kind(what, "Scan the build for x86-64 Linux.")
-        case "OtherFormat", what:
-            return Kind(what, "avxscan reads only ELF code.", hides_code=True)
+            return Kind(what, "Scan the build for x86-64.")
         case "Lto", what:
-            return LTO_OBJECT if name.endswith(".o") else Kind(what, _NOT_LINKED)
+            return LTO_OBJECT if name.endswith((".o", ".obj")) else Kind(what, _NOT_LINKED)
         case "CoreDump", what:
             return Kind(what, "Scan the program that dumped it.")
         case "Script", _:

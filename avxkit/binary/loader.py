@@ -69,6 +69,7 @@ class Links(NamedTuple):
     filters: tuple[str, ...] = ()
     auxiliaries: tuple[str, ...] = ()
     auditors: tuple[str, ...] = ()
+    format: str = "elf"
 
 
 def read_links(file: str) -> Links:
@@ -88,6 +89,7 @@ def read_links(file: str) -> Links:
         tuple(elf.filters),
         tuple(elf.auxiliaries),
         tuple(name for names in elf.auditors for name in names.split(":") if name),
+        elf.format,
     )
 
 

@@ -12,13 +12,13 @@ FEATURES: dict[str, int | None]
 level (2 to 4) that brings it in, or None if no level does."""
 
 Cause: TypeAlias = Literal[
-    "Damaged", "OtherCpu", "OtherPlatform", "OtherFormat", "Lto", "CoreDump", "Script", "Other"
+    "Damaged", "OtherCpu", "OtherPlatform", "Lto", "CoreDump", "Script", "Other"
 ]
-"""Why a file cannot be read. OtherCpu is ELF but not x86-64, OtherFormat is x86-64 but not ELF,
-and OtherPlatform is code that is neither. For annotations only."""
+"""Why a file cannot be read. OtherCpu is ELF for another CPU, and OtherPlatform is PE or Mach-O for
+one. For annotations only."""
 
 class ElfError(Exception):
-    """The file is damaged, or is not x86-64 ELF. The message says what it is, not its path."""
+    """The file is damaged, or is not x86-64 code. The message says what it is, not its path."""
 
     cause: Cause
 
@@ -145,13 +145,16 @@ class SourceLines:
 
 @final
 class Elf:
-    """An x86-64 ELF file or an archive of them. Methods release the GIL and may raise ElfError."""
+    """An ELF, PE or Mach-O file, or an archive. Methods release the GIL and may raise ElfError."""
 
     def __new__(cls, source: str | PathLike[str] | bytes) -> Elf:
         """Map the file at a path, or take the contents of one. Raises ElfError or OSError."""
 
     kind: Literal["executable", "shared", "relocatable", "archive", "debug"]
     """A PIE is an executable. A debug file has had its code taken out, and cannot be scanned."""
+    format: Literal["elf", "pe", "macho"]
+    appended_at: int | None
+    """In a PE file, the offset of what follows its sections."""
     build_id: str | None
     debuglink: tuple[str, int] | None
     """The file name and CRC-32 in .gnu_debuglink."""
@@ -162,7 +165,7 @@ class Elf:
     filters: list[str]
     """DT_FILTER: libraries whose definitions take the place of this one's."""
     auxiliaries: list[str]
-    """DT_AUXILIARY: the same, but they may be absent."""
+    """DT_AUXILIARY: the same, but they may be absent. Also weak and delay-loaded libraries."""
     auditors: list[str]
     """DT_AUDIT and DT_DEPAUDIT, each a list with colons."""
     rpath: str | None

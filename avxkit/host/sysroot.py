@@ -50,6 +50,10 @@ class Sysroot:
     def exists(self, inner: str) -> bool:
         return self._exists(inner) if self.is_host else self.real_path(inner) is not None
 
+    def names_in(self, inner_folder: str) -> list[str]:
+        real = self.real_path(inner_folder)
+        return os.listdir(self._prefix + real) if real else []
+
     def label(self, inner: str) -> str:
         """What reports call a file: its path without `..`, which may follow a symlink."""
         file = self.locate(inner) or self.host_path(inner)

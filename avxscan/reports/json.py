@@ -37,6 +37,7 @@ def _member(key: str, value: object) -> str:
 def _object(scanned: Object) -> dict[str, object]:
     return {
         "path": scanned.path,
+        "format": scanned.format,
         "build_id": scanned.build_id,
         "needed_by": scanned.needed_by,
         "undecoded_bytes": scanned.undecoded_bytes,

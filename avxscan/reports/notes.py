@@ -34,7 +34,7 @@ def gap_notes(scan: Scan) -> Iterator[str]:
             yield (
                 f"warning: {scanned.path} has {counted(scanned.undecoded_bytes, 'byte')} that "
                 f"could not be decoded, in {_examples(names)}. They may be data, or newer "
-                "instructions (APX, AVX10.2) that the counts miss; see them with --disasm."
+                "instructions that the counts miss; see them with --disasm."
             )
 
 

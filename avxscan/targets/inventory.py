@@ -141,14 +141,22 @@ class Inventory:
         yield target
         if not self._request.deps or self._request.pid is not None:
             return
+        links = loader.links(target)
+        if links.format == "elf":
+            libraries = loader.libraries(target)
+        else:
+            from avxkit.binary.shipped import shipped_libraries
+
+            libraries = shipped_libraries(target, loader)
         # Whatever loads a library may have loaded its neighbors first, or may point the way.
         # So may the script that starts a packaged program.
-        excused = () if loader.links(target).executable and target.root.is_system else supplied
+        is_strict = links.executable and links.format == "elf" and target.root.is_system
         paths = {target.path: target.path}
-        for library in loader.libraries(target):
+        for library in libraries:
             needed_by = paths[library.needed_by or target.path]
             if isinstance(library, Missing):
-                if library.name not in excused:
+                name = library.name if links.format == "elf" else _bare_name(library.name)
+                if is_strict or name not in supplied:
                     self.omissions.missing.setdefault(library.name, needed_by)
                 continue
             if self._is_new(library):
@@ -158,5 +166,14 @@ class Inventory:
     def _library_names(self, binaries: Iterable[Binary]) -> set[str | None]:
         if not self._request.deps:
             return set()
-        pairs = ((os.path.basename(b.path), self._loader.links(b).soname) for b in binaries)
-        return {name for pair in pairs for name in pair}
+        names: set[str | None] = set()
+        for binary in binaries:
+            links = self._loader.links(binary)
+            name = os.path.basename(binary.path)
+            names |= {name, links.soname} if links.format == "elf" else {_bare_name(name)}
+        return names
+
+
+def _bare_name(library: str) -> str:
+    """Windows and macOS ignore case."""
+    return os.path.basename(library).lower()

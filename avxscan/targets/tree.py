@@ -62,6 +62,10 @@ class Tree(Sysroot):
         node = self.find(inner)
         return node.file if isinstance(node, Stored) else None
 
+    def names_in(self, inner_folder: str) -> list[str]:
+        folder = self.find(inner_folder)
+        return list(folder) if isinstance(folder, Folder) else []
+
     def label(self, inner: str) -> str:
         return self.path + (self.real_path(inner) or inner)
 

@@ -12,16 +12,11 @@ from tests.native.assembly import YMM, ZMM, assemble, counts, function, rows, sc
 # Data that reads as wide code from its first byte on, with the noise of a real table after it.
 TABLE = f"{ZMM}; {YMM}; .byte 0x06, 0x07, 0x0e, 0x16; {ZMM}; .quad 0, 1"
 
-# Assembled from the encoding rules, since binutils 2.40 knows none of them.
+# Opcodes that no extension uses yet, in the shapes that the encoding rules give them.
 UNKNOWN = {
-    "APX add r16, rax": "d5 18 01 c0",
-    "APX mov r16d, imm32": "d5 10 b8 62 f1 75 48",
-    "APX add rax, rbx, rcx": "62 f4 fc 18 01 cb",
-    "APX push2 rax, rbx": "62 f4 7c 18 ff f3",
-    "APX vmovups zmm0, [r16]": "62 f9 7c 48 10 00",
-    "AVX10.2 vaddbf16 zmm": "62 f5 75 48 58 c2",
-    "AVX10.2 vminmaxps zmm, [rax+64], 1": "62 f3 75 48 52 40 01 01",
-    "AVX10.2 vpdpbssd zmm": "62 f2 77 48 50 c2",
+    "EVEX": "62 f5 75 48 f0 c2",
+    "EVEX with an immediate": "62 f3 75 48 fe 40 01 01",
+    "VEX": "c4 e2 75 ff 04 24",
 }
 
 
@@ -104,7 +99,7 @@ def test_an_instruction_newer_than_the_decoder_is_counted(tmp_path, encoding):
 
 
 def test_recovery_keeps_a_function_that_is_mostly_unknown(tmp_path):
-    unknown = bytes.fromhex(UNKNOWN["AVX10.2 vaddbf16 zmm"]) * 20
+    unknown = bytes.fromhex(UNKNOWN["EVEX"]) * 20
     source = f"nop; bare kernel; {raw(unknown)}; {ZMM}; ret; .data; .quad kernel"
     result = scan(stripped(assemble(tmp_path, source), tmp_path / "copy"))
     assert (result.undecoded_bytes, totals(result)) == (len(unknown), (0, 1))
@@ -122,6 +117,6 @@ def test_a_table_right_before_its_function_is_no_unknown_instruction(tmp_path):
 
 
 def test_a_listing_tells_data_from_unknown_code(tmp_path):
-    source = function("both", "jmp 1f", ".quad -1", "1:", raw(b"\xd5\x18\x01\xc0"))
+    source = function("both", "jmp 1f", ".quad -1", "1:", raw(bytes.fromhex(UNKNOWN["VEX"])))
     (listing,) = Elf(assemble(tmp_path, source)).listings(name="both")
     assert [line.text.split()[0] for line in listing.lines] == ["jmp", "(data)", "(bad)", "ret"]

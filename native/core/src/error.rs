@@ -6,12 +6,10 @@ use std::{fmt, io};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Cause {
     Damaged,
-    /// A format that the core reads, with code for another CPU.
+    /// ELF with code for another CPU.
     OtherCpu,
-    /// Code for another CPU, in a format that the core does not read.
+    /// PE or Mach-O with code for another CPU.
     OtherPlatform,
-    /// x86-64 code in a format that the core does not read.
-    OtherFormat,
     /// A compiler's bytecode for link-time optimization.
     Lto,
     CoreDump,

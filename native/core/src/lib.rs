@@ -1,6 +1,6 @@
 //! Reads x86-64 machine code. Each stage uses only those listed before it:
 //!
-//! - `formats` loads a file as an `Image`, and is the only stage that knows about ELF.
+//! - `formats` loads a file as an `Image`, and is the only stage that knows about file formats.
 //! - `decode` says what an instruction needs of the CPU, and what it refers to.
 //! - `recover` cuts the image into functions and tells their code from data, giving a `Program`.
 //! - `flow` builds a function's control-flow graph, and finds where its calls lead.
@@ -19,5 +19,5 @@ mod recover;
 pub use decode::{FEATURES, Width};
 pub use error::{Cause, Error, Result};
 pub use formats::archive::thin_members;
-pub use formats::{Facts, FileOffset, Kind, identify, supplementary_file};
+pub use formats::{Facts, FileOffset, Format, Kind, identify, supplementary_file};
 pub use queries::*;

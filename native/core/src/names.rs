@@ -20,7 +20,7 @@ impl<'a> Name<'a> {
     /// Whether it is this name, of any symbol version.
     pub fn is(self, name: &str) -> bool {
         let rest = self.0.strip_prefix(name.as_bytes());
-        rest.is_some_and(|rest| matches!(rest.first(), Some(0 | b'@')))
+        rest.is_some_and(|rest| matches!(rest.first(), None | Some(0 | b'@')))
     }
 
     pub fn is_empty(self) -> bool {
@@ -35,6 +35,8 @@ impl<'a> Name<'a> {
     pub fn unversioned(self) -> &'a [u8] {
         let bytes = self.bytes();
         let at = bytes.iter().skip(1).position(|&byte| byte == b'@');
+        // Microsoft's mangled names are full of them.
+        let at = at.filter(|_| !bytes.starts_with(b"?"));
         at.map_or(bytes, |at| &bytes[..=at])
     }
 

@@ -19,19 +19,23 @@ macro_rules! class_with_facts {
             binary: Binary,
             #[pyo3(get)]
             kind: String,
+            #[pyo3(get)]
+            format: String,
             $(#[pyo3(get)] $fact: $type,)*
         }
 
         impl From<Binary> for Elf {
             fn from(binary: Binary) -> Self {
                 let kind = format!("{:?}", binary.facts.kind).to_lowercase();
-                Elf { kind, $($fact: binary.facts.$fact.to_owned(),)* binary }
+                let format = format!("{:?}", binary.facts.format).to_lowercase();
+                Elf { kind, format, $($fact: binary.facts.$fact.to_owned(),)* binary }
             }
         }
     };
 }
 
 class_with_facts! {
+    appended_at: Option<u64>,
     build_id: Option<String>,
     debuglink: Option<(OsString, u32)>,
     has_symtab: bool,

@@ -138,8 +138,8 @@ def test_no_pass_without_a_whole_scan(tmp_path, damage):
 
 
 def test_undecodable_bytes_block_the_gate_until_allowed(tmp_path):
-    apx_mov = ".byte 0xd5, 0x18, 0x89, 0xc0"
-    lib = library(tmp_path / "libx.so", {"future": f"nop; {apx_mov}"})
+    unassigned = ".byte 0x62, 0xf5, 0x75, 0x48, 0xf0, 0xc2"
+    lib = library(tmp_path / "libx.so", {"future": f"nop; {unassigned}"})
     assert "could not be decoded, in future" in run("avxscan", lib).stderr
     run("avxscan", lib, "--forbid=avx512", status=2)
     run("avxscan", lib, "--forbid=avx512", "--write-allow", tmp_path / "allow")

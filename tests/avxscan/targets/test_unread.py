@@ -44,15 +44,14 @@ def test_packages_and_images_are_gaps(tmp_path, clean, start):
 
 
 @pytest.mark.parametrize("system", ["windows-msvc", "apple-darwin"])
-@pytest.mark.parametrize(("cpu", "is_gap"), [("x86_64", True), ("aarch64", False)])
-def test_code_for_other_systems_is_a_gap_if_it_is_x86_64(tmp_path, clean, system, cpu, is_gap):
-    source, target = "int f(void) { return 1; }", f"--target={cpu}-{system}"
-    built = build_text(tmp_path / "f.o", source, "-c", target, compiler="clang")
-    assert (str(built) in avxscan.scan(clean, tmp_path).unscanned) == is_gap
+def test_code_for_other_cpus_is_no_gap(tmp_path, clean, system):
+    source, target = "int f(void) { return 1; }", f"--target=aarch64-{system}"
+    build_text(tmp_path / "f.o", source, "-c", target, compiler="clang")
+    assert not avxscan.scan(clean, tmp_path).unscanned
 
 
 @pytest.mark.parametrize(("machine", "is_gap"), [(0x8664, True), (0xAA64, False)])
-def test_a_windows_program(tmp_path, clean, machine, is_gap):
+def test_a_damaged_windows_program(tmp_path, clean, machine, is_gap):
     program = b"MZ" + struct.pack("<58xI64x4sH100x", 128, b"PE\0\0", machine)
     assert bool(unscanned(clean, tmp_path, program)) == is_gap
 

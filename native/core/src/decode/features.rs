@@ -3,6 +3,8 @@
 use iced_x86::CpuidFeature::{self, *};
 use iced_x86::{Instruction, Mnemonic};
 
+use super::newer;
+
 pub struct Feature {
     /// As in /proc/cpuinfo. The few that Linux does not list are spelled in the same style.
     pub name: &'static str,
@@ -19,6 +21,8 @@ const fn feature(name: &'static str, level: Option<u8>, cpuid: &'static [CpuidFe
 /// CET's `endbr64`, MPX, HLE, `cldemote`, `prefetchw` and the instruction prefetches.
 pub const FEATURES: &[Feature] = &[
     feature("lahf_lm", Some(2), &[]),
+    feature("apx_f", None, &[]),
+    feature("avx10_2", None, &[]),
     feature("cx16", Some(2), &[CMPXCHG16B]),
     feature("popcnt", Some(2), &[POPCNT]),
     feature("pni", Some(2), &[SSE3]),
@@ -118,6 +122,8 @@ pub const FEATURES: &[Feature] = &[
 
 /// The decoder takes `lahf` and `sahf` for 8086 instructions, but the first 64-bit CPUs lack them.
 const LAHF_LM: FeatureSet = FeatureSet(1);
+/// APX and AVX10.2 come next in `FEATURES`, in the order of a stand-in's marks.
+const NEWER_SHIFT: u32 = 1;
 
 static BY_CPUID: [u128; 256] = {
     let mut sets = [0; 256];
@@ -168,7 +174,10 @@ impl FeatureSet {
 }
 
 pub(crate) fn features(instruction: &Instruction) -> FeatureSet {
-    match instruction.mnemonic() {
+    let marks = newer::marks(instruction);
+    let newer = ((marks & (newer::APX | newer::AVX10_2)) as u128) << NEWER_SHIFT;
+    let own = match instruction.mnemonic() {
+        _ if marks & newer::IS_SUBSTITUTE != 0 => FeatureSet(0),
         // Compilers emit these for any x86-64: `tzcnt` runs as `bsf`, `rdssp` as `nop`, and
         // `xgetbv` is how a program asks what it may use.
         Mnemonic::Tzcnt | Mnemonic::Rdsspd | Mnemonic::Rdsspq | Mnemonic::Xgetbv => FeatureSet(0),
@@ -177,5 +186,6 @@ pub(crate) fn features(instruction: &Instruction) -> FeatureSet {
             let flags = instruction.cpuid_features().iter();
             FeatureSet(flags.fold(0, |set, &flag| set | BY_CPUID[flag as usize]))
         }
-    }
+    };
+    FeatureSet(own.0 | newer)
 }

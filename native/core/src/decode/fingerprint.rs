@@ -1,7 +1,8 @@
 //! A hash of a function's instructions that does not change when the function moves.
 //!
 //! Allow files store it, so it is defined on the bytes alone and must never change: 64-bit FNV-1a
-//! over each instruction but `nop` and `int3`, with every field that holds an address set to zero.
+//! over each instruction but `nop`, `int3`, APX and AVX10.2, with every field that holds an
+//! address set to zero.
 
 use iced_x86::{Decoder, Instruction, Mnemonic, OpKind};
 
@@ -25,7 +26,8 @@ impl Fingerprint {
         instruction: &Instruction,
         decoder: &Decoder,
     ) {
-        if matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3) {
+        let is_padding = matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3);
+        if is_padding || super::newer::is_stand_in(instruction) {
             return;
         }
         let is_branch = instruction.op0_kind() == OpKind::NearBranch64;

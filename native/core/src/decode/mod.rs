@@ -3,6 +3,7 @@
 mod features;
 mod fingerprint;
 mod heavy;
+pub(crate) mod newer;
 pub(crate) mod padding;
 mod reference;
 mod shape;

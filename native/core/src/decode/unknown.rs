@@ -1,13 +1,17 @@
-//! The length of instructions that are newer than the decoder, such as APX and AVX10.2.
+//! The length of instructions that are newer than the decoder.
 //!
-//! Their operation is unknown, but their shape follows the encoding rules in Intel's SDM and APX
+//! Even where `newer` does not know the operation, their shape follows the encoding rules in Intel's SDM and APX
 //! specification. Stepping over them whole keeps the instructions after them in step.
 
 use iced_x86::{Decoder, DecoderOptions};
 
-pub(crate) fn length(bytes: &[u8]) -> Option<usize> {
+pub(super) fn prefix_count(bytes: &[u8]) -> usize {
     let is_prefix = |byte: &&u8| matches!(byte, 0x64..=0x67 | 0x2e | 0x3e | 0xf0 | 0xf2 | 0xf3);
-    let prefixes = bytes.iter().take(4).take_while(is_prefix).count();
+    bytes.iter().take(4).take_while(is_prefix).count()
+}
+
+pub(crate) fn length(bytes: &[u8]) -> Option<usize> {
+    let prefixes = prefix_count(bytes);
     let length = match bytes[prefixes..] {
         [0xd5, payload, ref rest @ ..] => 2 + rex2(&bytes[..prefixes], payload, rest)?,
         [0x62, first, second, third, opcode, ref rest @ ..] => {
@@ -28,10 +32,21 @@ pub(crate) fn length(bytes: &[u8]) -> Option<usize> {
 }
 
 /// What follows a REX2 prefix is a legacy instruction, which the decoder can measure under REX.
-fn rex2(prefixes: &[u8], payload: u8, rest: &[u8]) -> Option<usize> {
+pub(super) fn under_rex(prefixes: &[u8], payload: u8, rest: &[u8]) -> Vec<u8> {
     let escape: &[u8] = if payload & 0x80 == 0 { &[] } else { &[0x0f] };
+    [prefixes, &[0x40 | payload & 15], escape, rest].concat()
+}
+
+fn rex2(prefixes: &[u8], payload: u8, rest: &[u8]) -> Option<usize> {
+    // These rows of the opcode maps take no REX2, but for `jmpabs`.
+    match (payload >> 7, *rest.first()?) {
+        (0, 0xa1) => {}
+        (0, 0x0f | 0x40..=0x4f | 0x70..=0x7f | 0xa0..=0xaf | 0xe0..=0xef) => return None,
+        (1, 0x30..=0x3f | 0x80..=0x8f) => return None,
+        _ => {}
+    }
     let rest = &rest[..rest.len().min(13)];
-    let legacy = [prefixes, &[0x40 | payload & 15], escape, rest].concat();
+    let legacy = under_rex(prefixes, payload, rest);
     let instruction = Decoder::new(64, &legacy, DecoderOptions::NONE).decode();
     let lead = legacy.len() - rest.len();
     (!instruction.is_invalid()).then(|| instruction.len() - lead)

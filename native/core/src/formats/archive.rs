@@ -18,8 +18,19 @@ pub fn thin_members(data: &[u8]) -> Result<Vec<OsString>> {
     paths.collect()
 }
 
+pub(super) fn first_member(data: &[u8]) -> Option<&[u8]> {
+    ArchiveFile::parse(data)
+        .ok()?
+        .members()
+        .next()?
+        .ok()?
+        .data(data)
+        .ok()
+}
+
 /// The name and contents of each member.
 pub(crate) fn members(data: &[u8]) -> Result<Vec<(String, &[u8])>> {
+    let data = super::macho::slice(data)?;
     let archive = ArchiveFile::parse(data)?;
     if archive.is_thin() {
         return Err(foreign(

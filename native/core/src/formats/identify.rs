@@ -1,5 +1,6 @@
 //! The kinds of file that run or are linked, told from their first bytes.
 
+use super::Format;
 use crate::error::Cause::{self, *};
 
 const ELF: &[u8] = b"\x7fELF";
@@ -32,18 +33,33 @@ pub fn identify(data: &[u8]) -> Option<(Cause, String)> {
     let (cause, what) = match head {
         _ if head.starts_with(ELF) || ELF.starts_with(head) => return identify_elf(head),
         _ if super::archive::is_archive(head) => return None,
-        _ if is_x86_64_pe(head) => (OtherFormat, "a Windows PE or COFF file for x86-64"),
-        [b'M', b'Z', ..] => (OtherPlatform, "a Windows PE file"),
-        _ if is_x86_64_mach_o(head) => (OtherFormat, "a Mach-O file for x86-64"),
+        [0, 0, 0xff, 0xff, 1, 0, 0x64, 0x86, ..] => {
+            (Lto, "Microsoft's bytecode for link-time optimization")
+        }
+        _ if is_x86_64_pe(head) || is_x86_64_mach_o(head) => return None,
+        [b'M', b'Z', ..] => (
+            OtherPlatform,
+            "a Windows PE file for a CPU other than x86-64",
+        ),
         // Java classes share the last magic, but follow it with a version of 45 or more.
         [0xce | 0xcf, 0xfa, 0xed, 0xfe, ..]
         | [0xfe, 0xed, 0xfa, 0xce | 0xcf, ..]
-        | [0xca, 0xfe, 0xba, 0xbe | 0xbf, 0, 0, 0, 0..32, ..] => (OtherPlatform, "a Mach-O file"),
+        | [0xca, 0xfe, 0xba, 0xbe | 0xbf, 0, 0, 0, 0..32, ..] => {
+            (OtherPlatform, "a Mach-O file for a CPU other than x86-64")
+        }
         [b'B', b'C', 0xc0, 0xde, ..] => (Lto, "LLVM bitcode"),
         [b'#', b'!', ..] | [0xef, 0xbb, 0xbf, b'#', b'!', ..] => (Script, "a script"),
         _ => (Other, "not an ELF file"),
     };
     Some((cause, what.into()))
+}
+
+pub(super) fn format_of(data: &[u8]) -> Format {
+    match &data[..data.len().min(HEAD_BYTES)] {
+        head if is_x86_64_pe(head) => Format::Pe,
+        head if is_x86_64_mach_o(head) => Format::Macho,
+        _ => Format::Elf,
+    }
 }
 
 fn identify_elf(head: &[u8]) -> Option<(Cause, String)> {
@@ -68,7 +84,17 @@ fn is_x86_64_pe(head: &[u8]) -> bool {
     // The second machine is .NET's, for code compiled ahead of time for x86-64 Linux.
     let is_header = |bytes: &[u8]| matches!(bytes, b"PE\0\0\x64\x86" | b"PE\0\0\x1d\xfd");
     match (head, head.get(16..22)) {
-        ([b'M', b'Z', ..], _) => head.windows(6).skip(64).any(is_header),
+        ([b'M', b'Z', ..], _) => match head.get(60..).and_then(<[u8]>::first_chunk) {
+            Some(&[low, high, 0, 0]) => {
+                let at = usize::from(u16::from_le_bytes([low, high]));
+                // A file that ends before its header is cut short.
+                head.get(at..at + 6)
+                    .map_or(head.len() < HEAD_BYTES && at < 1024, is_header)
+            }
+            _ => false,
+        },
+        // A member of an import library, or an object with more than 65,535 sections.
+        ([0, 0, 0xff, 0xff, 0 | 2, 0, 0x64, 0x86, ..], _) => true,
         // A COFF object has no magic: only its machine, no optional header, and a section's name.
         ([0x64, 0x86, ..], Some([0, 0, _, _, b'.' | b'/', b'!'..=b'~'])) => true,
         _ => false,

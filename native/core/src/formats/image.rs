@@ -36,6 +36,10 @@ pub(crate) struct Image<'a> {
 pub(crate) trait Tables: Send + Sync {
     /// The code that each unwind entry covers, in no order.
     fn unwind_ranges(&self) -> Vec<Extent>;
+    /// Sorted ranges that each start with a function or a table, and may end in padding or data.
+    fn likely_functions(&self) -> Vec<Extent> {
+        Vec::new()
+    }
     /// Each relocation that stores a pointer into this file: where, and the pointer.
     fn pointers(&self) -> Box<dyn Iterator<Item = (u64, u64)> + '_>;
     /// The symbols that it needs from libraries.

@@ -7,8 +7,13 @@ pub(crate) mod dwarf;
 mod elf;
 mod identify;
 mod image;
+mod jump_tables;
 #[allow(dead_code, reason = "the reach stage is about to read it")]
 pub(crate) mod linkage;
+mod listed;
+mod macho;
+mod pe;
+mod unlinked;
 
 pub(crate) use contents::{Contents, DebugFile};
 pub use dwarf::supplementary_file;
@@ -17,31 +22,80 @@ pub use identify::identify;
 pub use image::FileOffset;
 pub(crate) use image::{Extent, Image, Region, Role, Symbol};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, damaged};
 use elf::Elf;
+use macho::MachO;
+use pe::Pe;
+
+/// An archive has the format of its members. COFF objects count as PE.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Format {
+    #[default]
+    Elf,
+    Pe,
+    Macho,
+}
+
+const MH_OBJECT: u8 = 1;
+
+enum File<'a> {
+    Elf(Elf<'a>),
+    Pe(Pe<'a>),
+    Macho(MachO<'a>),
+    Unlinked(Format, &'a [u8]),
+    Archive,
+}
 
 /// What a file's headers say.
 pub(crate) fn facts(data: &[u8]) -> Result<Facts> {
-    match archive::is_archive(data) {
-        true => Ok(Facts::default()),
-        false => parse(data)?.facts(),
+    match parse(data)? {
+        File::Elf(file) => file.facts(),
+        File::Pe(file) => file.facts(),
+        File::Macho(file) => file.facts(),
+        File::Unlinked(format, _) => Ok(Facts {
+            format,
+            kind: Kind::Relocatable,
+            ..Facts::default()
+        }),
+        File::Archive => {
+            let first = archive::first_member(macho::slice(data)?).unwrap_or_default();
+            Ok(Facts {
+                format: identify::format_of(first),
+                ..Facts::default()
+            })
+        }
     }
 }
 
 /// The facts of a separate debug file, whose symbols must be readable.
 pub(crate) fn debug_file_facts(data: &[u8]) -> Result<Facts> {
-    let elf = parse(data)?;
+    let File::Elf(elf) = parse(data)? else {
+        return Err(damaged("it is not ELF"));
+    };
     elf.symtab()?;
     elf.facts()
 }
 
 pub(crate) fn load<'a>(data: &'a [u8], debug: &'a DebugFile) -> Result<Image<'a>> {
-    parse(data)?.load(debug)
+    match parse(data)? {
+        File::Elf(file) => file.load(debug),
+        File::Pe(file) => file.load(),
+        File::Macho(file) => file.load(),
+        File::Unlinked(_, data) => unlinked::load(data),
+        File::Archive => Err(damaged("it holds another archive")),
+    }
 }
 
-fn parse(data: &[u8]) -> Result<Elf<'_>> {
-    match identify(data) {
-        Some((cause, what)) => Err(Error::Refused(cause, what)),
-        None => Elf::parse(data),
+fn parse(data: &[u8]) -> Result<File<'_>> {
+    if let Some((cause, what)) = identify(data) {
+        return Err(Error::Refused(cause, what));
     }
+    let data = macho::slice(data)?;
+    Ok(match identify::format_of(data) {
+        _ if archive::is_archive(data) => File::Archive,
+        Format::Elf => File::Elf(Elf::parse(data)?),
+        Format::Pe if data.starts_with(b"MZ") => File::Pe(Pe::parse(data)?),
+        Format::Macho if data.get(12) != Some(&MH_OBJECT) => File::Macho(MachO::parse(data)?),
+        format => File::Unlinked(format, data),
+    })
 }

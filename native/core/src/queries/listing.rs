@@ -97,7 +97,12 @@ fn instruction_line(
     let encoding = region.stored_between(instruction.ip(), instruction.next_ip());
     let mut text = String::new();
     let shown = Decoder::with_ip(64, encoding, address, DecoderOptions::NONE).decode();
-    formatter.format(&shown, &mut text);
+    if decode::newer::is_stand_in(instruction) {
+        let features: Vec<_> = decode::features(instruction).names().collect();
+        text = format!("({} instruction)", features.join(" "));
+    } else {
+        formatter.format(&shown, &mut text);
+    }
     let width = decode::width(instruction);
     Line {
         address,

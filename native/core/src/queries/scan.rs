@@ -14,7 +14,10 @@ impl Binary {
     /// A function is listed if it is wide, needs AVX-512 or AMX, or uses a feature in `watch`.
     pub fn scan(&self, watch: &[String], lint: bool) -> Result<Scan> {
         let listed = FeatureSet::matching(|name| {
-            name.starts_with("avx512") || name.starts_with("amx") || watch.iter().any(|w| w == name)
+            ["avx512", "avx10", "amx"]
+                .iter()
+                .any(|family| name.starts_with(family))
+                || watch.iter().any(|w| w == name)
         });
         let (scans, foreign_members) = self.each_program(|program| scan(program, listed, lint))?;
         Ok(Scan {

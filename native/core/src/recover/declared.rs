@@ -2,10 +2,12 @@
 
 use std::ops::Range;
 
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
 use rayon::prelude::*;
 
 use super::ranges::{holder, uncovered};
 use super::symbols::Symbols;
+use super::trace::is_odd;
 use super::{gaps, int3_bounds};
 use crate::decode::padding;
 use crate::formats::{Extent, Image, Symbol};
@@ -37,6 +39,18 @@ pub(super) fn declared<'a>(image: &Image<'a>, symbols: Vec<Symbol<'a>>) -> Decla
         symbols.split(range.start + skipped as u64..range.end)
     }));
     functions.sort_by_key(|function| function.start);
+    let likely = uncovered(
+        &disjoint(image, image.tables.likely_functions()),
+        &functions,
+    );
+    if !likely.is_empty() {
+        functions.par_extend(
+            likely
+                .into_par_iter()
+                .filter_map(|range| if_all_code(image, range)),
+        );
+        functions.sort_by_key(|function| function.start);
+    }
     let mut gaps = gaps::find(image, &functions);
     let padded = int3_bounds::functions(image, &symbols, &gaps);
     if !padded.is_empty() {
@@ -50,6 +64,26 @@ pub(super) fn declared<'a>(image: &Image<'a>, symbols: Vec<Symbol<'a>>) -> Decla
         functions,
         gaps,
     }
+}
+
+/// The range without its padding, if it decodes whole and does not run on. Others are traced.
+fn if_all_code(image: &Image, range: Extent) -> Option<Extent> {
+    let code = image.code_between(range.start, range.end);
+    let mut last = Instruction::default();
+    for instruction in Decoder::with_ip(64, code, range.start, DecoderOptions::NONE) {
+        let rest = &code[(instruction.ip() - range.start) as usize..];
+        match instruction.mnemonic() {
+            _ if last.flow_control() != FlowControl::Next && padding::is_all(rest) => break,
+            _ if instruction.is_invalid() || is_odd(&instruction) => return None,
+            Mnemonic::Nop | Mnemonic::Int3 => {}
+            _ => last = instruction,
+        }
+    }
+    let runs_on = matches!(
+        last.flow_control(),
+        FlowControl::Next | FlowControl::ConditionalBranch
+    );
+    (!runs_on && !last.is_invalid()).then(|| range.start..last.next_ip())
 }
 
 /// Keep what is in code. A range inside another is dropped; one that overlaps the next is cut.

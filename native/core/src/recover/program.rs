@@ -11,7 +11,7 @@ use super::gaps;
 use super::ranges::holder;
 use super::symbols::Symbols;
 use super::trace::{self, Hole};
-use crate::decode::{Reference, Use, functions_per_task, skim};
+use crate::decode::{Reference, Use, functions_per_task, newer, skim};
 use crate::formats::{Extent, Image, Region};
 
 pub(crate) struct Program<'a> {
@@ -143,6 +143,14 @@ impl<'a> Program<'a> {
             let mut decoder = Decoder::with_ip(64, code, start, DecoderOptions::NONE);
             while decoder.can_decode() {
                 decoder.decode_out(&mut instruction);
+                if instruction.is_invalid() {
+                    let at = (instruction.ip() - start) as usize;
+                    if let Some(stand_in) = newer::stand_in(&code[at..], instruction.ip()) {
+                        instruction = stand_in;
+                        decoder.set_ip(stand_in.next_ip());
+                        (decoder.set_position(at + stand_in.len())).expect("it lies in the code");
+                    }
+                }
                 visit(&instruction, &decoder);
             }
             start = hole.end;

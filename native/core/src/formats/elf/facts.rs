@@ -8,6 +8,7 @@ use object::{LittleEndian, elf};
 
 use super::{Elf, LE};
 use crate::error::{Result, damaged};
+use crate::formats::Format;
 use crate::names::Name;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -22,6 +23,9 @@ pub enum Kind {
 
 #[derive(Clone, Debug, Default)]
 pub struct Facts {
+    pub format: Format,
+    /// In a PE file, the offset of what follows its sections, such as an installer's archive.
+    pub appended_at: Option<u64>,
     pub kind: Kind,
     pub build_id: Option<String>,
     /// The debug file's name and CRC-32.
@@ -54,6 +58,8 @@ impl Elf<'_> {
         // Older linkers do not flag a PIE. libc has an interpreter too, but also a soname.
         let is_pie = flags & elf::DF_1_PIE.0 != 0 || (interpreter.is_some() && soname.is_none());
         Ok(Facts {
+            format: Format::Elf,
+            appended_at: None,
             kind: match () {
                 () if self.is_debug_file() => Kind::Debug,
                 () if self.is_relocatable() => Kind::Relocatable,

@@ -11,6 +11,7 @@ mod walk;
 
 use std::collections::BTreeMap;
 
+pub(crate) use oddity::is_odd;
 pub(crate) use traced::{Hole, Jump, Traced};
 
 use crate::decode::{Reference, Use, padding};

@@ -13,7 +13,7 @@ pub(super) fn may_start_in_data(bytes: &[u8], offset: usize) -> bool {
 }
 
 /// Valid, but far more likely in data than in a program.
-pub(super) fn is_odd(instruction: &Instruction) -> bool {
+pub(crate) fn is_odd(instruction: &Instruction) -> bool {
     use Mnemonic::*;
     let is_zeros =
         instruction.code() == Code::Add_rm8_r8 && instruction.op0_kind() == OpKind::Memory;

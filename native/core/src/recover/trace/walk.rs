@@ -8,7 +8,7 @@ use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic
 use super::area::{Area, Mark, find_area};
 use super::oddity;
 use super::traced::Jump;
-use crate::decode::{Reference, Use, padding, unknown};
+use crate::decode::{Reference, Use, newer, padding, unknown};
 use crate::formats::Image;
 
 /// How far an address is believed to start code before the walk.
@@ -152,11 +152,15 @@ impl Walker<'_> {
             decoder.set_position(at).map_err(|_| Refuted)?;
             decoder.set_ip(area.address(at));
             decoder.decode_out(&mut instruction);
-            let is_unknown = instruction.is_invalid() || self.is_blank(&instruction);
+            let mut is_unknown = instruction.is_invalid() || self.is_blank(&instruction);
             let length = match is_unknown {
                 true => self.step_over(area, at)?,
                 false => instruction.len(),
             };
+            if is_unknown && let Some(known) = newer::stand_in(&area.bytes[at..], area.address(at))
+            {
+                (instruction, is_unknown) = (known, false);
+            }
             let marks = &mut area.marks[at..at + length];
             if marks.iter().any(|&mark| mark != Mark::Unseen) {
                 self.refute_below(Trust::Sure)?;

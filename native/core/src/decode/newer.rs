@@ -1,0 +1,157 @@
+//! APX and AVX10.2, which the decoder does not know.
+//!
+//! Each such instruction gets a stand-in that the decoder does know, with the same length, vector
+//! width, control flow and reference. The encodings are those of Intel's APX and AVX10.2
+//! specifications. A stand-in takes r16 to r31 for the first 16 registers.
+
+use iced_x86::{Code, Decoder, DecoderOptions, Instruction, OpKind, Register};
+
+use super::unknown;
+
+/// A stand-in keeps these bits in the field that gives the length of a `db`.
+pub(super) const APX: usize = 1;
+pub(super) const AVX10_2: usize = 2;
+/// The stand-in is a different operation, so its own features do not count.
+pub(super) const IS_SUBSTITUTE: usize = 4;
+
+pub(super) fn marks(instruction: &Instruction) -> usize {
+    instruction.declare_data_len() - 1
+}
+
+pub(crate) fn is_stand_in(instruction: &Instruction) -> bool {
+    marks(instruction) != 0
+}
+
+/// For the bytes at `address`, which the decoder has refused.
+#[cold]
+pub(crate) fn stand_in(bytes: &[u8], address: u64) -> Option<Instruction> {
+    let length = unknown::length(bytes).filter(|&length| length <= 15)?;
+    let (bytes, end) = (&bytes[..length], address + length as u64);
+    let (prefixes, rest) = bytes.split_at(unknown::prefix_count(bytes));
+    let (mut instruction, marks) = match *rest {
+        // `jmpabs` stands as `jmp rax`.
+        [0xd5, 0..0x80, 0xa1, ..] => (decode_ending_at(&[0xff, 0xe0], end)?, APX),
+        [0xd5, payload, ref rest @ ..] => (
+            decode_ending_at(&unknown::under_rex(prefixes, payload, rest), end)?,
+            APX,
+        ),
+        [0x62, ..] => evex(prefixes, rest, end)?,
+        _ => return None,
+    };
+    instruction.set_len(length);
+    instruction.set_next_ip(end);
+    instruction.set_declare_data_len(marks + 1);
+    Some(instruction)
+}
+
+fn decode_ending_at(bytes: &[u8], end: u64) -> Option<Instruction> {
+    let start = end.wrapping_sub(bytes.len() as u64);
+    let instruction = Decoder::with_ip(64, bytes, start, DecoderOptions::NONE).decode();
+    (!instruction.is_invalid() && instruction.len() == bytes.len()).then_some(instruction)
+}
+
+fn evex(prefixes: &[u8], bytes: &[u8], end: u64) -> Option<(Instruction, usize)> {
+    let &[_, first, second, third, opcode, modrm, ..] = bytes else {
+        return None;
+    };
+    let (map, has_memory) = (first & 7, modrm < 0xc0);
+    let register = u32::from(modrm >> 3 & 7 | !first >> 4 & 8);
+    let substitute = |code, register| {
+        let mut instruction = Instruction::default();
+        instruction.set_code(code);
+        (0..3).for_each(|operand| instruction.set_op_register(operand, register));
+        if let Some(&field) = bytes[6..].first_chunk().filter(|_| modrm & 0xc7 == 5) {
+            instruction.set_op_kind(instruction.op_count() - 1, OpKind::Memory);
+            instruction.set_memory_base(Register::RIP);
+            instruction.set_memory_displacement64(
+                end.wrapping_add_signed(i32::from_le_bytes(field).into()),
+            );
+        }
+        instruction
+    };
+    if third & 0xe0 == 0 && is_promoted(map, opcode) {
+        return Some((
+            substitute(Code::Add_r64_rm64, Register::RAX + register),
+            APX | IS_SUBSTITUTE,
+        ));
+    }
+    // Two bits that AVX-512 reserves make r16 to r31 the base or the index.
+    let (high_base, high_index) = (first & 8 != 0, second & 4 == 0);
+    if high_index && !has_memory {
+        return None;
+    }
+    let apx = if high_base || high_index { APX } else { 0 };
+    let low = [prefixes, &[0x62, first & !8, second | 4], &bytes[3..]].concat();
+    if let Some(instruction) = decode_ending_at(&low, end) {
+        return Some((instruction, apx));
+    }
+    // With rounding, the length field holds the rounding mode.
+    let rounds = third & 0x10 != 0 && !has_memory;
+    let length = if rounds { 2 } else { third >> 5 & 3 };
+    let form = avx10_2(map, second & 3, opcode, second >= 0x80)?;
+    let widest = match form {
+        _ if length == 3 => return None,
+        Form::Scalar => 0,
+        Form::Narrowing if has_memory => length.saturating_sub(1),
+        Form::ToMask if has_memory => 0,
+        _ => length,
+    };
+    let register = [Register::XMM0, Register::YMM0, Register::ZMM0][usize::from(widest)] + register;
+    let code = match form {
+        Form::Heavy => Code::EVEX_Vmulps_zmm_k1z_zmm_zmmm512b32_er,
+        _ => Code::EVEX_Vpord_zmm_k1z_zmm_zmmm512b32,
+    };
+    Some((substitute(code, register), apx | AVX10_2 | IS_SUBSTITUTE))
+}
+
+/// APX gives EVEX forms to the integer instructions, and to `kmov`, BMI, `cmpccxadd` and tile moves.
+#[rustfmt::skip]
+fn is_promoted(map: u8, opcode: u8) -> bool {
+    matches!(
+        (map, opcode),
+        (4, 0x00..=0x4f | 0x60..=0x6b | 0x80..=0x8f | 0xa5 | 0xad | 0xaf | 0xc0 | 0xc1 | 0xd0..=0xd3 | 0xf0..)
+            | (1, 0x90..=0x93)
+            | (2, 0x49 | 0x4b | 0xe0..=0xef | 0xf2 | 0xf3 | 0xf5..=0xf7)
+            | (3, 0xf0)
+    )
+}
+
+enum Form {
+    Scalar,
+    Light,
+    Heavy,
+    /// Its result is half as wide as its source.
+    Narrowing,
+    /// Its only vector is its source.
+    ToMask,
+}
+
+fn avx10_2(map: u8, prefix: u8, opcode: u8, w: bool) -> Option<Form> {
+    const NONE: u8 = 0;
+    const P66: u8 = 1;
+    const F3: u8 = 2;
+    const F2: u8 = 3;
+    Some(match (map, prefix, opcode) {
+        // Arithmetic on bfloat16.
+        (5, P66, 0x51 | 0x58 | 0x59 | 0x5c..=0x5f) | (3, F2, 0x08 | 0x26 | 0x56) => Form::Heavy,
+        (6, NONE, 0x2c | 0x42 | 0x4c | 0x4e) => Form::Heavy,
+        (6, NONE, 0x98..=0xbe) if opcode & 9 == 8 => Form::Heavy,
+        (3, F2, 0xc2) => Form::Light,
+        (3, F2, 0x66) => Form::ToMask,
+        // Dot products, and `vminmax`.
+        (2, NONE, 0x52) | (2, NONE | F3 | F2, 0x50 | 0x51) => Form::Heavy,
+        (2, NONE | P66 | F3, 0xd2 | 0xd3) | (3, NONE | P66 | F2, 0x52) => Form::Heavy,
+        // Conversions to and from 8-bit floats, and those that saturate.
+        (2, F3, 0x74) | (5, F3, 0x18 | 0x1b | 0x74) => Form::Narrowing,
+        (2, NONE | F2, 0x74) | (5, NONE | F2, 0x18 | 0x1b | 0x74) => Form::Light,
+        (5, NONE, 0x6c | 0x6d) if w => Form::Narrowing,
+        (5, NONE | P66, 0x68..=0x6d) | (5, F2, 0x68..=0x6b | 0x1e) | (2, P66, 0x67) => Form::Light,
+        // `vmpsadbw`, SM4 and `vmovrs`.
+        (3, F3, 0x42) | (2, F3 | F2, 0xda) | (5, F3 | F2, 0x6f) => Form::Light,
+        // Comparisons, `vminmax`, conversions and moves of one element.
+        (1, F3 | F2, 0x2e | 0x2f) | (5, F3, 0x2e | 0x2f) | (5, P66, 0x2f) => Form::Scalar,
+        (3, NONE | P66, 0x53) | (5, F3 | F2, 0x6c | 0x6d) => Form::Scalar,
+        (1, F3, 0x7e) | (1, P66, 0xd6) | (5, F3, 0x6e | 0x7e) => Form::Scalar,
+        _ => return None,
+    })
+}

@@ -1,0 +1,121 @@
+//! The tables of `switch` statements, which compilers for Windows and macOS put among the code.
+
+use super::image::{Extent, Region, Role, Symbol};
+use super::listed::{Listed, symbol};
+
+/// Declares each table as data, and takes it out of the bounds of the function before it.
+/// `base` is the address from which Microsoft's tables count. `known` are those that the file lists.
+pub(super) fn set_apart(listed: &mut Listed, base: u64, known: Vec<Extent>) {
+    let mut tables = known;
+    tables.extend(from_microsoft(listed, base));
+    tables.extend(listed.code.iter().flat_map(from_llvm));
+    tables.sort_by_key(|table| table.start);
+    cut_off(&mut listed.unwind_ranges, &tables);
+    cut_off(&mut listed.likely_functions, &tables);
+    listed.symbols.extend(tables.iter().map(|table| Symbol {
+        size: table.end - table.start,
+        ..symbol(b"", table.start, Role::Data, false)
+    }));
+}
+
+fn cut_off(functions: &mut [Extent], sorted_tables: &[Extent]) {
+    // Shorter stretches are padding. If one is code after all, recovery finds it in the gap.
+    const ALIGNMENT: u64 = 16;
+    for function in functions {
+        let before = sorted_tables.partition_point(|table| table.start < function.end);
+        for table in sorted_tables[..before].iter().rev() {
+            if table.start <= function.start || table.end + ALIGNMENT <= function.end {
+                break;
+            }
+            function.end = table.start;
+        }
+    }
+}
+
+/// A `lea` takes the table's address, and each entry is the distance back to a case.
+fn from_llvm(region: &Region) -> Vec<Extent> {
+    const FARTHEST: i32 = 1 << 20;
+    let table_of = |(at, code): (usize, &[u8])| match *code {
+        [0x48 | 0x4c, 0x8d, modrm, a, b, c, d] if modrm & 0xc7 == 5 => {
+            let distance = i32::from_le_bytes([a, b, c, d]);
+            (0..FARTHEST)
+                .contains(&distance)
+                .then(|| at + 7 + distance as usize)
+        }
+        _ => None,
+    };
+    let mut starts: Vec<_> = region
+        .bytes
+        .windows(7)
+        .enumerate()
+        .filter_map(table_of)
+        .collect();
+    starts.retain(|&start| start < region.bytes.len() && start % 4 == 0);
+    starts.sort_unstable();
+    starts.dedup();
+    let ends = starts.iter().skip(1).copied().chain([region.bytes.len()]);
+    let tables = starts.iter().zip(ends).filter_map(|(&start, end)| {
+        let entries = region.bytes[start..end].as_chunks().0.iter();
+        // A case that cannot happen points to the function's end, which is the table itself.
+        let is_case = |&distance: &i32| {
+            (-FARTHEST..=0).contains(&distance) && distance.unsigned_abs() as usize <= start
+        };
+        let cases: Vec<_> = entries
+            .map(|&entry| i32::from_le_bytes(entry))
+            .take_while(is_case)
+            .collect();
+        let address = region.address + start as u64;
+        (cases.iter().filter(|&&case| case < -1).count() >= 2)
+            .then(|| address..address + 4 * cases.len() as u64)
+    });
+    tables.collect()
+}
+
+/// The cases' distances from `base`, and for a
+/// sparse one a byte for each value, which picks a case. Each is found by the load from it.
+fn from_microsoft(listed: &Listed, base: u64) -> Vec<Extent> {
+    let mut tables: Vec<Extent> = Vec::new();
+    for region in &listed.code {
+        // By their offset in the region, with the size of an entry.
+        let mut starts: Vec<(usize, usize)> = Vec::new();
+        for code in region.bytes.windows(7) {
+            // `mov r32, [base + index * 4 + table]` or `movzx r32, byte [base + index + table]`.
+            let &[opcode @ (0x8b | 0xb6), modrm, sib, a, b, c, d] = code else {
+                continue;
+            };
+            let size = 1 << (sib >> 6);
+            let table = base + u64::from(u32::from_le_bytes([a, b, c, d]));
+            if modrm & 0xc7 == 0x84
+                && matches!((opcode, size), (0x8b, 4) | (0xb6, 1))
+                && (region.address..region.end()).contains(&table)
+            {
+                starts.push(((table - region.address) as usize, size));
+            }
+        }
+        starts.sort_unstable();
+        starts.dedup();
+        let mut cases = 0;
+        for (index, &(start, size)) in starts.iter().enumerate() {
+            let address = region.address + start as u64;
+            let follows_cases = tables.last().is_some_and(|last| last.end == address);
+            let next = starts.get(index + 1).filter(|next| next.0 % 4 == start % 4);
+            let rest = &region.bytes[start..next.map_or(region.bytes.len(), |next| next.0)];
+            let length = if size == 4 && tables.last().is_none_or(|last| last.end <= address) {
+                let is_case = |entry: &&[u8; 4]| {
+                    listed.is_code(base + u64::from(u32::from_le_bytes(**entry)))
+                };
+                let count = rest.as_chunks().0.iter().take_while(is_case).count();
+                cases = if count >= 2 { count } else { cases };
+                if count >= 2 { 4 * count } else { 0 }
+            } else if size == 1 && follows_cases {
+                rest.iter()
+                    .take_while(|&&case| usize::from(case) < cases)
+                    .count()
+            } else {
+                0
+            };
+            tables.extend((length > 0).then_some(address..address + length as u64));
+        }
+    }
+    tables
+}

@@ -1,0 +1,123 @@
+"""PE and Mach-O files, against llvm-objdump."""
+
+import contextlib
+import random
+import subprocess
+
+import pytest
+
+from avxkit.binary.native import FEATURES, Elf, ElfError
+from fixtures.toolchain import build_text
+from tests.native.assembly import YMM, ZMM, counts, scan, totals
+from tests.native.other_systems import KERNELS, MINGW, compiled, linked, swept, universal
+
+SYSTEMS = ["pe", "macho"]
+
+
+@pytest.fixture(scope="module")
+def libraries(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("systems")
+    return {system: linked(folder / f"{system}.dll", KERNELS, system) for system in SYSTEMS}
+
+
+@pytest.mark.parametrize("system", SYSTEMS)
+def test_a_library(libraries, system):
+    result = scan(path := libraries[system])
+    assert (Elf(path).format, Elf(path).kind, result.undecoded_bytes) == (system, "shared", 0)
+    assert totals(result) == swept(path) == (12, 3)
+    assert counts(result)["choose"][0] == 12
+
+
+@pytest.mark.parametrize("system", SYSTEMS)
+def test_an_object_and_a_static_library(tmp_path, system):
+    code = compiled(tmp_path / "kernels.o", KERNELS, system)
+    subprocess.run(["ar", "rcS", tmp_path / "lib.a", code], check=True)
+    for path in (code, tmp_path / "lib.a"):
+        assert (Elf(path).format, counts(scan(path))) == (
+            system,
+            {"choose": (12, 0), "hidden": (0, 3)},
+        )
+
+
+def test_a_program_from_mingw(tmp_path):
+    source = f"{KERNELS} int main(int count, char **words) {{ choose((Ymm *)words, count); }}"
+    full = build_text(tmp_path / "a.exe", source, "-O2", "-fno-inline", compiler=MINGW)
+    assert counts(scan(full)) == {"choose": (12, 0), "hidden": (0, 3)}
+    assert "KERNEL32.dll" in Elf(full).needed and "VirtualQuery" in Elf(full).imports()
+    subprocess.run(["x86_64-w64-mingw32-strip", full], check=True)
+    assert (totals(scan(full)), scan(full).undecoded_bytes) == (swept(full), 0)
+
+
+def test_a_universal_file_gives_its_x86_64_part(libraries):
+    ours, arm = libraries["macho"].read_bytes(), b"\xcf\xfa\xed\xfe\x0c\0\0\x01" + bytes(99)
+    assert totals(Elf(universal(arm, ours)).scan()) == (12, 3)
+    with pytest.raises(ElfError, match="other than x86-64"):
+        Elf(universal(arm))
+
+
+def test_microsoft_s_jump_tables_give_no_phantom(tmp_path):
+    """Each entry of the first table starts with c5 fd, and so reads as an instruction on ymm."""
+    source = f"""
+        .text; .fill 0xfdc5 - 0x1000 - 0x40, 1, 0xcc
+        .globl pick; .seh_proc pick; pick: push %rbx; .seh_pushreg %rbx; .seh_endprologue
+            lea __ImageBase(%rip), %rdx
+            movzbl bytes@IMGREL(%rdx,%rcx), %eax
+            mov cases@IMGREL(%rdx,%rax,4), %ecx; add %rdx, %rcx; jmp *%rcx
+        two: {ZMM}; pop %rbx; ret
+            .org 0xfdc5 - 0x1000, 0xcc
+        one: {YMM}; pop %rbx; ret
+            .p2align 2
+        cases: .rept 8; .rva one; .endr; .rva two
+        bytes: .byte 0, 8, 1, 6, 7, 2
+        .seh_endproc
+    """
+    path = linked(tmp_path / "a.dll", source, "pe", "/export:pick", suffix=".s")
+    result = scan(path)
+    (pick,) = result.functions
+    assert (pick.name, pick.ymm, pick.zmm, result.undecoded_bytes) == ("pick", 1, 1, 0)
+    assert (pick.address + pick.size) & 0xFFFF == 0xFDCC  # Where the tables start.
+
+
+def test_a_table_that_mach_o_lists_as_a_function_gives_no_phantom(tmp_path):
+    source = f"""
+        .globl _kernel; _kernel: lea _table(%rip), %rax; {YMM}; ret
+        .p2align 4; _table: {ZMM}; .byte 0x06, 0x07, 0x0e, 0x16; {ZMM}; .quad 0, 1
+    """
+    result = scan(linked(tmp_path / "a.dylib", source, "macho", suffix=".s"))
+    assert (counts(result), result.undecoded_bytes) == ({"kernel": (1, 0)}, 0)
+
+
+def test_a_jump_table_after_a_call_that_never_returns(tmp_path):
+    source = f"""
+        .globl _pick; _pick: lea Lcases(%rip), %rax; movslq (%rax,%rdi,4), %rcx
+        add %rax, %rcx; jmp *%rcx
+        Lone: {YMM}; ret
+        Ltwo: call _abort
+        .p2align 2; Lcases: .long Lone - Lcases, Ltwo - Lcases, Lone - Lcases
+    """
+    result = scan(linked(tmp_path / "a.dylib", source, "macho", suffix=".s"))
+    assert (counts(result), result.undecoded_bytes) == ({"pick": (1, 0)}, 0)
+
+
+def test_a_program_packed_with_upx_is_refused(libraries):
+    with pytest.raises(ElfError, match="UPX"):
+        Elf(libraries["pe"].read_bytes().replace(b".text\0", b"UPX1\0\0")).scan()
+
+
+@pytest.mark.parametrize("system", SYSTEMS)
+def test_damage_gives_an_error_or_an_answer(libraries, tmp_path, system):
+    library = libraries[system].read_bytes()
+    for length in range(len(library)):
+        with contextlib.suppress(ElfError):
+            assert totals(Elf(library[:length]).scan()) == (12, 3), length
+    generator = random.Random(system)
+    for data in (library, compiled(tmp_path / "a.o", KERNELS, system).read_bytes()):
+        used = [at for at in range(len(data)) if any(data[max(at - 7, 0) : at + 1])]
+        for _ in range(1500):
+            damaged = bytearray(data)
+            for at in generator.sample(used, 3):
+                damaged[at] = generator.choice([0, 0x7F, 0xFF, generator.randrange(256)])
+            with contextlib.suppress(ElfError):
+                elf = Elf(bytes(damaged))
+                for found in elf.scan(watch=list(FEATURES), lint=True).functions:
+                    assert elf.listings(address=found.address)

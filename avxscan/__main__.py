@@ -1,7 +1,10 @@
 """Starts the command. Starting and ending Python take longer than scanning most programs."""
 
 import gc
+import os
 import signal
+import sys
+from contextlib import suppress
 
 
 def main() -> None:
@@ -16,7 +19,14 @@ def main() -> None:
     gc.freeze()
     gc.enable()
     signal.signal(signal.SIGINT, handler)
-    cli.main()
+    try:
+        cli.main()
+    except SystemExit as end:
+        # Taking every object and module apart would only delay the exit.
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError):  # Reported already.
+                stream.flush()
+        os._exit(int(end.code or 0))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from avxkit.console.progress import progress_bar
 from avxkit.console.terminal import PIPE, printable, stdout_screen, tell
 from avxkit.console.units import counted
 from avxkit.host.sysroot import Sysroot
+from avxscan.hints import Hinter
 from avxscan.model import Function, Scan
 from avxscan.reports.naming_advice import naming_advice
 from avxscan.reports.notes import comparison_notes, gap_notes, verdict_notes
@@ -131,7 +132,7 @@ def _command(**arguments: Any) -> int:
     if options.check:
         return _check(request, options, old)
     with progress_bar() as progress:
-        scan = run_scan(request, progress=progress)
+        scan = run_scan(request, progress=progress, hinter=_hinter(options))
     _report(scan, options, old)
     return 0
 
@@ -151,6 +152,15 @@ def _check_usage(options: _Options) -> None:
         raise click.UsageError("--disasm prints only a listing: drop checks, --baseline, --format.")
 
 
+def _hinter(options: _Options) -> Hinter:
+    if options.format == "json" or options.baseline is not None:
+        return Hinter()
+    if options.format == "csv":
+        return Hinter(options.top or None, _SORT_KEYS[options.sort])
+    top = _DEFAULT_TOP if options.top is None else options.top or None
+    return Hinter(0 if options.check else top, _SORT_KEYS[options.sort])
+
+
 def _disassemble(request: ScanRequest, wanted: str) -> int:
     from avxscan.disassembly import disassemble
     from avxscan.reports.listing import render_listing
@@ -167,7 +177,7 @@ def _read_baseline(request: ScanRequest, baseline: str) -> "Side":
     if is_saved_scan(baseline):
         return read_saved_scan(baseline)
     with progress_bar() as progress:
-        scan = run_scan(old_request(request, baseline), progress=progress)
+        scan = run_scan(old_request(request, baseline), progress=progress, hinter=Hinter(0))
     _tell(f"baseline: {note}" for note in gap_notes(scan))
     return side_of(scan, deps=request.deps)
 
@@ -181,7 +191,13 @@ def _check(request: ScanRequest, options: _Options, old: "Side | None") -> int:
     existing = [extended] if extended and can_extend(extended) else []
     allowances = read_allowances([*options.allow, *existing])
     with progress_bar() as progress:
-        scan = run_scan(request, lint=options.lint, forbidden=limits.forbidden(), progress=progress)
+        scan = run_scan(
+            request,
+            lint=options.lint,
+            forbidden=limits.forbidden(),
+            progress=progress,
+            hinter=_hinter(options),
+        )
     verdict = judge(scan, allowances, limits, lint=options.lint)
     if extended:
         added = extend_allow_file(extended, verdict.scan, undecoded=options.gate)
@@ -209,7 +225,7 @@ def _report(scan: Scan, options: _Options, old: "Side | None") -> None:
     if options.format == "json":
         from avxscan.reports.json import render_json
 
-        _print([render_json(scan, ranked, changes)])
+        _print(render_json(scan, ranked, changes))
     elif options.format == "csv":
         _print_csv(scan, ranked, changes, options.top or None)
     else:

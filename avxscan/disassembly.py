@@ -1,6 +1,8 @@
 """Finds the functions that --disasm asks for."""
 
 import re
+from contextlib import closing
+from dataclasses import replace
 from typing import NamedTuple
 
 from avxkit.binary.debug_files import with_debug_symbols
@@ -27,20 +29,21 @@ def disassemble(request: ScanRequest, wanted: str) -> list[Listing]:
     inventory = Inventory(request)
     debuginfod = Debuginfod()
     named, holding = [], []
-    for binary in inventory:
-        try:
-            elf = Elf(binary.file)
-            if elf.kind == "debug":
-                inventory.omissions.pass_over(binary, DEBUG_FILE)
-                continue
-            with_names = with_debug_symbols(elf, binary.inner_path, binary.root)
-            if with_names is elf and binary.named and not elf.has_symtab:
-                with_names = debuginfod.with_symbols(elf, binary.path)
-            named += _listings(with_names, binary, name=wanted)
-            if address is not None:
-                holding += _listings(with_names, binary, address=address)
-        except (ElfError, OSError) as error:
-            inventory.omissions.fail(binary, error)
+    with closing(iter(inventory)) as binaries:
+        for binary in binaries:
+            try:
+                elf = Elf(binary.file)
+                if elf.kind == "debug":
+                    inventory.omissions.pass_over(binary, DEBUG_FILE)
+                    continue
+                with_names = with_debug_symbols(elf, binary.inner_path, binary.root)
+                if with_names is elf and binary.named and not elf.has_symtab:
+                    with_names = debuginfod.with_symbols(elf, binary.path)
+                named += _listings(with_names, binary, name=wanted)
+                if address is not None:
+                    holding += _listings(with_names, binary, address=address)
+            except (ElfError, OSError) as error:
+                inventory.omissions.fail(binary, error)
     # Every library has its own addresses, so one where a function starts there is the likeliest.
     starting = [listing for listing in holding if listing.function.address == address]
     # A sub_ name from another build must not bring up whatever lies there now.
@@ -58,7 +61,9 @@ def disassemble(request: ScanRequest, wanted: str) -> list[Listing]:
 def _listings(
     elf: Elf, binary: Binary, *, name: str | None = None, address: int | None = None
 ) -> list[Listing]:
+    listings = elf.listings(name=name, address=address)
+    hints = elf.hints([found.function.address for found in listings])
     return [
-        Listing(to_function(found.function, binary), found.lines, found.loops)
-        for found in elf.listings(name=name, address=address)
+        Listing(replace(to_function(found.function, binary), hint=hint), found.lines, found.loops)
+        for found, hint in zip(listings, hints, strict=True)
     ]

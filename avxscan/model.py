@@ -1,7 +1,7 @@
 """The scan: what a set of binaries holds. Every report and the gate read this."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 SCHEMA = 1
 """The version of a Scan as JSON."""
@@ -32,7 +32,7 @@ class Object:
     """Above 1 if ld.so picks it only on CPUs of that level or more, as from glibc-hwcaps."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Function:
     """One function, with its counts of instructions."""
 
@@ -56,6 +56,8 @@ class Function:
     heavy: int
     license: int
     features: tuple[str, ...]
+    hint: str | None = field(default=None, compare=False)
+    """For a function with no symbol: what it probably is, by the evidence in its file."""
 
     @property
     def ratio(self) -> float:

@@ -2,9 +2,11 @@
 
 import dataclasses
 import os
-from collections.abc import Collection
+import sys
+from collections.abc import Collection, Iterator
 from contextlib import closing
-from functools import partial
+from functools import cache, partial
+from itertools import chain
 from typing import NamedTuple
 
 from avxkit.binary import native
@@ -17,6 +19,7 @@ from avxkit.binary.native import Elf, ElfError
 from avxkit.binary.runtimes import is_system_runtime
 from avxkit.console.errors import AvxkitError, reporting_os_errors
 from avxkit.console.progress import Progress, wait_for
+from avxscan.hints import Hinter
 from avxscan.model import Finding, Function, Object, Scan
 from avxscan.targets.inventory import Inventory, ScanRequest
 from avxscan.targets.listing import Omissions
@@ -82,15 +85,20 @@ def run_scan(
     lint: bool = False,
     forbidden: Collection[str] = (),
     progress: Progress | None = None,
+    hinter: Hinter | None = None,
 ) -> Scan:
-    """Each function's first use of each `forbidden` feature or width becomes a finding."""
+    """Each function's first use of each `forbidden` feature or width becomes a finding.
+
+    `hinter` picks the functions that get a hint. By default all do.
+    """
     inventory = Inventory(request, progress)
     omissions, debuginfod = inventory.omissions, Debuginfod()
+    hinter = hinter or Hinter()
     parts = []
     with closing(iter(inventory)) as binaries:
         for binary in binaries:
             try:
-                work = partial(_scan_binary, binary, debuginfod, lint, forbidden, omissions)
+                work = partial(_scan_binary, binary, debuginfod, lint, forbidden, omissions, hinter)
                 is_large = os.path.getsize(binary.file) > _LARGE_BYTES
                 if part := wait_for(work, inventory.show_progress) if is_large else work():
                     parts.append(part)
@@ -120,6 +128,7 @@ def _scan_binary(
     lint: bool,
     forbidden: Collection[str],
     omissions: Omissions,
+    hinter: Hinter,
 ) -> _Part | None:
     bare = Elf(binary.file)
     if bare.kind == "debug":
@@ -127,9 +136,10 @@ def _scan_binary(
         return None
     watch = [name for name in forbidden if name not in WIDTHS]
     elf = with_debug_symbols(bare, binary.inner_path, binary.root)
+    elf.keep_analysis()
     result = elf.scan(watch=watch, lint=lint)
     # Debug files are large, so one is fetched only when there is something for it to name.
-    reported = (*result.functions, *(finding.function for finding in result.findings))
+    reported = chain(_listed(result), (finding.function for finding in result.findings))
     if elf is bare and any(function.symbol is None for function in reported):
         elf = debuginfod.with_symbols(bare, binary.path)
         result = result if elf is bare else elf.scan(watch=watch, lint=lint)
@@ -154,7 +164,13 @@ def _scan_binary(
         needed_level=elf.needed_level,
         lowest_level=binary.lowest_level,
     )
-    return _assemble(summary, binary, result, forbidden)
+    part = _assemble(summary, binary, result, forbidden)
+    hinter.add_hints(elf, part.functions, part.findings)
+    return part
+
+
+def _listed(result: native.Scan) -> Iterator[native.Function]:
+    return map(result.function, range(result.listed))
 
 
 def _kind_of_archive(result: native.Scan) -> Kind:
@@ -169,7 +185,7 @@ def _assemble(
     summary: Object, binary: Binary, result: native.Scan, forbidden: Collection[str]
 ) -> _Part:
     part = _Part(summary, [], [], [to_function(found, binary) for found in result.undecoded])
-    for found in result.functions:
+    for found in _listed(result):
         function = to_function(found, binary)
         if function.ratio or needs_avx512_or_amx(function.features):
             part.functions.append(function)
@@ -186,12 +202,14 @@ def _assemble(
 
 
 def to_function(found: native.Function, binary: Binary) -> Function:
+    """A scan may keep a great many, so equal values are shared."""
+    name, symbol = found.name, found.symbol
     return Function(
         object=binary.path,
         member=found.member or binary.member,
-        section=found.section,
-        name=found.name,
-        symbol=found.symbol,
+        section=found.section and sys.intern(found.section),
+        name=name,
+        symbol=name if symbol == name else symbol,
         aliases=tuple(found.aliases),
         ifunc=found.ifunc,
         address=found.address,
@@ -202,8 +220,13 @@ def to_function(found: native.Function, binary: Binary) -> Function:
         zmm=found.zmm,
         heavy=found.heavy,
         license=found.license,
-        features=tuple(found.features),
+        features=_shared(*found.features),
     )
+
+
+@cache
+def _shared(*features: str) -> tuple[str, ...]:
+    return features
 
 
 def _nothing_scanned(omissions: Omissions) -> AvxkitError:

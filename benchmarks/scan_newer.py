@@ -71,6 +71,8 @@ def main(tools: str) -> bool:
         code = reassembled(tools, [text for _, text in tried.values()], sweep)
         truth = newly_known(tools, code, sweep)
         slots = {at: code[at * SLOT :][:SLOT] for at in truth}
+        # The assembler gives some a shorter form, which is neither EVEX nor REX2.
+        truth = {at: row for at, row in truth.items() if {0x62, 0xD5} & set(slots[at][:2])}
         source = "".join(
             f".type f{at}, @function; f{at}: .byte {str(list(slots[at][:length]))[1:-1]}\n"
             f"ret; .size f{at}, . - f{at}\n"

@@ -46,9 +46,9 @@ def side_by_side() -> bool:
     llvm = max((path.resolve() for path in libraries), key=lambda path: path.stat().st_size)
     nginx, alone = ["/usr/sbin/nginx"], ["--no-deps", llvm]
     cases = [
-        ("nginx's tree", nginx, "objdump into awk", objdump(scanned_files(*nginx)), 9, 12),
+        ("nginx's tree", nginx, "objdump into awk", objdump(scanned_files(*nginx)), 9, 25),
         (llvm.name, alone, "objdump into awk", objdump(scanned_files(*alone)), 3, 45),
-        (llvm.name, alone, PEER, [install_peer(), llvm], 21, 1),
+        (llvm.name, alone, PEER, [install_peer(), llvm], 21, 2),
     ]
     rows = []
     for name, arguments, rival, command, rounds, target in cases:
@@ -95,15 +95,21 @@ def growth() -> bool:
     return all(row[-1] == "met" for row in rows)
 
 
-def peak_memory() -> bool:
+def peak_of(*arguments: str | Path) -> tuple[bytes, str, float]:
+    """A scan's output, its seconds, and its peak RSS in MB."""
     with tempfile.NamedTemporaryFile("r") as usage:
-        timed = ["/usr/bin/time", "-f", "%e %M", "-o", usage.name]
-        command = [*timed, AVXSCAN, "--format", "json", "/usr/lib"]
-        report = json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))
+        command = ["/usr/bin/time", "-f", "%e %M", "-o", usage.name, AVXSCAN, *arguments]
+        output = subprocess.check_output(command, stderr=subprocess.DEVNULL)
         seconds, kibibytes = usage.read().split()
+    return output, seconds, int(kibibytes) * 1024 / MB
+
+
+def peak_memory() -> bool:
+    output, seconds, peak = peak_of("--format", "json", "/usr/lib")
+    report = json.loads(output)
     paths = [Path(entry["path"]) for entry in report["objects"]]
     sizes = [path.stat().st_size / MB for path in paths if path.is_file()]
-    peak, limit = int(kibibytes) * 1024 / MB, max(sizes) + 100
+    limit = max(max(sizes) / 2, 160)
     figures = (f"{value:.0f}" for value in (sum(sizes), max(sizes), peak, limit))
     print_table(
         ("Tree", "Files", "Time, s", "All, MB", "Largest, MB", "Peak RSS, MB", "Limit, MB", ""),
@@ -112,7 +118,26 @@ def peak_memory() -> bool:
     return peak < limit
 
 
+def memory_growth() -> None:
+    """Many small files, and then many rows."""
+    rows = []
+    with tempfile.TemporaryDirectory() as scratch:
+        flags = ["-shared", "-nostdlib", "-Wa,--noexecstack"]
+        body = ".type f\\@, @function; f\\@: vpaddd %ymm0, %ymm1, %ymm2; ret; .size f\\@, . - f\\@"
+        for files, functions in ((500, 1), (5000, 1), (1, 100_000)):
+            source = f".macro f; {body}; .endm; .rept {functions}; f; .endr\n"
+            code = build_text(Path(scratch, "lib.so"), source, *flags, suffix=".s").read_bytes()
+            (folder := Path(scratch, str(files))).mkdir()
+            for number in range(files):
+                (folder / f"{number}.so").write_bytes(code)
+            peaks = (peak_of("--format", form, folder)[2] for form in ("table", "json"))
+            rows.append((files, files * functions, *(f"{peak:.0f}" for peak in peaks)))
+    print_table(("Files", "Wide functions", "Peak RSS with a table, MB", "With JSON, MB"), rows)
+
+
 if __name__ == "__main__":
     # pip does this when it installs, but not for a checkout.
-    compileall.compile_dir(CHECKOUT / "avxscan", quiet=1)
+    for package in ("avxkit", "avxscan"):
+        compileall.compile_dir(CHECKOUT / package, quiet=1)
+    memory_growth()
     sys.exit(not all([side_by_side(), growth(), peak_memory()]))

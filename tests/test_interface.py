@@ -46,7 +46,7 @@ PARAMETERS = {
 
 FUNCTION = (
     "object member section name symbol address size fingerprint instructions ymm zmm heavy ratio "
-    "license features aliases ifunc"
+    "license features aliases ifunc hint"
 )
 FIELDS = {
     (avxscan, "Scan"): "objects functions findings undecoded missing unscanned passed_over",

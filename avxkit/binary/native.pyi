@@ -69,6 +69,11 @@ class Scan:
     undecoded_bytes: int
     foreign_members: list[tuple[str, Cause, str]]
     """Archive members that were not scanned: the name, why not, and what it is."""
+    listed: int
+    """The length of `functions`."""
+
+    def function(self, index: int) -> Function:
+        """One of `functions`, without a copy of them all."""
 
 @final
 class Line:
@@ -205,6 +210,15 @@ class Elf:
 
     def call_ending_at(self, address: int) -> CallInstruction | None:
         """The call whose return address this is. Not for archives."""
+
+    def keep_analysis(self) -> None:
+        """Analyze the file now, so that a scan and the questions after it share the work."""
+
+    def hints(self, addresses: Sequence[int]) -> list[str | None]:
+        """What the function that holds each address probably is, if it has no name.
+
+        Ask for all at once, since a call may take a pass over the code. Unlinked code gets none.
+        """
 
     def imports(self) -> list[str]:
         """The symbols that it needs from libraries. Not for archives."""

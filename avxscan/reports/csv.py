@@ -11,7 +11,7 @@ from avxscan.reports.json import function_fields
 
 _COLUMNS = (
     *("object", "member", "section", "name", "symbol", "address", "size", "fingerprint"),
-    *("instructions", "ymm", "zmm", "heavy", "ratio", "license", "features", "ifunc"),
+    *("instructions", "ymm", "zmm", "heavy", "ratio", "license", "features", "ifunc", "hint"),
 )
 _COMPARED = ("ymm", "zmm", "heavy", "license")
 
@@ -28,7 +28,9 @@ def render_changes_csv(changes: Sequence[Change]) -> str:
         | {f"old_{key}": getattr(change.old, key, 0) for key in _COMPARED}
         for change in changes
     )
-    return _render(("change", *_COLUMNS, *(f"old_{key}" for key in _COMPARED)), rows)
+    # New columns go last, so that a script may count on the places of the others.
+    *first, hint = _COLUMNS
+    return _render(("change", *first, *(f"old_{key}" for key in _COMPARED), hint), rows)
 
 
 def _render(columns: Sequence[str], rows: Iterable[dict[str, object]]) -> str:

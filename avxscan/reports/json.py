@@ -1,7 +1,7 @@
 """The scan as JSON. Keys may be added; those of schema 1 keep their meaning."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from avxscan.model import SCHEMA, Finding, Function, Object, Scan
@@ -12,26 +12,37 @@ if TYPE_CHECKING:
 
 def render_json(
     scan: Scan, functions: Sequence[Function], changes: "Sequence[Change] | None"
-) -> str:
+) -> Iterator[str]:
+    """Its lines, so that a large scan is never in memory as text."""
     document: dict[str, object] = {
         "schema": SCHEMA,
-        "objects": [_object(scanned) for scanned in scan.objects],
-        "functions": [function_fields(function) for function in functions],
-        "missing": list(scan.missing),
-        "findings": [_finding(finding) for finding in scan.findings],
-        "unscanned": [{"path": path, "cause": cause} for path, cause in scan.unscanned.items()],
+        "objects": map(_object, scan.objects),
+        "functions": map(function_fields, functions),
+        "missing": iter(scan.missing),
+        "findings": map(_finding, scan.findings),
+        "unscanned": ({"path": path, "cause": cause} for path, cause in scan.unscanned.items()),
         "passed_over": sum(scan.passed_over.values()),
     }
     if changes is not None:
-        document["changes"] = [_change(change) for change in changes]
-    return "{\n" + ",\n".join(_member(*item) for item in document.items()) + "\n}"
+        document["changes"] = map(_change, changes)
+    yield "{"
+    for number, (key, value) in enumerate(document.items(), 1):
+        yield from _member(key, value, "," * (number < len(document)))
+    yield "}"
 
 
-def _member(key: str, value: object) -> str:
+def _member(key: str, value: object, comma: str) -> Iterator[str]:
     """One record a line: that suits grep and diff, and json's indenting encoder is slow."""
-    if isinstance(value, list) and value:
-        return f'  "{key}": [\n    ' + ",\n    ".join(map(json.dumps, value)) + "\n  ]"
-    return f'  "{key}": {json.dumps(value)}'
+    if not isinstance(value, Iterator):
+        yield f'  "{key}": {json.dumps(value)}{comma}'
+    elif (record := next(value, None)) is None:
+        yield f'  "{key}": []{comma}'
+    else:
+        yield f'  "{key}": ['
+        for following in value:
+            yield f"    {json.dumps(record)},"
+            record = following
+        yield from (f"    {json.dumps(record)}", f"  ]{comma}")
 
 
 def _object(scanned: Object) -> dict[str, object]:
@@ -63,6 +74,7 @@ def function_fields(function: Function) -> dict[str, object]:
         "features": function.features,
         "aliases": function.aliases,
         "ifunc": function.ifunc,
+        "hint": function.hint,
     }
 
 
@@ -75,6 +87,7 @@ def _finding(finding: Finding) -> dict[str, object]:
         "address": hex(finding.address),
         "feature": finding.feature,
         "fingerprint": finding.function.fingerprint,
+        "hint": finding.function.hint,
     }
 
 

@@ -24,7 +24,11 @@ _MOST_OBJECTS = 3
 
 def naming_advice(scan: Scan, shown: Iterable[Function], root: Sysroot) -> str | None:
     """Advice on the objects that have the most nameless functions among those shown."""
-    debugged = {scanned.path for scanned in scan.objects if scanned.has_debug_file}
+    debugged = {
+        scanned.path
+        for scanned in scan.objects
+        if scanned.has_debug_file or scanned.format != "elf"
+    }
     counts = Counter(f.object for f in shown if f.symbol is None and f.object not in debugged)
     if not counts:
         return None

@@ -27,8 +27,10 @@ def render_table(scan: Scan, shown: Sequence[Function], screen: Screen) -> list[
 
 
 def function_label(function: Function) -> str:
-    """An IFUNC variant shows the public name that it stands for."""
-    return f"{function.name} [{function.ifunc}]" if function.ifunc else function.name
+    """An IFUNC variant shows the public name that it stands for, and a nameless one its hint."""
+    if function.ifunc:
+        return f"{function.name} [{function.ifunc}]"
+    return f"{function.name} ({function.hint})" if function.hint else function.name
 
 
 def library_label(function: Function) -> str:
@@ -79,8 +81,13 @@ def _object_row(scanned: Object, functions: Sequence[Function]) -> tuple[object,
     )
 
 
+def _abbreviate(label: str) -> str:
+    """A hint is not a list of parameters."""
+    return label if label.startswith("sub_") else outline(label)
+
+
 def with_header(
     rows: Sequence[Sequence[object]], alignment: str, screen: Screen, spare: Sequence[int]
 ) -> list[str]:
-    header, *body = lay_out(rows, alignment, screen, spare, abbreviate=outline)
+    header, *body = lay_out(rows, alignment, screen, spare, abbreviate=_abbreviate)
     return [screen.paint(header, bold=True), *body]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fixtures.reshape import without_section_headers, without_unwind_data
 from tests.native.assembly import YMM, ZMM, assemble, function
+from tests.native.other_systems import KERNELS, compiled, linked
 
 SOURCE = f"""
     {function("entry", "call _ZN4simd6hiddenEPfi", "call outside@PLT", YMM, binding="globl")}
@@ -37,14 +38,17 @@ def write_seeds(folder):
     assemble(folder, GO, "-static", "-s", "-e0", COMPACT, name="go")
     member = assemble(folder, SOURCE, "-c", name="member.o")
     subprocess.run(["ar", "rc", folder / "lib.a", member], check=True)
-    for linked in (shared, static):
-        without_section_headers(linked, linked.with_suffix(".headless"))
-        without_unwind_data(linked, linked.with_suffix(".bare"))
+    for system in ("pe", "macho"):
+        linked(folder / f"{system}.dll", KERNELS, system)
+        compiled(folder / f"{system}.obj", KERNELS, system)
+    for whole in (shared, static):
+        without_section_headers(whole, whole.with_suffix(".headless"))
+        without_unwind_data(whole, whole.with_suffix(".bare"))
     packed = folder / "packed"
     packed.write_bytes(lzma.compress(static.read_bytes(), check=lzma.CHECK_NONE, preset=0))
     section = f"--add-section=.gnu_debugdata={packed}"
     subprocess.run(["objcopy", section, folder / "static.bare", folder / "mini"], check=True)
-    for scrap in (packed, *folder.glob("*.s")):
+    for scrap in (packed, *folder.glob("*.[sc]")):
         scrap.unlink()
 
 

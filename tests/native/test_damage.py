@@ -58,6 +58,7 @@ def ask_everything(data):
         elf = Elf(bytes(data))
         for found in elf.scan(watch=list(FEATURES), lint=True).functions:
             elf.listings(address=found.address)
+            elf.hints([found.address])
         for place in filter(None, elf.locate(range(0, len(data), 61))):
             elf.call_ending_at(place.address)
         elf.entry_offsets("entry")

@@ -5,12 +5,14 @@
 //! - `recover` cuts the image into functions and tells their code from data, giving a `Program`.
 //! - `flow` builds a function's control-flow graph, and finds where its calls lead.
 //! - `lint` checks that graph against its rules.
+//! - `hint` says what a nameless function probably is.
 //! - `queries` answers the questions that a [`Binary`] can be asked.
 
 mod decode;
 mod error;
 mod flow;
 mod formats;
+mod hint;
 mod lint;
 pub mod names;
 mod queries;

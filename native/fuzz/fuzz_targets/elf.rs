@@ -37,6 +37,8 @@ fn ask_everything(data: &[u8]) {
     }
     let _ = binary.entry_offsets(&Selector::Name("entry".into()));
     let _ = binary.imports();
+    let addresses: Vec<_> = locations.iter().flatten().map(|at| at.address).collect();
+    let _ = binary.hints(&addresses);
     let Ok(scan) = binary.scan(&EVERY_FEATURE, true) else {
         return;
     };

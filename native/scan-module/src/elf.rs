@@ -116,6 +116,14 @@ impl Elf {
         Ok(run(py, || self.binary.call_ending_at(address))?.map(Into::into))
     }
 
+    fn keep_analysis(&self, py: Python) -> PyResult<()> {
+        run(py, || self.binary.keep_analysis())
+    }
+
+    fn hints(&self, py: Python, addresses: Vec<u64>) -> PyResult<Vec<Option<String>>> {
+        run(py, || self.binary.hints(&addresses))
+    }
+
     fn imports(&self, py: Python) -> PyResult<Vec<String>> {
         run(py, || self.binary.imports())
     }

@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::sync::Arc;
 
 use avxkit_core as core;
+use pyo3::exceptions::PyIndexError;
 use pyo3::prelude::*;
 
 /// Declares a class that shares a value of the core, and converts a field only when it is read.
@@ -80,7 +81,13 @@ class!(Scan(scan) {
     foreign_members: Vec<(String, String, String)> = (scan.foreign_members.iter())
         .map(|(name, cause, what)| (name.clone(), format!("{cause:?}"), what.clone()))
         .collect(),
-});
+    listed: usize = scan.functions.len(),
+}
+    fn function(&self, index: usize) -> PyResult<Function> {
+        let found = self.0.functions.get(index).cloned();
+        found.map(Into::into).ok_or_else(|| PyIndexError::new_err(index))
+    }
+);
 
 class!(Line(line) {
     address: u64,

@@ -4,7 +4,9 @@ use std::fs::File;
 use std::io;
 use std::ops::Deref;
 use std::path::Path;
-use std::sync::OnceLock;
+use std::sync::{OnceLock, mpsc};
+use std::thread;
+use std::time::Duration;
 
 use memmap2::{Mmap, UncheckedAdvice};
 
@@ -41,6 +43,38 @@ impl Contents {
             let _ = unsafe { map.unchecked_advise(UncheckedAdvice::DontNeed) };
         }
     }
+
+    /// Each pass over a large file would leave all of it in memory. So while `work` runs, a thread
+    /// gives the pages back whenever enough of them have come in.
+    pub fn read_in_passing<T>(&self, work: impl FnOnce() -> T) -> T {
+        const MOST_BYTES: usize = 32 << 20;
+        const PERIOD: Duration = Duration::from_millis(5);
+        if self.len() < 2 * MOST_BYTES {
+            return work();
+        }
+        self.release();
+        thread::scope(|scope| {
+            let (_while_working, done) = mpsc::channel::<()>();
+            // Without the thread, the work only takes more memory.
+            let _ = thread::Builder::new().spawn_scoped(scope, move || {
+                let mut least = mapped_bytes()?;
+                while done.recv_timeout(PERIOD) == Err(mpsc::RecvTimeoutError::Timeout) {
+                    if mapped_bytes()? > least + MOST_BYTES {
+                        self.release();
+                        least = least.min(mapped_bytes()?);
+                    }
+                }
+                Some(())
+            });
+            work()
+        })
+    }
+}
+
+/// How much of all its mapped files this process has in memory.
+fn mapped_bytes() -> Option<usize> {
+    let pages = std::fs::read_to_string("/proc/self/statm").ok()?;
+    Some(4096 * pages.split(' ').nth(2)?.parse::<usize>().ok()?)
 }
 
 impl Deref for Contents {

@@ -9,8 +9,6 @@ use crate::error::{Cause, Error, Result, foreign};
 use crate::formats::{self, Contents, DebugFile, Facts, Kind, archive};
 use crate::recover::Program;
 
-const LARGE_FILE: usize = 128 << 20;
-
 struct Files {
     contents: Arc<Contents>,
     debug: DebugFile,
@@ -19,12 +17,7 @@ struct Files {
 impl Files {
     fn program(&self) -> Result<Program<'_>> {
         let image = formats::load(&self.contents, &self.debug)?;
-        // Dropping a large file's pages makes room for what has been worked out from them.
-        Ok(Program::new(image, None, || {
-            if self.contents.len() > LARGE_FILE {
-                self.contents.release();
-            }
-        }))
+        Ok(Program::new(image, None))
     }
 }
 
@@ -70,13 +63,25 @@ impl Binary {
         Self::new(contents, DebugFile { separate, embedded })
     }
 
+    /// Analyze the file now, so that a scan and the questions after it share the work.
+    pub fn keep_analysis(&self) -> Result<()> {
+        match self.facts.kind {
+            Kind::Archive => Ok(()),
+            _ => self.with_kept_program(|_| ()),
+        }
+    }
+
+    pub(super) fn contents(&self) -> &Contents {
+        &self.open.borrow_owner().contents
+    }
+
     /// Look-ups come in great numbers, so the first one keeps its analysis for the rest.
     pub(super) fn with_kept_program<T>(&self, ask: impl FnOnce(&Program) -> T) -> Result<T> {
         self.open.with_dependent(|files, kept| {
             if let Some(program) = kept.get() {
                 return Ok(ask(program));
             }
-            let program = files.program()?;
+            let program = files.contents.read_in_passing(|| files.program())?;
             Ok(ask(kept.get_or_init(|| program)))
         })
     }
@@ -87,13 +92,13 @@ impl Binary {
         ask: impl Fn(&Program) -> T + Sync,
     ) -> Result<Answers<T>> {
         self.open.with_dependent(|files, kept| {
-            let answers = match kept.get() {
+            let answers = files.contents.read_in_passing(|| match kept.get() {
                 Some(program) => Ok((vec![ask(program)], Vec::new())),
                 None if self.facts.kind == Kind::Archive => each_member(&files.contents, &ask),
                 None => files
                     .program()
                     .map(|program| (vec![ask(&program)], Vec::new())),
-            };
+            });
             files.contents.release();
             answers
         })
@@ -107,7 +112,7 @@ fn each_member<T: Send>(data: &[u8], ask: &(impl Fn(&Program) -> T + Sync)) -> R
     let ask_member = |(name, bytes): &(String, &[u8])| {
         let debug = DebugFile::default();
         let image = formats::load(bytes, &debug)?;
-        Ok(ask(&Program::new(image, Some(name), || ())))
+        Ok(ask(&Program::new(image, Some(name))))
     };
     let results: Vec<_> = members.par_iter().map(ask_member).collect();
     let (mut answers, mut others) = (Vec::new(), Vec::new());

@@ -3,6 +3,7 @@
 mod binary;
 mod calls;
 mod function;
+mod hints;
 mod listing;
 mod locate;
 mod route;

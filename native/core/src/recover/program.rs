@@ -70,8 +70,7 @@ impl Survey {
 }
 
 impl<'a> Program<'a> {
-    /// `after_sweep` is called once all the code has been read, and most will not be again.
-    pub fn new(mut image: Image<'a>, member: Option<&'a str>, after_sweep: impl FnOnce()) -> Self {
+    pub fn new(mut image: Image<'a>, member: Option<&'a str>) -> Self {
         let symbols = std::mem::take(&mut image.symbols);
         let declared = declared(&image, symbols);
         let (symbols, gaps) = (declared.symbols, declared.gaps);
@@ -80,7 +79,6 @@ impl<'a> Program<'a> {
             .map(|functions| Survey::new(&image, &symbols, functions, &gaps))
             .collect();
         drop(declared.functions);
-        after_sweep();
         let references = surveys.iter().flat_map(|s| s.into_gaps.iter().copied());
         let (recovered, mut holes) = gaps::recover(&image, &symbols, &gaps, references);
 

@@ -1,0 +1,93 @@
+//! What a nameless function probably is, from evidence in its file.
+//!
+//! `algorithm` knows well-known constants and instruction mixes. Failing that, a hint states a
+//! fact: what leads to the function, which `referrers` finds, or a string that it uses.
+
+mod algorithm;
+mod referrers;
+
+use std::sync::OnceLock;
+
+use rayon::prelude::*;
+
+use crate::decode::{Reference, Use};
+use crate::formats::{Extent, Image};
+use crate::names::{demangle, outline};
+use crate::recover::Program;
+use referrers::Referrers;
+
+/// For the function that holds each address. None for one that has a name, or gives no evidence.
+pub(crate) fn hints(program: &Program, addresses: &[u64]) -> Vec<Option<String>> {
+    let nameless = |&address: &u64| {
+        let function = program.function_at(address)?;
+        program.names(function.start).is_empty().then_some(function)
+    };
+    let functions: Vec<_> = addresses.iter().map(nameless).collect();
+    let own = |function: &Option<&Extent>| own_hint(program, (*function)?);
+    let mut hints: Vec<_> = functions.par_iter().map(own).collect();
+    // This takes a pass over all the code, which is saved if no function needs it.
+    let referrers = OnceLock::new();
+    for (hint, function) in hints.iter_mut().zip(functions) {
+        if let (None, Some(function)) = (&hint, function) {
+            let referrers = referrers.get_or_init(|| Referrers::new(program));
+            *hint = (referrers.table(function))
+                .or_else(|| referrers.named(function, 1))
+                .or_else(|| string_used(program, function).map(|text| format!("uses \"{text}\"")))
+                .or_else(|| referrers.algorithm(function))
+                .or_else(|| referrers.named(function, 6));
+        }
+    }
+    hints
+}
+
+fn own_hint(program: &Program, function: &Extent) -> Option<String> {
+    match program.ifunc_names(function.start).first() {
+        Some(name) => Some(format!("variant of {}", short(name))),
+        None => algorithm::recognize(program, function).map(str::to_owned),
+    }
+}
+
+fn short(symbol: &str) -> String {
+    outline(&demangle(symbol))
+}
+
+/// An identifier is the best, since an assertion passes its function's name.
+fn string_used<'a>(program: &Program<'a>, function: &Extent) -> Option<&'a str> {
+    let mut strings = Vec::new();
+    program.decode(function, |instruction, _| {
+        let reference = Reference::made_by(instruction).filter(|r| is_address(&program.image, r));
+        strings.extend(reference.and_then(|r| string_at(&program.image, r.target)));
+    });
+    let identifier = strings.iter().find(|text| is_identifier(text));
+    identifier.or(strings.first()).copied()
+}
+
+fn is_address(image: &Image, reference: &Reference) -> bool {
+    reference.how == Use::Address || (reference.how == Use::Label && image.is_position_dependent())
+}
+
+fn is_identifier(text: &str) -> bool {
+    text.bytes()
+        .all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+}
+
+/// A C string that reads as words. Tables of small numbers are often printable too.
+fn string_at<'a>(image: &Image<'a>, address: u64) -> Option<&'a str> {
+    const LENGTHS: std::ops::Range<usize> = 4..80;
+    let bytes = image.memory.bytes_from(address)?;
+    let length = bytes.iter().take(LENGTHS.end).position(|&byte| byte == 0)?;
+    let text = str::from_utf8(&bytes[..length]).ok()?.trim();
+    let letters = text.bytes().filter(u8::is_ascii_alphabetic).count();
+    let mut steps = text
+        .as_bytes()
+        .windows(2)
+        .map(|two| two[0].abs_diff(two[1]));
+    let is_words = LENGTHS.contains(&text.len())
+        && text
+            .bytes()
+            .all(|byte| byte.is_ascii_graphic() || byte == b' ')
+        && 3 * letters >= 2 * text.len()
+        && text.contains(['a', 'e', 'i', 'o', 'u', 'A', 'E', 'I', 'O', 'U'])
+        && steps.any(|step| step > 4);
+    is_words.then_some(text)
+}

@@ -42,6 +42,7 @@ Examples:
   avxscan --sysroot rootfs /usr/bin/app   inside an unpacked container image
   avxscan libfoo.so --disasm sub_1a2b0    one function, with wide code marked
   avxscan new/app --baseline old/app      what an upgrade changed
+  avxscan app --max-level v2 --unguarded   will it crash on an older CPU?
   avxscan app --forbid avx512 --write-allow avx.allow   accept today's code
   avxscan app --forbid avx512 --allow avx.allow         then, in CI
 
@@ -62,6 +63,8 @@ class _Options(NamedTuple):
     lint: bool
     max_level: str | None
     forbid: tuple[str, ...]
+    unguarded: bool
+    new_only: bool
     allow: tuple[str, ...]
     write_allow: str | None
 
@@ -92,7 +95,7 @@ def _choice(choices: Iterable[str]) -> click.Choice[str]:
 @click.option("--sort", type=_choice(_SORT_KEYS), default="ratio", help="What to rank by.")
 @click.option(
     "--format",
-    type=_choice(("table", "json", "csv")),
+    type=_choice(("table", "json", "csv", "sarif")),
     default="table",
     help="How to print the result.",
 )
@@ -111,6 +114,8 @@ def _choice(choices: Iterable[str]) -> click.Choice[str]:
     metavar="FEATURE",
     help="Fail on a feature (avx2), a family (avx512, amx) or a width (zmm). Repeatable.",
 )
+@click.option("--unguarded", is_flag=True, help="Fail only on code that runs with no CPU check.")
+@click.option("--new-only", is_flag=True, help="Fail only on findings that --baseline lacks.")
 @click.option("--allow", multiple=True, metavar="FILE", help="Excuse the functions listed in FILE.")
 @click.option("--write-allow", metavar="FILE", help="Add every finding to this allow file.")
 @version_option
@@ -128,13 +133,16 @@ def _command(**arguments: Any) -> int:
     )
     if options.disasm is not None:
         return _disassemble(request, options.disasm)
-    old = None if options.baseline is None else _read_baseline(request, options.baseline)
     if options.check:
-        return _check(request, options, old)
-    with progress_bar() as progress:
-        scan = run_scan(request, progress=progress, hinter=_hinter(options))
-    _report(scan, options, old)
+        return _check(request, options)
+    old = None if options.baseline is None else _read_baseline(request, options.baseline, _scan)
+    _report(_scan(request, _hinter(options)), options, old)
     return 0
+
+
+def _scan(request: ScanRequest, hinter: Hinter | None = None) -> Scan:
+    with progress_bar() as progress:
+        return run_scan(request, progress=progress, hinter=hinter or Hinter(0))
 
 
 def _check_usage(options: _Options) -> None:
@@ -146,6 +154,12 @@ def _check_usage(options: _Options) -> None:
         raise click.UsageError("Give a TARGET, such as /usr/sbin/nginx, or --pid PID.")
     if (options.allow or options.write_allow) and not options.check:
         raise click.UsageError("An allow file needs a check: add --max-level, --forbid or --lint.")
+    if options.unguarded and not options.gate:
+        raise click.UsageError("--unguarded needs the gate: add --max-level or --forbid.")
+    if options.new_only and not (options.check and options.baseline):
+        raise click.UsageError("--new-only needs --baseline, and --max-level, --forbid or --lint.")
+    if options.format == "sarif" and not options.check:
+        raise click.UsageError("SARIF holds findings: add --max-level, --forbid or --lint.")
     if options.disasm is not None and (
         options.check or options.baseline or options.format != "table"
     ):
@@ -170,45 +184,48 @@ def _disassemble(request: ScanRequest, wanted: str) -> int:
     return 0
 
 
-def _read_baseline(request: ScanRequest, baseline: str) -> "Side":
+def _read_baseline(
+    request: ScanRequest, baseline: str, scanner: Callable[[ScanRequest], Scan]
+) -> "Side":
     from avxscan.baseline.saved import is_saved_scan, read_saved_scan
     from avxscan.baseline.side import old_request, side_of
 
     if is_saved_scan(baseline):
         return read_saved_scan(baseline)
-    with progress_bar() as progress:
-        scan = run_scan(old_request(request, baseline), progress=progress, hinter=Hinter(0))
+    scan = scanner(old_request(request, baseline))
     _tell(f"baseline: {note}" for note in gap_notes(scan))
     return side_of(scan, deps=request.deps)
 
 
-def _check(request: ScanRequest, options: _Options, old: "Side | None") -> int:
+def _check(request: ScanRequest, options: _Options) -> int:
+    from avxscan.check import Check
     from avxscan.gate.allow_file import can_extend, extend_allow_file, read_allowances
-    from avxscan.gate.policy import judge, read_limits
+    from avxscan.gate.policy import read_limits
 
-    limits = read_limits(request.level, options.forbid)
+    check = Check(read_limits(request.level, options.forbid), options.lint, options.unguarded)
     extended = options.write_allow
     existing = [extended] if extended and can_extend(extended) else []
     allowances = read_allowances([*options.allow, *existing])
-    with progress_bar() as progress:
-        scan = run_scan(
-            request,
-            lint=options.lint,
-            forbidden=limits.forbidden(),
-            progress=progress,
-            hinter=_hinter(options),
-        )
-    verdict = judge(scan, allowances, limits, lint=options.lint)
+    old = None
+    if options.baseline is not None:
+        scanner = (lambda old: check.scan(old, Hinter(0))[0]) if options.new_only else _scan
+        old = _read_baseline(request, options.baseline, scanner)
+    known = old if options.new_only else None
+    scan, examiner = check.scan(request, _hinter(options))
+    verdict = check.verdict(scan, allowances, known)
     if extended:
         added = extend_allow_file(extended, verdict.scan, undecoded=options.gate)
         count = counted(len(added), "line")
         tell(f"Added {count} to {extended}. Review it, then pass it to --allow.")
-        verdict = judge(scan, [*allowances, *added], limits, lint=options.lint)
-    _report(verdict.scan, options, old)
+        verdict = check.verdict(scan, [*allowances, *added], known)
+    is_for_people = options.format in ("table", "csv")
+    _report(examiner.with_sources(verdict.scan, only_failing=is_for_people), options, old)
+    if known and options.gate and not known.was_gated:
+        tell("The baseline was saved without verdicts, so old findings may count as new.")
     _tell(verdict_notes(verdict, gate=options.gate))
     if options.gate and not verdict.complete:
         return BAD_INPUT
-    return _CHECK_FAILED if verdict.scan.findings else 0
+    return _CHECK_FAILED if verdict.failing else 0
 
 
 def _report(scan: Scan, options: _Options, old: "Side | None") -> None:
@@ -225,7 +242,11 @@ def _report(scan: Scan, options: _Options, old: "Side | None") -> None:
     if options.format == "json":
         from avxscan.reports.json import render_json
 
-        _print(render_json(scan, ranked, changes))
+        _print(render_json(scan, ranked, comparison))
+    elif options.format == "sarif":
+        from avxscan.reports.sarif import render_sarif
+
+        _print([render_sarif(scan)])
     elif options.format == "csv":
         _print_csv(scan, ranked, changes, options.top or None)
     else:

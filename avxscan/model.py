@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 SCHEMA = 1
 """The version of a Scan as JSON."""
@@ -30,6 +31,12 @@ class Object:
     """The x86-64 level below which ld.so refuses it, by its ISA-needed note."""
     lowest_level: int
     """Above 1 if ld.so picks it only on CPUs of that level or more, as from glibc-hwcaps."""
+    features: tuple[str, ...] = ()
+    """All that its code uses past baseline x86-64, guarded or not."""
+    needs: str | None = None
+    """With a gate, the lowest level that covers its unguarded code, such as `x86-64-v3`."""
+    compiled_for: str | None = None
+    """With a gate, the level that all of it was compiled for, if that shows."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +72,16 @@ class Function:
         return (self.ymm + self.zmm) / max(self.instructions, 1)
 
 
+class Source(NamedTuple):
+    """Where an instruction comes from, by the debug information."""
+
+    path: str
+    line: int
+    unit: str | None
+    producer: str | None
+    """The compiler of that compile unit. gcc adds its flags."""
+
+
 @dataclass(frozen=True)
 class Finding:
     """A broken rule, at the address of an instruction."""
@@ -73,6 +90,16 @@ class Finding:
     function: Function
     address: int
     feature: str | None
+    reach: str | None = None
+    """`unguarded`, `guarded` or `unknown`. None for the linter's findings."""
+    path: tuple[str, ...] | None = None
+    """The functions from an entry to this one, as far as they were found."""
+    why: str | None = None
+    source: Source | None = None
+    fails: bool = True
+    """False where --unguarded or --new-only lets it pass."""
+    is_known: bool = False
+    """With --new-only: the old build had it too."""
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,11 @@
 import dataclasses
 import os
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
 from functools import cache, partial
 from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from avxkit.binary import native
 from avxkit.binary.debug_files import with_debug_symbols
@@ -70,6 +70,13 @@ def _path(argument: str | os.PathLike[str]) -> str:
         raise _BadArguments(f"{argument!r} is not a path. Give each as a str or Path.") from None
 
 
+class Observer(Protocol):
+    """Sees each file while it is on disk, which an unpacked one is only during its scan."""
+
+    def before_scan(self, binary: Binary, elf: Elf) -> None: ...
+    def after_scan(self, binary: Binary, elf: Elf, findings: Sequence[Finding]) -> None: ...
+
+
 class _Part(NamedTuple):
     """One object's share of a Scan."""
 
@@ -86,6 +93,7 @@ def run_scan(
     forbidden: Collection[str] = (),
     progress: Progress | None = None,
     hinter: Hinter | None = None,
+    observer: Observer | None = None,
 ) -> Scan:
     """Each function's first use of each `forbidden` feature or width becomes a finding.
 
@@ -98,7 +106,9 @@ def run_scan(
     with closing(iter(inventory)) as binaries:
         for binary in binaries:
             try:
-                work = partial(_scan_binary, binary, debuginfod, lint, forbidden, omissions, hinter)
+                work = partial(
+                    _scan_binary, binary, debuginfod, lint, forbidden, omissions, hinter, observer
+                )
                 is_large = os.path.getsize(binary.file) > _LARGE_BYTES
                 if part := wait_for(work, inventory.show_progress) if is_large else work():
                     parts.append(part)
@@ -129,20 +139,27 @@ def _scan_binary(
     forbidden: Collection[str],
     omissions: Omissions,
     hinter: Hinter,
+    observer: Observer | None,
 ) -> _Part | None:
     bare = Elf(binary.file)
     if bare.kind == "debug":
         omissions.pass_over(binary, DEBUG_FILE)
         return None
     watch = [name for name in forbidden if name not in WIDTHS]
+
+    def scanned(elf: Elf) -> native.Scan:
+        if observer:
+            observer.before_scan(binary, elf)
+        return elf.scan(watch=watch, lint=lint)
+
     elf = with_debug_symbols(bare, binary.inner_path, binary.root)
     elf.keep_analysis()
-    result = elf.scan(watch=watch, lint=lint)
+    result = scanned(elf)
     # Debug files are large, so one is fetched only when there is something for it to name.
     reported = chain(_listed(result), (finding.function for finding in result.findings))
     if elf is bare and any(function.symbol is None for function in reported):
         elf = debuginfod.with_symbols(bare, binary.path)
-        result = result if elf is bare else elf.scan(watch=watch, lint=lint)
+        result = result if elf is bare else scanned(elf)
     if result.foreign_members and not result.function_count:
         omissions.pass_over(binary, _kind_of_archive(result))
         return None
@@ -163,9 +180,12 @@ def _scan_binary(
         is_system_runtime=is_system_runtime(binary, elf.soname),
         needed_level=elf.needed_level,
         lowest_level=binary.lowest_level,
+        features=tuple(result.features),
     )
     part = _assemble(summary, binary, result, forbidden)
     hinter.add_hints(elf, part.functions, part.findings)
+    if observer:
+        observer.after_scan(binary, elf, part.findings)
     return part
 
 

@@ -18,7 +18,7 @@ PROFILE = CHECKOUT / "fixtures/profiling/version-1.avxprof"
 
 FLAGS = {
     "avxscan": "--pid --no-deps --sysroot --top --sort --format --disasm --baseline --lint "
-    "--max-level --forbid --allow --write-allow --version",
+    "--max-level --forbid --unguarded --new-only --allow --write-allow --version",
     "avxprof record": "-o --output -p --pid -a --all --source --duration --count --lbr "
     "--stack-bytes --max-size --keep-perf-data",
     "avxprof flame": "-i --input --sysroot --event --no-filter --format",
@@ -103,10 +103,12 @@ def test_scan_json(tmp_path):
         document,
         {
             "": "schema missing passed_over",
-            "objects": "path format build_id needed_by undecoded_bytes",
+            "objects": "path format build_id needed_by undecoded_bytes features needs compiled_for",
             "functions": FUNCTION,
             "unscanned": "path cause",
-            "findings": "rule object member name address feature fingerprint",
+            "findings": "rule object member name address feature fingerprint reach path why source "
+            "fails",
+            "new_features": "object features",
             "changes": "change object name old new",
         },
     )

@@ -31,6 +31,12 @@ def in_level(level: int) -> frozenset[str]:
     return frozenset(FEATURES) - above_level(level)
 
 
+def is_compiled_in(name: str | None, level: str | None) -> bool:
+    """Whether a feature or width is part of a level, which is spelled as in `x86-64-v3`."""
+    since = {"ymm": 3, "zmm": 4}.get(name or "") or FEATURES.get(name or "")
+    return bool(since and level and since <= int(level[-1]))
+
+
 def needs_avx512_or_amx(features: tuple[str, ...]) -> bool:
     return any(feature.startswith(("avx512", "avx10", "amx")) for feature in features)
 

@@ -64,6 +64,8 @@ class Scan:
     undecoded: list[Function]
     """Those that hold bytes which could not be decoded."""
     findings: list[Finding]
+    features: list[str]
+    """All that any function needs, listed or not. Sorted."""
     function_count: int
     instructions: int
     undecoded_bytes: int
@@ -145,6 +147,9 @@ class SourceLines:
     def __new__(cls, path: str | PathLike[str], supplementary: str | Path | None) -> SourceLines:
         """`supplementary` is where the file that `supplementary_file` names was found."""
 
+    def unit_at(self, address: int) -> int | None:
+        """The offset in .debug_info of the compile unit that holds an address."""
+
     def at(self, address: int) -> list[SourceLine]:
         """Where the address is, then each call by which it was inlined. Empty if unknown."""
 
@@ -220,11 +225,38 @@ class Elf:
         Ask for all at once, since a call may take a pass over the code. Unlinked code gets none.
         """
 
+    def summaries(self, imports: bool) -> Summaries:
+        """For `judge`. Without `imports`, calls into other files are left out."""
+
+    def member_levels(self) -> list[tuple[str, int]]:
+        """The members of an archive that have an ISA-needed note, with its level."""
+
     def imports(self) -> list[str]:
         """The symbols that it needs from libraries. Not for archives."""
 
     def defines(self, name: str) -> bool:
         """Whether a function has this raw symbol. Not for archives."""
+
+@final
+class Summaries:
+    """What leads to what in a file, and past which CPU checks. It outlives the file."""
+
+Reach: TypeAlias = Literal["unguarded", "guarded", "unknown"]
+"""For annotations only."""
+_Use: TypeAlias = tuple[str | None, str | None, int, str]
+"""An archive member, the section if the file is not linked, a function's address, a feature."""
+_Verdict: TypeAlias = tuple[int, Reach, list[str], str]
+"""The instruction that it is about, the verdict, the path from an entry, and the reason."""
+
+def judge(
+    files: Sequence[tuple[Summaries, Sequence[int], bool, int]], asked: Sequence[str], level: int
+) -> list[tuple[int, int | None, list[tuple[_Use, _Verdict]]]]:
+    """Whether CPUs of `level` or more can get to the `asked` features and widths that they lack.
+
+    With each file go the indexes of its libraries, whether it is a target, and the lowest level on
+    which it is loaded. For each come the level that it needs, the level that all of it was compiled
+    for, and its verdicts.
+    """
 
 def route(
     files: Sequence[Elf],

@@ -46,6 +46,10 @@ class DebugInfo:
 
     @cached_property
     def _lines(self) -> SourceLines:
-        name = supplementary_file(self._path)
-        in_sysroot = self._sysroot.locate(str(name)) if name and name.is_absolute() else None
-        return SourceLines(self._path, in_sysroot or (name and self._path.resolve().parent / name))
+        return open_source_lines(self._path, self._sysroot)
+
+
+def open_source_lines(path: Path, sysroot: Sysroot) -> SourceLines:
+    name = supplementary_file(path)
+    in_sysroot = sysroot.locate(str(name)) if name and name.is_absolute() else None
+    return SourceLines(path, in_sysroot or (name and path.resolve().parent / name))

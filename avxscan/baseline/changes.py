@@ -35,6 +35,8 @@ class Comparison(NamedTuple):
     changes: list[Change]
     uncompared: list[str]
     """The paths of files with wide code that one side left out, or could not scan."""
+    new_features: dict[str, list[str]]
+    """By file, the CPU features that it uses and its old version did not."""
 
 
 def _name(function: Function) -> str | None:
@@ -53,9 +55,32 @@ _KEYS: tuple[Callable[[Function], tuple[Hashable, ...]], ...] = (
 
 
 def compare(old: Side, new: Side) -> Comparison:
-    uncompared = [*old.unseen_by(new), *new.unseen_by(old)]
+    uncompared = [
+        path
+        for side, other in ((old, new), (new, old))
+        for path in side.unseen_by(other, (function.object for function in side.functions))
+    ]
     before, after = ([f for f in s.functions if f.object not in uncompared] for s in (old, new))
-    return Comparison(_changes(before, after), uncompared)
+    return Comparison(_changes(before, after), uncompared, _new_features(old, new))
+
+
+def _new_features(old: Side, new: Side) -> dict[str, list[str]]:
+    """A file with no old version is held against the old targets, unless those were left out."""
+    if not old.features:
+        return {}
+    by_library: defaultdict[str, set[str]] = defaultdict(set)
+    for path, names in old.features.items():
+        by_library[library_name(path)].update(names)
+    in_targets = {
+        n for path, names in old.features.items() if not old.needed_by[path] for n in names
+    }
+    unseen = set(new.unseen_by(old, new.features))
+    added = {
+        path: sorted(set(names) - by_library.get(library_name(path), in_targets))
+        for path, names in new.features.items()
+        if path not in unseen
+    }
+    return {path: names for path, names in added.items() if names}
 
 
 def _changes(old: Sequence[Function], new: Sequence[Function]) -> list[Change]:

@@ -6,7 +6,7 @@ import tempfile
 from typing import Any
 
 from avxkit.console.errors import AvxkitError
-from avxscan.baseline.side import Side
+from avxscan.baseline.side import OldFinding, Side
 from avxscan.model import SCHEMA, Function
 
 MAX_JSON_BYTES = 256 << 20
@@ -32,10 +32,17 @@ def read_saved_scan(path: str) -> Side:
                 f"{path} has schema {document['schema']!r}, and this avxscan reads {SCHEMA}. "
                 "Upgrade avxkit, or scan the old binary again."
             )
+        functions, objects = (
+            list(map(_function, document["functions"])),
+            document.get("objects", ()),
+        )
         side = Side(
-            [_function(entry) for entry in document["functions"]],
-            {entry["path"]: str(entry["needed_by"] or "") for entry in document.get("objects", ())},
+            functions,
+            {entry["path"]: str(entry["needed_by"] or "") for entry in objects},
             [*document.get("missing", ()), *(e["path"] for e in document.get("unscanned", ()))],
+            {e["path"]: list(map(str, e["features"])) for e in objects if "features" in e},
+            [*map(_finding, document.get("findings", ())), *_implied_findings(functions)],
+            any("needs" in entry and entry["needs"] for entry in objects),
         )
         if not all(isinstance(name, str) for name in (*side.needed_by, *side.omitted)):
             raise TypeError("a file's name is not text")
@@ -63,6 +70,22 @@ def _read(path: str, remedy: str) -> bytes:
                 copy.write(chunk)
             copy.seek(0)
             return copy.read()
+
+
+def _finding(entry: dict[str, Any]) -> OldFinding:
+    names = (str(entry[key]) for key in ("object", "name", "fingerprint"))
+    path, name, fingerprint = names
+    subject = str(entry["feature"] or entry["rule"])
+    return OldFinding(path, name, fingerprint, subject, entry.get("reach"))
+
+
+def _implied_findings(functions: list[Function]) -> list[OldFinding]:
+    """A scan that was saved with no gate still shows what its wide functions use."""
+    return [
+        OldFinding(function.object, function.name, function.fingerprint, subject, None)
+        for function in functions
+        for subject in (*function.features, *["ymm"][: function.ymm], *["zmm"][: function.zmm])
+    ]
 
 
 def _function(entry: dict[str, Any]) -> Function:

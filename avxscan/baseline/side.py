@@ -2,14 +2,32 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from avxkit.host.sysroot import Sysroot
-from avxscan.model import Function, Scan
+from avxscan.model import Finding, Function, Scan
 from avxscan.targets.inventory import ScanRequest
 from avxscan.targets.listing import is_image
+
+
+class OldFinding(NamedTuple):
+    """As much of a finding as every saved scan holds."""
+
+    object: str
+    name: str
+    fingerprint: str
+    subject: str
+    """The feature, or else the rule."""
+    reach: str | None
+
+    @staticmethod
+    def of(finding: Finding) -> "OldFinding":
+        function, subject = finding.function, finding.feature or finding.rule
+        return OldFinding(
+            function.object, function.name, function.fingerprint, subject, finding.reach
+        )
 
 
 class Side(NamedTuple):
@@ -18,6 +36,11 @@ class Side(NamedTuple):
     """For each scanned file, the one that asked for it. Empty for a target."""
     omitted: Sequence[str]
     """The files that were missing or unreadable."""
+    features: Mapping[str, Sequence[str]]
+    """What each file uses. Scans that were saved by release 0.1 lack this."""
+    findings: Sequence[OldFinding]
+    was_gated: bool
+    """The gate has judged it, so that its findings are all there and have verdicts."""
     deps: bool = True
     files: frozenset[str] = frozenset()
     """The real paths that were scanned just now. None are, for a saved scan."""
@@ -33,13 +56,13 @@ class Side(NamedTuple):
         """The files on both sides, in which no change can show."""
         return [path for path in self.needed_by if os.path.realpath(path) in other.files]
 
-    def unseen_by(self, other: "Side") -> list[str]:
-        """The files with wide code that `other` may have, but did not scan."""
+    def unseen_by(self, other: "Side", paths: Iterable[str]) -> list[str]:
+        """Those of its files that `other` may have, but did not scan."""
         scanned = set(map(library_name, other.needed_by))
         omitted = set(map(library_name, other.omitted))
         return [
             path
-            for path in dict.fromkeys(function.object for function in self.functions)
+            for path in dict.fromkeys(paths)
             if library_name(path) not in scanned
             and (omitted & self._chain(path) or (self.needed_by.get(path) and not other.deps))
         ]
@@ -58,6 +81,9 @@ def side_of(scan: Scan, *, deps: bool) -> Side:
         scan.functions,
         {scanned.path: scanned.needed_by or "" for scanned in scan.objects},
         [*scan.missing, *scan.unscanned],
+        {scanned.path: scanned.features for scanned in scan.objects},
+        list(map(OldFinding.of, scan.findings)),
+        any(scanned.needs for scanned in scan.objects),
         deps,
         frozenset(os.path.realpath(scanned.path) for scanned in scan.objects),
     )

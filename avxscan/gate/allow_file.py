@@ -3,8 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from fnmatch import fnmatchcase
-from functools import lru_cache
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from avxkit.binary.native import short_names
 from avxkit.console.errors import AvxkitError
 from avxkit.console.files import is_stream, replacing
 from avxkit.console.terminal import printable
+from avxscan.gate.globs import Globs
 from avxscan.model import Function, Object, Scan
 
 MAX_BYTES = 16 << 20
@@ -24,6 +24,7 @@ LINT_RULES = ("missing-vzeroupper", "sse-after-avx", "spin-without-pause", "yiel
 _ONLY_BY_NAME = (*LINT_RULES, *LEVELS, UNSCANNED)
 
 _HEADER = "# OBJECT-GLOB  NAME-GLOB-OR-FINGERPRINT  [FEATURE...]\n"
+_FINGERPRINT = re.compile(r"[0-9a-fA-F]{16}")
 _LINE_END = re.compile(r"\r\n|\r|\n")
 _WORD = re.compile(r""""([^"]*)"|'([^']*)'|#.*|([^\s#]+)""")
 
@@ -41,30 +42,55 @@ class Allowance(NamedTuple):
     def excuses(self, subject: str) -> bool:
         return subject in self.subjects if self.subjects else subject not in _ONLY_BY_NAME
 
-    def covers_object(self, scanned: Object, member: str | None) -> bool:
-        names = (scanned.soname, member)
-        return self.covers_path(scanned.path) or _any_match(names, self.object_glob)
 
-    def covers_path(self, path: str) -> bool:
-        tail = "*/" + self.object_glob.lstrip("/")
-        names = (path, os.path.basename(path))
-        return _any_match(names, self.object_glob) or fnmatchcase(path, tail)
+class AllowanceIndex:
+    """Finds the lines for a function in a time that does not grow with their number."""
 
-    def covers_function(self, function: Function) -> bool:
-        if self.function_glob.lower() == function.fingerprint:
-            return True
-        return _any_match(_names(function), self.function_glob)
+    def __init__(self, allowances: Iterable[Allowance]) -> None:
+        self._lines: dict[str, dict[str, list[Allowance]]] = {}
+        for line in allowances:
+            by_function = self._lines.setdefault(line.object_glob, {})
+            is_fingerprint = _FINGERPRINT.fullmatch(line.function_glob)
+            for key in (
+                {line.function_glob, line.function_glob.lower()}
+                if is_fingerprint
+                else {line.function_glob}
+            ):
+                by_function.setdefault(key, []).append(line)
+        self._objects = Globs(self._lines)
+        self._by_object: dict[tuple[str, str | None], set[str]] = {}
+        self._functions = Globs(glob for lines in self._lines.values() for glob in lines)
+        self._last: tuple[Function | None, list[Allowance]] = (None, [])
+
+    def _path_globs(self, path: str) -> set[str]:
+        """A glob matches a whole path, or its end from any slash on."""
+        ends = [path[slash.start() :] for slash in re.finditer("/", path)]
+        return self._objects.matching([path, *ends, *(end[1:] for end in ends)])
+
+    def object_globs(self, scanned: Object, member: str | None) -> set[str]:
+        if (key := (scanned.path, member)) not in self._by_object:
+            by_name = self._objects.matching((scanned.soname, member))
+            self._by_object[key] = self._path_globs(scanned.path) | by_name
+        return self._by_object[key]
+
+    def for_path(self, path: str) -> list[Allowance]:
+        groups = (self._lines[glob].values() for glob in self._path_globs(path))
+        return [line for group in groups for lines in group for line in lines]
+
+    def for_function(self, scanned: Object, function: Function) -> list[Allowance]:
+        if not (objects := self.object_globs(scanned, function.member)):
+            return []
+        # A function's findings come one after another.
+        if function is not self._last[0]:
+            globs = self._functions.matching(_names(function)) | {function.fingerprint}
+            lines = [line for o in objects for g in globs for line in self._lines[o].get(g, ())]
+            self._last = (function, lines)
+        return self._last[1]
 
 
-@lru_cache(maxsize=1)  # Each line of the file asks about the same function in turn.
 def _names(function: Function) -> tuple[str | None, ...]:
     short = (function.name.partition("(")[0], *short_names(function.symbol or ""))
     return function.name, *short, function.symbol, function.ifunc, *function.aliases
-
-
-def _any_match(names: Iterable[str | None], glob: str) -> bool:
-    # Equality too, since operator[] is not meant as a pattern.
-    return any(name == glob or fnmatchcase(name, glob) for name in names if name)
 
 
 def read_allowances(paths: Iterable[str]) -> list[Allowance]:
@@ -110,18 +136,26 @@ def _parse(place: str, words: list[str]) -> Allowance:
             f"{place}: expected OBJECT-GLOB NAME-GLOB-OR-FINGERPRINT [FEATURE...], "
             f"but found only {words[0]!r}. Write * for every object or every function."
         )
-    subjects: set[str] = set()
-    for word in " ".join(words[2:]).replace(",", " ").split():
-        if word.lower() in (*_ONLY_BY_NAME, UNDECODED):
-            subjects.add(word.lower())
-        # The feature comes first: to allow avx is not to allow all that builds on it.
-        elif names := feature(word) or family(word):
-            subjects |= names
-        else:
-            raise AvxkitError(f"{place}: {unknown_feature(word)} Quote a name that has spaces.")
-    if subjects >= family("avx512"):
-        subjects.add("zmm")
-    return Allowance(place, words[0], words[1], frozenset(subjects))
+    try:
+        return Allowance(place, words[0], words[1], _subjects(" ".join(words[2:])))
+    except AvxkitError as error:
+        raise AvxkitError(f"{place}: {error} Quote a name that has spaces.") from None
+
+
+@cache
+def _subjects(text: str) -> frozenset[str]:
+    subjects = frozenset[str]().union(*map(_subject, text.replace(",", " ").split()))
+    return subjects | {"zmm"} if subjects >= _subject("avx512") else subjects
+
+
+@cache
+def _subject(word: str) -> frozenset[str]:
+    if word.lower() in (*_ONLY_BY_NAME, UNDECODED):
+        return frozenset({word.lower()})
+    # The feature comes first: to allow avx is not to allow all that builds on it.
+    if names := feature(word) or family(word):
+        return names
+    raise unknown_feature(word)
 
 
 def can_extend(path: str) -> bool:
@@ -132,7 +166,7 @@ def can_extend(path: str) -> bool:
 def extend_allow_file(path: str, scan: Scan, *, undecoded: bool) -> list[Allowance]:
     """Add a line for each function that fails, to a new or existing file. Returns those lines."""
     failures: dict[Function, set[str]] = {}
-    for finding in scan.findings:
+    for finding in (finding for finding in scan.findings if finding.fails):
         failures.setdefault(finding.function, set()).add(finding.feature or finding.rule)
     for function in scan.undecoded if undecoded else ():
         failures.setdefault(function, set()).add(UNDECODED)

@@ -5,11 +5,15 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from avxkit.binary.features import above_level, family, feature, in_level, unknown_feature
-from avxscan.gate.allow_file import LEVELS, LINT_RULES, UNDECODED, UNSCANNED, Allowance
+from avxscan.gate.allow_file import (
+    LEVELS,
+    LINT_RULES,
+    UNDECODED,
+    UNSCANNED,
+    Allowance,
+    AllowanceIndex,
+)
 from avxscan.model import Finding, Function, Object, Scan
-
-ISA_NEEDED = "isa-needed"
-_NOTE = ".note.gnu.property"
 
 
 class Limits(NamedTuple):
@@ -36,6 +40,10 @@ class Verdict(NamedTuple):
     """Lines for a scanned object, and a check that ran, which excused nothing."""
 
     @property
+    def failing(self) -> list[Finding]:
+        return [finding for finding in self.scan.findings if finding.fails]
+
+    @property
     def complete(self) -> bool:
         return not (self.scan.missing or self.scan.unscanned or self.scan.undecoded)
 
@@ -51,7 +59,9 @@ def read_limits(max_level: int | None, forbid: Sequence[str]) -> Limits:
     return Limits(max_level, forbidden)
 
 
-def judge(scan: Scan, allowances: Sequence[Allowance], limits: Limits, *, lint: bool) -> Verdict:
+def judge(
+    scan: Scan, allowances: Sequence[Allowance], limits: Limits, *, lint: bool, only_unguarded: bool
+) -> Verdict:
     gate = bool(limits.forbidden())
     checked = [*limits.forbidden(), *LEVELS, UNDECODED] if gate else []
     if lint:
@@ -59,7 +69,7 @@ def judge(scan: Scan, allowances: Sequence[Allowance], limits: Limits, *, lint: 
     excuses = _Excuses(scan, allowances)
     findings = [
         finding
-        for finding in _breaches(scan, limits)
+        for finding in _breaches(scan, limits, only_unguarded)
         if not excuses.cover(finding.function, finding.feature or finding.rule)
     ]
     undecoded = [f for f in scan.undecoded if not (gate and excuses.cover(f, UNDECODED))]
@@ -75,43 +85,23 @@ def judge(scan: Scan, allowances: Sequence[Allowance], limits: Limits, *, lint: 
     )
 
 
-def _breaches(scan: Scan, limits: Limits) -> Iterator[Finding]:
+def _breaches(scan: Scan, limits: Limits, only_unguarded: bool) -> Iterator[Finding]:
     by_level = {level: limits.forbidden(level) for level in range(1, 5)}
     forbidden = {scanned.path: by_level[scanned.lowest_level] for scanned in scan.objects}
-    for scanned in scan.objects:
-        if scanned.needed_level and forbidden[scanned.path] & in_level(scanned.needed_level):
-            yield Finding(ISA_NEEDED, _note_of(scanned), 0, f"x86-64-v{scanned.needed_level}")
     for finding in scan.findings:
-        if finding.feature is None or finding.feature in forbidden[finding.function.object]:
+        here, feature = forbidden[finding.function.object], finding.feature
+        if (feature in LEVELS and here & in_level(LEVELS.index(feature) + 2)) or feature in here:
+            passes = only_unguarded and finding.reach != "unguarded"
+            yield dataclasses.replace(finding, fails=False) if passes else finding
+        elif feature is None:
             yield finding
-
-
-def _note_of(scanned: Object) -> Function:
-    """Stands where a finding names its function, in reports and allow files."""
-    return Function(
-        object=scanned.path,
-        member=None,
-        section=_NOTE,
-        name=_NOTE,
-        symbol=_NOTE,
-        aliases=(),
-        ifunc=None,
-        address=0,
-        size=0,
-        fingerprint="0" * 16,
-        instructions=0,
-        ymm=0,
-        zmm=0,
-        heavy=0,
-        license=0,
-        features=(),
-    )
 
 
 class _Excuses:
     def __init__(self, scan: Scan, allowances: Sequence[Allowance]) -> None:
         self._objects = {scanned.path: scanned for scanned in scan.objects}
         self._allowances = allowances
+        self._index = AllowanceIndex(allowances)
         self._used: set[Allowance] = set()
         self.allowed: set[Function] = set()
 
@@ -122,28 +112,23 @@ class _Excuses:
         # ld.so refuses a file for its note, however the code in it is chosen.
         if is_exempt and subject not in LEVELS:
             return True
-        lines = [
-            allowance
-            for allowance in self._allowances
-            if allowance.excuses(subject)
-            and allowance.covers_function(function)
-            and allowance.covers_object(scanned, function.member)
-        ]
+        lines = [a for a in self._index.for_function(scanned, function) if a.excuses(subject)]
         if lines:
             self._used.update(lines)
             self.allowed.add(function)
         return bool(lines)
 
     def cover_file(self, path: str) -> bool:
-        lines = [a for a in self._allowances if a.excuses(UNSCANNED) and a.covers_path(path)]
+        lines = [a for a in self._index.for_path(path) if a.excuses(UNSCANNED)]
         self._used.update(lines)
         return bool(lines)
 
     def unused(self, checked: Sequence[str]) -> list[Allowance]:
+        globs = set().union(*(self._index.object_globs(o, None) for o in self._objects.values()))
         return [
             allowance
             for allowance in self._allowances
             if allowance not in self._used
+            and allowance.object_glob in globs
             and any(map(allowance.excuses, checked))
-            and any(allowance.covers_object(scanned, None) for scanned in self._objects.values())
         ]

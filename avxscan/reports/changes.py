@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from avxkit.console.terminal import Screen
+from avxkit.console.terminal import Screen, printable
 from avxscan.baseline.changes import Change, Comparison
 from avxscan.reports.table import function_label, library_label, with_header
 
@@ -10,9 +10,19 @@ _COUNTS = ("ymm", "zmm", "heavy", "license")
 
 
 def render_changes(comparison: Comparison, top: int | None, screen: Screen) -> list[str]:
+    features = [
+        printable(f"{path} now uses CPU features that the baseline did not: {' '.join(names)}")
+        for path, names in comparison.new_features.items()
+    ]
+    return [*features, *[""][: len(features)], *_wide_changes(comparison, top, screen)]
+
+
+def _wide_changes(comparison: Comparison, top: int | None, screen: Screen) -> list[str]:
     changes, shown = comparison.changes, comparison.changes[:top]
     if not changes:
         limit = " that could be compared" if comparison.uncompared else ""
+        if comparison.new_features:
+            return [f"No wide code{limit} was added, changed or removed."]
         return [f"The wide code{limit} is the same as in the baseline."]
     rows = [
         (

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 from avxscan.model import SCHEMA, Finding, Function, Object, Scan
 
 if TYPE_CHECKING:
-    from avxscan.baseline.changes import Change
+    from avxscan.baseline.changes import Change, Comparison
 
 
 def render_json(
-    scan: Scan, functions: Sequence[Function], changes: "Sequence[Change] | None"
+    scan: Scan, functions: Sequence[Function], comparison: "Comparison | None"
 ) -> Iterator[str]:
     """Its lines, so that a large scan is never in memory as text."""
     document: dict[str, object] = {
@@ -23,8 +23,10 @@ def render_json(
         "unscanned": ({"path": path, "cause": cause} for path, cause in scan.unscanned.items()),
         "passed_over": sum(scan.passed_over.values()),
     }
-    if changes is not None:
-        document["changes"] = map(_change, changes)
+    if comparison is not None:
+        document["changes"] = map(_change, comparison.changes)
+        added = comparison.new_features.items()
+        document["new_features"] = ({"object": path, "features": names} for path, names in added)
     yield "{"
     for number, (key, value) in enumerate(document.items(), 1):
         yield from _member(key, value, "," * (number < len(document)))
@@ -52,6 +54,9 @@ def _object(scanned: Object) -> dict[str, object]:
         "build_id": scanned.build_id,
         "needed_by": scanned.needed_by,
         "undecoded_bytes": scanned.undecoded_bytes,
+        "features": scanned.features,
+        "needs": scanned.needs,
+        "compiled_for": scanned.compiled_for,
     }
 
 
@@ -88,6 +93,11 @@ def _finding(finding: Finding) -> dict[str, object]:
         "feature": finding.feature,
         "fingerprint": finding.function.fingerprint,
         "hint": finding.function.hint,
+        "reach": finding.reach,
+        "path": finding.path,
+        "why": finding.why,
+        "source": finding.source and finding.source._asdict(),
+        "fails": finding.fails,
     }
 
 

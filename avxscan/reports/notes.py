@@ -46,6 +46,8 @@ def comparison_notes(old: "Side", new: "Side", comparison: "Comparison") -> Iter
             f"Both sides use the very same {_file_names(shared)}. "
             "To compare libraries too, give --baseline a --format json scan of the old system."
         )
+    if not old.features:
+        yield "The baseline does not list its CPU features, so new ones do not show. Save it again."
     if old.lacks_the_libraries_of(new):
         yield "The baseline holds no libraries. If it was saved with --no-deps, give that here too."
 
@@ -60,18 +62,36 @@ def verdict_notes(verdict: "Verdict", *, gate: bool) -> Iterator[str]:
         yield f"Not scanned, as allow files permit: {counted(verdict.allowed_unscanned, 'file')}"
     if verdict.unused:
         yield f"Allow lines that excused nothing: {_examples([a.place for a in verdict.unused])}"
-    failing = len({finding.function for finding in verdict.scan.findings})
-    if failing:
+    failing = {finding.function for finding in verdict.failing}
+    unguarded = {finding.function for finding in verdict.failing if finding.reach == "unguarded"}
+    if unguarded:
         yield (
-            f"Failed: findings in {counted(failing, 'function')}. "
-            "To accept them, as for code chosen at run time, add --write-allow FILE."
+            f"Failed: findings in {counted(len(failing), 'function')}, "
+            f"{len(unguarded):,} of them unguarded. That code crashes on a CPU without the feature."
+        )
+    elif failing:
+        only = "add --unguarded, or " if any(f.reach for f in verdict.failing) else ""
+        yield (
+            f"Failed: findings in {counted(len(failing), 'function')}. "
+            f"To accept them, as for code chosen at run time, {only}add --write-allow FILE."
         )
     if gate and not verdict.complete:
         yield "The gate cannot pass: not everything could be scanned (see the warnings above)."
         if verdict.scan.unscanned:
             yield "To accept a file unread, give it the line `FILE * unscanned` in an allow file."
     elif not failing:
-        yield f"Passed: no findings in {counted(len(verdict.scan.objects), 'file')}."
+        yield from _passed(verdict.scan)
+
+
+def _passed(scan: Scan) -> Iterator[str]:
+    kind = "new " if any(f.is_known for f in scan.findings) else ""
+    kind += "unguarded " if not all(f.is_known for f in scan.findings) else ""
+    yield f"Passed: no {kind}findings in {counted(len(scan.objects), 'file')}."
+    if unknown := {finding.function for finding in scan.findings if finding.reach == "unknown"}:
+        yield (
+            f"For {counted(len(unknown), 'function')}, avxscan cannot tell whether a CPU check "
+            "comes first. --format json gives the reasons."
+        )
 
 
 def _file_names(paths: list[str]) -> str:

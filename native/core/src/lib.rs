@@ -6,6 +6,7 @@
 //! - `flow` builds a function's control-flow graph, and finds where its calls lead.
 //! - `lint` checks that graph against its rules.
 //! - `hint` says what a nameless function probably is.
+//! - `reach` tells the code that a CPU check guards from the code that runs on any CPU.
 //! - `queries` answers the questions that a [`Binary`] can be asked.
 
 mod decode;
@@ -16,6 +17,7 @@ mod hint;
 mod lint;
 pub mod names;
 mod queries;
+mod reach;
 mod recover;
 
 pub use decode::{FEATURES, Width};
@@ -23,3 +25,4 @@ pub use error::{Cause, Error, Result};
 pub use formats::archive::thin_members;
 pub use formats::{Facts, FileOffset, Format, Kind, identify, supplementary_file};
 pub use queries::*;
+pub use reach::{Judgment, Reach, Summary, Unit, Verdict, judge};

@@ -8,6 +8,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
+use crate::reach::Summaries;
 use crate::run::{run, run_here};
 use crate::values::{CallInstruction, Function, Listing, Location, Route, Scan};
 
@@ -122,6 +123,14 @@ impl Elf {
 
     fn hints(&self, py: Python, addresses: Vec<u64>) -> PyResult<Vec<Option<String>>> {
         run(py, || self.binary.hints(&addresses))
+    }
+
+    fn summaries(&self, py: Python, imports: bool) -> PyResult<Summaries> {
+        run(py, || self.binary.summaries(imports)).map(Summaries)
+    }
+
+    fn member_levels(&self, py: Python) -> PyResult<Vec<(String, u32)>> {
+        run_here(py, || self.binary.member_levels())
     }
 
     fn imports(&self, py: Python) -> PyResult<Vec<String>> {

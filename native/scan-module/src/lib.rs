@@ -1,6 +1,7 @@
 //! The Python module `avxkit.binary.native`. `avxkit/binary/native.pyi` documents it.
 
 mod elf;
+mod reach;
 mod run;
 mod values;
 
@@ -14,6 +15,8 @@ mod native {
 
     #[pymodule_export]
     use crate::elf::{Elf, route};
+    #[pymodule_export]
+    use crate::reach::{Summaries, judge};
     #[pymodule_export]
     use crate::run::ElfError;
     use crate::run::run_here;
@@ -31,6 +34,10 @@ mod native {
         fn new(py: Python, path: PathBuf, supplementary: Option<PathBuf>) -> PyResult<Self> {
             let open = || avxkit_core::SourceLines::open(&path, supplementary.as_deref());
             run_here(py, open).map(SourceLines)
+        }
+
+        fn unit_at(&self, address: u64) -> Option<usize> {
+            self.0.unit_at(address)
         }
 
         fn at(&self, py: Python, address: u64) -> PyResult<Vec<SourceLine>> {

@@ -75,6 +75,7 @@ class!(Scan(scan) {
     functions: Vec<Function> = each(&scan.functions),
     undecoded: Vec<Function> = each(&scan.undecoded),
     findings: Vec<Finding> = each(&scan.findings),
+    features: Vec<&'static str> = Vec::from_iter(BTreeSet::from_iter(scan.features.names())),
     function_count: u64,
     instructions: u64,
     undecoded_bytes: u64,

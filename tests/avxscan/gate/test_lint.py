@@ -139,3 +139,21 @@ def test_profiles_learn_the_extent_of_a_spin_loop(tmp_path):
     start = int(re.search(r"<wait> \(File Offset: (\w+)\)", header)[1], 16)
     locations = Elf(lib).locate([start + offset for offset in (0, 1, 3, 5, 7)])
     assert [place.spin for place in locations] == [None, *["spin-without-pause"] * 3, None]
+
+
+def test_ymm0_as_an_argument_and_as_a_result(tmp_path):
+    functions = {
+        "takes": "movd %edi, %xmm1; vpslld %xmm1, %ymm0, %ymm0",
+        "loads_too_much": f"{COPY}; vmovups 32(%rsi), %ymm0",
+        "returns_a_load": "vmovups (%rdi), %ymm0",
+    }
+    assert found_rules(library(tmp_path / "libx.so", functions)) == {
+        ("takes", "sse-after-avx"),
+        ("loads_too_much", "missing-vzeroupper"),
+    }
+
+
+def test_a_compare_and_swap_retry_is_no_spin(tmp_path):
+    drain = """1: mov (%rdi), %eax; mov 4(%rdi), %edx; mov %edx, %ecx; sub %eax, %ecx
+        cmp $256, %ecx; ja 1b; lock cmpxchg %edx, (%rdi); jne 1b"""
+    assert found_rules(library(tmp_path / "libx.so", {"drain": drain})) == set()

@@ -65,8 +65,14 @@ impl<'a> Program<'a> {
     }
 
     /// A stub jumps through its slot, perhaps after `endbr64` and a move of its number to r11.
-    fn slot_of_stub(&self, stub: u64) -> Option<u64> {
+    pub(crate) fn slot_of_stub(&self, stub: u64) -> Option<u64> {
         let code = self.image.code_between(stub, stub.saturating_add(16));
+        if !matches!(
+            code,
+            [0xff | 0xf2 | 0xf3, ..] | [0x41, 0xbb, ..] | [0x48, 0xff, ..]
+        ) {
+            return None;
+        }
         let is_preamble = |instruction: &Instruction| match instruction.code() {
             Code::Mov_r32_imm32 => instruction.op0_register() == iced_x86::Register::R11D,
             code => code == Code::Endbr64,
@@ -77,6 +83,28 @@ impl<'a> Program<'a> {
             .find(|instruction| !is_preamble(instruction))?;
         slot_used_by(&jump).filter(|_| jump.mnemonic() == Mnemonic::Jmp)
     }
+}
+
+pub(crate) fn never_returns(symbol: &str) -> bool {
+    let name = symbol.trim_start_matches("__GI_").trim_start_matches('_');
+    let is_c = matches!(
+        name,
+        "abort" | "exit" | "Exit" | "quick_exit" | "pthread_exit" | "err" | "errx" | "ExitProcess"
+    ) || matches!(
+        name,
+        "assert_fail" | "stack_chk_fail" | "chk_fail" | "fortify_fail" | "longjmp" | "longjmp_chk"
+    );
+    let is_cpp = matches!(
+        name,
+        "cxa_throw" | "cxa_rethrow" | "Unwind_Resume" | "ZSt9terminatev"
+    ) || symbol.contains("__throw_");
+    let is_go = matches!(
+        name,
+        "os.Exit" | "log.Fatal" | "log.Fatalf" | "runtime.gopanic" | "runtime.throw"
+    );
+    let is_go_panic = name.starts_with("runtime.goPanic")
+        || name.starts_with("runtime.panic") && !name.starts_with("runtime.panicCheck");
+    is_c || is_cpp || is_go || is_go_panic
 }
 
 fn slot_used_by(instruction: &Instruction) -> Option<u64> {

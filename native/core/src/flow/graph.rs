@@ -125,7 +125,7 @@ pub(crate) fn is_jump(instruction: &Instruction) -> bool {
     ) || instruction.mnemonic() == Mnemonic::Xbegin
 }
 
-fn falls_through(instruction: &Instruction) -> bool {
+pub(crate) fn falls_through(instruction: &Instruction) -> bool {
     use FlowControl::{Exception, IndirectBranch, Return, UnconditionalBranch};
     let flow = instruction.flow_control();
     !matches!(

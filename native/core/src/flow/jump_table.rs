@@ -21,18 +21,19 @@ pub(super) fn cases(image: &Image, code: &[Instruction]) -> Option<Vec<u64>> {
     let at = dispatch.iter().rposition(is_load)?;
     let load = &dispatch[at];
     let length = checked_length(checked, &dispatch[..at], load.memory_index())?;
-    let table = match load.memory_base() {
+    let base = match load.memory_base() {
         Register::None => 0,
         base => address_in(base, &code[..checked.len() + at])?,
     };
-    let table = table.wrapping_add(load.memory_displacement64());
+    let table = base.wrapping_add(load.memory_displacement64());
     let size = load.memory_index_scale() as usize;
     let entries = image.memory.bytes_from(table)?.get(..size * length)?;
     let adds = |i: &Instruction| i.mnemonic() == Mnemonic::Add;
     let cases: Vec<_> = match size {
-        // Position-independent code stores each case's distance from the table.
+        // Position-independent code stores each case's distance from the table, or with MSVC
+        // from the start of the image. The base register holds either.
         4 if dispatch[at..].iter().any(adds) => (entries.as_chunks().0.iter())
-            .map(|&entry| table.wrapping_add_signed(i32::from_le_bytes(entry).into()))
+            .map(|&entry| base.wrapping_add_signed(i32::from_le_bytes(entry).into()))
             .collect(),
         8 if load == jump || load.op0_register() == jump.op0_register() => (entries
             .as_chunks()

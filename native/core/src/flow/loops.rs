@@ -45,6 +45,30 @@ impl Graph<'_> {
         }
         loops
     }
+
+    /// The blocks in reverse postorder, so each before those it leads to, but for loops. Those
+    /// that the entry does not lead to come last. Also gives, by block, whether it does.
+    pub fn forward_order(&self) -> (Vec<usize>, Vec<bool>) {
+        let mut has_way = vec![false; self.blocks.len()];
+        let mut order = Vec::new();
+        let mut stack = Vec::from_iter(self.blocks.first().map(|_| (0, false)));
+        while let Some((block, is_leaving)) = stack.pop() {
+            if is_leaving {
+                order.push(block);
+            } else if !std::mem::replace(&mut has_way[block], true) {
+                stack.push((block, true));
+                stack.extend(
+                    self.blocks[block]
+                        .successors
+                        .iter()
+                        .map(|&next| (next, false)),
+                );
+            }
+        }
+        order.reverse();
+        order.extend((0..self.blocks.len()).filter(|&block| !has_way[block]));
+        (order, has_way)
+    }
 }
 
 /// For each block, the visiting numbers of itself and of all that was first reached through it.

@@ -5,4 +5,5 @@ mod graph;
 mod jump_table;
 mod loops;
 
-pub(crate) use graph::{Graph, is_jump};
+pub(crate) use callee::never_returns;
+pub(crate) use graph::{Graph, falls_through, is_jump};

@@ -44,7 +44,6 @@ pub(crate) trait Tables: Send + Sync {
     fn pointers(&self) -> Box<dyn Iterator<Item = (u64, u64)> + '_>;
     /// The symbols that it needs from libraries.
     fn imports(&self) -> Vec<Name<'_>>;
-    #[allow(dead_code, reason = "the reach stage is about to read it")]
     fn linkage(&self) -> Linkage<'_>;
 }
 

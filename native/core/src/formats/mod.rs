@@ -8,7 +8,6 @@ mod elf;
 mod identify;
 mod image;
 mod jump_tables;
-#[allow(dead_code, reason = "the reach stage is about to read it")]
 pub(crate) mod linkage;
 mod listed;
 mod macho;

@@ -57,13 +57,6 @@ pub(super) fn wait_of(symbol: &str) -> Option<Wait> {
     })
 }
 
-pub(super) fn never_returns(symbol: &str) -> bool {
-    const NAMES: &str = "abort exit Exit quick_exit pthread_exit assert_fail stack_chk_fail \
-        chk_fail fortify_fail longjmp longjmp_chk cxa_throw cxa_rethrow Unwind_Resume \
-        ZSt9terminatev";
-    is_among(NAMES, symbol) || symbol.contains("__throw_")
-}
-
 /// Such a function takes vectors, whatever the code before the call looks like.
 pub(super) fn takes_vectors(symbol: &str) -> bool {
     // The vector function ABI, Intel's SVML, and a vector type in a C++ signature.

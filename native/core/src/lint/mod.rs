@@ -24,8 +24,10 @@ type Hit = (u64, &'static str);
 
 /// The functions that break a rule, in address order.
 pub(crate) fn check<'p>(program: &'p Program) -> Vec<(&'p Extent, Vec<Hit>)> {
-    let examined: Vec<_> = (program.functions.par_iter())
-        .map(|extent| {
+    let is_go = program.symbols.function_named("runtime.main").is_some();
+    let examined: Vec<_> = (program.functions.par_iter().enumerate())
+        .filter(|&(index, _)| !(is_go && is_in_go_runtime(program, index)))
+        .map(|(_, extent)| {
             let graph = Graph::new(program, extent);
             (extent, upper_flow::check(&graph), spin_loops(&graph))
         })
@@ -55,6 +57,16 @@ fn upper_hits(report: Report, is_private: bool, is_helper: bool) -> Vec<Hit> {
         _ => Some((address, "missing-vzeroupper")),
     };
     report.faults.into_iter().filter_map(hit).collect()
+}
+
+/// A program's author cannot mend Go's runtime. A routine that is private to an assembly file has
+/// no package in its name, and goes by the function before it.
+fn is_in_go_runtime(program: &Program, function: usize) -> bool {
+    let before = program.functions[..=function].iter().rev().take(64);
+    let mut names = before.filter_map(|extent| program.symbol_at(extent.start));
+    let name = names.find(|name| name.contains('.')).unwrap_or_default();
+    let packages = ["runtime.", "runtime/", "internal/", "sync.", "sync/"];
+    name != "runtime.etext" && packages.iter().any(|package| name.starts_with(package))
 }
 
 fn is_public(program: &Program, function: &Extent) -> bool {

@@ -76,13 +76,15 @@ fn as_wait(graph: &Graph, blocks: &[usize]) -> Option<Iteration> {
     }
     let mut runner = LoopRunner::new(graph, blocks);
     let mut all = Iteration::default();
-    let mut counts_its_polls = false;
+    let (mut counts_its_polls, mut only_rereads) = (false, true);
     for cycle in cycles(graph, blocks)? {
         let iteration = runner.run(&cycle);
         // An unknown call may be real work. Only a loop that yields may have one, as its test.
         if iteration.works || iteration.other_calls > usize::from(iteration.yields) {
             return None;
         }
+        only_rereads &= !iteration.polls || iteration.rereads;
+        all.updates |= iteration.updates;
         all.polls |= iteration.polls;
         all.yields |= iteration.yields;
         all.computes |= iteration.computes;
@@ -91,7 +93,8 @@ fn as_wait(graph: &Graph, blocks: &[usize]) -> Option<Iteration> {
     }
     // A loop that can block has a spinning phase only if it counts its tries.
     let spins = all.polls && (counts_its_polls || !all.blocks);
-    (spins && (all.yields || !all.computes)).then_some(all)
+    let is_retry = all.updates && only_rereads;
+    (spins && !is_retry && (all.yields || !all.computes)).then_some(all)
 }
 
 /// Every path around the loop, each starting at its lowest block. None if there are too many.

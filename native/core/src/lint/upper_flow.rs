@@ -8,7 +8,7 @@ use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic};
 use super::calls;
 use super::upper_state::{ARGUMENT_REGISTERS, RETURN_REGISTER, Registers, Upper, Usage, cleans};
 use crate::decode::{Width, width};
-use crate::flow::Graph;
+use crate::flow::{Graph, never_returns};
 
 /// How deep, and into how many callees, the check of one function looks.
 const MOST_DEPTH: usize = 3;
@@ -46,8 +46,19 @@ pub(super) fn check(graph: &Graph) -> Report {
         callees: HashMap::new(),
         depth: 0,
     };
-    let effects = checker.run(graph, 0, Upper::ON_ENTRY);
+    let mut effects = checker.run(graph, 0, Upper::ON_ENTRY);
     let takes_vectors = effects.takes_vectors();
+    if effects.inputs & RETURN_REGISTER != 0 {
+        // Whoever put an argument in ymm0 has made the state dirty.
+        effects = checker.run(
+            graph,
+            0,
+            Upper {
+                dirty: true,
+                ..Upper::ON_ENTRY
+            },
+        );
+    }
     let mut report = effects.report;
     report.reads_callers_vectors = effects.inputs != 0;
     let mut seen_sse = false;
@@ -83,7 +94,7 @@ impl Effects {
     }
 
     fn leave_at(&mut self, instruction: &Instruction, state: Upper) {
-        if state.dirty && state.unread & RETURN_REGISTER == 0 {
+        if state.dirty && !state.returns_vector() {
             let fault = match state.unread.count_ones() {
                 0 | 1 => Fault::Return,
                 _ => Fault::PrivateReturn,
@@ -216,7 +227,7 @@ impl Checker {
             .as_ref()
             .and_then(|callee| callee.symbol)
             .unwrap_or("");
-        if calls::never_returns(symbol) {
+        if never_returns(symbol) {
             return None;
         }
         let outcome = match callee

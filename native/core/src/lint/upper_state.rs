@@ -2,7 +2,9 @@
 //!
 //! Registers 16 to 31 are out of SSE's reach, so they never make the state dirty.
 
-use iced_x86::{EncodingKind, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind};
+use iced_x86::{
+    EncodingKind, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
+};
 
 /// A bit for each of the vector registers 0 to 15.
 pub(super) type Registers = u16;
@@ -17,6 +19,10 @@ pub(super) struct Upper {
     pub unread: Registers,
     /// The others still hold what the caller left in them.
     pub written: Registers,
+    /// ymm0 was last written by a plain load from memory.
+    pub is_loaded: bool,
+    /// A vector has been stored outside the stack, which is then what the function is for.
+    pub has_stored: bool,
 }
 
 impl Upper {
@@ -28,6 +34,8 @@ impl Upper {
         dirty: false,
         unread: 0,
         written: Registers::MAX,
+        is_loaded: false,
+        has_stored: false,
     };
 
     pub fn merge(self, other: Upper) -> Upper {
@@ -40,6 +48,8 @@ impl Upper {
             dirty: self.dirty || other.dirty,
             unread,
             written: self.written | other.written,
+            is_loaded: self.is_loaded || other.is_loaded,
+            has_stored: self.has_stored || other.has_stored,
         }
     }
 
@@ -51,7 +61,17 @@ impl Upper {
             dirty: self.dirty || usage.writes_wide != 0,
             unread: self.unread & !(usage.reads | usage.writes) | usage.writes_wide | usage.zeroes,
             written: self.written | usage.writes,
+            is_loaded: match usage.writes & RETURN_REGISTER {
+                0 => self.is_loaded,
+                _ => usage.loads,
+            },
+            has_stored: self.has_stored || usage.stores,
         }
+    }
+
+    /// Whether ymm0 holds a result, as opposed to a load that turned out not to be needed.
+    pub fn returns_vector(self) -> bool {
+        self.unread & RETURN_REGISTER != 0 && !(self.is_loaded && self.has_stored)
     }
 }
 
@@ -65,6 +85,8 @@ pub(super) struct Usage {
     /// Compilers make a zero vector of any width with an xmm instruction.
     pub zeroes: Registers,
     pub cleans: bool,
+    pub loads: bool,
+    pub stores: bool,
     pub is_legacy_sse: bool,
 }
 
@@ -93,6 +115,10 @@ impl Usage {
                 usage.writes_wide |= if operand == 0 { wide } else { 0 };
             }
         }
+        usage.loads = instruction.op_count() == 2 && instruction.op1_kind() == OpKind::Memory;
+        usage.stores = instruction.op0_kind() == OpKind::Memory
+            && usage.reads_wide != 0
+            && !matches!(instruction.memory_base(), Register::RSP | Register::RBP);
         if !is_legacy && is_xor(instruction) && makes_constant(instruction) {
             usage.zeroes = usage.writes & RETURN_REGISTER;
         }
@@ -105,7 +131,7 @@ pub(super) fn cleans(instruction: &Instruction) -> bool {
     matches!(instruction.mnemonic(), Vzeroupper | Vzeroall)
 }
 
-fn bit(register: iced_x86::Register) -> Registers {
+fn bit(register: Register) -> Registers {
     match register.is_vector_register() {
         true => 1u16.checked_shl(register.number() as u32).unwrap_or(0),
         false => 0,

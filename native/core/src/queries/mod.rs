@@ -6,6 +6,7 @@ mod function;
 mod hints;
 mod listing;
 mod locate;
+mod reach;
 mod route;
 mod scan;
 mod selector;

@@ -40,6 +40,8 @@ pub struct Scan {
     /// The functions that hold bytes which could not be decoded.
     pub undecoded: Vec<Function>,
     pub findings: Vec<Finding>,
+    /// All that any function needs, listed or not.
+    pub features: FeatureSet,
     pub function_count: u64,
     pub instructions: u64,
     pub undecoded_bytes: u64,
@@ -52,6 +54,7 @@ impl Scan {
         self.functions.append(&mut other.functions);
         self.undecoded.append(&mut other.undecoded);
         self.findings.append(&mut other.findings);
+        self.features.add(other.features);
         self.function_count += other.function_count;
         self.instructions += other.instructions;
         self.undecoded_bytes += other.undecoded_bytes;
@@ -60,6 +63,7 @@ impl Scan {
 
     fn classify(&mut self, program: &Program, extent: &Extent, listed: FeatureSet) {
         let tally = Tally::new(program, extent);
+        self.features.add(tally.features);
         self.instructions += tally.instructions;
         self.undecoded_bytes += tally.undecoded_bytes;
         let is_listed = tally.width != Width::Scalar || tally.features.intersects(listed);

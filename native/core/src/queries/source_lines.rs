@@ -35,6 +35,13 @@ impl SourceLines {
         Ok(SourceLines(Mutex::new(Context::from_dwarf(dwarf)?)))
     }
 
+    /// The offset in `.debug_info` of the compile unit that holds an address.
+    pub fn unit_at(&self, address: u64) -> Option<usize> {
+        let context = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let unit = context.find_dwarf_and_unit(address).skip_all_loads()?;
+        Some(unit.header.debug_info_offset()?.0)
+    }
+
     /// Where the address is, then each call by which it was inlined. Empty if unknown.
     pub fn at(&self, address: u64) -> Result<Vec<SourceLine>> {
         let context = self.0.lock().unwrap_or_else(PoisonError::into_inner);

@@ -1,0 +1,149 @@
+"""Keeps a summary of each file as it is scanned, and joins them into a verdict on each finding."""
+
+import dataclasses
+import os
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from avxkit.binary import native
+from avxkit.binary.loader import Binary
+from avxkit.binary.runtimes import is_system_runtime, runtime_part
+from avxscan.gate.sources import Sources
+from avxscan.model import Finding, Function, Object, Scan
+
+ISA_NEEDED = "isa-needed"
+_NOTE = ".note.gnu.property"
+_NOTE_WHY = "Its ISA-needed note makes ld.so refuse it on a CPU below that level."
+
+
+class _File(NamedTuple):
+    binary: Binary
+    summaries: native.Summaries
+    libraries: list[str]
+    is_unlinked: bool
+    member_levels: list[tuple[str, int]]
+
+
+class Examiner:
+    """Follows a scan for a check. With nothing `forbidden`, it only finds source lines."""
+
+    def __init__(self, forbidden: Collection[str], level: int | None) -> None:
+        self._forbidden, self._level = list(forbidden), level or 1
+        self._files: dict[str, _File] = {}
+        self._sources: dict[str, Sources] = {}
+
+    def before_scan(self, binary: Binary, elf: native.Elf) -> None:
+        if not self._forbidden or is_system_runtime(binary, elf.soname):
+            return
+        libraries = [*elf.needed, *elf.filters, *elf.auxiliaries]
+        is_unlinked = elf.kind in ("relocatable", "archive")
+        summaries = elf.summaries(is_unlinked or not all(map(runtime_part, libraries)))
+        file = _File(binary, summaries, libraries, is_unlinked, elf.member_levels())
+        self._files[binary.path] = file
+
+    def after_scan(self, binary: Binary, elf: native.Elf, findings: Sequence[Finding]) -> None:
+        # Addresses in the DWARF of a file that is not linked yet are ambiguous.
+        if not findings or elf.kind in ("relocatable", "archive"):
+            return
+        if is_system_runtime(binary, elf.soname) and binary.needed_by:
+            return
+        sources = self._sources[binary.path] = Sources(binary, elf)
+        if binary.file != binary.path:
+            # An unpacked file is gone before the verdicts are in, so take those it has on its own.
+            addresses = [finding.address for finding in findings]
+            if (file := self._files.get(binary.path)) and sources.has_any(addresses):
+                alone = [(file.summaries, (), True, binary.lowest_level)]
+                ((_, _, verdicts),) = native.judge(alone, self._forbidden, self._level)
+                addresses += [address for _, (address, *_) in verdicts]
+            sources.keep(addresses)
+
+    def conclude(self, scan: Scan) -> Scan:
+        """The scan with a verdict on each finding and object, and with the notes' findings."""
+        if not self._forbidden:
+            return scan
+        judged = [scanned for scanned in scan.objects if scanned.path in self._files]
+        results = native.judge(self._linked(judged), self._forbidden, self._level)
+        by_path = {scanned.path: result for scanned, result in zip(judged, results, strict=True)}
+        verdicts = {path: dict(found) for path, (_, _, found) in by_path.items()}
+        objects, findings = [], []
+        for scanned in scan.objects:
+            needs, throughout, _ = by_path.get(scanned.path, (1, None, ()))
+            file = self._files.get(scanned.path)
+            notes = [(None, scanned.needed_level or 1), *(file.member_levels if file else ())]
+            findings += [_note(scanned, member, level) for member, level in notes if level > 1]
+            needs = max(needs, *(level for _, level in notes))
+            compiled_for = f"x86-64-v{throughout}" if throughout else None
+            objects.append(
+                dataclasses.replace(scanned, needs=f"x86-64-v{needs}", compiled_for=compiled_for)
+            )
+        for finding in scan.findings:
+            function, file = finding.function, self._files.get(finding.function.object)
+            if finding.feature is None or file is None:
+                findings.append(finding)
+                continue
+            member = None if function.member == file.binary.member else function.member
+            section = function.section if file.is_unlinked else None
+            use = (member, section, function.address, finding.feature)
+            unjudged = (finding.address, "unknown", [function.name], "It could not be followed.")
+            address, reach, path, why = verdicts[function.object].get(use, unjudged)
+            findings.append(
+                Finding(finding.rule, function, address, finding.feature, reach, tuple(path), why)
+            )
+        return dataclasses.replace(scan, objects=tuple(objects), findings=tuple(findings))
+
+    def with_sources(self, scan: Scan, *, only_failing: bool) -> Scan:
+        """The scan with a source line for each finding that has one."""
+
+        def located(finding: Finding) -> Finding:
+            sources = self._sources.get(finding.function.object)
+            is_wanted = finding.rule != ISA_NEEDED and (finding.fails or not only_failing)
+            if sources and is_wanted and (source := sources.at(finding.address)):
+                return dataclasses.replace(finding, source=source)
+            return finding
+
+        return dataclasses.replace(scan, findings=tuple(map(located, scan.findings)))
+
+    def _linked(
+        self, objects: Sequence[Object]
+    ) -> list[tuple[native.Summaries, list[int], bool, int]]:
+        """A name may stand for several files, such as the copies in hwcaps folders."""
+        by_name, by_user = defaultdict(list), defaultdict(list)
+        for number, scanned in enumerate(objects):
+            for name in {os.path.basename(scanned.path).lower(), (scanned.soname or "").lower()}:
+                by_name[name].append(number)
+            by_user[scanned.needed_by].append(number)
+        linked = []
+        for scanned in objects:
+            file = self._files[scanned.path]
+            names = (os.path.basename(name).lower() for name in file.libraries)
+            libraries = {*by_user[scanned.path], *(n for name in names for n in by_name[name])}
+            is_target = scanned.needed_by is None
+            linked.append((file.summaries, sorted(libraries), is_target, scanned.lowest_level))
+        return linked
+
+
+def _note(scanned: Object, member: str | None, level: int) -> Finding:
+    """The note stands where a finding names its function, in reports and allow files."""
+    function = Function(
+        object=scanned.path,
+        member=member,
+        section=_NOTE,
+        name=_NOTE,
+        symbol=_NOTE,
+        aliases=(),
+        ifunc=None,
+        address=0,
+        size=0,
+        fingerprint="0" * 16,
+        instructions=0,
+        ymm=0,
+        zmm=0,
+        heavy=0,
+        license=0,
+        features=(),
+    )
+    if level <= scanned.lowest_level:
+        why = f"The loader picks this file only on CPUs of x86-64-v{scanned.lowest_level} or more."
+        return Finding(ISA_NEEDED, function, 0, f"x86-64-v{level}", "guarded", (_NOTE,), why)
+    return Finding(ISA_NEEDED, function, 0, f"x86-64-v{level}", "unguarded", (_NOTE,), _NOTE_WHY)

@@ -1,0 +1,237 @@
+//! One quick pass over all the code: what each function refers to, and which features it uses.
+
+use iced_x86::{EncodingKind, FlowControl, Instruction, Mnemonic, OpKind, Register};
+use rayon::prelude::*;
+
+use super::layout::Layout;
+use crate::decode::{self, FeatureSet, Width};
+use crate::flow::{falls_through, never_returns};
+use crate::formats::Extent;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum How {
+    /// A call or a jump. With a variable as the target, one through that variable.
+    Call,
+    Address,
+    Load,
+    Store,
+}
+
+#[derive(Default)]
+pub(super) struct Outline {
+    /// Sorted.
+    pub mentions: Vec<(u64, How)>,
+    /// The fields that it reads through a pointer. Sorted.
+    pub fields: Vec<Field>,
+    pub features: FeatureSet,
+    /// The first instruction with each feature, and of each wide width.
+    pub first_use: Vec<(&'static str, u64)>,
+    /// It holds `cpuid`, `xgetbv` or `rdssp`.
+    pub asks_cpu: bool,
+    pub may_return: bool,
+    pub has_branch: bool,
+    pub has_indirect_call: bool,
+    pub has_vex: bool,
+    pub has_legacy_sse: bool,
+}
+
+/// An offset from a pointer and a size, which is all that identifies a field of a structure.
+pub(super) type Field = (u32, u8);
+
+pub(super) fn field_of(instruction: &Instruction) -> Option<Field> {
+    let is_through_pointer = instruction.memory_base().is_gpr64()
+        && instruction.memory_base() != Register::RSP
+        && instruction.memory_index() == Register::None;
+    let offset = u32::try_from(instruction.memory_displacement64()).ok()?;
+    let size = is_through_pointer.then(|| instruction.memory_size().size())?;
+    (1..=8).contains(&size).then_some((offset, size as u8))
+}
+
+pub(super) struct Index {
+    pub outlines: Vec<Outline>,
+    /// Each address that a function mentions, with that function and how. Sorted.
+    users: Vec<(u64, u32, How)>,
+}
+
+impl Index {
+    pub fn new(layout: &Layout) -> Self {
+        let functions = 0..layout.program.functions.len();
+        let outlines: Vec<_> = (functions.into_par_iter().map(|f| outline(layout, f))).collect();
+        let mut users = Vec::new();
+        for (function, outline) in outlines.iter().enumerate() {
+            users.extend((outline.mentions.iter()).map(|&(to, how)| (to, function as u32, how)));
+        }
+        users.par_sort_unstable_by_key(|user| user.0);
+        Index { outlines, users }
+    }
+
+    pub fn users(&self, extent: Extent) -> impl Iterator<Item = (usize, How)> + Clone {
+        let rest = &self.users[self.users.partition_point(|user| user.0 < extent.start)..];
+        let inside = rest.iter().take_while(move |user| user.0 < extent.end);
+        inside.map(|&(_, function, how)| (function as usize, how))
+    }
+
+    pub fn users_of(&self, address: u64, wanted: How) -> impl Iterator<Item = usize> + Clone {
+        let users = self.users(address..address.saturating_add(1));
+        users.filter_map(move |(function, how)| (how == wanted).then_some(function))
+    }
+
+    pub fn never_returns(&self, layout: &Layout, address: u64) -> bool {
+        let function = layout.function_starting(address);
+        function.is_some_and(|f| !self.outlines[f].may_return)
+            || never_returns(layout.name_at(address))
+    }
+}
+
+/// The features and the width that an instruction needs, but for those in `seen`.
+pub(super) fn new_needs(
+    instruction: &Instruction,
+    seen: &mut (FeatureSet, [bool; 3]),
+) -> impl Iterator<Item = &'static str> + use<> {
+    let width = decode::width(instruction);
+    let is_new = !std::mem::replace(&mut seen.1[width as usize], true) && width != Width::Scalar;
+    let features = seen.0.add(decode::features(instruction));
+    features.names().chain(is_new.then(|| width.name()))
+}
+
+/// The addresses in an instruction, as it spells them.
+pub(super) fn mentions(layout: &Layout, instruction: &Instruction, mut add: impl FnMut(u64, How)) {
+    let image = &layout.program.image;
+    let mnemonic = instruction.mnemonic();
+    let by_memory = || match (mnemonic, instruction.op0_kind()) {
+        (Mnemonic::Lea, _) => How::Address,
+        (Mnemonic::Call | Mnemonic::Jmp, _) => How::Call,
+        (Mnemonic::Cmp | Mnemonic::Test | Mnemonic::Push | Mnemonic::Bt, _) => How::Load,
+        (_, OpKind::Memory) => How::Store,
+        _ => How::Load,
+    };
+    if instruction.op0_kind() == OpKind::NearBranch64 {
+        return add(instruction.near_branch64(), How::Call);
+    }
+    if instruction.memory_base() == Register::RIP {
+        add(instruction.memory_displacement64(), by_memory());
+    }
+    if image.is_position_dependent() || image.first_undefined.is_some() {
+        let number = instruction.memory_displacement64();
+        if instruction.memory_base() != Register::RIP && number > 0xffff {
+            add(number, How::Address);
+        }
+        let operand = instruction.op_count().saturating_sub(1);
+        if matches!(mnemonic, Mnemonic::Mov | Mnemonic::Push | Mnemonic::Add)
+            && let Ok(number @ 0x1_0000..) = instruction.try_immediate(operand)
+            && layout.is_target(layout.past_stub(number))
+        {
+            add(number, How::Address);
+        }
+    }
+}
+
+/// What a mention comes to, past any stub and any pointer that cannot change.
+pub(super) fn resolve(layout: &Layout, (address, how): (u64, How)) -> (u64, How) {
+    let image = &layout.program.image;
+    let is_stub = image.is_undefined(address) && address % 16 == 0;
+    if matches!(how, How::Call | How::Address) && (is_stub || image.region_at(address).is_some()) {
+        return (layout.past_stub(address), how);
+    }
+    let fixed = || (layout.pointer_at(address)).filter(|_| !layout.is_variable(address));
+    match how {
+        How::Call => fixed().map_or((address, how), |target| (target, How::Call)),
+        How::Load if !is_stub => fixed().map_or((address, how), |target| (target, How::Address)),
+        _ => (address, how),
+    }
+}
+
+fn outline(layout: &Layout, function: usize) -> Outline {
+    let extent = &layout.program.functions[function];
+    let is_baseline = layout.program.baseline[function].is_some();
+    let mut outline = Outline::default();
+    // Calls are resolved past the PLT, which itself would seem to call every import.
+    let section = layout.program.region_of(extent).section;
+    let is_plt = section.is_some_and(|name| name.bytes().starts_with(b".plt"))
+        || layout
+            .program
+            .image
+            .code_between(extent.start, extent.end)
+            .starts_with(&[0xff, 0x35]);
+    if is_plt && is_baseline {
+        outline.may_return = true;
+        return outline;
+    }
+    let mut seen = Default::default();
+    // The word that each register was loaded from, for a later `call` of that register.
+    let mut loaded = [0; 16];
+    let mut runs_on = false;
+    layout.program.decode(extent, |instruction, _| {
+        let mnemonic = instruction.mnemonic();
+        if mnemonic == Mnemonic::Nop {
+            return;
+        }
+        let mut word = 0;
+        mentions(layout, instruction, |address, how| {
+            let is_call = mnemonic == Mnemonic::Call;
+            outline.may_return |= how == How::Call && !is_call && !extent.contains(&address);
+            if how != How::Call || !extent.contains(&address) {
+                outline.mentions.push((address, how));
+            }
+            word = if how == How::Load { address } else { word };
+        });
+        let register = instruction.op0_register();
+        let slot = (register.is_gpr()).then(|| &mut loaded[register.full_register().number() % 16]);
+        runs_on = false;
+        match instruction.flow_control() {
+            FlowControl::Return => outline.may_return = true,
+            FlowControl::ConditionalBranch => outline.has_branch = true,
+            flow @ (FlowControl::IndirectCall | FlowControl::IndirectBranch) => {
+                outline.has_indirect_call |= !instruction.is_ip_rel_memory_operand();
+                outline.may_return |= flow == FlowControl::IndirectBranch;
+                let word = slot.map(|word| *word).filter(|&word| word != 0);
+                outline.mentions.extend(word.map(|word| (word, How::Call)));
+            }
+            FlowControl::Next => {
+                runs_on = falls_through(instruction);
+                if let Some(slot) = slot.filter(|_| mnemonic != Mnemonic::Test) {
+                    *slot = if mnemonic == Mnemonic::Mov { word } else { 0 };
+                }
+            }
+            _ => {}
+        }
+        use Mnemonic::{Bt, Cmp, Cpuid, Mov, Movzx, Rdsspd, Rdsspq, Test, Xgetbv};
+        match mnemonic {
+            Cpuid | Xgetbv | Rdsspd | Rdsspq => outline.asks_cpu = true,
+            Mov if instruction.op1_kind() != OpKind::Memory => {}
+            Mov | Movzx | Cmp | Test | Bt => outline.fields.extend(field_of(instruction)),
+            _ if register.is_vector_register() || instruction.op1_register().is_xmm() => {
+                match instruction.encoding() {
+                    EncodingKind::Legacy => outline.has_legacy_sse = true,
+                    _ => outline.has_vex = true,
+                }
+            }
+            _ => {}
+        }
+        if !is_baseline {
+            let needs = new_needs(instruction, &mut seen);
+            (outline.first_use).extend(needs.map(|need| (need, instruction.ip())));
+        }
+    });
+    outline.features = seen.0;
+    outline.may_return |= runs_on;
+    tidy(&mut outline.mentions);
+    for mention in &mut outline.mentions {
+        *mention = resolve(layout, *mention);
+    }
+    if runs_on {
+        // Assembly can run on into the next function.
+        let next = layout.program.functions.get(function + 1);
+        let next = next.filter(|next| next.start - extent.end < 64);
+        (outline.mentions).extend(next.map(|next| (next.start, How::Address)));
+    }
+    tidy(&mut outline.mentions);
+    tidy(&mut outline.fields);
+    outline
+}
+
+fn tidy<T: Ord>(list: &mut Vec<T>) {
+    list.sort_unstable();
+    list.dedup();
+    list.shrink_to_fit();
+}

@@ -1,0 +1,180 @@
+//! What an address stands for: a function, a variable, or something of another file.
+
+use std::collections::HashMap;
+
+use super::conventions;
+use super::value::{Bits, Value};
+use crate::formats::linkage::{DataSection, Linkage};
+use crate::formats::{Extent, Role};
+use crate::names::Name;
+use crate::recover::{Program, holder};
+
+/// Each import gets a made-up address from here on, with room for the fields of a variable.
+const FIRST_IMPORT: u64 = 0x7d00 << 32;
+const IMPORT_BYTES: u64 = 1 << 16;
+
+pub(super) struct Layout<'p> {
+    pub program: &'p Program<'p>,
+    pub linkage: Linkage<'p>,
+    pub imports: Vec<&'p str>,
+    /// Whether each import is known by its name to tell about the CPU.
+    tells_cpu: Vec<bool>,
+    /// The pointers that data holds once the file is loaded: where, and to what. Sorted.
+    pub pointers: Vec<(u64, u64)>,
+    /// The program's copies of imported variables, and their imports. Sorted.
+    copies: Vec<(Extent, usize)>,
+    /// The addresses of the IFUNC resolvers. Sorted.
+    pub resolvers: Vec<u64>,
+}
+
+impl<'p> Layout<'p> {
+    pub fn new(program: &'p Program<'p>) -> Self {
+        let (image, linkage) = (&program.image, program.image.tables.linkage());
+        let (mut imports, mut numbers) = (Vec::new(), HashMap::new());
+        let mut import = |name: Name<'p>| {
+            let name = str::from_utf8(name.unversioned()).unwrap_or_default();
+            *numbers.entry(name).or_insert_with(|| {
+                imports.push(name);
+                imports.len() - 1
+            })
+        };
+        let mut bound: Vec<_> = image.slots.iter().map(|(at, to)| (*at, *to)).collect();
+        bound.sort_unstable_by_key(|&(place, _)| place);
+        let mut pointers = Vec::new();
+        for (place, to) in bound.iter().chain(&linkage.bound_pointers) {
+            let target = (to.address).unwrap_or_else(|| address_of_import(import(to.name)));
+            pointers.push((*place, target));
+        }
+        let mut copies: Vec<_> = (linkage.copied_variables.iter())
+            .map(|v| (v.address..v.address.saturating_add(v.size), import(v.name)))
+            .collect();
+        copies.sort_unstable_by_key(|(extent, _)| extent.start);
+        let named = program.symbols.all().iter();
+        let named = named
+            .filter(|s| s.role == Role::Resolver)
+            .map(|s| s.address);
+        let nameless = bound.iter().filter(|(_, to)| to.name.is_empty());
+        let nameless = nameless.filter(|_| image.first_undefined.is_none());
+        let mut resolvers: Vec<_> = named
+            .chain(nameless.flat_map(|(_, to)| to.address))
+            .collect();
+        resolvers.sort_unstable();
+        let mut layout = Layout {
+            program,
+            linkage,
+            tells_cpu: imports.iter().map(|n| conventions::tells_cpu(n)).collect(),
+            imports,
+            pointers: Vec::new(),
+            copies,
+            resolvers,
+        };
+        pointers.extend(image.tables.pointers());
+        if image.is_position_dependent() {
+            let is_pointer = |&(place, to): &(u64, u64)| {
+                layout.is_target(to) && layout.section_at(place).is_some()
+            };
+            pointers.extend(image.memory.words().filter(is_pointer));
+        }
+        pointers.sort_by_key(|&(place, _)| place);
+        pointers.dedup_by_key(|&mut (place, _)| place);
+        layout.pointers = pointers;
+        layout
+    }
+
+    pub fn function_holding(&self, address: u64) -> Option<usize> {
+        holder(&self.program.functions, address)
+    }
+
+    pub fn function_starting(&self, address: u64) -> Option<usize> {
+        (self.function_holding(address)).filter(|&f| self.program.functions[f].start == address)
+    }
+
+    pub fn section_at(&self, address: u64) -> Option<&DataSection> {
+        let data = &self.linkage.data;
+        let next = data.get(data.partition_point(|section| section.extent.end <= address));
+        next.filter(|section| section.extent.start <= address)
+    }
+
+    /// Whether a number is the address of a function, of data or of an import.
+    pub fn is_target(&self, number: u64) -> bool {
+        let is_code = || self.program.image.region_at(number).is_some();
+        match number {
+            FIRST_IMPORT.. => self.import_at(number).is_some(),
+            _ if is_code() => self.function_starting(number).is_some(),
+            _ => number != 0 && self.section_at(number).is_some(),
+        }
+    }
+
+    /// A slot is filled by the loader alone, wherever it lies.
+    pub fn is_variable(&self, address: u64) -> bool {
+        self.section_at(address).is_some_and(|s| s.writable)
+            && !self.program.image.slots.contains_key(&address)
+    }
+
+    pub fn import_at(&self, address: u64) -> Option<usize> {
+        if let Some(offset) = address.checked_sub(FIRST_IMPORT) {
+            return Some((offset / IMPORT_BYTES) as usize).filter(|&at| at < self.imports.len());
+        }
+        if self.program.image.is_undefined(address) {
+            let target = self.pointer_at(address & !15)?;
+            return (target >= FIRST_IMPORT).then(|| self.import_at(target))?;
+        }
+        let next = self.copies.partition_point(|copy| copy.0.end <= address);
+        let (extent, import) = self.copies.get(next)?;
+        (extent.start <= address).then_some(*import)
+    }
+
+    pub fn tells_cpu(&self, address: u64) -> bool {
+        self.import_at(address).is_some_and(|at| self.tells_cpu[at])
+    }
+
+    pub fn is_resolver(&self, address: u64) -> bool {
+        self.resolvers.binary_search(&address).is_ok()
+    }
+
+    /// The name of an import, or of a function of this file.
+    pub fn name_at(&self, address: u64) -> &'p str {
+        match self.import_at(address) {
+            Some(import) => self.imports[import],
+            None => self.program.symbol_at(address).unwrap_or_default(),
+        }
+    }
+
+    pub fn pointers_in(&self, extent: Extent) -> &[(u64, u64)] {
+        let rest = &self.pointers[self.pointers.partition_point(|p| p.0 < extent.start)..];
+        &rest[..rest.partition_point(|&(place, _)| place < extent.end)]
+    }
+
+    pub fn pointer_at(&self, place: u64) -> Option<u64> {
+        let found = self.pointers.binary_search_by_key(&place, |&(at, _)| at);
+        found.ok().map(|index| self.pointers[index].1)
+    }
+
+    /// Where a call to an address ends up, past any PLT stub.
+    pub fn past_stub(&self, address: u64) -> u64 {
+        let slot = match self.program.image.is_undefined(address) {
+            true => Some(address),
+            false => self.program.slot_of_stub(address),
+        };
+        let slot = slot.filter(|slot| self.program.image.slots.contains_key(slot));
+        slot.and_then(|at| self.pointer_at(at)).unwrap_or(address)
+    }
+
+    /// What memory holds once the file is loaded.
+    pub fn initial(&self, address: u64, bytes: usize) -> Value {
+        if let Some(target) = self.pointer_at(address).filter(|_| bytes == 8) {
+            return Value::exactly(target);
+        }
+        let mut word = [0; 8];
+        match self.program.image.memory.bytes_from(address) {
+            Some(stored) => word.iter_mut().zip(stored).for_each(|(a, b)| *a = *b),
+            None if self.is_variable(address) => {}
+            None => return Value::UNKNOWN,
+        }
+        Value::Plain(Bits::exactly(u64::from_le_bytes(word)).low(bytes))
+    }
+}
+
+pub(super) fn address_of_import(import: usize) -> u64 {
+    FIRST_IMPORT + IMPORT_BYTES * import as u64
+}

@@ -1,0 +1,246 @@
+//! The registers and memory of a function at one place, and how two paths merge there.
+
+use std::collections::BTreeMap;
+
+use iced_x86::Register;
+
+use super::branch::{Comparison, Ways};
+use super::cpus::{ALL, Cpus};
+use super::value::{Operation, Value, mask};
+
+/// The vector registers and the stack are kept as memory, at made-up addresses.
+pub(super) const VECTORS: u64 = 0x7e00 << 32;
+const STACK: u64 = 0x7f00 << 32;
+/// Further stores are forgotten, which keeps each step cheap.
+const MOST_CELLS: usize = 256;
+
+#[derive(Clone, PartialEq)]
+pub(super) struct Cell {
+    pub bytes: usize,
+    pub value: Value,
+    /// The CPUs on which it has been stored.
+    pub written: Cpus,
+}
+
+/// Disjoint cells, by address.
+#[derive(Clone, Default, PartialEq)]
+pub(super) struct Cells(pub BTreeMap<u64, Cell>);
+
+impl Cells {
+    fn overlapping(&self, address: u64, bytes: usize) -> impl Iterator<Item = (u64, &Cell)> {
+        let near = address.saturating_sub(7)..address.saturating_add(bytes as u64);
+        let cells = self.0.range(near).map(|(&start, cell)| (start, cell));
+        cells.filter(move |(start, cell)| start.saturating_add(cell.bytes as u64) > address)
+    }
+
+    /// `beneath` gives what is there where nothing was stored. None if nothing was at all.
+    pub fn load(&self, address: u64, bytes: usize, beneath: impl Fn() -> Value) -> Option<Value> {
+        let mut result: Option<Value> = None;
+        for (start, cell) in self.overlapping(address, bytes) {
+            if (start, cell.bytes, cell.written) == (address, bytes, ALL) {
+                return Some(cell.value.clone());
+            }
+            let (shift, distance) = match start < address {
+                true => (Operation::ShiftRight, address - start),
+                false => (Operation::ShiftLeft, start - address),
+            };
+            let covered = Value::exactly(mask(cell.bytes)).with(shift, 8 * distance);
+            let old = result.unwrap_or_else(&beneath);
+            let rest = old.apply(Operation::And, &covered.with(Operation::Xor, !0));
+            let part = cell.value.with(shift, 8 * distance);
+            let new = rest.apply(Operation::Or, &part.apply(Operation::And, &covered));
+            result = Some(new.merge(cell.written, &old, ALL & !cell.written));
+        }
+        result.map(|value| value.low(bytes))
+    }
+
+    /// What is left of the cells that a store overlaps is kept.
+    pub fn store(&mut self, address: u64, cell: Cell) {
+        let end = address.saturating_add(cell.bytes as u64);
+        let old = self.overlapping(address, cell.bytes);
+        for (start, old) in old.map(|(at, old)| (at, old.clone())).collect::<Vec<_>>() {
+            self.0.remove(&start);
+            for (from, to) in [
+                (start, address),
+                (end, start.saturating_add(old.bytes as u64)),
+            ] {
+                if from < to {
+                    let bytes = (to - from) as usize;
+                    let value = old.value.with(Operation::ShiftRight, 8 * (from - start));
+                    let (value, written) = (value.low(bytes), old.written);
+                    self.0.insert(
+                        from,
+                        Cell {
+                            bytes,
+                            value,
+                            written,
+                        },
+                    );
+                }
+            }
+        }
+        let is_blank = matches!(cell.value, Value::Plain(b) if b.known & mask(cell.bytes) == 0);
+        if !(is_blank && address >= VECTORS) {
+            self.0.insert(address, cell);
+        }
+    }
+}
+
+#[derive(Clone, PartialEq)]
+pub(super) struct State {
+    pub ways: Ways,
+    pub registers: [Value; 16],
+    /// A bit for each register that was written since the last call, and so may be an argument.
+    pub fresh: u16,
+    pub flags: Comparison,
+    pub memory: Cells,
+}
+
+pub(super) const RAX: usize = 0;
+pub(super) const RCX: usize = 1;
+pub(super) const RDX: usize = 2;
+pub(super) const RBX: usize = 3;
+pub(super) const RSP: usize = 4;
+pub(super) const RBP: usize = 5;
+pub(super) const RDI: usize = 7;
+
+impl State {
+    pub fn on_entry() -> Self {
+        let mut registers = [Value::UNKNOWN; 16];
+        registers[RSP] = Value::exactly(STACK);
+        State {
+            ways: Ways::ALL,
+            registers,
+            fresh: !(1 << RAX),
+            flags: Comparison::UNKNOWN,
+            memory: Cells::default(),
+        }
+    }
+
+    /// Set an argument on entry: a register, or from 16 on a word of the stack.
+    pub fn pass(&mut self, number: usize, value: &Value) {
+        match number.checked_sub(16) {
+            None => self.registers[number] = value.clone(),
+            Some(word) => self.store(STACK + 8 + 8 * word as u64, 8, value),
+        }
+    }
+
+    pub fn get(&self, register: Register) -> Value {
+        if !register.is_gpr() {
+            return Value::UNKNOWN;
+        }
+        let whole = &self.registers[register.full_register().number() % 16];
+        match is_high_byte(register) {
+            true => whole.with(Operation::ShiftRight, 8).low(1),
+            false => whole.low(register.size()),
+        }
+    }
+
+    pub fn set(&mut self, register: Register, value: &Value) {
+        if !register.is_gpr() {
+            return;
+        }
+        let (number, bytes) = (register.full_register().number() % 16, register.size());
+        self.fresh |= 1 << number;
+        self.registers[number] = match &self.registers[number] {
+            _ if bytes >= 4 => value.low(bytes),
+            Value::Doubtful => value.clone(),
+            old => {
+                let shift = if is_high_byte(register) { 8 } else { 0 };
+                let part = value.low(bytes).with(Operation::ShiftLeft, shift);
+                (old.with(Operation::And, !(mask(bytes) << shift))).apply(Operation::Or, &part)
+            }
+        };
+    }
+
+    pub fn store(&mut self, address: u64, bytes: usize, value: &Value) {
+        let cell = Cell {
+            bytes,
+            value: value.low(bytes),
+            written: if address < VECTORS {
+                self.ways.possible
+            } else {
+                ALL
+            },
+        };
+        self.memory.store(address, cell);
+        if self.memory.0.len() > MOST_CELLS && !value.may_tell_cpu() {
+            self.memory.0.remove(&address);
+        }
+    }
+
+    /// Add a path to those that lead here, and say whether that changed anything. In a loop that
+    /// does not settle, `widen` gives up on the values that still change.
+    pub fn merge(&mut self, other: &State, widen: bool) -> bool {
+        let (own, others) = (self.ways.possible, other.ways.possible);
+        let mut changed = self.ways.or(other.ways) != self.ways;
+        self.ways = self.ways.or(other.ways);
+        self.fresh |= other.fresh;
+        let mut merge = |old: &mut Value, own: Cpus, new: &Value, others: Cpus| {
+            if old != new {
+                let merged = old.merge(own, new, others);
+                let merged = if widen && merged != *old {
+                    merged.blurred()
+                } else {
+                    merged
+                };
+                changed |= merged != *old;
+                *old = merged;
+            }
+        };
+        let registers = self.registers.iter_mut().zip(&other.registers).enumerate();
+        // A path with another stack depth has run on from a call that never returns.
+        for (_, (old, new)) in registers.filter(|(number, _)| *number != RSP) {
+            merge(old, own, new, others);
+        }
+        if self.flags.bytes != other.flags.bytes {
+            self.flags = Comparison::UNKNOWN;
+        }
+        merge(&mut self.flags.left, own, &other.flags.left, others);
+        merge(&mut self.flags.right, own, &other.flags.right, others);
+        let mut is_grown = false;
+        for (&address, cell) in &other.memory.0 {
+            let is_kept = address < VECTORS || own != others || cell.value.may_tell_cpu();
+            if is_kept
+                && self
+                    .memory
+                    .overlapping(address, cell.bytes)
+                    .next()
+                    .is_none()
+            {
+                let written = if address < VECTORS { 0 } else { ALL };
+                let (bytes, value) = (cell.bytes, Value::UNKNOWN);
+                self.memory.0.insert(
+                    address,
+                    Cell {
+                        bytes,
+                        value,
+                        written,
+                    },
+                );
+            }
+        }
+        self.memory.0.retain(|&address, cell| {
+            let mut stored = other.memory.overlapping(address, cell.bytes);
+            let written = stored.next().map_or(0, |(_, theirs)| theirs.written);
+            let new = match other.memory.0.get(&address) {
+                Some(same) if same.bytes == cell.bytes => Some(same.value.clone()),
+                _ => other.memory.load(address, cell.bytes, || Value::UNKNOWN),
+            };
+            let new = new.unwrap_or(Value::UNKNOWN);
+            if address >= VECTORS {
+                merge(&mut cell.value, own, &new, others);
+                return cell.value != Value::UNKNOWN;
+            }
+            merge(&mut cell.value, cell.written, &new, written);
+            is_grown |= written & !cell.written != 0;
+            cell.written |= written;
+            true
+        });
+        changed || is_grown
+    }
+}
+
+fn is_high_byte(register: Register) -> bool {
+    (Register::AH..=Register::BH).contains(&register)
+}

@@ -1,0 +1,83 @@
+"""--new-only, new features, SARIF, and the index behind large allow files."""
+
+import json
+import random
+from fnmatch import fnmatchcase
+
+import pytest
+
+from avxscan.gate.globs import Globs
+from fixtures.toolchain import build_text
+from tests.avxscan.samples import YMM, ZMM, library, program, scan_json
+from tests.commands import run
+
+GATE = "--max-level=x86-64-v2"
+SOURCE = """__attribute__((noinline)) void wide(void) { __asm__("vpaddd %%ymm0, %%ymm1, %%ymm2"); }
+int main(void) { %s wide(); return 0; }"""
+
+
+def saved(tmp_path, *arguments):
+    (tmp_path / "old.json").write_text(json.dumps(scan_json(*arguments, status=None)))
+    return tmp_path / "old.json"
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_new_only_fails_on_what_the_old_build_lacked(tmp_path, is_saved):
+    old = library(tmp_path / "old/libx.so.1", {"kept": YMM})
+    baseline = ("--baseline", saved(tmp_path, old, GATE) if is_saved else old, "--new-only")
+    new = library(tmp_path / "new/libx.so.2", {"kept": "nop; " + YMM})
+    run("avxscan", new, GATE, *baseline)
+    library(new, {"kept": YMM, "added": ZMM})
+    findings = scan_json(new, GATE, *baseline, status=1)["findings"]
+    assert {f["name"] for f in findings if f["fails"]} == {"added"}
+
+
+def test_new_only_fails_on_a_lost_check(tmp_path):
+    old = program(tmp_path / "old/app", source=SOURCE % 'if (__builtin_cpu_supports("avx2"))')
+    new = program(tmp_path / "new/app", source=SOURCE % "")
+    run("avxscan", new, GATE, "--baseline", old, "--new-only", status=1)
+    run("avxscan", old, GATE, "--baseline", new, "--new-only")
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_baseline_shows_new_features_with_no_wide_code(tmp_path, is_saved):
+    source = "long f(long a, int n) { return a >> n; } float g(float a) { return a * a + 1; }"
+    old, new = (
+        build_text(tmp_path / f"{march}.so", source, "-O2", "-shared", f"-march={march}")
+        for march in ("x86-64", "haswell")
+    )
+    baseline = saved(tmp_path, old) if is_saved else old
+    report = run("avxscan", new, "--baseline", baseline).stdout
+    assert "bmi2 fma" in report and "the same" not in report
+    assert scan_json(old, "--baseline", new)["new_features"] == []
+
+
+def test_sarif_gives_lines_and_fingerprints_that_outlast_a_rebuild(tmp_path):
+    def results(folder, *flags):
+        app = program(tmp_path / folder / "app", "-g", *flags, source=SOURCE % "")
+        document = json.loads(run("avxscan", app, GATE, "--format=sarif", status=1).stdout)
+        assert document["version"] == "2.1.0"
+        return document["runs"][0]["results"]
+
+    (first,), (second,) = results("one"), results("two words", "-O2", "-no-pie")
+    assert first["partialFingerprints"] == second["partialFingerprints"]
+    place = second["locations"][0]["physicalLocation"]
+    assert place["artifactLocation"]["uri"].endswith("two%20words/app.c")
+    assert (place["region"], second["level"]) == ({"startLine": 1}, "error")
+
+
+@pytest.mark.parametrize("option", ["--unguarded", "--new-only", "--format=sarif"])
+def test_options_that_need_a_check(option):
+    assert "--max-level" in run("avxscan", "/bin/sh", option, status=2).stderr
+
+
+def test_the_index_of_globs_agrees_with_trying_each():
+    draw = random.Random(1)
+
+    def words(letters, count):
+        return ["".join(draw.choices(letters, k=draw.randint(1, 11))) for _ in range(count)]
+
+    globs = words([*"aaabbb*?[]!", "[ab]", "[[]", "[!a]"], 400)
+    index = Globs(globs)
+    for name in words("aaabbb[]!", 200):
+        assert index.matching([name]) == {g for g in globs if g == name or fnmatchcase(name, g)}

@@ -1,0 +1,209 @@
+"""The verdicts on stripped programs, held against an emulated CPU that lacks AVX."""
+
+import signal
+import subprocess
+
+import pytest
+
+from fixtures.toolchain import build_text
+from tests.avxscan.samples import YMM, library, program, relocatable, scan_json
+from tests.commands import run
+
+GATE = ("--max-level=x86-64-v2", "--unguarded")
+PRELUDE = r"""
+#include <cpuid.h>
+#include <pthread.h>
+#include <stdlib.h>
+#define APART __attribute__((noinline, unused))
+#define WIDE __asm__ volatile("vpaddd %ymm0, %ymm1, %ymm2; vzeroupper")
+APART static void wide(void) { WIDE; }
+APART static void plain(void) { __asm__ volatile(""); }
+APART static int has_avx2(void) {
+    unsigned a, b, c, d;
+    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & bit_AVX2);
+}
+"""
+MAIN = "int main(int argc, char **argv) { (void)argc, (void)argv; %s; return 0; }"
+SUPPORTS = '__builtin_cpu_supports("%s")'
+# The verdict, the declarations, and the body of main.
+PROGRAMS = {
+    "call": ("unguarded", "", "wide()"),
+    "other branch": ("unguarded", "", "if (argc == 1) wide()"),
+    "initializer": ("unguarded", "__attribute__((constructor)) void first(void) { wide(); }", ""),
+    "table": ("unguarded", "void (*table[])(void) = {plain, wide};", "table[argc]()"),
+    "thread": (
+        "unguarded",
+        "static void *work(void *p) { wide(); return p; }",
+        "pthread_t t; pthread_create(&t, 0, work, 0); pthread_join(t, 0)",
+    ),
+    "fallback": ("unguarded", "", "if (has_avx2()) plain(); else wide()"),
+    "after the check": ("unguarded", "", "if (has_avx2()) plain(); wide()"),
+    "too little": ("unguarded", "", f"if ({SUPPORTS % 'sse4.1'}) wide()"),
+    "picked for too little": (
+        "unguarded",
+        "void (*volatile picked)(void) = plain;",
+        f"if ({SUPPORTS % 'sse4.1'}) picked = wide; picked()",
+    ),
+    "builtin": ("guarded", "", f"if ({SUPPORTS % 'avx2'}) wide()"),
+    "cpuid": ("guarded", "", "if (has_avx2()) wide()"),
+    "inside": ("guarded", "", "if (has_avx2()) WIDE"),
+    "exit": ("guarded", "", "if (!has_avx2()) exit(0); wide()"),
+    "flag": (
+        "guarded",
+        "int level; __attribute__((constructor)) void first(void) { level = has_avx2() ? 3 : 1; }",
+        "if (level >= 2) wide()",
+    ),
+    "cached": (
+        "guarded",
+        "APART int fast(void) { static int is = -1; if (is < 0) is = has_avx2(); return is; }",
+        "if (fast()) wide()",
+    ),
+    "pointer": (
+        "guarded",
+        "void (*volatile picked)(void);",
+        "picked = has_avx2() ? wide : plain; picked()",
+    ),
+    "ifunc": (
+        "guarded",
+        "void (*pick(void))(void) { return has_avx2() ? wide : plain; }"
+        'void chosen(void) __attribute__((ifunc("pick")));',
+        "chosen()",
+    ),
+    "kept": ("unknown", "void (*volatile kept)(void);", "kept = wide"),
+}
+RUST = """
+#[inline(never)]
+fn wide() { unsafe { std::arch::asm!("vpaddd ymm2, ymm1, ymm0", "vzeroupper", out("xmm2") _) } }
+fn main() { if is_x86_feature_detected!("%s") { wide() } }
+"""
+GO = {
+    "go.mod": "module sample\n\ngo 1.18\n",
+    "main.go": "package main\nfunc wide()\nfunc features() uint32\n"
+    "var fast = features()&(1<<BIT) != 0\nfunc main() { if fast { wide() } }\n",
+    "wide_amd64.s": "TEXT ·wide(SB), 4, $0-0\nVXORPS Y0, Y1, Y2\nVZEROUPPER\nRET\n"
+    "TEXT ·features(SB), 4, $0-4\nMOVL $1, AX\nCPUID\nMOVL CX, ret+0(FP)\nRET\n",
+}
+
+
+def crashes(app):
+    command = ["qemu-x86_64", "-cpu", "Nehalem", app]
+    status = subprocess.run(command, cwd=app.parent, capture_output=True, check=False).returncode
+    assert status in (0, -signal.SIGILL)
+    return status != 0
+
+
+def verdicts(*targets, feature="avx2"):
+    findings = scan_json(*targets, *GATE, status=None)["findings"]
+    return {f["name"]: f["reach"] for f in findings if f["feature"] == feature}
+
+
+def agrees_with_qemu(app, is_unguarded):
+    assert crashes(app) == is_unguarded
+    document = scan_json(app, *GATE, status=int(is_unguarded))
+    assert (document["objects"][0]["needs"] == "x86-64-v3") == is_unguarded
+    return document["findings"]
+
+
+@pytest.mark.parametrize("compiler", ["gcc -O2", "clang -O2", "gcc -O0 -no-pie"])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_c_programs(tmp_path, name, compiler):
+    expected, declarations, body = PROGRAMS[name]
+    compiler, *flags = compiler.split()
+    source = PRELUDE + declarations + MAIN % body
+    flags += ["-s", "-pthread", "-Wno-misleading-indentation"]
+    app = program(tmp_path / "app", *flags, source=source, compiler=compiler)
+    findings = agrees_with_qemu(app, expected == "unguarded")
+    assert {finding["reach"] for finding in findings} == {expected}
+
+
+@pytest.mark.parametrize("name", ["builtin", "call"])
+def test_static_glibc_needs_no_allow_file(tmp_path, name):
+    source = PRELUDE + MAIN % PROGRAMS[name][2]
+    app = program(tmp_path / "app", "-O2", "-static", "-s", source=source)
+    findings = agrees_with_qemu(app, name == "call")
+    assert len({f["fingerprint"] for f in findings if f["reach"] == "unguarded"}) == (
+        name == "call"
+    )
+
+
+def test_rdssp_guards_the_unwinder(tmp_path):
+    source = "int main(int n, char **) { try { throw n; } catch (int) {} }"
+    app = build_text(tmp_path / "app", source, "-static-libgcc", "-s", suffix=".cc", compiler="g++")
+    assert set(verdicts(app, feature="user_shstk").values()) == {"guarded"}
+
+
+@pytest.mark.parametrize("feature", ["avx2", "sse4.1"])
+def test_rust(tmp_path, feature):
+    (tmp_path / "app.rs").write_text(RUST % feature)
+    subprocess.run(["rustc", "-O", "-Cstrip=symbols", "app.rs"], cwd=tmp_path, check=True)
+    assert agrees_with_qemu(tmp_path / "app", feature == "sse4.1")
+
+
+@pytest.mark.parametrize(("bit", "expected"), [(28, "guarded"), (19, "unguarded")])
+def test_go(tmp_path, bit, expected):
+    for name, text in GO.items():
+        (tmp_path / name).write_text(text.replace("BIT", str(bit)), encoding="utf-8")
+    command = ["go", "build", "-buildvcs=false", "-ldflags=-s", "-o", "app"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    findings = agrees_with_qemu(tmp_path / "app", expected == "unguarded")
+    assert {f["reach"] for f in findings if f["name"].startswith("main.wide")} == {expected}
+    # The runtime passes the linter, and so does this program.
+    run("avxscan", tmp_path / "app", "--lint")
+
+
+@pytest.mark.parametrize("name", ["call", "builtin"])
+def test_a_path_crosses_into_a_library(tmp_path, name):
+    lib = library(tmp_path / "libwork.so", {"work": "call deep@PLT", "deep": YMM, "other": ""})
+    source = "void work(void);" + MAIN % PROGRAMS[name][2].replace("wide", "work")
+    app = program(tmp_path / "app", "-O2", lib, "-Wl,-rpath,$ORIGIN", source=source)
+    assert crashes(app) == (name == "call")
+    finding = scan_json(app, *GATE, status=int(name == "call"))["findings"][0]
+    assert (finding["reach"], finding["path"][-3:]) == (PROGRAMS[name][0], ["main", "work", "deep"])
+
+
+def test_an_export_alone_proves_nothing(tmp_path):
+    source = PRELUDE + (
+        "APART void variant(void) { WIDE; } void spare(void) { WIDE; WIDE; }"
+        "void dispatch(void) { if (has_avx2()) variant(); } void careless(void) { wide(); }"
+    )
+    lib = build_text(tmp_path / "lib.so", source, "-O1", "-shared", "-fPIC")
+    assert verdicts(lib) == {"variant": "guarded", "spare": "unknown", "wide": "unguarded"}
+    lib = library(tmp_path / "libone.so", {"one": YMM, "two": "", "three": ""})
+    assert "cannot tell" in run("avxscan", lib, *GATE).stderr
+    run("avxscan", lib, GATE[0], status=1)
+
+
+def test_a_method_table_is_a_way_in(tmp_path):
+    source = PRELUDE + (
+        "static struct { char *name; void (*call)(void); int flags; char *doc; }"
+        'methods[] = {{"wide", wide, 4, 0}, {0, 0, 0, 0}};'
+        "void *PyModule_Create2(void *); void *PyInit_m(void) { return PyModule_Create2(methods); }"
+    )
+    module = build_text(tmp_path / "m.so", source, "-O2", "-shared", "-fPIC")
+    assert verdicts(module) == {"wide": "unguarded"}
+
+
+def test_a_file_compiled_for_a_level_is_reported_once(tmp_path):
+    source = "".join(f"float f{n}(float x) {{ return x * {n + 2}; }}" for n in range(30))
+    lib = build_text(tmp_path / "lib.so", source, "-O2", "-march=haswell", "-shared", "-fPIC")
+    assert list(verdicts(lib, feature="avx").values()) == ["unguarded"] * 30
+    report = run("avxscan", lib, GATE[0], status=1).stdout
+    assert "compiled for x86-64-v3" in report and len(report.splitlines()) < 8
+
+
+def test_the_report_leads_with_the_verdict_and_the_source(tmp_path):
+    source = "float scale(float x) { return x * 3; }\n" + MAIN % "return scale(argc)"
+    app = program(tmp_path / "app", "-g", "-march=haswell", source=source)
+    report = run("avxscan", app, *GATE, status=1).stdout
+    assert report.startswith(f"{app}: needs x86-64-v3\n")
+    assert "main -> scale" in report and "app.c:1" in report and "-march=haswell" in report
+    assert scan_json(app)["objects"][0]["needs"] is None
+
+
+def test_the_note_of_an_archive_s_member_fails(tmp_path):
+    marked = tmp_path / "marked.o"
+    plain = relocatable(tmp_path / "plain.o", {"plain": ""})
+    subprocess.run(["ld", "-r", "-z", "x86-64-v3", "-o", marked, plain], check=True)
+    subprocess.run(["ar", "rc", tmp_path / "lib.a", plain, marked], check=True)
+    (finding,) = scan_json(tmp_path / "lib.a", *GATE, status=1)["findings"]
+    assert (finding["rule"], finding["member"]) == ("isa-needed", "marked.o")

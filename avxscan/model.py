@@ -1,7 +1,8 @@
 """The scan: what a set of binaries holds. Every report and the gate read this."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 SCHEMA = 1
 """The version of a Scan as JSON."""
@@ -12,7 +13,9 @@ class Object:
     """One scanned file."""
 
     path: str
-    """A file inside a wheel is WHEEL/MEMBER."""
+    """A file inside an archive is ARCHIVE/MEMBER."""
+    format: str
+    """elf, pe or macho."""
     build_id: str | None
     soname: str | None
     needed_by: str | None
@@ -28,16 +31,22 @@ class Object:
     """The x86-64 level below which ld.so refuses it, by its ISA-needed note."""
     lowest_level: int
     """Above 1 if ld.so picks it only on CPUs of that level or more, as from glibc-hwcaps."""
+    features: tuple[str, ...] = ()
+    """All that its code uses past baseline x86-64, guarded or not."""
+    needs: str | None = None
+    """With a gate, the lowest level that covers its unguarded code, such as `x86-64-v3`."""
+    compiled_for: str | None = None
+    """With a gate, the level that all of it was compiled for, if that shows."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Function:
     """One function, with its counts of instructions."""
 
     object: str
     """The path of its Object."""
     member: str | None
-    """The archive or wheel member that holds it."""
+    """The archive member that holds it."""
     section: str | None
     name: str
     """Demangled, or sub_<hex address>."""
@@ -54,11 +63,23 @@ class Function:
     heavy: int
     license: int
     features: tuple[str, ...]
+    hint: str | None = field(default=None, compare=False)
+    """For a function with no symbol: what it probably is, by the evidence in its file."""
 
     @property
     def ratio(self) -> float:
         """The share of its instructions that are wide."""
         return (self.ymm + self.zmm) / max(self.instructions, 1)
+
+
+class Source(NamedTuple):
+    """Where an instruction comes from, by the debug information."""
+
+    path: str
+    line: int
+    unit: str | None
+    producer: str | None
+    """The compiler of that compile unit. gcc adds its flags."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +90,16 @@ class Finding:
     function: Function
     address: int
     feature: str | None
+    reach: str | None = None
+    """`unguarded`, `guarded` or `unknown`. None for the linter's findings."""
+    path: tuple[str, ...] | None = None
+    """The functions from an entry to this one, as far as they were found."""
+    why: str | None = None
+    source: Source | None = None
+    fails: bool = True
+    """False where --unguarded or --new-only lets it pass."""
+    is_known: bool = False
+    """With --new-only: the old build had it too."""
 
 
 @dataclass(frozen=True)
@@ -86,4 +117,4 @@ class Scan:
     unscanned: Mapping[str, str]
     """The path of each file that may hold code but was not read, and the cause."""
     passed_over: Mapping[str, int]
-    """How many files of each other kind the directories and wheels held."""
+    """How many files of each other kind the directories and archives held."""

@@ -2,10 +2,12 @@
 
 import dataclasses
 import os
-from collections.abc import Collection
+import sys
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
-from functools import partial
-from typing import NamedTuple
+from functools import cache, partial
+from itertools import chain
+from typing import NamedTuple, Protocol
 
 from avxkit.binary import native
 from avxkit.binary.debug_files import with_debug_symbols
@@ -17,6 +19,7 @@ from avxkit.binary.native import Elf, ElfError
 from avxkit.binary.runtimes import is_system_runtime
 from avxkit.console.errors import AvxkitError, reporting_os_errors
 from avxkit.console.progress import Progress, wait_for
+from avxscan.hints import Hinter
 from avxscan.model import Finding, Function, Object, Scan
 from avxscan.targets.inventory import Inventory, ScanRequest
 from avxscan.targets.listing import Omissions
@@ -25,10 +28,10 @@ FORBIDDEN_FEATURE = "forbidden-feature"
 _LARGE_BYTES = 16 << 20
 _FOREIGN_ARCHIVE = Kind(
     "an archive with no x86-64 machine code (ARM or 32-bit objects, for example)",
-    "Scan the build for x86-64 Linux.",
+    "Scan the build for x86-64.",
 )
 _UNKNOWN_ARCHIVE = Kind(
-    "an archive of objects that are not ELF (Go's or Windows's, for example)",
+    "an archive of objects that are in no known format (Go's, for example)",
     "Scan what is linked.",
     hides_code=True,
 )
@@ -45,7 +48,7 @@ def scan(
     sysroot: str | os.PathLike[str] | None = None,
     lint: bool = False,
 ) -> Scan:
-    """Scan ELF files, archives, wheels and directories, or the running process `pid`.
+    """Scan binaries, archives, images and directories, or the running process `pid`.
 
     `deps` includes the libraries that ld.so would load, from under `sysroot` if given.
     `lint` fills `Scan.findings`. Raises AvxkitError if a target itself cannot be scanned;
@@ -67,6 +70,13 @@ def _path(argument: str | os.PathLike[str]) -> str:
         raise _BadArguments(f"{argument!r} is not a path. Give each as a str or Path.") from None
 
 
+class Observer(Protocol):
+    """Sees each file while it is on disk, which an unpacked one is only during its scan."""
+
+    def before_scan(self, binary: Binary, elf: Elf) -> None: ...
+    def after_scan(self, binary: Binary, elf: Elf, findings: Sequence[Finding]) -> None: ...
+
+
 class _Part(NamedTuple):
     """One object's share of a Scan."""
 
@@ -82,15 +92,23 @@ def run_scan(
     lint: bool = False,
     forbidden: Collection[str] = (),
     progress: Progress | None = None,
+    hinter: Hinter | None = None,
+    observer: Observer | None = None,
 ) -> Scan:
-    """Each function's first use of each `forbidden` feature or width becomes a finding."""
+    """Each function's first use of each `forbidden` feature or width becomes a finding.
+
+    `hinter` picks the functions that get a hint. By default all do.
+    """
     inventory = Inventory(request, progress)
     omissions, debuginfod = inventory.omissions, Debuginfod()
+    hinter = hinter or Hinter()
     parts = []
     with closing(iter(inventory)) as binaries:
         for binary in binaries:
             try:
-                work = partial(_scan_binary, binary, debuginfod, lint, forbidden, omissions)
+                work = partial(
+                    _scan_binary, binary, debuginfod, lint, forbidden, omissions, hinter, observer
+                )
                 is_large = os.path.getsize(binary.file) > _LARGE_BYTES
                 if part := wait_for(work, inventory.show_progress) if is_large else work():
                     parts.append(part)
@@ -120,19 +138,28 @@ def _scan_binary(
     lint: bool,
     forbidden: Collection[str],
     omissions: Omissions,
+    hinter: Hinter,
+    observer: Observer | None,
 ) -> _Part | None:
     bare = Elf(binary.file)
     if bare.kind == "debug":
         omissions.pass_over(binary, DEBUG_FILE)
         return None
     watch = [name for name in forbidden if name not in WIDTHS]
+
+    def scanned(elf: Elf) -> native.Scan:
+        if observer:
+            observer.before_scan(binary, elf)
+        return elf.scan(watch=watch, lint=lint)
+
     elf = with_debug_symbols(bare, binary.inner_path, binary.root)
-    result = elf.scan(watch=watch, lint=lint)
+    elf.keep_analysis()
+    result = scanned(elf)
     # Debug files are large, so one is fetched only when there is something for it to name.
-    reported = (*result.functions, *(finding.function for finding in result.findings))
+    reported = chain(_listed(result), (finding.function for finding in result.findings))
     if elf is bare and any(function.symbol is None for function in reported):
         elf = debuginfod.with_symbols(bare, binary.path)
-        result = result if elf is bare else elf.scan(watch=watch, lint=lint)
+        result = result if elf is bare else scanned(elf)
     if result.foreign_members and not result.function_count:
         omissions.pass_over(binary, _kind_of_archive(result))
         return None
@@ -142,6 +169,7 @@ def _scan_binary(
         omissions.leave_unread(binary, bundle)
     summary = Object(
         path=binary.path,
+        format=elf.format,
         build_id=elf.build_id,
         soname=elf.soname,
         needed_by=binary.needed_by,
@@ -152,8 +180,17 @@ def _scan_binary(
         is_system_runtime=is_system_runtime(binary, elf.soname),
         needed_level=elf.needed_level,
         lowest_level=binary.lowest_level,
+        features=tuple(result.features),
     )
-    return _assemble(summary, binary, result, forbidden)
+    part = _assemble(summary, binary, result, forbidden)
+    hinter.add_hints(elf, part.functions, part.findings)
+    if observer:
+        observer.after_scan(binary, elf, part.findings)
+    return part
+
+
+def _listed(result: native.Scan) -> Iterator[native.Function]:
+    return map(result.function, range(result.listed))
 
 
 def _kind_of_archive(result: native.Scan) -> Kind:
@@ -161,14 +198,14 @@ def _kind_of_archive(result: native.Scan) -> Kind:
     causes = {cause for _, cause, _ in result.foreign_members}
     if "Lto" in causes:
         return LTO_OBJECT
-    return _FOREIGN_ARCHIVE if causes == {"OtherCpu"} else _UNKNOWN_ARCHIVE
+    return _FOREIGN_ARCHIVE if causes <= {"OtherCpu", "OtherPlatform"} else _UNKNOWN_ARCHIVE
 
 
 def _assemble(
     summary: Object, binary: Binary, result: native.Scan, forbidden: Collection[str]
 ) -> _Part:
     part = _Part(summary, [], [], [to_function(found, binary) for found in result.undecoded])
-    for found in result.functions:
+    for found in _listed(result):
         function = to_function(found, binary)
         if function.ratio or needs_avx512_or_amx(function.features):
             part.functions.append(function)
@@ -185,12 +222,14 @@ def _assemble(
 
 
 def to_function(found: native.Function, binary: Binary) -> Function:
+    """A scan may keep a great many, so equal values are shared."""
+    name, symbol = found.name, found.symbol
     return Function(
         object=binary.path,
         member=found.member or binary.member,
-        section=found.section,
-        name=found.name,
-        symbol=found.symbol,
+        section=found.section and sys.intern(found.section),
+        name=name,
+        symbol=name if symbol == name else symbol,
         aliases=tuple(found.aliases),
         ifunc=found.ifunc,
         address=found.address,
@@ -201,8 +240,13 @@ def to_function(found: native.Function, binary: Binary) -> Function:
         zmm=found.zmm,
         heavy=found.heavy,
         license=found.license,
-        features=tuple(found.features),
+        features=_shared(*found.features),
     )
+
+
+@cache
+def _shared(*features: str) -> tuple[str, ...]:
+    return features
 
 
 def _nothing_scanned(omissions: Omissions) -> AvxkitError:
@@ -210,5 +254,5 @@ def _nothing_scanned(omissions: Omissions) -> AvxkitError:
     kinds = ", ".join(f"{kind} ({count:,})" for kind, count in omissions.passed_over.most_common())
     found = f" Passed over: {kinds}." if kinds else ""
     return AvxkitError(
-        "\n".join([f"found no x86-64 ELF file to scan.{found} Check the target.", *causes])
+        "\n".join([f"found no x86-64 code to scan.{found} Check the target.", *causes])
     )

@@ -20,7 +20,7 @@ PROFILE = CHECKOUT / "fixtures/profiling/version-1.avxprof"
 
 FLAGS = {
     "avxscan": "--pid --no-deps --sysroot --top --sort --format --disasm --baseline --lint "
-    "--max-level --forbid --allow --write-allow --version",
+    "--max-level --forbid --unguarded --new-only --allow --write-allow --version",
     "avxprof record": "-o --output -p --pid -a --all --source --duration --count --lbr "
     "--stack-bytes --max-size --keep-perf-data --rate --no-bursts --clock",
     "avxprof flame": "-i --input --sysroot --event --no-filter --format --keep --baseline",
@@ -49,11 +49,11 @@ PARAMETERS = {
 
 FUNCTION = (
     "object member section name symbol address size fingerprint instructions ymm zmm heavy ratio "
-    "license features aliases ifunc"
+    "license features aliases ifunc hint"
 )
 FIELDS = {
     (avxscan, "Scan"): "objects functions findings undecoded missing unscanned passed_over",
-    (avxscan, "Object"): "path build_id needed_by undecoded_bytes",
+    (avxscan, "Object"): "path format build_id needed_by undecoded_bytes",
     (avxscan, "Function"): FUNCTION,
     (avxscan, "Finding"): "rule function address feature",
     (avxprof, "Profile"): "source simulated user_only lost seconds call_counts wide_functions "
@@ -106,10 +106,12 @@ def test_scan_json(tmp_path):
         document,
         {
             "": "schema missing passed_over",
-            "objects": "path build_id needed_by undecoded_bytes",
+            "objects": "path format build_id needed_by undecoded_bytes features needs compiled_for",
             "functions": FUNCTION,
             "unscanned": "path cause",
-            "findings": "rule object member name address feature fingerprint",
+            "findings": "rule object member name address feature fingerprint reach path why source "
+            "fails",
+            "new_features": "object features",
             "changes": "change object name old new",
         },
     )

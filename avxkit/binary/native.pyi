@@ -12,13 +12,13 @@ FEATURES: dict[str, int | None]
 level (2 to 4) that brings it in, or None if no level does."""
 
 Cause: TypeAlias = Literal[
-    "Damaged", "OtherCpu", "OtherPlatform", "OtherFormat", "Lto", "CoreDump", "Script", "Other"
+    "Damaged", "OtherCpu", "OtherPlatform", "Lto", "CoreDump", "Script", "Other"
 ]
-"""Why a file cannot be read. OtherCpu is ELF but not x86-64, OtherFormat is x86-64 but not ELF,
-and OtherPlatform is code that is neither. For annotations only."""
+"""Why a file cannot be read. OtherCpu is ELF for another CPU, and OtherPlatform is PE or Mach-O for
+one. For annotations only."""
 
 class ElfError(Exception):
-    """The file is damaged, or is not x86-64 ELF. The message says what it is, not its path."""
+    """The file is damaged, or is not x86-64 code. The message says what it is, not its path."""
 
     cause: Cause
 
@@ -64,11 +64,18 @@ class Scan:
     undecoded: list[Function]
     """Those that hold bytes which could not be decoded."""
     findings: list[Finding]
+    features: list[str]
+    """All that any function needs, listed or not. Sorted."""
     function_count: int
     instructions: int
     undecoded_bytes: int
     foreign_members: list[tuple[str, Cause, str]]
     """Archive members that were not scanned: the name, why not, and what it is."""
+    listed: int
+    """The length of `functions`."""
+
+    def function(self, index: int) -> Function:
+        """One of `functions`, without a copy of them all."""
 
 @final
 class Line:
@@ -140,18 +147,24 @@ class SourceLines:
     def __new__(cls, path: str | PathLike[str], supplementary: str | Path | None) -> SourceLines:
         """`supplementary` is where the file that `supplementary_file` names was found."""
 
+    def unit_at(self, address: int) -> int | None:
+        """The offset in .debug_info of the compile unit that holds an address."""
+
     def at(self, address: int) -> list[SourceLine]:
         """Where the address is, then each call by which it was inlined. Empty if unknown."""
 
 @final
 class Elf:
-    """An x86-64 ELF file or an archive of them. Methods release the GIL and may raise ElfError."""
+    """An ELF, PE or Mach-O file, or an archive. Methods release the GIL and may raise ElfError."""
 
     def __new__(cls, source: str | PathLike[str] | bytes) -> Elf:
         """Map the file at a path, or take the contents of one. Raises ElfError or OSError."""
 
     kind: Literal["executable", "shared", "relocatable", "archive", "debug"]
     """A PIE is an executable. A debug file has had its code taken out, and cannot be scanned."""
+    format: Literal["elf", "pe", "macho"]
+    appended_at: int | None
+    """In a PE file, the offset of what follows its sections."""
     build_id: str | None
     debuglink: tuple[str, int] | None
     """The file name and CRC-32 in .gnu_debuglink."""
@@ -162,7 +175,7 @@ class Elf:
     filters: list[str]
     """DT_FILTER: libraries whose definitions take the place of this one's."""
     auxiliaries: list[str]
-    """DT_AUXILIARY: the same, but they may be absent."""
+    """DT_AUXILIARY: the same, but they may be absent. Also weak and delay-loaded libraries."""
     auditors: list[str]
     """DT_AUDIT and DT_DEPAUDIT, each a list with colons."""
     rpath: str | None
@@ -203,11 +216,47 @@ class Elf:
     def call_ending_at(self, address: int) -> CallInstruction | None:
         """The call whose return address this is. Not for archives."""
 
+    def keep_analysis(self) -> None:
+        """Analyze the file now, so that a scan and the questions after it share the work."""
+
+    def hints(self, addresses: Sequence[int]) -> list[str | None]:
+        """What the function that holds each address probably is, if it has no name.
+
+        Ask for all at once, since a call may take a pass over the code. Unlinked code gets none.
+        """
+
+    def summaries(self, imports: bool) -> Summaries:
+        """For `judge`. Without `imports`, calls into other files are left out."""
+
+    def member_levels(self) -> list[tuple[str, int]]:
+        """The members of an archive that have an ISA-needed note, with its level."""
+
     def imports(self) -> list[str]:
         """The symbols that it needs from libraries. Not for archives."""
 
     def defines(self, name: str) -> bool:
         """Whether a function has this raw symbol. Not for archives."""
+
+@final
+class Summaries:
+    """What leads to what in a file, and past which CPU checks. It outlives the file."""
+
+Reach: TypeAlias = Literal["unguarded", "guarded", "unknown"]
+"""For annotations only."""
+_Use: TypeAlias = tuple[str | None, str | None, int, str]
+"""An archive member, the section if the file is not linked, a function's address, a feature."""
+_Verdict: TypeAlias = tuple[int, Reach, list[str], str]
+"""The instruction that it is about, the verdict, the path from an entry, and the reason."""
+
+def judge(
+    files: Sequence[tuple[Summaries, Sequence[int], bool, int]], asked: Sequence[str], level: int
+) -> list[tuple[int, int | None, list[tuple[_Use, _Verdict]]]]:
+    """Whether CPUs of `level` or more can get to the `asked` features and widths that they lack.
+
+    With each file go the indexes of its libraries, whether it is a target, and the lowest level on
+    which it is loaded. For each come the level that it needs, the level that all of it was compiled
+    for, and its verdicts.
+    """
 
 def route(
     files: Sequence[Elf],

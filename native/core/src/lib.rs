@@ -1,24 +1,29 @@
 //! Reads x86-64 machine code. Each stage uses only those listed before it:
 //!
-//! - `formats` loads a file as an `Image`, and is the only stage that knows about ELF.
+//! - `formats` loads a file as an `Image`, and is the only stage that knows about file formats.
 //! - `decode` says what an instruction needs of the CPU, and what it refers to.
 //! - `recover` cuts the image into functions and tells their code from data, giving a `Program`.
 //! - `flow` builds a function's control-flow graph, and finds where its calls lead.
 //! - `lint` checks that graph against its rules.
+//! - `hint` says what a nameless function probably is.
+//! - `reach` tells the code that a CPU check guards from the code that runs on any CPU.
 //! - `queries` answers the questions that a [`Binary`] can be asked.
 
 mod decode;
 mod error;
 mod flow;
 mod formats;
+mod hint;
 mod lint;
 pub mod names;
 mod queries;
+mod reach;
 mod recover;
 
 pub use decode::{FEATURES, Width};
 pub use decode::{is_heavy_operation, license, width};
 pub use error::{Cause, Error, Result};
 pub use formats::archive::thin_members;
-pub use formats::{Facts, FileOffset, Kind, identify, supplementary_file};
+pub use formats::{Facts, FileOffset, Format, Kind, identify, supplementary_file};
 pub use queries::*;
+pub use reach::{Judgment, Reach, Summary, Unit, Verdict, judge};

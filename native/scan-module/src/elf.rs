@@ -8,6 +8,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
+use crate::reach::Summaries;
 use crate::run::{run, run_here};
 use crate::values::{CallInstruction, Function, Listing, Location, Route, Scan};
 
@@ -19,19 +20,23 @@ macro_rules! class_with_facts {
             binary: Binary,
             #[pyo3(get)]
             kind: String,
+            #[pyo3(get)]
+            format: String,
             $(#[pyo3(get)] $fact: $type,)*
         }
 
         impl From<Binary> for Elf {
             fn from(binary: Binary) -> Self {
                 let kind = format!("{:?}", binary.facts.kind).to_lowercase();
-                Elf { kind, $($fact: binary.facts.$fact.to_owned(),)* binary }
+                let format = format!("{:?}", binary.facts.format).to_lowercase();
+                Elf { kind, format, $($fact: binary.facts.$fact.to_owned(),)* binary }
             }
         }
     };
 }
 
 class_with_facts! {
+    appended_at: Option<u64>,
     build_id: Option<String>,
     debuglink: Option<(OsString, u32)>,
     has_symtab: bool,
@@ -110,6 +115,22 @@ impl Elf {
 
     fn call_ending_at(&self, py: Python, address: u64) -> PyResult<Option<CallInstruction>> {
         Ok(run(py, || self.binary.call_ending_at(address))?.map(Into::into))
+    }
+
+    fn keep_analysis(&self, py: Python) -> PyResult<()> {
+        run(py, || self.binary.keep_analysis())
+    }
+
+    fn hints(&self, py: Python, addresses: Vec<u64>) -> PyResult<Vec<Option<String>>> {
+        run(py, || self.binary.hints(&addresses))
+    }
+
+    fn summaries(&self, py: Python, imports: bool) -> PyResult<Summaries> {
+        run(py, || self.binary.summaries(imports)).map(Summaries)
+    }
+
+    fn member_levels(&self, py: Python) -> PyResult<Vec<(String, u32)>> {
+        run_here(py, || self.binary.member_levels())
     }
 
     fn imports(&self, py: Python) -> PyResult<Vec<String>> {

@@ -11,7 +11,7 @@ use super::gaps;
 use super::ranges::holder;
 use super::symbols::Symbols;
 use super::trace::{self, Hole};
-use crate::decode::{Reference, Use, functions_per_task, skim};
+use crate::decode::{Reference, Use, functions_per_task, newer, skim};
 use crate::formats::{Extent, Image, Region};
 
 pub(crate) struct Program<'a> {
@@ -70,8 +70,7 @@ impl Survey {
 }
 
 impl<'a> Program<'a> {
-    /// `after_sweep` is called once all the code has been read, and most will not be again.
-    pub fn new(mut image: Image<'a>, member: Option<&'a str>, after_sweep: impl FnOnce()) -> Self {
+    pub fn new(mut image: Image<'a>, member: Option<&'a str>) -> Self {
         let symbols = std::mem::take(&mut image.symbols);
         let declared = declared(&image, symbols);
         let (symbols, gaps) = (declared.symbols, declared.gaps);
@@ -80,7 +79,6 @@ impl<'a> Program<'a> {
             .map(|functions| Survey::new(&image, &symbols, functions, &gaps))
             .collect();
         drop(declared.functions);
-        after_sweep();
         let references = surveys.iter().flat_map(|s| s.into_gaps.iter().copied());
         let (recovered, mut holes) = gaps::recover(&image, &symbols, &gaps, references);
 
@@ -143,6 +141,14 @@ impl<'a> Program<'a> {
             let mut decoder = Decoder::with_ip(64, code, start, DecoderOptions::NONE);
             while decoder.can_decode() {
                 decoder.decode_out(&mut instruction);
+                if instruction.is_invalid() {
+                    let at = (instruction.ip() - start) as usize;
+                    if let Some(stand_in) = newer::stand_in(&code[at..], instruction.ip()) {
+                        instruction = stand_in;
+                        decoder.set_ip(stand_in.next_ip());
+                        (decoder.set_position(at + stand_in.len())).expect("it lies in the code");
+                    }
+                }
                 visit(&instruction, &decoder);
             }
             start = hole.end;

@@ -1,7 +1,7 @@
 """avxscan's wall time beside objdump's and bin-cpuflags-x86's, its growth, and its peak memory.
 
 avxscan keeps no cache. Every tool reads from the page cache, which a first run fills.
-Exits 1 if a target is missed.
+Exits 1 if a target is missed. Arguments name the parts to run, such as side_by_side.
 """
 
 import compileall
@@ -118,7 +118,7 @@ def peak_memory() -> bool:
     return peak < limit
 
 
-def memory_growth() -> None:
+def memory_growth() -> bool:
     """Many small files, and then many rows."""
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
@@ -133,11 +133,12 @@ def memory_growth() -> None:
             peaks = (peak_of("--format", form, folder)[2] for form in ("table", "json"))
             rows.append((files, files * functions, *(f"{peak:.0f}" for peak in peaks)))
     print_table(("Files", "Wide functions", "Peak RSS with a table, MB", "With JSON, MB"), rows)
+    return True
 
 
 if __name__ == "__main__":
     # pip does this when it installs, but not for a checkout.
     for package in ("avxkit", "avxscan"):
         compileall.compile_dir(CHECKOUT / package, quiet=1)
-    memory_growth()
-    sys.exit(not all([side_by_side(), growth(), peak_memory()]))
+    parts = {part.__name__: part for part in (side_by_side, growth, peak_memory, memory_growth)}
+    sys.exit(not all([parts[name]() for name in sys.argv[1:] or parts]))

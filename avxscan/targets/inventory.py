@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from itertools import chain
 from typing import NamedTuple
 
-from avxkit.binary.kinds import CONTAINERS, NATIVE, SCRIPT, THIN_ARCHIVE, Kind, kind_of_file
+from avxkit.binary.kinds import CONTAINERS, NATIVE, SCRIPT, THIN_ARCHIVE, UNPACK, Kind, kind_of_file
 from avxkit.binary.loader import Binary, Loader, Missing, identity
 from avxkit.console.errors import AvxkitError
 from avxkit.console.progress import Progress
@@ -122,6 +122,9 @@ class Inventory:
                 members = list_members(archive, contents, self.omissions)
             except OSError as error:
                 return self.omissions.fail(archive, error)
+            except RecursionError:
+                problem = AvxkitError(f"its folders nest too deep. {UNPACK}")
+                return self.omissions.fail(archive, problem)
             members = [member for member in members if self._is_new(member.binary)]
             supplied = self._library_names(member.binary for member in members)
             loaders = {

@@ -173,3 +173,12 @@ def test_an_archive_past_a_limit_is_refused(tmp_path):
         (tmp_path / "file").write_bytes(content)
         with pytest.raises(avxscan.AvxkitError, match=f"more than {limit}"):
             avxscan.scan(tmp_path / "file")
+
+
+def test_folders_that_nest_without_end_are_refused(tmp_path, wide):
+    content = wide.read_bytes()
+    for _ in range(7):
+        content = tar({"a/" * 190 + "b": content})
+    (tmp_path / "file").write_bytes(content)
+    with pytest.raises(avxscan.AvxkitError, match="too deep"):
+        avxscan.scan(tmp_path / "file")

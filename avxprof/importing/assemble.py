@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import NamedTuple
 
 from avxkit.console.terminal import warn
@@ -48,13 +47,7 @@ def assemble(collected: Collected, binaries: Binaries) -> Profile:
     join = Join(collected.places, collected.loaded, binaries)
     _warn_of_unscanned(join.unscanned)
     built, new_stack = StackBuilder(join.spots).build_all(collected.stacks)
-    with_lines = cache(join.with_lines)
-    stacks: list[Stack] = [
-        replace(stack, frames=tuple(map(with_lines, stack.frames)))
-        if stack.code_class in WIDE_CLASSES and join.has_debug_info
-        else stack
-        for stack in built
-    ]
+    stacks = _with_lines(built, join) if join.has_debug_info else built
     threads = Numbering[tuple[int, int, str]]()
     new_thread = [threads[thread] for thread in collected.threads]
     # For a license event, having no samples is an answer too.
@@ -76,6 +69,16 @@ def assemble(collected: Collected, binaries: Binaries) -> Profile:
         user_only=any(header.leaves_out_kernel(e.perf_name) for e in kept if e.samples.stacks),
         short_threads=collected.short_threads,
     )
+
+
+def _with_lines(stacks: Sequence[Stack], join: Join) -> list[Stack]:
+    """The frames of wide stacks get lines, in other stacks too, so that they stay equal."""
+    wide = {id(f): f for stack in stacks if stack.code_class in WIDE_CLASSES for f in stack.frames}
+    lined = {key: join.with_lines(frame) for key, frame in wide.items()}
+    return [
+        replace(stack, frames=tuple(map(lined.get, map(id, stack.frames), stack.frames)))
+        for stack in stacks
+    ]
 
 
 def _by_name(header: Header, events: Sequence[EventSamples]) -> dict[str, Samples]:

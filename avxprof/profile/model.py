@@ -158,7 +158,7 @@ class Bursts:
     """For a range of recovery times, rising. See `exposure_at`."""
     watched: int = 0
     unwatched: int = 0
-    """Functions that can lower a license, but whose turn never came. JIT code is never watched."""
+    """Functions that can lower a license, but whose turn never came, or that ran with no hit."""
     lowest_per_second: float | None = None
     """A steady rate that would have been caught in any watched function."""
 

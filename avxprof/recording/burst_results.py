@@ -97,6 +97,10 @@ def with_bursts(profile: Profile, watched: Watched) -> tuple[Profile, WideTimes]
         obstacle = "the wide code is made at run time, and only files are searched for them"
         return _without_unused_stacks(replace(profile, bursts_obstacle=obstacle)), WideTimes([], [])
     candidates = {(f.object.path, f.address) for f in profile.wide_functions if f.license}
+    # The timer shows that these ran, so they were entered in some way that no site covers.
+    sampled = (profile.stacks[index] for index in set(timer.stacks))
+    missed = {stack.frames[0].function for stack in sampled if _license(stack)} - set(totals)
+    covered = watched.functions - {(f.object.path, f.address) for f in missed}
     least_ns = min(
         (t.swept_ns for t in watched.targets if t.swept_ns and not t.swept_hits), default=0
     )
@@ -104,8 +108,8 @@ def with_bursts(profile: Profile, watched: Watched) -> tuple[Profile, WideTimes]
         [BurstFunction(f, licenses[f], n, n / profile.seconds) for f, n in totals.most_common()],
         _callers(with_callers, every, counts),
         _exposures(profile, wide, totals.total()),
-        watched=len(candidates & watched.functions),
-        unwatched=len(candidates - watched.functions),
+        watched=len(candidates & covered),
+        unwatched=len(candidates - covered),
         lowest_per_second=_HITS_TO_BE_SURE * 1e9 / least_ns if least_ns else None,
     )
     return _without_unused_stacks(replace(profile, bursts=bursts)), wide

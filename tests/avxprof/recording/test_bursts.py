@@ -81,6 +81,8 @@ def test_a_library_that_is_loaded_later_among_many_that_never_run(tmp_path):
     [
         ("test %edi, %edi; jz 1f; site: WIDE; 1: ret", "before"),
         ("test %edi, %edi; jz 2f; site: mov %edi, %ecx; 1: WIDE; loop 1b; 2: ret", "before"),
+        # A neighbor may jump in after the first instruction.
+        ("inc %eax; dec %eax; site: jz 1f; WIDE; 1: WIDE; ret", "before"),
         ("1: WIDE; loop 1b; site: ret", "after"),
         ("jrcxz 2f; site: WIDE; loop site; 2: ret", "within"),
         ("site: WIDE; call *%rbx; jmp site", "before"),

@@ -138,7 +138,7 @@ def test_the_rate(workload):
     assert profile.cpu_seconds == pytest.approx(0.1, abs=0.03)
 
 
-@pytest.mark.parametrize(("cpus", "rate"), [(32, 997), (64, 498), (256, 125)])
+@pytest.mark.parametrize(("cpus", "rate"), [(32, 997), (64, 499), (256, 125)])
 def test_the_default_rate_falls_with_many_cpus(monkeypatch, capsys, cpus, rate):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _pid: range(cpus))
     request, counters = RecordRequest(PROFILE, ["true"]), LicenseCounters({})

@@ -13,6 +13,15 @@ pub struct Site {
     pub kind: &'static str,
 }
 
+/// As near to the wide code as can be: OpenSSL's functions jump into the middle of each other's.
+fn latest_start<'a>(block: &'a [Instruction], kind: &str) -> &'a Instruction {
+    let is_late_enough = |i: &&Instruction| kind == "after" || Block::of(&[**i]).license > 0;
+    block
+        .iter()
+        .find(is_late_enough)
+        .unwrap_or(&block[block.len() - 1])
+}
+
 pub(crate) fn sites(flow: &ControlFlow) -> Vec<Site> {
     let count = flow.blocks.len();
     let code = |block: usize| &flow.instructions[flow.blocks[block].0.clone()];
@@ -58,7 +67,7 @@ pub(crate) fn sites(flow: &ControlFlow) -> Vec<Site> {
             .max()
             .unwrap_or(1);
         let site = |block: usize, kind| Site {
-            address: ImageAddress(code(block)[0].ip()),
+            address: ImageAddress(latest_start(code(block), kind).ip()),
             license,
             kind,
         };

@@ -37,7 +37,8 @@ def sipping(tmp_path_factory):
 @needs_breakpoints
 @pytest.mark.parametrize(("distance", "exposed"), [(400, 1.0), (2720, 0.25)])
 def test_rate_callers_and_exposure_in_a_thread_of_a_child(sipping, distance, exposed):
-    profile, stderr = record(*TIMER, "sh", "-c", f"{sipping} {distance} 2; :")
+    # Time spent waiting for a CPU is recovery time too, so it gets priority where that is allowed.
+    profile, stderr = record(*TIMER, "sh", "-c", f"nice -n -20 {sipping} {distance} 2; :")
     bursts = profile.bursts
     frequent = [row for row in bursts.functions if row.count > 5]
     assert [(row.function.name, row.license) for row in frequent] == [("sip", 1)]

@@ -4,6 +4,7 @@ import os
 import statistics
 import subprocess
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -35,14 +36,15 @@ def sipping(tmp_path_factory):
 
 @needs_cpu("fma")
 @needs_breakpoints
-@pytest.mark.parametrize(("distance", "exposed"), [(400, 1.0), (2720, 0.25)])
-def test_rate_callers_and_exposure_in_a_thread_of_a_child(sipping, distance, exposed):
-    # Time spent waiting for a CPU is recovery time too, so it gets priority where that is allowed.
-    profile, stderr = record(*TIMER, "sh", "-c", f"nice -n -20 {sipping} {distance} 2; :")
+@pytest.mark.parametrize("distance", [400, 2720])
+def test_rate_callers_and_exposure_in_a_thread_of_a_child(sipping, distance):
+    """On a quiet machine, 100% and 25% are exposed."""
+    profile, stderr = record(*TIMER, "sh", "-c", f"{sipping} {distance} 3 >exposed; :")
+    exposed = float(Path("exposed").read_text())
     bursts = profile.bursts
     frequent = [row for row in bursts.functions if row.count > 5]
     assert [(row.function.name, row.license) for row in frequent] == [("sip", 1)]
-    assert frequent[0].count == pytest.approx(2e6 / distance, rel=0.25)
+    assert frequent[0].count == pytest.approx(3e6 / distance, rel=0.25)
     assert exposure_at(bursts, 680).after_any == pytest.approx(exposed, abs=0.05)
     callers = Counter()
     for index, weight in zip(bursts.samples.stacks, bursts.samples.weights, strict=True):

@@ -23,7 +23,7 @@ MOST_STACK_BYTES = 65528
 # branches, those are not pushed out by a loop that runs while the interrupt is on its way.
 # x86 takes no period below 2, so each sample stands for two phases.
 _THROTTLE_START_TERMS = ("cmask=1", "edge=1", "period=2", "branch_type=any_ret")
-# About half of what one core can unwind. See docs/benchmarks.md.
+# What one slow core can unwind, with the scan and the report included. See docs/benchmarks.md.
 _MOST_SAMPLES_A_SECOND = 32_000
 
 

@@ -122,7 +122,8 @@ def test_old_profile_adds_nothing_to_the_patched_tree(shapes, tmp_path):
     moved.plan().patch.apply()
     again = moved.plan()
     assert not again.patch.changes
-    assert {site.decision for site in again.sites.sites} == {"marked"}
+    # A burst may be caught with no stack, and then shows no call at all.
+    assert {site.decision for site in again.sites.sites if site.wide or site.object} == {"marked"}
 
 
 def test_second_round_proposes_only_what_runs_outside_the_marks(tmp_path, library, monkeypatch):

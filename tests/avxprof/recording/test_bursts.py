@@ -37,7 +37,8 @@ def sipping(tmp_path_factory):
 @needs_breakpoints
 @pytest.mark.parametrize(("distance", "exposed"), [(400, 1.0), (2720, 0.25)])
 def test_rate_callers_and_exposure_in_a_thread_of_a_child(sipping, distance, exposed):
-    profile, stderr = record(*TIMER, "sh", "-c", f"{sipping} {distance} 2; :")
+    # Time spent waiting for a CPU is recovery time too, so it gets priority where that is allowed.
+    profile, stderr = record(*TIMER, "sh", "-c", f"nice -n -20 {sipping} {distance} 2; :")
     bursts = profile.bursts
     frequent = [row for row in bursts.functions if row.count > 5]
     assert [(row.function.name, row.license) for row in frequent] == [("sip", 1)]
@@ -81,6 +82,8 @@ def test_a_library_that_is_loaded_later_among_many_that_never_run(tmp_path):
     [
         ("test %edi, %edi; jz 1f; site: WIDE; 1: ret", "before"),
         ("test %edi, %edi; jz 2f; site: mov %edi, %ecx; 1: WIDE; loop 1b; 2: ret", "before"),
+        # A neighbor may jump in after the first instruction.
+        ("inc %eax; dec %eax; site: jz 1f; WIDE; 1: WIDE; ret", "before"),
         ("1: WIDE; loop 1b; site: ret", "after"),
         ("jrcxz 2f; site: WIDE; loop site; 2: ret", "within"),
         ("site: WIDE; call *%rbx; jmp site", "before"),

@@ -141,4 +141,5 @@ if __name__ == "__main__":
     for package in ("avxkit", "avxscan"):
         compileall.compile_dir(CHECKOUT / package, quiet=1)
     parts = {part.__name__: part for part in (side_by_side, growth, peak_memory, memory_growth)}
-    sys.exit(not all([parts[name]() for name in sys.argv[1:] or parts]))
+    verdicts = [parts[name]() for name in sys.argv[1:] or parts]
+    sys.exit(not all(verdicts))

@@ -6,6 +6,7 @@ import io
 import lzma
 import os
 import stat
+import struct
 import sys
 import tarfile
 import zipfile
@@ -26,7 +27,10 @@ DAMAGE = (
     tarfile.TarError,
     zlib.error,
     lzma.LZMAError,
+    struct.error,
     EOFError,
+    LookupError,
+    OverflowError,
     MemoryError,
     RuntimeError,
     ValueError,
@@ -124,8 +128,8 @@ def read_tar(source: Source, visitor: Visitor, *, needs_end_mark: bool) -> None:
                 has_end_mark = True
                 zeros = len(ahead := source.peek(MIB // 16)) - len(ahead.lstrip(b"\0"))
                 archive.offset += len(source.read(zeros - zeros % tarfile.BLOCKSIZE))
-            if not block:
-                return None
+            if not block:  # tarfile ends here, unless an extended header promised a member.
+                return super().fromtarfile(archive)
             has_end_mark = False
             try:
                 return super().fromtarfile(archive)

@@ -147,7 +147,9 @@ def demo() -> None:
     usable = sorted(os.sched_getaffinity(0))
     confine = [f"avxsched run --avx-cpus {cpu} --" for cpu in usable[1:2]]
     if confine:
-        record_under_load(site, f"avxprof record -o {MARKED_PROFILE} -- {confine[0]}", patched)
+        # Left to adapt, avxsched would stop moving a thread that marks this often.
+        forced = confine[0].replace(" run ", " run --no-adaptive ")
+        record_under_load(site, f"avxprof record -o {MARKED_PROFILE} -- {forced}", patched)
         shell(f"avxprof timeline -i {MARKED_PROFILE} > timeline.svg")
         print("\nWide samples under the four calls")
         print_cpus("before", "avxprof.profile")

@@ -68,6 +68,11 @@ class CodeMap:
         with self._reading():
             return self._elf.locate(offsets)
 
+    def hints(self, addresses: Sequence[int]) -> list[str | None]:
+        """What each nameless function probably is. Ask for all at once."""
+        with self._reading():
+            return self._elf.hints(addresses)
+
     def entry_offsets(self, name: str) -> list[int]:
         """The file offset of the start of each function of that name, IFUNC variants included."""
         with self._reading():

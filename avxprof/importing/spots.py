@@ -1,7 +1,8 @@
 """The code at a place in a file, scanned or not."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from posixpath import basename
 from typing import TYPE_CHECKING, NamedTuple
@@ -68,19 +69,30 @@ class ScannedFile:
         self.module = opened.module
         self._offsets: Sequence[FileOffset] = ()
         self._functions: dict[int, Function] = {}
-        self.wide_functions = list(map(self._function, self.module.wide_functions()))
+        self._code_map = opened.code_map
+
+    @property
+    def wide_functions(self) -> list[Function]:
+        return list(map(self._function, self.module.wide_functions()))
 
     def spots(
         self, places: Sequence[MappedAddress], offsets: Sequence[FileOffset]
     ) -> list[ResolvedAddress | None]:
         """None for an offset outside the code."""
         self._offsets = offsets
+        locations = self.module.locate(offsets)
+        self._add_hints(self._function(at[1]) for at in locations if at and at[1])
         return [
             location and _ScannedSpot(self.code(location), place, self, offset)
-            for place, offset, location in zip(
-                places, offsets, self.module.locate(offsets), strict=True
-            )
+            for place, offset, location in zip(places, offsets, locations, strict=True)
         ]
+
+    def _add_hints(self, sampled: Iterable[Function]) -> None:
+        """Only for nameless wide functions, since hints take a pass over the file's code."""
+        wanted = {f.address or 0: f for f in sampled if not f.symbol and f.code_class != "scalar"}
+        hints = self._code_map.hints(list(wanted)) if wanted else []
+        for (address, function), hint in zip(wanted.items(), hints, strict=True):
+            self._functions[address] = replace(function, hint=hint)
 
     @cached_property
     def before(self) -> "dict[FileOffset, LocationRow | None]":

@@ -244,13 +244,14 @@ def file_name(function: Function) -> str:
 
 
 def display_name(function: Function) -> str:
-    """An address says little without its file, so a nameless function gets both."""
+    """An address says little without its file, so a nameless function gets both, and its hint."""
     if (
         is_nameless(function)
         and function.object.scanned
         and file_name(function) not in function.name
     ):
-        return f"{function.name} in {file_name(function)}"
+        hint = f" ({function.hint}?)" if function.hint else ""
+        return f"{function.name} in {file_name(function)}{hint}"
     return function.name
 
 

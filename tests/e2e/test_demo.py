@@ -36,7 +36,7 @@ def test_the_flame_graph_leads_from_nginx_into_wide_code(demo):
     for name in ("ngx_ssl_write", "SSL_write", "sub_"):
         assert any(title.startswith(name) for title in titles), name
     folded = run("avxprof", "flame", "--format", "folded", cwd=demo).stdout
-    wide_leaf = r"sub_[0-9a-f]+ in libcrypto\S+ \[[yz]mm\] \d+$"
+    wide_leaf = r"sub_[0-9a-f]+ in libcrypto\S+ \((ChaCha20|Poly1305)\?\) \[[yz]mm\] \d+$"
     assert re.search(rf";ngx_ssl_write;SSL_write;.*;{wide_leaf}", folded, re.MULTILINE)
 
 

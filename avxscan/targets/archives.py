@@ -18,7 +18,7 @@ from avxkit.console.errors import AvxkitError
 
 MIB = 1 << 20
 _MOST_ZIP_LIST_BYTES = 128 * MIB
-_MOST_HEADER_BYTES = 16 * MIB
+_MOST_HEADER_BYTES = MIB
 _MOST_LINK_BYTES = 4096
 
 # zipfile raises RuntimeError for encryption. An xz header can ask for 4 GiB of memory.
@@ -56,6 +56,8 @@ class Source:
     def __init__(self, stream: Readable, on_read: Callable[[int], None] | None = None) -> None:
         self._stream, self._on_read = stream, on_read
         self._ahead, self._position = b"", 0
+        self.header_end = sys.maxsize
+        """tarfile keeps a member's extended headers in memory, whatever their size."""
 
     def peek(self, size: int) -> bytes:
         if len(self._ahead) < size:
@@ -63,8 +65,7 @@ class Source:
         return self._ahead[:size]
 
     def read(self, size: int, /) -> bytes:
-        # tarfile reads an extended header in one piece, of whatever size the file claims.
-        if not 0 <= size <= _MOST_HEADER_BYTES:
+        if not 0 <= size <= self.header_end - self._position:
             raise ValueError(f"a header is over the {_MOST_HEADER_BYTES // MIB} MiB limit")
         chunk = self.peek(size)
         self._ahead = self._ahead[size:]
@@ -130,11 +131,14 @@ def read_tar(source: Source, visitor: Visitor, *, needs_end_mark: bool) -> None:
                 archive.offset += len(source.read(zeros - zeros % tarfile.BLOCKSIZE))
             if not block:  # tarfile ends here, unless an extended header promised a member.
                 return super().fromtarfile(archive)
-            has_end_mark = False
+            has_end_mark, outer_end = False, source.header_end
+            source.header_end = min(outer_end, source.tell() + _MOST_HEADER_BYTES)
             try:
                 return super().fromtarfile(archive)
             except tarfile.HeaderError as error:
                 raise ValueError(f"{error} in a member's header") from None
+            finally:
+                source.header_end = outer_end
 
     with tarfile.TarFile(fileobj=cast(IO[bytes], source), tarinfo=StrictHeader) as archive:
         while member := archive.next():

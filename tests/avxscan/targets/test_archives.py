@@ -152,6 +152,7 @@ def test_what_cannot_be_opened_is_a_gap(tmp_path, wide, clean):
     archive = tar({"README": b"r", "member": wide.read_bytes()})
     assert "header" in cause(archive[:1030] + b"?" + archive[1031:])
     assert "cut short" in cause(archive[:1024])
+    assert "1 MiB limit" in cause(tar({"long" * (1 << 19): b""}))
     assert "header" in cause(tar({"long" * 50: b""})[:1024] + bytes(1024))
     locked = bytearray(zipped({"member": TEXT}))
     locked[locked.index(b"PK\1\2") + 8] |= 1

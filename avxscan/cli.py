@@ -281,7 +281,11 @@ def _print_tables(
     if options.check:
         from avxscan.reports.findings import render_findings
 
-        _print(render_findings(scan, screen))
+        # With nothing found, stdout stays empty: it may be closed, or hold an allow file.
+        if scan.findings:
+            _print(render_findings(scan, screen))
+        else:
+            _tell(filter(None, render_findings(scan, PIPE)))
     elif comparison is None:
         top = _DEFAULT_TOP if options.top is None else options.top
         _print(render_table(scan, ranked[: top or None], screen))

@@ -90,7 +90,8 @@ def _crashes(case: Case, target: Path, level: int) -> bool:
             env=os.environ | {"PYTHONPATH": modules, "PYTHONDONTWRITEBYTECODE": "1"},
             timeout=600,
         )
-    if result.returncode not in (0, -signal.SIGILL):
+    # Go catches the signal, names it and exits 2.
+    if result.returncode not in (0, -signal.SIGILL) and b"SIGILL" not in result.stderr:
         raise RuntimeError(f"{words} failed for another cause: {result.stderr[-500:]!r}")
     return result.returncode != 0
 

@@ -46,7 +46,7 @@ PROGRAMS = {
     ),
     "builtin": ("guarded", "", f"if ({SUPPORTS % 'avx2'}) wide()"),
     "cpuid": ("guarded", "", "if (has_avx2()) wide()"),
-    "inside": ("guarded", "", "if (has_avx2()) WIDE"),
+    "inside": ("guarded", "", "if (has_avx2()) WIDE; if (has_avx2()) wide()"),
     "exit": ("guarded", "", "if (!has_avx2()) exit(0); wide()"),
     "flag": (
         "guarded",
@@ -87,9 +87,10 @@ GO = {
 
 def crashes(app):
     command = ["qemu-x86_64", "-cpu", "Nehalem", app]
-    status = subprocess.run(command, cwd=app.parent, capture_output=True, check=False).returncode
-    assert status in (0, -signal.SIGILL)
-    return status != 0
+    result = subprocess.run(command, cwd=app.parent, capture_output=True, check=False)
+    # Go catches the signal, names it and exits 2.
+    assert result.returncode in (0, -signal.SIGILL) or result.stderr.count(b"SIGILL: illegal")
+    return result.returncode != 0
 
 
 def verdicts(*targets, feature="avx2"):
@@ -149,6 +150,16 @@ def test_go(tmp_path, bit, expected):
     assert {f["reach"] for f in findings if f["name"].startswith("main.wide")} == {expected}
     # The runtime passes the linter, and so does this program.
     run("avxscan", tmp_path / "app", "--lint")
+
+
+def test_a_limit_that_a_check_sets_is_a_guard(tmp_path):
+    """Go searches for a long string with AVX2, and sets the longest by the CPU."""
+    (tmp_path / "main.go").write_text(
+        'package main\nimport ("os"; "strings")\n'
+        "func main() { println(strings.Index(os.Args[0], os.Args[0][1:])) }\n"
+    )
+    subprocess.run(["go", "build", "-ldflags=-s", "-o", "app", "main.go"], cwd=tmp_path, check=True)
+    assert "indexbody" in {finding["name"] for finding in agrees_with_qemu(tmp_path / "app", False)}
 
 
 @pytest.mark.parametrize("name", ["call", "builtin"])

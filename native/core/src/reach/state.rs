@@ -6,7 +6,10 @@ use iced_x86::Register;
 
 use super::branch::{Comparison, Ways};
 use super::cpus::{ALL, Cpus};
-use super::value::{Operation, Value, mask};
+use super::value::{Bits, Operation, Value, mask};
+
+/// Above this, a number may be an address.
+const LARGEST_SETTING: u64 = 0xfff;
 
 /// The vector registers and the stack are kept as memory, at made-up addresses.
 pub(super) const VECTORS: u64 = 0x7e00 << 32;
@@ -173,6 +176,7 @@ impl State {
     /// does not settle, `widen` gives up on the values that still change.
     pub fn merge(&mut self, other: &State, widen: bool) -> bool {
         let (own, others) = (self.ways.possible, other.ways.possible);
+        let is_after_unreadable_check = own == others && self.ways.open != other.ways.open;
         let mut changed = self.ways.or(other.ways) != self.ways;
         self.ways = self.ways.or(other.ways);
         self.fresh |= other.fresh;
@@ -232,6 +236,14 @@ impl State {
                 merge(&mut cell.value, own, &new, others);
                 return cell.value != Value::UNKNOWN;
             }
+            // A flag or a limit that each side of such a check sets is as good as its answer.
+            let small = |value: &Value| value.exact().filter(|&n| n <= LARGEST_SETTING);
+            let new = match (small(&cell.value), small(&new)) {
+                (Some(a), Some(b)) if is_after_unreadable_check && a != b => {
+                    Value::by_cpu(|_| Bits::new(!(a ^ b), a, a ^ b))
+                }
+                _ => new,
+            };
             merge(&mut cell.value, cell.written, &new, written);
             is_grown |= written & !cell.written != 0;
             cell.written |= written;

@@ -330,6 +330,7 @@ impl<'w> Walker<'w> {
     /// The state after a call or a tail call, if that returns.
     fn call(&mut self, instruction: &Instruction, mut state: State) -> Option<State> {
         let (context, layout) = (self.context, self.context.layout);
+        let mut candidates = Vec::new();
         let target = match instruction.op0_kind() {
             OpKind::NearBranch64 => {
                 Some(index::resolve(layout, (instruction.near_branch64(), How::Call)).0)
@@ -337,13 +338,18 @@ impl<'w> Walker<'w> {
             _ => {
                 let pointer = self.step(&mut state, instruction).read(0);
                 self.use_pointer(&pointer, state.ways, Pointer::Called);
+                if pointer.varying() != 0 {
+                    candidates = pointer.numbers(state.ways.possible);
+                }
                 pointer.exact()
             }
         };
         let name = target.map_or("", |target| layout.name_at(target));
         let callee = target.and_then(|target| layout.function_starting(target));
         let callee = callee.filter(|_| !target.is_some_and(|at| layout.is_resolver(at)));
-        let arguments = context.arguments_in(&state, instruction.mnemonic() == Mnemonic::Call);
+        let mut arguments = context.arguments_in(&state, instruction.mnemonic() == Mnemonic::Call);
+        // One of the functions that the callee was picked from is a leftover, not an argument.
+        arguments.retain(|(_, value)| !candidates.iter().any(|c| value.exact() == Some(c.0)));
         if self.noting {
             self.effects
                 .note_call(layout, name, callee, &arguments, &state);

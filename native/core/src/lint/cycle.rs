@@ -73,7 +73,6 @@ impl<'r> LoopRunner<'r> {
         };
         Iteration {
             polls: seen.polls(traits),
-            updates: seen.update == Some(false),
             rereads: seen.loads.len() > 1 && seen.conditions.iter().any(|test| test.is_ordered),
             ..seen.iteration
         }

@@ -20,8 +20,6 @@ pub(super) struct Iteration {
     pub blocks: bool,
     /// It keeps a count of tries, or watches a clock.
     pub counts: bool,
-    /// It makes a lock-free update: a compare-and-swap that takes no lock.
-    pub updates: bool,
     /// It only compares several words by size, as a check that they were read at one moment does.
     pub rereads: bool,
     /// Calls to functions of which nothing is known.

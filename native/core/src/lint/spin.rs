@@ -27,6 +27,10 @@ pub(crate) fn spin_loops(graph: &Graph) -> Vec<SpinLoop> {
         if blocks.iter().any(|&block| settled[block]) {
             continue;
         }
+        if is_retry(graph, &blocks) {
+            blocks.iter().for_each(|&block| settled[block] = true);
+            continue;
+        }
         let Some(wait) = as_wait(graph, &blocks) else {
             continue;
         };
@@ -69,6 +73,19 @@ fn candidates(graph: &Graph) -> Vec<Vec<usize>> {
     loops
 }
 
+/// A compare-and-swap whose loop also starts over when the values that it has read disagree.
+fn is_retry(graph: &Graph, blocks: &[usize]) -> bool {
+    let swaps =
+        |blocks: &[usize]| instructions(graph, blocks).any(|i| i.mnemonic() == Mnemonic::Cmpxchg);
+    if !swaps(blocks) || instructions(graph, blocks).any(rules_out_waiting) {
+        return false;
+    }
+    let mut restarts = cycles(graph, blocks).unwrap_or_default();
+    restarts.retain(|cycle| !swaps(cycle));
+    let mut runner = LoopRunner::new(graph, blocks);
+    !restarts.is_empty() && restarts.iter().all(|cycle| runner.run(cycle).rereads)
+}
+
 /// If the loop does nothing but wait, what its iterations do.
 fn as_wait(graph: &Graph, blocks: &[usize]) -> Option<Iteration> {
     if instructions(graph, blocks).any(rules_out_waiting) {
@@ -76,15 +93,13 @@ fn as_wait(graph: &Graph, blocks: &[usize]) -> Option<Iteration> {
     }
     let mut runner = LoopRunner::new(graph, blocks);
     let mut all = Iteration::default();
-    let (mut counts_its_polls, mut only_rereads) = (false, true);
+    let mut counts_its_polls = false;
     for cycle in cycles(graph, blocks)? {
         let iteration = runner.run(&cycle);
         // An unknown call may be real work. Only a loop that yields may have one, as its test.
         if iteration.works || iteration.other_calls > usize::from(iteration.yields) {
             return None;
         }
-        only_rereads &= !iteration.polls || iteration.rereads;
-        all.updates |= iteration.updates;
         all.polls |= iteration.polls;
         all.yields |= iteration.yields;
         all.computes |= iteration.computes;
@@ -93,8 +108,7 @@ fn as_wait(graph: &Graph, blocks: &[usize]) -> Option<Iteration> {
     }
     // A loop that can block has a spinning phase only if it counts its tries.
     let spins = all.polls && (counts_its_polls || !all.blocks);
-    let is_retry = all.updates && only_rereads;
-    (spins && !is_retry && (all.yields || !all.computes)).then_some(all)
+    (spins && (all.yields || !all.computes)).then_some(all)
 }
 
 /// Every path around the loop, each starting at its lowest block. None if there are too many.

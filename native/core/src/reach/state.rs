@@ -176,7 +176,8 @@ impl State {
     /// does not settle, `widen` gives up on the values that still change.
     pub fn merge(&mut self, other: &State, widen: bool) -> bool {
         let (own, others) = (self.ways.possible, other.ways.possible);
-        let is_after_unreadable_check = own == others && self.ways.open != other.ways.open;
+        // The CPUs that an unreadable check may have sent either way.
+        let undecided = (self.ways.open ^ other.ways.open) & own & others;
         let mut changed = self.ways.or(other.ways) != self.ways;
         self.ways = self.ways.or(other.ways);
         self.fresh |= other.fresh;
@@ -239,8 +240,11 @@ impl State {
             // A flag or a limit that each side of such a check sets is as good as its answer.
             let small = |value: &Value| value.exact().filter(|&n| n <= LARGEST_SETTING);
             let new = match (small(&cell.value), small(&new)) {
-                (Some(a), Some(b)) if is_after_unreadable_check && a != b => {
-                    Value::by_cpu(|_| Bits::new(!(a ^ b), a, a ^ b))
+                (Some(a), Some(b)) if undecided != 0 && a != b => {
+                    Value::by_cpu(|cpu| match undecided >> cpu & 1 {
+                        0 => Bits::exactly(b),
+                        _ => Bits::new(!(a ^ b), a, a ^ b),
+                    })
                 }
                 _ => new,
             };

@@ -192,6 +192,12 @@ def test_a_method_table_is_a_way_in(tmp_path):
     )
     module = build_text(tmp_path / "m.so", source, "-O2", "-shared", "-fPIC")
     assert verdicts(module) == {"wide": "unguarded"}
+    source = source.replace("void *PyInit_m(void)", "APART static void *create_avx2(void)")
+    source += 'void *PyInit_m(void) { return getenv("FAST") ? create_avx2() : 0; }'
+    # Code with SSE shows that the file was not compiled for AVX throughout.
+    source += "".join(f"float times{n}(float x) {{ return {n + 3} * x; }}" for n in range(4))
+    module = build_text(tmp_path / "variant.so", source, "-O2", "-shared", "-fPIC")
+    assert verdicts(module) == {"wide": "unknown"}
 
 
 def test_a_file_compiled_for_a_level_is_reported_once(tmp_path):

@@ -45,6 +45,8 @@ pub(super) struct Reached {
     /// It gets the answer of a check from another file, and what it does with that is not known.
     pub is_advised: bool,
     is_variant: bool,
+    /// A table that a function named for one instruction set hands out, such as its methods.
+    is_variant_table: bool,
     has_source: bool,
 }
 
@@ -263,12 +265,19 @@ impl<'u> Joined<'u> {
                 sure,
                 open,
                 is_advised,
+                is_variant_table,
                 ..
             } = self.at(place);
+            let symbol = self.node(place).symbol.as_deref();
+            let hands_out_variants = is_variant_table || symbol.is_some_and(names_a_variant);
             for (to, edge) in self.edges(place) {
+                if hands_out_variants && self.node(to).is_data {
+                    self.at_mut(to).is_variant_table = true;
+                }
                 let runs = match edge.link {
                     _ if is_advised => 0,
                     Link::Calls => sure,
+                    Link::Chooses if is_variant_table => 0,
                     Link::Chooses => open,
                     Link::Refers => 0,
                 };

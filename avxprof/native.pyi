@@ -91,8 +91,12 @@ class BurstWatcher:
     """Rotates execute breakpoints in threads and all that they start. May raise OSError."""
 
     def __new__(
-        cls, threads: Sequence[int], cpus: Sequence[int], stack_bytes: int, hit_ns: int
+        cls, threads: Sequence[int], cpus: Sequence[int], stack_bytes: int
     ) -> BurstWatcher: ...
+    @property
+    def hit_ns(self) -> int:
+        """What a hit costs a thread on this machine, as measured."""
+
     def watch(self, addresses: Sequence[int]) -> None:
         """All the runtime addresses that are worth watching from now on."""
 

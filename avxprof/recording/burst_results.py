@@ -226,14 +226,18 @@ def _exposures(profile: Profile, wide: WideTimes, bursts: int) -> list[Exposure]
     # Costly windows are rarer, so each stands for the time until the next.
     spans = [b.start - a.start for a, b in pairwise(windows)]
     spans.append(spans[-1] if spans else 1)
-    rows = []
+    rows, outside = [], 0
     for index, time, cpu, weight in zip(
         timer.stacks, timer.times, timer.cpus, timer.weights, strict=True
     ):
+        if _license(profile.stacks[index]):
+            continue
+        outside += weight
         if (number := wide.window_at(time)) is not None:
-            is_outside = not _license(profile.stacks[index])
-            since = [wide.since(time, cpu, n) if is_outside else float("inf") for n in (1, 2)]
+            since = [wide.since(time, cpu, n) for n in (1, 2)]
             rows.append((windows[number], weight * spans[number], time, since))
+    # All samples tell how much time is outside wide code, and the few in windows how much of that.
+    most = outside / (sum(timer.weights) or 1)
     exposures = []
     for recovery_us in RECOVERY_TIMES_US:
         recovery = recovery_us * 1000
@@ -243,10 +247,11 @@ def _exposures(profile: Profile, wide: WideTimes, bursts: int) -> list[Exposure]
             if time > window.start + recovery
         ]
         if total := sum(weight for weight, _ in known):
-            shares = [sum(w for w, since in known if since[n] <= recovery) / total for n in (0, 1)]
+            exposed = (sum(w for w, since in known if since[n] <= recovery) for n in (0, 1))
+            shares = [most * weight / total for weight in exposed]
         else:
             # They were too rare to meet a window, and so did not overlap.
-            shares = [min(bursts * recovery / (sum(timer.weights) or 1), 1), 0]
+            shares = [min(bursts * recovery / (sum(timer.weights) or 1), most), 0]
         exposures.append(Exposure(recovery_us, *shares))
     return exposures
 

@@ -13,7 +13,6 @@ from mmap import PAGESIZE
 from threading import Event, Thread
 from typing import NamedTuple
 
-from avxkit.host.machine import is_virtual
 from avxkit.host.processes import Mapping, threads_of
 from avxprof.importing.binaries import Binaries, NotScannable
 from avxprof.importing.records import MappedFile, readable
@@ -22,8 +21,6 @@ from avxprof.recording.mapped_files import HeldFiles, file_mappings
 
 # Libraries load early, so look often at first. Later looks take at most 1/200 of a CPU.
 _FIRST_PAUSE, _USUAL_PAUSE, _LONGEST_PAUSE, _TIME_PER_COST = 0.02, 0.25, 3.0, 200
-# A hit in a virtual machine exits to the hypervisor.
-_HIT_NS_VIRTUAL, _HIT_NS_BARE = 12_000, 3_000
 # Each thread takes four descriptors for each CPU, and each move a system call for each.
 _MOST_THREAD_CPU_PAIRS = 4096
 # In the last byte of an entry of /proc/PID/pagemap.
@@ -82,7 +79,6 @@ class BurstWatch:
         self, pids: Sequence[int], stack_bytes: int, held: HeldFiles, binaries: Binaries
     ) -> None:
         self._held, self._binaries = held, binaries
-        self._hit_ns = _HIT_NS_VIRTUAL if is_virtual() else _HIT_NS_BARE
         self._sites_by_page = cache(self._find_sites)
         self._sites: dict[int, set[Site]] = defaultdict(set)
         self._functions: set[tuple[str, int]] = set()
@@ -99,7 +95,7 @@ class BurstWatch:
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         try:
-            self.watcher = BurstWatcher(threads, cpus, stack_bytes // 8 * 8, self._hit_ns)
+            self.watcher = BurstWatcher(threads, cpus, stack_bytes // 8 * 8)
         except OSError as error:
             other = f"this machine gives no hardware breakpoints ({error.strerror})"
             raise CannotWatch(_CAUSES.get(error.errno or 0, other)) from None
@@ -122,7 +118,7 @@ class BurstWatch:
             [Target(set(self._sites[a]), self._seconds[a], ns, hits) for a, ns, hits in rows],
             [Window(*window) for window in windows],
             self._functions - {(s.path, s.function) for sites in waiting for s in set(sites)},
-            self._hit_ns,
+            self.watcher.hit_ns,
         )
 
     def _keep_looking(self, find_pids: Callable[[], list[int]]) -> None:

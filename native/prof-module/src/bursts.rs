@@ -13,10 +13,15 @@ pub struct BurstWatcher(pub Watcher);
 #[pymethods]
 impl BurstWatcher {
     #[new]
-    fn new(threads: Vec<i32>, cpus: Vec<i32>, stack_bytes: u32, hit_ns: u64) -> PyResult<Self> {
-        let started = Watcher::start(&threads, &cpus, stack_bytes, hit_ns);
+    fn new(threads: Vec<i32>, cpus: Vec<i32>, stack_bytes: u32) -> PyResult<Self> {
+        let started = Watcher::start(&threads, &cpus, stack_bytes);
         (started.map(BurstWatcher))
             .map_err(|e| PyOSError::new_err((e.raw_os_error(), e.to_string())))
+    }
+
+    #[getter]
+    fn hit_ns(&self) -> u64 {
+        self.0.hit_cost
     }
 
     fn watch(&self, addresses: Vec<u64>) {

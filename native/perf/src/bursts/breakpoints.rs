@@ -1,5 +1,6 @@
 //! Four execute breakpoints in some threads and all that they start. See perf_event_open(2).
 
+use std::hint::black_box;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -9,7 +10,7 @@ use linux_perf_data::linux_perf_event_reader::SampleFormat as Has;
 use memmap2::{MmapOptions, MmapRaw};
 
 use crate::address::RuntimeAddress;
-use crate::live_code::PAGE;
+use crate::live_code::{PAGE, now};
 use crate::sample::Layout;
 
 pub(super) const SLOTS: usize = 4;
@@ -17,6 +18,7 @@ pub(super) const SLOTS: usize = 4;
 pub(super) const WITH_STACK: usize = 0;
 /// A buffer wakes its reader after so many hits.
 const WAKING_HITS: u64 = 8;
+const USUAL_HIT_COST: u64 = 10_000;
 const STACK_PAGES: u64 = 64;
 const PLAIN_PAGES: u64 = 16;
 const GENERAL_REGISTERS: u64 = 0xff_01ff;
@@ -193,6 +195,38 @@ impl Breakpoints {
             u64::from(stack_bytes) | (libc::CLOCK_MONOTONIC as u64) << 32,
         ]
     }
+}
+
+/// The nanoseconds that a hit takes from a thread. A hypervisor makes that several times as much.
+pub(super) fn measure_hit_cost() -> io::Result<u64> {
+    const BATCHES: usize = 9;
+    const HITS: u64 = 16;
+    #[inline(never)]
+    extern "C" fn target() -> u64 {
+        black_box(HITS)
+    }
+    // SAFETY: neither call takes an argument.
+    let (thread, cpu) = unsafe { (libc::syscall(libc::SYS_gettid), libc::sched_getcpu()) };
+    let mut own = Breakpoints::open(&[thread as i32], &[cpu], 0)?;
+    if !own.set(SLOTS - 1, Some(RuntimeAddress(target as *const () as u64))) {
+        return Err(io::Error::other("they cannot be moved"));
+    }
+    let mut costs = Vec::new();
+    for _ in 0..BATCHES {
+        let start = now();
+        for _ in 0..HITS {
+            black_box(target as extern "C" fn() -> u64)();
+        }
+        let (elapsed, mut hits) = (now() - start, 0);
+        own.drain(|_, _| hits += 1);
+        // There are fewer if this thread has moved to another CPU.
+        costs.extend((hits == HITS).then_some(elapsed / HITS));
+    }
+    costs.sort_unstable();
+    Ok(costs
+        .get(costs.len() / 2)
+        .copied()
+        .unwrap_or(USUAL_HIT_COST))
 }
 
 fn checked(result: i32) -> io::Result<i32> {

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::breakpoints::{Breakpoints, SLOTS, WITH_STACK, layout};
+use super::breakpoints::{Breakpoints, SLOTS, WITH_STACK, layout, measure_hit_cost};
 use crate::address::RuntimeAddress;
 use crate::live_code::{clock, now};
 use crate::sample::Sample;
@@ -70,24 +70,16 @@ struct Orders {
 
 pub struct Watcher {
     pub hits: Hits,
+    /// The nanoseconds that a hit takes from the workload.
+    pub hit_cost: u64,
     orders: Arc<Orders>,
     thread: Mutex<Option<JoinHandle<Watched>>>,
 }
 
 impl Watcher {
-    /// `hit_cost` is the nanoseconds that a hit takes from the workload.
-    pub fn start(
-        threads: &[i32],
-        cpus: &[i32],
-        stack_bytes: u32,
-        hit_cost: u64,
-    ) -> io::Result<Self> {
-        let mut breakpoints = Breakpoints::open(threads, cpus, stack_bytes)?;
-        if !(breakpoints.set(WITH_STACK, Some(RuntimeAddress(1)))
-            && breakpoints.set(WITH_STACK, None))
-        {
-            return Err(io::Error::other("they cannot be moved"));
-        }
+    pub fn start(threads: &[i32], cpus: &[i32], stack_bytes: u32) -> io::Result<Self> {
+        let hit_cost = measure_hit_cost()?;
+        let breakpoints = Breakpoints::open(threads, cpus, stack_bytes)?;
         let (hits, orders) = (Hits::default(), Arc::<Orders>::default());
         let (watched, numbers) = Default::default();
         let rotation = Rotation {
@@ -101,6 +93,7 @@ impl Watcher {
         let thread = thread::Builder::new().spawn(move || rotation.run(&its_orders))?;
         Ok(Watcher {
             hits,
+            hit_cost,
             orders,
             thread: Mutex::new(Some(thread)),
         })

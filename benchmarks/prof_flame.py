@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import avxprof
+from avxkit.host.perf import find_perf
 from avxkit.host.processes import process_tree
 from avxprof.profile.file import save_profile
 from avxprof.recording.events import LicenseCounters
@@ -48,7 +49,9 @@ def record_nginx(site: nginx.Site, samples: int, output: Path) -> None:
         pids = ",".join(map(str, process_tree(master.pid)))
         limits = ("--max-size", f"{size}B", "--buildid-mmap", "-o", str(output), "-p", pids)
         # perf exits with the status of the sleep that it cuts short.
-        subprocess.run(["perf", "record", *options, *limits, "sleep", "60"], capture_output=True)
+        subprocess.run(
+            [find_perf(), "record", *options, *limits, "sleep", "60"], capture_output=True
+        )
         load.terminate()
 
 
@@ -88,7 +91,7 @@ def compare(data: Path, rounds: int) -> tuple[list[object], list[object]]:
     save_profile(profile, saved)
     samples = len(profile.events["time"].stacks)
     pipeline = (
-        f"perf script --no-inline -i {data} | {inferno}/inferno-collapse-perf"
+        f"{find_perf()} script --no-inline -i {data} | {inferno}/inferno-collapse-perf"
         f" | {inferno}/inferno-flamegraph"
     )
     trials = {
@@ -110,7 +113,7 @@ def compare(data: Path, rounds: int) -> tuple[list[object], list[object]]:
 
 def bytes_per_repeated_sample(data: Path) -> float:
     """Ten times the samples on the very same stacks, by repeating a recording's text."""
-    text = subprocess.check_output(["perf", "script", "--no-inline", "-i", data])
+    text = subprocess.check_output([find_perf(), "script", "--no-inline", "-i", data])
     once, repeated = data.with_suffix(".once"), data.with_suffix(".repeated")
     once.write_bytes(text)
     repeated.write_bytes(text * 10)

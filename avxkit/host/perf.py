@@ -15,12 +15,37 @@ from avxkit.console.errors import AvxkitError
 from avxkit.host.machine import paranoid_level
 
 _INSTALL = (
-    "Install it: `apt install linux-perf` on Debian, `apt install linux-tools-$(uname -r)` on "
-    "Ubuntu, `dnf install perf` on Fedora and RHEL."
+    "Install it: `apt install linux-perf` on Debian, `apt install linux-tools-generic` on Ubuntu, "
+    "`dnf install perf` on Fedora and RHEL."
 )
+_UBUNTU_TOOLS = Path("/usr/lib/linux-tools")
+_UBUNTU_WRAPPER = re.compile(rb"#!.*(linux-tools|not found for kernel)", re.DOTALL)
 _DENIED = re.compile(r"perf_event_paranoid|No permission to|Operation not permitted")
 # Keeps perf's output in one shape whatever the user's settings, and perf off the network.
 _ENVIRONMENT = {"LC_ALL": "C", "PERF_CONFIG": os.devnull, "DEBUGINFOD_URLS": ""}
+
+
+def find_perf() -> Path:
+    """The perf on the PATH or, if that is Ubuntu's wrapper, a real one behind it.
+
+    The wrapper wants the running kernel's own package, which does not exist for WSL2 or for a
+    container's host. Any recent perf works with any kernel.
+    """
+    if (found := shutil.which("perf")) is None:
+        raise AvxkitError(f"perf is not on the PATH. {_INSTALL}")
+    if not os.access(found, os.R_OK):
+        return Path(found)
+    with open(found, "rb") as program:
+        if not _UBUNTU_WRAPPER.match(program.read(4096)):
+            return Path(found)
+    if not (real := [path for path in _UBUNTU_TOOLS.glob("*/perf") if path.is_file()]):
+        raise AvxkitError(f"{found} is a wrapper, with no perf under {_UBUNTU_TOOLS}. {_INSTALL}")
+    return max(real, key=_preference)
+
+
+def _preference(perf: Path) -> tuple[bool, list[int]]:
+    release = perf.parent.name
+    return release == os.uname().release, list(map(int, re.findall(r"\d+", release)))
 
 
 @contextmanager
@@ -33,9 +58,7 @@ def running_perf(
     errors: str = "backslashreplace",
 ) -> "Iterator[subprocess.Popen[str]]":
     """Start perf. It is killed when the block ends, or when this process does, by any signal."""
-    program = shutil.which("perf")
-    if program is None:
-        raise AvxkitError(f"perf is not on the PATH. {_INSTALL}")
+    program = find_perf()
     lifeline, held = os.pipe()
     with (
         open(lifeline, "rb"),
@@ -81,8 +104,6 @@ def run_perf(*arguments: str | Path) -> "subprocess.CompletedProcess[str]":
 
 def perf_failure(stderr: str, *, system_wide: bool = False) -> AvxkitError:
     """The error for a `perf record` or `perf stat` that failed with this message."""
-    if "perf not found for kernel" in stderr:
-        return AvxkitError(f"perf is not installed for the running kernel. {_INSTALL}")
     if _DENIED.search(stderr):
         return AvxkitError(f"perf is not permitted to measure this. {_remedy(system_wide)}")
     return AvxkitError(
@@ -97,6 +118,14 @@ def _remedy(system_wide: bool) -> str:
         return (
             f"kernel.perf_event_paranoid is {level}: run as root, or lower it with "
             f"`sudo sysctl kernel.perf_event_paranoid={needed}`."
+        )
+    # Debian's and Ubuntu's kernels add the levels above 2, where CAP_PERFMON opens nothing.
+    if level is not None and level > 2:
+        return (
+            f"kernel.perf_event_paranoid is {level}, where even CAP_PERFMON is not enough. Lower "
+            "it on the host with `sudo sysctl kernel.perf_event_paranoid=2` and start the "
+            "container with `--cap-add PERFMON --cap-add SYS_PTRACE`, or else start it with "
+            "`--cap-add SYS_ADMIN --cap-add SYS_PTRACE`."
         )
     return (
         "Another user's process takes root. In a container, allow perf_event_open, for "

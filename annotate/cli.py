@@ -22,15 +22,6 @@ from avxkit.host.sysroot import Sysroot
 
 __all__ = ["main"]
 
-_EXAMPLES = """\b
-Examples:
-  annotate > marks.patch                        from ./avxprof.profile, for the current directory
-  annotate ~/src/nginx -i web1.profile --apply
-  annotate --call SSL_read --call SSL_write     with no profile
-  annotate --verify 'make check' --apply        only the marks that pass
-  annotate --ghz 2.8,2.4,1.9 --pair-cost 50us   would it pay?
-  annotate --binary /usr/sbin/nginx -o nginx-marked --call SSL_write
-"""
 _PATH = click.Path(path_type=Path)
 
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "\N{MICRO SIGN}s": 1e-6, "\N{GREEK SMALL LETTER MU}s": 1e-6}
@@ -82,7 +73,7 @@ def _parse_pair_cost(text: str) -> float:
     return seconds
 
 
-@click.command("annotate", context_settings=CONTEXT_SETTINGS, epilog=_EXAMPLES)
+@click.command("annotate", context_settings=CONTEXT_SETTINGS)
 @click.argument(
     "source_dir",
     default=".",
@@ -146,8 +137,15 @@ def _parse_pair_cost(text: str) -> float:
 )
 @click.option("-o", "--output", type=_PATH, metavar="COPY", help="Where --binary writes the copy.")
 @version_option
-def _command(**arguments: Any) -> int:
+def command(**arguments: Any) -> int:
     """Print a patch that puts with_avx() and without_avx() around the calls into wide code.
+
+    \b
+    Examples:
+      annotate > marks.patch                    # sites from ./avxprof.profile
+      annotate --call SSL_read,SSL_write        # with no profile
+      annotate --verify 'make check' --apply    # only the marks that pass
+      annotate --binary /usr/sbin/nginx -o nginx-marked --call SSL_write
 
     The verdict, a line for each site and the next command go to stderr.
     """
@@ -269,4 +267,4 @@ def _repeated(options: _Options) -> list[str]:
 
 
 def main() -> NoReturn:
-    run(_command)
+    run(command)

@@ -25,7 +25,7 @@ _SUMMARIES = {
     context_settings=CONTEXT_SETTINGS,
 )
 @version_option
-def _command() -> None:
+def command() -> None:
     """Find which wide vector code runs, and what it costs.
 
     \b
@@ -37,4 +37,4 @@ def _command() -> None:
 
 
 def main() -> None:
-    run(_command, wrappers=("record", "stat"))
+    run(command, wrappers=("record", "stat"))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from avxkit.console.boundary import CONTEXT_SETTINGS, run, version_option
+from avxkit.console.boundary import ANY_PATH, CONTEXT_SETTINGS, run, version_option
 from avxkit.console.errors import BAD_INPUT
 from avxkit.console.progress import progress_bar
 from avxkit.console.terminal import PIPE, printable, stdout_screen, tell
@@ -34,20 +34,6 @@ _SORT_KEYS: dict[str, Callable[[Function], float]] = {
     "count": lambda function: function.ymm + function.zmm,
     "heavy": lambda function: function.heavy,
 }
-
-_EXAMPLES = """\b
-Examples:
-  avxscan /usr/sbin/nginx                 the program and its libraries
-  avxscan --pid 1234                      what a process has loaded
-  avxscan --sysroot rootfs /usr/bin/app   inside an unpacked container image
-  avxscan libfoo.so --disasm sub_1a2b0    one function, with wide code marked
-  avxscan new/app --baseline old/app      what an upgrade changed
-  avxscan app --max-level v2 --unguarded   will it crash on an older CPU?
-  avxscan app --forbid avx512 --write-allow avx.allow   accept today's code
-  avxscan app --forbid avx512 --allow avx.allow         then, in CI
-
-Exit status: 0 done, 1 findings, 2 bad input or a gate that could not scan everything.
-"""
 
 
 class _Options(NamedTuple):
@@ -81,11 +67,13 @@ def _choice(choices: Iterable[str]) -> click.Choice[str]:
     return click.Choice(tuple(choices), case_sensitive=False)
 
 
-@click.command("avxscan", context_settings=CONTEXT_SETTINGS, epilog=_EXAMPLES)
-@click.argument("targets", nargs=-1, metavar="TARGET...")
+@click.command("avxscan", context_settings=CONTEXT_SETTINGS)
+@click.argument("targets", nargs=-1, type=ANY_PATH, metavar="TARGET...")
 @click.option("--pid", type=click.IntRange(min=1), metavar="PID", help="Scan a running process.")
 @click.option("--no-deps", is_flag=True, help="Leave out the libraries that a target needs.")
-@click.option("--sysroot", metavar="DIR", help="Find targets and libraries under this root.")
+@click.option(
+    "--sysroot", type=ANY_PATH, metavar="DIR", help="Find targets and libraries under this root."
+)
 @click.option(
     "--top",
     type=click.IntRange(min=0),
@@ -100,7 +88,9 @@ def _choice(choices: Iterable[str]) -> click.Choice[str]:
     help="How to print the result.",
 )
 @click.option("--disasm", metavar="NAME_OR_ADDRESS", help="List one function's instructions.")
-@click.option("--baseline", metavar="OLD", help="Compare with an older binary or JSON scan.")
+@click.option(
+    "--baseline", type=ANY_PATH, metavar="OLD", help="Compare with an older build or scan."
+)
 @click.option("--lint", is_flag=True, help="Check for missing vzeroupper and wasteful spin loops.")
 @click.option(
     "--max-level",
@@ -116,14 +106,30 @@ def _choice(choices: Iterable[str]) -> click.Choice[str]:
 )
 @click.option("--unguarded", is_flag=True, help="Fail only on code that runs with no CPU check.")
 @click.option("--new-only", is_flag=True, help="Fail only on findings that --baseline lacks.")
-@click.option("--allow", multiple=True, metavar="FILE", help="Excuse the functions listed in FILE.")
-@click.option("--write-allow", metavar="FILE", help="Add every finding to this allow file.")
+@click.option(
+    "--allow",
+    multiple=True,
+    type=ANY_PATH,
+    metavar="FILE",
+    help="Excuse the findings that this allow file lists.",
+)
+@click.option(
+    "--write-allow", type=ANY_PATH, metavar="FILE", help="Add every finding to this allow file."
+)
 @version_option
-def _command(**arguments: Any) -> int:
-    """Rank functions by their share of wide (ymm and zmm) vector instructions.
+def command(**arguments: Any) -> int:
+    """Find wide (ymm and zmm) vector code, and code that crashes older CPUs.
+
+    \b
+    Examples:
+      avxscan /usr/sbin/nginx                   # rank it and its libraries
+      avxscan app --max-level v2 --unguarded    # will it crash on an older CPU?
+      avxscan new/app --baseline old/app        # what an upgrade changed
+      avxscan libfoo.so --disasm sub_1a2b0      # list one function
 
     A TARGET is an x86-64 program, library or object for Linux, Windows or macOS, or a directory,
-    archive, package or container image of them. Nothing is executed.
+    archive, package or container image of them. Nothing is executed. The exit status is 1 for
+    findings, and 2 for bad input or a gate that could not scan everything.
     """
     options = _Options(**arguments)
     _check_usage(options)
@@ -302,4 +308,4 @@ def _tell(notes: Iterable[str]) -> None:
 
 
 def main() -> None:
-    run(_command)
+    run(command)

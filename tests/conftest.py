@@ -1,7 +1,11 @@
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from avxkit.host.perf import find_perf
 
 pytest.register_assert_rewrite("tests.commands")
 
@@ -13,6 +17,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 os.environ["PATH"] = f"{BIN}:{os.environ['PATH']}:/usr/sbin"
+# Some tests run perf themselves, and Ubuntu's wrapper may refuse this kernel.
+if shutil.which("perf") and find_perf() != Path(shutil.which("perf")):
+    os.environ["PATH"] = f"{find_perf().parent}:{os.environ['PATH']}"
 # Some distributions set this for every login, and tests talk to loopback only.
 os.environ.pop("DEBUGINFOD_URLS", None)
 # These change what the commands print. readline sets COLUMNS, which pytest's workers inherit.

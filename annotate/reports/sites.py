@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 from annotate.cost import BackendEstimate, Estimate
 from annotate.reports.patch import outcomes, place
 from annotate.rewrite import Patch
+from annotate.sites.calls import call_flag
 from annotate.sites.model import Site, Sites
 from avxkit.console.terminal import printable
 from avxkit.console.units import counted, describe_duration, percent
@@ -98,7 +99,7 @@ def site_lines(sites: Sites, estimate: Estimate, patch: Patch | None) -> Iterato
 
 def _reason(site: Site) -> str:
     if site.decision == "scalar":
-        remedy = f"; --call {site.callee} adds it" if site.callee else ""
+        remedy = f"; {call_flag(site.callee)} adds it" if site.callee else ""
         return printable(f"almost all scalar ({percent(site.wide_share)} wide){remedy}")
     return _LEFT_OUT.get(site.decision) or printable("; ".join(site.notes))
 

@@ -1,5 +1,6 @@
 """The calls behind one frame: its own, the tail calls after it, and the inlined ones before."""
 
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -97,6 +98,11 @@ class CallDecoder:
 
 def name_of(function: Function) -> str | None:
     return source_name(function.name) if function.symbol else None
+
+
+def call_flag(name: str) -> str:
+    """For a message that suggests it."""
+    return f"--call {shlex.quote(name)}"
 
 
 def _calls_at(

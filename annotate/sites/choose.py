@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from annotate.rewrite import SourceTree
-from annotate.sites.calls import CallDecoder, RecordedCall, name_of
+from annotate.sites.calls import CallDecoder, RecordedCall, call_flag, name_of
 from annotate.sites.model import Decision, Site, Sites
 from annotate.sites.ownership import own_objects, recorded_copies
 from annotate.sites.recorded import RecordedBinaries
@@ -300,14 +300,14 @@ def _whereabouts(origin: Origin, has_source: bool) -> list[str]:
 
 
 def _disagreement(call: RecordedCall, leaf_name: str | None) -> str:
-    flags = " or ".join(f"--call {n}" for n in dict.fromkeys((leaf_name, call.callee)) if n)
+    flags = " or ".join(call_flag(n) for n in dict.fromkeys((leaf_name, call.callee)) if n)
     return (
         f"the call does not lead to the next frame, so one is missing; use {flags or '--call NAME'}"
     )
 
 
 def _no_caller(leaf_name: str | None) -> str:
-    flag = f"use --call {leaf_name}, or " if leaf_name not in (None, "main") else ""
+    flag = f"use {call_flag(leaf_name)}, or " if leaf_name and leaf_name != "main" else ""
     return f"the stacks show no call to it; {flag}mark the wide code by hand"
 
 

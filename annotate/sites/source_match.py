@@ -9,7 +9,7 @@ from itertools import takewhile
 from pathlib import Path, PurePosixPath
 
 from annotate.rewrite import Call, SourceTree
-from annotate.sites.calls import RecordedCall, name_of
+from annotate.sites.calls import RecordedCall, call_flag, name_of
 from annotate.sites.recorded import RecordedBinaries
 from annotate.sites.system_code import is_system_header
 from avxkit.binary.source_lines import Position
@@ -122,9 +122,8 @@ class SourceMatcher:
             return Match(tuple(nearby), f"matched by names: line {position.line} has no such call")
         problem = f"{path}:{position.line} has no call of that name"
         if other := _nearest(in_file, position):
-            return Match(
-                (), f"{problem}; if {other.callee} is a macro for it, --call {other.callee}"
-            )
+            flag = call_flag(other.callee)
+            return Match((), f"{problem}; if {other.callee} is a macro for it, {flag}")
         return Match((), f"{problem}: a macro or an implicit call, or the file has changed")
 
     def _marked_since_build(self, call: RecordedCall, in_file: Sequence[Call]) -> bool:

@@ -15,6 +15,8 @@ from avxkit.console.signals import Stopped, die_of, raise_on_stop_signals
 from avxkit.console.terminal import reopen_standard_streams, tell
 
 CONTEXT_SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+# For a word that the shell should complete as a file, and that the command checks itself.
+ANY_PATH = click.Path(readable=False)
 version_option = click.version_option(VERSION, message="%(prog)s (avxkit) %(version)s")
 
 
@@ -51,6 +53,10 @@ def run(command: click.Command, *, wrappers: Collection[str] = ()) -> NoReturn:
 
 
 def _invoke(command: click.Command, program: str, arguments: list[str]) -> int:
+    if request := os.environ.get(variable := f"_{program.upper()}_COMPLETE"):
+        from click.shell_completion import shell_complete
+
+        return shell_complete(command, {}, program, variable, request)
     # Not command.main(): it turns a closed pipe into status 1, which here means a failed check.
     try:
         with command.make_context(program, arguments) as context:

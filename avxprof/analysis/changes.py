@@ -83,7 +83,7 @@ def changes_between(before: Profile, after: Profile, new: Findings) -> Changes:
     functions.sort(key=lambda f: (not f.is_clear, not f.is_wide, -_distance(f)))
     exposed = None
     if before.bursts and new.bursts:
-        exposed = exposure_at(before.bursts, new.bursts.exposure.recovery_us).after_any
+        exposed = exposure_at(before.bursts.exposures, new.bursts.exposure.recovery_us).after_any
     return Changes(_conclusion(old, new, exposed), old, exposed, functions)
 
 

@@ -109,7 +109,7 @@ def _only_bursts_show_it(profile: Profile) -> bool:
     whole = total(amount for _, amount in stacks)
     if is_notable(total(amount for stack, amount in stacks if license_of(stack)), whole):
         return False
-    exposed = exposure_at(profile.bursts, RECOVERY_SECONDS * 1e6).after_any
+    exposed = exposure_at(profile.bursts.exposures, RECOVERY_SECONDS * 1e6).after_any
     return exposed >= NOTABLE_SHARE or not any(s.code_class in WIDE_CLASSES for s, _ in stacks)
 
 

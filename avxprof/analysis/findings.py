@@ -21,6 +21,7 @@ from avxprof.analysis.event_meanings import (
     whole_of,
     why_no_bursts,
 )
+from avxprof.analysis.fleet import HostSummary, fleet_of
 from avxprof.analysis.live_clock import LiveClock, live_clock
 from avxprof.analysis.whereabouts import Whereabouts
 from avxprof.profile.model import (
@@ -75,6 +76,7 @@ class Findings:
     bursts: BurstFindings | None
     why_no_bursts: str
     clock: LiveClock | None
+    fleet: Sequence[HostSummary]
 
     @property
     def main(self) -> Breakdown:
@@ -173,6 +175,7 @@ def findings_of(profile: Profile, ghz: Frequencies | None = None) -> Findings:
         bursts=_bursts(profile, recovery),
         why_no_bursts=why_no_bursts(profile),
         clock=live_clock(profile.clock, recovery) if profile.clock else None,
+        fleet=fleet_of(profile, events[main]),
     )
 
 
@@ -183,7 +186,7 @@ def _functions(events: Iterable[Breakdown]) -> dict[FunctionPart, Amount]:
 def _bursts(profile: Profile, recovery_seconds: float) -> BurstFindings | None:
     if not (bursts := profile.bursts):
         return None
-    exposure = exposure_at(bursts, recovery_seconds * 1e6)
+    exposure = exposure_at(bursts.exposures, recovery_seconds * 1e6)
     return BurstFindings(bursts, exposure, break_down(profile, bursts.samples))
 
 

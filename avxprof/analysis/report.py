@@ -12,12 +12,13 @@ from avxprof.analysis.event_meanings import CAUSE_NAMES, LOWERED_LEVELS, NOTABLE
 from avxprof.analysis.findings import Findings, findings_of
 from avxprof.analysis.remedies import Remedy, fitting_switches, remedies
 from avxprof.analysis.switches import Switch
-from avxprof.analysis.verdict import Verdict, estimated_loss, verdict_from
+from avxprof.analysis.verdict import Verdict, verdict_from
 from avxprof.profile.model import WIDE_CLASSES, Profile, display_name
 
 # Above this share, unscanned code could change the answer.
 _NOTABLE_UNSCANNED = 0.05
 _SHARE_WORTH_A_REMARK = 0.1
+_MOST_HOSTS_NAMED = 5
 # If an event with probability p is missed in n tries, then p < 3 / n, with 95% confidence.
 _RULE_OF_THREE = 3
 
@@ -50,9 +51,7 @@ def report_on(profile: Profile, baseline: Profile | None = None) -> Report:
         evidence=_evidence(findings, verdict),
         remedies=remedies(switches, findings) if verdict.advisable else [],
         switches=switches,
-        skylake_loss=estimated_loss(findings.bursts.exposure, SKYLAKE_SP)
-        if findings.bursts
-        else None,
+        skylake_loss=findings.bursts.exposure.loss(SKYLAKE_SP) if findings.bursts else None,
         notes=[*_why_unscanned(findings), *_python_frames(profile), *findings.caveats.notes],
         findings=findings,
         changes=changes_between(baseline, profile, findings) if baseline else None,
@@ -69,6 +68,7 @@ def _evidence(findings: Findings, verdict: Verdict) -> str:
         _sparse(findings),
         _clock(findings),
         _spinning(findings),
+        _odd_hosts(findings),
     ]
     return " ".join(filter(None, sentences))
 
@@ -197,6 +197,21 @@ def _spinning(findings: Findings) -> str:
     if not spinning.samples:
         return ""
     return f"Spin loops took {percent(findings.main.share(spinning))} of the samples."
+
+
+def _odd_hosts(findings: Findings) -> str:
+    odd = [row for row in findings.fleet if row.oddities]
+    if not odd:
+        return f"None of the {len(findings.fleet)} hosts stands out." * (len(findings.fleet) > 2)
+    named = (
+        f"{row.host.name} ({first.measure} {percent(first.value)}, "
+        f"against {percent(first.typical)} on the median host)"
+        for row in odd[:_MOST_HOSTS_NAMED]
+        for first in row.oddities[:1]
+    )
+    more = f", and {len(odd) - _MOST_HOSTS_NAMED} more" * (len(odd) > _MOST_HOSTS_NAMED)
+    verb = "stands" if len(odd) == 1 else "stand"
+    return f"Of the {len(findings.fleet)} hosts, {len(odd)} {verb} out: {', '.join(named)}{more}."
 
 
 def _why_unscanned(findings: Findings) -> list[str]:

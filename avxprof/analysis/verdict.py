@@ -60,6 +60,9 @@ def verdict_from(findings: Findings) -> Verdict:
         verdict = _by_bursts(findings, findings.bursts, slowdown)
     else:
         verdict = _by_samples_alone(findings, slowdown)
+    mixed = len({row.slowdown for row in findings.fleet}) > 1
+    if mixed and verdict.loss and slowdown and slowdown.origin != "given":
+        verdict = _across_hosts(findings, verdict)
     drops = slowdown.drops if slowdown else cpu_model(findings.host.cpu_id).penalty == "small"
     return replace(
         verdict,
@@ -69,9 +72,23 @@ def verdict_from(findings: Findings) -> Verdict:
     )
 
 
-def estimated_loss(exposure: Exposure, slowdown: Slowdown) -> float:
-    at_license_1 = exposure.after_any - exposure.after_license_2
-    return at_license_1 * slowdown.drop(1) + exposure.after_license_2 * slowdown.drop(2)
+def _across_hosts(findings: Findings, worst: Verdict) -> Verdict:
+    """`worst` prices all hosts' time at the largest drop, which is too high for mixed CPUs."""
+    known = {row.host.name: (row.loss, row) for row in findings.fleet if row.loss is not None}
+    if len(known) < len(findings.fleet) or not findings.bursts:
+        return replace(
+            worst,
+            text=f"{worst.text} That prices every host at the drop of {findings.host.name}, so "
+            "report on each host for its own figure.",
+        )
+    loss = sum(loss * findings.main.share(row.classes.whole) for loss, row in known.values())
+    name = max(known, key=lambda name: known[name][0])
+    text = (
+        f"Wide code costs these {len(known)} hosts about {percent(loss)}, by estimate: each host's "
+        f"exposed share of its CPU time, at its own drop in frequency. {name} loses most, "
+        f"{percent(known[name][0])}."
+    )
+    return Verdict("costs", text, loss)
 
 
 def _best_known(findings: Findings) -> Slowdown | None:
@@ -139,7 +156,7 @@ def _without_a_drop(findings: Findings, slowdown: Slowdown) -> Verdict:
     text = f"Wide code costs nothing here: {reason}."
     if slowdown.origin == "measured" and cpu_model(host.cpu_id).penalty == "large":
         text += " This CPU model usually drops, and a busy neighbor can hide that, so run it again."
-    elsewhere = estimated_loss(findings.bursts.exposure, SKYLAKE_SP) if findings.bursts else 0
+    elsewhere = findings.bursts.exposure.loss(SKYLAKE_SP) if findings.bursts else 0
     if elsewhere >= NOTABLE_SHARE:
         text += f" With a Skylake-SP's published drop, it would cost an estimated {elsewhere:.0%}."
     return Verdict("nothing", text, 0.0)
@@ -172,7 +189,7 @@ def _by_bursts(findings: Findings, bursts: BurstFindings, slowdown: Slowdown | N
 
 
 def _priced(findings: Findings, exposure: Exposure, slowdown: Slowdown, exposed: str) -> Verdict:
-    loss = estimated_loss(exposure, slowdown)
+    loss = exposure.loss(slowdown)
     share = f"{percent(exposure.after_any)} of the {findings.whole} {exposed}"
     if not exposure.after_any and findings.bursts and not findings.bursts.recorded.functions:
         text = "Wide code costs nothing here: no watched code that can lower a license was entered."

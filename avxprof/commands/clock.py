@@ -27,13 +27,13 @@ from avxprof.reports.clock_svg import draw
 def command(cpu: int, output_format: str) -> None:
     """Measure whether wide code slows this CPU, by how much and for how long.
 
-    It takes about five seconds, and needs no counters, no perf and no root. The result is kept
-    for this host, so that record, report, annotate and avxsched need no --ghz.
-
     \b
     Examples:
       avxprof clock
       avxprof clock --cpu 3 --format svg > clock.svg
+
+    It takes about five seconds, and needs no counters, no perf and no root. The result is kept
+    for this host, so that record, report, annotate and avxsched need no --ghz.
     """
     place = f"CPU {cpu} of {local_host().cpu_name}"
     tell(f"Measuring {place} for about five seconds.")

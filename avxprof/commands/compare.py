@@ -5,6 +5,7 @@ from functools import partial
 
 import click
 
+from avxkit.console.boundary import ANY_PATH
 from avxkit.console.terminal import tell
 from avxprof.commands.options import format_option, print_json
 from avxprof.measure.compare.comparison import Comparison
@@ -48,7 +49,7 @@ def _pattern(text: str) -> re.Pattern[str]:
     "the result is noisy]",
 )
 @format_option("table", "json")
-@click.argument("workload", nargs=-1, required=True, metavar="-- COMMAND...")
+@click.argument("workload", nargs=-1, type=ANY_PATH, required=True, metavar="-- COMMAND...")
 def command(
     prefixes: tuple[str, ...],
     remedies: bool,
@@ -60,14 +61,14 @@ def command(
 ) -> None:
     """Run a command plain and under each prefix, in turn, and say which is better.
 
-    COMMAND runs many times, with no input. Its output is shown only if it fails.
-
     \b
     Examples:
       avxprof compare --remedies -- python3 train.py
       avxprof compare --try 'env OPENBLAS_CORETYPE=Haswell' -- ./solve
       avxprof compare --try 'avxsched run --wrap SSL_write --' \\
-          --metric 'Requests/sec: +([0-9.]+)' --higher-is-better -- ./serve-and-load.sh
+          --metric 'Requests/sec: +([0-9.]+)' --higher-is-better -- ./load.sh
+
+    COMMAND runs many times, with no input. Its output is shown only if it fails.
     """
     if higher_is_better and not metric:
         raise click.UsageError("--higher-is-better goes with --metric. Wall time is better lower.")

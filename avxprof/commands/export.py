@@ -25,12 +25,12 @@ from avxprof.reports.pprof import starts_like_pprof, to_pprof
 def command(inputs: tuple[Path, ...], sysroot: Path | None, output: Path | None) -> None:
     """Write a profile as pprof, for `go tool pprof`, Parca or Pyroscope.
 
-    Every sample is kept, with the labels class, host, cpu and process.
-
     \b
     Examples:
       avxprof export -o avx.pb.gz
       go tool pprof -top -tagfocus class=zmm avx.pb.gz
+
+    Every sample is kept, with the labels class, host, cpu and process.
     """
     if output is None and sys.stdout.isatty():
         raise AvxkitError("pprof is a binary format. Give -o FILE, or redirect the output.")

@@ -50,8 +50,6 @@ def command(
 ) -> None:
     """Draw the call paths into wide code, as an interactive flame graph.
 
-    Samples in other code are hidden, and the picture gives their shares.
-
     \b
     Examples:
       avxprof flame > out.svg
@@ -59,6 +57,8 @@ def command(
       avxprof flame --baseline avxprof.profile.old > changes.svg
       avxprof flame -i web1.profile -i web2.profile > fleet.svg
       avxprof flame --format folded | flamegraph.pl > plain.svg
+
+    Samples in other code are hidden, and the picture gives their shares.
     """
     # All that is built here lives to the end, so looking for garbage, now or at exit, only costs.
     gc.disable()

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from avxkit.console.boundary import ANY_PATH
 from avxprof.profile.file import DEFAULT_PATH
 from avxprof.recording.plan import DEFAULT_STACK_BYTES, MOST_STACK_BYTES, RecordRequest
 from avxprof.recording.session import record
@@ -91,7 +92,7 @@ class _ProcessId(click.IntRange):
     metavar="FILE",
     help="Keep perf's raw file. It holds stack memory, which may hold secrets.",
 )
-@click.argument("workload", nargs=-1, metavar="(-p PID | -a | -- COMMAND...)")
+@click.argument("workload", nargs=-1, type=ANY_PATH, metavar="(-p PID | -a | -- COMMAND...)")
 def command(
     output: Path,
     pid: int | None,
@@ -110,15 +111,15 @@ def command(
 ) -> int:
     """Sample a workload with perf, and save a profile that needs no other file.
 
-    Exits with COMMAND's status: 125 if recording failed, 126 if COMMAND cannot be run, 127 if it
-    is not found.
-
     \b
     Examples:
       avxprof record -- openssl speed -seconds 1 -evp chacha20-poly1305
       avxprof record --duration 10 -p "$(cat /run/nginx.pid)"
       sudo avxprof record --duration 10 -a
       sudo avxprof record --duration 10 --count SSL_read,SSL_write -p 1234
+
+    Exits with COMMAND's status: 125 if recording failed, 126 if COMMAND cannot be run, 127 if it
+    is not found.
     """
     if (pid is not None) + whole_system + bool(workload) != 1:
         raise click.UsageError(

@@ -8,6 +8,7 @@ from avxprof.analysis.report import report_on
 from avxprof.commands.options import baseline_option, format_option, print_json, profile_inputs
 from avxprof.importing.load import load
 from avxprof.reports.json import as_json
+from avxprof.reports.prometheus import as_prometheus
 from avxprof.reports.text import as_text
 
 
@@ -22,7 +23,7 @@ from avxprof.reports.text import as_text
     show_default=True,
     help="Rows in each table of functions or processes. JSON has them all.",
 )
-@format_option("table", "json")
+@format_option("table", "json", "prometheus")
 def command(
     inputs: tuple[Path, ...],
     sysroot: Path | None,
@@ -42,5 +43,7 @@ def command(
     report = report_on(load(inputs, sysroot), load(baseline, sysroot) if baseline else None)
     if output_format == "json":
         print_json(as_json(report))
+    elif output_format == "prometheus":
+        print(as_prometheus(report))
     else:
         print(as_text(report, top))

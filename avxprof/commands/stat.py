@@ -4,6 +4,7 @@ import math
 
 import click
 
+from avxkit.console.boundary import ANY_PATH
 from avxprof.commands.options import format_option, print_json
 from avxprof.measure.stat import count
 from avxprof.reports.stat import as_json, as_text
@@ -21,7 +22,7 @@ from avxprof.reports.stat import as_json, as_text
     help="Stop after this long, end COMMAND and its children with SIGTERM, and exit 0.",
 )
 @format_option("table", "json")
-@click.argument("workload", nargs=-1, metavar="(-p PID | -a | -- COMMAND...)")
+@click.argument("workload", nargs=-1, type=ANY_PATH, metavar="(-p PID | -a | -- COMMAND...)")
 def command(
     pid: int | None,
     whole_system: bool,
@@ -31,14 +32,14 @@ def command(
 ) -> int:
     """Count the cycles at each license and the effective frequency, with no sampling.
 
-    COMMAND's own output goes to stderr. Exits with COMMAND's status: 125 if counting failed, 126
-    if COMMAND cannot be run, 127 if it is not found.
-
     \b
     Examples:
       avxprof stat -- openssl speed -seconds 1 -evp chacha20-poly1305
       avxprof stat --duration 10 -p "$(cat /run/nginx.pid)"
       sudo avxprof stat --duration 10 -a --format json
+
+    COMMAND's own output goes to stderr. Exits with COMMAND's status: 125 if counting failed, 126
+    if COMMAND cannot be run, 127 if it is not found.
     """
     if (pid is not None) + whole_system + bool(workload) != 1:
         raise click.UsageError("say what to count with exactly one of -p PID, -a and -- COMMAND.")

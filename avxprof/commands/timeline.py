@@ -15,12 +15,12 @@ from avxprof.reports.timeline import draw
 def command(inputs: tuple[Path, ...], sysroot: Path | None) -> None:
     """Draw an SVG with a lane per CPU, colored by class and license.
 
-    It shows whether wide code stays on the AVX cores.
-
     \b
     Examples:
       avxprof record -- avxsched run --avx-cpus 1 -- ./server
       avxprof timeline > lanes.svg
+
+    It shows whether wide code stays on the AVX cores.
     """
     lanes = timeline(load(inputs, sysroot))
     print_document(draw(lanes))

@@ -63,7 +63,10 @@ def merge(profiles: Sequence[Profile]) -> Profile:
     events: dict[str, list[Samples]] = defaultdict(list)
     bursts: list[Bursts] = []
     call_counts: Counter[str] = Counter()
+    by_host: dict[str, list[Profile]] = defaultdict(list)
     for profile in profiles:
+        for host in {process.host.name for process in profile.processes}:
+            by_host[host].append(profile)
         new_stack = [stacks[stack] for stack in profile.stacks]
         new_process = [processes[process] for process in profile.processes]
         for name, samples in profile.events.items():
@@ -91,6 +94,11 @@ def merge(profiles: Sequence[Profile]) -> Profile:
         slowdowns={host: kept for p in profiles for host, kept in p.slowdowns.items()},
         bursts=_merged_bursts(profiles, bursts) if len(bursts) == len(profiles) else None,
         bursts_obstacle=max(profile.bursts_obstacle for profile in profiles),
+        host_exposures={
+            host: _mean_exposures(own)
+            for host, own in by_host.items()
+            if all(p.bursts for p in own)
+        },
         # Times and CPU numbers of different recordings do not compare, so `clock` is left out.
     )
 
@@ -139,16 +147,21 @@ def _merged_bursts(profiles: Sequence[Profile], parts: Sequence[Bursts]) -> Burs
     for row in chain.from_iterable(part.functions for part in parts):
         counts[row.function, row.license] += row.count
     seconds = sum(profile.seconds for profile in profiles) or 1
-    used = [profile.cpu_seconds or profile.seconds for profile in profiles]
-    exposures = []
-    for recovery in sorted({e.recovery_us for part in parts for e in part.exposures}):
-        _, *shares = zip(*(exposure_at(part, recovery) for part in parts), strict=True)
-        exposures.append(Exposure(recovery, *(_mean(share, used) for share in shares)))
     return Bursts(
         [BurstFunction(*key, count, count / seconds) for key, count in counts.most_common()],
         joined("bursts", [part.samples for part in parts]),
-        exposures,
+        _mean_exposures(profiles),
         max(part.watched for part in parts),
         max(part.unwatched for part in parts),
         max(part.lowest_per_second or 0 for part in parts) or None,
     )
+
+
+def _mean_exposures(profiles: Sequence[Profile]) -> list[Exposure]:
+    parts = [profile.bursts.exposures for profile in profiles if profile.bursts]
+    used = [profile.cpu_seconds or profile.seconds for profile in profiles]
+    exposures = []
+    for recovery in sorted({each.recovery_us for part in parts for each in part}):
+        _, *shares = zip(*(exposure_at(part, recovery) for part in parts), strict=True)
+        exposures.append(Exposure(recovery, *(_mean(share, used) for share in shares)))
+    return exposures

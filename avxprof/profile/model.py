@@ -145,6 +145,11 @@ class Exposure(NamedTuple):
     after_any: float
     after_license_2: float
 
+    def loss(self, slowdown: Slowdown) -> float:
+        """The estimated share of CPU time that this costs on such a CPU."""
+        at_license_1 = self.after_any - self.after_license_2
+        return at_license_1 * slowdown.drop(1) + self.after_license_2 * slowdown.drop(2)
+
 
 @dataclass(frozen=True, slots=True)
 class Bursts:
@@ -205,6 +210,8 @@ class Profile:
     bursts_obstacle: str = ""
     """Why `record` did not watch for bursts, as a clause."""
     clock: ClockTrace | None = None
+    host_exposures: Mapping[str, Sequence[Exposure]] = field(default_factory=dict)
+    """Of merged profiles, by host name. No file holds it."""
 
 
 def is_made_at_run_time(path: str) -> bool:
@@ -218,10 +225,10 @@ def unscanned_cause(recorded: Object) -> Cause:
     return "kernel" if _KERNEL_PATH.match(recorded.path) else "missing"
 
 
-def exposure_at(bursts: Bursts, recovery_us: float) -> Exposure:
+def exposure_at(exposures: Sequence[Exposure], recovery_us: float) -> Exposure:
     """Interpolates between the recorded recovery times."""
     low = Exposure(0, 0, 0)
-    for high in bursts.exposures:
+    for high in exposures:
         if high.recovery_us >= recovery_us:
             part = (recovery_us - low.recovery_us) / (high.recovery_us - low.recovery_us)
             return Exposure(*(a + part * (b - a) for a, b in zip(low, high, strict=True)))

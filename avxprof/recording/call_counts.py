@@ -3,6 +3,7 @@
 import errno
 import os
 import resource
+import shlex
 import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -62,7 +63,7 @@ def find_probes(requests: Sequence[str], files: Iterable[Path]) -> list[Probe]:
             raise AvxkitError(
                 f"--count: no function {name} in {named_file or 'the workload or its libraries'}. "
                 "It needs a symbol. For a library that is loaded later, or a program that a "
-                f"script starts, name the file: --count {name}@PATH"
+                f"script starts, name the file: --count {shlex.quote(name)}@PATH"
             )
         probes += found
     return probes

@@ -32,6 +32,16 @@ def as_json(report: Report) -> Json:
         "bursts": findings.bursts and _bursts(report, findings.bursts),
         "clock": findings.clock and _clock(findings.clock),
         "baseline": report.changes and _changes(report.changes),
+        "hosts": [
+            {
+                "name": row.host.name,
+                **_split(row.classes),
+                "exposed": row.exposure.after_any if row.exposure else None,
+                "estimated_loss": row.loss,
+                "stands_out": [oddity.measure for oddity in row.oddities],
+            }
+            for row in findings.fleet
+        ],
         "never_sampled": [
             {**_function(function), "class": function.code_class, "license": function.license}
             for function in findings.never_sampled

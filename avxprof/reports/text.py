@@ -27,6 +27,7 @@ def as_text(report: Report, top: int) -> str:
         [*paragraph(report.evidence), *caveats],
         _changes(report.changes, top) if report.changes else [],
         _remedies(report),
+        _hosts(findings, top),
         _culprits(findings, top),
         _bursts(findings, top),
         in_your_code(findings, top),
@@ -36,7 +37,7 @@ def as_text(report: Report, top: int) -> str:
         _victims(findings, top),
         _spin_loops(findings, top),
         _processes(findings, top),
-        _cpus(findings),
+        _cpus(findings, top if findings.fleet else None),
         _never_sampled(findings.never_sampled, top),
         ["Notes", *(line for note in report.notes for line in paragraph(note, 2))]
         if report.notes
@@ -206,6 +207,21 @@ def _spin_loops(findings: Findings, top: int) -> list[str]:
     return _section("Spin loops (`avxscan --lint` finds them)", header, ">><<<", rows, top)
 
 
+def _hosts(findings: Findings, top: int) -> list[str]:
+    rows = [
+        (
+            row.host.name,
+            *_shares(row.classes),
+            percent(row.exposure.after_any) if row.exposure else "unknown",
+            "unknown" if row.loss is None else percent(row.loss),
+            ", ".join(oddity.measure for oddity in row.oddities),
+        )
+        for row in findings.fleet
+    ]
+    header = ("host", "samples", *CODE_CLASSES, "exposed", "estimated loss", "stands out in")
+    return _section(f"By host ({findings.main_event})", header, "<>>>>>>><", rows, top)
+
+
 def _processes(findings: Findings, top: int) -> list[str]:
     rows = [
         (key.host, f"{key.name} ({_number(key.pid)})", *_shares(split))
@@ -214,7 +230,7 @@ def _processes(findings: Findings, top: int) -> list[str]:
     return _by_place(findings, ("process", "samples", *CODE_CLASSES), rows, top)
 
 
-def _cpus(findings: Findings) -> list[str]:
+def _cpus(findings: Findings, top: int | None) -> list[str]:
     cpus = findings.main.cpus
     header = ["CPU", "samples", *CODE_CLASSES]
     rows = [[key.host, _number(key.cpu), *_shares(split)] for key, split in cpus.items()]
@@ -222,11 +238,11 @@ def _cpus(findings: Findings) -> list[str]:
         header.append("cycles at license 1 or 2")
         for row, key in zip(rows, cpus, strict=True):
             row.append(percent(findings.lowered_share(key)))
-    return _by_place(findings, header, rows)
+    return _by_place(findings, header, rows, top)
 
 
 def _by_place(
-    findings: Findings, header: Sequence[str], rows: Sequence[Sequence[str]], top: int | None = None
+    findings: Findings, header: Sequence[str], rows: Sequence[Sequence[str]], top: int | None
 ) -> list[str]:
     """Each row starts with its host, which is shown only if there are several."""
     title = f"By {header[0]} ({findings.main_event})"

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from shlex import quote
 
 from avxkit.console.terminal import printable
 from avxkit.host.sysroot import Sysroot
@@ -47,7 +48,7 @@ def _ways_to_names(system_files: Sequence[str], root: Sysroot) -> list[str]:
     if packages := _debian_packages(system_files, root):
         ways = [f"install {' '.join(map(_debug_package, packages))}"]
     elif system_files and root.locate("/usr/bin/rpm"):
-        ways = [f"install the -debuginfo package of `rpm -qf {system_files[0]}`"]
+        ways = [f"install the -debuginfo package of `rpm -qf {quote(system_files[0])}`"]
     else:
         ways = ["scan an unstripped build or put its debug file in /usr/lib/debug/.build-id"]
     if not os.environ.get("DEBUGINFOD_URLS"):

@@ -4,6 +4,7 @@ import errno
 import os
 from collections import Counter, deque
 from collections.abc import Iterator
+from shlex import quote
 
 from avxkit.binary.kinds import Kind
 from avxkit.binary.loader import Binary, identity
@@ -62,7 +63,7 @@ def list_files(target: str, root: Sysroot, omissions: Omissions) -> Iterator[Bin
         if root.is_host and is_image(binary.file):
             warn(
                 f"{target} looks like an unpacked image, but its links and libraries will resolve "
-                f"on this machine. To keep them inside it, give --sysroot {target}."
+                f"on this machine. To keep them inside it, give --sysroot {quote(target)}."
             )
         yield from _walk(binary, omissions)
     else:
@@ -131,7 +132,7 @@ def _remedy_for_absent(target: str) -> str:
     import shutil
 
     if program := shutil.which(target):
-        return f"For the program of that name, give {program}."
+        return f"For the program of that name, give {quote(program)}."
     return f"For a process, give --pid {target}." if target.isdigit() else "Check the path."
 
 

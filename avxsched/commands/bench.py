@@ -32,7 +32,7 @@ from avxsched.scheduler import state
     "--threads",
     type=click.IntRange(1, 2 * MAX_CPUS),
     metavar="N",
-    help="[default: 26 for every 24 CPUs, as in the paper]",
+    help="Threads that run the loop.  [default: 26 for every 24 CPUs, as in the paper]",
 )
 @click.option(
     "--duration",
@@ -42,7 +42,13 @@ from avxsched.scheduler import state
     metavar="SECONDS",
     help="About how long all the runs take together.",
 )
-@click.option("--format", "form", type=click.Choice(["table", "json"]), default="table")
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["table", "json"], case_sensitive=False),
+    default="table",
+    help="What to print.",
+)
 @click.option(
     "--plot",
     type=click.Path(dir_okay=False, path_type=Path),
@@ -59,13 +65,13 @@ def command(
 ) -> None:
     """Measure the overhead of marks against how often they come, for each backend.
 
-    This is Figure 7 of Gottschlag and Bellosa, whose figures are shown beside yours. It keeps
-    every CPU busy, and wants an otherwise idle machine.
-
     \b
     Examples:
       avxsched bench --plot overhead.svg
       avxsched bench --backend scx --duration 60 --format json
+
+    This is Figure 7 of Gottschlag and Bellosa, whose figures are shown beside yours. It keeps
+    every CPU busy, and wants an otherwise idle machine.
     """
     backends = [_backend(name, avx_cpus) for name in dict.fromkeys(wanted or _available())]
     # A plot that cannot be written should fail before the wait.

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import click
 
+from avxkit.console.boundary import ANY_PATH
 from avxkit.console.terminal import tell, warn
 from avxkit.console.units import describe_duration
 from avxkit.host.cpus import CpuList
@@ -40,7 +41,7 @@ from avxsched.runtime.wrap import parse_names
     metavar="NAME,...",
     help="Mark every call of these library functions. The program needs no change.",
 )
-@click.argument("workload", nargs=-1, required=True, metavar="-- COMMAND...")
+@click.argument("workload", nargs=-1, type=ANY_PATH, required=True, metavar="-- COMMAND...")
 def command(
     wanted: str,
     avx_cpus: frozenset[int] | None,
@@ -50,13 +51,13 @@ def command(
 ) -> None:
     """Run a program with its marked code on the AVX cores, and the rest on the others.
 
-    Exits with the program's status; with 125 if avxsched itself fails, 126 if the program cannot
-    be run, and 127 if it is not found.
-
     \b
     Examples:
       avxsched run --avx-cpus 10-11 -- ./annotated-server
       avxsched run --wrap SSL_read,SSL_write -- nginx
+
+    Exits with the program's status; with 125 if avxsched itself fails, 126 if the program cannot
+    be run, and 127 if it is not found.
     """
     names = parse_names(wrap)
     program = find_program(workload[0])

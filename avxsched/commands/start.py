@@ -55,14 +55,14 @@ def command(
 ) -> None:
     """Schedule the whole machine so that marked code stays on the AVX cores.
 
-    Needs root and Linux 6.12 or later with sched_ext. Runs until it is ended; the kernel's default
-    scheduler then takes over again.
-
     \b
     Examples:
       sudo avxsched start --avx-cpus 10-11
       sudo avxsched start --fair --ghz 2.8,2.4,1.9
       sudo avxsched start --avx-cpus 10-11 --placement move
+
+    Needs root and Linux 6.12 or later with sched_ext. Runs until it is ended; the kernel's default
+    scheduler then takes over again.
     """
     if fair != (ghz is not None):
         raise click.UsageError(

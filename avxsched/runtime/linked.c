@@ -18,8 +18,8 @@
 WEAK typeof(pthread_create) __pthread_create;
 #pragma weak dlsym
 
-/* Before 2.34 these are in libpthread, which the program may not link. */
-#if !defined(__GLIBC__) || __GLIBC_MINOR__ >= 34
+/* Before glibc 2.34 these are in libpthread, which the program may not link. */
+#ifndef OLD_GLIBC
 /* A weak reference takes nothing from libc.a. This strong one brings __pthread_create with it. */
 __attribute__((used)) static void *const needs_pthread_create = thrd_create;
 

@@ -1,6 +1,7 @@
 """The runtime's built files, what it is told, and the environment that tells it."""
 
 import os
+import platform
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -53,7 +54,9 @@ def shared_library() -> Path:
 
 def linkable_object() -> Path:
     """The marks and their backends without `--wrap`, for programs that no preload reaches."""
-    return _built("avxsched.o")
+    library, version = platform.libc_ver()
+    is_old = library == "glibc" and list(map(int, version.split(".")[:2])) < [2, 34]
+    return _built("avxsched-old-glibc.o" if is_old else "avxsched.o")
 
 
 def marked_loop() -> Path:

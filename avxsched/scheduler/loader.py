@@ -20,6 +20,7 @@ MOVE_DELAY_US = 50
 _NAME = "avxsched-loader"
 _SOURCE = Path(__file__).parent
 BUILT_IN_CHECKOUT = _SOURCE / "target/release" / _NAME
+_SHIPPED_IN_WHEEL = _SOURCE.parent / "_built"
 _LICENSE_LOSS_UNIT = 65536
 
 
@@ -38,7 +39,7 @@ class Policy:
 
 
 def find_loader() -> Path | None:
-    folders = [BUILT_IN_CHECKOUT.parent, *os.get_exec_path(), "/usr/local/bin"]
+    folders = [_SHIPPED_IN_WHEEL, BUILT_IN_CHECKOUT.parent, *os.get_exec_path(), "/usr/local/bin"]
     name = os.environ.get("AVXSCHED_LOADER") or _NAME
     found = shutil.which(name, path=os.pathsep.join(map(str, folders)))
     return Path(found) if found else None

@@ -192,13 +192,16 @@ def test_bursts_lines_and_the_clock_are_saved(tmp_path):
     assert replace(after.bursts, samples=None) == replace(before.bursts, samples=None)
     assert list(after.bursts.samples.stacks) == [0, 0]
     assert (list(after.clock.ghz), list(after.clock.since_wide)) == ([2.5], [-1])
-    assert exposure_at(after.bursts, 750) == pytest.approx((750, 0.3, 0.05))
+    assert exposure_at(after.bursts.exposures, 750) == pytest.approx((750, 0.3, 0.05))
 
 
 def test_bursts_merge_only_if_every_input_watched(tmp_path):
     first, second = (saved(tmp_path, with_every_part(), name) for name in "ab")
     both = avxprof.load([first, second])
     assert both.bursts.functions == [BurstFunction(CHACHA, 1, 800, 400.0)]
-    assert (both.cpu_seconds, exposure_at(both.bursts, 500).after_any) == (3.0, pytest.approx(0.2))
+    assert (both.cpu_seconds, exposure_at(both.bursts.exposures, 500).after_any) == (
+        3.0,
+        pytest.approx(0.2),
+    )
     mixed = avxprof.load([first, saved(tmp_path, profile(sample(MAIN)))])
     assert (mixed.bursts, mixed.cpu_seconds) == (None, None)

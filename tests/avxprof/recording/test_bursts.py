@@ -10,8 +10,9 @@ import pytest
 
 from avxprof.native import BurstWatcher, Module
 from avxprof.profile.model import exposure_at
+from fixtures.cache import CHECKOUT
 from fixtures.profiling import build_sipping
-from fixtures.toolchain import build_text
+from fixtures.toolchain import build, build_text
 from tests.avxprof.recording.runs import function_addresses, names, record, sampled_stacks, started
 from tests.commands import needs_cpu, run
 
@@ -20,7 +21,7 @@ TIMER = ("--source", "timer")
 
 def has_breakpoints():
     try:
-        BurstWatcher([os.getpid()], [0], 512, 1).stop()
+        BurstWatcher([os.getpid()], [0], 512).stop()
     except OSError:
         return False
     return True
@@ -45,7 +46,7 @@ def test_rate_callers_and_exposure_in_a_thread_of_a_child(sipping, distance):
     frequent = [row for row in bursts.functions if row.count > 5]
     assert [(row.function.name, row.license) for row in frequent] == [("sip", 1)]
     assert frequent[0].count == pytest.approx(3e6 / distance, rel=0.25)
-    assert exposure_at(bursts, 680).after_any == pytest.approx(exposed, abs=0.05)
+    assert exposure_at(bursts.exposures, 680).after_any == pytest.approx(exposed, abs=0.05)
     callers = Counter()
     for index, weight in zip(bursts.samples.stacks, bursts.samples.weights, strict=True):
         callers[tuple(names(profile.stacks[index])[:2])] += weight
@@ -54,6 +55,17 @@ def test_rate_callers_and_exposure_in_a_thread_of_a_child(sipping, distance):
     stacks = sampled_stacks(profile)
     assert list(profile.events) == ["time"]
     assert sum(names(stack).count("sip") for stack in stacks) < 0.02 * len(stacks)
+
+
+@needs_cpu("fma")
+@needs_breakpoints
+def test_time_inside_a_hot_kernel_is_not_exposed(tmp_path):
+    app = build(tmp_path / "dot", CHECKOUT / "examples/dot.c", "-O2")
+    profile, _ = record(*TIMER, app)
+    stacks = sampled_stacks(profile)
+    outside = sum(stack.code_class != "ymm" for stack in stacks) / len(stacks)
+    assert outside < 0.95
+    assert exposure_at(profile.bursts.exposures, 680).after_any == pytest.approx(outside, abs=0.03)
 
 
 @needs_cpu("fma")
@@ -108,7 +120,7 @@ def test_no_bursts(workload):
 @needs_breakpoints
 def test_recording_goes_on_when_the_breakpoints_are_taken(workload):
     with started(workload, 600_000, "wide") as process:
-        other = BurstWatcher([process.pid], range(os.cpu_count()), 512, 1)
+        other = BurstWatcher([process.pid], range(os.cpu_count()), 512)
         profile, stderr = record(*TIMER, "--duration", 0.5, "-p", process.pid)
         other.stop()
     assert profile.bursts is None and "holds the CPU's breakpoints" in stderr

@@ -1,0 +1,90 @@
+"""The report in Prometheus's text format, for node_exporter's textfile collector.
+
+Label values come from fixed lists, never from the workload, so the number of series is bounded.
+What was not recorded is left out, since a zero would be a claim.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import get_args
+
+from avxprof.analysis.event_meanings import LEVELS
+from avxprof.analysis.report import Report
+from avxprof.analysis.verdict import Answer
+from avxprof.profile.model import CAUSES, CODE_CLASSES
+
+Values = float | Mapping[str, float | None] | None
+Gauge = tuple[str, str, Values]
+"""Its name, with its label in braces if it has one; its help; and its value for each label."""
+
+
+def as_prometheus(report: Report) -> str:
+    lines = []
+    for spelled, meaning, values in _gauges(report):
+        name, _, label = f"avxprof_{spelled}".rstrip("}").partition("{")
+        series = (
+            {f'{name}{{{label}="{key}"}}': value for key, value in values.items()}
+            if isinstance(values, Mapping)
+            else {name: values}
+        )
+        if known := [f"{key} {value:.10g}" for key, value in series.items() if value is not None]:
+            lines += [f"# HELP {name} {meaning}", f"# TYPE {name} gauge", *known]
+    return "\n".join(lines)
+
+
+def _gauges(report: Report) -> Iterator[Gauge]:
+    findings, verdict, caveats = report.findings, report.verdict, report.findings.caveats
+    yield (
+        "verdict{answer}",
+        "1 for the report's answer to whether wide code costs anything.",
+        {answer: answer == verdict.answer for answer in get_args(Answer)},
+    )
+    yield (
+        "estimated_loss_ratio",
+        "Estimated, not measured: the share of CPU time lost to a lowered frequency.",
+        None if verdict.answer == "unknown" else verdict.loss,
+    )
+    if time := findings.events.get("time"):
+        yield (
+            "time_ratio{class}",
+            "Share of the sampled CPU time, by the widest register of the code.",
+            {name: time.classes.share(name) for name in CODE_CLASSES},
+        )
+        yield (
+            "unscanned_time_ratio{cause}",
+            "Share of the sampled CPU time in code that could not be read.",
+            {cause: time.unscanned_share(cause) for cause in CAUSES},
+        )
+    if cycles := findings.cycles:
+        yield (
+            "cycles_ratio{license}",
+            "Share of the cycles at each frequency license.",
+            {level[-1]: findings.weight_of(level).share_of(cycles) for level in LEVELS},
+        )
+    if bursts := findings.bursts:
+        yield (
+            "exposed_time_ratio",
+            "Share of CPU time outside wide code, but within the recovery time after a burst.",
+            bursts.exposure.after_any,
+        )
+        yield (
+            "burst_rate_hertz",
+            "Entries into code that can lower a license, estimated from the times watched.",
+            sum(row.per_second for row in bursts.recorded.functions),
+        )
+    if clock := findings.clock:
+        spreads = {
+            "any": clock.overall,
+            "after_wide": clock.after_wide,
+            "otherwise": clock.otherwise,
+        }
+        yield (
+            "frequency_hertz{when}",
+            "Median frequency of the workload's CPUs.",
+            {when: round(s.median * 1e9, -6) if s else None for when, s in spreads.items()},
+        )
+    yield "unseen_time_ratio", "Share of the CPU time that no sample stands for.", caveats.unseen
+    yield "samples", "Samples in the recording.", caveats.samples
+    yield "lost_samples", "Samples that perf lost.", caveats.lost
+    yield "recording_duration_seconds", "Wall time of the recording.", findings.seconds or None
+    yield "user_only", "1 if the kernel was not sampled.", findings.user_only
+    yield "simulated", "1 if the license counters were simulated.", caveats.simulated

@@ -1,13 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
-export PATH := $(CURDIR)/$(BIN):$(PATH):/usr/sbin
+export PATH := $(CURDIR)/$(BIN):$(or $(CARGO_HOME),$(HOME)/.cargo)/bin:$(PATH):/usr/sbin
 
 NEED := @scripts/need-packages
 WITH_PERF := @scripts/with-perf-access
 SCHEDULER := avxsched/scheduler
-C_SOURCES = $$(find avxsched benchmarks -name target -prune -o -name '*.[ch]' -print)
+C_SOURCES = $$(find avxsched benchmarks examples -name target -prune -o -name '*.[ch]' -print)
 
-.PHONY: demo test test-guest test-tools benchmark-tools build scheduler lint format
+.PHONY: rust demo test test-guest test-tools benchmark-tools build scheduler wheel lint format
 
 demo: build
 	$(NEED) scripts/demo.packages
@@ -25,6 +25,9 @@ test-tools: build scheduler
 benchmark-tools: test-tools
 	$(NEED) benchmarks/*.packages
 
+rust:
+	@scripts/need-rust
+
 .venv/ready: requirements-dev.txt
 	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || echo python3-venv | scripts/need-packages -
 	@echo "Installing the development tools into a virtual environment, .venv"
@@ -32,16 +35,23 @@ benchmark-tools: test-tools
 	@$(BIN)/pip install -q -r requirements-dev.txt
 	@touch $@
 
-build: .venv/ready
-	@command -v cargo >/dev/null || { echo "avxkit needs Rust 1.88 or later: see https://rustup.rs"; exit 2; }
+build: rust .venv/ready
 	@command -v cc >/dev/null || printf 'gcc\nlibc6-dev\n' | scripts/need-packages -
 	@echo "Building avxkit, and installing it and its Python libraries into .venv"
 	@$(BIN)/pip install -q --no-build-isolation --config-settings editable_mode=compat -e .
 	@$(BIN)/python -m compileall -q -x /target/ avxkit avxscan avxprof annotate avxsched
+	@$(BIN)/python -m scripts.manuals .venv/share
 
-scheduler:
+scheduler: rust
 	$(NEED) $(SCHEDULER)/build.packages
 	$(MAKE) -C $(SCHEDULER)
+
+wheel: build scheduler
+	@$(BIN)/pip install -q -r requirements-wheel.txt
+	$(NEED) scripts/demo.packages scripts/wheel.packages tests/guest/guest.packages
+	$(MAKE) -C $(SCHEDULER) static
+	scripts/wheel
+	$(WITH_PERF) $(BIN)/pytest -q tests/e2e/check_wheel.py
 
 lint: build
 	$(BIN)/ruff check .

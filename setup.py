@@ -29,9 +29,12 @@ RUNTIME_FLAGS = [
     "-fcf-protection",
 ]
 LIBRARY_FLAGS = ["-shared", "-Wl,-soname,libavxsched.so,-z,now,-z,nodelete,-Bsymbolic", "-lgcc_s"]
+OBJECT_FLAGS = [*RUNTIME_FLAGS, "-r", "-nostdlib"]
 RECIPES = {
     "libavxsched.so": ([*MARKS, *INTERCEPTION, "loading.c"], RUNTIME_FLAGS + LIBRARY_FLAGS),
-    "avxsched.o": ([*MARKS, *INTERCEPTION, "linked.c"], [*RUNTIME_FLAGS, "-r", "-nostdlib"]),
+    "avxsched.o": ([*MARKS, *INTERCEPTION, "linked.c"], OBJECT_FLAGS),
+    # A wheel is built once, for machines on both sides of glibc 2.34.
+    "avxsched-old-glibc.o": ([*MARKS, *INTERCEPTION, "linked.c"], [*OBJECT_FLAGS, "-DOLD_GLIBC"]),
     "marked-loop": (["marked_loop.c"], ["-pthread"]),
 }
 

@@ -1,88 +1,92 @@
-"""What `avxprof record` costs on the timer: the workload's speed, disk space, and time to save."""
+"""What `avxprof record` costs a workload: the timer, watching for bursts, and the live clock."""
 
-import re
+import os
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
-import avxprof
-from benchmarks.measure import Spread, interleaved, print_table
+from benchmarks.measure import Spread, interleaved, print_table, wall_time
 from fixtures import nginx
+from fixtures.releases import wheel
 
 AVXPROF = Path(sys.executable).with_name("avxprof")
-ROUNDS, SECONDS = 7, 3
-CIPHER = f"openssl speed -mr -elapsed -seconds {SECONDS} -bytes 16384 -evp chacha20-poly1305"
+ROUNDS, SECONDS = 9, 3
+# Each adds one part to the one before.
+STEPS = {"timer": ["--no-bursts"], "bursts": [], "clock": ["--clock"]}
+NUMPY = """
+import sys, time, numpy
+values = numpy.random.default_rng(1).random((100, 100))
+rounds, end = 0, time.monotonic() + float(sys.argv[1])
+while time.monotonic() < end:
+    numpy.sort(numpy.exp(values @ values / 100) + values).sum()
+    rounds += sum(range(10_000)) > 0
+print(rounds)
+"""
+
+Recorder = Sequence[str | Path]
 
 
-@dataclass
-class Recordings:
-    folder: Path
-    profile_bytes: list[float] = field(default_factory=list)
-    saving_us: list[float] = field(default_factory=list)
-    """Both for each sample."""
-
-    @property
-    def command(self) -> list[str | Path]:
-        return [AVXPROF, "record", "--source", "timer", "-o", self.folder / "profile"]
-
-    def during(self, pid: int, trial: Callable[[], float]) -> float:
-        saved = self.folder / "profile"
-        command = [*self.command, "-p", str(pid)]
-        with subprocess.Popen(command, stderr=subprocess.PIPE) as recorder:
-            assert recorder.stderr
-            recorder.stderr.readline()
-            try:
-                result = trial()
-            finally:
-                recorder.send_signal(signal.SIGINT)
-            stopped = time.perf_counter()
-            messages = recorder.stderr.read().decode()
-        saving = time.perf_counter() - stopped
-        if recorder.returncode:
-            raise RuntimeError(messages)
-        samples = len(avxprof.load(saved).events["time"].stacks)
-        self.profile_bytes.append(saved.stat().st_size / samples)
-        self.saving_us.append(saving * 1e6 / samples)
-        return result
+def numpy_command(recorder: Recorder, seconds: float) -> list[str | Path]:
+    return [*recorder, sys.executable, "-c", NUMPY, str(seconds)]
 
 
-def cipher_megabytes(*prefix: str | Path) -> float:
-    report = subprocess.run([*prefix, *CIPHER.split()], check=True, capture_output=True, text=True)
-    return float(re.findall(r"^\+F:.*:([\d.]+)$", report.stdout, re.M)[0]) / 1e6
+def numpy_rounds(recorder: Recorder) -> float:
+    command = numpy_command(recorder, SECONDS)
+    return float(subprocess.run(command, check=True, capture_output=True).stdout)
 
 
-def compare(name: str, alone: Callable[[], float], recorded: Callable[[], float]) -> list[str]:
-    before, after = interleaved({"alone": alone, "recorded": recorded}, ROUNDS).values()
-    losses = Spread([100 * (1 - b / a) for a, b in zip(before.values, after.values, strict=True)])
-    return [name, f"{before:,.0f}", f"{after:,.0f}", f"{losses:.1f}"]
+def requests(site: nginx.Site, pid: int, recorder: Recorder) -> float:
+    if not recorder:
+        return site.load(SECONDS)
+    with subprocess.Popen([*recorder, "-p", str(pid)], stderr=subprocess.PIPE) as recording:
+        assert recording.stderr
+        recording.stderr.readline()
+        try:
+            rate = site.load(SECONDS)
+        finally:
+            recording.send_signal(signal.SIGINT)
+        messages = recording.stderr.read().decode()
+    if recording.returncode:
+        raise RuntimeError(messages)
+    return rate
+
+
+def losses(trial: Callable[[Recorder], float], recorders: dict[str, Recorder]) -> list[str]:
+    trials = {name: partial(trial, recorder) for name, recorder in recorders.items()}
+    rates = [spread.values for spread in interleaved(trials, ROUNDS).values()]
+    cells = []
+    for before, after in pairwise(rates):
+        lost = [100 * (1 - new / old) for old, new in zip(before, after, strict=True)]
+        low, median, high = statistics.quantiles(lost)
+        cells.append(f"{median:.1f} ({low:.1f} to {high:.1f})")
+    return cells
+
+
+def added_seconds(recorders: dict[str, Recorder]) -> Spread:
+    trials = {name: wall_time(numpy_command(recorders[name], 1)) for name in ("timer", "bursts")}
+    before, after = (spread.values for spread in interleaved(trials, 5).values())
+    return Spread([new - old for old, new in zip(before, after, strict=True)])
 
 
 def main() -> None:
+    os.environ |= {"PYTHONPATH": str(wheel("numpy", "2.2.6")), "OPENBLAS_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as scratch:
-        recordings = Recordings(Path(scratch))
-        cipher = compare(
-            "openssl speed, MB/s", cipher_megabytes, lambda: cipher_megabytes(*recordings.command)
-        )
+        record = [AVXPROF, "record", "--source", "timer", "-o", Path(scratch, "profile")]
+        recorders = {"alone": []} | {name: record + flags for name, flags in STEPS.items()}
         site = nginx.make_site(Path(scratch, "site"), workers=1)
         with nginx.serving(site, site.command()) as master:
-            server = compare(
-                "nginx, requests/s",
-                lambda: site.load(SECONDS),
-                lambda: recordings.during(master.pid, lambda: site.load(SECONDS)),
-            )
-    print(f"Median (least-most) of {ROUNDS} pairs of {SECONDS} s runs.\n")
-    print_table(["Workload", "Alone", "Recorded", "Slowdown, %"], [cipher, server])
-    costs = {
-        "The profile, bytes": recordings.profile_bytes,
-        "Scanning and saving, us": recordings.saving_us,
-    }
-    rows = ([name, f"{Spread(values):,.0f}"] for name, values in costs.items())
-    print_table(["nginx, at 997 samples a CPU second", "For each sample"], rows)
+            rows = [["nginx with TLS", *losses(partial(requests, site, master.pid), recorders)]]
+        rows.append(["numpy", *losses(numpy_rounds, recorders)])
+        added = added_seconds(recorders)
+    print(f"Further throughput lost, in %: median and quartiles of {ROUNDS} rounds.\n")
+    print_table(["Workload", *STEPS], rows)
+    print(f"Watching for bursts adds {added:.2f} s to a recording of numpy.")
 
 
 if __name__ == "__main__":

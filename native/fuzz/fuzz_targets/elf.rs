@@ -1,4 +1,10 @@
 //! Asks every question of arbitrary bytes. An error is fine; a panic, hang or huge allocation is not.
+//!
+//! It needs nightly Rust and cargo-fuzz. From the checkout:
+//!
+//!     .venv/bin/python -m tests.native.fuzz_seeds native/fuzz/corpus/elf
+//!     cd native && cargo +nightly fuzz run -s none -a --codegen-units 16 elf -- \
+//!         -max_total_time=600 -timeout=20 -malloc_limit_mb=300
 
 #![no_main]
 

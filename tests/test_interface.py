@@ -12,7 +12,7 @@ import avxprof
 import avxscan
 from avxprof.profile.model import ClockTrace, Frame, SourceLine
 from fixtures.cache import CHECKOUT
-from tests.avxprof.constructed import CHACHA, MAIN, profile, sample, saved, with_bursts
+from tests.avxprof.constructed import CHACHA, MAIN, SERVER, profile, sample, saved, with_bursts
 from tests.avxscan.samples import YMM, ZMM, library, scan_json
 from tests.commands import run
 
@@ -160,6 +160,15 @@ def test_report_json_of_bursts_the_clock_and_a_baseline(tmp_path):
             "baseline": "share exposed",
             "baseline.functions": "old new clear",
         },
+    )
+
+
+def test_report_json_of_a_fleet(tmp_path):
+    hosts = [dataclasses.replace(SERVER.host, name=name) for name in ("web1", "web2")]
+    samples = [sample(MAIN, CHACHA, process=dataclasses.replace(SERVER, host=h)) for h in hosts]
+    has_keys(
+        json_of("avxprof", "report", "-i", saved(tmp_path, profile(*samples)), "--format=json"),
+        {"hosts": "name share exposed estimated_loss stands_out"},
     )
 
 

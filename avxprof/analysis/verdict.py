@@ -150,8 +150,8 @@ def _without_a_drop(findings: Findings, slowdown: Slowdown) -> Verdict:
         "measured": f"`avxprof clock` measured no drop in frequency on this host{shown}",
         "recorded": f"the recording read no drop in frequency after it{shown}",
         "given": "--ghz gives no drop in frequency",
-        "published": f"{cpu_name(host)} is not known to lose frequency to it, which "
-        "`avxprof clock` can check",
+        "published": f"{cpu_name(host)} is not known to lose frequency to it. A virtual machine "
+        "may name another model than its real one, so check with `avxprof clock`",
     }[slowdown.origin]
     text = f"Wide code costs nothing here: {reason}."
     if slowdown.origin == "measured" and cpu_model(host.cpu_id).penalty == "large":

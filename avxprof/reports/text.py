@@ -16,6 +16,10 @@ from avxprof.profile.model import CODE_CLASSES, Function, file_name
 from avxprof.reports.whereabouts import in_your_code, short
 
 _EXAMPLES = 2
+_LEGEND = (
+    "At license 1 a Skylake-SP slows down, and at 2 more so. Density is the share of the "
+    "instructions that ran there that are wide."
+)
 
 
 def as_text(report: Report, top: int) -> str:
@@ -169,6 +173,7 @@ def _culprits(findings: Findings, top: int) -> list[str]:
     title = "Culprits: wide code" if findings.slowdowns else "Wide code"
     header = (*events, "class", "license", "density", "function", "file", "nearest named caller")
     lines = _section(title, header, ">" * len(events) + "<>><<<", rows, top)
+    lines += paragraph(_LEGEND, indent=2) if lines else []
     if "throttle" in findings.slowdowns:
         throttle = findings.events["throttle"].classes
         dropped = counted(throttle.amount("scalar").samples, "throttle sample")

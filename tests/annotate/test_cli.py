@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 import annotate
 import avxprof
-from annotate.cli import _command
+from annotate import cli
 from avxprof.profile.model import Frame
 from avxscan import AvxkitError
 from tests.avxprof import constructed
@@ -169,7 +169,7 @@ def annotate_constructed(folder, profile, *options):
     """In this process, which has paid for importing LIEF already."""
     path = constructed.saved(folder, profile)
     arguments = [str(folder), "-i", str(path), *options]
-    result = CliRunner().invoke(_command, arguments, catch_exceptions=False)
+    result = CliRunner().invoke(cli.command, arguments, catch_exceptions=False)
     assert result.stdout_bytes == annotate.diff(folder, profile=avxprof.load(path))
     return result
 

@@ -41,7 +41,8 @@ def examples_of(page):
         elif language == "sh":
             yield from ((line, "") for line in text.splitlines())
         else:
-            yield from (part.split("\n", 1) for part in re.split(r"^\$ ", text, flags=re.M)[1:])
+            parts = re.split(r"^\$ ", text.replace("\\\n", ""), flags=re.M)[1:]
+            yield from (part.split("\n", 1) for part in parts)
 
 
 def phrases(shown):
@@ -73,7 +74,7 @@ def shell(command, folder, status=(0,)):
         timeout=300,
     )
     assert result.returncode in status, (command, result.stderr)
-    return result.stdout
+    return result.stdout + result.stderr
 
 
 @needs_cpu("fma")
@@ -82,6 +83,8 @@ def shell(command, folder, status=(0,)):
 def test_examples(page, folder):
     for command, shown in examples_of(page):
         if not any(re.search(pattern, command) for pattern in ELSEWHERE):
+            # Debian's Go has pprof built, where newer ones take a minute to compile it.
+            command = command.replace("go tool", "/usr/bin/go tool")
             shows_findings = bool(shown) and command.startswith("avxscan")
             printed = masked(shell(command, folder, (0, 1) if shows_findings else (0,)))
             assert [phrase for phrase in phrases(shown) if phrase not in printed] == [], printed

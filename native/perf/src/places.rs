@@ -43,8 +43,10 @@ pub struct Place {
     /// An index into the files. None where nothing is mapped.
     pub file: Option<u32>,
     pub position: Position,
-    /// The process and the time in which it was first seen.
+    /// The process in which it was first seen.
     pub pid: i32,
+    /// When JIT code was last sampled, or 0 if its bytes were not read. The first sample would not
+    /// do, since it can be from before these bytes replaced others.
     pub time: u64,
     /// For sampled code in memory that could be read.
     pub block: Option<Block>,
@@ -200,7 +202,7 @@ impl<'a> Places<'a> {
             }
         }
         let place = *self.numbers.entry(key).or_insert_with(|| {
-            let (time, block) = (self.time, None);
+            let (time, block) = (0, None);
             self.all.push(Place {
                 file,
                 position,
@@ -212,6 +214,8 @@ impl<'a> Places<'a> {
         });
         if lasts {
             (self.processes.entry(pid).or_default().known).insert(address, place);
+        } else if self.live {
+            self.all[place as usize].time = self.time;
         }
         Ok(place)
     }

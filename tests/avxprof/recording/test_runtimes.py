@@ -136,8 +136,9 @@ def test_jit_code_that_is_replaced(tmp_path):
     profile, _ = record(*TIMER, build_replacing_jit(tmp_path / "jit"), 0.7)
     for name, code_class in (("first", "ymm"), ("second", "scalar")):
         stacks = stacks_in(profile, name)
-        # Samples from just before the change may be read after it.
-        assert sum(stack.code_class == code_class for stack in stacks) > 0.7 * len(stacks)
+        # Samples from just before the change may be read after it, and count for the new code.
+        assert len(stacks) > 200
+        assert {stack.code_class for stack in stacks} == {code_class}
         assert {tuple(names(stack)[1:3]) for stack in stacks} == {("compile_and_run", "main")}
 
 

@@ -7,6 +7,10 @@
 #ifndef AVXSCHED_RUNTIME_H
 #define AVXSCHED_RUNTIME_H
 
+#ifdef __SSE__
+#error "The runtime needs a compiler that honors -mgeneral-regs-only."
+#endif
+
 #include <stdbool.h>
 #include <stdint.h>
 #include <time.h>

@@ -71,6 +71,13 @@ def test_the_four_steps(prefix, tmp_path):
     assert shell("AVXSCHED_AVX_CPUS=0 ./linked") == shell("./service")
 
 
+def test_its_runtime_leaves_the_vector_registers_of_a_wrapped_call_alone(prefix):
+    (runtime,) = prefix.glob("lib/*/site-packages/avxsched/_built/libavxsched.so")
+    listing = subprocess.check_output(["objdump", "-d", runtime], text=True)
+    assert "<avxsched_enter_v1" in listing
+    assert not re.search("%[xyz]mm", listing)
+
+
 def test_manuals_and_completion_are_installed(prefix):
     for path in ("man/man1/avxprof-record.1", "zsh/site-functions/_avxscan"):
         assert (prefix / "share" / path).read_text() == (

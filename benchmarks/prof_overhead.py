@@ -16,7 +16,7 @@ from fixtures import nginx
 from fixtures.releases import wheel
 
 AVXPROF = Path(sys.executable).with_name("avxprof")
-ROUNDS, SECONDS = 9, 3
+ROUNDS, SECONDS = 5, 10
 # Each adds one part to the one before.
 STEPS = {"timer": ["--no-bursts"], "bursts": [], "clock": ["--clock"]}
 NUMPY = """

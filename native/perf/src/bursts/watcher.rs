@@ -24,6 +24,9 @@ const LONGEST_WINDOW: u64 = 40 * MILLISECOND;
 const HITS_IN_A_WINDOW: f64 = 100.0;
 /// Hits may take one part in so many of the workload's time, and moves as much of one CPU's.
 const TIME_PER_COST: u64 = 100;
+/// Some Intel cores run a seventh slower while any breakpoint is set, even if it is never hit. So
+/// once every address has had its turn, they are off for so many times as long as they were on.
+const REST_PER_WATCH: u64 = 7;
 
 #[derive(Clone, Default)]
 pub struct Target {
@@ -135,11 +138,19 @@ struct Rotation {
 impl Rotation {
     fn run(mut self, orders: &Orders) -> Watched {
         let (mut next_count, mut counts, mut sweep_length) = (0, 0_u64, SHORTEST_WINDOW);
+        let mut rest_until = 0;
         while !orders.stop.load(Ordering::Relaxed) {
             if let Some(addresses) = lock(&orders.addresses).take() {
                 self.take_addresses(addresses);
             }
-            let cpu_before = clock(libc::CLOCK_THREAD_CPUTIME_ID);
+            let is_new = |t: &Target| t.is_mapped && t.swept.0 == 0;
+            if now() < rest_until && !self.watched.targets.iter().any(is_new) {
+                self.arm([None; SLOTS]);
+                let rest = rest_until.saturating_sub(now()).min(LONGEST_WINDOW);
+                thread::sleep(Duration::from_nanos(rest));
+                continue;
+            }
+            let (began, cpu_before) = (now(), clock(libc::CLOCK_THREAD_CPUTIME_ID));
             let found = self.ranked(|t| t.swept.1 > 0, |t| u64::MAX - t.rate().to_bits());
             if !found.is_empty() && now() >= next_count {
                 // Exposure needs the most frequent together. The others take turns in between.
@@ -158,6 +169,7 @@ impl Rotation {
             let cost = clock(libc::CLOCK_THREAD_CPUTIME_ID) - cpu_before;
             let affordable = (3 * sweep_length + cost * TIME_PER_COST) / 4;
             sweep_length = affordable.clamp(SHORTEST_WINDOW, 5 * LONGEST_WINDOW);
+            rest_until = now() + REST_PER_WATCH * (now() - began);
         }
         self.watched
     }

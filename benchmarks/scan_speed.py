@@ -14,6 +14,7 @@ from pathlib import Path
 
 from benchmarks.measure import interleaved, print_table, wall_time
 from fixtures.cache import CHECKOUT, cached
+from fixtures.releases import wheel
 from fixtures.toolchain import build_text
 
 AVXSCAN = Path(sys.executable).with_name("avxscan")
@@ -58,6 +59,26 @@ def side_by_side() -> bool:
         verdict = "met" if factor >= target else "MISSED"
         rows.append((name, f"{ours:.3f}", rival, f"{theirs:.3f}", f"{factor:.1f}", target, verdict))
     print_table(("Files", "avxscan, s", "Against", "Its time, s", "Factor", "Target", ""), rows)
+    return all(row[-1] == "met" for row in rows)
+
+
+def gate() -> bool:
+    """What the verdicts and a long allow file add. Any finding is allowed, so that it exits 0."""
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        short, long = Path(folder, "short"), Path(folder, "long")
+        short.write_text("* *\n")
+        long.write_text("".join(f"lib{n % 50}*.so* f{n}*\n" for n in range(10_000)) + "* *\n")
+        faiss = wheel("faiss-cpu", "1.14.2")
+        for name, target in (("nginx's tree", "/usr/sbin/nginx"), ("faiss-cpu 1.14.2", faiss)):
+            gated = [AVXSCAN, target, "--max-level=x86-64-v2", "--allow"]
+            commands = {"scan": [AVXSCAN, target], "gate": [*gated, short], "long": [*gated, long]}
+            trials = {kind: wall_time(command) for kind, command in commands.items()}
+            plain, judged, allowed = interleaved(trials, 5).values()
+            factor = judged.median / plain.median
+            times = (f"{time:.2f}" for time in (plain, judged, allowed))
+            rows.append((name, *times, f"{factor:.1f}", "met" if factor <= 2 else "MISSED"))
+    print_table(("Files", "Scan, s", "Gate, s", "With 10,000 allow lines, s", "Factor", ""), rows)
     return all(row[-1] == "met" for row in rows)
 
 
@@ -140,6 +161,6 @@ if __name__ == "__main__":
     # pip does this when it installs, but not for a checkout.
     for package in ("avxkit", "avxscan"):
         compileall.compile_dir(CHECKOUT / package, quiet=1)
-    parts = {part.__name__: part for part in (side_by_side, growth, peak_memory, memory_growth)}
+    parts = {part.__name__: part for part in (side_by_side, gate, growth, peak_memory, memory_growth)}
     verdicts = [parts[name]() for name in sys.argv[1:] or parts]
     sys.exit(not all(verdicts))

@@ -17,7 +17,7 @@ paper      the overhead that {PAPER_PAIR_NS} ns a pair gives. Gottschlag and Bel
 400-500 ns,
            and under 3% at 100,000 changes a second. Their nginx made 55,000."""
 _AFFINITY_NOTE = (
-    "Affinity keeps scalar work off the AVX CPUs even when they are idle, which costs at any rate."
+    "On affinity a thread that must move waits for a busy CPU, which costs even at a low rate."
 )
 
 

@@ -161,6 +161,7 @@ if __name__ == "__main__":
     # pip does this when it installs, but not for a checkout.
     for package in ("avxkit", "avxscan"):
         compileall.compile_dir(CHECKOUT / package, quiet=1)
-    parts = {part.__name__: part for part in (side_by_side, gate, growth, peak_memory, memory_growth)}
+    everything = side_by_side, gate, growth, peak_memory, memory_growth
+    parts = {part.__name__: part for part in everything}
     verdicts = [parts[name]() for name in sys.argv[1:] or parts]
     sys.exit(not all(verdicts))

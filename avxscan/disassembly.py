@@ -9,7 +9,7 @@ from avxkit.binary.debug_files import with_debug_symbols
 from avxkit.binary.debuginfod import Debuginfod
 from avxkit.binary.kinds import DEBUG_FILE
 from avxkit.binary.loader import Binary
-from avxkit.binary.native import Elf, ElfError, Line
+from avxkit.binary.native import CodeFile, CodeFileError, Line
 from avxkit.console.errors import AvxkitError
 from avxscan.model import Function
 from avxscan.scanner import to_function
@@ -32,17 +32,17 @@ def disassemble(request: ScanRequest, wanted: str) -> list[Listing]:
     with closing(iter(inventory)) as binaries:
         for binary in binaries:
             try:
-                elf = Elf(binary.file)
-                if elf.kind == "debug":
+                code_file = CodeFile(binary.file)
+                if code_file.kind == "debug":
                     inventory.omissions.pass_over(binary, DEBUG_FILE)
                     continue
-                with_names = with_debug_symbols(elf, binary.inner_path, binary.root)
-                if with_names is elf and binary.named and not elf.has_symtab:
-                    with_names = debuginfod.with_symbols(elf, binary.path)
+                with_names = with_debug_symbols(code_file, binary.inner_path, binary.root)
+                if with_names is code_file and binary.named and not code_file.has_symtab:
+                    with_names = debuginfod.with_symbols(code_file, binary.path)
                 named += _listings(with_names, binary, name=wanted)
                 if address is not None:
                     holding += _listings(with_names, binary, address=address)
-            except (ElfError, OSError) as error:
+            except (CodeFileError, OSError) as error:
                 inventory.omissions.fail(binary, error)
     # Every library has its own addresses, so one where a function starts there is the likeliest.
     starting = [listing for listing in holding if listing.function.address == address]
@@ -59,10 +59,10 @@ def disassemble(request: ScanRequest, wanted: str) -> list[Listing]:
 
 
 def _listings(
-    elf: Elf, binary: Binary, *, name: str | None = None, address: int | None = None
+    code_file: CodeFile, binary: Binary, *, name: str | None = None, address: int | None = None
 ) -> list[Listing]:
-    listings = elf.listings(name=name, address=address)
-    hints = elf.hints([found.function.address for found in listings])
+    listings = code_file.listings(name=name, address=address)
+    hints = code_file.hints([found.function.address for found in listings])
     return [
         Listing(replace(to_function(found.function, binary), hint=hint), found.lines, found.loops)
         for found, hint in zip(listings, hints, strict=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from avxkit.binary.native import Elf
+from avxkit.binary.native import CodeFile
 from avxscan.model import Finding, Function
 
 
@@ -17,11 +17,15 @@ class Hinter:
         self._top, self._rank = top, rank
         self._best: list[float] = []
 
-    def add_hints(self, elf: Elf, functions: list[Function], findings: list[Finding]) -> None:
+    def add_hints(
+        self, code_file: CodeFile, functions: list[Function], findings: list[Finding]
+    ) -> None:
         """Changes both lists."""
         shown = [*self._leading(functions), *(finding.function for finding in findings)]
         addresses = list({function.address for function in shown if function.symbol is None})
-        hints = {at: hint for at, hint in zip(addresses, elf.hints(addresses), strict=True) if hint}
+        hints = {
+            at: hint for at, hint in zip(addresses, code_file.hints(addresses), strict=True) if hint
+        }
         for index, function in enumerate(functions):
             if hint := hints.get(function.address):
                 functions[index] = replace(function, hint=hint)

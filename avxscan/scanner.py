@@ -15,7 +15,7 @@ from avxkit.binary.debuginfod import Debuginfod
 from avxkit.binary.features import WIDTHS, needs_avx512_or_amx
 from avxkit.binary.kinds import DEBUG_FILE, LTO_OBJECT, Kind, bundle_kind
 from avxkit.binary.loader import Binary
-from avxkit.binary.native import Elf, ElfError
+from avxkit.binary.native import CodeFile, CodeFileError
 from avxkit.binary.runtimes import is_system_runtime
 from avxkit.console.errors import AvxkitError, reporting_os_errors
 from avxkit.console.progress import Progress, wait_for
@@ -73,8 +73,10 @@ def _path(argument: str | os.PathLike[str]) -> str:
 class Observer(Protocol):
     """Sees each file while it is on disk, which an unpacked one is only during its scan."""
 
-    def before_scan(self, binary: Binary, elf: Elf) -> None: ...
-    def after_scan(self, binary: Binary, elf: Elf, findings: Sequence[Finding]) -> None: ...
+    def before_scan(self, binary: Binary, code_file: CodeFile) -> None: ...
+    def after_scan(
+        self, binary: Binary, code_file: CodeFile, findings: Sequence[Finding]
+    ) -> None: ...
 
 
 class _Part(NamedTuple):
@@ -112,7 +114,7 @@ def run_scan(
                 is_large = os.path.getsize(binary.file) > _LARGE_BYTES
                 if part := wait_for(work, inventory.show_progress) if is_large else work():
                     parts.append(part)
-            except (ElfError, OSError) as error:
+            except (CodeFileError, OSError) as error:
                 omissions.fail(binary, error)
     if not parts:
         raise _nothing_scanned(omissions)
@@ -141,25 +143,25 @@ def _scan_binary(
     hinter: Hinter,
     observer: Observer | None,
 ) -> _Part | None:
-    bare = Elf(binary.file)
+    bare = CodeFile(binary.file)
     if bare.kind == "debug":
         omissions.pass_over(binary, DEBUG_FILE)
         return None
     watch = [name for name in forbidden if name not in WIDTHS]
 
-    def scanned(elf: Elf) -> native.Scan:
+    def scanned(code_file: CodeFile) -> native.Scan:
         if observer:
-            observer.before_scan(binary, elf)
-        return elf.scan(watch=watch, lint=lint)
+            observer.before_scan(binary, code_file)
+        return code_file.scan(watch=watch, lint=lint)
 
-    elf = with_debug_symbols(bare, binary.inner_path, binary.root)
-    elf.keep_analysis()
-    result = scanned(elf)
+    code_file = with_debug_symbols(bare, binary.inner_path, binary.root)
+    code_file.keep_analysis()
+    result = scanned(code_file)
     # Debug files are large, so one is fetched only when there is something for it to name.
     reported = chain(_listed(result), (finding.function for finding in result.findings))
-    if elf is bare and any(function.symbol is None for function in reported):
-        elf = debuginfod.with_symbols(bare, binary.path)
-        result = result if elf is bare else scanned(elf)
+    if code_file is bare and any(function.symbol is None for function in reported):
+        code_file = debuginfod.with_symbols(bare, binary.path)
+        result = result if code_file is bare else scanned(code_file)
     if result.foreign_members and not result.function_count:
         omissions.pass_over(binary, _kind_of_archive(result))
         return None
@@ -169,23 +171,23 @@ def _scan_binary(
         omissions.leave_unread(binary, bundle)
     summary = Object(
         path=binary.path,
-        format=elf.format,
-        build_id=elf.build_id,
-        soname=elf.soname,
+        format=code_file.format,
+        build_id=code_file.build_id,
+        soname=code_file.soname,
         needed_by=binary.needed_by,
         function_count=result.function_count,
         instructions=result.instructions,
         undecoded_bytes=result.undecoded_bytes,
-        has_debug_file=elf is not bare,
-        is_system_runtime=is_system_runtime(binary, elf.soname),
-        needed_level=elf.needed_level,
+        has_debug_file=code_file is not bare,
+        is_system_runtime=is_system_runtime(binary, code_file.soname),
+        needed_level=code_file.needed_level,
         lowest_level=binary.lowest_level,
         features=tuple(result.features),
     )
     part = _assemble(summary, binary, result, forbidden)
-    hinter.add_hints(elf, part.functions, part.findings)
+    hinter.add_hints(code_file, part.functions, part.findings)
     if observer:
-        observer.after_scan(binary, elf, part.findings)
+        observer.after_scan(binary, code_file, part.findings)
     return part
 
 

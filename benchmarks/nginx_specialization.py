@@ -31,6 +31,7 @@ from avxkit.console.boundary import CONTEXT_SETTINGS, run
 from avxkit.console.errors import AvxkitError
 from avxkit.console.terminal import tell
 from avxkit.host.cpus import CpuList, core_of, format_cpus
+from avxkit.host.perf import find_perf
 from avxkit.host.processes import process_tree
 from avxsched.backends import Backend, choose_backend
 from avxsched.bench.plot import Series, plot_svg
@@ -123,7 +124,7 @@ def load(server: Server, machine: Machine, seconds: int) -> float:
 
 def take_reading(server: Server, machine: Machine, seconds: int) -> None:
     processes = ",".join(map(str, process_tree(server.pid)))
-    count = ["perf", "stat", "-x;", "-e", "cycles,task-clock", "-p", processes]
+    count = [str(find_perf()), "stat", "-x;", "-e", "cycles,task-clock", "-p", processes]
     with subprocess.Popen(
         [*count, "--", "sleep", str(seconds)], stderr=subprocess.PIPE, text=True
     ) as perf:

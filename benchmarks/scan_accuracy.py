@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from avxkit.binary.native import FEATURES, Elf, Function
+from avxkit.binary.native import FEATURES, CodeFile, Function
 from benchmarks.measure import print_table
 from fixtures import go, objdump
 from fixtures.cache import cached
@@ -82,7 +82,7 @@ def cases(folder: Path) -> Iterator[Case]:
 
 
 def wide_functions(path: Path) -> list[Function]:
-    return [found for found in Elf(path).scan().functions if found.width != "scalar"]
+    return [found for found in CodeFile(path).scan().functions if found.width != "scalar"]
 
 
 def errors(functions: list[Function], truth: WideCode) -> int:
@@ -102,7 +102,9 @@ def measure(case: Case, folder: Path) -> tuple[int, ...]:
         functions = wide_functions(path)
         bare = without_section_headers(without_unwind_data(path, folder / "bare"), folder / "bare")
         wrong = errors(functions, truth), errors(wide_functions(bare), truth)
-        figures.append((len(functions), *map(len, truth), Elf(path).scan().undecoded_bytes, *wrong))
+        figures.append(
+            (len(functions), *map(len, truth), CodeFile(path).scan().undecoded_bytes, *wrong)
+        )
     return tuple(map(sum, zip(*figures, strict=True)))
 
 
@@ -112,7 +114,7 @@ def recovered_starts(archive: str, folder: Path) -> tuple[object, ...]:
     truth, symbols = objdump.wide_code(full), objdump.function_symbols(full)
     starts = [*symbols, 2**64]
     wide = [at for at, end in itertools.pairwise(starts) if any(truth.count(at, end - at))]
-    listed = Elf(stripped(full, folder / "copy")).scan(watch=list(FEATURES)).functions
+    listed = CodeFile(stripped(full, folder / "copy")).scan(watch=list(FEATURES)).functions
     found = {function.address for function in listed}.intersection(wide)
     split = [f for f in listed if f.width != "scalar" and f.address not in symbols]
     return archive, len(wide), len(found), len(split)

@@ -15,7 +15,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from pathlib import Path
 
-from avxkit.binary.native import Elf, demangle, outline
+from avxkit.binary.native import CodeFile, demangle, outline
 from benchmarks.measure import print_table
 from fixtures.cache import cached
 from fixtures.reshape import stripped
@@ -91,10 +91,14 @@ class Truth:
 def measure(
     name: str, full: Path, folder: Path, prefix: str = ""
 ) -> tuple[str, int, int, int, int]:
-    elf, truth = Elf(stripped(full, folder / "copy")), Truth(full)
-    addresses = [f.address for f in elf.scan().functions if f.width != "scalar" and not f.symbol]
+    code_file, truth = CodeFile(stripped(full, folder / "copy")), Truth(full)
+    addresses = [
+        f.address for f in code_file.scan().functions if f.width != "scalar" and not f.symbol
+    ]
     addresses = [at for at in addresses if truth.names[truth.start_of(at)][0].startswith(prefix)]
-    hints = {at: hint for at, hint in zip(addresses, elf.hints(addresses), strict=True) if hint}
+    hints = {
+        at: hint for at, hint in zip(addresses, code_file.hints(addresses), strict=True) if hint
+    }
     wrong = [at for at, hint in hints.items() if not truth.bears_out(hint, at)]
     for at in wrong:
         print(f"{name}: {truth.names[truth.start_of(at)][0]}: {hints[at]}", file=sys.stderr)

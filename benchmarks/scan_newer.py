@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from avxkit.binary.native import FEATURES, Elf
+from avxkit.binary.native import FEATURES, CodeFile
 from benchmarks.measure import print_table
 from fixtures.toolchain import build_text
 
@@ -78,8 +78,10 @@ def main(tools: str) -> bool:
             f"ret; .size f{at}, . - f{at}\n"
             for at, (length, _) in truth.items()
         )
-        elf = Elf(build_text(Path(scratch, "all.o"), source, "-c", suffix=".s"))
-        found = {function.name: function for function in elf.scan(watch=list(FEATURES)).functions}
+        code_file = CodeFile(build_text(Path(scratch, "all.o"), source, "-c", suffix=".s"))
+        found = {
+            function.name: function for function in code_file.scan(watch=list(FEATURES)).functions
+        }
     tally: Counter[tuple[str, bool]] = Counter()
     for at, (_, text) in truth.items():
         width = next((name for name in ("zmm", "ymm") if f"%{name}" in text), "scalar")

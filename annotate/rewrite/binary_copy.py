@@ -10,7 +10,7 @@ from pathlib import Path
 
 import lief
 
-from avxkit.binary.native import Elf, ElfError
+from avxkit.binary.native import CodeFile, CodeFileError
 from avxkit.console.errors import AvxkitError
 from avxkit.console.files import is_stream, replacing
 from avxkit.console.terminal import tell, warn
@@ -60,20 +60,20 @@ def _check_destination(program: Path, copy: Path) -> None:
 
 def _is_program(path: Path) -> bool:
     try:
-        return Elf(path).kind == "executable"
-    except ElfError:
+        return CodeFile(path).kind == "executable"
+    except CodeFileError:
         return False
 
 
 def _parse(program: Path) -> lief.ELF.Binary:
     # The core checks first, because LIEF reads a truncated file as an empty one.
     try:
-        elf = Elf(program)
-    except ElfError as error:
+        code_file = CodeFile(program)
+    except CodeFileError as error:
         raise AvxkitError(f"{program}: {error}. Name a whole x86-64 program.") from None
-    if elf.kind != "executable":
+    if code_file.kind != "executable":
         raise AvxkitError(f"{program} is not a program; name the program that loads or links it")
-    if elf.interpreter is None:
+    if code_file.interpreter is None:
         raise AvxkitError(
             f"{program} is static and makes no library calls; annotate its source, "
             'and add "$(avxsched --runtime-object)" to its link command'

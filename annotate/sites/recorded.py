@@ -6,7 +6,7 @@ from pathlib import Path
 
 from avxkit.binary.code_map import CodeMap, OtherBuild, open_recorded
 from avxkit.binary.debug_files import find_debug_file
-from avxkit.binary.native import Elf
+from avxkit.binary.native import CodeFile
 from avxkit.binary.source_lines import DebugInfo
 from avxkit.console.errors import AvxkitError
 from avxkit.console.terminal import warn
@@ -55,5 +55,5 @@ class RecordedBinaries:
             raise AvxkitError(f"{recorded.path} is not here (--sysroot says where to look)")
         if code.build_id and not recorded.build_id:
             raise OtherBuild(f"{code.path} has been rebuilt since the recording (record again)")
-        debug_file = find_debug_file(Elf(code.path), recorded.path, self._sysroot) or code.path
+        debug_file = find_debug_file(CodeFile(code.path), recorded.path, self._sysroot) or code.path
         return RecordedBinary(recorded, code, DebugInfo(Path(debug_file), self._sysroot))

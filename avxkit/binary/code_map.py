@@ -30,35 +30,37 @@ class CodeMap:
     def __init__(self, path: Path) -> None:
         self.path = path
         with self._reading():
-            elf = native.Elf(path)
-            self.debug_file = find_debug_file(elf, str(path))
-            self._elf = elf.with_debug_file(self.debug_file) if self.debug_file else elf
+            code_file = native.CodeFile(path)
+            self.debug_file = find_debug_file(code_file, str(path))
+            self._code_file = (
+                code_file.with_debug_file(self.debug_file) if self.debug_file else code_file
+            )
 
     @property
     def build_id(self) -> str | None:
-        return self._elf.build_id
+        return self._code_file.build_id
 
     @cached_property
     def imports(self) -> frozenset[str]:
         with self._reading():
-            return frozenset(self._elf.imports())
+            return frozenset(self._code_file.imports())
 
     def defines(self, symbol: str) -> bool:
         with self._reading():
-            return self._elf.defines(symbol)
+            return self._code_file.defines(symbol)
 
     def function_at(self, address: int) -> Function | None:
         with self._reading():
-            return self._elf.function_at(address)
+            return self._code_file.function_at(address)
 
     def code_between(self, start: int, end: int) -> bytes:
         with self._reading():
-            return self._elf.code_between(start, end)
+            return self._code_file.code_between(start, end)
 
     def wide_functions(self) -> list[Function]:
         """Scan the whole file."""
         with self._reading():
-            return [f for f in self._elf.scan().functions if f.width != "scalar"]
+            return [f for f in self._code_file.scan().functions if f.width != "scalar"]
 
     def locate(self, offsets: Sequence[int]) -> list[Location | None]:
         """What is at each file offset, or None outside the code.
@@ -66,22 +68,22 @@ class CodeMap:
         An offset may point inside an instruction. A batch decodes each function once.
         """
         with self._reading():
-            return self._elf.locate(offsets)
+            return self._code_file.locate(offsets)
 
     def hints(self, addresses: Sequence[int]) -> list[str | None]:
         """What each nameless function probably is. Ask for all at once."""
         with self._reading():
-            return self._elf.hints(addresses)
+            return self._code_file.hints(addresses)
 
     def entry_offsets(self, name: str) -> list[int]:
         """The file offset of the start of each function of that name, IFUNC variants included."""
         with self._reading():
-            return self._elf.entry_offsets(name)
+            return self._code_file.entry_offsets(name)
 
     def call_ending_at(self, address: int) -> CallInstruction | None:
         """The call instruction whose return address is this ELF address."""
         with self._reading():
-            return self._elf.call_ending_at(address)
+            return self._code_file.call_ending_at(address)
 
     def route(
         self,
@@ -91,7 +93,7 @@ class CodeMap:
     ) -> Route | None:
         """How a call in this file, which is one of `files`, reaches `goal`. See `native.route`."""
         with self._reading():
-            return native.route([file._elf for file in files], files.index(self), call, goal)
+            return native.route([file._code_file for file in files], files.index(self), call, goal)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -99,7 +101,7 @@ class CodeMap:
             yield
         except OSError as error:
             raise AvxkitError(f"cannot read {self.path}: {error.strerror}") from error
-        except native.ElfError as error:
+        except native.CodeFileError as error:
             raise AvxkitError(f"cannot scan {self.path}: {error}") from error
 
 

@@ -3,23 +3,23 @@
 import os
 from collections.abc import Iterator
 
-from avxkit.binary.native import Elf, ElfError
+from avxkit.binary.native import CodeFile, CodeFileError
 from avxkit.host.sysroot import HOST, Sysroot
 
 _DEBUG_FOLDER = "/usr/lib/debug"
 
 
-def with_debug_symbols(elf: Elf, path: str, root: Sysroot = HOST) -> Elf:
-    """`elf` with the symbols of its debug file, or `elf` itself if none is at hand.
+def with_debug_symbols(code_file: CodeFile, path: str, root: Sysroot = HOST) -> CodeFile:
+    """The file with the symbols of its debug file, or as it is if none is at hand.
 
     `path` is where the file lies inside `root`. Nothing is downloaded.
     """
-    return next((named for _, named in _matches(elf, path, root)), elf)
+    return next((named for _, named in _matches(code_file, path, root)), code_file)
 
 
-def find_debug_file(elf: Elf, path: str, root: Sysroot = HOST) -> str | None:
+def find_debug_file(code_file: CodeFile, path: str, root: Sysroot = HOST) -> str | None:
     """The host path of the file that `with_debug_symbols` would use."""
-    return next((file for file, _ in _matches(elf, path, root)), None)
+    return next((file for file, _ in _matches(code_file, path, root)), None)
 
 
 def debuginfod_cache_path(build_id: str) -> str:
@@ -29,23 +29,23 @@ def debuginfod_cache_path(build_id: str) -> str:
     return f"{cache}/{build_id}/debuginfo"
 
 
-def _matches(elf: Elf, path: str, root: Sysroot) -> Iterator[tuple[str, Elf]]:
-    for candidate in _candidates(elf, path, root):
+def _matches(code_file: CodeFile, path: str, root: Sysroot) -> Iterator[tuple[str, CodeFile]]:
+    for candidate in _candidates(code_file, path, root):
         try:
-            if candidate and (elf.build_id or _has_linked_crc(elf, candidate)):
-                yield candidate, elf.with_debug_file(candidate)
-        except (ElfError, OSError):
+            if candidate and (code_file.build_id or _has_linked_crc(code_file, candidate)):
+                yield candidate, code_file.with_debug_file(candidate)
+        except (CodeFileError, OSError):
             continue  # Left over from another build, damaged, or not ours to read.
 
 
-def _candidates(elf: Elf, path: str, root: Sysroot) -> Iterator[str | None]:
-    if build_id := elf.build_id:
+def _candidates(code_file: CodeFile, path: str, root: Sysroot) -> Iterator[str | None]:
+    if build_id := code_file.build_id:
         by_id = f"{_DEBUG_FOLDER}/.build-id/{build_id[:2]}/{build_id[2:]}.debug"
         yield root.locate(by_id)
         if not root.is_host:
             yield HOST.locate(by_id)
-    if elf.debuglink:
-        name = os.path.basename(elf.debuglink[0])
+    if code_file.debuglink:
+        name = os.path.basename(code_file.debuglink[0])
         path = os.path.abspath(path)
         for spelling in dict.fromkeys((root.real_path(path) or path, path)):
             folder = os.path.dirname(spelling)
@@ -56,11 +56,11 @@ def _candidates(elf: Elf, path: str, root: Sysroot) -> Iterator[str | None]:
         yield HOST.locate(debuginfod_cache_path(build_id))
 
 
-def _has_linked_crc(elf: Elf, candidate: str) -> bool:
+def _has_linked_crc(code_file: CodeFile, candidate: str) -> bool:
     import zlib
 
     crc = 0
     with open(candidate, "rb") as stream:
         while chunk := stream.read(1 << 20):
             crc = zlib.crc32(chunk, crc)
-    return elf.debuglink is not None and crc == elf.debuglink[1]
+    return code_file.debuglink is not None and crc == code_file.debuglink[1]

@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from avxkit.binary.debug_files import debuginfod_cache_path
-from avxkit.binary.native import Elf, ElfError
+from avxkit.binary.native import CodeFile, CodeFileError
 from avxkit.console.errors import AvxkitError
 from avxkit.console.terminal import warn
 
@@ -33,26 +33,26 @@ class Debuginfod:
         self._seconds = _setting("DEBUGINFOD_TIMEOUT", _DEFAULT_SECONDS)
         self._max_bytes = _setting("DEBUGINFOD_MAXSIZE", _DEFAULT_MAX_BYTES)
 
-    def with_symbols(self, elf: Elf, path: str) -> Elf:
-        """`elf` with the symbols of its debug file, or `elf` itself if no server has that."""
-        if not (self._servers and elf.build_id):
-            return elf
+    def with_symbols(self, code_file: CodeFile, path: str) -> CodeFile:
+        """The file with the symbols of its debug file, or as it is if no server has that."""
+        if not (self._servers and code_file.build_id):
+            return code_file
         # Importing these takes as long as a small scan.
         import http.client
         import urllib.error
 
         for server in tuple(self._servers):
             try:
-                return self._download(server, elf)
-            except (ElfError, AvxkitError) as error:
+                return self._download(server, code_file)
+            except (CodeFileError, AvxkitError) as error:
                 warn(f"{server.url} gave no usable debug file for {path}: {error}")
             except (OSError, ValueError, http.client.HTTPException) as error:
                 if not (isinstance(error, urllib.error.HTTPError) and error.code == 404):
                     warn(f"no names from {server.url}: {error}. Check DEBUGINFOD_URLS.")
                     self._servers.remove(server)
-        return elf
+        return code_file
 
-    def _download(self, server: _Server, elf: Elf) -> Elf:
+    def _download(self, server: _Server, code_file: CodeFile) -> CodeFile:
         import urllib.parse
         import urllib.request
         from base64 import b64encode
@@ -60,12 +60,12 @@ class Debuginfod:
 
         from avxkit.console.files import replacing
 
-        assert elf.build_id
-        request = urllib.request.Request(f"{server.url}/buildid/{elf.build_id}/debuginfo")
+        assert code_file.build_id
+        request = urllib.request.Request(f"{server.url}/buildid/{code_file.build_id}/debuginfo")
         if server.login:
             login = b64encode(urllib.parse.unquote_to_bytes(server.login)).decode()
             request.add_unredirected_header("Authorization", f"Basic {login}")
-        cached = Path(debuginfod_cache_path(elf.build_id))
+        cached = Path(debuginfod_cache_path(code_file.build_id))
         with urllib.request.urlopen(request, timeout=self._seconds) as response:
             self._check_size(int(response.headers.get("Content-Length", 0)))
             cached.parent.mkdir(parents=True, exist_ok=True)
@@ -75,7 +75,7 @@ class Debuginfod:
                         self._check_size(copy.tell() + len(chunk))
                         copy.write(chunk)
                 # Other programs share the cache, so only a file that fits this build enters it.
-                return elf.with_debug_file(draft)
+                return code_file.with_debug_file(draft)
 
     def _check_size(self, size: int) -> None:
         if size > self._max_bytes:

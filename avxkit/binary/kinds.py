@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
-from avxkit.binary.native import Elf, ElfError, identify
+from avxkit.binary.native import CodeFile, CodeFileError, identify
 
 HEAD_BYTES = 2048
 ISO_9660_BYTES = 0x8006
@@ -153,8 +153,8 @@ def _appended(file: str) -> tuple[int, bytes]:
     with open(file, "rb", buffering=0) as stream:
         head = stream.read(64)
         if head.startswith(b"MZ"):
-            with suppress(ElfError):
-                end = Elf(file).appended_at or 0
+            with suppress(CodeFileError):
+                end = CodeFile(file).appended_at or 0
                 return end, os.pread(stream.fileno(), HEAD_BYTES, end)
         if len(head) < 64 or not head.startswith(_ELF):
             return 0, b""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from avxkit.binary.hwcaps import SUBFOLDER_ROOTS, Cpu, cpus_of
 from avxkit.binary.kinds import is_foreign_elf
 from avxkit.binary.ld_cache import Entry, cached_path, read_ld_cache
-from avxkit.binary.native import Elf, ElfError
+from avxkit.binary.native import CodeFile, CodeFileError
 from avxkit.host.sysroot import HOST, Sysroot
 
 _MULTIARCH = "lib/x86_64-linux-gnu"
@@ -75,21 +75,21 @@ class Links(NamedTuple):
 def read_links(file: str) -> Links:
     """A damaged file links to nothing. Scanning it reports the damage."""
     try:
-        elf = Elf(file)
-    except (ElfError, OSError):
+        code_file = CodeFile(file)
+    except (CodeFileError, OSError):
         return Links()
     return Links(
-        elf.kind == "executable",
-        elf.interpreter,
-        elf.soname,
-        tuple(elf.needed),
-        elf.rpath,
-        elf.runpath,
-        elf.nodeflib,
-        tuple(elf.filters),
-        tuple(elf.auxiliaries),
-        tuple(name for names in elf.auditors for name in names.split(":") if name),
-        elf.format,
+        code_file.kind == "executable",
+        code_file.interpreter,
+        code_file.soname,
+        tuple(code_file.needed),
+        code_file.rpath,
+        code_file.runpath,
+        code_file.nodeflib,
+        tuple(code_file.filters),
+        tuple(code_file.auxiliaries),
+        tuple(name for names in code_file.auditors for name in names.split(":") if name),
+        code_file.format,
     )
 
 

@@ -17,7 +17,7 @@ Cause: TypeAlias = Literal[
 """Why a file cannot be read. OtherCpu is ELF for another CPU, and OtherPlatform is PE or Mach-O for
 one. For annotations only."""
 
-class ElfError(Exception):
+class CodeFileError(Exception):
     """The file is damaged, or is not x86-64 code. The message says what it is, not its path."""
 
     cause: Cause
@@ -142,7 +142,7 @@ class SourceLine:
 
 @final
 class SourceLines:
-    """The DWARF of a binary or of its separate debug file. Damage raises ElfError."""
+    """The DWARF of a binary or of its separate debug file. Damage raises CodeFileError."""
 
     def __new__(cls, path: str | PathLike[str], supplementary: str | Path | None) -> SourceLines:
         """`supplementary` is where the file that `supplementary_file` names was found."""
@@ -154,11 +154,11 @@ class SourceLines:
         """Where the address is, then each call by which it was inlined. Empty if unknown."""
 
 @final
-class Elf:
-    """An ELF, PE or Mach-O file, or an archive. Methods release the GIL and may raise ElfError."""
+class CodeFile:
+    """An ELF, PE or Mach-O file, or an archive. Methods free the GIL, and raise CodeFileError."""
 
-    def __new__(cls, source: str | PathLike[str] | bytes) -> Elf:
-        """Map the file at a path, or take the contents of one. Raises ElfError or OSError."""
+    def __new__(cls, source: str | PathLike[str] | bytes) -> CodeFile:
+        """Map the file at a path, or take the contents of one. Raises CodeFileError or OSError."""
 
     kind: Literal["executable", "shared", "relocatable", "archive", "debug"]
     """A PIE is an executable. A debug file has had its code taken out, and cannot be scanned."""
@@ -189,7 +189,7 @@ class Elf:
     def thin_members(archive: bytes) -> list[str]:
         """The paths that a thin archive lists. Relative ones start from the archive's folder."""
 
-    def with_debug_file(self, path: str | PathLike[str]) -> Elf:
+    def with_debug_file(self, path: str | PathLike[str]) -> CodeFile:
         """The same file, with the symbols of its debug file. Their build ids must agree."""
 
     def scan(self, *, watch: Sequence[str] = (), lint: bool = False) -> Scan:
@@ -259,7 +259,7 @@ def judge(
     """
 
 def route(
-    files: Sequence[Elf],
+    files: Sequence[CodeFile],
     file: int,
     call: CallInstruction,
     goal: tuple[int | None, int | None, str | None],

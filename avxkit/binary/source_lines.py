@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from avxkit.binary.native import ElfError, SourceLines, source_name, supplementary_file
+from avxkit.binary.native import CodeFileError, SourceLines, source_name, supplementary_file
 from avxkit.console.terminal import warn
 from avxkit.host.sysroot import Sysroot
 
@@ -30,7 +30,7 @@ class DebugInfo:
         """Where the address is, then each call by which it was inlined. Empty if unknown."""
         try:
             chain = () if self._damaged else self._lines.at(address)
-        except (ElfError, OSError) as error:
+        except (CodeFileError, OSError) as error:
             self._damaged = True
             warn(f"cannot read the DWARF of {self._path} ({error}), so it has no source lines")
             return ()

@@ -30,12 +30,12 @@ _SHORT_JUMP_REACH = 130
 def probe_offsets(path: Path, name: str) -> set[int]:
     """File offsets whose hits add up to the calls of all functions of that name in a file."""
     try:
-        elf = with_debug_symbols(native.Elf(path), str(path))
-        entries = sorted(set(elf.entry_offsets(name)))
+        code_file = with_debug_symbols(native.CodeFile(path), str(path))
+        entries = sorted(set(code_file.entry_offsets(name)))
         offsets: set[int] = set()
-        for entry, location in zip(entries, elf.locate(entries), strict=True):
-            lines = _lines_from(elf, location.address) if location else []
-            if not (sites := lines and _sites(elf, path, entry, lines)):
+        for entry, location in zip(entries, code_file.locate(entries), strict=True):
+            lines = _lines_from(code_file, location.address) if location else []
+            if not (sites := lines and _sites(code_file, path, entry, lines)):
                 raise AvxkitError(
                     f"--count cannot count {name} in {path}: it starts with a loop, or with an "
                     "instruction that a uprobe may corrupt, and no other is sure to run once for "
@@ -43,16 +43,18 @@ def probe_offsets(path: Path, name: str) -> set[int]:
                 )
             offsets.update(entry + site.address - lines[0].address for site in sites)
         return offsets
-    except native.ElfError as error:
+    except native.CodeFileError as error:
         raise AvxkitError(f"cannot scan {path}: {error}") from None
 
 
-def _sites(elf: native.Elf, path: Path, entry: int, lines: Sequence[Line]) -> Sequence[Line]:
+def _sites(
+    code_file: native.CodeFile, path: Path, entry: int, lines: Sequence[Line]
+) -> Sequence[Line]:
     """The first safe instruction of the entry block, or else every way out."""
     joins = set(_jump_targets(lines))
     if lines[0].address not in joins and _is_safe(lines[0]):
         return lines[:1]
-    side_entries = _side_entries(elf, path, entry, lines)
+    side_entries = _side_entries(code_file, path, entry, lines)
     for line in lines:
         if line.address in joins or line.address in side_entries or line.loop_depth:
             break
@@ -86,7 +88,9 @@ def _exits(lines: Sequence[Line]) -> Sequence[Line]:
     return exits if all(map(_is_safe, exits)) and not runs_off_the_end else []
 
 
-def _side_entries(elf: native.Elf, path: Path, entry: int, lines: Sequence[Line]) -> set[int]:
+def _side_entries(
+    code_file: native.CodeFile, path: Path, entry: int, lines: Sequence[Line]
+) -> set[int]:
     """Where other functions jump into the middle of this one, as glibc's assembly often does."""
     start, end = lines[0].address, _end(lines)
     middle = range(start + 1, end)
@@ -102,14 +106,14 @@ def _side_entries(elf: native.Elf, path: Path, entry: int, lines: Sequence[Line]
     decoded = [range(start, end)]
     for source in sources:
         if not any(source in function for function in decoded):
-            for other in elf.listings(address=source):
+            for other in code_file.listings(address=source):
                 decoded.append(range(other.function.address, _end(other.lines)))
                 targets.update(_jump_targets(other.lines))
     return {target for target in targets if target in middle}
 
 
-def _lines_from(elf: native.Elf, address: int) -> list[Line]:
-    listings = elf.listings(address=address)
+def _lines_from(code_file: native.CodeFile, address: int) -> list[Line]:
+    listings = code_file.listings(address=address)
     return next((x.lines for x in listings if x.lines and x.lines[0].address == address), [])
 
 

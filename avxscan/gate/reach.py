@@ -33,22 +33,24 @@ class Examiner:
         self._files: dict[str, _File] = {}
         self._sources: dict[str, Sources] = {}
 
-    def before_scan(self, binary: Binary, elf: native.Elf) -> None:
-        if not self._forbidden or is_system_runtime(binary, elf.soname):
+    def before_scan(self, binary: Binary, code_file: native.CodeFile) -> None:
+        if not self._forbidden or is_system_runtime(binary, code_file.soname):
             return
-        libraries = [*elf.needed, *elf.filters, *elf.auxiliaries]
-        is_unlinked = elf.kind in ("relocatable", "archive")
-        summaries = elf.summaries(is_unlinked or not all(map(runtime_part, libraries)))
-        file = _File(binary, summaries, libraries, is_unlinked, elf.member_levels())
+        libraries = [*code_file.needed, *code_file.filters, *code_file.auxiliaries]
+        is_unlinked = code_file.kind in ("relocatable", "archive")
+        summaries = code_file.summaries(is_unlinked or not all(map(runtime_part, libraries)))
+        file = _File(binary, summaries, libraries, is_unlinked, code_file.member_levels())
         self._files[binary.path] = file
 
-    def after_scan(self, binary: Binary, elf: native.Elf, findings: Sequence[Finding]) -> None:
+    def after_scan(
+        self, binary: Binary, code_file: native.CodeFile, findings: Sequence[Finding]
+    ) -> None:
         # Addresses in the DWARF of a file that is not linked yet are ambiguous.
-        if not findings or elf.kind in ("relocatable", "archive"):
+        if not findings or code_file.kind in ("relocatable", "archive"):
             return
-        if is_system_runtime(binary, elf.soname) and binary.needed_by:
+        if is_system_runtime(binary, code_file.soname) and binary.needed_by:
             return
-        sources = self._sources[binary.path] = Sources(binary, elf)
+        sources = self._sources[binary.path] = Sources(binary, code_file)
         if binary.file != binary.path:
             # An unpacked file is gone before the verdicts are in, so take those it has on its own.
             addresses = [finding.address for finding in findings]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from avxkit.binary.debug_files import find_debug_file
 from avxkit.binary.loader import Binary
-from avxkit.binary.native import Elf, ElfError, SourceLines
+from avxkit.binary.native import CodeFile, CodeFileError, SourceLines
 from avxkit.binary.source_lines import open_source_lines
 from avxscan.model import Source
 
@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 class Sources:
     """Of one file. Debug information that cannot be read gives no sources, and no error."""
 
-    def __init__(self, binary: Binary, elf: Elf) -> None:
+    def __init__(self, binary: Binary, code_file: CodeFile) -> None:
         self._root = binary.root
-        self._path = find_debug_file(elf, binary.inner_path, binary.root) or binary.file
+        self._path = find_debug_file(code_file, binary.inner_path, binary.root) or binary.file
         self._units: dict[int | None, tuple[str | None, str | None]] = {None: (None, None)}
         self._kept: dict[int, Source | None] | None = None
 
@@ -40,7 +40,7 @@ class Sources:
         try:
             if not (self._lines and (chain := self._lines.at(address))):
                 return None
-        except ElfError:
+        except CodeFileError:
             return None
         if (unit := self._lines.unit_at(address)) not in self._units:
             self._units[unit] = self._read_unit(unit)
@@ -51,7 +51,7 @@ class Sources:
     def _lines(self) -> SourceLines | None:
         try:
             return open_source_lines(Path(self._path), self._root)
-        except (ElfError, OSError):
+        except (CodeFileError, OSError):
             return None
 
     @cached_property

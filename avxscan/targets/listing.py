@@ -8,7 +8,7 @@ from shlex import quote
 
 from avxkit.binary.kinds import Kind
 from avxkit.binary.loader import Binary, identity
-from avxkit.binary.native import Elf, ElfError
+from avxkit.binary.native import CodeFile, CodeFileError
 from avxkit.console.errors import AvxkitError
 from avxkit.console.terminal import warn
 from avxkit.host.sysroot import HOST, Sysroot
@@ -45,9 +45,9 @@ class Omissions:
 
 
 def _explain(error: Exception) -> str:
-    if isinstance(error, ElfError) and error.cause == "Damaged":
+    if isinstance(error, CodeFileError) and error.cause == "Damaged":
         return f"{error}. Build, copy or install it again."
-    if isinstance(error, ElfError):
+    if isinstance(error, CodeFileError):
         return f"{error}."
     if isinstance(error, PermissionError):
         return "permission denied. Run as a user who may read it."
@@ -78,8 +78,8 @@ def thin_members(archive: Binary) -> list[Binary]:
         )
     try:
         with open(archive.file, "rb") as stream:
-            names = Elf.thin_members(stream.read())
-    except ElfError:
+            names = CodeFile.thin_members(stream.read())
+    except CodeFileError:
         raise AvxkitError(
             "a thin archive that is damaged, or lists part of another archive. Scan its objects."
         ) from None

@@ -26,8 +26,7 @@ __attribute__((used)) static void *const needs_pthread_create = thrd_create;
 WEAK int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*body)(void *),
                         void *argument)
 {
-    typeof(pthread_create) *create =
-        (void *)__pthread_create ?: dlsym(RTLD_NEXT, "pthread_create");
+    typeof(pthread_create) *create = (void *)__pthread_create ?: dlsym(RTLD_NEXT, "pthread_create");
 
     if (!avxsched_affinity_is_narrowed())
         return create(thread, attributes, body, argument);

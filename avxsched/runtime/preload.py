@@ -5,7 +5,7 @@ import os
 import stat
 from pathlib import Path
 
-from avxkit.binary.native import Elf, ElfError
+from avxkit.binary.native import CodeFile, CodeFileError
 from avxkit.console.errors import AvxkitError
 
 _LINK_INSTEAD = (
@@ -28,10 +28,10 @@ def check_preloadable(program: Path) -> None:
     if not _is_elf(binary):
         return
     try:
-        elf = Elf(binary)
-    except ElfError as error:
+        code_file = CodeFile(binary)
+    except CodeFileError as error:
         raise AvxkitError(f"{binary}: {error}. The runtime loads into x86-64 programs.") from None
-    if elf.kind == "executable" and elf.interpreter is None:
+    if code_file.kind == "executable" and code_file.interpreter is None:
         raise AvxkitError(f"{binary} is static, so no preload reaches it.\n{_LINK_INSTEAD}")
 
 

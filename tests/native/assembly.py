@@ -1,6 +1,6 @@
 """Libraries made from a few lines of assembly, and what the core finds in them."""
 
-from avxkit.binary.native import Elf
+from avxkit.binary.native import CodeFile
 from fixtures.toolchain import build_text
 
 YMM = "vpaddd %ymm0, %ymm1, %ymm2"
@@ -32,7 +32,7 @@ def assemble(folder, source, *flags, name="lib.so"):
 
 
 def scan(path, **options):
-    return Elf(path).scan(**options)
+    return CodeFile(path).scan(**options)
 
 
 def counts(result):

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from avxkit.binary.debug_files import with_debug_symbols
-from avxkit.binary.native import Elf, ElfError
+from avxkit.binary.native import CodeFile, CodeFileError
 from fixtures import objdump
 from fixtures.reshape import stripped, without_section_headers, without_unwind_data
 from fixtures.toolchain import build_text
@@ -88,10 +88,10 @@ def test_no_section_headers(tmp_path, hash_style):
 
 
 def test_a_debug_file_of_the_same_build(library, tmp_path):
-    bare = Elf(stripped(library, tmp_path / "copy"))
+    bare = CodeFile(stripped(library, tmp_path / "copy"))
     assert counts(bare.with_debug_file(debug_file(library, tmp_path / "debug")).scan()) == NAMED
     other = assemble(tmp_path, SOURCE + "nop", "-shared", "-Wl,--build-id")
-    with pytest.raises(ElfError, match="another build"):
+    with pytest.raises(CodeFileError, match="another build"):
         bare.with_debug_file(debug_file(other, tmp_path / "other"))
 
 
@@ -99,7 +99,7 @@ def test_debuglink(tmp_path):
     library = assemble(tmp_path, SOURCE, "-shared", "-Wl,--build-id=none")
     link = f"--add-gnu-debuglink={debug_file(library, tmp_path / 'lib.debug')}"
     subprocess.run(["objcopy", "--strip-all", link, library], check=True)
-    assert counts(with_debug_symbols(Elf(library), str(library)).scan()) == NAMED
+    assert counts(with_debug_symbols(CodeFile(library), str(library)).scan()) == NAMED
 
 
 def test_mini_debug_info(library, tmp_path):
@@ -109,7 +109,7 @@ def test_mini_debug_info(library, tmp_path):
 
 def test_mini_debug_info_past_its_limit(library, tmp_path):
     packed = lzma.compress(bytes(129 << 20), preset=0)
-    with pytest.raises(ElfError, match="limit of 128 MiB"):
+    with pytest.raises(CodeFileError, match="limit of 128 MiB"):
         scan(with_mini_debug_info(library, tmp_path, packed))
 
 
@@ -181,4 +181,4 @@ def test_code_that_the_section_headers_leave_out(library, tmp_path):
     for header in range(table, table + 64 * count, 64):
         if data[header + 8] & 4:  # SHF_EXECINSTR
             data[header : header + 64] = bytes(64)
-    assert counts(Elf(bytes(data)).scan()) == NAMED
+    assert counts(CodeFile(bytes(data)).scan()) == NAMED

@@ -1,4 +1,4 @@
-"""A damaged file gives an ElfError or an answer: no panic, hang, huge allocation or "no AVX"."""
+"""A damaged file gives an error or an answer: no panic, hang, huge allocation or "no AVX"."""
 
 import contextlib
 import random
@@ -12,7 +12,7 @@ from elftools.elf.elffile import ELFFile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from avxkit.binary.native import FEATURES, Elf, ElfError
+from avxkit.binary.native import FEATURES, CodeFile, CodeFileError
 from fixtures.reshape import without_section_headers, without_unwind_data
 from tests.native.assembly import YMM, ZMM, assemble, function, scan, totals
 
@@ -47,15 +47,15 @@ def code_of(data):
 
 def reads_as_clean(data):
     try:
-        result = Elf(bytes(data)).scan()
-    except ElfError:
+        result = CodeFile(bytes(data)).scan()
+    except CodeFileError:
         return False
     return not (result.functions or result.undecoded_bytes or result.foreign_members)
 
 
 def ask_everything(data):
-    with contextlib.suppress(ElfError):
-        elf = Elf(bytes(data))
+    with contextlib.suppress(CodeFileError):
+        elf = CodeFile(bytes(data))
         for found in elf.scan(watch=list(FEATURES), lint=True).functions:
             elf.listings(address=found.address)
             elf.hints([found.address])
@@ -68,10 +68,10 @@ def ask_everything(data):
 def test_every_truncation_is_refused_or_loses_nothing(samples, kind):
     data = samples[kind]
     for length in range(len(data)):
-        with contextlib.suppress(ElfError):
+        with contextlib.suppress(CodeFileError):
             # These eight bytes alone are a sound, empty archive, as glibc's libpthread.a is.
             if data[:length] != b"!<arch>\n":
-                assert totals(Elf(data[:length]).scan()) == (9, 8), length
+                assert totals(CodeFile(data[:length]).scan()) == (9, 8), length
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -132,7 +132,7 @@ def test_the_fast_path_agrees_with_the_decoder_on_any_bytes(tmp_path):
     path = assemble(tmp_path, source)
     with open(path, "rb") as stream:
         text = ELFFile(stream).get_section_by_name(".text")
-    elf = Elf(path)
+    elf = CodeFile(path)
     places = elf.locate(range(text["sh_offset"], text["sh_offset"] + text["sh_size"], 16))
     decoded = {place.function.address: place.function for place in places if place.function}
     result = elf.scan(watch=list(FEATURES))
@@ -145,9 +145,9 @@ def within_limits(path):
     """Scan in a process that dies at 20 s of CPU time, and return its peak memory in MB."""
     script = """if True:
         import contextlib, sys
-        from avxkit.binary.native import Elf, ElfError
-        with contextlib.suppress(ElfError):
-            Elf(sys.argv[1]).scan(lint=True)
+        from avxkit.binary.native import CodeFile, CodeFileError
+        with contextlib.suppress(CodeFileError):
+            CodeFile(sys.argv[1]).scan(lint=True)
         print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
     """
     peak = subprocess.check_output(
@@ -192,5 +192,5 @@ def test_sections_that_repeat_the_same_bytes_do_not_multiply_the_work(tmp_path):
     struct.pack_into("<H", data, 0x3C, (len(data) - table) // 64)
     member.write_bytes(data)
     assert within_limits(member) < 100
-    with pytest.raises(ElfError, match="damaged"):
+    with pytest.raises(CodeFileError, match="damaged"):
         scan(member)

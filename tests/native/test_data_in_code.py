@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from avxkit.binary.native import Elf
+from avxkit.binary.native import CodeFile
 from fixtures import objdump
 from fixtures.reshape import stripped, without_unwind_data
 from tests.native.assembly import YMM, ZMM, assemble, counts, function, rows, scan, totals
@@ -118,5 +118,5 @@ def test_a_table_right_before_its_function_is_no_unknown_instruction(tmp_path):
 
 def test_a_listing_tells_data_from_unknown_code(tmp_path):
     source = function("both", "jmp 1f", ".quad -1", "1:", raw(bytes.fromhex(UNKNOWN["VEX"])))
-    (listing,) = Elf(assemble(tmp_path, source)).listings(name="both")
+    (listing,) = CodeFile(assemble(tmp_path, source)).listings(name="both")
     assert [line.text.split()[0] for line in listing.lines] == ["jmp", "(data)", "(bad)", "ret"]

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from avxkit.binary.native import Elf
+from avxkit.binary.native import CodeFile
 from fixtures.toolchain import build_text
 
 CASES = range(7)
@@ -24,7 +24,7 @@ def build(folder, body, compiler, flags):
     source = f"void run(const unsigned char *op) {{ {body} }} int main(void) {{}}"
     built = build_text(folder / "program", source, "-O2", *flags.split(), compiler=compiler)
     assert b"jmp    *" in subprocess.check_output(["objdump", "--disassemble=run", built])
-    return Elf(built)
+    return CodeFile(built)
 
 
 @BUILDS

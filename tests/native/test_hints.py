@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from avxkit.binary.native import Elf
+from avxkit.binary.native import CodeFile
 from fixtures.reshape import linked_whole, stripped
 from fixtures.toolchain import build_text
 from tests.avxscan.samples import scan_json
@@ -40,7 +40,7 @@ __attribute__((visibility("hidden"))) void rounds(V *x) {
 
 
 def hints(path):
-    elf = Elf(path)
+    elf = CodeFile(path)
     addresses = [found.address for found in elf.scan().functions]
     return dict(zip(addresses, elf.hints(addresses), strict=True))
 
@@ -62,7 +62,7 @@ def test_an_algorithm_from_a_compiler(tmp_path, compiler):
 def test_libcrypto_s_algorithms_agree_with_its_symbols(tmp_path):
     full = linked_whole(Path("/usr/lib/x86_64-linux-gnu/libcrypto.a"), tmp_path / "full")
     copy = stripped(full, tmp_path / "copy")
-    named, found = Elf(full), hints(copy)
+    named, found = CodeFile(full), hints(copy)
     algorithms = {named.function_at(at).name.lower(): hint for at, hint in found.items() if hint}
     for word, hint in (("poly1305", "Poly1305"), ("chacha", "ChaCha20"), ("sha256", "SHA-256")):
         names = [name for name, given in algorithms.items() if given == hint]

@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from avxkit.binary.native import Elf, demangle
+from avxkit.binary.native import CodeFile, demangle
 from fixtures.reshape import stripped
 from fixtures.toolchain import build_text
 from tests.native.assembly import YMM, ZMM, assemble, function, scan
@@ -29,7 +29,7 @@ int main(void) { blend(); }
 
 
 def test_cpp_reads_as_cxxfilt_prints_it(tmp_path):
-    elf = Elf(build_text(tmp_path / "lane.o", TEMPLATES, "-c", suffix=".cpp", compiler="g++"))
+    elf = CodeFile(build_text(tmp_path / "lane.o", TEMPLATES, "-c", suffix=".cpp", compiler="g++"))
     (found,) = elf.scan().functions
     assert found.name == subprocess.check_output(["c++filt", found.symbol], text=True).strip()
     for spelling in (found.name, found.symbol, "simd::Lane<float, 8>::add"):
@@ -84,7 +84,7 @@ def test_ifunc_variants_carry_the_public_name(tmp_path, flags):
 
 def test_nameless_variants_carry_it_too(tmp_path):
     library = build_text(tmp_path / "lib.so", DISPATCHED, "-O2", "-shared", "-fPIC")
-    elf = Elf(stripped(library, tmp_path / "copy"))
+    elf = CodeFile(stripped(library, tmp_path / "copy"))
     variants = [listing.function for listing in elf.listings(name="blend")]
     assert sorted((f.width, f.ifunc) for f in variants if not f.symbol) == [
         ("ymm", "blend"),

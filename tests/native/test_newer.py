@@ -2,7 +2,7 @@
 
 import pytest
 
-from avxkit.binary.native import FEATURES, Elf
+from avxkit.binary.native import FEATURES, CodeFile
 from fixtures.reshape import without_unwind_data
 from tests.avxscan.samples import scan_json
 from tests.native.assembly import YMM, ZMM, assemble, function, scan
@@ -60,7 +60,7 @@ def test_they_leave_a_stored_fingerprint_as_it_was(tmp_path):
     source = function("old", YMM) + function("new", raw(NEWER["add r16, rax"][0]), YMM)
     old, new = scan(library := assemble(tmp_path, source)).functions
     assert old.fingerprint == new.fingerprint
-    assert Elf(library).listings(name="new")[0].lines[0].text == "(apx_f instruction)"
+    assert CodeFile(library).listings(name="new")[0].lines[0].text == "(apx_f instruction)"
 
 
 @pytest.mark.parametrize(

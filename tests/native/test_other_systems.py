@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from avxkit.binary.native import FEATURES, Elf, ElfError
+from avxkit.binary.native import FEATURES, CodeFile, CodeFileError
 from fixtures.toolchain import build_text
 from tests.native.assembly import YMM, ZMM, counts, scan, totals
 from tests.native.other_systems import KERNELS, MINGW, compiled, linked, swept, universal
@@ -23,7 +23,11 @@ def libraries(tmp_path_factory):
 @pytest.mark.parametrize("system", SYSTEMS)
 def test_a_library(libraries, system):
     result = scan(path := libraries[system])
-    assert (Elf(path).format, Elf(path).kind, result.undecoded_bytes) == (system, "shared", 0)
+    assert (CodeFile(path).format, CodeFile(path).kind, result.undecoded_bytes) == (
+        system,
+        "shared",
+        0,
+    )
     assert totals(result) == swept(path) == (12, 3)
     assert counts(result)["choose"][0] == 12
 
@@ -33,7 +37,7 @@ def test_an_object_and_a_static_library(tmp_path, system):
     code = compiled(tmp_path / "kernels.o", KERNELS, system)
     subprocess.run(["ar", "rcS", tmp_path / "lib.a", code], check=True)
     for path in (code, tmp_path / "lib.a"):
-        assert (Elf(path).format, counts(scan(path))) == (
+        assert (CodeFile(path).format, counts(scan(path))) == (
             system,
             {"choose": (12, 0), "hidden": (0, 3)},
         )
@@ -43,16 +47,16 @@ def test_a_program_from_mingw(tmp_path):
     source = f"{KERNELS} int main(int count, char **words) {{ choose((Ymm *)words, count); }}"
     full = build_text(tmp_path / "a.exe", source, "-O2", "-fno-inline", compiler=MINGW)
     assert counts(scan(full)) == {"choose": (12, 0), "hidden": (0, 3)}
-    assert "KERNEL32.dll" in Elf(full).needed and "VirtualQuery" in Elf(full).imports()
+    assert "KERNEL32.dll" in CodeFile(full).needed and "VirtualQuery" in CodeFile(full).imports()
     subprocess.run(["x86_64-w64-mingw32-strip", full], check=True)
     assert (totals(scan(full)), scan(full).undecoded_bytes) == (swept(full), 0)
 
 
 def test_a_universal_file_gives_its_x86_64_part(libraries):
     ours, arm = libraries["macho"].read_bytes(), b"\xcf\xfa\xed\xfe\x0c\0\0\x01" + bytes(99)
-    assert totals(Elf(universal(arm, ours)).scan()) == (12, 3)
-    with pytest.raises(ElfError, match="other than x86-64"):
-        Elf(universal(arm))
+    assert totals(CodeFile(universal(arm, ours)).scan()) == (12, 3)
+    with pytest.raises(CodeFileError, match="other than x86-64"):
+        CodeFile(universal(arm))
 
 
 def test_microsoft_s_jump_tables_give_no_phantom(tmp_path):
@@ -100,16 +104,16 @@ def test_a_jump_table_after_a_call_that_never_returns(tmp_path):
 
 
 def test_a_program_packed_with_upx_is_refused(libraries):
-    with pytest.raises(ElfError, match="UPX"):
-        Elf(libraries["pe"].read_bytes().replace(b".text\0", b"UPX1\0\0")).scan()
+    with pytest.raises(CodeFileError, match="UPX"):
+        CodeFile(libraries["pe"].read_bytes().replace(b".text\0", b"UPX1\0\0")).scan()
 
 
 @pytest.mark.parametrize("system", SYSTEMS)
 def test_damage_gives_an_error_or_an_answer(libraries, tmp_path, system):
     library = libraries[system].read_bytes()
     for length in range(len(library)):
-        with contextlib.suppress(ElfError):
-            assert totals(Elf(library[:length]).scan()) == (12, 3), length
+        with contextlib.suppress(CodeFileError):
+            assert totals(CodeFile(library[:length]).scan()) == (12, 3), length
     generator = random.Random(system)
     for data in (library, compiled(tmp_path / "a.o", KERNELS, system).read_bytes()):
         used = [at for at in range(len(data)) if any(data[max(at - 7, 0) : at + 1])]
@@ -117,7 +121,7 @@ def test_damage_gives_an_error_or_an_answer(libraries, tmp_path, system):
             damaged = bytearray(data)
             for at in generator.sample(used, 3):
                 damaged[at] = generator.choice([0, 0x7F, 0xFF, generator.randrange(256)])
-            with contextlib.suppress(ElfError):
-                elf = Elf(bytes(damaged))
+            with contextlib.suppress(CodeFileError):
+                elf = CodeFile(bytes(damaged))
                 for found in elf.scan(watch=list(FEATURES), lint=True).functions:
                     assert elf.listings(address=found.address)

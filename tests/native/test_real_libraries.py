@@ -9,7 +9,7 @@ import pytest
 from elftools.dwarf.callframe import FDE
 from elftools.elf.elffile import ELFFile
 
-from avxkit.binary.native import Elf
+from avxkit.binary.native import CodeFile
 from fixtures import objdump
 from fixtures.reshape import linked_whole, stripped, without_section_headers, without_unwind_data
 from tests.native.assembly import scan, totals
@@ -32,7 +32,7 @@ def read_with_pyelftools(path):
 
 @pytest.mark.parametrize("name", ["libc.so.6", "libmvec.so.1"])
 def test_bounds_and_counts_agree_with_pyelftools_and_capstone(name):
-    elf, unwound = Elf(LIBRARIES / name), read_with_pyelftools(LIBRARIES / name)
+    elf, unwound = CodeFile(LIBRARIES / name), read_with_pyelftools(LIBRARIES / name)
     listed = {found.address: found for found in elf.scan().functions}
     decoder, compared = capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64), 0
     for address, code in unwound.items():
@@ -55,7 +55,7 @@ def test_the_fast_path_counts_as_objdump_does():
     path = LIBRARIES / "libssl.so.3"
     text = subprocess.check_output(["objdump", "-d", "--no-show-raw-insn", path], text=True)
     addresses = [int(at, 16) for at in re.findall(r"^ +(\w+):\t", text, re.MULTILINE)]
-    elf = Elf(path)
+    elf = CodeFile(path)
     places = elf.locate(addresses)  # In this library, a file offset is its address.
     assert [place.address for place in places] == addresses
     assert elf.scan().instructions == sum(place.function is not None for place in places)

@@ -1,6 +1,6 @@
 //! The Python module `avxkit.binary.native`. `avxkit/binary/native.pyi` documents it.
 
-mod elf;
+mod code_file;
 mod reach;
 mod run;
 mod values;
@@ -14,11 +14,11 @@ mod native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::elf::{Elf, route};
+    use crate::code_file::{CodeFile, route};
     #[pymodule_export]
     use crate::reach::{Summaries, judge};
     #[pymodule_export]
-    use crate::run::ElfError;
+    use crate::run::CodeFileError;
     use crate::run::run_here;
     #[pymodule_export]
     use crate::values::{

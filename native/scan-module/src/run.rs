@@ -8,7 +8,7 @@ use pyo3::exceptions::{PyException, PyOSError};
 use pyo3::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-pyo3::create_exception!(avxkit.binary.native, ElfError, PyException);
+pyo3::create_exception!(avxkit.binary.native, CodeFileError, PyException);
 
 /// On every CPU.
 pub fn run<T: Send>(py: Python, work: impl Send + FnOnce() -> Result<T>) -> PyResult<T> {
@@ -26,7 +26,7 @@ pub fn run_here<T: Send>(py: Python, work: impl Send + FnOnce() -> Result<T>) ->
             Err(PyOSError::new_err((error.raw_os_error(), text)))
         }
         Error::Refused(cause, _) => {
-            let exception = ElfError::new_err(error.to_string());
+            let exception = CodeFileError::new_err(error.to_string());
             exception.value(py).setattr("cause", format!("{cause:?}"))?;
             Err(exception)
         }

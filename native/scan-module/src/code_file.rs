@@ -1,4 +1,4 @@
-//! The class `Elf`.
+//! The class `CodeFile`.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -16,7 +16,7 @@ use crate::values::{CallInstruction, Function, Listing, Location, Route, Scan};
 macro_rules! class_with_facts {
     ($($fact:ident: $type:ty,)*) => {
         #[pyclass(frozen, module = "avxkit.binary.native")]
-        pub struct Elf {
+        pub struct CodeFile {
             binary: Binary,
             #[pyo3(get)]
             kind: String,
@@ -25,11 +25,11 @@ macro_rules! class_with_facts {
             $(#[pyo3(get)] $fact: $type,)*
         }
 
-        impl From<Binary> for Elf {
+        impl From<Binary> for CodeFile {
             fn from(binary: Binary) -> Self {
                 let kind = format!("{:?}", binary.facts.kind).to_lowercase();
                 let format = format!("{:?}", binary.facts.format).to_lowercase();
-                Elf { kind, format, $($fact: binary.facts.$fact.to_owned(),)* binary }
+                CodeFile { kind, format, $($fact: binary.facts.$fact.to_owned(),)* binary }
             }
         }
     };
@@ -53,15 +53,15 @@ class_with_facts! {
 }
 
 #[pymethods]
-impl Elf {
+impl CodeFile {
     #[new]
     fn new(py: Python, source: &Bound<PyAny>) -> PyResult<Self> {
         if let Ok(bytes) = source.cast::<PyBytes>() {
             let bytes = bytes.as_bytes().to_vec();
-            return run_here(py, || Binary::from_bytes(bytes)).map(Elf::from);
+            return run_here(py, || Binary::from_bytes(bytes)).map(CodeFile::from);
         }
         let path: PathBuf = source.extract()?;
-        run_here(py, || Binary::open(&path)).map(Elf::from)
+        run_here(py, || Binary::open(&path)).map(CodeFile::from)
     }
 
     #[staticmethod]
@@ -70,7 +70,7 @@ impl Elf {
     }
 
     fn with_debug_file(&self, py: Python, path: PathBuf) -> PyResult<Self> {
-        run_here(py, || self.binary.with_debug_file(&path)).map(Elf::from)
+        run_here(py, || self.binary.with_debug_file(&path)).map(CodeFile::from)
     }
 
     #[pyo3(signature = (*, watch = Vec::new(), lint = false))]
@@ -145,12 +145,12 @@ impl Elf {
 #[pyfunction]
 pub fn route(
     py: Python,
-    files: Vec<Py<Elf>>,
+    files: Vec<Py<CodeFile>>,
     file: usize,
     call: &CallInstruction,
     goal: (Option<usize>, Option<u64>, Option<String>),
 ) -> PyResult<Option<Route>> {
-    let files: Vec<_> = files.iter().map(|elf| &elf.get().binary).collect();
+    let files: Vec<_> = files.iter().map(|file| &file.get().binary).collect();
     let goal = Goal {
         file: goal.0,
         address: goal.1,

@@ -70,7 +70,9 @@ def conclusion(
             yield "Next: rebuild, and start the program with `avxsched run -- PROGRAM`."
         else:
             kept = (word for word in arguments if word != "--check")
-            yield f"Next: {_command('annotate', *kept, '--apply')}"
+            is_futile = plan.sites and plan.sites.verdict.answer == "nothing"
+            lead = "To mark them all the same, as for other hosts" if is_futile else "Next"
+            yield f"{lead}: {_command('annotate', *kept, '--apply')}"
     yield from _without_patch(plan)
 
 

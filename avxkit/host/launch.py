@@ -14,8 +14,9 @@ from avxkit.console.errors import WORKLOAD_NOT_FOUND, WORKLOAD_NOT_RUNNABLE, Avx
 def find_program(name: str) -> Path:
     found = shutil.which(name) or shutil.which(name, os.F_OK)
     if not found and not ("/" in name and os.path.exists(name)):
+        advice = "" if "/" in name else ", or give its path, as in ./program"
         raise AvxkitError(
-            f"{name}: command not found. Check the spelling, or give its path, as in ./program.",
+            f"{name}: command not found. Check the spelling{advice}.",
             exit_status=WORKLOAD_NOT_FOUND,
         )
     if not found or not os.access(found, os.X_OK) or not os.path.isfile(found):

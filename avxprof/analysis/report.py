@@ -138,7 +138,8 @@ def _main_suspect(findings: Findings, verdict: Verdict) -> str:
         rows = findings.bursts.functions if findings.bursts else ()
         rate = sum(row.per_second for part, row in rows if part.function == code.function)
         bursts = f", with about {rate:,.0f} bursts a second" if rate >= 1 else ""
-        return f"The main {role} is {_located(findings, code)}{bursts}."
+        lead = "By its bursts and its time, the" if bursts else "The"
+        return f"{lead} main {role} is {_located(findings, code)}{bursts}."
     if costly := findings.costly.samples:
         return f"Code that can lower a license had {counted(costly, 'sample')}, too few to blame."
     if findings.slowdowns:
@@ -182,8 +183,8 @@ def _clock(findings: Findings) -> str:
         )
     if not clock.otherwise:
         return (
-            f"The cores ran at {clock.after_wide.median:.2f} GHz just after wide code, which never "
-            "paused for long enough to read the frequency otherwise."
+            f"The cores ran at {clock.after_wide.median:.2f} GHz just after wide code. That ran "
+            "so often that there is no reading without it to compare."
         )
     drop = f"a drop of {percent(clock.drop)}" if clock.drop else "no measurable drop"
     return (

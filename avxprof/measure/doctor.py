@@ -53,7 +53,7 @@ def diagnose() -> Diagnosis:
         Check("timer", True, "For `avxprof record` on your own processes."),
         _bursts(),
         licenses,
-        _privilege("kernel code", 1, _kernel_use()),
+        _privilege("kernel samples", 1, _kernel_use()),
         _privilege("all processes", 0, "For `avxprof record -a`."),
         _call_counts(),
     ]

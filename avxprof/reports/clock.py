@@ -37,6 +37,8 @@ def as_text(result: ClockResult, place: str) -> str:
         ),
         paragraph(
             f"Medians, with quartiles, on {place}. The scalar row is the control. "
+            "The throttle phase is a stall when wide code starts, and recovery is how long the "
+            "core stays slow after it. "
             "With all cores busy, frequencies can be lower and drops larger."
         ),
         [f"For annotate and avxsched on other hosts of this kind: --ghz {ghz_option(result)}"],

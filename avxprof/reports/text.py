@@ -105,14 +105,14 @@ def _bursts(findings: Findings, top: int) -> list[str]:
     recorded, recovery = bursts.recorded, describe_duration(bursts.exposure.recovery_us * 1e3)
     limits = (
         f"Exposed: {percent(bursts.exposure.after_any)} of the {findings.whole} is outside such "
-        f"code, but within {recovery} after a burst. {counted(recorded.watched, 'function')} "
-        f"could be watched"
+        f"code, but within {recovery} after a burst. Bursts were looked for in "
+        f"{counted(recorded.watched, 'function')}"
     )
     if recorded.lowest_per_second:
         limits += (
-            f", and a steady {_rate(recorded.lowest_per_second)} bursts a second would have shown"
+            f", but fewer than {_rate(recorded.lowest_per_second)} a second may have been missed"
         )
-    others = f"{counted(recorded.unwatched, 'other')}, " * bool(recorded.unwatched)
+    others = f"{counted(recorded.unwatched, 'other function')}, " * bool(recorded.unwatched)
     limits += f". Not watched: {others}JIT code and the kernel."
     table = _section(title, header, ">>><<<", rows, top) or ["Bursts: none were seen"]
     return [*table, *paragraph(limits, indent=2)]

@@ -39,7 +39,10 @@ def in_your_code(findings: Findings, top: int) -> list[str]:
             lines += _row(share, _inline_chain(source))
         for share, chain in _main_ones(found.callers, found.whole):
             lines += _row(share, _call_chain(chain))
-    return lines and ["Where it is in your code, as shares of each function's samples", *lines]
+    return lines and [
+        "Where it is in your code: each function's samples by line, and by caller",
+        *lines,
+    ]
 
 
 def _main_ones(amounts: Mapping[Key, Amount], whole: Amount) -> Iterator[tuple[float, Key]]:

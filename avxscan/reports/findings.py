@@ -22,6 +22,7 @@ REMEDIES = {
 }
 # Past this many, the files with no findings share a line for each level.
 _MOST_QUIET_FILES = 20
+_MOST_UNKNOWN_NAMES = 5
 
 _Group = list[Finding]
 """One function's findings with one verdict, or one of the linter's."""
@@ -39,6 +40,8 @@ def render_findings(scan: Scan, screen: Screen) -> list[str]:
     ):
         if objects[path].needs:
             verdict = f"{path}: needs {objects[path].needs}"
+            if objects[path].needs != "x86-64-v4" and _unknown(groups[path]):
+                verdict += ", or more if its unknown code runs with no check"
             lines += _heading(verdict, path, objects, screen)
             lines += [*map(printable, _verdict(objects[path], groups[path])), ""]
     quiet = [
@@ -112,6 +115,14 @@ def _verdict(scanned: Object, groups: Sequence[_Group]) -> Iterator[str]:
             yield from (f"    {line}" for line in _source_lines(first.source))
     if counts := _counts(groups):
         yield f"  {counts}"
+    # Those that fail have rows of their own.
+    if names := [*dict.fromkeys(_label(first) for first in _unknown(groups) if not first.fails)]:
+        rest = ", and more that --format json lists" * (len(names) > _MOST_UNKNOWN_NAMES)
+        yield f"  unknown: {', '.join(names[:_MOST_UNKNOWN_NAMES])}{rest}"
+
+
+def _unknown(groups: Sequence[_Group]) -> list[Finding]:
+    return [group[0] for group in groups if group[0].reach == "unknown"]
 
 
 def _counts(groups: Sequence[_Group]) -> str:

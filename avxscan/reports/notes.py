@@ -71,8 +71,10 @@ def verdict_notes(verdict: "Verdict", *, gate: bool) -> Iterator[str]:
         )
     elif failing:
         only = "add --unguarded, or " if any(f.reach for f in verdict.failing) else ""
+        is_unsure = any(finding.reach == "unknown" for finding in verdict.failing)
+        warning = "Those that are unknown may crash, so read them first. " * is_unsure
         yield (
-            f"Failed: findings in {counted(len(failing), 'function')}. "
+            f"Failed: findings in {counted(len(failing), 'function')}. {warning}"
             f"To accept them, as for code chosen at run time, {only}add --write-allow FILE."
         )
     if gate and not verdict.complete:

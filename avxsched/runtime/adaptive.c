@@ -113,16 +113,18 @@ bool avxsched_marks_too_fast(uint64_t now_ms, unsigned new_pairs)
     thread.pairs += new_pairs;
     if (!thread.too_fast && exceeds_limit(now_ms))
         change(true, now_ms,
-               "stopped migrating thread # at # pairs a second (limit #, change #): its marks come "
+               "stopped migrating thread # at # pairs a second (its limit is now #; notice #): its "
+               "marks come "
                "too fast to pay, so its marked code runs anywhere");
     else if (!thread.too_fast && lower_limit_if_moves_are_slow(now_ms))
         change(true, now_ms,
-               "stopped migrating thread # at # pairs a second (limit #, change #): its moves are "
+               "stopped migrating thread # at # pairs a second (its limit is now #; notice #): its "
+               "moves are "
                "slow or wait for busy CPUs, so its marked code runs anywhere");
     if (now_ms - thread.window_start_ms >= WINDOW_MS) {
         if (thread.too_fast && rate_at(now_ms) * RESUME_DIVISOR <= limit_at(now_ms))
             change(false, now_ms,
-                   "resumed migrating thread # at # pairs a second (limit #, change #)");
+                   "resumed migrating thread # at # pairs a second (its limit is now #; notice #)");
         /* Only the affinity backend counts its moves, and only it asks. */
         thread.saw_every_cpu_busy = thread.moving_us && is_every_cpu_busy();
         thread.window_start_ms = now_ms;

@@ -247,8 +247,8 @@ def test_bursts_come_with_their_rate_callers_and_limits():
     text = " ".join(as_text(report, 10).split())
     for part in (
         "called from SSL_write < main",
-        "steady 50 bursts a second",
-        "Not watched: 3 others",
+        "fewer than 50 a second",
+        "Not watched: 3 other functions",
     ):
         assert part in text
 

@@ -85,8 +85,8 @@ GO = {
 }
 
 
-def crashes(app):
-    command = ["qemu-x86_64", "-cpu", "Nehalem", app]
+def crashes(app, cpu="Nehalem"):
+    command = ["qemu-x86_64", "-cpu", cpu, app]
     result = subprocess.run(command, cwd=app.parent, capture_output=True, check=False)
     # Go catches the signal, names it and exits 2.
     assert result.returncode in (0, -signal.SIGILL) or result.stderr.count(b"SIGILL: illegal")
@@ -115,6 +115,37 @@ def test_c_programs(tmp_path, name, compiler):
     app = program(tmp_path / "app", *flags, source=source, compiler=compiler)
     findings = agrees_with_qemu(app, expected == "unguarded")
     assert {finding["reach"] for finding in findings} == {expected}
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+@pytest.mark.parametrize(
+    ("asked", "used", "instruction", "cpu"),
+    [
+        ("avx", "avx2", "vpaddd %ymm0, %ymm1, %ymm2", "SandyBridge"),
+        ("popcnt", "avx", "vxorps %ymm0, %ymm1, %ymm2", "Nehalem"),
+        ("avx2", "avx512f", "vpaddd %zmm0, %zmm1, %zmm2", "Haswell"),
+        ("bmi2", "avx512f", "vpaddd %zmm0, %zmm1, %zmm2", "Haswell"),
+    ],
+)
+def test_the_builtin_is_read_bit_by_bit(tmp_path, compiler, asked, used, instruction, cpu):
+    for feature, expected in ((asked, "unguarded"), (used, "guarded")):
+        source = MAIN % f'if ({SUPPORTS % feature}) __asm__ volatile("{instruction}")'
+        app = program(tmp_path / feature, "-O2", "-s", source=source, compiler=compiler)
+        assert crashes(app, cpu) == (expected == "unguarded")
+        (finding,) = (
+            f for f in scan_json(app, *GATE, status=None)["findings"] if f["feature"] == used
+        )
+        assert finding["reach"] == expected
+        assert ("too little" if feature == asked else f"ensures {used}") in finding["why"]
+
+
+def test_unknown_code_is_named_and_keeps_the_level_open(tmp_path):
+    _, declarations, body = PROGRAMS["kept"]
+    app = program(tmp_path / "app", "-O2", source=PRELUDE + declarations + MAIN % body)
+    said = run("avxscan", app, *GATE).stdout
+    assert "needs x86-64-v1, or more if" in said
+    assert "unknown: wide\n" in said
+    assert "may crash" in run("avxscan", app, "--max-level=v2", status=1).stderr
 
 
 @pytest.mark.parametrize("name", ["builtin", "call"])

@@ -221,7 +221,8 @@ impl<'c> Context<'c> {
                 } else {
                     &cell.value
                 };
-                value = value.merge(written, stored, cell.written);
+                let merged = value.merge(written, stored, cell.written);
+                value = (merged.with_ones_of(&value, written)).with_ones_of(stored, cell.written);
                 written |= cell.written;
             }
             let value = value.merge(written, &initial, ALL & !written).low(bytes);

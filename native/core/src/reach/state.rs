@@ -248,7 +248,8 @@ impl State {
                 }
                 _ => new,
             };
-            merge(&mut cell.value, cell.written, &new, written);
+            // A CPU that stored it earlier, but took the other path, brings no value along this one.
+            merge(&mut cell.value, cell.written & own, &new, written & others);
             is_grown |= written & !cell.written != 0;
             cell.written |= written;
             true

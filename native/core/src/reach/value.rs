@@ -243,6 +243,20 @@ impl Value {
         }
     }
 
+    /// Sets the unreadable bits that are 1 in another answer on these CPUs. A detection is walked
+    /// both alone and from its caller, and only one of those walks may know all its inputs.
+    pub fn with_ones_of(&self, answer: &Value, cpus: Cpus) -> Value {
+        if self.varying() == 0 || !answer.is_flags() {
+            return self.clone();
+        }
+        let lane = |cpu: usize| {
+            let bits = self.on(cpu);
+            let ones = bits.hidden & (answer.on(cpu).value * u64::from(cpus >> cpu & 1));
+            Bits::new(bits.known | ones, bits.value | ones, bits.hidden)
+        };
+        Value::by_cpu(lane).made_from([self, answer])
+    }
+
     /// The result of an operation that is not modelled.
     pub fn blurred(&self) -> Value {
         match self {

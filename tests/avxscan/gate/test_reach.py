@@ -139,6 +139,16 @@ def test_the_builtin_is_read_bit_by_bit(tmp_path, compiler, asked, used, instruc
         assert ("too little" if feature == asked else f"ensures {used}") in finding["why"]
 
 
+@pytest.mark.parametrize("level", ["-O0", "-O2"])
+def test_the_builtin_does_not_make_a_check_of_every_argument(tmp_path, level):
+    source = f"""
+        __attribute__((noinline)) void wide(void) {{ __asm__("vpaddd %ymm0, %ymm1, %ymm2"); }}
+        __attribute__((noinline)) int f(int n) {{ if (n > 0) wide(); return {SUPPORTS % "avx2"}; }}
+    """
+    app = program(tmp_path / "app", level, "-s", source=source + MAIN % "f(argc)")
+    assert agrees_with_qemu(app, True)
+
+
 def test_unknown_code_is_named_and_keeps_the_level_open(tmp_path):
     _, declarations, body = PROGRAMS["kept"]
     app = program(tmp_path / "app", "-O2", source=PRELUDE + declarations + MAIN % body)

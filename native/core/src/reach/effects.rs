@@ -108,7 +108,7 @@ impl Effects {
         let mut targets = numbers.filter(|&(number, _)| layout.is_target(number));
         match address {
             Some(address) => self.assigned.extend(targets.map(|(to, _)| (address, to))),
-            None if value.varying() != 0 && targets.next().is_none() => {
+            None if value.tells_real_cpus_apart() && targets.next().is_none() => {
                 self.fields.extend(index::field_of(instruction));
             }
             // Doubt spreads only to fields that few other structures have.

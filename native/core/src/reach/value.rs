@@ -177,6 +177,12 @@ impl Value {
         self.varying() != 0 && (self.on(0).known | self.on(0).hidden) & 0xff == 0xff
     }
 
+    /// The highest leaf of `cpuid` does not, since it is open only on the future CPU.
+    pub fn tells_real_cpus_apart(&self) -> bool {
+        let differs = |cpu| self.on(cpu).hidden != 0 || self.on(cpu) != self.on(0);
+        self.varying() != 0 && cpus::each(cpus::ALL & !cpus::FUTURE).any(differs)
+    }
+
     pub fn may_tell_cpu(&self) -> bool {
         matches!(self, Value::Cpu(_) | Value::Doubtful)
     }

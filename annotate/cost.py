@@ -223,10 +223,10 @@ def _drop(slowdown: Slowdown, marked: Sequence[Site]) -> float:
 def _rate(site: Site, sites: Sites) -> float | None:
     if not sites.seconds:
         return None
-    return _counted_rate(site, sites) or site.bursts / sites.seconds or None
+    return counted_rate(site, sites) or site.bursts / sites.seconds or None
 
 
-def _counted_rate(site: Site, sites: Sites) -> float | None:
+def counted_rate(site: Site, sites: Sites) -> float | None:
     """Calls are counted by function, so its sites share the count in proportion to their time."""
     if site.counted_as is None:
         return None

@@ -21,7 +21,7 @@ from fixtures import nginx
 
 LOAD_SECONDS = 4
 MARKED_PROFILE = "marked.profile"
-COMPARE_ROUNDS, COMPARE_SECONDS = 5, 1
+COMPARE_ROUNDS, COMPARE_SECONDS = 5, 2
 
 # `avxprof compare` puts a prefix before the whole script, and `env -i` keeps it away from wrk.
 SERVE_AND_LOAD = """\

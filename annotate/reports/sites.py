@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 
-from annotate.cost import BackendEstimate, Estimate
+from annotate.cost import BackendEstimate, Estimate, counted_rate
 from annotate.reports.patch import outcomes, place
 from annotate.rewrite import Patch
 from annotate.sites.calls import call_flag
@@ -75,7 +75,8 @@ def site_lines(sites: Sites, estimate: Estimate, patch: Patch | None) -> Iterato
     for site in sites.chosen:
         rate = estimate.rates.get(site)
         facts = [_share(site.wide, sites)] if site.wide else []
-        facts += [f"about {_rounded(rate)} calls a second"] if rate else []
+        basis = "" if counted_rate(site, sites) else " if each makes one burst"
+        facts += [f"about {_rounded(rate)} calls a second{basis}"] if rate else []
         details = f"{_title(site)}; {printable('; '.join([', '.join(facts), *site.notes]))}"
         yield from (f"{lines[place(call)]} ({details})" for call in site.calls)
         if not site.calls:

@@ -117,8 +117,8 @@ def _verdict(scanned: Object, groups: Sequence[_Group]) -> Iterator[str]:
         yield f"  {counts}"
     # Those that fail have rows of their own.
     if names := [*dict.fromkeys(_label(first) for first in _unknown(groups) if not first.fails)]:
-        rest = ", and more that --format json lists" * (len(names) > _MOST_UNKNOWN_NAMES)
-        yield f"  unknown: {', '.join(names[:_MOST_UNKNOWN_NAMES])}{rest}"
+        more = ", and more that --format json lists" * (len(names) > _MOST_UNKNOWN_NAMES)
+        yield f"  unknown: {', '.join(names[:_MOST_UNKNOWN_NAMES])}{more}"
 
 
 def _unknown(groups: Sequence[_Group]) -> list[Finding]:

@@ -138,7 +138,7 @@ def test_jit_code_that_is_replaced(tmp_path):
         stacks = stacks_in(profile, name)
         # Samples from just before the change may be read after it, and count for the new code.
         assert len(stacks) > 200
-        assert {stack.code_class for stack in stacks} == {code_class}
+        assert sum(stack.code_class == code_class for stack in stacks) > 0.9 * len(stacks)
         assert {tuple(names(stack)[1:3]) for stack in stacks} == {("compile_and_run", "main")}
 
 

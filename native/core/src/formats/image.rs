@@ -1,8 +1,9 @@
 //! A file's code and what the file declares about it, in terms that no format owns.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
 use std::ops::{Range, RangeInclusive};
+
+use rustc_hash::FxHashMap;
 
 use super::linkage::Linkage;
 use crate::names::Name;
@@ -23,7 +24,7 @@ pub(crate) struct Image<'a> {
     /// In no order. `recover` takes them, to sort them.
     pub symbols: Vec<Symbol<'a>>,
     /// What the dynamic linker binds, by the address of the slot that calls go through.
-    pub slots: HashMap<u64, Binding<'a>>,
+    pub slots: FxHashMap<u64, Binding<'a>>,
     /// The addresses that it takes up, if it cannot be loaded at any others.
     pub fixed_span: Option<RangeInclusive<u64>>,
     /// In a file that is yet to be linked, addresses from here on stand for undefined symbols.

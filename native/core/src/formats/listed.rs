@@ -1,7 +1,8 @@
 //! What PE and Mach-O files share: tables that are read whole on loading, and checked code ranges.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+
+use rustc_hash::FxHashMap;
 
 use super::image::{Binding, Extent, FileOffset, Image, Memory, Region, Role, Symbol, Tables};
 use super::linkage::{DataSection, Linkage};
@@ -16,7 +17,7 @@ pub(super) struct Listed<'a> {
     pub code: Vec<Region<'a>>,
     pub memory: Vec<(u64, &'a [u8])>,
     pub symbols: Vec<Symbol<'a>>,
-    pub slots: HashMap<u64, Binding<'a>>,
+    pub slots: FxHashMap<u64, Binding<'a>>,
     pub unwind_ranges: Vec<Extent>,
     pub likely_functions: Vec<Extent>,
     pub pointers: Vec<(u64, u64)>,

@@ -2,9 +2,8 @@
 //!
 //! The numbers are those of each algorithm's specification, and so hold for any build of it.
 
-use std::collections::{HashMap, HashSet};
-
 use iced_x86::{Instruction, Mnemonic, Mnemonic::*, OpKind};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::decode::Reference;
 use crate::formats::{Extent, Image};
@@ -77,16 +76,17 @@ pub(super) fn recognize(program: &Program, function: &Extent) -> Option<&'static
 #[derive(Default)]
 struct Mix {
     total: usize,
-    mnemonics: HashMap<Mnemonic, usize>,
+    mnemonics: FxHashMap<Mnemonic, usize>,
     /// A bit for each count by which it shifts or rotates.
     shifts: u64,
     /// The 32-bit words of its immediates and of the data that it refers to.
-    words: HashSet<u32>,
-    pairs: HashSet<u64>,
-    targets: HashSet<u64>,
+    words: FxHashSet<u32>,
+    pairs: FxHashSet<u64>,
+    targets: FxHashSet<u64>,
     /// With a register of zeros as one operand, `psadbw` only adds bytes up.
     sads_of_two: usize,
-    zeroed: HashSet<usize>,
+    /// A bit for each vector register that holds zeros.
+    zeroed: u32,
 }
 
 impl Mix {
@@ -108,13 +108,11 @@ impl Mix {
         };
         if SADS.contains(&mnemonic) {
             let mut sources = [last - 1, last].into_iter().filter_map(register);
-            self.sads_of_two += usize::from(!sources.any(|source| self.zeroed.contains(&source)));
+            self.sads_of_two += usize::from(!sources.any(|source| self.zeroed >> source & 1 != 0));
         }
         if let Some(written) = register(0) {
-            match XORS.contains(&mnemonic) && register(last - 1) == register(last) {
-                true => self.zeroed.insert(written),
-                false => self.zeroed.remove(&written),
-            };
+            let is_zeroed = XORS.contains(&mnemonic) && register(last - 1) == register(last);
+            self.zeroed = self.zeroed & !(1 << written) | u32::from(is_zeroed) << written;
         }
         if let Some(Reference { target, .. }) = Reference::made_by(instruction)
             && instruction.is_ip_rel_memory_operand()

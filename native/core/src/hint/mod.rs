@@ -20,7 +20,7 @@ use referrers::Referrers;
 pub(crate) fn hints(program: &Program, addresses: &[u64]) -> Vec<Option<String>> {
     let nameless = |&address: &u64| {
         let function = program.function_at(address)?;
-        program.names(function.start).is_empty().then_some(function)
+        (program.symbols.first_name(function.start).is_none()).then_some(function)
     };
     let functions: Vec<_> = addresses.iter().map(nameless).collect();
     let own = |function: &Option<&Extent>| own_hint(program, (*function)?);

@@ -1,5 +1,9 @@
 //! What systems and language runtimes do with the functions and tables that a file hands them.
 
+use std::sync::LazyLock;
+
+use rustc_hash::FxHashSet;
+
 use super::layout::Layout;
 
 /// Why a function runs without being called from the scanned code.
@@ -52,9 +56,8 @@ pub(super) fn calls_back(name: &str) -> bool {
     const NAMES: &str = "__libc_start_main pthread_create pthread_once thrd_create call_once \
         atexit __cxa_atexit qsort qsort_r bsearch signal __kmpc_fork_call CreateThread \
         _beginthreadex dispatch_once_f napi_create_function napi_create_async_work";
-    NAMES.split(' ').any(|known| known == name)
-        || name.starts_with("GOMP_parallel")
-        || takes_method_table(name)
+    static KNOWN: LazyLock<FxHashSet<&str>> = LazyLock::new(|| NAMES.split(' ').collect());
+    KNOWN.contains(name) || name.starts_with("GOMP_parallel") || takes_method_table(name)
 }
 
 /// Its caller mostly builds the table on the stack.

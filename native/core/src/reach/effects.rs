@@ -5,11 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use iced_x86::Instruction;
 
 use super::branch::Ways;
+use super::cells::{Cell, VECTORS};
 use super::conventions;
 use super::cpus::ALL;
 use super::index::{self, Field, How};
 use super::layout::Layout;
-use super::state::{Cell, State, VECTORS};
+use super::state::State;
 use super::value::Value;
 use crate::decode::FeatureSet;
 use crate::flow::Graph;
@@ -35,7 +36,7 @@ pub(super) struct Effects {
     pub needs: Vec<(&'static str, u64, Ways)>,
     seen: Vec<(Ways, (FeatureSet, [bool; 3]))>,
     /// What it leaves in variables.
-    pub variables: Vec<(u64, Cell)>,
+    pub variables: Vec<Cell>,
     /// The fields in which it stores the answer of a check.
     pub fields: BTreeSet<Field>,
     /// A callee, a register, and what one call passes in it. Only calls that pass an answer.
@@ -151,7 +152,7 @@ impl Effects {
         }
         self.callees.extend(callee);
         if conventions::takes_method_table(name) {
-            for (_, cell) in state.memory.0.range(VECTORS..) {
+            for cell in state.memory.starting_in(VECTORS..u64::MAX) {
                 if is_function(&cell.value) {
                     self.use_pointer(layout, &cell.value, state.ways, how);
                 }
@@ -161,9 +162,8 @@ impl Effects {
 
     /// Note the variables that have been set: all of them, or those that hold no CPU's answer.
     pub fn note_variables(&mut self, state: &State, all: bool) {
-        let cells = state.memory.0.range(..VECTORS);
-        let cells =
-            cells.filter(|(_, cell)| all || cell.written == ALL && !cell.value.may_tell_cpu());
-        (self.variables).extend(cells.map(|(&address, cell)| (address, cell.clone())));
+        let cells = state.memory.starting_in(0..VECTORS).iter();
+        let cells = cells.filter(|cell| all || cell.written == ALL && !cell.value.may_tell_cpu());
+        self.variables.extend(cells.cloned());
     }
 }

@@ -8,11 +8,12 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use rayon::prelude::*;
 
 use super::branch::Ways;
+use super::cells::{Cell, Cells, VECTORS};
 use super::cpus::{ALL, Cpus};
 use super::effects::Effects;
 use super::index::{Field, How, Index};
 use super::layout::Layout;
-use super::state::{Cell, Cells, RAX, RBX, RSP, State, VECTORS};
+use super::state::{RAX, RBX, RSP, State};
 use super::value::{Value, mask};
 use super::walk::walk;
 
@@ -204,18 +205,18 @@ impl<'c> Context<'c> {
     }
 
     /// On each CPU, a variable holds what any function leaves in it, or else its initial value.
-    fn gather_variables(&self, mut stores: Vec<&(u64, Cell)>) -> Cells {
-        stores.sort_by_key(|(address, cell)| (*address, cell.bytes));
+    fn gather_variables(&self, mut stores: Vec<&Cell>) -> Cells {
+        stores.sort_by_key(|cell| (cell.address, cell.bytes));
         let mut variables = Vec::new();
-        for same in stores.chunk_by(|a, b| (a.0, a.1.bytes) == (b.0, b.1.bytes)) {
-            let (address, bytes) = (same[0].0, same[0].1.bytes);
+        for same in stores.chunk_by(|a, b| a.extent() == b.extent()) {
+            let (address, bytes) = (same[0].address, same[0].bytes);
             let initial = self.layout.initial(address, bytes);
             let means_unset = |cell: &Cell| {
                 let is_blank = matches!(cell.value.exact(), Some(n) if n == 0 || n == mask(bytes));
                 cell.written == ALL && (is_blank || cell.value == initial)
             };
             let (mut value, mut written): (Value, Cpus) = (initial.clone(), 0);
-            for (_, cell) in same.iter().filter(|(_, cell)| !means_unset(cell)) {
+            for cell in same.iter().filter(|cell| !means_unset(cell)) {
                 let stored = if cell.value == Value::Doubtful {
                     &Value::UNKNOWN
                 } else {
@@ -228,24 +229,21 @@ impl<'c> Context<'c> {
             let value = value.merge(written, &initial, ALL & !written).low(bytes);
             if value.lanes().is_some() && self.layout.is_variable(address) {
                 let value = value.marked(|lanes| lanes.stored = true);
-                variables.push((
-                    address,
-                    Cell {
-                        bytes,
-                        value,
-                        written: ALL,
-                    },
-                ));
+                variables.push(Cell {
+                    value,
+                    written: ALL,
+                    ..*same[0]
+                });
             }
         }
         // A narrow store, as `|=` of one byte, is the later word on its part of a wide one.
-        variables.sort_by_key(|(_, cell)| std::cmp::Reverse(cell.bytes));
+        variables.sort_by_key(|cell| std::cmp::Reverse(cell.bytes));
         let mut cells = Cells::default();
-        for (address, mut cell) in variables {
-            if let Some(wide) = cells.load(address, cell.bytes, || cell.value.clone()) {
+        for mut cell in variables {
+            if let Some(wide) = cells.load(cell.address, cell.bytes, || cell.value.clone()) {
                 cell.value = cell.value.merge(ALL, &wide, ALL);
             }
-            cells.store(address, cell);
+            cells.store(cell);
         }
         cells
     }
@@ -277,14 +275,14 @@ impl<'c> Context<'c> {
     fn affected_by(&self, new: &Knowledge) -> BTreeSet<usize> {
         let (old, functions) = (&self.known, &self.layout.program.functions);
         let mut affected = BTreeSet::new();
-        for address in old.variables.0.keys().chain(new.variables.0.keys()) {
-            if old.variables.0.get(address) != new.variables.0.get(address) {
+        for &Cell { address, .. } in old.variables.all().iter().chain(new.variables.all()) {
+            if old.variables.at(address) != new.variables.at(address) {
                 let near = self
                     .index
                     .users(address.saturating_sub(15)..address.saturating_add(8));
                 let before = self
                     .index
-                    .users(address.saturating_sub(STRUCTURE_BYTES)..*address);
+                    .users(address.saturating_sub(STRUCTURE_BYTES)..address);
                 let users = near.chain(before.filter(|&(_, how)| how == How::Address));
                 affected.extend(users.map(|(function, _)| function));
             }
@@ -331,13 +329,8 @@ impl<'c> Context<'c> {
 
     /// An entry of a table, at an index that is not known.
     pub fn element(&self, table: u64) -> Value {
-        let first = self
-            .known
-            .variables
-            .0
-            .range(table..table.saturating_add(16))
-            .next();
-        match first.is_some() || self.layout.tells_cpu(table) {
+        let first = (self.known.variables).starting_in(table..table.saturating_add(16));
+        match !first.is_empty() || self.layout.tells_cpu(table) {
             true => Value::unreadable(),
             false => Value::Element(table),
         }
@@ -356,12 +349,7 @@ impl<'c> Context<'c> {
     }
 
     pub fn is_answer(&self, address: u64, bytes: u64) -> bool {
-        let mut inside = self
-            .known
-            .variables
-            .0
-            .range(address..address.saturating_add(bytes));
-        inside.any(|(_, cell)| cell.value.varying() != 0)
+        has_answer_within(&self.known.variables, address, bytes)
     }
 
     pub fn exit(&self, function: usize) -> Option<&(Ways, Value)> {
@@ -381,13 +369,10 @@ impl<'c> Context<'c> {
         let mut arguments: Vec<_> = fresh.map(|n| (n, state.registers[n].clone())).collect();
         if let Some(top) = state.registers[RSP].exact().filter(|&top| top >= VECTORS) {
             let top = top.saturating_add(if is_call { 0 } else { 8 });
-            let cells = state
-                .memory
-                .0
-                .range(top..top.saturating_add(8 * STACK_ARGUMENTS));
-            let answers = cells.filter(|(at, cell)| *at % 8 == 0 && cell.value.may_tell_cpu());
-            arguments
-                .extend(answers.map(|(at, c)| (16 + (at - top) as usize / 8, c.value.clone())));
+            let cells = (state.memory).starting_in(top..top.saturating_add(8 * STACK_ARGUMENTS));
+            let answers = (cells.iter()).filter(|c| c.address % 8 == 0 && c.value.may_tell_cpu());
+            let number = |cell: &Cell| 16 + (cell.address - top) as usize / 8;
+            arguments.extend(answers.map(|cell| (number(cell), cell.value.clone())));
         }
         arguments
     }
@@ -398,10 +383,12 @@ impl<'c> Context<'c> {
 }
 
 fn holds_answer(cells: &Cells, address: u64) -> bool {
-    let mut inside = cells
-        .0
-        .range(address..address.saturating_add(STRUCTURE_BYTES));
-    inside.any(|(_, cell)| cell.value.varying() != 0)
+    has_answer_within(cells, address, STRUCTURE_BYTES)
+}
+
+fn has_answer_within(cells: &Cells, address: u64, bytes: u64) -> bool {
+    let inside = cells.starting_in(address..address.saturating_add(bytes));
+    inside.iter().any(|cell| cell.value.varying() != 0)
 }
 
 fn give_up(walked: &mut Walked, function: usize) {

@@ -6,10 +6,11 @@ use iced_x86::{
 };
 
 use super::branch::{Comparison, Outcome};
+use super::cells::VECTORS;
 use super::cpus::{self, ALL};
 use super::index::field_of;
 use super::knowledge::Context;
-use super::state::{RAX, RBP, RBX, RCX, RDX, RSP, State, VECTORS};
+use super::state::{RAX, RBP, RBX, RCX, RDX, RSP, State};
 use super::value::{Bits, Operation, Value};
 
 /// One instruction, about to change a state. Calls and jumps are for `walk`.

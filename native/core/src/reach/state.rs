@@ -1,95 +1,20 @@
 //! The registers and memory of a function at one place, and how two paths merge there.
 
-use std::collections::BTreeMap;
-
 use iced_x86::Register;
 
 use super::branch::{Comparison, Ways};
+use super::cells::{Cell, Cells, VECTORS};
 use super::cpus::{ALL, Cpus};
 use super::value::{Bits, Operation, Value, mask};
 
 /// Above this, a number may be an address.
 const LARGEST_SETTING: u64 = 0xfff;
 
-/// The vector registers and the stack are kept as memory, at made-up addresses.
-pub(super) const VECTORS: u64 = 0x7e00 << 32;
 const STACK: u64 = 0x7f00 << 32;
 /// Further stores are forgotten, which keeps each step cheap.
 const MOST_CELLS: usize = 256;
 
-#[derive(Clone, PartialEq)]
-pub(super) struct Cell {
-    pub bytes: usize,
-    pub value: Value,
-    /// The CPUs on which it has been stored.
-    pub written: Cpus,
-}
-
-/// Disjoint cells, by address.
-#[derive(Clone, Default, PartialEq)]
-pub(super) struct Cells(pub BTreeMap<u64, Cell>);
-
-impl Cells {
-    fn overlapping(&self, address: u64, bytes: usize) -> impl Iterator<Item = (u64, &Cell)> {
-        let near = address.saturating_sub(7)..address.saturating_add(bytes as u64);
-        let cells = self.0.range(near).map(|(&start, cell)| (start, cell));
-        cells.filter(move |(start, cell)| start.saturating_add(cell.bytes as u64) > address)
-    }
-
-    /// `beneath` gives what is there where nothing was stored. None if nothing was at all.
-    pub fn load(&self, address: u64, bytes: usize, beneath: impl Fn() -> Value) -> Option<Value> {
-        let mut result: Option<Value> = None;
-        for (start, cell) in self.overlapping(address, bytes) {
-            if (start, cell.bytes, cell.written) == (address, bytes, ALL) {
-                return Some(cell.value.clone());
-            }
-            let (shift, distance) = match start < address {
-                true => (Operation::ShiftRight, address - start),
-                false => (Operation::ShiftLeft, start - address),
-            };
-            let covered = Value::exactly(mask(cell.bytes)).with(shift, 8 * distance);
-            let old = result.unwrap_or_else(&beneath);
-            let rest = old.apply(Operation::And, &covered.with(Operation::Xor, !0));
-            let part = cell.value.with(shift, 8 * distance);
-            let new = rest.apply(Operation::Or, &part.apply(Operation::And, &covered));
-            result = Some(new.merge(cell.written, &old, ALL & !cell.written));
-        }
-        result.map(|value| value.low(bytes))
-    }
-
-    /// What is left of the cells that a store overlaps is kept.
-    pub fn store(&mut self, address: u64, cell: Cell) {
-        let end = address.saturating_add(cell.bytes as u64);
-        let old = self.overlapping(address, cell.bytes);
-        for (start, old) in old.map(|(at, old)| (at, old.clone())).collect::<Vec<_>>() {
-            self.0.remove(&start);
-            for (from, to) in [
-                (start, address),
-                (end, start.saturating_add(old.bytes as u64)),
-            ] {
-                if from < to {
-                    let bytes = (to - from) as usize;
-                    let value = old.value.with(Operation::ShiftRight, 8 * (from - start));
-                    let (value, written) = (value.low(bytes), old.written);
-                    self.0.insert(
-                        from,
-                        Cell {
-                            bytes,
-                            value,
-                            written,
-                        },
-                    );
-                }
-            }
-        }
-        let is_blank = matches!(cell.value, Value::Plain(b) if b.known & mask(cell.bytes) == 0);
-        if !(is_blank && address >= VECTORS) {
-            self.0.insert(address, cell);
-        }
-    }
-}
-
-#[derive(Clone, PartialEq)]
+#[derive(Clone)]
 pub(super) struct State {
     pub ways: Ways,
     pub registers: [Value; 16],
@@ -158,6 +83,7 @@ impl State {
 
     pub fn store(&mut self, address: u64, bytes: usize, value: &Value) {
         let cell = Cell {
+            address,
             bytes,
             value: value.low(bytes),
             written: if address < VECTORS {
@@ -166,9 +92,9 @@ impl State {
                 ALL
             },
         };
-        self.memory.store(address, cell);
-        if self.memory.0.len() > MOST_CELLS && !value.may_tell_cpu() {
-            self.memory.0.remove(&address);
+        self.memory.store(cell);
+        if self.memory.all().len() > MOST_CELLS && !value.may_tell_cpu() {
+            self.memory.retain(|cell| cell.address != address);
         }
     }
 
@@ -204,56 +130,31 @@ impl State {
         merge(&mut self.flags.left, own, &other.flags.left, others);
         merge(&mut self.flags.right, own, &other.flags.right, others);
         let mut is_grown = false;
-        for (&address, cell) in &other.memory.0 {
-            let is_kept = address < VECTORS || own != others || cell.value.may_tell_cpu();
-            if is_kept
-                && self
-                    .memory
-                    .overlapping(address, cell.bytes)
-                    .next()
-                    .is_none()
-            {
-                let written = if address < VECTORS { 0 } else { ALL };
-                let (bytes, value) = (cell.bytes, Value::UNKNOWN);
-                self.memory.0.insert(
-                    address,
-                    Cell {
-                        bytes,
-                        value,
-                        written,
-                    },
-                );
-            }
-        }
-        self.memory.0.retain(|&address, cell| {
-            let mut stored = other.memory.overlapping(address, cell.bytes);
-            let written = stored.next().map_or(0, |(_, theirs)| theirs.written);
-            let new = match other.memory.0.get(&address) {
-                Some(same) if same.bytes == cell.bytes => Some(same.value.clone()),
-                _ => other.memory.load(address, cell.bytes, || Value::UNKNOWN),
-            };
-            let new = new.unwrap_or(Value::UNKNOWN);
-            if address >= VECTORS {
-                merge(&mut cell.value, own, &new, others);
-                return cell.value != Value::UNKNOWN;
-            }
-            // A flag or a limit that each side of such a check sets is as good as its answer.
-            let small = |value: &Value| value.exact().filter(|&n| n <= LARGEST_SETTING);
-            let new = match (small(&cell.value), small(&new)) {
-                (Some(a), Some(b)) if undecided != 0 && a != b => {
-                    Value::by_cpu(|cpu| match undecided >> cpu & 1 {
-                        0 => Bits::exactly(b),
-                        _ => Bits::new(!(a ^ b), a, a ^ b),
-                    })
+        let adopts =
+            |cell: &Cell| cell.address < VECTORS || own != others || cell.value.may_tell_cpu();
+        self.memory
+            .merge(&other.memory, adopts, |cell, new, written| {
+                if cell.address >= VECTORS {
+                    merge(&mut cell.value, own, &new, others);
+                    return cell.value != Value::UNKNOWN;
                 }
-                _ => new,
-            };
-            // A CPU that stored it earlier, but took the other path, brings no value along this one.
-            merge(&mut cell.value, cell.written & own, &new, written & others);
-            is_grown |= written & !cell.written != 0;
-            cell.written |= written;
-            true
-        });
+                // A flag or a limit that each side of such a check sets is as good as its answer.
+                let small = |value: &Value| value.exact().filter(|&n| n <= LARGEST_SETTING);
+                let new = match (small(&cell.value), small(&new)) {
+                    (Some(a), Some(b)) if undecided != 0 && a != b => {
+                        Value::by_cpu(|cpu| match undecided >> cpu & 1 {
+                            0 => Bits::exactly(b),
+                            _ => Bits::new(!(a ^ b), a, a ^ b),
+                        })
+                    }
+                    _ => new,
+                };
+                // A CPU that stored it earlier, but took the other path, brings no value along this one.
+                merge(&mut cell.value, cell.written & own, &new, written & others);
+                is_grown |= written & !cell.written != 0;
+                cell.written |= written;
+                true
+            });
         changed || is_grown
     }
 }

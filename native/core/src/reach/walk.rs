@@ -6,13 +6,14 @@ use std::rc::Rc;
 use iced_x86::{ConditionCode, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind};
 
 use super::branch::{Comparison, Outcome, Ways};
+use super::cells::VECTORS;
 use super::conventions;
 use super::cpus::ALL;
 use super::effects::{Effects, Pointer};
 use super::index::{self, How};
 use super::knowledge::{Context, STACK_ARGUMENTS};
 use super::machine::Step;
-use super::state::{RAX, RDI, RDX, RSP, State, VECTORS};
+use super::state::{RAX, RDI, RDX, RSP, State};
 use super::value::{Operation, Value};
 use crate::flow::Graph;
 
@@ -186,7 +187,7 @@ impl<'w> Walker<'w> {
         let instructions = graph.block(block);
         self.steps = self
             .steps
-            .saturating_sub(instructions.len() + state.memory.0.len() / 8);
+            .saturating_sub(instructions.len() + state.memory.all().len() / 8);
         for (index, instruction) in instructions.iter().enumerate() {
             if instruction.flow_control() != FlowControl::ConditionalBranch {
                 self.note(graph, instruction, state.ways);
@@ -222,8 +223,9 @@ impl<'w> Walker<'w> {
                 _ => self.execute(instruction, &mut state),
             }
         }
-        let successors = graph.blocks[block].successors.iter();
-        onward.blocks = successors.map(|&next| (next, state.clone())).collect();
+        let successors = &graph.blocks[block].successors;
+        let states = std::iter::repeat_n(state, successors.len());
+        onward.blocks = successors.iter().copied().zip(states).collect();
         onward
     }
 
@@ -266,8 +268,7 @@ impl<'w> Walker<'w> {
         let decides = is_check || self.depth > 0 && !state.flags.left.may_tell_cpu();
         self.effects.has_check |= is_check && self.noting && !outcome.is_doubtful();
         let mut onward = Onward::default();
-        for holds in [false, true] {
-            let mut state = state.clone();
+        for (holds, mut state) in [(false, state.clone()), (true, state)] {
             if decides {
                 state.ways = state.ways.and(outcome.side(holds));
             }
@@ -385,14 +386,11 @@ impl<'w> Walker<'w> {
         if self.noting {
             self.effects.note_variables(&state, false);
         }
-        state
-            .memory
-            .0
-            .retain(|&address, cell| match address < VECTORS {
-                _ if cell.value.may_tell_cpu() => true,
-                true => cell.written != ALL,
-                false => lent.is_none_or(|lent| address < lent),
-            });
+        state.memory.retain(|cell| match cell.address < VECTORS {
+            _ if cell.value.may_tell_cpu() => true,
+            true => cell.written != ALL,
+            false => lent.is_none_or(|lent| cell.address < lent),
+        });
         // A compiler that knows the callee may keep an answer in any register, but Go's keeps none.
         for (number, value) in state.registers.iter_mut().enumerate() {
             let is_scratch = matches!(number, 1 | 6..=11) && !value.may_tell_cpu();
@@ -464,7 +462,7 @@ impl<'w> Walker<'w> {
             state
         });
         if let Some(top) = top.exact() {
-            (exit.memory.0).retain(|&address, _| address < VECTORS || address >= top);
+            (exit.memory).retain(|cell| cell.address < VECTORS || cell.address >= top);
         }
         (exit.registers[RSP], exit.fresh) = (top, 0);
         Some(exit)

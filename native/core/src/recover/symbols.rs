@@ -48,22 +48,31 @@ impl<'a> Symbols<'a> {
 
     /// The names of the function that starts at an address, the one that people know first.
     pub fn names(&self, address: u64) -> Vec<&'a [u8]> {
+        let mut ranked: Vec<_> = self.ranked_names(address).collect();
+        ranked.sort_unstable_by_key(|&(rank, name)| (name, rank));
+        ranked.dedup_by_key(|(_, name)| *name);
+        ranked.sort_unstable();
+        ranked.into_iter().map(|(_, name)| name).collect()
+    }
+
+    pub fn first_name(&self, address: u64) -> Option<&'a [u8]> {
+        self.ranked_names(address).min().map(|(_, name)| name)
+    }
+
+    fn ranked_names(&self, address: u64) -> impl Iterator<Item = (impl Ord + Copy, &'a [u8])> {
         let here = self.within(&(address..address.saturating_add(1)));
         let here = &here[..here.len().min(MOST_NAMES)];
         let typed = here.iter().any(Symbol::is_function);
-        let is_name = |symbol: &&Symbol| match symbol.role {
+        let is_name = move |symbol: &&Symbol| match symbol.role {
             Role::Data => false,
             Role::Label => !typed,
             Role::Function | Role::Resolver => true,
         };
         let named = here.iter().filter(is_name).filter(|s| !s.name.is_empty());
-        let mut names: Vec<_> = named.map(|s| (s.name.unversioned(), s.global)).collect();
-        names.sort_by_key(|&(name, global)| (name, !global));
-        names.dedup_by_key(|(name, _)| *name);
-        names.sort_by_key(|&(name, global)| {
+        named.map(|symbol| {
+            let name = symbol.name.unversioned();
             let underscores = name.iter().take_while(|&&byte| byte == b'_').count();
-            (!global, underscores, name.len())
-        });
-        names.into_iter().map(|(name, _)| name).collect()
+            ((!symbol.global, underscores, name.len()), name)
+        })
     }
 }

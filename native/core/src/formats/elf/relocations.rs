@@ -1,9 +1,8 @@
 //! What relocations reveal: pointers to code, and the names behind GOT slots.
 
-use std::collections::HashMap;
-
 use object::elf;
 use object::read::elf::{Rela, RelrIterator};
+use rustc_hash::FxHashMap;
 
 use super::dynamic::array;
 use super::link::{Linker, Relocation, slot_of, stub_of};
@@ -99,8 +98,8 @@ impl<'i, 'a> Relocations<'i, 'a> {
     }
 
     /// By the address of the GOT slot or, in a relocatable file, of the made-up stub.
-    pub fn slots(&self) -> Result<HashMap<u64, Binding<'a>>> {
-        let mut slots = HashMap::new();
+    pub fn slots(&self) -> Result<FxHashMap<u64, Binding<'a>>> {
+        let mut slots = FxHashMap::default();
         let symbols = match self.file.is_relocatable() {
             true => self.file.symtab()?,
             false => self.file.dynsym()?,

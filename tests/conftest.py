@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,10 @@ os.environ["PATH"] = f"{BIN}:{os.environ['PATH']}:/usr/sbin"
 # Some tests run perf themselves, and Ubuntu's wrapper may refuse this kernel.
 if shutil.which("perf") and find_perf() != Path(shutil.which("perf")):
     os.environ["PATH"] = f"{find_perf().parent}:{os.environ['PATH']}"
+# nohup and `&` ignore these. The commands that the tests signal inherit that, but no handler.
+for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 # Some distributions set this for every login, and tests talk to loopback only.
 os.environ.pop("DEBUGINFOD_URLS", None)
 # These change what the commands print. readline sets COLUMNS, which pytest's workers inherit.

@@ -47,13 +47,15 @@ static __inline__ __attribute__((__unused__)) void avxsched_end_(const int *avxs
     without_avx();
 }
 
-/* Only one copy of the call is evaluated. The others are there because void has no variables. */
+/* Only one copy of the call is evaluated. The others are there because void has no variables.
+ * The result is volatile so that clang does not warn where it is unused, as in `a ? f() : g();`. */
 #define AVXSCHED_CALL(call) (__extension__({ \
     const int avxsched_guard_ __attribute__((__cleanup__(avxsched_end_), __unused__)) \
         = (with_avx(), 0); \
     enum { avxsched_void_ = __builtin_types_compatible_p(__typeof__(((void)0, call)), void) }; \
     __builtin_choose_expr(avxsched_void_, call, ({ \
-        __auto_type avxsched_result_ = __builtin_choose_expr(avxsched_void_, 0, ((void)0, call)); \
+        volatile __auto_type avxsched_result_ \
+            = __builtin_choose_expr(avxsched_void_, 0, ((void)0, call)); \
         __asm__ __volatile__("" : : "m"(avxsched_result_)); \
         avxsched_result_; })); }))
 

@@ -4,6 +4,7 @@ import re
 
 from tree_sitter import Node
 
+from annotate.rewrite.assignments import may_move_its_destination
 from annotate.rewrite.call import Span
 from annotate.rewrite.conditionals import Conditionals
 from annotate.rewrite.constants import CONSTEXPR, is_only_run, needs_constant
@@ -34,7 +35,7 @@ _RVALUE_REFERENCE = re.compile(rb"&&\s*\w*\s*$|decltype\s*\(\s*auto\s*\)|add_rva
 _WIDE_VECTOR = re.compile(rb"\b__m(?:256|512)|vector_size")
 _OWN_TARGET = re.compile(rb"\b(?:__)?target(?:__|_clones)?\s*\(")
 _FROM_LIBC = re.compile(rb"\bextern\b.*\bnoexcept \(true\)", re.DOTALL)
-_GOTO = re.compile(rb"\bgoto\b")
+_NAMED_ONCE = re.compile(rb"\bgoto\b|\b(?:struct|union|enum)\s+\w+\s*\{|\benum\s*\{")
 _RETURNS_TWICE = {b"setjmp", b"_setjmp", b"sigsetjmp", b"__sigsetjmp", b"vfork", b"getcontext"}
 _UNEVALUATED_NODES = {"sizeof_expression", "alignof_expression", "decltype", "noexcept"}
 _UNEVALUATED_NODES |= {"requires_expression", "requires_clause", "attribute_declaration"}
@@ -204,8 +205,10 @@ class Hazards:
             return NOT_PARSED
         if source.may_be_c and self._has_compound_literal(use.owner):
             return "an argument is a compound literal, whose life the mark would cut short"
-        if source.may_be_c and self._macros.finds(_GOTO, source.code[start:end]):
-            return "an argument has a goto, whose label the mark may repeat"
+        if source.may_be_c and self._macros.finds(_NAMED_ONCE, source.code[start:end]):
+            return "an argument has a goto or defines a type, and the mark would repeat its names"
+        if may_move_its_destination(use, has_references=source.is_cpp):
+            return "the call may change where its result is stored; assign it to a variable first"
         if source.is_cpp and self._declarations.has_greedy_comma:
             return "the code overloads the comma for any operand, and the mark would call that"
         if source.is_cpp and _SUSPENDS.search(text(_full_expression(use))):

@@ -38,6 +38,11 @@ def verify(tree: SourceTree, targets: Sequence[Target], command: str) -> Verific
         check = BuildCheck(copy, command) if command else CompilerCheck(copy, entries or [])
         dropped = _failing(whole.wrapped, lambda calls: check.fault(only(calls)))
         marked = dict.fromkeys(call.path for call in whole.wrapped if call not in dropped)
+        if marked and check.compiled.isdisjoint(marked):
+            raise AvxkitError(
+                f"`{command}` compiled none of the marked files in the copy of the tree, so it "
+                "checks nothing. Give a command that builds them inside the tree."
+            )
         return Verification(dropped, tuple(path for path in marked if path not in check.compiled))
 
 

@@ -85,9 +85,9 @@ def test_a_new_warning_drops_the_site_and_then_nothing_is_applied(tree):
     assert snapshot(tree) == before
 
 
-def test_a_command_that_compiles_nothing_verifies_nothing(tree):
-    report = run("annotate", tree, "--call", "f", "--verify", "true").stderr
-    assert "never compiled include/inline.h, main.c" in report and "verified" not in report
+def test_a_file_that_the_command_does_not_compile_is_not_called_verified(tree):
+    report = run("annotate", tree, "--call", "f", "--verify", "cat main.c >/dev/null").stderr
+    assert "never compiled include/inline.h," in report and "verified" not in report
 
 
 @pytest.mark.parametrize(
@@ -97,6 +97,7 @@ def test_a_command_that_compiles_nothing_verifies_nothing(tree):
         ([], {"compile_commands.json": "[{}]"}, "not a compilation database"),
         ([], {"compile_commands.json": "[]"}, "compiles none of the files"),
         (["echo broken; exit 3"], {}, "broken"),
+        (["true", "--apply"], {}, "compiled none of the marked files"),
         (["include"], {}, "is a folder"),
         (["true", "--revert"], {}, "a new patch"),
     ],

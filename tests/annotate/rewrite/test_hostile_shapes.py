@@ -97,3 +97,18 @@ def test_marks_of_the_first_release_revert_take_a_second_round_and_run(tmp_path)
     assert pairs() == [8, 8]
     plan_revert(SourceTree(root)).apply()
     assert (root / "main.c").read_text() == bare and not (root / "avxsched.h").exists()
+
+
+def test_a_result_that_is_dropped_draws_no_warning(tmp_path):
+    text = """
+        static int f(int x) { return x; }
+        int main(int c, char **v) {
+            for (int i = !v; i < 3; i++, f(i)) {}
+            c > 1 ? f(1) : f(2);
+            if (c) f(1), f(2);
+        }
+    """
+    root = write(tmp_path / "tree", {"main.c": text})
+    patch = plan(root, "f")
+    patch.apply()
+    assert len(patch.wrapped) == 5 and outputs(root / "main.c", "-Wall", "-Werror") == [b"", b""]

@@ -66,6 +66,7 @@ _SEALED = (
     (rb'\x04\0\0\0.{12}\{"files"', "an Electron archive"),
     (rb"JM\x01\0PK", "a Java module archive"),
     (rb"ADB[.dc]", "an Alpine package"),
+    (rb"0\.939000\n", "a Debian package of the old format"),
     (rb"\x04\x22\x4d\x18|\x02\x21\x4c\x18", "a file compressed with LZ4"),
     (rb"LZIP\x01|\x89LZO\0|\x1f\x9d", "a file compressed with lzip, lzop or compress"),
     (rb"sqsh|\x45\x3d\xcd\x28|.{1024}\xe2\xe1\xf5\xe0", "a file system image"),
@@ -84,14 +85,14 @@ _SIGNATURES = (
         rb"\s*(/\*.*\*/\s*)?(GROUP|INPUT|OUTPUT_FORMAT)\s*\(|/\* GNU ld script",
         Kind("a linker script", "Scan the libraries that it names."),
     ),
-    (rb"(PK\x07\x08)?PK\x03\x04|PK\x05\x06", ZIP),
+    (rb"(PK\x07\x08)?PK\x03\x04|PK\x05\x06|Cr24[\x02\x03]\0\0\0", ZIP),
     (
         rb"\x1f\x8b|\xfd7zXZ|\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18|BZh[1-9][1\x17]"
         rb"|\x5d\0\0..(\xff{8}|.{5}\0\0\0)\0",
         COMPRESSED,
     ),
-    # The oldest tar format has no magic, only a mode and an owner in octal.
-    (rb".{100}([0-7 ]{7}\0){3}", TAR),
+    # The oldest tar format has no magic, only a mode and an owner in octal. A label has a checksum.
+    (rb".{100}([0-7 ]{7}\0){3}|.{148}[0-7]{6}\0 [VM]", TAR),
     (rb"\0{1024}", BLANK),
 )
 # A tar archive starts with a member's name, which may look like any of the others.
@@ -100,6 +101,7 @@ _PYINSTALLER_COOKIE = rb"MEI\x0c\x0b\x0a\x0b\x0e.{16}(lib)?[Pp]ython"
 # NSIS and Inno Setup.
 _INSTALLER_DATA = rb".{8}NullsoftInst|zlb\x1a|Inno Setup"
 _TAIL_BYTES = 16 << 10
+_ZIP_SUFFIXES = (".zip", ".jar", ".war", ".nupkg", ".conda")
 
 
 def kind_of_file(file: str, name: str) -> Kind:
@@ -186,8 +188,12 @@ def kind_of(head: bytes, name: str) -> Kind:
         kind = _SIGNATURES[int(str(found.lastgroup)[1:])][1]
     else:
         kind = _kind_by_core(head, name) if head else _EMPTY
-    # A wheel that does not start like one is damaged.
-    return ZIP if kind in (OTHER, BLANK) and name.endswith(".whl") else kind
+    # One of these that does not start as its name says is damaged, or has a prefix. Text with
+    # such a name stands in for a file, as with Git LFS.
+    is_binary = b"\0" in head and not name.startswith("._")  # macOS keeps attributes in those.
+    if name.endswith(".whl") or (name.endswith(_ZIP_SUFFIXES) and is_binary):
+        return ZIP if kind in (OTHER, BLANK) else kind
+    return DEB if name.endswith(".deb") and head.startswith(b"!<") else kind
 
 
 @cache

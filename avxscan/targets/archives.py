@@ -20,6 +20,7 @@ MIB = 1 << 20
 _MOST_ZIP_LIST_BYTES = 128 * MIB
 _MOST_HEADER_BYTES = MIB
 _MOST_LINK_BYTES = 4096
+_ZIP_END_BYTES = 22 + 0xFFFF  # The end record, and its comment.
 
 # zipfile raises RuntimeError for encryption. An xz header can ask for 4 GiB of memory.
 DAMAGE = (
@@ -171,6 +172,10 @@ class _ZipSource(io.BufferedReader):
 
 def read_zip(file: str, visitor: Visitor) -> None:
     with _ZipSource(io.FileIO(file)) as source, zipfile.ZipFile(source) as archive:
+        first = min((member.header_offset for member in archive.infolist()), default=0)
+        before = min(max(first, 0), _ZIP_END_BYTES)
+        if b"PK\x05\x06" in os.pread(source.fileno(), before, max(first - before, 0)):
+            raise AvxkitError("it is two zip archives joined. Scan each on its own.")
         for member in archive.infolist():
             # zipfile reads no more of a member than it is asked for, with these two methods.
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):

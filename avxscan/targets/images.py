@@ -121,7 +121,11 @@ def _add(image: Tree, folder: Folder, path: str) -> None:
     for name, node in folder.items():
         if name.startswith(_WHITEOUT):
             continue
-        if not isinstance(node, Folder) or node.is_listed:
+        if isinstance(node, Link) and node.is_hard:
+            original = image.find(node.target)
+            linked = node if original is None or isinstance(original, Folder) else original
+            image.put(f"{path}/{name}", linked, keep_replaced=False)
+        elif not isinstance(node, Folder) or node.is_listed:
             image.put(f"{path}/{name}", node, keep_replaced=False)
         if isinstance(node, Folder):
             _add(image, node, f"{path}/{name}")

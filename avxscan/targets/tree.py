@@ -19,6 +19,8 @@ class Stored(NamedTuple):
 
 class Link(NamedTuple):
     target: str
+    is_hard: bool = False
+    """To a file of a lower layer, which a later layer may remove."""
 
 
 class Unread(NamedTuple):

@@ -222,9 +222,8 @@ class _Builder:
 
     def hard_link(self, name: str, original: str) -> None:
         node = self.tree.find(original)
-        # In an image's layer, the original may be in a layer below.
         is_file = isinstance(node, Stored | Kind)
-        self._put(name, node if node and is_file else Link(f"/{original}"))
+        self._put(name, node if node and is_file else Link(f"/{original}", is_hard=True))
 
     def folder(self, name: str) -> None:
         self._put(name, Folder())

@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import json
+import tarfile
 
 import pytest
 
@@ -65,6 +66,14 @@ def test_layers_and_whiteouts_apply(tmp_path, code, layout, store):
     }
     assert not result.unscanned
     assert [f.name for f in avxscan.scan(f"{image}/link/kept").functions] == ["kept"]
+
+
+def test_a_hard_link_outlives_its_original_in_a_lower_layer(tmp_path, code):
+    link = tarfile.TarInfo("kept")
+    link.type, link.linkname = tarfile.LNKTYPE, "first"
+    layers = [tar({"first": code("wide")}), link.tobuf() + bytes(1024), tar({".wh.first": b""})]
+    image = save(tmp_path / "image", oci(layers))
+    assert [f.object for f in avxscan.scan(image).functions] == [f"{image}/kept"]
 
 
 def test_libraries_come_from_the_image_and_never_from_the_host(tmp_path):

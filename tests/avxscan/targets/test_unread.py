@@ -108,3 +108,21 @@ def test_a_thin_archive_s_members_are_scanned(tmp_path):
         assert names(scan_json(target, "--forbid=zmm", status=1), "findings") == ["far"]
     member.unlink()
     assert "far.o is missing" in run("avxscan", folder, "--forbid=zmm", status=2).stderr
+
+
+def test_archives_with_an_odd_start_are_read_or_are_gaps(tmp_path, clean, wide):
+    archive = zipped({"wide": wide.read_bytes()})
+    (tmp_path / "extension").write_bytes(b"Cr24\3\0\0\0" + bytes(4) + archive)
+    subprocess.run(["tar", "-V", "label", "-cf", tmp_path / "labelled", wide], capture_output=True)
+    damaged = {
+        "zeroed.zip": bytes(64) + archive[64:],
+        "joined": archive + zipped({"clean": clean.read_bytes()}),
+        "old": b"0.939000\n100\n" + bytes(100),
+        "cut.deb": b"!<arch>\n",
+    }
+    harmless = {"pointer.jar": b"version 1\n", "._attributes.zip": b"\0\5\x16\7" + bytes(99)}
+    for name, content in (damaged | harmless).items():
+        (tmp_path / name).write_bytes(content)
+    result = avxscan.scan(tmp_path)
+    assert [function.name for function in result.functions] == ["wide", "wide"]
+    assert {path.split("/")[len(tmp_path.parts)] for path in result.unscanned} == set(damaged)

@@ -82,6 +82,19 @@ def test_microsoft_s_jump_tables_give_no_phantom(tmp_path):
     assert (pick.address + pick.size) & 0xFFFF == 0xFDCC  # Where the tables start.
 
 
+def test_an_offset_into_a_large_structure_is_no_jump_table(tmp_path):
+    """The offset, read as an address, leads to immediates that look like two cases."""
+    source = f"""
+        .text; .globl get; .seh_proc get; get: push %rbx; .seh_pushreg %rbx; .seh_endprologue
+            mov field@IMGREL(%rdx,%rax,4), %ecx
+            .byte 0x48, 0xb8; field: .rva get, get
+            {YMM}; pop %rbx; ret
+        .seh_endproc
+    """
+    result = scan(linked(tmp_path / "a.dll", source, "pe", "/export:get", suffix=".s"))
+    assert (counts(result), result.undecoded_bytes) == ({"get": (1, 0)}, 0)
+
+
 def test_a_table_that_mach_o_lists_as_a_function_gives_no_phantom(tmp_path):
     source = f"""
         .globl _kernel; _kernel: lea _table(%rip), %rax; {YMM}; ret

@@ -71,14 +71,15 @@ fn from_llvm(region: &Region) -> Vec<Extent> {
     tables.collect()
 }
 
-/// The cases' distances from `base`, and for a
-/// sparse one a byte for each value, which picks a case. Each is found by the load from it.
+/// The cases' distances from `base`, and for a sparse one a byte for each value, which picks a case.
+/// Each is found by the load from it. A jump follows that, unlike a load from a large structure.
 fn from_microsoft(listed: &Listed, base: u64) -> Vec<Extent> {
+    const MOST_BYTES_TO_JUMP: usize = 96;
     let mut tables: Vec<Extent> = Vec::new();
     for region in &listed.code {
         // By their offset in the region, with the size of an entry.
         let mut starts: Vec<(usize, usize)> = Vec::new();
-        for code in region.bytes.windows(7) {
+        for (at, code) in region.bytes.windows(7).enumerate() {
             // `mov r32, [base + index * 4 + table]` or `movzx r32, byte [base + index + table]`.
             let &[opcode @ (0x8b | 0xb6), modrm, sib, a, b, c, d] = code else {
                 continue;
@@ -88,6 +89,8 @@ fn from_microsoft(listed: &Listed, base: u64) -> Vec<Extent> {
             if modrm & 0xc7 == 0x84
                 && matches!((opcode, size), (0x8b, 4) | (0xb6, 1))
                 && (region.address..region.end()).contains(&table)
+                && (region.bytes[at + 7..].windows(2).take(MOST_BYTES_TO_JUMP))
+                    .any(|code| matches!(code, [0xff, 0xe0..=0xe7]))
             {
                 starts.push(((table - region.address) as usize, size));
             }

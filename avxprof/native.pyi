@@ -100,8 +100,12 @@ class BurstWatcher:
     def watch(self, addresses: Sequence[int]) -> None:
         """All the runtime addresses that are worth watching from now on."""
 
-    def stop(self) -> tuple[list[tuple[int, int, int]], list[tuple[int, int, list[int]]]]:
-        """Each target's address, nanoseconds and hits in sweeps; and each counting window."""
+    def stop(
+        self,
+    ) -> tuple[
+        list[tuple[int, tuple[int, int], tuple[int, int]]], list[tuple[int, int, list[int]]]
+    ]:
+        """The fields of `burst_watch.Target` by address, and each counting window."""
 
 @final
 class LiveClock:

@@ -20,7 +20,7 @@ from avxprof.profile.model import (
     Samples,
     Stack,
 )
-from avxprof.recording.burst_watch import Site, Watched, Window
+from avxprof.recording.burst_watch import Site, Target, Watched, Window
 
 RECOVERY_TIMES_US = (100, 250, 500, 680, 1000, 1250, 1500, 2000, 3000)
 _NONE = SampleColumns("events").finish()
@@ -81,7 +81,7 @@ def with_bursts(profile: Profile, watched: Watched) -> tuple[Profile, WideTimes]
         )
     profile = replace(profile, events=events)
 
-    counts = _counts([*every, *with_callers], every, watched)
+    counts, began = _counts([*every, *with_callers], every, watched)
     totals: Counter[Function] = Counter()
     licenses: dict[Function, int] = defaultdict(int)
     for (function, site), count in counts.items():
@@ -107,7 +107,7 @@ def with_bursts(profile: Profile, watched: Watched) -> tuple[Profile, WideTimes]
     bursts = Bursts(
         [BurstFunction(f, licenses[f], n, n / profile.seconds) for f, n in totals.most_common()],
         _callers(with_callers, every, counts),
-        _exposures(profile, wide, totals.total()),
+        _exposures(profile, wide, totals.total(), began),
         watched=len(candidates & covered),
         unwatched=len(candidates - covered),
         lowest_per_second=_HITS_TO_BE_SURE * 1e9 / least_ns if least_ns else None,
@@ -136,7 +136,8 @@ def wide_times(
         marks.append((hit.time + length, hit.cpu, hit.site.license))
     # Where more were found than can be watched at once, every second window is the rarer ones'.
     busiest = Counter(hit.target for hit in hits).most_common(1)
-    together = [window for window in windows if busiest and busiest[0][0] in window.targets]
+    with_busiest = [window for window in windows if busiest and busiest[0][0] in window.targets]
+    together = [*(w for w in windows if with_busiest and w < with_busiest[0]), *with_busiest]
     return WideTimes(marks, together)
 
 
@@ -172,36 +173,55 @@ def _undisturbed(profile: Profile, timer: Samples, hits: Sequence[_Hit], hit_ns:
 
 def _counts(
     found: Sequence[_Hit], every: Sequence[_Hit], watched: Watched
-) -> Counter[tuple[Function, Site]]:
-    """Each site's rate while it was counted, times the time for which it was mapped."""
+) -> tuple[Counter[tuple[Function, Site]], int]:
+    """Each site's rate while it was counted, times the time for which it was in use. Also gives
+    the time before which none that recurs was in use."""
     all_windows = WideTimes([], watched.windows)
-    counted: Counter[tuple[int, Site]] = Counter()
+    counted: dict[tuple[int, Site], Counter[int]] = defaultdict(Counter)
     stalls: list[Counter[int]] = [Counter() for _ in watched.windows]
     for hit in every:
         if (index := all_windows.window_at(hit.time)) is not None:
-            counted[hit.target, hit.site] += 1
+            counted[hit.target, hit.site][index] += 1
             stalls[index][hit.cpu] += watched.hit_ns
-    nanoseconds: dict[int, float] = defaultdict(float)
-    for (start, end, targets), stall in zip(watched.windows, stalls, strict=True):
+    nanoseconds: dict[int, dict[int, float]] = defaultdict(dict)
+    for index, (start, end, targets) in enumerate(watched.windows):
+        # The workload stood still during each hit.
+        running = max(end - start - max(stalls[index].values(), default=0), (end - start) / 5)
         for number in targets:
-            # The workload stood still during each hit.
-            nanoseconds[number] += max(
-                end - start - max(stall.values(), default=0), (end - start) / 5
-            )
+            nanoseconds[number][index] = running
+    hit_times = defaultdict(list)
+    for hit in found:
+        hit_times[hit.target, hit.site, hit.function].append(hit.time)
     counts: Counter[tuple[Function, Site]] = Counter()
-    for (number, site, function), seen in Counter(
-        (h.target, h.site, h.function) for h in found
-    ).items():
-        target = watched.targets[number]
-        if hits := counted[number, site]:
-            estimate = hits / nanoseconds[number] * target.mapped_seconds * 1e9
-        else:
-            estimate = (
-                seen / (target.swept_ns + nanoseconds[number] + 1) * target.mapped_seconds * 1e9
-            )
-        # One hit proves one burst, and no rate.
-        counts[function, site] += max(round(estimate), hits, 1) if seen > 1 else 1
-    return counts
+    beginnings = []
+    for (number, site, function), times in hit_times.items():
+        target, hits, lengths = watched.targets[number], counted[number, site], nanoseconds[number]
+        if len(times) == 1:  # One hit proves one burst, and no rate.
+            counts[function, site] += 1
+            continue
+        spans = _spans([watched.windows[index] for index in lengths])
+        rates = (
+            hits[index] / length * span
+            for (index, length), span in zip(lengths.items(), spans, strict=True)
+        )
+        rate = sum(rates) / (sum(spans) or 1)
+        rate = rate or len(times) / (target.swept_ns + sum(lengths.values()) + 1)
+        beginnings.append(began := _beginning(target, min(times), rate))
+        in_use = target.mapped_seconds * 1e9 - (began - target.mapped_at)
+        counts[function, site] += max(round(rate * in_use), hits.total(), 1)
+    return counts, min(beginnings, default=0)
+
+
+def _beginning(target: Target, first_hit: int, rate: float) -> int:
+    """When it came into use. Empty sweeps show a late start only if they would have met it."""
+    was_idle = rate * target.quiet_ns >= _HITS_TO_BE_SURE
+    return (target.quiet_until + first_hit) // 2 if was_idle else target.mapped_at
+
+
+def _spans(windows: Sequence[Window]) -> list[int]:
+    """Costly windows are rarer, so each stands for the time until the next."""
+    spans = [b.start - a.start for a, b in pairwise(windows)]
+    return [*spans, spans[-1] if spans else 1][: len(windows)]
 
 
 def _callers(
@@ -220,17 +240,15 @@ def _callers(
     return columns.finish()
 
 
-def _exposures(profile: Profile, wide: WideTimes, bursts: int) -> list[Exposure]:
+def _exposures(profile: Profile, wide: WideTimes, bursts: int, began: int) -> list[Exposure]:
     """The timer's samples in the windows stand for all. Only those with a known past can tell."""
     timer, windows = profile.events.get("time", _NONE), wide.windows
-    # Costly windows are rarer, so each stands for the time until the next.
-    spans = [b.start - a.start for a, b in pairwise(windows)]
-    spans.append(spans[-1] if spans else 1)
+    spans = _spans(windows)
     rows, outside = [], 0
     for index, time, cpu, weight in zip(
         timer.stacks, timer.times, timer.cpus, timer.weights, strict=True
     ):
-        if _license(profile.stacks[index]):
+        if time < began or _license(profile.stacks[index]):
             continue
         outside += weight
         if (number := wide.window_at(time)) is not None:

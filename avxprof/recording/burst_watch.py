@@ -58,9 +58,13 @@ class Target(NamedTuple):
     """A runtime address. Forked processes share it."""
 
     sites: set[Site]
+    mapped_at: int
     mapped_seconds: float
     swept_ns: int
     swept_hits: int
+    quiet_ns: int
+    quiet_until: int
+    """How long it was swept before its first hit, and when the last such sweep ended."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,7 @@ class BurstWatch:
         self._functions: set[tuple[str, int]] = set()
         self._seconds: dict[int, float] = defaultdict(float)
         self._mapped: set[int] = set()
+        self._mapped_at: dict[int, int] = {}
         self._looked_at = time.monotonic()
         self._is_over = Event()
         threads = [thread for pid in pids for thread in threads_of(pid)]
@@ -112,10 +117,15 @@ class BurstWatch:
         self._is_over.set()
         rows, windows = self.watcher.stop()
         self._now_mapped(set())
-        swept = {address for address, nanoseconds, _ in rows if nanoseconds}
+        swept = {address for address, (nanoseconds, _), _ in rows if nanoseconds}
         waiting = (sites for address, sites in self._sites.copy().items() if address not in swept)
         return Watched(
-            [Target(set(self._sites[a]), self._seconds[a], ns, hits) for a, ns, hits in rows],
+            [
+                Target(
+                    set(self._sites[at]), self._mapped_at[at], self._seconds[at], *sweeps, *quiet
+                )
+                for at, sweeps, quiet in rows
+            ],
             [Window(*window) for window in windows],
             self._functions - {(s.path, s.function) for sites in waiting for s in set(sites)},
             self.watcher.hit_ns,
@@ -143,6 +153,8 @@ class BurstWatch:
             addresses = self._mapped
         for address, looks in Counter([*self._mapped, *addresses]).items():
             self._seconds[address] += (self._looked_at - since) * looks / 2
+        for address in addresses - self._mapped:
+            self._mapped_at.setdefault(address, int((since + self._looked_at) / 2 * 1e9))
         self._mapped = addresses
 
     def _touched(self, mapping: Mapping) -> list[int]:

@@ -4,7 +4,7 @@ use avxkit_perf::Watcher;
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 
-type Targets = Vec<(u64, u64, u64)>;
+type Targets = Vec<(u64, (u64, u64), (u64, u64))>;
 type Windows = Vec<(u64, u64, Vec<usize>)>;
 
 #[pyclass(frozen, module = "avxprof.native")]
@@ -33,7 +33,7 @@ impl BurstWatcher {
         let targets = watched
             .targets
             .iter()
-            .map(|t| (t.address, t.swept.0, t.swept.1));
+            .map(|t| (t.address, t.swept, t.quiet));
         (targets.collect(), watched.windows)
     }
 }

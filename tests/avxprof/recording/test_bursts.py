@@ -59,6 +59,16 @@ def test_rate_callers_and_exposure_in_a_thread_of_a_child(sipping, distance):
 
 @needs_cpu("fma")
 @needs_breakpoints
+def test_bursts_that_start_late_do_not_count_for_the_time_before(sipping):
+    """The start is known only to one round of the breakpoints, which a slow host stretches."""
+    bursts = record(*TIMER, "sh", "-c", f"exec {sipping} 400 4 2 >exposed")[0].bursts
+    exposed = float(Path("exposed").read_text())
+    assert exposure_at(bursts.exposures, 680).after_any == pytest.approx(exposed, abs=0.3)
+    assert 1500 < bursts.functions[0].count < 9000
+
+
+@needs_cpu("fma")
+@needs_breakpoints
 def test_time_inside_a_hot_kernel_is_not_exposed(tmp_path):
     app = build(tmp_path / "dot", CHECKOUT / "examples/dot.c", "-O2")
     profile, _ = record(*TIMER, app)

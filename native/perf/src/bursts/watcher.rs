@@ -33,7 +33,9 @@ pub struct Target {
     pub address: u64,
     /// The nanoseconds for which it was watched in sweeps, and its hits in those.
     pub swept: (u64, u64),
-    /// The same in counting windows.
+    /// The nanoseconds of the sweeps that met no hit, and when the last of them ended.
+    pub quiet: (u64, u64),
+    /// Nanoseconds and hits in counting windows.
     counted: (u64, u64),
     is_mapped: bool,
     callers_asked_at: u64,
@@ -167,7 +169,13 @@ impl Rotation {
             let unseen = self.ranked(|t| t.swept.1 == 0, |t| t.swept.0 / SHORTEST_WINDOW);
             self.sweep(&unseen[..unseen.len().min(SLOTS)], sweep_length);
             let cost = clock(libc::CLOCK_THREAD_CPUTIME_ID) - cpu_before;
-            let affordable = (3 * sweep_length + cost * TIME_PER_COST) / 4;
+            // The rest pays for the moves too. Longer sweeps would mean rests that hide a whole phase.
+            let turns = if self.watched.targets.iter().any(is_new) {
+                1
+            } else {
+                1 + REST_PER_WATCH
+            };
+            let affordable = (3 * sweep_length + cost * TIME_PER_COST / turns) / 4;
             sweep_length = affordable.clamp(SHORTEST_WINDOW, 5 * LONGEST_WINDOW);
             rest_until = now() + REST_PER_WATCH * (now() - began);
         }
@@ -215,9 +223,12 @@ impl Rotation {
         let end = now();
         let (hits, _) = self.collect(start);
         for &number in numbers {
-            let swept = &mut self.watched.targets[number].swept;
+            let Target { swept, quiet, .. } = &mut self.watched.targets[number];
             swept.0 += end - start;
             swept.1 += hits.iter().filter(|&&(target, _)| target == number).count() as u64;
+            if swept.1 == 0 {
+                *quiet = (swept.0, end);
+            }
         }
     }
 

@@ -62,7 +62,7 @@ class Comparison:
             gain = max(
                 o.change.high if self.higher_is_better else -o.change.low for o in self.outcomes
             )
-            unclear = any(outcome.verdict == "unclear" for outcome in self.outcomes)
+            unclear = gain > 0 and any(outcome.verdict == "unclear" for outcome in self.outcomes)
             hidden = (
                 f" A gain of up to {gain:.1%} could hide in the noise; more --rounds narrow that."
             )

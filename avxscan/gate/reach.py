@@ -7,14 +7,17 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from avxkit.binary import native
+from avxkit.binary.features import is_compiled_in
 from avxkit.binary.loader import Binary
 from avxkit.binary.runtimes import is_system_runtime, runtime_part
 from avxscan.gate.sources import Sources
+from avxscan.gate.variants import variant_levels
 from avxscan.model import Finding, Function, Object, Scan
 
 ISA_NEEDED = "isa-needed"
 _NOTE = ".note.gnu.property"
 _NOTE_WHY = "Its ISA-needed note makes ld.so refuse it on a CPU below that level."
+_VARIANT_WHY = "By its name, the file is the variant for newer CPUs. What picks it was not seen."
 
 
 class _File(NamedTuple):
@@ -65,7 +68,13 @@ class Examiner:
         if not self._forbidden:
             return scan
         judged = [scanned for scanned in scan.objects if scanned.path in self._files]
-        results = native.judge(self._linked(judged), self._forbidden, self._level)
+        linked = self._linked(judged)
+        results = native.judge(linked, self._forbidden, self._level)
+        variants = variant_levels(scanned.path for scanned in judged)
+        for scanned, (_, libraries, *_) in zip(judged, linked, strict=True):
+            # ld.so loads what a plain file needs on any CPU, whatever its name.
+            for number in libraries if scanned.path not in variants else ():
+                variants.pop(judged[number].path, None)
         by_path = {scanned.path: result for scanned, result in zip(judged, results, strict=True)}
         verdicts = {path: dict(found) for path, (_, _, found) in by_path.items()}
         objects, findings = [], []
@@ -89,6 +98,10 @@ class Examiner:
             use = (member, section, function.address, finding.feature)
             unjudged = (finding.address, "unknown", [function.name], "It could not be followed.")
             address, reach, path, why = verdicts[function.object].get(use, unjudged)
+            if reach == "unguarded" and _is_meant_for(
+                finding.feature, variants.get(function.object)
+            ):
+                reach, why = "unknown", _VARIANT_WHY
             findings.append(
                 Finding(finding.rule, function, address, finding.feature, reach, tuple(path), why)
             )
@@ -123,6 +136,12 @@ class Examiner:
             is_target = scanned.needed_by is None
             linked.append((file.summaries, sorted(libraries), is_target, scanned.lowest_level))
         return linked
+
+
+def _is_meant_for(feature: str, level: int | None) -> bool:
+    """Its CPUs may have features that are in no level, such as aes."""
+    is_in_no_level = not is_compiled_in(feature, "x86-64-v4")
+    return level is not None and (is_in_no_level or is_compiled_in(feature, f"x86-64-v{level}"))
 
 
 def _note(scanned: Object, member: str | None, level: int) -> Finding:

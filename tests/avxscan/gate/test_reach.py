@@ -69,6 +69,41 @@ PROGRAMS = {
         'void chosen(void) __attribute__((ifunc("pick")));',
         "chosen()",
     ),
+    "picked once": (
+        "guarded",
+        "void (*picked)(void); pthread_once_t once; void pick(void) { unsigned a, b, c, d;"
+        "picked = __get_cpuid_count(7, 0, &a, &b, &c, &d) && b & bit_AVX2 ? wide : plain; }",
+        "pthread_once(&once, pick); picked()",
+    ),
+    "row of a table": (
+        "guarded",
+        "typedef struct { void (*f)(void), (*g)(void); } row;"
+        "static const row rows[] = {{plain, plain}, {wide, wide}};"
+        "APART const row *pick(void) { return &rows[has_avx2()]; }",
+        "pick()->g()",
+    ),
+    "stub for another CPU": (
+        "guarded",
+        'int has_neon(void); __asm__(".text; .type has_neon, @function; has_neon: xor %eax, %eax;"'
+        '"ret; .size has_neon, 3");',
+        "if (has_avx2() || has_neon()) wide()",
+    ),
+    "glibc": ("guarded", "#include <sys/platform/x86.h>\n", "if (CPU_FEATURE_ACTIVE(AVX2)) wide()"),
+    "off switch": (
+        "guarded",
+        'int use; APART void init(void) { use = has_avx2(); if (getenv("OFF")) use = 0; }',
+        "init(); if (use) wide()",
+    ),
+    "thread's flag": (
+        "unknown",
+        "__thread int use; APART void init(void) { use = has_avx2(); }",
+        "init(); if (use) wide()",
+    ),
+    "check in a table": (
+        "unknown",
+        "int (*volatile checks[])(void) = {has_avx2, rand};",
+        "if (checks[argc - 1]()) wide()",
+    ),
     "kept": ("unknown", "void (*volatile kept)(void);", "kept = wide"),
 }
 RUST = """
@@ -137,6 +172,28 @@ def test_the_builtin_is_read_bit_by_bit(tmp_path, compiler, asked, used, instruc
         )
         assert finding["reach"] == expected
         assert ("too little" if feature == asked else f"ensures {used}") in finding["why"]
+
+
+@pytest.mark.parametrize("switch", ['if (getenv("OFF")) use = 0', 'use &= -!getenv("OFF")'])
+def test_an_off_switch_does_not_make_up_for_a_check_of_too_little(tmp_path, switch):
+    init = f"int use; APART void init(void) {{ use = {SUPPORTS % 'sse4.2'}; {switch}; }}"
+    source = PRELUDE + init + MAIN % "init(); if (use) wide()"
+    app = program(tmp_path / "app", "-O2", source=source)
+    assert crashes(app) and verdicts(app)["wide"] != "guarded"
+
+
+def test_a_file_that_is_named_for_newer_cpus_beside_its_twin(tmp_path):
+    def module(path, body):
+        source = PRELUDE + f"void PyInit_m(void) {{ {body}; }}"
+        return build_text(tmp_path / path, source, "-O1", "-shared", "-fPIC")
+
+    variant = module("m_avx2.so", "wide()")
+    assert verdicts(tmp_path) == {"wide": "unguarded"}
+    module("m.so", "plain()")
+    assert verdicts(tmp_path) == {"wide": "unknown"}
+    source = "void PyInit_m(void);" + MAIN % "PyInit_m()"
+    assert crashes(program(tmp_path / "app", variant, source=source))
+    assert verdicts(tmp_path) == {"wide": "unguarded"}
 
 
 @pytest.mark.parametrize("level", ["-O0", "-O2"])

@@ -116,7 +116,10 @@ impl Comparison {
                 None => undecided |= these,
             }
         }
-        if undecided != ALL || (left.varying() | right.varying()) & mask(self.bytes) != 0 {
+        let differs = |side: &Value| {
+            cpus::each(ALL).any(|cpu| side.on(cpu).low(self.bytes) != side.on(0).low(self.bytes))
+        };
+        if undecided != ALL || lanes.is_some() && (differs(left) || differs(right)) {
             outcome.doubtful = undecided;
         }
         outcome
@@ -181,8 +184,8 @@ impl Outcome {
         if self.doubtful == ALL {
             return Value::Doubtful;
         }
-        let merged = then.merge(ALL & !self.fails, otherwise, ALL & !self.holds);
         let unsure = self.unreadable | self.doubtful;
+        let merged = then.merge_paths(ALL & !self.fails, otherwise, ALL & !self.holds, unsure);
         if unsure == 0 || merged == Value::Doubtful || then == otherwise {
             return merged;
         }

@@ -74,6 +74,11 @@ pub(super) fn tells_cpu(name: &str) -> bool {
     NAMES.split(' ').any(|known| known == name) || PARTS.split(' ').any(|p| letters.contains(p))
 }
 
+/// glibc's way to ask, behind `CPU_FEATURE_ACTIVE`, gives the address of the answer.
+pub(super) fn points_to_answer(name: &str) -> bool {
+    name == "__x86_get_cpuid_feature_leaf"
+}
+
 /// `AT_HWCAP` and `AT_HWCAP2`. The other entries of the auxiliary vector are no features.
 pub(super) fn asks_for_features(name: &str, argument: Option<u64>) -> bool {
     !name.ends_with("getauxval") || matches!(argument, None | Some(16 | 26))

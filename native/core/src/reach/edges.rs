@@ -1,6 +1,7 @@
 //! Turns what each function mentions, and what its walk found, into the edges of a summary.
 
 use std::collections::{BTreeSet, HashMap};
+use std::ops::Bound::{Excluded, Unbounded};
 
 use super::branch::Ways;
 use super::conventions::MethodTables;
@@ -131,14 +132,34 @@ impl Builder<'_> {
             } else {
                 ways
             };
-            self.add_edge(function, target, link, ways);
-            if how != Pointer::Held {
-                self.add_choice(function, target, ways, fit);
+            for target in self.row(effects, target).unwrap_or(vec![target]) {
+                self.add_edge(function, target, link, ways);
+                if how != Pointer::Held {
+                    self.add_choice(function, target, ways, fit);
+                }
             }
         }
         for &(feature, address, ways) in &effects.needs {
             self.add_need(function, feature, address, ways, fit);
         }
+    }
+
+    /// What one row points to, where a function picks among the rows of one table.
+    fn row(&self, effects: &Effects, address: u64) -> Option<Vec<u64>> {
+        let table = self.nodes.table_holding(address)?;
+        let here = (address, Pointer::Held)..=(address, Pointer::Called);
+        let before = effects.pointers.range(..here.start()).next_back();
+        let after = effects
+            .pointers
+            .range((Excluded(here.end()), Unbounded))
+            .next();
+        let neighbors = before.into_iter().chain(after).map(|(&(at, _), _)| at);
+        let rows = neighbors.filter(|&at| self.nodes.table_holding(at) == Some(table));
+        let length = rows.map(|at| at.abs_diff(address)).min()?;
+        let pointers = self
+            .layout
+            .pointers_in(address..address.saturating_add(length));
+        Some(pointers.iter().map(|&(_, target)| target).collect())
     }
 
     fn add_mention(&mut self, function: usize, address: u64, how: How, ways: Ways, fit: Cpus) {

@@ -10,7 +10,7 @@ use super::conventions;
 use super::cpus::ALL;
 use super::index::{self, Field, How};
 use super::layout::Layout;
-use super::state::State;
+use super::state::{RDI, State};
 use super::value::Value;
 use crate::decode::FeatureSet;
 use crate::flow::Graph;
@@ -48,6 +48,10 @@ pub(super) struct Effects {
     /// It was walked before all that it depends on was known.
     pub is_stale: bool,
     pub leaves_midway: bool,
+    /// It puts an answer where that cannot be followed, as on the heap or in a loop over an array.
+    pub loses_answer: bool,
+    /// It stores an address that it chose by a check.
+    stores_choice: bool,
     pub has_check: bool,
 }
 
@@ -96,6 +100,25 @@ impl Effects {
         }
     }
 
+    /// A function with no result may leave in `rax` one of the addresses that it chose between.
+    pub fn note_result(&mut self, layout: &Layout, value: &Value, ways: Ways) {
+        if let Value::Element(table) = *value {
+            add(&mut self.pointers, (table, Pointer::Stored), ways);
+        }
+        for (number, cpus) in value.numbers(ways.possible) {
+            let target = layout.past_stub(number);
+            let is_leftover =
+                self.stores_choice && self.pointers.contains_key(&(target, Pointer::Held));
+            if layout.is_target(target) && !is_leftover {
+                add(
+                    &mut self.pointers,
+                    (target, Pointer::Stored),
+                    ways.and(Ways::of(cpus)),
+                );
+            }
+        }
+    }
+
     pub fn note_store(
         &mut self,
         layout: &Layout,
@@ -105,11 +128,20 @@ impl Effects {
         ways: Ways,
     ) {
         self.use_pointer(layout, value, ways, Pointer::Stored);
-        let numbers = value.numbers(ways.possible).into_iter();
-        let mut targets = numbers.filter(|&(number, _)| layout.is_target(number));
+        let numbers = value
+            .numbers(ways.possible)
+            .into_iter()
+            .map(|(number, _)| number);
+        let targets: Vec<_> = numbers
+            .filter(|&number| layout.is_target(layout.past_stub(number)))
+            .collect();
+        self.stores_choice |= value.varying() != 0 && !targets.is_empty();
         match address {
-            Some(address) => self.assigned.extend(targets.map(|(to, _)| (address, to))),
-            None if value.tells_real_cpus_apart() && targets.next().is_none() => {
+            Some(address) => self
+                .assigned
+                .extend(targets.iter().map(|&to| (address, to))),
+            None if value.tells_real_cpus_apart() && targets.is_empty() => {
+                self.loses_answer = true;
                 self.fields.extend(index::field_of(instruction));
             }
             // Doubt spreads only to fields that few other structures have.
@@ -151,6 +183,14 @@ impl Effects {
             }
         }
         self.callees.extend(callee);
+        if how == Pointer::Called && arguments.iter().any(|(_, value)| value.is_flags()) {
+            // The answer may be what the callback is given.
+            let numbers = arguments.iter().filter_map(|(_, value)| value.exact());
+            for callback in numbers.filter_map(|number| layout.function_starting(number)) {
+                self.arguments.push((callback, RDI, Value::Doubtful));
+                self.callees.push(callback);
+            }
+        }
         if conventions::takes_method_table(name) {
             for cell in state.memory.starting_in(VECTORS..u64::MAX) {
                 if is_function(&cell.value) {

@@ -37,8 +37,15 @@ pub(super) struct Outline {
 
 /// An offset from a pointer and a size, which is all that identifies a field of a structure.
 pub(super) type Field = (u32, u8);
+/// Stands for every flag that is a thread's own.
+pub(super) const THREAD_LOCAL: Field = (0, 0);
 
 pub(super) fn field_of(instruction: &Instruction) -> Option<Field> {
+    // A thread's own variables lie just below its `fs`.
+    let is_below = (instruction.memory_displacement64() as i64) < 0;
+    if instruction.segment_prefix() == Register::FS && is_below {
+        return (instruction.memory_size().size() <= 4).then_some(THREAD_LOCAL);
+    }
     let is_through_pointer = instruction.memory_base().is_gpr64()
         && instruction.memory_base() != Register::RSP
         && instruction.memory_index() == Register::None;

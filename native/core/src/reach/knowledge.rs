@@ -9,11 +9,12 @@ use rayon::prelude::*;
 
 use super::branch::Ways;
 use super::cells::{Cell, Cells, VECTORS};
+use super::conventions;
 use super::cpus::{ALL, Cpus};
 use super::effects::Effects;
-use super::index::{Field, How, Index};
+use super::index::{Field, How, Index, THREAD_LOCAL};
 use super::layout::Layout;
-use super::state::{RAX, RBX, RSP, State};
+use super::state::{RAX, RBX, RDI, RSP, State};
 use super::value::{Value, mask};
 use super::walk::walk;
 
@@ -33,7 +34,13 @@ const STRUCTURE_BYTES: u64 = 256;
 struct Knowledge {
     /// The variables that hold an answer.
     variables: Cells,
+    /// Where a lost answer may have gone: from each address, for `STRUCTURE_BYTES`.
+    doubtful: BTreeSet<u64>,
     fields: BTreeSet<Field>,
+    /// The small functions that make a check, and so may hand its answer back through a pointer.
+    relays: BTreeSet<usize>,
+    /// A function whose result is an answer may be called through a pointer.
+    answers_by_pointer: bool,
     exits: HashMap<usize, (Ways, Value)>,
     arguments: HashMap<usize, Vec<(usize, Value)>>,
 }
@@ -154,6 +161,15 @@ impl<'c> Context<'c> {
                 && self.size(function) <= WRAPPER_BYTES
                 && self.index.users_of(start, How::Call).next().is_some();
             (known.fields).extend(effects.fields.iter().filter(|f| !is_wrapper || f.0 >= 16));
+            if effects.loses_answer && self.is_near_check(function) {
+                let places = effects.mentions.keys().filter(|&&(at, how)| {
+                    matches!(how, How::Address | How::Store) && self.layout.is_variable(at)
+                });
+                known.doubtful.extend(places.map(|&(at, _)| at));
+            }
+            if effects.has_check && self.size(function) <= RELAY_BYTES {
+                known.relays.insert(function);
+            }
             if let Some((ways, value)) = &effects.exit {
                 let ways = if effects.leaves_midway {
                     Ways::ALL
@@ -185,6 +201,10 @@ impl<'c> Context<'c> {
                 (*all, *count) = (all.merge(ALL, value, ALL), *count + 1);
             }
         }
+        if !known.fields.is_empty() {
+            known.fields.insert(THREAD_LOCAL);
+        }
+        self.find_pointers_to_answers(&mut known);
         for ((callee, register), (value, count)) in passed {
             let start = self.layout.program.functions[callee].start;
             let mut users = self.index.users(start..start + 1);
@@ -248,6 +268,24 @@ impl<'c> Context<'c> {
         cells
     }
 
+    fn find_pointers_to_answers(&self, known: &mut Knowledge) {
+        let layout = self.layout;
+        let answering = known.exits.iter().filter(|(_, exit)| exit.1.is_flags());
+        let starts = answering.map(|(&function, _)| layout.program.functions[function].start);
+        let starts: BTreeSet<_> = starts.filter(|&at| !layout.is_resolver(at)).collect();
+        let is_taken = |&at: &u64| self.index.users_of(at, How::Address).next().is_some();
+        known.answers_by_pointer = starts.iter().any(is_taken);
+        for &(place, target) in layout.pointers.iter().filter(|_| !starts.is_empty()) {
+            if starts.contains(&target) && !layout.program.image.slots.contains_key(&place) {
+                known.answers_by_pointer = true;
+                // A lazy value, as Rust has it, takes the place of the function that computes it.
+                known
+                    .doubtful
+                    .extend(layout.is_variable(place).then_some(place));
+            }
+        }
+    }
+
     fn matters(&self, function: usize) -> bool {
         self.distances[function] != u8::MAX
     }
@@ -287,6 +325,20 @@ impl<'c> Context<'c> {
                 affected.extend(users.map(|(function, _)| function));
             }
         }
+        for &address in new.doubtful.difference(&old.doubtful) {
+            let users = self
+                .index
+                .users(address..address.saturating_add(STRUCTURE_BYTES));
+            affected.extend(
+                users
+                    .map(|(function, _)| function)
+                    .filter(|&f| self.may_use_answer(f)),
+            );
+        }
+        for &relay in new.relays.difference(&old.relays) {
+            let callers = self.index.users_of(functions[relay].start, How::Call);
+            affected.extend(callers.filter(|&f| self.distances[f] == 1));
+        }
         for function in old.exits.keys().chain(new.exits.keys()) {
             if old.exits.get(function) != new.exits.get(function) {
                 let callers = self.index.users_of(functions[*function].start, How::Call);
@@ -303,7 +355,11 @@ impl<'c> Context<'c> {
             };
             let is_told =
                 old.fields.is_empty() && !fields.is_empty() && self.may_dispatch(function);
-            affected.extend((is_told || fields.iter().any(reads)).then_some(function));
+            let may_ask = new.answers_by_pointer
+                && !old.answers_by_pointer
+                && outline.has_indirect_call
+                && self.distances[function] <= 2;
+            affected.extend((is_told || may_ask || fields.iter().any(reads)).then_some(function));
         }
         affected
     }
@@ -322,7 +378,7 @@ impl<'c> Context<'c> {
         stored.or_else(known).unwrap_or_else(|| match () {
             () if layout.tells_cpu(address) => Value::unreadable(),
             () if !layout.is_variable(address) => initial(),
-            () if self.loses_answers => Value::Doubtful,
+            () if self.loses_answers || self.is_doubtful(address, bytes) => Value::Doubtful,
             () => Value::Variable(address),
         })
     }
@@ -332,8 +388,47 @@ impl<'c> Context<'c> {
         let first = (self.known.variables).starting_in(table..table.saturating_add(16));
         match !first.is_empty() || self.layout.tells_cpu(table) {
             true => Value::unreadable(),
+            false if self.is_doubtful(table, 8) => Value::Doubtful,
             false => Value::Element(table),
         }
+    }
+
+    fn is_doubtful(&self, address: u64, bytes: usize) -> bool {
+        let near = address.saturating_sub(STRUCTURE_BYTES - 1)..=address;
+        self.known.doubtful.range(near).next().is_some()
+            && (bytes < 8 || self.layout.pointer_at(address).is_none())
+    }
+
+    /// What a call returns, where no walk tells. With no `target`, it goes through a pointer.
+    pub fn result_of(
+        &self,
+        target: Option<u64>,
+        arguments: &[(usize, Value)],
+        state: &State,
+    ) -> Value {
+        let name = target.map_or("", |target| self.layout.name_at(target));
+        let is_import = |at| self.layout.import_at(at).is_some();
+        let is_chosen_address = |(_, value): &(usize, Value)| {
+            let numbers = value.numbers(state.ways.possible);
+            numbers.len() > 1 && numbers.iter().all(|&(at, _)| self.layout.is_target(at))
+        };
+        match target {
+            Some(at) if is_import(at) && conventions::points_to_answer(name) => Value::exactly(at),
+            Some(at) if self.layout.tells_cpu(at) || name == "getauxval" => {
+                match conventions::asks_for_features(name, state.registers[RDI].exact()) {
+                    true => Value::unreadable(),
+                    false => Value::UNKNOWN,
+                }
+            }
+            // As when `strcmp` is given the name of the best instruction set.
+            Some(at) if is_import(at) && arguments.iter().any(is_chosen_address) => Value::Doubtful,
+            None if self.known.answers_by_pointer => Value::Doubtful,
+            _ => Value::UNKNOWN,
+        }
+    }
+
+    pub fn relays_check(&self, function: usize) -> bool {
+        self.known.relays.contains(&function)
     }
 
     pub fn field(&self, field: Option<Field>) -> Value {

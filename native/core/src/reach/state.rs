@@ -109,7 +109,7 @@ impl State {
         self.fresh |= other.fresh;
         let mut merge = |old: &mut Value, own: Cpus, new: &Value, others: Cpus| {
             if old != new {
-                let merged = old.merge(own, new, others);
+                let merged = old.merge_paths(own, new, others, undecided);
                 let merged = if widen && merged != *old {
                     merged.blurred()
                 } else {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::cpus::{self, COUNT, Cpus};
+use super::cpus::{self, ALL, COUNT, Cpus};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Bits {
@@ -173,14 +173,16 @@ impl Value {
     }
 
     /// Whether it is all about the CPU, as opposed to data that some CPUs compute another way.
+    /// A few of its bits may hang on settings.
     pub fn is_flags(&self) -> bool {
-        self.varying() != 0 && (self.on(0).known | self.on(0).hidden) & 0xff == 0xff
+        let low_bits = (self.on(0).known | self.on(0).hidden) as u8;
+        self.varying() != 0 && low_bits.count_ones() > 4
     }
 
     /// The highest leaf of `cpuid` does not, since it is open only on the future CPU.
     pub fn tells_real_cpus_apart(&self) -> bool {
         let differs = |cpu| self.on(cpu).hidden != 0 || self.on(cpu) != self.on(0);
-        self.varying() != 0 && cpus::each(cpus::ALL & !cpus::FUTURE).any(differs)
+        self.varying() != 0 && cpus::each(ALL & !cpus::FUTURE).any(differs)
     }
 
     pub fn may_tell_cpu(&self) -> bool {
@@ -201,9 +203,25 @@ impl Value {
         self.marked(|lanes| (lanes.stored, lanes.inverted) = (stored, inverted))
     }
 
+    /// The bits that do not become unreadable when they are mixed with ordinary data. A feature that
+    /// a CPU is known to have may be switched off, but a test of it is then no stricter a check.
+    fn stay_readable(&self, other: &Value, cpu: usize) -> u64 {
+        let (own, others) = (self.on(cpu), other.on(cpu));
+        let may_be_set = own.most() & self.varying() | others.most() & other.varying();
+        match 1 << cpu {
+            cpus::FUTURE => 0,
+            _ => may_be_set & !own.hidden & !others.hidden,
+        }
+    }
+
     pub fn apply(&self, operation: Operation, other: &Value) -> Value {
         let varying = self.varying() | other.varying();
-        let lane = |cpu| self.on(cpu).apply(operation, other.on(cpu), varying);
+        let lane = |cpu| {
+            let is_bitwise = matches!(operation, Operation::And | Operation::Or | Operation::Xor);
+            let kept = self.stay_readable(other, cpu) * u64::from(is_bitwise);
+            self.on(cpu)
+                .apply(operation, other.on(cpu), varying & !kept)
+        };
         let is_sum = operation == Operation::Add;
         match (self, other) {
             (Value::Doubtful, _) | (_, Value::Doubtful) if !is_sum => Value::Doubtful,
@@ -232,11 +250,19 @@ impl Value {
 
     /// Where two paths meet, each taken by some CPUs. This is how `if (avx2) level = 3` is read.
     pub fn merge(&self, own: Cpus, other: &Value, others: Cpus) -> Value {
+        self.merge_paths(own, other, others, ALL)
+    }
+
+    /// On the `undecided` CPUs, the paths may have parted at a check that could not be read.
+    pub fn merge_paths(&self, own: Cpus, other: &Value, others: Cpus, undecided: Cpus) -> Value {
         let varying = self.varying() | other.varying();
         let lane = |cpu: usize| match (own >> cpu & 1, others >> cpu & 1) {
             (1, 0) => self.on(cpu),
             (0, 1) => other.on(cpu),
-            _ => self.on(cpu).either(other.on(cpu), varying),
+            _ => {
+                let kept = self.stay_readable(other, cpu) * u64::from(!undecided >> cpu & 1);
+                self.on(cpu).either(other.on(cpu), varying & !kept)
+            }
         };
         match (self, other) {
             _ if self == other || others == 0 => self.clone(),

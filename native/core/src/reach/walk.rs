@@ -7,13 +7,12 @@ use iced_x86::{ConditionCode, FlowControl, Instruction, InstructionInfoFactory, 
 
 use super::branch::{Comparison, Outcome, Ways};
 use super::cells::VECTORS;
-use super::conventions;
-use super::cpus::ALL;
+use super::cpus::{ALL, FUTURE, OLDEST};
 use super::effects::{Effects, Pointer};
 use super::index::{self, How};
 use super::knowledge::{Context, STACK_ARGUMENTS};
 use super::machine::Step;
-use super::state::{RAX, RDI, RDX, RSP, State};
+use super::state::{RAX, RDX, RSP, State};
 use super::value::{Operation, Value};
 use crate::flow::Graph;
 
@@ -24,6 +23,8 @@ const MOST_DEPTH: usize = 4;
 const VISITS_BEFORE_WIDENING: u32 = 3;
 /// A getter, a setter, or a test of one bit.
 const SMALL_BYTES: u64 = 200;
+/// It can only return a constant.
+const STUB_BYTES: u64 = 12;
 
 /// None if the function is too tangled to settle.
 pub(super) fn walk(context: &Context, function: usize) -> Option<Effects> {
@@ -202,13 +203,11 @@ impl<'w> Walker<'w> {
                     state = after;
                 }
                 FlowControl::Return => {
-                    let how = if self.is_resolver {
-                        Pointer::Called
-                    } else {
-                        Pointer::Stored
-                    };
-                    if self.depth == 0 {
-                        self.use_pointer(&state.registers[RAX], state.ways, how);
+                    let (result, layout) = (&state.registers[RAX], self.context.layout);
+                    if self.depth == 0 && self.is_resolver {
+                        self.use_pointer(result, state.ways, Pointer::Called);
+                    } else if self.depth == 0 && self.noting {
+                        self.effects.note_result(layout, result, state.ways);
                     }
                     onward.exit = Some(state);
                     return onward;
@@ -364,26 +363,15 @@ impl<'w> Walker<'w> {
         if let Some(callee) = callee.filter(|&f| self.is_worth_entering(f, &arguments, &state)) {
             return self.enter(callee, instruction, state);
         }
-        let first = state.registers[RDI].exact();
         let (ways, result) = match callee.and_then(|callee| context.exit(callee)) {
             Some(exit) => exit.clone(),
-            None if target.is_some_and(|at| layout.tells_cpu(at)) || name == "getauxval" => {
-                let is_check = conventions::asks_for_features(name, first);
-                (
-                    Ways::ALL,
-                    if is_check {
-                        Value::unreadable()
-                    } else {
-                        Value::UNKNOWN
-                    },
-                )
-            }
-            None => (Ways::ALL, Value::UNKNOWN),
+            None => (Ways::ALL, context.result_of(target, &arguments, &state)),
         };
         // The callee may change any variable, and whatever it is given a pointer to.
         let lent = arguments.iter().filter_map(|(_, value)| value.exact());
         let lent = lent.filter(|&address| address >= VECTORS).min();
         if self.noting {
+            self.effects.loses_answer |= lent.is_some_and(|at| context.holds_answer(&state, at));
             self.effects.note_variables(&state, false);
         }
         state.memory.retain(|cell| match cell.address < VECTORS {
@@ -430,6 +418,7 @@ impl<'w> Walker<'w> {
             && match is_small {
                 _ if outline.asks_cpu && (is_small || is_given_answer()) => true,
                 _ if context.is_near_check(callee) && is_given_room() => true,
+                _ if context.relays_check(callee) && numbers().any(|at| at >= VECTORS) => true,
                 false => false,
                 true => {
                     is_given_answer()
@@ -439,8 +428,15 @@ impl<'w> Walker<'w> {
                         || numbers().any(|at| context.holds_answer(state, at))
                         || outline.has_indirect_call && is_given_callback()
                         || state.ways.possible != ALL && sets_variable()
+                        || self.is_stub_after_check(callee, state.ways)
                 }
             }
+    }
+
+    fn is_stub_after_check(&self, callee: usize, ways: Ways) -> bool {
+        let extent = &self.context.layout.program.functions[callee];
+        let is_fallback = ways.sure() & OLDEST != 0 && ways.sure() != ALL;
+        is_fallback && extent.end - extent.start <= STUB_BYTES
     }
 
     fn enter(&mut self, callee: usize, call: &Instruction, mut state: State) -> Option<State> {
@@ -463,6 +459,12 @@ impl<'w> Walker<'w> {
         });
         if let Some(top) = top.exact() {
             (exit.memory).retain(|cell| cell.address < VECTORS || cell.address >= top);
+        }
+        // As in `has_avx2() || has_neon()`, where a stub says no for the other architecture.
+        let is_stub = self.is_stub_after_check(callee, exit.ways);
+        if is_stub && exit.registers[RAX].exact() == Some(0) {
+            exit.registers[RAX] =
+                Value::exactly(0).merge(ALL & !FUTURE, &Value::unreadable(), FUTURE);
         }
         (exit.registers[RSP], exit.fresh) = (top, 0);
         Some(exit)

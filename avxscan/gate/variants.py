@@ -1,0 +1,32 @@
+"""Files that a package ships once for each kind of CPU, and chooses among when it runs."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+_NAMES_BY_LEVEL = {
+    2: r"x86[-_]64[-_]v2|s?sse3|sse4[._]?[12]?|nehalem",
+    3: r"x86[-_]64[-_]v3|avx2?|fma3?|sandybridge|haswell|alderlake",
+    4: r"x86[-_]64[-_]v4|avx512[a-z]*(?:_spr)?|skylakex|icelake|sapphirerapids",
+}
+_BASELINE_NAMES = r"x86[-_]64(?:[-_]v1)?|x64|sse2|generic|baseline|default|def|noavx"
+_GROUPS = "|".join(f"(?P<v{level}>{names})" for level, names in _NAMES_BY_LEVEL.items())
+_CPU_NAME = re.compile(rf"[-_./](?:{_GROUPS}|{_BASELINE_NAMES})(?![a-z0-9])", re.IGNORECASE)
+
+
+def variant_levels(paths: Iterable[str]) -> dict[str, int]:
+    """The level in the path of each file that has a twin for older CPUs, as `fast_avx2.so` has in
+    `fast.so`."""
+    twins: dict[str, dict[str, int]] = defaultdict(dict)
+    for path in paths:
+        folder, name = os.path.split(path)
+        above, own = os.path.split(folder)
+        levels = (int(m.lastgroup[1]) for m in _CPU_NAME.finditer(f"/{own}/{name}") if m.lastgroup)
+        twins[above + _CPU_NAME.sub("", f"/{own}/{name}")][path] = max(levels, default=1)
+    return {
+        path: level
+        for levels in twins.values()
+        for path, level in levels.items()
+        if level > min(levels.values())
+    }

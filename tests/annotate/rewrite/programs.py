@@ -61,7 +61,7 @@ STATEMENTS = [
     "x += __extension__ ({\n$B\n$W;\n});",
 ]
 CPP_STATEMENTS = [
-    "wide_reference($N) = $E;\nx += cell;",
+    "wide_reference($N) = 1 + ($E);\nx += cell;",
     "const Noisy &r$n = wide_object($N);\nplain(r$n.value);",
     "Pinned p$n = wide_pinned($N);\nx += p$n.value;",
     "x += plain(wide_same(Noisy($N)).value);",

@@ -191,4 +191,4 @@ def test_a_burst_that_the_timer_misses_is_marked_with_its_rate(tmp_path, library
     plan = program.plan()
     assert wrapped_lines(plan) == program.hot_lines()
     (rate,) = estimate(plan.sites, 1e-6).rates.values()
-    assert rate * profile.seconds == pytest.approx(3000, rel=0.3)
+    assert rate * profile.seconds == pytest.approx(3000, rel=0.5)

@@ -47,9 +47,9 @@ impl Contents {
     /// Each pass over a large file would leave all of it in memory. So while `work` runs, a thread
     /// gives the pages back whenever enough of them have come in.
     pub fn read_in_passing<T>(&self, work: impl FnOnce() -> T) -> T {
-        const MOST_BYTES: usize = 32 << 20;
-        const PERIOD: Duration = Duration::from_millis(5);
-        if self.len() < 2 * MOST_BYTES {
+        const MOST_BYTES: usize = 12 << 20;
+        const PERIOD: Duration = Duration::from_millis(3);
+        if self.len() < 5 * MOST_BYTES {
             return work();
         }
         self.release();
@@ -75,6 +75,19 @@ impl Contents {
 fn mapped_bytes() -> Option<usize> {
     let pages = std::fs::read_to_string("/proc/self/statm").ok()?;
     Some(4096 * pages.split(' ').nth(2)?.parse::<usize>().ok()?)
+}
+
+/// glibc would keep what the analysis of a large file has freed, in one arena for each thread.
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+impl Drop for Contents {
+    fn drop(&mut self) {
+        unsafe extern "C" {
+            safe fn malloc_trim(pad: usize) -> i32;
+        }
+        if self.len() > 16 << 20 {
+            malloc_trim(0);
+        }
+    }
 }
 
 impl Deref for Contents {

@@ -14,6 +14,7 @@ const MOST_REFERRERS: usize = 64;
 
 /// Functions are given by their index in the program.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(C, packed)] // A large program has millions.
 struct Edge {
     to: u32,
     from: u32,

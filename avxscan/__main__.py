@@ -17,6 +17,8 @@ def main() -> None:
     from avxscan import cli
 
     gc.freeze()
+    # A scan makes few cycles and may keep a great many rows, which each collection would search.
+    gc.set_threshold(100_000)
     gc.enable()
     signal.signal(signal.SIGINT, handler)
     try:

@@ -3,7 +3,7 @@
 use avxkit_core::{Reach, Summary, Unit};
 use pyo3::prelude::*;
 
-use crate::run::run_here;
+use crate::run::run;
 
 #[pyclass(frozen, module = "avxkit.binary.native")]
 pub struct Summaries(pub Vec<Summary>);
@@ -39,7 +39,7 @@ pub fn judge(
             lowest_level: *lowest_level,
         }));
     }
-    let mut judgments = run_here(py, || Ok(avxkit_core::judge(&units, &asked, level)))?.into_iter();
+    let mut judgments = run(py, || Ok(avxkit_core::judge(&units, &asked, level)))?.into_iter();
     let of_file = |file| {
         let (mut needs, mut throughout, mut verdicts) = (1, None, Vec::new());
         for judgment in judgments.by_ref().take(units_of(&file).len()) {

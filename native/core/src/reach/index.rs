@@ -83,10 +83,9 @@ impl Index {
         users.filter_map(move |(function, how)| (how == wanted).then_some(function))
     }
 
-    pub fn never_returns(&self, layout: &Layout, address: u64) -> bool {
+    pub fn never_returns(&self, layout: &Layout, address: u64, name: &str) -> bool {
         let function = layout.function_starting(address);
-        function.is_some_and(|f| !self.outlines[f].may_return)
-            || never_returns(layout.name_at(address))
+        function.is_some_and(|f| !self.outlines[f].may_return) || never_returns(name)
     }
 }
 

@@ -116,6 +116,8 @@ impl<'c> Context<'c> {
         }
         let mut walked = Walked::new();
         for _ in 0..MOST_ROUNDS {
+            // A second try at one that was too large or too tangled would only cost as much again.
+            pending.retain(|function| !matches!(walked.get(function), Some(None)));
             let mut chosen = Vec::from_iter(pending);
             chosen.sort_by_key(|&f| (!self.is_near_check(f), self.distances[f], self.size(f)));
             // Some is kept for the later rounds.
@@ -128,7 +130,10 @@ impl<'c> Context<'c> {
                 }
                 fits
             });
-            let results = chosen.par_iter().map(|&f| (f, walk(self, f)));
+            let results = chosen
+                .par_iter()
+                .with_max_len(1)
+                .map(|&f| (f, walk(self, f)));
             walked.extend(results.collect::<Vec<_>>());
             let known = self.gather(&walked);
             pending = self.affected_by(&known);
@@ -348,9 +353,10 @@ impl<'c> Context<'c> {
         let callees = old.arguments.keys().chain(new.arguments.keys());
         affected.extend(callees.filter(|f| old.arguments.get(f) != new.arguments.get(f)));
         let fields: Vec<_> = new.fields.difference(&old.fields).collect();
+        let has_features = self.distances.contains(&0);
         for (function, outline) in self.index.outlines.iter().enumerate() {
             let reads = |field: &&Field| {
-                (self.matters(function) || u64::from(field.0) >= STRUCTURE_BYTES)
+                (self.matters(function) || has_features && u64::from(field.0) >= STRUCTURE_BYTES)
                     && outline.fields.binary_search(field).is_ok()
             };
             let is_told =
@@ -403,10 +409,10 @@ impl<'c> Context<'c> {
     pub fn result_of(
         &self,
         target: Option<u64>,
+        name: &str,
         arguments: &[(usize, Value)],
         state: &State,
     ) -> Value {
-        let name = target.map_or("", |target| self.layout.name_at(target));
         let is_import = |at| self.layout.import_at(at).is_some();
         let is_chosen_address = |(_, value): &(usize, Value)| {
             let numbers = value.numbers(state.ways.possible);

@@ -1,5 +1,7 @@
 //! Whether each use of a feature is guarded, with the path to it and the reason.
 
+use rayon::prelude::*;
+
 use super::conventions::names_a_variant;
 use super::cpus::{self, ALL, Cpus, OLDEST};
 use super::join::{Joined, Place, Source, Unit};
@@ -57,7 +59,7 @@ pub fn judge(units: &[Unit], asked: &[String], level: u8) -> Vec<Judgment> {
         judge.throughout = judge.compiled_level();
         judge.judgment(asked, levels[usize::from(level.clamp(1, 4)) - 1])
     };
-    (0..units.len()).map(judge).collect()
+    (0..units.len()).into_par_iter().map(judge).collect()
 }
 
 fn level_of(feature: &str) -> Option<u8> {
@@ -139,6 +141,7 @@ impl Judge<'_> {
             throughout: self.throughout,
             verdicts: Vec::new(),
         };
+        let mut reported = Vec::new();
         for needs in self.needs().chunk_by(|a, b| a.node == b.node) {
             let mut worst: Vec<(Reach, Cpus, &Need)> = Vec::new();
             for need in needs {
@@ -175,11 +178,10 @@ impl Judge<'_> {
                 }
             }
             worst.retain(|(_, _, need)| asked.iter().any(|name| name == need.feature));
-            let verdicts = worst
-                .into_iter()
-                .map(|(r, cpus, need)| self.verdict(r, cpus, need));
-            judgment.verdicts.extend(verdicts);
+            reported.append(&mut worst);
         }
+        let verdict = |(reach, cpus, need)| self.verdict(reach, cpus, need);
+        judgment.verdicts = reported.into_par_iter().map(verdict).collect();
         judgment
     }
 

@@ -1,6 +1,6 @@
 //! Runs one function on all the model CPUs at once, and notes which of them get where.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
 
 use iced_x86::{ConditionCode, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind};
@@ -101,7 +101,9 @@ impl<'w> Walker<'w> {
         let (order, has_way) = graph.forward_order();
         let mut rank = vec![0; order.len()];
         (order.iter().enumerate()).for_each(|(position, &block)| rank[block] = position);
-        let mut states = BTreeMap::from([(*rank.first()?, (entry, 0))]);
+        // By rank, each block's state on entry and the number of its visits.
+        let mut states: Vec<Option<Box<(State, u32)>>> = vec![None; order.len()];
+        states[*rank.first()?] = Some((entry, 0).into());
         let mut pending = BTreeSet::from([rank[0]]);
         let mut strays = (0..order.len()).filter(|&block| !has_way[block]);
         let (mut lost, mut exit) = (None, None);
@@ -109,18 +111,18 @@ impl<'w> Walker<'w> {
             let Some(position) = pending.pop_first() else {
                 // Landing pads, and the cases of a table that was not found.
                 let stray = strays.find(|&block| {
-                    !states.contains_key(&rank[block]) && !is_padding(graph.block(block))
+                    states[rank[block]].is_none() && !is_padding(graph.block(block))
                 });
                 let Some(block) = stray.filter(|_| self.depth == 0 || lost.is_some()) else {
                     break;
                 };
                 let mut state = lost.clone().unwrap_or_else(State::on_entry);
                 state.ways = state.ways.and(Ways::UNSURE);
-                states.insert(rank[block], (state, 0));
+                states[rank[block]] = Some((state, 0).into());
                 pending.insert(rank[block]);
                 continue;
             };
-            let (state, visits) = states.get_mut(&position)?;
+            let (state, visits) = states[position].as_deref_mut()?;
             *visits += 1;
             let onward = self.run_block(graph, order[position], state.clone());
             join(&mut lost, onward.lost);
@@ -128,22 +130,22 @@ impl<'w> Walker<'w> {
                 join(&mut exit, onward.exit);
             }
             for (block, state) in onward.blocks {
-                let is_changed = match states.get_mut(&rank[block]) {
+                let is_changed = match states[rank[block]].as_deref_mut() {
                     // What a stray block hands back is not known well enough to spoil the rest.
                     Some(_) if lost.is_none() && has_way[block] && !has_way[order[position]] => {
                         false
                     }
                     Some((known, visits)) => known.merge(&state, *visits > VISITS_BEFORE_WIDENING),
-                    None => states.insert(rank[block], (state, 0)).is_none(),
+                    None => states[rank[block]].replace((state, 0).into()).is_none(),
                 };
                 pending.extend(is_changed.then_some(rank[block]));
             }
         }
         self.noting = noting;
         for (position, &block) in order.iter().enumerate().filter(|_| noting) {
-            match states.remove(&position) {
-                Some((state, _)) => {
-                    let onward = self.run_block(graph, block, state);
+            match states[position].take() {
+                Some(settled) => {
+                    let onward = self.run_block(graph, block, settled.0);
                     join(
                         &mut exit,
                         onward.exit.filter(|_| has_way[block] || lost.is_some()),
@@ -354,7 +356,7 @@ impl<'w> Walker<'w> {
             self.effects
                 .note_call(layout, name, callee, &arguments, &state);
         }
-        if target.is_some_and(|target| context.index.never_returns(layout, target)) {
+        if target.is_some_and(|target| context.index.never_returns(layout, target, name)) {
             if self.noting && state.ways.possible == ALL {
                 self.effects.note_variables(&state, true);
             }
@@ -365,7 +367,10 @@ impl<'w> Walker<'w> {
         }
         let (ways, result) = match callee.and_then(|callee| context.exit(callee)) {
             Some(exit) => exit.clone(),
-            None => (Ways::ALL, context.result_of(target, &arguments, &state)),
+            None => (
+                Ways::ALL,
+                context.result_of(target, name, &arguments, &state),
+            ),
         };
         // The callee may change any variable, and whatever it is given a pointer to.
         let lent = arguments.iter().filter_map(|(_, value)| value.exact());

@@ -7,9 +7,9 @@ use iced_x86::{
 
 use super::branch::{Comparison, Outcome};
 use super::cells::VECTORS;
+use super::context::Context;
 use super::cpus::{self, ALL};
 use super::index::field_of;
-use super::knowledge::Context;
 use super::state::{RAX, RBP, RBX, RCX, RDX, RSP, State};
 use super::value::{Bits, Operation, Value};
 

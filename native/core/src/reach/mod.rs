@@ -1,12 +1,14 @@
 //! Tells the code that runs only after a CPU check from the code that runs on any CPU.
 //!
 //! The functions that see the answer of a check are interpreted on a list of real CPUs at once
-//! (`walk`, over `machine`, `state`, `cells` and `value`), and `knowledge` carries the answers between them.
+//! (`walk`, over `machine`, `state`, `cells` and `value`). `knowledge` carries the answers between
+//! them, and a walk reads those from its `context`.
 //! `summary` keeps of each file only which CPUs take each call. `join` links the summaries, and
 //! `verdict` calls an instruction unguarded if a CPU that lacks it gets there.
 
 mod branch;
 mod cells;
+mod context;
 mod conventions;
 mod cpus;
 mod edges;

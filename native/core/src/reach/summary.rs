@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use super::context::Context;
 use super::conventions::{self, Entry};
 use super::cpus::{Cpus, OLDEST};
 use super::edges;
 use super::index::{How, Index};
-use super::knowledge::Context;
 use super::layout::{Layout, address_of_import};
 use super::nodes::{NEAREST_POINTERS, Nodes};
 use crate::formats::Role;

@@ -7,10 +7,10 @@ use iced_x86::{ConditionCode, FlowControl, Instruction, InstructionInfoFactory, 
 
 use super::branch::{Comparison, Outcome, Ways};
 use super::cells::VECTORS;
+use super::context::{Context, STACK_ARGUMENTS};
 use super::cpus::{ALL, FUTURE, OLDEST};
 use super::effects::{Effects, Pointer};
 use super::index::{self, How};
-use super::knowledge::{Context, STACK_ARGUMENTS};
 use super::machine::Step;
 use super::state::{RAX, RDX, RSP, State};
 use super::value::{Operation, Value};

@@ -161,7 +161,9 @@ impl<'a> Collector<'a> {
     }
 
     pub fn add(&mut self, event: usize, record: &RawEventRecord) -> io::Result<()> {
-        self.add_hits_until(record.timestamp().unwrap_or(0))?;
+        if self.hits.is_some() {
+            self.add_hits_until(record.timestamp().unwrap_or(0))?;
+        }
         let bytes = record.data.as_slice();
         let word = |index| Words(&bytes).nth(index).ok_or(io::ErrorKind::UnexpectedEof);
         let Event { layout, period, .. } = &self.events[event];

@@ -173,12 +173,28 @@ impl<'a> Places<'a> {
         }
     }
 
+    #[inline]
     pub fn at(&mut self, address: RuntimeAddress) -> io::Result<u32> {
         let pid = self.owner(address);
-        let process = self.processes.entry(pid).or_default();
-        if let Some(&place) = process.known.get(&address) {
-            return Ok(place);
+        (self.known(pid, address)).map_or_else(|| self.find(pid, address), Ok)
+    }
+
+    /// None if the process has nothing mapped there.
+    #[inline]
+    pub fn mapped_at(&mut self, address: RuntimeAddress) -> io::Result<Option<u32>> {
+        match self.known(self.pid, address) {
+            None if self.is_mapped(address) => self.at(address).map(Some),
+            known => Ok(known),
         }
+    }
+
+    #[inline]
+    fn known(&self, pid: i32, address: RuntimeAddress) -> Option<u32> {
+        self.processes.get(&pid)?.known.get(&address).copied()
+    }
+
+    fn find(&mut self, pid: i32, address: RuntimeAddress) -> io::Result<u32> {
+        let process = self.processes.entry(pid).or_default();
         let mapping = mapping_at(process, address);
         let file = mapping.map(|(_, mapping)| mapping.file);
         let mut position = Position::InMemory(address);

@@ -89,6 +89,7 @@ impl<'a> Table<'a> {
 
 impl Rule {
     /// None if the return address lies beyond the copy of the stack.
+    #[inline(always)]
     pub fn caller(&self, registers: &Registers, stack: &StackCopy) -> Option<Registers> {
         let frame = self.frame.value(None, registers, stack)?;
         let mut caller = *registers;
@@ -113,6 +114,7 @@ impl Rule {
 }
 
 impl Formula {
+    #[inline(always)]
     fn value(&self, frame: Option<u64>, registers: &Registers, stack: &StackCopy) -> Option<u64> {
         match self {
             Formula::Register(number, by) => Some(registers.get(*number)?.wrapping_add_signed(*by)),
@@ -122,6 +124,7 @@ impl Formula {
     }
 }
 
+#[cold]
 fn evaluate(
     bytes: &[u8],
     frame: Option<u64>,

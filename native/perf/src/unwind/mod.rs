@@ -90,7 +90,7 @@ impl Unwinder {
             start: registers[SP],
             bytes,
         };
-        let mut frame = self.frame(places, registers, false)?;
+        let mut frame = self.interrupted(places, registers)?;
         let (leaf, mut ending) = (chain.len(), Ending::default());
         loop {
             chain.push(frame.place);
@@ -125,33 +125,36 @@ impl Unwinder {
         }
     }
 
-    fn frame(
-        &mut self,
-        places: &mut Places,
-        registers: Registers,
-        is_caller: bool,
-    ) -> io::Result<Frame> {
-        let place = places.at(RuntimeAddress(registers[IP].wrapping_sub(is_caller.into())))?;
+    fn interrupted(&mut self, places: &mut Places, registers: Registers) -> io::Result<Frame> {
+        let place = places.at(RuntimeAddress(registers[IP]))?;
+        Ok(self.frame(place, registers, false))
+    }
+
+    #[inline(always)]
+    fn frame(&mut self, place: u32, registers: Registers, is_caller: bool) -> Frame {
         if self.0.len() <= place as usize {
             self.0.resize_with(place as usize + 1, Findings::default);
         }
-        Ok(Frame {
+        Frame {
             registers,
             place,
             is_caller,
-        })
+        }
     }
 
     /// The frame that these registers describe, if they lie further up and point into code.
+    #[inline(always)]
     fn above(
         &mut self,
         places: &mut Places,
         frame: &Frame,
         found: Option<Registers>,
     ) -> io::Result<Option<Frame>> {
-        let is_code = |address: u64| places.is_mapped(RuntimeAddress(address.wrapping_sub(1)));
-        let found = found.filter(|next| next[SP] >= frame.registers[SP] && is_code(next[IP]));
-        found.map(|next| self.frame(places, next, true)).transpose()
+        let Some(next) = found.filter(|next| next[SP] >= frame.registers[SP]) else {
+            return Ok(None);
+        };
+        let place = places.mapped_at(RuntimeAddress(next[IP].wrapping_sub(1)))?;
+        Ok(place.map(|place| self.frame(place, next, true)))
     }
 
     fn step(&mut self, places: &mut Places, frame: &Frame, stack: &StackCopy) -> io::Result<Step> {
@@ -164,7 +167,7 @@ impl Unwinder {
                 _ if rule.is_root => return Ok(Step::Root),
                 Some(found) if found[IP] == 0 && frame.is_caller => return Ok(Step::Root),
                 Some(found) if is_signal => {
-                    return self.frame(places, found, false).map(Step::Sure);
+                    return self.interrupted(places, found).map(Step::Sure);
                 }
                 None => return Ok(Step::Stuck),
                 found => found,

@@ -17,6 +17,7 @@
 /* Only a static libc has the first, and only a dynamic program needs the second. */
 WEAK typeof(pthread_create) __pthread_create;
 #pragma weak dlsym
+#pragma weak dlerror
 
 /* Before glibc 2.34 these are in libpthread, which the program may not link. */
 #ifndef OLD_GLIBC
@@ -54,10 +55,17 @@ __attribute__((constructor(101))) static void start(void)
 {
     int saved_errno = errno;
 
-    if (getauxval(AT_BASE) && dlsym)
+    if (getauxval(AT_BASE) && dlsym) {
         shared_libc_execve = dlsym(RTLD_NEXT, "execve");
-    avxsched_read_settings();
-    avxsched_target_mask_functions();
-    avxsched_redirect_new_objects();
+        avxsched_preloaded_leave = dlsym(RTLD_NEXT, "avxsched_leave_v1");
+        avxsched_preloaded_enter = dlsym(RTLD_NEXT, "avxsched_enter_v1");
+        dlerror(); /* The program would take it for its own. */
+    }
+    /* A preloaded runtime has intercepted libc already, so it must be the one that narrows. */
+    if (!avxsched_preloaded_enter) {
+        avxsched_read_settings();
+        avxsched_target_mask_functions();
+        avxsched_redirect_new_objects();
+    }
     errno = saved_errno;
 }

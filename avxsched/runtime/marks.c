@@ -3,7 +3,7 @@
 
 #include "runtime.h"
 
-enum backend { NO_BACKEND, SCHEDULER, AFFINITY };
+enum backend { NO_BACKEND, SCHEDULER, AFFINITY, PRELOADED_RUNTIME };
 
 enum {
     SCHEDULER_POLL_MS = 1000,
@@ -18,6 +18,8 @@ static PER_THREAD struct {
     enum backend backend;
     uint64_t last_region_ms;
 } thread;
+
+void (*avxsched_preloaded_enter)(void), (*avxsched_preloaded_leave)(void);
 
 static uint64_t microseconds(clockid_t clock)
 {
@@ -78,11 +80,18 @@ static void place(enum avxsched_type type)
 
         avxsched_affinity_place(type);
         avxsched_count_move(microseconds(CLOCK_MONOTONIC) - start_us);
+    } else if (thread.backend == PRELOADED_RUNTIME) {
+        (type == AVXSCHED_AVX ? avxsched_preloaded_enter : avxsched_preloaded_leave)();
     }
 }
 
 __attribute__((noinline)) static void begin_region(void)
 {
+    if (avxsched_preloaded_enter) {
+        thread.backend = PRELOADED_RUNTIME;
+        place(AVXSCHED_AVX);
+        return;
+    }
     /* The coarse clock never needs a system call, whatever the clock source. */
     uint64_t now_ms = microseconds(CLOCK_MONOTONIC_COARSE) / 1000;
     enum backend backend = available_backend(now_ms);

@@ -44,6 +44,8 @@ void avxsched_read_settings(void);
 /* marks.c */
 EXPORTED void avxsched_enter_v1(void);
 EXPORTED void avxsched_leave_v1(void);
+/* The marks of a preloaded runtime, to which a linked one hands its own. Else null. */
+extern void (*avxsched_preloaded_enter)(void), (*avxsched_preloaded_leave)(void);
 /* Between these two a thread has its own affinity mask, even inside a region. */
 void avxsched_suspend_affinity(void);
 void avxsched_resume_affinity(void);

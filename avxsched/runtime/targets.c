@@ -9,32 +9,17 @@ enum { MAX_NAMES = 256, MAX_NAME_BYTES = 16384 };
 static const char names_heading[] = "avxsched marks v1: ";
 
 /* Inside a region, these must see the thread's own mask and not the narrowed one. */
-static const struct {
-    const char *name;
-    unsigned roles;
-} mask_functions[] = {
-    {"sched_setaffinity", USES_MASK},
-    {"pthread_setaffinity_np", USES_MASK},
-    {"sched_getaffinity", USES_MASK},
-    {"pthread_getaffinity_np", USES_MASK},
-    {"pthread_create", USES_MASK},
-    {"thrd_create", USES_MASK},
-    {"posix_spawn", USES_MASK},
-    {"posix_spawnp", USES_MASK},
-    {"popen", USES_MASK},
-    {"system", USES_MASK},
-    {"execl", EXECUTES},
-    {"execle", EXECUTES},
-    {"execlp", EXECUTES},
-    {"execv", EXECUTES},
-    {"execve", EXECUTES},
-    {"execveat", EXECUTES},
-    {"execvp", EXECUTES},
-    {"execvpe", EXECUTES},
-    {"fexecve", EXECUTES},
-};
+static const char *const mask_users[] = {
+    "sched_setaffinity", "pthread_setaffinity_np", "sched_getaffinity", "pthread_getaffinity_np",
+    "pthread_getattr_np", "pthread_create", "thrd_create", "clone", "posix_spawn", "posix_spawnp",
+    "pidfd_spawn", "pidfd_spawnp", "popen", "system", "wordexp",
+    /* glibc starts helper threads for these, which then serve the whole program. */
+    "timer_create", "mq_notify", "getaddrinfo_a", "aio_read", "aio_read64", "aio_write",
+    "aio_write64", "aio_fsync", "aio_fsync64", "lio_listio", "lio_listio64"};
+static const char *const exec_family[] = {"execl",    "execle", "execlp",  "execv",  "execve",
+                                          "execveat", "execvp", "execvpe", "fexecve"};
 
-static struct target targets[MAX_NAMES + COUNT(mask_functions)];
+static struct target targets[MAX_NAMES + COUNT(mask_users) + COUNT(exec_family)];
 static unsigned target_count;
 
 struct target *avxsched_find_target(const char *name)
@@ -100,9 +85,12 @@ static int add_marked_from_program(struct dl_phdr_info *program, size_t size, vo
 
 void avxsched_target_mask_functions(void)
 {
-    if (avxsched_settings.may_use_affinity)
-        for (unsigned i = 0; i < COUNT(mask_functions); i++)
-            add_target(mask_functions[i].name, mask_functions[i].roles);
+    if (!avxsched_settings.may_use_affinity)
+        return;
+    for (unsigned i = 0; i < COUNT(mask_users); i++)
+        add_target(mask_users[i], USES_MASK);
+    for (unsigned i = 0; i < COUNT(exec_family); i++)
+        add_target(exec_family[i], EXECUTES);
 }
 
 void avxsched_target_marked_functions(void)

@@ -53,6 +53,8 @@ def steps(tmp_path_factory):
         ("pin self scalar pairs 1 thread enter show end", "scalar"),
         ("pairs 1 fork show enter show end", "both avx"),
         ("pin self avx pairs 1 show-in execl", "avx"),
+        ("enter show-in-callback timer leave show-in-callback timer", "both both"),
+        ("enter show-in-callback aio leave show-in-callback aio", "both both"),
         ("enter failed-exec leave show enter show", "both avx"),
     ],
 )
@@ -60,14 +62,14 @@ def test_masks(steps, script, masks):
     assert execute(steps, *script.split(), env=preloaded()).stdout.split() == masks.split()
 
 
-@pytest.fixture(scope="module", params=["preloaded", "-pie", "-static", "-static-pie"])
+@pytest.fixture(scope="module", params=["preloaded", "-pie", "-static", "-static-pie", "both"])
 def with_runtime(request, steps):
     """A program, and the environment in which its marks act."""
     if request.param == "preloaded":
         return steps, preloaded()
-    flags = (linkable_object(), "-pthread", request.param)
+    flags = (linkable_object(), "-pthread", request.param.replace("both", "-no-pie"))
     program = build_program(steps.with_name(f"linked{request.param}"), "steps.c", *flags)
-    return program, {"AVXSCHED_AVX_CPUS": AVX_CPU}
+    return program, preloaded() if request.param == "both" else {"AVXSCHED_AVX_CPUS": AVX_CPU}
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from annotate.rewrite import Patch, SourceTree
@@ -22,14 +23,23 @@ class TreeCopy:
         self.whole = whole
         self.scratch = scratch
         self.root = scratch / "copy" / tree.root.relative_to("/")
-        self._original = re.compile(re.escape(str(tree.root)) + r"(?![\w.+-])")
+        self._paths = _path_pattern(tree.root)
+        self._in_copy = cache(self._path_in_copy)
         shutil.copytree(tree.root, self.root, symlinks=True, ignore=self._not_copied)
         self._link_surroundings()
         self._repoint_build_files()
 
     def moved(self, text: str) -> str:
-        """With the paths that lead into the tree leading into the copy."""
-        return self._original.sub(lambda _: str(self.root), text)
+        """With the paths that lead into the tree, by links too, leading into the copy."""
+        return self._paths.sub(lambda path: self._in_copy(path[0]) or path[0], text)
+
+    def _path_in_copy(self, path: str) -> str | None:
+        parent, _, name = path.rpartition("/")
+        if parent and (moved := self._in_copy(parent)):
+            return f"{moved}/{name}"
+        if os.path.isdir(path) and (real := Path(path).resolve()).is_relative_to(self.tree.root):
+            return str(self.root / real.relative_to(self.tree.root))
+        return None
 
     def show(self, patch: Patch | None) -> None:
         """Write this patch's files, or the originals. To a build, all of them are then new."""
@@ -63,11 +73,10 @@ class TreeCopy:
             with suppress(PermissionError):
                 for neighbor in original.iterdir():
                     if not os.path.lexists(copy / neighbor.name):
-                        (copy / neighbor.name).symlink_to(neighbor)
+                        (copy / neighbor.name).symlink_to(self.moved(str(neighbor)))
 
     def _repoint_build_files(self) -> None:
         """CMake and configure write the tree's absolute path into what they generate."""
-        old = os.fsencode(self.tree.root)
         for folder, folders, files in os.walk(self.root):
             for path in (Path(folder, name) for name in folders + files):
                 if path.is_symlink():
@@ -76,10 +85,19 @@ class TreeCopy:
                     path.symlink_to(target)
                 elif path.is_file() and (status := path.stat()).st_size < _LARGEST_BUILD_FILE:
                     is_source = path.relative_to(self.root).as_posix() in self.tree.contents
-                    if not is_source and old in (data := path.read_bytes()) and b"\0" not in data:
+                    if is_source or b"\0" in (data := path.read_bytes()):
+                        continue
+                    if (moved := os.fsencode(self.moved(os.fsdecode(data)))) != data:
                         path.chmod(status.st_mode | stat.S_IWUSR)
-                        path.write_bytes(os.fsencode(self.moved(os.fsdecode(data))))
+                        path.write_bytes(moved)
                         os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def _path_pattern(root: Path) -> re.Pattern[str]:
+    """Absolute paths. Only the tree's own, and the shell's name for this folder, can hold spaces."""
+    tops = (f"/{name}" for name in os.listdir("/") if name not in ("dev", "proc"))
+    starts = "|".join(map(re.escape, (str(root), os.environ.get("PWD") or str(root), *tops)))
+    return re.compile(rf"(?:{starts})(?![\w.+-])(?:/[\w.+@~-]+)*")
 
 
 @contextmanager

@@ -107,3 +107,15 @@ def test_what_cannot_be_verified_is_an_error(tree, arguments, files, message):
     result = run("annotate", "--call", "f", "--verify", *arguments, cwd=tree, status=2)
     assert message in result.stderr and result.stdout == ""
     assert snapshot(tree) == before
+
+
+@pytest.mark.parametrize("way", ["{outside}/link", "{outside}/upward/tree", "../link"])
+def test_a_build_that_names_the_tree_through_a_link_builds_the_copy(tree, tmp_path, way):
+    (tmp_path / "link").symlink_to(tree)
+    (tmp_path / "upward").symlink_to(tmp_path)
+    write(tree, {"Makefile": f"all:\n\tcd {way.format(outside=tmp_path)} && {COMMAND}\n"})
+    before = snapshot(tree)
+    assert_only_the_bad_sites_are_dropped(
+        run("annotate", tree, "--call", "f,twice", "--verify", "make")
+    )
+    assert snapshot(tree) == before

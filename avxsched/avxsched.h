@@ -47,17 +47,26 @@ static __inline__ __attribute__((__unused__)) void avxsched_end_(const int *avxs
     without_avx();
 }
 
+/* clang would warn of `a ? f() : g();`. */
+#ifdef __clang__
+#define AVXSCHED_MAY_BE_UNUSED_(statement) _Pragma("clang diagnostic push") \
+    _Pragma("clang diagnostic ignored \"-Wunused-value\"") statement _Pragma("clang diagnostic pop")
+#else
+#define AVXSCHED_MAY_BE_UNUSED_(statement) statement
+#endif
+
 /* Only one copy of the call is evaluated. The others are there because void has no variables.
- * The result is volatile so that clang does not warn where it is unused, as in `a ? f() : g();`. */
+ * The asm gets a copy of the result, so that the compiler still knows what it knew of the value. */
 #define AVXSCHED_CALL(call) (__extension__({ \
     const int avxsched_guard_ __attribute__((__cleanup__(avxsched_end_), __unused__)) \
         = (with_avx(), 0); \
     enum { avxsched_void_ = __builtin_types_compatible_p(__typeof__(((void)0, call)), void) }; \
     __builtin_choose_expr(avxsched_void_, call, ({ \
-        volatile __auto_type avxsched_result_ \
+        __auto_type avxsched_result_ \
             = __builtin_choose_expr(avxsched_void_, 0, ((void)0, call)); \
-        __asm__ __volatile__("" : : "m"(avxsched_result_)); \
-        avxsched_result_; })); }))
+        __auto_type avxsched_copy_ = avxsched_result_; \
+        __asm__ __volatile__("" : : "m"(avxsched_copy_)); \
+        AVXSCHED_MAY_BE_UNUSED_(avxsched_result_;) })); }))
 
 #else
 
@@ -98,7 +107,8 @@ template <> struct avxsched_result_<void> {};
 template <class T_> inline typename avxsched_result_<T_>::type_
 operator,(const avxsched_guard_ &avxsched_g_, T_ &&avxsched_r_) noexcept
 {
-    __asm__ __volatile__("" : : "r"(__builtin_addressof(avxsched_r_)) : "memory");
+    T_ avxsched_copy_(static_cast<T_ &&>(avxsched_r_));
+    __asm__ __volatile__("" : : "r"(__builtin_addressof(avxsched_copy_)) : "memory");
     avxsched_g_.end_();
     return static_cast<T_>(static_cast<T_ &&>(avxsched_r_));
 }

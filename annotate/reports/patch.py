@@ -70,9 +70,7 @@ def conclusion(
             yield "Next: rebuild, and start the program with `avxsched run -- PROGRAM`."
         else:
             kept = (word for word in arguments if word != "--check")
-            is_futile = plan.sites and plan.sites.verdict.answer == "nothing"
-            lead = "To mark them all the same, as for other hosts" if is_futile else "Next"
-            yield f"{lead}: {_command('annotate', *kept, '--apply')}"
+            yield f"{_next(plan)}: {_command('annotate', *kept, '--apply')}"
     yield from _without_patch(plan)
 
 
@@ -84,9 +82,14 @@ def _without_patch(plan: Plan) -> Iterator[str]:
         callers = (site.object for site in plan.chosen if site.object and site.symbol)
         program = next((caller.path for caller in callers if is_program(caller)), "PROGRAM")
         command = _command("avxsched", "run", "--wrap", ",".join(symbols), "--", program)
-        lead = "Or, with no patch" if plan.patch and plan.patch.wrapped else "Next"
+        lead = "Or, with no patch" if plan.patch and plan.patch.wrapped else _next(plan)
         internal = ", ".join(dict.fromkeys(s.callee or "" for s in plan.chosen if not s.symbol))
         yield f"{lead}{printable(f' (it misses {internal})') if internal else ''}: {command}"
+
+
+def _next(plan: Plan) -> str:
+    is_futile = plan.sites and plan.sites.verdict.answer == "nothing"
+    return "To mark them all the same, as for other hosts" if is_futile else "Next"
 
 
 def _command(*words: str) -> str:

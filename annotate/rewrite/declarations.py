@@ -19,6 +19,7 @@ _NOT_A_TYPE = re.compile(rb"[-=(\[.?+/%|!^~<>,]|(?<!:):(?!:)|" + _STATEMENT_WORD
 _TYPE_KEYWORD = re.compile(rb"\b(?:struct|class|union|enum|typename|using)[\s.]+$")
 _BEFORE_VARIABLE = re.compile(rb"(?:\b(?!%b)\w+|(?<!-)>)[\s*&]*$|\(\s*\*\s*$" % _STATEMENT_WORD)
 _AFTER_VARIABLE = re.compile(rb"\s*(?:[;,)\[{>]|=(?!=))")
+_ONE_CONDITION = re.compile(rb"}?\s*(\w+)\s+&&\s+")
 _ENDS_DECLARATOR = re.compile(rb"[^;{]*[;{]?")
 # A body follows, or the parameters of an old-style definition.
 _HAS_BODY = re.compile(rb"\{$|\)\s*(?!__)\w+[\s*]+\w+")
@@ -75,13 +76,13 @@ class Declarations:
         self.of, self.says, self.returns = cache(self._of), cache(self._says), cache(self._returns)
         self._aliases: dict[re.Pattern[bytes], set[bytes]] = {}
 
-    def _of(self, name: bytes) -> Declared:
+    def _of(self, name: bytes, *, with_functions: bool = True) -> Declared:
         functions: dict[FunctionDeclaration, None] = {}
         is_type = is_tag = is_variable = False
         for head, after in self._mentions(name):
             near = head[-60:]
             if after.lstrip().startswith(b"("):
-                if _is_result_type(head):
+                if with_functions and _is_result_type(head) and not self._is_condition(head):
                     tail = _ENDS_DECLARATOR.findall(after)[0]
                     functions[FunctionDeclaration(head, tail)] = None
                     is_type |= b"typedef" in head
@@ -98,6 +99,12 @@ class Declarations:
         if name.decode(errors="replace") in self._symbols:
             functions[FunctionDeclaration(b"", b"")] = None
         return Declared(tuple(functions), is_type, is_tag, is_variable)
+
+    def _is_condition(self, head: bytes) -> bool:
+        """`ok && f(x);` has the shape of `T &&f(x);`."""
+        found = _ONE_CONDITION.fullmatch(head)
+        operand = found and self.of(found[1], with_functions=False)
+        return bool(operand and operand.is_variable and not (operand.is_type or operand.is_tag))
 
     def _says(self, name: bytes, pattern: re.Pattern[bytes]) -> bool:
         """Whether a declaration of the function has `pattern`, itself or through a macro."""

@@ -12,7 +12,7 @@ from annotate.rewrite.declarations import Declarations
 from annotate.rewrite.macro_arguments import CALLS_IT, MacroArguments, Opening
 from annotate.rewrite.macros import COMPOUND_LITERAL, is_spelled_like_macro
 from annotate.rewrite.source import Source, is_one_call, outline, word_at
-from annotate.rewrite.statements import lines_can_go_around
+from annotate.rewrite.statements import is_in_governed_loop, lines_can_go_around
 from annotate.rewrite.syntax import FUNCTIONS, Use, text
 
 IN_MACRO_BODY = "it is in a macro body; put AVXSCHED_CALL() around it there by hand"
@@ -105,6 +105,8 @@ class Hazards:
         """`opened` are the parentheses around the call."""
         if needs_constant(use, self._source, self._macros):
             return _IN_CONSTANT
+        if is_in_governed_loop(use, self._source, self._macros):
+            return "a pragma governs the loop around it; mark the whole loop by hand"
         for opening in reversed(opened):
             for doubt in self._arguments.doubts(opening):
                 return f"it is an argument of {opening.name.decode(errors='replace')}, {doubt}"

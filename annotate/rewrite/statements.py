@@ -1,6 +1,7 @@
-"""Which calls are plain C statements, and so get a line of marks before and after."""
+"""The statements around a call: whether it can get lines of marks, and what governs its loops."""
 
 import re
+from collections.abc import Iterator
 
 from tree_sitter import Node
 
@@ -8,13 +9,16 @@ from annotate.rewrite.call import Span
 from annotate.rewrite.conditionals import Conditionals
 from annotate.rewrite.macros import JUMPS, Macros
 from annotate.rewrite.source import Source, word_at
-from annotate.rewrite.syntax import Use
+from annotate.rewrite.syntax import FUNCTIONS, LOOPS, Use
 
 _LABELS = ("case_statement", "labeled_statement")
 _LABELS_ONLY = re.compile(rb"(?:\s*(?:case\b[^:?]*|\w+\s*):)*\s*")
 _EXPRESSION_HOLDERS = ("parenthesized_expression", "argument_list")
 # gcc reads this comment, and only if it comes right before the next case.
 _FALLS_THROUGH = re.compile(rb"fall.{0,2}thr", re.IGNORECASE)
+_CODE = re.compile(rb"\S")
+_PRAGMA_OPERATOR = re.compile(rb"_Pragma")
+_GOVERNS_BODY = re.compile(rb"simd|vectorize|interleave|collapse|tile|target|\bacc\b")
 _ENDS_STATEMENT_EXPRESSION = re.compile(rb"^\s*\}\s*\)")
 
 
@@ -51,6 +55,35 @@ def lines_can_go_around(lines: Span, source: Source, macros: Macros) -> bool:
     labels = source.code[start : lines[0]]
     is_hidden = labels.strip() and source.directive_at(start - 1)
     return _LABELS_ONLY.fullmatch(labels) is not None and not is_hidden
+
+
+def is_in_governed_loop(use: Use, source: Source, macros: Macros) -> bool:
+    """A pragma needs its loop's head to stay simple, and the body too if it is to be vectorized."""
+    inner = use.owner
+    for kind, node in zip(use.kinds, use.ancestors, strict=True):
+        if kind in FUNCTIONS:
+            break
+        if kind in LOOPS:
+            start = source.statement_start(node.start_byte)
+            if macros.finds(_PRAGMA_OPERATOR, source.code[start : node.start_byte]):
+                return True
+            is_in_head = inner != node.child_by_field_name("body")
+            pragmas = _pragmas_ending_at(source, start)
+            if any(is_in_head or _GOVERNS_BODY.search(pragma) for pragma in pragmas):
+                return True
+        inner = node
+    return False
+
+
+def _pragmas_ending_at(source: Source, offset: int) -> Iterator[bytes]:
+    """Other directives, such as an `#endif`, may lie between."""
+    for index in reversed(range(source.directives_before(offset - 1))):
+        directive = source.directives[index]
+        if _CODE.search(source.code, directive.end, offset):
+            break
+        if directive.keyword == b"pragma":
+            yield directive.argument
+        offset = directive.start
 
 
 def _starts_statement(endings: set[bytes]) -> bool:

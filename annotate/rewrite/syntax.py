@@ -37,7 +37,7 @@ _TOO_LARGE = (
 )
 _TOO_DEEP = f"it is nested over {_MOST_DEPTH} levels deep"
 FUNCTIONS = {"function_definition", "lambda_expression"}
-_LOOPS = {"for_statement", "for_range_loop", "while_statement", "do_statement"}
+LOOPS = {"for_statement", "for_range_loop", "while_statement", "do_statement"}
 _BRACE = re.compile(rb"[{}]")
 _DEFINITION_END = re.compile(rb"[ \t\r;]*\n(?!\s*(?:[,()]|catch\b))")
 _LAST_NAME = re.compile(rb"(operator\W+|~?[\w\x80-\xff]+)\s*(?:<.*>)?[\s)]*$", re.DOTALL)
@@ -101,8 +101,8 @@ class Use:
     @property
     def in_loop(self) -> bool:
         for kind in self.kinds:
-            if kind in _LOOPS or kind in FUNCTIONS:
-                return kind in _LOOPS
+            if kind in LOOPS or kind in FUNCTIONS:
+                return kind in LOOPS
         return False
 
     def enclosing(self, kinds: set[str]) -> Node | None:

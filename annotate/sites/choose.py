@@ -246,7 +246,7 @@ def _site(group: _Group, index: StackIndex, binaries: RecordedBinaries, has_sour
         _whereabouts(origin, has_source) if call.agrees else [_disagreement(call, group.leaf_name)]
     )
     if call.agrees and _is_in_tight_loop(call, binaries):
-        notes.append("in a tight loop: marking the whole loop by hand is cheaper")
+        notes.append("in a tight loop: if it does little else, mark the whole loop by hand")
     caller = call.caller or (calls[0].caller if len(calls) == 1 else None)
     return Site(
         callee=callee,

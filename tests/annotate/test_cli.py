@@ -141,7 +141,7 @@ def test_bad_usage(tree, arguments, message):
 def test_table_needs_no_source(server, tmp_path):
     result = replace(server, tree=tmp_path).annotate()
     *_, last_line = result.stderr.splitlines()
-    _, _, flag, names, _, program = shlex.split(last_line.removeprefix("Next: "))
+    _, _, flag, names, _, program = shlex.split(last_line.partition(": ")[2])
     assert (result.stdout, flag, program) == ("", "--wrap", str(server.binary))
     assert set(names.split(",")) == {"wide_encode", "wide_mixed", "wide_forwarded"}
     assert "not found" not in result.stderr

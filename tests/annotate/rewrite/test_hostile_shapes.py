@@ -112,3 +112,21 @@ def test_a_result_that_is_dropped_draws_no_warning(tmp_path):
     patch = plan(root, "f")
     patch.apply()
     assert len(patch.wrapped) == 5 and outputs(root / "main.c", "-Wall", "-Werror") == [b"", b""]
+
+
+@pytest.mark.parametrize("name", ["main.c", "main.cpp"])
+def test_the_compiler_still_knows_what_a_wrapped_call_returns(tmp_path, name):
+    text = """
+        void never_defined(void);
+        static int f(int c, int *out) { if (c > 3) return -1; *out = c; return 0; }
+        int main(int c, char **v) {
+            int r = !v, unset;
+            if (f(9, &r) == 0) never_defined();
+            if (f(c, &unset) < 0) return 1;
+            return unset - 1;
+        }
+    """
+    root = write(tmp_path / "tree", {name: text})
+    patch = plan(root, "f")
+    patch.apply()
+    assert len(patch.wrapped) == 2 and outputs(root / name, "-O2", "-Wall", "-Werror") == [b""] * 2

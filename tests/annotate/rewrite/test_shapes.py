@@ -42,6 +42,7 @@ def test_a_plain_statement_gets_a_line_before_and_after(tmp_path, statement):
     ("name", "shape"),
     [
         ("a.c", function("if (x)\n    «f(x)»;")),
+        ("a.c", function("#pragma omp parallel for\nfor (x = 0; x < 9; x++) «f(x)»;")),
         ("a.c", function("#pragma omp atomic\nx += «f(x)»;")),
         ("a.c", function("x = «f(TRY(x))»;", "#define TRY(v) ({ if (!v) return 1; v; })")),
         ("a.c", function("return LIKELY(«f(x)»);", "#define LIKELY(v) __builtin_expect(v, 1)")),
@@ -170,6 +171,9 @@ def test_what_is_no_unmarked_call_is_left_alone(tmp_path, name, source):
         ("a.cpp", function("LOG(INFO).@f(1);"), "starts with LOG"),
         ("a.cpp", function("g(@f(x));", "using R = int &&;\nR f(int &);"), "rvalue reference"),
         ("a.cpp", "export module a;\n" + function("return @f(x);"), "module"),
+        ("a.c", function("#pragma GCC unroll 2\nfor (; x < @f(1); x++) {}"), "pragma"),
+        ("a.c", function("#if A\n#pragma omp simd\n#endif\nfor (;;) {\n@f(x);\n}"), "pragma"),
+        ("a.c", function("SIMD for (;;) @f(x);", '#define SIMD _Pragma("omp simd")'), "pragma"),
         ("a.cu", function("return @f(x);"), "not plain C"),
         ("a.cpp", function("g(@f(x));", "int &&f(int &);"), "rvalue reference"),
         ("a.cpp", function("[[clang::musttail]] return @f(x);"), "tail call"),
@@ -228,3 +232,8 @@ def test_a_macro_for_a_call_is_wrapped_as_an_argument(tmp_path, definition):
     source = function("return h(f(x));", f"{DECLARATIONS}#define {definition}")
     patch = plan(write(tmp_path, {"a.c": source}))
     assert [call.caller for call in patch.wrapped] == ["caller"]
+
+
+def test_a_condition_before_a_call_is_not_taken_for_its_result_type(tmp_path):
+    write(tmp_path, {"a.cpp": "int f(int);\nint g(bool ok) {\nok && f(2);\nreturn f(1);\n}\n"})
+    assert 4 in {call.line for call in plan(tmp_path).wrapped}

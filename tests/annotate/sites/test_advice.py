@@ -119,4 +119,4 @@ def test_a_python_service_is_offered_the_library_function_on_its_stack(tmp_path,
     run("avxprof", "record", "-o", module.profile, "--", sys.executable, "-c", script)
     (tmp_path / "service").mkdir()
     report = run("annotate", tmp_path / "service", "-i", module.profile).stderr
-    assert "Next: avxsched run --wrap wide_encode -- " in report
+    assert ": avxsched run --wrap wide_encode -- " in report

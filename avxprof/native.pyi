@@ -91,7 +91,7 @@ class BurstWatcher:
     """Rotates execute breakpoints in threads and all that they start. May raise OSError."""
 
     def __new__(
-        cls, threads: Sequence[int], cpus: Sequence[int], stack_bytes: int
+        cls, threads: Sequence[int], cpus: Sequence[int], stack_bytes: int, slows_cache_lines: bool
     ) -> BurstWatcher: ...
     @property
     def hit_ns(self) -> int:
@@ -103,9 +103,9 @@ class BurstWatcher:
     def stop(
         self,
     ) -> tuple[
-        list[tuple[int, tuple[int, int], tuple[int, int]]], list[tuple[int, int, list[int]]]
+        list[tuple[int, tuple[int, int], tuple[int, int]]], list[tuple[int, int, list[int]]], bool
     ]:
-        """The fields of `burst_watch.Target` by address, and each counting window."""
+        """The fields of `burst_watch.Target` by address, the windows, and `was_slowed`."""
 
 @final
 class LiveClock:

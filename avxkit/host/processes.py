@@ -14,6 +14,8 @@ class Mapping(NamedTuple):
     """A range of executable memory."""
 
     pid: int
+    tid: int
+    """A thread that lives. The first may have ended, and then shows no memory."""
     start: int
     end: int
     offset: int
@@ -27,7 +29,7 @@ class Mapping(NamedTuple):
         """A path by which we can read the very file that is mapped, even in a container."""
         # map_files leads even to a deleted library, but only for root.
         inside = (f"root{self.path}", f"map_files/{self.start:x}-{self.end:x}", "exe")
-        for route in (self.path, *(f"/proc/{self.pid}/{route}" for route in inside)):
+        for route in (self.path, *(f"/proc/{self.tid}/{route}" for route in inside)):
             with suppress(OSError):
                 is_exact = "/map_files/" in route
                 if (os.stat(route).st_ino == self.inode or is_exact) and os.access(route, os.R_OK):
@@ -37,15 +39,21 @@ class Mapping(NamedTuple):
 
 def code_mappings(pid: int) -> list[Mapping]:
     """Raises OSError if the process is gone, or is not ours to inspect."""
+    return _mappings_of(pid, pid) or _mappings_of(pid, (threads_of(pid) or [pid])[-1])
+
+
+def _mappings_of(pid: int, tid: int) -> list[Mapping]:
     mappings = []
-    with open(f"/proc/{pid}/maps", "rb") as maps:
+    with open(f"/proc/{tid}/maps", "rb") as maps:
         for line in maps:
             span, permissions, offset, device, inode, *name = line.rstrip(b"\n").split(maxsplit=5)
             if b"x" in permissions:
                 start, end = (int(bound, 16) for bound in span.split(b"-"))
                 path = os.fsdecode(b"".join(name)).replace("\\012", "\n")
                 mappings.append(
-                    Mapping(pid, start, end, int(offset, 16), device.decode(), int(inode), path)
+                    Mapping(
+                        pid, tid, start, end, int(offset, 16), device.decode(), int(inode), path
+                    )
                 )
     return mappings
 

@@ -25,6 +25,7 @@ Key = TypeVar("Key")
 
 # A small SIMD loop can have one wide instruction beside two adds, a compare and a branch.
 _LOW_DENSITY, _LOOP_OVERHEAD = 1 / 3, 4
+_LEAST_SURE_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -181,12 +182,18 @@ def _process_keys(threads: Sequence[Process]) -> list[ProcessKey]:
     return [ProcessKey(t.host.name, t.pid, names.get((t.host, t.pid), t.name)) for t in threads]
 
 
-def _callers(stacks: Iterable[tuple[Stack, Amount]]) -> dict[FunctionPart, Caller]:
+def _callers(stacks: Sequence[tuple[Stack, Amount]]) -> dict[FunctionPart, Caller]:
     seen = regroup(((_code(s), caller), a) for s, a in stacks if (caller := _named_caller(s)))
+    wholes = regroup((_code(stack), amount) for stack, amount in stacks)
+    sure = regroup(
+        (code, amount) for (code, caller), amount in seen.items() if not caller.uncertain
+    )
     callers: dict[FunctionPart, Caller] = {}
-    # Any sure caller beats an uncertain one; the sort is stable, so weight decides next.
-    for code, caller in sorted(seen, key=lambda pair: pair[1].uncertain):
-        callers.setdefault(code, caller)
+    # Sure callers beat uncertain ones, unless they speak for only a few of the samples.
+    for code, caller in seen:
+        is_vouched = sure.get(code, NOTHING).weight >= _LEAST_SURE_SHARE * wholes[code].weight
+        if not (is_vouched and caller.uncertain):
+            callers.setdefault(code, Caller(caller.name, not is_vouched))
     return callers
 
 

@@ -158,7 +158,8 @@ def _without_a_drop(findings: Findings, slowdown: Slowdown) -> Verdict:
         text += " This CPU model usually drops, and a busy neighbor can hide that, so run it again."
     elsewhere = findings.bursts.exposure.loss(SKYLAKE_SP) if findings.bursts else 0
     if elsewhere >= NOTABLE_SHARE:
-        text += f" With a Skylake-SP's published drop, it would cost an estimated {elsewhere:.0%}."
+        text += f" With a Skylake-SP's published drop, it would cost an estimated {elsewhere:.0%}"
+        text += " or more." if findings.bursts and findings.bursts.recorded.undercount else "."
     return Verdict("nothing", text, 0.0)
 
 
@@ -174,6 +175,8 @@ def _by_bursts(findings: Findings, bursts: BurstFindings, slowdown: Slowdown | N
     verdict = _priced(findings, exposure, slowdown or SKYLAKE_SP, f"is exposed, that is, {after}")
     if verdict.answer == "nothing" and (blind := _blind_spot(findings, bursts)):
         return Verdict("unknown", f"{_CANNOT_TELL}: {blind}")
+    if verdict.answer == "costs" and (reason := bursts.recorded.undercount):
+        verdict = replace(verdict, text=f"{verdict.text} More may be exposed, because {reason}.")
     if verdict.answer == "costs" and findings.clock and findings.clock.drop == 0:
         return Verdict(
             "unknown",
@@ -237,6 +240,8 @@ def _blind_spot(findings: Findings, bursts: BurstFindings) -> str | None:
             "that can lower a license, but whose bursts were not seen, as in JIT or kernel code. "
             f"{_COMPARE} would measure it."
         )
+    if reason := bursts.recorded.undercount:
+        return f"bursts may have been missed, because {reason}. {_COMPARE} would measure it."
     if bursts.recorded.unwatched:
         return (
             f"the recording ended before {counted(bursts.recorded.unwatched, 'wide function')} "

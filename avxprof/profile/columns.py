@@ -154,6 +154,7 @@ def _merged_bursts(profiles: Sequence[Profile], parts: Sequence[Bursts]) -> Burs
         max(part.watched for part in parts),
         max(part.unwatched for part in parts),
         max(part.lowest_per_second or 0 for part in parts) or None,
+        max(part.undercount for part in parts),
     )
 
 

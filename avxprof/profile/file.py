@@ -238,6 +238,7 @@ def _bursts_table(bursts: Bursts, functions: Numbering[Function]) -> dict[str, A
         "watched": bursts.watched,
         "unwatched": bursts.unwatched,
         "lowest_per_second": bursts.lowest_per_second,
+        "undercount": bursts.undercount,
     }
 
 
@@ -307,6 +308,7 @@ def _bursts(row: Mapping[str, Any], functions: Mapping[int, Function], samples: 
         _count(row["watched"]),
         _count(row["unwatched"]),
         _optional(_amount, row["lowest_per_second"]),
+        _text(row["undercount"]),
     )
 
 

@@ -166,6 +166,8 @@ class Bursts:
     """Functions that can lower a license, but whose turn never came, or that ran with no hit."""
     lowest_per_second: float | None = None
     """A steady rate that would have been caught in any watched function."""
+    undercount: str = ""
+    """Why the rates and exposures are only lower bounds, as a clause."""
 
 
 @dataclass(frozen=True, slots=True)

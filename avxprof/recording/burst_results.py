@@ -29,6 +29,8 @@ _SAME_BURST_COSTS = 3
 # A window in which this many hits were expected is empty one time in twenty.
 _HITS_TO_BE_SURE = 3
 _JIT_SHARE_THAT_MATTERS = 0.01
+_IN_JIT = "wide code is made at run time, and only files are searched for bursts"
+_SLOWED = "this CPU runs a loop slower while a breakpoint lies beside it"
 
 
 class _Hit(NamedTuple):
@@ -93,9 +95,11 @@ def with_bursts(profile: Profile, watched: Watched) -> tuple[Profile, WideTimes]
         for index, weight in zip(timer.stacks, timer.weights, strict=True)
         if _license(stack := profile.stacks[index]) and stack.frames[0].function.object.path == JIT
     )
+    undercount = _SLOWED * watched.was_slowed
     if in_jit > _JIT_SHARE_THAT_MATTERS * sum(timer.weights):
-        obstacle = "the wide code is made at run time, and only files are searched for them"
-        return _without_unused_stacks(replace(profile, bursts_obstacle=obstacle)), WideTimes([], [])
+        undercount = _IN_JIT
+        if max(totals.values(), default=0) <= 1:
+            return _without_unused_stacks(replace(profile, bursts_obstacle=_IN_JIT)), wide
     candidates = {(f.object.path, f.address) for f in profile.wide_functions if f.license}
     # The timer shows that these ran, so they were entered in some way that no site covers.
     sampled = (profile.stacks[index] for index in set(timer.stacks))
@@ -111,6 +115,7 @@ def with_bursts(profile: Profile, watched: Watched) -> tuple[Profile, WideTimes]
         watched=len(candidates & covered),
         unwatched=len(candidates - covered),
         lowest_per_second=_HITS_TO_BE_SURE * 1e9 / least_ns if least_ns else None,
+        undercount=undercount,
     )
     return _without_unused_stacks(replace(profile, bursts=bursts)), wide
 
@@ -177,11 +182,11 @@ def _counts(
     """Each site's rate while it was counted, times the time for which it was in use. Also gives
     the time before which none that recurs was in use."""
     all_windows = WideTimes([], watched.windows)
-    counted: dict[tuple[int, Site], Counter[int]] = defaultdict(Counter)
+    counted: dict[tuple[int, Site, Function], Counter[int]] = defaultdict(Counter)
     stalls: list[Counter[int]] = [Counter() for _ in watched.windows]
     for hit in every:
         if (index := all_windows.window_at(hit.time)) is not None:
-            counted[hit.target, hit.site][index] += 1
+            counted[hit.target, hit.site, hit.function][index] += 1
             stalls[index][hit.cpu] += watched.hit_ns
     nanoseconds: dict[int, dict[int, float]] = defaultdict(dict)
     for index, (start, end, targets) in enumerate(watched.windows):
@@ -195,7 +200,9 @@ def _counts(
     counts: Counter[tuple[Function, Site]] = Counter()
     beginnings = []
     for (number, site, function), times in hit_times.items():
-        target, hits, lengths = watched.targets[number], counted[number, site], nanoseconds[number]
+        target, lengths = watched.targets[number], nanoseconds[number]
+        # One library may take another's place, so the function is part of the key.
+        hits = counted[number, site, function]
         if len(times) == 1:  # One hit proves one burst, and no rate.
             counts[function, site] += 1
             continue

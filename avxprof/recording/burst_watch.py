@@ -13,6 +13,7 @@ from mmap import PAGESIZE
 from threading import Event, Thread
 from typing import NamedTuple
 
+from avxkit.host.machine import local_host
 from avxkit.host.processes import Mapping, threads_of
 from avxprof.importing.binaries import Binaries, NotScannable
 from avxprof.importing.records import MappedFile, readable
@@ -74,6 +75,8 @@ class Watched:
     functions: set[tuple[str, int]]
     """The path and address of each whose sites were all watched, or lay in pages that never ran."""
     hit_ns: int
+    was_slowed: bool
+    """A breakpoint slowed the workload while it counted."""
 
 
 class BurstWatch:
@@ -97,10 +100,11 @@ class BurstWatch:
             raise CannotWatch(
                 f"{len(threads)} threads on {len(cpus)} CPUs are too many to attach to"
             )
+        is_amd = local_host().cpu_id.startswith("AuthenticAMD")
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         try:
-            self.watcher = BurstWatcher(threads, cpus, stack_bytes // 8 * 8)
+            self.watcher = BurstWatcher(threads, cpus, stack_bytes // 8 * 8, is_amd)
         except OSError as error:
             other = f"this machine gives no hardware breakpoints ({error.strerror})"
             raise CannotWatch(_CAUSES.get(error.errno or 0, other)) from None
@@ -115,7 +119,7 @@ class BurstWatch:
     def stop(self) -> Watched:
         """It does not wait for a scan that is under way, so it copies what that may change."""
         self._is_over.set()
-        rows, windows = self.watcher.stop()
+        rows, windows, was_slowed = self.watcher.stop()
         self._now_mapped(set())
         swept = {address for address, (nanoseconds, _), _ in rows if nanoseconds}
         waiting = (sites for address, sites in self._sites.copy().items() if address not in swept)
@@ -129,6 +133,7 @@ class BurstWatch:
             [Window(*window) for window in windows],
             self._functions - {(s.path, s.function) for sites in waiting for s in set(sites)},
             self.watcher.hit_ns,
+            was_slowed,
         )
 
     def _keep_looking(self, find_pids: Callable[[], list[int]]) -> None:
@@ -165,7 +170,7 @@ class BurstWatch:
             return []
         count = (mapping.end - mapping.start) // PAGESIZE
         states = bytes([_PRESENT_OR_SWAPPED]) * count
-        with suppress(OSError), open(f"/proc/{mapping.pid}/pagemap", "rb", buffering=0) as table:
+        with suppress(OSError), open(f"/proc/{mapping.tid}/pagemap", "rb", buffering=0) as table:
             states = os.pread(table.fileno(), 8 * count, 8 * (mapping.start // PAGESIZE))[7::8]
         addresses = []
         for page, sites in pages.items():

@@ -128,6 +128,9 @@ def _say_how_to_get_names(profile: Profile, total: int) -> None:
             f"{nameless / total:.0%} of the samples are in nameless JIT code. For names, use "
             f"{' or '.join(flags) or 'the option with which its runtime writes /tmp/perf-PID.map'}."
         )
+    lone = sum(n for index, n in counts.items() if len(profile.stacks[index].frames) == 1)
+    if lone > total * _SHARE_WORTH_A_WARNING and any("/libjvm.so" in path for path in paths):
+        tell("For the callers of compiled Java code, use java -XX:+PreserveFramePointer.")
     if any(map(_PYTHON_WITH_PERF.search, paths)) and not any(
         f.name[:4] == "py::" for f in functions
     ):

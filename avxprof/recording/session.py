@@ -199,7 +199,8 @@ class _Session:
         if self._watched:
             profile, wide = with_bursts(profile, self._watched)
         if self._clock_readings and "time" in profile.events:
-            wide = wide if profile.bursts else wide_times(profile, [], {}, [])
+            saw_all = profile.bursts and not profile.bursts.undercount
+            wide = wide if saw_all else wide_times(profile, [], {}, [])
             profile = replace(
                 profile, clock=clock_trace(profile, self._clock_cpus, self._clock_readings, wide)
             )

@@ -131,6 +131,7 @@ def _bursts(report: Report, bursts: BurstFindings) -> Json:
         "watched": bursts.recorded.watched,
         "unwatched": bursts.recorded.unwatched,
         "lowest_per_second": bursts.recorded.lowest_per_second,
+        "undercount": bursts.recorded.undercount or None,
         "functions": [
             {
                 **_function(row.function),

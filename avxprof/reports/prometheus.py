@@ -60,7 +60,8 @@ def _gauges(report: Report) -> Iterator[Gauge]:
             "Share of the cycles at each frequency license.",
             {level[-1]: findings.weight_of(level).share_of(cycles) for level in LEVELS},
         )
-    if bursts := findings.bursts:
+    # With no function watched, a zero would be no measurement.
+    if (bursts := findings.bursts) and (bursts.recorded.watched or not bursts.recorded.unwatched):
         yield (
             "exposed_time_ratio",
             "Share of CPU time outside wide code, but within the recovery time after a burst.",

@@ -114,6 +114,8 @@ def _bursts(findings: Findings, top: int) -> list[str]:
         )
     others = f"{counted(recorded.unwatched, 'other function')}, " * bool(recorded.unwatched)
     limits += f". Not watched: {others}JIT code and the kernel."
+    if recorded.undercount:
+        limits += f" These figures are lower bounds, because {recorded.undercount}."
     table = _section(title, header, ">>><<<", rows, top) or ["Bursts: none were seen"]
     return [*table, *paragraph(limits, indent=2)]
 

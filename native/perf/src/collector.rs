@@ -141,6 +141,12 @@ impl<'a> Collector<'a> {
             let event = self.events.len() + usize::from(hit.with_stack);
             if let Some(sample) = Sample::parse(&hit.record, &layout) {
                 self.add_sample(event, &layout, &sample, hit.target as u64)?;
+                if let Some(mut traffic) = self.hits.as_ref().and_then(Hits::traffic)
+                    && let Some(&caller) = self.scratch.chain.get(1)
+                    && let Some(last_byte) = self.places.address_of(caller)
+                {
+                    traffic.add_return(hit.target, last_byte.0 + 1);
+                }
             }
         }
         Ok(())
@@ -171,6 +177,9 @@ impl<'a> Collector<'a> {
         match record.record_type {
             RecordType::SAMPLE => {
                 let sample = Sample::parse(&bytes, layout).ok_or(io::ErrorKind::UnexpectedEof)?;
+                if let Some(mut traffic) = self.hits.as_ref().and_then(Hits::traffic) {
+                    traffic.add_sample(sample.ip.0);
+                }
                 self.add_sample(
                     event,
                     layout,

@@ -43,8 +43,12 @@ pub(crate) struct LiveCode {
 
 impl LiveCode {
     pub fn of_process(pid: i32) -> Option<Self> {
+        // The first thread may have ended, and then has no memory.
+        let threads = std::fs::read_dir(format!("/proc/{pid}/task")).ok()?;
+        let mut folders = threads.flatten().map(|thread| thread.path());
+        let living = folders.find(|folder| folder.join("exe").read_link().is_ok())?;
         Some(LiveCode {
-            file: File::open(format!("/proc/{pid}/mem")).ok()?,
+            file: File::open(living.join("mem")).ok()?,
             parts: vec![(0, 1 << 63, 0)],
             pages: FxHashMap::default(),
             changes: true,

@@ -241,6 +241,12 @@ impl<'a> Places<'a> {
         process.is_some_and(|p| p.known.contains_key(&address) || mapping_at(p, address).is_some())
     }
 
+    /// Of a place in a file.
+    pub fn address_of(&self, place: u32) -> Option<RuntimeAddress> {
+        let mut known = self.processes.get(&self.pid)?.known.iter();
+        known.find_map(|(&address, &its)| (its == place).then_some(address))
+    }
+
     pub fn code_of(&self, place: u32) -> Code {
         let file = self.all[place as usize].file;
         (file.and_then(|file| self.code[file as usize].clone())).unwrap_or(Code::Missing)

@@ -13,8 +13,13 @@ pub struct BurstWatcher(pub Watcher);
 #[pymethods]
 impl BurstWatcher {
     #[new]
-    fn new(threads: Vec<i32>, cpus: Vec<i32>, stack_bytes: u32) -> PyResult<Self> {
-        let started = Watcher::start(&threads, &cpus, stack_bytes);
+    fn new(
+        threads: Vec<i32>,
+        cpus: Vec<i32>,
+        stack_bytes: u32,
+        slows_cache_lines: bool,
+    ) -> PyResult<Self> {
+        let started = Watcher::start(&threads, &cpus, stack_bytes, slows_cache_lines);
         (started.map(BurstWatcher))
             .map_err(|e| PyOSError::new_err((e.raw_os_error(), e.to_string())))
     }
@@ -28,12 +33,12 @@ impl BurstWatcher {
         self.0.watch(addresses);
     }
 
-    fn stop(&self, py: Python) -> (Targets, Windows) {
+    fn stop(&self, py: Python) -> (Targets, Windows, bool) {
         let watched = py.detach(|| self.0.stop());
         let targets = watched
             .targets
             .iter()
             .map(|t| (t.address, t.swept, t.quiet));
-        (targets.collect(), watched.windows)
+        (targets.collect(), watched.windows, watched.was_slowed)
     }
 }

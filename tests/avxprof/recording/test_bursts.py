@@ -21,7 +21,7 @@ TIMER = ("--source", "timer")
 
 def has_breakpoints():
     try:
-        BurstWatcher([os.getpid()], [0], 512).stop()
+        BurstWatcher([os.getpid()], [0], 512, False).stop()
     except OSError:
         return False
     return True
@@ -101,6 +101,74 @@ def test_a_library_that_is_loaded_later_among_many_that_never_run(tmp_path):
     assert [row.function.name for row in profile.bursts.functions if row.count > 5] == ["f77"]
 
 
+def record_counting(tmp_path, main):
+    """The bursts of a program that has `serve(function)`, and the calls that each serve counted."""
+    source = r"""
+        #include <dlfcn.h>
+        #include <pthread.h>
+        #include <stdio.h>
+        #include <string.h>
+        #include <sys/mman.h>
+        #include <time.h>
+        void sip(void), spin(long);
+        __asm__(".text; .p2align 6; .type sip, @function; .type spin, @function;"
+                "sip: vmulps %ymm0, %ymm0, %ymm0; vzeroupper; ret; .size sip, . - sip;"
+                "spin: imul %rax, %rax; dec %rdi; jnz spin; ret; .size spin, . - spin");
+        static void (*extra)(void);
+        static void *serve(void *function) {
+            FILE *counts = fopen("counts", "a");
+            long calls = 0;
+            for (clock_t end = clock() + 3 * CLOCKS_PER_SEC / 2; clock() < end; calls++) {
+                ((void (*)(void))function)();
+                spin(400000);
+                if (extra) extra();
+            }
+            fprintf(counts, "%ld\n", calls);
+            fclose(counts);
+            return NULL;
+        }
+    """
+    app = build_text(tmp_path / "app", f"{source}int main(void) {{ {main} }}", "-pthread", "-w")
+    bursts = record(*TIMER, app)[0].bursts
+    found = {row.function.name: row.count for row in bursts.functions if row.count > 5}
+    return bursts, found, list(map(int, Path("counts").read_text().split()))
+
+
+@needs_cpu("avx")
+@needs_breakpoints
+@pytest.mark.parametrize(
+    "main", ["serve(sip);", "pthread_t t; pthread_create(&t, 0, serve, sip); pthread_exit(0);"]
+)
+def test_bursts_in_the_cache_line_of_a_hot_loop_and_with_no_main_thread(tmp_path, main):
+    """A breakpoint there makes a Zen 4 run the loop four times slower."""
+    _, found, (calls,) = record_counting(tmp_path, main)
+    assert found == {"sip": pytest.approx(calls, rel=0.4)}
+
+
+@needs_cpu("avx")
+@needs_breakpoints
+def test_a_library_in_the_place_of_another_has_only_its_own_bursts(tmp_path):
+    main = ""
+    for name in ("one", "two"):
+        code = f".globl {name}; .type {name}, @function; {name}: vmulps %ymm0, %ymm0, %ymm0; ret\n"
+        library = build_text(tmp_path / f"{name}.so", code, "-shared", "-nostdlib", suffix=".s")
+        main += f'{{ void *h = dlopen("{library}", 2); serve(dlsym(h, "{name}")); dlclose(h); }}'
+    _, found, calls = record_counting(tmp_path, main)
+    assert set(found) == {"one", "two"}
+    assert sum(found.values()) == pytest.approx(sum(calls), rel=0.4)
+
+
+@needs_cpu("avx")
+@needs_breakpoints
+def test_wide_jit_code_makes_the_bursts_in_files_a_lower_bound(tmp_path):
+    # mov $30000, %ecx; 1: vmulps %ymm0, %ymm0, %ymm0; dec %ecx; jnz 1b; vzeroupper; ret
+    code = "".join(f"\\x{byte:02x}" for byte in bytes.fromhex("b930750000c5fc59c0ffc975f8c5f877c3"))
+    main = f'extra = memcpy(mmap(0, 4096, 7, 0x22, -1, 0), "{code}", 17); serve(sip);'
+    bursts, found, _ = record_counting(tmp_path, main)
+    assert list(found) == ["sip"] and "made at run time" in bursts.undercount
+    assert "lower bounds" in " ".join(run("avxprof", "report").stdout.split())
+
+
 @pytest.mark.parametrize(
     ("body", "kind"),
     [
@@ -130,7 +198,7 @@ def test_no_bursts(workload):
 @needs_breakpoints
 def test_recording_goes_on_when_the_breakpoints_are_taken(workload):
     with started(workload, 600_000, "wide") as process:
-        other = BurstWatcher([process.pid], range(os.cpu_count()), 512)
+        other = BurstWatcher([process.pid], range(os.cpu_count()), 512, False)
         profile, stderr = record(*TIMER, "--duration", 0.5, "-p", process.pid)
         other.stop()
     assert profile.bursts is None and "holds the CPU's breakpoints" in stderr

@@ -2,6 +2,7 @@
 
 mod breakpoints;
 mod sites;
+mod traffic;
 mod watcher;
 
 pub(crate) use breakpoints::layout;

@@ -13,6 +13,7 @@ use std::time::Duration;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::breakpoints::{Breakpoints, SLOTS, WITH_STACK, layout, measure_hit_cost};
+use super::traffic::Traffic;
 use crate::address::RuntimeAddress;
 use crate::live_code::{clock, now};
 use crate::sample::Sample;
@@ -40,6 +41,9 @@ pub struct Target {
     is_mapped: bool,
     callers_asked_at: u64,
     counted_at: u64,
+    /// It is counted at this address, which is hit just as often and slows no loop.
+    stand_in: Option<u64>,
+    stand_in_trials: u8,
 }
 
 #[derive(Default)]
@@ -47,6 +51,8 @@ pub struct Watched {
     pub targets: Vec<Target>,
     /// The start and end of each counting window, and its targets.
     pub windows: Vec<(u64, u64, Vec<usize>)>,
+    /// A breakpoint slowed the workload while it counted, so the rates are too low.
+    pub was_slowed: bool,
 }
 
 pub(crate) struct Hit {
@@ -58,12 +64,20 @@ pub(crate) struct Hit {
 
 /// Hits wait here until the collector has followed their processes' mappings that far.
 #[derive(Clone, Default)]
-pub struct Hits(Arc<Mutex<VecDeque<Hit>>>);
+pub struct Hits {
+    waiting: Arc<Mutex<VecDeque<Hit>>>,
+    /// None on a CPU where it does not matter.
+    traffic: Option<Arc<Mutex<Traffic>>>,
+}
 
 impl Hits {
     pub(crate) fn next_until(&self, time: u64) -> Option<Hit> {
-        let mut hits = lock(&self.0);
+        let mut hits = lock(&self.waiting);
         (hits.front()?.time <= time).then(|| hits.pop_front())?
+    }
+
+    pub(crate) fn traffic(&self) -> Option<MutexGuard<'_, Traffic>> {
+        self.traffic.as_deref().map(lock)
     }
 }
 
@@ -82,10 +96,19 @@ pub struct Watcher {
 }
 
 impl Watcher {
-    pub fn start(threads: &[i32], cpus: &[i32], stack_bytes: u32) -> io::Result<Self> {
+    pub fn start(
+        threads: &[i32],
+        cpus: &[i32],
+        stack_bytes: u32,
+        slows_cache_lines: bool,
+    ) -> io::Result<Self> {
         let hit_cost = measure_hit_cost()?;
         let breakpoints = Breakpoints::open(threads, cpus, stack_bytes)?;
-        let (hits, orders) = (Hits::default(), Arc::<Orders>::default());
+        let orders = Arc::<Orders>::default();
+        let hits = Hits {
+            waiting: Arc::default(),
+            traffic: slows_cache_lines.then(Arc::default),
+        };
         let (watched, numbers) = Default::default();
         let rotation = Rotation {
             breakpoints,
@@ -157,6 +180,7 @@ impl Rotation {
             if !found.is_empty() && now() >= next_count {
                 // Exposure needs the most frequent together. The others take turns in between.
                 counts += 1;
+                found.iter().for_each(|&number| self.seek_stand_in(number));
                 let mut chosen = found.clone();
                 if counts % 2 == 0 && found.len() >= SLOTS {
                     chosen.drain(..SLOTS - 1);
@@ -179,7 +203,53 @@ impl Rotation {
             sweep_length = affordable.clamp(SHORTEST_WINDOW, 5 * LONGEST_WINDOW);
             rest_until = now() + REST_PER_WATCH * (now() - began);
         }
+        if let Some(traffic) = self.hits.traffic() {
+            let slows =
+                |t: &Target| t.counted.1 > 1 && traffic.is_busy(t.stand_in.unwrap_or(t.address));
+            self.watched.was_slowed |= self.watched.targets.iter().any(slows);
+        }
         self.watched
+    }
+
+    /// For a target in a busy cache line, tries whether its function's return is hit as often.
+    fn seek_stand_in(&mut self, number: usize) {
+        let target = &mut self.watched.targets[number];
+        let busy = self.hits.traffic().filter(|t| t.is_busy(target.address));
+        let offered = busy.and_then(|traffic| traffic.quiet_return(number));
+        if target.stand_in.is_some() {
+            // Another caller has turned up, whose calls the stand-in missed.
+            if offered.is_none() {
+                (target.stand_in, self.watched.was_slowed) = (None, true);
+            }
+            return;
+        }
+        let is_free = |at: &u64| target.stand_in_trials < 2 && !self.numbers.contains_key(at);
+        let Some(offered) = offered.filter(is_free) else {
+            return;
+        };
+        target.stand_in_trials += 1;
+        let (both, mut hits) = ([target.address, offered], [0_u64; 2]);
+        let length = (HITS_IN_A_WINDOW / 4.0 / target.rate()) as u64;
+        self.arm([None; SLOTS]);
+        self.collect(0);
+        for (index, address) in both.into_iter().enumerate() {
+            self.breakpoints
+                .set(WITH_STACK + 1 + index, Some(RuntimeAddress(address)));
+        }
+        thread::sleep(Duration::from_nanos(
+            length.clamp(SHORTEST_WINDOW, 4 * LONGEST_WINDOW),
+        ));
+        self.arm([None; SLOTS]);
+        self.breakpoints.drain(|record, with_stack| {
+            let ip = Sample::parse(&record, &layout(with_stack)).map(|sample| sample.ip.0);
+            (0..2).for_each(|index| hits[index] += u64::from(ip == Some(both[index])));
+        });
+        if hits[0] >= 4 && hits[0].abs_diff(hits[1]) <= 1 + hits[0] / 20 {
+            let target = &mut self.watched.targets[number];
+            (target.stand_in, target.counted) = (Some(offered), (0, 0));
+            self.numbers.insert(offered, number);
+            (self.watched.windows).retain(|(.., counted)| !counted.contains(&number));
+        }
     }
 
     fn take_addresses(&mut self, addresses: Vec<u64>) {
@@ -210,8 +280,13 @@ impl Rotation {
 
     fn arm(&mut self, slots: [Option<usize>; SLOTS]) -> u64 {
         for (slot, number) in slots.into_iter().enumerate() {
-            let address = number.map(|n| RuntimeAddress(self.watched.targets[n].address));
-            self.breakpoints.set(slot, address);
+            let target = number.map(|number| &self.watched.targets[number]);
+            let address = target.map(|t| {
+                t.stand_in
+                    .filter(|_| slot != WITH_STACK)
+                    .unwrap_or(t.address)
+            });
+            self.breakpoints.set(slot, address.map(RuntimeAddress));
         }
         now()
     }
@@ -244,12 +319,14 @@ impl Rotation {
         if let Some(number) = asked {
             targets[number].callers_asked_at = now();
         }
-        let start = self.arm(std::array::from_fn(|slot| match slot {
+        let asking_slows = asked.is_some_and(|number| targets[number].stand_in.is_some());
+        let armed = self.arm(std::array::from_fn(|slot| match slot {
             WITH_STACK => asked,
             _ => numbers.get(slot - 1).copied(),
         }));
         self.breakpoints.wait(Duration::from_nanos(length), false);
         self.breakpoints.set(WITH_STACK, None);
+        let start = if asking_slows { now() } else { armed };
         thread::sleep(Duration::from_nanos((start + length).saturating_sub(now())));
         let end = now();
         self.arm([None; SLOTS]);
@@ -269,11 +346,13 @@ impl Rotation {
     /// Passes all hits on. Returns those since `start`, and on how many CPUs they were.
     fn collect(&mut self, start: u64) -> (Vec<(usize, bool)>, u64) {
         let (mut hits, mut cpus) = (Vec::new(), FxHashSet::default());
-        self.breakpoints.drain(|record, with_stack| {
+        self.breakpoints.drain(|mut record, with_stack| {
             if let Some(Sample { ip, time, cpu, .. }) = Sample::parse(&record, &layout(with_stack))
                 && let Some(&target) = self.numbers.get(&ip.0)
             {
                 cpus.insert(cpu);
+                // A stand-in's hit passes for the target's own.
+                record[..8].copy_from_slice(&self.watched.targets[target].address.to_le_bytes());
                 hits.push(Hit {
                     time,
                     target,
@@ -285,7 +364,7 @@ impl Rotation {
         hits.sort_by_key(|hit| hit.time);
         let recent = hits.iter().filter(|hit| hit.time >= start);
         let recent = recent.map(|hit| (hit.target, hit.with_stack)).collect();
-        lock(&self.hits.0).extend(hits);
+        lock(&self.hits.waiting).extend(hits);
         (recent, cpus.len() as u64)
     }
 }

@@ -52,6 +52,13 @@ class Side(NamedTuple):
         libraries = {library_name(path) for path, user in other.needed_by.items() if user}
         return bool(libraries) and libraries.isdisjoint(map(library_name, self.needed_by))
 
+    def unjudged(self, findings: Iterable[Finding]) -> list[str]:
+        """The features of these findings that a saved scan has, but gave no verdict on."""
+        had = {feature for features in self.features.values() for feature in features}
+        judged = {old.subject for old in self.findings if old.reach}
+        wanted = {finding.feature for finding in findings if finding.fails}
+        return [] if self.files else sorted(had.intersection(wanted) - judged)
+
     def shared_with(self, other: "Side") -> list[str]:
         """The files on both sides, in which no change can show."""
         return [path for path in self.needed_by if os.path.realpath(path) in other.files]

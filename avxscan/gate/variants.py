@@ -6,11 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 _NAMES_BY_LEVEL = {
-    2: r"x86[-_]64[-_]v2|s?sse3|sse4[._]?[12]?|nehalem",
-    3: r"x86[-_]64[-_]v3|avx2?|fma3?|sandybridge|haswell|alderlake",
+    2: r"x86[-_]64[-_]v2|sse|s?sse3|sse4[._]?[12]?|nehalem|p?clmul|sha_?ni",
+    3: r"x86[-_]64[-_]v3|avx2?|fma3?|bmi2(?:_adx)?|sandybridge|haswell|alderlake",
     4: r"x86[-_]64[-_]v4|avx512[a-z]*(?:_spr)?|skylakex|icelake|sapphirerapids",
 }
-_BASELINE_NAMES = r"x86[-_]64(?:[-_]v1)?|x64|sse2|generic|baseline|default|def|noavx"
+_BASELINE_NAMES = r"x86[-_]64(?:[-_]v1)?|x64|sse2|generic|baseline|basic|default|def|noavx"
+_BASELINE_NAMES += r"|portable|scalar|fallback"
 _GROUPS = "|".join(f"(?P<v{level}>{names})" for level, names in _NAMES_BY_LEVEL.items())
 _CPU_NAME = re.compile(rf"[-_./](?:{_GROUPS}|{_BASELINE_NAMES})(?![a-z0-9])", re.IGNORECASE)
 

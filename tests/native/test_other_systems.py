@@ -82,6 +82,22 @@ def test_microsoft_s_jump_tables_give_no_phantom(tmp_path):
     assert (pick.address + pick.size) & 0xFFFF == 0xFDCC  # Where the tables start.
 
 
+def test_a_sparse_jump_table_with_one_case(tmp_path):
+    source = f"""
+        .text; .globl pick; .seh_proc pick; pick: push %rbx; .seh_pushreg %rbx; .seh_endprologue
+            movzbl bytes@IMGREL(%rdx,%rcx), %eax
+            mov cases@IMGREL(%rdx,%rax,4), %ecx; add %rdx, %rcx; jmp *%rcx
+            .org 0x27, 0xcc
+        one: {YMM}; pop %rbx; ret
+            .p2align 2
+        cases: .rva one
+        bytes: .fill 29, 1, 0
+        .seh_endproc
+    """
+    result = scan(linked(tmp_path / "a.dll", source, "pe", "/export:pick", suffix=".s"))
+    assert (counts(result), result.undecoded_bytes) == ({"pick": (1, 0)}, 0)
+
+
 def test_an_offset_into_a_large_structure_is_no_jump_table(tmp_path):
     """The offset, read as an address, leads to immediates that look like two cases."""
     source = f"""

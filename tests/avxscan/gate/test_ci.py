@@ -81,3 +81,10 @@ def test_the_index_of_globs_agrees_with_trying_each():
     index = Globs(globs)
     for name in words("aaabbb[]!", 200):
         assert index.matching([name]) == {g for g in globs if g == name or fnmatchcase(name, g)}
+
+
+def test_a_baseline_from_a_laxer_gate_is_named_as_the_cause(tmp_path):
+    app = library(tmp_path / "lib.so", {"count": "popcnt %rax, %rax"})
+    baseline = saved(tmp_path, app, "--max-level=v3")
+    result = run("avxscan", app, "--max-level=v1", "--baseline", baseline, "--new-only", status=1)
+    assert "The baseline's gate let popcnt pass" in result.stderr

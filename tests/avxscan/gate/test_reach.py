@@ -94,6 +94,25 @@ PROGRAMS = {
         'int use; APART void init(void) { use = has_avx2(); if (getenv("OFF")) use = 0; }',
         "init(); if (use) wide()",
     ),
+    "mask in a variable": (
+        "guarded",
+        "unsigned needed = bit_AVX2; APART int fast(void) { unsigned a, b = 0, c, d;"
+        "__get_cpuid_count(7, 0, &a, &b, &c, &d); return (b & needed) == needed; }",
+        "if (fast()) wide()",
+    ),
+    "lazy table": (
+        "unknown",
+        "static void choose(void); static void (*const table[])(void) = {choose, plain, wide};"
+        "APART static int *best(void) { static int *volatile at; return at ?: (at = calloc(1, 4)); }"
+        'static void choose(void) { *best() = strtol(has_avx2() ? "2" : "1", 0, 0);'
+        "table[*best()](); }",
+        "table[*best()]()",
+    ),
+    "check in dead code": (
+        "unknown",
+        f"void dead(void) {{ if ({SUPPORTS % 'sse4.1'}) wide(); }}",
+        "",
+    ),
     "thread's flag": (
         "unknown",
         "__thread int use; APART void init(void) { use = has_avx2(); }",
@@ -280,6 +299,29 @@ def test_an_export_alone_proves_nothing(tmp_path):
     lib = library(tmp_path / "libone.so", {"one": YMM, "two": "", "three": ""})
     assert "cannot tell" in run("avxscan", lib, *GATE).stderr
     run("avxscan", lib, GATE[0], status=1)
+
+
+def test_a_static_library_hands_its_answer_from_member_to_member(tmp_path):
+    members = {
+        "work": "void work(int fast) { if (fast) wide(); else plain(); }",
+        "api": "void work(int); void api(void) { work(has_avx2()); }",
+    }
+    objects = [
+        build_text(tmp_path / f"{n}.o", PRELUDE + c, "-O2", "-c") for n, c in members.items()
+    ]
+    subprocess.run(["ar", "rc", tmp_path / "both.a", *objects], check=True)
+    subprocess.run(["ar", "rc", tmp_path / "unchecked.a", objects[0]], check=True)
+    assert verdicts(tmp_path / "both.a") == {"wide": "unknown"}
+    assert verdicts(tmp_path / "unchecked.a") == {"wide": "unguarded"}
+
+
+@pytest.mark.parametrize(("check", "expected"), [("has_avx2()", "unknown"), ("1", "unguarded")])
+def test_the_other_exports_of_a_python_module_that_checks_the_cpu(tmp_path, check, expected):
+    source = PRELUDE + "void helper(void) { wide(); }"
+    source += f"void *PyInit_m(void) {{ return {check} ? malloc(1) : 0; }}"
+    source += "".join(f"float times{n}(float x) {{ return {n + 3} * x; }}" for n in range(4))
+    module = build_text(tmp_path / "m.so", source, "-O2", "-shared", "-fPIC")
+    assert verdicts(module) == {"wide": expected}
 
 
 def test_a_method_table_is_a_way_in(tmp_path):

@@ -108,8 +108,11 @@ fn from_microsoft(listed: &Listed, base: u64) -> Vec<Extent> {
                     listed.is_code(base + u64::from(u32::from_le_bytes(**entry)))
                 };
                 let count = rest.as_chunks().0.iter().take_while(is_case).count();
-                cases = if count >= 2 { count } else { cases };
-                if count >= 2 { 4 * count } else { 0 }
+                // All the values of a sparse one may share a case.
+                let is_table =
+                    count >= 2 || count == 1 && starts.get(index + 1) == Some(&(start + 4, 1));
+                cases = if is_table { count } else { cases };
+                if is_table { 4 * count } else { 0 }
             } else if size == 1 && follows_cases {
                 rest.iter()
                     .take_while(|&&case| usize::from(case) < cases)

@@ -162,6 +162,12 @@ impl<'c> Context<'c> {
         }
     }
 
+    /// Whether a variable is a constant in all but its declaration.
+    pub fn is_never_set(&self, address: u64) -> bool {
+        let mut users = self.index.users(address..address.saturating_add(1));
+        self.layout.initial(address, 4).exact() != Some(0) && users.all(|(_, how)| how == How::Load)
+    }
+
     pub fn relays_check(&self, function: usize) -> bool {
         self.known.relays.contains(&function)
     }

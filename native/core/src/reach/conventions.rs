@@ -86,7 +86,8 @@ pub(super) fn asks_for_features(name: &str, argument: Option<u64>) -> bool {
 
 /// Whether a name says which CPUs its function is for, so that the caller has to choose.
 pub(super) fn names_a_variant(name: &str) -> bool {
-    const PARTS: &str = "avx sse2 sse3 sse4 bmi2 fma3 fma4 _fma haswell skylake x86_64_v";
+    const PARTS: &str = "avx sse2 sse3 sse4 bmi2 fma3 fma4 _fma haswell skylake x86_64_v \
+        aesni vaes pclmul _clmul _shani shaext";
     let lower = name.to_ascii_lowercase();
     name.starts_with("_ZGV") || PARTS.split(' ').any(|part| lower.contains(part))
 }

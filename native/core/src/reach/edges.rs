@@ -80,6 +80,7 @@ impl Builder<'_> {
             }
         }
         let methods = MethodTables::new(self.layout);
+        let lazy = self.lazy_tables();
         for &(place, target) in &self.layout.pointers {
             let link = match self.layout.function_starting(target) {
                 Some(_) if methods.holds_method(place) => Link::Chooses,
@@ -87,9 +88,32 @@ impl Builder<'_> {
                 None => Link::Refers,
             };
             if let Some(table) = self.nodes.table_holding(place) {
-                self.add_edge(table, target, link, Ways::ALL);
+                let is_chosen = link == Link::Calls && lazy.contains(&table);
+                self.add_edge(
+                    table,
+                    target,
+                    link,
+                    if is_chosen { Ways::UNSURE } else { Ways::ALL },
+                );
             }
         }
+    }
+
+    /// The tables of variants in which one entry makes the choice, and then calls through the table.
+    fn lazy_tables(&self) -> BTreeSet<usize> {
+        let chooses = |&(place, target): &(u64, u64)| {
+            let outline = &self.index.outlines[self.layout.function_starting(target)?];
+            let table = self
+                .nodes
+                .table_holding(place)
+                .filter(|_| outline.has_indirect_call)?;
+            let mentions = || outline.mentions.iter();
+            let names_table = |&(at, _): &(u64, How)| self.nodes.table_holding(at) == Some(table);
+            let asks = |&(at, how): &(u64, How)| how == How::Call && self.layout.is_target(at);
+            (outline.first_use.is_empty() && mentions().any(names_table) && mentions().any(asks))
+                .then_some(table)
+        };
+        self.layout.pointers.iter().filter_map(chooses).collect()
     }
 
     fn add_walked(&mut self, function: usize, effects: &Effects) {

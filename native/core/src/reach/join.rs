@@ -56,6 +56,8 @@ pub(super) struct Joined<'u> {
     /// The definitions of each import.
     bindings: HashMap<Place, Vec<Place>>,
     loaded_on: Vec<Cpus>,
+    /// Whether a unit is a Python module or a library of one, whose exports few others will call.
+    serves_module: Vec<bool>,
     pending: VecDeque<Place>,
 }
 
@@ -70,9 +72,16 @@ impl<'u> Joined<'u> {
                 .iter()
                 .map(|u| cpus::of_level(u.lowest_level))
                 .collect(),
+            serves_module: vec![false; units.len()],
             pending: VecDeque::new(),
         };
+        for unit in (0..units.len()).filter(|&unit| units[unit].summary.is_module) {
+            for served in joined.scope(unit).into_iter().chain([unit]) {
+                joined.serves_module[served] = true;
+            }
+        }
         joined.bind();
+        joined.mark_told_by_members();
         joined.mark_variants();
         for (unit, Unit { summary, .. }) in units.iter().enumerate() {
             for &(node, entry) in &summary.entries {
@@ -138,6 +147,7 @@ impl<'u> Joined<'u> {
     fn is_interface(&self, place: Place) -> bool {
         let (unit, node) = (&self.units[place.0], self.node(place));
         unit.is_target
+            && !(self.serves_module[place.0] && unit.summary.has_check)
             && !(unit.summary.is_program || node.is_data || node.is_extended)
             && (node.has_legacy_sse || !unit.summary.exports_variants)
             && !node.symbol.as_deref().is_some_and(names_a_variant)
@@ -190,6 +200,34 @@ impl<'u> Joined<'u> {
                 .filter(|e| advisers.contains(&e.to))
             {
                 self.reached[at][edge.from as usize].is_advised = true;
+            }
+        }
+    }
+
+    /// In a static library, one member makes the check and hands the others its answer in arguments
+    /// and structures.
+    fn mark_told_by_members(&mut self) {
+        let members = || {
+            (0..)
+                .zip(self.units)
+                .filter(|(_, u)| u.summary.member.is_some())
+        };
+        let checks: Vec<_> = members()
+            .filter(|(_, u)| u.summary.has_check)
+            .map(|(at, _)| at)
+            .collect();
+        let told = members().filter(|(at, _)| checks.iter().any(|other| other != at));
+        for (at, unit) in told.collect::<Vec<_>>() {
+            for (node, _) in (0..)
+                .zip(&unit.summary.nodes)
+                .filter(|(_, n)| n.has_branch && !n.is_extended)
+            {
+                let picks = |(to, edge): &(Place, Edge)| {
+                    let defined = self.bindings.get(to).into_iter().flatten();
+                    edge.sure == ALL && defined.chain([to]).any(|&to| self.node(to).is_extended)
+                };
+                self.reached[at][node as usize].is_advised |=
+                    self.edges((at, node)).iter().any(picks);
             }
         }
     }
@@ -269,6 +307,11 @@ impl<'u> Joined<'u> {
                 ..
             } = self.at(place);
             let symbol = self.node(place).symbol.as_deref();
+            let may_be_dead = self
+                .at(place)
+                .arrivals
+                .iter()
+                .all(|a| a.source == Source::Nowhere);
             let hands_out_variants = is_variant_table || symbol.is_some_and(names_a_variant);
             for (to, edge) in self.edges(place) {
                 if hands_out_variants && self.node(to).is_data {
@@ -277,7 +320,7 @@ impl<'u> Joined<'u> {
                 let runs = match edge.link {
                     _ if is_advised => 0,
                     Link::Calls => sure,
-                    Link::Chooses if is_variant_table => 0,
+                    Link::Chooses if is_variant_table || may_be_dead => 0,
                     Link::Chooses => open,
                     Link::Refers => 0,
                 };

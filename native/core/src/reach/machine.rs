@@ -249,12 +249,15 @@ impl Step<'_> {
     }
 
     fn operate(&self, operation: Operation) -> Value {
-        // Flags are gathered with `|=` in a variable, which starts from its initial value.
-        let operand = |number| match self.read(number) {
-            Value::Variable(address) if operation == Operation::Or => {
+        let values = [self.read(0), self.read(1)];
+        let has_answer = values.iter().any(|value| value.varying() != 0);
+        let is_mask = |address| has_answer && self.context.is_never_set(address);
+        let operand = |number: u32| match values[number as usize] {
+            // Flags are gathered with `|=` in a variable, which starts from its initial value.
+            Value::Variable(address) if operation == Operation::Or || is_mask(address) => {
                 self.context.layout.initial(address, self.size(number))
             }
-            value => value,
+            ref value => value.clone(),
         };
         operand(0).apply(operation, &operand(1))
     }

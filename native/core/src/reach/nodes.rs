@@ -137,6 +137,7 @@ impl<'n> Nodes<'n> {
         Node {
             address: extent.start - region.bias,
             symbol: program.symbol_at(extent.start).map(Into::into),
+            has_branch: outline.has_branch,
             has_vex: outline.has_vex,
             has_legacy_sse: outline.has_legacy_sse,
             section: section.map(|name| name.text().into()),

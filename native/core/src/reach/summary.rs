@@ -54,6 +54,7 @@ pub(super) struct Node {
     pub symbol: Option<Box<str>>,
     pub is_data: bool,
     pub is_import: bool,
+    pub has_branch: bool,
     pub has_vex: bool,
     pub has_legacy_sse: bool,
     /// It holds something past the baseline before any check of its own.
@@ -79,6 +80,7 @@ pub struct Summary {
     pub(super) has_check: bool,
     /// It picks among many variants that it also exports, and so may export their helpers too.
     pub(super) exports_variants: bool,
+    pub(super) is_module: bool,
     pub(super) is_program: bool,
     pub(super) is_unlinked: bool,
 }
@@ -109,6 +111,7 @@ impl Summary {
                 None => context.is_answer(export.address, export.size),
             };
             summary.answers.extend(is_answer.then(|| named(name)));
+            summary.is_module |= name.starts_with(b"PyInit_");
             let is_own = !matches!(name, b"_init" | b"_fini");
             summary.exported_functions += usize::from(function.is_some() && is_own);
             if let Some(node) = nodes.at(export.address) {

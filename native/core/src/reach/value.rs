@@ -225,6 +225,9 @@ impl Value {
         let is_sum = operation == Operation::Add;
         match (self, other) {
             (Value::Doubtful, _) | (_, Value::Doubtful) if !is_sum => Value::Doubtful,
+            (Value::Doubtful, flags) | (flags, Value::Doubtful) if flags.is_flags() => {
+                Value::Doubtful
+            }
             (Value::Cpu(_), _) | (_, Value::Cpu(_)) => Value::by_cpu(lane).made_from([self, other]),
             _ => Value::Plain(lane(0)),
         }

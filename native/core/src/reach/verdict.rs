@@ -92,10 +92,11 @@ impl Judge<'_> {
             false => reached.open,
         };
         let sure = reached.sure & need.sure | reached.open & need.chosen;
-        // Lock elision is switched on for each lock, by a bit in it that a check has set.
-        let is_elision = need.feature == "rtm" && self.joined.units[self.unit].summary.has_check;
+        // Each lock, and each source of random numbers, keeps its own note of what a check said.
+        let is_noted = matches!(need.feature, "rtm" | "rdrand" | "rdseed")
+            && self.joined.units[self.unit].summary.has_check;
         (
-            if reached.is_advised || is_elision {
+            if reached.is_advised || is_noted {
                 0
             } else {
                 sure
@@ -241,7 +242,7 @@ impl Judge<'_> {
         let first = self.joined.at(steps[0].0);
         match source {
             _ if steps.iter().any(|step| self.joined.at(step.0).is_advised) => {
-                "The way to it asks another library about the CPU, and that answer was not followed."
+                "The way to it may hang on another file's CPU check, whose answer was not followed."
             }
             Source::Nowhere => "No way to it from an entry was found.",
             _ if first.sure == 0 => {

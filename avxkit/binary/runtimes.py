@@ -6,7 +6,7 @@ from functools import cache
 
 from avxkit.binary.hwcaps import SUBFOLDER_ROOTS
 from avxkit.binary.ld_cache import read_ld_cache
-from avxkit.binary.loader import GLIBC_FOLDERS, MUSL_LOADER, Binary, identity
+from avxkit.binary.loader import GLIBC_FOLDERS, MUSL_LOADER, Binary, Links, identity
 from avxkit.host.sysroot import Sysroot
 
 # By the part of the name before ".so". Up to 2.33, glibc's files carry its version: libc-2.31.so.
@@ -18,6 +18,10 @@ _PARTS = {
     "openmp": r"lib(gomp|omp|iomp5)(-.+)?",
 }
 
+# musl's and Android's, the BSDs' and Solaris's. glibc's are always libc.so.6 and libm.so.6.
+_OTHER_LIBC = r"libc\.musl-.*|lib[cm]\.so(?!\.6$)[.\d]*"
+_OTHER_PARTS = r"lib(thr|cxxrt|execinfo|log|android|c\+\+_shared|socket|nsl|Crun|Cstd)\.so[.\d]*"
+
 
 @cache
 def runtime_part(path: str) -> str | None:
@@ -25,6 +29,12 @@ def runtime_part(path: str) -> str | None:
     name = os.path.basename(path)
     matches = (part for part, stem in _PARTS.items() if re.fullmatch(rf"({stem})\.so[.\d]*", name))
     return next(matches, None)
+
+
+def is_of_other_system(name: str, user: Links) -> bool:
+    """Whether a library comes with the system that a file is for, and that system is not glibc's."""
+    is_runtime = runtime_part(name) not in (None, "openmp") or re.fullmatch(_OTHER_PARTS, name)
+    return bool(is_runtime) and any(re.fullmatch(_OTHER_LIBC, needed) for needed in user.needed)
 
 
 def is_system_runtime(binary: Binary, soname: str | None) -> bool:

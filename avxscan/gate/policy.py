@@ -72,6 +72,10 @@ def judge(
         for finding in _breaches(scan, limits, only_unguarded)
         if not excuses.cover(finding.function, finding.feature or finding.rule)
     ]
+    # What is left of an excused function would have it count as guarded.
+    findings = [
+        f for f in findings if f.fails or f.reach != "guarded" or f.function not in excuses.allowed
+    ]
     undecoded = [f for f in scan.undecoded if not (gate and excuses.cover(f, UNDECODED))]
     unscanned = {path: why for path, why in scan.unscanned.items() if not excuses.cover_file(path)}
     return Verdict(

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from avxkit.binary.kinds import CONTAINERS, NATIVE, SCRIPT, THIN_ARCHIVE, UNPACK, Kind, kind_of_file
 from avxkit.binary.loader import Binary, Loader, Missing, identity
+from avxkit.binary.runtimes import is_of_other_system
 from avxkit.console.errors import AvxkitError
 from avxkit.console.progress import Progress
 from avxkit.host.sysroot import Sysroot
@@ -159,7 +160,7 @@ class Inventory:
             needed_by = paths[library.needed_by or target.path]
             if isinstance(library, Missing):
                 name = library.name if links.format == "elf" else _bare_name(library.name)
-                if is_strict or name not in supplied:
+                if (is_strict or name not in supplied) and not is_of_other_system(name, links):
                     self.omissions.missing.setdefault(library.name, needed_by)
                 continue
             if self._is_new(library):

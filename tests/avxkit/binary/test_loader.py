@@ -150,6 +150,15 @@ def test_a_musl_library_is_judged_with_or_without_musl_at_hand(tmp_path, libc):
         assert names(scan_json(lib, *root, "--forbid=zmm", status=1), "findings") == ["wide"]
 
 
+@pytest.mark.parametrize(
+    "needed", ["libc.so.7 libthr.so.3 libm.so.5", "libc.so liblog.so", "libc.so libstdc++.so.6"]
+)
+def test_another_system_s_own_libraries_are_not_missing(tmp_path, needed):
+    stubs = [library(tmp_path / "stub" / name) for name in (*needed.split(), "libextra.so")]
+    lib = library(tmp_path / "jar/libx.so", {"wide": ZMM}, *stubs)
+    assert scan_json(lib)["missing"] == ["libextra.so"]
+
+
 def test_musl_inherits_runpath(tmp_path):
     leaf = library(tmp_path / "lib/libleaf.so")
     middle = library(tmp_path / "lib/libmiddle.so", None, leaf)

@@ -44,6 +44,7 @@ class Timeline:
     licenses_counted: bool
     """If not, a lane's licenses are the most that the sampled code can ask for."""
     caveats: Caveats
+    bursts_per_second: float
 
     @property
     def ghz_range(self) -> tuple[float, float] | None:
@@ -78,7 +79,9 @@ def timeline(profile: Profile) -> Timeline:
         )
         for place in sorted({*classes, *licenses, *throttling})
     ]
-    return Timeline(event, grid.span / 1e9, grid.columns, lanes, counted, caveats_of(profile))
+    bursts = sum(row.per_second for row in profile.bursts.functions) if profile.bursts else 0
+    caveats = caveats_of(profile)
+    return Timeline(event, grid.span / 1e9, grid.columns, lanes, counted, caveats, bursts)
 
 
 class _Grid:

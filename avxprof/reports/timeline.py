@@ -41,10 +41,12 @@ def _heading(timeline: Timeline) -> svg.Heading:
         lower = "the license that the counters saw"
     else:
         lower = "the highest license that this code can ask of a Skylake-SP, going by the scan"
+    rate = timeline.bursts_per_second
+    bursts = f" About {rate:,.0f} bursts a second are not drawn, and may be too short to sample."
     return svg.Heading(
         "Wide code by CPU" + (" (simulated)" if timeline.caveats.simulated else ""),
         f"Upper band: the class of the {timeline.event} samples. Lower band: {lower}. "
-        "Blank: no samples. The cross-filter is off.",
+        "Blank: no samples. The cross-filter is off." + bursts * (rate >= 1),
         timeline.caveats.sentences,
     )
 

@@ -52,6 +52,7 @@ def test_rate_callers_and_exposure_in_a_thread_of_a_child(sipping, distance):
         callers[tuple(names(profile.stacks[index])[:2])] += weight
     assert callers["sip", "serve"] == frequent[0].count
     assert bursts.watched >= 2 and "bursts of wide code a second" in stderr
+    assert "bursts" in run("avxprof", "timeline").stdout
     stacks = sampled_stacks(profile)
     assert list(profile.events) == ["time"]
     assert sum(names(stack).count("sip") for stack in stacks) < 0.02 * len(stacks)

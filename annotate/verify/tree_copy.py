@@ -94,7 +94,7 @@ class TreeCopy:
 
 
 def _path_pattern(root: Path) -> re.Pattern[str]:
-    """Absolute paths. Only the tree's own, and the shell's name for this folder, can hold spaces."""
+    """Absolute paths. Only the tree's own, and the shell's `PWD`, can hold spaces."""
     tops = (f"/{name}" for name in os.listdir("/") if name not in ("dev", "proc"))
     starts = "|".join(map(re.escape, (str(root), os.environ.get("PWD") or str(root), *tops)))
     return re.compile(rf"(?:{starts})(?![\w.+-])(?:/[\w.+@~-]+)*")

@@ -19,7 +19,7 @@ _PARTS = {
 }
 
 # musl's and Android's, the BSDs' and Solaris's. glibc's are always libc.so.6 and libm.so.6.
-_OTHER_LIBC = r"libc\.musl-.*|lib[cm]\.so(?!\.6$)[.\d]*"
+_OTHER_LIBC = r"libc\.musl-.*|lib[cm]\.so(?!\.6$)[.\d]*|libdl\.so\.1"
 _OTHER_PARTS = r"lib(thr|cxxrt|execinfo|log|android|c\+\+_shared|socket|nsl|Crun|Cstd)\.so[.\d]*"
 
 
@@ -32,7 +32,7 @@ def runtime_part(path: str) -> str | None:
 
 
 def is_of_other_system(name: str, user: Links) -> bool:
-    """Whether a library comes with the system that a file is for, and that system is not glibc's."""
+    """Whether a file is for a system without glibc, and the library comes with that system."""
     is_runtime = runtime_part(name) not in (None, "openmp") or re.fullmatch(_OTHER_PARTS, name)
     return bool(is_runtime) and any(re.fullmatch(_OTHER_LIBC, needed) for needed in user.needed)
 

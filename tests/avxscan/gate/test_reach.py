@@ -103,7 +103,7 @@ PROGRAMS = {
     "lazy table": (
         "unknown",
         "static void choose(void); static void (*const table[])(void) = {choose, plain, wide};"
-        "APART static int *best(void) { static int *volatile at; return at ?: (at = calloc(1, 4)); }"
+        "APART static int *best(void) { static int *volatile p; return p ?: (p = calloc(1, 4)); }"
         'static void choose(void) { *best() = strtol(has_avx2() ? "2" : "1", 0, 0);'
         "table[*best()](); }",
         "table[*best()]()",

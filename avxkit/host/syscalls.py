@@ -1,16 +1,19 @@
 """The few x86-64 Linux system calls that Python does not wrap."""
 
 import ctypes
+import errno
 import os
 import struct
+from functools import partial
 
 _PRCTL, _PERF_EVENT_OPEN, _FSOPEN, _FSCONFIG, _FSMOUNT = 157, 298, 430, 431, 432
 _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
 _FS_CLOEXEC, _FSCONFIG_CMD_CREATE = 1, 6
 _PERF_TYPE_SOFTWARE, _PERF_TYPE_TRACEPOINT, _TASK_CLOCK, _PERF_FLAG_FD_CLOEXEC = 1, 2, 1, 8
 _DISABLED, _INHERIT, _EXCLUDE_KERNEL, _ENABLE_ON_EXEC = 1 << 0, 1 << 1, 1 << 5, 1 << 12
-# The first version of perf_event_attr: type, size, config, three unused words, flags, padding.
-_EVENT_ATTRIBUTES = struct.Struct("IIQ24xQ16x")
+# The first version of perf_event_attr: type, size, config, sample_type, flags.
+_EVENT_ATTRIBUTES = struct.Struct("IIQ8xQ8xQ16x")
+_SAMPLE_TID_AND_READ = 1 << 1 | 1 << 4
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -36,7 +39,15 @@ def mount_unattached(file_system: str) -> int:
 
 def open_tracepoint_counter(event_id: int, thread: int, cpu: int, *, from_exec: bool) -> int:
     """Count a trace event in a thread and all it goes on to start, or (thread -1) on a CPU."""
-    return _open_counter(_PERF_TYPE_TRACEPOINT, event_id, 0, thread, cpu, from_exec)
+    counter = partial(_open_counter, _PERF_TYPE_TRACEPOINT, event_id, 0, thread, cpu, from_exec)
+    # To switch between related tasks, the kernel trades their counters. When one then exits, it
+    # takes the uprobe out of the other. From Linux 6.12, these fields stop the trading.
+    try:
+        return counter(_SAMPLE_TID_AND_READ)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        return counter()
 
 
 def open_task_clock(thread: int, *, from_exec: bool) -> int:
@@ -46,10 +57,10 @@ def open_task_clock(thread: int, *, from_exec: bool) -> int:
 
 
 def _open_counter(
-    kind: int, config: int, flags: int, thread: int, cpu: int, from_exec: bool
+    kind: int, config: int, flags: int, thread: int, cpu: int, from_exec: bool, fields: int = 0
 ) -> int:
     flags |= _INHERIT | (_DISABLED | _ENABLE_ON_EXEC if from_exec else 0)
-    attributes = _EVENT_ATTRIBUTES.pack(kind, _EVENT_ATTRIBUTES.size, config, flags)
+    attributes = _EVENT_ATTRIBUTES.pack(kind, _EVENT_ATTRIBUTES.size, config, fields, flags)
     return _syscall(_PERF_EVENT_OPEN, attributes, thread, cpu, -1, _PERF_FLAG_FD_CLOEXEC)
 
 

@@ -21,7 +21,7 @@ _WINDOWS_OWN = re.compile(
     | mscms | ncrypt | netutils | newdev | normaliz | ntdsapi | oleacc | oledlg | pdh | powrprof
     | propsys | psapi | rpcrt4 | rstrtmgr | sechost | sensapi | setupapi | shcore | shfolder
     | shlwapi | sspicli | synchronization | tbs | tdh | uiautomationcore | urlmon | userenv | usp10
-    | ntoskrnl | uxtheme
+    | ntoskrnl | uxtheme | webauthn | webservices
     | version | virtdisk | wer | wevtapi | windowscodecs | winhttp | wininet | winmm
     | winscard | winspool | wintrust | winusb | wlanapi | xinput\w+ | xmllite
     )\.(dll|drv|exe|sys|cpl)""",

@@ -23,6 +23,8 @@ REMEDIES = {
 # Past this many, the files with no findings share a line for each level.
 _MOST_QUIET_FILES = 20
 _MOST_UNKNOWN_NAMES = 5
+# Past this many in a file, an unguarded function gets one line. JSON has every path.
+_MOST_EXPLAINED = 20
 
 _Group = list[Finding]
 """One function's findings with one verdict, or one of the linter's."""
@@ -105,9 +107,11 @@ def _verdict(scanned: Object, groups: Sequence[_Group]) -> Iterator[str]:
     if compiled_in:
         # One with a path from an entry says the most.
         shown.insert(0, min(compiled_in, key=lambda group: "whole file" in (group[0].why or "")))
-    for first, *rest in shown:
+    for number, (first, *rest) in enumerate(shown):
         features = " ".join(sorted(finding.feature or "" for finding in (first, *rest)))
         yield f"  unguarded  {first.address:#x}  {_label(first)}  {features}"
+        if number >= _MOST_EXPLAINED:
+            continue
         if first.rule != "isa-needed":
             yield f"    path: {' -> '.join(first.path or ())}"
         yield f"    {first.why}"

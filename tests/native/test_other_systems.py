@@ -82,16 +82,25 @@ def test_microsoft_s_jump_tables_give_no_phantom(tmp_path):
     assert (pick.address + pick.size) & 0xFFFF == 0xFDCC  # Where the tables start.
 
 
-def test_a_sparse_jump_table_with_one_case(tmp_path):
+@pytest.mark.parametrize(
+    ("named", "table"),
+    [
+        ("cases", ".rva one; bytes: .fill 29, 1, 0"),
+        ("cases - 8", ".rva one, one, one; bytes:"),
+        ("cases + 4", ".rva one, one, one; bytes:"),
+        ("cases", ".rva one; .long 0, 0; .rva one, one; bytes:"),
+    ],
+)
+def test_jump_tables_with_one_case_a_bias_or_holes(tmp_path, named, table):
+    load = named.replace("cases", "cases@IMGREL")
     source = f"""
         .text; .globl pick; .seh_proc pick; pick: push %rbx; .seh_pushreg %rbx; .seh_endprologue
             movzbl bytes@IMGREL(%rdx,%rcx), %eax
-            mov cases@IMGREL(%rdx,%rax,4), %ecx; add %rdx, %rcx; jmp *%rcx
+            mov {load}(%rdx,%rax,4), %ecx; add %rdx, %rcx; jmp *%rcx
             .org 0x27, 0xcc
         one: {YMM}; pop %rbx; ret
             .p2align 2
-        cases: .rva one
-        bytes: .fill 29, 1, 0
+        cases: {table}
         .seh_endproc
     """
     result = scan(linked(tmp_path / "a.dll", source, "pe", "/export:pick", suffix=".s"))

@@ -201,6 +201,18 @@ def test_an_off_switch_does_not_make_up_for_a_check_of_too_little(tmp_path, swit
     assert crashes(app) and verdicts(app)["wide"] != "guarded"
 
 
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_a_flag_that_a_setting_can_change_is_still_a_check(tmp_path, compiler):
+    source = PRELUDE + (
+        'char use; APART void init(void) { if (has_avx2()) use = !getenv("OFF"); }'
+        'APART void set(void) { if (getenv("USE")) use = atoi(getenv("USE")); }'
+    )
+    source += MAIN % "init(); set(); if (use) wide()"
+    assert agrees_with_qemu(
+        program(tmp_path / "app", "-O2", source=source, compiler=compiler), False
+    )
+
+
 def test_a_file_that_is_named_for_newer_cpus_beside_its_twin(tmp_path):
     def module(path, body):
         source = PRELUDE + f"void PyInit_m(void) {{ {body}; }}"
@@ -299,6 +311,17 @@ def test_an_export_alone_proves_nothing(tmp_path):
     lib = library(tmp_path / "libone.so", {"one": YMM, "two": "", "three": ""})
     assert "cannot tell" in run("avxscan", lib, *GATE).stderr
     run("avxscan", lib, GATE[0], status=1)
+
+
+@pytest.mark.parametrize(("check", "expected"), [("has_avx2()", "unknown"), ("1", "unguarded")])
+def test_a_branch_to_a_feature_of_no_level_in_a_library_with_a_check(tmp_path, check, expected):
+    source = PRELUDE + (
+        'APART static void fold(void) { __asm__ volatile("pclmulqdq $0, %xmm0, %xmm1"); }'
+        f"void init(int *table) {{ if ({check}) {{ *table = 1; plain(); }} }}"
+        "void crc(int *table) { if (*table) fold(); plain(); }"
+    )
+    lib = build_text(tmp_path / "lib.so", source, "-O2", "-shared", "-fPIC")
+    assert verdicts(lib, feature="pclmulqdq") == {"fold": expected}
 
 
 def test_a_static_library_hands_its_answer_from_member_to_member(tmp_path):

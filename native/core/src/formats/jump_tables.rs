@@ -103,25 +103,57 @@ fn from_microsoft(listed: &Listed, base: u64) -> Vec<Extent> {
             let follows_cases = tables.last().is_some_and(|last| last.end == address);
             let next = starts.get(index + 1).filter(|next| next.0 % 4 == start % 4);
             let rest = &region.bytes[start..next.map_or(region.bytes.len(), |next| next.0)];
-            let length = if size == 4 && tables.last().is_none_or(|last| last.end <= address) {
-                let is_case = |entry: &&[u8; 4]| {
-                    listed.is_code(base + u64::from(u32::from_le_bytes(**entry)))
-                };
-                let count = rest.as_chunks().0.iter().take_while(is_case).count();
+            let floor = tables.last().map_or(0, |last| last.end).max(region.address);
+            if size == 4 && floor <= address {
+                let before = &region.bytes[(floor - region.address) as usize..start];
+                let table = cases_around(listed, base, address, before, rest);
+                let count = (table.end - table.start) as usize / 4;
                 // All the values of a sparse one may share a case.
-                let is_table =
-                    count >= 2 || count == 1 && starts.get(index + 1) == Some(&(start + 4, 1));
-                cases = if is_table { count } else { cases };
-                if is_table { 4 * count } else { 0 }
+                if count >= 2 || count == 1 && starts.get(index + 1) == Some(&(start + 4, 1)) {
+                    cases = count;
+                    tables.push(table);
+                }
             } else if size == 1 && follows_cases {
-                rest.iter()
+                let picks = rest
+                    .iter()
                     .take_while(|&&case| usize::from(case) < cases)
-                    .count()
-            } else {
-                0
-            };
-            tables.extend((length > 0).then_some(address..address + length as u64));
+                    .count();
+                tables.extend((picks > 0).then_some(address..address + picks as u64));
+            }
         }
     }
     tables
+}
+
+/// The entries at an address that a load names. The lowest index may be below or above 0, and a
+/// case that cannot happen has the entry 0.
+fn cases_around(listed: &Listed, base: u64, address: u64, before: &[u8], rest: &[u8]) -> Extent {
+    const MOST_BIAS: usize = 64;
+    const NEAR: u64 = 1 << 16;
+    let target = |entry: &[u8; 4]| base + u64::from(u32::from_le_bytes(*entry));
+    let is_near = |entry: &[u8; 4]| address.wrapping_sub(target(entry)) < NEAR;
+    let is_case = |entry: &[u8; 4]| listed.is_code(target(entry));
+    let entries = rest.as_chunks().0;
+    let first = match entries.first() {
+        Some(entry) if is_case(entry) => Some(0),
+        _ => entries.iter().take(MOST_BIAS).position(is_near),
+    };
+    let Some(first) = first else {
+        return address..address;
+    };
+    let run = entries[first..]
+        .iter()
+        .take_while(|entry| is_case(entry) || target(entry) == base);
+    let count = entries[first..][..run.count()]
+        .iter()
+        .rposition(is_case)
+        .map_or(0, |last| last + 1);
+    let earlier = before
+        .as_rchunks()
+        .1
+        .iter()
+        .rev()
+        .take_while(|entry| first == 0 && is_near(entry));
+    let start = address + 4 * first as u64;
+    start - 4 * earlier.count() as u64..start + 4 * count as u64
 }

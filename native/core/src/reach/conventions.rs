@@ -69,7 +69,7 @@ pub(super) fn takes_method_table(name: &str) -> bool {
 pub(super) fn tells_cpu(name: &str) -> bool {
     const NAMES: &str = "getauxval __getauxval _rtld_global_ro __cpu_model __isa_available \
         IsProcessorFeaturePresent GetEnabledXStateFeatures sysctlbyname";
-    const PARTS: &str = "cpuid cpufeature cpuflag cpucap cpusupport cpuhas ia32cap hwcap";
+    const PARTS: &str = "cpuid cpufeature cpuflag cpucap cpusupport cpuhas cpuinfo ia32cap hwcap";
     let letters = name.replace('_', "").to_ascii_lowercase();
     NAMES.split(' ').any(|known| known == name) || PARTS.split(' ').any(|p| letters.contains(p))
 }

@@ -147,7 +147,8 @@ impl<'u> Joined<'u> {
     fn is_interface(&self, place: Place) -> bool {
         let (unit, node) = (&self.units[place.0], self.node(place));
         unit.is_target
-            && !(self.serves_module[place.0] && unit.summary.has_check)
+            && !(self.serves_module[place.0]
+                && (unit.summary.has_check || unit.summary.consults_library))
             && !(unit.summary.is_program || node.is_data || node.is_extended)
             && (node.has_legacy_sse || !unit.summary.exports_variants)
             && !node.symbol.as_deref().is_some_and(names_a_variant)
@@ -321,6 +322,8 @@ impl<'u> Joined<'u> {
                     _ if is_advised => 0,
                     Link::Calls => sure,
                     Link::Chooses if is_variant_table || may_be_dead => 0,
+                    // Methods that are handed out behind a check may be meant for fewer CPUs.
+                    Link::Chooses if self.node(place).is_data && open & OLDEST == 0 => sure,
                     Link::Chooses => open,
                     Link::Refers => 0,
                 };

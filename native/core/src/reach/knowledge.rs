@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use super::branch::Ways;
 use super::cells::{Cell, Cells};
 use super::context::{Context, Knowledge, STRUCTURE_BYTES, holds_answer};
-use super::cpus::{ALL, Cpus};
+use super::cpus::{self, ALL, Cpus};
 use super::effects::Effects;
 use super::index::{Field, How, THREAD_LOCAL};
 use super::value::{Value, mask};
@@ -51,6 +51,9 @@ impl Context<'_> {
             // Some is kept for the later rounds.
             let kept = room / 4;
             chosen.retain(|&f| {
+                if self.hands_answer_on(f) {
+                    return true;
+                }
                 let fits = room - kept >= self.size(f);
                 room -= if fits { self.size(f) } else { 0 };
                 if !fits {
@@ -75,6 +78,14 @@ impl Context<'_> {
             give_up(&mut walked, function);
         }
         walked
+    }
+
+    /// A small function that sets a flag from another. Were it left out, the flag would pass for data.
+    fn hands_answer_on(&self, function: usize) -> bool {
+        let mentions = || self.index.outlines[function].mentions.iter();
+        self.size(function) <= RELAY_BYTES
+            && mentions().any(|&(_, how)| how == How::Store)
+            && mentions().any(|&(at, how)| how == How::Load && self.is_answer(at, 1))
     }
 
     fn gather(&self, walked: &Walked) -> Knowledge {
@@ -180,7 +191,17 @@ impl Context<'_> {
                 written |= cell.written;
             }
             let value = value.merge(written, &initial, ALL & !written).low(bytes);
-            if value.lanes().is_some() && self.layout.is_variable(address) {
+            // Some other store, as for a setting, has blotted out a flag that a check sets.
+            let is_flag = |cell: &&Cell| {
+                (cell.value.lanes().is_some() || cell.written & cpus::OLDEST == 0)
+                    && cpus::each(ALL).all(|cpu| cell.value.on(cpu).low(bytes).most() <= 1)
+            };
+            let value = if value.lanes().is_none() && same.iter().any(is_flag) {
+                Value::Doubtful
+            } else {
+                value
+            };
+            if value.may_tell_cpu() && self.layout.is_variable(address) {
                 let value = value.marked(|lanes| lanes.stored = true);
                 variables.push(Cell {
                     value,
@@ -241,6 +262,13 @@ impl Context<'_> {
                 affected.extend(users.map(|(function, _)| function));
             }
         }
+        // A getter is walked as part of each caller, and may give each another of the flags.
+        let getters = affected
+            .iter()
+            .filter(|&f| new.exits.contains_key(f) && self.size(*f) <= WRAPPER_BYTES);
+        let callers = getters.flat_map(|&f| self.index.users_of(functions[f].start, How::Call));
+        let callers: Vec<_> = callers.filter(|&f| self.matters(f)).collect();
+        affected.extend(callers);
         for &address in new.doubtful.difference(&old.doubtful) {
             let users = self
                 .index

@@ -63,6 +63,11 @@ impl Step<'_> {
                 let whole = self.read(0).sign_extended(bytes);
                 self.set_result(whole.apply(Operation::ShiftSigned, &self.read(1)));
             }
+            // Code that is not optimized scales even a constant index at run time.
+            Imul if instruction.op_count() == 3 && self.read(1).exact().is_some() => {
+                let [left, right] = [1, 2].map(|operand| self.read(operand).on(0).value);
+                self.set_result(Value::exactly(left.wrapping_mul(right)))
+            }
             Inc => self.set_result(self.read(0).with(Operation::Add, 1)),
             Dec => self.set_result(self.read(0).with(Operation::Subtract, 1)),
             Not => self.write(0, &inverse(&self.read(0))),

@@ -80,6 +80,8 @@ pub struct Summary {
     pub(super) has_check: bool,
     /// It picks among many variants that it also exports, and so may export their helpers too.
     pub(super) exports_variants: bool,
+    /// It imports something that is named like a CPU check.
+    pub(super) consults_library: bool,
     pub(super) is_module: bool,
     pub(super) is_program: bool,
     pub(super) is_unlinked: bool,
@@ -126,6 +128,8 @@ impl Summary {
         let is_legacy = |o: &&super::index::Outline| o.has_legacy_sse && !o.has_vex;
         summary.legacy_sse_functions = index.outlines.iter().filter(is_legacy).count();
         summary.has_check |= !layout.resolvers.is_empty();
+        let is_check = |name: &&str| conventions::tells_cpu(name) && !name.ends_with("getauxval");
+        summary.consults_library = layout.imports.iter().any(is_check);
         summary.is_program = layout.linkage.program_entry.is_some();
         summary.is_unlinked = program.image.first_undefined.is_some();
         summary.member = program.member.map(str::to_owned);

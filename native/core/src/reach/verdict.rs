@@ -92,17 +92,32 @@ impl Judge<'_> {
             false => reached.open,
         };
         let sure = reached.sure & need.sure | reached.open & need.chosen;
-        // Each lock, and each source of random numbers, keeps its own note of what a check said.
-        let is_noted = matches!(need.feature, "rtm" | "rdrand" | "rdseed")
-            && self.joined.units[self.unit].summary.has_check;
         (
-            if reached.is_advised || is_noted {
+            if reached.is_advised || self.may_be_noted(need, sure) {
                 0
             } else {
                 sure
             },
             open & need.open,
         )
+    }
+
+    /// Whether an object may keep its own note of what a check said, as each lock and each source of
+    /// random numbers does. No compiler uses a feature that is in no level unless it is asked to.
+    fn may_be_noted(&self, need: &Need, sure: Cpus) -> bool {
+        let summary = self.joined.units[self.unit].summary;
+        let is_picked = || {
+            let mut arrivals = self.joined.at((self.unit, need.node)).arrivals.iter();
+            arrivals.all(
+                |a| matches!(a.source, Source::From(from, _) if self.joined.node(from).has_branch),
+            )
+        };
+        summary.has_check
+            && (matches!(need.feature, "rtm" | "rdrand" | "rdseed")
+                || sure == ALL
+                    && !summary.is_program
+                    && level_of(need.feature).is_none()
+                    && is_picked())
     }
 
     fn is_compiled_in(&self, need: &Need) -> bool {
@@ -271,8 +286,11 @@ impl Judge<'_> {
             match arrival.map_or(Source::Nowhere, |arrival| arrival.source) {
                 Source::From(..) if steps.len() > 16 * LONGEST_PATH => break Source::Nowhere,
                 Source::From(from, link) => {
+                    let is_circle = || steps.iter().any(|step| step.0 == from);
                     is_sure &= link == Link::Calls
-                        || self.joined.at(from).sure & cpu != 0 && steps.len() < LONGEST_PATH;
+                        || self.joined.at(from).sure & cpu != 0
+                            && steps.len() < LONGEST_PATH
+                            && !is_circle();
                     steps.push((from, link));
                     place = from;
                 }

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Sequence
 
 from avxprof.profile.model import ClockTrace, Profile
-from avxprof.recording.burst_results import WideTimes
+from avxprof.recording.exposure import WideTimes
 
 _LONG_AGO_NS = 10_000_000
 # As long as any core takes to recover.

@@ -20,7 +20,7 @@ from avxprof.importing.binaries import Binaries
 from avxprof.importing.perf_data import PerfData
 from avxprof.profile.model import Profile
 from avxprof.recording import notices, storage
-from avxprof.recording.burst_results import wide_times, with_bursts
+from avxprof.recording.burst_results import with_bursts
 from avxprof.recording.burst_watch import BurstWatch, CannotWatch, Watched
 from avxprof.recording.call_counts import (
     CallCounter,
@@ -30,6 +30,7 @@ from avxprof.recording.call_counts import (
 )
 from avxprof.recording.clock_trace import clock_trace
 from avxprof.recording.cpu_time import CpuTime
+from avxprof.recording.exposure import wide_times
 from avxprof.recording.intake import Intake
 from avxprof.recording.mapped_files import HeldFiles
 from avxprof.recording.plan import RecordRequest, choose_counters, perf_options, timer_period
@@ -199,8 +200,7 @@ class _Session:
         if self._watched:
             profile, wide = with_bursts(profile, self._watched)
         if self._clock_readings and "time" in profile.events:
-            saw_all = profile.bursts and not profile.bursts.undercount
-            wide = wide if saw_all else wide_times(profile, [], {}, [])
+            wide = wide if profile.bursts else wide_times(profile, [], {}, [])
             profile = replace(
                 profile, clock=clock_trace(profile, self._clock_cpus, self._clock_readings, wide)
             )

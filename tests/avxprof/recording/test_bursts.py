@@ -177,6 +177,7 @@ def test_wide_jit_code_makes_the_bursts_in_files_a_lower_bound(tmp_path):
         ("test %edi, %edi; jz 2f; site: mov %edi, %ecx; 1: WIDE; loop 1b; 2: ret", "before"),
         # A neighbor may jump in after the first instruction.
         ("inc %eax; dec %eax; site: jz 1f; WIDE; 1: WIDE; ret", "before"),
+        ("js 3f; inc %eax; site: WIDE; ret; .size f, . - f; .p2align 6; 3: ret #", "before"),
         ("1: WIDE; loop 1b; site: ret", "after"),
         ("jrcxz 2f; site: WIDE; loop site; 2: ret", "within"),
         ("site: WIDE; call *%rbx; jmp site", "before"),

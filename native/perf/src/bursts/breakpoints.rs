@@ -21,6 +21,8 @@ const WAKING_HITS: u64 = 8;
 const USUAL_HIT_COST: u64 = 10_000;
 const STACK_PAGES: u64 = 64;
 const PLAIN_PAGES: u64 = 16;
+/// A hit takes 40 bytes, and a full buffer keeps a little free.
+pub(super) const HITS_IN_A_BUFFER: usize = (PLAIN_PAGES * PAGE / 41) as usize;
 const GENERAL_REGISTERS: u64 = 0xff_01ff;
 const SET_OUTPUT: libc::Ioctl = 0x2405;
 const MODIFY_ATTRIBUTES: libc::Ioctl = 0x4008_240b;

@@ -75,7 +75,17 @@ pub(crate) fn sites(flow: &ControlFlow) -> Vec<Site> {
         let loops = inside.iter().any(|&block| next(block).contains(&start));
         // A call in the loop may take long, so that each iteration is a burst.
         if !loops || inside.iter().any(calls) {
-            found.push(site(start, "before"));
+            // The only way on may be one that a neighbor jumps into.
+            let is_in_loop = |block: usize| {
+                let mut seen = vec![false; count];
+                (next(block).iter()).for_each(|&after| spread(after, &mut seen, &|_| true));
+                seen[block]
+            };
+            let block = match next(start)[..] {
+                [only] if licenses[start] == 0 && !is_in_loop(only) => only,
+                _ => start,
+            };
+            found.push(site(block, "before"));
         } else if !exits.is_empty() && exits.iter().all(|&exit| !first[exit]) {
             found.extend(exits.iter().map(|&exit| site(exit, "after")));
         } else {

@@ -12,7 +12,9 @@ use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::breakpoints::{Breakpoints, SLOTS, WITH_STACK, layout, measure_hit_cost};
+use super::breakpoints::{
+    Breakpoints, HITS_IN_A_BUFFER, SLOTS, WITH_STACK, layout, measure_hit_cost,
+};
 use super::traffic::Traffic;
 use crate::address::RuntimeAddress;
 use crate::live_code::{clock, now};
@@ -328,11 +330,17 @@ impl Rotation {
         self.breakpoints.set(WITH_STACK, None);
         let start = if asking_slows { now() } else { armed };
         thread::sleep(Duration::from_nanos((start + length).saturating_sub(now())));
-        let end = now();
+        let mut end = now();
         self.arm([None; SLOTS]);
         // Clears the wake-up, which would end the next sweep at once.
         self.breakpoints.wait(Duration::ZERO, true);
         let (hits, cpus) = self.collect(start);
+        // If this thread woke late, a buffer has filled up, and the rest of the time only seems quiet.
+        if hits.len() >= HITS_IN_A_BUFFER {
+            end = lock(&self.hits.waiting)
+                .back()
+                .map_or(end, |hit| hit.time.clamp(start + 1, end));
+        }
         for &number in &numbers {
             let target = &mut self.watched.targets[number];
             target.counted.0 += end - start;

@@ -50,11 +50,14 @@ class Workload:
     slowdown: float
     """The share of its frequency that a core loses to the marked code."""
     recovery_seconds: float = RECOVERY_SECONDS
+    loss: float = 1.0
+    """All that wide code costs it, by the verdict. Marks cannot win more."""
 
     def gain(self, rate: float) -> float:
         """The share of its CPU time that is saved if scalar work always runs at full speed."""
         slowed = -math.expm1(-rate * self.recovery_seconds / self.busy)
-        return _CREDITED_SHARE * self.slowdown * (1 - self.marked / self.busy) * slowed
+        modelled = _CREDITED_SHARE * self.slowdown * (1 - self.marked / self.busy) * slowed
+        return min(modelled, self.loss)
 
     def throughput(self, backend: Backend, pair_seconds: float, rate: float, avx: int) -> float:
         """What is left of it with `avx` AVX CPUs and no frequency won, if every move is made."""
@@ -203,6 +206,7 @@ def workload_of(sites: Sites, marked: Sequence[Site]) -> Workload | None:
         marked=min(under_marks * cpus_each, busy),
         slowdown=_drop(slowdown, marked),
         recovery_seconds=slowdown.recovery_seconds,
+        loss=sites.verdict.loss if sites.verdict.answer == "costs" and sites.verdict.loss else 1.0,
     )
 
 

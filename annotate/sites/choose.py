@@ -48,7 +48,7 @@ _LEAST_SAMPLES, _LEAST_SHARE_OF_WIDE = 5, 0.01
 _MOST_MOVED_WITH_BURSTS = 0.1
 _GO = "Go code: only C and C++ can be marked"
 _IN_PYTHON = (
-    "Python reaches it by no call that --wrap can mark; `avxprof report` names the library's switch"
+    "Python reaches it by no call that --wrap can mark; `avxprof report` names any known switch"
 )
 _OTHER_PROGRAM = "this program is not built from this tree"
 _NO_STACK = (

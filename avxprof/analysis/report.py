@@ -13,6 +13,7 @@ from avxprof.analysis.findings import Findings, findings_of
 from avxprof.analysis.remedies import Remedy, fitting_switches, remedies
 from avxprof.analysis.switches import Switch
 from avxprof.analysis.verdict import Verdict, verdict_from
+from avxprof.analysis.whereabouts import brief
 from avxprof.profile.model import WIDE_CLASSES, Profile, display_name
 
 # Above this share, unscanned code could change the answer.
@@ -154,8 +155,8 @@ def _main_suspect(findings: Findings, verdict: Verdict) -> str:
 
 def _located(findings: Findings, code: FunctionPart) -> str:
     caller = findings.caller_of(code)
-    under = f", {'perhaps ' * caller.uncertain}under {caller.name}" if caller else ""
-    return display_name(code.function) + under
+    under = f", {'perhaps ' * caller.uncertain}under {brief(caller.name)}" if caller else ""
+    return brief(display_name(code.function)) + under
 
 
 def _sparse(findings: Findings) -> str:

@@ -148,6 +148,14 @@ SWITCHES = (
         files=r"onnxruntime[^/]*$",
     ),
     Switch(
+        "Go's CRC-32",
+        "environment",
+        "GODEBUG=cpu.avx512f=off,cpu.avx512bw=off,cpu.avx512vl=off,cpu.vpclmulqdq=off",
+        "Go's own packages stop using AVX-512, hash/crc32 included, unless built with GOAMD64=v4.",
+        functions=r"hash/crc32\.",
+        joined_by=",",
+    ),
+    Switch(
         "Go",
         "environment",
         "GODEBUG=cpu.avx512f=off,cpu.avx512bw=off,cpu.avx512vl=off",

@@ -31,6 +31,7 @@ _CANNOT_TELL = "Cannot tell what wide code costs here"
 # seldom has wide code, and servers spend most of their time in it.
 _MOST_UNJUDGED, _MOST_IN_KERNEL = 0.1, 0.9
 _MOST_NOISE = 0.03
+_FEW_SAMPLES, _IDLE_SHARE = 100, 0.02
 
 
 @dataclass(frozen=True)
@@ -231,6 +232,10 @@ def _blind_spot(findings: Findings, bursts: BurstFindings) -> str | None:
         for code, amount in main.functions.items()
         if main.license_of[code] and code.function not in seen
     )
+    used = main.classes.whole.weight / 1e9
+    if main.classes.whole.samples < _FEW_SAMPLES and used < _IDLE_SHARE * findings.seconds:
+        samples = counted(main.classes.whole.samples, "sample")
+        return f"the workload was nearly idle, and gave {samples}. Record it under its usual load."
     # Time inside wide code is not exposed, so where that is nearly all, no burst could matter.
     if 1 - main.share(findings.costly) < NOTABLE_SHARE:
         return None

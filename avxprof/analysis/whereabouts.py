@@ -17,6 +17,7 @@ from avxprof.profile.model import (
     is_program,
 )
 
+LONGEST_NAME = 44
 # An intrinsic is one instruction, so the line that matters is the one that uses it.
 _INTRINSICS = re.compile(r"intrin\.h$|/core_arch/|/stdarch/")
 # What Rust, Go, C++, Java, .NET and Python build into a program or run on its behalf.
@@ -58,6 +59,15 @@ def whereabouts_of(stacks: Sequence[tuple[Stack, Amount]]) -> Whereabouts:
         callers=regroup((chain, a) for stack, a in stacks if (chain := _call_chain(stack)).calls),
         lines=regroup((lines, a) for stack, a in stacks if (lines := own_lines(stack.frames[0]))),
     )
+
+
+def brief(name: str) -> str:
+    """For prose and columns: a long C++ name loses its types."""
+    if len(name) <= LONGEST_NAME:
+        return name
+    from avxkit.binary.native import outline
+
+    return outline(name)
 
 
 def own_lines(frame: Frame) -> tuple[SourceLine, ...]:

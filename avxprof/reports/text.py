@@ -12,6 +12,7 @@ from avxprof.analysis.changes import Changes, Side
 from avxprof.analysis.event_meanings import LEVELS, LOWERED_LEVELS
 from avxprof.analysis.findings import Findings
 from avxprof.analysis.report import Report
+from avxprof.analysis.whereabouts import brief
 from avxprof.profile.model import CODE_CLASSES, Function, file_name
 from avxprof.reports.whereabouts import in_your_code, short
 
@@ -53,6 +54,8 @@ def as_text(report: Report, top: int) -> str:
 def _remedies(report: Report) -> list[str]:
     if not report.verdict.advisable:
         return []
+    if not report.remedies and not report.switches:
+        return paragraph("No remedy is known for the wide code that is left.")
     title = "What to try, cheapest first."
     if report.verdict.answer == "nothing":
         title = "What to try, but only if other programs on the same cores are being slowed."
@@ -300,7 +303,7 @@ def _whereabouts(findings: Findings, code: FunctionPart) -> tuple[str, str, str]
     caller = findings.caller_of(code)
     called_from = short(caller.name) + " (uncertain)" * caller.uncertain if caller else ""
     hint = f" ({code.function.hint}?)" if code.function.hint else ""
-    return short(code.function.name + hint), file_name(code.function), called_from
+    return short(brief(code.function.name) + hint), file_name(code.function), called_from
 
 
 def _shares(split: Split) -> tuple[str, ...]:

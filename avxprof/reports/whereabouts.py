@@ -8,7 +8,7 @@ from typing import TypeVar
 from avxkit.console.terminal import paragraph, printable
 from avxprof.analysis.amounts import Amount, total
 from avxprof.analysis.findings import Findings
-from avxprof.analysis.whereabouts import Call, CallChain
+from avxprof.analysis.whereabouts import LONGEST_NAME, Call, CallChain, brief
 from avxprof.profile.model import UNKNOWN, SourceLine, display_name
 
 Key = TypeVar("Key")
@@ -18,11 +18,11 @@ _MOST_ROWS, _LEAST_SHARE = 3, 0.1
 _LEAST_PART = 0.03
 _NEAREST_CALLS, _OUTERMOST_CALLS = 2, 3
 _INDENT = 10
-_LONGEST_NAME = 44
 
 
 def short(name: str) -> str:
-    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."
+    name = brief(name)
+    return name if len(name) <= LONGEST_NAME else f"{name[: LONGEST_NAME - 3]}..."
 
 
 def in_your_code(findings: Findings, top: int) -> list[str]:

@@ -38,7 +38,7 @@ class Comparison:
             return []
         remarks = [
             f"{trial.variant} did not remove the wide code: {min(trial.left, 1):.0%} of it still "
-            "ran. The command may set that variable itself, or clear its environment."
+            "ran. That code may not heed the switch, or the command may reset the variable."
             for trial in trials.tried
             if not trial.removed
         ]
@@ -64,7 +64,8 @@ class Comparison:
             )
             unclear = gain > 0 and any(outcome.verdict == "unclear" for outcome in self.outcomes)
             hidden = (
-                f" A gain of up to {gain:.1%} could hide in the noise; more --rounds narrow that."
+                f" {f'A gain of up to {gain:.1%}' if gain < 1 else 'Any gain'} could hide in the "
+                "noise; more --rounds narrow that."
             )
             worked = " that removed the wide code" * any(
                 o.verdict == "better" for o in self.outcomes

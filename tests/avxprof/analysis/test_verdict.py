@@ -109,6 +109,19 @@ def test_nothing_is_never_concluded_from_a_part(constructed, why):
     assert (verdict.answer, verdict.loss) == ("unknown", None) and why in verdict.text
 
 
+def test_an_idle_workload_gives_no_answer():
+    idle = replace(with_bursts(profile(sample(MAIN, PARSE, count=13)), 0.0), seconds=30.0)
+    verdict = verdict_on(idle)
+    assert verdict.answer == "unknown" and "nearly idle" in verdict.text
+
+
+@pytest.mark.parametrize(("exposed", "answer"), [(0.9, "costs"), (0.001, "unknown")])
+def test_a_lower_bound_is_called_one(exposed, answer):
+    whole = bursting(exposed)
+    verdict = verdict_on(replace(whole, bursts=replace(whole.bursts, undercount="of a cause")))
+    assert verdict.answer == answer and "because of a cause" in verdict.text
+
+
 def test_a_servers_time_in_the_kernel_is_named_but_leaves_an_answer():
     report = report_on(bursting(0.001, HOST, sample(KERNEL, count=1000)))
     assert report.verdict.answer == "nothing"

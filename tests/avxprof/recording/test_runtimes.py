@@ -54,7 +54,7 @@ def call_ending_at(path, last_byte):
 
 
 def x265():
-    Path("in.yuv").write_bytes(random.Random(0).randbytes(320 * 192 * 3 // 2 * 3))
+    Path("in.yuv").write_bytes(random.Random(0).randbytes(320 * 192 * 3 // 2 * 12))
     return "x265 --input in.yuv --input-res 320x192 --fps 25 --preset fast --asm avx2 -o out"
 
 
@@ -75,7 +75,7 @@ def dav1d():
 
 @pytest.mark.parametrize("codec", [x265, dav1d])
 def test_assembly_with_no_unwind_data_has_its_true_callers(codec):
-    profile, _ = record(*TIMER, *codec().split())
+    profile, _ = record(*TIMER, "--rate", 4000, *codec().split())
     wide = [s for s in wide_stacks(profile) if codec.__name__ in s.frames[0].function.object.path]
     sure = [stack for stack in wide if not stack.uncertain]
     assert len(wide) > 20 and len(sure) >= 0.9 * len(wide)

@@ -72,6 +72,8 @@ def _gauges(report: Report) -> Iterator[Gauge]:
             "Entries into code that can lower a license, estimated from the times watched.",
             sum(row.per_second for row in bursts.recorded.functions),
         )
+        if bursts.recorded.undercount:
+            yield ("bursts_undercounted", "The exposed share and the rate are lower bounds.", 1)
     if clock := findings.clock:
         spreads = {
             "any": clock.overall,

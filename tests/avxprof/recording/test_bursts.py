@@ -168,6 +168,7 @@ def test_wide_jit_code_makes_the_bursts_in_files_a_lower_bound(tmp_path):
     bursts, found, _ = record_counting(tmp_path, main)
     assert list(found) == ["sip"] and "made at run time" in bursts.undercount
     assert "lower bounds" in " ".join(run("avxprof", "report").stdout.split())
+    assert "avxprof_bursts_undercounted 1" in run("avxprof", "report", "--format=prometheus").stdout
 
 
 @pytest.mark.parametrize(

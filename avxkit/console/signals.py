@@ -36,6 +36,16 @@ def raise_on_stop_signals() -> None:
         if not isinstance(sys.exc_info()[1], KeyboardInterrupt):
             raise Stopped(number)
 
+    def send_again(lost: "sys.UnraisableHookArgs") -> None:
+        """Python drops an exception that is raised in a finalizer, or in a callback after fork."""
+        if isinstance(lost.exc_value, Stopped):
+            from threading import Timer
+
+            Timer(_POLL_SECONDS, os.kill, (os.getpid(), lost.exc_value.signal_number)).start()
+        else:
+            sys.__unraisablehook__(lost)
+
+    sys.unraisablehook = send_again
     for number in stop_signals():
         signal.signal(number, stop)
 

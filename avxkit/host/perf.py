@@ -7,7 +7,7 @@ import shutil
 import signal
 import subprocess
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -98,8 +98,11 @@ def _prepare_child(lifeline: int) -> None:
 def run_perf(*arguments: str | Path) -> "subprocess.CompletedProcess[str]":
     """Run perf to its end and capture its output. The caller checks the status."""
     with running_perf(*arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as perf:
-        stdout, stderr = perf.communicate()
-    return subprocess.CompletedProcess(perf.args, perf.returncode, stdout, stderr)
+        while True:
+            # A signal that comes just before a wait is handled only when that wait ends.
+            with suppress(subprocess.TimeoutExpired):
+                stdout, stderr = perf.communicate(timeout=1)
+                return subprocess.CompletedProcess(perf.args, perf.returncode, stdout, stderr)
 
 
 def perf_failure(stderr: str, *, system_wide: bool = False) -> AvxkitError:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -64,3 +65,16 @@ def test_while_a_slow_perf_runs(tmp_path, monkeypatch, number):
         assert process.wait(60) == -number
     wait_until(lambda: not any(map(is_running, pids.read_text().split())))
     assert not os.listdir("tmp")
+
+
+def test_a_signal_that_arrives_in_a_finalizer_is_not_lost():
+    script = """
+import os, signal, time
+from avxkit.console.signals import Stopped, raise_on_stop_signals
+class Doomed:
+    def __del__(self): os.kill(os.getpid(), signal.SIGTERM); time.sleep(1)
+raise_on_stop_signals()
+try: Doomed(); time.sleep(30)
+except Stopped as stop: print(stop.signal_number)
+"""
+    assert subprocess.check_output([BIN / "python", "-c", script]) == b"15\n"

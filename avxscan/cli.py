@@ -228,7 +228,7 @@ def _check(request: ScanRequest, options: _Options) -> int:
     _report(examiner.with_sources(verdict.scan, only_failing=is_for_people), options, old)
     if known and options.gate and not known.was_gated:
         tell("The baseline was saved without verdicts, so old findings may count as new.")
-    elif known and (features := known.unjudged(scan.findings)):
+    elif known and (features := known.unjudged(verdict.scan.findings)):
         tell(f"The baseline's gate let {', '.join(features)} pass, so old uses count as new.")
     _tell(verdict_notes(verdict, gate=options.gate))
     if options.gate and not verdict.complete:

@@ -147,7 +147,7 @@ def break_down(profile: Profile, samples: Samples) -> Breakdown:
         license_of={code: max(license_of(s) for s, _ in group) for code, group in by_code.items()},
         density={c: d for c, group in by_code.items() if (d := _density(group))},
         whereabouts={code: whereabouts_of(by_code[code]) for code in functions if code.is_wide},
-        callers=_callers(stacks),
+        callers=_callers(stacks, functions),
         spin_loops=regroup((loop, a) for stack, a in stacks if (loop := _spin_loop(stack))),
         uncertain=total(amount for stack, amount in stacks if stack.uncertain),
         cut_short=total(amount for stack, amount in stacks if is_cut_short(stack)),
@@ -182,9 +182,10 @@ def _process_keys(threads: Sequence[Process]) -> list[ProcessKey]:
     return [ProcessKey(t.host.name, t.pid, names.get((t.host, t.pid), t.name)) for t in threads]
 
 
-def _callers(stacks: Sequence[tuple[Stack, Amount]]) -> dict[FunctionPart, Caller]:
+def _callers(
+    stacks: Iterable[tuple[Stack, Amount]], wholes: Mapping[FunctionPart, Amount]
+) -> dict[FunctionPart, Caller]:
     seen = regroup(((_code(s), caller), a) for s, a in stacks if (caller := _named_caller(s)))
-    wholes = regroup((_code(stack), amount) for stack, amount in stacks)
     sure = regroup(
         (code, amount) for (code, caller), amount in seen.items() if not caller.uncertain
     )

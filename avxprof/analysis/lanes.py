@@ -79,7 +79,7 @@ def timeline(profile: Profile) -> Timeline:
         )
         for place in sorted({*classes, *licenses, *throttling})
     ]
-    bursts = sum(row.per_second for row in profile.bursts.functions) if profile.bursts else 0
+    bursts = profile.bursts.per_second if profile.bursts else 0
     caveats = caveats_of(profile)
     return Timeline(event, grid.span / 1e9, grid.columns, lanes, counted, caveats, bursts)
 

@@ -47,7 +47,7 @@ def remedies(switches: Sequence[Switch], findings: Findings) -> list[Remedy]:
     # annotate marks calls in C and C++ source, which do not lead to JIT code or into a wheel.
     files = (code.function.object for code in findings.suspects())
     can_mark = any(file.scanned and not re.search(PACKAGED, file.path) for file in files)
-    can_mark &= not any(switch.language or "GODEBUG" in switch.action for switch in switches)
+    can_mark &= not any(switch.language for switch in switches)
     return [*narrowing, *[_CONTAIN] * can_mark]
 
 

@@ -153,6 +153,7 @@ SWITCHES = (
         "GODEBUG=cpu.avx512f=off,cpu.avx512bw=off,cpu.avx512vl=off,cpu.vpclmulqdq=off",
         "Go's own packages stop using AVX-512, hash/crc32 included, unless built with GOAMD64=v4.",
         functions=r"hash/crc32\.",
+        language="Go",
         joined_by=",",
     ),
     Switch(
@@ -237,6 +238,7 @@ class SwitchFinder:
 
 def _fits(switch: Switch, function: Function, language: str) -> bool:
     if switch.language:
-        return switch.language == language
+        is_named = switch.functions == _NEVER or re.match(switch.functions, function.name)
+        return switch.language == language and bool(is_named)
     in_file = re.search(switch.files, function.object.path)
     return bool(in_file or re.match(switch.functions, function.name))

@@ -169,6 +169,10 @@ class Bursts:
     undercount: str = ""
     """Why the rates and exposures are only lower bounds, as a clause."""
 
+    @property
+    def per_second(self) -> float:
+        return sum(row.per_second for row in self.functions)
+
 
 @dataclass(frozen=True, slots=True)
 class ClockTrace:

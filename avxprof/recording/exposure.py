@@ -117,12 +117,11 @@ def exposures(
     frequent place.
     """
     by_process = defaultdict(list)
-    for index, process, *sample in zip(
+    for index, process, time, cpu, weight, is_own in zip(
         timer.stacks, timer.processes, timer.times, timer.cpus, timer.weights, own, strict=True
     ):
-        row = _Sample(sample[0], sample[1], sample[2], bool(sample[3]))
-        if row.time >= began and not (row.is_own and license_run(profile.stacks[index])):
-            by_process[profile.processes[process].pid].append(row)
+        if time >= began and not (is_own and license_run(profile.stacks[index])):
+            by_process[profile.processes[process].pid].append(_Sample(time, cpu, weight, is_own))
     whole = sum(weight for weight, is_own in zip(timer.weights, own, strict=True) if is_own) or 1
     exposed = {license: [0.0] * len(RECOVERY_TIMES_US) for license in (1, 2)}
     for license, shares in exposed.items():
@@ -146,10 +145,10 @@ def exposures(
             for number, recovery_us in enumerate(RECOVERY_TIMES_US):
                 share = turns.exposed(recovery_us * 1000)
                 # With no sample in any window, the bursts were too rare to overlap.
-                time = (
+                spent = (
                     min(bursts * recovery_us * 1000, outside) if share is None else share * outside
                 )
-                shares[number] += time / whole
+                shares[number] += spent / whole
     return [
         Exposure(recovery_us, max(by_any, by_second), by_second)
         for recovery_us, by_any, by_second in zip(RECOVERY_TIMES_US, *exposed.values(), strict=True)

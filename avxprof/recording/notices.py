@@ -89,7 +89,7 @@ def summarize(request: RecordRequest, profile: Profile, too_deep: int) -> None:
             "Time in the kernel was not sampled, so shares are of user-mode time. To include it, "
             "run as root or set kernel.perf_event_paranoid=1."
         )
-    if profile.bursts and (rate := sum(row.per_second for row in profile.bursts.functions)) >= 1:
+    if profile.bursts and (rate := profile.bursts.per_second) >= 1:
         found = counted(len(profile.bursts.functions), "function")
         tell(f"Found about {rate:,.0f} bursts of wide code a second, in {found}.")
     elif profile.bursts_obstacle and request.bursts:

@@ -70,7 +70,7 @@ def _gauges(report: Report) -> Iterator[Gauge]:
         yield (
             "burst_rate_hertz",
             "Entries into code that can lower a license, estimated from the times watched.",
-            sum(row.per_second for row in bursts.recorded.functions),
+            bursts.recorded.per_second,
         )
         if bursts.recorded.undercount:
             yield ("bursts_undercounted", "The exposed share and the rate are lower bounds.", 1)

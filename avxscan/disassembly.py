@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from avxkit.binary.debug_files import with_debug_symbols
 from avxkit.binary.debuginfod import Debuginfod
-from avxkit.binary.kinds import DEBUG_FILE
 from avxkit.binary.loader import Binary
 from avxkit.binary.native import CodeFile, CodeFileError, Line
 from avxkit.console.errors import AvxkitError
@@ -32,16 +31,13 @@ def disassemble(request: ScanRequest, wanted: str) -> list[Listing]:
     with closing(iter(inventory)) as binaries:
         for binary in binaries:
             try:
-                code_file = CodeFile(binary.file)
-                if code_file.kind == "debug":
-                    inventory.omissions.pass_over(binary, DEBUG_FILE)
-                    continue
-                with_names = with_debug_symbols(code_file, binary.inner_path, binary.root)
-                if with_names is code_file and binary.named and not code_file.has_symtab:
-                    with_names = debuginfod.with_symbols(code_file, binary.path)
-                named += _listings(with_names, binary, name=wanted)
-                if address is not None:
-                    holding += _listings(with_names, binary, address=address)
+                for build, bare in inventory.open(binary):
+                    with_names = with_debug_symbols(bare, build.inner_path, build.root)
+                    if with_names is bare and build.named and not bare.has_symtab:
+                        with_names = debuginfod.with_symbols(bare, build.path)
+                    named += _listings(with_names, build, name=wanted)
+                    if address is not None:
+                        holding += _listings(with_names, build, address=address)
             except (CodeFileError, OSError) as error:
                 inventory.omissions.fail(binary, error)
     # Every library has its own addresses, so one where a function starts there is the likeliest.

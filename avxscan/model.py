@@ -30,7 +30,8 @@ class Object:
     needed_level: int | None
     """The x86-64 level below which ld.so refuses it, by its ISA-needed note."""
     lowest_level: int
-    """Above 1 if ld.so picks it only on CPUs of that level or more, as from glibc-hwcaps."""
+    """Above 1 if only CPUs of that level or more load it: a library in glibc-hwcaps, a file of an
+    amd64/v3 image, or the x86_64h part of a universal file."""
     features: tuple[str, ...] = ()
     """All that its code uses past baseline x86-64, guarded or not."""
     needs: str | None = None
@@ -100,6 +101,8 @@ class Finding:
     """False where --unguarded or --new-only lets it pass."""
     is_known: bool = False
     """With --new-only: the old build had it too."""
+    cause: str | None = None
+    """If it is unknown: what could not be followed. Many findings may share one cause."""
 
 
 @dataclass(frozen=True)

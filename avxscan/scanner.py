@@ -13,7 +13,7 @@ from avxkit.binary import native
 from avxkit.binary.debug_files import with_debug_symbols
 from avxkit.binary.debuginfod import Debuginfod
 from avxkit.binary.features import WIDTHS, needs_avx512_or_amx
-from avxkit.binary.kinds import DEBUG_FILE, LTO_OBJECT, Kind, bundle_kind
+from avxkit.binary.kinds import LTO_OBJECT, Kind, bundle_kind, for_other_cpu
 from avxkit.binary.loader import Binary
 from avxkit.binary.native import CodeFile, CodeFileError
 from avxkit.binary.runtimes import is_system_runtime
@@ -26,9 +26,8 @@ from avxscan.targets.listing import Omissions
 
 FORBIDDEN_FEATURE = "forbidden-feature"
 _LARGE_BYTES = 16 << 20
-_FOREIGN_ARCHIVE = Kind(
-    "an archive with no x86-64 machine code (ARM or 32-bit objects, for example)",
-    "Scan the build for x86-64.",
+_FOREIGN_ARCHIVE = for_other_cpu(
+    "an archive with no x86-64 machine code (ARM or 32-bit objects, for example)"
 )
 _UNKNOWN_ARCHIVE = Kind(
     "an archive of objects that are in no known format (Go's, for example)",
@@ -102,18 +101,19 @@ def run_scan(
     `hinter` picks the functions that get a hint. By default all do.
     """
     inventory = Inventory(request, progress)
-    omissions, debuginfod = inventory.omissions, Debuginfod()
-    hinter = hinter or Hinter()
+    omissions = inventory.omissions
+    scan_build = partial(
+        _scan_binary, Debuginfod(), lint, forbidden, omissions, hinter or Hinter(), observer
+    )
     parts = []
     with closing(iter(inventory)) as binaries:
         for binary in binaries:
             try:
-                work = partial(
-                    _scan_binary, binary, debuginfod, lint, forbidden, omissions, hinter, observer
-                )
                 is_large = os.path.getsize(binary.file) > _LARGE_BYTES
-                if part := wait_for(work, inventory.show_progress) if is_large else work():
-                    parts.append(part)
+                for build, bare in inventory.open(binary):
+                    work = partial(scan_build, build, bare)
+                    if part := wait_for(work, inventory.show_progress) if is_large else work():
+                        parts.append(part)
             except (CodeFileError, OSError) as error:
                 omissions.fail(binary, error)
     if not parts:
@@ -135,18 +135,15 @@ def run_scan(
 
 
 def _scan_binary(
-    binary: Binary,
     debuginfod: Debuginfod,
     lint: bool,
     forbidden: Collection[str],
     omissions: Omissions,
     hinter: Hinter,
     observer: Observer | None,
+    binary: Binary,
+    bare: CodeFile,
 ) -> _Part | None:
-    bare = CodeFile(binary.file)
-    if bare.kind == "debug":
-        omissions.pass_over(binary, DEBUG_FILE)
-        return None
     watch = [name for name in forbidden if name not in WIDTHS]
 
     def scanned(code_file: CodeFile) -> native.Scan:

@@ -119,6 +119,10 @@ def kind_of_file(file: str, name: str) -> Kind:
     return APPIMAGE if kind == NATIVE and appimage_offset(file) else kind
 
 
+def for_other_cpu(what: str) -> Kind:
+    return Kind(what, "Scan the build for x86-64.")
+
+
 def is_iso_9660(head: bytes) -> bool:
     return head[:ISO_9660_BYTES].endswith(b"CD001")
 
@@ -207,7 +211,7 @@ def _kind_by_core(head: bytes, name: str) -> Kind:
         case None:
             return NATIVE
         case "OtherCpu" | "OtherPlatform", what:
-            return Kind(what, "Scan the build for x86-64.")
+            return for_other_cpu(what)
         case "Lto", what:
             return LTO_OBJECT if name.endswith((".o", ".obj")) else Kind(what, _NOT_LINKED)
         case "CoreDump", what:

@@ -192,6 +192,9 @@ class CodeFile:
     def with_debug_file(self, path: str | PathLike[str]) -> CodeFile:
         """The same file, with the symbols of its debug file. Their build ids must agree."""
 
+    def haswell_part(self) -> CodeFile | None:
+        """The x86_64h part of a universal file that has a plain x86_64 part too."""
+
     def scan(self, *, watch: Sequence[str] = (), lint: bool = False) -> Scan:
         """Decode all code, on every CPU. `watch` names more FEATURES that get a function listed."""
 

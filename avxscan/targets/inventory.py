@@ -6,8 +6,19 @@ from contextlib import ExitStack, closing
 from itertools import chain
 from typing import NamedTuple
 
-from avxkit.binary.kinds import CONTAINERS, NATIVE, SCRIPT, THIN_ARCHIVE, UNPACK, Kind, kind_of_file
+from avxkit.binary.kinds import (
+    CONTAINERS,
+    DEBUG_FILE,
+    NATIVE,
+    SCRIPT,
+    THIN_ARCHIVE,
+    UNPACK,
+    Kind,
+    for_other_cpu,
+    kind_of_file,
+)
 from avxkit.binary.loader import Binary, Loader, Missing, identity
+from avxkit.binary.native import CodeFile, CodeFileError
 from avxkit.binary.runtimes import is_of_other_system
 from avxkit.console.errors import AvxkitError
 from avxkit.console.progress import Progress
@@ -57,6 +68,26 @@ class Inventory:
                     self.show_progress()
                     yield each
             done += size
+
+    def open(self, binary: Binary) -> list[tuple[Binary, CodeFile]]:
+        """The x86-64 code in a file. A universal file may hold two builds, and some hold none."""
+        try:
+            code_file = CodeFile(binary.file)
+        except CodeFileError as error:
+            # Its first bytes passed for x86-64, as those of ARM64EC do.
+            if error.cause != "OtherPlatform" or binary.needed_by:
+                raise
+            self.omissions.pass_over(binary, for_other_cpu(str(error).removeprefix("it is ")))
+            return []
+        if code_file.kind == "debug":
+            self.omissions.pass_over(binary, DEBUG_FILE)
+            return []
+        builds = [(binary, code_file)]
+        if haswell := code_file.haswell_part():
+            part = binary._replace(path=f"{binary.path}(x86_64h)", lowest_level=3)
+            self.lowest_levels[part.path] = part.lowest_level
+            builds.append((part, haswell))
+        return builds
 
     def show_progress(self) -> None:
         if self._progress:
@@ -128,8 +159,9 @@ class Inventory:
                 return self.omissions.fail(archive, problem)
             members = [member for member in members if self._is_new(member.binary)]
             supplied = self._library_names(member.binary for member in members)
+            level = self._request.level
             loaders = {
-                image: Loader(image, self._request.level, image.environment)
+                image: Loader(image, level and max(level, image.level), image.environment)
                 for image in {member.image for member in members if member.image}
             }
             for binary, image in members:
@@ -163,6 +195,7 @@ class Inventory:
                 if (is_strict or name not in supplied) and not is_of_other_system(name, links):
                     self.omissions.missing.setdefault(library.name, needed_by)
                 continue
+            library = library._replace(lowest_level=max(library.lowest_level, target.lowest_level))
             if self._is_new(library):
                 yield library._replace(needed_by=needed_by)
             paths[library.path] = self._seen[identity(library.file)]

@@ -50,6 +50,10 @@ class Tree(Sysroot):
         self.is_system = False
         self.environment: Mapping[str, str] = {}
         """What an image sets for its programs."""
+        self.level = 1
+        """The x86-64 level that an image declares, as in linux/amd64/v3."""
+        self.unconfirmed_digest: str | None = None
+        """Of a layer with no end mark. It was cut short, unless its image lists this SHA-256."""
         self.appendix: Node | None = None
         """The program that an AppImage starts with."""
 

@@ -2,12 +2,15 @@
 
 import contextlib
 import random
+import struct
 import subprocess
 
 import pytest
 
+import avxscan
 from avxkit.binary.native import FEATURES, CodeFile, CodeFileError
 from fixtures.toolchain import build_text
+from tests.avxscan.samples import scan_json
 from tests.native.assembly import YMM, ZMM, counts, scan, totals
 from tests.native.other_systems import KERNELS, MINGW, compiled, linked, swept, universal
 
@@ -57,6 +60,52 @@ def test_a_universal_file_gives_its_x86_64_part(libraries):
     assert totals(CodeFile(universal(arm, ours)).scan()) == (12, 3)
     with pytest.raises(CodeFileError, match="other than x86-64"):
         CodeFile(universal(arm))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_both_x86_64_parts_are_scanned_and_haswell_s_is_held_to_v3(tmp_path, order):
+    def part(name, body, subtype):
+        source = f".globl _{name}; _{name}: {body}; ret"
+        thin = linked(tmp_path / f"{name}.dylib", source, "macho", suffix=".s").read_bytes()
+        return thin[:8] + struct.pack("<I", subtype) + thin[12:]
+
+    path = tmp_path / "both.dylib"
+    parts = [part("plain", "popcnt %rax, %rax", 3), part("fast", f"{YMM}; {ZMM}", 8)]
+    path.write_bytes(universal(*parts[::order]))
+    findings = scan_json(path, "--max-level=v1", status=1)["findings"]
+    assert {(f["object"], f["feature"]) for f in findings} == {
+        (f"{path}", "popcnt"),
+        (f"{path}(x86_64h)", "avx512f"),
+    }
+
+
+@pytest.mark.parametrize("system_mask", [0x4644, 0xADC4, 0x7B79, 0x1993, 0x1992])
+def test_dotnet_s_machine_values_for_other_systems(libraries, system_mask):
+    def with_machine(machine):
+        header = b"PE\0\0" + struct.pack("<H", machine ^ system_mask)
+        return CodeFile(libraries["pe"].read_bytes().replace(b"PE\0\0\x64\x86", header, 1))
+
+    assert totals(with_machine(0x8664).scan()) == (12, 3)
+    with pytest.raises(CodeFileError, match="other than x86-64"):
+        with_machine(0xAA64)
+
+
+@pytest.mark.parametrize(
+    ("size", "metadata", "is_arm"), [(0x140, "f", True), (0x140, 0, False), (0x70, "f", False)]
+)
+def test_arm64ec_is_code_for_another_cpu(libraries, tmp_path, size, metadata, is_arm):
+    source = f"""
+        .text; .globl f; f: {YMM}; ret
+        .section .rdata; .p2align 3; .globl _load_config_used
+        _load_config_used: .long {size}; .org 0xc8; .quad {metadata}; .org 0x140
+    """
+    path = linked(tmp_path / "a.dll", source, "pe", "/export:f", suffix=".s")
+    result = avxscan.scan(tmp_path, libraries["macho"])
+    assert (str(path) not in [scanned.path for scanned in result.objects]) == is_arm
+    assert (result.passed_over.get("a Windows PE file for ARM64EC", 0), result.unscanned) == (
+        is_arm,
+        {},
+    )
 
 
 def test_microsoft_s_jump_tables_give_no_phantom(tmp_path):

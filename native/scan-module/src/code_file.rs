@@ -73,6 +73,10 @@ impl CodeFile {
         run_here(py, || self.binary.with_debug_file(&path)).map(CodeFile::from)
     }
 
+    fn haswell_part(&self, py: Python) -> PyResult<Option<Self>> {
+        Ok(run_here(py, || self.binary.haswell_part())?.map(CodeFile::from))
+    }
+
     #[pyo3(signature = (*, watch = Vec::new(), lint = false))]
     fn scan(&self, py: Python, watch: Vec<String>, lint: bool) -> PyResult<Scan> {
         run(py, || self.binary.scan(&watch, lint)).map(Scan::from)

@@ -7,6 +7,10 @@ const ELF: &[u8] = b"\x7fELF";
 const X86_64: u16 = 62;
 const ET_CORE: u16 = 4;
 const HEAD_BYTES: usize = 2048;
+const PE_X86_64: u16 = 0x8664;
+/// When .NET compiles ahead of time, it XORs a PE file's machine with a value for the system:
+/// Windows, macOS, FreeBSD, Linux, NetBSD or Solaris. From its runtime's pedecoder.h.
+const PE_SYSTEM_MASKS: [u16; 6] = [0, 0x4644, 0xadc4, 0x7b79, 0x1993, 0x1992];
 
 /// `e_machine` values, from the System V gABI.
 const MACHINES: &[(u16, &str)] = &[
@@ -81,8 +85,12 @@ fn identify_elf(head: &[u8]) -> Option<(Cause, String)> {
 }
 
 fn is_x86_64_pe(head: &[u8]) -> bool {
-    // The second machine is .NET's, for code compiled ahead of time for x86-64 Linux.
-    let is_header = |bytes: &[u8]| matches!(bytes, b"PE\0\0\x64\x86" | b"PE\0\0\x1d\xfd");
+    let is_header = |bytes: &[u8]| match *bytes {
+        [b'P', b'E', 0, 0, low, high] => {
+            PE_SYSTEM_MASKS.contains(&(u16::from_le_bytes([low, high]) ^ PE_X86_64))
+        }
+        _ => false,
+    };
     match (head, head.get(16..22)) {
         ([b'M', b'Z', ..], _) => match head.get(60..).and_then(<[u8]>::first_chunk) {
             Some(&[low, high, 0, 0]) => {

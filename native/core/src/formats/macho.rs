@@ -19,23 +19,35 @@ use crate::names::Name;
 
 const MOST_SEGMENTS: usize = 256;
 
-/// The x86-64 part of a universal file. Any other file is returned whole.
-pub(super) fn slice(data: &[u8]) -> Result<&[u8]> {
-    fn pick<Entry: FatArch>(data: &[u8]) -> Result<&[u8]> {
+/// The x86-64 parts of a universal file: one for any CPU, then one for Haswell and later
+/// (x86_64h). Either may be absent. Any other file is its own only part.
+fn parts(data: &[u8]) -> Result<Vec<&[u8]>> {
+    fn pick<Entry: FatArch>(data: &[u8]) -> Result<Vec<&[u8]>> {
         let entries = MachOFatFile::<Entry>::parse(data)?.arches().iter();
-        let mut ours = entries.filter(|entry| entry.cputype() == macho::CPU_TYPE_X86_64);
-        match (ours.next(), ours.next()) {
-            (Some(only), None) => Ok(only.data(data)?),
-            _ => Err(foreign(
-                "a universal file with several x86-64 parts; split it with lipo",
-            )),
+        let (haswell, plain): (Vec<&Entry>, Vec<&Entry>) = entries
+            .filter(|entry| entry.cputype() == macho::CPU_TYPE_X86_64)
+            .partition(|entry| entry.cpusubtype().id() == macho::CPU_SUBTYPE_X86_64_H);
+        if plain.len().max(haswell.len()) != 1 {
+            return Err(damaged("it lists one CPU twice"));
         }
+        let ours = plain.iter().chain(&haswell);
+        ours.map(|entry| Ok(entry.data(data)?)).collect()
     }
     match data {
         [0xca, 0xfe, 0xba, 0xbe, ..] => pick::<macho::FatArch32>(data),
         [0xca, 0xfe, 0xba, 0xbf, ..] => pick::<macho::FatArch64>(data),
-        _ => Ok(data),
+        _ => Ok(vec![data]),
     }
+}
+
+/// The part that the oldest CPUs load.
+pub(super) fn slice(data: &[u8]) -> Result<&[u8]> {
+    Ok(parts(data)?[0])
+}
+
+/// The part that macOS loads in place of `slice` from Haswell on.
+pub(crate) fn haswell_slice(data: &[u8]) -> Result<Option<&[u8]>> {
+    Ok(parts(data)?.get(1).copied())
 }
 
 /// C's names are stored with an underscore before them.

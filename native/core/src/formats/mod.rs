@@ -20,6 +20,7 @@ pub use elf::{Facts, Kind};
 pub use identify::identify;
 pub use image::FileOffset;
 pub(crate) use image::{Extent, Image, Region, Role, Symbol};
+pub(crate) use macho::haswell_slice;
 
 use crate::error::{Error, Result, damaged};
 use elf::Elf;

@@ -1,6 +1,7 @@
 //! Windows programs and libraries: exe, dll and pyd.
 
 use std::ffi::{OsStr, OsString};
+use std::mem::offset_of;
 use std::os::unix::ffi::OsStrExt;
 
 use object::read::pe::{ExportTarget, ImageNtHeaders, ImageOptionalHeader, PeFile64};
@@ -9,7 +10,7 @@ use object::{LittleEndian as LE, Object, ObjectSymbol, Pod, ReadRef, SymbolKind,
 use super::image::{Binding, Extent, Image, Memory, Region, Role};
 use super::listed::{Listed, checked_address, region, symbol};
 use super::{Facts, Format, Kind, jump_tables};
-use crate::error::{Result, damaged, foreign};
+use crate::error::{Cause, Error, Result, damaged, foreign};
 use crate::names::Name;
 
 /// Windows itself loads no more.
@@ -33,7 +34,22 @@ impl<'a> Pe<'a> {
         if pe.end_of_sections() > data.len() as u64 {
             return Err(damaged("a section ends past the end of the file"));
         }
+        if pe.is_arm64ec() {
+            let what = "a Windows PE file for ARM64EC".into();
+            return Err(Error::Refused(Cause::OtherPlatform, what));
+        }
         Ok(pe)
+    }
+
+    /// ARM code that poses as x86-64 in its header, so that emulated programs can load it.
+    fn is_arm64ec(&self) -> bool {
+        const FIELD: usize = offset_of!(pe::ImageLoadConfigDirectory64, chpe_metadata_pointer);
+        let directory = (self.file).data_directory(pe::IMAGE_DIRECTORY_ENTRY_LOAD_CONFIG);
+        let config = directory.map_or(&[][..], |d| self.bytes_at(d.address_range().0));
+        // The load configuration starts with its size, and older ones end before the field.
+        let size = config.first_chunk().map_or(0, |&s| u32::from_le_bytes(s));
+        let pointer = config.get(FIELD..FIELD + 8);
+        size as usize >= FIELD + 8 && pointer.is_some_and(|bytes| bytes != [0; 8])
     }
 
     pub fn facts(&self) -> Result<Facts> {

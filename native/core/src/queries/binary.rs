@@ -63,6 +63,12 @@ impl Binary {
         Self::new(contents, DebugFile { separate, embedded })
     }
 
+    /// The x86_64h part of a universal file that has a plain x86_64 part too.
+    pub fn haswell_part(&self) -> Result<Option<Self>> {
+        let part = formats::haswell_slice(self.contents())?;
+        part.map(|part| Self::from_bytes(part.to_vec())).transpose()
+    }
+
     /// Analyze the file now, so that a scan and the questions after it share the work.
     pub fn keep_analysis(&self) -> Result<()> {
         match self.facts.kind {

@@ -11,6 +11,9 @@ use crate::names::Name;
 /// The first word of the table in Go 1.18 and 1.20: a magic, the instruction and pointer sizes.
 const SIGNATURES: [u64; 2] = [0x0801_0000_ffff_fff0, 0x0801_0000_ffff_fff1];
 
+/// In PE and Mach-O, the linker puts this text first in the code, and lists it as a function.
+const BUILD_ID: &[u8] = b"\xff Go build ID: ";
+
 // Offsets in `pcHeader`.
 const FUNCTION_COUNT: u64 = 8;
 const NAMES_OFFSET: u64 = 32;
@@ -52,11 +55,15 @@ fn read<'a>(image: &Image<'a>, table: u64) -> Option<Vec<Symbol<'a>>> {
             return None;
         }
         previous_end = end;
+        let code = image.code_between(start, end);
         symbols.push(Symbol {
             name: Name::at(names, number(number(8 * index + 4)? as usize + 4)?),
             address: start,
-            size: padding::length_before_int3(image.code_between(start, end)) as u64,
-            role: Role::Function,
+            size: padding::length_before_int3(code) as u64,
+            role: match code.starts_with(BUILD_ID) {
+                true => Role::Data,
+                false => Role::Function,
+            },
             global: true,
         });
     }

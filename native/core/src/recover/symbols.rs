@@ -3,6 +3,7 @@
 use super::go_pclntab;
 use super::ranges::cut;
 use crate::formats::{Extent, Image, Role, Symbol};
+use crate::names::Name;
 
 /// A linker can fold thousands of identical functions into one.
 const MOST_NAMES: usize = 256;
@@ -12,8 +13,16 @@ pub(crate) struct Symbols<'a>(Vec<Symbol<'a>>);
 
 impl<'a> Symbols<'a> {
     pub(super) fn new(image: &Image<'a>, mut symbols: Vec<Symbol<'a>>) -> Self {
-        if !symbols.iter().any(|symbol| symbol.name.is("runtime.text")) {
-            symbols.extend(go_pclntab::symbols(image).unwrap_or_default());
+        // Go's own table gives what the file's symbols lack: in PE and Mach-O, the sizes.
+        let go_main = symbols.iter().find(|symbol| symbol.name.is("runtime.main"));
+        let (is_named, is_sized) = (go_main.is_some(), go_main.is_some_and(|s| s.size > 0));
+        if !is_sized {
+            for mut symbol in go_pclntab::symbols(image).unwrap_or_default() {
+                if is_named {
+                    symbol.name = Name::at(b"", 0);
+                }
+                symbols.push(symbol);
+            }
         }
         symbols.retain(|symbol| image.region_at(symbol.address).is_some());
         symbols.sort_unstable_by_key(|symbol| symbol.address);
@@ -62,7 +71,7 @@ impl<'a> Symbols<'a> {
     fn ranked_names(&self, address: u64) -> impl Iterator<Item = (impl Ord + Copy, &'a [u8])> {
         let here = self.within(&(address..address.saturating_add(1)));
         let here = &here[..here.len().min(MOST_NAMES)];
-        let typed = here.iter().any(Symbol::is_function);
+        let typed = here.iter().any(|s| s.is_function() && !s.name.is_empty());
         let is_name = move |symbol: &&Symbol| match symbol.role {
             Role::Data => false,
             Role::Label => !typed,

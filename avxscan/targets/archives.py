@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import hashlib
 import io
 import lzma
 import os
@@ -57,6 +58,7 @@ class Source:
     def __init__(self, stream: Readable, on_read: Callable[[int], None] | None = None) -> None:
         self._stream, self._on_read = stream, on_read
         self._ahead, self._position = b"", 0
+        self._digest: hashlib._Hash | None = None
         self.header_end = sys.maxsize
         """tarfile keeps a member's extended headers in memory, whatever their size."""
 
@@ -85,8 +87,19 @@ class Source:
         while self._position < position and self.read(min(position - self._position, MIB)):
             pass
 
+    def ends_at(self, position: int) -> bool:
+        self.seek(position)
+        return self._position == position and not self.peek(1)
+
+    def start_digest(self) -> "hashlib._Hash":
+        """It will cover all that is read from here on."""
+        self._digest = hashlib.sha256(self._ahead)
+        return self._digest
+
     def _pull(self, size: int) -> bytes:
         chunk = self._stream.read(size)
+        if self._digest:
+            self._digest.update(chunk)
         if self._on_read:
             self._on_read(len(chunk))
         return chunk
@@ -107,7 +120,9 @@ class _Zstd:
             from compression import zstd
         else:
             from backports import zstd
-        self._file, self._error = zstd.ZstdFile(stream), zstd.ZstdError
+        # zstd's own default refuses what `--long` writes. Memory is touched only as data comes.
+        largest_window: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
+        self._file, self._error = zstd.ZstdFile(stream, options=largest_window), zstd.ZstdError
 
     def read(self, size: int, /) -> bytes:
         try:
@@ -116,8 +131,8 @@ class _Zstd:
             raise ValueError(error) from None
 
 
-def read_tar(source: Source, visitor: Visitor, *, needs_end_mark: bool) -> None:
-    """Archives may be joined end to end, as in Alpine's packages."""
+def read_tar(source: Source, visitor: Visitor) -> bool:
+    """Returns whether it has an end mark. Archives may be joined, as in Alpine's packages."""
     has_end_mark = False
 
     class StrictHeader(tarfile.TarInfo):
@@ -152,10 +167,11 @@ def read_tar(source: Source, visitor: Visitor, *, needs_end_mark: bool) -> None:
                 visitor.folder(member.name)
             elif contents := archive.extractfile(member):
                 visitor.file(member.name, 0 if member.issparse() else member.size, contents)
+                if not member.issparse() and source.ends_at(member.offset_data + member.size):
+                    break  # umoci leaves out the last file's padding, which tarfile insists on.
             else:
                 visitor.count()
-    if needs_end_mark and not has_end_mark:
-        raise ValueError("it is cut short")
+    return has_end_mark
 
 
 class _ZipSource(io.BufferedReader):

@@ -1,43 +1,108 @@
 """Stacks the layers of container images, from `docker save` or in OCI layout."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from avxkit.binary.kinds import BLANK
+from avxkit.binary.kinds import BLANK, for_other_cpu
 from avxscan.targets.tree import Document, Folder, Link, Node, Tree, Unread
 
 _WHITEOUT = ".wh."
 _OPAQUE = ".wh..wh..opq"
 _NAME_KEYS = ("io.containerd.image.name", "org.opencontainers.image.ref.name")
 _MOST_LAYERS = 10_000
+_DEFAULT_PLATFORM = {"os": "linux", "architecture": "amd64", "variant": ""}
+_LEVELS = {"v2": 2, "v3": 3, "v4": 4}
 
 
 class _Manifest(NamedTuple):
+    """One platform's build of an image."""
+
     name: str
+    """The builds of one image share it. It may be empty."""
     config: str
+    """Empty if the manifest itself was left out."""
     layers: list[str]
+    platform: dict[str, str]
+    is_optional: bool
+    """Only an index lists it. Tools save an index whole, but only the builds that they have."""
+
+    @property
+    def is_x86_64(self) -> bool:
+        return self.platform["architecture"] in ("amd64", "x86_64")
+
+    @property
+    def level(self) -> int:
+        return _LEVELS.get(self.platform["variant"], 1)
+
+    @property
+    def platform_name(self) -> str:
+        return "/".join(filter(None, self.platform.values()))
 
 
 def stack_images(folder: Folder) -> tuple[dict[str, Node], set[str]]:
     """The images that a folder describes, by name, and which of its entries they account for."""
-    if not isinstance(folder.get("manifest.json", folder.get("index.json")), Document):
+    if not any(isinstance(folder.get(name), Document) for name in ("manifest.json", "index.json")):
         return {}, set()
     layout = Tree()
     layout.top = folder
     try:
-        manifests = list(_docker_manifests(layout) or _oci_manifests(layout))
+        manifests = _manifests(layout)
         if sum(len(manifest.layers) for manifest in manifests) > _MOST_LAYERS:
             raise ValueError(f"it lists more than {_MOST_LAYERS:,} layers")
         images: dict[str, Node] = {}
-        for manifest in manifests:
-            name = manifest.name + f"~{len(images)}" * (manifest.name in images)
-            images[name] = _stack(layout, manifest)
+        for name, image in _images(layout, manifests):
+            images[name + f"~{len(images)}" * (name in images)] = image
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         cause = f"a container image with a damaged manifest ({error}). Save it again."
         return {"": Unread(cause)}, {"blobs"}
     parts = {path.partition("/")[0] for each in manifests for path in (each.config, *each.layers)}
     return images, parts
+
+
+def _images(layout: Tree, manifests: list[_Manifest]) -> Iterator[tuple[str, Node]]:
+    """Each x86-64 build that was saved. For an image that has none, why not."""
+    whole = [m for m in manifests if all(layout.find(path) is not None for path in m.layers)]
+    accounted_for = {path for manifest in whole for path in manifest.layers}
+
+    def is_left_out(manifest: _Manifest) -> bool:
+        """A build that has only some of its own layers is damaged, and does not count."""
+        own = [layout.find(path) for path in manifest.layers if path not in accounted_for]
+        is_absent = not manifest.config or (bool(own) and all(layer is None for layer in own))
+        return manifest.is_optional and is_absent
+
+    by_name = defaultdict(list)
+    # A file that several builds share is reported under the first, so the oldest CPUs' goes first.
+    for manifest in sorted(manifests, key=lambda manifest: manifest.level):
+        by_name[manifest.name].append(manifest)
+    for name, builds in by_name.items():
+        ours = [build for build in builds if build.is_x86_64]
+        saved = [build for build in ours if not is_left_out(build)]
+        for build in saved:
+            label = name or build.config.rpartition("/")[2][:12]
+            if len(saved) > 1 and build.platform != _DEFAULT_PLATFORM:
+                label += f"@{build.platform_name.replace('/', '-')}"
+            yield label, _stack(layout, build)
+        if not ours:
+            yield name, for_other_cpu(f"an image for {builds[0].platform_name}")
+        elif not saved:
+            platform = ours[0].platform_name
+            yield name, Unread(f"its {platform} image is missing. Pull that, and save it again.")
+
+
+def _manifests(layout: Tree) -> list[_Manifest]:
+    """`docker save` writes both lists. Its manifest.json has the tags, but only one platform."""
+    indexed, tagged = list(_oci_manifests(layout)), _docker_manifests(layout)
+    by_config = {manifest.config: manifest for manifest in indexed}
+    tags = {by_config[m.config].name: m.name for m in tagged if m.config in by_config}
+    configs = {manifest.config for manifest in tagged}
+    manifests = [
+        *(m._replace(platform=by_config.get(m.config, m).platform) for m in tagged),
+        *(m._replace(name=tags.get(m.name, m.name)) for m in indexed if m.config not in configs),
+    ]
+    # That is how BuildKit marks an attestation.
+    return [manifest for manifest in manifests if manifest.platform["architecture"] != "unknown"]
 
 
 def _docker_manifests(layout: Tree) -> list[_Manifest]:
@@ -48,29 +113,45 @@ def _docker_manifests(layout: Tree) -> list[_Manifest]:
     entries = json.loads(document.text)
     return [
         _Manifest(
-            str((entry.get("RepoTags") or [entry["Config"].rpartition("/")[2][:12]])[0]),
+            str((entry.get("RepoTags") or [""])[0]),
             entry["Config"],
             entry["Layers"] or [],
+            _platform(_read(layout, entry["Config"])),
+            is_optional=False,
         )
         for entry in (entries if isinstance(entries, list) else ())
     ]
 
 
 def _oci_manifests(layout: Tree) -> Iterator[_Manifest]:
-    pending = [("index.json", "")] if layout.find("oci-layout") is not None else []
+    pending: list[tuple[str, str, Any]] = []
+    if layout.find("oci-layout") is not None:
+        pending.append(("index.json", "", None))
     seen = set()
-    for path, name in pending:
+    for path, name, stated in pending:
+        if stated and layout.find(path) is None:
+            yield _Manifest(name, "", [], _platform(stated), is_optional=True)
+            continue
         document = _read(layout, path)
         if "layers" in document:
-            layers = [_blob(layer) for layer in document["layers"]]
-            yield _Manifest(name or path.rpartition("/")[2][:12], _blob(document["config"]), layers)
+            config = _blob(document["config"])
+            platform = _platform(stated or _read(layout, config))
+            # Windows's own base layers are fetched from their URLs, and never saved.
+            is_windows = platform["os"] == "windows"
+            layers = [
+                _blob(each) for each in document["layers"] if not (is_windows and "urls" in each)
+            ]
+            yield _Manifest(name, config, layers, platform, is_optional=bool(stated))
         for entry in document.get("manifests") or ():
-            # An index may list other platforms, and leave their blobs out.
-            is_ours = entry.get("platform", {}).get("architecture", "amd64") == "amd64"
-            if is_ours and _blob(entry) not in seen:
+            if _blob(entry) not in seen:
                 seen.add(_blob(entry))
                 names = filter(None, map(entry.get("annotations", {}).get, _NAME_KEYS))
-                pending.append((_blob(entry), str(next(names, name))))
+                pending.append((_blob(entry), str(next(names, name)), entry.get("platform")))
+
+
+def _platform(fields: Any) -> dict[str, str]:
+    """From an index's entry, or from an image's configuration."""
+    return {key: str(fields.get(key) or usual).lower() for key, usual in _DEFAULT_PLATFORM.items()}
 
 
 def _blob(descriptor: Any) -> str:
@@ -84,13 +165,16 @@ def _read(layout: Tree, path: str) -> Any:
 
 
 def _stack(layout: Tree, manifest: _Manifest) -> Node:
-    image = Tree()
-    image.is_system = True
-    settings = (_read(layout, manifest.config).get("config") or {}).get("Env") or ()
+    image, config = Tree(), _read(layout, manifest.config)
+    image.is_system, image.level = True, manifest.level
+    settings = (config.get("config") or {}).get("Env") or ()
     image.environment = dict(setting.partition("=")[::2] for setting in settings)
+    digests = " ".join([*manifest.layers, *((config.get("rootfs") or {}).get("diff_ids") or ())])
     for path in manifest.layers:
         layer = layout.find(path)
         if isinstance(layer, Tree):
+            if layer.unconfirmed_digest and layer.unconfirmed_digest not in digests:
+                return Unread(f"its layer {path} is cut short. Save the image again, whole.")
             _erase(image, layer.top, "")
             _add(image, layer.top, "")
         elif isinstance(layer, Unread):

@@ -25,7 +25,8 @@ def list_members(archive: Binary, contents: Node, omissions: Omissions) -> list[
         if isinstance(node, Unread):
             omissions.fail(binary, AvxkitError(node.cause))
         elif isinstance(node, Stored) and node.kind == NATIVE:
-            members.append(Member(binary._replace(file=node.file), image))
+            level = image.level if image else 1
+            members.append(Member(binary._replace(file=node.file, lowest_level=level), image))
         else:
             omissions.pass_over(binary, node if isinstance(node, Kind) else OTHER)
     if archive.member and not walk.has_found:
@@ -57,6 +58,8 @@ class _Walk:
 
     def _in_tree(self, place: Binary, image: Tree | None, tree: Tree) -> Iterator[_Leaf]:
         tree.path = place.path
+        if tree.unconfirmed_digest:
+            yield place, image, Unread("it is cut short. Build or download it again.")
         # As from `docker export`: an image with no layers.
         tree.is_system |= any(map(tree.real_path, SYSTEM_SIGNS[1:])) and all(
             map(tree.real_path, (SYSTEM_SIGNS[0], "usr"))

@@ -18,6 +18,7 @@ _MOST_NESTING = 8
 _MOST_DOCUMENT_BYTES = 4 * MIB
 _LOADER_SETTINGS = re.compile(r"(^|/)etc/(ld\.so\.(cache|preload)|ld-musl-x86_64\.path)$")
 _DOCUMENTS = re.compile(r"(^|/)(manifest\.json|index\.json|[0-9a-f]{64,128}(\.json)?)$")
+_LAYERS = re.compile(r"(^|/)[0-9a-f]{64}(\.tar|/layer\.tar)?$")
 _INSTALLER = Kind("a script with binary data after its text", kinds.UNPACK, hides_code=True)
 
 
@@ -127,8 +128,12 @@ class _Unpacker:
             raise AvxkitError(f"nested more than {_MOST_NESTING} deep. {kinds.UNPACK}")
         builder = _Builder(self, depth + 1)
         if kind == kinds.TAR:
+            digest = source.start_digest() if _LAYERS.search(name) and not is_compressed else None
             # Some tools leave the mark out. A compressed stream shows a cut by itself.
-            archives.read_tar(source, builder, needs_end_mark=not is_compressed)
+            if not (archives.read_tar(source, builder) or is_compressed):
+                if digest is None or depth == 0:
+                    raise ValueError("it is cut short")
+                builder.tree.unconfirmed_digest = digest.hexdigest()
         elif on_disk:
             self._read_file(kind, on_disk, builder)
         else:

@@ -32,8 +32,8 @@ def zipped(members):
     return buffer.getvalue()
 
 
-def zstd(content):
-    return subprocess.check_output(["zstd", "-1"], input=content)
+def zstd(content, *options):
+    return subprocess.check_output(["zstd", "-1", *options], input=content)
 
 
 def write_tree(folder, members):

@@ -32,6 +32,7 @@ PACKERS = {
     "apk": (lambda m: gzip.compress(tar({".PKGINFO": b"p"})[:1024]) + gzip.compress(tar(m)), ""),
     "joined tars": (lambda members: tar({"a": TEXT}) + tar(members), ""),
     "zip": (zipped, ""),
+    "tar.zst, long": (lambda members: zstd(tar(members), "--long=31"), ""),
     "conda": (lambda members: zipped({"pkg.tar.zst": zstd(tar(members))}), "pkg.tar.zst/"),
     "war in a tgz": (
         lambda members: gzip.compress(tar({"a.war": zipped({"b.jar": zipped(members)})})),

@@ -19,23 +19,30 @@ _MOST_EXAMPLES = 3
 def gap_notes(scan: Scan) -> Iterator[str]:
     if scan.passed_over:
         yield f"Passed over {counted(sum(scan.passed_over.values()), 'file')} of other kinds."
+    yield from (f"warning: {text}" for _, text in gaps(scan))
+
+
+def gaps(scan: Scan) -> Iterator[tuple[str, str]]:
+    """All that was not scanned: the file that it concerns, and what to tell the user."""
     for name, needed_by in scan.missing.items():
+        remedy = "Install it, or set LD_LIBRARY_PATH or --sysroot."
         yield (
-            f"warning: {name}, needed by {needed_by}, was not found and so not scanned. "
-            "Install it, or set LD_LIBRARY_PATH or --sysroot."
+            needed_by,
+            f"{name}, needed by {needed_by}, was not found and so not scanned. {remedy}",
         )
     for path, cause in scan.unscanned.items():
-        yield f"warning: not scanned: {path}: {cause}"
+        yield path, f"not scanned: {path}: {cause}"
     undecoded = defaultdict(list)
     for function in scan.undecoded:
         undecoded[function.object].append(function.name)
     for scanned in scan.objects:
         if names := undecoded.get(scanned.path):
-            yield (
-                f"warning: {scanned.path} has {counted(scanned.undecoded_bytes, 'byte')} that "
+            text = (
+                f"{scanned.path} has {counted(scanned.undecoded_bytes, 'byte')} that "
                 f"could not be decoded, in {_examples(names)}. They may be data, or newer "
                 "instructions that the counts miss; see them with --disasm."
             )
+            yield scanned.path, text
 
 
 def comparison_notes(old: "Side", new: "Side", comparison: "Comparison") -> Iterator[str]:

@@ -66,6 +66,35 @@ def test_sarif_gives_lines_and_fingerprints_that_outlast_a_rebuild(tmp_path):
     assert (place["region"], second["level"]) == ({"startLine": 1}, "error")
 
 
+def sarif_run(*arguments, status):
+    (only,) = json.loads(run("avxscan", "--format=sarif", *arguments, status=status).stdout)["runs"]
+    return only
+
+
+def test_sarif_keeps_its_findings_when_a_library_is_missing(tmp_path):
+    gone = library(tmp_path / "libgone.so")
+    app = program(tmp_path / "app", gone, source=SOURCE % "")
+    gone.unlink()
+    found = sarif_run(app, GATE, status=2)
+    assert found["invocations"][0]["executionSuccessful"] is True
+    assert [result["ruleId"] for result in found["results"]] == ["forbidden-feature", "not-scanned"]
+
+
+def test_sarif_leaves_out_what_needs_no_action(tmp_path):
+    app = program(tmp_path / "app", source=SOURCE % 'if (__builtin_cpu_supports("avx2"))')
+    assert sarif_run(app, GATE, "--unguarded", status=0)["results"] == []
+    assert [r["level"] for r in sarif_run(app, GATE, status=1)["results"]] == ["error"]
+
+
+def test_sarif_is_capped_and_keeps_the_worst(tmp_path):
+    app = program(tmp_path / "app", source=SOURCE % "")
+    spins = {f"f{number}": "1: cmpl $0, (%rdi); je 1b" for number in range(5100)}
+    found = sarif_run(library(tmp_path / "many.so", spins), app, "--lint", GATE, status=1)
+    assert len(found["results"]) == 5000
+    assert found["results"][0]["properties"]["reach"] == "unguarded"
+    assert "Left out" in found["invocations"][0]["toolExecutionNotifications"][0]["message"]["text"]
+
+
 @pytest.mark.parametrize("option", ["--unguarded", "--new-only", "--format=sarif"])
 def test_options_that_need_a_check(option):
     assert "--max-level" in run("avxscan", "/bin/sh", option, status=2).stderr

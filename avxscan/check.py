@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from avxkit.binary.allow_file import Allowance
 from avxkit.console.progress import progress_bar
 from avxscan.baseline.known import mark_known
 from avxscan.baseline.side import Side
-from avxscan.gate.allow_file import Allowance
 from avxscan.gate.policy import Limits, Verdict, judge
 from avxscan.gate.reach import Examiner
 from avxscan.hints import Hinter

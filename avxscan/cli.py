@@ -204,9 +204,10 @@ def _read_baseline(
 
 
 def _check(request: ScanRequest, options: _Options) -> int:
+    from avxkit.binary.allow_file import read_allowances
     from avxscan.check import Check
-    from avxscan.gate.allow_file import can_extend, extend_allow_file, read_allowances
     from avxscan.gate.policy import read_limits
+    from avxscan.gate.write_allow import can_extend, extend_allow_file
 
     check = Check(read_limits(request.level, options.forbid), options.lint, options.unguarded)
     extended = options.write_allow

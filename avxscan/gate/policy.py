@@ -4,8 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from avxkit.binary.features import above_level, family, feature, in_level, unknown_feature
-from avxscan.gate.allow_file import (
+from avxkit.binary.allow_file import (
     LEVELS,
     LINT_RULES,
     UNDECODED,
@@ -13,6 +12,7 @@ from avxscan.gate.allow_file import (
     Allowance,
     AllowanceIndex,
 )
+from avxkit.binary.features import above_level, family, feature, in_level, unknown_feature
 from avxscan.model import Finding, Function, Object, Scan
 
 
@@ -116,7 +116,8 @@ class _Excuses:
         # ld.so refuses a file for its note, however the code in it is chosen.
         if is_exempt and subject not in LEVELS:
             return True
-        lines = [a for a in self._index.for_function(scanned, function) if a.excuses(subject)]
+        matching = self._index.for_function(scanned.path, scanned.soname, function)
+        lines = [a for a in matching if a.excuses(subject)]
         if lines:
             self._used.update(lines)
             self.allowed.add(function)
@@ -128,7 +129,8 @@ class _Excuses:
         return bool(lines)
 
     def unused(self, checked: Sequence[str]) -> list[Allowance]:
-        globs = set().union(*(self._index.object_globs(o, None) for o in self._objects.values()))
+        objects = self._objects.values()
+        globs = set().union(*(self._index.object_globs(o.path, o.soname) for o in objects))
         return [
             allowance
             for allowance in self._allowances

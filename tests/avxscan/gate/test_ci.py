@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 import pytest
 
-from avxscan.gate.globs import Globs
+from avxkit.binary.globs import Globs
 from fixtures.toolchain import build_text
 from tests.avxscan.samples import YMM, ZMM, library, program, scan_json
 from tests.commands import run

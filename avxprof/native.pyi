@@ -78,7 +78,7 @@ def read_perf_data(
     list[_StackRow],
     list[tuple[int, int, bytes]],
     list[tuple[list[bytes], int, int]],
-    tuple[int, int, int, tuple[bytes, int] | None],
+    tuple[int, int, int, tuple[bytes, int] | None, bool],
 ]:
     """Read and unwind a recording, from files that have `read`, and unless `piped` also `seek`.
 

@@ -81,17 +81,19 @@ class JitNames:
             table.extend(_dumped(_content(self._dumps.get(pid, ""))))
         table = table or [
             _Compiled(int(start, 16), 0, int(start, 16) + int(size, 16), name)
-            for start, size, name in _MAP_LINE.findall(_content(_map_file(pid)))
+            for start, size, name in _MAP_LINE.findall(_map_of(pid))
         ]
         return sorted(table), max((code.end - code.start for code in table), default=0)
 
 
-def _map_file(pid: int) -> str:
+def _map_of(pid: int) -> bytes:
     """A process in a container writes it in its own /tmp, under the id that it has there."""
+    own = b""
     with suppress(OSError):
-        if ids := re.search(r"^NSpid:.*\t(\d+)$", Path(f"/proc/{pid}/status").read_text(), re.M):
-            return f"/proc/{pid}/root/tmp/perf-{ids[1]}.map"
-    return f"/tmp/perf-{pid}.map"
+        if ids := re.search(rb"^NSpid:.*\t(\d+)$", Path(f"/proc/{pid}/status").read_bytes(), re.M):
+            own = _content(f"/proc/{pid}/root/tmp/perf-{int(ids[1])}.map")
+    # A process that has exited keeps its status until it is reaped, but not its root.
+    return own or _content(f"/tmp/perf-{pid}.map")
 
 
 def _content(path: str) -> bytes:

@@ -10,6 +10,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from avxkit.console.errors import AvxkitError
+from avxkit.console.terminal import warn
 from avxkit.host.workload import LAUNCHER_NAME
 from avxprof import native
 from avxprof.importing.address_space import MappedAddress
@@ -66,9 +67,13 @@ class PerfData:
             raise AvxkitError(
                 f"cannot read {name}: it is damaged or cut short ({error}). Copy it again."
             ) from None
-        file_rows, places, stacks, threads, columns, (lost, short_threads, too_deep, anchor) = (
-            tables
-        )
+        file_rows, places, stacks, threads, columns, totals = tables
+        lost, short_threads, too_deep, anchor, is_cut = totals
+        if is_cut:
+            warn(
+                f"{name} ends in the middle of a record, so the rest of the recording is missing. "
+                "The figures cover only what came before."
+            )
         files = [self._file(row) for row, _ in file_rows]
         hits = [BURST_HITS, BURST_CALLERS] if self.watcher else []
         self._event_names += hits

@@ -120,7 +120,13 @@ def _say_how_to_get_names(profile: Profile, total: int) -> None:
     nameless = sum(count for function, count in leaves if function.name == JIT)
     functions = {frame.function for frame in {f for stack in profile.stacks for f in stack.frames}}
     paths = {function.object.path for function in (*functions, *profile.wide_functions)}
-    if nameless > total * _SHARE_WORTH_A_WARNING:
+    has_names = any(function.object.path == JIT != function.name for function in functions)
+    if nameless > total * _SHARE_WORTH_A_WARNING and has_names:
+        tell(
+            f"{nameless / total:.0%} of the samples are in JIT code that the runtime's list of "
+            "names leaves out. It may have dropped that code before it wrote the list."
+        )
+    elif nameless > total * _SHARE_WORTH_A_WARNING:
         flags = [
             f for file, f in _FLAGS_FOR_NAMES.items() if any(re.search(file, p) for p in paths)
         ]

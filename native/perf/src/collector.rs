@@ -12,13 +12,12 @@ use rustc_hash::FxHashMap;
 use crate::address::RuntimeAddress;
 use crate::bursts::{self, Hits};
 use crate::places::{File, Opener, Place, Places};
-use crate::sample::{Layout, Sample, Words};
+use crate::sample::{Chain, Layout, Sample, Words};
 use crate::stream::Event;
 use crate::unwind::{Ending, IP, Registers, Unwinder};
 use crate::weights::Throttling;
 
-/// In a call chain, numbers from here on say whose frames follow.
-const FIRST_MARKER: u64 = -4095_i64 as u64;
+const CALLCHAIN_DEFERRED: RecordType = RecordType(22);
 const EXITS_REMEMBERED: usize = 32;
 const SHORT_LIFE: u64 = 2_000_000;
 
@@ -69,6 +68,8 @@ pub struct Collected {
     pub too_deep: u64,
     /// The symbol by which perf placed the kernel, and its address.
     pub kernel_anchor: Option<(Vec<u8>, u64)>,
+    /// The recording ends in the middle of a record.
+    pub is_cut: bool,
 }
 
 #[derive(Default)]
@@ -78,6 +79,14 @@ struct Task {
     number: Option<u32>,
     /// Cleared by its first sample.
     born: Option<u64>,
+}
+
+/// A sample whose user frames are still to come.
+struct Deferred {
+    cookie: u64,
+    row: usize,
+    /// The frames that it has so far.
+    stack: Stack,
 }
 
 pub struct Collector<'a> {
@@ -93,6 +102,10 @@ pub struct Collector<'a> {
     tasks: FxHashMap<i32, Task>,
     stacks: FxHashMap<Stack, u32>,
     scratch: Stack,
+    /// By thread.
+    deferred: FxHashMap<i32, Vec<Deferred>>,
+    /// The last value that a sample read, by the counter's id and, if it is inherited, its thread.
+    counts: FxHashMap<(u64, Option<i32>), u64>,
     hits: Option<Hits>,
     dropped: u64,
     exited: VecDeque<i32>,
@@ -121,6 +134,8 @@ impl<'a> Collector<'a> {
             tasks: FxHashMap::default(),
             stacks: FxHashMap::default(),
             scratch: Stack::default(),
+            deferred: FxHashMap::default(),
+            counts: FxHashMap::default(),
             hits: None,
             dropped: 0,
             exited: VecDeque::new(),
@@ -180,18 +195,29 @@ impl<'a> Collector<'a> {
                 if let Some(mut traffic) = self.hits.as_ref().and_then(Hits::traffic) {
                     traffic.add_sample(sample.ip.0);
                 }
-                self.add_sample(
-                    event,
-                    layout,
-                    &sample,
-                    sample.period.or(*period).unwrap_or(1),
-                )?;
+                if sample.counts.is_empty() {
+                    let weight = sample.period.or(*period).unwrap_or(1);
+                    self.add_sample(event, layout, &sample, weight)?;
+                } else {
+                    self.add_counts(layout, &sample)?;
+                }
+            }
+            CALLCHAIN_DEFERRED => {
+                let chain = bytes
+                    .get(8..)
+                    .and_then(|rest| Chain::parse(&mut Words(rest)));
+                let chain = chain.ok_or(io::ErrorKind::UnexpectedEof)?;
+                self.complete_deferred(record, word(0)?, &chain)?;
             }
             RecordType::LOST => self.collected.lost = self.collected.lost.saturating_add(word(1)?),
             RecordType::LOST_SAMPLES => self.dropped = self.dropped.saturating_add(word(0)?),
             RecordType::THROTTLE => {
-                let (tid, threads) = (record.common_data()?.tid, &self.collected.threads);
-                let is_its = |row: usize| Some(threads[columns.threads[row] as usize].tid) == tid;
+                // The thread alone does not tell counters apart: each CPU's idle task is thread 0.
+                let (whose, threads) = (record.common_data()?, &self.collected.threads);
+                let is_its = |row: usize| {
+                    Some(threads[columns.threads[row] as usize].tid) == whose.tid
+                        && whose.cpu.is_none_or(|cpu| cpu as i16 == columns.cpus[row])
+                };
                 self.throttling.stop(word(2)?, word(0)?, columns, is_its);
             }
             RecordType::UNTHROTTLE => self.throttling.resume(word(2)?, word(0)?, columns),
@@ -293,6 +319,53 @@ impl<'a> Collector<'a> {
         (self.places).map(pid, RuntimeAddress(start), size, FileOffset(offset), file);
     }
 
+    /// As in `perf script`, each counter that has moved gets a sample, which weighs its advance.
+    fn add_counts(&mut self, layout: &Layout, sample: &Sample) -> io::Result<()> {
+        for (id, value) in sample.counts.values() {
+            let Some(event) = self.events.iter().position(|event| event.ids.contains(&id)) else {
+                continue;
+            };
+            let thread = self.events[event].is_inherited.then_some(sample.tid);
+            let before = self.counts.insert((id, thread), value).unwrap_or(0);
+            if value > before {
+                self.add_sample(event, layout, sample, value - before)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives a thread's user frames to the samples that were taken during its last system call.
+    fn complete_deferred(
+        &mut self,
+        record: &RawEventRecord,
+        cookie: u64,
+        chain: &Chain,
+    ) -> io::Result<()> {
+        let whose = record.common_data()?;
+        let waiting = self.deferred.remove(&whose.tid.unwrap_or(-1));
+        (self.places).enter(whose.pid.unwrap_or(-1), whose.timestamp.unwrap_or(0));
+        for Deferred { row, stack, .. } in
+            (waiting.into_iter().flatten()).filter(|sample| sample.cookie == cookie)
+        {
+            self.scratch = stack;
+            for address in chain.addresses() {
+                self.scratch.chain.push(self.places.at(address)?);
+            }
+            if !self.scratch.chain.is_empty() {
+                self.collected.events[self.scratch.event].stacks[row] = self.number_of_stack();
+            }
+        }
+        Ok(())
+    }
+
+    fn number_of_stack(&mut self) -> u32 {
+        let next = self.stacks.len() as u32;
+        match self.stacks.get(&self.scratch) {
+            Some(&known) => known,
+            None => *self.stacks.entry(self.scratch.clone()).or_insert(next),
+        }
+    }
+
     fn add_sample(
         &mut self,
         event: usize,
@@ -306,12 +379,14 @@ impl<'a> Collector<'a> {
         self.places.enter(sample.pid, sample.time);
         self.find_stack(event, layout, sample)?;
         self.places.read_block(self.scratch.chain[0]);
-        let next = self.stacks.len() as u32;
-        let stack = match self.stacks.get(&self.scratch) {
-            Some(&known) => known,
-            None => *self.stacks.entry(self.scratch.clone()).or_insert(next),
-        };
+        let stack = self.number_of_stack();
         let columns = &mut self.collected.events[event];
+        if let Some(cookie) = sample.chain.cookie() {
+            let (row, mut stack) = (columns.stacks.len(), self.scratch.clone());
+            stack.chain.truncate(sample.chain.addresses().count());
+            let waiting = self.deferred.entry(sample.tid).or_default();
+            waiting.push(Deferred { cookie, row, stack });
+        }
         columns.stacks.push(stack);
         columns.threads.push(thread);
         columns.cpus.push(sample.cpu);
@@ -346,11 +421,7 @@ impl<'a> Collector<'a> {
         let registers = sample
             .registers
             .filter(|found| found[IP] != 0 && layout.copies_stack());
-        let walked = sample
-            .chain
-            .clone()
-            .filter(|&address| address < FIRST_MARKER);
-        for address in walked.map(RuntimeAddress) {
+        for address in sample.chain.addresses() {
             if registers.is_some() && !address.is_in_kernel() {
                 break;
             }

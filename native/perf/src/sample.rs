@@ -10,6 +10,10 @@ use crate::address::RuntimeAddress;
 use crate::unwind::Registers;
 
 const ABI_64: u64 = 2;
+/// In a call chain, numbers from here on say whose frames follow.
+const FIRST_MARKER: u64 = -4095_i64 as u64;
+/// Ends a chain. The user's frames come in a later record, with the cookie that follows this.
+const DEFERRED_MARKER: u64 = -640_i64 as u64;
 const READ_FORMAT_LOST: u64 = 1 << 4;
 const BRANCH_COUNTERS: u64 = 1 << 19;
 /// DWARF's number for each of perf's registers. Flags and segments have none.
@@ -53,8 +57,8 @@ pub(crate) struct Sample<'a> {
     pub time: u64,
     pub cpu: i16,
     pub period: Option<u64>,
-    /// What the kernel walked, with its markers.
-    pub chain: Words<'a>,
+    pub counts: Counts<'a>,
+    pub chain: Chain<'a>,
     branches: &'a [u8],
     pub registers: Option<Registers>,
     pub stack: &'a [u8],
@@ -85,6 +89,68 @@ impl<'a> Words<'a> {
     }
 }
 
+/// The call chain that the kernel walked, leaf first.
+#[derive(Clone, Default)]
+pub(crate) struct Chain<'a>(Words<'a>);
+
+impl<'a> Chain<'a> {
+    pub fn parse(rest: &mut Words<'a>) -> Option<Self> {
+        let count = rest.next()?;
+        Some(Chain(Words(rest.words(count)?)))
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = RuntimeAddress> {
+        let words = self.0.clone().take_while(|&word| word != DEFERRED_MARKER);
+        words
+            .filter(|&word| word < FIRST_MARKER)
+            .map(RuntimeAddress)
+    }
+
+    /// Names the record that will bring the rest, under `--call-graph fp,defer`.
+    pub fn cookie(&self) -> Option<u64> {
+        (self.0.clone().skip_while(|&word| word != DEFERRED_MARKER)).nth(1)
+    }
+}
+
+/// The counters that a sample read, as it does for the events of a group with `:S`.
+#[derive(Default)]
+pub(crate) struct Counts<'a> {
+    /// Empty unless they have ids.
+    entries: &'a [u8],
+    words_each: usize,
+    id_at: usize,
+}
+
+impl<'a> Counts<'a> {
+    fn parse(rest: &mut Words<'a>, format: u64) -> Option<Self> {
+        let words = |flags: u64| u64::from((format & flags).count_ones());
+        let times = words((ReadFormat::TOTAL_TIME_ENABLED | ReadFormat::TOTAL_TIME_RUNNING).bits());
+        // A group's times come once, before its counters. A lone counter's follow its value.
+        let (counters, id_at) = match words(ReadFormat::GROUP.bits()) {
+            0 => (1, 1 + times),
+            _ => (Words(rest.words(1 + times)?).next()?, 1),
+        };
+        let words_each = id_at + words(ReadFormat::ID.bits() | READ_FORMAT_LOST);
+        let entries = rest.words(counters.checked_mul(words_each)?)?;
+        let has_ids = format & ReadFormat::ID.bits() != 0;
+        Some(Counts {
+            entries: if has_ids { entries } else { &[] },
+            words_each: words_each as usize,
+            id_at: id_at as usize,
+        })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    /// Each counter's id, and its value so far.
+    pub fn values(&self) -> impl Iterator<Item = (u64, u64)> {
+        (self.entries.chunks(8 * self.words_each.max(1)))
+            .filter_map(|entry| Some((Words(entry).nth(self.id_at)?, Words(entry).next()?)))
+    }
+}
+
 impl<'a> Sample<'a> {
     /// None if the record is too short for its fields.
     pub fn parse(record: &'a [u8], layout: &Layout) -> Option<Self> {
@@ -106,18 +172,18 @@ impl<'a> Sample<'a> {
             time: time.unwrap_or(0),
             cpu: word(Has::CPU)?.map_or(-1, |cpu| cpu as i16),
             period: word(Has::PERIOD)?,
-            chain: Words::default(),
+            counts: Counts::default(),
+            chain: Chain::default(),
             branches: &[],
             registers: None,
             stack: &[],
             stack_is_full: false,
         };
         if has(Has::READ) {
-            skip_counter_values(&mut rest, layout.read_format)?;
+            sample.counts = Counts::parse(&mut rest, layout.read_format)?;
         }
         if has(Has::CALLCHAIN) {
-            let count = rest.next()?;
-            sample.chain = Words(rest.words(count)?);
+            sample.chain = Chain::parse(&mut rest)?;
         }
         if has(Has::RAW) {
             let size = u32::from_le_bytes(rest.bytes(4)?.try_into().ok()?);
@@ -154,18 +220,6 @@ impl<'a> Sample<'a> {
             (source != 0).then_some([source, target].map(RuntimeAddress))
         })
     }
-}
-
-fn skip_counter_values(rest: &mut Words, format: u64) -> Option<()> {
-    let count = |flags: u64| u64::from((format & flags).count_ones());
-    let times = ReadFormat::TOTAL_TIME_ENABLED | ReadFormat::TOTAL_TIME_RUNNING;
-    let counters = match count(ReadFormat::GROUP.bits()) {
-        0 => 1,
-        _ => rest.next()?,
-    };
-    rest.words(count(times.bits()))?;
-    rest.words(counters.checked_mul(1 + count(ReadFormat::ID.bits() | READ_FORMAT_LOST))?)?;
-    Some(())
 }
 
 fn registers(mask: u64, values: Words) -> Registers {

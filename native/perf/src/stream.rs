@@ -1,17 +1,21 @@
 //! perf.data, as a file or a pipe, in time order.
 
+use std::cell::Cell;
 use std::io::{self, Read, Seek, SeekFrom};
+use std::rc::Rc;
 
 use linux_perf_data::linux_perf_event_reader::{
     AttrFlags, PerfEventType, RawData, RawEventRecord, RecordParseInfo, SamplingPolicy,
 };
 use linux_perf_data::{AttributeDescription, Feature, PerfFileReader, PerfFileRecord};
+use rustc_hash::FxHashSet;
 
 use crate::sample::{Layout, Words};
 
 const PIPE_HEADER_SIZE: u64 = 16;
 const FILE_HEADER_SIZE: usize = 104;
 const LARGEST_SECTION: u64 = 1 << 30;
+const AUXTRACE: u32 = 71;
 
 pub trait Source: Read + Seek {
     fn is_in_pipe_format(&self) -> bool;
@@ -28,6 +32,9 @@ pub struct Event {
     pub excludes_kernel: bool,
     pub period: Option<u64>,
     pub(crate) layout: Layout,
+    /// Of its counters, one for each CPU and thread that perf opened it on.
+    pub(crate) ids: FxHashSet<u64>,
+    pub(crate) is_inherited: bool,
 }
 
 pub struct Header {
@@ -39,7 +46,69 @@ pub struct Header {
 }
 
 /// `perf record --threads` writes several sources, each of them in order.
-pub struct Stream<S: Source>(Vec<PerfFileReader<S>>);
+pub struct Stream<S: Source> {
+    readers: Vec<PerfFileReader<Framed<S>>>,
+    is_cut: Rc<Cell<bool>>,
+}
+
+/// Follows the bounds of a pipe's records, because the library drops a partial one in silence.
+struct Framed<S> {
+    source: S,
+    /// The bytes to pass before the next record's start is read.
+    to_skip: u64,
+    start: Vec<u8>,
+    is_cut: Rc<Cell<bool>>,
+}
+
+impl<S: Source> Read for Framed<S> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.source.read(buffer)?;
+        if self.source.is_in_pipe_format() {
+            self.pass(&buffer[..count]);
+            if count == 0 && (self.to_skip > 0 || !self.start.is_empty()) {
+                self.is_cut.set(true);
+            }
+        }
+        Ok(count)
+    }
+}
+
+impl<S: Source> Seek for Framed<S> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.source.seek(to)
+    }
+}
+
+impl<S> Framed<S> {
+    fn pass(&mut self, mut bytes: &[u8]) {
+        loop {
+            let skipped = self.to_skip.min(bytes.len() as u64);
+            self.to_skip -= skipped;
+            let Some((&next, rest)) = bytes[skipped as usize..].split_first() else {
+                return;
+            };
+            bytes = rest;
+            self.start.push(next);
+            if let Some(size) = record_size(&self.start) {
+                self.to_skip = size.saturating_sub(self.start.len() as u64);
+                self.start.clear();
+            }
+        }
+    }
+}
+
+/// None if it takes more of the record to tell.
+fn record_size(start: &[u8]) -> Option<u64> {
+    let mut words = Words(start);
+    let header = words.next()?;
+    // A hardware trace follows its record, whose first field gives its size.
+    let trace = if header as u32 == AUXTRACE {
+        words.next()?
+    } else {
+        0
+    };
+    Some(trace.saturating_add(header >> 48))
+}
 
 struct Waiting {
     event: usize,
@@ -50,8 +119,15 @@ struct Waiting {
 
 impl<S: Source> Stream<S> {
     pub fn open(sources: Vec<S>) -> io::Result<Self> {
-        let open = |mut source: S| {
-            let reader = match source.is_in_pipe_format() {
+        let is_cut = Rc::default();
+        let open = |source: S| {
+            let mut source = Framed {
+                source,
+                to_skip: PIPE_HEADER_SIZE,
+                start: Vec::new(),
+                is_cut: Rc::clone(&is_cut),
+            };
+            let reader = match source.source.is_in_pipe_format() {
                 true => PerfFileReader::parse_pipe(source),
                 false => {
                     check_sections(&mut source)?;
@@ -60,15 +136,12 @@ impl<S: Source> Stream<S> {
             };
             reader.map_err(damage)
         };
-        sources
-            .into_iter()
-            .map(open)
-            .collect::<Result<_, _>>()
-            .map(Stream)
+        let readers = sources.into_iter().map(open).collect::<Result<_, _>>()?;
+        Ok(Stream { readers, is_cut })
     }
 
     pub fn header(&self) -> Header {
-        let file = &self.0[0].perf_file;
+        let file = &self.readers[0].perf_file;
         let fields = [
             ("hostname", file.hostname()),
             ("os release", file.os_release()),
@@ -100,6 +173,8 @@ impl<S: Source> Stream<S> {
                     _ => None,
                 },
                 layout: Layout::new(&RecordParseInfo::new(attr, file.endian()), raw.next()),
+                ids: found.event_ids.iter().copied().collect(),
+                is_inherited: attr.flags.contains(AttrFlags::INHERIT),
             }
         };
         let build_ids = file.build_ids().unwrap_or_default().into_values();
@@ -114,18 +189,18 @@ impl<S: Source> Stream<S> {
 
     /// Gives `take` each of the kernel's records, with the index of its event.
     pub fn each(
-        mut self,
+        &mut self,
         mut take: impl FnMut(usize, &RawEventRecord) -> io::Result<()>,
     ) -> io::Result<()> {
-        if let [only] = &mut self.0[..] {
+        if let [only] = &mut self.readers[..] {
             while let Some(result) = with_next(only, &mut take)? {
                 result?;
             }
             return Ok(());
         }
-        let next = |reader: &mut PerfFileReader<S>| with_next(reader, Waiting::new);
+        let next = |reader: &mut PerfFileReader<_>| with_next(reader, Waiting::new);
         let mut heads = self
-            .0
+            .readers
             .iter_mut()
             .map(next)
             .collect::<io::Result<Vec<_>>>()?;
@@ -141,9 +216,14 @@ impl<S: Source> Stream<S> {
                     ..head.record
                 },
             )?;
-            heads[index] = next(&mut self.0[index])?;
+            heads[index] = next(&mut self.readers[index])?;
         }
         Ok(())
+    }
+
+    /// Whether a pipe has ended in the middle of a record.
+    pub fn is_cut(&self) -> bool {
+        self.is_cut.get()
     }
 }
 
@@ -159,8 +239,8 @@ impl Waiting {
     }
 }
 
-fn with_next<S: Source, T>(
-    reader: &mut PerfFileReader<S>,
+fn with_next<T>(
+    reader: &mut PerfFileReader<impl Read>,
     take: impl FnOnce(usize, &RawEventRecord) -> T,
 ) -> io::Result<Option<T>> {
     while let Some(next) =
@@ -195,7 +275,7 @@ fn raw_attributes(mut section: &[u8]) -> Vec<&[u8]> {
 }
 
 /// The library allocates whatever sizes a file states, and a failed allocation ends the process.
-fn check_sections(source: &mut impl Source) -> io::Result<()> {
+fn check_sections(source: &mut (impl Read + Seek)) -> io::Result<()> {
     let wrong = |what| Err(io::Error::new(io::ErrorKind::InvalidData, what));
     let mut read = |at: u64, size: usize| {
         let mut bytes = vec![0; size];

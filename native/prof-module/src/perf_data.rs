@@ -101,7 +101,7 @@ pub fn read_perf_data(
             failure,
         };
         let read = || {
-            let stream = Stream::open(files.into_iter().map(source).collect())?;
+            let mut stream = Stream::open(files.into_iter().map(source).collect())?;
             let header = stream.header();
             let keeps_branches = failure.around(|py| begin(guide.bind(py), &header))?;
             let mut open = |file: &File| failure.around(|py| open(guide.bind(py), file));
@@ -116,7 +116,11 @@ pub fn read_perf_data(
                 collector.take_hits_from(watcher.get().0.hits.clone());
             }
             stream.each(|event, record| collector.add(event, record))?;
-            collector.finish()
+            let is_cut = stream.is_cut();
+            collector.finish().map(|collected| Collected {
+                is_cut,
+                ..collected
+            })
         };
         // The library asserts some things of its input.
         let result = panic::catch_unwind(AssertUnwindSafe(read))
@@ -216,6 +220,7 @@ fn tables(py: Python, collected: &Collected) -> PyResult<Py<PyAny>> {
             collected.short_threads,
             collected.too_deep,
             &collected.kernel_anchor,
+            collected.is_cut,
         ),
     );
     Ok(tables.into_pyobject(py)?.into_any().unbind())

@@ -43,6 +43,17 @@ def test_every_sample_is_read_and_none_takes_a_local_name(name):
     assert name.endswith(".txt") or not any(function.symbol for function in functions)
 
 
+@pytest.mark.parametrize("name", [name for name in COUNTS if name.startswith("perf.data")])
+def test_weights_fit_in_the_time_that_the_cpus_had(name):
+    profile = avxprof.load(RECORDINGS / name)
+    most_a_second = {"ns": 1e9, "cycles": 5e9, "events": 4 * 5e9}
+    for samples in profile.events.values():
+        # One sample's period can lie outside the span of the samples.
+        weight = sum(samples.weights) - max(samples.weights)
+        cpu_seconds = len(set(samples.cpus)) * profile.seconds
+        assert weight <= 1.01 * cpu_seconds * most_a_second[samples.unit]
+
+
 @pytest.mark.parametrize("name", ["perf.data.branch-4.14", "perf.data.callgraph_and_branch-3.8"])
 def test_branch_records_agree_with_perfs_raw_dump(name):
     source = ("script", "--force", "-i", RECORDINGS / name)

@@ -4,13 +4,14 @@ import ctypes
 import errno
 import os
 import struct
-from functools import partial
+from functools import cache
 
 _PRCTL, _PERF_EVENT_OPEN, _FSOPEN, _FSCONFIG, _FSMOUNT = 157, 298, 430, 431, 432
-_PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _FS_CLOEXEC, _FSCONFIG_CMD_CREATE = 1, 6
 _PERF_TYPE_SOFTWARE, _PERF_TYPE_TRACEPOINT, _TASK_CLOCK, _PERF_FLAG_FD_CLOEXEC = 1, 2, 1, 8
 _DISABLED, _INHERIT, _EXCLUDE_KERNEL, _ENABLE_ON_EXEC = 1 << 0, 1 << 1, 1 << 5, 1 << 12
+_FROM_EXEC = _DISABLED | _ENABLE_ON_EXEC
 # The first version of perf_event_attr: type, size, config, sample_type, flags.
 _EVENT_ATTRIBUTES = struct.Struct("IIQ8xQ8xQ16x")
 _SAMPLE_TID_AND_READ = 1 << 1 | 1 << 4
@@ -27,6 +28,11 @@ def adopt_orphans() -> None:
     _syscall(_PRCTL, _PR_SET_CHILD_SUBREAPER, 1)
 
 
+def signal_when_orphaned(number: int) -> None:
+    """This process gets the signal when the thread that forked it ends."""
+    _syscall(_PRCTL, _PR_SET_PDEATHSIG, number)
+
+
 def mount_unattached(file_system: str) -> int:
     """Mount a file system at no path. It lasts as long as the returned descriptor."""
     context = _syscall(_FSOPEN, file_system.encode(), _FS_CLOEXEC)
@@ -37,29 +43,44 @@ def mount_unattached(file_system: str) -> int:
         os.close(context)
 
 
-def open_tracepoint_counter(event_id: int, thread: int, cpu: int, *, from_exec: bool) -> int:
-    """Count a trace event in a thread and all it goes on to start, or (thread -1) on a CPU."""
-    counter = partial(_open_counter, _PERF_TYPE_TRACEPOINT, event_id, 0, thread, cpu, from_exec)
-    # To switch between related tasks, the kernel trades their counters. When one then exits, it
-    # takes the uprobe out of the other. From Linux 6.12, these fields stop the trading.
+@cache
+def trades_counters() -> bool:
+    """Whether the kernel may switch between related tasks by trading their inherited counters.
+
+    When one of the two then exits, it takes the other's uprobe with it. From Linux 6.12, asking
+    for a sample's thread and count stops the trading. Older kernels refuse that request.
+    """
     try:
-        return counter(_SAMPLE_TID_AND_READ)
+        flags = _INHERIT | _EXCLUDE_KERNEL
+        os.close(
+            _open_counter(_PERF_TYPE_SOFTWARE, _TASK_CLOCK, flags, 0, -1, _SAMPLE_TID_AND_READ)
+        )
     except OSError as error:
         if error.errno != errno.EINVAL:
             raise
-        return counter()
+        return True
+    return False
+
+
+def open_tracepoint_counter(
+    event_id: int, thread: int, cpu: int, *, from_exec: bool, inherited: bool = True
+) -> int:
+    """Count a trace event in a thread and all it goes on to start, or (thread -1) on a CPU."""
+    flags = _INHERIT * inherited | _FROM_EXEC * from_exec
+    fields = 0 if trades_counters() else _SAMPLE_TID_AND_READ
+    return _open_counter(_PERF_TYPE_TRACEPOINT, event_id, flags, thread, cpu, fields)
 
 
 def open_task_clock(thread: int, *, from_exec: bool) -> int:
     """Count the nanoseconds that a thread and all it goes on to start spend on a CPU."""
     # The flag lets any user open it. It counts the kernel's time all the same.
-    return _open_counter(_PERF_TYPE_SOFTWARE, _TASK_CLOCK, _EXCLUDE_KERNEL, thread, -1, from_exec)
+    flags = _INHERIT | _EXCLUDE_KERNEL | _FROM_EXEC * from_exec
+    return _open_counter(_PERF_TYPE_SOFTWARE, _TASK_CLOCK, flags, thread, -1)
 
 
 def _open_counter(
-    kind: int, config: int, flags: int, thread: int, cpu: int, from_exec: bool, fields: int = 0
+    kind: int, config: int, flags: int, thread: int, cpu: int, fields: int = 0
 ) -> int:
-    flags |= _INHERIT | (_DISABLED | _ENABLE_ON_EXEC if from_exec else 0)
     attributes = _EVENT_ATTRIBUTES.pack(kind, _EVENT_ATTRIBUTES.size, config, fields, flags)
     return _syscall(_PERF_EVENT_OPEN, attributes, thread, cpu, -1, _PERF_FLAG_FD_CLOEXEC)
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from avxkit.binary.code_map import CodeMap
 from avxkit.binary.loader import program_files
 from avxkit.console.errors import AvxkitError
+from avxkit.console.terminal import warn
 from avxkit.host import syscalls
 from avxkit.host.processes import threads_of
 from avxprof.recording.mapped_files import file_mappings
@@ -22,6 +23,11 @@ from avxprof.recording.uprobes import Uprobes
 
 _NEEDS = "It takes root (in a container, CAP_SYS_ADMIN) and a kernel with CONFIG_UPROBE_EVENTS."
 _TOO_MANY = "Count fewer functions, or raise `ulimit -Hn`."
+_MAY_BE_LOW = (
+    "--count has no result. A thread or process that began during the recording started another, "
+    "and before Linux 6.12 the kernel can then lose calls. Attach with -p once the workers run, "
+    "or record the program itself and not a script that starts it."
+)
 
 
 @dataclass(frozen=True)
@@ -75,41 +81,62 @@ class CallCounter:
     def __init__(
         self, probes: Sequence[Probe], pids: list[int] | None, cleanup: ExitStack, from_exec: bool
     ) -> None:
-        self._counters: dict[str, list[int]] = {probe.name: [] for probe in probes}
+        self._cleanup, self._from_exec = cleanup, from_exec
         if pids is None:
-            targets = [(-1, cpu) for cpu in range(os.sysconf("SC_NPROCESSORS_CONF"))]
+            self._targets = [(-1, cpu) for cpu in range(os.sysconf("SC_NPROCESSORS_CONF"))]
         else:
-            targets = [(thread, -1) for pid in pids for thread in threads_of(pid)]
+            self._targets = [(thread, -1) for pid in pids for thread in threads_of(pid)]
+        self._calls: dict[str, list[int]] = {probe.name: [] for probe in probes}
+        self._own_starts: list[int] = []
+        self._all_starts: list[int] = []
         # Each probe takes a descriptor for each thread. A command is forked by now, with its limit.
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         try:
             uprobes = Uprobes(cleanup)
             self.helper = uprobes.remover
+            if pids is not None and syscalls.trades_counters():
+                # A thread with a counter that is not inherited never trades with its children.
+                # They may trade with theirs, so count whether they have any.
+                new_task = uprobes.id_of("task/task_newtask")
+                self._all_starts = self._open(new_task)
+                self._own_starts = self._open(new_task, inherited=False)
             for probe in probes:
-                event_id = uprobes.define(probe.file, probe.offset)
-                for thread, cpu in targets:
-                    if (counter := _open_counter(event_id, thread, cpu, from_exec)) is not None:
-                        cleanup.callback(os.close, counter)
-                        self._counters[probe.name].append(counter)
+                self._calls[probe.name] += self._open(uprobes.define(probe.file, probe.offset))
         except OSError as error:
             remedy = _TOO_MANY if error.errno == errno.EMFILE else _NEEDS
             raise AvxkitError(
                 f"--count cannot set its uprobes: {error.strerror}. {remedy}"
             ) from None
+        self.restart()
 
-    def read(self) -> dict[str, int]:
-        return {
-            name: sum(int.from_bytes(os.read(counter, 8), sys.byteorder) for counter in counters)
-            for name, counters in self._counters.items()
-        }
+    def restart(self) -> None:
+        self._before = {name: _total(counters) for name, counters in self._calls.items()}
+
+    def calls(self) -> dict[str, int]:
+        """Since `restart`. Empty, with a warning, if some may have been lost."""
+        calls = {name: _total(some) - self._before[name] for name, some in self._calls.items()}
+        if _total(self._all_starts) > _total(self._own_starts):
+            warn(_MAY_BE_LOW)
+            return {}
+        return calls
+
+    def _open(self, event_id: int, *, inherited: bool = True) -> list[int]:
+        counters = []
+        for thread, cpu in self._targets:
+            try:
+                counter = syscalls.open_tracepoint_counter(
+                    event_id, thread, cpu, from_exec=self._from_exec, inherited=inherited
+                )
+            except OSError as error:
+                # The thread has exited, or the CPU is offline.
+                if error.errno not in (errno.ESRCH, errno.ENODEV):
+                    raise
+            else:
+                self._cleanup.callback(os.close, counter)
+                counters.append(counter)
+        return counters
 
 
-def _open_counter(event_id: int, thread: int, cpu: int, from_exec: bool) -> int | None:
-    """None if the thread has exited, or the CPU is offline."""
-    try:
-        return syscalls.open_tracepoint_counter(event_id, thread, cpu, from_exec=from_exec)
-    except OSError as error:
-        if error.errno in (errno.ESRCH, errno.ENODEV):
-            return None
-        raise
+def _total(counters: Iterable[int]) -> int:
+    return sum(int.from_bytes(os.read(counter, 8), sys.byteorder) for counter in counters)

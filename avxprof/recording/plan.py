@@ -84,6 +84,12 @@ def timer_period(request: RecordRequest, counters: LicenseCounters) -> int:
     )
 
 
+def flow(request: RecordRequest, counters: LicenseCounters) -> float:
+    """About how many bytes a second perf gets from one busy CPU."""
+    timers = 2 if counters.umasks else 1
+    return timers * request.stack_bytes * 1e9 / timer_period(request, counters)
+
+
 def perf_options(request: RecordRequest, counters: LicenseCounters) -> list[str]:
     period = timer_period(request, counters)
     events = [

@@ -1,10 +1,13 @@
 """One run of `perf record`."""
 
+import fcntl
+import mmap
 import os
 import signal
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from threading import Event, Thread
 from typing import BinaryIO
 
 from avxkit.console.errors import AvxkitError
@@ -13,12 +16,16 @@ from avxkit.host.perf import perf_failure, running_perf
 # Each CPU's buffer. perf's default of 512 KB overflows at the first hiccup of its reader.
 _BUFFER_KILOBYTES = (4096, 2048, 1024, 512, 128)
 _ATTACH_ATTEMPTS = 3
+# perf empties its buffers this often or more, so that JIT code is read while it is still there.
+_LONGEST_PAUSE = 0.03
+_PING = b"ping\n"
 
 
 class Sampler:
     """Is sampling by the time its constructor returns.
 
-    `find_pids` gives the processes to attach to, or None for the whole system.
+    `find_pids` gives the processes to attach to, or None for the whole system. `flow` is the bytes
+    a second that one CPU may produce.
     """
 
     def __init__(
@@ -26,24 +33,30 @@ class Sampler:
         options: Sequence[str],
         output: BinaryIO,
         find_pids: Callable[[], list[int] | None],
+        flow: float,
     ) -> None:
         fixed = [*options, "--output", "-"]
         self._output = output
         self._cleanup = ExitStack()
+        self._stopping = Event()
         choices = _choices()
         attempts, pids = _ATTACH_ATTEMPTS, find_pids()
         while True:
             target = ["--all-cpus"] if pids is None else ["--pid", ",".join(map(str, pids))]
             best = [option for ranked in choices.values() for option in ranked[0]]
             if self._launch([*fixed, *best, *target]):
-                return
+                break
             message = self._messages()
-            self.close()
+            self._cleanup.close()
             if ranked := next((r for c, r in choices.items() if c in message and r[1:]), None):
                 del ranked[0]
             # One process of the tree may have exited just then.
             elif not (attempts := attempts - 1) or pids == (pids := find_pids()):
                 raise _refusal(message, system_wide=pids is None)
+        buffer_bytes = int(best[best.index("--mmap-pages") + 1].removesuffix("K")) << 10
+        self._pause = min(buffer_bytes / flow / 8, _LONGEST_PAUSE)
+        self._pacer = Thread(target=self._pace, daemon=True)
+        self._pacer.start()
 
     @property
     def pid(self) -> int:
@@ -54,30 +67,42 @@ class Sampler:
         """It stops by itself when all that it watched has exited."""
         return self._perf.poll() is None
 
-    def flush(self) -> None:
-        """Have perf empty its buffers now, so that JIT code is read while it is still there."""
-        with suppress(BlockingIOError, BrokenPipeError):
-            # Not again until it has answered.
-            if os.read(self._answers, 16):
-                os.write(self._commands, b"ping\n")
-
     def stop(self) -> None:
         """Have perf finish its stream. Raises if it failed."""
+        self._stopping.set()
         self._perf.send_signal(signal.SIGINT)
         # Once the stream is whole, perf ends by the signal that stopped it.
         if self._perf.wait() not in (0, -signal.SIGINT):
             raise perf_failure(self._messages())
 
     def close(self) -> None:
+        self._stopping.set()
+        self._perf.kill()
+        self._pacer.join()
         self._cleanup.close()
+
+    def _pace(self) -> None:
+        """Let perf go round its main loop once after each pause, and no more often.
+
+        Once a thread that perf attached to has exited, its poll(2) returns at once, forever, and
+        perf would keep a CPU busy. But in each round it also answers one ping, and the pipe for
+        answers holds only one. So with pings always waiting, perf sleeps until we take an answer.
+        """
+        with suppress(BrokenPipeError):
+            os.write(self._commands, 3 * _PING)
+            while os.read(self._answers, 16):
+                if not self._stopping.wait(self._pause):
+                    os.write(self._commands, _PING)
 
     def _launch(self, arguments: Sequence[str]) -> bool:
         control, self._commands = os.pipe()
         self._cleanup.callback(os.close, self._commands)
-        self._answers, acknowledge = os.pipe()
+        # With O_DIRECT, each message takes a page of the pipe to itself.
+        self._answers, acknowledge = os.pipe2(os.O_DIRECT | os.O_CLOEXEC)
+        fcntl.fcntl(acknowledge, fcntl.F_SETPIPE_SZ, mmap.PAGESIZE)
         self._cleanup.callback(os.close, self._answers)
         # perf reads this only once its events are open and counting.
-        os.write(self._commands, b"ping\n")
+        os.write(self._commands, _PING)
         self._log = self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         self._perf = self._cleanup.enter_context(
             running_perf(
@@ -89,12 +114,7 @@ class Sampler:
         )
         os.close(control)
         os.close(acknowledge)
-        if os.read(self._answers, 16):
-            os.set_blocking(self._answers, False)
-            with suppress(BrokenPipeError):
-                os.write(self._commands, b"ping\n")
-            return True
-        return self._perf.wait() == 0
+        return bool(os.read(self._answers, 16)) or self._perf.wait() == 0
 
     def _messages(self) -> str:
         log = self._log.fileno()

@@ -33,12 +33,12 @@ from avxprof.recording.cpu_time import CpuTime
 from avxprof.recording.exposure import wide_times
 from avxprof.recording.intake import Intake
 from avxprof.recording.mapped_files import HeldFiles
-from avxprof.recording.plan import RecordRequest, choose_counters, perf_options, timer_period
+from avxprof.recording.plan import RecordRequest, choose_counters, flow, perf_options, timer_period
 from avxprof.recording.sampler import Sampler
 
 # Libraries load early, so look for them often at first.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 2.0
-_FLUSH_SECONDS = 0.03
+_POLL_SECONDS = 0.1
 
 
 def record(request: RecordRequest) -> int:
@@ -100,12 +100,13 @@ class _Session:
                 self._recording.watcher = bursts.watcher
                 while_sampling.callback(bursts.stop)
             intake = while_sampling.enter_context(Intake(self._recording, raw, self._size_limit))
-            sampler = Sampler(options, intake.inlet, self._pids)
+            sampler = Sampler(options, intake.inlet, self._pids, flow(request, self._counters))
             while_sampling.callback(sampler.close)
             self._helpers = {sampler.pid, *([calls.helper] if calls else [])}
             if workload:
                 workload.helpers = self._helpers
-            calls_before = calls.read() if calls else {}
+            if calls:
+                calls.restart()
             cpu_time = CpuTime(self._pids(), while_sampling, from_exec=workload is not None)
             clock = native.LiveClock(self._clock_cpus) if request.clock else None
             if clock:
@@ -123,7 +124,7 @@ class _Session:
             cpu_time.look_at(self._watched_pids())
             self._cpu_seconds = cpu_time.seconds()
             if calls:
-                self._call_counts = {n: c - calls_before[n] for n, c in calls.read().items()}
+                self._call_counts = calls.calls()
             try:
                 sampler.stop()
             finally:
@@ -172,8 +173,7 @@ class _Session:
                 self._held.look_at(pids)
                 cpu_time.look_at(pids)
                 next_look, pause = now + pause, min(pause * 2, _LONGEST_PAUSE)
-            sampler.flush()
-            wake = min(next_look, deadline, now + _FLUSH_SECONDS)
+            wake = min(next_look, deadline, now + _POLL_SECONDS)
             if arrived := signals.next_stop_signal(wake - time.monotonic()):
                 return arrived
         return None

@@ -61,6 +61,10 @@ class Uprobes:
             _tell_kernel(
                 self._tracefs, f"p:{event} {path_of_descriptor(file.fileno())}:{offset:#x}"
             )
+        return self.id_of(event)
+
+    def id_of(self, event: str) -> int:
+        """Of any trace event, given as GROUP/NAME."""
         return int((self._tracefs / "events" / event / "id").read_text())
 
     def _clear_leftovers(self, cleanup: ExitStack) -> None:

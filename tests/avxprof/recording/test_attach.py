@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import avxprof
+from avxkit.host import processes
 from avxkit.host.machine import paranoid_level
 from fixtures import nginx
 from fixtures.profiling import build_workload
@@ -83,6 +84,29 @@ def test_attaching_to_nginx_samples_its_workers_across_a_reload(tmp_path):
 
 def test_attaching_ends_when_the_process_does(workload):
     assert stacks_in(attach_before(f"{workload} 30 wide"), "wide_loop")
+
+
+def test_perf_stays_idle_after_an_attached_thread_has_exited(each_perf):
+    script = """
+import sys, threading, time
+(thread := threading.Thread(target=sys.stdin.readline)).start()
+print(flush=True), thread.join(), print(flush=True)
+end = time.process_time() + 0.5
+while time.process_time() < end: pass
+print(flush=True), sys.stdin.read()
+"""
+    with started(BIN / "python", "-c", script, stdin=subprocess.PIPE) as target:
+        target.stdout.readline()
+        with recording("--no-bursts", "-p", target.pid) as recorder:
+            (perf,) = processes.descendants(recorder.pid)
+            print(file=target.stdin, flush=True)
+            target.stdout.readline()
+            before = sum(processes.cpu_ticks(perf))
+            target.stdout.readline()
+            ticks = sum(processes.cpu_ticks(perf)) - before
+            profile = stop(recorder)
+    assert ticks < 10 and profile.lost == 0
+    assert sum(profile.events["time"].weights) == pytest.approx(0.5e9, rel=0.1)
 
 
 @pytest.mark.parametrize("case", ["plain", "exits first", "perf cannot enter it"])
@@ -160,3 +184,14 @@ def test_count_is_exact_across_threads_and_forks_and_blind_to_others(workload):
 def test_count_on_a_running_process_and_in_a_named_file(workload):
     profile = attach_before(f"{workload} 20 count wide", "--count", f"counted@{workload}")
     assert profile.call_counts == {"counted": 3000}
+
+
+@needs_root
+@pytest.mark.parametrize(("words", "counts"), [([], {"counted": 3000}), (["timeout", 60], {})])
+def test_count_on_a_kernel_that_trades_counters_is_right_or_absent(workload, words, counts):
+    as_if_old = "from avxkit.host import syscalls; syscalls.trades_counters = lambda: True"
+    script = f"{as_if_old}; from avxprof.cli import main; main()"
+    command = (*words, workload, 20, "count", "wide")
+    stderr = run("python", "-c", script, "record", "--count", "counted", *command).stderr
+    assert avxprof.load().call_counts == counts
+    assert ("--count has no result" in stderr) == (not counts)

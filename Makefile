@@ -5,7 +5,7 @@ export PATH := $(CURDIR)/$(BIN):$(or $(CARGO_HOME),$(HOME)/.cargo)/bin:$(PATH):/
 NEED := @scripts/need-packages
 WITH_PERF := @scripts/with-perf-access
 SCHEDULER := avxsched/scheduler
-C_SOURCES = $$(find avxsched benchmarks examples -name target -prune -o -name '*.[ch]' -print)
+C_SOURCES = $$(find avxkit avxsched benchmarks examples -name target -prune -o -name '*.[ch]' -print)
 
 .PHONY: rust demo test test-guest test-tools benchmark-tools build scheduler wheel lint format
 

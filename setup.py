@@ -1,4 +1,4 @@
-"""Builds the C runtime. pyproject.toml describes the rest."""
+"""Builds the C runtime, and the two commands that start in C. pyproject.toml describes the rest."""
 
 import os
 import platform
@@ -12,6 +12,8 @@ from setuptools.command.build import build
 
 SOURCES = Path("avxsched/runtime")
 BUILT = Path("avxsched/_built")
+STARTER = "avxkit/start/starter.c"
+COMPILER = shlex.split(os.environ.get("CC", "cc"))
 
 MARKS = ["marks.c", "affinity.c", "adaptive.c", "settings.c", "report.c"]
 INTERCEPTION = ["targets.c", "symbols.c", "calls.c", "trampoline.S"]
@@ -54,16 +56,35 @@ class BuildRuntime(Command):
     def run(self) -> None:
         folder = BUILT if self.inplace or self.editable_mode else self.build_lib / BUILT
         folder.mkdir(parents=True, exist_ok=True)
-        compiler = shlex.split(os.environ.get("CC", "cc"))
         for name, (sources, flags) in RECIPES.items():
             paths = [SOURCES / source for source in sources]
-            subprocess.run([*compiler, *FLAGS, *paths, *flags, "-o", folder / name], check=True)
+            subprocess.run([*COMPILER, *FLAGS, *paths, *flags, "-o", folder / name], check=True)
 
     def get_outputs(self) -> list[str]:
         return [str(self.build_lib / BUILT / name) for name in RECIPES]
 
     def get_output_mapping(self) -> dict[str, str]:
         return {output: str(BUILT / Path(output).name) for output in self.get_outputs()}
+
+
+class BuildScripts(Command):
+    description = "build avxprof and avxsched"
+    user_options: ClassVar = [("build-dir=", "d", "where to put them")]
+
+    def initialize_options(self) -> None:
+        self.build_dir = self.executable = self.force = None
+
+    def finalize_options(self) -> None:
+        self.set_undefined_options("build", ("build_scripts", "build_dir"))
+
+    def run(self) -> None:
+        os.makedirs(self.build_dir, exist_ok=True)
+        for name in ("avxprof", "avxsched"):
+            options = [f'-DCOMMAND="{name}"', "-s", "-o", Path(self.build_dir, name)]
+            subprocess.run([*COMPILER, *FLAGS, STARTER, *options], check=True)
+
+    def get_source_files(self) -> list[str]:
+        return [STARTER]
 
 
 class Build(build):
@@ -75,6 +96,7 @@ class Build(build):
 
 
 setup(
-    cmdclass={"build": Build, "build_runtime": BuildRuntime},
+    cmdclass={"build": Build, "build_runtime": BuildRuntime, "build_scripts": BuildScripts},
+    scripts=[STARTER],
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

@@ -2,15 +2,14 @@
 
 import os
 import re
-import signal
-import subprocess
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO
 
 from annotate.rewrite import Patch
 from annotate.rewrite.compile_commands import FOLDER_FLAGS, NAME, CompileCommand
@@ -19,6 +18,7 @@ from annotate.verify.tokens import difference
 from annotate.verify.tree_copy import TreeCopy
 from avxkit.console.errors import AvxkitError
 from avxkit.console.terminal import tell
+from avxkit.host.tether import run_tethered
 
 _WARNING = re.compile(r"^(.*?):(\d+):(?:\d+:)? warning: (.*)", re.MULTILINE)
 _COLOR = re.compile(r"\x1b\[[\d;]*[mK]")
@@ -55,24 +55,14 @@ class _Run:
 
 def _run(command: Sequence[str], folder: Path) -> _Run:
     environment = os.environ | {"LC_MESSAGES": "C", "LANGUAGE": "C"}
-    pipe = subprocess.PIPE
-    with subprocess.Popen(
-        command,
-        cwd=folder,
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        stdout=pipe,
-        stderr=pipe,
-        start_new_session=True,
-    ) as process:
-        try:
-            stdout, stderr = (_COLOR.sub("", os.fsdecode(out)) for out in process.communicate())
-        except BaseException:
-            # The build's children would go on writing to a copy that is being removed.
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            raise
-    return _Run(process.returncode, stdout, stderr)
+    with TemporaryFile() as stdout, TemporaryFile() as stderr:
+        status, _ = run_tethered(command, environment, stdout, stderr, folder)
+        return _Run(status, _text_of(stdout), _text_of(stderr))
+
+
+def _text_of(output: IO[bytes]) -> str:
+    output.seek(0)
+    return _COLOR.sub("", os.fsdecode(output.read()))
 
 
 class BuildCheck:

@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import stat
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +11,7 @@ from functools import cache
 from pathlib import Path
 
 from annotate.rewrite import Patch, SourceTree
+from avxkit.console.scratch import temporary_folder
 
 _LARGEST_BUILD_FILE = 64 << 20
 
@@ -102,5 +102,5 @@ def _path_pattern(root: Path) -> re.Pattern[str]:
 
 @contextmanager
 def copy_of(tree: SourceTree, whole: Patch) -> Iterator[TreeCopy]:
-    with tempfile.TemporaryDirectory(prefix="annotate-verify-") as scratch:
-        yield TreeCopy(tree, whole, Path(scratch).resolve())
+    with temporary_folder() as scratch:
+        yield TreeCopy(tree, whole, scratch.resolve())

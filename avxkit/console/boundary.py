@@ -11,7 +11,8 @@ import click
 
 from avxkit import VERSION
 from avxkit.console.errors import BAD_INPUT, WRAPPER_FAILED, AvxkitError, reporting_os_errors
-from avxkit.console.signals import Stopped, die_of, raise_on_stop_signals
+from avxkit.console.scratch import clear_leftovers
+from avxkit.console.signals import Stopped, die_of, keep_exit_statuses, raise_on_stop_signals
 from avxkit.console.terminal import reopen_standard_streams, tell
 
 CONTEXT_SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
@@ -31,6 +32,8 @@ def run(command: click.Command, *, wrappers: Collection[str] = ()) -> NoReturn:
     reopen_standard_streams()
     try:
         raise_on_stop_signals()
+        keep_exit_statuses()
+        clear_leftovers()
         with reporting_os_errors():
             status = _invoke(command, program, arguments)
             sys.stdout.flush()

@@ -1,16 +1,16 @@
-"""The signals that ask a command to stop.
+"""The signals that ask a command to stop, and the signal state that a workload inherits.
 
-Usually they raise an exception, so that the command cleans up first. While a workload runs they are
-deferred, and taken one at a time.
+Usually stop signals raise an exception, so that the command cleans up first. While a workload runs
+they are deferred, and taken one at a time.
 """
 
 import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from avxkit.console.terminal import tell
 
@@ -18,6 +18,44 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 # No signal tells of the exit of a process that is not our child.
 _POLL_SECONDS = 0.1
+
+# A handler becomes the default again at exec, so only signals that we ignore, or no longer ignore,
+# need restoring. Python ignores the first two.
+_OVERRIDDEN = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGCHLD)
+_given_ignored: set[int] = set()
+_given_mask = frozenset(signal.pthread_sigmask(signal.SIG_BLOCK, ()))
+
+
+class Given(NamedTuple):
+    """The signal state that this command was started with."""
+
+    ignored: frozenset[int]
+    """Of SIGPIPE, SIGXFSZ and SIGCHLD. Any other that was ignored still is."""
+    blocked: frozenset[int]
+
+
+def given() -> Given:
+    return Given(frozenset(_given_ignored), _given_mask)
+
+
+def note_ignored(numbers: Iterable[int]) -> None:
+    _given_ignored.update(numbers)
+
+
+def restore_given() -> None:
+    """For a process that is about to become the user's command."""
+    for number in _OVERRIDDEN:
+        signal.signal(number, signal.SIG_IGN if number in _given_ignored else signal.SIG_DFL)
+    # A stop signal that has been waiting must act on the command, and not on our handler.
+    for number in stop_signals():
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, _given_mask)
+
+
+def keep_exit_statuses() -> None:
+    """While SIGCHLD is ignored, the kernel drops the status of every child."""
+    if signal.signal(signal.SIGCHLD, signal.SIG_DFL) == signal.SIG_IGN:
+        note_ignored([signal.SIGCHLD])
 
 
 class Stopped(KeyboardInterrupt):
@@ -83,11 +121,6 @@ def deferred() -> Iterator[None]:
     finally:
         _discard_pending()
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def undefer() -> None:
-    """For a child, which would otherwise inherit the deferral."""
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {*stop_signals(), signal.SIGCHLD})
 
 
 def next_stop_signal(timeout: float) -> signal.struct_siginfo | None:

@@ -3,11 +3,11 @@
 import errno
 import os
 import shutil
-import signal
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from avxkit.console import signals
 from avxkit.console.errors import WORKLOAD_NOT_FOUND, WORKLOAD_NOT_RUNNABLE, AvxkitError
 
 
@@ -46,6 +46,5 @@ def inherited_environment() -> dict[str, str]:
 
 def become(program: Path, arguments: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
     """Replace this process, or raise OSError."""
-    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(ignored_by_python, signal.SIG_DFL)
+    signals.restore_given()
     os.execve(program, list(arguments), environment)

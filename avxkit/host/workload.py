@@ -11,9 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from avxkit.console import signals
-from avxkit.console.errors import (
-    WRAPPER_FAILED,
-)
+from avxkit.console.errors import WRAPPER_FAILED
 from avxkit.console.terminal import warn
 from avxkit.host import syscalls
 from avxkit.host.launch import become, cannot_run, find_program, inherited_environment
@@ -21,6 +19,7 @@ from avxkit.host.processes import children_by_parent
 
 # As long as `docker stop` waits.
 _GRACE_SECONDS = 10
+_PARTING_SECONDS = 2
 # The name of the process that `record` starts, until it becomes the workload.
 LAUNCHER_NAME = "avxprof-launch"
 
@@ -72,6 +71,7 @@ class Workload:
         self._reap()
         if arrived and self._status is None:
             self._pass_on(arrived)
+            self._await_parting()
         elif self._duration is not None:
             self._timed_out = self._status is None
             self._terminate()
@@ -102,6 +102,13 @@ class Workload:
                 status = os.waitstatus_to_exitcode(os.waitpid(child.si_pid, 0)[1])
                 if child.si_pid == self.pid:
                     self._status = status if status >= 0 else 128 - status
+
+    def _await_parting(self) -> None:
+        """A JVM writes the names of its compiled code only as it exits."""
+        deadline = time.monotonic() + _PARTING_SECONDS
+        while self._status is None and time.monotonic() < deadline:
+            time.sleep(0.01)
+            self._reap()
 
     def _survivors(self) -> list[int]:
         """The command while it runs, and the processes it has left behind."""
@@ -139,7 +146,6 @@ def _wait_and_become(
         environment = inherited_environment()
         syscalls.name_this_process(LAUNCHER_NAME)
         if os.read(gate, 1):
-            signals.undefer()
             become(program, command, environment)
     except OSError as error:
         os.write(exec_failure, b"%d" % (error.errno or 0))

@@ -1,7 +1,6 @@
 """avxprof compare"""
 
 import re
-from functools import partial
 
 import click
 
@@ -10,7 +9,7 @@ from avxkit.console.terminal import tell
 from avxprof.commands.options import format_option, print_json
 from avxprof.measure.compare.comparison import Comparison
 from avxprof.measure.compare.rounds import FEWEST_ROUNDS, MOST_ROUNDS, judge, run_rounds
-from avxprof.measure.compare.runs import measure, variant_of
+from avxprof.measure.compare.runs import Runner, variant_of
 from avxprof.measure.compare.trials import try_remedies
 from avxprof.reports.compare import as_json, as_text, progress_line
 
@@ -75,15 +74,15 @@ def command(
     variants = [variant_of(prefix) for prefix in ("", *prefixes)]
     trials = try_remedies(workload, lambda each: tell(f"Profiling {each}.")) if remedies else None
     variants += (trial.variant for trial in (trials.tried if trials else ()))
-    if trials and len(variants) == 1:
-        rounds = 1
     planned = str(rounds or f"{FEWEST_ROUNDS} to {MOST_ROUNDS}")
-    values = run_rounds(
-        variants,
-        partial(measure, command=workload, metric=metric),
-        rounds,
-        lambda number, row: tell(progress_line(number, planned, row, timed=not metric)),
-    )
+    values: list[list[float]] = [[]]
+    if variants[1:] or not remedies:
+        values = run_rounds(
+            variants,
+            Runner(workload, metric).measure,
+            rounds,
+            lambda number, row: tell(progress_line(number, planned, row, timed=not metric)),
+        )
     outcomes = judge(variants, values, higher_is_better=higher_is_better)
     comparison = Comparison(outcomes, metric.pattern if metric else None, higher_is_better, trials)
     if output_format == "json":

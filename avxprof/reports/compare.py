@@ -12,19 +12,23 @@ from avxprof.measure.compare.rounds import Outcome
 
 
 def as_text(comparison: Comparison) -> str:
-    header = ("median", "change", f"{CONFIDENCE:.0%} interval", "verdict", "prefix")
-    rows = [_row(comparison, outcome) for outcome in comparison.outcomes]
-    direction = "higher" if comparison.higher_is_better else "lower"
-    measured = "The metric" if comparison.metric else "Wall time"
-    rounds = counted(len(comparison.outcomes[0].values), "round")
     blocks = (
-        lay_out([header, *rows], ">>><<"),
-        paragraph(f"{measured} in {rounds}; {direction} is better."),
+        *(_table(comparison) if comparison.outcomes[0].values else ()),
         *map(paragraph, comparison.remarks),
         # Not wrapped, so that the prefix can be copied.
         [printable(comparison.conclusion)],
     )
     return "\n\n".join("\n".join(block) for block in blocks)
+
+
+def _table(comparison: Comparison) -> tuple[Sequence[str], Sequence[str]]:
+    header = ("median", "change", f"{CONFIDENCE:.0%} interval", "verdict", "prefix")
+    rows = [_row(comparison, outcome) for outcome in comparison.outcomes]
+    direction = "higher" if comparison.higher_is_better else "lower"
+    measured = "The metric" if comparison.metric else "Wall time"
+    rounds = counted(len(comparison.outcomes[0].values), "round")
+    caption = paragraph(f"{measured} in {rounds}; {direction} is better.")
+    return lay_out([header, *rows], ">>><<"), caption
 
 
 def as_json(comparison: Comparison) -> dict[str, object]:

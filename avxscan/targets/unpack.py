@@ -2,14 +2,16 @@
 
 import os
 import re
-import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
 
 from avxkit.binary import kinds
 from avxkit.binary.kinds import HEAD_BYTES, ISO_9660_BYTES, Kind
 from avxkit.console.errors import AvxkitError
+from avxkit.console.scratch import temporary_folder
 from avxscan.targets import archives
 from avxscan.targets.archives import DAMAGE, MIB, Readable, Source
 from avxscan.targets.tree import Document, Folder, Link, Node, Stored, Tree, Unread
@@ -48,14 +50,9 @@ class _Limit:
 @contextmanager
 def unpacked(file: str, name: str, tick: Callable[[], None]) -> Iterator[tuple[Node, list[str]]]:
     """What the file, or the folder of a container image, holds, and the files written out."""
-    unpacker = _Unpacker(_size_of(file), tick)
-    try:
-        yield unpacker.open_outermost(file, name), unpacker.written_files()
-    finally:
-        try:
-            unpacker.clean_up()
-        finally:  # A signal may have cut the first attempt short.
-            unpacker.clean_up()
+    with ExitStack() as cleanup:
+        unpacker = _Unpacker(_size_of(file), tick, cleanup)
+        yield unpacker.open_outermost(file, name), unpacker.written_files
 
 
 def _size_of(path: str) -> int:
@@ -64,7 +61,7 @@ def _size_of(path: str) -> int:
 
 
 class _Unpacker:
-    def __init__(self, size: int, tick: Callable[[], None]) -> None:
+    def __init__(self, size: int, tick: Callable[[], None], cleanup: ExitStack) -> None:
         self.tick = tick
         self.members = _Limit(
             "has more than {} members", 1, least=50_000, scaled=size // 32, most=5_000_000
@@ -76,16 +73,12 @@ class _Unpacker:
         self._written = _Limit(
             "has more than {} MiB of code", MIB, least=64 * MIB, scaled=100 * size, most=64 << 30
         )
-        self._folder = os.path.join(tempfile.gettempdir(), f"avxscan-{os.urandom(12).hex()}")
-        self._files = 0
+        self._cleanup = cleanup
+        self.written_files: list[str] = []
 
-    def written_files(self) -> list[str]:
-        exists = os.path.isdir(self._folder)
-        return [entry.path for entry in os.scandir(self._folder)] if exists else []
-
-    def clean_up(self) -> None:
-        if self._files:
-            shutil.rmtree(self._folder, ignore_errors=True)
+    @cached_property
+    def _folder(self) -> Path:
+        return self._cleanup.enter_context(temporary_folder())
 
     def open_outermost(self, file: str, name: str) -> Node:
         try:
@@ -175,12 +168,10 @@ class _Unpacker:
         return builder.tree
 
     def write_out(self, source: Readable, size: int = 1 << 62) -> str:
-        self._files += 1
-        file = f"{self._folder}/{self._files}"
         try:
-            if self._files == 1:
-                os.mkdir(self._folder, 0o700)
+            file = f"{self._folder}/{len(self.written_files)}"
             with open(file, "xb") as copy:
+                self.written_files.append(file)
                 while chunk := source.read(min(MIB, size - copy.tell())):
                     self._written.spend(len(chunk))
                     copy.write(chunk)

@@ -6,7 +6,8 @@ import shlex
 import pytest
 
 from tests.annotate.rewrite.trees import snapshot, write
-from tests.commands import run
+from tests.avxprof.recording.runs import is_running, started
+from tests.commands import BIN, run, wait_until
 
 # With these flags, two functions of the source are macros.
 FLAGS = ["-Wall", "-DSHOW_TEXT", "-Dshow(e)=puts(#e)", "-Dtwice(x)=x+x"]
@@ -119,3 +120,16 @@ def test_a_build_that_names_the_tree_through_a_link_builds_the_copy(tree, tmp_pa
         run("annotate", tree, "--call", "f,twice", "--verify", "make")
     )
     assert snapshot(tree) == before
+
+
+def test_sigkill_ends_the_build_and_the_next_run_removes_its_copy(tree, tmp_path, monkeypatch):
+    (place := tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(place))
+    (pids := tmp_path / "pids").touch()
+    build = f"timeout 600 sleep 600 & echo $$ $! > {pids}; wait"
+    with started(BIN / "annotate", tree, "--call", "f", "--verify", build) as annotating:
+        building = wait_until(lambda: pids.read_text().split())
+        annotating.kill()
+    wait_until(lambda: not any(map(is_running, building)))
+    assert any(place.rglob("main.c"))
+    wait_until(lambda: run("avxscan", "--version") and not any(place.iterdir()))

@@ -73,6 +73,13 @@ class Comparison:
             return f"Change nothing: no variant{worked} was clearly better.{hidden * unclear}"
         if not self.trials:
             return "There is nothing to compare with. Give --try PREFIX or --remedies."
-        if self.trials.findings.suspects():
-            return "Change nothing yet: no remedy that fits can be tried as a prefix."
-        return "Change nothing: next to no code that can lower a license was seen."
+        if suspects := self.trials.findings.suspects():
+            function = next(iter(suspects)).function
+            return (
+                "Change nothing yet. Nothing was tried, since no environment variable is known to "
+                f"narrow this wide code. The likeliest culprit is {function.name} in "
+                f"{function.object.path}."
+            )
+        return (
+            "Change nothing. Nothing was tried, since next to no code that can lower a license ran."
+        )

@@ -1,26 +1,26 @@
-"""One run of the user's command, plain or under a prefix."""
+"""Runs of the user's command, plain or under a prefix."""
 
 import math
 import os
 import re
 import shlex
-import signal
 import subprocess
 import tempfile
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import NamedTuple
+from typing import IO
 
 from avxkit.console.errors import AvxkitError
 from avxkit.host.launch import inherited_environment
+from avxkit.host.tether import run_tethered
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _THOUSANDS = re.compile(r"\d{1,3}(,\d{3})+(\.\d*)?")
-_LINES_SHOWN, _CHARACTERS_SHOWN = 20, 4000
-_GRACE_SECONDS = 5
+_LINES_SHOWN, _BYTES_SHOWN = 20, 4000
+_MUCH_OUTPUT = 1 << 20
+_WINDOW, _LONGEST_MATCH = 4 << 20, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,6 @@ class Variant:
 
     def __str__(self) -> str:
         return f"`{self.prefix}`" if self.prefix else "the plain command"
-
-
-class Run(NamedTuple):
-    seconds: float
-    status: int
-    output: str
-    """Both streams."""
 
 
 def variant_of(prefix: str) -> Variant:
@@ -53,74 +46,76 @@ def variant_of(prefix: str) -> Variant:
     return Variant(prefix, words[len(settings) :], {name: value for name, _, value in settings})
 
 
-def run(variant: Variant, command: Sequence[str], wrapper: Sequence[str] = ()) -> Run:
-    """`wrapper` is a profiler's command line, which goes before all else."""
-    words = [*wrapper, *variant.words, *command]
-    # A file, since reading a pipe would compete with the command for a CPU.
-    with tempfile.TemporaryFile("w+", errors="replace") as output:
-        start = time.perf_counter()
-        try:
-            child = subprocess.Popen(
-                words,
-                env={**inherited_environment(), **variant.settings},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise AvxkitError(
-                f"cannot run {words[0]}: {error.strerror}. Check the spelling, or give its path."
-            ) from None
-        try:
-            status = child.wait()
-        except BaseException:
-            _end(child)
-            raise
-        seconds = time.perf_counter() - start
-        output.seek(0)
-        return Run(seconds, status, output.read())
+class Runner:
+    """Runs one command again and again. A run that fails raises AvxkitError."""
+
+    def __init__(self, command: Sequence[str], metric: re.Pattern[str] | None = None) -> None:
+        self._command, self._metric = command, metric
+        self._prints_much = False
+
+    def measure(self, variant: Variant, wrapper: Sequence[str] = ()) -> float:
+        """The metric of one run, or its wall time in seconds.
+
+        `wrapper` is a profiler's command line, which goes before all else.
+        """
+        words = [*wrapper, *variant.words, *self._command]
+        environment = {**inherited_environment(), **variant.settings}
+        # A file, since reading a pipe would compete with the command for a CPU.
+        with tempfile.TemporaryFile("w+", errors="replace") as output:
+            # Storing a lot of output takes time, which would count as the command's.
+            is_kept = self._metric is not None or not self._prints_much
+            sink = output if is_kept else subprocess.DEVNULL
+            try:
+                status, seconds = run_tethered(words, environment, sink, sink)
+            except OSError as error:
+                raise AvxkitError(
+                    f"cannot run {words[0]}: {error.strerror}. "
+                    "Check the spelling, or give its path."
+                ) from None
+            self._prints_much |= os.fstat(output.fileno()).st_size > _MUCH_OUTPUT
+            if status:
+                how = f"status {status}" if status > 0 else f"signal {-status}"
+                raise _failure(f"{variant} failed with {how}", output if is_kept else None)
+            return seconds if self._metric is None else _metric_in(output, self._metric, variant)
 
 
-def checked(variant: Variant, done: Run) -> Run:
-    if done.status:
-        how = f"status {done.status}" if done.status > 0 else f"signal {-done.status}"
-        raise _failure(f"{variant} failed with {how}", done)
-    return done
-
-
-def measure(variant: Variant, command: Sequence[str], metric: re.Pattern[str] | None) -> float:
-    """The metric of one run, or its wall time in seconds."""
-    done = checked(variant, run(variant, command))
-    if metric is None:
-        return done.seconds
-    match = metric.search(done.output)
+def _metric_in(output: IO[str], metric: re.Pattern[str], variant: Variant) -> float:
+    match = _first_match(output, metric)
     if not match or match[1] is None:
-        raise _failure(f"{variant} printed nothing that --metric `{metric.pattern}` matches", done)
+        raise _failure(
+            f"{variant} printed nothing that --metric `{metric.pattern}` matches", output
+        )
     text = match[1].strip()
     with suppress(ValueError):
-        if (
-            0
-            < (value := float(text.replace(",", "") if _THOUSANDS.fullmatch(text) else text))
-            < math.inf
-        ):
+        value = float(text.replace(",", "") if _THOUSANDS.fullmatch(text) else text)
+        if 0 < value < math.inf:
             return value
-    raise _failure(f"for {variant}, --metric found `{text}`, which is not a positive number", done)
+    raise _failure(
+        f"for {variant}, --metric found `{text}`, which is not a positive number", output
+    )
 
 
-def _failure(what: str, done: Run) -> AvxkitError:
-    lines = done.output[-_CHARACTERS_SHOWN:].rstrip().splitlines()[-_LINES_SHOWN:]
+def _first_match(output: IO[str], pattern: re.Pattern[str]) -> re.Match[str] | None:
+    """Searches a window that slides over the output, which may not fit in memory."""
+    output.seek(0)
+    window, start = output.read(_WINDOW), 0
+    while more := output.read(_WINDOW):
+        # A match near the window's end may be cut short, so it is left to the next window.
+        settled = len(window) - _LONGEST_MATCH
+        if (match := pattern.search(window, start)) and match.start() < settled:
+            return match
+        # One earlier character stays, so that ^ and \b see what came before.
+        window, start = window[settled - 1 :] + more, 1
+    return pattern.search(window, start)
+
+
+def _failure(what: str, output: IO[str] | None) -> AvxkitError:
+    if output is None:
+        return AvxkitError(f"{what}. It prints so much that its output was not kept.")
+    size = os.fstat(output.fileno()).st_size
+    end = os.pread(output.fileno(), _BYTES_SHOWN, max(size - _BYTES_SHOWN, 0))
+    lines = end.decode(errors="replace").rstrip().splitlines()[-_LINES_SHOWN:]
     shown = "".join(f"\n  {line}" for line in lines)
     return AvxkitError(
         f"{what}. Its output ends:{shown}" if lines else f"{what}. It printed nothing."
     )
-
-
-def _end(child: "subprocess.Popen[bytes]") -> None:
-    """With all that it has started, such as a script's server."""
-    with suppress(ProcessLookupError):
-        os.killpg(child.pid, signal.SIGTERM)
-        with suppress(subprocess.TimeoutExpired):
-            child.wait(_GRACE_SECONDS)
-        os.killpg(child.pid, signal.SIGKILL)
-    child.wait()

@@ -2,28 +2,21 @@
 
 import os
 import shlex
-import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
+from avxkit.console.scratch import temporary_folder
+from avxkit.start import command_line
 from avxprof.analysis.findings import Findings, findings_of
 from avxprof.analysis.remedies import fitting_switches
 from avxprof.analysis.switches import Switch, SwitchFinder
 from avxprof.importing.load import load
-from avxprof.measure.compare.runs import Variant, checked, run, variant_of
+from avxprof.measure.compare.runs import Runner, Variant, variant_of
 from avxprof.profile.model import Profile
 
 # A switch has worked if less than this share of its code is left.
 _MOST_LEFT = 0.1
 _LEAST_PRESENCE = (0.01, 10)
-# sys.path[0] is the working directory, whose files must not be imported.
-_AVXPROF = (
-    sys.executable,
-    "-c",
-    "import sys; del sys.path[0]; from avxprof.cli import main; main()",
-)
 
 
 @dataclass(frozen=True)
@@ -47,11 +40,13 @@ class Trials:
 
 
 def try_remedies(command: Sequence[str], announce: Callable[[Variant], None]) -> Trials:
+    runner = Runner(command)
+
     def profiled(variant: Variant) -> tuple[Profile, Findings]:
         announce(variant)
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "profile")
-            checked(variant, run(variant, command, (*_AVXPROF, "record", "-o", str(path), "--")))
+        with temporary_folder() as folder:
+            path = folder / "profile"
+            runner.measure(variant, (*command_line("avxprof"), "record", "-o", str(path), "--"))
             profile = load(path)
         return profile, findings_of(profile)
 

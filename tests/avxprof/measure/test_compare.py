@@ -1,9 +1,9 @@
 import json
-import os
 import random
-import select
+import re
 import signal
 import subprocess
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -11,7 +11,8 @@ from pytest import approx
 
 from avxprof.measure.compare.intervals import t_quantile
 from avxprof.measure.compare.rounds import judge, run_rounds
-from avxprof.measure.compare.runs import variant_of
+from avxprof.measure.compare.runs import Runner, variant_of
+from tests.avxprof.recording.runs import is_running
 from tests.commands import BIN, run, wait_until
 
 PRINT_X = ("--metric", r"^got (\S+)$", "--", "sh", "-c", 'printf "got ${X:-100}\\r\\n"')
@@ -103,12 +104,37 @@ def test_a_failure_is_an_error_and_never_a_value(arguments, message):
     assert message in result.stderr and not result.stdout
 
 
-def test_stopping_it_ends_all_that_the_command_started(tmp_path):
-    script = "sleep 600 & echo $! > draft; mv draft pid; wait"
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_stopping_it_ends_all_that_the_command_started(number):
+    daemon = "(setsid sleep 600 & echo $! >> draft)"
+    script = f"{daemon}; sleep 600 & echo $$ $! >> draft; mv draft pids; wait"
     with subprocess.Popen([BIN / "avxprof", "compare", "--", "sh", "-c", script]) as comparing:
-        wait_until((tmp_path / "pid").exists)
-        sleeper = os.pidfd_open(int(Path("pid").read_text()))
-        comparing.terminate()
-    assert comparing.returncode == -signal.SIGTERM
-    assert select.select([sleeper], [], [], 30)[0]
-    os.close(sleeper)
+        wait_until(Path("pids").exists)
+        pids = Path("pids").read_text().split()
+        assert len(pids) == 3 and all(map(is_running, pids))
+        comparing.send_signal(number)
+    assert comparing.returncode == -number
+    wait_until(lambda: not any(map(is_running, pids)))
+
+
+@pytest.mark.parametrize("before", [0, (3 << 20) - 2, (4 << 20) - 7, 60 << 20])
+def test_a_metric_is_found_anywhere_in_output_that_is_never_held_whole(before):
+    script = f"head -c {before} /dev/zero; printf '\\ngot 12345\\ngot 6\\n'; head -c 9M /dev/zero"
+    tracemalloc.start()
+    value = Runner(["sh", "-c", script], re.compile(r"^got (\d+)", re.M)).measure(variant_of(""))
+    _, most = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert value == 12345 and most < 30 << 20
+
+
+def test_much_output_is_not_stored_while_it_is_timed():
+    script = "head -c 2M /dev/zero; (test -f /dev/stderr && echo kept || echo dropped) >> log"
+    compare("--rounds=2", "--", "sh", "-c", script)
+    assert Path("log").read_text().split() == ["kept", "dropped", "dropped"]
+
+
+def test_with_no_remedy_to_try_nothing_is_timed():
+    script = "echo ran >> log; i=0; while [ $i -lt 50000 ]; do i=$((i + 1)); done"
+    result = run("avxprof", "compare", "--remedies", "--", "sh", "-c", script)
+    assert result.stdout.splitlines()[-1].startswith("Change nothing. Nothing was tried, since")
+    assert "median" not in result.stdout and Path("log").read_text() == "ran\n"

@@ -6,7 +6,7 @@
  *     without_avx();
  *
  * Marks nest and keep errno. They do nothing until a runtime is present, as under
- * `avxsched run`. A longjmp out of a marked call leaves the thread marked.
+ * `avxsched run`. A longjmp ends the marks that began after its setjmp.
  *
  * A compiler moves a call that has no side effects down to where its result is used. AVXSCHED_CALL
  * prevents that, by handing the result to an empty asm statement. Lines of marks cannot.

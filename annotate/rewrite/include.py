@@ -18,7 +18,10 @@ KEEP_NOTE = b" /* annotate --revert keeps this line */"
 
 _WRITTEN_INCLUDE = re.compile(rb'#include "((?:[^"\n]*/)?avxsched\.h)"(?=\r?\n|\Z)')
 # The SHA-256 of each avxsched.h that has been released.
-_RELEASED_HEADERS = {"f91ad6566d68bdb2fa3a1fbc2208e9fc5010974a13aff213150c3dcfee431fb5"}
+_RELEASED_HEADERS = {
+    "f91ad6566d68bdb2fa3a1fbc2208e9fc5010974a13aff213150c3dcfee431fb5",
+    "6c7dbe2f94dea856eace03b8a373319b7181dad3a6be86b53eb7d15923dcebdc",
+}
 _NOT_SPACE = re.compile(rb"\S")
 _GLOBAL_MODULE_FRAGMENT = re.compile(rb"\s*module\s*;")
 

@@ -11,6 +11,7 @@ static PER_THREAD struct {
      * cpuset grows, so a thread that nobody pinned must ask for all CPUs. */
     struct cpus request;
     bool is_narrowed;
+    volatile bool is_changing; /* between the system calls of a mark */
 } thread;
 
 static bool equal(const struct cpus *a, const struct cpus *b)
@@ -152,14 +153,24 @@ static bool move_to_scalar_cpu(void)
 
 void avxsched_affinity_place(enum avxsched_type type)
 {
+    static const struct cpus unknown;
     int saved_errno = errno;
 
+    /* A signal handler has jumped out of a mark. The mask that was left must not pass for a pin. */
+    if (thread.is_changing) {
+        if (thread.is_narrowed)
+            set_mask(&thread.request);
+        copy(&thread.own, &unknown);
+        thread.is_narrowed = false;
+    }
+    thread.is_changing = true;
     if (type == AVXSCHED_AVX && !thread.is_narrowed) {
         narrow();
     } else if (type != AVXSCHED_AVX && thread.is_narrowed) {
         widen(type == AVXSCHED_SCALAR && move_to_scalar_cpu() ? AVXSCHED_SCALAR : AVXSCHED_AVX);
         thread.is_narrowed = false;
     }
+    thread.is_changing = false;
     errno = saved_errno;
 }
 

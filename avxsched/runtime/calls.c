@@ -1,4 +1,6 @@
 /* The stubs, and what happens before and after a call through one. */
+#include <errno.h>
+#include <linux/futex.h>
 #include <stddef.h>
 #include <unwind.h>
 
@@ -12,19 +14,21 @@ struct stub {
 struct call {
     uintptr_t callers_r14, callers_r15;
     const struct stub *volatile stub; /* null while the record is free */
+    const void *return_slot;          /* on the stack */
+    bool saw_longjmp;
 };
 
 _Static_assert(sizeof(struct stub) == STUB_DATA_SIZE, "trampoline.S indexes the stubs");
 
 #pragma GCC visibility push(hidden)
-extern const char avxsched_stub_code[], avxsched_landing_pad[];
+extern const char avxsched_stub_code[], avxsched_after_call[], avxsched_landing_pad[];
 #pragma GCC visibility pop
 
 struct stub avxsched_stubs[STUB_COUNT];
 static unsigned stubs_used;
 
 /* A pool and not a stack: coroutines return in any order, and after a longjmp never. */
-static PER_THREAD struct call calls[16];
+static PER_THREAD struct call calls[32];
 static PER_THREAD struct _Unwind_Exception *exception_in_flight;
 
 uintptr_t avxsched_find_stub(uintptr_t function, unsigned roles)
@@ -42,30 +46,74 @@ uintptr_t avxsched_make_stub(uintptr_t function, unsigned roles)
     return avxsched_find_stub(function, roles);
 }
 
-static struct call *claim_record(const struct stub *stub)
+static void before_longjmp(struct __jmp_buf_tag *buffer)
 {
-    for (struct call *call = calls; call < calls + COUNT(calls); call++) {
-        if (!call->stub) {
-            call->stub = stub;
-            return call;
-        }
-    }
-    return NULL;
+    for (struct call *call = calls; call < calls + COUNT(calls); call++)
+        call->saw_longjmp = true;
+    avxsched_at_longjmp(buffer);
+}
+
+/* A longjmp may only switch coroutines, so a call is over only once its return address is gone
+ * from the stack. That stack may have been unmapped, so a futex operation that wakes nobody does
+ * the comparison. */
+static bool will_never_return(const struct call *call)
+{
+    int saved_errno = errno;
+    bool is_gone = call->saw_longjmp &&
+                   syscall(SYS_futex, call->return_slot, (long)FUTEX_CMP_REQUEUE_PRIVATE, 0L, 0L,
+                           call->return_slot, avxsched_after_call) < 0 &&
+                   (errno == EAGAIN || errno == EFAULT);
+
+    errno = saved_errno;
+    return is_gone;
+}
+
+static struct call *claim_record(const struct stub *stub, const void *return_slot)
+{
+    struct call *call = calls, *end = calls + COUNT(calls);
+
+    while (call < end && call->stub)
+        call++;
+    if (call == end)
+        for (call = calls; call < end && !will_never_return(call);)
+            call++;
+    if (call == end)
+        return NULL;
+    call->saw_longjmp = false;
+    call->stub = stub;
+    __atomic_signal_fence(__ATOMIC_SEQ_CST);
+    call->return_slot = return_slot;
+    return call;
+}
+
+static void report_no_record(void)
+{
+    static bool reported;
+
+    if (!__atomic_exchange_n(&reported, true, __ATOMIC_RELAXED))
+        avxsched_report("--wrap", "some calls are not marked, since # others have yet to return",
+                        (uint64_t[]){COUNT(calls)});
 }
 
 /* Returns null if the function is to return straight to its caller. That is no loss when the
- * records have run out, since the calls that hold them keep the thread marked. */
-struct call *avxsched_begin_call(const struct stub *stub)
+ * records have run out in nested calls, since those keep the thread marked. */
+struct call *avxsched_begin_call(const struct stub *stub, void *first_argument, void *return_slot)
 {
+    if (stub->roles & (SETJMP | LONGJMP)) {
+        (stub->roles & SETJMP ? avxsched_at_setjmp : before_longjmp)(first_argument);
+        return NULL;
+    }
     if (stub->roles & EXECUTES) {
         avxsched_affinity_before_exec();
         return NULL;
     }
     if (!(stub->roles & MARKED) && !avxsched_affinity_is_narrowed())
         return NULL;
-    struct call *call = claim_record(stub);
+    struct call *call = claim_record(stub, return_slot);
     if (call && stub->roles & MARKED)
         avxsched_enter_v1();
+    else if (!call && !avxsched_is_in_region())
+        report_no_record();
     if (stub->roles & USES_MASK)
         avxsched_suspend_affinity();
     return call;

@@ -20,6 +20,8 @@ enum role {
     MARKED = 1,
     USES_MASK = 2, /* reads the caller's affinity mask, sets it or hands it on */
     EXECUTES = 4,
+    SETJMP = 8,
+    LONGJMP = 16,
 };
 
 struct target {
@@ -29,9 +31,8 @@ struct target {
 };
 
 /* targets.c */
-void avxsched_target_mask_functions(void);
+void avxsched_target_libc_functions(void);
 void avxsched_target_marked_functions(void);
-bool avxsched_has_targets(void);
 struct target *avxsched_find_target(const char *name);
 void avxsched_report_undefined_targets(void);
 

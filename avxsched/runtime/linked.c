@@ -1,12 +1,13 @@
-/* For avxsched.o only: frees the threads and programs that are started inside a region.
+/* For avxsched.o only: sees the threads, programs and longjmps that start inside a region.
  *
  * With a shared libc, the runtime intercepts the same calls as when it is preloaded. A static libc
- * has no symbol table to change, so this file takes the place of the two functions through which it
- * starts threads and programs. They are weak, so that a program's or a sanitizer's own one wins.
+ * has no symbol table to change, so this file takes the place of the functions that all of those
+ * pass through. They are weak, so that a program's or a sanitizer's own one wins.
  */
 #include <dlfcn.h>
 #include <errno.h>
 #include <pthread.h>
+#include <signal.h>
 #include <sys/auxv.h>
 #include <threads.h>
 
@@ -50,6 +51,49 @@ WEAK int __execve(const char *path, char *const arguments[], char *const environ
 
 WEAK typeof(execve) execve __attribute__((alias("__execve")));
 
+/* In libc.a, every setjmp ends here. */
+__attribute__((weak)) int __sigjmp_save(struct __jmp_buf_tag *buffer, int saves_mask)
+{
+    buffer->__mask_was_saved = saves_mask && !sigprocmask(SIG_BLOCK, NULL, &buffer->__saved_mask);
+    avxsched_at_setjmp(buffer);
+    return 0;
+}
+
+void _pthread_cleanup_push(struct _pthread_cleanup_buffer *, void (*)(void *), void *);
+void _pthread_cleanup_pop(struct _pthread_cleanup_buffer *, int runs);
+#ifdef OLD_GLIBC
+#pragma weak _pthread_cleanup_push
+#pragma weak _pthread_cleanup_pop
+#endif
+
+static struct _pthread_cleanup_buffer *innermost_cleanup(void)
+{
+    struct _pthread_cleanup_buffer probe;
+
+#ifdef OLD_GLIBC
+    if (!_pthread_cleanup_push)
+        return NULL;
+#endif
+    _pthread_cleanup_push(&probe, NULL, NULL);
+    _pthread_cleanup_pop(&probe, false);
+    return probe.__prev;
+}
+
+/* In libc.a, every longjmp calls this first. Like the one that it replaces, it runs libc's cleanup
+ * handlers of the frames that are left: those unlock a stream, if the jump is out of printf. */
+__attribute__((weak)) void _longjmp_unwind(struct __jmp_buf_tag *buffer)
+{
+    /* A thread's descriptor lies above its stack, so a signal stack counts as deeper than that. */
+    uintptr_t top = (uintptr_t)pthread_self(), target = buffer->__jmpbuf[6];
+
+    /* glibc stores the stack pointer mangled. */
+    __asm__("ror $17, %0\n\txor %%fs:0x30, %0" : "+r"(target) : : "cc");
+    for (struct _pthread_cleanup_buffer *cleanup;
+         (cleanup = innermost_cleanup()) && (uintptr_t)cleanup - top < target - top;)
+        _pthread_cleanup_pop(cleanup, true);
+    avxsched_at_longjmp(buffer);
+}
+
 /* Early, so that marks in the program's own constructors count. */
 __attribute__((constructor(101))) static void start(void)
 {
@@ -64,7 +108,7 @@ __attribute__((constructor(101))) static void start(void)
     /* A preloaded runtime has intercepted libc already, so it must be the one that narrows. */
     if (!avxsched_preloaded_enter) {
         avxsched_read_settings();
-        avxsched_target_mask_functions();
+        avxsched_target_libc_functions();
         avxsched_redirect_new_objects();
     }
     errno = saved_errno;

@@ -3,7 +3,7 @@
 
 #include "runtime.h"
 
-enum backend { NO_BACKEND, SCHEDULER, AFFINITY, PRELOADED_RUNTIME };
+enum backend { NO_BACKEND, SCHEDULER, AFFINITY };
 
 enum {
     SCHEDULER_POLL_MS = 1000,
@@ -80,16 +80,15 @@ static void place(enum avxsched_type type)
 
         avxsched_affinity_place(type);
         avxsched_count_move(microseconds(CLOCK_MONOTONIC) - start_us);
-    } else if (thread.backend == PRELOADED_RUNTIME) {
-        (type == AVXSCHED_AVX ? avxsched_preloaded_enter : avxsched_preloaded_leave)();
     }
 }
 
 __attribute__((noinline)) static void begin_region(void)
 {
+    /* Only the preloaded runtime sees a longjmp, so it alone must count the nesting. */
     if (avxsched_preloaded_enter) {
-        thread.backend = PRELOADED_RUNTIME;
-        place(AVXSCHED_AVX);
+        thread.depth = 0;
+        avxsched_preloaded_enter();
         return;
     }
     /* The coarse clock never needs a system call, whatever the clock source. */
@@ -132,12 +131,48 @@ void avxsched_leave_v1(void)
 {
     unsigned depth = thread.depth;
 
-    if (__builtin_expect(depth != 1, false))
-        thread.depth = depth - (depth > 0);
-    else if (__builtin_expect(thread.backend != NO_BACKEND, false))
-        end_region();
-    else
+    if (__builtin_expect(depth == 1 && thread.backend == NO_BACKEND, true))
         thread.depth = 0;
+    else if (depth == 1)
+        end_region();
+    else if (depth > 1)
+        thread.depth = depth - 1;
+    else if (avxsched_preloaded_leave)
+        avxsched_preloaded_leave();
+}
+
+/* Every jump buffer of glibc, the short ones of pthread_cleanup_push too, has four bytes of padding
+ * after `__mask_was_saved`. The tag tells a note from what lay there before. */
+struct jump_note {
+    uint16_t tag, depth;
+};
+enum { JUMP_NOTE_TAG = 0xa5c3 };
+
+static struct jump_note *note_in(struct __jmp_buf_tag *buffer)
+{
+    return (struct jump_note *)(&buffer->__mask_was_saved + 1);
+}
+
+void avxsched_at_setjmp(struct __jmp_buf_tag *buffer)
+{
+    unsigned depth = thread.depth;
+
+    *note_in(buffer) = (struct jump_note){depth <= UINT16_MAX ? JUMP_NOTE_TAG : 0, depth};
+}
+
+void avxsched_at_longjmp(struct __jmp_buf_tag *buffer)
+{
+    struct jump_note note = *note_in(buffer);
+
+    if (note.tag != JUMP_NOTE_TAG || note.depth >= thread.depth)
+        return;
+    thread.depth = note.depth + 1;
+    avxsched_leave_v1();
+}
+
+bool avxsched_is_in_region(void)
+{
+    return thread.depth > 0;
 }
 
 static void place_by_affinity(enum avxsched_type type)

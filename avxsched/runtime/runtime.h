@@ -11,6 +11,7 @@
 #error "The runtime needs a compiler that honors -mgeneral-regs-only."
 #endif
 
+#include <setjmp.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <time.h>
@@ -46,6 +47,10 @@ EXPORTED void avxsched_enter_v1(void);
 EXPORTED void avxsched_leave_v1(void);
 /* The marks of a preloaded runtime, to which a linked one hands its own. Else null. */
 extern void (*avxsched_preloaded_enter)(void), (*avxsched_preloaded_leave)(void);
+bool avxsched_is_in_region(void);
+/* A longjmp ends the regions that began after its setjmp. */
+void avxsched_at_setjmp(struct __jmp_buf_tag *buffer);
+void avxsched_at_longjmp(struct __jmp_buf_tag *buffer);
 /* Between these two a thread has its own affinity mask, even inside a region. */
 void avxsched_suspend_affinity(void);
 void avxsched_resume_affinity(void);

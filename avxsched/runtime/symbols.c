@@ -226,8 +226,7 @@ static int redirect_under_lock(struct dl_phdr_info *program, size_t size, void *
 /* The callback holds the dynamic linker's recursive lock, which keeps the list still. */
 void avxsched_redirect_new_objects(void)
 {
-    if (avxsched_has_targets())
-        dl_iterate_phdr(redirect_under_lock, NULL);
+    dl_iterate_phdr(redirect_under_lock, NULL);
 }
 
 uintptr_t avxsched_find_in_vdso(const char *name)

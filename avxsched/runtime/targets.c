@@ -18,8 +18,11 @@ static const char *const mask_users[] = {
     "aio_write64", "aio_fsync", "aio_fsync64", "lio_listio", "lio_listio64"};
 static const char *const exec_family[] = {"execl",    "execle", "execlp",  "execv",  "execve",
                                           "execveat", "execvp", "execvpe", "fexecve"};
+static const char *const setjmps[] = {"setjmp", "_setjmp", "__sigsetjmp"};
+static const char *const longjmps[] = {"longjmp", "_longjmp", "siglongjmp", "__longjmp_chk"};
 
-static struct target targets[MAX_NAMES + COUNT(mask_users) + COUNT(exec_family)];
+static struct target
+    targets[MAX_NAMES + COUNT(mask_users) + COUNT(exec_family) + COUNT(setjmps) + COUNT(longjmps)];
 static unsigned target_count;
 
 struct target *avxsched_find_target(const char *name)
@@ -83,8 +86,12 @@ static int add_marked_from_program(struct dl_phdr_info *program, size_t size, vo
     return 1; /* The program comes first. */
 }
 
-void avxsched_target_mask_functions(void)
+void avxsched_target_libc_functions(void)
 {
+    for (unsigned i = 0; i < COUNT(setjmps); i++)
+        add_target(setjmps[i], SETJMP);
+    for (unsigned i = 0; i < COUNT(longjmps); i++)
+        add_target(longjmps[i], LONGJMP);
     if (!avxsched_settings.may_use_affinity)
         return;
     for (unsigned i = 0; i < COUNT(mask_users); i++)
@@ -100,11 +107,6 @@ void avxsched_target_marked_functions(void)
     dl_iterate_phdr(add_marked_from_program, NULL);
     if (names)
         add_marked(names, strlen(names));
-}
-
-bool avxsched_has_targets(void)
-{
-    return target_count > 0;
 }
 
 void avxsched_report_undefined_targets(void)

@@ -78,7 +78,9 @@ end avxsched_stub_code
 /* r11 is the `struct stub`. This falls through into the next two functions. */
 function avxsched_before_call
     save_registers
+    mov %rdi, %rsi
     mov %r11, %rdi
+    lea 9 * 8(%rsp), %rdx
     call avxsched_begin_call
     test %rax, %rax
     jnz 1f

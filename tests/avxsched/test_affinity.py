@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 
@@ -9,7 +10,7 @@ import pytest
 
 from avxsched.runtime.settings import linkable_object, shared_library
 from fixtures.cache import CHECKOUT
-from fixtures.toolchain import build
+from fixtures.toolchain import FIXTURES, build
 from tests.avxsched.programs import (
     AVX_CPU,
     ON_TWO_CPUS,
@@ -81,6 +82,31 @@ def test_what_starts_inside_a_region_is_not_confined(with_runtime, start):
     program, env = with_runtime
     masks = execute(program, "enter", *start.split(), "show", "leave", "show", env=env).stdout
     assert masks.split() == (["both"] if "execl" in start else ["both", "avx", "both"])
+
+
+@pytest.mark.parametrize(
+    ("script", "shown"),
+    [
+        ("try enter enter jump end show enter show leave show", "both avx both"),
+        ("enter try enter jump end show leave show", "avx both"),
+        ("enter try jump end show leave show", "avx both"),
+        ("try race-until-alarm end " * 40 + "show enter show leave show", "both avx both"),
+        ("jump-out-of-printf", "unlocked"),
+    ],
+    ids=["out", "to-outer-region", "within", "out-of-a-mark", "libc-cleans-up"],
+)
+def test_a_longjmp_ends_the_regions_that_it_leaves(with_runtime, script, shown):
+    program, env = with_runtime
+    assert execute(program, *script.split(), env=env).stdout.split() == shown.split()
+
+
+@pytest.mark.parametrize("linking", ["-pie", "-static"])
+def test_a_fortified_longjmp_ends_a_region_of_the_first_header(tmp_path, linking):
+    shutil.copy(FIXTURES / "rewrite/first_release/avxsched.h.txt", tmp_path / "avxsched.h")
+    flags = ("-iquote", tmp_path, "-D_FORTIFY_SOURCE=2", linkable_object(), "-pthread", linking)
+    program = build_program(tmp_path / "steps", "steps.c", *flags)
+    script = ("try", "enter", "show", "jump", "end", "show")
+    assert execute(program, *script, env={"AVXSCHED_AVX_CPUS": AVX_CPU}).stdout == "avx\nboth\n"
 
 
 @pytest.mark.parametrize(

@@ -80,8 +80,8 @@ def test_functions_that_the_runtime_itself_uses(caller, call_count):
     assert counts(caller, env=preloaded(f"{names},{SIGNATURES}")) == [(call_count, 0, 0)]
 
 
-def test_longjmp_leaves_the_mark_on_and_breaks_nothing(caller, call_count):
-    assert counts(caller, "longjmp", env=preloaded(SIGNATURES)) == [(call_count + 100, 0, 1)]
+def test_a_longjmp_ends_the_mark_and_later_calls_get_theirs(caller, call_count):
+    assert counts(caller, "longjmp", env=preloaded(SIGNATURES)) == [(call_count + 100, 0, 0)]
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +104,7 @@ def unwinding(request, folder, library):
     return build_program(folder / "unwinding", "unwinding.cpp", *flags, compiler="g++")
 
 
-@pytest.mark.parametrize("scenario", ["exceptions", "coroutines"])
+@pytest.mark.parametrize("scenario", ["exceptions", "coroutines", "longjmp"])
 def test_leaving_a_call_sideways_unmarks(unwinding, scenario):
     assert execute(unwinding, scenario, env=preloaded("call_back")).stdout == "done\n"
 

@@ -29,6 +29,12 @@ def test_a_pair_makes_two_system_calls(guest, specialized, steps):
     assert set(extra) == {"openat", "read", "close"} and extra["openat"] < 50
 
 
+def test_a_longjmp_out_of_a_region_tells_the_scheduler(guest, specialized, steps):
+    script = ("try", "enter", "jump", "end", "pairs", "1")
+    trace = guest.run("strace", "-e", "sched_yield", "-E", PRELOAD, steps, *script).stderr
+    assert calls_in(trace)["sched_yield"] == 4
+
+
 def test_run_prefers_the_scheduler_and_leaves_the_mask_alone(guest, specialized, steps):
     result = guest.run("avxsched", "run", "--", steps, "enter", "show", "cpu", "leave")
     mask, cpu = result.stdout.split()

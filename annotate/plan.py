@@ -68,6 +68,7 @@ def plan_source(root: Path, selection: Selection, build: str | None = None) -> P
         raise no_source(root)
     sites = _sites(tree, selection)
     tree.symbols.update(sites.functions if sites else ())
+    tree.never_inlined.update(sites.never_inlined if sites else ())
     calls = (call for site in (sites.chosen if sites else ()) for call in site.calls)
     targets = [*selection.named, *(Target(c.callee, c.path, c.line, c.column) for c in calls)]
     names = (target.name for target in selection.named)

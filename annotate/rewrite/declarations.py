@@ -5,6 +5,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 
+from annotate.rewrite.bodies import Bodies
 from annotate.rewrite.macros import WORD, Macros
 from annotate.rewrite.source import any_word, outline
 
@@ -59,10 +60,11 @@ class Declared:
 class Declarations:
     def __init__(
         self,
-        code_with: Callable[[bytes], Iterable[bytes]],
+        code_with: Callable[..., Iterable[bytes]],
         macros: Macros,
         unread: Sequence[str],
         symbols: Container[str],
+        never_inlined: Container[str],
     ) -> None:
         """`code_with` gives the masked text of each file that holds some bytes.
 
@@ -71,7 +73,9 @@ class Declarations:
         self.macros = macros
         self.unread = unread
         """The headers that could not be found, and so may declare or define any name."""
-        self._code_with = code_with
+        self.code_with = code_with
+        self.bodies_in = cache(Bodies)
+        self.never_inlined = never_inlined
         self._symbols = symbols
         self.of, self.says, self.returns = cache(self._of), cache(self._says), cache(self._returns)
         self._aliases: dict[re.Pattern[bytes], set[bytes]] = {}
@@ -114,7 +118,7 @@ class Declarations:
     def _returns(self, name: bytes, pattern: re.Pattern[bytes]) -> bool:
         """Whether the function's result type has `pattern`, itself or through an alias."""
         if pattern not in self._aliases:
-            codes = {*self._code_with(b"typedef"), *self._code_with(b"using")}
+            codes = {*self.code_with(b"typedef"), *self.code_with(b"using")}
             found = (alias for code in codes for alias in _ALIAS.findall(code))
             self._aliases[pattern] = {
                 new or old for new, means, whole, old in found if pattern.search(means or whole)
@@ -127,14 +131,14 @@ class Declarations:
     def has_greedy_comma(self) -> bool:
         return any(
             re.search(rb"(?:class|typename)\s+%b\b[^;{}]*$" % found[1], _before(code, found))
-            for code in self._code_with(b"operator")
+            for code in self.code_with(b"operator")
             for found in _GREEDY_COMMA.finditer(code)
         )
 
     def _mentions(self, name: bytes) -> Iterator[tuple[bytes, bytes]]:
         """The text from the start of the statement up to each mention, and the text after it."""
         pattern = re.compile(any_word([name]))
-        for code in self._code_with(name):
+        for code in self.code_with(name):
             for found in pattern.finditer(code):
                 before = _before(code, found)
                 if before.rpartition(b"\n")[2].lstrip().startswith(b"#"):

@@ -5,7 +5,7 @@ from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path, PurePosixPath
 
 from annotate.rewrite.call import Call, Span
@@ -15,6 +15,7 @@ from annotate.rewrite.files import HEADER, first_mention, list_tree, suffix_of
 from annotate.rewrite.finder import calls_within, find_calls
 from annotate.rewrite.macros import Macros
 from annotate.rewrite.outside_headers import OutsideHeaders, read_outside_headers
+from annotate.rewrite.rounding import Rounding
 from annotate.rewrite.source import CPP_SUFFIXES, DIALECT_SUFFIXES, Source
 from avxkit.console.errors import AvxkitError
 
@@ -43,6 +44,8 @@ class SourceTree:
         """The other names of a file. It is edited once, under its real one."""
         self.symbols: set[str] = set()
         """The functions that a recorded build calls, which need no declaration to be trusted."""
+        self.never_inlined: set[str] = set()
+        """The functions that a recorded build calls, and is not seen to inline."""
         self._obstacles: dict[str, str] = {}
         self._unread: list[str] = []
         listing = list_tree(self.root)
@@ -62,6 +65,7 @@ class SourceTree:
         self._sources: dict[str, Source] = {}
         self._found: dict[tuple[str, frozenset[str] | None, bool], list[Call]] = {}
         self._declarations: dict[tuple[str, ...], Declarations] = {}
+        self._rounding = cache(Rounding)
         self._outside: dict[str, OutsideHeaders] = {}
 
     @cached_property
@@ -181,6 +185,8 @@ class SourceTree:
             source = self.source(path)
             declarations = self._declarations_for(self._languages(source)) if checked else None
             calls = find_calls(source, self._macros, names, declarations)
+            if declarations and calls:
+                calls = [self._rounding(declarations).judged(source, call) for call in calls]
             if reason := calls and (self.obstacle(path) or self._name_clash):
                 calls = [replace(call, refusal=reason) for call in calls]
             self._found[path, names, checked] = calls
@@ -198,16 +204,18 @@ class SourceTree:
     def _declarations_for(self, languages: tuple[str, ...]) -> Declarations:
         """The tree's own, and those of the outside headers that it includes in these languages."""
         if languages not in self._declarations:
-            outside = list(map(self._outside_headers, languages))
+            texts = list(map(self._outside_headers, languages))
 
-            def code_with(word: bytes) -> Iterator[bytes]:
+            def code_with(word: bytes, outside: bool = True) -> Iterator[bytes]:
                 paths = (path for path, data in self.contents.items() if word in data)
                 yield from (self.source(path).code for path in paths)
-                yield from (headers.text for headers in outside)
+                yield from (headers.text for headers in texts if outside)
 
-            macros = Macros([*self.contents.values(), *(headers.text for headers in outside)])
-            unread = outside[-1].unread if outside else ()
-            self._declarations[languages] = Declarations(code_with, macros, unread, self.symbols)
+            macros = Macros([*self.contents.values(), *(headers.text for headers in texts)])
+            unread = texts[-1].unread if texts else ()
+            self._declarations[languages] = Declarations(
+                code_with, macros, unread, self.symbols, self.never_inlined
+            )
         return self._declarations[languages]
 
     def _outside_headers(self, language: str) -> OutsideHeaders:

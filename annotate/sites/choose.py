@@ -262,6 +262,7 @@ def _site(group: _Group, index: StackIndex, binaries: RecordedBinaries, has_sour
         calls=calls,
         symbol=call.symbol,
         counted_as=call.target_symbol,
+        is_inlined=bool(call.position and not call.instruction),
     )
 
 

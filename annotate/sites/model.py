@@ -11,7 +11,9 @@ from avxprof.analysis.amounts import Amount
 from avxprof.analysis.verdict import Verdict
 from avxprof.profile.model import Object
 
-Decision = Literal["wrap", "marked", "scalar", "rare", "light", "gainless", "skipped", "unresolved"]
+Decision = Literal[
+    "wrap", "marked", "scalar", "rare", "light", "gainless", "frequent", "skipped", "unresolved"
+]
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Site:
     """The callee's dynamic symbol, if `avxsched run --wrap` can mark the call."""
     counted_as: str | None = None
     """The symbol to give `avxprof record --count`. An inlined call has none."""
+    is_inlined: bool = False
     is_forced: bool = False
     """--call names it."""
 
@@ -89,6 +92,11 @@ class Sites:
     caveats: tuple[str, ...]
     functions: frozenset[str]
     """The names that the user's binaries show to be functions, and no macros."""
+
+    @property
+    def never_inlined(self) -> set[str]:
+        called = {site.callee for site in self.sites if site.callee and site.object}
+        return called - {site.callee for site in self.sites if site.is_inlined}
 
     @property
     def chosen(self) -> tuple[Site, ...]:

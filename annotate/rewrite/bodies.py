@@ -1,0 +1,68 @@
+"""The function definitions of a file, found by their braces."""
+
+import re
+from bisect import bisect_right
+from dataclasses import dataclass
+
+from annotate.rewrite.source import outline
+
+_BRACE = re.compile(rb"[{}]")
+_DIRECTIVE = re.compile(rb"^[ \t]*#.*", re.MULTILINE)
+_LIST = re.compile(rb"\{([^;{}]*)\}")
+# The outline of a function's head: its name and parameters, and then no initializer.
+_HEAD = re.compile(rb"\b(?!__attr|_Pragma|alignas|decltype)(operator\W+|\w+\s*)\$[^=]*$")
+_CLASS = re.compile(rb"\b(?:class|struct|union|enum|namespace)\b[^$]*(?:\$\s*\w[^$]*)?$")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Body:
+    name: bytes
+    head: bytes
+    code: bytes
+    """With its braces."""
+    start: int
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.code)
+
+
+class Bodies:
+    def __init__(self, code: bytes) -> None:
+        code = _DIRECTIVE.sub(lambda line: b" " * len(line[0]), code)
+        opened, ends = [], {}
+        for brace in _BRACE.finditer(code):
+            if brace[0] == b"{":
+                opened.append(brace.start())
+            elif opened:
+                ends[opened.pop()] = brace.end()
+        # Two branches of an #if may each open a brace that is closed once.
+        ends |= {start: code.find(b"\n}", start) + 2 for start in opened}
+        self.all: list[Body] = []
+        self.by_name: dict[bytes, list[Body]] = {}
+        done = 0
+        for start in sorted(ends):
+            if start < done:
+                continue
+            head = code[max(done, *(code.rfind(c, done, start) + 1 for c in b";}")) : start]
+            shape, done = outline(head), start + 1
+            if (found := _HEAD.search(shape)) and not _CLASS.search(shape):
+                done = max(ends[start], done)
+                self.all.append(Body(found[1].strip(), head, code[start:done], start))
+                self.by_name.setdefault(self.all[-1].name, []).append(self.all[-1])
+
+    def around(self, offset: int) -> Body | None:
+        count = bisect_right(self.all, offset, key=lambda body: body.start)
+        return self.all[count - 1] if count and offset < self.all[count - 1].end else None
+
+
+def without_lists(code: bytes) -> bytes:
+    """With initializer lists in parentheses, so that braces only bound statements."""
+    count = 1
+    while count:
+        code, count = _LIST.subn(rb"(\1)", code)
+    return code
+
+
+def statements(code: bytes) -> list[bytes]:
+    return re.split(rb"[;{}]", without_lists(code))

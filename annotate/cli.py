@@ -7,7 +7,7 @@ import sys
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
@@ -19,6 +19,9 @@ from avxkit.console.errors import AvxkitError
 from avxkit.console.terminal import tell, warn
 from avxkit.host.frequencies import Frequencies, parse_ghz
 from avxkit.host.sysroot import Sysroot
+
+if TYPE_CHECKING:
+    from annotate.cost import Estimate
 
 __all__ = ["main"]
 
@@ -175,7 +178,7 @@ def _mark_source(options: _Options) -> int:
     selection = _selection(options)
     with exclusive(options.source_dir) if options.apply else nullcontext():
         plan = plan_source(options.source_dir, selection, options.verify)
-        uncounted = _tell_sites(options, plan)
+        estimate = _tell_sites(options, plan)
         if plan.patch is None:
             if options.apply or options.check:
                 raise no_source(options.source_dir)
@@ -184,7 +187,7 @@ def _mark_source(options: _Options) -> int:
         elif not options.check:
             _print(plan.patch)
     lines = patch_report.conclusion(
-        plan, _repeated(options), applied=options.apply, uncounted=uncounted
+        plan, _repeated(options), applied=options.apply, estimate=estimate
     )
     tell("\n".join(lines))
     if plan.verification and plan.verification.dropped and plan.patch and not plan.patch.wrapped:
@@ -242,22 +245,17 @@ def _selection(options: _Options) -> Selection:
     )
 
 
-def _tell_sites(options: _Options, plan: Plan) -> list[str]:
-    """Returns the functions whose calls must be counted before the verdict can give a figure."""
-    lines, uncounted = [], []
+def _tell_sites(options: _Options, plan: Plan) -> "Estimate | None":
+    lines, figures = [], None
     if plan.sites is not None:
         from annotate.cost import estimate
         from annotate.reports.sites import site_lines, verdict
 
         figures = estimate(plan.sites, options.pair_cost)
         lines = [*verdict(plan.sites, figures), *site_lines(plan.sites, figures, plan.patch)]
-        if figures.backends:
-            uncounted = [
-                s.counted_as for s in plan.chosen if s.counted_as and s not in figures.rates
-            ]
     if lines := [*lines, *patch_report.named_calls(plan)]:
         tell("\n".join(lines))
-    return list(dict.fromkeys(uncounted))
+    return figures
 
 
 def _repeated(options: _Options) -> list[str]:

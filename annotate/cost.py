@@ -123,9 +123,9 @@ class BackendEstimate:
 
     @property
     def may_pay(self) -> bool:
-        if self.change is None:
-            return bool(self.break_even_rate)
-        return self.change > 0 and not self.gives_up
+        return (
+            not self.gives_up and (self.break_even_rate if self.change is None else self.change) > 0
+        )
 
 
 @dataclass(frozen=True)
@@ -137,9 +137,16 @@ class Estimate:
     backends: tuple[BackendEstimate, ...]
     """Empty too if wide code costs nothing."""
 
+    @property
+    def loses(self) -> bool:
+        return bool(self.backends) and not any(each.may_pay for each in self.backends)
+
 
 def without_gainless(sites: Sites, pair_seconds: float | None) -> Sites:
-    """Leave out each site that would not pay at any rate, even under the scheduler."""
+    """Leave out each site that would not pay at any rate, even under the scheduler.
+
+    One that is called too often to pay goes too, unless all are: then the verdict says so.
+    """
     pair = pair_seconds or PAPER_PAIR_NS / 1e9
 
     def judged(site: Site) -> Site:
@@ -148,30 +155,37 @@ def without_gainless(sites: Sites, pair_seconds: float | None) -> Sites:
         if not _drop(_slowdown_for(sites), [site]):
             return replace(site, decision="light")
         workload = workload_of(sites, [site])
-        pays = not workload or workload.break_even_rate("scheduler", pair)
-        return site if pays else replace(site, decision="gainless")
+        limit = workload.break_even_rate("scheduler", pair) if workload else math.inf
+        if not limit:
+            return replace(site, decision="gainless")
+        return replace(site, decision="frequent") if (call_rate(site, sites) or 0) > limit else site
 
-    return replace(sites, sites=tuple(map(judged, sites.sites)))
+    after = tuple(map(judged, sites.sites))
+    if not any(site.decision == "wrap" for site in after):
+        after = tuple(replace(s, decision="wrap") if s.decision == "frequent" else s for s in after)
+    return replace(sites, sites=after)
 
 
 def estimate(sites: Sites, pair_seconds: float | None) -> Estimate:
     """Of all the chosen sites together."""
     workload = workload_of(sites, sites.chosen) if sites.chosen else None
-    rates = {site: rate for site in sites.chosen if (rate := _rate(site, sites))}
+    rates = {site: rate for site in sites.chosen if (rate := call_rate(site, sites))}
     if not workload or sites.verdict.answer == "nothing":
         return Estimate(workload, rates, ())
-    rate = sum(rates.values()) if len(rates) == len(sites.chosen) else None
+    rate, is_whole = sum(rates.values()), len(rates) == len(sites.chosen)
     backends: tuple[Backend, ...] = ("scheduler", "affinity")
-    return Estimate(workload, rates, tuple(_on(b, workload, rate, pair_seconds) for b in backends))
+    each = (_on(backend, workload, rate, is_whole, pair_seconds) for backend in backends)
+    return Estimate(workload, rates, tuple(each))
 
 
 def _on(
-    backend: Backend, workload: Workload, rate: float | None, given: float | None
+    backend: Backend, workload: Workload, rate: float, is_whole: bool, given: float | None
 ) -> BackendEstimate:
     pair, source = pair_cost(backend) if given is None else (given, "given")
-    change, avx = workload.change(backend, pair, rate) if rate else (None, None)
-    gives_up = (rate or 0) / max(1, workload.busy) > max_paying_rate(pair * 1e9)
     limit = workload.break_even_rate(backend, pair)
+    # The calls that were counted may be too many already, whatever the others add.
+    change, avx = workload.change(backend, pair, rate) if is_whole or rate > limit else (None, None)
+    gives_up = rate / max(1, workload.busy) > max_paying_rate(pair * 1e9)
     return BackendEstimate(backend, pair, source, limit, change, avx, gives_up)
 
 
@@ -224,7 +238,7 @@ def _drop(slowdown: Slowdown, marked: Sequence[Site]) -> float:
     return lost / (sum(map(sum, splits)) or 1)
 
 
-def _rate(site: Site, sites: Sites) -> float | None:
+def call_rate(site: Site, sites: Sites) -> float | None:
     if not sites.seconds:
         return None
     return counted_rate(site, sites) or site.bursts / sites.seconds or None

@@ -2,12 +2,16 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from annotate.plan import Plan
 from annotate.rewrite import Call, Patch
 from avxkit.console.terminal import printable
 from avxkit.console.units import counted
 from avxprof.profile.model import is_program
+
+if TYPE_CHECKING:
+    from annotate.cost import Estimate
 
 SourcePosition = tuple[str, int, int]
 
@@ -46,11 +50,11 @@ def named_calls(plan: Plan) -> Iterator[str]:
 
 
 def conclusion(
-    plan: Plan, arguments: Sequence[str], *, applied: bool, uncounted: Sequence[str] = ()
+    plan: Plan, arguments: Sequence[str], *, applied: bool, estimate: "Estimate | None"
 ) -> Iterator[str]:
     """What the patch does, then the next command.
 
-    `arguments` are this command's. `uncounted` names the calls whose rate the verdict lacks.
+    `arguments` are this command's.
     """
     unplaced = [site for site in plan.chosen if not site.calls and not site.is_from_python]
     if plan.patch and unplaced:
@@ -62,19 +66,22 @@ def conclusion(
         command = _command("annotate", *arguments, "--call", ",".join(names))
         yield f"To add related calls that were not seen in wide code: {command}"
     yield _summary(plan, applied)
-    if uncounted:
+    lacking = (s for s in plan.chosen if estimate and estimate.backends and s not in estimate.rates)
+    if uncounted := dict.fromkeys(site.counted_as for site in lacking if site.counted_as):
         command = _command("avxprof", "record", "--count", ",".join(uncounted))
         yield f"For a figure, count the calls: {command} -- COMMAND"
+    is_futile = plan.sites and plan.sites.verdict.answer == "nothing"
+    lead = "To mark them all the same" if is_futile or (estimate and estimate.loses) else "Next"
     if plan.patch and plan.patch.wrapped:
         if applied:
             yield "Next: rebuild, and start the program with `avxsched run -- PROGRAM`."
         else:
             kept = (word for word in arguments if word != "--check")
-            yield f"{_next(plan)}: {_command('annotate', *kept, '--apply')}"
-    yield from _without_patch(plan)
+            yield f"{lead}: {_command('annotate', *kept, '--apply')}"
+    yield from _without_patch(plan, lead)
 
 
-def _without_patch(plan: Plan) -> Iterator[str]:
+def _without_patch(plan: Plan, lead: str) -> Iterator[str]:
     if qualified := [name for name in plan.symbols if "::" in name]:
         names = ", ".join(qualified)
         yield f"`avxsched run --wrap` needs the mangled symbol, from `nm -D PROGRAM`, of: {names}."
@@ -82,14 +89,9 @@ def _without_patch(plan: Plan) -> Iterator[str]:
         callers = (site.object for site in plan.chosen if site.object and site.symbol)
         program = next((caller.path for caller in callers if is_program(caller)), "PROGRAM")
         command = _command("avxsched", "run", "--wrap", ",".join(symbols), "--", program)
-        lead = "Or, with no patch" if plan.patch and plan.patch.wrapped else _next(plan)
+        lead = "Or, with no patch" if plan.patch and plan.patch.wrapped else lead
         internal = ", ".join(dict.fromkeys(s.callee or "" for s in plan.chosen if not s.symbol))
         yield f"{lead}{printable(f' (it misses {internal})') if internal else ''}: {command}"
-
-
-def _next(plan: Plan) -> str:
-    is_futile = plan.sites and plan.sites.verdict.answer == "nothing"
-    return "To mark them all the same, as for other hosts" if is_futile else "Next"
 
 
 def _command(*words: str) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 
-from annotate.cost import BackendEstimate, Estimate, counted_rate
+from annotate.cost import BackendEstimate, Estimate, call_rate, counted_rate
 from annotate.reports.patch import outcomes, place
 from annotate.rewrite import Patch
 from annotate.sites.calls import call_flag
@@ -73,10 +73,8 @@ def _on_backend(each: BackendEstimate) -> str:
 def site_lines(sites: Sites, estimate: Estimate, patch: Patch | None) -> Iterator[str]:
     lines = outcomes(patch)
     for site in sites.chosen:
-        rate = estimate.rates.get(site)
         facts = [_share(site.wide, sites)] if site.wide else []
-        basis = "" if counted_rate(site, sites) else " if each makes one burst"
-        facts += [f"about {_rounded(rate)} calls a second{basis}"] if rate else []
+        facts += [_rate(site, sites)] if site in estimate.rates else []
         details = f"{_title(site)}; {printable('; '.join([', '.join(facts), *site.notes]))}"
         yield from (f"{lines[place(call)]} ({details})" for call in site.calls)
         if not site.calls:
@@ -84,7 +82,7 @@ def site_lines(sites: Sites, estimate: Estimate, patch: Patch | None) -> Iterato
     rare = [site for site in sites.sites if site.decision == "rare"]
     for site in sites.sites:
         if site.decision not in ("wrap", "rare"):
-            yield f"Left out: {_title(site)} ({_size([site], sites)}): {_reason(site)}"
+            yield f"Left out: {_title(site)} ({_size([site], sites)}): {_reason(site, sites)}"
     if rare:
         names = ", ".join(dict.fromkeys(map(_title, rare[:3]))) + (", ..." if rare[3:] else "")
         share = _size(rare, sites)
@@ -98,9 +96,16 @@ def site_lines(sites: Sites, estimate: Estimate, patch: Patch | None) -> Iterato
         yield f"Left out: the cost of --count ({counted(sites.probe_samples, 'sample')})"
 
 
-def _reason(site: Site) -> str:
+def _rate(site: Site, sites: Sites) -> str:
+    basis = "" if counted_rate(site, sites) else " if each makes one burst"
+    return f"about {_rounded(call_rate(site, sites) or 0)} calls a second{basis}"
+
+
+def _reason(site: Site, sites: Sites) -> str:
+    remedy = f"; {call_flag(site.callee)} adds it" if site.callee else ""
+    if site.decision == "frequent":
+        return printable(f"marks would cost more than they win at {_rate(site, sites)}{remedy}")
     if site.decision == "scalar":
-        remedy = f"; {call_flag(site.callee)} adds it" if site.callee else ""
         return printable(f"almost all scalar ({percent(site.wide_share)} wide){remedy}")
     return _LEFT_OUT.get(site.decision) or printable("; ".join(site.notes))
 

@@ -28,9 +28,11 @@ def own_objects(
     if not matcher.has_source:
         return frozenset(program for program in programs if not is_python(program))
 
-    places = {p: set(map(matcher.was_built_here, functions[p])) for p in programs}
-    if any(True in found for found in places.values()):
-        for program in (p for p, found in places.items() if False in found and True not in found):
+    places = {o: set(map(matcher.was_built_here, functions[o])) for o in functions}
+    built_here = {recorded for recorded, found in places.items() if True in found}
+    # Where DWARF places no program here, this tree may be a copy of the one that was built.
+    if programs & built_here:
+        for program in [p for p in programs - built_here if False in places[p]]:
             programs.remove(program)
             del functions[program]
 
@@ -54,7 +56,7 @@ def own_objects(
         nameless = {p: share_named(p) for p in programs if shares[p] is None or len(programs) == 1}
         least = max(_LEAST_IMPORTS_NAMED, 0.9 * max(nameless.values(), default=0))
         own |= {program for program, share in nameless.items() if share >= least}
-    return frozenset(own)
+    return frozenset(own | built_here)
 
 
 def recorded_copies(recorded: list[Object], program: Path) -> frozenset[Object]:

@@ -70,9 +70,11 @@ class SourceMatcher:
     def was_built_here(self, function: Function) -> bool | None:
         """Whether DWARF places it in this very folder. None without DWARF."""
         path = self._file_of(function)
-        return (
-            Path(os.path.realpath(path)).is_relative_to(self._root) if path and self._root else None
-        )
+        if not path or not self._root:
+            return None
+        # A relative path, as -ffile-prefix-map leaves it, tells only if the file is here.
+        file = Path(os.path.realpath(self._root / path))
+        return file.is_relative_to(self._root) and (path.is_absolute() or file.exists())
 
     def _file_of(self, function: Function) -> PurePosixPath | None:
         binary, address = self._binaries.open_quietly(function.object), function.address

@@ -25,6 +25,7 @@ int main(void)
     return 0;
 }
 """
+NO_COMMAND = {"directory": ".", "file": "main.c", "command": " "}
 HEADER = "static int f(int x) { return x; }\nstatic int inlined(void) { return f(3); }\n"
 COMMAND = shlex.join(["gcc", *FLAGS, "-Iinclude", "main.c", "-o", "main"]) + " && ./main"
 
@@ -58,6 +59,13 @@ def test_with_compile_commands(tree, tmp_path, compiler, folder):
     assert_only_the_bad_sites_are_dropped(result)
     assert "AVXSCHED_CALL(f(2))" in result.stdout and "AVXSCHED_CALL(f(1))" not in result.stdout
     assert snapshot(tmp_path) == before
+
+
+def test_a_command_with_letters_that_the_locale_lacks(tree):
+    describe_build(tree, tree / "build", '-DNAME="\N{SNOWMAN}"', "-I\N{SNOWMAN}")
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    result = run("annotate", tree, "--call", "f,twice", "--verify", env=ascii_only)
+    assert_only_the_bad_sites_are_dropped(result)
 
 
 def test_with_a_command_and_apply(tree):
@@ -96,6 +104,7 @@ def test_a_file_that_the_command_does_not_compile_is_not_called_verified(tree):
     [
         ([], {}, "found no compile_commands.json"),
         ([], {"compile_commands.json": "[{}]"}, "not a compilation database"),
+        ([], {"compile_commands.json": json.dumps([NO_COMMAND])}, "main.c has no command"),
         ([], {"compile_commands.json": "[]"}, "compiles none of the files"),
         (["echo broken; exit 3"], {}, "broken"),
         (["true", "--apply"], {}, "compiled none of the marked files"),

@@ -8,6 +8,7 @@ import pytest
 from avxkit.host.frequencies import Frequencies
 from avxkit.host.slowdown import Slowdown, keep_slowdown
 from avxprof.profile.model import Frame
+from fixtures.toolchain import build
 from tests.annotate.recorded_programs import Program
 from tests.avxprof import constructed
 from tests.avxprof.constructed import CHACHA, MAIN, PARSE, SERVER, WRITE, function, sample
@@ -93,6 +94,35 @@ def test_bursts_give_the_sites_and_their_rates(tmp_path):
     assert "wrap (SSL_write in main; about 2,500 calls a second" in result.stderr
     assert "SSL_read in main (6 bursts): too few" in result.stderr
     assert "scheduler: +" in result.stderr and "--count" not in result.stderr
+
+
+def test_a_call_that_is_too_frequent_to_pay_is_left_out(tmp_path):
+    path = bursty(tmp_path, burst(0x10, WRITE, 50, 50), burst(0x20, READ, 50, 20_000))
+    result = run("annotate", tmp_path, "-i", path)
+    assert "AVXSCHED_CALL(SSL_write()) + SSL_read()" in result.stdout
+    assert "cost more than they win at about 1,000,000 calls a second" in result.stderr
+
+
+def test_no_marks_are_advised_if_the_calls_that_were_counted_are_too_many(tmp_path):
+    uncounted = sample(Frame(MAIN, 0x10), WRITE, CHACHA, count=50)
+    path = bursty(tmp_path, uncounted, burst(0x20, READ, 50, 20_000))
+    report = run("annotate", tmp_path, "-i", path, "--call", "SSL_read").stderr
+    assert "marks would lose throughput" in report and "pays below" not in report
+    assert "Next" not in report
+
+
+@needs_cpu("avx2")
+def test_dwarf_shows_whose_program_it_is_though_its_wide_code_is_assembly(tmp_path):
+    kernel = "1: vpaddd %ymm0, %ymm0, %ymm0; dec %edi; jnz 1b; vzeroupper; ret"
+    (tmp_path / "kernel.s").write_text(
+        f".globl kernel; .type kernel, @function; kernel: .cfi_startproc; {kernel}; .cfi_endproc\n"
+        '.size kernel, . - kernel; .section .note.GNU-stack, "", @progbits\n'
+    )
+    (tmp_path / "main.c").write_text("void kernel(int);\nint main(void) { kernel(1 << 28); }\n")
+    program = build(tmp_path / "program", tmp_path / "main.c", tmp_path / "kernel.s", "-g")
+    run("avxprof", "record", "--no-bursts", "--", program, cwd=tmp_path)
+    report = run("annotate", cwd=tmp_path).stderr
+    assert "kernel in main" in report and "not built from" not in report
 
 
 @pytest.mark.parametrize(

@@ -43,14 +43,14 @@ def needs_avx512_or_amx(features: tuple[str, ...]) -> bool:
 
 def family(word: str) -> frozenset[str]:
     """The members of the family that `word` names, or none."""
-    prefixes = _FAMILY_PREFIXES.get(_squash(word), ())
+    prefixes = _FAMILY_PREFIXES.get(squash(word), ())
     return frozenset(name for name in FEATURES if name.startswith(prefixes))
 
 
 def feature(word: str) -> frozenset[str]:
     """The one feature or register width that `word` names, or none."""
-    wanted = _squash(_COMPILER_NAMES.get(_squash(word), word))
-    return frozenset(name for name in (*FEATURES, *WIDTHS) if _squash(name) == wanted)
+    wanted = squash(_COMPILER_NAMES.get(squash(word), word))
+    return frozenset(name for name in (*FEATURES, *WIDTHS) if squash(name) == wanted)
 
 
 def unknown_feature(word: str) -> AvxkitError:
@@ -62,6 +62,6 @@ def unknown_feature(word: str) -> AvxkitError:
     return AvxkitError(f"unknown feature {word!r}. Choose from: {', '.join(known)}.")
 
 
-def _squash(word: str) -> str:
+def squash(word: str) -> str:
     """AVX-512_VNNI, avx512vnni and avx512_vnni are one name."""
     return re.sub(r"[-_.]", "", word.lower())

@@ -23,6 +23,33 @@ class CodeFileError(Exception):
     cause: Cause
 
 @final
+class Cpu:
+    """A CPU, as `cpuid` shows it. `cpu_spec.parse` makes one from what a user types."""
+
+    def __new__(cls, name: str, vendor: str, signature: int, flags: Sequence[str]) -> Cpu: ...
+
+    name: str
+    vendor: str
+    """As in /proc/cpuinfo: GenuineIntel."""
+    signature: int
+    """Family, model and stepping, as leaf 1 gives them in eax."""
+    flags: list[str]
+    """What `cpuid` shows past baseline x86-64. Sorted."""
+    lacks: list[str]
+    """The FEATURES whose instructions do not run on it, and "ymm" and "zmm" if they do not."""
+
+    @staticmethod
+    def models() -> list[tuple[list[str], Cpu]]:
+        """Every model and level, with all its names."""
+
+    @staticmethod
+    def host() -> Cpu | None:
+        """None unless this machine is x86-64."""
+
+    def changed(self, name: str, added: Sequence[str], removed: Sequence[str]) -> Cpu:
+        """What an added feature needs comes with it, and what needs a removed one goes with it."""
+
+@final
 class Function:
     member: str | None
     """The archive member that holds it."""

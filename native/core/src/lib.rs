@@ -1,5 +1,6 @@
 //! Reads x86-64 machine code. Each stage uses only those listed before it:
 //!
+//! - `cpu` is the table of CPU models and their features.
 //! - `formats` loads a file as an `Image`, and is the only stage that knows about file formats.
 //! - `decode` says what an instruction needs of the CPU, and what it refers to.
 //! - `recover` cuts the image into functions and tells their code from data, giving a `Program`.
@@ -9,6 +10,7 @@
 //! - `reach` tells the code that a CPU check guards from the code that runs on any CPU.
 //! - `queries` answers the questions that a [`Binary`] can be asked.
 
+pub mod cpu;
 mod decode;
 mod error;
 mod flow;

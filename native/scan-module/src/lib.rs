@@ -1,6 +1,7 @@
 //! The Python module `avxkit.binary.native`. `avxkit/binary/native.pyi` documents it.
 
 mod code_file;
+mod cpu;
 mod reach;
 mod run;
 mod values;
@@ -15,6 +16,8 @@ mod native {
 
     #[pymodule_export]
     use crate::code_file::{CodeFile, route};
+    #[pymodule_export]
+    use crate::cpu::Cpu;
     #[pymodule_export]
     use crate::reach::{Summaries, judge};
     #[pymodule_export]

@@ -1,0 +1,163 @@
+//! The table of CPU models.
+//!
+//! Names and features are those of gcc's `-march` and LLVM's `target-cpu`, and a test holds them
+//! against both. Where the two differ, or leave out what the chips have (AES before Skylake,
+//! `rdtscp`), the table follows the chips. Signatures are from Linux's `intel-family.h` and AMD's
+//! revision guides. The names in capitals are QEMU's.
+
+use super::Vendor::{self, *};
+
+pub(super) struct Model {
+    /// The first is the one that is shown.
+    pub names: &'static str,
+    pub vendor: Vendor,
+    /// Family, model and stepping, as leaf 1 gives them in eax.
+    pub signature: u32,
+    /// The model that it builds on, which comes earlier in the table.
+    pub base: &'static str,
+    pub added: &'static str,
+}
+
+const fn model(
+    names: &'static str,
+    vendor: Vendor,
+    signature: u32,
+    base: &'static str,
+    added: &'static str,
+) -> Model {
+    Model {
+        names,
+        vendor,
+        signature,
+        base,
+        added,
+    }
+}
+
+#[rustfmt::skip]
+pub(super) const MODELS: &[Model] = &[
+    // A CPU with just a level's features goes by the first Intel model of that level.
+    model("x86-64-v1 x86-64 v1", Intel, 0xf41, "", ""),
+    model("x86-64-v2 v2", Intel, 0x106a5, "", "pni ssse3 sse4_1 sse4_2 popcnt cx16 lahf_lm"),
+    model("x86-64-v3 v3", Intel, 0x306c3, "v2", "xsave avx avx2 bmi1 bmi2 f16c fma abm movbe"),
+    model("x86-64-v4 v4", Intel, 0x50654, "v3", "avx512f avx512bw avx512cd avx512dq avx512vl"),
+    model("kvm64", Intel, 0xf61, "", "pni cx16"),
+    model("qemu64", Amd, 0x60fb1, "kvm64", "lahf_lm"),
+
+    model("nocona", Intel, 0xf41, "", "pni cx16 monitor"),
+    model("core2 core_2_duo_ssse3 Conroe core2duo", Intel, 0x6f6, "nocona", "ssse3 lahf_lm"),
+    model("penryn core_2_duo_sse4_1", Intel, 0x10676, "core2", "sse4_1"),
+    model("nehalem corei7 core_i7_sse4_2", Intel, 0x106a5, "penryn", "sse4_2 popcnt rdtscp"),
+    model("westmere core_aes_pclmulqdq", Intel, 0x206c2, "nehalem", "aes pclmulqdq"),
+    model("sandybridge corei7-avx core_2nd_gen_avx", Intel, 0x206a7, "westmere",
+        "avx xsave xsaveopt"),
+    model("ivybridge core-avx-i core_3rd_gen_avx", Intel, 0x306a9, "sandybridge",
+        "f16c rdrand fsgsbase"),
+    model("haswell core-avx2 core_4th_gen_avx core_4th_gen_avx_tsx", Intel, 0x306c3, "ivybridge",
+        "avx2 fma bmi1 bmi2 abm movbe"),
+    model("broadwell core_5th_gen_avx core_5th_gen_avx_tsx", Intel, 0x406f1, "haswell",
+        "adx rdseed"),
+    model("skylake Skylake-Client", Intel, 0x506e3, "broadwell", "clflushopt xsavec xsaves"),
+    model("skylake-avx512 skx Skylake-Server", Intel, 0x50654, "skylake",
+        "avx512f avx512cd avx512bw avx512dq avx512vl clwb pku"),
+    model("cascadelake Cascadelake-Server", Intel, 0x50657, "skylake-avx512", "avx512_vnni"),
+    model("cooperlake", Intel, 0x5065b, "cascadelake", "avx512_bf16"),
+    model("cannonlake", Intel, 0x60663, "skylake",
+        "avx512f avx512cd avx512bw avx512dq avx512vl avx512ifma avx512vbmi pku sha_ni"),
+    model("icelake-client", Intel, 0x706e5, "cannonlake",
+        "avx512_vnni avx512_vbmi2 avx512_bitalg avx512_vpopcntdq gfni vaes vpclmulqdq rdpid"),
+    model("rocketlake", Intel, 0xa0671, "icelake-client", ""),
+    model("icelake-server", Intel, 0x606a6, "icelake-client", "clwb"),
+    model("tigerlake", Intel, 0x806c1, "icelake-server",
+        "avx512_vp2intersect movdiri movdir64b keylocker aeskle wide_kl user_shstk"),
+    model("sapphirerapids", Intel, 0x806f8, "icelake-server",
+        "avx512_bf16 avx512_fp16 avx_vnni amx_tile amx_int8 amx_bf16 movdiri movdir64b serialize \
+         waitpkg enqcmd rtm tsxldtrk uintr ptwrite user_shstk"),
+    model("emeraldrapids", Intel, 0xc06f2, "sapphirerapids", ""),
+    model("graniterapids", Intel, 0xa06d1, "sapphirerapids", "amx_fp16 avx10_1"),
+    model("graniterapids-d", Intel, 0xa06e1, "graniterapids", "amx_complex"),
+    model("diamondrapids", Intel, 0x400f10, "graniterapids-d",
+        "apx_f avx10_2 avx_ifma avx_ne_convert avx_vnni_int8 avx_vnni_int16 cmpccxadd sha512 sm3 \
+         sm4"),
+    model("knl mic_avx512", Intel, 0x50671, "broadwell",
+        "avx512f avx512cd avx512er avx512pf prefetchwt1"),
+    model("knm KnightsMill", Intel, 0x80650, "knl", "avx512_4fmaps avx512_4vnniw avx512_vpopcntdq"),
+
+    model("bonnell atom", Intel, 0x106ca, "core2", "movbe"),
+    model("silvermont slm atom_sse4_2", Intel, 0x30678, "nehalem", "movbe pclmulqdq rdrand"),
+    model("goldmont atom_sse4_2_movbe Denverton", Intel, 0x506c9, "silvermont",
+        "aes rdseed sha_ni fsgsbase clflushopt xsave xsaveopt xsavec xsaves"),
+    model("goldmont-plus", Intel, 0x706a1, "goldmont", "ptwrite rdpid"),
+    model("tremont Snowridge", Intel, 0x80665, "goldmont-plus",
+        "gfni clwb movdiri movdir64b waitpkg"),
+    model("gracemont", Intel, 0xb06e0, "tremont",
+        "avx avx2 f16c fma bmi1 bmi2 abm adx vaes vpclmulqdq avx_vnni pku serialize keylocker \
+         aeskle wide_kl user_shstk"),
+    model("alderlake", Intel, 0x90672, "gracemont", ""),
+    model("raptorlake", Intel, 0xb0671, "gracemont", ""),
+    model("meteorlake", Intel, 0xa06a4, "gracemont", ""),
+    model("arrowlake", Intel, 0xc0652, "gracemont",
+        "avx_ifma avx_ne_convert avx_vnni_int8 cmpccxadd enqcmd uintr"),
+    model("sierraforest", Intel, 0xa06f3, "arrowlake", ""),
+    model("grandridge", Intel, 0xb0664, "arrowlake", ""),
+    model("arrowlake-s", Intel, 0xc0662, "arrowlake", "avx_vnni_int16 sha512 sm3 sm4"),
+    model("lunarlake", Intel, 0xb06d1, "arrowlake-s", ""),
+    model("pantherlake", Intel, 0xc06c2, "arrowlake-s", "-keylocker"),
+    model("wildcatlake", Intel, 0xd0651, "pantherlake", ""),
+    model("clearwaterforest", Intel, 0xd06d1, "pantherlake", ""),
+    model("novalake", Intel, 0x300f10, "pantherlake", "apx_f avx10_2"),
+
+    model("k8 opteron athlon64 athlon-fx Opteron_G1", Amd, 0xf48, "", "3dnow 3dnowext"),
+    model("k8-sse3 opteron-sse3 athlon64-sse3", Amd, 0x20f12, "k8", "pni"),
+    model("Opteron_G2", Amd, 0x40f12, "k8-sse3", "cx16 lahf_lm rdtscp"),
+    model("amdfam10 barcelona Opteron_G3 phenom", Amd, 0x100f23, "Opteron_G2",
+        "abm popcnt sse4a monitor"),
+    model("btver1", Amd, 0x500f20, "amdfam10", "ssse3 -3dnow"),
+    model("btver2", Amd, 0x700f01, "btver1",
+        "sse4_1 sse4_2 aes pclmulqdq avx xsave xsaveopt bmi1 f16c movbe"),
+    model("bdver1 Opteron_G4", Amd, 0x600f12, "btver1",
+        "sse4_1 sse4_2 aes pclmulqdq avx xsave fma4 xop lwp"),
+    model("bdver2 Opteron_G5", Amd, 0x600f20, "bdver1", "bmi1 f16c fma tbm"),
+    model("bdver3", Amd, 0x630f01, "bdver2", "fsgsbase xsaveopt"),
+    model("bdver4", Amd, 0x660f01, "bdver3", "avx2 bmi2 movbe rdrand mwaitx"),
+    model("znver1 EPYC Dhyana", Amd, 0x800f12, "btver2",
+        "avx2 bmi2 fma fsgsbase rdrand rdseed adx sha_ni clflushopt clzero mwaitx xsavec xsaves"),
+    model("znver2 EPYC-Rome", Amd, 0x830f10, "znver1", "clwb rdpid rdpru"),
+    model("znver3 EPYC-Milan", Amd, 0xa00f11, "znver2", "vaes vpclmulqdq pku user_shstk"),
+    model("znver4 EPYC-Genoa", Amd, 0xa10f11, "znver3",
+        "avx512f avx512cd avx512bw avx512dq avx512vl avx512ifma avx512vbmi avx512_vbmi2 \
+         avx512_vnni avx512_bitalg avx512_vpopcntdq avx512_bf16 gfni"),
+    model("znver5 EPYC-Turin", Amd, 0xb00f21, "znver4",
+        "avx512_vp2intersect avx_vnni movdiri movdir64b"),
+
+    model("eden-x2", Centaur, 0x6fa, "", "pni lahf_lm"),
+    model("nano nano-1000 nano-2000", Centaur, 0x6f2, "eden-x2", "ssse3"),
+    model("nano-3000 nano-x2 nano-x4 eden-x4", Centaur, 0x6f8, "nano", "sse4_1"),
+];
+
+/// A feature, and those that no CPU has without it. As in LLVM's `X86.td`.
+#[rustfmt::skip]
+pub(super) const NEEDED_BY: &[(&str, &str)] = &[
+    ("pni", "ssse3 sse4a"),
+    ("ssse3", "sse4_1"),
+    ("sse4_1", "sse4_2"),
+    ("sse4_2", "avx"),
+    ("sse4a", "fma4"),
+    ("fma4", "xop"),
+    ("3dnow", "3dnowext"),
+    ("aes", "vaes"),
+    ("pclmulqdq", "vpclmulqdq"),
+    ("keylocker", "aeskle wide_kl"),
+    ("xsave", "xsaveopt xsavec xsaves"),
+    ("avx", "avx2 f16c fma fma4 vaes vpclmulqdq sm3"),
+    ("avx2", "avx512f avx_vnni avx_vnni_int8 avx_vnni_int16 avx_ifma avx_ne_convert sha512 sm4"),
+    ("f16c", "avx512f"),
+    ("fma", "avx512f"),
+    ("avx512f", "avx512bw avx512cd avx512dq avx512vl avx512er avx512pf avx512ifma avx512_vnni \
+        avx512_vpopcntdq avx512_vp2intersect avx512_4fmaps avx512_4vnniw"),
+    ("avx512bw", "avx512vbmi avx512_vbmi2 avx512_bitalg avx512_bf16 avx512_fp16"),
+    ("avx512cd avx512dq avx512vl avx512ifma avx512vbmi avx512_vbmi2 avx512_vnni avx512_bitalg \
+        avx512_vpopcntdq avx512_bf16 avx512_fp16", "avx10_1"),
+    ("avx10_1", "avx10_2"),
+    ("amx_tile", "amx_int8 amx_bf16 amx_fp16 amx_complex"),
+];

@@ -22,7 +22,7 @@ mod queries;
 mod reach;
 mod recover;
 
-pub use decode::{FEATURES, Width};
+pub use decode::{FEATURES, FeatureSet, Width};
 pub use decode::{is_heavy_operation, license, width};
 pub use error::{Cause, Error, Result};
 pub use formats::archive::thin_members;

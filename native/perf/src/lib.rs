@@ -8,6 +8,7 @@
 //! `bursts` takes samples of its own, which join perf's in the collector.
 
 mod address;
+mod backtrace;
 mod block;
 mod bursts;
 mod collector;
@@ -20,6 +21,7 @@ mod unwind;
 mod weights;
 
 pub use address::{ImageAddress, Position, RuntimeAddress};
+pub use backtrace::backtrace;
 pub use block::Block;
 pub use bursts::{Hits, Site, Target, Watched, Watcher};
 pub use collector::{Collected, Collector, Columns, Stack, Thread};

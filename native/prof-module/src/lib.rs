@@ -6,6 +6,8 @@ mod clock;
 mod flame;
 mod module;
 mod perf_data;
+#[cfg(target_arch = "x86_64")]
+mod trace;
 
 #[pyo3::pymodule]
 mod native {
@@ -13,12 +15,12 @@ mod native {
 
     use pyo3::prelude::*;
 
-    #[cfg(target_arch = "x86_64")]
-    #[pymodule_export]
-    use crate::clock::{ClockProbe, LiveClock};
     use crate::flame;
     #[pymodule_export]
     use crate::{bursts::BurstWatcher, module::Call, module::Module, perf_data::read_perf_data};
+    #[cfg(target_arch = "x86_64")]
+    #[pymodule_export]
+    use crate::{clock::ClockProbe, clock::LiveClock, trace::Tracer};
 
     #[pyfunction]
     fn draw_flame_graph(

@@ -12,8 +12,8 @@ pub(crate) mod unknown;
 
 use iced_x86::{EncodingKind, Instruction, Register};
 
-pub use features::FEATURES;
-pub(crate) use features::{FeatureSet, features};
+pub(crate) use features::features;
+pub use features::{FEATURES, FeatureSet};
 pub(crate) use fingerprint::Fingerprint;
 pub use heavy::is_heavy_operation;
 pub(crate) use reference::{Reference, Use};

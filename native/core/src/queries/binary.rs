@@ -77,6 +77,10 @@ impl Binary {
         }
     }
 
+    pub fn bytes(&self) -> &[u8] {
+        self.contents()
+    }
+
     pub(super) fn contents(&self) -> &Contents {
         &self.open.borrow_owner().contents
     }

@@ -2,6 +2,7 @@
 
 mod binary;
 mod calls;
+mod checkpoints;
 mod control_flow;
 mod function;
 mod hints;
@@ -15,6 +16,7 @@ mod source_lines;
 
 pub use binary::Binary;
 pub use calls::CallInstruction;
+pub use checkpoints::{Checkpoint, Checkpoints, Effect};
 pub use control_flow::ControlFlow;
 pub use function::Function;
 pub use listing::{Line, Listing};

@@ -1,0 +1,32 @@
+//! Runs a command under ptrace, so that it and all that it starts see another CPU.
+//!
+//! The command runs natively. When a file is mapped as code, the process's private copy gets an
+//! `int3`, a *trap*, on each `cpuid` and on the instructions past baseline x86-64. Each module uses
+//! only those listed before it:
+//!
+//! - `procfs` and `tracee` read and steer a thread, and `filter` picks the system calls that stop it.
+//! - `identity` answers `cpuid` and `xgetbv`.
+//! - `files` scans each file once, and `findings` keeps what was seen.
+//! - `stop` is all that is known when a thread has stopped.
+//! - `signals` hides the side effects of tracing on the program's own signals.
+//! - `traps` handles code in files, `generated` all other code, and `syscalls` the system calls.
+//! - `tracer` follows threads and processes, and passes each stop to one of those.
+
+#![cfg(target_arch = "x86_64")]
+
+mod files;
+mod filter;
+mod findings;
+mod generated;
+mod identity;
+mod procfs;
+mod signals;
+mod stop;
+mod syscalls;
+mod tracee;
+mod tracer;
+mod traps;
+
+pub use filter::install_filter;
+pub use findings::{Findings, Lacking, Object, Reached};
+pub use tracer::Tracer;

@@ -10,6 +10,7 @@ _SUMMARIES = {
     "report": "Say what ran, what it cost and what to try.",
     "timeline": "Draw which CPU ran wide code, and when.",
     "export": "Write a profile as pprof.",
+    "run": "Run a command as an older CPU.",
     "stat": "Count cycles per license, with no sampling.",
     "compare": "Time a command with and without a remedy.",
     "clock": "Measure whether wide code slows this CPU.",
@@ -37,4 +38,4 @@ def command() -> None:
 
 
 def main() -> None:
-    run(command, wrappers=("record", "stat"))
+    run(command, wrappers=("record", "run", "stat"))

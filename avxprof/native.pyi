@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, TypeAlias, final
+from typing import Literal, TypeAlias, TypedDict, final
 
 def draw_flame_graph(folded: str, colors: dict[str, tuple[int, int, int]], unit: str) -> str:
     """Draw folded stacks, which must have some weight, as inferno's interactive SVG.
@@ -114,3 +114,33 @@ class LiveClock:
     def __new__(cls, cpus: Sequence[int]) -> LiveClock: ...
     def stop(self) -> list[list[tuple[int, float]]]:
         """For each CPU, the readings' times on the monotonic clock and their GHz."""
+
+class Findings(TypedDict):
+    """For annotations only. native/trace/src/findings.rs documents the fields."""
+
+    objects: list[tuple[Path, str | None, int]]
+    reached: list[tuple[int, int, str, str | None, list[str], str | None, str, list[str]]]
+    """The index of its object, then the fields of `running.outcome.Reached`."""
+    lacking: list[tuple[tuple[int, int] | None, int, str, list[tuple[int, int, str | None]]]]
+    unchecked: list[tuple[tuple[str, str], int]]
+    processes: int
+    setup_seconds: float
+
+@final
+class Tracer:
+    """Makes a process and all that it starts see another CPU. x86-64 only. May raise OSError."""
+
+    def __new__(
+        cls, pid: int, cpu: tuple[str, str, int, list[str]], cpuinfo: bytes, hashes_files: bool
+    ) -> Tracer:
+        """Attach to a process before its exec. `cpu` is a name, vendor, signature and flags."""
+
+    @staticmethod
+    def install_filter() -> None:
+        """For that process to call, once the tracer has attached."""
+
+    def follow(self) -> Findings:
+        """Until the process has ended. It reaps every child, so call it where there is none."""
+
+    def linger(self) -> None:
+        """Until all that the process left running has ended."""

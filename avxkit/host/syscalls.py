@@ -4,10 +4,12 @@ import ctypes
 import errno
 import os
 import struct
+from contextlib import suppress
 from functools import cache
 
 _PRCTL, _PERF_EVENT_OPEN, _FSOPEN, _FSCONFIG, _FSMOUNT = 157, 298, 430, 431, 432
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+_PR_SET_PTRACER = 0x59616D61
 _FS_CLOEXEC, _FSCONFIG_CMD_CREATE = 1, 6
 _PERF_TYPE_SOFTWARE, _PERF_TYPE_TRACEPOINT, _TASK_CLOCK, _PERF_FLAG_FD_CLOEXEC = 1, 2, 1, 8
 _DISABLED, _INHERIT, _EXCLUDE_KERNEL, _ENABLE_ON_EXEC = 1 << 0, 1 << 1, 1 << 5, 1 << 12
@@ -31,6 +33,12 @@ def adopt_orphans() -> None:
 def signal_when_orphaned(number: int) -> None:
     """This process gets the signal when the thread that forked it ends."""
     _syscall(_PRCTL, _PR_SET_PDEATHSIG, number)
+
+
+def allow_tracing_by_children_of(pid: int) -> None:
+    """Yama would let only this process's ancestors trace it. A kernel without Yama refuses."""
+    with suppress(OSError):
+        _syscall(_PRCTL, _PR_SET_PTRACER, pid)
 
 
 def mount_unattached(file_system: str) -> int:

@@ -5,7 +5,7 @@ import math
 import os
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -27,15 +27,20 @@ LAUNCHER_NAME = "avxprof-launch"
 class Workload:
     """Forked at once, but held until `start`, so that perf can attach before it runs.
 
-    Use it inside `signals.deferred()`.
+    Use it inside `signals.deferred()`. `prepare` runs in the new process, just before its exec.
     """
 
     def __init__(
-        self, command: Sequence[str], duration: float | None, *, stdout_to_stderr: bool = False
+        self,
+        command: Sequence[str],
+        duration: float | None,
+        *,
+        prepare: Callable[[], object] = lambda: None,
     ) -> None:
         self.helpers: set[int] = set()
         """Our other children, such as perf, which are no part of the workload."""
         self.deadline = math.inf
+        self.was_interrupted = False
         self._program, self._duration = find_program(command[0]), duration
         self._started = self._timed_out = False
         self._status: int | None = None
@@ -45,7 +50,7 @@ class Workload:
         self.pid = os.fork()
         if self.pid == 0:
             os.close(self._gate)
-            _wait_and_become(self._program, command, gate, exec_failure, stdout_to_stderr)
+            _wait_and_become(self._program, command, gate, exec_failure, prepare)
         os.close(gate)
         os.close(exec_failure)
 
@@ -116,6 +121,7 @@ class Workload:
         return [pid for pid in children if pid not in self.helpers]
 
     def _pass_on(self, arrived: signal.struct_siginfo) -> None:
+        self.was_interrupted = True
         # The terminal, which has no pid, signals the whole foreground group by itself.
         if self._status is None and (arrived.si_pid or os.getpgid(self.pid) != os.getpgrp()):
             os.kill(self.pid, arrived.si_signo)
@@ -138,14 +144,17 @@ class Workload:
 
 
 def _wait_and_become(
-    program: Path, command: Sequence[str], gate: int, exec_failure: int, stdout_to_stderr: bool
+    program: Path,
+    command: Sequence[str],
+    gate: int,
+    exec_failure: int,
+    prepare: Callable[[], object],
 ) -> NoReturn:
     try:
-        if stdout_to_stderr:
-            os.dup2(2, 1)
         environment = inherited_environment()
         syscalls.name_this_process(LAUNCHER_NAME)
         if os.read(gate, 1):
+            prepare()
             become(program, command, environment)
     except OSError as error:
         os.write(exec_failure, b"%d" % (error.errno or 0))

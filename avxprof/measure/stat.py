@@ -88,7 +88,7 @@ def _count_command(
     counters: LicenseCounters, command: Sequence[str], duration: float | None
 ) -> tuple[Counts, int]:
     # Our stdout is for the result, which may be JSON.
-    workload = Workload(command, duration, stdout_to_stderr=True)
+    workload = Workload(command, duration, prepare=lambda: os.dup2(2, 1))
     with _counting(counters, [workload.pid]) as (perf, finish):
         workload.helpers.add(perf)
         workload.start()

@@ -7,26 +7,28 @@ use avxkit_trace as trace;
 use pyo3::prelude::*;
 
 type Frame = (usize, u64, Option<String>);
+type Lacking = (Option<(usize, u64)>, u64, &'static str, Vec<Frame>);
 
 #[derive(IntoPyObject)]
-struct Reached {
-    object: usize,
-    address: u64,
-    name: String,
-    symbol: Option<String>,
-    aliases: Vec<String>,
-    ifunc: Option<String>,
-    fingerprint: String,
-    features: Vec<&'static str>,
-}
+struct Reached(
+    usize,
+    u64,
+    String,
+    Option<String>,
+    Vec<String>,
+    Option<String>,
+    String,
+    Vec<&'static str>,
+);
 
 #[derive(IntoPyObject)]
 struct Findings {
     objects: Vec<(PathBuf, Option<String>, usize)>,
     reached: Vec<Reached>,
-    lacking: Vec<(Option<(usize, u64)>, u64, &'static str, Vec<Frame>)>,
+    lacking: Vec<Lacking>,
     unchecked: Vec<((String, String), i32)>,
     processes: usize,
+    setup_seconds: f64,
 }
 
 #[pyclass(unsendable, module = "avxprof.native")]
@@ -54,19 +56,20 @@ impl Tracer {
 
     fn follow(&mut self) -> PyResult<Findings> {
         let found = self.0.follow()?;
-        let reached = found
-            .reached
-            .into_iter()
-            .map(|((object, address), reached)| Reached {
+        let reached = found.reached.into_iter().map(|((object, at), reached)| {
+            let (f, features) = (reached.function, reached.features.names().collect());
+            let fingerprint = f.tally.fingerprint.to_hex();
+            Reached(
                 object,
-                address,
-                fingerprint: reached.function.tally.fingerprint.to_hex(),
-                name: reached.function.name,
-                symbol: reached.function.symbol,
-                aliases: reached.function.aliases,
-                ifunc: reached.function.ifunc,
-                features: reached.features.names().collect(),
-            });
+                at,
+                f.name,
+                f.symbol,
+                f.aliases,
+                f.ifunc,
+                fingerprint,
+                features,
+            )
+        });
         let (objects, lacking) = (found.objects.into_iter(), found.lacking.into_iter());
         Ok(Findings {
             objects: objects
@@ -78,6 +81,7 @@ impl Tracer {
                 .collect(),
             unchecked: found.unchecked.into_iter().collect(),
             processes: found.processes,
+            setup_seconds: found.setup.as_secs_f64(),
         })
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use avxkit_core::{Effect, FeatureSet, Function};
 use sha2::{Digest, Sha256};
@@ -42,6 +43,8 @@ pub struct Findings {
     /// By what could not be checked and why: the first process in which that happened.
     pub unchecked: BTreeMap<(String, String), i32>,
     pub processes: usize,
+    /// For how long the command waited while files were scanned and traps were set.
+    pub setup: Duration,
 }
 
 impl Findings {

@@ -102,18 +102,34 @@ fn asks_cpu(stop: &Stop, page: u64) -> bool {
     .is_some()
 }
 
-/// After a single step.
+/// After a single step. The flag that makes the CPU step must stay hidden from the program.
 pub(crate) fn stepped(stop: &mut Stop) -> io::Result<()> {
-    let registers = stop.tracee.registers()?;
-    let memory = &stop.process.memory;
-    if std::mem::take(&mut stop.thread.pushed_flags)
-        && let Some(flags) = memory.word(registers.rsp)
-    {
-        memory.write(registers.rsp, &(flags & !TRAP_FLAG).to_le_bytes())?;
-    }
     signals::restore(stop, libc::SIGTRAP)?;
     stop.process.steps += 1;
+    let mut registers = stop.tracee.registers()?;
+    match (
+        stop.thread.step.take(),
+        stop.process.memory.word(registers.rsp),
+    ) {
+        (Some(Mnemonic::Pushfq), Some(flags)) => {
+            (stop.process.memory).write(registers.rsp, &(flags & !TRAP_FLAG).to_le_bytes())?;
+        }
+        // From here on the kernel would take the flag for the program's own, so start anew.
+        (Some(Mnemonic::Popfq), _) => {
+            registers.eflags &= !TRAP_FLAG;
+            stop.tracee.set_registers(&registers)?;
+            return end_visit(stop);
+        }
+        _ => {}
+    }
     prepare_step(stop, registers)
+}
+
+fn end_visit(stop: &mut Stop) -> io::Result<()> {
+    for (page, protection) in std::mem::take(&mut stop.thread.granted) {
+        protect(stop, page..page + PAGE, protection & !PROT_EXEC)?;
+    }
+    Ok(())
 }
 
 /// Checks the next instruction, or ends the visit.
@@ -121,10 +137,7 @@ fn prepare_step(stop: &mut Stop, mut registers: Registers) -> io::Result<()> {
     loop {
         let page = registers.rip & !(PAGE - 1);
         if !stop.thread.granted.iter().any(|granted| granted.0 == page) {
-            for (page, protection) in std::mem::take(&mut stop.thread.granted) {
-                protect(stop, page..page + PAGE, protection & !PROT_EXEC)?;
-            }
-            return Ok(());
+            return end_visit(stop);
         }
         let instruction = instruction_at(stop, registers.rip);
         // A system call could start a thread or a program that goes on stepping.
@@ -136,7 +149,7 @@ fn prepare_step(stop: &mut Stop, mut registers: Registers) -> io::Result<()> {
             give_up(stop);
             return Ok(());
         }
-        stop.thread.pushed_flags = instruction.mnemonic() == Mnemonic::Pushfq;
+        stop.thread.step = Some(instruction.mnemonic());
         if !check(stop, &instruction, &mut registers)? {
             return Ok(());
         }

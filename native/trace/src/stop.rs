@@ -6,9 +6,11 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::time::Instant;
 
 use avxkit_core::FeatureSet;
 use avxkit_core::cpu::Cpu;
+use iced_x86::Mnemonic;
 
 use crate::files::{CodeFile, Files};
 use crate::findings::Findings;
@@ -84,8 +86,8 @@ pub(crate) struct Thread {
     pub mask: u64,
     /// While it steps through generated code: the pages that may run for it, and their protection.
     pub granted: Vec<(u64, i32)>,
-    /// Its last step pushed the flags, with the one that makes the CPU step.
-    pub pushed_flags: bool,
+    /// The instruction that it is stepping over.
+    pub step: Option<Mnemonic>,
     /// The address of the last fault that it was allowed to try again.
     pub retried: Option<u64>,
 }
@@ -148,8 +150,10 @@ impl Stop<'_> {
     }
 
     pub fn code_file(&mut self, readable: &Path, path: PathBuf) -> Option<Rc<CodeFile>> {
+        let started = Instant::now();
         let file = self.run.files.get(readable, path)?;
         self.run.findings.add_object(&file, self.run.hashes_files);
+        self.run.findings.setup += started.elapsed();
         Some(file)
     }
 

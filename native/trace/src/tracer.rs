@@ -239,8 +239,8 @@ fn take_signal(stop: &mut Stop, signal: i32) -> io::Result<i32> {
     if is_ours {
         return Ok(0);
     }
-    // The instruction has not run, so it has pushed nothing.
-    stop.thread.pushed_flags = false;
+    // The instruction that it was to step over has not run.
+    stop.thread.step = None;
     signals::pass_on(stop, signal).map(|()| signal)
 }
 

@@ -6,6 +6,7 @@
 use std::fs;
 use std::io;
 use std::rc::Rc;
+use std::time::Instant;
 
 use avxkit_core::{Checkpoint, Effect, FeatureSet, FileOffset};
 use avxkit_perf::backtrace;
@@ -24,7 +25,7 @@ const STACK_COPIED: usize = 256 << 10;
 
 /// Sets the traps of a new mapping.
 pub(crate) fn arm(stop: &mut Stop, mapping: Mapping) {
-    let file = Rc::clone(&mapping.file);
+    let (file, started) = (Rc::clone(&mapping.file), Instant::now());
     let is_asked = || fs::read(stop.proc("environ")).is_ok_and(|all| turns_fips_on(&all));
     let hashed = (file.hashed.clone()).filter(|_| !file.is_hashed_on_request || is_asked());
     let name = file.path.file_name().unwrap_or_default().to_string_lossy();
@@ -52,6 +53,7 @@ pub(crate) fn arm(stop: &mut Stop, mapping: Mapping) {
         |old: &Mapping| old.file.inode == file.inode && old.file.number != file.number;
     (stop.process.mappings).retain(|old| old.range != mapping.range && !is_outdated(old));
     stop.process.mappings.push(mapping);
+    stop.run.findings.setup += started.elapsed();
 }
 
 /// Takes all traps out of a process, which need not be stopped.

@@ -1,12 +1,16 @@
-//! What a function does with an address that it takes. Assembly keeps tables among its code, and
+//! What a program does with an address that it takes. Assembly keeps tables among its code, and
 //! only their use tells them from functions.
 
 use iced_x86::{
     FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
 };
+use rustc_hash::FxHashSet;
 
-/// Far enough to leave a loop's preamble, and near enough to keep a long function linear.
-const REACH: usize = 64;
+use crate::recover::Program;
+
+/// These keep the time linear in the size of the code.
+const MOST_STEPS: usize = 2000;
+const DEEPEST_CALL: usize = 3;
 const ARGUMENTS: [Register; 6] = {
     use Register::*;
     [RDI, RSI, RDX, RCX, R8, R9]
@@ -16,7 +20,7 @@ const ARGUMENTS: [Register; 6] = {
 pub(crate) enum PointerUse {
     /// Memory is read at this distance from it.
     Read(u64),
-    /// It is only handed to another function, which may read it or call it.
+    /// It is only handed to a function that cannot be seen, which may read it or call it.
     Passed,
     /// It is called, returned, or stored as dispatch tables are filled.
     Kept,
@@ -25,46 +29,129 @@ pub(crate) enum PointerUse {
 /// A register, or a distance from one on the stack.
 type Holder = (Register, Option<u64>);
 
-/// Follows the address that the first instruction takes, through the next ones in address order.
-pub(crate) fn pointer_use(instructions: &[Instruction]) -> PointerUse {
-    let mut holders: Vec<_> = holder(&instructions[0], 0).into_iter().collect();
-    let mut info = InstructionInfoFactory::new();
-    let (mut is_passed, mut is_kept) = (false, holders.is_empty());
-    for instruction in instructions.iter().skip(1).take(REACH) {
-        let holds = |register: Register| holders.contains(&(register.full_register(), None));
-        let is_held = |operand| holder(instruction, operand).is_some_and(|h| holders.contains(&h));
-        let is_base = holds(instruction.memory_base()) || holds(instruction.memory_index());
-        let mnemonic = instruction.mnemonic();
-        if is_base && !matches!(mnemonic, Mnemonic::Lea | Mnemonic::Nop) {
-            return PointerUse::Read(instruction.memory_displacement64());
+/// Follows the address that the instruction at an index of a function takes.
+pub(crate) fn pointer_use(program: &Program, code: &[Instruction], index: usize) -> PointerUse {
+    // Assembly makes a call by hand: it takes the address after a jump, and then jumps.
+    // It may also keep a jump table there, but then it jumps through that.
+    let address = code[index].ip_rel_memory_address();
+    let is_call = |jump: &Instruction| {
+        jump.is_jmp_near_indirect()
+            && jump.op0_kind() == OpKind::Register
+            && jump.next_ip() == address
+    };
+    let first = holder(&code[index], 0).filter(|_| !code.get(index + 1).is_some_and(is_call));
+    let found = first.and_then(|first| follow(program, code, index + 1, vec![first], 0));
+    found.unwrap_or(PointerUse::Kept)
+}
+
+/// None if nothing is done with the address.
+fn follow(
+    program: &Program,
+    code: &[Instruction],
+    start: usize,
+    holders: Vec<Holder>,
+    depth: usize,
+) -> Option<PointerUse> {
+    let (mut pending, mut visited) = (vec![(start, holders)], FxHashSet::default());
+    let mut found = Vec::new();
+    while let Some((index, mut holders)) = pending.pop().filter(|_| visited.len() < MOST_STEPS) {
+        let Some(instruction) = code
+            .get(index)
+            .filter(|_| !holders.is_empty() && visited.insert(index))
+        else {
+            continue;
+        };
+        found.extend(direct_use(instruction, &holders));
+        let (flow, target) = (instruction.flow_control(), instruction.near_branch_target());
+        let is_jump = matches!(
+            flow,
+            FlowControl::ConditionalBranch | FlowControl::UnconditionalBranch
+        );
+        match code.binary_search_by_key(&target, Instruction::ip) {
+            Ok(next) if is_jump => pending.push((next, holders.clone())),
+            _ if matches!(flow, FlowControl::Next | FlowControl::Return) => {}
+            _ => found.extend(use_by_callee(program, target, &holders, depth)),
         }
-        let flow = instruction.flow_control();
-        let is_copied = is_base || (mnemonic != Mnemonic::Cmp && is_held(1));
-        let is_moved_along = matches!(mnemonic, Mnemonic::Add | Mnemonic::Inc) && is_held(0);
-        let target = holder(instruction, 0);
-        match flow {
-            FlowControl::IndirectCall | FlowControl::IndirectBranch if is_held(0) => is_kept = true,
-            FlowControl::Return => break,
-            FlowControl::Next | FlowControl::ConditionalBranch => {}
-            _ => is_passed |= ARGUMENTS.into_iter().any(holds),
+        if super::falls_through(instruction) {
+            move_holders(instruction, &mut holders);
+            pending.push((index + 1, holders));
         }
-        is_kept |= is_copied && target.is_none();
-        for used in info.info(instruction).used_registers() {
-            if matches!(used.access(), OpAccess::Write | OpAccess::ReadWrite) {
-                holders.retain(|&held| held != (used.register().full_register(), None));
-            }
-        }
-        if mnemonic == Mnemonic::Call {
-            let is_clobbered =
-                |register| register == Register::RAX || ARGUMENTS.contains(&register);
-            holders.retain(|&(register, _)| !is_clobbered(register));
-        }
-        holders.extend(target.filter(|_| is_copied || is_moved_along));
     }
-    match is_passed && !is_kept {
-        true => PointerUse::Passed,
-        false => PointerUse::Kept,
+    found.into_iter().max_by_key(|found| match found {
+        PointerUse::Passed => 0,
+        PointerUse::Kept => 1,
+        PointerUse::Read(_) => 2,
+    })
+}
+
+fn direct_use(instruction: &Instruction, holders: &[Holder]) -> Option<PointerUse> {
+    let is_access = !matches!(instruction.mnemonic(), Mnemonic::Lea | Mnemonic::Nop);
+    let is_kept = match instruction.flow_control() {
+        FlowControl::IndirectCall | FlowControl::IndirectBranch => is_held(instruction, 0, holders),
+        _ => is_copy(instruction, holders) && holder(instruction, 0).is_none(),
+    };
+    match is_access && is_base(instruction, holders) {
+        true => Some(PointerUse::Read(instruction.memory_displacement64())),
+        false => is_kept.then_some(PointerUse::Kept),
     }
+}
+
+fn use_by_callee(
+    program: &Program,
+    target: u64,
+    holders: &[Holder],
+    depth: usize,
+) -> Option<PointerUse> {
+    let mut arguments = holders.to_vec();
+    arguments.retain(|(register, _)| ARGUMENTS.contains(register));
+    if arguments.is_empty() {
+        return None;
+    }
+    let Some(callee) = program.function_at(target).filter(|_| depth < DEEPEST_CALL) else {
+        return Some(PointerUse::Passed);
+    };
+    let mut code = Vec::new();
+    program.decode(&(target..callee.end), |instruction, _| {
+        code.push(*instruction)
+    });
+    follow(program, &code, 0, arguments, depth + 1)
+}
+
+fn move_holders(instruction: &Instruction, holders: &mut Vec<Holder>) {
+    let (mnemonic, target) = (instruction.mnemonic(), holder(instruction, 0));
+    let is_advanced = matches!(mnemonic, Mnemonic::Add | Mnemonic::Inc);
+    let holds_it = is_copy(instruction, holders)
+        || is_base(instruction, holders)
+        || (is_advanced && is_held(instruction, 0, holders));
+    for used in InstructionInfoFactory::new()
+        .info(instruction)
+        .used_registers()
+    {
+        if matches!(used.access(), OpAccess::Write | OpAccess::ReadWrite) {
+            holders.retain(|&held| held != (used.register().full_register(), None));
+        }
+    }
+    holders.retain(|&held| match mnemonic {
+        Mnemonic::Call => held.0 != Register::RAX && !ARGUMENTS.contains(&held.0),
+        _ => mnemonic != Mnemonic::Mov || Some(held) != target,
+    });
+    holders.extend(target.filter(|_| holds_it));
+}
+
+fn is_base(instruction: &Instruction, holders: &[Holder]) -> bool {
+    let registers = [instruction.memory_base(), instruction.memory_index()];
+    registers
+        .iter()
+        .any(|register| holders.contains(&(register.full_register(), None)))
+}
+
+fn is_copy(instruction: &Instruction, holders: &[Holder]) -> bool {
+    let is_test = matches!(instruction.mnemonic(), Mnemonic::Cmp | Mnemonic::Test);
+    !is_test && (1..instruction.op_count()).any(|operand| is_held(instruction, operand, holders))
+}
+
+fn is_held(instruction: &Instruction, operand: u32, holders: &[Holder]) -> bool {
+    holder(instruction, operand).is_some_and(|found| holders.contains(&found))
 }
 
 fn holder(instruction: &Instruction, operand: u32) -> Option<Holder> {

@@ -326,7 +326,7 @@ fn weigh(
             else {
                 continue;
             };
-            match pointer_use(&instructions[at..]) {
+            match pointer_use(program, &instructions, at) {
                 PointerUse::Read(distance) => {
                     add(target, Evidence::Read);
                     add(target.wrapping_add(distance), Evidence::Read);

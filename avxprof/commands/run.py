@@ -1,0 +1,124 @@
+"""avxprof run"""
+
+import json
+import os
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import click
+
+from avxkit.binary import cpu_spec
+from avxkit.binary.allow_file import AllowanceIndex, read_allowances
+from avxkit.binary.native import Cpu
+from avxkit.console.boundary import ANY_PATH
+from avxkit.console.files import refuse_other_kind, replacing
+from avxkit.console.terminal import tell, warn
+from avxprof.reports.run import as_json, as_sarif, as_text
+from avxprof.running.launch import trace
+from avxprof.running.outcome import Outcome, outcome_of
+
+# As a shell reports a death by SIGILL.
+_WOULD_CRASH = 132
+
+
+@click.command("run", context_settings={"allow_interspersed_args": False})
+@click.option(
+    "--cpu",
+    "specs",
+    multiple=True,
+    required=True,
+    metavar="SPEC",
+    help="A model (ivybridge), a level (x86-64-v2), host, or @FILE with lscpu's output. Add or "
+    "remove features as in host,-avx512. May be given several times.",
+)
+@click.option(
+    "-o",
+    "--output",
+    metavar="FILE",
+    type=click.Path(path_type=Path, readable=False, dir_okay=False),
+    help="Save the result, as for `avxscan --tested`.",
+)
+@click.option(
+    "--format",
+    "output_format",
+    type=click.Choice(["json", "sarif"], case_sensitive=False),
+    help="Of the result, which without -o follows COMMAND's output.  [default: json]",
+)
+@click.option(
+    "--allow",
+    "allow_files",
+    multiple=True,
+    metavar="FILE",
+    type=ANY_PATH,
+    help="Excuse the functions that this allow file names.",
+)
+@click.argument("workload", nargs=-1, type=ANY_PATH, required=True, metavar="-- COMMAND...")
+def command(
+    specs: tuple[str, ...],
+    output: Path | None,
+    output_format: str | None,
+    allow_files: tuple[str, ...],
+    workload: tuple[str, ...],
+) -> int:
+    """Run a command as an older CPU, and report each instruction which that CPU lacks.
+
+    \b
+    Examples:
+      avxprof run --cpu ivybridge -- pytest
+      avxprof run --cpu nehalem --cpu host -o run.json -- ctest
+      avxprof run --cpu host,-avx512 -- ./server
+
+    COMMAND runs once for each CPU, at native speed, and the summary follows on stderr. Exits with
+    132 if an instruction ran that a CPU lacks, or else with COMMAND's first failure: 125 if
+    tracing failed, 126 if COMMAND cannot be run, 127 if it is not found.
+    """
+    host = cpu_spec.parse("host")
+    cpus = [cpu_spec.parse(spec) for spec in specs]
+    allowances = AllowanceIndex(read_allowances(allow_files))
+    with ExitStack() as stack:
+        if output:
+            refuse_other_kind(output, "the result of a run", (b'{\n  "schema"', b'{"$schema"'))
+        draft = stack.enter_context(replacing(output)) if output else None
+        outcomes = _run_each(workload, cpus, host, allowances, bool(output or output_format))
+        tell(as_text(outcomes))
+        if output or output_format:
+            is_sarif = output_format == "sarif"
+            text = (
+                as_sarif(outcomes)
+                if is_sarif
+                else json.dumps(as_json(workload, outcomes), indent=2)
+            )
+            if draft:
+                draft.write_text(text + "\n")
+            else:
+                print(text)
+    if any(outcome.crashes for outcome in outcomes):
+        return _WOULD_CRASH
+    return next((outcome.status for outcome in outcomes if outcome.status), 0)
+
+
+def _run_each(
+    workload: tuple[str, ...],
+    cpus: list[Cpu],
+    host: Cpu,
+    allowances: AllowanceIndex,
+    is_saved: bool,
+) -> list[Outcome]:
+    start_of_input = None
+    with suppress(OSError):
+        start_of_input = os.lseek(0, 0, os.SEEK_CUR)
+    outcomes = []
+    for cpu in cpus:
+        # Only kernels use `monitor`, and most virtual machines hide it.
+        if missing := sorted(set(cpu.flags) - {*host.flags, "monitor"}):
+            warn(
+                f"this machine lacks {', '.join(missing)}, so the command sees {cpu.name} without "
+                f"{'them' if missing[1:] else 'it'}."
+            )
+        if start_of_input is not None:
+            os.lseek(0, start_of_input, os.SEEK_SET)
+        traced = trace(workload, cpu, host, hashes_files=is_saved)
+        outcomes.append(outcome_of(cpu, traced, allowances))
+        if traced.was_interrupted:
+            break
+    return outcomes

@@ -1,0 +1,195 @@
+"""What `avxprof run` prints: a summary for people, JSON, and SARIF."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+
+from avxkit.console.sarif import Result, render_run
+from avxkit.console.units import counted
+from avxprof.running.outcome import Object, Outcome, Reached, Use
+
+SCHEMA = 1
+_CALLERS_SHOWN, _NAMES_SHOWN, _FILES_SHOWN = 5, 6, 12
+_REMEDIES = {
+    "illegal-instruction": "run this code only after a CPU check, or compile it for an older CPU",
+    "lzcnt": "check the CPU for abm, or compile this code without -mlzcnt",
+    "unchecked": "test this part on the CPU itself, or in an emulator",
+}
+
+
+def as_text(outcomes: Sequence[Outcome]) -> str:
+    lines = [line for outcome in outcomes for line in _summary(outcome)]
+    if len(outcomes) > 1 or not outcomes[0].crashes:
+        lines += _coverage(outcomes)
+    return "\n".join(lines)
+
+
+def _summary(outcome: Outcome) -> Iterator[str]:
+    start = f"avxprof run: as {outcome.cpu.name},"
+    if outcome.crashes:
+        count = counted(len(_by_function(outcome.crashes)), "function")
+        yield f"{start} the command would crash: {count} ran what that CPU lacks."
+    else:
+        subject = "nothing that was checked" if outcome.unchecked else "nothing"
+        programs = counted(outcome.processes, "program")
+        allowed = f", but for {counted(len(outcome.allowed), 'allowed use')}" * bool(
+            outcome.allowed
+        )
+        yield f"{start} {subject} ran an instruction which that CPU lacks{allowed} ({programs})."
+    if outcome.status:
+        yield f"  The command exited with status {outcome.status}."
+    for path in dict.fromkeys(use.path for use in outcome.crashes):
+        yield from _crashes_in([use for use in outcome.crashes if use.path == path])
+    if outcome.lzcnt:
+        names = _some(f"{use.name} in {os.path.basename(use.path)}" for use in outcome.lzcnt)
+        yield f"  lzcnt ran in {names}. That CPU runs it as bsr: no crash, but another result."
+    for what, cause in outcome.unchecked:
+        yield f"  Unchecked: {what}, because {cause}."
+
+
+def _by_function(uses: Iterable[Use]) -> list[list[Use]]:
+    groups: dict[tuple[str, int | None], list[Use]] = {}
+    for use in uses:
+        groups.setdefault((use.path, use.function.address if use.function else None), []).append(
+            use
+        )
+    return list(groups.values())
+
+
+def _crashes_in(uses: Sequence[Use]) -> Iterator[str]:
+    first, functions = uses[0], _by_function(uses)
+    if first.compiled_for and len(functions) > 1:
+        features = ", ".join(dict.fromkeys(use.feature for use in uses))
+        yield (
+            f"  {first.path} was compiled for {first.compiled_for}: {len(functions):,} functions "
+            f"ran {features}, the first {first.name} at {_place(first)}."
+        )
+        return
+    yield f"  {first.path}"
+    for group in functions:
+        use, features = group[0], ", ".join(use.feature for use in group)
+        yield f"    {use.name} ran {features} at {_place(use)}"
+        if callers := use.stack[1:]:
+            more = " < ..." * (len(callers) > _CALLERS_SHOWN)
+            yield f"      called by {' < '.join(callers[:_CALLERS_SHOWN])}{more}"
+
+
+def _place(use: Use) -> str:
+    return f"{use.address:#x}" + (f", {_source(use)}" if use.source else "")
+
+
+def _source(use: Use) -> str | None:
+    return use.source and f"{use.source[0]}:{use.source[1]}"
+
+
+def _some(names: Iterable[str]) -> str:
+    every = list(dict.fromkeys(names))
+    rest = len(every) - _NAMES_SHOWN
+    return ", ".join(every[:_NAMES_SHOWN]) + f" and {rest:,} more" * (rest > 0)
+
+
+def _coverage(outcomes: Sequence[Outcome]) -> Iterator[str]:
+    """A run says nothing of the code that it did not reach, so say how much that is."""
+    files: dict[Object, dict[int, str]] = {
+        scanned: {}
+        for outcome in outcomes
+        for scanned in outcome.objects
+        if scanned.newer_functions and not scanned.is_the_systems
+    }
+    for outcome in outcomes:
+        for function in outcome.reached:
+            files.get(function.object, {})[function.address] = function.name
+    if not files:
+        return
+    if not any(outcome.cpu.name == "host" for outcome in outcomes):
+        reached, total = sum(map(len, files.values())), sum(f.newer_functions for f in files)
+        yield (
+            f"  It reached {reached:,} of the {counted(total, 'function')} with newer instructions "
+            "outside the system's files. Add --cpu host to see which it covers."
+        )
+        return
+    yield "Functions with instructions past baseline x86-64, outside the system's files:"
+    ranked = sorted(files, key=lambda scanned: -scanned.newer_functions)
+    for scanned in ranked[:_FILES_SHOWN]:
+        names = files[scanned]
+        never = scanned.newer_functions - len(names)
+        yield f"  {scanned.path}: {len(names):,} reached, {never:,} never"
+        if names:
+            yield f"    {_some(names.values())}"
+    if rest := ranked[_FILES_SHOWN:]:
+        yield f"  and {counted(len(rest), 'more file')}, which -o FILE lists."
+
+
+def as_json(command: Sequence[str], outcomes: Sequence[Outcome]) -> dict[str, object]:
+    runs = [
+        {
+            "cpu": outcome.cpu.name,
+            "lacks": outcome.cpu.lacks,
+            "status": outcome.status,
+            "seconds": outcome.seconds,
+            "crashes": [_use(use) for use in outcome.crashes],
+            "allowed": [_use(use) for use in outcome.allowed],
+            "lzcnt": [_use(use) for use in outcome.lzcnt],
+            "reached": [_reached(function) for function in outcome.reached],
+            "unchecked": [{"what": what, "cause": cause} for what, cause in outcome.unchecked],
+            "objects": [scanned._asdict() for scanned in outcome.objects],
+        }
+        for outcome in outcomes
+    ]
+    return {"schema": SCHEMA, "command": list(command), "runs": runs}
+
+
+def _use(use: Use) -> dict[str, object]:
+    return {
+        "object": use.path,
+        "name": use.name,
+        "function": hex(use.function.address) if use.function else None,
+        "fingerprint": use.function.fingerprint if use.function else None,
+        "address": hex(use.address),
+        "feature": use.feature,
+        "source": _source(use),
+        "stack": use.stack,
+        "compiled_for": use.compiled_for,
+    }
+
+
+def _reached(function: Reached) -> dict[str, object]:
+    return {
+        "object": function.object.path,
+        "name": function.name,
+        "function": hex(function.address),
+        "fingerprint": function.fingerprint,
+        "features": function.features,
+    }
+
+
+def as_sarif(outcomes: Sequence[Outcome]) -> str:
+    results = []
+    for outcome in outcomes:
+        cpu, grouped = outcome.cpu.name, set()
+        for use in (*outcome.crashes, *outcome.lzcnt):
+            if use.compiled_for and use.path in grouped:
+                continue
+            grouped.add(use.path)
+            results.append(_result(cpu, use, is_crash=use not in outcome.lzcnt))
+        program = outcome.objects[0].path if outcome.objects else "."
+        for what, cause in outcome.unchecked:
+            text = f"As {cpu}, {what} was not checked, because {cause}."
+            results.append(Result("unchecked", False, text, (cpu, cause), program))
+    return render_run("avxprof", _REMEDIES, sorted(results, key=lambda r: not r.is_error))
+
+
+def _result(cpu: str, use: Use, *, is_crash: bool) -> Result:
+    file = os.path.basename(use.path)
+    text = f"{use.name} in {file} ran {use.feature}, which {cpu} lacks."
+    if use.compiled_for:
+        text = f"The whole of {file} was compiled for {use.compiled_for}. {text}"
+    who = use.function.fingerprint if use.function and not use.function.symbol else use.name
+    return Result(
+        "illegal-instruction" if is_crash else "lzcnt",
+        is_crash,
+        f"{text} Stack: {' < '.join(use.stack)}.",
+        (cpu, file.partition(".so")[0], who, use.feature),
+        *(use.source or (use.path, None)),
+        address=None if use.source else use.address,
+        function=use.name,
+    )

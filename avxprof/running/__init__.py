@@ -1,0 +1,1 @@
+"""`avxprof run`: a command under the tracer, as another CPU."""

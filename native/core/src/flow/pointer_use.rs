@@ -31,15 +31,7 @@ type Holder = (Register, Option<u64>);
 
 /// Follows the address that the instruction at an index of a function takes.
 pub(crate) fn pointer_use(program: &Program, code: &[Instruction], index: usize) -> PointerUse {
-    // Assembly makes a call by hand: it takes the address after a jump, and then jumps.
-    // It may also keep a jump table there, but then it jumps through that.
-    let address = code[index].ip_rel_memory_address();
-    let is_call = |jump: &Instruction| {
-        jump.is_jmp_near_indirect()
-            && jump.op0_kind() == OpKind::Register
-            && jump.next_ip() == address
-    };
-    let first = holder(&code[index], 0).filter(|_| !code.get(index + 1).is_some_and(is_call));
+    let first = holder(&code[index], 0);
     let found = first.and_then(|first| follow(program, code, index + 1, vec![first], 0));
     found.unwrap_or(PointerUse::Kept)
 }

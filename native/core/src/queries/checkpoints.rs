@@ -115,6 +115,7 @@ fn checkpoints(program: &Program) -> Checkpoints {
     for ((extent, points), evidence) in doubtful.into_iter().zip(evidence) {
         match evidence {
             Evidence::Run | Evidence::PointedTo => found.all.extend(points),
+            Evidence::Passed if refers_to_the_file(program, &extent) => found.all.extend(points),
             Evidence::Passed => found.undecided.push(extent.start),
             Evidence::Read | Evidence::None => {}
         }
@@ -123,6 +124,22 @@ fn checkpoints(program: &Program) -> Checkpoints {
     let regions = program.image.code.iter();
     found.code = (regions.map(|r| r.offset.0..r.offset.0 + r.bytes.len() as u64)).collect();
     found
+}
+
+/// Whether an instruction's 32-bit distance leads to another part of the file. In a table that
+/// happens to decode, it would lead anywhere.
+fn refers_to_the_file(program: &Program, extent: &Extent) -> bool {
+    let mut refers = false;
+    program.decode(extent, |instruction, _| {
+        refers |= Reference::made_by(instruction).is_some_and(|Reference { target, how }| {
+            let is_distance =
+                how != Use::Label && !instruction.is_jcc_short() && !instruction.is_jmp_short();
+            is_distance
+                && !extent.contains(&target)
+                && program.image.memory.bytes_from(target).is_some()
+        });
+    });
+    refers
 }
 
 fn survey(program: &Program, index: usize) -> Survey {

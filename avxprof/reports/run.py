@@ -184,12 +184,14 @@ def _result(cpu: str, use: Use, *, is_crash: bool) -> Result:
     if use.compiled_for:
         text = f"The whole of {file} was compiled for {use.compiled_for}. {text}"
     who = use.function.fingerprint if use.function and not use.function.symbol else use.name
+    path, line = use.source or (use.path, None)
     return Result(
         "illegal-instruction" if is_crash else "lzcnt",
         is_crash,
         f"{text} Stack: {' < '.join(use.stack)}.",
         (cpu, file.partition(".so")[0], who, use.feature),
-        *(use.source or (use.path, None)),
+        path,
+        line,
         address=None if use.source else use.address,
         function=use.name,
     )

@@ -87,7 +87,7 @@ class Outcome:
 
 def outcome_of(cpu: Cpu, traced: Traced, allowances: AllowanceIndex) -> Outcome:
     found = traced.findings
-    objects = [Object(str(path), *rest) for path, *rest in found["objects"]]
+    objects = [Object(str(path), digest, count) for path, digest, count in found["objects"]]
     files = [_File(scanned.path) for scanned in objects]
     reached = {(row[0], row[1]): Reached(objects[row[0]], *row[1:]) for row in found["reached"]}
     crashes: list[Use] = []

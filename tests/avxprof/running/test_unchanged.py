@@ -107,7 +107,7 @@ def test_libraries_with_tables_among_their_assembly(tmp_path, cpu):
             openssl dgst -provider legacy -provider default -$hash input; done
         for cipher in aes-128-ctr aes-256-cbc camellia-128-cbc chacha20; do
             openssl enc -$cipher -K 01 -iv 02 -in input 2>/dev/null | cksum; done
-        x264 --quiet --no-progress --threads 1 --cpu-independent --input-res 64x64 -o - input | cksum
+        x264 --quiet --threads 1 --cpu-independent --input-res 64x64 -o - input | cksum
     """
     result, outcome = run_as(cpu, "sh", "-c", script, cwd=tmp_path)
     assert result.stdout == subprocess.check_output(["sh", "-c", script], cwd=tmp_path, text=True)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 
+from avxkit.binary.native import outline
 from avxkit.console.sarif import Result, render_run
 from avxkit.console.units import counted
 from avxprof.running.outcome import Object, Outcome, Reached, Use
@@ -70,7 +71,7 @@ def _crashes_in(uses: Sequence[Use]) -> Iterator[str]:
         yield f"    {use.name} ran {features} at {_place(use)}"
         if callers := use.stack[1:]:
             more = " < ..." * (len(callers) > _CALLERS_SHOWN)
-            yield f"      called by {' < '.join(callers[:_CALLERS_SHOWN])}{more}"
+            yield f"      called by {' < '.join(map(outline, callers[:_CALLERS_SHOWN]))}{more}"
 
 
 def _place(use: Use) -> str:
@@ -114,7 +115,7 @@ def _coverage(outcomes: Sequence[Outcome]) -> Iterator[str]:
         never = scanned.newer_functions - len(names)
         yield f"  {scanned.path}: {len(names):,} reached, {never:,} never"
         if names:
-            yield f"    {_some(names.values())}"
+            yield f"    {_some(map(outline, names.values()))}"
     if rest := ranked[_FILES_SHOWN:]:
         yield f"  and {counted(len(rest), 'more file')}, which -o FILE lists."
 

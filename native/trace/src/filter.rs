@@ -7,6 +7,7 @@ use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, sock_fil
 use crate::tracee::checked;
 
 const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
+const ARCH_REQ_XCOMP_PERM: i32 = 0x1023;
 /// With any of these flags, a file is not opened just to be read.
 pub(crate) const NOT_FOR_READING: i32 =
     libc::O_ACCMODE | libc::O_CREAT | libc::O_DIRECTORY | libc::O_PATH;
@@ -19,7 +20,7 @@ enum When {
     HasNone(u32, i32),
 }
 
-const RULES: [(i64, When); 10] = [
+const RULES: [(i64, When); 12] = [
     (libc::SYS_mmap, When::HasAny(2, libc::PROT_EXEC)),
     (libc::SYS_mprotect, When::HasAny(2, libc::PROT_EXEC)),
     (libc::SYS_pkey_mprotect, When::HasAny(2, libc::PROT_EXEC)),
@@ -30,6 +31,8 @@ const RULES: [(i64, When); 10] = [
     (libc::SYS_rt_sigaction, When::Is(0, libc::SIGSEGV)),
     (libc::SYS_rt_sigprocmask, When::HasAny(1, -1)),
     (libc::SYS_ptrace, When::Always),
+    (libc::SYS_pkey_alloc, When::Always),
+    (libc::SYS_arch_prctl, When::Is(0, ARCH_REQ_XCOMP_PERM)),
 ];
 
 /// For this process and all that it starts. With no tracer, the calls in `RULES` then fail.

@@ -26,7 +26,6 @@ const VISIT: usize = 10;
 const LATE_ALLOWANCE: usize = 100;
 const LONGEST_INSTRUCTION: u64 = 15;
 const TRAP_FLAG: u64 = 1 << 8;
-const WHAT: &str = "generated code in";
 
 /// Whether new executable memory of this size is to be withheld.
 pub(crate) fn is_followed(stop: &Stop, size: u64) -> bool {
@@ -83,11 +82,9 @@ pub(crate) fn fault(stop: &mut Stop, address: u64) -> io::Result<bool> {
     if protect(stop, page..page + PAGE, protection).is_err() {
         return Ok(false);
     }
+    // Another thread could run the page unseen while it is granted.
     if Status::of(stop.tracee.0)?.field("Threads") != "1" {
-        stop.unchecked(
-            WHAT,
-            "other threads could run it while one was being followed",
-        );
+        note_unchecked(stop);
     }
     stop.process.steps += VISIT;
     stop.thread.granted.push((page, protection));
@@ -185,10 +182,12 @@ pub(crate) fn instruction_at(stop: &Stop, address: u64) -> Instruction {
 
 fn give_up(stop: &mut Stop) {
     stop.thread.granted.clear();
-    stop.unchecked(
-        WHAT,
-        "only its first instructions can be followed. A `cpuid` among them got that CPU's answer",
-    );
+    note_unchecked(stop);
+}
+
+fn note_unchecked(stop: &mut Stop) {
+    let cause = "it is followed only for its first steps, which is where runtimes ask the CPU";
+    stop.unchecked("generated code in", cause);
 }
 
 fn protect(stop: &mut Stop, range: Range<u64>, protection: i32) -> io::Result<()> {

@@ -37,6 +37,11 @@ pub(crate) fn enter(stop: &mut Stop) -> io::Result<()> {
             let flags = stop.process.memory.word(call.rdx).unwrap_or(u64::MAX);
             open(stop, &call, call.rdi as i32, call.rsi, flags)?
         }
+        // Programs take the kernel's word for these two features, and do not ask the CPU.
+        libc::SYS_pkey_alloc if !stop.run.cpu.runs("pku") => return fail(stop, call, libc::ENOSPC),
+        libc::SYS_arch_prctl if !stop.run.cpu.runs("amx_tile") => {
+            return fail(stop, call, libc::EOPNOTSUPP);
+        }
         libc::SYS_ptrace => {
             let cause = "a process can have only one tracer, so it could not trace its own. \
                          Run the debugger's program directly, or leave that test out";
@@ -47,6 +52,16 @@ pub(crate) fn enter(stop: &mut Stop) -> io::Result<()> {
     };
     stop.thread.pending = pending.map(|pending| (pending, call));
     Ok(())
+}
+
+/// Skips a call, and has it return an error.
+fn fail(stop: &Stop, call: Registers, error: i32) -> io::Result<()> {
+    let (orig_rax, rax) = (u64::MAX, -i64::from(error) as u64);
+    stop.tracee.set_registers(&Registers {
+        orig_rax,
+        rax,
+        ..call
+    })
 }
 
 /// At the exit of a call that left something pending.

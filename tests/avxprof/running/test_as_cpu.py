@@ -72,6 +72,11 @@ def test_children_read_the_cpu_in_proc():
     assert model.split() == ["model", ":", "42"]
 
 
+def test_the_kernel_offers_no_protection_keys_that_the_cpu_lacks():
+    script = "import ctypes; print(ctypes.CDLL(None).pkey_alloc(0, 0))"
+    assert run_as("haswell", sys.executable, "-c", script)[0].stdout == "-1\n"
+
+
 def test_a_feature_that_the_machine_lacks_is_not_given():
     result, _ = run_as("k8", "grep", "-cw", "3dnowext", "/proc/cpuinfo", status=1)
     assert "this machine lacks 3dnow, 3dnowext" in result.stderr

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import click
 
 from avxkit.console.boundary import ANY_PATH, CONTEXT_SETTINGS, run, version_option
-from avxkit.console.errors import BAD_INPUT
 from avxkit.console.progress import progress_bar
 from avxkit.console.terminal import PIPE, printable, stdout_screen, tell
 from avxkit.console.units import counted
@@ -15,7 +14,7 @@ from avxkit.host.sysroot import Sysroot
 from avxscan.hints import Hinter
 from avxscan.model import Function, Scan
 from avxscan.reports.naming_advice import naming_advice
-from avxscan.reports.notes import comparison_notes, gap_notes, verdict_notes
+from avxscan.reports.notes import comparison_notes, gap_notes
 from avxscan.reports.table import render_table
 from avxscan.scanner import run_scan
 from avxscan.targets.inventory import ScanRequest
@@ -26,7 +25,6 @@ if TYPE_CHECKING:
 
 __all__ = ["main"]
 
-_CHECK_FAILED = 1
 _DEFAULT_TOP = 20
 _LEVELS = {"x86-64": 1} | {f"{p}v{n}": n for p in ("x86-64-", "") for n in range(1, 5)}
 _SORT_KEYS: dict[str, Callable[[Function], float]] = {
@@ -47,6 +45,8 @@ class _Options(NamedTuple):
     disasm: str | None
     baseline: str | None
     lint: bool
+    cpu: tuple[str, ...]
+    tested: tuple[str, ...]
     max_level: str | None
     forbid: tuple[str, ...]
     unguarded: bool
@@ -56,7 +56,7 @@ class _Options(NamedTuple):
 
     @property
     def gate(self) -> bool:
-        return bool(self.max_level or self.forbid)
+        return bool(self.cpu or self.max_level or self.forbid)
 
     @property
     def check(self) -> bool:
@@ -93,6 +93,20 @@ def _choice(choices: Iterable[str]) -> click.Choice[str]:
 )
 @click.option("--lint", is_flag=True, help="Check for missing vzeroupper and wasteful spin loops.")
 @click.option(
+    "--cpu",
+    multiple=True,
+    metavar="SPEC",
+    help="Ask whether it runs on this CPU: a model (nehalem), a level (x86-64-v2), host, "
+    "haswell,-bmi2, or @FILE with lscpu's output.",
+)
+@click.option(
+    "--tested",
+    multiple=True,
+    type=ANY_PATH,
+    metavar="RUN.json",
+    help="Settle unknown findings with what `avxprof run` saw. Repeatable.",
+)
+@click.option(
     "--max-level",
     type=_choice(_LEVELS),
     metavar="x86-64-v1..v4",
@@ -123,22 +137,21 @@ def command(**arguments: Any) -> int:
     \b
     Examples:
       avxscan /usr/sbin/nginx                   # rank it and its libraries
-      avxscan app --max-level v2 --unguarded    # will it crash on an older CPU?
+      avxscan app --cpu x86-64-v2               # will it crash on an older CPU?
       avxscan new/app --baseline old/app        # what an upgrade changed
       avxscan libfoo.so --disasm sub_1a2b0      # list one function
 
     A TARGET is an x86-64 program, library or object for Linux, Windows or macOS, or a directory,
     archive, package or container image of them. Nothing is executed. The exit status is 1 for
-    findings, and 2 for bad input or a gate that could not scan everything.
+    a crash or another failed check, 2 for bad input or a gate that could not scan everything, and
+    3 if avxscan cannot tell whether it runs on the --cpu.
     """
     options = _Options(**arguments)
     _check_usage(options)
-    level = _LEVELS.get(options.max_level or "")
-    request = ScanRequest(
-        options.targets or ("/",), options.pid, not options.no_deps, options.sysroot, level
-    )
+    targets = options.targets or ("/",)
+    request = ScanRequest(targets, options.pid, not options.no_deps, options.sysroot)
     if options.disasm is not None:
-        return _disassemble(request, options.disasm)
+        return _disassemble(request, options.disasm, options.cpu)
     if options.check:
         return _check(request, options)
     old = None if options.baseline is None else _read_baseline(request, options.baseline, _scan)
@@ -158,17 +171,28 @@ def _check_usage(options: _Options) -> None:
         )
     if not (options.targets or options.pid or options.sysroot):
         raise click.UsageError("Give a TARGET, such as /usr/sbin/nginx, or --pid PID.")
+    checks = "--cpu, --max-level, --forbid or --lint"
+    if len(options.cpu) > 1:
+        raise click.UsageError("Give one --cpu. A level, such as x86-64-v2, covers many CPUs.")
+    if options.cpu and (options.max_level or options.forbid):
+        raise click.UsageError(
+            "--cpu asks whether a build runs, and --max-level and --forbid limit what it holds. "
+            "Check each in a command of its own."
+        )
+    if options.tested and not options.cpu:
+        raise click.UsageError("--tested needs --cpu.")
     if (options.allow or options.write_allow) and not options.check:
-        raise click.UsageError("An allow file needs a check: add --max-level, --forbid or --lint.")
+        raise click.UsageError(f"An allow file needs a check: add {checks}.")
     if options.unguarded and not options.gate:
-        raise click.UsageError("--unguarded needs the gate: add --max-level or --forbid.")
+        raise click.UsageError("--unguarded needs the gate: add --cpu, --max-level or --forbid.")
     if options.new_only and not (options.check and options.baseline):
-        raise click.UsageError("--new-only needs --baseline, and --max-level, --forbid or --lint.")
+        raise click.UsageError(f"--new-only needs --baseline, and {checks}.")
     if options.format == "sarif" and not options.check:
-        raise click.UsageError("SARIF holds findings: add --max-level, --forbid or --lint.")
-    if options.disasm is not None and (
-        options.check or options.baseline or options.format != "table"
-    ):
+        raise click.UsageError(f"SARIF holds findings: add {checks}.")
+    asks_more = (
+        options._replace(cpu=()).check or options.tested or options.allow or options.write_allow
+    )
+    if options.disasm is not None and (asks_more or options.baseline or options.format != "table"):
         raise click.UsageError("--disasm prints only a listing: drop checks, --baseline, --format.")
 
 
@@ -181,12 +205,14 @@ def _hinter(options: _Options) -> Hinter:
     return Hinter(0 if options.check else top, _SORT_KEYS[options.sort])
 
 
-def _disassemble(request: ScanRequest, wanted: str) -> int:
+def _disassemble(request: ScanRequest, wanted: str, specs: tuple[str, ...]) -> int:
+    from avxkit.binary import cpu_spec
     from avxscan.disassembly import disassemble
     from avxscan.reports.listing import render_listing
 
+    cpu = cpu_spec.parse(specs[0]) if specs else None
     for listing in disassemble(request, wanted):
-        _print(render_listing(listing, stdout_screen()))
+        _print(render_listing(listing, cpu, stdout_screen()))
     return 0
 
 
@@ -206,10 +232,17 @@ def _read_baseline(
 def _check(request: ScanRequest, options: _Options) -> int:
     from avxkit.binary.allow_file import read_allowances
     from avxscan.check import Check
-    from avxscan.gate.policy import read_limits
+    from avxscan.gate.limits import holding_at_most, running_on
+    from avxscan.gate.tested import read_runs
     from avxscan.gate.write_allow import can_extend, extend_allow_file
+    from avxscan.reports.verdict import verdict_notes
 
-    check = Check(read_limits(request.level, options.forbid), options.lint, options.unguarded)
+    if options.cpu:
+        limits = running_on(options.cpu[0])
+    else:
+        limits = holding_at_most(_LEVELS.get(options.max_level or ""), options.forbid)
+    check = Check(limits, options.lint, options.unguarded)
+    runs = [run for path in dict.fromkeys(options.tested) for run in read_runs(path)]
     extended = options.write_allow
     existing = [extended] if extended and can_extend(extended) else []
     allowances = read_allowances([*options.allow, *existing])
@@ -218,7 +251,7 @@ def _check(request: ScanRequest, options: _Options) -> int:
         scanner = (lambda old: check.scan(old, Hinter(0))[0]) if options.new_only else _scan
         old = _read_baseline(request, options.baseline, scanner)
     known = old if options.new_only else None
-    scan, examiner = check.scan(request, _hinter(options))
+    scan, examiner = check.scan(request, _hinter(options), runs)
     verdict = check.verdict(scan, allowances, known)
     if extended:
         added = extend_allow_file(extended, verdict.scan, undecoded=options.gate)
@@ -231,10 +264,8 @@ def _check(request: ScanRequest, options: _Options) -> int:
         tell("The baseline was saved without verdicts, so old findings may count as new.")
     elif known and (features := known.unjudged(verdict.scan.findings)):
         tell(f"The baseline's gate let {', '.join(features)} pass, so old uses count as new.")
-    _tell(verdict_notes(verdict, gate=options.gate))
-    if options.gate and not verdict.complete:
-        return BAD_INPUT
-    return _CHECK_FAILED if verdict.failing else 0
+    _tell(verdict_notes(verdict, limits, runs))
+    return check.exit_status(verdict)
 
 
 def _report(scan: Scan, options: _Options, old: "Side | None") -> None:

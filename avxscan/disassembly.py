@@ -19,6 +19,8 @@ class Listing(NamedTuple):
     function: Function
     lines: list[Line]
     loops: list[tuple[int, int]]
+    asked_for: int | None
+    """The address by which it was found."""
 
 
 def disassemble(request: ScanRequest, wanted: str) -> list[Listing]:
@@ -60,6 +62,11 @@ def _listings(
     listings = code_file.listings(name=name, address=address)
     hints = code_file.hints([found.function.address for found in listings])
     return [
-        Listing(replace(to_function(found.function, binary), hint=hint), found.lines, found.loops)
+        Listing(
+            replace(to_function(found.function, binary), hint=hint),
+            found.lines,
+            found.loops,
+            address,
+        )
         for found, hint in zip(listings, hints, strict=True)
     ]

@@ -1,5 +1,7 @@
 """The scan: what a set of binaries holds. Every report and the gate read this."""
 
+import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -35,9 +37,14 @@ class Object:
     features: tuple[str, ...] = ()
     """All that its code uses past baseline x86-64, guarded or not."""
     needs: str | None = None
-    """With a gate, the lowest level that covers its unguarded code, such as `x86-64-v3`."""
+    """With a gate, the lowest level that covers its unguarded code, such as `x86-64-v3`. None if it
+    has only unknown findings, which may need any level."""
     compiled_for: str | None = None
     """With a gate, the level that all of it was compiled for, if that shows."""
+    answer: str | None = None
+    """With --cpu, whether its own code runs there: `runs`, `crashes` or `unknown`."""
+    sha256: str | None = None
+    """Of the file. Only --tested needs it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,13 +99,13 @@ class Finding:
     address: int
     feature: str | None
     reach: str | None = None
-    """`unguarded`, `guarded` or `unknown`. None for the linter's findings."""
+    """`unguarded`, `guarded`, `tested` or `unknown`. None for the linter's findings."""
     path: tuple[str, ...] | None = None
     """The functions from an entry to this one, as far as they were found."""
     why: str | None = None
     source: Source | None = None
     fails: bool = True
-    """False where --unguarded or --new-only lets it pass."""
+    """False where --cpu, --unguarded or --new-only lets it pass."""
     is_known: bool = False
     """With --new-only: the old build had it too."""
     cause: str | None = None
@@ -107,7 +114,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Scan:
-    """The result of `avxscan.scan`. It is complete if `missing` and `unscanned` are empty."""
+    """The result of `avxscan.scan`."""
 
     objects: tuple[Object, ...]
     functions: tuple[Function, ...]
@@ -121,3 +128,16 @@ class Scan:
     """The path of each file that may hold code but was not read, and the cause."""
     passed_over: Mapping[str, int]
     """How many files of each other kind the directories and archives held."""
+    cpu: str | None = None
+    """The CPU that --cpu asked about."""
+    answer: str | None = None
+    """With --cpu, the worst of its objects' answers. A scan with gaps is never `runs`."""
+
+    @property
+    def is_complete(self) -> bool:
+        return not (self.missing or self.unscanned or self.undecoded)
+
+
+def library_name(path: str) -> str:
+    """A file's name without its version, which an upgrade changes."""
+    return re.split(r"\.so\b|-\d", os.path.basename(path))[0]

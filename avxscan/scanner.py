@@ -113,7 +113,7 @@ def run_scan(
                 for build, bare in inventory.open(binary):
                     work = partial(scan_build, build, bare)
                     if part := wait_for(work, inventory.show_progress) if is_large else work():
-                        parts.append(part)
+                        parts.append(_with_digest(part, build) if request.with_digests else part)
             except (CodeFileError, OSError) as error:
                 omissions.fail(binary, error)
     if not parts:
@@ -188,6 +188,16 @@ def _scan_binary(
     return part
 
 
+def _with_digest(part: _Part, binary: Binary) -> _Part:
+    import hashlib
+
+    digest = hashlib.sha256()
+    with open(binary.file, "rb") as stream:
+        while chunk := stream.read(1 << 20):
+            digest.update(chunk)
+    return part._replace(object=dataclasses.replace(part.object, sha256=digest.hexdigest()))
+
+
 def _listed(result: native.Scan) -> Iterator[native.Function]:
     return map(result.function, range(result.listed))
 
@@ -251,7 +261,7 @@ def _shared(*features: str) -> tuple[str, ...]:
 def _nothing_scanned(omissions: Omissions) -> AvxkitError:
     causes = [f"{path}: {cause}" for path, cause in omissions.unscanned.items()]
     kinds = ", ".join(f"{kind} ({count:,})" for kind, count in omissions.passed_over.most_common())
-    found = f" Passed over: {kinds}." if kinds else ""
+    found = f" Skipped: {kinds}." if kinds else ""
     return AvxkitError(
         "\n".join([f"found no x86-64 code to scan.{found} Check the target.", *causes])
     )

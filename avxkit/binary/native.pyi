@@ -114,6 +114,8 @@ class Line:
     """The name of the function that it calls or jumps to."""
     width: _Width
     heavy: bool
+    features: list[str]
+    """The keys of FEATURES that it needs."""
     loop_depth: int
     """How many loops hold it."""
 

@@ -36,7 +36,9 @@ class Result(NamedTuple):
     properties: _Json | None = None
 
 
-def render_run(tool: str, remedies: Mapping[str, str], results: Sequence[Result]) -> str:
+def render_run(
+    tool: str, remedies: Mapping[str, str], results: Sequence[Result], **properties: object
+) -> str:
     """`remedies` has one for each rule. Give the worst results first, as the last may be cut."""
     rules = [
         {"id": rule, "shortDescription": {"text": f"To fix it: {remedy}."}}
@@ -58,6 +60,7 @@ def render_run(tool: str, remedies: Mapping[str, str], results: Sequence[Result]
         # GitHub drops every result of a run that did not succeed. So report a gap as a result.
         "invocations": [{"executionSuccessful": True, "toolExecutionNotifications": notifications}],
         "results": entries,
+        "properties": properties,
     }
     return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]})
 

@@ -4,8 +4,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import Literal, NamedTuple
 
-from avxscan.baseline.side import Side, library_name
-from avxscan.model import Function
+from avxscan.baseline.side import Side
+from avxscan.model import Function, library_name
 
 ChangeKind = Literal["added", "widened", "changed", "narrowed", "removed"]
 CHANGE_KINDS: tuple[ChangeKind, ...] = ("added", "widened", "changed", "narrowed", "removed")

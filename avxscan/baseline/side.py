@@ -1,13 +1,12 @@
 """One side of a comparison: what to scan for it, its functions, and which files it covers."""
 
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from avxkit.host.sysroot import Sysroot
-from avxscan.model import Finding, Function, Scan
+from avxscan.model import Finding, Function, Scan, library_name
 from avxscan.targets.inventory import ScanRequest
 from avxscan.targets.listing import is_image
 
@@ -39,11 +38,16 @@ class Side(NamedTuple):
     features: Mapping[str, Sequence[str]]
     """What each file uses. Scans that were saved by release 0.1 lack this."""
     findings: Sequence[OldFinding]
-    was_gated: bool
-    """The gate has judged it, so that its findings are all there and have verdicts."""
+    has_levels: bool
+    """It says what level some file needs."""
     deps: bool = True
     files: frozenset[str] = frozenset()
     """The real paths that were scanned just now. None are, for a saved scan."""
+
+    @property
+    def was_gated(self) -> bool:
+        """The gate has judged it, so that its findings are all there and have verdicts."""
+        return self.has_levels or any(finding.reach for finding in self.findings)
 
     def lacks_the_libraries_of(self, other: "Side") -> bool:
         """Whether this looks like a scan that was saved with --no-deps."""
@@ -94,11 +98,6 @@ def side_of(scan: Scan, *, deps: bool) -> Side:
         deps,
         frozenset(os.path.realpath(scanned.path) for scanned in scan.objects),
     )
-
-
-def library_name(path: str) -> str:
-    """A file's name without its version, which an upgrade changes."""
-    return re.split(r"\.so\b|-\d", os.path.basename(path))[0]
 
 
 def old_request(new: ScanRequest, baseline: str) -> ScanRequest:

@@ -1,7 +1,8 @@
-"""What a build may not use, and which findings stand once the excuses are applied."""
+"""Which findings stand once the excuses are applied, and the answer that they add up to."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from avxkit.binary.allow_file import (
@@ -12,20 +13,12 @@ from avxkit.binary.allow_file import (
     Allowance,
     AllowanceIndex,
 )
-from avxkit.binary.features import above_level, family, feature, in_level, unknown_feature
+from avxkit.binary.features import in_level
+from avxkit.binary.native import FEATURES
+from avxscan.gate.limits import Limits
 from avxscan.model import Finding, Function, Object, Scan
 
-
-class Limits(NamedTuple):
-    max_level: int | None
-    features: frozenset[str]
-    """Features and widths that are forbidden by name."""
-
-    def forbidden(self, lowest_level: int = 1) -> frozenset[str]:
-        """In a file that is loaded only on CPUs of `lowest_level` or more."""
-        if self.max_level is None:
-            return self.features
-        return self.features | above_level(max(self.max_level, lowest_level))
+_SAFE = ("guarded", "tested")
 
 
 class Verdict(NamedTuple):
@@ -43,21 +36,6 @@ class Verdict(NamedTuple):
     def failing(self) -> list[Finding]:
         return [finding for finding in self.scan.findings if finding.fails]
 
-    @property
-    def complete(self) -> bool:
-        return not (self.scan.missing or self.scan.unscanned or self.scan.undecoded)
-
-
-def read_limits(max_level: int | None, forbid: Sequence[str]) -> Limits:
-    forbidden: frozenset[str] = frozenset()
-    # An empty option stays an error: in CI, it is a variable that nobody set.
-    for word in (word for option in forbid for word in option.replace(",", " ").split() or [""]):
-        # The family comes first: a CPU without avx has nothing that builds on it.
-        if not (names := family(word) or feature(word)):
-            raise unknown_feature(word)
-        forbidden |= names
-    return Limits(max_level, forbidden)
-
 
 def judge(
     scan: Scan, allowances: Sequence[Allowance], limits: Limits, *, lint: bool, only_unguarded: bool
@@ -67,21 +45,18 @@ def judge(
     if lint:
         checked += LINT_RULES
     excuses = _Excuses(scan, allowances)
-    findings = [
-        finding
-        for finding in _breaches(scan, limits, only_unguarded)
-        if not excuses.cover(finding.function, finding.feature or finding.rule)
-    ]
+    findings = [f for f in _breaches(scan, limits, only_unguarded) if not excuses.cover_finding(f)]
     # What is left of an excused function would have it count as guarded.
     findings = [
-        f for f in findings if f.fails or f.reach != "guarded" or f.function not in excuses.allowed
+        f for f in findings if f.fails or f.reach not in _SAFE or f.function not in excuses.allowed
     ]
     undecoded = [f for f in scan.undecoded if not (gate and excuses.cover(f, UNDECODED))]
     unscanned = {path: why for path, why in scan.unscanned.items() if not excuses.cover_file(path)}
+    left = dataclasses.replace(
+        scan, findings=tuple(findings), undecoded=tuple(undecoded), unscanned=unscanned
+    )
     return Verdict(
-        dataclasses.replace(
-            scan, findings=tuple(findings), undecoded=tuple(undecoded), unscanned=unscanned
-        ),
+        _answered(left, limits) if gate else left,
         exempt=[o for o in scan.objects if o.is_system_runtime and (gate or o.needed_by)],
         allowed=len(excuses.allowed),
         allowed_unscanned=len(scan.unscanned) - len(unscanned),
@@ -92,13 +67,43 @@ def judge(
 def _breaches(scan: Scan, limits: Limits, only_unguarded: bool) -> Iterator[Finding]:
     by_level = {level: limits.forbidden(level) for level in range(1, 5)}
     forbidden = {scanned.path: by_level[scanned.lowest_level] for scanned in scan.objects}
+    passing = (*_SAFE, "unknown") if only_unguarded else _SAFE if limits.must_run else ()
     for finding in scan.findings:
         here, feature = forbidden[finding.function.object], finding.feature
-        if (feature in LEVELS and here & in_level(LEVELS.index(feature) + 2)) or feature in here:
-            passes = only_unguarded and finding.reach != "unguarded"
-            yield dataclasses.replace(finding, fails=False) if passes else finding
-        elif feature is None:
-            yield finding
+        is_refused = feature in LEVELS and here & in_level(LEVELS.index(feature) + 2)
+        if is_refused or feature in here or feature is None:
+            yield dataclasses.replace(finding, fails=False) if finding.reach in passing else finding
+
+
+def _answered(scan: Scan, limits: Limits) -> Scan:
+    """With the level that each file needs, and for --cpu the answers."""
+    findings = defaultdict(list)
+    for finding in scan.findings:
+        findings[finding.function.object].append(finding)
+    with_gaps = {*scan.missing.values(), *scan.unscanned, *(f.object for f in scan.undecoded)}
+
+    def answered(scanned: Object) -> Object:
+        own = findings[scanned.path]
+        answer = _answer(own, is_complete=scanned.path not in with_gaps)
+        # A test run may have shown more code to be unguarded than the analysis did.
+        levels = (FEATURES.get(f.feature or "") or 1 for f in own if f.reach == "unguarded")
+        needs: str | None = max(scanned.needs or "", f"x86-64-v{max(levels, default=1)}")
+        if needs == "x86-64-v1" and any(finding.reach == "unknown" for finding in own):
+            needs = None
+        return dataclasses.replace(scanned, needs=needs, answer=answer if limits.must_run else None)
+
+    scan = dataclasses.replace(scan, objects=tuple(map(answered, scan.objects)))
+    if not limits.must_run:
+        return scan
+    answer = _answer(scan.findings, is_complete=scan.is_complete)
+    return dataclasses.replace(scan, cpu=limits.spec, answer=answer)
+
+
+def _answer(findings: Iterable[Finding], *, is_complete: bool) -> str:
+    reaches = {finding.reach for finding in findings}
+    if "unguarded" in reaches:
+        return "crashes"
+    return "runs" if is_complete and "unknown" not in reaches else "unknown"
 
 
 class _Excuses:
@@ -109,13 +114,20 @@ class _Excuses:
         self._used: set[Allowance] = set()
         self.allowed: set[Function] = set()
 
+    def cover_finding(self, finding: Finding) -> bool:
+        # A runtime's code is not judged. So this is its note, or a crash that a test run saw.
+        if finding.reach == "unguarded":
+            return self._is_allowed(finding.function, finding.feature or finding.rule)
+        return self.cover(finding.function, finding.feature or finding.rule)
+
     def cover(self, function: Function, subject: str) -> bool:
         scanned = self._objects[function.object]
         # Whoever names a runtime library to the linter wants to see its findings.
         is_exempt = scanned.is_system_runtime and (subject not in LINT_RULES or scanned.needed_by)
-        # ld.so refuses a file for its note, however the code in it is chosen.
-        if is_exempt and subject not in LEVELS:
-            return True
+        return bool(is_exempt) or self._is_allowed(function, subject)
+
+    def _is_allowed(self, function: Function, subject: str) -> bool:
+        scanned = self._objects[function.object]
         matching = self._index.for_function(scanned.path, scanned.soname, function)
         lines = [a for a in matching if a.excuses(subject)]
         if lines:

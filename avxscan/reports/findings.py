@@ -6,10 +6,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from avxkit.binary.features import is_compiled_in
+from avxkit.binary.native import FEATURES
 from avxkit.console.tables import lay_out
 from avxkit.console.terminal import Screen, printable
 from avxkit.console.units import counted
 from avxscan.model import Finding, Object, Scan, Source
+from avxscan.reports.notes import examples
 from avxscan.reports.table import archive_member, function_label
 
 REMEDIES = {
@@ -20,9 +22,9 @@ REMEDIES = {
     "spin-without-pause": "put pause (_mm_pause) in this loop",
     "yield-loop": "spin on pause for a while before yielding",
 }
-# Past this many, the files with no findings share a line for each level.
+# Past this many, the files with no findings share a line for each outcome.
 _MOST_QUIET_FILES = 20
-_MOST_UNKNOWN_NAMES = 5
+_MOST_CAUSES = 10
 # Past this many in a file, an unguarded function gets one line. JSON has every path.
 _MOST_EXPLAINED = 20
 
@@ -36,27 +38,53 @@ def render_findings(scan: Scan, screen: Screen) -> list[str]:
     for finding in scan.findings:
         by_object[finding.function.object].append(finding)
     groups = {path: _grouped(findings) for path, findings in by_object.items()}
+    reaches = {path: {f.reach for f in found} - {None} for path, found in by_object.items()}
+    judged = [path for path in groups if reaches[path]]
+    judged.sort(key=lambda path: ("unguarded" not in reaches[path], "unknown" not in reaches[path]))
+    is_sound = scan.is_complete and not any(r & {"unguarded", "unknown"} for r in reaches.values())
+    outcomes = {
+        o.path: _outcome(o, by_object.get(o.path, ()), scan.cpu, is_sound)
+        for o in scan.objects
+        if reaches.get(o.path) or (o.needs and not o.is_system_runtime)
+    }
     lines: list[str] = []
-    for path in sorted(
-        groups, key=lambda path: all(g[0].reach != "unguarded" for g in groups[path])
-    ):
-        if objects[path].needs:
-            verdict = f"{path}: needs {objects[path].needs}"
-            if objects[path].needs != "x86-64-v4" and _unknown(groups[path]):
-                verdict += ", or more if its unknown code runs with no check"
-            lines += _heading(verdict, path, objects, screen)
-            lines += [*map(printable, _verdict(objects[path], groups[path])), ""]
-    quiet = [
-        o for o in scan.objects if o.needs and o.path not in groups and not o.is_system_runtime
-    ]
-    lines += [*_quiet_lines(quiet), ""] if quiet else []
+    for path in judged:
+        lines += _heading(f"{path}: {outcomes.pop(path)}", path, objects, screen)
+        lines += [*map(printable, _verdict(objects[path], groups[path])), ""]
+    lines += [*_quiet_lines(outcomes), ""] if outcomes else []
+    # These have had their say above.
+    explained = ("unguarded", "unknown") if scan.cpu else ("unguarded",)
     for path, found in groups.items():
-        if rest := [group for group in found if group[0].fails and group[0].reach != "unguarded"]:
-            lines += _heading(path, None if objects[path].needs else path, objects, screen)
+        if rest := [group for group in found if group[0].fails and group[0].reach not in explained]:
+            lines += _heading(path, None if reaches[path] else path, objects, screen)
             # Names are not cut, since they are what goes into an allow file.
             lines += [*lay_out(list(map(_row, rest)), "<<<<<<"), ""]
     rules = {finding.rule for finding in scan.findings if finding.fails}
     return lines + [f"{rule}: {remedy}." for rule, remedy in REMEDIES.items() if rule in rules]
+
+
+def _outcome(scanned: Object, findings: Sequence[Finding], cpu: str | None, is_sound: bool) -> str:
+    """What follows a file's name. It needs its libraries, so `is_sound` is about all files."""
+    unguarded = sorted({f.feature for f in findings if f.feature and f.reach == "unguarded"})
+    if scanned.answer == "crashes":
+        return f"crashes on {cpu}, which lacks {', '.join(unguarded)}"
+    if scanned.answer == "unknown":
+        return f"cannot tell whether it runs on {cpu}"
+    nothing = f"no {'unguarded ' * bool(findings)}findings"
+    if cpu:
+        return f"runs on {cpu}" if is_sound else nothing
+    # A level does not cover features such as adx and aes.
+    needs = [name for name in unguarded if FEATURES.get(name, 1) is None]
+    if scanned.needs not in (None, "x86-64-v1"):
+        needs.insert(0, str(scanned.needs))
+    if any(finding.reach == "unknown" for finding in findings):
+        more = f"needs {', '.join(needs)}, or more if its unknown code runs with no check"
+        return more if needs else "cannot tell what it needs"
+    if needs:
+        return f"needs {', '.join(needs)}"
+    # Features that the gate let pass have no verdict, so any of them may be unknown.
+    is_all_judged = {finding.feature for finding in findings}.issuperset(scanned.features)
+    return "needs x86-64-v1" if is_sound and is_all_judged else nothing
 
 
 def _grouped(findings: Sequence[Finding]) -> list[_Group]:
@@ -83,11 +111,11 @@ def _chain(path: str, objects: Mapping[str, Object]) -> list[str]:
     return [os.path.basename(link) for link in chain]
 
 
-def _quiet_lines(objects: Sequence[Object]) -> list[str]:
-    if len(objects) <= _MOST_QUIET_FILES:
-        return [printable(f"{scanned.path}: needs {scanned.needs}") for scanned in objects]
-    levels = sorted(Counter(scanned.needs or "" for scanned in objects).items(), reverse=True)
-    return [f"{counted(count, 'file')} with no findings: needs {level}" for level, count in levels]
+def _quiet_lines(outcomes: Mapping[str, str]) -> list[str]:
+    if len(outcomes) <= _MOST_QUIET_FILES:
+        return [printable(f"{path}: {outcome}") for path, outcome in outcomes.items()]
+    counts = Counter(outcomes.values()).most_common()
+    return [printable(f"{counted(count, 'other file')}: {outcome}") for outcome, count in counts]
 
 
 def _verdict(scanned: Object, groups: Sequence[_Group]) -> Iterator[str]:
@@ -117,16 +145,25 @@ def _verdict(scanned: Object, groups: Sequence[_Group]) -> Iterator[str]:
         yield f"    {first.why}"
         if first.source:
             yield from (f"    {line}" for line in _source_lines(first.source))
+    yield from _causes([g for g in groups if g[0].reach == "unknown" and not g[0].is_known])
     if counts := _counts(groups):
         yield f"  {counts}"
-    # Those that fail have rows of their own.
-    if names := [*dict.fromkeys(_label(first) for first in _unknown(groups) if not first.fails)]:
-        more = ", and more that --format json lists" * (len(names) > _MOST_UNKNOWN_NAMES)
-        yield f"  unknown: {', '.join(names[:_MOST_UNKNOWN_NAMES])}{more}"
 
 
-def _unknown(groups: Sequence[_Group]) -> list[Finding]:
-    return [group[0] for group in groups if group[0].reach == "unknown"]
+def _causes(unknown: Sequence[_Group]) -> Iterator[str]:
+    """Thousands of findings may hang on one pointer, so each cause is given once."""
+    by_cause = defaultdict(list)
+    for finding in (finding for group in unknown for finding in group):
+        by_cause[finding.cause or finding.why].append(finding)
+    ranked = sorted(by_cause.items(), key=lambda item: -len(item[1]))
+    for cause, findings in ranked[:_MOST_CAUSES]:
+        names = list({finding.function: _label(finding) for finding in findings}.values())
+        features = " ".join(sorted({finding.feature or "" for finding in findings}))
+        yield f"  unknown    {examples(names)}  {features}".rstrip()
+        yield f"    {cause}"
+    if rest := ranked[_MOST_CAUSES:]:
+        count = counted(len({f.function for _, findings in rest for f in findings}), "function")
+        yield f"  unknown    {count} with {counted(len(rest), 'other cause')}: see --format json"
 
 
 def _counts(groups: Sequence[_Group]) -> str:
@@ -134,11 +171,10 @@ def _counts(groups: Sequence[_Group]) -> str:
     functions = defaultdict(set)
     for first, *_ in groups:
         functions["known" if first.is_known else first.reach].add(first.function)
-    unknown = functions["unknown"] - functions["unguarded"]
-    guarded = functions["guarded"] - functions["unguarded"] - unknown
+    unsafe = functions["unguarded"] | functions["unknown"]
     parts = (
-        (guarded, "guarded by a CPU check"),
-        (unknown, "unknown, which may or may not be guarded"),
+        (functions["guarded"] - functions["tested"] - unsafe, "guarded by a CPU check"),
+        (functions["tested"] - unsafe, "that the tests reached only on a newer CPU"),
         (functions["known"], "as in the baseline"),
     )
     return "; ".join(f"{counted(len(found), 'function')} {what}" for found, what in parts if found)

@@ -16,6 +16,8 @@ def render_json(
     """Its lines, so that a large scan is never in memory as text."""
     document: dict[str, object] = {
         "schema": SCHEMA,
+        "cpu": scan.cpu,
+        "answer": scan.answer,
         "objects": map(_object, scan.objects),
         "functions": map(function_fields, functions),
         "missing": iter(scan.missing),
@@ -57,6 +59,7 @@ def _object(scanned: Object) -> dict[str, object]:
         "features": scanned.features,
         "needs": scanned.needs,
         "compiled_for": scanned.compiled_for,
+        "answer": scanned.answer,
     }
 
 
@@ -96,6 +99,7 @@ def _finding(finding: Finding) -> dict[str, object]:
         "reach": finding.reach,
         "path": finding.path,
         "why": finding.why,
+        "cause": finding.cause,
         "source": finding.source and finding.source._asdict(),
         "fails": finding.fails,
     }

@@ -7,8 +7,7 @@ from collections.abc import Hashable
 from avxkit.binary.features import is_compiled_in
 from avxkit.console.sarif import Result, render_run
 from avxkit.console.units import counted
-from avxscan.baseline.side import library_name
-from avxscan.model import Finding, Scan
+from avxscan.model import Finding, Scan, library_name
 from avxscan.reports.findings import REMEDIES
 from avxscan.reports.notes import gaps
 from avxscan.reports.table import archive_member
@@ -33,7 +32,8 @@ def render_sarif(scan: Scan) -> str:
         Result("not-scanned", True, text, ("not-scanned", library_name(path)), path)
         for path, text in gaps(scan)
     ]
-    return render_run("avxscan", _RULES, [*results[:crashes], *unread, *results[crashes:]])
+    results[crashes:crashes] = unread
+    return render_run("avxscan", _RULES, results, cpu=scan.cpu, answer=scan.answer)
 
 
 def _grouped(scan: Scan, levels: dict[str, str | None]) -> list[list[Finding]]:

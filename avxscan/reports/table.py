@@ -19,8 +19,7 @@ def render_table(scan: Scan, shown: Sequence[Function], screen: Screen) -> list[
     if scan.functions:
         lines = _function_lines(shown, screen)
     else:
-        incomplete = scan.missing or scan.unscanned or scan.undecoded
-        lines = [f"No wide instructions{' in what could be scanned' if incomplete else ''}."]
+        lines = [f"No wide instructions{'' if scan.is_complete else ' in what could be scanned'}."]
     if hidden := len(scan.functions) - len(shown):
         lines.append(f"... and {hidden:,} more (--top 0 shows all)"[: screen.width])
     return [*lines, "", *_object_lines(scan, screen)]

@@ -35,6 +35,8 @@ class ScanRequest(NamedTuple):
     sysroot: str | None = None
     level: int | None = None
     """The x86-64 level from which CPUs must find every library. By default, any one CPU must."""
+    with_digests: bool = False
+    """Fill in each `Object.sha256`."""
 
 
 class Inventory:

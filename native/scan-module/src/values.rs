@@ -97,6 +97,7 @@ class!(Line(line) {
     target: Option<String>,
     width: &'static str = line.width.name(),
     heavy: bool,
+    features: Vec<&'static str>,
     loop_depth: u32,
 });
 

@@ -241,8 +241,7 @@ def test_unknown_code_is_named_and_keeps_the_level_open(tmp_path):
     _, declarations, body = PROGRAMS["kept"]
     app = program(tmp_path / "app", "-O2", source=PRELUDE + declarations + MAIN % body)
     said = run("avxscan", app, *GATE).stdout
-    assert "needs x86-64-v1, or more if" in said
-    assert "unknown: wide\n" in said
+    assert "cannot tell what it needs" in said and "unknown    wide " in said
     assert "may crash" in run("avxscan", app, "--max-level=v2", status=1).stderr
 
 

@@ -84,7 +84,7 @@ def test_a_directory_counts_other_files_and_scans_each_binary_once(tmp_path):
     assert [entry["path"] for entry in document["objects"]] == [str(real)]
     assert [entry["path"] for entry in document["unscanned"]] == [f"{tmp_path}/7-Zip"]
     assert document["passed_over"] == len(FOREIGN)  # The others, and the pipe.
-    assert f"Passed over {len(FOREIGN)} files" in run("avxscan", tmp_path).stderr
+    assert f"Skipped {len(FOREIGN)} files" in run("avxscan", tmp_path).stderr
 
 
 def test_an_image_given_as_a_directory_gets_a_warning(tmp_path):

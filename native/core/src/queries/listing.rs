@@ -22,6 +22,7 @@ pub struct Line {
     pub target: Option<String>,
     pub width: Width,
     pub heavy: bool,
+    pub features: Vec<&'static str>,
     pub loop_depth: u32,
 }
 
@@ -97,8 +98,8 @@ fn instruction_line(
     let encoding = region.stored_between(instruction.ip(), instruction.next_ip());
     let mut text = String::new();
     let shown = Decoder::with_ip(64, encoding, address, DecoderOptions::NONE).decode();
+    let features: Vec<_> = decode::features(instruction).names().collect();
     if decode::newer::is_stand_in(instruction) {
-        let features: Vec<_> = decode::features(instruction).names().collect();
         text = format!("({} instruction)", features.join(" "));
     } else {
         formatter.format(&shown, &mut text);
@@ -111,6 +112,7 @@ fn instruction_line(
         target: (graph.callee(instruction).and_then(|callee| callee.symbol)).map(demangle),
         width,
         heavy: width != Width::Scalar && decode::is_heavy_operation(instruction),
+        features,
         loop_depth: 0,
     }
 }

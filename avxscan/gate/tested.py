@@ -28,6 +28,8 @@ class Run(NamedTuple):
     cpu: str
     status: int
     lacks: frozenset[str]
+    unavailable: frozenset[str]
+    """What that CPU has, but the command did not see, since the machine lacks it."""
     digests: Mapping[str, str]
     """The SHA-256 of each file that it loaded, by path."""
     ran: frozenset[_Use]
@@ -49,7 +51,9 @@ def _run(path: str, document: Any, entry: Any) -> Run:
     def use(place: Any, feature: str) -> _Use:
         return digests.get(place["object"], ""), int(place["function"] or "0", 16), feature
 
-    crashes = {use(crash, crash["feature"]): crash for crash in entry["crashes"]}
+    # What the run's own allow file excused is a crash all the same.
+    seen = (*entry["crashes"], *entry.get("allowed", ()))
+    crashes = {use(crash, crash["feature"]): crash for crash in seen}
     for crash in crashes.values():
         crash["address"], crash["stack"] = int(crash["address"], 16), list(map(str, crash["stack"]))
     reached = (use(place, feature) for place in entry["reached"] for feature in place["features"])
@@ -59,6 +63,7 @@ def _run(path: str, document: Any, entry: Any) -> Run:
         str(entry["cpu"]),
         int(entry["status"]),
         frozenset(entry["lacks"]) - WIDTHS,
+        frozenset(entry.get("unavailable", ())),
         digests,
         frozenset([*reached, *crashes]),
         crashes,
@@ -82,10 +87,12 @@ def with_runs(scan: Scan, runs: Sequence[Run], limits: Limits) -> Scan:
         if finding.reach != "unknown" or not feature:
             return finding
         if not (reaching := [run for run in runs if use in run.ran and feature not in run.lacks]):
-            has_it = any(feature not in run.lacks for run in runs)
+            has_it = any(feature not in run.lacks | run.unavailable for run in runs)
             return dataclasses.replace(finding, cause=NEVER_REACHED if has_it else _NO_CPU_HAS_IT)
         avoiding = [run for run in older if any(_avoids(run, new, use) for new in reaching)]
-        if kinds.of(finding).keys() - {run.lacks & set(function.features) for run in avoiding}:
+        used = set(function.features)
+        seen_as = {run.lacks & used for run in avoiding if used.isdisjoint(run.unavailable)}
+        if kinds.of(finding).keys() - seen_as:
             return dataclasses.replace(finding, cause=_NOT_AVOIDED)
         names = ", ".join(dict.fromkeys(run.cpu for run in avoiding))
         why = f"The tests reached it on {reaching[0].cpu}, and not on {names}."
@@ -118,11 +125,8 @@ def _check_build(scan: Scan, path: str, runs: Sequence[Run]) -> None:
 
 def _is_asked_about(run: Run, limits: Limits) -> bool:
     """Another CPU may take other paths, so its run says nothing of this one."""
-    if len(limits.cpus) > 1:
-        return run.lacks <= limits.forbidden()
-    # A run lacks more than its model if the machine does, as with AMD's features on Intel.
-    is_same_model = run.cpu == limits.spec and not run.cpu.startswith(("host", "@"))
-    return is_same_model or run.lacks == limits.forbidden()
+    is_level = len(limits.cpus) > 1
+    return run.lacks <= limits.forbidden() if is_level else run.lacks == limits.forbidden()
 
 
 def _avoids(old: Run, new: Run, use: _Use) -> bool:
@@ -163,12 +167,12 @@ class _Kinds:
         return kinds
 
 
-def cpus_to_test(unknown: Iterable[Finding], limits: Limits) -> list[str]:
+def cpus_to_test(findings: Iterable[Finding], limits: Limits) -> list[str]:
     """A few older CPUs, such that a run on each and one on the host can settle these findings."""
     if not limits.must_run or len(limits.cpus) == 1:
         return [limits.spec]
     sorter = _Kinds(limits)
-    alike = {(finding.feature, finding.function.features): finding for finding in unknown}
+    alike = {(finding.feature, finding.function.features): finding for finding in findings}
     kinds = [names for finding in alike.values() for names in sorter.of(finding).values()]
     chosen = []
     while kinds:

@@ -96,7 +96,10 @@ def _how_to_settle(
         return
     host = Cpu.host()
     absent = {finding.feature or "" for finding in unknown}.intersection(host.lacks if host else ())
-    older = cpus_to_test([f for f in unknown if f.feature not in absent] or unknown, limits)
+    # The new file replaces the old, so it must settle again what that one did.
+    tested = [finding for finding in scan.findings if finding.reach == "tested"]
+    within_reach = [finding for finding in unknown if finding.feature not in absent] or unknown
+    older = cpus_to_test([*tested, *within_reach], limits)
     cpus = [word for name in (*older, "host") for word in ("--cpu", name)]
     command = join(runs[0].command) if runs else "YOUR-TESTS"
     again = "--tested run.json" if limits.must_run else "--cpu SPEC --tested run.json"

@@ -9,7 +9,7 @@ import pytest
 from avxkit.binary import cpu_spec
 from tests.avxscan.samples import library, program, scan_json
 from tests.avxscan.targets.packers import zipped
-from tests.commands import run
+from tests.commands import needs_cpu, run
 
 SOURCE = r"""
 #include <stdlib.h>
@@ -181,6 +181,7 @@ REACHED, AVOIDED = ("haswell", True), ("nehalem", False)
         ("nehalem", [("core2", True)], "unknown"),
         ("nehalem", [REACHED, ("nehalem", False, {"status": 1})], "unknown"),
         ("nehalem", [REACHED, ("nehalem", False, {"objects": [], "unchecked": [{}]})], "unknown"),
+        ("ivybridge", [REACHED, ("ivybridge", False, {"unavailable": ["avx"]})], "unknown"),
         ("v2", [REACHED, ("v2", False)], "unknown"),
         ("v2", [REACHED, ("v2", False), ("ivybridge", False)], "tested"),
         ("v2", [REACHED, ("v2", False), ("ivybridge", True)], "unguarded"),
@@ -226,3 +227,13 @@ def test_a_file_that_is_no_run(apps, tmp_path, text):
     (tmp_path / "run.json").write_text(text)
     message = said(apps["runs"], NEHALEM, "--tested", tmp_path / "run.json", status=2)
     assert "is not the result of avxprof run" in message
+
+
+@needs_cpu("avx2")
+@pytest.mark.parametrize(("asked_for", "status"), [("avx2", 0), ("avx", 1)])
+def test_the_printed_line_settles_it(tmp_path, asked_for, status):
+    check = f'strtol(__builtin_cpu_supports("{asked_for}") ? "1" : "0", 0, 0)'
+    app = built(tmp_path / "app", f"if ({check}) wide()")
+    line = re.search(r"avxprof (run .*) YOUR-TESTS", said(app, "--cpu=v2", status=3))[1]
+    run("avxprof", *line.split(), app, cwd=tmp_path, status=132 * status)
+    run("avxscan", app, "--cpu=v2", "--tested", tmp_path / "run.json", status=status)

@@ -27,8 +27,8 @@ class ClockProbe:
 _Width: TypeAlias = Literal["zmm", "ymm", "scalar"]
 FunctionRow: TypeAlias = tuple[int, str, str | None, _Width, int, bool]
 """Its address, name, symbol, width and license, and whether it has unwind data."""
-BlockRow: TypeAlias = tuple[_Width, int, int, int]
-"""Its width and license, and the counts of its wide instructions and of all."""
+BlockRow: TypeAlias = tuple[_Width, int, int, int, bool]
+"""Its width and license, the counts of its wide instructions and of all, and `is_packed`."""
 LocationRow: TypeAlias = tuple[int, FunctionRow | None, BlockRow, str | None]
 """The ELF address, what holds it, and the lint rule of its spin loop."""
 FileRow: TypeAlias = tuple[bytes, bytes, int, int | None]
@@ -62,6 +62,28 @@ class Module:
 
     def burst_sites(self) -> list[tuple[int, int, int, int, str]]:
         """Each one's file offset, address, function's address, license and kind."""
+
+    def features_at(self, address: int) -> list[str]:
+        """Those that the function at an address uses."""
+
+    def siblings(
+        self, addresses: Sequence[int]
+    ) -> list[list[tuple[FunctionRow, int, list[str], str]]]:
+        """The SIMD functions that can run in place of the code at each address, with their width
+        in bits, their features and the evidence. It takes a pass over the file."""
+
+    def narrow_loops(self, address: int) -> list[tuple[list[tuple[int, int]], bool, bool]]:
+        """The first three fields of each `Loop` in the function at an address."""
+
+    def upper_halves(self, address: int) -> tuple[bool, bool, bool]:
+        """Whether the block at an address has legacy SSE, whether its function has `vzeroupper`,
+        and whether that function can return without one."""
+
+    def dirty_before(
+        self, address: int, others: Sequence[Module]
+    ) -> tuple[int, FunctionRow] | None:
+        """A function that lacks `vzeroupper` and is called on a way to the address, with the
+        number of its file: 0 for this one, and then the others."""
 
     def call_ending_at(self, address: int) -> Call | None: ...
 

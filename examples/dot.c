@@ -1,6 +1,8 @@
-/* A dot product with a SIMD path, which only lengths that are a multiple of 8 take. */
+/* A dot product with a SIMD path, which only lengths that are a multiple of 8 take.
+ * Usage: dot [LENGTH]. With no length, every other call takes it. */
 #include <immintrin.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 static float left[4096], right[4096];
 
@@ -30,7 +32,7 @@ int main(int count, char **arguments)
     left[0] = count;
     right[0] = arguments[0][0];
     for (int round = 0; round < 500000; round++) {
-        int length = 4000 + round % 2 * 4;
+        int length = count > 1 ? atoi(arguments[1]) % 4097 : 4000 + round % 2 * 4;
         total += has_avx2 && length % 8 == 0 ? dot_avx2(length) : dot_plain(length);
     }
     printf("%g\n", total);

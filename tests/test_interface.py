@@ -23,8 +23,10 @@ FLAGS = {
     "--max-level --forbid --unguarded --new-only --allow --write-allow --version",
     "avxprof record": "-o --output -p --pid -a --all --source --duration --count --lbr "
     "--stack-bytes --max-size --keep-perf-data --rate --no-bursts --clock",
-    "avxprof flame": "-i --input --sysroot --event --no-filter --format --keep --baseline",
-    "avxprof report": "-i --input --sysroot --top --format --baseline",
+    "avxprof flame": "-i --input --sysroot --event --no-filter --format --keep --baseline "
+    "--reverse --focus --from --to",
+    "avxprof report": "-i --input --sysroot --top --format --baseline "
+    "--all --ghz --focus --from --to",
     "avxprof compare": "--try --remedies --metric --higher-is-better --rounds --format",
     "avxprof timeline": "-i --input --sysroot",
     "avxprof export": "-i --input --sysroot -o --output",

@@ -15,7 +15,13 @@ UNDECODED = "undecoded"
 UNSCANNED = "unscanned"
 LEVELS = ("x86-64-v2", "x86-64-v3", "x86-64-v4")
 """What an ISA-needed note may ask for."""
-LINT_RULES = ("missing-vzeroupper", "sse-after-avx", "spin-without-pause", "yield-loop")
+LINT_RULES = (
+    "missing-vzeroupper",
+    "sse-after-avx",
+    "spin-without-pause",
+    "yield-loop",
+    "intrinsic-not-inlined",
+)
 _ONLY_BY_NAME = (*LINT_RULES, *LEVELS, UNSCANNED)
 
 _FINGERPRINT = re.compile(r"[0-9a-fA-F]{16}")

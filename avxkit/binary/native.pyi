@@ -176,8 +176,8 @@ class SourceLines:
     def __new__(cls, path: str | PathLike[str], supplementary: str | Path | None) -> SourceLines:
         """`supplementary` is where the file that `supplementary_file` names was found."""
 
-    def unit_at(self, address: int) -> int | None:
-        """The offset in .debug_info of the compile unit that holds an address."""
+    def unit_at(self, address: int) -> tuple[str | None, str | None]:
+        """The name of the compile unit that holds an address, and its compiler with its flags."""
 
     def at(self, address: int) -> list[SourceLine]:
         """Where the address is, then each call by which it was inlined. Empty if unknown."""

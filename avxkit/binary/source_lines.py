@@ -44,6 +44,10 @@ class DebugInfo:
             for at in chain
         )
 
+    def producer(self, address: int) -> str | None:
+        """The compiler of the code at an address and, if it recorded them, its flags."""
+        return self._lines.unit_at(address)[1] if self.positions(address) else None
+
     @cached_property
     def _lines(self) -> SourceLines:
         return open_source_lines(self._path, self._sysroot)

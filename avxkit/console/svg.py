@@ -14,7 +14,13 @@ MARGIN = 10
 CHARACTER_WIDTH = 7.25
 LINE_HEIGHT = 17
 
-CLASS_COLORS = {"zmm": "#f0623c", "ymm": "#f7c548", "scalar": "#a6cee8", "unscanned": "#c8c8c8"}
+CLASS_COLORS = {
+    "zmm": "#f0623c",
+    "ymm": "#f7c548",
+    "xmm": "#8fd4b0",
+    "scalar": "#a6cee8",
+    "unscanned": "#c8c8c8",
+}
 RULE_COLOR = "#dddddd"
 _WARNING_COLOR = "#b3261e"
 _LINE_LENGTH = int((WIDTH - 2 * MARGIN) / CHARACTER_WIDTH)

@@ -31,7 +31,11 @@ def local_host() -> Host:
 
 
 def is_virtual() -> bool:
-    return "hypervisor" in _first_cpu().get("flags", "").split()
+    return "hypervisor" in local_features()
+
+
+def local_features() -> frozenset[str]:
+    return frozenset(_first_cpu().get("flags", "").split())
 
 
 def pmu_type(name: str) -> int | None:

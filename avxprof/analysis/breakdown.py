@@ -9,6 +9,7 @@ from avxprof.analysis.caveats import is_cut_short
 from avxprof.analysis.event_meanings import license_of
 from avxprof.analysis.whereabouts import Whereabouts, whereabouts_of
 from avxprof.profile.model import (
+    BITS,
     WIDE_CLASSES,
     Cause,
     CodeClass,
@@ -95,6 +96,8 @@ class Breakdown:
     cpus: Mapping[CpuKey, Split]
     processes: Mapping[ProcessKey, Split]
     functions: Mapping[FunctionPart, Amount]
+    packed: Mapping[FunctionPart, Amount] | None
+    """The part of scalar code that works on whole 128-bit vectors. None if not recorded."""
     license_of: Mapping[FunctionPart, int]
     """The highest among the blocks that were sampled."""
     density: Mapping[FunctionPart, Density]
@@ -109,6 +112,19 @@ class Breakdown:
 
     def share(self, amount: Amount) -> float:
         return amount.share_of(self.classes.whole)
+
+    @property
+    def xmm_share(self) -> float | None:
+        return None if self.packed is None else self.share(total(self.packed.values()))
+
+    def widths(self, code: FunctionPart) -> dict[int | None, Amount]:
+        """Its samples by width in bits, the heaviest first. The width is None where unknown."""
+        amount = self.functions[code]
+        if code.code_class != "scalar" or self.packed is None:
+            return {BITS.get(code.code_class): amount}
+        packed = self.packed.get(code, NOTHING)
+        rest = Amount(amount.samples - packed.samples, amount.weight - packed.weight)
+        return regroup(pair for pair in ((128, packed), (0, rest)) if pair[1].samples)
 
     def unscanned_share(self, cause: Cause) -> float:
         return self.share(self.unscanned.get(cause, NOTHING))
@@ -144,6 +160,9 @@ def break_down(profile: Profile, samples: Samples) -> Breakdown:
         cpus=dict(sorted(cpus.items())),
         processes=_splits((processes[p], c, amount) for (p, _, c), amount in places),
         functions=functions,
+        packed=regroup((_code(s), a) for s, a in stacks if s.is_packed)
+        if profile.inspection
+        else None,
         license_of={code: max(license_of(s) for s, _ in group) for code, group in by_code.items()},
         density={c: d for c, group in by_code.items() if (d := _density(group))},
         whereabouts={code: whereabouts_of(by_code[code]) for code in functions if code.is_wide},

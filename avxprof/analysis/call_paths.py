@@ -26,11 +26,12 @@ from avxprof.profile.model import (
     is_made_at_run_time,
 )
 
-FrameKind = CodeClass | Literal["uncertain", "group", "more", "less"]
+FrameKind = CodeClass | Literal["xmm", "uncertain", "group", "more", "less"]
 
 # Readers of folded stacks take a leading # for a comment, and a last number for a second count.
 _MISREAD = re.compile(r"^#| (?=[\d.]+$)")
 
+_SIMULATED, _LOST = "[simulated];", "[samples lost];"
 # With the heading, this many rows fit a laptop's screen.
 _OUTER_ROWS, _INNER_ROWS = 10, 21
 _LEFT_OUT, _MORE, _LESS = (
@@ -53,6 +54,7 @@ class FlameGraph:
     why_empty: str | None
     baseline: Mapping[str, int] | None = None
     """The paths of an older profile, scaled to this one."""
+    is_reversed: bool = False
 
 
 def flame_graph(profile: Profile, event: str, keep: Keep = "wide") -> FlameGraph:
@@ -71,10 +73,10 @@ def flame_changes(old: Profile, new: Profile, event: str | None, keep: Keep = "w
         raise AvxkitError(
             f"the baseline has no {event} samples. Choose an --event that both profiles have."
         )
-    names = CommonNames(old, new)
+    names, shows_xmm = CommonNames(old, new), bool(old.inspection and new.inspection)
     filtered = [cross_filter(profile, event, keep) for profile in (old, new)]
     before, after = (
-        _graph(profile, samples, _Labels(profile, names))
+        _graph(profile, samples, _Labels(profile, names, shows_xmm=shows_xmm))
         for profile, samples in zip((old, new), filtered, strict=True)
     )
     # Bursts compare by their rate, and all else by its share.
@@ -92,6 +94,22 @@ def flame_changes(old: Profile, new: Profile, event: str | None, keep: Keep = "w
     )
 
 
+def leaves_first(graph: FlameGraph) -> FlameGraph:
+    """Each function's samples then lie side by side, whatever called it."""
+
+    def turned(path: str) -> str:
+        warnings = "".join(label for label in (_SIMULATED, _LOST) if label in path)
+        return warnings + ";".join(reversed(path.removeprefix(warnings).split(";")))
+
+    return replace(
+        graph,
+        title=f"{graph.title}, with callers above",
+        paths=_regrouped(graph.paths, turned),
+        baseline=graph.baseline and _regrouped(graph.baseline, turned),
+        is_reversed=True,
+    )
+
+
 def folded(graph: FlameGraph) -> str:
     """The paths as flamegraph.pl and its kin read them: with a baseline, its weight comes first."""
     new, old = graph.paths, graph.baseline
@@ -102,11 +120,11 @@ def folded(graph: FlameGraph) -> str:
 
 def for_drawing(graph: FlameGraph, *, on_one_screen: bool) -> FlameGraph:
     """A path that has gone would have no width, so a change becomes a frame atop its path."""
-    shorten = _shortened if on_one_screen else str
+    shorten = _without_top if graph.is_reversed else _shortened if on_one_screen else str
     new, old = _regrouped(graph.paths, shorten), _regrouped(graph.baseline or {}, shorten)
     summary = graph.summary
     if any(_LEFT_OUT in path for path in (*new, *old)):
-        summary += " Deep stacks lack their middle, which --keep all and --format folded show."
+        summary += " Deep stacks lack some frames, which --format folded shows."
     if graph.baseline is not None:
         more, less = new - old, old - new
         new &= old
@@ -134,6 +152,11 @@ def _shortened(path: str) -> str:
     return ";".join((*labels[:_OUTER_ROWS], _LEFT_OUT, *labels[-_INNER_ROWS:]))
 
 
+def _without_top(path: str) -> str:
+    *labels, rest = path.split(";", _OUTER_ROWS + _INNER_ROWS)
+    return ";".join((*labels, _LEFT_OUT if ";" in rest else rest))
+
+
 def _graph(profile: Profile, filtered: Filtered, labels: "_Labels") -> FlameGraph:
     roots = [labels.of_process(process) for process in profile.processes]
     paths, shown = Counter[str](), Counter[int]()
@@ -143,7 +166,7 @@ def _graph(profile: Profile, filtered: Filtered, labels: "_Labels") -> FlameGrap
             paths[roots[process] + labels.of_stack(profile.stacks[stack])] += amount.weight
     caveats = caveats_of(profile, shown)
     # Folded stacks have no other place for a warning.
-    warnings = "[simulated];" * caveats.simulated + "[samples lost];" * caveats.lost_many
+    warnings = _SIMULATED * caveats.simulated + _LOST * caveats.lost_many
     title = f"{meaning(filtered.event)} in {KEPT_NAMES[filtered.keep]}"
     return FlameGraph(
         title=title + " (simulated)" * profile.simulated,
@@ -159,9 +182,11 @@ def _graph(profile: Profile, filtered: Filtered, labels: "_Labels") -> FlameGrap
 class _Labels:
     """Makes frame labels. Each spells out its class, since tools color a frame by its label."""
 
-    def __init__(self, profile: Profile, common: CommonNames | None = None) -> None:
+    def __init__(
+        self, profile: Profile, common: CommonNames | None = None, *, shows_xmm: bool = True
+    ) -> None:
         self.kinds: dict[str, FrameKind] = {}
-        self._common = common
+        self._common, self._shows_xmm = common, shows_xmm
         self._label = cache(self._new_label)
         # By identity: stacks share their frames, and hashing one costs more than all the rest.
         self._callers: dict[int, str] = {}
@@ -178,7 +203,9 @@ class _Labels:
         labels = [known.get(id(frame)) or self._of_caller(frame) for frame in callers]
         if stack.uncertain:
             labels.append(self._label(UNCERTAIN_CALLERS, "uncertain"))
-        return ";".join((*labels, self._of_frame(stack.frames[0], stack.code_class)))
+        is_xmm = stack.is_packed and self._shows_xmm
+        leaf = self._of_frame(stack.frames[0], "xmm" if is_xmm else stack.code_class)
+        return ";".join((*labels, leaf))
 
     def _of_caller(self, frame: Frame) -> str:
         function = frame.function
@@ -199,7 +226,7 @@ class _Labels:
 
     def _new_label(self, name: str, kind: FrameKind) -> str:
         label = _MISREAD.sub("_", printable(name).replace(";", ":").strip()) or UNKNOWN
-        if kind in ("zmm", "ymm", "unscanned"):
+        if kind in ("zmm", "ymm", "xmm", "unscanned"):
             label += f" [{kind}]"
         self.kinds[label] = kind
         return label

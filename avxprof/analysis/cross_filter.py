@@ -27,7 +27,7 @@ KEPT_CLASSES = {
     "all": CODE_CLASSES,
 }
 KEPT_NAMES = {"wide": "wide code", "unscanned": "wide or unscanned code", "all": "all code"}
-_SCALAR = "scalar code"
+_SCALAR, _PACKED = "scalar code", "128-bit code"
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Filtered:
             f"{whole_of(self.event, user_only=self.user_only)} ({shown.samples:,} of {samples})."
         )
         hidden = ", ".join(
-            f"{percent(amount.share_of(self.whole))} {kind}{_role(self.event) * (kind == _SCALAR)}"
+            f"{percent(amount.share_of(self.whole))} {kind}{_role(self.event, kind)}"
             for kind, amount in self.hidden.items()
         )
         return f"{sentence} Hidden: {hidden}." if hidden else sentence
@@ -76,11 +76,13 @@ def cross_filter(profile: Profile, event: str, keep: Keep = "wide") -> Filtered:
 
 def _kind(stack: Stack) -> str:
     if stack.code_class == "scalar":
-        return _SCALAR
+        return _PACKED if stack.is_packed else _SCALAR
     return f"unscanned {CAUSE_NAMES[unscanned_cause(stack.frames[0].function.object)]}"
 
 
-def _role(event: str) -> str:
+def _role(event: str, kind: str) -> str:
+    if kind not in (_SCALAR, _PACKED):
+        return ""
     if event == "throttle":
         return " (false positives)"
     return " (the victims, which --keep all shows)" if event in LOWERED_LEVELS else ""

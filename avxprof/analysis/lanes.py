@@ -4,7 +4,6 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from statistics import median
 
 from avxkit.console.errors import AvxkitError
@@ -60,7 +59,7 @@ class Timeline:
 def timeline(profile: Profile) -> Timeline:
     event = main_event(profile)
     grid = _Grid(profile, event)
-    classes = grid.bands({event: [stack.code_class for stack in profile.stacks]})
+    classes = grid.bands({event: ["xmm" if s.is_packed else s.code_class for s in profile.stacks]})
     counted = any(level in profile.events for level in LEVELS)
     if counted:
         licenses = grid.bands_by_event(LEVELS)
@@ -84,24 +83,31 @@ def timeline(profile: Profile) -> Timeline:
     return Timeline(event, grid.span / 1e9, grid.columns, lanes, counted, caveats, bursts)
 
 
+def time_spans(profile: Profile) -> dict[str, range]:
+    """By host, in nanoseconds. Hosts share no clock, so each starts at its own first sample."""
+    hosts = [process.host.name for process in profile.processes]
+    times = defaultdict(list)
+    for name in {main_event(profile), *LICENSE_EVENTS} & profile.events.keys():
+        samples = profile.events[name]
+        for process, time in zip(samples.processes, samples.times, strict=True):
+            times[hosts[process]].append(time)
+    if not all(map(all, times.values())):
+        raise AvxkitError(
+            "some samples have no timestamp, so they cannot go on a timeline. Record with "
+            "`avxprof record`, or keep the time field in `perf script` text."
+        )
+    return {host: range(min(some), max(some) + 1) for host, some in times.items()}
+
+
 class _Grid:
-    """Places samples in time. Hosts share no clock, so each starts at its own first sample."""
+    """Places samples in columns."""
 
     def __init__(self, profile: Profile, main: str) -> None:
         self._profile = profile
         self._hosts = [process.host.name for process in profile.processes]
-        drawn = [s for name, s in profile.events.items() if name in (main, *LICENSE_EVENTS)]
-        self._starts: dict[str, int] = {}
-        ends: dict[str, int] = {}
-        for host, time in chain.from_iterable(map(self._moments, drawn)):
-            if not time:
-                raise AvxkitError(
-                    "some samples have no timestamp, so they cannot go on a timeline. Record with "
-                    "`avxprof record`, or keep the time field in `perf script` text."
-                )
-            self._starts[host] = min(time, self._starts.get(host, time))
-            ends[host] = max(time, ends.get(host, time))
-        self.span = max(ends[host] - start for host, start in self._starts.items()) + 1
+        spans = time_spans(profile)
+        self._starts = {host: span.start for host, span in spans.items()}
+        self.span = max(map(len, spans.values()))
         busiest = max(Counter(self._places(profile.events[main])).values())
         self.columns = max(1, min(_MOST_COLUMNS, busiest // _SAMPLES_PER_COLUMN))
 
@@ -139,9 +145,6 @@ class _Grid:
 
     def _places(self, samples: Samples) -> Iterable[HostCpu]:
         return zip(map(self._hosts.__getitem__, samples.processes), samples.cpus, strict=True)
-
-    def _moments(self, samples: Samples) -> Iterable[tuple[str, int]]:
-        return zip(map(self._hosts.__getitem__, samples.processes), samples.times, strict=True)
 
 
 def _level_asked(stack: Stack) -> str:

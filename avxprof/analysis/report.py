@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from avxkit.console.units import counted, percent
+from avxkit.host.frequencies import Frequencies
 from avxkit.host.slowdown import SKYLAKE_SP
 from avxprof.analysis.amounts import regroup, total
 from avxprof.analysis.breakdown import FunctionPart
 from avxprof.analysis.changes import Changes, changes_between
 from avxprof.analysis.event_meanings import CAUSE_NAMES, LOWERED_LEVELS, NOTABLE_SHARE
 from avxprof.analysis.findings import Findings, findings_of
+from avxprof.analysis.missed import Missed, missed_in
 from avxprof.analysis.remedies import Remedy, fitting_switches, remedies
+from avxprof.analysis.selection import Selection
 from avxprof.analysis.switches import Switch
 from avxprof.analysis.verdict import Verdict, verdict_from
 from avxprof.analysis.whereabouts import brief
@@ -28,6 +31,10 @@ _RULE_OF_THREE = 3
 class Report:
     verdict: Verdict
     evidence: str
+    scope: str
+    """What part of the recording was selected, if not all."""
+    missed: Sequence[Missed] | None
+    """None if the profile holds nothing about the binaries."""
     remedies: Sequence[Remedy]
     """Empty unless the verdict makes them advisable."""
     switches: Sequence[Switch]
@@ -44,13 +51,30 @@ class Report:
         return f"{self.verdict.text} {self.evidence}"
 
 
-def report_on(profile: Profile, baseline: Profile | None = None) -> Report:
-    findings = findings_of(profile)
+def report_on(
+    profile: Profile,
+    baseline: Profile | None = None,
+    ghz: Frequencies | None = None,
+    selection: Selection | None = None,
+) -> Report:
+    """`ghz` replaces what is known of the recorded host's frequencies."""
+    findings = findings_of(profile, ghz)
     verdict, switches = verdict_from(findings), fitting_switches(profile, findings)
+    advice = remedies(switches, findings) if verdict.advisable else []
+    scope = ""
+    if selection:
+        whole, profile = findings.main.classes.whole, selection.of(profile)
+        baseline, findings = baseline and selection.of(baseline), findings_of(profile, ghz)
+        scope = (
+            f"Shares are of {selection}: {percent(findings.main.classes.whole.share_of(whole))} of "
+            "the recording. The verdict and the bursts are of all of it."
+        )
     return Report(
         verdict=verdict,
         evidence=_evidence(findings, verdict),
-        remedies=remedies(switches, findings) if verdict.advisable else [],
+        scope=scope,
+        missed=missed_in(profile),
+        remedies=advice,
         switches=switches,
         skylake_loss=findings.bursts.exposure.loss(SKYLAKE_SP) if findings.bursts else None,
         notes=[*_why_unscanned(findings), *_python_frames(profile), *findings.caveats.notes],
@@ -63,7 +87,7 @@ def _evidence(findings: Findings, verdict: Verdict) -> str:
     if findings.slowdowns:
         sentences = [_licenses(findings), _throttling(findings)]
     else:
-        sentences = [_wide_share(findings), _unscanned(findings)]
+        sentences = [_wide_share(findings), _packed_share(findings), _unscanned(findings)]
     sentences += [
         _main_suspect(findings, verdict),
         _sparse(findings),
@@ -89,6 +113,11 @@ def _wide_share(findings: Findings) -> str:
         f"judged; {counted(samples, 'sample')} could miss a share of up to "
         f"{percent(min(1, _RULE_OF_THREE / samples))}."
     )
+
+
+def _packed_share(findings: Findings) -> str:
+    share = findings.main.xmm_share
+    return f"Packed 128-bit code took {percent(share)}." if share else ""
 
 
 def _unscanned(findings: Findings) -> str:

@@ -36,7 +36,7 @@ class Switch:
 _OPENSSL_FILES = r"/libcrypto[-.][^/]*$"
 _OPENSSL_FUNCTIONS = "ChaCha20_|poly1305_blocks_|ossl_|rsaz_"
 PACKAGED = r"/(site|dist)-packages/|/node_modules/"
-_PREBUILT = PACKAGED + r"|^/(usr/)?(lib|lib64|bin|sbin)/|conda\d?/|/nix/store/"
+PREBUILT = PACKAGED + r"|^/(usr/)?(lib|lib64|bin|sbin)/|conda\d?/|/nix/store/"
 
 # The first that fits is the culprit's.
 SWITCHES = (
@@ -170,7 +170,7 @@ SWITCHES = (
         "none",
         "",
         "{file} came prebuilt, and no switch is known for its AVX-512 code.",
-        files=_PREBUILT,
+        files=PREBUILT,
     ),
     Switch(
         "rustc",

@@ -17,9 +17,9 @@ from avxprof.profile.model import (
     is_program,
 )
 
-LONGEST_NAME = 44
+_LONGEST_NAME = 72
 # An intrinsic is one instruction, so the line that matters is the one that uses it.
-_INTRINSICS = re.compile(r"intrin\.h$|/core_arch/|/stdarch/")
+INTRINSICS = re.compile(r"intrin\.h$|/core_arch/|/stdarch/")
 # What Rust, Go, C++, Java, .NET and Python build into a program or run on its behalf.
 _STANDARD_LIBRARY = re.compile(
     r"<?(std|core|alloc)::|(runtime|internal)[./]|(\S+ )?L?(java|jdk|sun)[./]|(\S+ )?\[?System\."
@@ -63,17 +63,23 @@ def whereabouts_of(stacks: Sequence[tuple[Stack, Amount]]) -> Whereabouts:
 
 def brief(name: str) -> str:
     """For prose and columns: a long C++ name loses its types."""
-    if len(name) <= LONGEST_NAME:
+    if len(name) <= _LONGEST_NAME:
         return name
     from avxkit.binary.native import outline
 
     return outline(name)
 
 
+def short(name: str) -> str:
+    """A name that is still too long keeps its end, where the functions of one package differ."""
+    name = brief(name)
+    return name if len(name) <= _LONGEST_NAME else f"...{name[3 - _LONGEST_NAME :]}"
+
+
 def own_lines(frame: Frame) -> tuple[SourceLine, ...]:
     """The frame's inline chain, innermost first, without the compiler's intrinsics."""
     lines = frame.lines
-    while len(lines) > 1 and _INTRINSICS.search(lines[0].file):
+    while len(lines) > 1 and INTRINSICS.search(lines[0].file):
         lines = lines[1:]
     return lines
 

@@ -2,20 +2,30 @@
 
 import atexit
 import gc
+import re
+from dataclasses import replace
 from pathlib import Path
 
 import click
 
 from avxkit.console.terminal import tell
-from avxprof.analysis.call_paths import flame_changes, flame_graph, folded, for_drawing
+from avxprof.analysis.call_paths import (
+    flame_changes,
+    flame_graph,
+    folded,
+    for_drawing,
+    leaves_first,
+)
 from avxprof.analysis.cross_filter import KEPT_CLASSES, Keep
 from avxprof.analysis.event_meanings import choose_event
+from avxprof.analysis.selection import Selection
 from avxprof.commands.options import (
     baseline_option,
     format_option,
     print_document,
     profile_inputs,
     repeat_caveats,
+    selection_options,
 )
 from avxprof.importing.load import load
 from avxprof.reports.flame import draw
@@ -24,6 +34,8 @@ from avxprof.reports.flame import draw
 @click.command("flame")
 @profile_inputs
 @baseline_option
+@selection_options
+@click.option("--reverse", is_flag=True, help="Put the leaves at the bottom, under their callers.")
 @click.option(
     "--event",
     metavar="NAME",
@@ -43,6 +55,10 @@ def command(
     inputs: tuple[Path, ...],
     sysroot: Path | None,
     baseline: Path | None,
+    focus: re.Pattern[str] | None,
+    start: float | None,
+    end: float | None,
+    reverse: bool,
     event: str | None,
     keep: Keep,
     no_filter: bool,
@@ -54,6 +70,7 @@ def command(
     Examples:
       avxprof flame > out.svg
       avxprof flame --event lvl2 --keep all > victims.svg
+      avxprof flame --keep all --reverse --focus encode > leaves.svg
       avxprof flame --baseline avxprof.profile.old > changes.svg
       avxprof flame -i web1.profile -i web2.profile > fleet.svg
       avxprof flame --format folded | flamegraph.pl > plain.svg
@@ -63,12 +80,17 @@ def command(
     # All that is built here lives to the end, so looking for garbage, now or at exit, only costs.
     gc.disable()
     atexit.register(gc.freeze)
-    profile = load(inputs, sysroot)
+    selection = Selection(focus, start, end)
+    profile = selection.of(load(inputs, sysroot))
     keep = "all" if no_filter else keep
     if baseline:
-        graph = flame_changes(load(baseline, sysroot), profile, event, keep)
+        graph = flame_changes(selection.of(load(baseline, sysroot)), profile, event, keep)
     else:
         graph = flame_graph(profile, choose_event(profile, event, wide_only=keep == "wide"), keep)
+    if selection:
+        graph = replace(graph, summary=f"Shares are of {selection}. {graph.summary}")
+    if reverse:
+        graph = leaves_first(graph)
     if output_format == "svg":
         graph = for_drawing(graph, on_one_screen=keep == "wide")
     print_document(draw(graph) if output_format == "svg" else folded(graph))

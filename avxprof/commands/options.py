@@ -1,8 +1,11 @@
 """Options and output that several subcommands share."""
 
 import json
+import math
+import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -34,6 +37,38 @@ def profile_inputs(callback: Callback) -> Callback:
     )
     stray = click.argument("stray", nargs=-1, metavar="", expose_value=False, callback=_needs_flag)
     return inputs(sysroot(stray(callback)))
+
+
+def selection_options(callback: Callback) -> Callback:
+    """Adds the parameters `focus`, `start` and `end`, for a Selection."""
+    focus = click.option(
+        "--focus",
+        metavar="REGEX",
+        type=_pattern,
+        help="Keep the stacks that pass through a function whose name matches.",
+    )
+    start, end = (
+        click.option(flag, name, metavar="SECONDS", type=_seconds, help=f"Keep what ran {words}.")
+        for flag, name, words in (
+            ("--from", "start", "from this time on the timeline"),
+            ("--to", "end", "before this time"),
+        )
+    )
+    return focus(start(end(callback)))
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise ValueError(f"{error}. Put a backslash before a ( [ or * in a name.") from None
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (seconds := float(text.lower().removesuffix("s"))) < math.inf:
+            return seconds
+    raise ValueError(f"{text!r} is not a number of seconds, such as 1.5.")
 
 
 baseline_option = click.option(

@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from avxkit.console.terminal import warn
+from avxkit.host.machine import local_features
 from avxprof.importing.address_space import MappedAddress
 from avxprof.importing.binaries import Binaries
 from avxprof.importing.header import Header
+from avxprof.importing.inspection import inspect
 from avxprof.importing.join import Join
 from avxprof.importing.records import MappedFile, readable
 from avxprof.importing.stacks import RawStack, StackBuilder
@@ -56,7 +58,8 @@ def assemble(collected: Collected, binaries: Binaries) -> Profile:
         name: renumbered(samples, new_stack, new_thread)
         for name, samples in _by_name(header, kept).items()
     }
-    host = header.host
+    host, cpu = header.host, local_features() if binaries.is_local else None
+    main = events.get("time") or next((s for s in events.values() if s.stacks), None)
     return Profile(
         source=_source(header, kept),
         simulated=any(header.event(event.perf_name).simulated for event in kept),
@@ -68,6 +71,7 @@ def assemble(collected: Collected, binaries: Binaries) -> Profile:
         wide_functions=list(join.wide_functions),
         user_only=any(header.leaves_out_kernel(e.perf_name) for e in kept if e.samples.stacks),
         short_threads=collected.short_threads,
+        inspection=inspect(main, stacks, join, cpu) if main else None,
     )
 
 

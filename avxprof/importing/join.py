@@ -37,6 +37,7 @@ class Join:
         self.wide_functions: dict[Function, None] = {}
         self.unscanned: dict[str, list[str]] = defaultdict(list)
         """The paths of the files that ran but could not be scanned, by reason."""
+        self.files: dict[Object, ScannedFile] = {}
         self._binaries = binaries
         self._debug_info: dict[Object, DebugInfo] = {}
         # In a non-PIE program one number can be read both ways, so other frames have to decide.
@@ -64,6 +65,10 @@ class Join:
         lines = (SourceLine(at.function, readable(at.path), at.line) for at in chain)
         return replace(frame, lines=tuple(lines))
 
+    def producer(self, frame: Frame) -> str | None:
+        debug_info = self._debug_info.get(frame.function.object)
+        return debug_info.producer(frame.address) if debug_info else None
+
     def _spots_in(self, file: MappedFile, places: Sequence[MappedAddress]) -> list[ResolvedAddress]:
         reason = _UNREAD[unscanned_cause(Object(file.path, None, False))]
         try:
@@ -85,6 +90,7 @@ class Join:
         spots = scanned.spots(places, [offset or _ELF_HEADER for offset in offsets])
         if guesses and not any(spots):
             raise NotScannable(_UNPLACED)
+        self.files[scanned.object] = scanned
         self.wide_functions |= dict.fromkeys(scanned.wide_functions)
         # Every stack passes through libc, whose lines take long to read and are not the user's.
         if not runtime_part(file.path) and (debug_info := opened.debug_info()):

@@ -23,6 +23,7 @@ class CodeAtAddress(NamedTuple):
     frame: Frame
     block_class: CodeClass = "unscanned"
     block: Block | None = None
+    is_packed: bool = False
     has_unwind_data: bool = True
 
 
@@ -66,14 +67,14 @@ class _ScannedSpot(ResolvedAddress):
 class ScannedFile:
     def __init__(self, path: str, opened: OpenFile) -> None:
         self.object = Object(readable(path), opened.code_map.build_id, scanned=True)
-        self.module = opened.module
+        self.module, self.path = opened.module, opened.code_map.path
         self._offsets: Sequence[FileOffset] = ()
         self._functions: dict[int, Function] = {}
         self._code_map = opened.code_map
 
-    @property
+    @cached_property
     def wide_functions(self) -> list[Function]:
-        return list(map(self._function, self.module.wide_functions()))
+        return list(map(self.function, self.module.wide_functions()))
 
     def spots(
         self, places: Sequence[MappedAddress], offsets: Sequence[FileOffset]
@@ -81,7 +82,7 @@ class ScannedFile:
         """None for an offset outside the code."""
         self._offsets = offsets
         locations = self.module.locate(offsets)
-        self._add_hints(self._function(at[1]) for at in locations if at and at[1])
+        self._add_hints(self.function(at[1]) for at in locations if at and at[1])
         return [
             location and _ScannedSpot(self.code(location), place, self, offset)
             for place, offset, location in zip(places, offsets, locations, strict=True)
@@ -105,10 +106,10 @@ class ScannedFile:
         if function is None:
             between = Function(self.object, _stand_in(self.object.path), None, None, "unscanned")
             return CodeAtAddress(Frame(between, address), has_unwind_data=False)
-        frame = Frame(self._function(function), address, spin)
-        return CodeAtAddress(frame, block[0], _block(block), has_unwind_data=function[5])
+        frame = Frame(self.function(function), address, spin)
+        return CodeAtAddress(frame, block[0], _block(block), block[4], has_unwind_data=function[5])
 
-    def _function(self, row: "FunctionRow") -> Function:
+    def function(self, row: "FunctionRow") -> Function:
         address, name, symbol, width, license, _ = row
         if address not in self._functions:
             self._functions[address] = Function(self.object, name, symbol, address, width, license)
@@ -138,13 +139,17 @@ def spots_without_file(
     spots = []
     for place in places:
         frame, block = Frame(functions[place.printed.symbol], place.printed.address), place.block
-        code = CodeAtAddress(frame, block[0], _block(block)) if block else CodeAtAddress(frame)
+        code = (
+            CodeAtAddress(frame, block[0], _block(block), block[4])
+            if block
+            else CodeAtAddress(frame)
+        )
         spots.append(ResolvedAddress(code, place))
     return spots
 
 
 def _block(row: "BlockRow") -> Block | None:
-    return Block(*row[1:]) if row[2] else None
+    return Block(*row[1:4]) if row[2] else None
 
 
 def _stand_in(path: str) -> str:

@@ -63,7 +63,13 @@ class StackBuilder:
         indexes = []
         for stack in map(self._build, raws):
             # Equal frames are one object, whose id is far quicker to hash.
-            key = (*map(id, stack.frames), stack.code_class, stack.uncertain, stack.block)
+            key = (
+                *map(id, stack.frames),
+                stack.code_class,
+                stack.uncertain,
+                stack.block,
+                stack.is_packed,
+            )
             indexes.append(numbers.setdefault(key, len(stacks)))
             if len(numbers) > len(stacks):
                 stacks.append(stack)
@@ -80,9 +86,12 @@ class StackBuilder:
             frames += (MISSING_CALLERS,)
         leaf = spots[chain[0]].code
         if raw.by_function and leaf.frame.function.object.scanned:
-            stack = Stack(frames, leaf.frame.function.code_class, uncertain)
+            code_class = leaf.frame.function.code_class
+            stack = Stack(
+                frames, code_class, uncertain, None, leaf.is_packed and code_class == "scalar"
+            )
         else:
-            stack = Stack(frames, leaf.block_class, uncertain, leaf.block)
+            stack = Stack(frames, leaf.block_class, uncertain, leaf.block, leaf.is_packed)
         if uncertain and frames[-1].function.object.path == UPROBES:
             return replace(stack, uncertain=False)
         if raw.branches and stack.code_class not in WIDE_CLASSES:

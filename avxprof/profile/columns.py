@@ -14,6 +14,7 @@ from avxprof.profile.model import (
     Bursts,
     Exposure,
     Function,
+    Inspection,
     Process,
     Profile,
     Samples,
@@ -94,6 +95,7 @@ def merge(profiles: Sequence[Profile]) -> Profile:
         slowdowns={host: kept for p in profiles for host, kept in p.slowdowns.items()},
         bursts=_merged_bursts(profiles, bursts) if len(bursts) == len(profiles) else None,
         bursts_obstacle=max(profile.bursts_obstacle for profile in profiles),
+        inspection=_merged_inspection([profile.inspection for profile in profiles]),
         host_exposures={
             host: _mean_exposures(own)
             for host, own in by_host.items()
@@ -139,6 +141,19 @@ def joined(name: str, parts: Sequence[Samples]) -> Samples:
         throttled=_mean((part.throttled for part in parts), totals),
         running=_mean((part.running for part in parts), totals),
         **columns,
+    )
+
+
+def _merged_inspection(inspections: Sequence[Inspection | None]) -> Inspection | None:
+    parts = [part for part in inspections if part]
+    if len(parts) < len(inspections):
+        return None
+    cpus = [part.cpu_features for part in parts if part.cpu_features is not None]
+    return Inspection(
+        list({hot.function: hot for part in parts for hot in part.hot}.values()),
+        list(dict.fromkeys(function for part in parts for function in part.dirty)),
+        frozenset.intersection(*cpus) if len(cpus) == len(parts) else None,
+        frozenset.union(*(part.variables for part in parts)),
     )
 
 

@@ -25,10 +25,14 @@ from avxprof.profile.model import (
     Exposure,
     Frame,
     Function,
+    HotFunction,
+    Inspection,
+    Loop,
     Object,
     Process,
     Profile,
     Samples,
+    Sibling,
     SourceLine,
     Stack,
 )
@@ -160,6 +164,7 @@ def _tables(profile: Profile) -> dict[str, Any]:
             clock=profile.clock and {"method": profile.clock.method},
             bursts=profile.bursts and _bursts_table(profile.bursts, functions),
             bursts_obstacle=profile.bursts_obstacle,
+            inspection=profile.inspection and _inspection_table(profile.inspection, functions),
         ),
         "events": [
             {
@@ -181,7 +186,7 @@ def _tables(profile: Profile) -> dict[str, Any]:
                 "frames": [frames[frame] for frame in s.frames],
                 "class": s.code_class,
                 "uncertain": s.uncertain,
-                **_recorded(block=s.block),
+                **_recorded(block=s.block, packed=s.is_packed or None),
             }
             for s in profile.stacks
         ],
@@ -242,6 +247,37 @@ def _bursts_table(bursts: Bursts, functions: Numbering[Function]) -> dict[str, A
     }
 
 
+def _inspection_table(inspection: Inspection, functions: Numbering[Function]) -> dict[str, Any]:
+    return {
+        "cpu_features": None
+        if inspection.cpu_features is None
+        else sorted(inspection.cpu_features),
+        "variables": sorted(inspection.variables),
+        "dirty": [functions[function] for function in inspection.dirty],
+        "hot": [
+            {
+                "function": functions[hot.function],
+                "features": hot.features,
+                "siblings": [
+                    [
+                        functions[s.function],
+                        functions[s.replaces],
+                        s.bits,
+                        s.features,
+                        s.evidence,
+                    ]
+                    for s in hot.siblings
+                ],
+                "switches": hot.switches,
+                "loops": [loop._asdict() for loop in hot.loops],
+                "legacy_sse": hot.has_legacy_sse,
+                "after_dirty": hot.after_dirty and functions[hot.after_dirty],
+            }
+            for hot in inspection.hot
+        ],
+    }
+
+
 def _profile(tables: Mapping[str, Any], archive: zipfile.ZipFile) -> Profile:
     # Numbered in dicts, in which a negative index finds nothing.
     hosts = dict(enumerate(Host(h["name"], h["cpu_name"], h["cpu_id"]) for h in tables["hosts"]))
@@ -286,6 +322,7 @@ def _profile(tables: Mapping[str, Any], archive: zipfile.ZipFile) -> Profile:
         bursts=bursts,
         bursts_obstacle=_text(tables.get("bursts_obstacle", "")),
         clock=clock,
+        inspection=_optional(lambda row: _inspection(row, functions), tables.get("inspection")),
     )
 
 
@@ -310,6 +347,33 @@ def _bursts(row: Mapping[str, Any], functions: Mapping[int, Function], samples: 
         _optional(_amount, row["lowest_per_second"]),
         _text(row["undercount"]),
     )
+
+
+def _inspection(row: Mapping[str, Any], functions: Mapping[int, Function]) -> Inspection:
+    hot = [
+        HotFunction(
+            functions[h["function"]],
+            _texts(h["features"]),
+            tuple(
+                Sibling(functions[f], functions[of], _count(bits), _texts(needs), _text(how))
+                for f, of, bits, needs, how, *_ in h["siblings"]
+            ),
+            _texts(h["switches"]),
+            tuple(map(_loop, h["loops"])),
+            bool(h["legacy_sse"]),
+            _optional(functions.__getitem__, h["after_dirty"]),
+        )
+        for h in row["hot"]
+    ]
+    cpu_features = _optional(lambda names: frozenset(_texts(names)), row["cpu_features"])
+    dirty = [functions[index] for index in row["dirty"]]
+    return Inspection(hot, dirty, cpu_features, frozenset(_texts(row["variables"])))
+
+
+def _loop(row: Mapping[str, Any]) -> Loop:
+    blocks = tuple((int(start), int(end)) for start, end in row["blocks"])
+    files, producer = _texts(row["files"]), _optional(_text, row["producer"])
+    return Loop(blocks, bool(row["is_packed"]), bool(row["is_float"]), _lines(row), files, producer)
 
 
 def _lines(row: Mapping[str, Any]) -> tuple[SourceLine, ...]:
@@ -347,6 +411,7 @@ def _stack(row: Mapping[str, Any], frames: Mapping[int, Frame]) -> Stack:
         _one_of(CODE_CLASSES, row["class"]),
         bool(row["uncertain"]),
         _optional(_block, row.get("block")),
+        bool(row.get("packed")),
     )
 
 
@@ -389,6 +454,10 @@ def _text(value: object) -> str:
     if not isinstance(value, str):
         raise TypeError("a name that is not text")
     return value
+
+
+def _texts(values: Iterable[object]) -> tuple[str, ...]:
+    return tuple(map(_text, values))
 
 
 def _one_of(choices: Iterable[T], value: object) -> T:

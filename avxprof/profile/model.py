@@ -16,6 +16,7 @@ Cause = Literal["kernel", "jit", "missing"]
 SOURCES: tuple[Source, ...] = ("license", "timer", "other")
 CODE_CLASSES: tuple[CodeClass, ...] = ("zmm", "ymm", "scalar", "unscanned")
 WIDE_CLASSES: tuple[CodeClass, ...] = ("zmm", "ymm")
+BITS: Mapping[CodeClass, int] = {"zmm": 512, "ymm": 256}
 CAUSES: tuple[Cause, ...] = ("kernel", "jit", "missing")
 
 UNKNOWN = "[unknown]"
@@ -105,6 +106,8 @@ class Stack:
     """The leaf's callers may be missing or wrong."""
     block: Block | None = None
     """None if it is not recorded or not wide, and for license samples, which land late."""
+    is_packed: bool = False
+    """Its class is scalar, but the sampled block works on whole 128-bit vectors."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -188,6 +191,62 @@ class ClockTrace:
     """Nanoseconds since wide code ran on that CPU, at most 10 ms; -1 if that was not watched."""
 
 
+class Sibling(NamedTuple):
+    """A SIMD function that the program can run in place of another."""
+
+    function: Function
+    replaces: Function
+    """The hot function or a caller of it. If that holds both paths, it is `function` too."""
+    bits: int
+    features: tuple[str, ...]
+    evidence: str
+    """pointer, branch, table, flag or name. See docs/simd.md."""
+
+
+class Loop(NamedTuple):
+    """An innermost loop that does arithmetic, with no ymm or zmm register."""
+
+    blocks: tuple[tuple[int, int], ...]
+    """The start and end of each."""
+    is_packed: bool
+    is_float: bool
+    lines: tuple[SourceLine, ...] = ()
+    """Of its hottest instruction."""
+    files: tuple[str, ...] = ()
+    """The source files of all its instructions."""
+    producer: str | None = None
+    """The compiler and its flags, from the debug information."""
+
+    def holds(self, address: int) -> bool:
+        return any(start <= address < end for start, end in self.blocks)
+
+
+@dataclass(frozen=True, slots=True)
+class HotFunction:
+    function: Function
+    features: tuple[str, ...] = ()
+    siblings: tuple[Sibling, ...] = ()
+    switches: tuple[str, ...] = ()
+    """The environment variables that are known to make its file pick narrower code."""
+    loops: tuple[Loop, ...] = ()
+    """Those that were sampled."""
+    has_legacy_sse: bool = False
+    after_dirty: Function | None = None
+    """One that lacks `vzeroupper`, and is called on the way to its commonest stack."""
+
+
+@dataclass(frozen=True, slots=True)
+class Inspection:
+    """What the binaries say about the code that ran."""
+
+    hot: Sequence[HotFunction]
+    dirty: Sequence[Function]
+    """The sampled functions that lack `vzeroupper`."""
+    cpu_features: frozenset[str] | None
+    variables: frozenset[str] = frozenset()
+    """The known switches that were set for a sampled process. Their values are not kept."""
+
+
 @dataclass(frozen=True, slots=True)
 class Profile:
     source: Source
@@ -216,8 +275,15 @@ class Profile:
     bursts_obstacle: str = ""
     """Why `record` did not watch for bursts, as a clause."""
     clock: ClockTrace | None = None
+    inspection: Inspection | None = None
+    """Without it, `Stack.is_packed` was not recorded either."""
     host_exposures: Mapping[str, Sequence[Exposure]] = field(default_factory=dict)
     """Of merged profiles, by host name. No file holds it."""
+
+
+def width_of(stack: Stack) -> int:
+    """In bits. 0 for code that is scalar or unscanned."""
+    return BITS.get(stack.code_class, 128 * stack.is_packed)
 
 
 def is_made_at_run_time(path: str) -> bool:

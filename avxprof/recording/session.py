@@ -30,6 +30,7 @@ from avxprof.recording.call_counts import (
 )
 from avxprof.recording.clock_trace import clock_trace
 from avxprof.recording.cpu_time import CpuTime
+from avxprof.recording.environment import SwitchesSet
 from avxprof.recording.exposure import wide_times
 from avxprof.recording.intake import Intake
 from avxprof.recording.mapped_files import HeldFiles
@@ -58,7 +59,7 @@ class _Session:
         self._counters = choose_counters(request)
         self._workload = Workload(request.command, request.duration) if request.command else None
         self._cleanup = cleanup
-        self._held = HeldFiles(cleanup)
+        self._held, self._switches = HeldFiles(cleanup), SwitchesSet()
         binaries = Binaries(recorded_at_ns=time.time_ns(), held=self._held.paths)
         self._recording = PerfData(binaries, self._held.identify)
         self._cpu_seconds: tuple[float, float] | None = None
@@ -171,6 +172,7 @@ class _Session:
             if now >= next_look:
                 pids = self._watched_pids()
                 self._held.look_at(pids)
+                self._switches.look_at(pids)
                 cpu_time.look_at(pids)
                 next_look, pause = now + pause, min(pause * 2, _LONGEST_PAUSE)
             wake = min(next_look, deadline, now + _POLL_SECONDS)
@@ -185,7 +187,7 @@ class _Session:
         return all_processes() if root is None else [root, *descendants(root)]
 
     def _assemble(self, collected: Collected) -> Profile:
-        profile = assemble(collected, self._recording.binaries)
+        profile = self._switches.noted_in(assemble(collected, self._recording.binaries))
         host = local_host()
         profile = replace(
             profile,

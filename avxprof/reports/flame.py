@@ -6,17 +6,19 @@ from avxkit.console import svg
 from avxkit.console.terminal import printable
 from avxprof.analysis.call_paths import FlameGraph, folded
 from avxprof.native import draw_flame_graph
+from avxprof.profile.model import CODE_CLASSES
 
 _COLORS = {
     **svg.CLASS_COLORS,
     "uncertain": "#cdb4e6",
     "group": "#ececec",
     "more": "#f58cc4",
-    "less": "#5fc98a",
+    "less": "#2e9e5b",
 }
 _LEGEND = {
     "zmm": "zmm (512-bit)",
     "ymm": "ymm (256-bit)",
+    "xmm": "xmm (packed 128-bit)",
     "scalar": "scalar, or a caller",
     "unscanned": "unscanned",
     "uncertain": "uncertain callers",
@@ -31,7 +33,7 @@ _STYLE = "#search{opacity:0.7} #frames>g:not(:hover) rect{stroke:#0004;stroke-wi
 
 
 def draw(graph: FlameGraph) -> str:
-    kinds = {*svg.CLASS_COLORS, *graph.kinds.values()}
+    kinds = {*CODE_CLASSES, *graph.kinds.values()}
     legend = {label: _COLORS[kind] for kind, label in _LEGEND.items() if kind in kinds}
     heading, height = svg.draw_heading(
         svg.Heading(graph.title, graph.summary, graph.caveats.sentences), legend

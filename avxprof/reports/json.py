@@ -2,10 +2,12 @@
 
 from dataclasses import asdict
 
+from avxprof.analysis.amounts import NOTHING
 from avxprof.analysis.breakdown import Breakdown, FunctionPart, Split
 from avxprof.analysis.changes import Changes, Side
 from avxprof.analysis.findings import BurstFindings
 from avxprof.analysis.live_clock import LiveClock
+from avxprof.analysis.missed import Missed
 from avxprof.analysis.report import Report
 from avxprof.analysis.verdict import Verdict
 from avxprof.analysis.whereabouts import Call, Whereabouts
@@ -27,6 +29,7 @@ def as_json(report: Report) -> Json:
         "verdict": _verdict(report.verdict),
         "warnings": findings.caveats.sentences,
         "notes": report.notes,
+        "missed": report.missed and list(map(_missed, report.missed)),
         "remedies": [asdict(remedy) for remedy in report.remedies],
         "events": {name: _event(event) for name, event in findings.events.items()},
         "bursts": findings.bursts and _bursts(report, findings.bursts),
@@ -49,10 +52,22 @@ def as_json(report: Report) -> Json:
     }
 
 
+def _missed(missed: Missed) -> Json:
+    return {
+        "kind": missed.kind,
+        **_function(missed.function),
+        "share": missed.share,
+        "instead": missed.instead,
+        "text": missed.text,
+        "others": list(map(_function, missed.others)),
+    }
+
+
 def _event(event: Breakdown) -> Json:
     return {
         **_split(event.classes),
         "unit": event.unit,
+        "xmm": event.xmm_share,
         "unscanned": {cause: event.unscanned_share(cause) for cause in CAUSES},
         "uncertain": asdict(event.uncertain),
         "cut_short": asdict(event.cut_short),
@@ -81,6 +96,8 @@ def _code(event: Breakdown, code: FunctionPart) -> Json:
     return {
         **_function(code.function),
         "class": code.code_class,
+        "width": next(iter(event.widths(code))),
+        "xmm": None if event.packed is None else event.share(event.packed.get(code, NOTHING)),
         "license": None if code.code_class == "unscanned" else event.license_of[code],
         "density": 0.0 if code.code_class == "scalar" else density and density.share,
         "caller": caller._asdict() if caller else None,

@@ -1,37 +1,77 @@
 """The report for a reader: the verdict, what to try, then the tables behind them."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import islice, product
 
 from avxkit.console.tables import lay_out
-from avxkit.console.terminal import paragraph
+from avxkit.console.terminal import PIPE, Screen, paragraph, stdout_screen
 from avxkit.console.units import counted, describe_duration, percent
-from avxprof.analysis.amounts import NOTHING, Amount
+from avxprof.analysis.amounts import NOTHING, Amount, regroup
 from avxprof.analysis.breakdown import Density, FunctionPart, Split
 from avxprof.analysis.changes import Changes, Side
 from avxprof.analysis.event_meanings import LEVELS, LOWERED_LEVELS
 from avxprof.analysis.findings import Findings
 from avxprof.analysis.report import Report
-from avxprof.analysis.whereabouts import brief
+from avxprof.analysis.whereabouts import brief, short
 from avxprof.profile.model import CODE_CLASSES, Function, file_name
-from avxprof.reports.whereabouts import in_your_code, short
+from avxprof.reports.whereabouts import in_your_code
 
 _EXAMPLES = 2
+_MOST_LINES, _ROWS, _FEWEST_ROWS = 50, 10, 3
+_PIPE_WIDTH = 132
+# A function with less is left out of the short report.
+_LEAST_SHARE = 0.005
+_NOTICEABLE = 0.05
 _LEGEND = (
     "At license 1 a Skylake-SP slows down, and at 2 more so. Density is the share of the "
     "instructions that ran there that are wide."
 )
+_UNKNOWN_WIDTHS = {"scalar": "<256", "unscanned": "unscanned"}
+_MORE = "--all adds callers and lines, shares by process, CPU and license, and unsampled wide code."
 
 
-def as_text(report: Report, top: int) -> str:
-    """`top` limits the rows of the tables that can be long."""
+def as_text(report: Report, top: int | None = None, *, everything: bool = False) -> str:
+    """`top` limits the rows of each table. Without it, they shrink until the report fits."""
+    if everything:
+        return _joined(_all_sections(report, top or _ROWS))
+    if top:
+        return _joined(_main_sections(report, top, detail=2))
+    for detail, rows in product((2, 1, 0), range(_ROWS, _FEWEST_ROWS - 1, -1)):
+        text = _joined(_main_sections(report, rows, detail))
+        if text.count("\n") < _MOST_LINES and (rows > _ROWS // 2 or not detail):
+            return text
+    return "\n".join([*text.split("\n")[: _MOST_LINES - 1], "--all prints the rest."])
+
+
+def _joined(sections: Iterable[list[str]]) -> str:
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def _main_sections(report: Report, top: int, detail: int) -> Iterator[list[str]]:
+    """With less `detail`, the lines and callers go, and then the lesser reasons and remedies."""
+    findings, verdict = report.findings, report.verdict
+    yield from _opening(report, top)
+    yield _hot_code(report, top, _LEAST_SHARE)
+    yield _reasons(report, None if detail else top)
+    if verdict.answer != "nothing":
+        yield _remedies(report, None if detail else 1)
+        yield _culprits(findings, top // 2) if findings.slowdowns else []
+        yield _bursts(findings, top // 2) if findings.bursts and findings.bursts.functions else []
+    yield _hosts(findings, top)
+    yield in_your_code(findings, 2, least_share=_NOTICEABLE) if detail == 2 else []
+    # The notes say how to see more of unscanned code, and of the callers of wide code.
+    has_use = findings.main.classes.share("zmm", "ymm", "unscanned") >= _NOTICEABLE
+    notes = report.notes[: 1 + detail] if has_use else ()
+    yield [line for note in (*notes, _MORE) for line in paragraph(note)]
+
+
+def _all_sections(report: Report, top: int) -> Iterator[list[str]]:
     findings = report.findings
-    caveats = [line for sentence in findings.caveats.sentences for line in paragraph(sentence)]
-    sections = (
-        paragraph(report.verdict.text),
-        [*paragraph(report.evidence), *caveats],
-        _changes(report.changes, top) if report.changes else [],
-        _remedies(report),
+    yield from _opening(report, top)
+    yield from (
+        _hot_code(report, top, 0),
+        _reasons(report, None),
+        _remedies(report, None),
         _hosts(findings, top),
         _culprits(findings, top),
         _bursts(findings, top),
@@ -44,14 +84,51 @@ def as_text(report: Report, top: int) -> str:
         _processes(findings, top),
         _cpus(findings, top if findings.fleet else None),
         _never_sampled(findings.never_sampled, top),
-        ["Notes", *(line for note in report.notes for line in paragraph(note, 2))]
-        if report.notes
-        else [],
     )
-    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+    if report.notes:
+        yield ["Notes", *(line for note in report.notes for line in paragraph(note, 2))]
 
 
-def _remedies(report: Report) -> list[str]:
+def _opening(report: Report, top: int) -> Iterator[list[str]]:
+    sentences = (report.scope, report.evidence, *report.findings.caveats.sentences)
+    yield paragraph(report.verdict.text)
+    yield [line for sentence in sentences for line in paragraph(sentence)]
+    yield _changes(report.changes, top) if report.changes else []
+
+
+def _hot_code(report: Report, top: int, least_share: float) -> list[str]:
+    findings, main = report.findings, report.findings.main
+    kinds = {f: m.kind for m in reversed(report.missed or ()) for f in (m.function, *m.others)}
+    parts = regroup(
+        ((code, width), amount)
+        for code in main.functions
+        for width, amount in main.widths(code).items()
+    )
+    rows = [
+        (
+            percent(main.share(amount)),
+            str(width or ("scalar" if width == 0 else _UNKNOWN_WIDTHS[code.code_class])),
+            *_whereabouts(findings, code),
+            kinds.get(code.function, ""),
+        )
+        for rank, ((code, width), amount) in enumerate(parts.items())
+        if main.share(amount) >= least_share or rank < _FEWEST_ROWS or top > _ROWS
+    ]
+    header = (findings.main_event, "width", "function", "file", "called from", "why" * bool(kinds))
+    return _section("Hot code", header, ">>npn<", rows, top, spare=[4])
+
+
+def _reasons(report: Report, most: int | None) -> list[str]:
+    if report.missed is None:
+        return paragraph("128-bit code and the reasons for narrow code were not recorded.")
+    lines = []
+    for missed in report.missed[:most]:
+        first, *rest = paragraph(f"{missed.kind}: {missed.text}", indent=4)
+        lines += [first[2:], *rest]
+    return lines and ["Why", *lines]
+
+
+def _remedies(report: Report, most: int | None) -> list[str]:
     if not report.verdict.advisable:
         return []
     if not report.remedies and not report.switches:
@@ -62,7 +139,7 @@ def _remedies(report: Report) -> list[str]:
     lines = paragraph(f"{title} Narrowing can cost more than it saves, so measure each.")
     for switch in report.switches:
         lines += paragraph(switch.effect, indent=2) if switch.kind == "none" else []
-    for remedy in report.remedies:
+    for remedy in report.remedies[:most]:
         lines += [f"  {remedy.action}", *paragraph(remedy.effect, indent=6)]
         lines += [f"      $ {remedy.compare}"] if remedy.compare else []
     if not all(remedy.compare for remedy in report.remedies):
@@ -86,7 +163,7 @@ def _changes(changes: Changes, top: int) -> list[str]:
     ]
     header = ("before", "now", *("bursts/s before", "now") * watched, "function", "file")
     table = _section(
-        "Functions that clearly changed", header, ">>" + ">>" * watched + "<<", rows, top
+        "Functions that clearly changed", header, ">>" + ">>" * watched + "np", rows, top
     )
     return [*paragraph(changes.conclusion), *(table and ["", *table])]
 
@@ -119,7 +196,7 @@ def _bursts(findings: Findings, top: int) -> list[str]:
     limits += f". Not watched: {others}JIT code and the kernel."
     if recorded.undercount:
         limits += f" These figures are lower bounds, because {recorded.undercount}."
-    table = _section(title, header, ">>><<<", rows, top) or ["Bursts: none were seen"]
+    table = _section(title, header, ">>>npn", rows, top) or ["Bursts: none were seen"]
     return [*table, *paragraph(limits, indent=2)]
 
 
@@ -177,7 +254,7 @@ def _culprits(findings: Findings, top: int) -> list[str]:
     ]
     title = "Culprits: wide code" if findings.slowdowns else "Wide code"
     header = (*events, "class", "license", "density", "function", "file", "nearest named caller")
-    lines = _section(title, header, ">" * len(events) + "<>><<<", rows, top)
+    lines = _section(title, header, ">" * len(events) + "<>>npn", rows, top)
     lines += paragraph(_LEGEND, indent=2) if lines else []
     if "throttle" in findings.slowdowns:
         throttle = findings.events["throttle"].classes
@@ -198,7 +275,7 @@ def _victims(findings: Findings, top: int) -> list[str]:
     ]
     header = (*events, "function", "file", "nearest named caller")
     title = "Victims: scalar code at a lowered license"
-    return _section(title, header, ">" * len(events) + "<<<", rows, top)
+    return _section(title, header, ">" * len(events) + "npn", rows, top)
 
 
 def _spin_loops(findings: Findings, top: int) -> list[str]:
@@ -214,7 +291,7 @@ def _spin_loops(findings: Findings, top: int) -> list[str]:
         for loop, amount in event.spin_loops.items()
     ]
     header = (findings.main_event, "total", "rule", "function", "file")
-    return _section("Spin loops (`avxscan --lint` finds them)", header, ">><<<", rows, top)
+    return _section("Spin loops (`avxscan --lint` finds them)", header, ">><np", rows, top)
 
 
 def _hosts(findings: Findings, top: int) -> list[str]:
@@ -275,7 +352,7 @@ def _never_sampled(functions: Iterable[Function], top: int) -> list[str]:
         for group in files.values()
     ]
     title = "Wide functions that were present but never sampled"
-    return _section(title, ("file", "zmm", "ymm", "such as"), "<>><", rows, top)
+    return _section(title, ("file", "zmm", "ymm", "such as"), "p>>n", rows, top)
 
 
 def _section(
@@ -284,10 +361,13 @@ def _section(
     alignment: str,
     rows: Sequence[Sequence[str]],
     top: int | None = None,
+    spare: Sequence[int] = (),
 ) -> list[str]:
     if not rows:
         return []
-    lines = lay_out([header, *islice(rows, top)], alignment)
+    screen = Screen((stdout_screen().width or _PIPE_WIDTH) - 2, color=False)
+    has_names = "n" in alignment
+    lines = lay_out([header, *islice(rows, top)], alignment, screen if has_names else PIPE, spare)
     if top is not None and len(rows) > top:
         lines.append(f"and {len(rows) - top:,} more, which --top shows")
     return [title, *(f"  {line}" for line in lines)]
@@ -301,9 +381,9 @@ def _event_shares(findings: Findings, events: Iterable[str], code: FunctionPart)
 
 def _whereabouts(findings: Findings, code: FunctionPart) -> tuple[str, str, str]:
     caller = findings.caller_of(code)
-    called_from = short(caller.name) + " (uncertain)" * caller.uncertain if caller else ""
+    called_from = brief(caller.name) + " (uncertain)" * caller.uncertain if caller else ""
     hint = f" ({code.function.hint}?)" if code.function.hint else ""
-    return short(brief(code.function.name) + hint), file_name(code.function), called_from
+    return brief(code.function.name) + hint, file_name(code.function), called_from
 
 
 def _shares(split: Split) -> tuple[str, ...]:

@@ -54,8 +54,10 @@ def _heading(timeline: Timeline) -> svg.Heading:
 def _legend(timeline: Timeline) -> dict[str, str]:
     licenses = {f"license {level[-1]}": color for level, color in _LICENSE_COLORS.items()}
     throttled = any(lane.throttling for lane in timeline.lanes)
+    # Older profiles do not tell packed 128-bit code from scalar.
+    has_xmm = any("xmm" in column for lane in timeline.lanes for column in lane.classes.values())
     return {
-        **svg.CLASS_COLORS,
+        **{name: color for name, color in svg.CLASS_COLORS.items() if has_xmm or name != "xmm"},
         **licenses,
         **(_THROTTLE_COLORS if throttled else {}),
         **({"frequency, as read": _GHZ_COLOR} if timeline.ghz_range else {}),

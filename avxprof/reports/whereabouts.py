@@ -6,9 +6,9 @@ from itertools import islice
 from typing import TypeVar
 
 from avxkit.console.terminal import paragraph, printable
-from avxprof.analysis.amounts import Amount, total
+from avxprof.analysis.amounts import NOTHING, Amount, total
 from avxprof.analysis.findings import Findings
-from avxprof.analysis.whereabouts import LONGEST_NAME, Call, CallChain, brief
+from avxprof.analysis.whereabouts import Call, CallChain, short
 from avxprof.profile.model import UNKNOWN, SourceLine, display_name
 
 Key = TypeVar("Key")
@@ -20,15 +20,16 @@ _NEAREST_CALLS, _OUTERMOST_CALLS = 2, 3
 _INDENT = 10
 
 
-def short(name: str) -> str:
-    name = brief(name)
-    return name if len(name) <= LONGEST_NAME else f"{name[: LONGEST_NAME - 3]}..."
-
-
-def in_your_code(findings: Findings, top: int) -> list[str]:
+def in_your_code(findings: Findings, top: int, *, least_share: float = 0) -> list[str]:
+    """Wide code that is no suspect must have `least_share` of the main event."""
     suspects = (code for code, share in findings.suspects().items() if share >= _LEAST_PART)
     wide = total(findings.culprits.values())
     sampled = (code for code, a in findings.culprits.items() if a.share_of(wide) >= _LEAST_PART)
+    sampled = (
+        c
+        for c in sampled
+        if findings.main.share(findings.main.functions.get(c, NOTHING)) >= least_share
+    )
     bursts = [code for code, _ in findings.bursts.functions[:1]] if findings.bursts else []
     lines = []
     for code in islice(dict.fromkeys((*suspects, *sampled, *bursts)), top):

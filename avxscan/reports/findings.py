@@ -19,6 +19,7 @@ REMEDIES = {
     "and -z x86-64-vN, against a C library for the lower level",
     "missing-vzeroupper": "put vzeroupper before this return or call",
     "sse-after-avx": "use the VEX form of this instruction, or put vzeroupper before it",
+    "intrinsic-not-inlined": "give this function the intrinsic's #[target_feature(enable = ...)]",
     "spin-without-pause": "put pause (_mm_pause) in this loop",
     "yield-loop": "spin on pause for a while before yielding",
 }

@@ -19,6 +19,7 @@ from avxprof.profile.model import (
     Exposure,
     Frame,
     Function,
+    Inspection,
     Object,
     Process,
     Profile,
@@ -80,6 +81,7 @@ def sample(
     code_class=None,
     uncertain=False,
     block=None,
+    is_packed=False,
 ):
     """`count` samples, a millisecond apart. `calls` are Functions or Frames, outermost first.
 
@@ -87,7 +89,7 @@ def sample(
     """
     frames = [c if isinstance(c, Frame) else Frame(c, (c.address or 0) + 4) for c in calls]
     code_class = code_class or frames[-1].function.code_class
-    stack = Stack(tuple(reversed(frames)), code_class, uncertain, block)
+    stack = Stack(tuple(reversed(frames)), code_class, uncertain, block, is_packed)
     return Sample(stack, event, count, weight, cpu, time, process)
 
 
@@ -134,6 +136,12 @@ def with_bursts(constructed, exposed, at_license_2=0.0, **fields):
         rows, samples, [Exposure(680, exposed, at_license_2)], **{"watched": 40, **fields}
     )
     return replace(constructed, events=events, bursts=bursts)
+
+
+def inspected(constructed, *hot, dirty=(), cpu=("avx", "avx2", "vaes"), variables=()):
+    """Adds what the binaries would have said about the HotFunctions."""
+    inspection = Inspection(hot, dirty, cpu and frozenset(cpu), frozenset(variables))
+    return replace(constructed, inspection=inspection)
 
 
 def _source(events):

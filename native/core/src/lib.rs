@@ -8,6 +8,7 @@
 //! - `lint` checks that graph against its rules.
 //! - `hint` says what a nameless function probably is.
 //! - `reach` tells the code that a CPU check guards from the code that runs on any CPU.
+//! - `siblings` finds the wide functions that can run in place of another.
 //! - `queries` answers the questions that a [`Binary`] can be asked.
 
 pub mod cpu;
@@ -21,7 +22,9 @@ pub mod names;
 mod queries;
 mod reach;
 mod recover;
+mod siblings;
 
+pub use decode::xmm::is_packed;
 pub use decode::{FEATURES, FeatureSet, Width};
 pub use decode::{is_heavy_operation, license, width};
 pub use error::{Cause, Error, Result};
@@ -29,3 +32,4 @@ pub use formats::archive::thin_members;
 pub use formats::{Facts, FileOffset, Format, Kind, identify, supplementary_file};
 pub use queries::*;
 pub use reach::{Judgment, Reach, Summary, Unit, Verdict, judge};
+pub use siblings::Evidence;

@@ -1,6 +1,6 @@
 //! How wide a basic block is.
 
-use avxkit_core::{Width, is_heavy_operation, license, width};
+use avxkit_core::{Width, is_heavy_operation, is_packed, license, width};
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction};
 
 const LONGEST_INSTRUCTION: usize = 15;
@@ -11,6 +11,8 @@ pub struct Block {
     pub license: u8,
     pub wide: u32,
     pub instructions: u32,
+    /// It is not wide, but works on whole 128-bit vectors.
+    pub is_packed: bool,
 }
 
 impl Block {
@@ -26,6 +28,7 @@ impl Block {
                     (block.license).max(license(width, is_heavy_operation(instruction)));
             }
         }
+        block.is_packed = block.wide == 0 && is_packed(instructions);
         block
     }
 

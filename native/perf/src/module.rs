@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::OnceLock;
 
-use avxkit_core::{Binary, ControlFlow, FileOffset, Function, Location, Result, Width};
+use avxkit_core::{Binary, ControlFlow, FileOffset, Function, Location, Result, Sibling, Width};
 use memmap2::Mmap;
 use object::read::elf::ElfFile64;
 use object::{LittleEndian, Object, ObjectSection, ObjectSegment};
@@ -96,6 +96,11 @@ impl Module {
         Ok(all)
     }
 
+    pub fn siblings(&self, addresses: &[u64]) -> Result<Vec<Vec<Sibling>>> {
+        let binary = self.binary()?;
+        in_parallel(|| binary.siblings(addresses))?
+    }
+
     /// What is at each offset, with its block if that is wide.
     pub fn locate(&self, offsets: &[FileOffset]) -> Result<Vec<Option<(Location, Block)>>> {
         let binary = self.binary()?;
@@ -116,7 +121,14 @@ impl Module {
         let mut with_block = |location: Location| {
             let is_wide = location.block_width != Width::Scalar;
             let block = is_wide.then(|| block_of(&location)).flatten();
-            (location, block.unwrap_or_default())
+            let is_packed = location.is_packed;
+            (
+                location,
+                Block {
+                    is_packed,
+                    ..block.unwrap_or_default()
+                },
+            )
         };
         Ok(locations
             .into_iter()

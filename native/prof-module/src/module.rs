@@ -9,7 +9,9 @@ use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 
 type FunctionRow = (u64, String, Option<String>, &'static str, u8, bool);
-pub type BlockRow = (&'static str, u8, u32, u32);
+pub type BlockRow = (&'static str, u8, u32, u32, bool);
+type SiblingRow = (FunctionRow, u32, Vec<&'static str>, String);
+type LoopRow = (Vec<(u64, u64)>, bool, bool);
 type SiteRow = (u64, u64, u64, u8, &'static str);
 type LocationRow = (u64, Option<FunctionRow>, BlockRow, Option<&'static str>);
 
@@ -58,6 +60,60 @@ impl Module {
         Ok(found.into_iter().map(|found| found.map(row)).collect())
     }
 
+    fn features_at(&self, py: Python, address: u64) -> PyResult<Vec<&'static str>> {
+        let function = detached(py, || self.0.binary()?.function_at(address))?;
+        Ok(Vec::from_iter(
+            function.iter().flat_map(|f| f.tally.features.names()),
+        ))
+    }
+
+    fn siblings(&self, py: Python, addresses: Vec<u64>) -> PyResult<Vec<Vec<SiblingRow>>> {
+        let row = |sibling: &core::Sibling| {
+            let evidence = format!("{:?}", sibling.evidence).to_lowercase();
+            (
+                function_row(&sibling.function),
+                sibling.bits,
+                sibling.features.clone(),
+                evidence,
+            )
+        };
+        let found = detached(py, || self.0.siblings(&addresses))?;
+        Ok(found
+            .iter()
+            .map(|some| some.iter().map(row).collect())
+            .collect())
+    }
+
+    fn narrow_loops(&self, py: Python, address: u64) -> PyResult<Vec<LoopRow>> {
+        let loops = detached(py, || self.0.binary()?.narrow_loops(address))?.into_iter();
+        Ok(loops.map(|l| (l.blocks, l.is_packed, l.is_float)).collect())
+    }
+
+    fn upper_halves(&self, py: Python, address: u64) -> PyResult<(bool, bool, bool)> {
+        let found = detached(py, || self.0.binary()?.upper_halves(address))?;
+        Ok((
+            found.has_legacy_sse,
+            found.has_vzeroupper,
+            found.returns_dirty,
+        ))
+    }
+
+    fn dirty_before(
+        &self,
+        py: Python,
+        address: u64,
+        others: Vec<Py<Module>>,
+    ) -> PyResult<Option<(usize, FunctionRow)>> {
+        let modules = [self].into_iter().chain(others.iter().map(Py::get));
+        let found = detached(py, || {
+            let files = modules
+                .map(|module| module.0.binary())
+                .collect::<core::Result<Vec<_>>>()?;
+            core::dirty_before(&files, 0, address)
+        })?;
+        Ok(found.map(|(file, function)| (file, function_row(&function))))
+    }
+
     fn call_ending_at(&self, py: Python, address: u64) -> PyResult<Option<Call>> {
         Ok(detached(py, || self.0.binary()?.call_ending_at(address))?.map(Call))
     }
@@ -97,6 +153,7 @@ pub fn block_row(block: Block) -> BlockRow {
         block.license,
         block.wide,
         block.instructions,
+        block.is_packed,
     )
 }
 

@@ -39,7 +39,7 @@ mod native {
             run_here(py, open).map(SourceLines)
         }
 
-        fn unit_at(&self, address: u64) -> Option<usize> {
+        fn unit_at(&self, address: u64) -> (Option<String>, Option<String>) {
             self.0.unit_at(address)
         }
 

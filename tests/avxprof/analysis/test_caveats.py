@@ -57,7 +57,7 @@ def test_a_small_doubt_is_a_note_and_no_warning(tmp_path):
     path = saved(tmp_path, profile(sound, sample(MAIN, CHACHA, count=2, uncertain=True), lost=1))
     flame = run("avxprof", "flame", "--format=folded", "-i", path)
     assert "warning" not in flame.stderr and "lost" not in flame.stdout
-    opening, _, notes = run("avxprof", "report", "-i", path).stdout.partition("\nNotes\n")
+    opening, _, notes = run("avxprof", "report", "--all", "-i", path).stdout.partition("\nNotes\n")
     assert "2 of 1,400 samples" in notes and "Uncertain" not in opening
 
 

@@ -118,9 +118,7 @@ def test_a_deep_stack_is_drawn_on_one_screen_and_folded_whole():
     graph = flame_graph(profile(sample(MAIN, *[PARSE] * 200, WRITE, CHACHA)), "time")
     picture = draw(for_drawing(graph, on_one_screen=True))
     assert int(ElementTree.fromstring(picture).get("height")) < 760
-    assert all(
-        name in picture for name in ("main (", "SSL_write (", "[zmm] (", "lack their middle")
-    )
+    assert all(name in picture for name in ("main (", "SSL_write (", "[zmm] (", "lack some frames"))
     assert folded(graph).count(";parse") == 200
 
 

@@ -21,6 +21,7 @@ from tests.avxprof.constructed import (
     SERVER,
     WRITE,
     function,
+    inspected,
     profile,
     sample,
     saved,
@@ -50,7 +51,7 @@ LICENSED = profile(
 
 def section(constructed, title, top=10):
     """The cells of a table's rows."""
-    sections = as_text(report_on(constructed), top).split("\n\n")
+    sections = as_text(report_on(constructed), top, everything=True).split("\n\n")
     (found,) = (text for text in sections if text.startswith(title))
     return [line.split() for line in found.splitlines()[2:]]
 
@@ -83,6 +84,8 @@ def test_json_has_the_documented_shape_and_shares_go_by_weight(tmp_path):
         "name": "sub_1000",
         "address": "0x1000",
         "class": "zmm",
+        "width": 512,
+        "xmm": None,
         "license": 1,
         "density": None,
         "lines": [],
@@ -134,7 +137,7 @@ def test_a_license_profile_gives_cost_culprit_and_victims():
     )
     assert section(LICENSED, "By CPU")[0][-1] == "40.0%"
     assert section(LICENSED, "Victims") == [["50.0%", "50.0%", "parse", "server", "main"]]
-    assert "dropped 1 throttle sample in scalar code (25.0%)" in as_text(report_on(LICENSED), 10)
+    assert "dropped 1 throttle sample in scalar code (25.0%)" in as_text(report_on(LICENSED))
 
 
 def test_throttle_phases_are_not_taken_for_cycles():
@@ -291,6 +294,50 @@ def test_time_in_spin_loops_includes_the_calls_they_make():
 def test_long_tables_say_what_they_left_out():
     many = profile(*(sample(function(f"f{i}", code_class="zmm")) for i in range(5)))
     assert section(many, "Wide code\n", top=2)[2][:3] == ["and", "3", "more,"]
+
+
+def test_the_hot_code_has_every_width_and_one_function_may_have_two():
+    samples = (
+        sample(MAIN, PARSE, count=40, is_packed=True),
+        sample(MAIN, CHACHA, count=30),
+        sample(MAIN, PARSE, count=20),
+        sample(MAIN, KERNEL, count=10),
+    )
+    assert [row[:3] for row in section(inspected(profile(*samples)), "Hot code")] == [
+        ["40.0%", "128", "parse"],
+        ["30.0%", "512", "sub_1000"],
+        ["20.0%", "scalar", "parse"],
+        ["10.0%", "unscanned", "tcp_sendmsg"],
+    ]
+
+
+def test_the_default_report_has_at_most_50_lines_and_all_has_the_rest(monkeypatch):
+    wide = [function(f"sub_{n}000", LIBCRYPTO, "zmm") for n in range(1, 30)]
+    samples = [sample(MAIN, WRITE, f, event=e, count=50) for f in wide for e in ("time", "bursts")]
+    report = report_on(with_bursts(inspected(profile(*samples, lost=900)), 0.7))
+    for columns in ("60", "80", "200"):
+        monkeypatch.setenv("COLUMNS", columns)
+        brief, whole = as_text(report), as_text(report, everything=True)
+        assert len(brief.splitlines()) <= 50 < len(whole.splitlines())
+        assert "Hot code" in brief and "Bursts" in brief
+        assert "By CPU" in whole and "By CPU" not in brief
+
+
+def test_a_long_name_keeps_its_end_and_a_wide_terminal_shows_all_of_it(monkeypatch):
+    name = "vendor/golang.org/x/crypto/chacha20poly1305.(*chacha20poly1305).sealGeneric"
+    constructed = profile(sample(MAIN, function(name)))
+    monkeypatch.setenv("COLUMNS", "70")
+    cut = section(constructed, "Hot code")[0][2]
+    assert cut != name and cut.endswith("sealGeneric")
+    monkeypatch.setenv("COLUMNS", "160")
+    assert section(constructed, "Hot code")[0][2] == name
+
+
+def test_ghz_judges_for_another_cpu(tmp_path):
+    entries = sample(MAIN, WRITE, CHACHA, event="bursts", count=70)
+    saved(tmp_path, with_bursts(profile(sample(MAIN, PARSE, count=2000), entries), 0.5))
+    output = run("avxprof", "report", "--ghz", "4,3,2", "--format", "json").stdout
+    assert json.loads(output)["verdict"]["estimated_loss"] == approx(0.5 * 0.25)
 
 
 def test_names_cannot_drive_the_terminal():

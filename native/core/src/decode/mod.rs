@@ -9,6 +9,7 @@ mod reference;
 mod shape;
 mod skim;
 pub(crate) mod unknown;
+pub(crate) mod xmm;
 
 use iced_x86::{EncodingKind, Instruction, Register};
 

@@ -2,6 +2,7 @@
 
 mod calls;
 mod cycle;
+mod intrinsics;
 mod iteration;
 mod spin;
 mod upper_flow;
@@ -18,6 +19,7 @@ use crate::recover::Program;
 
 pub(crate) use spin::spin_loops;
 use upper_flow::{Fault, Report};
+pub(crate) use upper_state::cleans;
 
 /// An address, and the name of the rule that it breaks.
 type Hit = (u64, &'static str);
@@ -25,27 +27,41 @@ type Hit = (u64, &'static str);
 /// The functions that break a rule, in address order.
 pub(crate) fn check<'p>(program: &'p Program) -> Vec<(&'p Extent, Vec<Hit>)> {
     let is_go = program.symbols.function_named("runtime.main").is_some();
+    let has_intrinsics = intrinsics::has_any(program);
     let examined: Vec<_> = (program.functions.par_iter().enumerate())
         .filter(|&(index, _)| !(is_go && is_in_go_runtime(program, index)))
         .map(|(_, extent)| {
             let graph = Graph::new(program, extent);
-            (extent, upper_flow::check(&graph), spin_loops(&graph))
+            let spins = spin_loops(&graph).into_iter();
+            let mut hits: Vec<_> = spins.map(|spin| (spin.address, spin.rule)).collect();
+            let call = has_intrinsics.then(|| intrinsics::first_call(&graph));
+            hits.extend(call.flatten().map(|address| (address, intrinsics::RULE)));
+            (extent, upper_flow::check(&graph), hits)
         })
-        .filter(|(_, report, spins)| !(report.is_empty() && spins.is_empty()))
+        .filter(|(_, report, hits)| !(report.is_empty() && hits.is_empty()))
         .collect();
     let helpers: HashSet<u64> = (examined.iter())
         .flat_map(|(_, report, _)| report.helpers.iter().copied())
         .collect();
 
     let mut findings = Vec::new();
-    for (extent, report, spins) in examined {
+    for (extent, report, mut hits) in examined {
         let is_helper = helpers.contains(&extent.start) || report.reads_callers_vectors;
-        let mut hits = upper_hits(report, !is_public(program, extent), is_helper);
-        hits.extend(spins.iter().map(|spin| (spin.address, spin.rule)));
+        hits.extend(upper_hits(report, !is_public(program, extent), is_helper));
         hits.sort_unstable();
         findings.extend((!hits.is_empty()).then_some((extent, hits)));
     }
     findings
+}
+
+/// Whether it can return with dirty upper halves, and no vector as its result.
+pub(crate) fn returns_dirty(graph: &Graph) -> bool {
+    let report = upper_flow::check(graph);
+    !report.reads_callers_vectors
+        && report
+            .faults
+            .iter()
+            .any(|(_, fault)| *fault == Fault::Return)
 }
 
 /// A private helper may return dirty: its callers were checked with that in mind.

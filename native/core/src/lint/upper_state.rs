@@ -126,7 +126,7 @@ impl Usage {
     }
 }
 
-pub(super) fn cleans(instruction: &Instruction) -> bool {
+pub(crate) fn cleans(instruction: &Instruction) -> bool {
     use Mnemonic::{Vzeroall, Vzeroupper};
     matches!(instruction.mnemonic(), Vzeroupper | Vzeroall)
 }

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use super::binary::Binary;
 use super::function::Function;
 use super::selector::Selector;
-use crate::decode::{self, Width};
+use crate::decode::{self, Width, xmm};
 use crate::error::Result;
 use crate::flow::Graph;
 use crate::formats::{Extent, FileOffset};
@@ -21,6 +21,8 @@ pub struct Location {
     pub address: u64,
     pub function: Option<Arc<Function>>,
     pub block_width: Width,
+    /// The block is not wide, but works on whole 128-bit vectors.
+    pub is_packed: bool,
     /// The lint rule of the spin loop that holds the address.
     pub spin: Option<&'static str>,
 }
@@ -88,6 +90,8 @@ fn describe(program: &Program, extent: &Extent, locations: Vec<&mut Location>) {
             .max(graph.blocks[block].instructions.start);
         if !graph.instructions[first..=index].iter().any(is_repeated) {
             location.block_width = widths[block];
+            location.is_packed =
+                widths[block] == Width::Scalar && xmm::is_packed(graph.block(block));
         }
         let spin = spin_loops.iter().find(|spin| spin.blocks.contains(&block));
         location.spin = spin.map(|spin| spin.rule);

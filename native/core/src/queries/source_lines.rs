@@ -35,11 +35,18 @@ impl SourceLines {
         Ok(SourceLines(Mutex::new(Context::from_dwarf(dwarf)?)))
     }
 
-    /// The offset in `.debug_info` of the compile unit that holds an address.
-    pub fn unit_at(&self, address: u64) -> Option<usize> {
+    /// The name of the compile unit that holds an address, and its producer: the compiler and,
+    /// if it recorded them, its flags.
+    pub fn unit_at(&self, address: u64) -> (Option<String>, Option<String>) {
         let context = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let unit = context.find_dwarf_and_unit(address).skip_all_loads()?;
-        Some(unit.header.debug_info_offset()?.0)
+        let unit = context.find_dwarf_and_unit(address).skip_all_loads();
+        let text = |attribute| {
+            let unit = unit?;
+            let root = unit.entry(unit.header.root_offset()).ok()?;
+            let text = unit.attr_string(root.attr_value(attribute)?).ok()?;
+            Some(String::from_utf8_lossy(text.bytes()).into())
+        };
+        (text(gimli::DW_AT_name), text(gimli::DW_AT_producer))
     }
 
     /// Where the address is, then each call by which it was inlined. Empty if unknown.

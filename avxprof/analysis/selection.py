@@ -1,0 +1,76 @@
+"""The part of a profile that --focus, --from and --to select."""
+
+import math
+import re
+from array import array
+from dataclasses import dataclass, replace
+from itertools import compress
+
+from avxkit.console.errors import AvxkitError
+from avxprof.analysis.lanes import time_spans
+from avxprof.profile.columns import COLUMN_TYPES
+from avxprof.profile.model import Profile, Samples, Stack, display_name
+
+
+@dataclass(frozen=True)
+class Selection:
+    focus: re.Pattern[str] | None = None
+    start: float | None = None
+    """In seconds on the timeline's axis."""
+    end: float | None = None
+
+    def __bool__(self) -> bool:
+        return self != Selection()
+
+    def __str__(self) -> str:
+        parts = (
+            self.focus and f"through `{self.focus.pattern}`",
+            self.start is not None and f"from {self.start:g} s",
+            self.end is not None and f"to {self.end:g} s",
+        )
+        return " ".join(["the stacks", *filter(None, parts)])  # type: ignore[list-item]
+
+    def of(self, profile: Profile) -> Profile:
+        """Only the samples change. The figures of bursts and of the clock stay the same."""
+        if not self:
+            return profile
+        is_focused = list(map(self._passes_through, profile.stacks))
+        if not any(is_focused):
+            raise AvxkitError(
+                "no sampled function matches --focus. `avxprof report --top 50` lists the hottest."
+            )
+        spans = {} if self.start is None and self.end is None else time_spans(profile)
+        zeros = [spans[p.host.name].start if p.host.name in spans else 0 for p in profile.processes]
+        start = -math.inf if self.start is None else self.start * 1e9
+        end = math.inf if self.end is None else self.end * 1e9
+
+        def kept(samples: Samples) -> Samples:
+            rows = zip(samples.stacks, samples.processes, samples.times, strict=True)
+            keep = [is_focused[s] and start <= time - zeros[p] < end for s, p, time in rows]
+            columns = {
+                column: array(code, compress(getattr(samples, column), keep))
+                for column, code in COLUMN_TYPES.items()
+            }
+            return replace(samples, **columns)  # type: ignore[arg-type]
+
+        events = {name: kept(samples) for name, samples in profile.events.items()}
+        if not any(samples.stacks for samples in events.values()):
+            length = max(map(len, spans.values()), default=0) / 1e9
+            raise AvxkitError(
+                f"no sample is among {self}. The timeline runs from 0 to {length:.3g} s."
+            )
+        bursts = profile.bursts and replace(profile.bursts, samples=kept(profile.bursts.samples))
+        # The CPU time that the selected part really used is not known.
+        return replace(profile, events=events, bursts=bursts, cpu_seconds=None)
+
+    def _passes_through(self, stack: Stack) -> bool:
+        names = (
+            name
+            for frame in stack.frames
+            for name in (
+                frame.function.name,
+                display_name(frame.function),
+                *(at.function for at in frame.lines),
+            )
+        )
+        return not self.focus or any(map(self.focus.search, filter(None, names)))

@@ -28,13 +28,23 @@ _CONTAIN = Remedy(
     "avxprof compare --try 'avxsched run --' -- MARKED_COMMAND",
 )
 
+HIDE_AVX512 = "avxprof run --cpu host,-avx512 --"
+_HIDE = Remedy(
+    f"{HIDE_AVX512} COMMAND",
+    "This hides AVX-512 from all of the program, so code that asks the CPU takes its AVX2 path. "
+    "It runs under ptrace, so prefer a library's own switch where there is one.",
+    f"avxprof compare --try '{HIDE_AVX512}' -- COMMAND",
+)
 
-def fitting_switches(profile: Profile, findings: Findings) -> list[Switch]:
+
+def fitting_switches(
+    profile: Profile, findings: Findings, for_the_rest: Switch | None = None
+) -> list[Switch]:
     """For the suspects, whatever they cost on this CPU. Those that need no rebuild come first."""
     finder = SwitchFinder(profile)
     covered: dict[Switch, float] = {}
     for code, share in findings.suspects().items():
-        if switch := finder.switch_for(*code):
+        if switch := finder.switch_for(*code) or for_the_rest:
             covered[switch] = covered.get(switch, 0) + share
     return sorted(
         (switch for switch, share in covered.items() if share >= _LEAST_SHARE),
@@ -44,6 +54,7 @@ def fitting_switches(profile: Profile, findings: Findings) -> list[Switch]:
 
 def remedies(switches: Sequence[Switch], findings: Findings) -> list[Remedy]:
     narrowing = [Remedy(s.action, s.effect, _compare(s)) for s in switches if s.kind != "none"]
+    narrowing += [_HIDE] * any(switch.kind == "none" for switch in switches)
     # annotate marks calls in C and C++ source, which do not lead to JIT code or into a wheel.
     files = (code.function.object for code in findings.suspects())
     can_mark = any(file.scanned and not re.search(PACKAGED, file.path) for file in files)

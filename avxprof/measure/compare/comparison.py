@@ -34,8 +34,10 @@ class Comparison:
     @property
     def remarks(self) -> list[str]:
         """On the remedies that did not work, or could not be tried."""
+        is_traced = any(outcome.variant.is_traced for outcome in self.outcomes) and not self.metric
+        start_up = ["The start-up of `avxprof run`, and its scans, are not counted."] * is_traced
         if not (trials := self.trials):
-            return []
+            return start_up
         remarks = [
             f"{trial.variant} did not remove the wide code: {min(trial.left, 1):.0%} of it still "
             "ran. That code may not heed the switch, or the command may reset the variable."
@@ -43,11 +45,16 @@ class Comparison:
             if not trial.removed
         ]
         for switch in trials.untried:
-            untried = f"Not tried, since no prefix can apply it: {switch.action}. "
-            remarks.append(untried * bool(switch.action) + switch.effect)
+            untried = f"Not tried, since no prefix can apply it: {switch.action}."
+            remarks.append(f"{untried} {switch.effect}")
+        remarks += (
+            f"The command failed under {variant}. Most likely its wide code runs with no CPU "
+            "check, and only a rebuild can narrow it."
+            for variant in trials.failed
+        )
         if not trials.tried:
             remarks.append(verdict_from(trials.findings).text)
-        return remarks
+        return remarks + start_up
 
     @property
     def conclusion(self) -> str:
@@ -76,7 +83,7 @@ class Comparison:
         if suspects := self.trials.findings.suspects():
             function = next(iter(suspects)).function
             return (
-                "Change nothing yet. Nothing was tried, since no environment variable is known to "
+                "Change nothing yet. Nothing was timed, since no prefix is known to "
                 f"narrow this wide code. The likeliest culprit is {function.name} in "
                 f"{function.object.path}."
             )

@@ -1,5 +1,6 @@
 """Runs of the user's command, plain or under a prefix."""
 
+import json
 import math
 import os
 import re
@@ -13,8 +14,10 @@ from itertools import takewhile
 from typing import IO
 
 from avxkit.console.errors import AvxkitError
+from avxkit.console.files import path_of_descriptor
 from avxkit.host.launch import inherited_environment
 from avxkit.host.tether import run_tethered
+from avxkit.start import command_line
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _THOUSANDS = re.compile(r"\d{1,3}(,\d{3})+(\.\d*)?")
@@ -29,6 +32,10 @@ class Variant:
     """As the user typed it. Empty for the plain command."""
     words: Sequence[str]
     settings: Mapping[str, str]
+
+    @property
+    def is_traced(self) -> bool:
+        return [os.path.basename(word) for word in self.words[:2]] == ["avxprof", "run"]
 
     def __str__(self) -> str:
         return f"`{self.prefix}`" if self.prefix else "the plain command"
@@ -58,7 +65,21 @@ class Runner:
 
         `wrapper` is a profiler's command line, which goes before all else.
         """
-        words = [*wrapper, *variant.words, *self._command]
+        if not variant.is_traced:
+            return self._measure(variant, [*wrapper, *variant.words])
+        # `avxprof run` saves the command's own time, which leaves out its start-up and its scans.
+        with tempfile.TemporaryFile() as saved:
+            options = ("run", "-o", str(path_of_descriptor(saved.fileno())), *variant.words[2:])
+            value = self._measure(variant, [*wrapper, *command_line("avxprof"), *options])
+            runs = json.loads(saved.read() or "{}").get("runs", ())
+        if self._metric or wrapper:
+            return value
+        if not runs or "seconds" not in runs[0]:
+            raise AvxkitError(f"{variant} cannot be timed. Leave out its -o and --format.")
+        return float(sum(run["seconds"] for run in runs))
+
+    def _measure(self, variant: Variant, prefix: Sequence[str]) -> float:
+        words = [*prefix, *self._command]
         environment = {**inherited_environment(), **variant.settings}
         # A file, since reading a pipe would compete with the command for a CPU.
         with tempfile.TemporaryFile("w+", errors="replace") as output:

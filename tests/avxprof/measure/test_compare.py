@@ -3,6 +3,7 @@ import random
 import re
 import signal
 import subprocess
+import time
 import tracemalloc
 from pathlib import Path
 
@@ -12,8 +13,9 @@ from pytest import approx
 from avxprof.measure.compare.intervals import t_quantile
 from avxprof.measure.compare.rounds import judge, run_rounds
 from avxprof.measure.compare.runs import Runner, variant_of
+from fixtures.toolchain import build_text
 from tests.avxprof.recording.runs import is_running
-from tests.commands import BIN, run, wait_until
+from tests.commands import BIN, needs_cpu, run, wait_until
 
 PRINT_X = ("--metric", r"^got (\S+)$", "--", "sh", "-c", 'printf "got ${X:-100}\\r\\n"')
 
@@ -138,3 +140,34 @@ def test_with_no_remedy_to_try_nothing_is_timed():
     result = run("avxprof", "compare", "--remedies", "--", "sh", "-c", script)
     assert result.stdout.splitlines()[-1].startswith("Change nothing. Nothing was tried, since")
     assert "median" not in result.stdout and Path("log").read_text() == "ran\n"
+
+
+MULTIPLIES = """#include <immintrin.h>
+float values[1024];
+__attribute__((target("avx"), noipa)) void wide(void) {
+    for (int i = 0; i < 1024; i += 8)
+        _mm256_storeu_ps(values + i, _mm256_sqrt_ps(_mm256_loadu_ps(values + i)));
+}
+int main(void) {
+    for (int round = 0; round < 300000; round++)
+        if (CHECK) wide();
+    return 0;
+}"""
+
+
+@needs_cpu("avx")
+@pytest.mark.parametrize("check", ['__builtin_cpu_supports("avx")', "1"])
+def test_code_with_no_switch_is_narrowed_by_the_tracer_if_it_asks_the_cpu(check):
+    build_text(Path("sqrt"), MULTIPLIES, "-O2", f"-DCHECK={check}")
+    result = compare("--remedies", "--rounds", "2", "--", "./sqrt")
+    traced = [v for v in result["variants"] if v["prefix"] == "avxprof run --cpu host,-avx --"]
+    assert [variant["removed"] for variant in traced] == [True] * (check != "1")
+    assert any("runs with no CPU check" in remark for remark in result["remarks"]) == (check == "1")
+
+
+def test_the_tracers_start_up_is_not_counted():
+    variant = variant_of("avxprof run --cpu v2 --")
+    started = time.monotonic()
+    counted = Runner(["true"]).measure(variant)
+    # Python alone takes many times as long to start as `true` does.
+    assert 0 < counted < (time.monotonic() - started) / 2

@@ -27,10 +27,14 @@ const LATE_ALLOWANCE: usize = 100;
 const LONGEST_INSTRUCTION: u64 = 15;
 const TRAP_FLAG: u64 = 1 << 8;
 
-/// Whether new executable memory of this size is to be withheld.
-pub(crate) fn is_followed(stop: &Stop, size: u64) -> bool {
+/// Whether new executable memory of this size is to be withheld. If not, it is unchecked.
+pub(crate) fn is_followed(stop: &mut Stop, size: u64) -> bool {
     // Libraries that ask the CPU from a buffer do so in a page of their own, at any time.
-    stop.process.steps < ALLOWANCE || size <= PAGE
+    let is_followed = stop.process.steps < ALLOWANCE || size <= PAGE;
+    if !is_followed {
+        note_unchecked(stop);
+    }
+    is_followed
 }
 
 pub(crate) fn note_withheld(stop: &mut Stop, range: Range<u64>, protection: i32) {

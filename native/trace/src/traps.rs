@@ -150,11 +150,6 @@ pub(crate) fn hit(stop: &mut Stop, is_from_int3: bool) -> io::Result<bool> {
         );
     }
     stop.tracee.set_registers(&registers)?;
-    signals::restore(stop, libc::SIGTRAP)?;
-    if !is_from_int3 {
-        // The program's own SIGTRAP was blocked and pending, and the kernel merged ours with it.
-        stop.tracee.send(stop.thread.pid, libc::SIGTRAP)?;
-    }
     if matches!(point.effect, Effect::Needs(_)) {
         let offsets = mapping.offsets();
         let beside = file.points_beside(&point).iter();
@@ -165,6 +160,11 @@ pub(crate) fn hit(stop: &mut Stop, is_from_int3: bool) -> io::Result<bool> {
             stop.call(libc::SYS_madvise, page)?;
             stop.unchecked("a part of", "the kernel keeps tracers out of its memory, as after setuid or PR_SET_DUMPABLE. Run it with CAP_SYS_PTRACE");
         }
+    }
+    signals::restore(stop, libc::SIGTRAP)?;
+    if !is_from_int3 {
+        // The program's own SIGTRAP was blocked and pending, and the kernel merged ours with it.
+        stop.tracee.send(stop.thread.pid, libc::SIGTRAP)?;
     }
     Ok(true)
 }

@@ -8,9 +8,10 @@ use std::ops::Range;
 use iced_x86::{FlowControl, Instruction, Mnemonic};
 use memchr::memmem;
 use rayon::prelude::*;
+use rustc_hash::FxHashSet;
 
 use super::binary::Binary;
-use crate::decode::{FeatureSet, Reference, Use, features, skim};
+use crate::decode::{FeatureSet, Reference, Use, features, padding, skim};
 use crate::error::Result;
 use crate::flow::{PointerUse, pointer_use};
 use crate::formats::{Extent, FileOffset, Role};
@@ -90,6 +91,10 @@ struct Survey {
     doubtful: Vec<(Extent, Vec<Checkpoint>)>,
     /// Those that lead to code, each with the index of the function that makes it.
     references: Vec<(usize, Reference)>,
+    /// Nothing declares it, and it jumps to an address that it has added up. The cases of that
+    /// switch lie after it, and may have been cut off as functions of their own.
+    has_loose_cases: bool,
+    extent: Extent,
 }
 
 fn checkpoints(program: &Program) -> Checkpoints {
@@ -105,7 +110,17 @@ fn checkpoints(program: &Program) -> Checkpoints {
         .collect();
     let mut found = Checkpoints::default();
     let (mut doubtful, mut references) = (Vec::new(), Vec::new());
+    let mut loose_cases: Vec<Extent> = Vec::new();
     for survey in surveys {
+        let Extent { start, end } = survey.extent;
+        let is_next = |last: &&mut Extent| {
+            !program.has_unwind_data(&survey.extent)
+                && padding::is_all_instructions(program.image.code_between(last.end, start))
+        };
+        match loose_cases.last_mut().filter(is_next) {
+            Some(last) => last.end = end,
+            None => loose_cases.extend(survey.has_loose_cases.then_some(start..end)),
+        }
         found.all.extend(survey.sure);
         doubtful.extend(survey.doubtful);
         references.extend(survey.references);
@@ -115,7 +130,12 @@ fn checkpoints(program: &Program) -> Checkpoints {
     for ((extent, points), evidence) in doubtful.into_iter().zip(evidence) {
         match evidence {
             Evidence::Run | Evidence::PointedTo => found.all.extend(points),
-            Evidence::Passed if refers_to_the_file(program, &extent) => found.all.extend(points),
+            Evidence::Passed | Evidence::None
+                if holder(&loose_cases, extent.start).is_some()
+                    || refers_to_the_file(program, &extent) =>
+            {
+                found.all.extend(points)
+            }
             Evidence::Passed => found.undecided.push(extent.start),
             Evidence::Read | Evidence::None => {}
         }
@@ -144,7 +164,11 @@ fn refers_to_the_file(program: &Program, extent: &Extent) -> bool {
 
 fn survey(program: &Program, index: usize) -> Survey {
     let function = &program.functions[index];
-    let mut survey = Survey::default();
+    let mut survey = Survey {
+        extent: function.clone(),
+        ..Survey::default()
+    };
+    let mut sums = FxHashSet::default();
     let mut pieces: Vec<Piece> = Vec::new();
     let (mut has_stopped, mut has_switch, mut has_call) = (true, false, false);
     // Control may join a straight run at any place, but then goes on to its end. So a run's last
@@ -195,6 +219,14 @@ fn survey(program: &Program, index: usize) -> Survey {
             in_run.clear();
         }
         has_switch |= flow == FlowControl::IndirectBranch;
+        let register = Some(instruction.op0_register()).filter(|register| register.is_gpr64());
+        match instruction.mnemonic() {
+            Mnemonic::Add | Mnemonic::Lea if !instruction.is_ip_rel_memory_operand() => {
+                sums.extend(register)
+            }
+            Mnemonic::Jmp => survey.has_loose_cases |= register.is_some_and(|r| sums.contains(&r)),
+            _ => {}
+        }
         has_call |= instruction.mnemonic() == Mnemonic::Call;
         has_stopped = matches!(
             flow,
@@ -229,6 +261,7 @@ fn survey(program: &Program, index: usize) -> Survey {
         whole.extend(unread.flat_map(|((_, points), _)| points));
     }
     survey.doubtful = unreached;
+    survey.has_loose_cases &= !is_declared;
     match is_declared {
         true => survey.sure = whole,
         false if whole.is_empty() => {}
@@ -344,12 +377,18 @@ fn weigh(
                 continue;
             };
             match pointer_use(program, &instructions, at) {
-                PointerUse::Read(distance) => {
+                // Assembly also takes a label in its code as the base for constants elsewhere.
+                PointerUse::Read(distance)
+                    if program
+                        .image
+                        .region_at(target.wrapping_add(distance))
+                        .is_some() =>
+                {
                     add(target, Evidence::Read);
                     add(target.wrapping_add(distance), Evidence::Read);
                 }
                 PointerUse::Passed => add(target, Evidence::Passed),
-                PointerUse::Kept => add(target, Evidence::PointedTo),
+                PointerUse::Read(_) | PointerUse::Kept => add(target, Evidence::PointedTo),
             }
         }
     }

@@ -118,7 +118,7 @@ def _run_each(
         if start_of_input is not None:
             os.lseek(0, start_of_input, os.SEEK_SET)
         traced = trace(workload, cpu, host, hashes_files=is_saved)
-        outcomes.append(outcome_of(cpu, traced, allowances))
+        outcomes.append(outcome_of(cpu, missing, traced, allowances))
         if traced.was_interrupted:
             break
     return outcomes

@@ -125,6 +125,7 @@ def as_json(command: Sequence[str], outcomes: Sequence[Outcome]) -> dict[str, ob
         {
             "cpu": outcome.cpu.name,
             "lacks": outcome.cpu.lacks,
+            "unavailable": outcome.unavailable,
             "status": outcome.status,
             "seconds": outcome.seconds,
             "crashes": [_use(use) for use in outcome.crashes],

@@ -72,6 +72,8 @@ class Use(NamedTuple):
 @dataclass(frozen=True)
 class Outcome:
     cpu: Cpu
+    unavailable: Sequence[str]
+    """The CPU's features that this machine lacks, and so could not show."""
     status: int
     seconds: float
     """The command's wall time, less the time that it waited for scans and traps."""
@@ -85,7 +87,9 @@ class Outcome:
     """What, and the cause."""
 
 
-def outcome_of(cpu: Cpu, traced: Traced, allowances: AllowanceIndex) -> Outcome:
+def outcome_of(
+    cpu: Cpu, unavailable: Sequence[str], traced: Traced, allowances: AllowanceIndex
+) -> Outcome:
     found = traced.findings
     objects = [Object(str(path), digest, count) for path, digest, count in found["objects"]]
     files = [_File(scanned.path) for scanned in objects]
@@ -106,6 +110,7 @@ def outcome_of(cpu: Cpu, traced: Traced, allowances: AllowanceIndex) -> Outcome:
         (allowed if is_allowed else lzcnt if feature == _LZCNT else crashes).append(use)
     return Outcome(
         cpu,
+        unavailable,
         traced.status,
         max(traced.seconds - found["setup_seconds"], 0),
         found["processes"],

@@ -26,7 +26,7 @@ mod siblings;
 
 pub use decode::xmm::is_packed;
 pub use decode::{FEATURES, FeatureSet, Width};
-pub use decode::{is_heavy_operation, license, width};
+pub use decode::{is_heavy_operation, license, operand, width};
 pub use error::{Cause, Error, Result};
 pub use formats::archive::thin_members;
 pub use formats::{Facts, FileOffset, Format, Kind, identify, supplementary_file};

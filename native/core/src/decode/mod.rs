@@ -4,6 +4,7 @@ mod features;
 mod fingerprint;
 mod heavy;
 pub(crate) mod newer;
+pub mod operand;
 pub(crate) mod padding;
 mod reference;
 mod shape;

@@ -4,29 +4,7 @@ use std::collections::HashMap;
 
 use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
 
-/// A memory operand, as written.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Address {
-    base: Register,
-    index: Register,
-    offset: u64,
-}
-
-impl Address {
-    pub fn of(instruction: &Instruction) -> Address {
-        let base = instruction.memory_base();
-        Address {
-            base: if base.is_ip() { Register::None } else { base },
-            index: instruction.memory_index(),
-            offset: instruction.memory_displacement64(),
-        }
-    }
-
-    pub fn plus(self, bytes: u64) -> Address {
-        let offset = self.offset.wrapping_add(bytes);
-        Address { offset, ..self }
-    }
-}
+use crate::decode::operand::{Address, is_read, is_write};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Storage {
@@ -159,11 +137,9 @@ impl Machine {
                 polled: self.shares_stack,
                 ..initial
             },
-            Storage::Register(Register::RSP) => Value::exactly(Known::StackPointer(Address {
-                base: Register::RSP,
-                index: Register::None,
-                offset: 0,
-            })),
+            Storage::Register(Register::RSP) => {
+                Value::exactly(Known::StackPointer(Address::at(Register::RSP)))
+            }
             _ => initial,
         };
         self.places.get(&place).copied().unwrap_or(unwritten)
@@ -249,6 +225,7 @@ impl Machine {
             base,
             index,
             offset,
+            ..
         } = Address::of(instruction);
         let (base, offset, is_fixed) = match self.register(base).known {
             Some(Known::Initial(place)) => (place, offset, true),
@@ -352,7 +329,7 @@ impl Machine {
         let address = Address::of(instruction);
         let is_frame = address.base == Register::RBP && self.has_frame_pointer;
         let is_stack = is_frame || address.base == Register::RSP;
-        (is_stack && address.index == Register::None).then_some(address)
+        (is_stack && address.is_plain()).then_some(address)
     }
 }
 
@@ -360,16 +337,4 @@ fn is_reread(a: Value, b: Value) -> bool {
     let same_cell = matches!(a.known, Some(Known::Loaded(_))) && a.known == b.known;
     let is_exchanged = |value: Value| value.polled && value.known.is_none();
     same_cell || is_exchanged(a) && is_exchanged(b) && a.stale != b.stale
-}
-
-fn is_read(access: OpAccess) -> bool {
-    !matches!(
-        access,
-        OpAccess::None | OpAccess::Write | OpAccess::NoMemAccess
-    )
-}
-
-fn is_write(access: OpAccess) -> bool {
-    use OpAccess::{CondWrite, ReadCondWrite, ReadWrite, Write};
-    matches!(access, Write | CondWrite | ReadWrite | ReadCondWrite)
 }

@@ -5,12 +5,12 @@
 
 use std::collections::VecDeque;
 
-use iced_x86::{
-    Code, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
-};
+use avxkit_core::operand::{Operand, written_registers};
+use iced_x86::{Code, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, Register};
 use rustc_hash::FxHashSet;
 
 use super::{BP, IP, Registers, SP, StackCopy};
+use Followed::{At, Number, Whole};
 
 const MOST_INSTRUCTIONS: usize = 8000;
 /// DWARF's number for each register, in the order of their encodings.
@@ -31,6 +31,17 @@ struct Value {
     base: usize,
     loads: [Option<i32>; 2],
     offset: i32,
+}
+
+/// An operand, if it is of a kind that can carry a stack address or a saved register.
+#[derive(Clone, Copy)]
+enum Followed {
+    /// A 64-bit register, by its DWARF number.
+    Whole(usize),
+    /// Memory at this address.
+    At(Value),
+    Number(i32),
+    Not,
 }
 
 /// The registers as they will be after the return.
@@ -155,7 +166,7 @@ impl Path {
     fn returning(&mut self, instruction: &Instruction) -> Option<Rule> {
         let address = self.pop();
         if instruction.code() == Code::Retnq_imm16 {
-            self.registers[SP] = self.registers[SP].plus(instruction.immediate16().into());
+            self.add(SP, instruction.immediate16().into());
         }
         let all = self.registers.into_iter().chain([address]).enumerate();
         let changed = all.filter(|&(number, value)| value.is_known() && value != Value::of(number));
@@ -166,55 +177,52 @@ impl Path {
         if instruction.op0_register().is_vector_register() {
             return;
         }
-        let [first, second] = [0, 1].map(|operand| number(instruction.op_register(operand)));
-        let is_simple = instruction.memory_index() == Register::None
-            && instruction.segment_prefix() == Register::None;
-        let memory = (number(instruction.memory_base()).filter(|_| is_simple))
-            .map(|base| self.registers[base].plus(instruction.memory_displacement64() as i32));
-        let constant = matches!(
-            instruction.op1_kind(),
-            OpKind::Immediate8to64 | OpKind::Immediate32to64
-        )
-        .then(|| instruction.immediate(1) as i32);
-        match (instruction.mnemonic(), first, second, memory, constant) {
-            (Mnemonic::Mov, Some(to), Some(from), ..) => self.registers[to] = self.registers[from],
-            (Mnemonic::Mov, Some(to), _, Some(at), _) => self.registers[to] = self.load(at),
-            (Mnemonic::Mov, _, Some(from), Some(at), _) => {
-                self.stores.push((at, self.registers[from]))
-            }
-            (Mnemonic::Lea, Some(to), _, Some(at), _) => self.registers[to] = at,
-            (Mnemonic::Add, Some(to), .., Some(by)) => {
-                self.registers[to] = self.registers[to].plus(by)
-            }
-            (Mnemonic::Sub, Some(to), .., Some(by)) => {
-                self.registers[to] = self.registers[to].plus(by.wrapping_neg());
-            }
+        let [first, second] = [0, 1].map(|index| self.operand(instruction, index));
+        match (instruction.mnemonic(), first, second) {
+            (Mnemonic::Mov, Whole(to), Whole(from)) => self.registers[to] = self.registers[from],
+            (Mnemonic::Mov, Whole(to), At(from)) => self.registers[to] = self.load(from),
+            (Mnemonic::Mov, At(to), Whole(from)) => self.stores.push((to, self.registers[from])),
+            (Mnemonic::Lea, Whole(to), At(address)) => self.registers[to] = address,
+            (Mnemonic::Add, Whole(to), Number(by)) => self.add(to, by),
+            (Mnemonic::Sub, Whole(to), Number(by)) => self.add(to, by.wrapping_neg()),
             (Mnemonic::Push, ..) => {
                 let value = match first {
-                    Some(from) => self.registers[from],
-                    None => self.unknown(),
+                    Whole(from) => self.registers[from],
+                    _ => self.unknown(),
                 };
-                self.registers[SP] = self.registers[SP].plus(-8);
+                self.add(SP, -8);
                 self.stores.push((self.registers[SP], value));
             }
-            (Mnemonic::Pop, Some(to), ..) => self.registers[to] = self.pop(),
+            (Mnemonic::Pop, Whole(to), _) => self.registers[to] = self.pop(),
             (Mnemonic::Leave, ..) => {
                 self.registers[SP] = self.registers[BP];
                 self.registers[BP] = self.pop();
             }
             _ if instruction.stack_pointer_increment() != 0 => {
-                self.registers[SP] = self.registers[SP].plus(instruction.stack_pointer_increment());
+                self.add(SP, instruction.stack_pointer_increment());
             }
             _ => {
-                for used in factory.info(instruction).used_registers() {
-                    if !matches!(used.access(), OpAccess::Read | OpAccess::CondRead)
-                        && let Some(written) = number(used.register().full_register())
-                    {
-                        self.registers[written] = self.unknown();
-                    }
+                let written = written_registers(factory.info(instruction));
+                for register in written.filter_map(|register| number(register.full_register())) {
+                    self.registers[register] = self.unknown();
                 }
             }
         }
+    }
+
+    fn operand(&self, instruction: &Instruction, index: u32) -> Followed {
+        let followed = match Operand::of(instruction, index) {
+            Operand::Register(register) => number(register).map(Whole),
+            Operand::Memory(address) if address.is_plain() => number(address.base)
+                .map(|base| At(self.registers[base].plus(address.offset as i32))),
+            Operand::Immediate(value) => Some(Number(value as i32)),
+            _ => None,
+        };
+        followed.unwrap_or(Followed::Not)
+    }
+
+    fn add(&mut self, register: usize, amount: i32) {
+        self.registers[register] = self.registers[register].plus(amount);
     }
 
     fn pop(&mut self) -> Value {

@@ -42,6 +42,17 @@ _StackRow: TypeAlias = tuple[
     int, tuple[int, ...], tuple[tuple[int, int], ...], tuple[bool, bool] | None
 ]
 """Its event, its places, those of its branches, and whether it is uncertain and cut short."""
+_FrameRow: TypeAlias = tuple[int, int, bytes | None]
+"""The caller's label for it, its address, and its file's path if that was printed."""
+Tables: TypeAlias = tuple[
+    list[tuple[FileRow, bool]],
+    list[PlaceRow],
+    list[_StackRow],
+    list[tuple[int, int, bytes]],
+    list[tuple[list[bytes], int, int]],
+    tuple[int, int, int, tuple[bytes, int] | None, bool],
+]
+"""The fields of `Collected` in native/perf/src/collector, in order."""
 
 @final
 class Call:
@@ -85,28 +96,43 @@ class Module:
         """A function that lacks `vzeroupper` and is called on a way to the address, with the
         number of its file: 0 for this one, and then the others."""
 
+    def probe_offsets(self, entry: int) -> list[int]:
+        """Where uprobes count each call of the function at this file offset. Empty if none can."""
+
     def call_ending_at(self, address: int) -> Call | None: ...
 
 def read_perf_data(
     files: Sequence[object],
-    piped: bool,
     guide: object,
     ignored_name: bytes,
     live: bool,
     watcher: BurstWatcher | None,
-) -> tuple[
-    list[tuple[FileRow, bool]],
-    list[PlaceRow],
-    list[_StackRow],
-    list[tuple[int, int, bytes]],
-    list[tuple[list[bytes], int, int]],
-    tuple[int, int, int, tuple[bytes, int] | None, bool],
-]:
-    """Read and unwind a recording, from files that have `read`, and unless `piped` also `seek`.
+) -> Tables:
+    """Read and unwind a recording. Damage raises ValueError.
 
-    `guide` is a PerfData. With `live`, code that is in no file is read from memory. Damage raises
-    ValueError. Returns the fields of `Collected` in native/perf/src/collector.rs, in order.
+    Each file is a descriptor to map, or has `read` and, unless it is in the pipe format, `seek`.
+    `guide` is a PerfData. With `live`, code that is in no file is read from memory.
     """
+
+@final
+class TextCollector:
+    """Takes `perf script` text's records in order. A number out of range raises OverflowError."""
+
+    def map(
+        self, pid: int, span: Sequence[int], path: bytes, build_id: bytes, inode: int
+    ) -> None: ...
+    def fork(self, pid: int, parent: int) -> None: ...
+    def exec(self, pid: int) -> None: ...
+    def add(
+        self,
+        pid_tid_and_name: tuple[int, int, bytes],
+        event_cpu_time_and_weight: tuple[int, int, int, int],
+        chain: Sequence[_FrameRow],
+        branches: Sequence[Sequence[_FrameRow]],
+        /,
+    ) -> None: ...
+    def finish(self) -> tuple[Tables, list[int]]:
+        """Also returns each place's label."""
 
 @final
 class BurstWatcher:

@@ -1,23 +1,28 @@
 """Puts a Profile together from collected samples and the scan."""
 
+import os
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
 
 from avxkit.console.terminal import warn
 from avxkit.host.machine import local_features
-from avxprof.importing.address_space import MappedAddress
 from avxprof.importing.binaries import Binaries
 from avxprof.importing.header import Header
 from avxprof.importing.inspection import inspect
 from avxprof.importing.join import Join
-from avxprof.importing.records import MappedFile, readable
+from avxprof.importing.records import MappedFile, Place, readable
 from avxprof.importing.stacks import RawStack, StackBuilder
-from avxprof.profile.columns import Numbering, joined, renumbered
+from avxprof.profile.columns import COLUMN_TYPES, Numbering, joined, renumbered
 from avxprof.profile.model import WIDE_CLASSES, Process, Profile, Samples, Source, Stack
 
+if TYPE_CHECKING:
+    from avxprof.native import FileRow, Tables
+
 _PATHS_SHOWN = 3
+# A counter that ran for nearly as long as the longest was not multiplexed.
+_ALWAYS_RUNNING = 0.98
 
 
 class EventSamples(NamedTuple):
@@ -26,12 +31,11 @@ class EventSamples(NamedTuple):
     """Its columns point into the stacks and the threads of `Collected`."""
 
 
-@dataclass(frozen=True)
-class Collected:
+class Collected(NamedTuple):
     """A recording before the join."""
 
     header: Header
-    places: Sequence[MappedAddress]
+    places: Sequence[Place]
     loaded: Sequence[MappedFile]
     """All code that the sampled processes had loaded, whether or not it ran."""
     stacks: Sequence[RawStack]
@@ -39,9 +43,62 @@ class Collected:
     """Each pid, tid and name."""
     events: Sequence[EventSamples]
     lost: int
-    short_threads: int | None = None
-    too_deep: int = 0
+    short_threads: int | None
+    too_deep: int
     """Samples whose stacks a larger copy would have taken further."""
+
+
+def file_of(row: "FileRow") -> MappedFile:
+    path, build_id, inode, _ = row
+    return MappedFile(os.fsdecode(path), build_id.hex() or None, inode or None)
+
+
+def collected_from(
+    tables: "Tables",
+    header: Header,
+    event_names: Sequence[str],
+    files: Sequence[MappedFile],
+    places: Sequence[Place],
+    without_periods: Collection[str] = (),
+) -> Collected:
+    """`files` and `places` stand for the rows of those tables."""
+    file_rows, _, stacks, threads, columns, (lost, short_threads, too_deep, *_) = tables
+    # Text may declare an event that it has no samples of.
+    columns = [*columns, *[([b""] * len(COLUMN_TYPES), 0, 0)] * (len(event_names) - len(columns))]
+    longest = max(running for *_, running in columns) or 1
+    by_function = [header.event(name).is_license for name in event_names]
+    events = []
+    for name, (packed, made_up, running) in zip(event_names, columns, strict=True):
+        unit = "events" if name in without_periods else header.event(name).unit
+        events.append(EventSamples(name, _samples(unit, packed, made_up, running / longest)))
+    return Collected(
+        header,
+        places,
+        [file for file, (_, is_loaded) in zip(files, file_rows, strict=True) if is_loaded],
+        [
+            RawStack(chain, by_function[event], branches, end)
+            for event, chain, branches, end in stacks
+        ],
+        [(pid, tid, os.fsdecode(name) or _unnamed(tid)) for pid, tid, name in threads],
+        events,
+        lost,
+        short_threads,
+        too_deep,
+    )
+
+
+def _unnamed(tid: int) -> str:
+    return f":{tid}" if tid else "swapper"
+
+
+def _samples(unit: str, packed: Sequence[bytes], made_up: int, running: float) -> Samples:
+    stacks, threads, cpus, times, weights = map(array, COLUMN_TYPES.values(), packed)
+    throttled = made_up and made_up / sum(weights)
+    if 0 < running < _ALWAYS_RUNNING:
+        weights = array("Q", (min(round(weight / running), 1 << 63) for weight in weights))
+    else:
+        running = 1.0
+    return Samples(unit, stacks, threads, cpus, times, weights, throttled, running)
 
 
 def assemble(collected: Collected, binaries: Binaries) -> Profile:

@@ -83,13 +83,19 @@ class Binaries:
     written_at_ns: int = 0
     """When the recording's file was last changed."""
     _opened: dict[MappedFile, OpenFile] = field(default_factory=dict)
+    _refused: dict[MappedFile, str] = field(default_factory=dict)
 
     def identify(self, file: MappedFile) -> MappedFile:
         build_id = file.build_id or self.build_ids.get(file.path)
         return MappedFile(file.path, build_id) if build_id else file
 
+    def refuse(self, file: MappedFile, reason: str) -> None:
+        self._refused[file] = reason
+
     def open(self, file: MappedFile) -> OpenFile:
         """Raises NotScannable."""
+        if file in self._refused:
+            raise NotScannable(self._refused[file])
         if file not in self._opened:
             try:
                 self._opened[file] = OpenFile(self._find(file), self.sysroot or HOST)

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from avxkit.host.cpu_models import CORE_POWER, LICENSE_UMASKS, cpu_model
 from avxkit.host.machine import PERF_TYPE_SOFTWARE, Host
-from avxprof.importing.records import HeaderField
 
 _EDGE_DETECT = 1 << 18
 _USER_MODIFIER = re.compile(r"[:/][hIGHpPSDW]*u[hIGHpPSDW]*$")
@@ -55,16 +54,16 @@ class Header:
     def declare(self, perf_name: str, attributes: Attributes) -> None:
         self._attributes[perf_name] = attributes
 
-    def add(self, field: HeaderField) -> None:
-        if field.name == "event":
-            name, _, attributes = field.value.removeprefix("name = ").partition(", ")
+    def add(self, field: str, value: str) -> None:
+        if field == "event":
+            name, _, attributes = value.removeprefix("name = ").partition(", ")
             found = dict(re.findall(r"(\w+) = (0x[0-9a-f]+|[1-9]\d*)", attributes))
             kind, config, user = (
                 int(found.get(key, "0"), 0) for key in ("type", "config", "exclude_kernel")
             )
             self.declare(name, Attributes(kind == PERF_TYPE_SOFTWARE, config, user == 1))
         else:
-            self._fields[field.name] = field.value
+            self._fields[field] = value
 
     @property
     def event_names(self) -> list[str]:

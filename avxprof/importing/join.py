@@ -3,36 +3,27 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cache
 
 from avxkit.binary.runtimes import runtime_part
 from avxkit.binary.source_lines import DebugInfo
 from avxkit.console.errors import AvxkitError
-from avxprof.importing.address_space import MappedAddress
 from avxprof.importing.binaries import VDSO, Binaries, NotScannable, is_file
-from avxprof.importing.records import FileOffset, MappedFile, readable
+from avxprof.importing.records import MappedFile, Place, readable
 from avxprof.importing.spots import ResolvedAddress, ScannedFile, spots_without_file
-from avxprof.importing.symbol_anchors import offsets_by_symbols
 from avxprof.profile.model import Frame, Function, Object, SourceLine, unscanned_cause
 
-_UNPLACED = (
-    "the text does not say where it was loaded. Save it with `perf script --show-mmap-events`, "
-    "or read the perf.data"
-)
 _UNREAD = {
     "kernel": "the kernel's code is read only while recording as root, if there is a /proc/kcore",
     "jit": "JIT code is read while recording, from a process that you may attach a debugger to",
     "missing": "nothing is known to have been mapped there",
 }
-# In place of an offset that could not be worked out. No code is there.
-_ELF_HEADER = FileOffset(0)
 
 
 class Join:
     """The spot of each place, the wide functions of all files, and what went unscanned."""
 
     def __init__(
-        self, places: Sequence[MappedAddress], loaded: Iterable[MappedFile], binaries: Binaries
+        self, places: Sequence[Place], loaded: Iterable[MappedFile], binaries: Binaries
     ) -> None:
         self.wide_functions: dict[Function, None] = {}
         self.unscanned: dict[str, list[str]] = defaultdict(list)
@@ -40,14 +31,9 @@ class Join:
         self.files: dict[Object, ScannedFile] = {}
         self._binaries = binaries
         self._debug_info: dict[Object, DebugInfo] = {}
-        # In a non-PIE program one number can be read both ways, so other frames have to decide.
-        self._chains_hold_offsets = any(
-            place.mapped and place.may_be_offset and place.offset is None for place in places
-        )
-        identify = cache(binaries.identify)
-        by_file: dict[MappedFile, list[int]] = {identify(file): [] for file in loaded}
+        by_file: dict[MappedFile, list[int]] = {file: [] for file in loaded}
         for index, place in enumerate(places):
-            by_file.setdefault(identify(place.file), []).append(index)
+            by_file.setdefault(place.file, []).append(index)
         spots: dict[int, ResolvedAddress] = {}
         for file, indexes in by_file.items():
             found = self._spots_in(file, [places[index] for index in indexes])
@@ -69,7 +55,7 @@ class Join:
         debug_info = self._debug_info.get(frame.function.object)
         return debug_info.producer(frame.address) if debug_info else None
 
-    def _spots_in(self, file: MappedFile, places: Sequence[MappedAddress]) -> list[ResolvedAddress]:
+    def _spots_in(self, file: MappedFile, places: Sequence[Place]) -> list[ResolvedAddress]:
         reason = _UNREAD[unscanned_cause(Object(file.path, None, False))]
         try:
             if is_file(file.path) or (file.path == VDSO and self._binaries.is_local):
@@ -80,16 +66,10 @@ class Join:
                 self.unscanned[reason].append(readable(file.path))
         return spots_without_file(file, places, reason)
 
-    def _scan(self, file: MappedFile, places: Sequence[MappedAddress]) -> list[ResolvedAddress]:
+    def _scan(self, file: MappedFile, places: Sequence[Place]) -> list[ResolvedAddress]:
         opened = self._binaries.open(file)
         scanned = ScannedFile(file.path, opened)
-        unmapped = [place for place in places if not place.mapped]
-        guesses = offsets_by_symbols(opened.code_map, unmapped)
-        remaining = iter(guesses)
-        offsets = [self._offset(place) if place.mapped else next(remaining) for place in places]
-        spots = scanned.spots(places, [offset or _ELF_HEADER for offset in offsets])
-        if guesses and not any(spots):
-            raise NotScannable(_UNPLACED)
+        spots = scanned.spots(places)
         self.files[scanned.object] = scanned
         self.wide_functions |= dict.fromkeys(scanned.wide_functions)
         # Every stack passes through libc, whose lines take long to read and are not the user's.
@@ -98,8 +78,3 @@ class Join:
         outside = [place for place, spot in zip(places, spots, strict=True) if not spot]
         others = iter(spots_without_file(file, outside, "the address is outside the file's code"))
         return [spot or next(others) for spot in spots]
-
-    def _offset(self, place: MappedAddress) -> FileOffset | None:
-        if place.may_be_offset and self._chains_hold_offsets:
-            return FileOffset(place.printed.address)
-        return place.offset

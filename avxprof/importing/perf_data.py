@@ -2,7 +2,6 @@
 
 import os
 import re
-from array import array
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,15 +12,12 @@ from avxkit.console.errors import AvxkitError
 from avxkit.console.terminal import warn
 from avxkit.host.workload import LAUNCHER_NAME
 from avxprof import native
-from avxprof.importing.address_space import MappedAddress
-from avxprof.importing.assemble import Collected, EventSamples
+from avxprof.importing.assemble import Collected, collected_from, file_of
 from avxprof.importing.binaries import VDSO, Binaries, NotScannable, is_file
 from avxprof.importing.header import Attributes, Header
 from avxprof.importing.memory_names import JitNames, KernelNames, is_running_kernel
-from avxprof.importing.records import FileOffset, HeaderField, MappedFile, PrintedFrame
-from avxprof.importing.stacks import RawStack
-from avxprof.profile.columns import COLUMN_TYPES
-from avxprof.profile.model import JIT, UNKNOWN, Samples, is_made_at_run_time
+from avxprof.importing.records import KERNEL_HALF, FileOffset, MappedFile, Place
+from avxprof.profile.model import JIT, UNKNOWN, is_made_at_run_time
 
 if TYPE_CHECKING:
     from avxprof.native import EventRow, FileRow, PlaceRow
@@ -29,10 +25,7 @@ if TYPE_CHECKING:
 KERNEL = "[kernel.kallsyms]"
 # The events that hold a burst watcher's hits, without and with stacks. A weight names the target.
 BURST_HITS, BURST_CALLERS = "burst hits", "burst callers"
-_KERNEL_HALF = 1 << 63
 _JITDUMP = re.compile(r"/jit-(\d+)\.dump$")
-# A counter that ran for nearly as long as the longest was not multiplexed.
-_ALWAYS_RUNNING = 0.98
 
 
 class Readable(Protocol):
@@ -58,17 +51,17 @@ class PerfData:
         self._is_live = binaries.recorded_at_ns is not None
         self._file = cache(self._new_file)
 
-    def read(self, name: str, sources: Sequence[Readable], *, piped: bool) -> Collected:
+    def read(self, name: str, sources: Sequence[int | Readable]) -> Collected:
+        """A source may be a descriptor, of a file that can be mapped."""
         try:
             tables = native.read_perf_data(
-                sources, piped, self, LAUNCHER_NAME.encode(), self._is_live, self.watcher
+                sources, self, LAUNCHER_NAME.encode(), self._is_live, self.watcher
             )
         except ValueError as error:
             raise AvxkitError(
                 f"cannot read {name}: it is damaged or cut short ({error}). Copy it again."
             ) from None
-        file_rows, places, stacks, threads, columns, totals = tables
-        lost, short_threads, too_deep, anchor, is_cut = totals
+        file_rows, place_rows, *_, (_, _, _, anchor, is_cut) = tables
         if is_cut:
             warn(
                 f"{name} ends in the middle of a record, so the rest of the recording is missing. "
@@ -77,31 +70,8 @@ class PerfData:
         files = [self._file(row) for row, _ in file_rows]
         hits = [BURST_HITS, BURST_CALLERS] if self.watcher else []
         self._event_names += hits
-        events = [self._header.event(name) for name in self._event_names]
-        by_function = [event.is_license or event.name in hits for event in events]
-        longest = max((running for *_, running in columns), default=0)
-        return Collected(
-            header=self._header,
-            places=self._places(places, files, anchor),
-            loaded=[file for file, (_, loaded) in zip(files, file_rows, strict=True) if loaded],
-            stacks=[
-                RawStack(chain, by_function[event], branches, ending)
-                for event, chain, branches, ending in stacks
-            ],
-            threads=[
-                (pid, tid, os.fsdecode(name) or (f":{tid}" if tid else "swapper"))
-                for pid, tid, name in threads
-            ],
-            events=[
-                EventSamples(name, _samples(event.unit, packed, made_up, running / (longest or 1)))
-                for name, event, (packed, made_up, running) in zip(
-                    self._event_names, events, columns, strict=True
-                )
-            ],
-            lost=lost,
-            short_threads=short_threads,
-            too_deep=too_deep,
-        )
+        places = self._places(place_rows, files, anchor)
+        return collected_from(tables, self._header, self._event_names, files, places)
 
     def begin(
         self,
@@ -111,7 +81,7 @@ class PerfData:
     ) -> list[bool]:
         """Takes in the header. Returns for each event whether its branch records are of use."""
         for field in fields:
-            self._header.add(HeaderField(*field))
+            self._header.add(*field)
         for (name, generic), is_software, config, excludes_kernel in events:
             name = name or _name_of(generic, config)
             self._header.declare(name, Attributes(is_software, config, excludes_kernel))
@@ -135,8 +105,7 @@ class PerfData:
             return self.binaries.presume(file)
 
     def _new_file(self, row: "FileRow") -> MappedFile:
-        path, build_id, inode, found_in = row
-        file = MappedFile(os.fsdecode(path), build_id.hex() or None, inode or None)
+        file, found_in = file_of(row), row[-1]
         return self.binaries.identify(self._identify(found_in, file) if found_in else file)
 
     def _places(
@@ -144,7 +113,7 @@ class PerfData:
         rows: "Sequence[PlaceRow]",
         files: Sequence[MappedFile],
         anchor: tuple[bytes, int] | None,
-    ) -> list[MappedAddress]:
+    ) -> list[Place]:
         kernel = next((f for f in files if f.path == KERNEL), MappedFile(KERNEL))
         is_known = is_running_kernel(kernel.build_id) if kernel.build_id else self.binaries.is_local
         kernel_names = KernelNames(anchor) if is_known else None
@@ -157,14 +126,13 @@ class PerfData:
             file, name = unknown if index is None else files[index], None
             if address is None:
                 name = presumed.get((index, offset))
-            elif address >= _KERNEL_HALF:
+            elif address >= KERNEL_HALF:
                 file = kernel if index is None else file
                 name = kernel_names.at(address) if kernel_names else None
             elif index is not None:
                 file, name = jit, jit_names.at(pid, address, time) if jit_names else None
-            frame = PrintedFrame(address or offset or 0, name, None, file.path)
             in_file = None if offset is None else FileOffset(offset)
-            places.append(MappedAddress(file, frame, in_file, block=block))
+            places.append(Place(file, in_file, address or offset or 0, name, block))
         return places
 
     def _presumed_names(
@@ -188,13 +156,3 @@ def _name_of(generic: str, config: int) -> str:
     """What perf calls an event that its recording does not name."""
     words = "-".join(re.findall("[A-Z][a-z]*", generic)).lower()
     return {"cpu-cycles": "cycles", "": f"r{config:x}"}.get(words, words)
-
-
-def _samples(unit: str, packed: Sequence[bytes], made_up: int, running: float) -> Samples:
-    stacks, threads, cpus, times, weights = map(array, COLUMN_TYPES.values(), packed)
-    throttled = made_up and made_up / sum(weights)
-    if 0 < running < _ALWAYS_RUNNING:
-        weights = array("Q", (min(round(weight / running), 1 << 63) for weight in weights))
-    else:
-        running = 1.0
-    return Samples(unit, stacks, threads, cpus, times, weights, throttled, running)

@@ -18,13 +18,14 @@ from avxkit.host.sysroot import Sysroot
 from avxprof.importing.assemble import assemble
 from avxprof.importing.binaries import Binaries
 from avxprof.importing.perf_data import PerfData, Readable
-from avxprof.importing.threads_folder import HEADER_FILE, open_threads_folder
 from avxprof.profile.file import PERF_DATA_MAGIC
 from avxprof.profile.model import Profile
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _PIPE_FORMAT = PERF_DATA_MAGIC + struct.pack("<Q", 16)
 _HEAD_BYTES = 512
+# `perf record --threads` writes a folder: this file, and data.N with each CPU's records.
+_HEADER_FILE = "data"
 _OTHER_KINDS = (
     (rb"PK\x03\x04", "a zip archive, such as a profile. Save or unpack it first"),
     (rb"\x7fELF", "a program or a core dump. `avxscan` reads programs"),
@@ -52,19 +53,22 @@ def read_perf_file(path: Path, sysroot: Sysroot | None) -> Profile:
                 cleanup.callback(gc.enable)
             if not path.is_dir():
                 return _read_file(path, binaries, cleanup)
-            if not (path / HEADER_FILE).is_file():
+            if not (path / _HEADER_FILE).is_file():
                 raise AvxkitError(
                     f"{path} is a folder. Name a profile, a perf.data file or a text file."
                 )
-            return _read_perf_data(path, open_threads_folder(path, cleanup), binaries, piped=True)
-    except (gzip.BadGzipFile, zlib.error, EOFError, struct.error, ValueError) as error:
+            parts = [path / _HEADER_FILE, *sorted(path.glob(f"{_HEADER_FILE}.*"))]
+            files = [cleanup.enter_context(part.open("rb")).fileno() for part in parts]
+            return _read_perf_data(path, files, binaries)
+    except (gzip.BadGzipFile, zlib.error, EOFError, ValueError) as error:
         raise AvxkitError(f"{path} is damaged or cut short ({error}). Copy it again.") from None
 
 
 def _read_file(path: Path, binaries: Binaries, cleanup: ExitStack) -> Profile:
     file = cleanup.enter_context(path.open("rb"))
-    seekable = file.seekable()
+    seekable, descriptor = file.seekable(), file.fileno() if path.is_file() else None
     if file.peek().startswith(_GZIP_MAGIC):
+        descriptor = None
         file = cast(BufferedReader, cleanup.enter_context(gzip.GzipFile(fileobj=file)))
     head = file.peek(_HEAD_BYTES)
     if not head.startswith(PERF_DATA_MAGIC):
@@ -73,21 +77,18 @@ def _read_file(path: Path, binaries: Binaries, cleanup: ExitStack) -> Profile:
 
         kinds = (kind for magic, kind in _OTHER_KINDS if re.match(magic, head, re.DOTALL))
         return read_text(path, file, binaries, next(kinds, None))
-    piped = head.startswith(_PIPE_FORMAT)
-    if not (piped or seekable):
+    if not (seekable or head.startswith(_PIPE_FORMAT)):
         # Its description of the events comes after the samples.
         copy = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         shutil.copyfileobj(file, copy)
-        copy.seek(0)
-        return _read_perf_data(path, [copy], binaries, piped=False)
-    return _read_perf_data(path, [file], binaries, piped=piped)
+        copy.flush()
+        descriptor = copy.fileno()
+    return _read_perf_data(path, [file if descriptor is None else descriptor], binaries)
 
 
-def _read_perf_data(
-    path: Path, sources: Sequence[Readable], binaries: Binaries, *, piped: bool
-) -> Profile:
+def _read_perf_data(path: Path, sources: Sequence[int | Readable], binaries: Binaries) -> Profile:
     recording = PerfData(binaries)
-    collected = recording.read(str(path), sources, piped=piped)
+    collected = recording.read(str(path), sources)
     if not collected.stacks:
         raise AvxkitError(f"{path} holds no samples. Record again, while the workload is busy.")
     return assemble(collected, recording.binaries)

@@ -5,23 +5,83 @@ perf escapes nothing: process names, symbols and paths may hold spaces, colons a
 
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from avxprof.importing.records import (
-    BranchRecord,
-    Executed,
-    FileOffset,
-    Forked,
-    HeaderField,
-    Lost,
-    Mapped,
-    MappedFile,
-    PrintedFrame,
-    Record,
-    RuntimeAddress,
-    Sample,
-    Unreadable,
-)
 from avxprof.profile.model import UNKNOWN
+
+_LARGEST_OFFSET = 1 << 32
+
+
+class PrintedFrame(NamedTuple):
+    address: int
+    path: str | None = None
+    """None for a bare address, and for a frame that perf calls inlined."""
+    symbol: str | None = None
+    symbol_offset: int | None = None
+    file_offset: int | None = None
+    """Printed by `-F +dsoff`."""
+    may_be_offset: bool = False
+    """In a call chain, older perfs print a file offset and newer ones a runtime address."""
+
+
+@dataclass(slots=True)
+class Sample:
+    """One sample, filled in line by line."""
+
+    name: str
+    pid: int
+    tid: int
+    cpu: int
+    time: int
+    period: int | None
+    event: str
+    chain: list[PrintedFrame] = field(default_factory=list)
+    leaf: PrintedFrame | None = None
+    """For a sample with no chain."""
+    branches: list[tuple[int, int]] = field(default_factory=list)
+    """Each source and target, newest first."""
+
+    def add_caller(self, frame: PrintedFrame) -> None:
+        # `perf script --inline` puts inlined frames before the real one at their address.
+        if self.chain and self.chain[-1].path is None and self.chain[-1].address == frame.address:
+            self.chain.pop()
+        self.chain.append(frame)
+
+
+class Mapped(NamedTuple):
+    """A process mapped code."""
+
+    pid: int
+    start_size_and_offset: tuple[int, ...]
+    path: str
+    build_id: str
+    inode: int
+
+
+class Forked(NamedTuple):
+    pid: int
+    parent: int
+
+
+class Executed(NamedTuple):
+    pid: int
+
+
+class Lost(NamedTuple):
+    samples: int
+
+
+class HeaderField(NamedTuple):
+    name: str
+    value: str
+
+
+class Unreadable(NamedTuple):
+    line_number: int
+
+
+Record = Sample | Mapped | Forked | Executed | Lost | HeaderField | Unreadable
 
 
 def _heading(thread: str, time: str, period: str, event: str) -> "re.Pattern[str]":
@@ -70,7 +130,7 @@ _HEX = r"(?:0x)?[0-9a-f]+"
 _MMAP = re.compile(
     rf"PERF_RECORD_MMAP2? (?P<pid>-?\d+)/-?\d+: \[(?P<start>{_HEX})\((?P<size>{_HEX})\)"
     rf" @ (?P<offset>{_HEX})"
-    r"(?: <(?P<build_id>[0-9a-f]*)>| \S+ (?P<inode>\d+) \d+)?\]: (?:x|..x.)"
+    r"(?: <(?P<build_id>(?:[0-9a-f]{2})*)>| \S+ (?P<inode>\d+) \d+)?\]: (?:x|..x.)"
     r" (?P<path>.+)"
 )
 _FORK = re.compile(r"PERF_RECORD_FORK\((\d+):\d+\):\((\d+):")
@@ -83,7 +143,7 @@ def parse_script(lines: Iterable[str]) -> Iterator[Record]:
     sample: Sample | None = None
     for number, raw_line in enumerate(lines, 1):
         if sample and (frame := known_frames.get(raw_line)):
-            sample.chain.append(frame)
+            sample.add_caller(frame)
             continue
         line = raw_line.strip()
         if not line:
@@ -98,10 +158,10 @@ def parse_script(lines: Iterable[str]) -> Iterator[Record]:
             if not sample and (record := _side_band(heading, line)):
                 yield record
         elif line[0] == "#":
-            if field := _HEADER_FIELD.match(line):
-                yield HeaderField(*field.groups())
-        elif sample and _may_be_frame(raw_line, line) and (frame := _frame(line)):
-            sample.chain.append(known_frames.setdefault(raw_line, frame))
+            if found := _HEADER_FIELD.match(line):
+                yield HeaderField(*found.groups())
+        elif sample and _may_be_frame(raw_line, line) and (frame := _frame(line, in_chain=True)):
+            sample.add_caller(known_frames.setdefault(raw_line, frame))
         elif not _OF_NO_USE.match(raw_line.rstrip()):
             yield Unreadable(number)
     if sample:
@@ -143,23 +203,22 @@ def _sample(heading: "re.Match[str]", line: str) -> Sample:
         if trailer := _TRAILER.search(rest):
             _read_trailer(sample, rest[trailer.start() :])
             rest = rest[: trailer.start()]
-        sample.leaf = _frame(_DATA_ADDRESS.sub("", rest))
+        sample.leaf = _frame(_DATA_ADDRESS.sub("", rest), in_chain=False) or sample.leaf
     return sample
 
 
 def _read_trailer(sample: Sample, text: str) -> None:
     """Registers, branch records and instruction bytes follow a sample's frames."""
-    if not sample.chain and (ip := _USER_IP.search(text)):
-        sample.user_ip = RuntimeAddress(int(ip[1], 16))
+    # When the kernel copied no stack, perf prints no frame at all, not even the leaf.
+    if not (sample.chain or sample.leaf) and (ip := _USER_IP.search(text)):
+        sample.leaf = PrintedFrame(int(ip[1], 16))
     if "/0x" in text:
         pairs = ((int(source, 16), int(target, 16)) for source, target in _BRANCH.findall(text))
         # Unused slots hold zeros.
-        sample.branches = [
-            BranchRecord(RuntimeAddress(s), RuntimeAddress(t)) for s, t in pairs if s
-        ]
+        sample.branches = [(source, target) for source, target in pairs if source]
 
 
-def _frame(text: str) -> PrintedFrame | None:
+def _frame(text: str, *, in_chain: bool) -> PrintedFrame | None:
     if not (frame := _FRAME.match(text.rstrip())):
         return None
     symbol, path = frame[2] or "", UNKNOWN
@@ -168,12 +227,12 @@ def _frame(text: str) -> PrintedFrame | None:
     symbol, symbol_offset = _split_offset(symbol.strip())
     path, file_offset = _split_offset(path)
     return PrintedFrame(
-        address=int(frame[1], 16),
+        address=(address := int(frame[1], 16)),
         symbol=None if symbol in ("", UNKNOWN) else symbol,
         symbol_offset=symbol_offset,
-        path=UNKNOWN if path in ("", "inlined") else path,
-        file_offset=None if file_offset is None else FileOffset(file_offset),
-        inlined=path == "inlined",
+        path=None if path == "inlined" else path or UNKNOWN,
+        file_offset=file_offset,
+        may_be_offset=in_chain and address < _LARGEST_OFFSET,
     )
 
 
@@ -185,13 +244,9 @@ def _split_offset(text: str) -> tuple[str, int | None]:
 def _side_band(heading: "re.Match[str]", line: str) -> Record | None:
     text = line[heading.start("record") :]
     if mmap := _MMAP.match(text):
-        return Mapped(
-            int(mmap["pid"]),
-            RuntimeAddress(int(mmap["start"], 16)),
-            int(mmap["size"], 16),
-            FileOffset(int(mmap["offset"], 16)),
-            MappedFile(mmap["path"], mmap["build_id"] or None, int(mmap["inode"] or 0) or None),
-        )
+        span = tuple(int(number, 16) for number in mmap.group("start", "size", "offset"))
+        inode = int(mmap["inode"] or 0)
+        return Mapped(int(mmap["pid"]), span, mmap["path"], mmap["build_id"] or "", inode)
     # perf makes up a fork at time 0 for each process that was already running, and then lists
     # its mappings in full: it inherits none.
     if (fork := _FORK.match(text)) and float(heading["time"] or 1):

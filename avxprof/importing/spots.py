@@ -7,9 +7,8 @@ from functools import cached_property
 from posixpath import basename
 from typing import TYPE_CHECKING, NamedTuple
 
-from avxprof.importing.address_space import MappedAddress
 from avxprof.importing.binaries import OpenFile
-from avxprof.importing.records import FileOffset, MappedFile, readable
+from avxprof.importing.records import FileOffset, MappedFile, Place, readable
 from avxprof.native import Call
 from avxprof.profile.model import CODE_CLASSES, Block, CodeClass, Frame, Function, Object
 
@@ -38,7 +37,7 @@ class CallSite(NamedTuple):
 class ResolvedAddress:
     """A place after the join."""
 
-    def __init__(self, code: CodeAtAddress, place: MappedAddress) -> None:
+    def __init__(self, code: CodeAtAddress, place: Place) -> None:
         self.code, self.place = code, place
 
     @cached_property
@@ -48,7 +47,7 @@ class ResolvedAddress:
 
 class _ScannedSpot(ResolvedAddress):
     def __init__(
-        self, code: CodeAtAddress, place: MappedAddress, file: "ScannedFile", offset: FileOffset
+        self, code: CodeAtAddress, place: Place, file: "ScannedFile", offset: FileOffset
     ) -> None:
         self.code, self.place, self._file, self._offset = code, place, file, offset
 
@@ -76,11 +75,10 @@ class ScannedFile:
     def wide_functions(self) -> list[Function]:
         return list(map(self.function, self.module.wide_functions()))
 
-    def spots(
-        self, places: Sequence[MappedAddress], offsets: Sequence[FileOffset]
-    ) -> list[ResolvedAddress | None]:
-        """None for an offset outside the code."""
-        self._offsets = offsets
+    def spots(self, places: Sequence[Place]) -> list[ResolvedAddress | None]:
+        """None for a place outside the code."""
+        # An offset that is not known becomes that of the ELF header, where there is no code.
+        offsets = self._offsets = [place.offset or FileOffset(0) for place in places]
         locations = self.module.locate(offsets)
         self._add_hints(self.function(at[1]) for at in locations if at and at[1])
         return [
@@ -117,13 +115,13 @@ class ScannedFile:
 
 
 def spots_without_file(
-    file: MappedFile, places: Sequence[MappedAddress], reason: str
+    file: MappedFile, places: Sequence[Place], reason: str
 ) -> list[ResolvedAddress]:
     """A function in memory is as wide as the widest of its blocks that were sampled."""
     recorded = Object(readable(file.path), file.build_id, scanned=False, reason=reason)
     blocks: dict[str | None, list[BlockRow]] = defaultdict(list)
     for place in places:
-        blocks[place.printed.symbol] += [place.block] if place.block else []
+        blocks[place.symbol] += [place.block] if place.block else []
     functions = {}
     for printed, sampled in blocks.items():
         symbol = printed and readable(printed)
@@ -138,7 +136,7 @@ def spots_without_file(
         )
     spots = []
     for place in places:
-        frame, block = Frame(functions[place.printed.symbol], place.printed.address), place.block
+        frame, block = Frame(functions[place.symbol], place.address), place.block
         code = (
             CodeAtAddress(frame, block[0], _block(block), block[4])
             if block

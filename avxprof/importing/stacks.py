@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import pairwise, takewhile, zip_longest
+from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 from avxkit.binary.runtimes import runtime_part
-from avxprof.importing.records import UPROBES
+from avxprof.importing.records import KERNEL_HALF, UPROBES
 from avxprof.importing.spots import CallSite, CodeAtAddress, ResolvedAddress
 from avxprof.profile.model import UNKNOWN, WIDE_CLASSES, Frame, Function, Object, Stack
 
@@ -44,8 +44,7 @@ class _Callers(NamedTuple):
 class StackBuilder:
     def __init__(self, spots: Sequence[ResolvedAddress]) -> None:
         self._spots = spots
-        self._inlined = {i for i, spot in enumerate(spots) if spot.place.printed.inlined}
-        self._in_kernel = [spot.place.in_kernel for spot in spots]
+        self._in_kernel = [spot.place.address >= KERNEL_HALF for spot in spots]
         self._distinct: dict[Frame, Frame] = {}
         self._frames = [self._one_of_its_kind(spot.code.frame) for spot in spots]
         paths = {spot.place.file.path for spot in spots}
@@ -80,7 +79,6 @@ class StackBuilder:
         if raw.ending:
             frames, (uncertain, cut_short) = tuple(map(self._frames.__getitem__, chain)), raw.ending
         else:
-            chain = self._without_inlined(chain) if self._inlined else chain
             frames, uncertain, cut_short = self._checked(chain)
         if cut_short and frames[-1].function.name not in _ROOTS:
             frames += (MISSING_CALLERS,)
@@ -117,15 +115,6 @@ class StackBuilder:
     def _one_of_its_kind(self, frame: Frame) -> Frame:
         return self._distinct.setdefault(frame, frame)
 
-    def _without_inlined(self, chain: tuple[int, ...]) -> tuple[int, ...]:
-        """Drop the frames that `perf script --inline` puts before the real one at their address."""
-        addresses = [self._spots[index].place.printed.address for index in chain]
-        return tuple(
-            index
-            for index, address, after in zip_longest(chain, addresses, addresses[1:])
-            if not (index in self._inlined and address == after)
-        )
-
     def _new_callers(self, chain: tuple[int, ...]) -> _Callers:
         sites = [self._spots[index].as_caller for index in chain]
         # The outermost frame of a coroutine or a goroutine is a return address that no call pushed.
@@ -148,7 +137,7 @@ def _stops_early(sites: Sequence[CallSite]) -> bool:
 
 
 def _is_nowhere(spot: ResolvedAddress) -> bool:
-    return spot.place.file.path in (UNKNOWN, "[stack]") and spot.place.printed.symbol is None
+    return spot.place.file.path in (UNKNOWN, "[stack]") and spot.place.symbol is None
 
 
 def _is_sure(leaf: CodeAtAddress, callers: _Callers) -> bool:

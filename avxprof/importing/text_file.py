@@ -1,20 +1,34 @@
 """Reads saved `perf script` text."""
 
 import io
+import os
 from collections.abc import Iterator
-from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
 from avxkit.console.errors import AvxkitError
 from avxkit.console.terminal import warn
-from avxprof.importing.assemble import assemble
+from avxkit.host.workload import LAUNCHER_NAME
+from avxprof import native
+from avxprof.importing.assemble import assemble, collected_from, file_of
 from avxprof.importing.binaries import Binaries
-from avxprof.importing.collector import Collector
-from avxprof.importing.records import HeaderField, Record, Unreadable
-from avxprof.importing.script_text import parse_script
-from avxprof.importing.symbol_anchors import with_files_for_inlined
-from avxprof.profile.model import Profile
+from avxprof.importing.header import Header
+from avxprof.importing.script_text import (
+    Executed,
+    Forked,
+    HeaderField,
+    Lost,
+    Mapped,
+    PrintedFrame,
+    Record,
+    Sample,
+    Unreadable,
+    parse_script,
+)
+from avxprof.importing.text_places import Sighting, places_of
+from avxprof.profile.columns import Numbering
+from avxprof.profile.model import UNKNOWN, Profile
 
 # Far more than perf's warnings or a pasted prompt could account for.
 _UNREADABLE_LINES_AT_START = 200
@@ -27,23 +41,64 @@ _EXPECTED = (
 )
 
 
+class _Feeder:
+    """Hands records to the native collector, which knows frames and events by number."""
+
+    def __init__(self) -> None:
+        self.collector, self.header = native.TextCollector(), Header()
+        self.frames, self.events = Numbering[PrintedFrame](), Numbering[str]()
+        self.without_periods: set[str] = set()
+        self.lost = 0
+        self._row, self._meaning = cache(self._new_row), cache(self.header.event)
+
+    def add(self, record: Record) -> None:
+        match record:
+            case Sample() if record.name != LAUNCHER_NAME:
+                self._add_sample(record)
+            case Mapped(pid, span, path, build_id, inode):
+                self.collector.map(pid, span, os.fsencode(path), bytes.fromhex(build_id), inode)
+            case Forked(pid, parent) if pid != parent:
+                self.collector.fork(pid, parent)
+            case Executed(pid):
+                self.collector.exec(pid)
+            case Lost(samples):
+                self.lost += samples
+            case HeaderField(name, value):
+                self.header.add(name, value)
+
+    def _add_sample(self, sample: Sample) -> None:
+        if sample.period is None:
+            self.without_periods.add(sample.event)
+        weight = 1 if sample.period is None else sample.period
+        chain = sample.chain or [sample.leaf or PrintedFrame(0, UNKNOWN)]
+        is_throttle = self._meaning(sample.event).name == "throttle"
+        branches = dict.fromkeys(sample.branches) if is_throttle else ()
+        self.collector.add(
+            (sample.pid, sample.tid, os.fsencode(sample.name)),
+            (self.events[sample.event], sample.cpu, sample.time, weight),
+            list(map(self._row, chain)),
+            [[self._row(PrintedFrame(address)) for address in ends] for ends in branches],
+        )
+
+    def _new_row(self, frame: PrintedFrame) -> tuple[int, int, bytes | None]:
+        path = None if frame.path is None else os.fsencode(frame.path)
+        return self.frames[frame], frame.address, path
+
+
 def read_text(path: Path, file: BinaryIO, binaries: Binaries, looks_like: str | None) -> Profile:
     """`looks_like` says what kind of file it is, should it turn out to hold no samples."""
-    collector = Collector()
+    feeder = _Feeder()
     skipped = first_skipped = 0
     for record in _records(path, file):
-        if not isinstance(record, Unreadable):
-            try:
-                collector.add(record)
-            except OverflowError:
-                raise AvxkitError(
-                    f"{path} is damaged: a sample has a number out of range"
-                ) from None
-            continue
-        skipped, first_skipped = skipped + 1, first_skipped or record.line_number
-        if skipped > _UNREADABLE_LINES_AT_START and not collector.places:
-            break
-    if not any(place.printed.address for place in collector.places):
+        try:
+            feeder.add(record)
+        except OverflowError:
+            raise AvxkitError(f"{path} is damaged: a sample has a number out of range") from None
+        if isinstance(record, Unreadable):
+            skipped, first_skipped = skipped + 1, first_skipped or record.line_number
+            if skipped > _UNREADABLE_LINES_AT_START and not feeder.frames:
+                break
+    if not any(frame.address for frame in feeder.frames):
         if looks_like:
             raise AvxkitError(f"{path} holds no samples: it is {looks_like}. {_EXPECTED}")
         raise AvxkitError(
@@ -55,9 +110,21 @@ def read_text(path: Path, file: BinaryIO, binaries: Binaries, looks_like: str | 
             f"{path}: skipped {skipped} line(s) that are not `perf script` samples, "
             f"starting at line {first_skipped}"
         )
-    collected = collector.finish()
-    places = with_files_for_inlined(collected.places, collected.loaded, binaries)
-    return assemble(replace(collected, places=places), binaries)
+    return _profile_of(feeder, binaries)
+
+
+def _profile_of(feeder: _Feeder, binaries: Binaries) -> Profile:
+    tables, labels = feeder.collector.finish()
+    file_rows, place_rows, *_ = tables
+    frames, files = list(feeder.frames), [binaries.identify(file_of(row)) for row, _ in file_rows]
+    sightings = [
+        Sighting(frames[label], None if file is None else files[file], offset)
+        for label, (file, offset, *_) in zip(labels, place_rows, strict=True)
+    ]
+    places = places_of(sightings, files, binaries)
+    names = list(dict.fromkeys([*feeder.events, *feeder.header.event_names]))
+    collected = collected_from(tables, feeder.header, names, files, places, feeder.without_periods)
+    return assemble(collected._replace(lost=feeder.lost, short_threads=None), binaries)
 
 
 def _records(path: Path, file: BinaryIO) -> Iterator[Record]:

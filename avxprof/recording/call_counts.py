@@ -17,8 +17,8 @@ from avxkit.console.errors import AvxkitError
 from avxkit.console.terminal import warn
 from avxkit.host import syscalls
 from avxkit.host.processes import threads_of
+from avxprof.native import Module
 from avxprof.recording.mapped_files import file_mappings
-from avxprof.recording.probe_sites import probe_offsets
 from avxprof.recording.uprobes import Uprobes
 
 _NEEDS = "It takes root (in a container, CAP_SYS_ADMIN) and a kernel with CONFIG_UPROBE_EVENTS."
@@ -62,8 +62,7 @@ def find_probes(requests: Sequence[str], files: Iterable[Path]) -> list[Probe]:
         found = [
             Probe(name, code_map.path, offset)
             for code_map in ([CodeMap(Path(named_file))] if named_file else code_maps)
-            if code_map.entry_offsets(name)
-            for offset in probe_offsets(code_map.path, name)
+            for offset in probe_offsets(code_map, name)
         ]
         if not found:
             raise AvxkitError(
@@ -73,6 +72,20 @@ def find_probes(requests: Sequence[str], files: Iterable[Path]) -> list[Probe]:
             )
         probes += found
     return probes
+
+
+def probe_offsets(code_map: CodeMap, name: str) -> set[int]:
+    """File offsets whose hits add up to the calls of all functions of that name in a file."""
+    entries = code_map.entry_offsets(name)
+    module = Module(code_map.path, code_map.debug_file) if entries else None
+    offsets = [module.probe_offsets(entry) for entry in entries if module]
+    if not all(offsets):
+        raise AvxkitError(
+            f"--count cannot count {name} in {code_map.path}: it starts with a loop, or with an "
+            "instruction that a uprobe may corrupt, and no other is sure to run once for each "
+            "call. Count the function that calls it."
+        )
+    return set[int]().union(*offsets)
 
 
 class CallCounter:

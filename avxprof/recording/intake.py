@@ -61,7 +61,7 @@ class Intake:
 
     def _unwind(self, recording: PerfData) -> Collected:
         try:
-            return recording.read("perf's output", [self], piped=True)
+            return recording.read("perf's output", [self])
         except BaseException:
             # Or perf would block on the pipe, and never stop.
             _in_background(lambda: all(iter(lambda: self.read(0), b"")))

@@ -1,6 +1,7 @@
 //! From perf's records to distinct stacks. A sample passes through these in turn:
 //!
-//! - `stream` reads perf.data in time order, and `sample` parses a sample's fields.
+//! - `input` gives the bytes of perf.data, `header` its description and `stream` its records.
+//! - `sample` parses a sample's fields.
 //! - `places` turns a process's addresses into places in a `module`, or in `live_code`.
 //! - `unwind` finds the callers.
 //! - `collector` keeps each distinct stack once, and `weights` allows for missed samples.
@@ -12,6 +13,8 @@ mod backtrace;
 mod block;
 mod bursts;
 mod collector;
+mod header;
+mod input;
 mod live_code;
 mod module;
 mod places;
@@ -24,9 +27,13 @@ pub use address::{ImageAddress, Position, RuntimeAddress};
 pub use backtrace::backtrace;
 pub use block::Block;
 pub use bursts::{Hits, Site, Target, Watched, Watcher};
+pub use collector::printed::{PrintedFrame, PrintedSample, TextCollector};
 pub use collector::{Collected, Collector, Columns, Stack, Thread};
+pub use header::{Event, Header};
+pub use input::Input;
 pub use live_code::now;
+pub use memmap2::{Mmap, MmapOptions};
 pub use module::Module;
 pub use places::{Code, File, Opener, Place};
-pub use stream::{Event, Header, Source, Stream};
+pub use stream::Stream;
 pub use unwind::Ending;

@@ -59,6 +59,15 @@ struct Mapping {
     file: u32,
 }
 
+impl Mapping {
+    fn offset_after(self, bytes: u64) -> FileOffset {
+        FileOffset(self.offset.0.wrapping_add(bytes))
+    }
+}
+
+/// A place's file and position, and for code in memory its process and a hash of its bytes.
+type Key = (Option<u32>, u64, i32, u64);
+
 #[derive(Default)]
 struct Process {
     mappings: BTreeMap<RuntimeAddress, Mapping>,
@@ -74,8 +83,7 @@ pub(crate) struct Places<'a> {
     pub files: Vec<(File, bool)>,
     code: Vec<Option<Code>>,
     file_numbers: FxHashMap<File, u32>,
-    /// By file, position, and for code in memory the process and a hash of the bytes.
-    numbers: FxHashMap<(Option<u32>, u64, i32, u64), u32>,
+    numbers: FxHashMap<Key, u32>,
     processes: FxHashMap<i32, Process>,
     open: &'a mut Opener<'a>,
     /// The processes are running on this machine, so that their memory can be read.
@@ -121,7 +129,7 @@ impl<'a> Places<'a> {
         {
             process.mappings.remove(&old_start);
             if old.end > end {
-                let offset = FileOffset(old.offset.0.wrapping_add(end.0 - old_start.0));
+                let offset = old.offset_after(end.0 - old_start.0);
                 process.mappings.insert(end, Mapping { offset, ..old });
             }
             if old_start < start {
@@ -217,7 +225,46 @@ impl<'a> Places<'a> {
                 (key, lasts) = ((Some(file), offset, 0, 0), true);
             }
         }
-        let place = *self.numbers.entry(key).or_insert_with(|| {
+        let place = self.number(key, file, position, pid);
+        if lasts {
+            (self.processes.entry(pid).or_default().known).insert(address, place);
+        } else if self.live {
+            self.all[place as usize].time = self.time;
+        }
+        Ok(place)
+    }
+
+    /// The place of a frame in `perf script` text. Frames with different labels never share one.
+    ///
+    /// Older perfs print file offsets in call chains. So if the named file is not mapped at
+    /// `address`, the place gets the file and the bare number, and the caller decides.
+    pub fn at_printed(&mut self, address: RuntimeAddress, path: Option<&[u8]>, label: u32) -> u32 {
+        let process = self.processes.entry(self.pid).or_default();
+        let is_named = |found: &Mapping| Some(&self.files[found.file as usize].0.path[..]) == path;
+        let here = mapping_at(process, address).filter(|(_, at)| path.is_none() || is_named(at));
+        let (file, offset) = match here {
+            Some((start, at)) => (Some(at.file), Some(at.offset_after(address.0 - start.0))),
+            None => (
+                process
+                    .mappings
+                    .values()
+                    .find(|at| is_named(at))
+                    .map(|at| at.file),
+                None,
+            ),
+        };
+        let key = (
+            file,
+            offset.map_or(u64::MAX, |offset| offset.0),
+            0,
+            label.into(),
+        );
+        let position = offset.map_or(Position::InMemory(address), Position::InFile);
+        self.number(key, file, position, self.pid)
+    }
+
+    fn number(&mut self, key: Key, file: Option<u32>, position: Position, pid: i32) -> u32 {
+        *self.numbers.entry(key).or_insert_with(|| {
             let (time, block) = (0, None);
             self.all.push(Place {
                 file,
@@ -227,13 +274,7 @@ impl<'a> Places<'a> {
                 block,
             });
             self.all.len() as u32 - 1
-        });
-        if lasts {
-            (self.processes.entry(pid).or_default().known).insert(address, place);
-        } else if self.live {
-            self.all[place as usize].time = self.time;
-        }
-        Ok(place)
+        })
     }
 
     pub fn is_mapped(&self, address: RuntimeAddress) -> bool {

@@ -1,8 +1,8 @@
 //! The fields of a sample, as perf_event_open(2) lays them out.
 //!
-//! linux-perf-data's own parser drops branch records, and misreads counter values.
+//! linux-perf-event-reader's own parser drops branch records, and misreads counter values.
 
-use linux_perf_data::linux_perf_event_reader::{
+use linux_perf_event_reader::{
     BranchSampleFormat, ReadFormat, RecordParseInfo, SampleFormat as Has,
 };
 
@@ -30,13 +30,13 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
-    /// The library drops the bits that it does not know, so the raw formats come separately.
-    pub fn new(info: &RecordParseInfo, raw_attribute: Option<&[u8]>) -> Self {
-        let word = |at: usize| Words(raw_attribute?.get(at..)?).next();
+    /// The library drops the bits that it does not know, so two formats come from the raw bytes.
+    pub fn new(info: &RecordParseInfo, attribute: &[u8]) -> Self {
+        let word = |index| Words(attribute).nth(index).unwrap_or(0);
         Layout {
             fields: info.sample_format,
-            read_format: word(32).unwrap_or(info.read_format.bits()),
-            branch_format: word(72).unwrap_or(info.branch_sample_format.bits()),
+            read_format: word(4),
+            branch_format: word(9),
             registers: info.sample_regs_user,
         }
     }
@@ -80,11 +80,15 @@ impl Iterator for Words<'_> {
 }
 
 impl<'a> Words<'a> {
-    fn bytes(&mut self, count: u64) -> Option<&'a [u8]> {
+    pub fn half(&mut self) -> Option<u64> {
+        Some(u32::from_le_bytes(self.bytes(4)?.try_into().ok()?).into())
+    }
+
+    pub fn bytes(&mut self, count: u64) -> Option<&'a [u8]> {
         self.0.split_off(..usize::try_from(count).ok()?)
     }
 
-    fn words(&mut self, count: u64) -> Option<&'a [u8]> {
+    pub fn words(&mut self, count: u64) -> Option<&'a [u8]> {
         self.bytes(count.checked_mul(8)?)
     }
 }
@@ -186,8 +190,8 @@ impl<'a> Sample<'a> {
             sample.chain = Chain::parse(&mut rest)?;
         }
         if has(Has::RAW) {
-            let size = u32::from_le_bytes(rest.bytes(4)?.try_into().ok()?);
-            rest.bytes(size.into())?;
+            let size = rest.half()?;
+            rest.bytes(size)?;
         }
         if has(Has::BRANCH_STACK) {
             let count = rest.next()?;

@@ -1,325 +1,237 @@
-//! perf.data, as a file or a pipe, in time order.
+//! The records of perf.data, as a file or a pipe, in time order.
 
-use std::cell::Cell;
-use std::io::{self, Read, Seek, SeekFrom};
-use std::rc::Rc;
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::io;
 
-use linux_perf_data::linux_perf_event_reader::{
-    AttrFlags, PerfEventType, RawData, RawEventRecord, RecordParseInfo, SamplingPolicy,
-};
-use linux_perf_data::{AttributeDescription, Feature, PerfFileReader, PerfFileRecord};
-use rustc_hash::FxHashSet;
+use linux_perf_event_reader::{RawData, RawEventRecord, RecordType};
+use zstd_safe::{DCtx, InBuffer, OutBuffer};
 
-use crate::sample::{Layout, Words};
+use crate::header::Header;
+use crate::input::{Input, damage};
+use crate::sample::Words;
 
 const PIPE_HEADER_SIZE: u64 = 16;
-const FILE_HEADER_SIZE: usize = 104;
-const LARGEST_SECTION: u64 = 1 << 30;
+// The kinds of record that perf adds to the kernel's.
+const ATTRIBUTE: u32 = 64;
+const TRACING_DATA: u32 = 66;
+const FINISHED_ROUND: u32 = 68;
 const AUXTRACE: u32 = 71;
+const FEATURE: u32 = 80;
+const COMPRESSED: u32 = 81;
+const COMPRESSED_WITH_SIZE: u32 = 83;
 
-pub trait Source: Read + Seek {
-    fn is_in_pipe_format(&self) -> bool;
+struct Record<'a> {
+    kind: u32,
+    misc: u16,
+    body: Cow<'a, [u8]>,
 }
 
-pub struct Event {
-    /// Old files and pipes may have none.
-    pub name: Option<String>,
-    /// What the library calls a generic event, such as CpuCycles.
-    pub generic_name: String,
-    pub is_software: bool,
-    /// Of a raw event.
-    pub config: u64,
-    pub excludes_kernel: bool,
-    pub period: Option<u64>,
-    pub(crate) layout: Layout,
-    /// Of its counters, one for each CPU and thread that perf opened it on.
-    pub(crate) ids: FxHashSet<u64>,
-    pub(crate) is_inherited: bool,
+/// One file of a recording. `perf record --threads` adds one for each CPU to that of the header.
+struct Part<'a> {
+    input: Input<'a>,
+    /// The bytes of records that are left, if the header states their size.
+    left: Option<u64>,
+    /// It was read while looking for the end of a pipe's header.
+    first: Option<Record<'a>>,
+    unpacker: DCtx<'static>,
+    unpacked: Vec<u8>,
+    unpacked_used: usize,
+    is_cut: bool,
+    /// No record still to come is earlier than this.
+    settled: u64,
 }
 
-pub struct Header {
-    /// Under the names that `perf script --header` gives them.
-    pub fields: Vec<(&'static str, String)>,
-    pub events: Vec<Event>,
-    /// Each path and its build id.
-    pub build_ids: Vec<(Vec<u8>, Vec<u8>)>,
+pub struct Stream<'a> {
+    parts: Vec<Part<'a>>,
 }
 
-/// `perf record --threads` writes several sources, each of them in order.
-pub struct Stream<S: Source> {
-    readers: Vec<PerfFileReader<Framed<S>>>,
-    is_cut: Rc<Cell<bool>>,
-}
-
-/// Follows the bounds of a pipe's records, because the library drops a partial one in silence.
-struct Framed<S> {
-    source: S,
-    /// The bytes to pass before the next record's start is read.
-    to_skip: u64,
-    start: Vec<u8>,
-    is_cut: Rc<Cell<bool>>,
-}
-
-impl<S: Source> Read for Framed<S> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.source.read(buffer)?;
-        if self.source.is_in_pipe_format() {
-            self.pass(&buffer[..count]);
-            if count == 0 && (self.to_skip > 0 || !self.start.is_empty()) {
-                self.is_cut.set(true);
-            }
+impl<'a> Stream<'a> {
+    /// The first input is the one with the header.
+    pub fn open(inputs: Vec<Input<'a>>) -> io::Result<(Header, Self)> {
+        let mut parts: Vec<_> = inputs.into_iter().map(Part::new).collect();
+        let (mut header, main) = (Header::default(), &mut parts[0]);
+        if Words(&main.input.take(PIPE_HEADER_SIZE)?).nth(1) == Some(PIPE_HEADER_SIZE) {
+            main.read_pipe_header(&mut header)?;
+        } else {
+            main.left = Some(header.read_file(&mut main.input)?);
         }
-        Ok(count)
-    }
-}
-
-impl<S: Source> Seek for Framed<S> {
-    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        self.source.seek(to)
-    }
-}
-
-impl<S> Framed<S> {
-    fn pass(&mut self, mut bytes: &[u8]) {
-        loop {
-            let skipped = self.to_skip.min(bytes.len() as u64);
-            self.to_skip -= skipped;
-            let Some((&next, rest)) = bytes[skipped as usize..].split_first() else {
-                return;
-            };
-            bytes = rest;
-            self.start.push(next);
-            if let Some(size) = record_size(&self.start) {
-                self.to_skip = size.saturating_sub(self.start.len() as u64);
-                self.start.clear();
-            }
-        }
-    }
-}
-
-/// None if it takes more of the record to tell.
-fn record_size(start: &[u8]) -> Option<u64> {
-    let mut words = Words(start);
-    let header = words.next()?;
-    // A hardware trace follows its record, whose first field gives its size.
-    let trace = if header as u32 == AUXTRACE {
-        words.next()?
-    } else {
-        0
-    };
-    Some(trace.saturating_add(header >> 48))
-}
-
-struct Waiting {
-    event: usize,
-    record: RawEventRecord<'static>,
-    bytes: Vec<u8>,
-    time: u64,
-}
-
-impl<S: Source> Stream<S> {
-    pub fn open(sources: Vec<S>) -> io::Result<Self> {
-        let is_cut = Rc::default();
-        let open = |source: S| {
-            let mut source = Framed {
-                source,
-                to_skip: PIPE_HEADER_SIZE,
-                start: Vec::new(),
-                is_cut: Rc::clone(&is_cut),
-            };
-            let reader = match source.source.is_in_pipe_format() {
-                true => PerfFileReader::parse_pipe(source),
-                false => {
-                    check_sections(&mut source)?;
-                    PerfFileReader::parse_file(source)
-                }
-            };
-            reader.map_err(damage)
-        };
-        let readers = sources.into_iter().map(open).collect::<Result<_, _>>()?;
-        Ok(Stream { readers, is_cut })
-    }
-
-    pub fn header(&self) -> Header {
-        let file = &self.readers[0].perf_file;
-        let fields = [
-            ("hostname", file.hostname()),
-            ("os release", file.os_release()),
-            ("cpudesc", file.cpu_desc()),
-            ("cpuid", file.cpu_id()),
-        ];
-        let described = file.feature_section_data(Feature::EVENT_DESC);
-        let mut raw = described
-            .map(raw_attributes)
-            .unwrap_or_default()
-            .into_iter();
-        let describe = |found: &AttributeDescription| {
-            let attr = &found.attr;
-            Event {
-                name: found.name.clone(),
-                generic_name: match attr.type_ {
-                    PerfEventType::Hardware(id, _) => format!("{id:?}"),
-                    PerfEventType::Software(id) => format!("{id:?}"),
-                    _ => String::new(),
-                },
-                is_software: matches!(attr.type_, PerfEventType::Software(_)),
-                config: match attr.type_ {
-                    PerfEventType::DynamicPmu(_, config, ..) => config,
-                    _ => 0,
-                },
-                excludes_kernel: attr.flags.contains(AttrFlags::EXCLUDE_KERNEL),
-                period: match attr.sampling_policy {
-                    SamplingPolicy::Period(period) => Some(period.get()),
-                    _ => None,
-                },
-                layout: Layout::new(&RecordParseInfo::new(attr, file.endian()), raw.next()),
-                ids: found.event_ids.iter().copied().collect(),
-                is_inherited: attr.flags.contains(AttrFlags::INHERIT),
-            }
-        };
-        let build_ids = file.build_ids().unwrap_or_default().into_values();
-        Header {
-            fields: (fields.into_iter())
-                .filter_map(|(name, value)| Some((name, value.ok()??.to_owned())))
-                .collect(),
-            events: file.event_attributes().iter().map(describe).collect(),
-            build_ids: build_ids.map(|dso| (dso.path, dso.build_id)).collect(),
+        match header.events.is_empty() {
+            true => Err(damage("it names no event")),
+            false => Ok((header, Stream { parts })),
         }
     }
 
-    /// Gives `take` each of the kernel's records, with the index of its event.
+    /// Gives `take` each of the kernel's records, with the index of its event. Returns whether the
+    /// recording ends in the middle of a record.
     pub fn each(
-        &mut self,
+        mut self,
+        header: &Header,
         mut take: impl FnMut(usize, &RawEventRecord) -> io::Result<()>,
-    ) -> io::Result<()> {
-        if let [only] = &mut self.readers[..] {
-            while let Some(result) = with_next(only, &mut take)? {
-                result?;
+    ) -> io::Result<bool> {
+        // By time, and then in the order of reading.
+        let mut waiting = BTreeMap::new();
+        let (has_rounds, mut is_cut) = (self.parts.len() == 1, false);
+        let (mut latest, mut latest_of_last_round) = (0, 0);
+        for number in 0_u64.. {
+            let earliest = (0..self.parts.len()).min_by_key(|&index| self.parts[index].settled);
+            let settled = earliest.map_or(u64::MAX, |index| self.parts[index].settled);
+            while let Some(entry) = waiting
+                .first_entry()
+                .filter(|entry| *entry.key() <= (settled, number))
+            {
+                let (event, record): (usize, Record) = entry.remove();
+                take(event, &record.of_event(header, event))?;
             }
-            return Ok(());
+            let Some(index) = earliest else { break };
+            let part = &mut self.parts[index];
+            match part.next()? {
+                None => is_cut |= self.parts.remove(index).is_cut,
+                // In a round, perf empties each CPU's buffer in turn. So a record can be earlier
+                // than those of the last round, but not than those of the one before.
+                Some(record) if record.kind == FINISHED_ROUND && has_rounds => {
+                    part.settled = std::mem::replace(&mut latest_of_last_round, latest);
+                }
+                Some(record) if record.kind < ATTRIBUTE => {
+                    // All events of a recording have their id in the same place.
+                    let id = record.of_event(header, 0).id();
+                    let event = *id.and_then(|id| header.event_by_id.get(&id)).unwrap_or(&0);
+                    let time = record.of_event(header, event).timestamp().unwrap_or(0);
+                    latest = latest.max(time);
+                    if !has_rounds {
+                        part.settled = time;
+                    }
+                    waiting.insert((time, number), (event, record));
+                }
+                Some(_) => {}
+            }
         }
-        let next = |reader: &mut PerfFileReader<_>| with_next(reader, Waiting::new);
-        let mut heads = self
-            .readers
-            .iter_mut()
-            .map(next)
-            .collect::<io::Result<Vec<_>>>()?;
-        while let Some((index, head)) = (heads.iter().enumerate())
-            .filter_map(|(index, head)| Some((index, head.as_ref()?)))
-            .min_by_key(|(_, head)| head.time)
-        {
-            let data = RawData::Single(&head.bytes);
-            take(
-                head.event,
-                &RawEventRecord {
-                    data,
-                    ..head.record
-                },
-            )?;
-            heads[index] = next(&mut self.readers[index])?;
+        Ok(is_cut)
+    }
+}
+
+impl<'a> Record<'a> {
+    /// A record's first word holds its kind, some flags, and its size with that word.
+    fn new(head: u64, body: Cow<'a, [u8]>) -> Self {
+        let (kind, misc) = (head as u32, (head >> 32) as u16);
+        Record { kind, misc, body }
+    }
+
+    fn body_size(head: u64) -> io::Result<u64> {
+        (head >> 48)
+            .checked_sub(8)
+            .ok_or_else(|| damage("a record has no size"))
+    }
+
+    fn of_event(&self, header: &Header, event: usize) -> RawEventRecord<'_> {
+        let (kind, data) = (RecordType(self.kind), RawData::Single(&self.body));
+        RawEventRecord::new(kind, self.misc, data, header.events[event].parse_info)
+    }
+}
+
+impl<'a> Part<'a> {
+    fn new(input: Input<'a>) -> Self {
+        Part {
+            input,
+            left: None,
+            first: None,
+            unpacker: DCtx::create(),
+            unpacked: Vec::new(),
+            unpacked_used: 0,
+            is_cut: false,
+            settled: 0,
+        }
+    }
+
+    fn read_pipe_header(&mut self, header: &mut Header) -> io::Result<()> {
+        while let Some(record) = self.next()? {
+            let mut rest = Words(&record.body);
+            let first_word = rest.next().unwrap_or(0);
+            if record.kind == ATTRIBUTE {
+                let both = record.body.split_at_checked((first_word >> 32) as usize);
+                let (attribute, ids) = both.ok_or_else(|| damage("a wrong event"))?;
+                header.add_event(attribute, ids)?;
+            } else if record.kind == FEATURE {
+                header.add_feature(first_word, rest.0)?;
+            } else {
+                self.first = Some(record);
+                break;
+            }
         }
         Ok(())
     }
 
-    /// Whether a pipe has ended in the middle of a record.
-    pub fn is_cut(&self) -> bool {
-        self.is_cut.get()
-    }
-}
-
-impl Waiting {
-    fn new(event: usize, record: &RawEventRecord) -> Self {
-        let (kind, misc, info) = (record.record_type, record.misc, record.parse_info);
-        Waiting {
-            event,
-            record: RawEventRecord::new(kind, misc, RawData::empty(), info),
-            bytes: record.data.as_slice().into_owned(),
-            time: record.timestamp().unwrap_or(0),
+    fn next(&mut self) -> io::Result<Option<Record<'a>>> {
+        loop {
+            if let Some(record) = self.first.take().map(Ok).or_else(|| self.next_unpacked()) {
+                return record.map(Some);
+            }
+            let Some(record) = self.next_stored()? else {
+                self.is_cut |= self.unpacked_used < self.unpacked.len();
+                return Ok(None);
+            };
+            let mut rest = Words(&record.body);
+            match (record.kind, rest.next()) {
+                (COMPRESSED, _) => self.unpack(&record.body)?,
+                (COMPRESSED_WITH_SIZE, Some(size)) => {
+                    self.unpack(rest.bytes(size).unwrap_or(&[]))?
+                }
+                // Each of these is followed by data that its own size leaves out.
+                (AUXTRACE, Some(size)) => drop(self.take(size)?),
+                (TRACING_DATA, _) => drop(self.take(Words(&record.body).half().unwrap_or(0))?),
+                _ => return Ok(Some(record)),
+            }
         }
     }
-}
 
-fn with_next<T>(
-    reader: &mut PerfFileReader<impl Read>,
-    take: impl FnOnce(usize, &RawEventRecord) -> T,
-) -> io::Result<Option<T>> {
-    while let Some(next) =
-        (reader.record_iter.next_record(&mut reader.perf_file)).map_err(damage)?
-    {
-        if let PerfFileRecord::EventRecord { attr_index, record } = next {
-            return Ok(Some(take(attr_index, &record)));
+    fn next_stored(&mut self) -> io::Result<Option<Record<'a>>> {
+        let Some(head) = self.take(8)?.and_then(|head| Words(&head).next()) else {
+            return Ok(None);
+        };
+        let body = self.take(Record::body_size(head)?)?;
+        self.is_cut |= body.is_none();
+        Ok(body.map(|body| Record::new(head, body)))
+    }
+
+    /// None if the records end first.
+    fn take(&mut self, size: u64) -> io::Result<Option<Cow<'a, [u8]>>> {
+        if let Some(left) = &mut self.left {
+            if *left == 0 && size > 0 {
+                return Ok(None);
+            }
+            *left = left
+                .checked_sub(size)
+                .ok_or_else(|| damage("a record is too long"))?;
         }
+        let bytes = self.input.take(size)?;
+        let is_whole = bytes.len() as u64 == size;
+        self.is_cut |= !is_whole && !bytes.is_empty();
+        Ok(is_whole.then_some(bytes))
     }
-    Ok(None)
-}
 
-fn damage(error: linux_perf_data::Error) -> io::Error {
-    match error {
-        linux_perf_data::Error::IoError(error) => error,
-        other => io::Error::new(io::ErrorKind::InvalidData, other.to_string()),
+    /// None if its end is in the next compressed record.
+    fn next_unpacked(&mut self) -> Option<io::Result<Record<'a>>> {
+        let mut rest = Words(&self.unpacked[self.unpacked_used..]);
+        let head = rest.next()?;
+        let body = Record::body_size(head)
+            .map(|size| rest.bytes(size))
+            .transpose()?;
+        self.unpacked_used = self.unpacked.len() - rest.0.len();
+        Some(body.map(|body| Record::new(head, body.to_vec().into())))
     }
-}
 
-/// The perf_event_attr of each event that an EVENT_DESC section holds whole.
-fn raw_attributes(mut section: &[u8]) -> Vec<&[u8]> {
-    fn number(rest: &mut &[u8]) -> Option<usize> {
-        Some(u32::from_le_bytes(rest.split_off(..4)?.try_into().ok()?) as usize)
-    }
-    let (count, size) = (number(&mut section), number(&mut section));
-    let next = || {
-        let attribute = section.split_off(..size?)?;
-        let (ids, name) = (number(&mut section)?, number(&mut section)?);
-        section.split_off(..name + 8 * ids).and(Some(attribute))
-    };
-    std::iter::from_fn(next).take(count.unwrap_or(0)).collect()
-}
-
-/// The library allocates whatever sizes a file states, and a failed allocation ends the process.
-fn check_sections(source: &mut (impl Read + Seek)) -> io::Result<()> {
-    let wrong = |what| Err(io::Error::new(io::ErrorKind::InvalidData, what));
-    let mut read = |at: u64, size: usize| {
-        let mut bytes = vec![0; size];
-        source.seek(SeekFrom::Start(at))?;
-        source.read_exact(&mut bytes).map(|()| bytes)
-    };
-    let header: Vec<_> = Words(&read(0, FILE_HEADER_SIZE)?).collect();
-    let [
-        _,
-        size,
-        attribute_size,
-        _,
-        attributes,
-        start,
-        length,
-        _,
-        types,
-        features @ ..,
-    ] = &header[..]
-    else {
-        return wrong("no header");
-    };
-    if *size <= PIPE_HEADER_SIZE || *attribute_size == 0 || *attributes.max(types) > LARGEST_SECTION
-    {
-        return wrong("no header");
-    }
-    if *length == 0 {
-        return wrong("perf did not finish it");
-    }
-    let count: u32 = features.iter().map(|word| word.count_ones()).sum();
-    let table: Vec<_> = Words(&read(start.saturating_add(*length), 16 * count as usize)?).collect();
-    if table.chunks(2).any(|section| section[1] > LARGEST_SECTION) {
-        return wrong("a section of over 1 GB");
-    }
-    let bit = 1 << Feature::EVENT_DESC.0;
-    if features[0] & bit != 0 {
-        let section = &table[2 * (features[0] & (bit - 1)).count_ones() as usize..];
-        let described = read(section[0], section[1] as usize)?;
-        let stated = described
-            .first_chunk()
-            .map(|count| u32::from_le_bytes(*count));
-        if stated != Some(raw_attributes(&described).len() as u32) {
-            return wrong("a wrong list of events");
+    fn unpack(&mut self, packed: &[u8]) -> io::Result<()> {
+        self.unpacked
+            .drain(..std::mem::take(&mut self.unpacked_used));
+        let mut input = InBuffer::around(packed);
+        // When the output is full, zstd may be holding more back.
+        while input.pos() < packed.len() || self.unpacked.len() == self.unpacked.capacity() {
+            self.unpacked.try_reserve(DCtx::out_size())?;
+            let end = self.unpacked.len();
+            let mut output = OutBuffer::around_pos(&mut self.unpacked, end);
+            let result = self.unpacker.decompress_stream(&mut output, &mut input);
+            result.map_err(|code| damage(zstd_safe::get_error_name(code)))?;
         }
+        Ok(())
     }
-    source.rewind()
 }

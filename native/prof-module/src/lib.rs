@@ -6,6 +6,7 @@ mod clock;
 mod flame;
 mod module;
 mod perf_data;
+mod text;
 #[cfg(target_arch = "x86_64")]
 mod trace;
 
@@ -16,6 +17,8 @@ mod native {
     use pyo3::prelude::*;
 
     use crate::flame;
+    #[pymodule_export]
+    use crate::text::TextCollector;
     #[pymodule_export]
     use crate::{bursts::BurstWatcher, module::Call, module::Module, perf_data::read_perf_data};
     #[cfg(target_arch = "x86_64")]

@@ -114,6 +114,11 @@ impl Module {
         Ok(found.map(|(file, function)| (file, function_row(&function))))
     }
 
+    fn probe_offsets(&self, py: Python, entry: u64) -> PyResult<Vec<u64>> {
+        let offsets = detached(py, || self.0.binary()?.probe_offsets(FileOffset(entry)))?;
+        Ok(offsets.into_iter().map(|offset| offset.0).collect())
+    }
+
     fn call_ending_at(&self, py: Python, address: u64) -> PyResult<Option<Call>> {
         Ok(detached(py, || self.0.binary()?.call_ending_at(address))?.map(Call))
     }

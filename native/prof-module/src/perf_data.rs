@@ -1,9 +1,12 @@
 //! Reads perf.data from Python's file objects, and hands the tables back.
 
+use std::cell::{OnceCell, RefCell};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::panic::{self, AssertUnwindSafe};
 
-use avxkit_perf::{Code, Collected, Collector, Columns, File, Header, Position, Source, Stream};
+use avxkit_perf::{
+    Code, Collected, Collector, Columns, File, Header, Input, Mmap, MmapOptions, Position, Stream,
+};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
@@ -18,15 +21,14 @@ const CHUNK: usize = 120 << 10;
 /// A Python file, which may be a pipe or may unpack gzip.
 struct PythonFile<'a> {
     file: Py<PyAny>,
-    is_in_pipe_format: bool,
     chunk: Option<PyBackedBytes>,
     taken: usize,
-    /// The library hides the causes of some errors, so Python's exception is kept here.
     failure: &'a Failure,
 }
 
+/// Keeps Python's exception while an `io::Error` stands in for it.
 #[derive(Default)]
-struct Failure(std::cell::RefCell<Option<PyErr>>);
+struct Failure(RefCell<Option<PyErr>>);
 
 impl Failure {
     fn around<T>(&self, call: impl FnOnce(Python) -> PyResult<T>) -> io::Result<T> {
@@ -75,17 +77,16 @@ impl Seek for PythonFile<'_> {
     }
 }
 
-impl Source for PythonFile<'_> {
-    fn is_in_pipe_format(&self) -> bool {
-        self.is_in_pipe_format
-    }
+#[derive(FromPyObject)]
+pub enum Source {
+    Descriptor(i32),
+    Object(Py<PyAny>),
 }
 
 #[pyfunction]
 pub fn read_perf_data(
     py: Python,
-    files: Vec<Py<PyAny>>,
-    is_in_pipe_format: bool,
+    files: Vec<Source>,
     guide: Py<PyAny>,
     ignored_name: Vec<u8>,
     live: bool,
@@ -93,30 +94,30 @@ pub fn read_perf_data(
 ) -> PyResult<Py<PyAny>> {
     let collected = py.detach(|| {
         let failure = &Failure::default();
-        let source = |file| PythonFile {
-            file,
-            is_in_pipe_format,
-            chunk: None,
-            taken: 0,
-            failure,
-        };
         let read = || {
-            let mut stream = Stream::open(files.into_iter().map(source).collect())?;
-            let header = stream.header();
+            let maps: Vec<OnceCell<Mmap>> = files.iter().map(|_| OnceCell::new()).collect();
+            let inputs = files.into_iter().zip(&maps).map(|(file, map)| match file {
+                Source::Descriptor(descriptor) => {
+                    // SAFETY: perf never rewrites a recording in place: it renames the old one.
+                    let mapped = unsafe { MmapOptions::new().map_copy_read_only(descriptor)? };
+                    Ok(Input::Mapped(map.get_or_init(|| mapped), 0))
+                }
+                Source::Object(file) => Ok(Input::Streamed(Box::new(PythonFile {
+                    file,
+                    chunk: None,
+                    taken: 0,
+                    failure,
+                }))),
+            });
+            let (header, stream) = Stream::open(inputs.collect::<io::Result<_>>()?)?;
             let keeps_branches = failure.around(|py| begin(guide.bind(py), &header))?;
             let mut open = |file: &File| failure.around(|py| open(guide.bind(py), file));
-            let mut collector = Collector::new(
-                &header.events,
-                keeps_branches,
-                &ignored_name,
-                &mut open,
-                live,
-            );
+            let mut collector =
+                Collector::new(&header, keeps_branches, &ignored_name, &mut open, live);
             if let Some(watcher) = &watcher {
                 collector.take_hits_from(watcher.get().0.hits.clone());
             }
-            stream.each(|event, record| collector.add(event, record))?;
-            let is_cut = stream.is_cut();
+            let is_cut = stream.each(&header, |event, record| collector.add(event, record))?;
             collector.finish().map(|collected| Collected {
                 is_cut,
                 ..collected
@@ -162,7 +163,7 @@ fn file_row(file: &File) -> (&[u8], &[u8], u64, Option<i32>) {
     (&file.path, &file.build_id, file.inode, file.found_in)
 }
 
-fn tables(py: Python, collected: &Collected) -> PyResult<Py<PyAny>> {
+pub fn tables(py: Python, collected: &Collected) -> PyResult<Py<PyAny>> {
     let files = collected
         .files
         .iter()

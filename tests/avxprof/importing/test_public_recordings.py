@@ -5,8 +5,7 @@ import re
 import pytest
 
 import avxprof
-from avxprof.importing.records import Sample
-from avxprof.importing.script_text import parse_script
+from avxprof.importing.script_text import Sample, parse_script
 from tests.avxprof.recording.runs import perf, sample_counts
 from tests.commands import SHARED
 

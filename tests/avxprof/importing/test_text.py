@@ -163,8 +163,8 @@ def test_memory_follows_the_distinct_stacks_plus_a_few_bytes_a_sample():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (sample_counts(profile), len(profile.stacks)) == ({"cycles": samples}, 50)
-    # The columns take 26 bytes a sample, and room to grow.
-    assert peak < 36 * samples + 500_000
+    # The columns take 26 bytes a sample, and are copied once.
+    assert peak < 62 * samples + 500_000
 
 
 def leaves_in(profile, program):

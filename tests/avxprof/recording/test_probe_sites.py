@@ -6,8 +6,9 @@ import subprocess
 
 import pytest
 
+from avxkit.binary.code_map import CodeMap
 from avxkit.console.errors import AvxkitError
-from avxprof.recording.probe_sites import probe_offsets
+from avxprof.recording.call_counts import probe_offsets
 from fixtures.profiling import COUNTABLE_ENTRIES, build_awkward_entries
 from fixtures.toolchain import build_text
 from tests.avxprof.recording.runs import record
@@ -23,7 +24,8 @@ def probed_mnemonics(path, name):
     """According to objdump. In these files, the offset of code is its address."""
     listing = subprocess.check_output(["objdump", "-d", "--no-show-raw-insn", path], text=True)
     mnemonics = {int(a, 16): m for a, m in re.findall(r"^ +([0-9a-f]+):\t(\S+)", listing, re.M)}
-    return [mnemonics[offset].removesuffix("q") for offset in sorted(probe_offsets(path, name))]
+    offsets = sorted(probe_offsets(CodeMap(path), name))
+    return [mnemonics[offset].removesuffix("q") for offset in offsets]
 
 
 @pytest.mark.parametrize(
@@ -63,7 +65,7 @@ def test_every_vector_encoding_is_passed_over(tmp_path, first):
 )
 def test_a_function_with_no_such_instruction_is_refused(program, name):
     with pytest.raises(AvxkitError, match=f"cannot count {name} "):
-        probe_offsets(program, name)
+        probe_offsets(CodeMap(program), name)
 
 
 @needs_cpu("avx2")

@@ -9,6 +9,7 @@ mod hints;
 mod hot_code;
 mod listing;
 mod locate;
+mod probes;
 mod reach;
 mod route;
 mod scan;

@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use linux_perf_data::linux_perf_event_reader::SampleFormat as Has;
+use linux_perf_event_reader::SampleFormat as Has;
 use memmap2::{MmapOptions, MmapRaw};
 
 use crate::address::RuntimeAddress;

@@ -1,19 +1,19 @@
 //! Takes in perf's records, and keeps each distinct stack once and a row for each sample.
 
+pub(crate) mod printed;
+
 use std::collections::VecDeque;
 use std::io;
 
 use avxkit_core::FileOffset;
-use linux_perf_data::linux_perf_event_reader::{
-    EventRecord, Mmap2FileId, RawEventRecord, ReadFormat, RecordType,
-};
+use linux_perf_event_reader::{EventRecord, Mmap2FileId, RawEventRecord, ReadFormat, RecordType};
 use rustc_hash::FxHashMap;
 
 use crate::address::RuntimeAddress;
 use crate::bursts::{self, Hits};
+use crate::header::{Event, Header};
 use crate::places::{File, Opener, Place, Places};
 use crate::sample::{Chain, Layout, Sample, Words};
-use crate::stream::Event;
 use crate::unwind::{Ending, IP, Registers, Unwinder};
 use crate::weights::Throttling;
 
@@ -53,6 +53,16 @@ pub struct Columns {
     pub running: u64,
 }
 
+impl Columns {
+    fn push(&mut self, stack: u32, thread: u32, cpu: i16, time: u64, weight: u64) {
+        self.stacks.push(stack);
+        self.threads.push(thread);
+        self.cpus.push(cpu);
+        self.times.push(time);
+        self.weights.push(weight);
+    }
+}
+
 #[derive(Default)]
 pub struct Collected {
     /// Each with whether a sampled process had it loaded.
@@ -90,7 +100,7 @@ struct Deferred {
 }
 
 pub struct Collector<'a> {
-    events: &'a [Event],
+    header: &'a Header,
     /// For each event, whether its branch records are wanted.
     keeps_branches: Vec<bool>,
     /// Samples of threads with this name are left out.
@@ -113,15 +123,15 @@ pub struct Collector<'a> {
 
 impl<'a> Collector<'a> {
     pub fn new(
-        events: &'a [Event],
+        header: &'a Header,
         keeps_branches: Vec<bool>,
         ignored_name: &'a [u8],
         open: &'a mut Opener<'a>,
         live: bool,
     ) -> Self {
-        let columns = vec![Columns::default(); events.len()];
+        let columns = vec![Columns::default(); header.events.len()];
         Collector {
-            events,
+            header,
             keeps_branches,
             ignored_name,
             collected: Collected {
@@ -153,7 +163,7 @@ impl<'a> Collector<'a> {
     fn add_hits_until(&mut self, time: u64) -> io::Result<()> {
         while let Some(hit) = self.hits.as_ref().and_then(|hits| hits.next_until(time)) {
             let layout = bursts::layout(hit.with_stack);
-            let event = self.events.len() + usize::from(hit.with_stack);
+            let event = self.header.events.len() + usize::from(hit.with_stack);
             if let Some(sample) = Sample::parse(&hit.record, &layout) {
                 self.add_sample(event, &layout, &sample, hit.target as u64)?;
                 if let Some(mut traffic) = self.hits.as_ref().and_then(Hits::traffic)
@@ -187,7 +197,7 @@ impl<'a> Collector<'a> {
         }
         let bytes = record.data.as_slice();
         let word = |index| Words(&bytes).nth(index).ok_or(io::ErrorKind::UnexpectedEof);
-        let Event { layout, period, .. } = &self.events[event];
+        let Event { layout, period, .. } = &self.header.events[event];
         let columns = &mut self.collected.events[event];
         match record.record_type {
             RecordType::SAMPLE => {
@@ -322,10 +332,10 @@ impl<'a> Collector<'a> {
     /// As in `perf script`, each counter that has moved gets a sample, which weighs its advance.
     fn add_counts(&mut self, layout: &Layout, sample: &Sample) -> io::Result<()> {
         for (id, value) in sample.counts.values() {
-            let Some(event) = self.events.iter().position(|event| event.ids.contains(&id)) else {
+            let Some(&event) = self.header.event_by_id.get(&id) else {
                 continue;
             };
-            let thread = self.events[event].is_inherited.then_some(sample.tid);
+            let thread = self.header.events[event].is_inherited.then_some(sample.tid);
             let before = self.counts.insert((id, thread), value).unwrap_or(0);
             if value > before {
                 self.add_sample(event, layout, sample, value - before)?;
@@ -387,11 +397,7 @@ impl<'a> Collector<'a> {
             let waiting = self.deferred.entry(sample.tid).or_default();
             waiting.push(Deferred { cookie, row, stack });
         }
-        columns.stacks.push(stack);
-        columns.threads.push(thread);
-        columns.cpus.push(sample.cpu);
-        columns.times.push(sample.time);
-        columns.weights.push(weight);
+        columns.push(stack, thread, sample.cpu, sample.time, weight);
         Ok(())
     }
 

@@ -36,7 +36,7 @@ def command(inputs: tuple[Path, ...], sysroot: Path | None, output: Path | None)
         raise AvxkitError("pprof is a binary format. Give -o FILE, or redirect the output.")
     if output and output.is_file() and not is_stream(output) and not starts_like_pprof(output):
         refuse_other_kind(output, "a pprof file from avxprof", magic=())
-    profile = load(inputs, sysroot)
+    profile = load(inputs, sysroot, inspected=False)
     encoded = to_pprof(profile)
     if output is None:
         print_document(encoded)

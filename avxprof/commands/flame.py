@@ -81,10 +81,11 @@ def command(
     gc.disable()
     atexit.register(gc.freeze)
     selection = Selection(focus, start, end)
-    profile = selection.of(load(inputs, sysroot))
+    profile = selection.of(load(inputs, sysroot, inspected=False))
     keep = "all" if no_filter else keep
     if baseline:
-        graph = flame_changes(selection.of(load(baseline, sysroot)), profile, event, keep)
+        old = selection.of(load(baseline, sysroot, inspected=False))
+        graph = flame_changes(old, profile, event, keep)
     else:
         graph = flame_graph(profile, choose_event(profile, event, wide_only=keep == "wide"), keep)
     if selection:

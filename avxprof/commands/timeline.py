@@ -22,6 +22,6 @@ def command(inputs: tuple[Path, ...], sysroot: Path | None) -> None:
 
     It shows whether wide code stays on the AVX cores.
     """
-    lanes = timeline(load(inputs, sysroot))
+    lanes = timeline(load(inputs, sysroot, inspected=False))
     print_document(draw(lanes))
     repeat_caveats(lanes.caveats)

@@ -15,7 +15,7 @@ from avxprof.importing.join import Join
 from avxprof.importing.records import MappedFile, Place, readable
 from avxprof.importing.stacks import RawStack, StackBuilder
 from avxprof.profile.columns import COLUMN_TYPES, Numbering, joined, renumbered
-from avxprof.profile.model import WIDE_CLASSES, Process, Profile, Samples, Source, Stack
+from avxprof.profile.model import WIDE_CLASSES, Inspection, Process, Profile, Samples, Source, Stack
 
 if TYPE_CHECKING:
     from avxprof.native import FileRow, Tables
@@ -117,6 +117,9 @@ def assemble(collected: Collected, binaries: Binaries) -> Profile:
     }
     host, cpu = header.host, local_features() if binaries.is_local else None
     main = events.get("time") or next((s for s in events.values() if s.stacks), None)
+    inspection = Inspection([], [], cpu)
+    if main and binaries.are_inspected:
+        inspection = inspect(main, stacks, join, cpu)
     return Profile(
         source=_source(header, kept),
         simulated=any(header.event(event.perf_name).simulated for event in kept),
@@ -128,7 +131,7 @@ def assemble(collected: Collected, binaries: Binaries) -> Profile:
         wide_functions=list(join.wide_functions),
         user_only=any(header.leaves_out_kernel(e.perf_name) for e in kept if e.samples.stacks),
         short_threads=collected.short_threads,
-        inspection=inspect(main, stacks, join, cpu) if main else None,
+        inspection=inspection,
     )
 
 

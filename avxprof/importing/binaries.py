@@ -82,6 +82,8 @@ class Binaries:
     """It was recorded under this host name and kernel."""
     written_at_ns: int = 0
     """When the recording's file was last changed."""
+    are_inspected: bool = True
+    """Their hot functions are searched for SIMD paths that did not run."""
     _opened: dict[MappedFile, OpenFile] = field(default_factory=dict)
     _refused: dict[MappedFile, str] = field(default_factory=dict)
 

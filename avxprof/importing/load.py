@@ -15,12 +15,18 @@ from avxprof.profile.model import Profile
 AnyPath = str | PathLike[str]
 
 
-def load(paths: AnyPath | Iterable[AnyPath] = (), sysroot: AnyPath | None = None) -> Profile:
+def load(
+    paths: AnyPath | Iterable[AnyPath] = (),
+    sysroot: AnyPath | None = None,
+    *,
+    inspected: bool = True,
+) -> Profile:
     """Read and merge profiles, perf.data files and `perf script` text.
 
     With no paths it reads avxprof.profile. `sysroot` is the folder that holds the recorded
     binaries under their recorded paths; a profile needs none. A file that is named twice is read
-    once. All bad input raises AvxkitError.
+    once. `inspected=False` saves the search for missed SIMD paths in perf's files, which no picture
+    shows. All bad input raises AvxkitError.
     """
     files = [Path(paths)] if isinstance(paths, str | PathLike) else list(map(Path, paths))
     root = None if sysroot is None else Sysroot(sysroot)
@@ -31,7 +37,7 @@ def load(paths: AnyPath | Iterable[AnyPath] = (), sysroot: AnyPath | None = None
             if (identity := _identity(path)) in profiles:
                 warn(f"{named} is given more than once, and counts once")
             else:
-                profiles[identity] = _read(path, root)
+                profiles[identity] = _read(path, root, inspected)
         except OSError as error:
             raise AvxkitError(f"cannot read {path}: {error.strerror or error}") from None
         except MemoryError:
@@ -50,13 +56,13 @@ def _identity(path: Path) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def _read(path: Path, sysroot: Sysroot | None) -> Profile:
+def _read(path: Path, sysroot: Sysroot | None, inspected: bool) -> Profile:
     if path.is_file() and _starts_with(path, ZIP_MAGIC):
         return read_profile(path)
     # Imported late, so that reading a saved profile pays for none of it.
     from avxprof.importing.perf_files import read_perf_file
 
-    return read_perf_file(path, sysroot)
+    return read_perf_file(path, sysroot, inspected)
 
 
 def _starts_with(path: Path, magic: bytes) -> bool:

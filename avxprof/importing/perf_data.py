@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Literal, Protocol
 from avxkit.console.errors import AvxkitError
 from avxkit.console.terminal import warn
 from avxkit.host.workload import LAUNCHER_NAME
-from avxprof import native
 from avxprof.importing.assemble import Collected, collected_from, file_of
 from avxprof.importing.binaries import VDSO, Binaries, NotScannable, is_file
 from avxprof.importing.header import Attributes, Header
 from avxprof.importing.memory_names import JitNames, KernelNames, is_running_kernel
 from avxprof.importing.records import KERNEL_HALF, FileOffset, MappedFile, Place
+from avxprof.native import BurstWatcher, Module, read_perf_data
 from avxprof.profile.model import JIT, UNKNOWN, is_made_at_run_time
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class PerfData:
         identify: Callable[[int, MappedFile], MappedFile] = lambda _pid, file: file,
     ) -> None:
         self.binaries = binaries
-        self.watcher: native.BurstWatcher | None = None
+        self.watcher: BurstWatcher | None = None
         self._identify = identify
         self._header = Header()
         self._event_names: list[str] = []
@@ -54,7 +54,7 @@ class PerfData:
     def read(self, name: str, sources: Sequence[int | Readable]) -> Collected:
         """A source may be a descriptor, of a file that can be mapped."""
         try:
-            tables = native.read_perf_data(
+            tables = read_perf_data(
                 sources, self, LAUNCHER_NAME.encode(), self._is_live, self.watcher
             )
         except ValueError as error:
@@ -93,7 +93,7 @@ class PerfData:
         )
         return [self._header.event(name).name == "throttle" for name in self._event_names]
 
-    def open(self, row: "FileRow") -> native.Module | Literal["in memory"] | None:
+    def open(self, row: "FileRow") -> Module | Literal["in memory"] | None:
         file = self._file(row)
         if is_made_at_run_time(file.path):
             return "in memory"

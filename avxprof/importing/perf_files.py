@@ -43,8 +43,9 @@ _OTHER_KINDS = (
 )
 
 
-def read_perf_file(path: Path, sysroot: Sysroot | None) -> Profile:
-    binaries = Binaries(sysroot, written_at_ns=path.stat().st_mtime_ns * path.is_file())
+def read_perf_file(path: Path, sysroot: Sysroot | None, inspected: bool) -> Profile:
+    written_at_ns = path.stat().st_mtime_ns * path.is_file()
+    binaries = Binaries(sysroot, written_at_ns=written_at_ns, are_inspected=inspected)
     try:
         with ExitStack() as cleanup:
             # Reading makes a great many objects and no cycles, so collecting only wastes time.

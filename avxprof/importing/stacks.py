@@ -60,24 +60,22 @@ class StackBuilder:
         stacks: list[Stack] = []
         numbers: dict[object, int] = {}
         indexes = []
-        for stack in map(self._build, raws):
-            # Equal frames are one object, whose id is far quicker to hash.
-            key = (
-                *map(id, stack.frames),
-                stack.code_class,
-                stack.uncertain,
-                stack.block,
-                stack.is_packed,
-            )
+        frames_differ = len(self._distinct) == len(self._spots)
+        for raw in raws:
+            stack = self._build(raw)
+            # Frames are slow to hash. Equal ones are one object, and often one place too.
+            is_as_unwound = frames_differ and raw.ending and not raw.branches
+            frames = (raw.chain, len(stack.frames)) if is_as_unwound else (*map(id, stack.frames),)
+            key = (frames, stack.code_class, stack.uncertain, stack.block, stack.is_packed)
             indexes.append(numbers.setdefault(key, len(stacks)))
             if len(numbers) > len(stacks):
                 stacks.append(stack)
         return stacks, indexes
 
     def _build(self, raw: RawStack) -> Stack:
-        spots, chain = self._spots, raw.chain
+        spots, by_place, chain = self._spots, self._frames, raw.chain
         if raw.ending:
-            frames, (uncertain, cut_short) = tuple(map(self._frames.__getitem__, chain)), raw.ending
+            frames, (uncertain, cut_short) = tuple([by_place[place] for place in chain]), raw.ending
         else:
             frames, uncertain, cut_short = self._checked(chain)
         if cut_short and frames[-1].function.name not in _ROOTS:
@@ -93,7 +91,7 @@ class StackBuilder:
         if uncertain and frames[-1].function.object.path == UPROBES:
             return replace(stack, uncertain=False)
         if raw.branches and stack.code_class not in WIDE_CLASSES:
-            branches = [(self._frames[source], self._frames[to]) for source, to in raw.branches]
+            branches = [(by_place[source], by_place[to]) for source, to in raw.branches]
             return _blame_last_wide_function(stack, branches)
         return stack
 

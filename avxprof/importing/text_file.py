@@ -10,7 +10,6 @@ from typing import BinaryIO
 from avxkit.console.errors import AvxkitError
 from avxkit.console.terminal import warn
 from avxkit.host.workload import LAUNCHER_NAME
-from avxprof import native
 from avxprof.importing.assemble import assemble, collected_from, file_of
 from avxprof.importing.binaries import Binaries
 from avxprof.importing.header import Header
@@ -27,6 +26,7 @@ from avxprof.importing.script_text import (
     parse_script,
 )
 from avxprof.importing.text_places import Sighting, places_of
+from avxprof.native import TextCollector
 from avxprof.profile.columns import Numbering
 from avxprof.profile.model import UNKNOWN, Profile
 
@@ -45,7 +45,7 @@ class _Feeder:
     """Hands records to the native collector, which knows frames and events by number."""
 
     def __init__(self) -> None:
-        self.collector, self.header = native.TextCollector(), Header()
+        self.collector, self.header = TextCollector(), Header()
         self.frames, self.events = Numbering[PrintedFrame](), Numbering[str]()
         self.without_periods: set[str] = set()
         self.lost = 0

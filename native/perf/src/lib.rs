@@ -4,7 +4,7 @@
 //! - `sample` parses a sample's fields.
 //! - `places` turns a process's addresses into places in a `module`, or in `live_code`.
 //! - `unwind` finds the callers.
-//! - `collector` keeps each distinct stack once, and `weights` allows for missed samples.
+//! - `collector` keeps each distinct stack once, and a row in `columns` for each sample.
 //!
 //! `bursts` takes samples of its own, which join perf's in the collector.
 
@@ -13,6 +13,7 @@ mod backtrace;
 mod block;
 mod bursts;
 mod collector;
+mod columns;
 mod header;
 mod input;
 mod live_code;
@@ -21,14 +22,14 @@ mod places;
 mod sample;
 mod stream;
 mod unwind;
-mod weights;
 
 pub use address::{ImageAddress, Position, RuntimeAddress};
 pub use backtrace::backtrace;
 pub use block::Block;
 pub use bursts::{Hits, Site, Target, Watched, Watcher};
 pub use collector::printed::{PrintedFrame, PrintedSample, TextCollector};
-pub use collector::{Collected, Collector, Columns, Stack, Thread};
+pub use collector::{Collected, Collector, Stack, Thread};
+pub use columns::Columns;
 pub use header::{Event, Header};
 pub use input::Input;
 pub use live_code::now;

@@ -11,11 +11,11 @@ use rustc_hash::FxHashMap;
 
 use crate::address::RuntimeAddress;
 use crate::bursts::{self, Hits};
+use crate::columns::{Columns, Throttling};
 use crate::header::{Event, Header};
 use crate::places::{File, Opener, Place, Places};
 use crate::sample::{Chain, Layout, Sample, Words};
 use crate::unwind::{Ending, IP, Registers, Unwinder};
-use crate::weights::Throttling;
 
 const CALLCHAIN_DEFERRED: RecordType = RecordType(22);
 const EXITS_REMEMBERED: usize = 32;
@@ -38,29 +38,6 @@ pub struct Thread {
     pub pid: i32,
     pub tid: i32,
     pub name: Vec<u8>,
-}
-
-#[derive(Clone, Default)]
-pub struct Columns {
-    pub stacks: Vec<u32>,
-    pub threads: Vec<u32>,
-    pub cpus: Vec<i16>,
-    pub times: Vec<u64>,
-    pub weights: Vec<u64>,
-    /// The part of the weights that stands for throttled time.
-    pub made_up: u64,
-    /// For how long the counter ran, in the threads that reported that as they ended.
-    pub running: u64,
-}
-
-impl Columns {
-    fn push(&mut self, stack: u32, thread: u32, cpu: i16, time: u64, weight: u64) {
-        self.stacks.push(stack);
-        self.threads.push(thread);
-        self.cpus.push(cpu);
-        self.times.push(time);
-        self.weights.push(weight);
-    }
 }
 
 #[derive(Default)]

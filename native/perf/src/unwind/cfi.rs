@@ -5,7 +5,7 @@ use gimli::{
     LittleEndian, RegisterRule, UnwindContext, UnwindExpression, UnwindSection, Value,
 };
 
-use super::{IP, Registers, SP, StackCopy};
+use super::state::{IP, Registers, SP, StackCopy};
 use crate::address::ImageAddress;
 
 /// Far more than any real expression takes. A damaged one may loop.

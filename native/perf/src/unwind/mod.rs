@@ -4,6 +4,7 @@
 //! takes the first return address that follows a call instruction.
 
 pub(crate) mod cfi;
+mod state;
 mod way_out;
 
 use std::cell::OnceCell;
@@ -14,13 +15,9 @@ use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, Register};
 use crate::address::{ImageAddress, Position, RuntimeAddress};
 use crate::module::Module;
 use crate::places::{Code, Places};
+use state::{BP, SP, StackCopy};
+pub(crate) use state::{IP, Registers};
 use way_out::Instructions;
-
-/// By their DWARF numbers.
-pub(crate) type Registers = [u64; 17];
-const BP: usize = 6;
-const SP: usize = 7;
-pub(crate) const IP: usize = 16;
 
 const CALL_LENGTHS: [u64; 7] = [5, 2, 3, 6, 7, 4, 8];
 /// Go checks its stack before it makes a frame.
@@ -32,20 +29,6 @@ pub struct Ending {
     pub uncertain: bool,
     /// The outermost callers are missing.
     pub cut_short: bool,
-}
-
-pub(crate) struct StackCopy<'a> {
-    start: u64,
-    bytes: &'a [u8],
-}
-
-impl StackCopy<'_> {
-    fn word(&self, address: u64) -> Option<u64> {
-        let rest = self
-            .bytes
-            .get(address.checked_sub(self.start)? as usize..)?;
-        Some(u64::from_le_bytes(*rest.first_chunk()?))
-    }
 }
 
 /// What has been worked out about one place.
@@ -86,10 +69,7 @@ impl Unwinder {
         bytes: &[u8],
         chain: &mut Vec<u32>,
     ) -> io::Result<Ending> {
-        let stack = StackCopy {
-            start: registers[SP],
-            bytes,
-        };
+        let stack = StackCopy::new(&registers, bytes);
         let mut frame = self.interrupted(places, registers)?;
         let (leaf, mut ending) = (chain.len(), Ending::default());
         loop {

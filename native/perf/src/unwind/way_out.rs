@@ -9,7 +9,7 @@ use avxkit_core::operand::{Operand, written_registers};
 use iced_x86::{Code, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, Register};
 use rustc_hash::FxHashSet;
 
-use super::{BP, IP, Registers, SP, StackCopy};
+use super::state::{BP, IP, Registers, SP, StackCopy};
 use Followed::{At, Number, Whole};
 
 const MOST_INSTRUCTIONS: usize = 8000;

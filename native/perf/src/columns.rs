@@ -1,11 +1,32 @@
-//! Makes up for the times when the kernel throttled an event, and so took no samples.
+//! One event's samples, and their weights.
 
 use rustc_hash::FxHashMap;
 
-use crate::collector::Columns;
-
 /// The kernel counts interrupts for each tick, and lets the event go on at the next.
 const LONGEST_TICK: u64 = 10_000_000;
+
+#[derive(Clone, Default)]
+pub struct Columns {
+    pub stacks: Vec<u32>,
+    pub threads: Vec<u32>,
+    pub cpus: Vec<i16>,
+    pub times: Vec<u64>,
+    pub weights: Vec<u64>,
+    /// The part of the weights that stands for throttled time.
+    pub made_up: u64,
+    /// For how long the counter ran, in the threads that reported that as they ended.
+    pub running: u64,
+}
+
+impl Columns {
+    pub(crate) fn push(&mut self, stack: u32, thread: u32, cpu: i16, time: u64, weight: u64) {
+        self.stacks.push(stack);
+        self.threads.push(thread);
+        self.cpus.push(cpu);
+        self.times.push(time);
+        self.weights.push(weight);
+    }
+}
 
 #[derive(Default)]
 struct Counter {
@@ -14,7 +35,8 @@ struct Counter {
     stopped: Option<(u64, Vec<usize>)>,
 }
 
-/// By the id of each counter's stream.
+/// Makes up for the times when the kernel throttled a counter, and so took no samples. Counters
+/// are known by the id of their stream.
 #[derive(Default)]
 pub(crate) struct Throttling(FxHashMap<u64, Counter>);
 

@@ -107,6 +107,7 @@ class Scan:
 @final
 class Line:
     address: int
+    encoding: bytes
     text: str
     """Intel syntax. Undecodable bytes read "(bad)", and embedded tables "(data)"."""
     target: str | None

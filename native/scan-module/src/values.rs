@@ -92,6 +92,7 @@ class!(Scan(scan) {
 
 class!(Line(line) {
     address: u64,
+    encoding: Vec<u8>,
     text: String,
     target: Option<String>,
     width: &'static str = line.width.name(),

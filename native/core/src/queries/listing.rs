@@ -16,6 +16,7 @@ use crate::recover::{Hole, Program};
 #[derive(Clone, Debug, Default)]
 pub struct Line {
     pub address: u64,
+    pub encoding: Vec<u8>,
     pub text: String,
     /// The function that it calls or jumps to.
     pub target: Option<String>,
@@ -106,6 +107,7 @@ fn instruction_line(
     let width = decode::width(instruction);
     Line {
         address,
+        encoding: encoding.to_vec(),
         text,
         target: (graph.callee(instruction).and_then(|callee| callee.symbol)).map(demangle),
         width,
@@ -116,9 +118,11 @@ fn instruction_line(
 }
 
 fn hole_lines(region: &Region, hole: &Hole) -> impl Iterator<Item = Line> {
-    let addresses = hole.extent.start - region.bias..hole.extent.end - region.bias;
-    addresses.step_by(8).map(|address| Line {
+    let rows = (region.stored_between(hole.extent.start, hole.extent.end)).chunks(8);
+    let addresses = (hole.extent.start - region.bias..).step_by(8);
+    rows.zip(addresses).map(|(bytes, address)| Line {
         address,
+        encoding: bytes.to_vec(),
         text: if hole.is_data { "(data)" } else { "(bad)" }.into(),
         ..Line::default()
     })

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
+from annotate.languages import language_of_folder
 from annotate.plan import Plan, Selection, no_source, plan_binary, plan_source, typed_names
 from annotate.reports import patch as patch_report
 from annotate.rewrite import Patch, SourceTree, exclusive, plan_revert
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 __all__ = ["main"]
 
+# As in avxprof.profile.file, which is slow to import.
+_DEFAULT_PROFILE = "avxprof.profile"
 _PATH = click.Path(path_type=Path)
 
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "\N{MICRO SIGN}s": 1e-6, "\N{GREEK SMALL LETTER MU}s": 1e-6}
@@ -175,21 +178,31 @@ def _check_usage(options: _Options) -> None:
 
 
 def _mark_source(options: _Options) -> int:
+    # Or the user would be sent to record a profile, only to learn this afterwards.
+    lacks_profile = not options.inputs and not os.path.exists(_DEFAULT_PROFILE)
+    if (
+        lacks_profile
+        and language_of_folder(options.source_dir)
+        and not SourceTree(options.source_dir).paths
+    ):
+        raise no_source(options.source_dir)
     selection = _selection(options)
     with exclusive(options.source_dir) if options.apply else nullcontext():
         plan = plan_source(options.source_dir, selection, options.verify)
+        if plan.patch is None and (options.apply or options.check):
+            raise no_source(options.source_dir, plan.language)
+        if plan.language:
+            tell(plan.language.advice)
         estimate = _tell_sites(options, plan)
-        if plan.patch is None:
-            if options.apply or options.check:
-                raise no_source(options.source_dir)
-        elif options.apply:
+        if plan.patch and options.apply:
             plan.patch.apply()
-        elif not options.check:
+        elif plan.patch and not options.check:
             _print(plan.patch)
     lines = patch_report.conclusion(
         plan, _repeated(options), applied=options.apply, estimate=estimate
     )
-    tell("\n".join(lines))
+    if conclusion := "\n".join(lines):
+        tell(conclusion)
     if plan.verification and plan.verification.dropped and plan.patch and not plan.patch.wrapped:
         return 1
     if options.check and (failure := patch_report.check_failure(plan)):
@@ -261,7 +274,7 @@ def _tell_sites(options: _Options, plan: Plan) -> "Estimate | None":
 def _repeated(options: _Options) -> list[str]:
     """This command's arguments, with the profile named, so that a --call can be added."""
     is_implied = not options.inputs and not options.calls
-    return [*sys.argv[1:], *(["-i", "avxprof.profile"] if is_implied else [])]
+    return [*sys.argv[1:], *(["-i", _DEFAULT_PROFILE] if is_implied else [])]
 
 
 def main() -> NoReturn:

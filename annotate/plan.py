@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from annotate.languages import Language, language_of_code, language_of_folder
 from annotate.rewrite import Patch, SourceTree, Target, plan_marks
 from avxkit.binary.native import without_brackets
 from avxkit.console.errors import AvxkitError
@@ -47,6 +48,8 @@ class Plan:
     internal: frozenset[str] = frozenset()
     """Those of `named` that the tree defines, so that `avxsched run --wrap` may not see them."""
     verification: "Verification | None" = None
+    language: Language | None = None
+    """That of the program, if there is nothing to patch because it is not C or C++."""
 
     @property
     def chosen(self) -> "tuple[Site, ...]":
@@ -80,14 +83,26 @@ def plan_source(root: Path, selection: Selection, build: str | None = None) -> P
         verification = verify(tree, targets, build)
     dropped = verification.dropped if verification else None
     patch = plan_marks(tree, targets, dropped) if tree.paths else None
-    return Plan(selection.named, sites, patch, internal, verification)
+    is_matched = patch and (selection.named or (sites and any(site.calls for site in sites.sites)))
+    language = None if is_matched else _language(tree, selection.profile)
+    return Plan(selection.named, sites, patch, internal, verification, language)
+
+
+def _language(tree: SourceTree, profile: "Profile | None") -> Language | None:
+    from avxprof.profile.model import WIDE_CLASSES
+
+    wide = (s for s in (profile.stacks if profile else ()) if s.code_class in WIDE_CLASSES)
+    recorded = language_of_code({frame.function for stack in wide for frame in stack.frames})
+    return recorded or (None if tree.paths else language_of_folder(tree.root))
 
 
 def plan_binary(program: Path, selection: Selection) -> Plan:
     return Plan(selection.named, _sites(program, selection), None)
 
 
-def no_source(root: Path) -> AvxkitError:
+def no_source(root: Path, language: Language | None = None) -> AvxkitError:
+    if language := language or language_of_folder(root):
+        return AvxkitError(language.advice)
     return AvxkitError(
         f"no C or C++ source under {root.absolute()}, apart from what git ignores. "
         "Run in the source tree, or name it as SOURCE_DIR."

@@ -65,7 +65,8 @@ def conclusion(
     if plan.sites and plan.chosen and (names := plan.sites.suggestions):
         command = _command("annotate", *arguments, "--call", ",".join(names))
         yield f"To add related calls that were not seen in wide code: {command}"
-    yield _summary(plan, applied)
+    if not plan.language:
+        yield _summary(plan, applied)
     lacking = (s for s in plan.chosen if estimate and estimate.backends and s not in estimate.rates)
     if uncounted := dict.fromkeys(site.counted_as for site in lacking if site.counted_as):
         command = _command("avxprof", "record", "--count", ",".join(uncounted))

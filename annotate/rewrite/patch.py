@@ -5,6 +5,7 @@ from pathlib import Path
 
 from annotate.rewrite.call import Call, Target
 from annotate.rewrite.diff import Edit, edited, unified_diff
+from annotate.rewrite.files import HEADER
 from annotate.rewrite.transaction import Replacement, replace_all
 
 
@@ -38,7 +39,9 @@ class Patch:
     """Each header that a revert leaves, and why."""
 
     def diff(self) -> bytes:
-        return b"".join(unified_diff(c.path, c.old, c.edits) for c in self.changes)
+        """The user's lines come first, and the long header last."""
+        shown = sorted(self.changes, key=lambda change: Path(change.path).name == HEADER)
+        return b"".join(unified_diff(c.path, c.old, c.edits) for c in shown)
 
     def apply(self) -> None:
         replace_all([Replacement(self.root / c.path, c.old, c.new) for c in self.changes])

@@ -30,6 +30,7 @@ from avxprof.analysis.caveats import caveats_of
 from avxprof.analysis.event_meanings import NOTABLE_SHARE, license_of, main_event
 from avxprof.analysis.verdict import verdict_on
 from avxprof.profile.model import (
+    JIT,
     WIDE_CLASSES,
     CodeClass,
     Function,
@@ -46,7 +47,6 @@ _LEAST_WIDE_SHARE = 0.05
 _LEAST_SAMPLES, _LEAST_SHARE_OF_WIDE = 5, 0.01
 # Bursts take next to no time, so they are judged by the scalar time that would move with them.
 _MOST_MOVED_WITH_BURSTS = 0.1
-_GO = "Go code: only C and C++ can be marked"
 _IN_PYTHON = (
     "Python reaches it by no call that --wrap can mark; `avxprof report` names any known switch"
 )
@@ -196,8 +196,9 @@ def _group_of_one(
 ) -> _Group:
     leaf = stack.frames[0].function
     # Go's names have a package, but for some assembly helpers. Those of cgo's C code do not.
-    if leaf.object in in_go and any("." in frame.function.name for frame in stack.frames[:2]):
-        return _Group(Origin(None), leaf.name, _GO)
+    is_go = leaf.object in in_go and any("." in frame.function.name for frame in stack.frames[:2])
+    if is_go or leaf.object.path == JIT:
+        return _Group(Origin(None), leaf.name, f"{'Go' if is_go else 'JIT'} code takes no marks")
     origin = walker.origin(stack)
     if origin.step and not opens_openmp_region(origin.step.call.callee):
         return _Group(origin, name_of(leaf), None)

@@ -31,6 +31,7 @@ def tree(tmp_path):
 def test_print_check_apply_and_revert(tree):
     printed = run("annotate", "--call", "send", cwd=tree)
     assert "+    with_avx();\n     send(1);\n+    without_avx();\n" in printed.stdout
+    assert re.findall(r"^\+\+\+ b/(.*)", printed.stdout, re.M) == ["main.c", "avxsched.h"]
     assert printed.stdout.encode() == annotate.diff(tree, calls=["send"])
     assert "main.c:5:5: wrap (in main)" in printed.stderr
     assert printed.stderr.endswith("avxsched run --wrap send -- PROGRAM\n")
@@ -103,6 +104,29 @@ def test_go_code_keeps_its_name_and_gets_no_advice_to_wrap(tree):
     report = annotate_constructed(tree, constructed.profile(sample(root, leaf, count=50))).stderr
     assert re.search(r"hash/crc32\.ieeeCLMUL \(100\.0% of the wide time\): Go code", report)
     assert "--call" not in report
+
+
+@pytest.mark.parametrize(
+    ("file", "options", "language"),
+    [("Cargo.toml", "", "Rust"), ("main.go", "--call f", "Go"), ("pom.xml", "--apply", "Java")],
+)
+def test_a_tree_in_another_language_is_told_so_at_once(tmp_path, file, options, language):
+    (tmp_path / file).touch()
+    report = run("annotate", *options.split(), cwd=tmp_path, status=2).stderr
+    assert report.startswith(f"annotate: This is {language}, and annotate patches only C and C++.")
+
+
+@pytest.mark.parametrize(
+    ("language", "root", "leaf"),
+    [
+        ("Rust", ("_ZN3app4main17h0123456789abcdefE", "/srv/app"), ("scale", "/srv/app")),
+        ("Java", ("JavaCalls::call", "/jdk/lib/libjvm.so"), ("Svc.scale", "[jit]")),
+    ],
+)
+def test_a_program_in_another_language_is_not_sent_to_its_source(tmp_path, language, root, leaf):
+    stack = constructed.function(*root), constructed.function(*leaf, "zmm")
+    report = annotate_constructed(tmp_path, constructed.profile(sample(*stack, count=50))).stderr
+    assert f"This is {language}, and" in report and "source tree" not in report
 
 
 def test_a_profile_in_place_of_the_tree(tree):

@@ -204,6 +204,16 @@ def test_a_refused_system_call_is_named_once(steps, call):
     assert said.count(f"{call}: failed with errno 1, so marked code is not confined") == 1
 
 
+def test_rust_can_mark_as_annotate_advises(tmp_path):
+    source = """extern "C" { fn avxsched_enter_v1(); fn avxsched_leave_v1(); }
+        fn show() { print!("{}", std::fs::read_to_string("/proc/self/status").unwrap()) }
+        fn main() { unsafe { avxsched_enter_v1(); show(); avxsched_leave_v1(); } }"""
+    rustc = ["rustc", "-C", f"link-arg={linkable_object()}", "-o", tmp_path / "program", "-"]
+    subprocess.run(rustc, input=source, text=True, check=True)
+    status = execute(tmp_path / "program", env=preloaded()).stdout
+    assert f"Cpus_allowed_list:\t{AVX_CPU}\n" in status
+
+
 def test_a_program_that_is_not_position_independent_finds_the_runtime(tmp_path):
     program = build_program(tmp_path / "steps", "steps.c", "-pthread", "-no-pie", "-fno-pie")
     assert execute(program, "enter", "show", env=preloaded()).stdout == "avx\n"

@@ -21,6 +21,7 @@ from avxkit.console.terminal import tell
 from avxkit.host.tether import run_tethered
 
 _WARNING = re.compile(r"^(.*?):(\d+):(?:\d+:)? warning: (.*)", re.MULTILINE)
+_FUSED = re.compile(r"^\s*vfn?m(?:add|sub)", re.MULTILINE)
 _COLOR = re.compile(r"\x1b\[[\d;]*[mK]")
 _PATH_ARGUMENT = re.compile(rf"({'|'.join(FOLDER_FLAGS)}|-include|(?!-))(.+)")
 _OUTPUT_FLAGS = ("-o", "-MF", "-MT", "-MQ", "-MJ", "--serialize-diagnostics")
@@ -42,15 +43,15 @@ class _Run:
         found = set(_WARNING.findall(self.stdout + self.stderr))
         return Counter((path, text) for path, _, text in found)
 
-    @property
-    def ending(self) -> str:
-        return "\n".join((self.stdout + self.stderr).splitlines()[-_SHOWN_LINES:])
-
     def fault_since(self, before: "_Run", subject: str) -> str | None:
         if self.status:
             error = re.search(r"\berror: (.*)", self.stderr + self.stdout)
             return f"{subject} fails: {error[1] if error else f'exit status {self.status}'}"
         return next((f"a new warning: {text}" for _, text in self.warnings - before.warnings), None)
+
+
+def _ending(output: str) -> str:
+    return "\n".join(output.splitlines()[-_SHOWN_LINES:])
 
 
 def _run(command: Sequence[str], folder: Path) -> _Run:
@@ -75,9 +76,10 @@ class BuildCheck:
         tell(f"Running `{command}` in a copy of the tree, without the marks and with them.")
         self._before = self._build(None)
         if self._before.status:
+            output = self._before.stdout + self._before.stderr
             raise AvxkitError(
                 f"`{command}` fails without the marks, with status {self._before.status}, so it "
-                f"cannot check them. Its output ends:\n{self._before.ending}"
+                f"cannot check them. Its output ends:\n{_ending(output)}"
             )
 
     def fault(self, patch: Patch) -> str | None:
@@ -107,6 +109,11 @@ def _printed(run: _Run) -> list[str]:
     return sorted(run.stdout.splitlines())
 
 
+def _fusion_fault(before: str, after: str) -> str | None:
+    was, now = (len(_FUSED.findall(assembly)) for assembly in (before, after))
+    return None if was == now else f"the compiler fuses {now} multiplications in place of {was}"
+
+
 class CompilerCheck:
     """Each file must still compile with no new warning, to the same tokens but for the marks."""
 
@@ -131,7 +138,7 @@ class CompilerCheck:
             if compiled.status:
                 raise AvxkitError(
                     f"{entry.file} does not compile without the marks, so they cannot be checked. "
-                    f"The compiler's output ends:\n{compiled.ending}"
+                    f"The compiler's output ends:\n{_ending(compiled.stderr)}"
                 )
         self._faults: dict[object, str | None] = {}
 
@@ -145,7 +152,11 @@ class CompilerCheck:
         for entry, (compiled, preprocessed) in self._compile_all(untried):
             compiled_before, preprocessed_before = self._before[entry]
             fault = compiled.fault_since(compiled_before, f"compiling {entry.file.name}")
-            self._faults[states[entry]] = fault or difference(preprocessed_before, preprocessed)
+            self._faults[states[entry]] = (
+                fault
+                or difference(preprocessed_before, preprocessed)
+                or _fusion_fault(compiled_before.stdout, compiled.stdout)
+            )
         return next(filter(None, map(self._faults.get, states.values())), None)
 
     def _compile_all(
@@ -158,7 +169,7 @@ class CompilerCheck:
             pool.shutdown(cancel_futures=True)
 
     def _compile(self, entry: CompileCommand) -> tuple[_Run, str]:
-        """What the compiler said, and the preprocessed text."""
+        """What the compiler said, with its assembly, and the preprocessed text."""
         compiler, *words = entry.arguments
         command, rest = [compiler], iter(words)
         for word in rest:
@@ -167,8 +178,7 @@ class CompilerCheck:
             elif not (word.startswith(_OUTPUT_FLAGS) or _WRITES_FILES.fullmatch(word)):
                 command.append(self._in_copy(word, entry.directory))
         folder = Path(self._copy.moved(str(entry.directory.resolve())))
-        output = self._copy.scratch / f"{id(entry)}.o"
-        compiled = _run([*command, "-c", "-o", str(output)], folder)
+        compiled = _run([*command, "-S", "-g0", "-o", "-"], folder)
         return compiled, _run([*command, *_PREPROCESS], folder).stdout
 
     def _in_copy(self, word: str, directory: Path) -> str:

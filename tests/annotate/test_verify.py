@@ -94,6 +94,14 @@ def test_a_new_warning_drops_the_site_and_then_nothing_is_applied(tree):
     assert snapshot(tree) == before
 
 
+def test_the_compiler_is_asked_whether_it_still_fuses(tree):
+    source = "int f(void);\nT g(T a, T b) { T t = TIMES(a, b); f(); return t + a; }\n"
+    write(tree, {"main.c": source, "include/inline.h": ""})
+    describe_build(tree, tree / "build", "-O2", "-mfma", "-DT=float", "-DTIMES(a,b)=a*b")
+    report = run("annotate", tree, "--call", "f", "--verify", status=1).stderr
+    assert "the compiler fuses 0 multiplications in place of 1" in report
+
+
 def test_a_file_that_the_command_does_not_compile_is_not_called_verified(tree):
     report = run("annotate", tree, "--call", "f", "--verify", "cat main.c >/dev/null").stderr
     assert "never compiled include/inline.h," in report and "verified" not in report

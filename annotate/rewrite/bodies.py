@@ -4,10 +4,10 @@ import re
 from bisect import bisect_right
 from dataclasses import dataclass
 
-from annotate.rewrite.source import outline
+from annotate.rewrite.source import BRACE, DIRECTIVE_LINE, outline, replace_repeatedly
 
-_BRACE = re.compile(rb"[{}]")
-_DIRECTIVE = re.compile(rb"^[ \t]*#.*", re.MULTILINE)
+NOINLINE = re.compile(rb"noinline|noipa|target_clones")
+
 _LIST = re.compile(rb"\{([^;{}]*)\}")
 # The outline of a function's head: its name and parameters, and then no initializer.
 _HEAD = re.compile(rb"\b(?!__attr|_Pragma|alignas|decltype)(operator\W+|\w+\s*)\$[^=]*$")
@@ -26,12 +26,17 @@ class Body:
     def end(self) -> int:
         return self.start + len(self.code)
 
+    @property
+    def is_local(self) -> bool:
+        """Whether each caller is compiled with it in sight."""
+        return bool(re.search(rb"static|inline|template", self.head, re.IGNORECASE))
+
 
 class Bodies:
     def __init__(self, code: bytes) -> None:
-        code = _DIRECTIVE.sub(lambda line: b" " * len(line[0]), code)
+        code = DIRECTIVE_LINE.sub(lambda line: b" " * len(line[0]), code)
         opened, ends = [], {}
-        for brace in _BRACE.finditer(code):
+        for brace in BRACE.finditer(code):
             if brace[0] == b"{":
                 opened.append(brace.start())
             elif opened:
@@ -58,10 +63,7 @@ class Bodies:
 
 def without_lists(code: bytes) -> bytes:
     """With initializer lists in parentheses, so that braces only bound statements."""
-    count = 1
-    while count:
-        code, count = _LIST.subn(rb"(\1)", code)
-    return code
+    return replace_repeatedly(_LIST, rb"(\1)", code)
 
 
 def statements(code: bytes) -> list[bytes]:

@@ -5,13 +5,18 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from annotate.rewrite.bodies import Bodies
+from annotate.rewrite.bodies import NOINLINE, Bodies, Body
 from annotate.rewrite.macros import WORD, Macros
-from annotate.rewrite.source import any_word, outline
+from annotate.rewrite.source import (
+    DIRECTIVE_LINE,
+    any_word,
+    outline,
+    past_parentheses,
+    replace_repeatedly,
+)
 
 # No declaration that matters here has more text than this before its name, or after.
 _REACH = 1000
-_DIRECTIVE = re.compile(rb"^[ \t]*#.*", re.MULTILINE)
 _ATTRIBUTES = re.compile(rb"\[\[.*?\]\]|\b(?:public|protected|private)\s*:", re.DOTALL)
 _TEMPLATE_ARGUMENTS = re.compile(rb"(?<!<)<(?!<)[^<>]*>")
 _SCOPE = re.compile(rb"(?:(?:\b\w+\s*)?::\s*)+$")
@@ -41,6 +46,11 @@ class FunctionDeclaration:
         return bool(_HAS_BODY.search(self.tail) or re.search(rb"\bstatic\b|inline", self.head))
 
     @property
+    def without_parameters(self) -> bytes:
+        """Their names and attributes say nothing of the function."""
+        return self.head + b" " + self.tail[past_parentheses(self.tail, 0) or len(self.tail) :]
+
+    @property
     def result(self) -> bytes:
         return self.tail.partition(b"->")[2].rstrip(b";{") or self.head
 
@@ -66,15 +76,16 @@ class Declarations:
         symbols: Container[str],
         never_inlined: Container[str],
     ) -> None:
-        """`code_with` gives the masked text of each file that holds some bytes.
+        """`code_with(word, outside=True)` gives the masked text of each file that holds the word.
 
-        `symbols` are names that a built program shows to be functions.
+        A built program shows that `symbols` are functions, and has real calls to `never_inlined`.
         """
         self.macros = macros
         self.unread = unread
         """The headers that could not be found, and so may declare or define any name."""
         self.code_with = code_with
         self.bodies_in = cache(Bodies)
+        self.inlinable = cache(self._inlinable)
         self.never_inlined = never_inlined
         self._symbols = symbols
         self.of, self.says, self.returns = cache(self._of), cache(self._says), cache(self._returns)
@@ -104,6 +115,14 @@ class Declarations:
             functions[FunctionDeclaration(b"", b"")] = None
         return Declared(tuple(functions), is_type, is_tag, is_variable)
 
+    def _inlinable(self, name: bytes) -> list[Body]:
+        """The function's definitions in any file, since a link-time optimizer sees them all."""
+        files = map(self.bodies_in, self.code_with(name))
+        bodies = [body for file in files for body in file.by_name.get(name, ())]
+        if len(bodies) == 1 and not bodies[0].is_local and self.says(name, NOINLINE):
+            return []
+        return [body for body in bodies if not self.macros.finds(NOINLINE, body.head)]
+
     def _is_condition(self, head: bytes) -> bool:
         """`ok && f(x);` has the shape of `T &&f(x);`."""
         found = _ONE_CONDITION.fullmatch(head)
@@ -112,7 +131,7 @@ class Declarations:
 
     def _says(self, name: bytes, pattern: re.Pattern[bytes]) -> bool:
         """Whether a declaration of the function has `pattern`, itself or through a macro."""
-        texts = (f.head + b" " + _after_parameters(f.tail) for f in self.of(name).functions)
+        texts = (f.without_parameters for f in self.of(name).functions)
         return any(self.macros.finds(pattern, text) for text in texts)
 
     def _returns(self, name: bytes, pattern: re.Pattern[bytes]) -> bool:
@@ -143,19 +162,9 @@ class Declarations:
                 before = _before(code, found)
                 if before.rpartition(b"\n")[2].lstrip().startswith(b"#"):
                     continue
-                before = _DIRECTIVE.sub(b";", before) if b"#" in before else before
+                before = DIRECTIVE_LINE.sub(b";", before) if b"#" in before else before
                 start = max(before.rfind(b";") + 1, before.rfind(b"{") + 1, before.rfind(b"}"))
                 yield before[start:], code[found.end() : found.end() + _REACH]
-
-
-def _after_parameters(tail: bytes) -> bytes:
-    """A declarator's tail without its parameters, whose names say nothing of the function."""
-    depth = 0
-    for bracket in re.finditer(rb"[()]", tail):
-        depth += 1 if bracket[0] == b"(" else -1
-        if depth == 0:
-            return tail[bracket.end() :]
-    return b""
 
 
 def _before(code: bytes, found: re.Match[bytes]) -> bytes:
@@ -166,9 +175,8 @@ def _is_result_type(head: bytes) -> bool:
     """Whether a name with parentheses is declared after this text, and not called."""
     if not head.strip() or head.rstrip().endswith((b".", b"->", b"(", b"=", b",")):
         return False
-    shape, count = outline(_ATTRIBUTES.sub(b" ", head.removeprefix(b"}"))), 1
-    while count:
-        shape, count = _TEMPLATE_ARGUMENTS.subn(b"", shape)
+    shape = outline(_ATTRIBUTES.sub(b" ", head.removeprefix(b"}")))
+    shape = replace_repeatedly(_TEMPLATE_ARGUMENTS, b"", shape)
     shape = _SCOPE.sub(b"", shape[-200:]).rstrip()
     # `API(int) f(void);` starts its line, and `EACH(item) f(item);` is indented.
     is_under_macro = shape.endswith(b"$") and head.rpartition(b"\n")[2][:1].isspace()

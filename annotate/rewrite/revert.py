@@ -20,7 +20,7 @@ from annotate.rewrite.include import (
 )
 from annotate.rewrite.includers import includers
 from annotate.rewrite.patch import Change, Patch
-from annotate.rewrite.source import ANY_MARK, Source, is_one_call
+from annotate.rewrite.source import ANY_MARK, Source, is_one_call, past_parentheses
 from annotate.rewrite.tree import SourceTree
 
 _EXPRESSION_MARK = re.compile(rb"\bAVXSCHED_CALL\(")
@@ -30,7 +30,6 @@ _STATEMENT_MARKS = re.compile(
     rb"^(?P<closing>(?P=indentation)without_avx\(\);\r?\n)",
     re.MULTILINE | re.DOTALL,
 )
-_BRACKET = re.compile(rb"[()]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,17 +124,11 @@ def _statement_marks(source: Source) -> Iterator[_Mark]:
 
 def _expression_marks(source: Source) -> Iterator[_Mark]:
     for opening in _EXPRESSION_MARK.finditer(source.code):
-        if source.directive_at(opening.start()):
-            continue
-        depth = 1
-        for bracket in _BRACKET.finditer(source.code, opening.end()):
-            depth += 1 if bracket[0] == b"(" else -1
-            if depth == 0:
-                start = opening.start()
-                if re.fullmatch(rb"\w/\*\*/", source.data[max(start - 5, 0) : start]):
-                    start -= 4
-                yield _Mark((Edit(start, opening.end(), b""), Edit(*bracket.span(), b"")))
-                break
+        start, end = opening.start(), past_parentheses(source.code, opening.start())
+        if end and not source.directive_at(start):
+            if re.fullmatch(rb"\w/\*\*/", source.data[max(start - 5, 0) : start]):
+                start -= 4
+            yield _Mark((Edit(start, opening.end(), b""), Edit(end - 1, end, b"")))
 
 
 def _freed(tree: SourceTree, unmarked: set[str], still_marked: set[str]) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_right
 from codecs import BOM_UTF8
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -17,6 +17,8 @@ EITHER_SUFFIXES = {".h", ".inc", ".inl"}
 DIALECT_SUFFIXES = {".cu", ".cuh", ".m", ".mm", ".y", ".l"}
 
 ANY_MARK = re.compile(rb"\b(?:AVXSCHED_CALL|with_avx|without_avx)\s*\(")
+BRACE = re.compile(rb"[{}]")
+DIRECTIVE_LINE = re.compile(rb"^[ \t]*#.*", re.MULTILINE)
 
 # Every alternative starts with a fixed byte, which lets the search skip ahead quickly.
 _NOT_CODE = re.compile(
@@ -40,6 +42,7 @@ _CALL_OUTLINE = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _PREFIX_OPERATOR = re.compile(rb"\s*(?:~|(?:new|delete|throw|sizeof|co_await)\b)")
+_PARENTHESIS = re.compile(rb"[()]")
 _INNERMOST_BRACKETS = re.compile(rb"\([^()]*\)|\[[^\[\]]*\]|\{[^{}]*\}")
 
 
@@ -69,10 +72,27 @@ def word_at(code: bytes, offset: int) -> bytes:
 
 def outline(code: bytes) -> bytes:
     """The code with each pair of brackets, and all inside it, reduced to a `$`."""
+    return replace_repeatedly(_INNERMOST_BRACKETS, b"$", code)
+
+
+def replace_repeatedly(
+    innermost: re.Pattern[bytes], by: bytes | Callable[[re.Match[bytes]], bytes], code: bytes
+) -> bytes:
+    """Works from the inside of nested brackets out."""
     count = 1
     while count:
-        code, count = _INNERMOST_BRACKETS.subn(b"$", code)
+        code, count = innermost.subn(by, code)
     return code
+
+
+def past_parentheses(code: bytes, start: int) -> int | None:
+    """The offset just past the first pair that opens from `start` on. None if it never closes."""
+    depth = 0
+    for bracket in _PARENTHESIS.finditer(code, start):
+        depth += 1 if bracket[0] == b"(" else -1
+        if depth == 0:
+            return bracket.end()
+    return None
 
 
 def is_one_call(code: bytes) -> bool:

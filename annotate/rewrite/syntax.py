@@ -9,6 +9,8 @@ from itertools import groupby
 
 from tree_sitter import Language, Node, Parser, Range
 
+from annotate.rewrite.source import BRACE
+
 # Nodes that can stand between a name and the call or declarator that it belongs to.
 _NAME_WRAPPERS = {
     "qualified_identifier",
@@ -38,7 +40,6 @@ _TOO_LARGE = (
 _TOO_DEEP = f"it is nested over {_MOST_DEPTH} levels deep"
 FUNCTIONS = {"function_definition", "lambda_expression"}
 LOOPS = {"for_statement", "for_range_loop", "while_statement", "do_statement"}
-_BRACE = re.compile(rb"[{}]")
 _DEFINITION_END = re.compile(rb"[ \t\r;]*\n(?!\s*(?:[,()]|catch\b))")
 _LAST_NAME = re.compile(rb"(operator\W+|~?[\w\x80-\xff]+)\s*(?:<.*>)?[\s)]*$", re.DOTALL)
 
@@ -142,7 +143,7 @@ def uses_at(
 
 def _top_level_cuts(view: bytes) -> list[int]:
     cuts, depth = [0], 0
-    for brace in _BRACE.finditer(view):
+    for brace in BRACE.finditer(view):
         depth = depth + 1 if brace[0] == b"{" else max(depth - 1, 0)
         if depth == 0 and (line_end := _DEFINITION_END.match(view, brace.end())):
             cuts.append(line_end.end())

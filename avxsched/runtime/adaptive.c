@@ -114,13 +114,11 @@ bool avxsched_marks_too_fast(uint64_t now_ms, unsigned new_pairs)
     if (!thread.too_fast && exceeds_limit(now_ms))
         change(true, now_ms,
                "stopped migrating thread # at # pairs a second (its limit is now #; notice #): its "
-               "marks come "
-               "too fast to pay, so its marked code runs anywhere");
+               "marks come too fast to pay, so its marked code runs anywhere");
     else if (!thread.too_fast && lower_limit_if_moves_are_slow(now_ms))
         change(true, now_ms,
                "stopped migrating thread # at # pairs a second (its limit is now #; notice #): its "
-               "moves are "
-               "slow or wait for busy CPUs, so its marked code runs anywhere");
+               "moves are slow or wait for busy CPUs, so its marked code runs anywhere");
     if (now_ms - thread.window_start_ms >= WINDOW_MS) {
         if (thread.too_fast && rate_at(now_ms) * RESUME_DIVISOR <= limit_at(now_ms))
             change(false, now_ms,

@@ -53,25 +53,11 @@ static bool is_part(const struct cpus *part, const struct cpus *mask, enum avxsc
 /* Says once why marks move nothing, and returns false. */
 static bool report_failure(const char *system_call)
 {
-    static bool reported;
-
-    if (!__atomic_exchange_n(&reported, true, __ATOMIC_RELAXED))
-        avxsched_report(system_call,
-                        "failed with errno #, so marked code is not confined; the affinity backend "
-                        "needs this system call, and at most # CPUs",
-                        (uint64_t[]){errno, CPU_WORDS * CPUS_PER_WORD});
+    REPORT_ONCE(system_call,
+                "failed with errno #, so marked code is not confined; the affinity backend "
+                "needs this system call, and at most # CPUs",
+                (uint64_t[]){errno, CPU_WORDS * CPUS_PER_WORD});
     return false;
-}
-
-static void report_pinned(void)
-{
-    static bool reported;
-
-    if (!__atomic_exchange_n(&reported, true, __ATOMIC_RELAXED))
-        avxsched_report("affinity",
-                        "thread # may use no AVX CPU, so its marked code is not confined; "
-                        "allow such threads both AVX and scalar CPUs",
-                        (uint64_t[]){syscall(SYS_gettid)});
 }
 
 static bool get_mask(struct cpus *mask)
@@ -118,7 +104,10 @@ static void narrow(void)
     if (!get_mask(&own))
         return;
     if (!take_part(&avx, &own, AVXSCHED_AVX)) {
-        report_pinned();
+        REPORT_ONCE("affinity",
+                    "thread # may use no AVX CPU, so its marked code is not confined; "
+                    "allow such threads both AVX and scalar CPUs",
+                    (uint64_t[]){syscall(SYS_gettid)});
     } else if (!equal(&avx, &own)) {
         if (!equal(&own, &thread.own))
             adopt(&own);

@@ -86,15 +86,6 @@ static struct call *claim_record(const struct stub *stub, const void *return_slo
     return call;
 }
 
-static void report_no_record(void)
-{
-    static bool reported;
-
-    if (!__atomic_exchange_n(&reported, true, __ATOMIC_RELAXED))
-        avxsched_report("--wrap", "some calls are not marked, since # others have yet to return",
-                        (uint64_t[]){COUNT(calls)});
-}
-
 /* Returns null if the function is to return straight to its caller. That is no loss when the
  * records have run out in nested calls, since those keep the thread marked. */
 struct call *avxsched_begin_call(const struct stub *stub, void *first_argument, void *return_slot)
@@ -113,7 +104,8 @@ struct call *avxsched_begin_call(const struct stub *stub, void *first_argument, 
     if (call && stub->roles & MARKED)
         avxsched_enter_v1();
     else if (!call && !avxsched_is_in_region())
-        report_no_record();
+        REPORT_ONCE("--wrap", "some calls are not marked, since # others have yet to return",
+                    (uint64_t[]){COUNT(calls)});
     if (stub->roles & USES_MASK)
         avxsched_suspend_affinity();
     return call;

@@ -72,5 +72,12 @@ uintptr_t avxsched_find_in_vdso(const char *name);
 void avxsched_remember_stderr(void);
 /* Writes a line to stderr, with each # in `text` replaced by the next number. */
 void avxsched_report(const char *subject, const char *text, const uint64_t *numbers);
+/* The same, but only the first time that this line of code runs. */
+#define REPORT_ONCE(...)                                                                           \
+    do {                                                                                           \
+        static bool reported;                                                                      \
+        if (!__atomic_exchange_n(&reported, true, __ATOMIC_RELAXED))                               \
+            avxsched_report(__VA_ARGS__);                                                          \
+    } while (0)
 
 #endif

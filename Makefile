@@ -7,9 +7,10 @@ WITH_PERF := @scripts/with-perf-access
 SCHEDULER := avxsched/scheduler
 C_SOURCES = $$(find avxkit avxsched benchmarks examples -name target -prune -o -name '*.[ch]' -print)
 
-.PHONY: rust demo test test-guest test-tools benchmark-tools build scheduler wheel lint format
+.PHONY: compilers demo test test-guest test-tools test-wheel benchmark-tools native commands build \
+	scheduler wheel lint format
 
-demo: build
+demo: commands
 	$(NEED) scripts/demo.packages
 	$(WITH_PERF) $(BIN)/python -m scripts.demo demo
 
@@ -19,39 +20,51 @@ test: test-tools
 test-guest: test-tools
 	$(BIN)/pytest tests/guest
 
+test-wheel: wheel test-tools
+	$(WITH_PERF) $(BIN)/pytest -q tests/e2e/check_wheel.py
+
 test-tools: build scheduler
 	$(NEED) scripts/demo.packages $$(find tests -name '*.packages')
 
 benchmark-tools: test-tools
 	$(NEED) benchmarks/*.packages
 
-rust:
+compilers:
 	@scripts/need-rust
+	@command -v cc >/dev/null || printf 'gcc\nlibc6-dev\n' | scripts/need-packages -
 
-.venv/ready: requirements-dev.txt
+.venv/has-build: requirements-build.txt
 	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || echo python3-venv | scripts/need-packages -
-	@echo "Installing the development tools into a virtual environment, .venv"
 	@test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	@$(BIN)/pip install -q -r requirements-dev.txt
+	@$(BIN)/pip install -q -r $<
 	@touch $@
 
-build: rust .venv/ready
-	@command -v cc >/dev/null || printf 'gcc\nlibc6-dev\n' | scripts/need-packages -
-	@echo "Building avxkit, and installing it and its Python libraries into .venv"
+.venv/has-%: requirements-%.txt .venv/has-build
+	@echo "Installing the tools of $< into .venv"
+	@$(BIN)/pip install -q -r $<
+	@touch $@
+
+native:
+	@scripts/with-progress native env -C native cargo build --release --locked
+
+commands: compilers
+	@$(MAKE) -s -j 2 native .venv/has-build
+	@echo "Installing avxkit and its Python libraries into .venv"
+	@# Python would prefer a module that is named for its own version to the one that is built.
+	@rm -f avxkit/binary/native.*.so avxprof/native.*.so avxscan/targets/native.*.so
 	@$(BIN)/pip install -q --no-build-isolation --config-settings editable_mode=compat -e .
 	@$(BIN)/python -m compileall -q -x /target/ avxkit avxscan avxprof annotate avxsched
+
+build: commands .venv/has-dev
 	@$(BIN)/python -m scripts.manuals .venv/share
 
-scheduler: rust
+scheduler: compilers
 	$(NEED) $(SCHEDULER)/build.packages
 	$(MAKE) -C $(SCHEDULER)
 
-wheel: build scheduler
-	@$(BIN)/pip install -q -r requirements-wheel.txt
-	$(NEED) scripts/demo.packages scripts/wheel.packages tests/guest/guest.packages
-	$(MAKE) -C $(SCHEDULER) static
-	scripts/wheel
-	$(WITH_PERF) $(BIN)/pytest -q tests/e2e/check_wheel.py
+wheel: compilers .venv/has-wheel
+	$(NEED) $(SCHEDULER)/build.packages scripts/wheel.packages
+	@scripts/wheel
 
 lint: build
 	$(BIN)/ruff check .
@@ -64,7 +77,7 @@ lint: build
 	$(NEED) $(SCHEDULER)/build.packages
 	$(MAKE) -C $(SCHEDULER) lint
 
-format: .venv/ready
+format: .venv/has-dev
 	$(BIN)/ruff check -q --fix-only .
 	$(BIN)/ruff format -q .
 	$(BIN)/clang-format -i $(C_SOURCES)

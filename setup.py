@@ -1,14 +1,23 @@
-"""Builds the C runtime, and the two commands that start in C. pyproject.toml describes the rest."""
+"""Builds the parts in Rust and C. pyproject.toml describes the rest."""
 
 import os
 import platform
 import shlex
+import shutil
 import subprocess
 from pathlib import Path
 from typing import ClassVar
 
-from setuptools import Command, setup
+from setuptools import Command, Extension, setup
 from setuptools.command.build import build
+from setuptools.command.build_ext import build_ext
+
+# Each Python module, and the library of native/ that it is.
+RUST_MODULES = {
+    "avxkit.binary.native": "libavxscan_native.so",
+    "avxprof.native": "libavxprof_native.so",
+    "avxscan.targets.native": "libavxscan_unpack_native.so",
+}
 
 SOURCES = Path("avxsched/runtime")
 BUILT = Path("avxsched/_built")
@@ -39,6 +48,20 @@ RECIPES = {
     "avxsched-old-glibc.o": ([*MARKS, *INTERCEPTION, "linked.c"], [*OBJECT_FLAGS, "-DOLD_GLIBC"]),
     "marked-loop": (["marked_loop.c"], ["-pthread"]),
 }
+
+
+class BuildRust(build_ext):
+    def build_extensions(self) -> None:
+        if not shutil.which("cargo"):
+            raise SystemExit("avxkit needs Rust to build: see https://rustup.rs")
+        target = Path(os.environ.get("CARGO_TARGET_DIR", "native/target")).absolute()
+        # One run for all three keeps every core busy, and compiles what they share once.
+        cargo = ["cargo", "build", "--release", "--locked", "--target-dir", target]
+        subprocess.run(cargo, cwd="native", check=True)
+        for module, library in RUST_MODULES.items():
+            destination = Path(self.get_ext_fullpath(module))
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(target / "release" / library, destination)
 
 
 class BuildRuntime(Command):
@@ -96,7 +119,13 @@ class Build(build):
 
 
 setup(
-    cmdclass={"build": Build, "build_runtime": BuildRuntime, "build_scripts": BuildScripts},
+    ext_modules=[Extension(module, [], py_limited_api=True) for module in RUST_MODULES],
+    cmdclass={
+        "build": Build,
+        "build_ext": BuildRust,
+        "build_runtime": BuildRuntime,
+        "build_scripts": BuildScripts,
+    },
     scripts=[STARTER],
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

@@ -1,4 +1,4 @@
-"""The wheel in dist/, installed away from the checkout with no compiler. `make wheel` runs this."""
+"""The wheel in dist/, installed away from the checkout with no compiler: `make test-wheel`."""
 
 import json
 import os

@@ -15,6 +15,14 @@ from tests.guest.control import Scheduler
 from tests.guest.workloads import Workloads
 
 
+def pytest_collection_modifyitems(items):
+    """Starting the scheduler takes seconds, so the tests that share the usual one go first."""
+    places = [n for n, item in enumerate(items) if item.path.parent.name == "guest"]
+    ordered = sorted((items[n] for n in places), key=lambda i: "specialized" not in i.fixturenames)
+    for place, item in zip(places, ordered, strict=True):
+        items[place] = item
+
+
 @pytest.fixture(scope="session")
 def boot(tmp_path_factory):
     """Boots a kernel on four CPUs: 0-1 and 2-3 are the SMT siblings of two cores."""

@@ -40,6 +40,8 @@ _UNSEEN = Body(b"", b"", b"{}", 0)
 
 _KNOWN_TO_COMPILER = re.compile(rb"\bextern\b.*(?:__nothrow__|noexcept)", re.DOTALL)
 _LOOP = re.compile(rb"\bfor\s*\(|\bwhile\s*\((?!\s*0\s*\))")
+# One that runs up to a variable. It is not unrolled, so nothing is fused across it.
+_LONG_LOOP = re.compile(rb"\bfor\s*\([^;]*;[^;]*[<=]\s*[a-z][^;]*;")
 _BRANCH = re.compile(rb"\b(?:if|switch)\b|" + _LOOP.pattern)
 _ARITHMETIC = re.compile(rb"[\w)]\s*[-+](?![-+>])|" + TIMES.pattern)
 _ADDS_OR_COPIES = re.compile(rb"[-+=]|\breturn\b")
@@ -62,21 +64,32 @@ class Rounding:
         if call.refusal or call.marked:
             return call
         callees = sorted(self._macros.called_by(call.callee.encode()) or ())
-        reasons = (self._refusal(source, call.span, callee) for callee in callees)
+        reasons = (self._refusal(source, call, callee) for callee in callees)
         return replace(call, refusal=next(filter(None, reasons), None))
 
-    def _refusal(self, source: Source, call: Span, callee: bytes) -> str | None:
-        caller = self._bodies_in(source.code).around(call[0])
-        bodies = list(self._candidates(source, callee, caller))
-        if any(self._changes_if_inlined(body, caller, source) for body in bodies):
-            return _INLINED
-        if caller is None:
-            return None
-        if self._is_product_pending(caller, call, is_inlined=bool(bodies)):
-            return _IN_BETWEEN
-        return _IN_BETWEEN if self._is_crossed(caller, MOST_LEVELS) else None
+    def _refusal(self, source: Source, call: Call, callee: bytes) -> str | None:
+        (start, end), in_file = call.span, self._bodies_in(source.code)
+        if (caller := in_file.around(start)) is None:
+            caller = Body(b"", b"", source.code[start:end], start)
+        statement = source.code[source.statement_start(start) : source.code.find(b";", end)]
+        is_floating = self._floats.are_in(statement, caller)
+        bodies = list(self._candidates(source, callee, is_floating))
+        for body in bodies:
+            is_near = body.is_local or in_file.around(body.start) is body
+            merged = self._with_callees(body)
+            # Arithmetic in a loop is in blocks of its own, so only what leaves the loop matters.
+            if any(_LOOP.search(each.code) for each in merged):
+                left = self._products.left_by(body, is_floating)
+                if RESULT in left or (left and is_near):
+                    return _INLINED
+            elif (is_near and call.in_loop and self._has_sum_in_loop(caller)) or any(
+                self._has_arithmetic(each, generic=is_floating) for each in merged
+            ):
+                return _INLINED
+        is_pending = self._is_product_pending(caller, call.span, is_inlined=bool(bodies))
+        return _IN_BETWEEN if is_pending or self._is_crossed(caller, MOST_LEVELS) else None
 
-    def _candidates(self, source: Source, callee: bytes, caller: Body | None) -> Iterator[Body]:
+    def _candidates(self, source: Source, callee: bytes, is_floating: bool) -> Iterator[Body]:
         """The bodies that a call may be replaced with."""
         declarations = self._declarations
         if callee.decode(errors="replace") in declarations.never_inlined:
@@ -86,24 +99,12 @@ class Rounding:
             yield _UNSEEN
         if declarations.of(callee).is_variable and not self._declarations.inlinable(callee):
             # A lambda's body could be anything. A pointer can be traced to a function of its file.
-            if source.is_cpp and caller and self._floats.are_in(caller.code, caller):
+            if source.is_cpp and is_floating:
                 yield _UNSEEN
             for name in self._bodies_in(source.code).by_name.keys() & _AS_VALUE.findall(
                 source.code
             ):
                 yield from self._declarations.inlinable(name)
-
-    def _changes_if_inlined(self, body: Body, caller: Body | None, source: Source) -> bool:
-        merged = self._with_callees(body)
-        is_near = body.is_local or self._bodies_in(source.code).around(body.start) is body
-        has_floats = bool(caller and self._floats.are_in(caller.code, caller))
-        # Arithmetic in a loop is in blocks of its own, so only what leaves the loop matters.
-        if any(_LOOP.search(each.code) for each in merged):
-            left = self._products.left_by(body, has_floats)
-            return RESULT in left or bool(left and is_near)
-        if caller and has_floats and is_near and self._has_sum_in_loop(caller):
-            return True
-        return any(self._has_arithmetic(each, generic=has_floats) for each in merged)
 
     def _has_sum_in_loop(self, body: Body) -> bool:
         """-ffast-math vectorizes such a sum, in another order, until a mark prevents it."""
@@ -135,8 +136,8 @@ class Rounding:
         if not self._floats.are_in(body.code, body, generic=True):
             return False
         code, start, end = without_lists(body.code), call[0] - body.start, call[1] - body.start
-        *earlier, opening = statements(code[:start])
-        closing, *later = statements(code[end:])
+        *earlier, opening = statements(_LONG_LOOP.split(code[:start])[-1])
+        closing, *later = statements(_LONG_LOOP.split(code[end:])[0])
         holders = self._products.holders(body, b";".join(earlier), True)
         # A product of the call's result is made after the marks, so its sign is left out.
         rest = b" ".join((opening.rstrip().removesuffix(b"*"), THE_CALL, closing.lstrip(b" *")))
@@ -156,7 +157,11 @@ class Rounding:
         """Whether marks in `body` would matter to a function that it is inlined into."""
         # Past one level, a branch is taken to end the basic block as it stands.
         ends_block = _LOOP if levels == MOST_LEVELS else _BRANCH
-        if not levels or ends_block.search(body.code) or self._macros.finds(NOINLINE, body.head):
+        if (
+            not (levels and body.name)
+            or ends_block.search(body.code)
+            or self._macros.finds(NOINLINE, body.head)
+        ):
             return False
         pattern = re.compile(any_word([body.name]) + rb"\s*(?:<[\w\s:,*]*>\s*)?\(")
         for code in self._declarations.code_with(body.name, outside=False):

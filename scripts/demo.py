@@ -19,9 +19,9 @@ from avxprof.analysis.report import report_on
 from avxprof.profile.model import WIDE_CLASSES
 from fixtures import nginx
 
-LOAD_SECONDS = 4
+LOAD_SECONDS = 3
 MARKED_PROFILE = "marked.profile"
-COMPARE_ROUNDS, COMPARE_SECONDS = 5, 2
+COMPARE_ROUNDS, COMPARE_SECONDS = 5, 1
 
 # `avxprof compare` puts a prefix before the whole script, and `env -i` keeps it away from wrk.
 SERVE_AND_LOAD = """\
@@ -37,7 +37,7 @@ def heading(text: str) -> None:
 
 
 def show(command: str) -> None:
-    print(f"\n$ {command}", flush=True)
+    print(f"$ {command}", flush=True)
 
 
 def shell(command: str) -> None:
@@ -52,6 +52,11 @@ def captured(command: str) -> str:
     if result.returncode:
         sys.exit(f"The demo stopped: {result.stderr}")
     return result.stdout
+
+
+def excerpt(command: str, paragraphs: int) -> None:
+    """Shows how the command's output starts."""
+    print(*captured(command).split("\n\n")[:paragraphs], "...", sep="\n", flush=True)
 
 
 def record_under_load(site: nginx.Site, recorder: str, program: Path) -> None:
@@ -97,7 +102,6 @@ def measure_remedies(site: nginx.Site, patched: Path, confine: list[str]) -> Non
     serve = shlex.join(site.command(patched.resolve()))
     load = shlex.join(site.load_command(COMPARE_SECONDS))
     Path("serve-and-load.sh").write_text(SERVE_AND_LOAD.format(serve=serve, load=load))
-    shell("cat serve-and-load.sh")
     report = report_on(avxprof.load())
     narrow = [f"env {switch.action}" for switch in report.switches if switch.kind == "environment"]
     tries = "".join(f' --try "{prefix}"' for prefix in (*confine, *narrow))
@@ -106,7 +110,7 @@ def measure_remedies(site: nginx.Site, patched: Path, confine: list[str]) -> Non
         f"avxprof compare --rounds {COMPARE_ROUNDS}{tries} {metric} -- sh serve-and-load.sh"
     )
     *rows, conclusion = table.splitlines()
-    print(*rows, sep="\n")
+    print(*filter(None, rows), sep="\n")
     if any("avxsched" in row and " better " not in row for row in rows):
         why = (
             "Why marking did not win: unless its scheduler is loaded, avxsched moves a thread with "
@@ -115,7 +119,7 @@ def measure_remedies(site: nginx.Site, patched: Path, confine: list[str]) -> Non
             f"{len(os.sched_getaffinity(0))} CPUs. The paper's gain took twelve cores, mostly "
             "scalar work, and a scheduler with cheap moves."
         )
-        print(*paragraph(why), "", sep="\n")
+        print(*paragraph(why), sep="\n")
     print(conclusion if tries else "Change nothing: there is no remedy to try on this machine.")
 
 
@@ -123,24 +127,24 @@ def demo() -> None:
     site = nginx.make_site(Path("site"))
 
     heading("1. Where is wide code, and does it slow this CPU?")
-    shell(f"avxscan {nginx.SYSTEM_NGINX}")
-    shell("avxprof clock || true")
+    excerpt(f"avxscan --top 3 {nginx.SYSTEM_NGINX}", 1)
+    excerpt("avxprof clock || true", 1)
 
     heading("2. Which of it runs, and what does it cost?")
     record_under_load(site, "avxprof record --", nginx.SYSTEM_NGINX)
-    shell("avxprof report --top 3")
+    excerpt("avxprof report --top 3", 3)
 
     heading("3. How is it reached?")
-    shell("avxprof flame > out.svg")
+    captured("avxprof flame > out.svg")
 
     heading("4. Which calls should be marked?")
     source = nginx.copy_source(Path("nginx"))
-    calls = " ".join(f"--call {name}" for name in nginx.PAPER_CALLS)
+    calls = f"--call {','.join(nginx.PAPER_CALLS)}"
     shell("(cd nginx && annotate -i ../avxprof.profile > ../profile.patch)")
     captured(f"(cd nginx && annotate {calls} > ../nginx.patch)")
     captured(f"(cd nginx && annotate {calls} --apply)")
     shell("grep -m1 -B1 -A1 'n = SSL_write(' nginx/src/event/ngx_event_openssl.c")
-    show(f"(cd nginx && {shlex.join(nginx.CONFIGURE)} && make)")
+    show(f"(cd nginx && {shlex.join(nginx.CONFIGURE[:3])} ... && make)")
     patched = nginx.build(source)
 
     heading("5. Where does marked code run?")
@@ -151,12 +155,12 @@ def demo() -> None:
         forced = confine[0].replace(" run ", " run --no-adaptive ")
         record_under_load(site, f"avxprof record -o {MARKED_PROFILE} -- {forced}", patched)
         shell(f"avxprof timeline -i {MARKED_PROFILE} > timeline.svg")
-        print("\nWide samples under the four calls")
+        print("Wide samples under the four calls")
         print_cpus("before", "avxprof.profile")
         print_cpus("after", MARKED_PROFILE)
     else:
         print("Skipped: this machine has one usable CPU.")
-    print(f"\nOpen {Path.cwd()}/out.svg in a browser. The patch is {Path.cwd()}/nginx.patch.")
+    print(f"Open {Path.cwd()}/out.svg in a browser. The patch is {Path.cwd()}/nginx.patch.")
 
     heading("6. Does a remedy pay?")
     measure_remedies(site, patched, confine)

@@ -45,6 +45,7 @@ def test_the_profile_nominates_openssl_calls_and_not_memcpy(demo):
     calls = marked_calls(patch)
     assert "SSL_write" in calls
     assert set(calls) <= set(nginx.PAPER_CALLS)
+    assert "AVXSCHED_CALL(" not in patch.partition("--- /dev/null")[0]
     assert set(re.findall(r"^--- a/(.*)", patch, re.MULTILINE)) == {"src/event/ngx_event_openssl.c"}
 
 
@@ -78,6 +79,30 @@ def test_it_ends_with_the_verdict_that_its_measurements_give(demo):
     assert ("Why marking did not win" in output) == (marking != "better")
     any_better = any(verdict == "better" for verdict, _ in rows)
     assert output.splitlines()[-1].startswith("Use " if any_better else "Change nothing")
+
+
+def test_it_fits_three_screens(demo):
+    lines = (demo / "output").read_text().splitlines()
+    assert sum(len(line) // 100 + 1 for line in lines) <= 120
+
+
+def test_the_stripped_nginx_is_matched_to_the_source_by_names(demo):
+    output = (demo / "output").read_text()
+    assert re.search(r": wrap \(SSL_write in ngx_ssl_write; .*callee's names", output)
+    assert "tight loop" not in output
+    advice = output.partition("> ../profile.patch)")[2].partition("\n$ ")[0]
+    assert all(name in advice for name in nginx.PAPER_CALLS)
+    assert re.search(r"avxsched run --wrap \S*SSL_write\S* -- /usr/sbin/nginx$", output, re.M)
+
+
+def test_the_load_generator_gives_nginx_no_site(tmp_path):
+    site = nginx.make_site(tmp_path / "site")
+    profile = tmp_path / "client.profile"
+    with nginx.serving(site, site.command()):
+        run("avxprof", "record", "-o", profile, "--", *site.load_command(1))
+    result = run("annotate", nginx.copy_source(tmp_path / "source"), "-i", profile)
+    assert result.stdout == ""
+    assert re.search(r"wrk .*: this program is not built from this tree", result.stderr)
 
 
 def test_nothing_is_left_running(demo):

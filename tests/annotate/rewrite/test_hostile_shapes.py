@@ -35,14 +35,24 @@ def mark_every_name(source):
     return patch
 
 
+@pytest.fixture(scope="module", params=["shapes.c", "shapes.cpp"])
+def name(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def before(tmp_path_factory, name):
+    root = write(tmp_path_factory.mktemp("plain") / "tree", {name: (HOSTILE / name).read_text()})
+    return outputs(root / name, *FLAGS, "-I", HOSTILE)
+
+
 @pytest.mark.parametrize("header_is_found", [True, False])
-@pytest.mark.parametrize("name", ["shapes.c", "shapes.cpp"])
-def test_the_program_stays_the_same(tmp_path, monkeypatch, name, header_is_found):
+def test_the_program_stays_the_same(tmp_path, monkeypatch, name, before, header_is_found):
     text = (HOSTILE / name).read_text()
     source = write(tmp_path / "tree", {name: text}) / name
     if header_is_found:
         monkeypatch.setenv("CPATH", str(HOSTILE))
-    original, before = snapshot(source.parent), outputs(source, *FLAGS, "-I", HOSTILE)
+    original = snapshot(source.parent)
     patch = mark_every_name(source)
     assert outputs(source, *FLAGS, "-I", HOSTILE) == before
     safe = {n for n, line in enumerate(text.splitlines(), 1) if line.endswith("// wrapped")}
@@ -52,11 +62,9 @@ def test_the_program_stays_the_same(tmp_path, monkeypatch, name, header_is_found
     assert snapshot(source.parent) == original
 
 
-@pytest.mark.parametrize("name", ["shapes.c", "shapes.cpp"])
-def test_calls_in_arguments_are_judged_on_their_own(tmp_path, name):
+def test_calls_in_arguments_are_judged_on_their_own(tmp_path, name, before):
     """With every name marked, the outer call's mark hides those in its arguments."""
     source = write(tmp_path / "tree", {name: (HOSTILE / name).read_text()}) / name
-    before = outputs(source, *FLAGS, "-I", HOSTILE)
     plan(source.parent, "f", "twice", "_", "gettext", "size", "outside_constant", "strlen").apply()
     assert outputs(source, *FLAGS, "-I", HOSTILE) == before
 

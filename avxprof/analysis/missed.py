@@ -160,11 +160,12 @@ class _Reasons:
             # is a case that the library has no such code for.
             return sibling.evidence in ("pointer", "branch") or passed < sibling.bits
 
+        direct = {sibling.function for sibling in wider if sibling.replaces == hot.function}
         named = {sibling.function for sibling in wider if sibling.evidence == "name"}
 
         def rank(sibling: Sibling) -> tuple[int, ...]:
-            is_direct = sibling.replaces == hot.function
-            return is_direct, sibling.bits, sibling.function in named, len(sibling.features)
+            function, bits, needs = sibling.function, sibling.bits, len(sibling.features)
+            return function in direct, bits, function in named, needs, sibling.evidence != "name"
 
         return max(filter(is_missed, wider), key=rank, default=None)
 
@@ -189,10 +190,11 @@ class _Reasons:
 
     def _fallback_text(self, hot: HotFunction, sibling: Sibling, share: float) -> str:
         function, bits = hot.function, sibling.bits
-        under = f", under {_name(sibling.replaces)}," * (sibling.replaces != function)
+        is_variant = sibling.replaces == function or sibling.evidence in ("branch", "flag")
+        under = "" if is_variant else f", under {_name(sibling.replaces)},"
         unused = f"its {bits}-bit sibling {short(sibling.function.name)}"
         if sibling.function == sibling.replaces:
-            unused = f"the {bits}-bit path in that function"
+            unused = f"the {bits}-bit path in {_name(sibling.function)}"
         step = f"{_LINKS.get(sibling.evidence, 'They are variants')}: {_WHERE_TO_LOOK}"
         if variables := self._variables(hot):
             step = f"{' and '.join(variables)} was set, which can force that. Run without it."

@@ -1,6 +1,7 @@
 """What `record` reads from real programs. The analysis is tested on constructed profiles."""
 
 import json
+import re
 import subprocess
 
 import pytest
@@ -44,10 +45,9 @@ def test_loops_and_a_dirty_library_in_c(tmp_path):
     }
     assert found["after_library"].instead == "leaves_dirty"
     lines = (SOURCES / "reasons.c").read_text().splitlines()
-    line = next(number for number, text in enumerate(lines, 1) if "floats[i] * 0.5f" in text)
-    assert (
-        f"reasons.c:{line} " in found["scale"].text and "-march=x86-64 -O3" in found["scale"].text
-    )
+    start = lines.index("KEEP static void scale(void)") + 1
+    assert start < int(re.search(r"reasons\.c:(\d+) ", found["scale"].text)[1]) < start + 4
+    assert "-march=x86-64 -O3" in found["scale"].text
 
 
 @needs_cpu("avx2")

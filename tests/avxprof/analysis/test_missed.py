@@ -92,7 +92,7 @@ def test_a_wide_path_in_the_same_function_ran_only_if_its_own_blocks_did():
     both = function("both", LIBRARY, "ymm")
     narrow, facts = sample(both, code_class="scalar", count=50), hot(both, both, "branch")
     (missed,) = missed_in(inspected(profile(narrow), facts))
-    assert "the 256-bit path in that function never ran" in missed.text
+    assert "the 256-bit path in both never ran" in missed.text
     assert missed_in(inspected(profile(narrow, sample(both)), facts)) == []
 
 

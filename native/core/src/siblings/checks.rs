@@ -1,11 +1,12 @@
-//! Whether a value depends on the CPU's features, and which blocks a branch leads to.
+//! Whether a value depends on the CPU's features.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::RefCell;
 use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use super::choices::{Base, Branch, Choices, Source, Store};
+use super::body::Body;
+use super::choices::{Base, Branch, Source, Store};
 use super::mentions::{How, Mentions};
 use crate::flow::Graph;
 use crate::formats::Role;
@@ -18,48 +19,6 @@ pub(super) const MOST_USERS: usize = 64;
 const MOST_WRITERS: usize = 24;
 /// How far into a structure of CPU features one of its flags may lie.
 const FEATURES_BYTES: u64 = 128;
-
-/// Of a block that both ways out of a branch lead to.
-pub(super) const BOTH: u8 = 3;
-
-pub(super) struct Body<'p> {
-    pub graph: Graph<'p>,
-    pub choices: Choices,
-    sides: Vec<OnceCell<Vec<u8>>>,
-}
-
-impl Body<'_> {
-    /// For each block, which ways out of a branch lead to it before the branch runs again: bit 0
-    /// for falling through, and bit 1 for jumping. A jump to another function ends in its own block.
-    pub fn sides(&self, branch: &Branch) -> &[u8] {
-        self.sides[branch.block].get_or_init(|| {
-            let mut sides = vec![0; self.graph.blocks.len()];
-            sides[branch.block] =
-                2 * u8::from(self.graph.blocks[branch.block].successors.len() < 2);
-            for (way, &first) in self.graph.blocks[branch.block]
-                .successors
-                .iter()
-                .enumerate()
-            {
-                let reached = self.reached(first, Some(branch.block));
-                (sides.iter_mut().zip(reached)).for_each(|(s, is)| *s |= u8::from(is) << way);
-            }
-            sides
-        })
-    }
-
-    /// For each block, whether a way leads to it from `first` that does not enter `avoiding`.
-    pub fn reached(&self, first: usize, avoiding: Option<usize>) -> Vec<bool> {
-        let mut reached = vec![false; self.graph.blocks.len()];
-        let mut pending = vec![first];
-        while let Some(block) = pending.pop() {
-            if Some(block) != avoiding && !std::mem::replace(&mut reached[block], true) {
-                pending.extend(&self.graph.blocks[block].successors);
-            }
-        }
-        reached
-    }
-}
 
 /// A source, its function if that matters, and how many steps were left to follow it.
 type Question = (Option<usize>, Source, usize);
@@ -86,13 +45,7 @@ impl<'p> Checks<'p> {
     pub fn body(&self, function: usize) -> Rc<Body<'p>> {
         let read = || {
             let graph = Graph::new(self.program, &self.program.functions[function]);
-            let choices = Choices::new(&graph, &self.mentions);
-            let sides = vec![OnceCell::new(); graph.blocks.len()];
-            Rc::new(Body {
-                graph,
-                choices,
-                sides,
-            })
+            Rc::new(Body::new(graph, &self.mentions))
         };
         Rc::clone(
             self.bodies
@@ -104,6 +57,13 @@ impl<'p> Checks<'p> {
 
     pub fn function_at(&self, address: u64) -> Option<usize> {
         holder(&self.program.functions, address)
+    }
+
+    pub fn is_wide(&self, address: u64) -> bool {
+        let function = self
+            .function_at(address)
+            .filter(|&f| self.program.baseline[f].is_none());
+        function.is_some_and(|f| super::wide_bits(&self.body(f).graph.instructions) > 0)
     }
 
     /// The functions that mention any address in a function.
@@ -150,7 +110,7 @@ impl<'p> Checks<'p> {
             }
         };
         match source {
-            Source::Cpuid | Source::Outside => false,
+            Source::Cpuid | Source::Bits | Source::Outside => false,
             Source::Call(address) => self.function_at(address).is_some_and(|callee| {
                 let body = self.body(callee);
                 let mut results = body
@@ -218,12 +178,9 @@ impl<'p> Checks<'p> {
         let body = self.body(function);
         let from_cpu = |sources: &[Source]| self.any_from_cpu(function, sources, steps);
         // In `flags |= AVX2` the only input is the variable itself.
-        let is_constant =
-            (store.value.sources.iter()).all(|&s| s == Source::Variable(store.slot.1));
-        let decides = |branch: &Branch| {
-            (is_constant || store.value.is_merged && body.sides(branch)[store.block] == BOTH)
-                && from_cpu(&branch.sources)
-        };
+        let is_constant = (store.value.sources.iter())
+            .all(|s| [Source::Variable(store.slot.1), Source::Bits].contains(s));
+        let decides = |branch: &Branch| is_constant && from_cpu(&branch.sources);
         let mut calls = body.choices.calls.iter();
         from_cpu(&store.value.sources)
             || body.choices.branches.iter().any(decides)

@@ -39,6 +39,8 @@ pub(super) type Pointer = (Base, u64);
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Source {
     Cpuid,
+    /// A test of a word's bits against a constant, which is how CPU flags are checked.
+    Bits,
     Variable(u64),
     /// The result of a function of this file.
     Call(u64),
@@ -52,16 +54,12 @@ pub(super) struct Held {
     pub pointer: Pointer,
     /// Its offset in a vector register. Compilers fill tables two pointers at a time.
     lane: u64,
-    /// The block that loaded it.
-    pub block: usize,
 }
 
 #[derive(Clone, Default)]
 pub(super) struct Value {
     pub held: Vec<Held>,
     pub sources: Vec<Source>,
-    /// It depends on which way led here.
-    pub is_merged: bool,
 }
 
 impl Value {
@@ -94,6 +92,12 @@ pub(super) struct Store {
     pub value: Value,
 }
 
+impl Store {
+    pub fn holds(&self, address: u64) -> bool {
+        self.value.addresses().any(|held| held == address)
+    }
+}
+
 /// A call, or a jump out of the function.
 pub(super) struct Call {
     pub block: usize,
@@ -116,8 +120,6 @@ impl Call {
 pub(super) struct Branch {
     pub block: usize,
     pub sources: Vec<Source>,
-    /// It tests bits of a word against a constant, as a check of CPU flags does.
-    pub tests_bits: bool,
 }
 
 #[derive(Default)]
@@ -132,6 +134,8 @@ pub(super) struct Choices {
 enum Place {
     Register(Register),
     Flags,
+    /// The flags as the last conditional branch saw them.
+    LastBranch,
     Stack(u64),
 }
 
@@ -145,7 +149,7 @@ impl State {
 
     fn on_entry() -> Self {
         let entry = |register| {
-            let mut value = pointing_to((Base::Entry(register), 0), 0);
+            let mut value = pointing_to((Base::Entry(register), 0));
             value
                 .sources
                 .extend((register != Register::RSP).then_some(Source::Entry(register)));
@@ -159,28 +163,24 @@ impl State {
         )
     }
 
+    /// A value that differs between two ways to a block depends on the branches that led there.
     fn merge(&mut self, other: &State) {
+        let mut control = Value::clone(&self.get(Place::LastBranch));
+        control.add(&other.get(Place::LastBranch));
         for (place, value) in &other.0 {
             let own = self.0.entry(*place).or_insert_with(|| Rc::clone(value));
             if !Rc::ptr_eq(own, value) {
-                Rc::make_mut(own).add(value);
-                Rc::make_mut(own).is_merged = true;
+                let own = Rc::make_mut(own);
+                own.add(value);
+                add_new(&mut own.sources, &control.sources);
             }
         }
     }
 }
 
-fn pointing_to(pointer: Pointer, block: usize) -> Value {
-    let lane = 0;
-    let held = vec![Held {
-        pointer,
-        lane,
-        block,
-    }];
-    Value {
-        held,
-        ..Value::default()
-    }
+fn pointing_to(pointer: Pointer) -> Value {
+    let (held, sources) = (vec![Held { pointer, lane: 0 }], Vec::new());
+    Value { held, sources }
 }
 
 impl Choices {
@@ -221,11 +221,10 @@ struct Pass<'a> {
 impl Pass<'_> {
     fn step(&mut self, instruction: &Instruction) {
         if instruction.is_jcc_short_or_near() {
-            self.found.branches.push(Branch {
-                block: self.block,
-                sources: self.state.get(Place::Flags).sources.clone(),
-                tests_bits: tests_bits(self.graph.block(self.block)),
-            });
+            let flags = self.state.get(Place::Flags);
+            let (block, sources) = (self.block, flags.sources.clone());
+            self.found.branches.push(Branch { block, sources });
+            self.state.0.insert(Place::LastBranch, flags);
         }
         match instruction.flow_control() {
             FlowControl::Next if instruction.is_stack_instruction() => {}
@@ -246,10 +245,11 @@ impl Pass<'_> {
         if let Some(callee) = self.graph.callee(instruction) {
             let known = callee
                 .address
-                .map(|address| pointing_to((Base::Image, address), block));
+                .map(|address| pointing_to((Base::Image, address)));
             target = known.unwrap_or_default();
+        } else {
+            self.store((here, 0), &target);
         }
-        self.store((here, 0), &target);
         for register in ARGUMENTS {
             self.store(
                 (here, 8 + 8 * register.number() as u64),
@@ -257,7 +257,7 @@ impl Pass<'_> {
             );
         }
         let targets: Vec<_> = target.addresses().collect();
-        let mut result = pointing_to((here, 0), block);
+        let mut result = pointing_to((here, 0));
         result.sources = vec![
             targets
                 .first()
@@ -294,12 +294,11 @@ impl Pass<'_> {
             ..Value::default()
         };
         if value.held.is_empty() {
-            value = pointing_to((Base::Made(instruction.ip()), 0), self.block);
+            value = pointing_to((Base::Made(instruction.ip()), 0));
         }
         inputs
             .iter()
             .for_each(|input| add_new(&mut value.sources, &input.sources));
-        value.is_merged = inputs.iter().any(|input| input.is_merged);
         for used in info
             .used_registers()
             .iter()
@@ -312,6 +311,15 @@ impl Pass<'_> {
         }
         if matches!(instruction.mnemonic(), Mnemonic::Cpuid | Mnemonic::Xgetbv) {
             (value.sources, self.found.runs_cpuid) = (vec![Source::Cpuid], true);
+        }
+        let has_immediate = instruction.try_immediate(1).is_ok();
+        match instruction.mnemonic() {
+            Mnemonic::Test | Mnemonic::And | Mnemonic::Bt if has_immediate => {
+                value.sources.insert(0, Source::Bits)
+            }
+            Mnemonic::Test | Mnemonic::Cmp => {}
+            _ if instruction.rflags_modified() != 0 => value.sources.retain(|&s| s != Source::Bits),
+            _ => {}
         }
         // `xor eax, eax` makes a constant, whatever eax held.
         if instruction.mnemonic() == Mnemonic::Xor
@@ -345,7 +353,7 @@ impl Pass<'_> {
     fn pointers_after(&self, instruction: &Instruction, inputs: &[Value]) -> Vec<Held> {
         use Mnemonic::*;
         let high_lane = match instruction.mnemonic() {
-            Lea => return pointing_to(self.address(instruction), self.block).held,
+            Lea => return pointing_to(self.address(instruction)).held,
             Punpcklqdq | Vpunpcklqdq | Movhps | Vmovhps | Movlhps | Pinsrq | Vpinsrq => 8,
             Mov | Movq | Vmovq | Movups | Vmovups | Movaps | Vmovaps | Movdqa | Vmovdqa => 0,
             _ if instruction.rflags_read() != 0 => 0,
@@ -399,7 +407,7 @@ impl Pass<'_> {
     }
 
     fn operand(&self, instruction: &Instruction, operand: u32) -> Value {
-        let of = |address| pointing_to((Base::Image, address), self.block);
+        let of = |address| pointing_to((Base::Image, address));
         match instruction.op_kind(operand) {
             OpKind::Register => self.register(instruction.op_register(operand)),
             OpKind::Memory => self.loaded(instruction),
@@ -421,28 +429,18 @@ impl Pass<'_> {
                     .mentions
                     .pointers_from(at, if is_table { MOST_KEPT } else { 1 })
                 {
-                    value.add(&pointing_to((Base::Image, address), self.block));
+                    value.add(&pointing_to((Base::Image, address)));
                 }
                 value.sources.push(Source::Variable(at));
             }
             _ => {}
         }
         if value.held.is_empty() {
-            value.add(&pointing_to((Base::Made(instruction.ip()), 0), self.block));
+            value.add(&pointing_to((Base::Made(instruction.ip()), 0)));
         }
         for register in [instruction.memory_base(), instruction.memory_index()] {
             add_new(&mut value.sources, &self.register(register).sources);
         }
         value
     }
-}
-
-fn tests_bits(block: &[Instruction]) -> bool {
-    // Unoptimized code has `and`, then `test` of the result, and then the jump.
-    block.iter().rev().take(3).any(|test| {
-        matches!(
-            test.mnemonic(),
-            Mnemonic::Test | Mnemonic::And | Mnemonic::Bt
-        ) && test.try_immediate(1).is_ok()
-    })
 }

@@ -91,6 +91,11 @@ impl Mentions {
             .map(|&(_, target)| target)
     }
 
+    pub fn pointer_at(&self, place: u64) -> Option<u64> {
+        let index = self.pointers.binary_search_by_key(&place, |&(at, _)| at);
+        Some(self.pointers[index.ok()?].1)
+    }
+
     /// Where data holds a pointer to an address.
     pub fn places_of(&self, target: u64) -> impl Iterator<Item = u64> {
         let found = self.pointers.iter().filter(move |&&(_, to)| to == target);

@@ -1,22 +1,23 @@
 //! Finds the SIMD functions that a program can run in place of a given one.
 //!
-//! `mentions` indexes the file, `choices` reads one function, and `checks` traces a value back to
-//! `cpuid`. No symbols are needed.
+//! `mentions` indexes the file, `choices` and `body` read one function, `checks` traces a value back to
+//! `cpuid`, and `pointers` finds what can replace a function's address. No symbols are needed.
 
+mod body;
 mod checks;
 mod choices;
 mod mentions;
+mod pointers;
 
 use iced_x86::{Instruction, Mnemonic};
 
 use crate::decode::{self, FeatureSet, Width, xmm};
 use crate::recover::Program;
-use checks::{BOTH, Body, Checks, MOST_USERS};
-use choices::{Base, Branch, Pointer, Store};
-use mentions::How;
+use checks::Checks;
+use choices::{Choices, Source};
 
-/// How far into a table of functions a pointer may lie. OpenBLAS's have about 1,000 entries.
-const LARGEST_TABLE: u64 = 16 << 10;
+/// How many calls below a variant its SIMD code may lie.
+const MOST_DEPTH: usize = 2;
 /// A function with more callers, such as Go's `memmove`, is no part of one variant.
 const MOST_CALLERS: usize = 8;
 
@@ -71,11 +72,8 @@ impl Search<'_, '_> {
     fn around(&mut self, function: usize, address: u64) {
         let (checks, body) = (self.checks, self.checks.body(function));
         let start = checks.program.functions[function].start;
-        for (other, evidence) in self.alternatives(start) {
-            self.add(other, evidence, 2);
-        }
-        for place in checks.mentions.places_of(start).take(MOST_USERS) {
-            self.in_data(place, start);
+        for (other, evidence) in checks.alternatives(start) {
+            self.add(other, evidence, MOST_DEPTH);
         }
         // A variant that is wide itself was picked for what it is, whatever its hot part is.
         let own = self.bits(function);
@@ -145,213 +143,50 @@ impl Search<'_, '_> {
         }
     }
 
-    /// The siblings of a function whose address, `target`, is stored at `place` in the file's data.
-    fn in_data(&mut self, place: u64, target: u64) {
-        let mentions = &self.checks.mentions;
-        let mut others = self.replacements(mentions.of(place), (Base::Image, place));
-        let before = mentions.within(place.saturating_sub(LARGEST_TABLE)..place + 1);
-        if let Some(table) = before.iter().rfind(|mention| mention.how == How::Taken) {
-            // Code picks this table or another of the same layout, or an entry by its index.
-            for (other, _) in self.alternatives(table.address) {
-                let entry = mentions.pointers_from(other.wrapping_add(place - table.address), 1);
-                others.extend(entry.map(|address| (address, Evidence::Table)));
-            }
-            for user in mentions.of(table.address).take(MOST_USERS) {
-                others.extend(self.picked_in(user, target));
-            }
-        }
-        for (other, evidence) in others {
-            self.add(other, evidence, 2);
-        }
-    }
-
-    /// The addresses that code can store, return or call in place of this one.
-    fn alternatives(&self, address: u64) -> Vec<(u64, Evidence)> {
-        let users = self.checks.mentions.of(address).take(MOST_USERS);
-        users
-            .flat_map(|user| self.picked_in(user, address))
-            .collect()
-    }
-
-    fn picked_in(&self, function: usize, address: u64) -> Vec<(u64, Evidence)> {
-        let (checks, body) = (self.checks, self.checks.body(function));
-        let mut found = Vec::new();
-        for store in &body.choices.stores {
-            let Some(own) = store
-                .value
-                .held
-                .iter()
-                .find(|held| held.pointer.1 == address)
-            else {
-                continue;
-            };
-            let later = body.reached(store.block, None);
-            for other in body
-                .choices
-                .stores
-                .iter()
-                .filter(|other| other.slot == store.slot)
-            {
-                for held in other
-                    .value
-                    .held
-                    .iter()
-                    .filter(|held| held.pointer.1 != address)
-                {
-                    let parts = |branch: &Branch| {
-                        let sides = body.sides(branch);
-                        [(own.block, held.block), (store.block, other.block)]
-                            .iter()
-                            .any(|&(a, b)| {
-                                let is_on_the_way =
-                                    sides[a] != 0 || later[branch.block] || sides[store.block] != 0;
-                                matches!(sides[b], 1 | 2) && sides[a] != sides[b] && is_on_the_way
-                                    || matches!(sides[a], 1 | 2)
-                                        && sides[b] == 0
-                                        && sides[other.block] == BOTH
-                            })
-                    };
-                    let evidence = self.evidence(function, other, parts);
-                    found.extend(evidence.map(|evidence| (held.pointer.1, evidence)));
-                }
-            }
-            // Portable code fills a table, and then has a function for x86 replace some entries.
-            let (base, offset) = store.slot;
-            for call in body.choices.calls.iter().filter(|call| later[call.block]) {
-                for (register, (_, start)) in
-                    call.arguments().filter(|(_, passed)| passed.0 == base)
-                {
-                    let callees = call.targets.iter().filter_map(|&at| checks.function_at(at));
-                    let slot = (Base::Entry(register), offset.wrapping_sub(start));
-                    found.extend(self.replacements(callees, slot));
-                }
-            }
-            if base == Base::Image {
-                let others = checks
-                    .mentions
-                    .of(offset)
-                    .filter(|&other| other != function);
-                found.extend(self.replacements(others, store.slot));
-            }
-        }
-        found
-    }
-
-    /// The addresses that these functions store in a slot, if a check allows it.
-    fn replacements(
-        &self,
-        functions: impl Iterator<Item = usize>,
-        slot: Pointer,
-    ) -> Vec<(u64, Evidence)> {
-        let mut found = Vec::new();
-        for function in functions.take(MOST_USERS) {
-            let body = self.checks.body(function);
-            for store in body
-                .choices
-                .stores
-                .iter()
-                .filter(|store| store.slot == slot)
-            {
-                for held in &store.value.held {
-                    let guards = |branch: &Branch| {
-                        is_guarded(&body, branch, store.block)
-                            || is_guarded(&body, branch, held.block)
-                    };
-                    let evidence = self.evidence(function, store, guards);
-                    found.extend(evidence.map(|evidence| (held.pointer.1, evidence)));
-                }
-            }
-        }
-        found
-    }
-
-    /// Whether the CPU decides what is stored: by a `cmov` or an index, or by one of some branches.
-    fn evidence(
-        &self,
-        function: usize,
-        store: &Store,
-        decides: impl Fn(&Branch) -> bool,
-    ) -> Option<Evidence> {
-        if store.slot.0 == Base::Result && self.checks.is_resolver(function) {
-            return Some(Evidence::Pointer);
-        }
-        let body = self.checks.body(function);
-        let branches: Vec<_> = body
-            .choices
-            .branches
-            .iter()
-            .filter(|branch| decides(branch))
-            .collect();
-        let is_check = |sources| self.checks.is_check(function, sources);
-        let is_chosen = store.value.held.len() > 1 && is_check(&store.value.sources);
-        // Which of a structure's entries are filled also depends on more, such as a video's depth.
-        let is_field = matches!(store.slot.0, Base::Entry(_));
-        if is_chosen || branches.iter().any(|branch| is_check(&branch.sources)) {
-            return Some(if is_field {
-                Evidence::Table
-            } else {
-                Evidence::Pointer
-            });
-        }
-        let is_flagged = branches.iter().any(|branch| branch.tests_bits);
-        is_flagged.then_some(if is_field {
-            Evidence::Table
-        } else {
-            Evidence::Flag
-        })
-    }
-
     /// Wide code on the other side of a branch from a block, which is hot or calls `callees`.
     fn across_branches(&mut self, function: usize, block: usize, callees: &[u64]) {
         let body = self.checks.body(function);
-        let calls = &body.choices.calls;
-        let calls_the_same = calls
+        let Choices {
+            calls, branches, ..
+        } = &body.choices;
+        let same = calls
             .iter()
             .filter(|call| call.targets.iter().any(|at| callees.contains(at)));
-        let hot: Vec<_> = calls_the_same
-            .map(|call| call.block)
-            .chain([block])
-            .collect();
-        for branch in &body.choices.branches {
-            let sides = body.sides(branch);
-            if sides[block] == 0 {
-                continue;
-            }
-            let evidence = match self.checks.is_check(function, &branch.sources) {
-                true => Evidence::Branch,
-                false if branch.tests_bits => Evidence::Flag,
+        let hot: Vec<_> = same.map(|call| call.block).chain([block]).collect();
+        for check in branches
+            .iter()
+            .filter(|b| hot.iter().any(|&at| body.side(b, at) != 0))
+        {
+            let (evidence, depth) = match self.checks.is_check(function, &check.sources) {
+                true => (Evidence::Branch, MOST_DEPTH),
+                false if check.sources.contains(&Source::Bits) => (Evidence::Flag, 0),
                 false => continue,
             };
-            // Code that also runs after the wide code does not stand in for it.
-            let replaces = |other: usize| {
-                is_guarded(&body, branch, other) && sides[block] & !sides[other] != 0 && {
-                    let after = body.reached(other, Some(branch.block));
-                    !hot.iter().any(|&block| after[block])
-                }
-            };
-            for call in calls
+            // The hot code runs if the check fails. If it can run otherwise too, as for a short
+            // input, then not together with the other.
+            let hot_sides = hot
                 .iter()
-                .filter(|call| !call.targets.is_empty() && replaces(call.block))
-            {
-                for &target in &call.targets {
-                    self.add(
-                        target,
-                        evidence,
-                        if evidence == Evidence::Branch { 2 } else { 0 },
-                    );
-                }
+                .fold(0, |sides, &at| sides | body.side(check, at));
+            let replaces = |other: usize| {
+                let side = body.side(check, other);
+                let is_apart = || hot.iter().all(|&at| body.are_exclusive(at, other));
+                body.is_guarded(check, other)
+                    && hot_sides & !side != 0
+                    && (hot_sides & side == 0 || is_apart())
+            };
+            for call in calls.iter().filter(|call| replaces(call.block)) {
+                call.targets
+                    .iter()
+                    .for_each(|&at| self.add(at, evidence, depth));
             }
-            let paths = (0..sides.len()).filter(|_| evidence == Evidence::Branch);
-            let paths = paths.map(|other| (wide_bits(body.graph.block(other)), other));
-            if let Some((bits, other)) = paths
-                .filter(|&(bits, other)| bits > 0 && replaces(other))
-                .min()
+            let blocks = (0..body.graph.blocks.len()).filter(|_| evidence == Evidence::Branch);
+            let paths = blocks.map(|other| (wide_bits(body.graph.block(other)), other));
+            if let Some((bits, other)) = paths.filter(|&(bits, at)| bits > 0 && replaces(at)).min()
             {
                 let mut features = FeatureSet::default();
-                body.graph
-                    .block(other)
-                    .iter()
-                    .for_each(|i| _ = features.add(decode::features(i)));
+                for instruction in body.graph.block(other) {
+                    features.add(decode::features(instruction));
+                }
                 let path_features = Some(features);
                 self.found.push(Found {
                     function,
@@ -375,8 +210,4 @@ fn wide_bits(instructions: &[Instruction]) -> u32 {
         Width::Ymm => 256,
         Width::Zmm => 512,
     }
-}
-
-fn is_guarded(body: &Body, branch: &Branch, block: usize) -> bool {
-    matches!(body.sides(branch)[block], 1 | 2)
 }

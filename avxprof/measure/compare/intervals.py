@@ -7,6 +7,7 @@ their logarithms, so that one disturbed run neither makes a change nor hides one
 import math
 import statistics
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 CONFIDENCE = 0.99
@@ -37,6 +38,7 @@ def change_of(values: Sequence[float], plain: Sequence[float], variants: int = 1
     return Change(*(math.expm1(min(x, 20)) for x in (middle, middle - margin, middle + margin)))
 
 
+@cache
 def t_quantile(confidence: float, freedom: int) -> float:
     """Student's t lies within plus or minus this with that probability."""
     low, high = 0.0, math.pi / 2

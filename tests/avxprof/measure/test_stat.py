@@ -85,7 +85,7 @@ def test_the_cpu_time_is_what_the_command_and_its_child_say_they_took():
         "avxprof", "stat", "--format=json", "sh", "-c", '"$@"; :', "-", sys.executable, "-c", burn
     )
     own = float(result.stderr.split()[-1])
-    assert own <= json.loads(result.stdout)["cpu_seconds"] < 2 * own
+    assert own <= json.loads(result.stdout)["cpu_seconds"] < own + 0.05
 
 
 @pytest.mark.parametrize("ending", ["wait", "exit"])

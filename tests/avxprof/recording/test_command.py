@@ -19,7 +19,7 @@ from tests.avxprof.recording.runs import (
     perf,
     record,
     recording,
-    sample_counts,
+    sampled_stacks,
     stacks_in,
     started,
 )
@@ -126,16 +126,19 @@ def test_ctrl_c_on_a_terminal_reaches_the_workload_once(workload):
 def test_the_size_limit_bounds_the_kept_file_and_nothing_else(workload):
     options = ("--source", "timer", "--keep-perf-data", "raw", "--max-size", 2)
     profile, stderr = record(*options, workload, 300, "wide")
-    assert "size limit of 2 MB" in stderr and Path("raw").stat().st_size <= 2 << 20
+    # Less than one sample's room is left over.
+    assert "size limit of 2 MB" in stderr and 0 <= (2 << 20) - Path("raw").stat().st_size < 17_000
     kept = len(perf("script", "-i", "raw", "-G", "-F", "ip").split())
-    assert 100 < kept < 130 and sample_counts(profile)["time"] > 200
+    assert len(sampled_stacks(avxprof.load("raw"))) == kept
+    assert sum(profile.events["time"].weights) == pytest.approx(0.3e9, rel=0.1)
 
 
 def test_the_rate(workload):
     profile, _ = record("--source", "timer", "--rate", 4000, workload, 100, "wide")
     assert profile.rate == pytest.approx(4000, rel=0.001)
-    assert 300 < len(stacks_in(profile, "wide_loop")) < 450
-    assert profile.cpu_seconds == pytest.approx(0.1, abs=0.03)
+    # The workload stops by its own CPU clock.
+    assert len(sampled_stacks(profile)) == pytest.approx(400, rel=0.1)
+    assert profile.cpu_seconds == pytest.approx(0.1, rel=0.1)
 
 
 @pytest.mark.parametrize(("cpus", "rate"), [(32, 997), (64, 499), (256, 125)])

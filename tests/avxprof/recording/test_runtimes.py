@@ -1,15 +1,15 @@
 """Code with no unwind data, or with no file: assembly, Go, JIT compilers and the vDSO."""
 
 import math
+import os
 import random
-import re
 import struct
 import subprocess
 from collections import Counter
-from functools import cache
 from pathlib import Path
 
 import pytest
+from capstone import CS_ARCH_X86, CS_MODE_64, Cs
 
 from avxprof.profile.model import JIT, WIDE_CLASSES, unscanned_cause
 from fixtures.profiling import RUNTIMES, build_replacing_jit
@@ -25,13 +25,17 @@ def wide_stacks(profile):
     return [stack for stack in sampled_stacks(profile) if stack.code_class in WIDE_CLASSES]
 
 
-def test_a_stripped_go_program():
-    subprocess.run(
-        ["go", "build", "-ldflags=-s -w", "-buildvcs=false", "-o", Path("app").absolute()],
-        cwd=RUNTIMES,
-        check=True,
-    )
-    profile, _ = record(*TIMER, "./app")
+@pytest.fixture(scope="module")
+def go_program(tmp_path_factory):
+    """Built before HOME is moved, so that Go finds its cache."""
+    program = tmp_path_factory.mktemp("go") / "app"
+    command = ["go", "build", "-ldflags=-s -w", "-buildvcs=false", "-o", program]
+    subprocess.run(command, cwd=RUNTIMES, check=True)
+    return program
+
+
+def test_a_stripped_go_program(go_program):
+    profile, _ = record(*TIMER, go_program)
     found = Counter(tuple(names(s)[:3]) for s in wide_stacks(profile) if not s.uncertain)
     true = [
         (f"main.{f.lower()}", f"main.calls{f}", "main.main.func1") for f in ("Framed", "Frameless")
@@ -40,17 +44,16 @@ def test_a_stripped_go_program():
     assert sum(found[chain] for chain in true) >= 0.95 * len(wide_stacks(profile))
 
 
-@cache
-def call_ending_at(path, last_byte):
-    """Its operand, according to objdump."""
-    for length in (5, 2, 3, 4, 6, 7, 8):
-        span = (f"--start-address={last_byte + 1 - length}", f"--stop-address={last_byte + 1}")
-        listing = subprocess.check_output(
-            ["objdump", "-d", "--no-show-raw-insn", *span, path], text=True
-        )
-        if call := re.search(r">:\n +\w+:\tcall +(\S+).*\n$", listing):
-            return call[1]
-    return None
+def ends_a_call(frame):
+    """According to Capstone. In these files, the offset of code is its address."""
+    with open(frame.function.object.path, "rb") as file:
+        code = os.pread(file.fileno(), 8, frame.address - 7)
+    decoder = Cs(CS_ARCH_X86, CS_MODE_64)
+    return any(
+        (size, mnemonic) == (8 - start, "call")
+        for start in range(7)
+        for _, size, mnemonic, _ in decoder.disasm_lite(code[start:], 0, count=1)
+    )
 
 
 def x265():
@@ -79,8 +82,7 @@ def test_assembly_with_no_unwind_data_has_its_true_callers(codec):
     wide = [s for s in wide_stacks(profile) if codec.__name__ in s.frames[0].function.object.path]
     sure = [stack for stack in wide if not stack.uncertain]
     assert len(wide) > 20 and len(sure) >= 0.9 * len(wide)
-    for caller in {stack.frames[1] for stack in sure}:
-        assert call_ending_at(caller.function.object.path, caller.address)
+    assert all(map(ends_a_call, {stack.frames[1] for stack in sure}))
     # From a wrong caller, the tables would not lead on to the start of the thread.
     whole = [s for s in sure if any("libc.so" in f.function.object.path for f in s.frames)]
     assert len(whole) > 0.5 * len(sure)

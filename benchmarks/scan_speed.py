@@ -68,6 +68,22 @@ def side_by_side() -> bool:
     return all(row[-1] == "met" for row in rows)
 
 
+def start_up() -> bool:
+    """What a scan pays before it reads any code, and how much of that is avxscan's own."""
+    with tempfile.TemporaryDirectory() as folder:
+        empty = build_text(Path(folder, "empty.so"), "void f(void) {}", "-shared", "-nostdlib")
+        commands: dict[str, list[str | Path]] = {
+            "python -c 'import click'": [sys.executable, "-c", "import click"],
+            "avxscan on one empty function": [AVXSCAN, empty],
+            "avxscan on nginx's tree": [AVXSCAN, "/usr/sbin/nginx"],
+        }
+        times = interleaved({name: wall_time(command) for name, command in commands.items()}, 31)
+    click = next(iter(times.values())).median
+    rows = ((name, f"{time:.3f}", f"{time.median - click:.3f}") for name, time in times.items())
+    print_table(("Command", "Time, s", "Beyond Click, s"), rows)
+    return True
+
+
 def gate() -> bool:
     """What the verdicts and a long allow file add. Any finding is allowed, so that it exits 0."""
     rows = []
@@ -173,7 +189,7 @@ if __name__ == "__main__":
     # pip does this when it installs, but not for a checkout.
     for package in ("avxkit", "avxscan"):
         compileall.compile_dir(CHECKOUT / package, quiet=1)
-    everything = side_by_side, gate, growth, peak_memory, memory_growth
+    everything = side_by_side, start_up, gate, growth, peak_memory, memory_growth
     parts = {part.__name__: part for part in everything}
     verdicts = [parts[name]() for name in sys.argv[1:] or parts]
     sys.exit(not all(verdicts))

@@ -9,13 +9,17 @@ from avxkit.binary.ld_cache import read_ld_cache
 from avxkit.binary.loader import GLIBC_FOLDERS, MUSL_LOADER, Binary, Links, identity
 from avxkit.host.sysroot import Sysroot
 
-# By the part of the name before ".so". Up to 2.33, glibc's files carry its version: libc-2.31.so.
+_VERSION = ".0123456789"
 _PARTS = {
-    "libc": r"libc(-[\d.]+|\.musl-\w+)?|ld-(linux|musl|\d)[\w.-]*",
-    "threads": r"libpthread(-[\d.]+)?",
-    "rest of libc": r"lib(m|mvec|dl|rt|resolv|util|anl)(-[\d.]+)?",
-    "compiler": r"lib(stdc\+\+|gcc_s|atomic|c\+\+|c\+\+abi|unwind)",
-    "openmp": r"lib(gomp|omp|iomp5)(-.+)?",
+    name: part
+    for part, names in {
+        "libc": "libc ld",
+        "threads": "libpthread",
+        "rest of libc": "libm libmvec libdl librt libresolv libutil libanl",
+        "compiler": "libstdc++ libgcc_s libatomic libc++ libc++abi libunwind",
+        "openmp": "libgomp libomp libiomp5",
+    }.items()
+    for name in names.split()
 }
 
 # musl's and Android's, the BSDs' and Solaris's. glibc's are always libc.so.6 and libm.so.6.
@@ -25,10 +29,16 @@ _OTHER_PARTS = r"lib(thr|cxxrt|execinfo|log|android|c\+\+_shared|socket|nsl|Crun
 
 @cache
 def runtime_part(path: str) -> str | None:
-    """Which key of _PARTS a library's file name or soname belongs to."""
-    name = os.path.basename(path)
-    matches = (part for part, stem in _PARTS.items() if re.fullmatch(rf"({stem})\.so[.\d]*", name))
-    return next(matches, None)
+    """Which part of a runtime a library's file name or soname belongs to."""
+    stem, so, version = os.path.basename(path).partition(".so")
+    if not so or version.strip(_VERSION):
+        return None
+    if stem.startswith(("ld-linux", "ld-musl", "libc.musl-")):
+        return "libc"
+    # Up to 2.33, glibc's files carry its version: libc-2.31.so. Wheels put a hash there.
+    name, _, suffix = stem.partition("-")
+    part = _PARTS.get(name)
+    return part if part == "openmp" or not suffix.strip(_VERSION) else None
 
 
 def is_of_other_system(name: str, user: Links) -> bool:

@@ -10,14 +10,19 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 _LOCK = ".lock"
 
 
 @contextmanager
-def temporary_folder() -> Iterator[Path]:
-    import tempfile  # Slow to import, and seldom needed.
+def temporary_folder() -> "Iterator[Path]":
+    # Every command imports this module, and these two are slow to import and seldom needed.
+    import tempfile
+    from pathlib import Path
 
     home = _home_in(tempfile.gettempdir())
     while not (claim := _claim_in(home)):

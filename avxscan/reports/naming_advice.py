@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from shlex import quote
 
 from avxkit.console.terminal import printable
@@ -75,8 +76,10 @@ def _owner(file: str, folder: str, lists: Sequence[str]) -> str | None:
     # A package may list /lib/x for what is really /usr/lib/x.
     spellings = {file, file.removeprefix("/usr")}
     entries = [b"\n" + os.fsencode(spelling) + b"\n" for spelling in spellings]
-    name = os.path.basename(file)
-    for candidate in sorted(lists, key=lambda c: (c[:5] != name[:5], c[:3] != name[:3])):
+    # A package is most often named after its file, or at least starts with "lib" if that does.
+    name = os.path.basename(file).lower()
+    alike = ([each for each in lists if each.startswith(start)] for start in (name[:5], name[:3]))
+    for candidate in dict.fromkeys(chain(*alike, lists)):
         try:
             with open(f"{folder}/{candidate}", "rb", buffering=0) as stream:
                 content = stream.read()

@@ -30,9 +30,10 @@ static KINDS: [u8; 256] = {
     kinds
 };
 
-/// By the kinds of the first three bytes: how many precede the opcode, and the top of the key.
-static LEADS: [(u8, u8); 512] = {
-    let mut leads = [(0, 0); 512];
+/// By the kinds of the first three bytes: the top of the key, in place, and in the lowest two bits
+/// how many bytes precede the opcode.
+static LEADS: [u32; 512] = {
+    let mut leads = [0; 512];
     let mut index = 0;
     while index < leads.len() {
         let kinds = [index % 8, index / 8 % 8, index / 64];
@@ -42,7 +43,7 @@ static LEADS: [(u8, u8); 512] = {
         lead += (is_64_bit || kinds[lead] == REX) as usize;
         let escaped = (kinds[lead] == ESCAPE) as usize;
         let top = prefix << 2 | (is_64_bit as usize) << 1 | escaped;
-        leads[index] = ((lead + escaped) as u8, top as u8);
+        leads[index] = (top << 16 | (lead + escaped)) as u32;
         index += 1;
     }
     leads
@@ -85,14 +86,14 @@ impl Head {
     /// This has no branches, because the CPU cannot predict which kind of instruction comes next.
     pub fn new(bytes: &[u8; 8]) -> Self {
         let kind = |at: usize| usize::from(KINDS[usize::from(bytes[at])]);
-        let (lead, top) = LEADS[(kind(0) + 8 * kind(1) + 64 * kind(2)) % LEADS.len()];
-        let lead = usize::from(lead % 4);
+        let entry = LEADS[(kind(0) + 8 * (kind(1) + 8 * kind(2))) % LEADS.len()] as usize;
+        let lead = entry % 4;
         // With the opcode on top, the entries of one opcode share cache lines.
         let pair = u16::from_be_bytes([bytes[lead], bytes[lead + 1]]);
         Head {
             lead,
             sib: bytes[lead + 2],
-            key: usize::from(top) << 16 | usize::from(pair),
+            key: entry & (KEYS - ESCAPED) | usize::from(pair),
         }
     }
 
@@ -102,8 +103,9 @@ impl Head {
     }
 
     pub fn length(&self, Shape(shape): Shape) -> usize {
-        let has_no_base = (shape & SIB_DECIDES) | (self.sib & 7) == SIB_DECIDES | 5;
-        self.lead + usize::from(shape & LENGTH) + 4 * usize::from(has_no_base)
+        // A SIB byte with no base has four bytes of displacement. This part need not wait for the table.
+        let if_no_base = SIB_DECIDES * u8::from(self.sib & 7 == 5);
+        self.lead + usize::from((shape & LENGTH) + (shape & if_no_base) / (SIB_DECIDES / 4))
     }
 
     /// Remember the shape of a baseline instruction, if all others with this key must share it.

@@ -3,6 +3,8 @@
 //! An instruction's start is known only once the one before it is measured. So four functions are
 //! decoded at once, each with its own cursor, and the CPU can overlap their length look-ups.
 
+use std::ops::Range;
+
 use iced_x86::{Decoder, DecoderOptions};
 
 use super::features::features;
@@ -11,7 +13,7 @@ use super::shape::{Head, Shape};
 use crate::formats::{Extent, Image};
 
 const CURSORS: usize = 4;
-const BATCH: usize = 64;
+const BATCH: usize = 256;
 
 /// How many functions a thread takes at a time: enough for all its cursors, and few enough to share.
 pub(crate) fn functions_per_task(functions: &[Extent]) -> usize {
@@ -25,143 +27,181 @@ pub(crate) fn functions_per_task(functions: &[Extent]) -> usize {
 pub(crate) fn skim(
     image: &Image,
     functions: &[Extent],
-    note: impl FnMut(usize, Reference),
+    mut note: impl FnMut(usize, Reference),
 ) -> Vec<Option<u32>> {
-    let code = |function: &Extent| image.code_between(function.start, function.end);
-    let mut skimmer = Skimmer {
-        functions,
-        code: functions.iter().map(code).collect(),
-        counts: vec![None; functions.len() + 1],
-        started: 0,
-        note,
-    };
-    // The cursors jump about too much for the CPU's prefetcher, so read ahead in order.
-    let lines = skimmer.code.iter().flat_map(|code| code.iter().step_by(64));
-    std::hint::black_box(lines.fold(0, |all, byte| all ^ byte));
-    let mut cursors = [(); CURSORS].map(|()| skimmer.next_cursor());
-    skimmer.run(&mut cursors);
-    cursors
-        .into_iter()
-        .for_each(|cursor| skimmer.run(&mut [cursor]));
-    skimmer.counts.truncate(functions.len());
-    skimmer.counts
-}
-
-struct Cursor<'a> {
-    function: usize,
-    rest: &'a [u8],
-    count: u32,
-}
-
-impl<'a> Cursor<'a> {
-    fn advance(&mut self, rest: &'a [u8]) {
-        self.rest = rest;
-        self.count = self.count.wrapping_add(1);
-    }
-
-    fn referrer(&self, shape: Shape) -> Referrer {
-        Referrer {
-            function: self.function,
-            bytes_after: self.rest.len(),
-            shape,
+    let (mut counts, mut start) = (vec![None; functions.len()], 0);
+    while let Some(first) = functions.get(start) {
+        // A cursor holds an offset in 32 bits. Larger code is left to the decoder.
+        let region = (image.region_at(first.start)).filter(|region| region.bytes.len() < 1 << 31);
+        let is_inside =
+            |f: &&Extent| region.is_some_and(|r| r.address <= f.start && f.end <= r.end());
+        let count = functions[start..].iter().take_while(is_inside).count();
+        if let Some(region) = region {
+            let skimmer = Skimmer {
+                functions,
+                counts: &mut counts,
+                waiting: start..start + count,
+                code: &region.bytes,
+                address: region.address,
+                decoder: Decoder::new(64, &region.bytes, DecoderOptions::NONE),
+                round: 0,
+                note: &mut note,
+            };
+            skimmer.take_waiting();
         }
+        start += count.max(1);
+    }
+    counts
+}
+
+/// A function's index and an offset in the code, in one word so that the hot loop stores them at once.
+#[derive(Clone, Copy, Default)]
+struct Place(u64);
+
+impl Place {
+    fn new(function: usize, offset: usize) -> Self {
+        Place((function as u64) << 32 | offset as u64)
+    }
+
+    fn function(self) -> usize {
+        (self.0 >> 32) as usize
+    }
+
+    fn offset(self) -> usize {
+        self.0 as u32 as usize
+    }
+
+    fn after(self, length: usize) -> Self {
+        Place(self.0 + length as u64)
     }
 }
 
-/// An instruction that ends in a reference.
-#[derive(Clone, Copy, Default)]
-struct Referrer {
-    function: usize,
-    bytes_after: usize,
-    shape: Shape,
+#[derive(Clone, Copy)]
+struct Cursor {
+    next: Place,
+    end: Place,
+    /// The round before its function's first. It takes one instruction in each, so this counts them.
+    since: u32,
 }
 
 struct Skimmer<'a, Note> {
     functions: &'a [Extent],
-    code: Vec<&'a [u8]>,
-    counts: Vec<Option<u32>>,
-    started: usize,
+    counts: &'a mut [Option<u32>],
+    /// The functions that no cursor has started on. They all lie in `code`.
+    waiting: Range<usize>,
+    code: &'a [u8],
+    address: u64,
+    decoder: Decoder<'a>,
+    round: u32,
     note: Note,
 }
 
-impl<'a, Note: FnMut(usize, Reference)> Skimmer<'a, Note> {
-    /// Past the last function comes an empty one.
-    fn next_cursor(&mut self) -> Cursor<'a> {
-        let function = self.started;
-        self.started = self.code.len().min(function + 1);
+impl<Note: FnMut(usize, Reference)> Skimmer<'_, Note> {
+    fn take_waiting(mut self) {
+        // The cursors jump about too much for the CPU's prefetcher, so read ahead in order.
+        let code = self.waiting.clone().map(|f| &self.code[self.offsets(f)]);
+        let lines = code.flat_map(|code| code.iter().step_by(64));
+        std::hint::black_box(lines.fold(0, |all, byte| all ^ byte));
+        let cursors = [(); CURSORS].map(|()| self.next_cursor());
+        let (cursors, round) = (self.run(cursors), self.round);
+        for cursor in cursors {
+            self.round = round;
+            self.run([cursor]);
+        }
+    }
+
+    fn offsets(&self, function: usize) -> Range<usize> {
+        let Range { start, end } = self.functions[function];
+        (start - self.address) as usize..(end - self.address) as usize
+    }
+
+    /// Once no function is left, one that is empty and has no count.
+    fn next_cursor(&mut self) -> Cursor {
+        let (function, offsets) = match self.waiting.next() {
+            Some(function) => (function, self.offsets(function)),
+            None => (self.counts.len(), 0..0),
+        };
         Cursor {
-            function,
-            rest: self.code.get(function).copied().unwrap_or_default(),
-            count: 0,
+            next: Place::new(function, offsets.start),
+            end: Place::new(function, offsets.end),
+            since: self.round,
         }
     }
 
     /// Advance the cursors until one finds no function left to take.
-    fn run<const N: usize>(&mut self, cursors: &mut [Cursor<'a>; N]) {
+    fn run<const N: usize>(&mut self, mut cursors: [Cursor; N]) -> [Cursor; N] {
         // Noting a reference at once would take a branch that cannot be predicted.
-        let mut batch = [Referrer::default(); BATCH];
-        let mut has_work = true;
+        let (mut ends, mut shapes) = ([Place::default(); BATCH], [Shape::default(); BATCH]);
+        let (code, mut has_work) = (self.code, true);
         while has_work {
             let mut batched = 0;
             while has_work && batched + N <= BATCH {
-                for cursor in &mut *cursors {
-                    if let Some(head) = cursor.rest.first_chunk().map(Head::new)
+                self.round = self.round.wrapping_add(1);
+                for cursor in &mut cursors {
+                    let at = cursor.next.offset();
+                    if cursor.next.0 < cursor.end.0
+                        && let Some(head) = code
+                            .get(at..at + 8)
+                            .and_then(<[u8]>::first_chunk)
+                            .map(Head::new)
                         && let Some(shape) = head.shape()
-                        && let Some(rest) = cursor.rest.get(head.length(shape)..)
                     {
-                        cursor.advance(rest);
-                        batch[batched % BATCH] = cursor.referrer(shape);
+                        cursor.next = cursor.next.after(head.length(shape));
+                        (ends[batched % BATCH], shapes[batched % BATCH]) = (cursor.next, shape);
                         batched += usize::from(shape.has_reference());
                     } else {
-                        has_work &= self.step_slowly(cursor);
+                        *cursor = self.step_slowly(*cursor);
+                        has_work &= cursor.next.function() < self.counts.len();
                     }
                 }
             }
-            batch[..batched].iter().for_each(|at| self.read(at));
+            for (&end, &shape) in ends[..batched].iter().zip(&shapes) {
+                self.read(end, shape);
+            }
+        }
+        cursors
+    }
+
+    /// Note the reference in the last four bytes of an instruction.
+    #[inline(always)]
+    fn read(&mut self, end: Place, shape: Shape) {
+        if let Some(&field) = self.code.get(..end.offset()).and_then(<[u8]>::last_chunk) {
+            let address = self.address + end.offset() as u64;
+            (self.note)(end.function(), shape.reference(field, address));
         }
     }
 
-    fn address(&self, function: usize, bytes_after: usize) -> u64 {
-        self.functions[function].start + (self.code[function].len() - bytes_after) as u64
-    }
-
-    fn read(&mut self, at: &Referrer) {
-        let code = self.code[at.function];
-        if let Some(&field) = code[..code.len() - at.bytes_after].last_chunk() {
-            let end = self.address(at.function, at.bytes_after);
-            (self.note)(at.function, at.shape.reference(field, end));
-        }
-    }
-
-    /// Take an instruction of unknown shape, or the last few and then the next function.
-    /// Returns whether the cursor still has work.
+    /// Take an instruction of unknown shape, or go on to the next function.
     #[cold]
-    fn step_slowly(&mut self, cursor: &mut Cursor<'a>) -> bool {
-        loop {
-            if cursor.rest.is_empty() {
-                self.counts[cursor.function] = Some(cursor.count);
-                break;
+    fn step_slowly(&mut self, cursor: Cursor) -> Cursor {
+        let rest = self.code.get(cursor.next.offset()..cursor.end.offset());
+        match rest {
+            Some([]) => {
+                if let Some(count) = self.counts.get_mut(cursor.next.function()) {
+                    *count = Some(self.round.wrapping_sub(cursor.since) - 1);
+                }
             }
-            match self.step(cursor) {
-                Some(()) if cursor.rest.len() >= 8 => return true,
-                Some(()) => {}
-                None => break,
+            Some(rest) => {
+                if let Some(next) = self.step(cursor.next, rest) {
+                    return Cursor { next, ..cursor };
+                }
             }
+            // Its last instruction runs past its end.
+            None => {}
         }
-        *cursor = self.next_cursor();
-        cursor.function < self.code.len()
+        self.next_cursor()
     }
 
-    fn step(&mut self, cursor: &mut Cursor<'a>) -> Option<()> {
-        let padded = std::array::from_fn(|at| cursor.rest.get(at).copied().unwrap_or(0));
+    fn step(&mut self, at: Place, rest: &[u8]) -> Option<Place> {
+        let padded = std::array::from_fn(|i| self.code.get(at.offset() + i).copied().unwrap_or(0));
         let head = Head::new(&padded);
         if head.shape().is_none() {
-            let address = self.address(cursor.function, cursor.rest.len());
-            let mut decoder = Decoder::with_ip(64, cursor.rest, address, DecoderOptions::NONE);
-            let instruction = decoder.decode();
+            self.decoder.set_position(at.offset()).ok()?;
+            self.decoder.set_ip(self.address + at.offset() as u64);
+            let instruction = self.decoder.decode();
             // Zeros decode, but are more likely data, or code that has been wiped out.
             if instruction.is_invalid()
-                || cursor.rest.starts_with(&[0, 0])
+                || rest.starts_with(&[0, 0])
                 || !features(&instruction).is_empty()
             {
                 return None;
@@ -169,17 +209,16 @@ impl<'a, Note: FnMut(usize, Reference)> Skimmer<'a, Note> {
             // A new shape is read back from the table, so that its first use acts like later ones.
             if !head.learn(&instruction) {
                 if let Some(reference) = Reference::made_by(&instruction) {
-                    (self.note)(cursor.function, reference);
+                    (self.note)(at.function(), reference);
                 }
-                cursor.advance(&cursor.rest[instruction.len()..]);
-                return Some(());
+                return Some(at.after(instruction.len()));
             }
         }
         let shape = head.shape()?;
-        cursor.advance(cursor.rest.get(head.length(shape)..)?);
+        let end = at.after(head.length(shape));
         if shape.has_reference() {
-            self.read(&cursor.referrer(shape));
+            self.read(end, shape);
         }
-        Some(())
+        Some(end)
     }
 }

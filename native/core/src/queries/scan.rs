@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use super::binary::Binary;
 use super::function::{Function, Tally};
-use crate::decode::{FeatureSet, Width};
+use crate::decode::{FeatureSet, Width, functions_per_task};
 use crate::error::{Cause, Result};
 use crate::formats::Extent;
 use crate::lint;
@@ -78,16 +78,18 @@ impl Scan {
 }
 
 fn scan(program: &Program, listed: FeatureSet, lint: bool) -> Scan {
-    let functions = program.functions.par_iter().zip(&program.baseline);
-    let parts = functions
-        .with_max_len(256)
-        .fold(Scan::default, |mut scan, (extent, baseline)| {
+    let share = functions_per_task(&program.functions);
+    let functions = program.functions.par_chunks(share);
+    let parts = (functions.zip(program.baseline.par_chunks(share))).map(|(extents, baseline)| {
+        let mut scan = Scan::default();
+        for (extent, baseline) in extents.iter().zip(baseline) {
             match baseline {
                 Some(instructions) => scan.instructions += u64::from(*instructions),
                 None => scan.classify(program, extent, listed),
             }
-            scan
-        });
+        }
+        scan
+    });
     let mut total = parts.reduce(Scan::default, Scan::join);
     total.function_count = program.functions.len() as u64;
     if !lint {

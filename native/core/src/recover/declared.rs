@@ -5,7 +5,7 @@ use std::ops::Range;
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
 use rayon::prelude::*;
 
-use super::ranges::{holder, uncovered};
+use super::ranges::uncovered;
 use super::symbols::Symbols;
 use super::trace::is_odd;
 use super::{gaps, int3_bounds};
@@ -29,15 +29,16 @@ pub(super) fn declared<'a>(image: &Image<'a>, symbols: Vec<Symbol<'a>>) -> Decla
         || disjoint(image, image.tables.unwind_ranges()),
     );
     let mut functions = disjoint(image, symbols.sized_functions().collect());
-    let unnamed = uncovered(&unwound, &functions).into_par_iter();
-    functions.par_extend(unnamed.flat_map_iter(|range| {
-        let is_whole = holder(&unwound, range.start).is_some_and(|at| unwound[at] == range);
-        let skipped = match is_whole {
+    let mut entries = unwound.iter().peekable();
+    let unnamed = uncovered(&unwound, &functions).into_iter().map(|range| {
+        while entries.next_if(|entry| entry.end <= range.start).is_some() {}
+        let skipped = match entries.peek() == Some(&&range) {
             true => 0,
             false => padding::length(image.code_between(range.start, range.end)),
         };
-        symbols.split(range.start + skipped as u64..range.end)
-    }));
+        range.start + skipped as u64..range.end
+    });
+    functions.extend(symbols.split(unnamed));
     functions.sort_by_key(|function| function.start);
     let likely = uncovered(
         &disjoint(image, image.tables.likely_functions()),
@@ -88,7 +89,7 @@ fn if_all_code(image: &Image, range: Extent) -> Option<Extent> {
 
 /// Keep what is in code. A range inside another is dropped; one that overlaps the next is cut.
 fn disjoint(image: &Image, mut ranges: Vec<Extent>) -> Vec<Extent> {
-    ranges.sort_by_key(|range| (range.start, !range.end));
+    ranges.par_sort_unstable_by_key(|range| (range.start, !range.end));
     let mut kept: Vec<Extent> = Vec::with_capacity(ranges.len());
     for Range { start, end } in ranges {
         let end = start + image.code_between(start, end).len() as u64;

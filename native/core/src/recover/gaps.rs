@@ -13,12 +13,36 @@ use crate::formats::{Extent, Image};
 /// The stretches of code outside all `functions` that hold more than padding.
 pub(super) fn find(image: &Image, functions: &[Extent]) -> Vec<Extent> {
     let regions: Vec<_> = image.code.iter().map(|r| r.address..r.end()).collect();
-    let gaps = uncovered(&regions, functions).into_par_iter();
-    gaps.filter(|gap| !padding::is_all(image.code_between(gap.start, gap.end)))
-        .collect()
+    let code = |gap: &Extent| image.code_between(gap.start, gap.end);
+    let gaps = uncovered(&regions, functions);
+    let kept = gaps.par_chunks(256).flat_map_iter(|gaps| {
+        let contents: Vec<_> = gaps.iter().map(code).collect();
+        // Each gap is a cache miss. In a loop with no branch on the bytes, the misses overlap.
+        std::hint::black_box(contents.iter().fold(0, |all, bytes| all ^ bytes[0]));
+        let gaps = gaps.iter().zip(contents);
+        gaps.filter_map(|(gap, bytes)| (!padding::is_all(bytes)).then(|| gap.clone()))
+    });
+    kept.collect()
 }
 
-/// The functions in the gaps, given the references to them from declared functions.
+/// The places in the gaps that the file's data refers to.
+pub(super) fn pointed_to(image: &Image, gaps: &[Extent]) -> Vec<Reference> {
+    let (Some(first), Some(last)) = (gaps.first(), gaps.last()) else {
+        return Vec::new();
+    };
+    let pointers = image.tables.pointers();
+    let mut references: Vec<_> = (pointers.filter(|&(_, to)| holder(gaps, to).is_some()))
+        .map(|(_, pointer)| Reference::new(pointer, Use::Address))
+        .collect();
+    if image.is_position_dependent() {
+        let words = image.memory.words().map(|(_, word)| word);
+        let inside = words.filter(|word| (first.start..last.end).contains(word));
+        references.extend(inside.map(|word| Reference::new(word, Use::Label)));
+    }
+    references
+}
+
+/// The functions in the gaps, in order, given the references to them from declared functions and from data.
 pub(super) fn recover(
     image: &Image,
     symbols: &Symbols,
@@ -36,15 +60,6 @@ pub(super) fn recover(
     entries
         .chain(references)
         .for_each(|reference| tracer.note(reference));
-    for (_, pointer) in image.tables.pointers() {
-        tracer.note(Reference::new(pointer, Use::Address));
-    }
-    if image.is_position_dependent() {
-        let hull = gaps[0].start..gaps[gaps.len() - 1].end;
-        for (_, word) in image.memory.words().filter(|(_, word)| hull.contains(word)) {
-            tracer.note(Reference::new(word, Use::Label));
-        }
-    }
     let traced = tracer.run();
     let functions = Cutter::new(&traced).functions(gaps);
     let holes = functions.iter().flat_map(|f| traced.holes(f)).collect();

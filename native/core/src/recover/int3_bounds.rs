@@ -31,7 +31,7 @@ pub(super) fn functions(image: &Image, symbols: &Symbols, gaps: &[Extent]) -> Ve
         if !pieces.is_empty() {
             (image.tables.pointers()).for_each(|(_, pointer)| entries.add(pointer));
         }
-        let pieces = pieces.into_iter().flat_map(|piece| symbols.split(piece));
+        let pieces = symbols.split(pieces.into_iter()).into_iter();
         functions.extend(pieces.flat_map(|piece| entries.split(piece)));
     }
     functions

@@ -34,7 +34,7 @@ pub(crate) struct Program<'a> {
 /// A first pass over some of the declared functions.
 #[derive(Default)]
 struct Survey {
-    functions: Vec<(Extent, Option<u32>)>,
+    baseline: Vec<Option<u32>>,
     holes: Vec<Hole>,
     into_gaps: Vec<Reference>,
 }
@@ -54,14 +54,14 @@ impl Survey {
         });
         let sound = skimmed.into_iter().filter(|&(at, _)| counts[at].is_some());
         survey.into_gaps = sound.map(|(_, reference)| reference).collect();
-        for (function, count) in functions.iter().zip(counts) {
+        for (function, count) in functions.iter().zip(&counts) {
             if count.is_none() {
                 let traced = trace::function(image, function, symbols.within(function));
                 survey.holes.extend(traced.holes(function));
                 (survey.into_gaps).extend(traced.outgoing.into_iter().filter(leads_into_gap));
             }
-            survey.functions.push((function.clone(), count));
         }
+        survey.baseline = counts;
         survey.into_gaps.sort_unstable_by_key(|r| (r.target, r.how));
         survey.into_gaps.dedup();
         survey.into_gaps.shrink_to_fit();
@@ -75,21 +75,29 @@ impl<'a> Program<'a> {
         let declared = declared(&image, symbols);
         let (symbols, gaps) = (declared.symbols, declared.gaps);
         let share = functions_per_task(&declared.functions);
-        let surveys: Vec<_> = (declared.functions.par_chunks(share))
-            .map(|functions| Survey::new(&image, &symbols, functions, &gaps))
-            .collect();
-        drop(declared.functions);
-        let references = surveys.iter().flat_map(|s| s.into_gaps.iter().copied());
+        let survey = |functions| Survey::new(&image, &symbols, functions, &gaps);
+        let (from_data, surveys): (_, Vec<_>) = rayon::join(
+            || gaps::pointed_to(&image, &gaps),
+            || declared.functions.par_chunks(share).map(survey).collect(),
+        );
+        let from_code = surveys.iter().flat_map(|s| s.into_gaps.iter().copied());
+        let references = from_code.chain(from_data);
         let (recovered, mut holes) = gaps::recover(&image, &symbols, &gaps, references);
 
-        let mut functions: Vec<_> = recovered.into_iter().map(|extent| (extent, None)).collect();
-        for survey in surveys {
-            functions.extend(survey.functions);
-            holes.extend(survey.holes);
+        let count = declared.functions.len() + recovered.len();
+        let mut merged = (Vec::with_capacity(count), Vec::with_capacity(count));
+        let mut recovered = recovered.into_iter().map(|f| (f, None)).peekable();
+        let counts = surveys.iter().flat_map(|s| s.baseline.iter().copied());
+        for (function, count) in declared.functions.into_iter().zip(counts) {
+            while let Some(earlier) = recovered.next_if(|(f, _)| f.start < function.start) {
+                merged.extend([earlier]);
+            }
+            merged.extend([(function, count)]);
         }
-        functions.sort_by_key(|(extent, _)| extent.start);
+        merged.extend(recovered);
+        let (functions, baseline) = merged;
+        holes.extend(surveys.into_iter().flat_map(|survey| survey.holes));
         holes.sort_by_key(|hole| hole.extent.start);
-        let (functions, baseline) = functions.into_iter().unzip();
         Program {
             image,
             member,

@@ -49,10 +49,21 @@ impl<'a> Symbols<'a> {
         sized.map(|symbol| symbol.address..symbol.address.saturating_add(symbol.size))
     }
 
-    /// Cut a range at each function symbol: assembly can put many under one unwind entry.
-    pub(super) fn split(&self, range: Extent) -> impl Iterator<Item = Extent> {
-        let inside = self.within(&range).iter().filter(|s| s.is_function());
-        cut(range, inside.map(|symbol| symbol.address))
+    /// Cut sorted ranges at each function symbol: assembly can put many under one unwind entry.
+    pub(super) fn split(&self, ranges: impl Iterator<Item = Extent>) -> Vec<Extent> {
+        let mut ranges = ranges.peekable();
+        let first = ranges.peek().map_or(0, |range| range.start);
+        let functions = self
+            .within(&(first..u64::MAX))
+            .iter()
+            .filter(|s| s.is_function());
+        let (mut starts, mut pieces) = (functions.map(|s| s.address).peekable(), Vec::new());
+        for range in ranges {
+            while starts.next_if(|&start| start < range.start).is_some() {}
+            let inside = std::iter::from_fn(|| starts.next_if(|&start| start < range.end));
+            pieces.extend(cut(range.clone(), inside));
+        }
+        pieces
     }
 
     /// The names of the function that starts at an address, the one that people know first.

@@ -131,7 +131,7 @@ class _Unpacker:
             self._read_file(kind, on_disk, builder)
         else:
             self._read_file(kind, copy := self.write_out(source), builder)
-            os.unlink(copy)
+            os.truncate(copy, 0)  # That frees its room, and leaves `written_files` true.
         return builder.tree
 
     def _read_file(self, kind: Kind, file: str, builder: "_Builder") -> None:

@@ -53,6 +53,12 @@ def cpus_of(ld_so: str | None) -> list[Cpu]:
     ]
 
 
+def level_of_folder(path: str) -> int:
+    """The lowest level on which ld.so looks in the folder that holds this file."""
+    _, hwcaps, level = path.rpartition("/")[0].rpartition("/glibc-hwcaps/x86-64-v")
+    return int(level) if hwcaps and level in ("2", "3", "4") else 1
+
+
 def _schemes(ld_so: str | None) -> list[tuple[bool, bool]]:
     """Whether it searches glibc-hwcaps, and whether the legacy folders."""
     content = b""

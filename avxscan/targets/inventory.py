@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from itertools import chain
 from typing import NamedTuple
 
+from avxkit.binary.hwcaps import level_of_folder
 from avxkit.binary.kinds import (
     CONTAINERS,
     DEBUG_FILE,
@@ -101,7 +102,8 @@ class Inventory:
 
             return mapped_binaries(self._request.pid, self.omissions, libraries=self._request.deps)
         targets = self._request.targets
-        return (file for name in targets for file in list_files(name, self._root, self.omissions))
+        files = (file for name in targets for file in list_files(name, self._root, self.omissions))
+        return map(_placed, files)
 
     def _classify(self, files: Iterable[Binary]) -> list[tuple[Binary, Kind]]:
         """Sort out every file first, so that a wrong target is refused before any long scan."""
@@ -159,6 +161,7 @@ class Inventory:
             except RecursionError:
                 problem = AvxkitError(f"its folders nest too deep. {UNPACK}")
                 return self.omissions.fail(archive, problem)
+            members = [member._replace(binary=_placed(member.binary)) for member in members]
             members = [member for member in members if self._is_new(member.binary)]
             supplied = self._library_names(member.binary for member in members)
             level = self._request.level
@@ -211,6 +214,12 @@ class Inventory:
             name = os.path.basename(binary.path)
             names |= {name, links.soname} if links.format == "elf" else {_bare_name(name)}
         return names
+
+
+def _placed(binary: Binary) -> Binary:
+    """A library that turns up in a glibc-hwcaps folder is there for newer CPUs."""
+    level = 1 if binary.named else level_of_folder(binary.inner_path)
+    return binary._replace(lowest_level=max(binary.lowest_level, level))
 
 
 def _bare_name(library: str) -> str:

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from avxkit.binary import cpu_spec
-from tests.avxscan.samples import library, program, scan_json
+from tests.avxscan.samples import YMM, ZMM, library, program, scan_json
 from tests.avxscan.targets.packers import zipped
 from tests.commands import needs_cpu, run
 
@@ -94,6 +94,20 @@ def test_a_scan_with_a_gap_does_not_run(tmp_path):
     app = program(tmp_path / "app", gone)
     gone.unlink()
     assert scan_json(app, NEHALEM, status=2)["answer"] == "unknown"
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_copy_in_glibc_hwcaps_is_only_for_the_cpus_that_load_it(tmp_path, is_packed):
+    names = ("lib/libx.so", "lib/glibc-hwcaps/x86-64-v3/libx.so")
+    library(tmp_path / names[0])
+    fast = library(tmp_path / names[1], {"start": f"{YMM}; {ZMM}"}, "-Wl,-init,start")
+    target = tmp_path / ("lib.zip" if is_packed else "lib")
+    if is_packed:
+        target.write_bytes(zipped({name: (tmp_path / name).read_bytes() for name in names}))
+    assert scan_json(target, NEHALEM)["answer"] == "runs"
+    assert scan_json(target, "--cpu=haswell", status=1)["answer"] == "crashes"
+    assert scan_json(fast, NEHALEM, status=1)["answer"] == "crashes"
+    assert "has no build for nehalem" in said(fast.parent, NEHALEM, status=2)
 
 
 @pytest.mark.parametrize("answer", ["crashes", "unknown"])

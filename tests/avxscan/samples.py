@@ -1,8 +1,11 @@
 """Small binaries for the tests of the command, and its JSON output."""
 
+import io
 import json
+from contextlib import redirect_stdout
 from pathlib import Path
 
+from avxscan import cli
 from fixtures.toolchain import build_text
 from tests.commands import run
 
@@ -45,8 +48,15 @@ def _without_source(path, suffix):
     return path
 
 
-def scan_json(*arguments, **options):
-    return json.loads(run("avxscan", "--format", "json", *arguments, **options).stdout)
+def scan_json(*arguments, status=0, **options):
+    """In this process, as starting Python takes longer than most scans. `options` need another."""
+    words = ["--format", "json", *map(str, arguments)]
+    if options:
+        return json.loads(run("avxscan", *words, status=status, **options).stdout)
+    with redirect_stdout(io.StringIO()) as output:
+        found = cli.command.main(words, standalone_mode=False)
+    assert status in (None, found)
+    return json.loads(output.getvalue())
 
 
 def names(document, key="functions"):

@@ -42,10 +42,11 @@ def diff(
 
 def _loaded(profile: object) -> "Profile":
     from avxkit.console.errors import AvxkitError
-    from avxprof import Profile, load
+    from avxprof import Profile
+    from avxprof.importing.load import load, with_kept_clocks
 
     if isinstance(profile, str | os.PathLike):
-        return load(profile)
+        profile = load(profile)
     if not isinstance(profile, Profile):
         raise AvxkitError(f"profile is {profile!r}. Give a Profile, or the path of one.")
-    return profile
+    return with_kept_clocks(profile)

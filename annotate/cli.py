@@ -245,9 +245,9 @@ def _print(patch: Patch) -> None:
 def _selection(options: _Options) -> Selection:
     profile = None
     if options.inputs or not options.calls:
-        from avxprof import load
+        from avxprof.importing.load import load, with_kept_clocks
 
-        profile = load(options.inputs, sysroot=options.sysroot)
+        profile = with_kept_clocks(load(options.inputs, sysroot=options.sysroot))
     return Selection(
         options.calls,
         options.skips,

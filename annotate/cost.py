@@ -241,7 +241,8 @@ def _drop(slowdown: Slowdown, marked: Sequence[Site]) -> float:
 def call_rate(site: Site, sites: Sites) -> float | None:
     if not sites.seconds:
         return None
-    return counted_rate(site, sites) or site.bursts / sites.seconds or None
+    bursts = 0 if site.has_more_bursts else site.bursts
+    return counted_rate(site, sites) or bursts / sites.seconds or None
 
 
 def counted_rate(site: Site, sites: Sites) -> float | None:

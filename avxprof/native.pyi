@@ -38,6 +38,10 @@ EventRow: TypeAlias = tuple[tuple[str | None, str], bool, int, bool]
 PlaceRow: TypeAlias = tuple[int | None, int | None, int | None, int, int, BlockRow | None]
 """Its file, either a file offset or a runtime address, the pid and time of its first sample, and
 its block if that was read from memory."""
+TrialRow: TypeAlias = tuple[
+    int, int, bool, int, int, bool, bool, int, int, list[int], list[int | None]
+]
+"""The fields of `avxprof.profile.model.Trial`, all but the last."""
 _StackRow: TypeAlias = tuple[
     int, tuple[int, ...], tuple[tuple[int, int], ...], tuple[bool, bool] | None
 ]
@@ -71,8 +75,8 @@ class Module:
     def locate(self, offsets: Sequence[int]) -> list[LocationRow | None]:
         """What is at each file offset, or None outside the code."""
 
-    def burst_sites(self) -> list[tuple[int, int, int, int, str]]:
-        """Each one's file offset, address, function's address, license and kind."""
+    def burst_sites(self) -> list[tuple[int, int]]:
+        """The file offsets at which a burst can begin, each with the address of its function."""
 
     def features_at(self, address: int) -> list[str]:
         """Those that the function at an address uses."""
@@ -136,32 +140,29 @@ class TextCollector:
 
 @final
 class BurstWatcher:
-    """Rotates execute breakpoints in threads and all that they start. May raise OSError."""
+    """Runs trials in the threads that it is told of, and in those that `read_perf_data` meets.
 
-    def __new__(
-        cls, threads: Sequence[int], cpus: Sequence[int], stack_bytes: int, slows_cache_lines: bool
-    ) -> BurstWatcher: ...
-    @property
-    def hit_ns(self) -> int:
-        """What a hit costs a thread on this machine, as measured."""
+    Raises OSError if this machine gives no breakpoints. See native/perf/src/bursts.
+    """
 
-    def watch(self, addresses: Sequence[int]) -> None:
-        """All the runtime addresses that are worth watching from now on."""
+    def __new__(cls, stack_bytes: int) -> BurstWatcher: ...
+    def add_thread(self, pid: int, thread: int) -> None: ...
+    def add_places(self, pid: int, addresses: Sequence[int]) -> None:
+        """Runtime addresses that are worth a sweep."""
 
-    def stop(
-        self,
-    ) -> tuple[
-        list[tuple[int, tuple[int, int], tuple[int, int]]], list[tuple[int, int, list[int]]], bool
-    ]:
-        """The fields of `burst_watch.Target` by address, the windows, and `was_slowed`."""
+    def stop(self) -> tuple[list[TrialRow], list[tuple[int, int]], dict[int, int]]:
+        """The first fields of `avxprof.recording.burst_watch.Watched`."""
 
 @final
 class LiveClock:
-    """Reads the frequency of each CPU every 3 ms. x86-64 only."""
+    """Reads the frequency of each CPU every 7 ms. x86-64 only.
 
-    def __new__(cls, cpus: Sequence[int]) -> LiveClock: ...
-    def stop(self) -> list[list[tuple[int, float]]]:
-        """For each CPU, the readings' times on the monotonic clock and their GHz."""
+    Now and then it first keeps the CPU scalar for `hold_ns`, which makes that reading a baseline.
+    """
+
+    def __new__(cls, cpus: Sequence[int], hold_ns: int) -> LiveClock: ...
+    def stop(self) -> list[list[tuple[int, float, bool]]]:
+        """For each CPU, the readings' monotonic times, their GHz, and which are baselines."""
 
 class Findings(TypedDict):
     """For annotations only. native/trace/src/findings.rs documents the fields."""

@@ -22,7 +22,7 @@ FLAGS = {
     "avxscan": "--pid --no-deps --sysroot --top --sort --format --disasm --baseline --lint "
     "--max-level --forbid --unguarded --new-only --allow --write-allow --version",
     "avxprof record": "-o --output -p --pid -a --all --source --duration --count --lbr "
-    "--stack-bytes --max-size --keep-perf-data --rate --no-bursts --clock",
+    "--stack-bytes --max-size --keep-perf-data --rate --no-bursts --clock --no-clock",
     "avxprof flame": "-i --input --sysroot --event --no-filter --format --keep --baseline "
     "--reverse --focus --from --to",
     "avxprof report": "-i --input --sysroot --top --format --baseline "

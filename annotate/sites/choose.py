@@ -101,6 +101,8 @@ def choose_sites(
         own = own_objects(profile, matcher, binaries)
     else:
         matcher, own = SourceMatcher(None, binaries), recorded_copies(binaries.objects, subject)
+    rows = profile.bursts.functions if profile.bursts else ()
+    uncounted = {row.function for row in rows if row.at_least is not None}
     # A burst takes no time that could be measured, but shows where the wide code is.
     index = StackIndex(dict.fromkeys(bursts, 1) | weights)
     walker = StackWalker(CallDecoder(binaries), matcher, own, index)
@@ -115,6 +117,8 @@ def choose_sites(
             group.samples >= _LEAST_SAMPLES
             and site.wide >= _LEAST_SHARE_OF_WIDE * wide_samples.weight
         )
+        busiest = dict(group.bursts_by_function.most_common(1))
+        site = replace(site, has_more_bursts=not uncounted.isdisjoint(busiest))
         is_bursty = (
             group.burst_samples >= _LEAST_SAMPLES
             and site.bursts * RECOVERY_SECONDS >= NOTABLE_SHARE * busy_seconds

@@ -39,6 +39,8 @@ class Site:
     counted_as: str | None = None
     """The symbol to give `avxprof record --count`. An inlined call has none."""
     is_inlined: bool = False
+    has_more_bursts: bool = False
+    """Its bursts came too close together to be counted, so there may be far more."""
     is_forced: bool = False
     """--call names it."""
 

@@ -42,9 +42,9 @@ SKYLAKE_SP = Slowdown("published", PAPER_FREQUENCIES)
 _PUBLISHED = {"large": SKYLAKE_SP, "none": Slowdown("published", None)}
 
 
-def slowdown_of(host: Host, recorded: Slowdown | None = None) -> Slowdown | None:
-    """The kept measurement, or else the one in a profile, or else the table's. None if unknown."""
-    return kept_slowdown(host) or recorded or _PUBLISHED.get(cpu_model(host.cpu_id).penalty)
+def slowdown_of(host: Host, measured: Slowdown | None) -> Slowdown | None:
+    """The measurement, or else what the table of CPU models says. None if unknown."""
+    return measured or _PUBLISHED.get(cpu_model(host.cpu_id).penalty)
 
 
 def kept_slowdown(host: Host) -> Slowdown | None:

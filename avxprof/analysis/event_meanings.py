@@ -20,7 +20,7 @@ LOWERED_LEVELS = ("lvl2", "lvl1")
 SLOWDOWNS = ("throttle", *LOWERED_LEVELS)
 LICENSE_EVENTS = (*SLOWDOWNS, "lvl0")
 BURSTS = "bursts"
-NOT_OUR_RECORDING = "perf itself or an older avxprof made the recording"
+NOT_OUR_RECORDING = "that takes `avxprof record`, and perf or an older avxprof made this recording"
 CAUSE_NAMES = {
     "kernel": "kernel code",
     "jit": "JIT code",

@@ -21,6 +21,7 @@ from avxprof.analysis.event_meanings import (
     whole_of,
     why_no_bursts,
 )
+from avxprof.analysis.exposure import exposure_of
 from avxprof.analysis.fleet import HostSummary, fleet_of
 from avxprof.analysis.live_clock import LiveClock, live_clock
 from avxprof.analysis.whereabouts import Whereabouts
@@ -32,7 +33,6 @@ from avxprof.profile.model import (
     Function,
     Profile,
     Source,
-    exposure_at,
 )
 
 
@@ -41,7 +41,20 @@ class BurstFindings:
     recorded: Bursts
     exposure: Exposure
     """At this host's recovery time."""
+    low: Exposure | None
+    high: Exposure | None
+    """Its range, unless the profile is from before there were trials."""
     breakdown: Breakdown
+
+    @property
+    def exposed(self) -> float | None:
+        """None in place of a zero that rests on watching only part of the code."""
+        is_blind = self.high and self.recorded.undercount
+        share = self.exposure.after_any
+        return None if is_blind and share < NOTABLE_SHARE else share
+
+    def loss_on(self, slowdown: Slowdown) -> float | None:
+        return None if self.exposed is None else self.exposure.loss(slowdown)
 
     @property
     def functions(self) -> list[tuple[FunctionPart, BurstFunction]]:
@@ -186,8 +199,8 @@ def _functions(events: Iterable[Breakdown]) -> dict[FunctionPart, Amount]:
 def _bursts(profile: Profile, recovery_seconds: float) -> BurstFindings | None:
     if not (bursts := profile.bursts):
         return None
-    exposure = exposure_at(bursts.exposures, recovery_seconds * 1e6)
-    return BurstFindings(bursts, exposure, break_down(profile, bursts.samples))
+    exposure = exposure_of(profile, bursts, recovery_seconds * 1e6)
+    return BurstFindings(bursts, *exposure, break_down(profile, bursts.samples))
 
 
 def _worst_host(profile: Profile) -> tuple[Host, Slowdown | None]:

@@ -76,7 +76,7 @@ def report_on(
         missed=missed_in(profile),
         remedies=advice,
         switches=switches,
-        skylake_loss=findings.bursts.exposure.loss(SKYLAKE_SP) if findings.bursts else None,
+        skylake_loss=findings.bursts.loss_on(SKYLAKE_SP) if findings.bursts else None,
         notes=[*_why_unscanned(findings), *_python_frames(profile), *findings.caveats.notes],
         findings=findings,
         changes=changes_between(baseline, profile, findings) if baseline else None,
@@ -91,7 +91,7 @@ def _evidence(findings: Findings, verdict: Verdict) -> str:
     sentences += [
         _main_suspect(findings, verdict),
         _sparse(findings),
-        _clock(findings),
+        _clock(findings, verdict),
         _spinning(findings),
         _odd_hosts(findings),
     ]
@@ -165,11 +165,12 @@ def _main_suspect(findings: Findings, verdict: Verdict) -> str:
         role = "culprit" if findings.slowdowns else "suspect"
         if verdict.answer == "nothing":
             role = "function that can lower a license"
-        rows = findings.bursts.functions if findings.bursts else ()
-        rate = sum(row.per_second for part, row in rows if part.function == code.function)
-        bursts = f", with about {rate:,.0f} bursts a second" if rate >= 1 else ""
-        lead = "By its bursts and its time, the" if bursts else "The"
-        return f"{lead} main {role} is {_located(findings, code)}{bursts}."
+        rows = findings.bursts.recorded.functions if findings.bursts else ()
+        rates = (
+            row.per_second for row in rows if row.function == code.function and row.at_least is None
+        )
+        bursts = f", with about {rate:,.0f} bursts a second" if (rate := sum(rates)) >= 1 else ""
+        return f"The main {role} is {_located(findings, code)}{bursts}."
     if costly := findings.costly.samples:
         return f"Code that can lower a license had {counted(costly, 'sample')}, too few to blame."
     if findings.slowdowns:
@@ -201,21 +202,11 @@ def _sparse(findings: Findings) -> str:
     return ""
 
 
-def _clock(findings: Findings) -> str:
-    if not (clock := findings.clock):
+def _clock(findings: Findings, verdict: Verdict) -> str:
+    if not (clock := findings.clock) or (clock.loss and verdict.loss_origin == "clock"):
         return ""
-    if not clock.after_wide:
-        if not findings.suspects():
-            return f"The cores ran at {clock.overall.median:.2f} GHz, with no measurable drop."
-        return (
-            f"The cores ran at {clock.overall.median:.2f} GHz, but too few readings came just "
-            "after wide code to show a drop. A longer recording would have more."
-        )
-    if not clock.otherwise:
-        return (
-            f"The cores ran at {clock.after_wide.median:.2f} GHz just after wide code. That ran "
-            "so often that there is no reading without it to compare."
-        )
+    if not (clock.after_wide and clock.otherwise):
+        return f"The cores ran at {clock.overall.median:.2f} GHz at the median."
     drop = f"a drop of {percent(clock.drop)}" if clock.drop else "no measurable drop"
     return (
         f"The cores ran at {clock.after_wide.median:.2f} GHz just after wide code and at "

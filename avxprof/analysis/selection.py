@@ -59,7 +59,9 @@ class Selection:
             raise AvxkitError(
                 f"no sample is among {self}. The timeline runs from 0 to {length:.3g} s."
             )
-        bursts = profile.bursts and replace(profile.bursts, samples=kept(profile.bursts.samples))
+        # Trials must be held against all of the timer's samples, so the saved figures stand in.
+        whole = profile.bursts
+        bursts = whole and replace(whole, samples=kept(whole.samples), trials=None)
         # The CPU time that the selected part really used is not known.
         return replace(profile, events=events, bursts=bursts, cpu_seconds=None)
 

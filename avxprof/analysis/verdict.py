@@ -1,7 +1,8 @@
 """Does wide code cost this workload anything? `avxprof report` and `annotate` open with this.
 
-The harm is scalar code that runs at a lowered frequency, so the loss is the exposed share of CPU
-time multiplied by the drop. Wide code's own time does not count: it would be slower if narrow.
+The loss comes from the best source there is: counted cycles at each license, the frequency that was
+read during the recording, or an estimate. The estimate is the exposed share of CPU time multiplied
+by the drop. Wide code's own time does not count in it, since that work would be slower if narrow.
 """
 
 import math
@@ -12,17 +13,13 @@ from avxkit.console.units import counted, describe_duration, percent
 from avxkit.host.cpu_models import cpu_model, cpu_name
 from avxkit.host.frequencies import Frequencies
 from avxkit.host.slowdown import SKYLAKE_SP, Slowdown
-from avxprof.analysis.amounts import total
-from avxprof.analysis.event_meanings import (
-    LEVELS,
-    LOWERED_LEVELS,
-    NOT_OUR_RECORDING,
-    NOTABLE_SHARE,
-    is_notable,
-)
+from avxprof.analysis.event_meanings import LEVELS, LOWERED_LEVELS, NOTABLE_SHARE
+from avxprof.analysis.exposure import HITS_TO_BE_SURE, STANDARD_ERRORS, ExposureRange
 from avxprof.analysis.findings import BurstFindings, Findings, findings_of
+from avxprof.analysis.live_clock import ClockLoss
 from avxprof.profile.model import Exposure, Profile
 
+Origin = Literal["counters", "clock", "estimate"]
 Answer = Literal["costs", "nothing", "unknown"]
 
 _COMPARE = "`avxprof compare --remedies -- COMMAND`"
@@ -30,7 +27,8 @@ _CANNOT_TELL = "Cannot tell what wide code costs here"
 # With this much of the workload unjudged, finding nothing in the rest is no answer. The kernel
 # seldom has wide code, and servers spend most of their time in it.
 _MOST_UNJUDGED, _MOST_IN_KERNEL = 0.1, 0.9
-_MOST_NOISE = 0.03
+# A loss is "next to nothing" only if its whole range lies below this.
+_MOST_NEGLIGIBLE = 0.03
 _FEW_SAMPLES, _IDLE_SHARE = 100, 0.02
 
 
@@ -39,7 +37,10 @@ class Verdict:
     answer: Answer
     text: str
     loss: float | None = None
-    """The estimated share of CPU time that a lowered frequency costs."""
+    """The share of CPU time that a lowered frequency costs."""
+    loss_low: float | None = None
+    loss_high: float | None = None
+    loss_origin: Origin | None = None
     slowdown: Slowdown | None = None
     """The frequencies and the recovery time that it went by."""
     advisable: bool = False
@@ -61,15 +62,73 @@ def verdict_from(findings: Findings) -> Verdict:
         verdict = _by_bursts(findings, findings.bursts, slowdown)
     else:
         verdict = _by_samples_alone(findings, slowdown)
-    mixed = len({row.slowdown for row in findings.fleet}) > 1
-    if mixed and verdict.loss and slowdown and slowdown.origin != "given":
+    # --ghz asks about another CPU, of which this one's clock says nothing.
+    is_given = slowdown and slowdown.origin == "given"
+    if (
+        findings.clock
+        and findings.clock.loss
+        and verdict.loss_origin != "counters"
+        and not is_given
+    ):
+        verdict = _by_clock(findings, findings.clock.loss, verdict)
+    if len({row.slowdown for row in findings.fleet}) > 1 and verdict.loss and not is_given:
         verdict = _across_hosts(findings, verdict)
     drops = slowdown.drops if slowdown else cpu_model(findings.host.cpu_id).penalty == "small"
+    if verdict.loss_origin == "clock":
+        drops = verdict.answer == "costs"
     return replace(
         verdict,
         text="In this simulated recording: " * findings.caveats.simulated + verdict.text,
         slowdown=slowdown,
         advisable=(drops or bool(findings.slowdowns)) and bool(findings.suspects()),
+    )
+
+
+def _best_known(findings: Findings) -> Slowdown | None:
+    """A trace with too few baselines for a loss may still show the drop just after wide code."""
+    clock, known = findings.clock, findings.slowdown
+    if not (clock and clock.drop and clock.otherwise) or (known and known.origin == "given"):
+        return known
+    full = clock.otherwise.median
+    ghz = (round(each, 2) for each in (full, *[full * (1 - clock.drop)] * 2))
+    return replace(known or SKYLAKE_SP, origin="recorded", ghz=Frequencies(*ghz))
+
+
+def span(low: float | None, high: float | None) -> str:
+    """A range to follow its figure, rounded outwards."""
+    if low is None or high is None:
+        return ""
+    return f" ({math.floor(low * 100)} to {min(math.ceil(high * 100), 100)}%)"
+
+
+def _by_clock(findings: Findings, loss: ClockLoss, otherwise: Verdict) -> Verdict:
+    """`otherwise` is the verdict without the clock."""
+    measured = (
+        f"{percent(loss.figure)}{span(loss.low, loss.high)}, by the clock: the cores ran at "
+        f"{loss.mean_ghz:.2f} GHz on average, and at {loss.baseline_ghz:.2f} when kept scalar."
+    )
+    figures = loss.figure, loss.low, loss.high
+    if loss.low >= NOTABLE_SHARE:
+        text = f"Wide code costs you about {measured}"
+        if not findings.suspects():
+            text += " No culprit was seen, so look to the kernel, or to another process."
+        return Verdict("costs", text, *figures, "clock")
+    if loss.high >= _MOST_NEGLIGIBLE:
+        if otherwise.answer == "nothing":
+            return otherwise
+        text = f"{_CANNOT_TELL}: the loss was {measured} A longer recording would narrow that."
+        return Verdict("unknown", text, *figures, "clock")
+    # Wide code on the core's other thread keeps it slow even while ours is held scalar.
+    ghz = findings.slowdown.ghz if findings.slowdown and findings.slowdown.drops else None
+    halfway = (ghz.l0 + (ghz.l1 if ghz.l1 < ghz.l0 else ghz.l2)) / 2 if ghz else 0
+    if ghz and loss.baseline_ghz < halfway and otherwise.answer != "nothing":
+        return Verdict(
+            "unknown",
+            f"{_CANNOT_TELL}: the cores ran at {loss.baseline_ghz:.2f} GHz even when kept scalar, "
+            f"not at {ghz.l0:g}, so another thread may hold them down. {_COMPARE} would settle it.",
+        )
+    return Verdict(
+        "nothing", f"Wide code costs next to nothing here, {measured}", *figures, "clock"
     )
 
 
@@ -89,30 +148,10 @@ def _across_hosts(findings: Findings, worst: Verdict) -> Verdict:
         f"exposed share of its CPU time, at its own drop in frequency. {name} loses most, "
         f"{percent(known[name][0])}."
     )
-    return Verdict("costs", text, loss)
-
-
-def _best_known(findings: Findings) -> Slowdown | None:
-    """A drop that was read during the recording beats all but --ghz.
-
-    Reading none proves less, since a neighbor may have held the core down all along, unless the
-    core ran at the full speed that `avxprof clock` measured.
-    """
-    clock, known = findings.clock, findings.slowdown
-    if clock and clock.after_wide and not clock.drop and known and known.origin == "measured":
-        full = known.ghz.l0 if known.ghz and known.drops else 0
-        if math.isclose(clock.after_wide.median, full, rel_tol=min(_MOST_NOISE, known.drop(2) / 3)):
-            return Slowdown("recorded", Frequencies(full, full, full), known.recovery_seconds)
-    if not (clock and clock.after_wide and clock.otherwise and clock.noise):
-        return known
-    if known and (known.origin == "given" or not clock.drop):
-        return known
-    if not clock.drop and clock.noise > _MOST_NOISE:
-        return None
-    full = round(clock.otherwise.median, 2)
-    lowered = round(clock.after_wide.median, 2) if clock.drop else full
-    ghz = Frequencies(full, lowered, lowered)
-    return replace(known or SKYLAKE_SP, origin="recorded", ghz=ghz, noise=clock.noise)
+    # The mean loss is to its range as the worst host's is to that one's.
+    part = loss / (worst.loss or 1)
+    low, high = (bound and bound * part for bound in (worst.loss_low, worst.loss_high))
+    return Verdict("costs", text, loss, low, high, "estimate")
 
 
 def _by_counters(findings: Findings, slowdown: Slowdown | None) -> Verdict:
@@ -125,7 +164,8 @@ def _by_counters(findings: Findings, slowdown: Slowdown | None) -> Verdict:
         )
     if not lowered.samples:
         none = f"none of {counted(cycles.samples, 'sample')} was at a lowered license"
-        return Verdict("nothing", f"Wide code costs nothing here: {none}.", 0.0)
+        high = HITS_TO_BE_SURE / cycles.samples * (slowdown or SKYLAKE_SP).drop(2)
+        return Verdict("nothing", f"Wide code costs nothing here: {none}.", 0, 0, high, "counters")
     if slowdown and not slowdown.drops:
         return _without_a_drop(findings, slowdown)
     if not slowdown or not slowdown.ghz:
@@ -140,71 +180,76 @@ def _by_counters(findings: Findings, slowdown: Slowdown | None) -> Verdict:
     ]
     time = sum(split.whole.weight / ghz for split, ghz in levels)
     _, first, second = (s.amount("scalar", "unscanned").weight / ghz / time for s, ghz in levels)
-    exposure = Exposure(0, first + second, second)
-    return _priced(findings, exposure, slowdown, "was outside wide code, but at a lowered license")
+    share = first + second
+    margin = STANDARD_ERRORS * math.sqrt(max(1 - share, 0) / (share * cycles.samples or 1))
+    scales = (1, max(1 - margin, 0), 1 + margin)
+    exposure = ExposureRange(*(Exposure(0, share * scale, second * scale) for scale in scales))
+    what = "was outside wide code, but at a lowered license"
+    return _priced(findings, exposure, slowdown, what, "counters")
 
 
 def _without_a_drop(findings: Findings, slowdown: Slowdown) -> Verdict:
     host = findings.host
-    shown = f", where one of {slowdown.noise:.1%} would have shown" if slowdown.noise else ""
+    over = f" of over {slowdown.noise:.1%}" if slowdown.noise else ""
     reason = {
-        "measured": f"`avxprof clock` measured no drop in frequency on this host{shown}",
-        "recorded": f"the recording read no drop in frequency after it{shown}",
+        "measured": f"`avxprof clock` measured no drop in frequency{over}",
         "given": "--ghz gives no drop in frequency",
-        "published": f"{cpu_name(host)} is not known to lose frequency to it. A virtual machine "
-        "may name another model than its real one, so check with `avxprof clock`",
+        "published": f"{cpu_name(host)} is not known to drop, which `avxprof clock` would confirm",
     }[slowdown.origin]
     text = f"Wide code costs nothing here: {reason}."
     if slowdown.origin == "measured" and cpu_model(host.cpu_id).penalty == "large":
         text += " This CPU model usually drops, and a busy neighbor can hide that, so run it again."
     elsewhere = findings.bursts.exposure.loss(SKYLAKE_SP) if findings.bursts else 0
     if elsewhere >= NOTABLE_SHARE:
-        text += f" With a Skylake-SP's published drop, it would cost an estimated {elsewhere:.0%}"
+        text += f" A Skylake-SP would lose about {elsewhere:.0%}"
         text += " or more." if findings.bursts and findings.bursts.recorded.undercount else "."
-    return Verdict("nothing", text, 0.0)
+    origin: Origin = "clock" if slowdown.origin == "measured" else "estimate"
+    return Verdict("nothing", text, 0, 0, slowdown.noise, origin)
 
 
 def _by_bursts(findings: Findings, bursts: BurstFindings, slowdown: Slowdown | None) -> Verdict:
-    exposure = bursts.exposure
-    after = f"within {describe_duration(exposure.recovery_us * 1e3)} after a burst of wide code"
-    if not slowdown and exposure.after_any >= NOTABLE_SHARE:
+    exposure = ExposureRange(bursts.exposure, bursts.low, bursts.high)
+    recovery = describe_duration(bursts.exposure.recovery_us * 1e3)
+    what = f"is exposed, that is, within {recovery} after a burst of wide code"
+    if not slowdown and bursts.exposure.after_any >= NOTABLE_SHARE:
+        share = _share(findings, exposure, what)
+        return Verdict("unknown", f"{_CANNOT_TELL}: {share}, but {_drop_unknown(findings)}")
+    verdict = _priced(findings, exposure, slowdown or SKYLAKE_SP, what, "estimate")
+    if verdict.answer == "nothing":
+        if blind := _blind_spot(findings, bursts, verdict):
+            return Verdict("unknown", f"{_CANNOT_TELL}: {blind}")
+        return verdict if slowdown else Verdict("nothing", verdict.text)
+    clock, is_given = findings.clock, slowdown and slowdown.origin == "given"
+    if clock and clock.drop == 0 and not (clock.loss or is_given):
+        text = "the recording read no drop in frequency, though the estimate is"
         return Verdict(
-            "unknown",
-            f"{_CANNOT_TELL}: {percent(exposure.after_any)} of the {findings.whole} is exposed, "
-            f"that is, {after}, but {_drop_unknown(findings)}",
+            "unknown", f"{_CANNOT_TELL}: {text} {verdict.loss:.0%}. {_COMPARE} would tell."
         )
-    verdict = _priced(findings, exposure, slowdown or SKYLAKE_SP, f"is exposed, that is, {after}")
-    if verdict.answer == "nothing" and (blind := _blind_spot(findings, bursts)):
-        return Verdict("unknown", f"{_CANNOT_TELL}: {blind}")
-    if verdict.answer == "costs" and (reason := bursts.recorded.undercount):
-        verdict = replace(verdict, text=f"{verdict.text} More may be exposed, because {reason}.")
-    if verdict.answer == "costs" and findings.clock and findings.clock.drop == 0:
-        return Verdict(
-            "unknown",
-            f"{_CANNOT_TELL}: the estimate is {verdict.loss:.0%} of the {findings.whole}, but the "
-            f"recording read no measurable drop in frequency. {_COMPARE} would settle it.",
-            verdict.loss,
-        )
-    if verdict.answer == "costs" and slowdown and slowdown.origin != "recorded":
-        check = _COMPARE if findings.clock else "`avxprof record --clock`"
-        hedge = f" Short or sparse bursts may cost less, which {check} would show."
-        return replace(verdict, text=verdict.text + hedge)
-    return verdict if slowdown else replace(verdict, loss=None)
+    if reason := bursts.recorded.undercount:
+        return replace(verdict, text=f"{verdict.text} More may be exposed, because {reason}.")
+    return verdict
 
 
-def _priced(findings: Findings, exposure: Exposure, slowdown: Slowdown, exposed: str) -> Verdict:
-    loss = exposure.loss(slowdown)
-    share = f"{percent(exposure.after_any)} of the {findings.whole} {exposed}"
-    if not exposure.after_any and findings.bursts and not findings.bursts.recorded.functions:
-        text = "Wide code costs nothing here: no watched code that can lower a license was entered."
-        return Verdict("nothing", text, loss)
-    if exposure.after_any < NOTABLE_SHARE:
-        return Verdict("nothing", f"Wide code costs next to nothing here: {share}.", loss)
-    inputs = f"{share}, {_frequencies(slowdown, exposure)}"
+def _share(findings: Findings, exposure: ExposureRange, what: str) -> str:
+    figure, low, high = (each and each.after_any for each in exposure)
+    return f"{percent(figure or 0)}{span(low, high)} of the {findings.whole} {what}"
+
+
+def _priced(
+    findings: Findings, exposure: ExposureRange, slowdown: Slowdown, what: str, origin: Origin
+) -> Verdict:
+    loss = exposure.figure.loss(slowdown)
+    low, high = (each and each.loss(slowdown) for each in (exposure.low, exposure.high))
+    how = "by estimate" if origin == "estimate" else "by the counters"
+    text = f"{percent(loss)}{span(low, high)}, {how}: {_share(findings, exposure, what)}"
+    if exposure.figure.after_any < NOTABLE_SHARE:
+        text += "."
+    else:
+        text += f", {_frequencies(slowdown, exposure.figure)}"
     if loss < NOTABLE_SHARE:
-        text = f"Wide code costs next to nothing here, an estimated {percent(loss)}: {inputs}"
-        return Verdict("nothing", text, loss)
-    return Verdict("costs", f"Wide code costs you about {loss:.0%}, by estimate: {inputs}", loss)
+        text = f"Wide code costs next to nothing here, {text}"
+        return Verdict("nothing", text, loss, low, high, origin)
+    return Verdict("costs", f"Wide code costs you about {text}", loss, low, high, origin)
 
 
 def _frequencies(slowdown: Slowdown, exposure: Exposure) -> str:
@@ -224,14 +269,9 @@ def _frequencies(slowdown: Slowdown, exposure: Exposure) -> str:
     return f"when the core can run at {' or '.join(lowered)} GHz in place of {full:g}{origin}"
 
 
-def _blind_spot(findings: Findings, bursts: BurstFindings) -> str | None:
+def _blind_spot(findings: Findings, bursts: BurstFindings, verdict: Verdict) -> str | None:
     """Why the bursts that were seen may not be all that matter, and what would tell."""
-    main, seen = findings.main, {row.function for row in bursts.recorded.functions}
-    missed = total(
-        amount
-        for code, amount in main.functions.items()
-        if main.license_of[code] and code.function not in seen
-    )
+    main = findings.main
     used = main.classes.whole.weight / 1e9
     if main.classes.whole.samples < _FEW_SAMPLES and used < _IDLE_SHARE * findings.seconds:
         samples = counted(main.classes.whole.samples, "sample")
@@ -239,19 +279,13 @@ def _blind_spot(findings: Findings, bursts: BurstFindings) -> str | None:
     # Time inside wide code is not exposed, so where that is nearly all, no burst could matter.
     if 1 - main.share(findings.costly) < NOTABLE_SHARE:
         return None
-    if is_notable(missed, main.classes.whole):
-        return (
-            f"{percent(main.share(missed))} of the {findings.whole} is in code "
-            "that can lower a license, but whose bursts were not seen, as in JIT or kernel code. "
-            f"{_COMPARE} would measure it."
-        )
     if reason := bursts.recorded.undercount:
         return f"bursts may have been missed, because {reason}. {_COMPARE} would measure it."
-    if bursts.recorded.unwatched:
+    is_vague = verdict.loss_high >= _MOST_NEGLIGIBLE if verdict.loss_high else None
+    if bursts.recorded.unwatched if is_vague is None else is_vague:
         return (
-            f"the recording ended before {counted(bursts.recorded.unwatched, 'wide function')} "
-            "could be watched for bursts. The others cost next to nothing. A longer "
-            "`avxprof record` would tell."
+            "the bursts that were seen cost next to nothing, but the recording was too short to "
+            "rule out others. A longer `avxprof record` would tell."
         )
     return _too_little_judged(findings)
 
@@ -277,12 +311,7 @@ def _by_samples_alone(findings: Findings, slowdown: Slowdown | None) -> Verdict:
         f"{_CANNOT_TELL}: even bursts that are too short to sample can slow a core, and they were "
         f"not watched, because {findings.why_no_bursts}."
     )
-    can_watch = (
-        findings.why_no_bursts == NOT_OUR_RECORDING or "--no-bursts" in findings.why_no_bursts
-    )
-    if can_watch:
-        text += " A plain `avxprof record` watches for them."
-    if findings.suspects() or not can_watch:
+    if findings.suspects():
         text += f" {_COMPARE} would measure the cost."
     if not slowdown:
         text += f" Also, {_drop_unknown(findings)}"

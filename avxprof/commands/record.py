@@ -51,14 +51,20 @@ class _ProcessId(click.IntRange):
     "--rate",
     type=click.IntRange(1, 50_000),
     metavar="HZ",
-    help="The timer's samples a second on each busy CPU: 997, or fewer with over 32 CPUs.",
+    help="The timer's samples a second on each busy CPU. "
+    "[default: 997 for a command, down to 199 with -p, -a or --duration]",
 )
 @click.option(
     "--no-bursts",
     is_flag=True,
-    help="Do not watch for short bursts of wide code, which takes the CPU's four breakpoints.",
+    help="Do not watch for short bursts of wide code with the CPU's breakpoints.",
 )
-@click.option("--clock", is_flag=True, help="Also follow the frequency of the workload's CPUs.")
+@click.option(
+    "--clock/--no-clock",
+    default=None,
+    help="Follow the frequency of the workload's CPUs, to measure the loss. "
+    "[default: on if this host drops, or is an Intel that `avxprof clock` has not measured]",
+)
 @click.option(
     "--count",
     multiple=True,
@@ -101,7 +107,7 @@ def command(
     duration: float | None,
     rate: int | None,
     no_bursts: bool,
-    clock: bool,
+    clock: bool | None,
     count: tuple[str, ...],
     lbr: bool,
     stack_bytes: int,

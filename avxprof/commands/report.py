@@ -15,7 +15,7 @@ from avxprof.commands.options import (
     profile_inputs,
     selection_options,
 )
-from avxprof.importing.load import load
+from avxprof.importing.load import load, with_kept_clocks
 from avxprof.reports.json import as_json
 from avxprof.reports.prometheus import as_prometheus
 from avxprof.reports.text import as_text
@@ -61,7 +61,8 @@ def command(
       avxprof report --baseline avxprof.profile.old
       avxprof report -i perf.data --format json
     """
-    profile, old = load(inputs, sysroot), load(baseline, sysroot) if baseline else None
+    profile = with_kept_clocks(load(inputs, sysroot))
+    old = load(baseline, sysroot) if baseline else None
     report = report_on(profile, old, ghz, Selection(focus, start, end))
     if output_format == "json":
         print_json(as_json(report))

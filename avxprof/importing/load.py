@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
 from avxkit.console.errors import AvxkitError
 from avxkit.console.terminal import warn
+from avxkit.host.slowdown import kept_slowdown
 from avxkit.host.sysroot import Sysroot
 from avxprof.profile.columns import merge
 from avxprof.profile.file import DEFAULT_PATH, ZIP_MAGIC, read_profile
@@ -43,6 +45,13 @@ def load(
         except MemoryError:
             raise AvxkitError(f"{path} does not fit in memory. Record for less time.") from None
     return merge(list(profiles.values()))
+
+
+def with_kept_clocks(profile: Profile) -> Profile:
+    """What `avxprof clock` has kept here for the profile's hosts replaces what the profile says."""
+    hosts = {process.host for process in profile.processes}
+    kept = {host.name: slowdown for host in hosts if (slowdown := kept_slowdown(host))}
+    return replace(profile, slowdowns={**profile.slowdowns, **kept})
 
 
 def _identity(path: Path) -> tuple[int, int]:

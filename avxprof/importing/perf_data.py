@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from avxprof.native import EventRow, FileRow, PlaceRow
 
 KERNEL = "[kernel.kallsyms]"
-# The events that hold a burst watcher's hits, without and with stacks. A weight names the target.
-BURST_HITS, BURST_CALLERS = "burst hits", "burst callers"
+# The event that holds a burst watcher's hits. A sample's weight is the number of its hit.
+BURST_HITS = "burst hits"
 _JITDUMP = re.compile(r"/jit-(\d+)\.dump$")
 
 
@@ -68,8 +68,7 @@ class PerfData:
                 "The figures cover only what came before."
             )
         files = [self._file(row) for row, _ in file_rows]
-        hits = [BURST_HITS, BURST_CALLERS] if self.watcher else []
-        self._event_names += hits
+        self._event_names += [BURST_HITS] if self.watcher else []
         places = self._places(place_rows, files, anchor)
         return collected_from(tables, self._header, self._event_names, files, places)
 

@@ -97,9 +97,10 @@ def merge(profiles: Sequence[Profile]) -> Profile:
         bursts_obstacle=max(profile.bursts_obstacle for profile in profiles),
         inspection=_merged_inspection([profile.inspection for profile in profiles]),
         host_exposures={
-            host: _mean_exposures(own)
+            host: _mean_exposures(own, "exposures")
             for host, own in by_host.items()
-            if all(p.bursts for p in own)
+            # A host's share is left out where it is only a lower bound.
+            if all(p.bursts and not (p.bursts.lows and p.bursts.undercount) for p in own)
         },
         # Times and CPU numbers of different recordings do not compare, so `clock` is left out.
     )
@@ -158,23 +159,40 @@ def _merged_inspection(inspections: Sequence[Inspection | None]) -> Inspection |
 
 
 def _merged_bursts(profiles: Sequence[Profile], parts: Sequence[Bursts]) -> Bursts:
-    counts: Counter[tuple[Function, int]] = Counter()
+    rows: dict[tuple[Function, int], list[BurstFunction]] = defaultdict(list)
     for row in chain.from_iterable(part.functions for part in parts):
-        counts[row.function, row.license] += row.count
+        rows[row.function, row.license].append(row)
     seconds = sum(profile.seconds for profile in profiles) or 1
+    cpu_seconds = sum(sum(p.events["time"].weights) for p in profiles if "time" in p.events) / 1e9
+    functions = (_merged_function(some, seconds, cpu_seconds) for some in rows.values())
+    has_ranges = all(part.lows for part in parts)
     return Bursts(
-        [BurstFunction(*key, count, count / seconds) for key, count in counts.most_common()],
+        sorted(functions, key=lambda row: -row.count),
         joined("bursts", [part.samples for part in parts]),
-        _mean_exposures(profiles),
+        _mean_exposures(profiles, "exposures"),
         max(part.watched for part in parts),
         max(part.unwatched for part in parts),
         max(part.lowest_per_second or 0 for part in parts) or None,
         max(part.undercount for part in parts),
+        _mean_exposures(profiles, "lows") if has_ranges else (),
+        _mean_exposures(profiles, "highs") if has_ranges else (),
     )
 
 
-def _mean_exposures(profiles: Sequence[Profile]) -> list[Exposure]:
-    parts = [profile.bursts.exposures for profile in profiles if profile.bursts]
+def _merged_function(
+    rows: Sequence[BurstFunction], seconds: float, cpu_seconds: float
+) -> BurstFunction:
+    count = sum(row.count for row in rows)
+    merged = BurstFunction(rows[0].function, rows[0].license, count, count / seconds)
+    if not cpu_seconds or any(row.per_cpu_second is None for row in rows):
+        return merged
+    least = sum(row.count * row.sure_part for row in rows) / cpu_seconds
+    is_sure = all(row.at_least is None for row in rows)
+    return replace(merged, per_cpu_second=count / cpu_seconds, at_least=None if is_sure else least)
+
+
+def _mean_exposures(profiles: Sequence[Profile], table: str) -> list[Exposure]:
+    parts = [getattr(profile.bursts, table) for profile in profiles]
     used = [profile.cpu_seconds or profile.seconds for profile in profiles]
     exposures = []
     for recovery in sorted({each.recovery_us for part in parts for each in part}):

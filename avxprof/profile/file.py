@@ -29,12 +29,15 @@ from avxprof.profile.model import (
     Inspection,
     Loop,
     Object,
+    Place,
     Process,
     Profile,
     Samples,
     Sibling,
     SourceLine,
     Stack,
+    Trial,
+    Trials,
 )
 
 T = TypeVar("T")
@@ -44,6 +47,7 @@ VERSION = 1
 _FORMAT = "avxprof"
 _TABLES = "profile.json"
 _CLOCK_COLUMNS = {"cpus": "h", "times": "Q", "ghz": "f", "since_wide": "i"}
+_BASELINE_COLUMN = {"baselines": "b"}
 ZIP_MAGIC, PERF_DATA_MAGIC = b"PK\x03\x04", b"PERFILE2"
 # Where a ZIP file has the name of its first member.
 _FIRST_NAME_AT = 30
@@ -72,7 +76,8 @@ def save_profile(profile: Profile, path: Path) -> None:
         if profile.bursts:
             _write_columns(archive, "bursts", profile.bursts.samples, COLUMN_TYPES)
         if profile.clock:
-            _write_columns(archive, "clock", profile.clock, _CLOCK_COLUMNS)
+            extra = _BASELINE_COLUMN if profile.clock.baselines else {}
+            _write_columns(archive, "clock", profile.clock, _CLOCK_COLUMNS | extra)
 
 
 def _write_columns(
@@ -236,6 +241,7 @@ def _bursts_table(bursts: Bursts, functions: Numbering[Function]) -> dict[str, A
                 "license": row.license,
                 "count": row.count,
                 "per_second": row.per_second,
+                **_recorded(per_cpu_second=row.per_cpu_second, at_least=row.at_least),
             }
             for row in bursts.functions
         ],
@@ -244,7 +250,17 @@ def _bursts_table(bursts: Bursts, functions: Numbering[Function]) -> dict[str, A
         "unwatched": bursts.unwatched,
         "lowest_per_second": bursts.lowest_per_second,
         "undercount": bursts.undercount,
+        **_recorded(
+            lows=bursts.lows,
+            highs=bursts.highs,
+            trials=bursts.trials and _trials_table(bursts.trials, functions),
+        ),
     }
+
+
+def _trials_table(trials: Trials, functions: Numbering[Function]) -> dict[str, Any]:
+    places = [(function and functions[function], *rest) for function, *rest in trials.places]
+    return {"rows": trials.rows, "places": places, "missed": trials.missed}
 
 
 def _inspection_table(inspection: Inspection, functions: Numbering[Function]) -> dict[str, Any]:
@@ -303,7 +319,9 @@ def _profile(tables: Mapping[str, Any], archive: zipfile.ZipFile) -> Profile:
     if row := tables.get("bursts"):
         bursts = _bursts(row, functions, _samples(archive, "bursts", {"unit": "events"}, limits))
     if row := tables.get("clock"):
-        clock = ClockTrace(_text(row["method"]), **_columns(archive, "clock", _CLOCK_COLUMNS))
+        extra = _BASELINE_COLUMN if "clock/baselines" in archive.namelist() else {}
+        columns = _columns(archive, "clock", _CLOCK_COLUMNS | extra)
+        clock = ClockTrace(_text(row["method"]), **columns)
     return Profile(
         source=_one_of(SOURCES, tables["source"]),
         simulated=bool(tables["simulated"]),
@@ -327,9 +345,6 @@ def _profile(tables: Mapping[str, Any], archive: zipfile.ZipFile) -> Profile:
 
 
 def _bursts(row: Mapping[str, Any], functions: Mapping[int, Function], samples: Samples) -> Bursts:
-    exposures = [Exposure(*map(_amount, exposure)) for exposure in row["exposures"]]
-    if not all(a < b for a, b in pairwise([0, *(e.recovery_us for e in exposures)])):
-        raise ValueError("recovery times out of order")
     return Bursts(
         [
             BurstFunction(
@@ -337,16 +352,55 @@ def _bursts(row: Mapping[str, Any], functions: Mapping[int, Function], samples: 
                 _one_of(range(3), f["license"]),
                 _count(f["count"]),
                 _amount(f["per_second"]),
+                _optional(_amount, f.get("per_cpu_second")),
+                _optional(_amount, f.get("at_least")),
             )
             for f in row["functions"]
         ],
         samples,
-        exposures,
+        _exposures(row["exposures"]),
         _count(row["watched"]),
         _count(row["unwatched"]),
         _optional(_amount, row["lowest_per_second"]),
         _text(row["undercount"]),
+        _exposures(row["lows"]) if "lows" in row else (),
+        _exposures(row["highs"]) if "lows" in row else (),
+        _trials(row["trials"], functions) if "trials" in row else None,
     )
+
+
+def _exposures(rows: Iterable[Iterable[float]]) -> list[Exposure]:
+    exposures = [Exposure(*map(_amount, row)) for row in rows]
+    if not all(a < b for a, b in pairwise([0, *(e.recovery_us for e in exposures)])):
+        raise ValueError("recovery times out of order")
+    return exposures
+
+
+def _trials(table: Mapping[str, Any], functions: Mapping[int, Function]) -> Trials:
+    places = [
+        Place(_optional(functions.__getitem__, f), _count(since), _count(known), _amount(slowing))
+        for f, since, known, slowing in table["places"]
+    ]
+    rows = [_trial(row, len(places)) for row in table["rows"]]
+    if not any(trial.weight for trial in rows):
+        raise ValueError("no trial has a weight")
+    return Trials(rows, places, min(_amount(table["missed"]), 1))
+
+
+def _trial(row: list[Any], place_count: int) -> Trial:
+    *numbers, places, hits, licenses = row
+    lists = [*map(_count, places)], [_optional(_count, h) for h in hits], [*map(_count, licenses)]
+    trial = Trial._make((*map(_count, numbers), *lists))
+    if not (
+        len(places) == len(hits) == len(licenses)
+        and max(trial.places, default=-1) < place_count
+        and 0 <= len(places) - trial.anchors <= trial.drawn_from <= place_count
+        and (len(places) > trial.anchors or not trial.drawn_from)
+        and trial.planned
+        and not (trial.is_sweep and trial.weight)
+    ):
+        raise ValueError("an impossible trial")
+    return trial
 
 
 def _inspection(row: Mapping[str, Any], functions: Mapping[int, Function]) -> Inspection:
@@ -447,7 +501,8 @@ def _amount(value: float) -> float:
 
 
 def _count(value: float) -> int:
-    return int(_amount(value))
+    _amount(value)
+    return int(value)
 
 
 def _text(value: object) -> str:

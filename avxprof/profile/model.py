@@ -139,6 +139,61 @@ class BurstFunction:
     count: int
     """Entries in the whole recording, estimated from the times when it was watched."""
     per_second: float
+    per_cpu_second: float | None = None
+    at_least: float | None = None
+    """Set if those three may be off by over a factor of 1.5: a lower bound for each CPU second."""
+
+    @property
+    def sure_part(self) -> float:
+        """The share of the count that can be vouched for."""
+        return 1 if self.at_least is None else self.at_least / (self.per_cpu_second or 1)
+
+
+class Trial(NamedTuple):
+    """Up to four breakpoints in one thread, each of which stayed until its first hit.
+
+    Lengths are nanoseconds of the thread's CPU time.
+    """
+
+    time: int
+    weight: int
+    """The CPU time that it stands for. 0 for a sweep, and for one that began asleep or late."""
+    is_sweep: bool
+    """It looked for bursts in places that had shown none. Other trials draw from the rest."""
+    planned: int
+    length: int
+    began_asleep: bool
+    fell_asleep: bool
+    """It ended there. Both count only sleeps that are long enough for a core to recover."""
+    anchors: int
+    drawn_from: int
+    """The first `anchors` places were chosen. The others were drawn at random from so many."""
+    places: Sequence[int]
+    hits: Sequence[int | None]
+    """For each place, the time until its hit."""
+    licenses: Sequence[int]
+    """For each place, of the code that was hit. 0 if other code had taken its address."""
+
+
+class Place(NamedTuple):
+    """An instruction that can lower a license."""
+
+    function: Function | None
+    """None if it was never hit."""
+    since: int
+    """It did not run before this time."""
+    known_for: int
+    """The CPU time of the processes that were known to have it."""
+    slowing: float = 1.0
+    """A breakpoint on it may have slowed the workload by up to this factor."""
+
+
+class Trials(NamedTuple):
+    rows: Sequence[Trial]
+    """In time order. At least one has a weight."""
+    places: Sequence[Place]
+    missed: float
+    """The share of the CPU time that was in threads which could not be watched."""
 
 
 class Exposure(NamedTuple):
@@ -166,15 +221,26 @@ class Bursts:
     """For a range of recovery times, rising. See `exposure_at`."""
     watched: int = 0
     unwatched: int = 0
-    """Functions that can lower a license, but whose turn never came, or that ran with no hit."""
+    """Functions that can lower a license, but whose turn never came."""
     lowest_per_second: float | None = None
     """A steady rate that would have been caught in any watched function."""
     undercount: str = ""
     """Why the rates and exposures are only lower bounds, as a clause."""
+    lows: Sequence[Exposure] = ()
+    highs: Sequence[Exposure] = ()
+    """The ranges of the exposures, if they were recorded."""
+    trials: Trials | None = None
+    """What all the figures come from. A merged profile has only the figures."""
 
     @property
     def per_second(self) -> float:
         return sum(row.per_second for row in self.functions)
+
+    @property
+    def has_sure_rate(self) -> bool:
+        """Whether `per_second` is right within a factor of 1.5, leaving aside rare functions."""
+        unsure = sum(row.per_second for row in self.functions if row.at_least is not None)
+        return unsure <= self.per_second / 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -189,6 +255,8 @@ class ClockTrace:
     ghz: Sequence[float]
     since_wide: Sequence[int]
     """Nanoseconds since wide code ran on that CPU, at most 10 ms; -1 if that was not watched."""
+    baselines: Sequence[int] = ()
+    """1 for a reading taken after the probe had kept the CPU scalar. Empty if not recorded."""
 
 
 class Sibling(NamedTuple):

@@ -1,199 +1,219 @@
-"""From the breakpoints' hits and the timer's samples to rates and callers."""
+"""Joins the watcher's trials to the stacks of their hits, and puts them into the profile."""
 
 from array import array
+from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
+from typing import NamedTuple
 
-from avxprof.importing.perf_data import BURST_CALLERS, BURST_HITS
+from avxprof.analysis.burst_rates import burst_rates
+from avxprof.analysis.exposure import HITS_TO_BE_SURE, block_license, exposure_of, watched_time
+from avxprof.importing.perf_data import BURST_HITS
 from avxprof.profile.columns import COLUMN_TYPES, Numbering, SampleColumns
 from avxprof.profile.model import (
     JIT,
     BurstFunction,
     Bursts,
+    Frame,
     Function,
+    Place,
     Profile,
     Samples,
-    exposure_at,
+    Trial,
+    Trials,
 )
-from avxprof.recording.burst_watch import Site, Target, Watched
-from avxprof.recording.exposure import (
-    NO_SAMPLES,
-    Hit,
-    WideTimes,
-    exposures,
-    license_run,
-    spans_of,
-    wide_times,
-)
+from avxprof.recording.burst_watch import Watched, cause_of
 
-# Within a loop, hits that follow each other as fast as they can are one burst.
-_SAME_BURST_COSTS = 3
-# A window in which this many hits were expected is empty one time in twenty.
-_HITS_TO_BE_SURE = 3
+# Merged profiles and older readers have no use for trials, so figures are saved for these.
+_RECOVERY_TIMES_US = (100, 250, 500, 680, 800, 1000, 1250, 1500, 2000, 3000)
+_SLOTS = 4
+# A timer sample this close to a hit on its CPU is the cost of that hit.
+_HIT_NS = 15_000
 _NOTABLE_SHARE = 0.01
-_WATCHED_AT_ONCE, _NOTABLE_PER_SECOND = 3, 100
-_IN_JIT = "wide code is made at run time, and only files are searched for bursts"
-_SLOWED = "this CPU runs a loop slower while a breakpoint lies beside it"
-_UNSEEN = "some code that can lower a license ran with no burst of it seen"
-_TOO_MANY = "more places make bursts than can be watched at once"
+# An AMD Zen runs a loop up to four times slower while a breakpoint lies in the same cache line.
+_CACHE_LINE, _MOST_SLOWING = 64, 4
+_NO_SAMPLES = SampleColumns("events").finish()
 
 
-def with_bursts(profile: Profile, watched: Watched) -> tuple[Profile, WideTimes]:
-    """Turns the hits, which the reader left among the events, into `bursts`."""
+class _Hit(NamedTuple):
+    stack: int
+    process: int
+    cpu: int
+    time: int
+    place: int
+    leaf: Frame
+    license: int
+
+
+def with_bursts(profile: Profile, watched: Watched) -> Profile:
+    """The reader left the hits among the events."""
     events = dict(profile.events)
-    every = list(_hits(profile, events.pop(BURST_HITS, NO_SAMPLES), watched))
-    with_callers = list(_hits(profile, events.pop(BURST_CALLERS, NO_SAMPLES), watched))
-    timer = whole_timer = events.get("time", NO_SAMPLES)
-    kept = _undisturbed(profile, timer, [*every, *with_callers], watched.hit_ns)
-    if not all(kept):
-        columns = {c: array(t, compress(getattr(timer, c), kept)) for c, t in COLUMN_TYPES.items()}
-        cost = (sum(timer.weights) - sum(columns["weights"])) / 1e9
-        timer = events["time"] = replace(timer, **columns)  # type: ignore[arg-type]
-        profile = replace(
-            profile, cpu_seconds=profile.cpu_seconds and max(profile.cpu_seconds - cost, 0)
-        )
+    hits = _hits(profile, events.pop(BURST_HITS, _NO_SAMPLES), watched)
+    if "time" in events:
+        events["time"] = _without_cost_of_hits(events["time"], list(hits.values()))
     profile = replace(profile, events=events)
+    rows = _trials(watched, hits)
+    seen, missed = sum(trial.weight for trial in rows), sum(watched.missed.values())
+    cause = cause_of(max(watched.missed, key=watched.missed.__getitem__)) if missed else ""
+    if not seen or "time" not in events:
+        obstacle = cause or "the workload ran too little"
+        return _without_unused_stacks(replace(profile, bursts_obstacle=obstacle))
 
-    counts, began = _counts([*every, *with_callers], every, watched)
-    totals: Counter[Function] = Counter()
-    licenses: dict[Function, int] = defaultdict(int)
-    for (function, site), count in counts.items():
-        totals[function] += count
-        licenses[function] = max(licenses[function], site.license)
-    wide = wide_times(profile, every, totals, watched.windows)
-    costly: Counter[Function] = Counter()
-    for index, weight in zip(timer.stacks, timer.weights, strict=True):
-        if license_run(stack := profile.stacks[index]):
-            costly[stack.frames[0].function] += weight
-    # The timer shows that these ran, so they were entered in some way that no site covers.
-    missed = {function: weight for function, weight in costly.items() if function not in totals}
-    exposed = exposures(profile, whole_timer, kept, every, counts, watched.windows, wide, began)
-    notable = _NOTABLE_SHARE * sum(timer.weights)
-    outside = 1 - costly.total() / (sum(timer.weights) or 1)
-    usual = exposure_at(exposed, 680)
-    least = usual.after_license_2 if 2 in licenses.values() else usual.after_any
-    undercount = ""
-    if sum(weight for function, weight in missed.items() if function.object.path == JIT) > notable:
-        undercount, wide = _IN_JIT, wide_times(profile, [], {}, [])
-        if max(totals.values(), default=0) <= 1:
-            return _without_unused_stacks(replace(profile, bursts_obstacle=_IN_JIT)), wide
-    elif watched.was_slowed:
-        undercount = _SLOWED
-    elif sum(missed.values()) > notable:
-        undercount = _UNSEEN
-    elif _are_too_many(counts, profile) and least < 0.9 * outside:
-        undercount = _TOO_MANY
+    real = [hit for hit in hits.values() if hit.license]
+    sampled = _costly_samples(profile)
+    trials = Trials(rows, _places(profile, watched, real, sampled), missed / (seen + missed))
+    functions = _functions(profile, trials, real)
+    silent = watched_time(trials)
+    unswept = (watched.places[place] for place, time in silent.items() if not time)
+    waiting = (watched.sites.get(at) for at, known in unswept if known > _NOTABLE_SHARE * seen)
     candidates = {(f.object.path, f.address) for f in profile.wide_functions if f.license}
-    covered = watched.functions - {(f.object.path, f.address) for f in missed}
-    least_ns = min(
-        (t.swept_ns for t in watched.targets if t.swept_ns and not t.swept_hits), default=0
-    )
+    unsearched = {function for function in candidates if function[0] not in watched.searched}
+    unwatched = unsearched | (candidates & {site.function for site in waiting if site})
+    undercount = cause if missed > seen else _blind_spot(profile, functions, sampled)
+    if unsearched and not undercount:
+        undercount = "the recording ended before all of the workload's files were searched"
+    least = min(filter(None, silent.values()), default=0)
     bursts = Bursts(
-        [BurstFunction(f, licenses[f], n, n / profile.seconds) for f, n in totals.most_common()],
-        _callers(with_callers, every, counts),
-        exposed,
-        watched=len(candidates & covered),
-        unwatched=len(candidates - covered),
-        lowest_per_second=_HITS_TO_BE_SURE * 1e9 / least_ns if least_ns else None,
+        functions,
+        _callers(real, functions),
+        exposures=[],
+        watched=len(candidates - unwatched),
+        unwatched=len(unwatched),
+        lowest_per_second=HITS_TO_BE_SURE * 1e9 / least if least else None,
         undercount=undercount,
+        trials=trials,
     )
-    return _without_unused_stacks(replace(profile, bursts=bursts)), wide
+    ranges = (exposure_of(profile, bursts, recovery) for recovery in _RECOVERY_TIMES_US)
+    exposures, lows, highs = zip(*ranges, strict=True)
+    bursts = replace(bursts, exposures=exposures, lows=lows, highs=highs)
+    return _without_unused_stacks(replace(profile, bursts=bursts))
 
 
-def _are_too_many(counts: Mapping[tuple[Function, Site], int], profile: Profile) -> bool:
-    frequent = sum(count > _NOTABLE_PER_SECOND * profile.seconds for count in counts.values())
-    return frequent > _WATCHED_AT_ONCE
+def _hits(profile: Profile, samples: Samples, watched: Watched) -> dict[int, _Hit]:
+    """By the watcher's number for each. The license is 0 if other code had taken the address."""
+    hits = {}
+    columns = samples.stacks, samples.processes, samples.cpus, samples.times, samples.weights
+    for index, process, cpu, time, number in zip(*columns, strict=True):
+        *_, places, _ = watched.trials[number // _SLOTS]
+        stack, place = profile.stacks[index], places[number % _SLOTS]
+        hits[number] = _Hit(index, process, cpu, time, place, stack.frames[0], block_license(stack))
+    return hits
 
 
-def _hits(profile: Profile, samples: Samples, watched: Watched) -> Iterator[Hit]:
-    """Leaves out the hits of a process that has other code at a watched address."""
-    last: dict[tuple[int, int], int] = {}
-    for index, process, cpu, time, target in zip(
-        samples.stacks, samples.processes, samples.cpus, samples.times, samples.weights, strict=True
-    ):
-        leaf = profile.stacks[index].frames[0]
-        for site in watched.targets[target].sites:
-            if site.address == leaf.address and site.function == leaf.function.address:
-                gap, last[target, process] = time - last.get((target, process), 0), time
-                if site.kind != "within" or gap > _SAME_BURST_COSTS * watched.hit_ns:
-                    yield Hit(time, cpu, target, site, leaf.function, index, process)
-                break
+def _trials(watched: Watched, hits: Mapping[int, _Hit]) -> list[Trial]:
+    """In time order.
+
+    A hit on other code leaves open whether the place would have been hit too. That matters only
+    between the place's real hits: at other times its library is taken to be gone.
+    """
+    real_times = defaultdict(list)
+    for hit in hits.values():
+        if hit.license:
+            real_times[hit.place].append(hit.time)
+    trials = []
+    for index, (*fields, places, times) in enumerate(watched.trials):
+        kept, licenses = list(times), [0] * len(places)
+        for slot, place in enumerate(places):
+            if own := hits.get(index * _SLOTS + slot):
+                licenses[slot], real = own.license, real_times[place]
+                if not (real and real[0] <= own.time <= real[-1]):
+                    kept[slot] = None
+        trials.append(Trial._make((*fields, places, kept, licenses)))
+    return sorted(trials, key=lambda trial: trial.time)
 
 
-def _undisturbed(profile: Profile, timer: Samples, hits: Sequence[Hit], hit_ns: int) -> list[bool]:
-    """False for the samples of a hit's own cost, which would pass for time in the wide code."""
-    near = WideTimes([(hit.time - 2 * hit_ns, hit.cpu, 1) for hit in hits], [])
-    sites = {(hit.function.address, hit.site.address) for hit in hits}
-    return [
-        near.since(time, cpu) > 4 * hit_ns
-        or not any((f.function.address, f.address) in sites for f in profile.stacks[index].frames)
-        for index, time, cpu in zip(timer.stacks, timer.times, timer.cpus, strict=True)
+def _without_cost_of_hits(timer: Samples, hits: Sequence[_Hit]) -> Samples:
+    """Those samples would pass for time in the wide code."""
+    moments = [*sorted((hit.cpu, hit.time) for hit in hits), (1 << 16, 0)]
+    kept = [
+        moments[bisect_left(moments, (cpu, time - _HIT_NS))] > (cpu, time + _HIT_NS)
+        for cpu, time in zip(timer.cpus, timer.times, strict=True)
     ]
+    columns = {c: array(t, compress(getattr(timer, c), kept)) for c, t in COLUMN_TYPES.items()}
+    return replace(timer, **columns)  # type: ignore[arg-type]
 
 
-def _counts(
-    found: Sequence[Hit], every: Sequence[Hit], watched: Watched
-) -> tuple[Counter[tuple[Function, Site]], int]:
-    """Each site's rate while it was counted, times the time for which it was in use. Also gives
-    the time before which none that recurs was in use."""
-    all_windows = WideTimes([], watched.windows)
-    counted: dict[tuple[int, Site, Function], Counter[int]] = defaultdict(Counter)
-    stalls: list[Counter[int]] = [Counter() for _ in watched.windows]
-    for hit in every:
-        if (index := all_windows.window_at(hit.time)) is not None:
-            counted[hit.target, hit.site, hit.function][index] += 1
-            stalls[index][hit.cpu] += watched.hit_ns
-    nanoseconds: dict[int, dict[int, float]] = defaultdict(dict)
-    for index, (start, end, targets) in enumerate(watched.windows):
-        # The workload stood still during each hit.
-        running = max(end - start - max(stalls[index].values(), default=0), (end - start) / 5)
-        for number in targets:
-            nanoseconds[number][index] = running
-    hit_times = defaultdict(list)
-    for hit in found:
-        hit_times[hit.target, hit.site, hit.function].append(hit.time)
-    counts: Counter[tuple[Function, Site]] = Counter()
-    beginnings = []
-    for (number, site, function), times in hit_times.items():
-        target, lengths = watched.targets[number], nanoseconds[number]
-        # One library may take another's place, so the function is part of the key.
-        hits = counted[number, site, function]
-        if len(times) == 1:  # One hit proves one burst, and no rate.
-            counts[function, site] += 1
+def _costly_samples(profile: Profile) -> dict[Function, list[int]]:
+    """The times of the timer's samples in code that can lower a license."""
+    timer, times = profile.events["time"], defaultdict(list)
+    for index, time in zip(timer.stacks, timer.times, strict=True):
+        if block_license(stack := profile.stacks[index]):
+            times[stack.frames[0].function].append(time)
+    return times
+
+
+def _places(
+    profile: Profile, watched: Watched, hits: Sequence[_Hit], sampled: Mapping[Function, list[int]]
+) -> list[Place]:
+    timer = profile.events["time"]
+    scalar_lines: Counter[tuple[str, int]] = Counter()
+    if profile.processes[0].host.cpu_id.startswith("AuthenticAMD"):
+        for index, count in Counter(timer.stacks).items():
+            if not block_license(stack := profile.stacks[index]):
+                scalar_lines[_cache_line(stack.frames[0])] += count
+    leaves = {hit.place: hit.leaf for hit in hits}
+    places = []
+    for number, (address, known_for) in enumerate(watched.places):
+        site, leaf = watched.sites.get(address), leaves.get(number)
+        since = site.since if site else 0
+        if not leaf:
+            places.append(Place(None, since, known_for))
             continue
-        spans = spans_of([watched.windows[index] for index in lengths])
-        rates = (
-            hits[index] / length * span
-            for (index, length), span in zip(lengths.items(), spans, strict=True)
-        )
-        rate = sum(rates) / (sum(spans) or 1)
-        rate = rate or len(times) / (target.swept_ns + sum(lengths.values()) + 1)
-        beginnings.append(began := _beginning(target, min(times), rate))
-        in_use = target.mapped_seconds * 1e9 - (began - target.mapped_at)
-        counts[function, site] += max(round(rate * in_use), hits.total(), 1)
-    return counts, min(beginnings, default=0)
+        # The timer would have seen the function earlier, had it run then as it did later.
+        if len(times := sampled.get(leaf.function, [])) > 1:
+            spacing = (times[-1] - times[0]) // (len(times) - 1)
+            since = max(since, times[0] - HITS_TO_BE_SURE * spacing)
+        beside = scalar_lines[_cache_line(leaf)] / len(timer.stacks)
+        places.append(Place(leaf.function, since, known_for, 1 + (_MOST_SLOWING - 1) * beside))
+    return places
 
 
-def _beginning(target: Target, first_hit: int, rate: float) -> int:
-    """When it came into use. Empty sweeps show a late start only if they would have met it."""
-    was_idle = rate * target.quiet_ns >= _HITS_TO_BE_SURE
-    return (target.quiet_until + first_hit) // 2 if was_idle else target.mapped_at
+def _cache_line(frame: Frame) -> tuple[str, int]:
+    return frame.function.object.path, frame.address // _CACHE_LINE
 
 
-def _callers(
-    with_callers: Sequence[Hit], every: Sequence[Hit], counts: Mapping[tuple[Function, Site], int]
-) -> Samples:
-    by_site: dict[tuple[Function, Site], list[Hit]] = defaultdict(list)
-    for hit in with_callers:
-        by_site[hit.function, hit.site].append(hit)
-    for hit in every:
-        by_site.setdefault((hit.function, hit.site), [hit])
+def _functions(profile: Profile, trials: Trials, hits: Sequence[_Hit]) -> list[BurstFunction]:
+    cpu_seconds = sum(profile.events["time"].weights) / 1e9
+    counts = Counter(hit.leaf.function for hit in hits)
+    licenses = {hit.leaf.function: hit.license for hit in sorted(hits, key=lambda h: h.license)}
+    rows = []
+    for function, rate in burst_rates(trials).items():
+        count = max(round(rate.figure * cpu_seconds), min(counts[function], 1))
+        per_second = count / profile.seconds
+        rows.append(BurstFunction(function, licenses[function], count, per_second, *rate))
+    return sorted(rows, key=lambda row: -row.count)
+
+
+def _blind_spot(
+    profile: Profile, functions: Sequence[BurstFunction], sampled: Mapping[Function, list[int]]
+) -> str:
+    """Why bursts may have gone on all the time where no trial could see them, as a clause."""
+    timer, found = profile.events["time"], {row.function for row in functions}
+    unseen = [function for function in sampled if function not in found]
+    # A single sample may be of code that ran once, before a trial could follow.
+    if any(len(sampled[function]) > 1 for function in unseen if not function.object.scanned) or (
+        sum(len(sampled[function]) for function in unseen) > _NOTABLE_SHARE * len(timer.stacks)
+    ):
+        return "the timer saw code that can lower a license, and no trial could watch it"
+    in_jit = sum(profile.stacks[i].frames[0].function.object.path == JIT for i in timer.stacks)
+    has_jit_bursts = any(function.object.path == JIT for function in found)
+    if in_jit > _NOTABLE_SHARE * len(timer.stacks) and not has_jit_bursts:
+        return "JIT code ran, in which bursts are found only if the timer lands on one"
+    return ""
+
+
+def _callers(hits: Sequence[_Hit], functions: Sequence[BurstFunction]) -> Samples:
+    """Each function's count is shared among its hits."""
+    by_function = defaultdict(list)
+    for hit in hits:
+        by_function[hit.leaf.function].append(hit)
     columns = SampleColumns("events")
-    for key, hits in by_site.items():
-        each, rest = divmod(counts[key], len(hits))
-        for order, hit in enumerate(hits[: counts[key]]):
+    for row in functions:
+        its_hits = by_function[row.function]
+        each, rest = divmod(row.count, len(its_hits))
+        for order, hit in enumerate(its_hits[: row.count]):
             columns.append(hit.stack, hit.process, hit.cpu, hit.time, each + (order < rest))
     return columns.finish()
 

@@ -8,8 +8,14 @@ from avxkit.console.units import counted
 from avxprof.analysis.caveats import caveats_of
 from avxprof.importing.records import UPROBES
 from avxprof.profile.model import JIT, Profile
-from avxprof.recording.events import TIMER_PERIOD_NS, LicenseCounters
-from avxprof.recording.plan import MOST_STACK_BYTES, RecordRequest, timer_period, usable_cpus
+from avxprof.recording.events import LicenseCounters
+from avxprof.recording.plan import (
+    MOST_STACK_BYTES,
+    RecordRequest,
+    needed_period,
+    timer_period,
+    usable_cpus,
+)
 from avxprof.recording.storage import MEGABYTE
 
 # A few stacks break in every recording, in start-up code for one. They need no remedy.
@@ -32,9 +38,11 @@ def announce(request: RecordRequest, counters: LicenseCounters) -> None:
         tell(f"Sampling {', '.join(counters.umasks)} and time{simulated}.")
     else:
         tell(f"Sampling time in wide code on a timer: {counters.obstacle}.")
-    if not request.rate and (period := timer_period(request, counters)) > TIMER_PERIOD_NS:
+    if not request.rate and (period := timer_period(request, counters)) > 1.01 * needed_period(
+        request
+    ):
         tell(
-            f"The timer runs at {1e9 / period:.0f} Hz, not 997, so that one core can keep up with "
+            f"The timer runs at only {1e9 / period:.0f} Hz, so that one core can keep up with "
             f"{usable_cpus(request)} busy CPUs. --rate sets it."
         )
     if not request.command and request.duration is None:
@@ -89,9 +97,8 @@ def summarize(request: RecordRequest, profile: Profile, too_deep: int) -> None:
             "Time in the kernel was not sampled, so shares are of user-mode time. To include it, "
             "run as root or set kernel.perf_event_paranoid=1."
         )
-    if profile.bursts and (rate := profile.bursts.per_second) >= 1:
-        found = counted(len(profile.bursts.functions), "function")
-        tell(f"Found about {rate:,.0f} bursts of wide code a second, in {found}.")
+    if profile.bursts and profile.bursts.functions:
+        tell(f"Found bursts of wide code in {counted(len(profile.bursts.functions), 'function')}.")
     elif profile.bursts_obstacle and request.bursts:
         tell(f"Bursts of wide code were not watched, because {profile.bursts_obstacle}.")
     for name, calls in profile.call_counts.items():

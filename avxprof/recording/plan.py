@@ -1,5 +1,6 @@
 """What to record, and the perf options that follow from it."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,6 +26,9 @@ MOST_STACK_BYTES = 65528
 _THROTTLE_START_TERMS = ("cmask=1", "edge=1", "period=2", "branch_type=any_ret")
 # What one slow core can unwind, with the scan and the report included. See docs/benchmarks.md.
 _MOST_SAMPLES_A_SECOND = 32_000
+# A sample costs its thread some 20 us, whatever the size of the stack copy. At 199 Hz that is half
+# a percent, and eight seconds give a share within 2.5 points.
+_LONGEST_PERIOD_NS, _SAMPLES_WANTED = 5_025_000, 500
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,8 @@ class RecordRequest:
     count: Sequence[str] = ()
     lbr: bool = False
     bursts: bool = True
-    clock: bool = False
+    clock: bool | None = None
+    """None leaves it to what is known of the host."""
     rate: float | None = None
     stack_bytes: int = DEFAULT_STACK_BYTES
     max_megabytes: int | None = None
@@ -79,9 +84,15 @@ def timer_period(request: RecordRequest, counters: LicenseCounters) -> int:
         return prime_from(round(1e9 / request.rate))
     # The license levels together fire about as often as the timer.
     timers = usable_cpus(request) * (2 if counters.umasks else 1)
-    return prime_from(
-        max(TIMER_PERIOD_NS, timers * TIMER_PERIOD_NS * 1000 // _MOST_SAMPLES_A_SECOND)
-    )
+    affordable = timers * TIMER_PERIOD_NS * 1000 // _MOST_SAMPLES_A_SECOND
+    return prime_from(max(needed_period(request), affordable))
+
+
+def needed_period(request: RecordRequest) -> int:
+    """A command may end at any moment, so it gets the full rate. A longer recording needs less."""
+    seconds = request.duration or (0 if request.command else math.inf)
+    period = min(seconds * 1e9 / _SAMPLES_WANTED, _LONGEST_PERIOD_NS)
+    return max(round(period), TIMER_PERIOD_NS)
 
 
 def flow(request: RecordRequest, counters: LicenseCounters) -> float:

@@ -28,10 +28,9 @@ from avxprof.recording.call_counts import (
     files_of_processes,
     find_probes,
 )
-from avxprof.recording.clock_trace import clock_trace
+from avxprof.recording.clock_trace import clock_trace, hold_ns, is_worth_following
 from avxprof.recording.cpu_time import CpuTime
 from avxprof.recording.environment import SwitchesSet
-from avxprof.recording.exposure import wide_times
 from avxprof.recording.intake import Intake
 from avxprof.recording.mapped_files import HeldFiles
 from avxprof.recording.plan import RecordRequest, choose_counters, flow, perf_options, timer_period
@@ -68,7 +67,9 @@ class _Session:
         self._clock_cpus = (
             sorted(os.sched_getaffinity(0)) if request.command else range(os.cpu_count() or 1)
         )
-        self._clock_readings: list[list[tuple[int, float]]] = []
+        self._clock_readings: list[list[tuple[int, float, bool]]] = []
+        self._host = local_host()
+        self._kept_clock = kept_slowdown(self._host)
         self._seconds = 0.0
         self._helpers: set[int] = set()
         self._call_counts: dict[str, int] = {}
@@ -109,7 +110,7 @@ class _Session:
             if calls:
                 calls.restart()
             cpu_time = CpuTime(self._pids(), while_sampling, from_exec=workload is not None)
-            clock = native.LiveClock(self._clock_cpus) if request.clock else None
+            clock = self._follow_clock()
             if clock:
                 while_sampling.callback(clock.stop)
             notices.announce(request, self._counters)
@@ -148,6 +149,12 @@ class _Session:
         except CannotWatch as obstacle:
             self._bursts_obstacle = str(obstacle)
             return None
+
+    def _follow_clock(self) -> "native.LiveClock | None":
+        is_wanted = self._request.clock
+        if is_wanted is None:
+            is_wanted = is_worth_following(self._host, self._kept_clock)
+        return native.LiveClock(self._clock_cpus, hold_ns(self._kept_clock)) if is_wanted else None
 
     def _count_calls(self, cleanup: ExitStack) -> CallCounter | None:
         request = self._request
@@ -188,7 +195,7 @@ class _Session:
 
     def _assemble(self, collected: Collected) -> Profile:
         profile = self._switches.noted_in(assemble(collected, self._recording.binaries))
-        host = local_host()
+        host, kept = self._host, self._kept_clock
         profile = replace(
             profile,
             bursts_obstacle=self._bursts_obstacle,
@@ -196,16 +203,14 @@ class _Session:
             call_counts=self._call_counts,
             rate=1e9 / timer_period(self._request, self._counters),
             cpu_seconds=self._cpu_seconds and self._cpu_seconds[0 if profile.user_only else 1],
-            slowdowns={host.name: kept} if (kept := kept_slowdown(host)) else {},
+            slowdowns={host.name: kept} if kept else {},
             processes=[replace(process, host=host) for process in profile.processes],
         )
         if self._watched:
-            profile, wide = with_bursts(profile, self._watched)
+            profile = with_bursts(profile, self._watched)
         if self._clock_readings and "time" in profile.events:
-            wide = wide if profile.bursts else wide_times(profile, [], {}, [])
-            profile = replace(
-                profile, clock=clock_trace(profile, self._clock_cpus, self._clock_readings, wide)
-            )
+            trace = clock_trace(profile, self._clock_cpus, self._clock_readings, hold_ns(kept))
+            profile = replace(profile, clock=trace)
         return profile
 
     def _save(self, profile: Profile) -> None:

@@ -6,12 +6,11 @@ from avxprof.analysis.amounts import NOTHING
 from avxprof.analysis.breakdown import Breakdown, FunctionPart, Split
 from avxprof.analysis.changes import Changes, Side
 from avxprof.analysis.findings import BurstFindings
-from avxprof.analysis.live_clock import LiveClock
 from avxprof.analysis.missed import Missed
 from avxprof.analysis.report import Report
-from avxprof.analysis.verdict import Verdict
 from avxprof.analysis.whereabouts import Call, Whereabouts
 from avxprof.profile.model import CAUSES, CODE_CLASSES, Function
+from avxprof.reports.bursts import clock_json, exposure_json, rate_json, verdict_json
 
 Json = dict[str, object]
 
@@ -26,14 +25,14 @@ def as_json(report: Report) -> Json:
         "lost": findings.caveats.lost,
         "unseen": findings.caveats.unseen,
         "conclusion": report.conclusion,
-        "verdict": _verdict(report.verdict),
+        "verdict": verdict_json(report.verdict),
         "warnings": findings.caveats.sentences,
         "notes": report.notes,
         "missed": report.missed and list(map(_missed, report.missed)),
         "remedies": [asdict(remedy) for remedy in report.remedies],
         "events": {name: _event(event) for name, event in findings.events.items()},
         "bursts": findings.bursts and _bursts(report, findings.bursts),
-        "clock": findings.clock and _clock(findings.clock),
+        "clock": findings.clock and clock_json(findings.clock),
         "baseline": report.changes and _changes(report.changes),
         "hosts": [
             {
@@ -127,57 +126,19 @@ def _call(call: Call) -> Json:
     }
 
 
-def _verdict(verdict: Verdict) -> Json:
-    slowdown = verdict.slowdown
-    return {
-        "answer": verdict.answer,
-        "text": verdict.text,
-        "estimated_loss": verdict.loss,
-        "ghz": slowdown and slowdown.ghz and str(slowdown.ghz),
-        "ghz_origin": slowdown and slowdown.origin,
-    }
-
-
 def _bursts(report: Report, bursts: BurstFindings) -> Json:
     return {
-        "exposed": bursts.exposure.after_any,
-        "exposed_to_license_2": bursts.exposure.after_license_2,
-        "recovery_us": round(bursts.exposure.recovery_us),
+        **exposure_json(bursts),
         "estimated_loss": report.verdict.loss,
         "estimated_loss_on_skylake_sp": report.skylake_loss,
-        "watched": bursts.recorded.watched,
-        "unwatched": bursts.recorded.unwatched,
-        "lowest_per_second": bursts.recorded.lowest_per_second,
-        "undercount": bursts.recorded.undercount or None,
         "functions": [
             {
                 **_function(row.function),
-                "license": row.license,
-                "count": row.count,
-                "per_second": row.per_second,
+                **rate_json(row),
                 **_whereabouts(bursts.breakdown.whereabouts.get(code)),
             }
             for code, row in bursts.functions
         ],
-    }
-
-
-def _clock(clock: LiveClock) -> Json:
-    figures = {
-        "ghz": clock.overall,
-        "ghz_after_wide": clock.after_wide,
-        "ghz_otherwise": clock.otherwise,
-    }
-    return {
-        **{name: spread and spread.median for name, spread in figures.items()},
-        "quartiles": {
-            name: spread and [spread.low, spread.high] for name, spread in figures.items()
-        },
-        "drop": clock.drop,
-        "noise": clock.noise,
-        "method": clock.method,
-        "readings": clock.readings,
-        "cpus": [{"cpu": cpu, "ghz": spread.median} for cpu, spread in clock.cpus.items()],
     }
 
 

@@ -9,7 +9,7 @@ from typing import get_args
 
 from avxprof.analysis.event_meanings import LEVELS
 from avxprof.analysis.report import Report
-from avxprof.analysis.verdict import Answer
+from avxprof.analysis.verdict import Answer, Origin
 from avxprof.profile.model import CAUSES, CODE_CLASSES
 
 Values = float | Mapping[str, float | None] | None
@@ -38,11 +38,12 @@ def _gauges(report: Report) -> Iterator[Gauge]:
         "1 for the report's answer to whether wide code costs anything.",
         {answer: answer == verdict.answer for answer in get_args(Answer)},
     )
-    yield (
-        "estimated_loss_ratio",
-        "Estimated, not measured: the share of CPU time lost to a lowered frequency.",
-        None if verdict.answer == "unknown" else verdict.loss,
-    )
+    if verdict.answer != "unknown" and verdict.loss is not None:
+        yield "estimated_loss_ratio", "Share of CPU time lost to a lowered frequency.", verdict.loss
+        bounds = {"low": verdict.loss_low, "high": verdict.loss_high}
+        yield "loss_bound_ratio{bound}", "The range of the loss.", bounds
+        origins = {origin: origin == verdict.loss_origin for origin in get_args(Origin)}
+        yield "loss_origin{origin}", "1 for where the loss comes from.", origins
     if time := findings.events.get("time"):
         yield (
             "time_ratio{class}",
@@ -65,13 +66,17 @@ def _gauges(report: Report) -> Iterator[Gauge]:
         yield (
             "exposed_time_ratio",
             "Share of CPU time outside wide code, but within the recovery time after a burst.",
-            bursts.exposure.after_any,
+            bursts.exposed,
         )
-        yield (
-            "burst_rate_hertz",
-            "Entries into code that can lower a license, estimated from the times watched.",
-            bursts.recorded.per_second,
-        )
+        if bursts.low and bursts.high:
+            bounds = {"low": bursts.low.after_any, "high": bursts.high.after_any}
+            yield "exposed_bound_ratio{bound}", "The range of the exposed share.", bounds
+        if bursts.exposed is not None and bursts.recorded.has_sure_rate:
+            meaning = "Entries into code that can lower a license"
+            yield "burst_rate_hertz", f"{meaning}.", bursts.recorded.per_second
+            rates = [row.per_cpu_second or 0 for row in bursts.recorded.functions]
+            per_cpu_second = sum(rates) if bursts.low else None
+            yield "bursts_per_cpu_second", f"{meaning}, in a second of CPU time.", per_cpu_second
         if bursts.recorded.undercount:
             yield ("bursts_undercounted", "The exposed share and the rate are lower bounds.", 1)
     if clock := findings.clock:

@@ -5,7 +5,7 @@ from itertools import islice, product
 
 from avxkit.console.tables import lay_out
 from avxkit.console.terminal import PIPE, Screen, paragraph, stdout_screen
-from avxkit.console.units import counted, describe_duration, percent
+from avxkit.console.units import counted, percent
 from avxprof.analysis.amounts import NOTHING, Amount, regroup
 from avxprof.analysis.breakdown import Density, FunctionPart, Split
 from avxprof.analysis.changes import Changes, Side
@@ -14,6 +14,7 @@ from avxprof.analysis.findings import Findings
 from avxprof.analysis.report import Report
 from avxprof.analysis.whereabouts import brief, short
 from avxprof.profile.model import CODE_CLASSES, Function, file_name
+from avxprof.reports.bursts import exposure_text, rate_heading, rate_text
 from avxprof.reports.whereabouts import in_your_code
 
 _EXAMPLES = 2
@@ -177,27 +178,13 @@ def _bursts(findings: Findings, top: int) -> list[str]:
     if not (bursts := findings.bursts):
         return []
     rows = [
-        (_rate(row.per_second), f"{row.count:,}", str(row.license), *_whereabouts(findings, code))
+        (rate_text(row), str(row.license), *_whereabouts(findings, code))
         for code, row in bursts.functions
     ]
-    header = ("a second", "in all", "license", "function", "file", "nearest named caller")
-    title = "Bursts: entries into code that can lower a license (estimated from the times watched)"
-    recorded, recovery = bursts.recorded, describe_duration(bursts.exposure.recovery_us * 1e3)
-    limits = (
-        f"Exposed: {percent(bursts.exposure.after_any)} of the {findings.whole} is outside such "
-        f"code, but within {recovery} after a burst. Bursts were looked for in "
-        f"{counted(recorded.watched, 'function')}"
-    )
-    if recorded.lowest_per_second:
-        limits += (
-            f", but fewer than {_rate(recorded.lowest_per_second)} a second may have been missed"
-        )
-    others = f"{counted(recorded.unwatched, 'other function')}, " * bool(recorded.unwatched)
-    limits += f". Not watched: {others}JIT code and the kernel."
-    if recorded.undercount:
-        limits += f" These figures are lower bounds, because {recorded.undercount}."
-    table = _section(title, header, ">>>npn", rows, top) or ["Bursts: none were seen"]
-    return [*table, *paragraph(limits, indent=2)]
+    header = (rate_heading(bursts), "license", "function", "file", "nearest named caller")
+    title = "Bursts: entries into code that can lower a license"
+    table = _section(title, header, ">>npn", rows, top) or ["Bursts: none were seen"]
+    return [*table, *paragraph(exposure_text(bursts, findings.whole), indent=2)]
 
 
 def _frequencies(findings: Findings) -> list[str]:

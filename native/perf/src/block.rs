@@ -32,8 +32,12 @@ impl Block {
         block
     }
 
-    /// The block of the instruction at `code[at]`, where nothing says where functions start.
     pub fn around(code: &[u8], at: usize) -> Option<Self> {
+        Some(Block::of(&Block::instructions_around(code, at)?))
+    }
+
+    /// The block of the instruction at `code[at]`, where nothing says where functions start.
+    pub(crate) fn instructions_around(code: &[u8], at: usize) -> Option<Vec<Instruction>> {
         // Zeros decode, but they are memory that has been cleared or not yet written.
         if code.get(at..at + 2)? == [0, 0] {
             return None;
@@ -63,8 +67,8 @@ impl Block {
         let last_two = &all[first.max(index.saturating_sub(1))..=index];
         let is_repeated = |i: &Instruction| i.is_string_instruction() && i.has_rep_prefix();
         Some(match last_two.iter().any(is_repeated) {
-            true => Block::default(),
-            false => Block::of(&all[first..end]),
+            true => Vec::new(),
+            false => all[first..end].to_vec(),
         })
     }
 }

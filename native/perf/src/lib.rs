@@ -26,7 +26,7 @@ mod unwind;
 pub use address::{ImageAddress, Position, RuntimeAddress};
 pub use backtrace::backtrace;
 pub use block::Block;
-pub use bursts::{Hits, Site, Target, Watched, Watcher};
+pub use bursts::{Link, News, Watched, Watcher};
 pub use collector::printed::{PrintedFrame, PrintedSample, TextCollector};
 pub use collector::{Collected, Collector, Stack, Thread};
 pub use columns::Columns;

@@ -14,16 +14,12 @@ pub(crate) const PAGE: u64 = 4096;
 
 /// Nanoseconds on the monotonic clock, which `record` has perf use too.
 pub fn now() -> u64 {
-    clock(libc::CLOCK_MONOTONIC)
-}
-
-pub(crate) fn clock(id: libc::clockid_t) -> u64 {
     let mut time = libc::timespec {
         tv_sec: 0,
         tv_nsec: 0,
     };
     // SAFETY: it writes one timespec.
-    unsafe { libc::clock_gettime(id, &mut time) };
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 

@@ -13,7 +13,7 @@ use object::{LittleEndian, Object, ObjectSection, ObjectSegment};
 
 use crate::address::ImageAddress;
 use crate::block::Block;
-use crate::bursts::{Site, sites};
+use crate::bursts::sites;
 use crate::unwind::cfi;
 
 const MOST_THREADS: usize = 4;
@@ -81,16 +81,12 @@ impl Module {
         Ok(self.wide.get_or_init(|| found))
     }
 
-    /// Each with the address of its function, and its own place in the file.
-    pub fn burst_sites(&self) -> Result<Vec<(u64, FileOffset, Site)>> {
+    /// Where bursts can begin in the file, each with the address of its function.
+    pub fn burst_sites(&self) -> Result<Vec<(FileOffset, u64)>> {
         let mut all = Vec::new();
-        for function in self
-            .wide_functions()?
-            .iter()
-            .filter(|f| f.tally.license > 0)
-        {
+        for function in (self.wide_functions()?.iter()).filter(|f| f.tally.license > 0) {
             let flow = self.binary.control_flow_at(function.address)?;
-            let placed = |site: Site| Some((function.address, self.offset_of(site.address)?, site));
+            let placed = |site| Some((self.offset_of(site)?, function.address));
             all.extend(flow.iter().flat_map(sites).filter_map(placed));
         }
         Ok(all)
@@ -146,6 +142,16 @@ impl Module {
             let offset = address.checked_sub(*start)?.checked_add(span.start)?;
             span.contains(&offset).then_some(FileOffset(offset))
         })
+    }
+
+    /// Up to `reach` bytes on each side of an offset, and the offset's index among them.
+    pub(crate) fn bytes_around(&self, offset: FileOffset, reach: usize) -> Option<(&[u8], usize)> {
+        let offset = offset.0 as usize;
+        let start = offset.saturating_sub(reach);
+        let bytes = self
+            .bytes
+            .get(start..self.bytes.len().min(offset + reach))?;
+        Some((bytes, offset - start))
     }
 
     /// From an address to the end of the file.

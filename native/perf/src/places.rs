@@ -282,12 +282,6 @@ impl<'a> Places<'a> {
         process.is_some_and(|p| p.known.contains_key(&address) || mapping_at(p, address).is_some())
     }
 
-    /// Of a place in a file.
-    pub fn address_of(&self, place: u32) -> Option<RuntimeAddress> {
-        let mut known = self.processes.get(&self.pid)?.known.iter();
-        known.find_map(|(&address, &its)| (its == place).then_some(address))
-    }
-
     pub fn code_of(&self, place: u32) -> Code {
         let file = self.all[place as usize].file;
         (file.and_then(|file| self.code[file as usize].clone())).unwrap_or(Code::Missing)
@@ -304,19 +298,30 @@ impl<'a> Places<'a> {
         if let (Position::InMemory(address), None, true) = (position, block, self.live)
             && (file.is_some() || address.is_in_kernel())
         {
-            let mut bytes = [0; 2 * BLOCK_REACH];
-            // The page before may not be readable.
-            let block = [BLOCK_REACH, address.0 as usize % BLOCK_REACH]
-                .into_iter()
-                .find_map(|at| {
-                    let count = self.read(
-                        RuntimeAddress(address.0.wrapping_sub(at as u64)),
-                        &mut bytes,
-                    );
-                    Block::around(&bytes[..count], at)
-                });
-            self.all[place as usize].block = block;
+            self.all[place as usize].block = self.code_around(place, address, Block::around);
         }
+    }
+
+    /// Gives `decode` the bytes on both sides of a place, and the place's index among them.
+    pub fn code_around<T>(
+        &mut self,
+        place: u32,
+        address: RuntimeAddress,
+        decode: impl Fn(&[u8], usize) -> Option<T>,
+    ) -> Option<T> {
+        let position = self.all[place as usize].position;
+        if let (Code::Module(module), Position::InFile(offset)) = (self.code_of(place), position) {
+            let (bytes, at) = module.bytes_around(offset, BLOCK_REACH)?;
+            return decode(bytes, at);
+        }
+        let mut bytes = [0; 2 * BLOCK_REACH];
+        // The page before may not be readable.
+        let reaches = [BLOCK_REACH, address.0 as usize % BLOCK_REACH];
+        reaches.into_iter().find_map(|at| {
+            let start = RuntimeAddress(address.0.wrapping_sub(at as u64));
+            let count = self.read(start, &mut bytes);
+            decode(&bytes[..count], at)
+        })
     }
 
     /// Returns how many of the bytes could be read.

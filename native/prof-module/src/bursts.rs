@@ -1,11 +1,26 @@
 //! The burst watcher, for Python.
 
-use avxkit_perf::Watcher;
+use std::collections::BTreeMap;
+use std::io;
+
+use avxkit_perf::{News, Watched, Watcher};
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 
-type Targets = Vec<(u64, (u64, u64), (u64, u64))>;
-type Windows = Vec<(u64, u64, Vec<usize>)>;
+type TrialRow = (
+    u64,
+    u64,
+    bool,
+    u64,
+    u64,
+    bool,
+    bool,
+    usize,
+    usize,
+    Vec<usize>,
+    Vec<Option<u64>>,
+);
+type Tables = (Vec<TrialRow>, Vec<(u64, u64)>, BTreeMap<i32, u64>);
 
 #[pyclass(frozen, module = "avxprof.native")]
 pub struct BurstWatcher(pub Watcher);
@@ -13,32 +28,49 @@ pub struct BurstWatcher(pub Watcher);
 #[pymethods]
 impl BurstWatcher {
     #[new]
-    fn new(
-        threads: Vec<i32>,
-        cpus: Vec<i32>,
-        stack_bytes: u32,
-        slows_cache_lines: bool,
-    ) -> PyResult<Self> {
-        let started = Watcher::start(&threads, &cpus, stack_bytes, slows_cache_lines);
-        (started.map(BurstWatcher))
-            .map_err(|e| PyOSError::new_err((e.raw_os_error(), e.to_string())))
+    fn new(stack_bytes: u32) -> PyResult<Self> {
+        Ok(BurstWatcher(Watcher::start(stack_bytes).map_err(os_error)?))
     }
 
-    #[getter]
-    fn hit_ns(&self) -> u64 {
-        self.0.hit_cost
+    fn add_thread(&self, pid: i32, thread: i32) {
+        let parent = pid;
+        self.0.link.tell(News::Thread {
+            pid,
+            thread,
+            parent,
+        });
     }
 
-    fn watch(&self, addresses: Vec<u64>) {
-        self.0.watch(addresses);
+    fn add_places(&self, pid: i32, addresses: Vec<u64>) {
+        self.0.link.tell(News::Places { pid, addresses });
     }
 
-    fn stop(&self, py: Python) -> (Targets, Windows, bool) {
-        let watched = py.detach(|| self.0.stop());
-        let targets = watched
-            .targets
-            .iter()
-            .map(|t| (t.address, t.swept, t.quiet));
-        (targets.collect(), watched.windows, watched.was_slowed)
+    fn stop(&self, py: Python) -> PyResult<Tables> {
+        let Watched {
+            trials,
+            places,
+            missed,
+        } = py.detach(|| self.0.stop()).map_err(os_error)?;
+        let rows = trials.into_iter().map(|trial| {
+            let (draw, outcome) = (trial.draw, trial.outcome);
+            (
+                trial.time,
+                trial.weight,
+                trial.is_sweep,
+                trial.planned,
+                outcome.length,
+                outcome.began_asleep,
+                outcome.fell_asleep,
+                draw.anchors,
+                draw.drawn_from,
+                draw.places,
+                outcome.hits,
+            )
+        });
+        Ok((rows.collect(), places, missed))
     }
+}
+
+fn os_error(error: io::Error) -> PyErr {
+    PyOSError::new_err((error.raw_os_error(), error.to_string()))
 }

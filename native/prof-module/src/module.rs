@@ -12,7 +12,6 @@ type FunctionRow = (u64, String, Option<String>, &'static str, u8, bool);
 pub type BlockRow = (&'static str, u8, u32, u32, bool);
 type SiblingRow = (FunctionRow, u32, Vec<&'static str>, String);
 type LoopRow = (Vec<(u64, u64)>, bool, bool);
-type SiteRow = (u64, u64, u64, u8, &'static str);
 type LocationRow = (u64, Option<FunctionRow>, BlockRow, Option<&'static str>);
 
 #[pyclass(frozen, module = "avxprof.native")]
@@ -39,11 +38,9 @@ impl Module {
         Ok(functions.iter().map(function_row).collect())
     }
 
-    fn burst_sites(&self, py: Python) -> PyResult<Vec<SiteRow>> {
+    fn burst_sites(&self, py: Python) -> PyResult<Vec<(u64, u64)>> {
         let sites = detached(py, || self.0.burst_sites())?.into_iter();
-        Ok(sites
-            .map(|(function, at, site)| (at.0, site.address.0, function, site.license, site.kind))
-            .collect())
+        Ok(sites.map(|(at, function)| (at.0, function)).collect())
     }
 
     fn locate(&self, py: Python, offsets: Vec<u64>) -> PyResult<Vec<Option<LocationRow>>> {

@@ -115,7 +115,7 @@ pub fn read_perf_data(
             let mut collector =
                 Collector::new(&header, keeps_branches, &ignored_name, &mut open, live);
             if let Some(watcher) = &watcher {
-                collector.take_hits_from(watcher.get().0.hits.clone());
+                collector.link_to(watcher.get().0.link.clone());
             }
             let is_cut = stream.each(&header, |event, record| collector.add(event, record))?;
             collector.finish().map(|collected| Collected {

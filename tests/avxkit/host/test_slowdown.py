@@ -11,20 +11,18 @@ SKYLAKE = Host("../web 1", "Xeon Gold", "GenuineIntel-6-55-4")
 MEASURED = Slowdown("measured", Frequencies(3.0, 2.7, 2.4), 0.0011, 0.02)
 
 
-def test_a_measurement_beats_the_recorded_one_which_beats_the_table():
-    recorded = replace(MEASURED, noise=0.03)
-    assert slowdown_of(SKYLAKE) == SKYLAKE_SP
-    assert slowdown_of(SKYLAKE, recorded) == recorded
+def test_a_measurement_beats_the_table():
+    assert slowdown_of(SKYLAKE, None) == SKYLAKE_SP
     assert keep_slowdown(SKYLAKE, MEASURED).is_relative_to(os.environ["XDG_STATE_HOME"])
-    assert slowdown_of(SKYLAKE, recorded) == MEASURED
+    assert slowdown_of(SKYLAKE, kept_slowdown(SKYLAKE)) == MEASURED
     assert [MEASURED.drop(license) for license in range(3)] == pytest.approx([0, 0.1, 0.2])
 
 
 def test_it_holds_for_one_host_with_one_cpu():
     keep_slowdown(SKYLAKE, MEASURED)
     assert kept_slowdown(replace(SKYLAKE, name="web2")) is None
-    assert not slowdown_of(replace(SKYLAKE, cpu_id="AuthenticAMD-25-11-1")).drops
-    assert slowdown_of(replace(SKYLAKE, cpu_id="GenuineIntel-6-6A-6")) is None
+    assert not slowdown_of(replace(SKYLAKE, cpu_id="AuthenticAMD-25-11-1"), None).drops
+    assert kept_slowdown(replace(SKYLAKE, cpu_id="GenuineIntel-6-6A-6")) is None
 
 
 def test_the_default_place_is_in_the_home_folder(tmp_path, monkeypatch):
@@ -39,5 +37,5 @@ def test_the_default_place_is_in_the_home_folder(tmp_path, monkeypatch):
 def test_a_damaged_file_is_named_and_ignored(capsys, text):
     path = keep_slowdown(SKYLAKE, MEASURED)
     path.write_text(text)
-    assert slowdown_of(SKYLAKE) == SKYLAKE_SP
+    assert kept_slowdown(SKYLAKE) is None
     assert str(path) in capsys.readouterr().err

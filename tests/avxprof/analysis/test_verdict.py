@@ -1,5 +1,7 @@
+import math
 import random
 from dataclasses import replace
+from itertools import product
 
 import pytest
 from pytest import approx
@@ -9,7 +11,9 @@ from avxkit.host.machine import Host
 from avxkit.host.slowdown import Slowdown, keep_slowdown
 from avxprof.analysis.report import report_on
 from avxprof.analysis.verdict import verdict_on
-from avxprof.profile.model import JIT, Block, ClockTrace
+from avxprof.importing.load import with_kept_clocks
+from avxprof.profile.model import JIT, ClockTrace, Exposure
+from avxprof.recording.clock_trace import is_worth_following
 from avxprof.reports.json import as_json
 from tests.avxprof.constructed import (
     CHACHA,
@@ -54,22 +58,42 @@ def test_the_loss_joins_exposure_to_the_published_drop_of_each_license():
     verdict = verdict_on(bursting(0.9, at_license_2=0.2))
     assert (verdict.answer, verdict.advisable) == ("costs", True)
     assert verdict.loss == approx(0.7 * 0.4 / 2.8 + 0.2 * 0.9 / 2.8)
-    for part in ("about 16%, by estimate", "90.0%", "680 us", "2.4 or 1.9 GHz", "published"):
+    for part in ("about 16.4%, by estimate", "90.0%", "680 us", "2.4 or 1.9 GHz", "published"):
         assert part in verdict.text
 
 
-def test_a_kept_measurement_gives_the_drop_and_the_recovery_time():
+def measured(constructed, *ghz, **fields):
+    return replace(
+        constructed, slowdowns={HOST.name: Slowdown("measured", Frequencies(*ghz), **fields)}
+    )
+
+
+def test_a_kept_measurement_gives_the_drop_and_the_recovery_time_once_it_is_passed_in():
     keep_slowdown(HOST, Slowdown("measured", Frequencies(2.4, 1.8, 1.8), 340e-6))
-    assert verdict_on(bursting(0.8)).loss == approx(0.4 * 0.25)
-    assert verdict_on(bursting(0.8), Frequencies(2, 1, 1)).loss == approx(0.4 * 0.5)
+    assert verdict_on(bursting(0.8)).slowdown.origin == "published"
+    kept = with_kept_clocks(measured(bursting(0.8), 3, 3, 3))
+    assert verdict_on(kept).loss == approx(0.4 * 0.25)
+    assert verdict_on(kept, Frequencies(2, 1, 1)).loss == approx(0.4 * 0.5)
+
+
+def test_the_range_of_an_estimate_is_that_of_the_exposed_share():
+    ranged = bursting(0.5, lows=[Exposure(680, 0.42, 0)], highs=[Exposure(680, 0.56, 0)])
+    verdict = as_json(report_on(ranged))["verdict"]
+    assert [verdict[f"loss{end}"] for end in ("", "_low", "_high")] == approx([0.5 / 7, 0.06, 0.08])
+    assert verdict["loss_origin"] == "estimate"
+
+
+@pytest.mark.parametrize(("high", "answer"), [(0.05, "nothing"), (0.5, "unknown")])
+def test_a_small_figure_is_nothing_only_if_its_whole_range_is_small(high, answer):
+    ranged = bursting(0.001, lows=[Exposure(680, 0, 0)], highs=[Exposure(680, high, 0)])
+    assert verdict_on(ranged).answer == answer
 
 
 @pytest.mark.parametrize("host", [ZEN, HOST])
 def test_with_no_drop_the_loss_is_zero_and_nothing_is_advised(host):
-    keep_slowdown(HOST, Slowdown("measured", Frequencies(2, 2, 2), noise=0.02))
-    report = report_on(bursting(host=host))
+    report = report_on(measured(bursting(host=host), 2, 2, 2, noise=0.02))
     assert (report.verdict.answer, report.verdict.loss, report.remedies) == ("nothing", 0, [])
-    assert "it would cost an estimated 14%" in report.conclusion
+    assert "A Skylake-SP would lose about 14%" in report.conclusion
     assert "suspect" not in report.conclusion
 
 
@@ -95,13 +119,9 @@ def test_a_few_stray_samples_make_no_suspect(watched):
 @pytest.mark.parametrize(
     ("constructed", "why"),
     [
-        (bursting(0.001, unwatched=7), "before 7 wide functions could be watched"),
+        (bursting(0.001, unwatched=7), "too short to rule out"),
         (bursting(0.001, HOST, sample(JITTED, count=500)), "only 66.7%"),
         (replace(bursting(0.001), cpu_seconds=2.0), "only 50.0%"),
-        (
-            bursting(0.001, HOST, sample(JITTED, code_class="zmm", block=Block(1, 5, 9), count=50)),
-            "whose bursts were not seen",
-        ),
     ],
 )
 def test_nothing_is_never_concluded_from_a_part(constructed, why):
@@ -132,7 +152,9 @@ def test_counted_licenses_give_the_loss_in_time():
     """28 cycles at 2.8 GHz and 24 at 2.4 take the same time."""
     levels = {"lvl0": 28, "lvl1": 24, "lvl2": 0}
     counted = profile(*(sample(PARSE, event=level, count=n) for level, n in levels.items()))
-    assert verdict_on(counted).loss == approx(0.5 * 0.4 / 2.8)
+    verdict = verdict_on(counted)
+    assert (verdict.loss, verdict.loss_origin) == (approx(0.5 * 0.4 / 2.8), "counters")
+    assert verdict.loss_low < verdict.loss < verdict.loss_high
 
 
 @pytest.mark.parametrize(("period_us", "recovery_us"), [(2720, 680), (9000, 1900), (1800, 680)])
@@ -143,11 +165,10 @@ def test_the_live_clock_finds_a_known_step(period_us, recovery_us):
     assert report.verdict.loss == approx(0.25 * 0.4 / 2.8, rel=0.05)
 
 
-@pytest.mark.parametrize(("host", "answer"), [(UNLISTED, "nothing"), (HOST, "unknown")])
-def test_a_step_inside_the_noise_is_no_measurable_drop(host, answer):
-    report = report_on(with_clock(bursting(0.25, host), 2720, 2.79))
+def test_a_step_inside_the_noise_is_no_measurable_drop():
+    report = report_on(with_clock(bursting(0.25), 2720, 2.79))
     assert "otherwise: no measurable drop" in report.conclusion
-    assert report.verdict.answer == answer
+    assert report.verdict.answer == "unknown"
 
 
 def test_bursts_that_never_pause_leave_the_live_clock_nothing_to_compare():
@@ -156,22 +177,62 @@ def test_bursts_that_never_pause_leave_the_live_clock_nothing_to_compare():
     assert report.verdict.answer == "costs" and "no measurable drop" not in report.conclusion
 
 
-def test_bursts_after_which_the_core_keeps_its_measured_full_speed_cost_nothing():
-    keep_slowdown(HOST, Slowdown("measured", Frequencies(2.8, 2.4, 1.9)))
-    assert verdict_on(with_clock(bursting(), 400, 2.8)).answer == "nothing"
-    assert verdict_on(with_clock(bursting(), 400, 2.4)).answer == "costs"
+def with_baselines(constructed, slowed, full=2.8, seed=0, seconds=8):
+    """Two CPUs whose turbo differs and drifts. The share `slowed` of the readings is 1/7 lower."""
+    chance, rows = random.Random(seed), []
+    for cpu, time in product((0, 1), range(0, seconds * 10**9, 7_000_000)):
+        is_baseline = chance.random() < 0.02
+        ghz = full * (1 - cpu / 50) * (1 + math.sin(time / 1e9) / 50) * chance.gauss(1, 0.01)
+        ghz *= 6 / 7 if not is_baseline and chance.random() < slowed else 1
+        ghz *= 0.4 if chance.random() < 0.03 else 1
+        rows.append((cpu, time, ghz, -1, is_baseline))
+    return replace(constructed, clock=ClockTrace("probe", *zip(*rows, strict=True)))
 
 
 @pytest.mark.parametrize(
-    ("obstacle", "again"), [("", True), ("--no-bursts was given", True), ("it is JIT code", False)]
+    ("slowed", "answer"), [(0, "nothing"), (0.03, "nothing"), (0.25, "costs"), (1, "costs")]
 )
-def test_recording_again_is_advised_only_where_it_would_help(obstacle, again):
-    text = verdict_on(replace(profile(sample(CHACHA)), bursts_obstacle=obstacle)).text
-    assert obstacle in text and ("`avxprof record`" in text) == again
+@pytest.mark.parametrize("host", [HOST, UNLISTED, ZEN])
+def test_the_clock_overrules_the_estimate_however_dense_the_bursts(host, slowed, answer):
+    for seed in range(5):
+        verdict = verdict_on(with_baselines(bursting(0.6, host), slowed, seed=seed))
+        assert (verdict.answer, verdict.loss_origin) == (answer, "clock")
+        assert verdict.loss_low <= slowed / 7 <= verdict.loss_high < verdict.loss_low + 0.025
+        assert verdict.advisable == (answer == "costs")
 
 
-def test_no_readings_after_wide_code_mean_no_drop_only_if_none_ran():
-    trace = ClockTrace("probe", [0] * 50, range(50), [2.8] * 50, [10_000_000] * 50)
-    scalar = with_bursts(profile(sample(PARSE, count=100)), 0.0)
-    assert "no measurable drop" in report_on(replace(scalar, clock=trace)).conclusion
-    assert "too few readings" in report_on(replace(bursting(), clock=trace)).conclusion
+def test_the_clock_also_answers_for_code_that_could_not_be_watched():
+    blind = with_baselines(bursting(0, undercount="of a cause"), 1)
+    assert verdict_on(blind).loss == approx(1 / 7, abs=0.005)
+    assert verdict_on(blind, Frequencies(2, 1, 1)).answer == "unknown"
+
+
+def test_a_baseline_that_is_itself_held_down_proves_nothing():
+    verdict = verdict_on(with_baselines(measured(bursting(), 2.8, 2.4, 1.9), 0, full=2.4))
+    assert (verdict.answer, verdict.loss) == ("unknown", None)
+
+
+def test_too_few_baselines_leave_the_estimate():
+    short = with_baselines(bursting(), 1)
+    baselines = [index < 3 for index in range(len(short.clock.ghz))]
+    verdict = verdict_on(replace(short, clock=replace(short.clock, baselines=baselines)))
+    assert verdict.loss_origin == "estimate"
+
+
+@pytest.mark.parametrize(
+    ("host", "ghz", "follows"),
+    [
+        (HOST, None, True),
+        (UNLISTED, None, True),
+        (UNLISTED, (3, 3, 3), False),
+        (ZEN, None, False),
+        (ZEN, (3, 2, 2), True),
+    ],
+)
+def test_where_record_follows_the_clock_by_default(host, ghz, follows):
+    assert is_worth_following(host, ghz and Slowdown("measured", Frequencies(*ghz))) == follows
+
+
+def test_a_recording_without_bursts_says_why():
+    verdict = verdict_on(replace(profile(sample(CHACHA)), bursts_obstacle="of a cause"))
+    assert verdict.answer == "unknown" and "because of a cause" in verdict.text

@@ -29,6 +29,7 @@ from avxprof.profile.model import (
     exposure_at,
 )
 from fixtures.profiling import released_profile
+from tests.avxprof.analysis.simulated_trials import trial, with_trials
 from tests.avxprof.constructed import CHACHA, MAIN, profile, sample, saved
 from tests.avxprof.recording.runs import names, perf_record, sample_counts, sampled_stacks
 from tests.commands import run
@@ -37,6 +38,11 @@ from tests.commands import run
 @pytest.fixture
 def version_1():
     return released_profile(1)
+
+
+def members(path):
+    with zipfile.ZipFile(path) as archive:
+        return [(name, archive.read(name)) for name in archive.namelist()]
 
 
 def edited(path, change):
@@ -70,12 +76,34 @@ def test_version_1_reads_for_ever(version_1):
 
 
 def test_this_release_writes_what_the_fixture_of_its_version_holds():
-    def members(path):
-        with zipfile.ZipFile(path) as archive:
-            return [(name, archive.read(name)) for name in archive.namelist()]
-
     save_profile(avxprof.load(released_profile(VERSION)), Path("again"))
     assert members("again") == members(released_profile(VERSION))
+
+
+def test_bursts_and_a_clock_from_before_trials_keep_their_figures():
+    old = released_profile("1-bursts")
+    document = json.loads(run("avxprof", "report", "--format=json", "-i", old).stdout)
+    bursts, clock = document["bursts"], document["clock"]
+    assert (bursts["exposed"], bursts["exposed_low"]) == (0.2212976522842344, None)
+    assert (bursts["watched"], bursts["lowest_per_second"]) == (15, 81.34672871722825)
+    rates = [(f["count"], f["per_second"], f["per_cpu_second"]) for f in bursts["functions"]]
+    assert rates == [(435, 259.2155732139931, None)]
+    assert (clock["readings"], clock["ghz_otherwise"]) == (380, 3.21209979057312)
+    save_profile(avxprof.load(old), Path("again"))
+    assert avxprof.load("again") == avxprof.load(old)
+
+
+def test_trials_are_saved_whole_and_checked_on_reading():
+    whole = with_trials([trial([0, 1], [300_000, None]), trial([], [], time=2**60 + 1)])
+    save_profile(whole, Path("saved"))
+    assert avxprof.load("saved").bursts.trials == whole.bursts.trials
+    for field, value in (1, -1), (7, 3), (8, 1), (9, [0, 2]), (10, [5]):
+
+        def damage(tables, field=field, value=value):
+            tables["bursts"]["trials"]["rows"][0][field] = value
+
+        with pytest.raises(AvxkitError, match="damaged"):
+            avxprof.load(edited("saved", damage))
 
 
 def test_what_a_later_release_adds_is_passed_over(version_1):

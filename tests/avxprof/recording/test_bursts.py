@@ -1,7 +1,6 @@
-"""Bursts and the live clock, against a program that spaces its bursts by its own CPU time."""
+"""Trials and the live clock on this machine, against programs that time themselves."""
 
-import os
-import statistics
+import json
 import subprocess
 from collections import Counter
 from pathlib import Path
@@ -9,19 +8,19 @@ from pathlib import Path
 import pytest
 
 from avxprof.native import BurstWatcher, Module
-from avxprof.profile.model import exposure_at
-from fixtures.cache import CHECKOUT
 from fixtures.profiling import build_sipping
-from fixtures.toolchain import build, build_text
-from tests.avxprof.recording.runs import function_addresses, names, record, sampled_stacks, started
+from fixtures.toolchain import build_text
+from tests.avxprof.recording.runs import function_addresses, names, record
 from tests.commands import needs_cpu, run
 
 TIMER = ("--source", "timer")
+# The range misses the truth one time in twenty. Twice its margins miss it next to never.
+MARGINS = 2
 
 
 def has_breakpoints():
     try:
-        BurstWatcher([os.getpid()], [0], 512, False).stop()
+        BurstWatcher(512).stop()
     except OSError:
         return False
     return True
@@ -35,182 +34,121 @@ def sipping(tmp_path_factory):
     return build_sipping(tmp_path_factory.mktemp("sipping") / "sipping")
 
 
+def report(*options):
+    return json.loads(run("avxprof", "report", "--format=json", *options).stdout)
+
+
+def record_truth(command):
+    """The profile, and the exposed share and the rate that the command printed."""
+    profile, _ = record(*TIMER, "sh", "-c", f"{command} >truth; :")
+    return profile, *map(float, Path("truth").read_text().split())
+
+
+def assert_holds(bursts, truth, widest):
+    figure, low, high = (bursts[f"exposed{end}"] for end in ("", "_low", "_high"))
+    assert figure - MARGINS * (figure - low) <= truth <= figure + MARGINS * (high - figure) + 0.005
+    assert high - low < widest
+
+
 @needs_cpu("fma")
 @needs_breakpoints
-@pytest.mark.parametrize("distance", [400, 2720])
-def test_rate_callers_and_exposure_in_a_thread_of_a_child(sipping, distance):
-    """On a quiet machine, 100% and 25% are exposed."""
-    profile, stderr = record(*TIMER, "sh", "-c", f"{sipping} {distance} 3 >exposed; :")
-    exposed = float(Path("exposed").read_text())
-    bursts = profile.bursts
-    frequent = [row for row in bursts.functions if row.count > 5]
-    assert [(row.function.name, row.license) for row in frequent] == [("sip", 1)]
-    assert frequent[0].count == pytest.approx(3e6 / distance, rel=0.25)
-    assert exposure_at(bursts.exposures, 680).after_any == pytest.approx(exposed, abs=0.05)
-    callers = Counter()
-    for index, weight in zip(bursts.samples.stacks, bursts.samples.weights, strict=True):
+def test_exposure_rate_and_callers_in_a_thread_of_a_child(sipping):
+    profile, exposed, rate = record_truth(f"{sipping} 1500 3")
+    bursts = report()["bursts"]
+    assert_holds(bursts, exposed, widest=0.25)
+    (row,) = bursts["functions"]
+    assert (row["name"], row["license"]) == ("sip", 1)
+    assert 1 / 1.5 < row["per_cpu_second"] / rate < 1.5
+    samples, callers = profile.bursts.samples, Counter()
+    for index, weight in zip(samples.stacks, samples.weights, strict=True):
         callers[tuple(names(profile.stacks[index])[:2])] += weight
-    assert callers["sip", "serve"] == frequent[0].count
-    assert bursts.watched >= 2 and "bursts of wide code a second" in stderr
-    assert "bursts" in run("avxprof", "timeline").stdout
-    stacks = sampled_stacks(profile)
-    assert list(profile.events) == ["time"]
-    assert sum(names(stack).count("sip") for stack in stacks) < 0.02 * len(stacks)
+    assert callers == {("sip", "serve"): row["count"]} and list(profile.events) == ["time"]
 
 
 @needs_cpu("fma")
 @needs_breakpoints
-def test_bursts_that_start_late_do_not_count_for_the_time_before(sipping):
-    """The start is known only to one round of the breakpoints, which a slow host stretches."""
-    bursts = record(*TIMER, "sh", "-c", f"exec {sipping} 400 4 2 >exposed")[0].bursts
-    exposed = float(Path("exposed").read_text())
-    assert exposure_at(bursts.exposures, 680).after_any == pytest.approx(exposed, abs=0.3)
-    assert 1500 < bursts.functions[0].count < 9000
+@pytest.mark.parametrize(
+    "arguments", ["3000 2 calls=2000 rounds=300", "3000 2 rounds=200000 jit=1", "400 1 sleep=1500"]
+)
+def test_exposure_of_clustered_calls_of_jit_code_and_before_a_sleep(sipping, arguments):
+    _, exposed, rate = record_truth(f"{sipping} {arguments}")
+    bursts = report()["bursts"]
+    assert_holds(bursts, exposed, widest=0.4)
+    row = bursts["functions"][0]
+    if row["per_cpu_second"]:
+        assert 1 / 1.5 < row["per_cpu_second"] / rate < 1.5
+    else:
+        assert row["per_cpu_second_at_least"] < 1.5 * rate
 
 
-@needs_cpu("fma")
+@needs_cpu("avx")
 @needs_breakpoints
-def test_time_inside_a_hot_kernel_is_not_exposed(tmp_path):
-    app = build(tmp_path / "dot", CHECKOUT / "examples/dot.c", "-O2")
-    profile, _ = record(*TIMER, app)
-    stacks = sampled_stacks(profile)
-    outside = sum(stack.code_class != "ymm" for stack in stacks) / len(stacks)
-    assert outside < 0.95
-    assert exposure_at(profile.bursts.exposures, 680).after_any == pytest.approx(outside, abs=0.03)
-
-
-@needs_cpu("fma")
-@needs_breakpoints
-def test_a_library_that_is_loaded_later_among_many_that_never_run(tmp_path):
-    functions = "".join(
-        f".globl f{n}; .type f{n}, @function; f{n}: vmulps %ymm0, %ymm0, %ymm0; vzeroupper; ret\n"
-        for n in range(100)
-    )
-    library = build_text(tmp_path / "f.so", functions, "-shared", "-nostdlib", suffix=".s")
-    source = f"""
+def test_bursts_belong_to_the_library_that_was_mapped_at_the_time(tmp_path):
+    """Two libraries take turns at one address, and only the first is wide."""
+    for name, instruction in ("wide", "vmulps %ymm0, %ymm0, %ymm0"), ("plain", "nop"):
+        code = f".globl f; .type f, @function; f: {instruction}; ret; .size f, . - f\n"
+        build_text(tmp_path / f"{name}.so", code, "-shared", "-nostdlib", suffix=".s")
+    source = """
         #include <dlfcn.h>
         #include <time.h>
-        int main(void) {{
-            while (clock() < CLOCKS_PER_SEC / 4) {{}}
-            void (*f)(void) = dlsym(dlopen("{library}", RTLD_NOW), "f77");
-            while (clock() < 2 * CLOCKS_PER_SEC) {{
-                f(); for (volatile int i = 0; i < 99999; i++);
-            }}
-        }}
-    """
-    profile, _ = record(*TIMER, build_text(tmp_path / "app", source))
-    assert [row.function.name for row in profile.bursts.functions if row.count > 5] == ["f77"]
-
-
-def record_counting(tmp_path, main):
-    """The bursts of a program that has `serve(function)`, and the calls that each serve counted."""
-    source = r"""
-        #include <dlfcn.h>
-        #include <pthread.h>
-        #include <stdio.h>
-        #include <string.h>
-        #include <sys/mman.h>
-        #include <time.h>
-        void sip(void), spin(long);
-        __asm__(".text; .p2align 6; .type sip, @function; .type spin, @function;"
-                "sip: vmulps %ymm0, %ymm0, %ymm0; vzeroupper; ret; .size sip, . - sip;"
-                "spin: imul %rax, %rax; dec %rdi; jnz spin; ret; .size spin, . - spin");
-        static void (*extra)(void);
-        static void *serve(void *function) {
-            FILE *counts = fopen("counts", "a");
-            long calls = 0;
-            for (clock_t end = clock() + 3 * CLOCKS_PER_SEC / 2; clock() < end; calls++) {
-                ((void (*)(void))function)();
-                spin(400000);
-                if (extra) extra();
+        int main(void) {
+            for (int round = 0; clock() < 2 * CLOCKS_PER_SEC; round++) {
+                void *library = dlopen(round % 4 ? "./wide.so" : "./plain.so", RTLD_NOW);
+                for (int call = 0; call < 20; call++) {
+                    ((void (*)(void))dlsym(library, "f"))();
+                    for (volatile int i = 0; i < 20000; i++);
+                }
+                dlclose(library);
             }
-            fprintf(counts, "%ld\n", calls);
-            fclose(counts);
-            return NULL;
         }
     """
-    app = build_text(tmp_path / "app", f"{source}int main(void) {{ {main} }}", "-pthread", "-w")
-    bursts = record(*TIMER, app)[0].bursts
-    found = {row.function.name: row.count for row in bursts.functions if row.count > 5}
-    return bursts, found, list(map(int, Path("counts").read_text().split()))
+    profile, _ = record(*TIMER, build_text(tmp_path / "app", source), cwd=tmp_path)
+    assert {Path(row.function.object.path).name for row in profile.bursts.functions} == {"wide.so"}
+    assert report("--ghz=2.8,2.4,1.9")["verdict"]["answer"] == "costs"
 
 
-@needs_cpu("avx")
+@needs_cpu("fma")
 @needs_breakpoints
-@pytest.mark.parametrize(
-    "main", ["serve(sip);", "pthread_t t; pthread_create(&t, 0, serve, sip); pthread_exit(0);"]
-)
-def test_bursts_in_the_cache_line_of_a_hot_loop_and_with_no_main_thread(tmp_path, main):
-    """A breakpoint there makes a Zen 4 run the loop four times slower."""
-    _, found, (calls,) = record_counting(tmp_path, main)
-    assert found == {"sip": pytest.approx(calls, rel=0.4)}
-
-
-@needs_cpu("avx")
-@needs_breakpoints
-def test_a_library_in_the_place_of_another_has_only_its_own_bursts(tmp_path):
-    main = ""
-    for name in ("one", "two"):
-        code = f".globl {name}; .type {name}, @function; {name}: vmulps %ymm0, %ymm0, %ymm0; ret\n"
-        library = build_text(tmp_path / f"{name}.so", code, "-shared", "-nostdlib", suffix=".s")
-        main += f'{{ void *h = dlopen("{library}", 2); serve(dlsym(h, "{name}")); dlclose(h); }}'
-    _, found, calls = record_counting(tmp_path, main)
-    assert set(found) == {"one", "two"}
-    assert sum(found.values()) == pytest.approx(sum(calls), rel=0.4)
-
-
-@needs_cpu("avx")
-@needs_breakpoints
-def test_wide_jit_code_makes_the_bursts_in_files_a_lower_bound(tmp_path):
-    # mov $30000, %ecx; 1: vmulps %ymm0, %ymm0, %ymm0; dec %ecx; jnz 1b; vzeroupper; ret
-    code = "".join(f"\\x{byte:02x}" for byte in bytes.fromhex("b930750000c5fc59c0ffc975f8c5f877c3"))
-    main = f'extra = memcpy(mmap(0, 4096, 7, 0x22, -1, 0), "{code}", 17); serve(sip);'
-    bursts, found, _ = record_counting(tmp_path, main)
-    assert list(found) == ["sip"] and "made at run time" in bursts.undercount
-    assert "lower bounds" in " ".join(run("avxprof", "report").stdout.split())
-    assert "avxprof_bursts_undercounted 1" in run("avxprof", "report", "--format=prometheus").stdout
+def test_a_debugger_gets_all_four_watchpoints(sipping):
+    watches = [f"-ex=watch -l ((long *)&words)[{n}]" for n in range(4)]
+    script = ["-ex=break printf", "-ex=run", *watches, "-ex=continue"]
+    gdb = ("gdb", "-batch", "-nx", "-ex=set breakpoint pending on", *script)
+    result = run("avxprof", "record", *TIMER, "--", *gdb, "--args", sipping, 400, 0.5)
+    assert result.stdout.count("Hardware watchpoint") >= 4
+    assert "Could not insert" not in result.stderr + result.stdout
+    assert report("--ghz=2.8,2.4,1.9")["verdict"]["answer"] != "nothing"
 
 
 @pytest.mark.parametrize(
-    ("body", "kind"),
+    "body",
     [
-        ("test %edi, %edi; jz 1f; site: WIDE; 1: ret", "before"),
-        ("test %edi, %edi; jz 2f; site: mov %edi, %ecx; 1: WIDE; loop 1b; 2: ret", "before"),
-        # A neighbor may jump in after the first instruction.
-        ("inc %eax; dec %eax; site: jz 1f; WIDE; 1: WIDE; ret", "before"),
-        ("js 3f; inc %eax; site: WIDE; ret; .size f, . - f; .p2align 6; 3: ret #", "before"),
-        ("1: WIDE; loop 1b; site: ret", "after"),
-        ("jrcxz 2f; site: WIDE; loop site; 2: ret", "within"),
-        ("site: WIDE; call *%rbx; jmp site", "before"),
+        "test %edi, %edi; jz 1f; a: WIDE; WIDE; 1: ret",
+        "mov %edi, %ecx; a: WIDE; loop a; WIDE; ret",
+        "jz 1f; a: WIDE; 1: inc %eax; b: WIDE; ret",
+        "a: WIDE; call *%rbx; b: WIDE; ret",
+        "a: WIDE; 1: imul %eax, %eax; loop 1b; b: WIDE; ret",
+        "vpaddd %ymm0, %ymm0, %ymm0; a: WIDE; ret",
     ],
 )
-def test_sites_fire_once_for_each_entry_into_the_wide_part(tmp_path, body, kind):
+def test_a_burst_can_begin_after_the_entry_a_call_or_a_scalar_loop(tmp_path, body):
     body = body.replace("WIDE", "vmulps %ymm0, %ymm0, %ymm0")
     source = f".globl f; .type f, @function; f: {body}; .size f, . - f\n"
     library = build_text(tmp_path / "f.so", source, "-shared", "-nostdlib", suffix=".s")
-    expected = function_addresses(library)["site"]
+    labels = function_addresses(library)
     subprocess.run(["strip", library], check=True)
-    assert [(row[1], row[4]) for row in Module(library, None).burst_sites()] == [(expected, kind)]
+    # The linker makes the file offsets of this code equal to its addresses.
+    expected = [(labels[name], labels["f"]) for name in "ab" if name in labels]
+    assert Module(library, None).burst_sites() == expected
 
 
 def test_no_bursts(workload):
-    profile, _ = record(*TIMER, "--no-bursts", workload, 20, "wide")
+    profile, _ = record(*TIMER, "--no-bursts", "--no-clock", workload, 20, "wide")
     assert profile.bursts is None and "--no-bursts" in profile.bursts_obstacle
+    assert profile.clock is None
 
 
-@needs_breakpoints
-def test_recording_goes_on_when_the_breakpoints_are_taken(workload):
-    with started(workload, 600_000, "wide") as process:
-        other = BurstWatcher([process.pid], range(os.cpu_count()), 512, False)
-        profile, stderr = record(*TIMER, "--duration", 0.5, "-p", process.pid)
-        other.stop()
-    assert profile.bursts is None and "holds the CPU's breakpoints" in stderr
-
-
-def test_the_clock_of_a_scalar_workload_shows_no_drop(workload):
-    profile, _ = record(*TIMER, "--clock", workload, 300, "scalar")
-    clock, timer = profile.clock, profile.events["time"]
-    assert len(clock.ghz) > 20 and 0.4 < statistics.median(clock.ghz) < 7
-    assert set(clock.cpus) <= set(timer.cpus) and min(clock.times) >= min(timer.times)
-    assert sum(0 <= since < 3e6 for since in clock.since_wide) < 5
-    assert '"ghz_after_wide": null' in run("avxprof", "report", "--format", "json").stdout
+def test_the_clock_finds_no_loss_in_a_scalar_workload(workload):
+    profile, _ = record(*TIMER, "--clock", workload, 2000, "scalar")
+    assert set(profile.clock.cpus) <= set(profile.events["time"].cpus)
+    document = report()
+    assert 0.4 < document["clock"]["ghz"] < 7 and document["verdict"]["answer"] != "costs"

@@ -11,7 +11,7 @@ import pytest
 import avxprof
 from avxprof.recording.events import LicenseCounters
 from avxprof.recording.notices import announce
-from avxprof.recording.plan import RecordRequest, timer_period
+from avxprof.recording.plan import RecordRequest, needed_period, timer_period
 from tests.avxprof.recording.runs import (
     cpu_ticks,
     is_running,
@@ -83,7 +83,7 @@ def test_a_command_that_ends_before_the_duration_keeps_its_status(workload):
 def test_a_daemon_is_followed_for_the_duration(workload):
     daemonize = f"setsid sh -c 'while kill -0 '$$' 2>&-; do :; done; exec {workload} 50 wide' &"
     profile, _ = record("--duration", 200, "--", "sh", "-c", daemonize)
-    assert len(stacks_in(profile, "wide_loop")) > 25
+    assert len(stacks_in(profile, "wide_loop")) / profile.rate > 0.025
 
 
 def test_with_no_duration_a_daemon_is_named_and_left_running(workload):
@@ -147,4 +147,12 @@ def test_the_default_rate_falls_with_many_cpus(monkeypatch, capsys, cpus, rate):
     request, counters = RecordRequest(PROFILE, ["true"]), LicenseCounters({})
     assert round(1e9 / timer_period(request, counters)) == rate
     announce(request, counters)
-    assert (f"{rate} Hz, not 997" in capsys.readouterr().err) == (cpus > 32)
+    assert (f"only {rate} Hz" in capsys.readouterr().err) == (cpus > 32)
+
+
+@pytest.mark.parametrize(
+    ("target", "rate"),
+    [({"pid": 1}, 199), ({"pid": 1, "duration": 0.2}, 997), ({"command": "x", "duration": 2}, 250)],
+)
+def test_a_longer_recording_takes_fewer_samples_a_second(target, rate):
+    assert round(1e9 / needed_period(RecordRequest(Path("out"), **target))) == rate

@@ -167,7 +167,7 @@ def test_conclusions(samples, expected):
 def test_a_cpu_without_a_known_penalty_is_named():
     zen = replace(SERVER, host=Host("web2", "AMD EPYC", "AuthenticAMD-25-11-1"))
     conclusion = report_on(profile(sample(CHACHA, process=zen))).conclusion
-    assert "Zen 4 is not known to lose frequency" in conclusion
+    assert "Zen 4 is not known to drop" in conclusion
 
 
 def rows_of(constructed):
@@ -250,8 +250,8 @@ def test_bursts_come_with_their_rate_callers_and_limits():
     text = " ".join(as_text(report, 10).split())
     for part in (
         "called from SSL_write < main",
-        "fewer than 50 a second",
-        "Not watched: 3 other functions",
+        "under 50 times a second",
+        "Watched 40 of 43 functions",
     ):
         assert part in text
 

@@ -1,4 +1,6 @@
-//! Where to put breakpoints so that they fire once each time a function's wide part runs.
+//! Which instructions get a breakpoint. Each is one that can lower a license.
+
+use std::ops::Range;
 
 use avxkit_core::ControlFlow;
 use iced_x86::{Instruction, Mnemonic};
@@ -6,93 +8,74 @@ use iced_x86::{Instruction, Mnemonic};
 use crate::address::ImageAddress;
 use crate::block::Block;
 
-pub struct Site {
-    pub address: ImageAddress,
-    pub license: u8,
-    /// "before" the wide code, "after" it, or "within" its loop, where every iteration hits.
-    pub kind: &'static str,
+/// A basic block in which the timer caught a thread, and its first instruction with a license.
+#[derive(Clone)]
+pub struct SampledBlock {
+    pub extent: Range<u64>,
+    pub site: u64,
 }
 
-/// As near to the wide code as can be: OpenSSL's functions jump into the middle of each other's.
-fn latest_start<'a>(block: &'a [Instruction], kind: &str) -> &'a Instruction {
-    let is_late_enough = |i: &&Instruction| kind == "after" || Block::of(&[**i]).license > 0;
-    block
-        .iter()
-        .find(is_late_enough)
-        .unwrap_or(&block[block.len() - 1])
+impl SampledBlock {
+    /// The block of `code[at]`, if it can lower a license. Its addresses are relative to `at`.
+    pub fn around(code: &[u8], at: usize) -> Option<Self> {
+        let block = Block::instructions_around(code, at)?;
+        let relative = |address: u64| address.wrapping_sub(at as u64);
+        Some(SampledBlock {
+            site: relative(block.iter().find(|i| has_license(i))?.ip()),
+            extent: relative(block.first()?.ip())..relative(block.last()?.next_ip()),
+        })
+    }
+
+    pub fn moved_to(&self, address: u64) -> Self {
+        let moved = |relative: u64| relative.wrapping_add(address);
+        SampledBlock {
+            extent: moved(self.extent.start)..moved(self.extent.end),
+            site: moved(self.site),
+        }
+    }
 }
 
-pub(crate) fn sites(flow: &ControlFlow) -> Vec<Site> {
+fn has_license(instruction: &Instruction) -> bool {
+    Block::of(std::slice::from_ref(instruction)).license > 0
+}
+
+/// Where a burst can begin: the first instruction with a license on each way from the function's
+/// entry, from a call, or from a scalar loop. Any time at all may have passed in those three.
+pub(crate) fn sites(flow: &ControlFlow) -> Vec<ImageAddress> {
     let count = flow.blocks.len();
     let code = |block: usize| &flow.instructions[flow.blocks[block].0.clone()];
     let next = |block: usize| &flow.blocks[block].1;
-    let licenses: Vec<_> = (0..count).map(|b| Block::of(code(b)).license).collect();
-    // The blocks from which every path runs such code.
-    let mut leads: Vec<_> = licenses.iter().map(|&license| license > 0).collect();
-    let mut changed = true;
-    while std::mem::take(&mut changed) {
-        for block in (0..count).rev() {
-            if !leads[block] && !next(block).is_empty() && next(block).iter().all(|&b| leads[b]) {
-                (leads[block], changed) = (true, true);
-            }
-        }
-    }
-    // Marks what `start` reaches, going on only from the blocks that `passes`.
-    let spread = |start: usize, seen: &mut [bool], passes: &dyn Fn(usize) -> bool| {
-        let mut waiting = vec![start];
-        while let Some(block) = waiting.pop() {
-            if !std::mem::replace(&mut seen[block], true) && passes(block) {
-                waiting.extend(next(block));
-            }
-        }
+    let is_scalar: Vec<_> = (0..count)
+        .map(|b| Block::of(code(b)).license == 0)
+        .collect();
+    let ends_scalar_loop = |block: usize| {
+        let is_scalar_from = |&start: &usize| !is_scalar[start..=block].contains(&false);
+        (next(block).iter().filter(|&&start| start <= block)).any(is_scalar_from)
     };
-    // Besides the entry, the cases of a jump table that was not found start paths too.
-    let (mut reached, mut first) = (vec![false; count], vec![false; count]);
     let is_padding = |i: &Instruction| matches!(i.mnemonic(), Mnemonic::Nop | Mnemonic::Int3);
-    for start in 0..count {
-        if !reached[start] && !code(start).iter().all(is_padding) {
-            spread(start, &mut first, &|block| !leads[block]);
-            spread(start, &mut reached, &|_| true);
-        }
-    }
+    // For each block, whether it was entered straight after wide code, and whether after a pause.
+    let mut seen = vec![[false; 2]; count];
     let mut found = Vec::new();
-    for start in (0..count).filter(|&block| first[block] && leads[block]) {
-        let mut seen = vec![false; count];
-        spread(start, &mut seen, &|block| leads[block]);
-        let (inside, exits): (Vec<_>, Vec<_>) =
-            (0..count).filter(|&b| seen[b]).partition(|&b| leads[b]);
-        let license = inside
-            .iter()
-            .map(|&block| licenses[block])
-            .max()
-            .unwrap_or(1);
-        let site = |block: usize, kind| Site {
-            address: ImageAddress(latest_start(code(block), kind).ip()),
-            license,
-            kind,
-        };
-        let calls = |&block: &usize| code(block).iter().any(|i| i.mnemonic() == Mnemonic::Call);
-        let loops = inside.iter().any(|&block| next(block).contains(&start));
-        // A call in the loop may take long, so that each iteration is a burst.
-        if !loops || inside.iter().any(calls) {
-            // The only way on may be one that a neighbor jumps into.
-            let is_in_loop = |block: usize| {
-                let mut seen = vec![false; count];
-                (next(block).iter()).for_each(|&after| spread(after, &mut seen, &|_| true));
-                seen[block]
-            };
-            let block = match next(start)[..] {
-                [only] if licenses[start] == 0 && !is_in_loop(only) => only,
-                _ => start,
-            };
-            found.push(site(block, "before"));
-        } else if !exits.is_empty() && exits.iter().all(|&exit| !first[exit]) {
-            found.extend(exits.iter().map(|&exit| site(exit, "after")));
-        } else {
-            found.push(site(start, "within"));
+    // A block that nothing leads to is a case of a jump table that was not found.
+    for start in 0..count {
+        let is_entry = seen[start] == [false; 2] && !code(start).iter().all(is_padding);
+        let mut waiting = Vec::from_iter(is_entry.then_some((start, true)));
+        while let Some((block, mut has_paused)) = waiting.pop() {
+            if std::mem::replace(&mut seen[block][usize::from(has_paused)], true) {
+                continue;
+            }
+            for instruction in code(block) {
+                if has_paused && has_license(instruction) {
+                    found.push(ImageAddress(instruction.ip()));
+                    has_paused = false;
+                }
+                has_paused |= instruction.mnemonic() == Mnemonic::Call;
+            }
+            has_paused |= ends_scalar_loop(block);
+            waiting.extend(next(block).iter().map(|&after| (after, has_paused)));
         }
     }
-    found.sort_by_key(|site| site.address);
-    found.dedup_by_key(|site| site.address);
+    found.sort_unstable();
+    found.dedup();
     found
 }

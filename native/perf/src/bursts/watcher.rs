@@ -1,145 +1,147 @@
-//! Moves the breakpoints from address to address, on a thread of its own.
+//! Starts and ends the trials, on a thread of its own.
 //!
-//! A burst does harm only if it is frequent, so a short *sweep* finds it. Addresses that were hit
-//! are then *counted* in windows of their own, as often as the cost of their hits allows.
+//! Each thread of the workload gets an alarm that rings after every few milliseconds of its CPU
+//! time, and each ring starts a trial. So the trials are spread evenly over CPU time, and their
+//! number does not grow with the number of threads or CPUs.
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
+use std::fs::File;
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
-use super::breakpoints::{
-    Breakpoints, HITS_IN_A_BUFFER, SLOTS, WITH_STACK, layout, measure_hit_cost,
-};
-use super::traffic::Traffic;
-use crate::address::RuntimeAddress;
-use crate::live_code::{clock, now};
-use crate::sample::Sample;
+use super::choice::{Choice, Draw};
+use super::events;
+use super::pace::Pace;
+use super::rings::Rings;
+use super::sites::SampledBlock;
+use super::trial::{LONG_SLEEP, Outcome, RunningTrial, SLOTS, has_debugger, time_of_a_hit};
+use crate::live_code::now;
+use crate::sample::Words;
 
 const MILLISECOND: u64 = 1_000_000;
-/// Twice the longest recovery time, so that half of a window has a known past.
-const SHORTEST_WINDOW: u64 = 6 * MILLISECOND;
-const LONGEST_WINDOW: u64 = 40 * MILLISECOND;
-const HITS_IN_A_WINDOW: f64 = 100.0;
-/// Hits may take one part in so many of the workload's time, and moves as much of one CPU's.
-const TIME_PER_COST: u64 = 100;
-/// Some Intel cores run a seventh slower while any breakpoint is set, even if it is never hit. So
-/// once every address has had its turn, they are off for so many times as long as they were on.
-const REST_PER_WATCH: u64 = 7;
+const RINGS_PER_PERIOD: u32 = 3;
+/// Trials last as long as the usual recovery time needs, and one in four as the longest does.
+/// Some Intel cores run a seventh slower while any breakpoint is set, so shorter is better.
+const LENGTHS: [u64; 4] = [800_000, 800_000, 800_000, 2_100_000];
+const SWEEP_LENGTH: u64 = 4 * MILLISECOND;
+const TIME_BETWEEN_SWEEPS: u64 = 40 * MILLISECOND;
+/// Sweeps run without a pause for this long after one has found something.
+const SWEEP_HARDER_FOR: u64 = 300 * MILLISECOND;
+/// Threads can sleep through their trials, and each trial holds locked memory.
+const MOST_AT_ONCE: usize = 32;
+const LONGEST_PAUSE: u64 = 20 * MILLISECOND;
 
 #[derive(Clone, Default)]
-pub struct Target {
-    pub address: u64,
-    /// The nanoseconds for which it was watched in sweeps, and its hits in those.
-    pub swept: (u64, u64),
-    /// The nanoseconds of the sweeps that met no hit, and when the last of them ended.
-    pub quiet: (u64, u64),
-    /// Nanoseconds and hits in counting windows.
-    counted: (u64, u64),
-    is_mapped: bool,
-    callers_asked_at: u64,
-    counted_at: u64,
-    /// It is counted at this address, which is hit just as often and slows no loop.
-    stand_in: Option<u64>,
-    stand_in_trials: u8,
+pub struct Trial {
+    pub time: u64,
+    /// The CPU time that it stands for. 0 for a sweep, an extra trial of a sleeping thread, and
+    /// one that began too late to count.
+    pub weight: u64,
+    pub is_sweep: bool,
+    /// The CPU time for which it was meant to last.
+    pub planned: u64,
+    pub draw: Draw,
+    pub outcome: Outcome,
 }
 
 #[derive(Default)]
 pub struct Watched {
-    pub targets: Vec<Target>,
-    /// The start and end of each counting window, and its targets.
-    pub windows: Vec<(u64, u64, Vec<usize>)>,
-    /// A breakpoint slowed the workload while it counted, so the rates are too low.
-    pub was_slowed: bool,
+    pub trials: Vec<Trial>,
+    /// The address of each place, and the CPU time of the processes that were known to have it.
+    pub places: Vec<(u64, u64)>,
+    /// The CPU time that no trial stands for, by the error number that prevented one. That is
+    /// EBUSY for a thread under a debugger, and ESRCH for one that we learned of too late.
+    pub missed: BTreeMap<i32, u64>,
 }
 
-pub(crate) struct Hit {
-    pub time: u64,
-    pub target: usize,
-    pub with_stack: bool,
-    pub record: Vec<u8>,
+/// What the watcher learns of the workload, from /proc and from perf's records.
+pub enum News {
+    /// Addresses in the process that are worth a sweep.
+    Places {
+        pid: i32,
+        addresses: Vec<u64>,
+    },
+    Thread {
+        pid: i32,
+        thread: i32,
+        parent: i32,
+    },
+    Exec {
+        pid: i32,
+        time: u64,
+    },
+    Exit {
+        thread: i32,
+    },
+    /// A timer sample, with its block if that can lower a license.
+    Sample {
+        pid: i32,
+        thread: i32,
+        time: u64,
+        weight: u64,
+        block: Option<SampledBlock>,
+    },
+    Stop,
 }
 
-/// Hits wait here until the collector has followed their processes' mappings that far.
-#[derive(Clone, Default)]
-pub struct Hits {
-    waiting: Arc<Mutex<VecDeque<Hit>>>,
-    /// None on a CPU where it does not matter.
-    traffic: Option<Arc<Mutex<Traffic>>>,
+/// The samples of hits, by time and number: four times their trial's index, plus their slot.
+type Hits = Arc<Mutex<BTreeMap<(u64, u64), Vec<u8>>>>;
+
+#[derive(Clone)]
+pub struct Link {
+    news: Sender<News>,
+    hits: Hits,
 }
 
-impl Hits {
-    pub(crate) fn next_until(&self, time: u64) -> Option<Hit> {
-        let mut hits = lock(&self.waiting);
-        (hits.front()?.time <= time).then(|| hits.pop_front())?
+impl Link {
+    pub fn tell(&self, news: News) {
+        drop(self.news.send(news));
     }
 
-    pub(crate) fn traffic(&self) -> Option<MutexGuard<'_, Traffic>> {
-        self.traffic.as_deref().map(lock)
+    /// A hit's number and sample. It waits until the reader knows what was mapped at its time.
+    pub(crate) fn next_hit_until(&self, time: u64) -> Option<(u64, Vec<u8>)> {
+        let mut hits = lock(&self.hits);
+        let first = hits.first_entry().filter(|hit| hit.key().0 <= time)?;
+        Some((first.key().1, first.remove()))
     }
-}
-
-#[derive(Default)]
-struct Orders {
-    addresses: Mutex<Option<Vec<u64>>>,
-    stop: AtomicBool,
 }
 
 pub struct Watcher {
-    pub hits: Hits,
-    /// The nanoseconds that a hit takes from the workload.
-    pub hit_cost: u64,
-    orders: Arc<Orders>,
-    thread: Mutex<Option<JoinHandle<Watched>>>,
+    pub link: Link,
+    thread: Mutex<Option<JoinHandle<io::Result<Watched>>>>,
 }
 
 impl Watcher {
-    pub fn start(
-        threads: &[i32],
-        cpus: &[i32],
-        stack_bytes: u32,
-        slows_cache_lines: bool,
-    ) -> io::Result<Self> {
-        let hit_cost = measure_hit_cost()?;
-        let breakpoints = Breakpoints::open(threads, cpus, stack_bytes)?;
-        let orders = Arc::<Orders>::default();
-        let hits = Hits {
-            waiting: Arc::default(),
-            traffic: slows_cache_lines.then(Arc::default),
+    /// Fails if this machine gives no breakpoints.
+    pub fn start(stack_bytes: u32) -> io::Result<Self> {
+        let hit_time = time_of_a_hit()?;
+        let (news, inbox) = channel();
+        let link = Link {
+            news,
+            hits: Arc::default(),
         };
-        let (watched, numbers) = Default::default();
-        let rotation = Rotation {
-            breakpoints,
-            hits: hits.clone(),
-            hit_cost,
-            watched,
-            numbers,
+        let schedule = Schedule {
+            hits: Arc::clone(&link.hits),
+            stack_bytes,
+            hit_time,
+            ..Schedule::default()
         };
-        let its_orders = Arc::clone(&orders);
-        let thread = thread::Builder::new().spawn(move || rotation.run(&its_orders))?;
-        Ok(Watcher {
-            hits,
-            hit_cost,
-            orders,
-            thread: Mutex::new(Some(thread)),
-        })
+        let thread = thread::Builder::new().spawn(move || schedule.run(&inbox))?;
+        let thread = Mutex::new(Some(thread));
+        Ok(Watcher { link, thread })
     }
 
-    /// All that is worth watching from now on.
-    pub fn watch(&self, addresses: Vec<u64>) {
-        *lock(&self.orders.addresses) = Some(addresses);
-    }
-
-    pub fn stop(&self) -> Watched {
-        self.orders.stop.store(true, Ordering::Relaxed);
-        let thread = lock(&self.thread).take();
-        thread
-            .and_then(|thread| thread.join().ok())
-            .unwrap_or_default()
+    pub fn stop(&self) -> io::Result<Watched> {
+        self.link.tell(News::Stop);
+        match lock(&self.thread).take().map(JoinHandle::join) {
+            Some(result) => result.unwrap_or_else(|_| Err(io::Error::other("the watcher failed"))),
+            None => Ok(Watched::default()),
+        }
     }
 }
 
@@ -147,232 +149,298 @@ fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
     shared.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Target {
-    /// Hits a nanosecond.
-    fn rate(&self) -> f64 {
-        (self.swept.1 + self.counted.1) as f64 / (self.swept.0 + self.counted.0).max(1) as f64
-    }
+struct Followed {
+    pid: i32,
+    alarm: io::Result<File>,
+    since: u64,
+    period: u64,
+    has_rung: bool,
+    /// The weight of trials that did not count, which passes to later ones.
+    owed: u64,
 }
 
-struct Rotation {
-    breakpoints: Breakpoints,
+struct Open {
+    trial: Trial,
+    running: RunningTrial,
+    next_look: u64,
+    /// It began at its ring, in a thread that had just fallen asleep or given way to ours.
+    is_prompt: bool,
+}
+
+#[derive(Default)]
+struct Schedule {
     hits: Hits,
-    hit_cost: u64,
+    stack_bytes: u32,
+    hit_time: u64,
+    pace: Pace,
+    choice: Choice,
     watched: Watched,
-    numbers: FxHashMap<u64, usize>,
+    threads: FxHashMap<i32, Followed>,
+    thread_of_alarm: FxHashMap<RawFd, i32>,
+    /// By thread, which has room for one at a time.
+    open: FxHashMap<i32, Open>,
+    last_sweep: u64,
+    last_find: u64,
 }
 
-impl Rotation {
-    fn run(mut self, orders: &Orders) -> Watched {
-        let (mut next_count, mut counts, mut sweep_length) = (0, 0_u64, SHORTEST_WINDOW);
-        let mut rest_until = 0;
-        while !orders.stop.load(Ordering::Relaxed) {
-            if let Some(addresses) = lock(&orders.addresses).take() {
-                self.take_addresses(addresses);
-            }
-            let is_new = |t: &Target| t.is_mapped && t.swept.0 == 0;
-            if now() < rest_until && !self.watched.targets.iter().any(is_new) {
-                self.arm([None; SLOTS]);
-                let rest = rest_until.saturating_sub(now()).min(LONGEST_WINDOW);
-                thread::sleep(Duration::from_nanos(rest));
-                continue;
-            }
-            let (began, cpu_before) = (now(), clock(libc::CLOCK_THREAD_CPUTIME_ID));
-            let found = self.ranked(|t| t.swept.1 > 0, |t| u64::MAX - t.rate().to_bits());
-            if !found.is_empty() && now() >= next_count {
-                // Exposure needs the most frequent together. The others take turns in between.
-                counts += 1;
-                found.iter().for_each(|&number| self.seek_stand_in(number));
-                let mut chosen = found.clone();
-                if counts % 2 == 0 && found.len() >= SLOTS {
-                    chosen.drain(..SLOTS - 1);
-                    chosen.sort_by_key(|&number| self.watched.targets[number].counted_at);
+impl Schedule {
+    fn run(mut self, inbox: &Receiver<News>) -> io::Result<Watched> {
+        let mut rings = Rings::new()?;
+        loop {
+            for news in inbox.try_iter() {
+                if let News::Stop = news {
+                    let threads: Vec<_> = self.open.keys().copied().collect();
+                    threads.into_iter().for_each(|thread| self.finish(thread));
+                    self.watched.places = self.choice.all_places();
+                    return Ok(self.watched);
                 }
-                chosen.truncate(SLOTS - 1);
-                let start = now();
-                next_count = start + TIME_PER_COST * self.count(chosen, &found);
+                self.take(news);
             }
-            let unseen = self.ranked(|t| t.swept.1 == 0, |t| t.swept.0 / SHORTEST_WINDOW);
-            self.sweep(&unseen[..unseen.len().min(SLOTS)], sweep_length);
-            let cost = clock(libc::CLOCK_THREAD_CPUTIME_ID) - cpu_before;
-            // The rest pays for the moves too. Longer sweeps would mean rests that hide a whole phase.
-            let turns = if self.watched.targets.iter().any(is_new) {
-                1
-            } else {
-                1 + REST_PER_WATCH
-            };
-            let affordable = (3 * sweep_length + cost * TIME_PER_COST / turns) / 4;
-            sweep_length = affordable.clamp(SHORTEST_WINDOW, 5 * LONGEST_WINDOW);
-            rest_until = now() + REST_PER_WATCH * (now() - began);
+            let looks = self.open.values().map(|open| open.next_look);
+            let pause = looks.min().map(|next| next.saturating_sub(now()));
+            for (alarm, count) in rings.wait(pause.unwrap_or(u64::MAX).min(LONGEST_PAUSE)) {
+                if let Some(&thread) = self.thread_of_alarm.get(&alarm) {
+                    self.ring(thread, count);
+                    if let Some(open) = self.open.get_mut(&thread) {
+                        let (is_fresh, running) = (rings.are_fresh(), &open.running);
+                        let is_asleep = running.asleep_at_start.is_some();
+                        // On the thread's CPU, our work would delay it at each trial.
+                        open.is_prompt = (is_asleep || rings.leave(running.cpu)) && is_fresh;
+                    }
+                }
+            }
+            let due = self.open.iter().filter(|(_, open)| open.next_look <= now());
+            for thread in due.map(|(&thread, _)| thread).collect::<Vec<_>>() {
+                self.look_at(thread);
+            }
         }
-        if let Some(traffic) = self.hits.traffic() {
-            let slows =
-                |t: &Target| t.counted.1 > 1 && traffic.is_busy(t.stand_in.unwrap_or(t.address));
-            self.watched.was_slowed |= self.watched.targets.iter().any(slows);
-        }
-        self.watched
     }
 
-    /// For a target in a busy cache line, tries whether its function's return is hit as often.
-    fn seek_stand_in(&mut self, number: usize) {
-        let target = &mut self.watched.targets[number];
-        let busy = self.hits.traffic().filter(|t| t.is_busy(target.address));
-        let offered = busy.and_then(|traffic| traffic.quiet_return(number));
-        if target.stand_in.is_some() {
-            // Another caller has turned up, whose calls the stand-in missed.
-            if offered.is_none() {
-                (target.stand_in, self.watched.was_slowed) = (None, true);
+    fn follow(&mut self, pid: i32, thread: i32) -> &Followed {
+        self.threads.entry(thread).or_insert_with(|| {
+            // The first ring comes at random, so that even a thread that runs little has its chance.
+            let first = self
+                .choice
+                .random
+                .u64(self.pace.period / 100..self.pace.period);
+            let alarm = events::alarm(thread, first, Rings::signal());
+            (self.thread_of_alarm).extend(alarm.iter().map(|alarm| (alarm.as_raw_fd(), thread)));
+            Followed {
+                pid,
+                alarm,
+                since: now(),
+                period: self.pace.period,
+                has_rung: false,
+                owed: 0,
             }
-            return;
+        })
+    }
+
+    fn take(&mut self, news: News) {
+        match news {
+            News::Places { pid, addresses } => self.choice.add_all(pid, addresses, now()),
+            News::Thread {
+                pid,
+                thread,
+                parent,
+            } => {
+                self.choice.fork(pid, parent);
+                self.follow(pid, thread);
+            }
+            News::Exec { pid, time } => self.choice.forget(pid, time),
+            News::Exit { thread } => {
+                self.finish(thread);
+                if let Some(Followed { pid, .. }) = self.threads.remove(&thread)
+                    && self.threads.values().all(|other| other.pid != pid)
+                {
+                    self.choice.forget(pid, u64::MAX);
+                }
+            }
+            News::Sample {
+                pid,
+                thread,
+                time,
+                weight,
+                block,
+            } => {
+                let cause = match self.follow(pid, thread) {
+                    Followed { alarm: Err(e), .. } => e.raw_os_error(),
+                    Followed { since, .. } => (time < *since).then_some(libc::ESRCH),
+                };
+                if let Some(cause) = cause {
+                    *self.watched.missed.entry(cause).or_default() += weight;
+                }
+                if let Some(SampledBlock { extent, site }) = block {
+                    self.choice.add_sampled(pid, extent, site);
+                }
+            }
+            News::Stop => {}
         }
-        let is_free = |at: &u64| target.stand_in_trials < 2 && !self.numbers.contains_key(at);
-        let Some(offered) = offered.filter(is_free) else {
+    }
+
+    /// The alarm rang `count` times since we last heard it.
+    fn ring(&mut self, thread: i32, count: u64) {
+        self.finish(thread);
+        let Some(followed) = self.threads.get_mut(&thread) else {
             return;
         };
-        target.stand_in_trials += 1;
-        let (both, mut hits) = ([target.address, offered], [0_u64; 2]);
-        let length = (HITS_IN_A_WINDOW / 4.0 / target.rate()) as u64;
-        self.arm([None; SLOTS]);
-        self.collect(0);
-        for (index, address) in both.into_iter().enumerate() {
-            self.breakpoints
-                .set(WITH_STACK + 1 + index, Some(RuntimeAddress(address)));
+        let weight = followed.period * if followed.has_rung { count } else { 1 };
+        // A fixed period could keep step with the workload. But setting one interrupts the thread,
+        // so each lasts for a few rings.
+        if (!followed.has_rung || self.choice.random.u32(..RINGS_PER_PERIOD) == 0)
+            && let Ok(alarm) = &followed.alarm
+        {
+            let period =
+                (self.choice.random).u64(self.pace.period * 3 / 4..self.pace.period * 5 / 4);
+            drop(events::set_period(alarm, period));
+            (followed.period, followed.has_rung) = (period, true);
         }
-        thread::sleep(Duration::from_nanos(
-            length.clamp(SHORTEST_WINDOW, 4 * LONGEST_WINDOW),
-        ));
-        self.arm([None; SLOTS]);
-        self.breakpoints.drain(|record, with_stack| {
-            let ip = Sample::parse(&record, &layout(with_stack)).map(|sample| sample.ip.0);
-            (0..2).for_each(|index| hits[index] += u64::from(ip == Some(both[index])));
-        });
-        if hits[0] >= 4 && hits[0].abs_diff(hits[1]) <= 1 + hits[0] / 20 {
-            let target = &mut self.watched.targets[number];
-            (target.stand_in, target.counted) = (Some(offered), (0, 0));
-            self.numbers.insert(offered, number);
-            (self.watched.windows).retain(|(.., counted)| !counted.contains(&number));
-        }
-    }
-
-    fn take_addresses(&mut self, addresses: Vec<u64>) {
-        let targets = &mut self.watched.targets;
-        targets
-            .iter_mut()
-            .for_each(|target| target.is_mapped = false);
-        for address in addresses {
-            let number = *self.numbers.entry(address).or_insert_with(|| {
-                targets.push(Target {
-                    address,
-                    ..Target::default()
-                });
-                targets.len() - 1
-            });
-            targets[number].is_mapped = true;
+        self.pace.note_ring(weight);
+        let draw = self.choice.for_trial(followed.pid, weight);
+        // Even weights give a narrower range, so what is owed is paid in parts.
+        let part = followed.owed / 4;
+        followed.owed -= part;
+        let weight = weight + part;
+        let is_empty = draw.places.is_empty();
+        if let Err(error) = self.start(thread, draw, weight, None) {
+            let cause = error.raw_os_error().unwrap_or(0);
+            *self.watched.missed.entry(cause).or_default() += weight;
+        } else if is_empty {
+            self.sweep(thread);
         }
     }
 
-    fn ranked(&self, wanted: impl Fn(&Target) -> bool, key: impl Fn(&Target) -> u64) -> Vec<usize> {
-        let targets = &self.watched.targets;
-        let mut numbers: Vec<_> = (0..targets.len())
-            .filter(|&n| targets[n].is_mapped && wanted(&targets[n]))
-            .collect();
-        numbers.sort_by_key(|&number| key(&targets[number]));
-        numbers
-    }
-
-    fn arm(&mut self, slots: [Option<usize>; SLOTS]) -> u64 {
-        for (slot, number) in slots.into_iter().enumerate() {
-            let target = number.map(|number| &self.watched.targets[number]);
-            let address = target.map(|t| {
-                t.stand_in
-                    .filter(|_| slot != WITH_STACK)
-                    .unwrap_or(t.address)
-            });
-            self.breakpoints.set(slot, address.map(RuntimeAddress));
-        }
-        now()
-    }
-
-    /// Ends at the first few hits, because a hot address would slow the workload many times over.
-    fn sweep(&mut self, numbers: &[usize], length: u64) {
-        let start = self.arm(std::array::from_fn(|slot| numbers.get(slot).copied()));
-        self.breakpoints.wait(Duration::from_nanos(length), true);
-        let end = now();
-        let (hits, _) = self.collect(start);
-        for &number in numbers {
-            let Target { swept, quiet, .. } = &mut self.watched.targets[number];
-            swept.0 += end - start;
-            swept.1 += hits.iter().filter(|&&(target, _)| target == number).count() as u64;
-            if swept.1 == 0 {
-                *quiet = (swept.0, end);
-            }
+    fn sweep(&mut self, thread: i32) {
+        let is_due = now() < self.last_find + SWEEP_HARDER_FOR
+            || now() > self.last_sweep + TIME_BETWEEN_SWEEPS;
+        if let Some(draw) = self.choice.for_sweep(self.threads[&thread].pid, is_due) {
+            self.last_sweep = now();
+            drop(self.start(thread, draw, 0, None));
         }
     }
 
-    /// Meanwhile the slot with stacks learns the callers of one. Returns the cost for each CPU.
-    fn count(&mut self, numbers: Vec<usize>, found: &[usize]) -> u64 {
-        let targets = &mut self.watched.targets;
-        let rate: f64 = numbers.iter().map(|&number| targets[number].rate()).sum();
-        let length = ((HITS_IN_A_WINDOW / rate) as u64).clamp(SHORTEST_WINDOW, LONGEST_WINDOW);
-        let asked = found
-            .iter()
-            .copied()
-            .min_by_key(|&n| targets[n].callers_asked_at);
-        if let Some(number) = asked {
-            targets[number].callers_asked_at = now();
+    fn start(
+        &mut self,
+        thread: i32,
+        draw: Draw,
+        weight: u64,
+        asleep_since: Option<u64>,
+    ) -> io::Result<()> {
+        if has_debugger(thread) {
+            return Err(io::Error::from_raw_os_error(libc::EBUSY));
         }
-        let asking_slows = asked.is_some_and(|number| targets[number].stand_in.is_some());
-        let armed = self.arm(std::array::from_fn(|slot| match slot {
-            WITH_STACK => asked,
-            _ => numbers.get(slot - 1).copied(),
+        if draw.places.is_empty() && !self.choice.knows(self.threads[&thread].pid) {
+            return Err(io::Error::from_raw_os_error(libc::ESRCH));
+        }
+        let is_sweep = weight == 0 && asleep_since.is_none();
+        let length = match is_sweep {
+            true => SWEEP_LENGTH,
+            false => LENGTHS[self.choice.random.usize(..LENGTHS.len())],
+        };
+        let addresses = self.choice.addresses(&draw);
+        let mut trial = Trial {
+            time: now(),
+            weight,
+            is_sweep,
+            planned: length,
+            draw,
+            ..Trial::default()
+        };
+        // With no place to watch, the outcome is known.
+        if addresses.is_empty() {
+            trial.outcome.length = length;
+            self.pace.note_trial(false, false, true);
+            self.watched.trials.push(trial);
+            return Ok(());
+        }
+        if self.open.len() >= MOST_AT_ONCE {
+            let oldest = self.open.iter().min_by_key(|(_, open)| open.trial.time);
+            self.finish(oldest.map_or(0, |(&thread, _)| thread));
+        }
+        let running = RunningTrial::start(thread, addresses, self.stack_bytes, asleep_since)?;
+        let open = Open {
+            next_look: now() + length,
+            is_prompt: false,
+            trial,
+            running,
+        };
+        self.open.insert(thread, open);
+        Ok(())
+    }
+
+    /// Ends the thread's trial if it has lasted long enough, and starts what follows it.
+    fn look_at(&mut self, thread: i32) {
+        let Some(open) = self.open.get_mut(&thread) else {
+            return;
+        };
+        let (outcome, asleep_since) = open.running.look(!open.trial.is_sweep);
+        let is_done = outcome.length >= open.trial.planned || outcome.fell_asleep;
+        if !is_done && !has_debugger(thread) {
+            let asleep_for = asleep_since.map(|since| now().saturating_sub(since));
+            let pause = match asleep_for {
+                Some(time) if time < LONG_SLEEP => LONG_SLEEP - time,
+                Some(_) => LONGEST_PAUSE,
+                None => (open.trial.planned - outcome.length).max(open.trial.planned / 4),
+            };
+            open.next_look = now() + pause;
+            return;
+        }
+        let Trial {
+            weight, is_sweep, ..
+        } = open.trial;
+        let fell_asleep = outcome.fell_asleep && weight > 0;
+        self.save(thread, outcome);
+        // Nothing is exposed just after a long sleep, so that time needs trials of its own.
+        if fell_asleep && asleep_since.is_some() {
+            let draw = self.choice.for_trial(self.threads[&thread].pid, 0);
+            drop(self.start(thread, draw, 0, asleep_since));
+        } else if !is_sweep {
+            self.sweep(thread);
+        }
+    }
+
+    fn finish(&mut self, thread: i32) {
+        if let Some(open) = self.open.get(&thread) {
+            self.save(thread, open.running.look(!open.trial.is_sweep).0);
+        }
+    }
+
+    fn save(&mut self, thread: i32, mut outcome: Outcome) {
+        let Some(Open {
+            mut trial,
+            running,
+            is_prompt,
+            ..
+        }) = self.open.remove(&thread)
+        else {
+            return;
+        };
+        outcome.leave_out_hits(self.hit_time);
+        let first = (self.watched.trials.len() * SLOTS) as u64;
+        lock(&self.hits).extend(running.hits().map(|(slot, sample)| {
+            let time = Words(sample).nth(2).unwrap_or(0);
+            ((time, first + slot as u64), sample.to_vec())
         }));
-        self.breakpoints.wait(Duration::from_nanos(length), false);
-        self.breakpoints.set(WITH_STACK, None);
-        let start = if asking_slows { now() } else { armed };
-        thread::sleep(Duration::from_nanos((start + length).saturating_sub(now())));
-        let mut end = now();
-        self.arm([None; SLOTS]);
-        // Clears the wake-up, which would end the next sweep at once.
-        self.breakpoints.wait(Duration::ZERO, true);
-        let (hits, cpus) = self.collect(start);
-        // If this thread woke late, a buffer has filled up, and the rest of the time only seems quiet.
-        if hits.len() >= HITS_IN_A_BUFFER {
-            end = lock(&self.hits.waiting)
-                .back()
-                .map_or(end, |hit| hit.time.clamp(start + 1, end));
-        }
-        for &number in &numbers {
-            let target = &mut self.watched.targets[number];
-            target.counted.0 += end - start;
-            target.counted.1 += hits.iter().filter(|&&hit| hit == (number, false)).count() as u64;
-            target.counted_at = end;
-        }
-        self.watched.windows.push((start, end, numbers));
-        hits.len() as u64 * self.hit_cost / cpus.max(1)
-    }
-
-    /// Passes all hits on. Returns those since `start`, and on how many CPUs they were.
-    fn collect(&mut self, start: u64) -> (Vec<(usize, bool)>, u64) {
-        let (mut hits, mut cpus) = (Vec::new(), FxHashSet::default());
-        self.breakpoints.drain(|mut record, with_stack| {
-            if let Some(Sample { ip, time, cpu, .. }) = Sample::parse(&record, &layout(with_stack))
-                && let Some(&target) = self.numbers.get(&ip.0)
-            {
-                cpus.insert(cpu);
-                // A stand-in's hit passes for the target's own.
-                record[..8].copy_from_slice(&self.watched.targets[target].address.to_le_bytes());
-                hits.push(Hit {
-                    time,
-                    target,
-                    with_stack,
-                    record,
-                });
+        self.choice.learn(&trial.draw, &outcome, trial.is_sweep);
+        let hits_in = |count: usize| outcome.hits.iter().take(count).flatten();
+        if trial.is_sweep && hits_in(SLOTS).next().is_some() {
+            self.last_find = now();
+        } else if trial.weight > 0 {
+            let Draw {
+                anchors,
+                drawn_from,
+                ..
+            } = trial.draw;
+            let is_hit = |count| hits_in(count).any(|&time| time < LENGTHS[0]);
+            // On a busy machine the thread may have lost its CPU while we waited for ours. That
+            // happens at some points more than others, such as system calls, and would bias trials.
+            let is_useful = outcome.began_running || is_prompt;
+            let is_partial = anchors + drawn_from > SLOTS && !is_hit(anchors);
+            self.pace.note_trial(is_hit(SLOTS), is_partial, is_useful);
+            if !is_useful && let Some(followed) = self.threads.get_mut(&thread) {
+                followed.owed += std::mem::take(&mut trial.weight);
             }
-        });
-        hits.sort_by_key(|hit| hit.time);
-        let recent = hits.iter().filter(|hit| hit.time >= start);
-        let recent = recent.map(|hit| (hit.target, hit.with_stack)).collect();
-        lock(&self.hits.waiting).extend(hits);
-        (recent, cpus.len() as u64)
+        }
+        self.watched.trials.push(Trial { outcome, ..trial });
     }
 }

@@ -10,7 +10,7 @@ use linux_perf_event_reader::{EventRecord, Mmap2FileId, RawEventRecord, ReadForm
 use rustc_hash::FxHashMap;
 
 use crate::address::RuntimeAddress;
-use crate::bursts::{self, Hits};
+use crate::bursts::{HIT_LAYOUT, Link, News, SampledBlock};
 use crate::columns::{Columns, Throttling};
 use crate::header::{Event, Header};
 use crate::places::{File, Opener, Place, Places};
@@ -93,7 +93,9 @@ pub struct Collector<'a> {
     deferred: FxHashMap<i32, Vec<Deferred>>,
     /// The last value that a sample read, by the counter's id and, if it is inherited, its thread.
     counts: FxHashMap<(u64, Option<i32>), u64>,
-    hits: Option<Hits>,
+    watcher: Option<Link>,
+    /// By place: its block, if that can lower a license.
+    sampled_blocks: FxHashMap<u32, Option<SampledBlock>>,
     dropped: u64,
     exited: VecDeque<i32>,
 }
@@ -123,34 +125,50 @@ impl<'a> Collector<'a> {
             scratch: Stack::default(),
             deferred: FxHashMap::default(),
             counts: FxHashMap::default(),
-            hits: None,
+            watcher: None,
+            sampled_blocks: FxHashMap::default(),
             dropped: 0,
             exited: VecDeque::new(),
         }
     }
 
-    /// They become two more events, without and with stacks. A hit's weight is its target's number.
-    pub fn take_hits_from(&mut self, hits: Hits) {
-        self.hits = Some(hits);
-        self.collected
-            .events
-            .extend([Columns::default(), Columns::default()]);
+    /// Its hits become one more event, in which a sample's weight is the number of the hit.
+    pub fn link_to(&mut self, watcher: Link) {
+        self.watcher = Some(watcher);
+        self.collected.events.push(Columns::default());
     }
 
     fn add_hits_until(&mut self, time: u64) -> io::Result<()> {
-        while let Some(hit) = self.hits.as_ref().and_then(|hits| hits.next_until(time)) {
-            let layout = bursts::layout(hit.with_stack);
-            let event = self.header.events.len() + usize::from(hit.with_stack);
-            if let Some(sample) = Sample::parse(&hit.record, &layout) {
-                self.add_sample(event, &layout, &sample, hit.target as u64)?;
-                if let Some(mut traffic) = self.hits.as_ref().and_then(Hits::traffic)
-                    && let Some(&caller) = self.scratch.chain.get(1)
-                    && let Some(last_byte) = self.places.address_of(caller)
-                {
-                    traffic.add_return(hit.target, last_byte.0 + 1);
-                }
+        while let Some((number, hit)) = self.watcher.as_ref().and_then(|w| w.next_hit_until(time)) {
+            if let Some(sample) = Sample::parse(&hit, &HIT_LAYOUT) {
+                self.add_sample(self.header.events.len(), &HIT_LAYOUT, &sample, number)?;
             }
         }
+        Ok(())
+    }
+
+    fn tell_watcher(&self, news: News) {
+        if let Some(watcher) = &self.watcher {
+            watcher.tell(news);
+        }
+    }
+
+    /// The watcher gives priority to the code that the timer finds running.
+    fn show_watcher(&mut self, sample: &Sample, weight: u64) -> io::Result<()> {
+        let mut block = None;
+        if !sample.ip.is_in_kernel() {
+            let place = self.places.at(sample.ip)?;
+            let read = || (self.places).code_around(place, sample.ip, SampledBlock::around);
+            let known = self.sampled_blocks.entry(place).or_insert_with(read);
+            block = known.as_ref().map(|block| block.moved_to(sample.ip.0));
+        }
+        self.tell_watcher(News::Sample {
+            pid: sample.pid,
+            thread: sample.tid,
+            time: sample.time,
+            weight,
+            block,
+        });
         Ok(())
     }
 
@@ -169,7 +187,7 @@ impl<'a> Collector<'a> {
     }
 
     pub fn add(&mut self, event: usize, record: &RawEventRecord) -> io::Result<()> {
-        if self.hits.is_some() {
+        if self.watcher.is_some() {
             self.add_hits_until(record.timestamp().unwrap_or(0))?;
         }
         let bytes = record.data.as_slice();
@@ -179,12 +197,14 @@ impl<'a> Collector<'a> {
         match record.record_type {
             RecordType::SAMPLE => {
                 let sample = Sample::parse(&bytes, layout).ok_or(io::ErrorKind::UnexpectedEof)?;
-                if let Some(mut traffic) = self.hits.as_ref().and_then(Hits::traffic) {
-                    traffic.add_sample(sample.ip.0);
-                }
                 if sample.counts.is_empty() {
                     let weight = sample.period.or(*period).unwrap_or(1);
                     self.add_sample(event, layout, &sample, weight)?;
+                    // `record` puts the timer last.
+                    if self.watcher.is_some() && event + 1 == self.header.events.len() {
+                        self.places.enter(sample.pid, sample.time);
+                        self.show_watcher(&sample, weight)?;
+                    }
                 } else {
                     self.add_counts(layout, &sample)?;
                 }
@@ -235,6 +255,8 @@ impl<'a> Collector<'a> {
                 (task.name, task.number) = (comm.name.as_slice().into_owned(), None);
                 if comm.is_execve {
                     self.places.forget(comm.pid);
+                    let (pid, time) = (comm.pid, record.timestamp().unwrap_or(0));
+                    self.tell_watcher(News::Exec { pid, time });
                 }
             }
             EventRecord::Fork(fork) => {
@@ -252,8 +274,15 @@ impl<'a> Collector<'a> {
                 if fork.pid != fork.ppid && !is_from_proc {
                     self.places.fork(fork.pid, fork.ppid);
                 }
+                let (pid, thread, parent) = (fork.pid, fork.tid, fork.ppid);
+                self.tell_watcher(News::Thread {
+                    pid,
+                    thread,
+                    parent,
+                });
             }
             EventRecord::Exit(exit) => {
+                self.tell_watcher(News::Exit { thread: exit.tid });
                 let born = self
                     .tasks
                     .get_mut(&exit.tid)

@@ -1,18 +1,27 @@
 //! Reads the frequency of each CPU every few milliseconds, in between the workload's turns.
+//!
+//! Now and then the reader also *holds* its CPU: it runs scalar code until the core must have
+//! recovered from any wide code, and then reads the frequency. That reading is a baseline.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use avxkit_perf::now;
 use pyo3::prelude::*;
 
 use super::probe::Probe;
 
 /// A reading takes some 30 us, most of it to wake up.
-const PAUSE: Duration = Duration::from_micros(3001);
+const PAUSE: Duration = Duration::from_micros(7001);
+/// A hold takes about one part in so many of its CPU's time.
+const TIME_PER_HOLD: u64 = 200;
+/// A longer gap between two readings of a hold may be the workload's turn, which spoils the hold.
+const LONGEST_INTERRUPT: u64 = 50_000;
 
-type Readings = Vec<(u64, f64)>;
+/// Each has its time, its GHz, and whether it is a baseline.
+type Readings = Vec<(u64, f64, bool)>;
 
 #[pyclass(frozen, module = "avxprof.native")]
 pub struct LiveClock {
@@ -23,11 +32,11 @@ pub struct LiveClock {
 #[pymethods]
 impl LiveClock {
     #[new]
-    fn new(cpus: Vec<usize>) -> PyResult<Self> {
+    fn new(cpus: Vec<usize>, hold_ns: u64) -> PyResult<Self> {
         let (probe, stop) = (Arc::new(Probe::calibrated()), Arc::<AtomicBool>::default());
         let start = |cpu| {
             let (probe, stop) = (Arc::clone(&probe), Arc::clone(&stop));
-            thread::Builder::new().spawn(move || follow(cpu, &probe, &stop))
+            thread::Builder::new().spawn(move || follow(cpu, hold_ns, &probe, &stop))
         };
         let threads = Mutex::new(cpus.into_iter().map(start).collect::<Result<_, _>>()?);
         Ok(LiveClock { stop, threads })
@@ -43,7 +52,7 @@ impl LiveClock {
     }
 }
 
-fn follow(cpu: usize, probe: &Probe, stop: &AtomicBool) -> Readings {
+fn follow(cpu: usize, hold_ns: u64, probe: &Probe, stop: &AtomicBool) -> Readings {
     // SAFETY: zeros are an empty set, and the size is the set's own.
     let is_pinned = cpu < libc::CPU_SETSIZE as usize
         && unsafe {
@@ -51,10 +60,32 @@ fn follow(cpu: usize, probe: &Probe, stop: &AtomicBool) -> Readings {
             libc::CPU_SET(cpu, &mut only);
             libc::sched_setaffinity(0, size_of_val(&only), &only) == 0
         };
-    let mut readings = Vec::new();
+    let (mut readings, mut next_hold) = (Vec::new(), 0);
     while is_pinned && !stop.load(Ordering::Relaxed) {
         thread::sleep(PAUSE);
-        readings.push((avxkit_perf::now(), probe.ghz()));
+        let start = now();
+        readings.push((start, probe.ghz(), false));
+        if start >= next_hold {
+            let (held, baseline) = hold(hold_ns, probe);
+            readings.extend(baseline.map(|ghz| (now(), ghz, true)));
+            next_hold = now() + held * TIME_PER_HOLD;
+        }
     }
     readings
+}
+
+/// For how long it had the CPU, and the frequency at the end, unless it lost the CPU before that.
+fn hold(length: u64, probe: &Probe) -> (u64, Option<f64>) {
+    let (start, mut held) = (now(), 0);
+    loop {
+        let ghz = probe.ghz();
+        let elapsed = now() - start;
+        if elapsed - held > LONGEST_INTERRUPT {
+            return (held, None);
+        }
+        held = elapsed;
+        if held >= length {
+            return (held, Some(ghz));
+        }
+    }
 }

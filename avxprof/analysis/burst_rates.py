@@ -1,0 +1,102 @@
+"""From trials to each function's bursts in a second of CPU time.
+
+With R bursts a second, a trial is first hit within a short time T with the chance R * T. Calls that
+follow each other at once, like the rounds of a loop, pass for one burst. They give themselves away
+by the many trials that begin among them, and the rate is then only a lower bound.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from avxprof.analysis.exposure import STANDARD_ERRORS, is_near_sleep, lasting
+from avxprof.profile.model import Function, Trial, Trials
+
+# A hit this early means that the trial began in wide code, or all but.
+_AT_ONCE_NS = 30_000
+# The shorter the time that hits are counted in, the fewer close bursts pass for one.
+_HITS_WANTED, _FEWEST_HITS = 100, 30
+_MOST_ERROR = 1.5
+
+
+class Rate(NamedTuple):
+    """Bursts in a second of CPU time."""
+
+    figure: float
+    at_least: float | None
+    """Set if the figure may be off by over a factor of 1.5."""
+
+
+class _Turn(NamedTuple):
+    """One place in one trial."""
+
+    trial: Trial
+    scale: float
+    """It was watched in one of so many trials."""
+    when: float
+
+
+def burst_rates(trials: Trials) -> dict[Function, Rate]:
+    horizon = min(trial.planned for trial in trials.rows if not trial.is_sweep)
+    usable = list(lasting(trials.rows, horizon))
+    turns: dict[int, list[_Turn]] = defaultdict(list)
+    for trial in usable:
+        drawn = len(trial.places) - trial.anchors
+        for slot, (place, when) in enumerate(zip(trial.places, trial.hits, strict=True)):
+            if when is not None and trial.licenses[slot] and when <= trial.length:
+                scale = 1 if slot < trial.anchors else trial.drawn_from / drawn
+                turns[place].append(_Turn(trial, scale, when))
+    cpu_time = sum(trial.weight for trial in usable) or 1
+    near_sleep = sum(t.weight for t in usable if is_near_sleep(t, horizon)) / cpu_time
+    after_waking = sum(min(t.length, horizon) for t in usable if t.began_asleep) or 1
+    # A breakpoint that other code used up, or that slowed a loop, hides bursts.
+    doubtful = {
+        place
+        for trial in usable
+        for place, when, license in zip(trial.places, trial.hits, trial.licenses, strict=True)
+        if (when is not None and not license) or trials.places[place].slowing > _MOST_ERROR
+    }
+    by_function = defaultdict(list)
+    for number, (function, *_) in enumerate(trials.places):
+        if function:
+            rate = _rate(turns[number], horizon, cpu_time, near_sleep / after_waking)
+            by_function[function].append(_unsure(rate) if number in doubtful else rate)
+    return {function: _of_function(rates) for function, rates in by_function.items()}
+
+
+def _rate(turns: Sequence[_Turn], horizon: int, cpu_time: int, per_waking: float) -> Rate:
+    """`per_waking` is the rate that one hit stands for, in a trial that began asleep."""
+    running = [turn for turn in turns if not turn.trial.began_asleep and turn.when <= horizon]
+    later = sorted((t for t in running if t.when > _AT_ONCE_NS), key=lambda turn: turn.when)
+    end = max(later[_HITS_WANTED].when, 2 * _AT_ONCE_NS) if later[_HITS_WANTED:] else horizon
+    counted = [turn for turn in later if turn.when <= end]
+
+    def per_second(some: Sequence[_Turn], time: float) -> float:
+        return 1e9 * sum(turn.trial.weight * turn.scale for turn in some) / cpu_time / time
+
+    steady = per_second(counted, end - _AT_ONCE_NS)
+    # A trial ends when its thread sleeps, so it never sees a burst that comes right after waking.
+    woken = [turn for turn in turns if turn.trial.began_asleep and turn.when <= end]
+    on_waking = 1e9 * per_waking * sum(turn.scale for turn in woken)
+    at_once = len(running) - len(later)
+    due_at_once = len(counted) * _AT_ONCE_NS / (end - _AT_ONCE_NS)
+    is_dense = at_once > _MOST_ERROR * due_at_once + STANDARD_ERRORS * math.sqrt(due_at_once + 1)
+    figure = max(steady + on_waking, per_second(running, horizon))
+    if len(counted) >= _FEWEST_HITS and not is_dense and on_waking < steady / 2:
+        return Rate(figure, None)
+    return Rate(figure, _less_error(steady, len(counted)) + _less_error(on_waking, len(woken)) / 2)
+
+
+def _less_error(rate: float, hits: int) -> float:
+    return rate * max(1 - STANDARD_ERRORS / math.sqrt(hits or 1), 0)
+
+
+def _unsure(rate: Rate) -> Rate:
+    return Rate(rate.figure, rate.figure / _MOST_ERROR) if rate.at_least is None else rate
+
+
+def _of_function(rates: Sequence[Rate]) -> Rate:
+    """One call may run several of a function's places, or only one."""
+    most = max(rates, key=lambda rate: rate.figure)
+    return _unsure(most) if sum(rate.figure for rate in rates) > _MOST_ERROR * most.figure else most

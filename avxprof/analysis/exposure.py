@@ -1,0 +1,299 @@
+"""From trials to the exposed share of CPU time, with a range that holds the truth 19 times in 20.
+
+A trial notes how long a thread runs, from a random moment, until it next runs code that can lower a
+license. A gap between bursts has as much time within the recovery time of its end as of its start.
+So the share of trials that are hit within the recovery time is the share of CPU time that is either
+in such code or exposed, here called *covered*. The timer says how much of it is in such code.
+"""
+
+import math
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, groupby
+from typing import NamedTuple
+
+from avxprof.profile.model import (
+    WIDE_CLASSES,
+    Bursts,
+    Exposure,
+    Profile,
+    Stack,
+    Trial,
+    Trials,
+    exposure_at,
+)
+
+STANDARD_ERRORS = 2
+# A time in which this many hits were due has none only one time in twenty.
+HITS_TO_BE_SURE = 3
+# About this share of the timer's samples can be in wide code only because hits slowed it.
+_COST_OF_HITS = 0.003
+# Its multiples, less their whole part, spread evenly between 0 and 1.
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
+
+
+class ExposureRange(NamedTuple):
+    figure: Exposure
+    low: Exposure | None
+    high: Exposure | None
+    """The bounds are None for a profile from before there were trials."""
+
+
+class Share(NamedTuple):
+    """Bounds that leave out the sampling error, and the standard error of each."""
+
+    low: float
+    high: float
+    low_error: float
+    high_error: float
+
+
+class _Draw(NamedTuple):
+    """So many places were hit, of those drawn at random from a pool."""
+
+    hit: int
+    drawn: int
+    pool: int
+
+
+_Weighted = Sequence[tuple[_Draw, float]]
+_SURE_HIT, _SURE_MISS = _Draw(1, 1, 1), _Draw(0, 1, 1)
+
+
+def exposure_of(profile: Profile, bursts: Bursts, recovery_us: float) -> ExposureRange:
+    if bursts.trials:
+        return _from_trials(profile, bursts.trials, recovery_us, is_blind=bool(bursts.undercount))
+    low, high = (exposure_at(t, recovery_us) if t else None for t in (bursts.lows, bursts.highs))
+    return ExposureRange(exposure_at(bursts.exposures, recovery_us), low, high)
+
+
+def block_license(stack: Stack) -> int:
+    return stack.block.license if stack.block else 0
+
+
+def _from_trials(
+    profile: Profile, trials: Trials, recovery_us: float, *, is_blind: bool
+) -> ExposureRange:
+    horizon = min(recovery_us * 1000, max(t.planned for t in trials.rows if t.weight))
+    covered = _covered(trials, horizon, license=1)
+    likely_late, most_late = _before_discovery(trials, horizon)
+    figure = (covered.low + covered.high) / 2 + likely_late
+    high = covered.high + most_late
+    high_error = math.hypot(
+        covered.high_error, _too_rare_to_find(trials, horizon) / STANDARD_ERRORS
+    )
+    # Hits get no denser as a trial goes on, so a longer time adds at most in proportion.
+    high *= recovery_us * 1000 / horizon * max((p.slowing for p in trials.places), default=1)
+    low, high = covered.low * (1 - trials.missed), high + trials.missed * max(1 - high, 0)
+
+    costly, wide, timer_error = _timer_shares(profile)
+    # Light 256-bit code is taken to be covered as often as scalar code, but it is not exposed.
+    scalar_part = (1 - wide) / (1 - costly) if costly < 1 else 0
+
+    def exposed(share: float, error: float, sign: int) -> float:
+        margin = sign * STANDARD_ERRORS * math.hypot(error, timer_error)
+        most = min(1 - wide + sign * (STANDARD_ERRORS * timer_error + _COST_OF_HITS), 1)
+        return max(min((share - costly) * scalar_part + margin, most), 0)
+
+    shares = (
+        exposed(figure, 0, 0),
+        exposed(low, covered.low_error, -1),
+        1.0 if is_blind else exposed(high, high_error, 1),
+    )
+    second = _covered(trials, horizon, license=2)
+    at_license_2 = min((second.low + second.high) / (covered.low + covered.high or 1), 1)
+    return ExposureRange(*(Exposure(recovery_us, s, s * at_license_2) for s in shares))
+
+
+def _timer_shares(profile: Profile) -> tuple[float, float, float]:
+    """The shares of code that can lower a license and of all wide code, and the second's error."""
+    counts = Counter(profile.events["time"].stacks)
+    samples = counts.total() or 1
+    stacks = [(profile.stacks[index], count / samples) for index, count in counts.items()]
+    costly = sum(share for stack, share in stacks if block_license(stack))
+    wide = min(sum(share for stack, share in stacks if stack.code_class in WIDE_CLASSES), 1)
+    return min(costly, wide), wide, math.sqrt(wide * (1 - wide) / samples)
+
+
+def _covered(trials: Trials, horizon: float, license: int) -> Share:
+    """`horizon` is the recovery time in nanoseconds."""
+    views = list(_views(trials.rows, horizon))
+    if not views:
+        return Share(0, 1, 0, 0)
+
+    def draws(*, if_unknown: bool) -> _Weighted:
+        return [
+            (_draw(trial, time, license, if_unknown=if_unknown), weight)
+            for trial, time, weight in views
+        ]
+
+    largest = max(trial.drawn_from for trial in trials.rows if not trial.is_sweep)
+    # The bounds hold for any whole number, and are best if that many places often fire together.
+    together = [n for n in range(1, largest + 1) if n <= 16 or n % 4 == 0] or [1]
+    lows = _means(draws(if_unknown=False), _at_least, [0, *together])
+    highs = _means(draws(if_unknown=True), _at_most, [0, *together])
+    low, low_error = max(lows, key=lambda pair: pair[0] - STANDARD_ERRORS * pair[1])
+    high, high_error = min(highs, key=lambda pair: pair[0] + STANDARD_ERRORS * pair[1])
+    # By chance the two may cross.
+    low, high = sorted((min(low, 1), min(high, 1)))
+    return Share(low, high, low_error, high_error)
+
+
+def _views(rows: Sequence[Trial], horizon: float) -> Iterator[tuple[Trial | None, float, float]]:
+    """Each trial, the time by which it must have been hit, and its weight.
+
+    A core recovers while its thread sleeps. So the first stretch after a long sleep is covered only
+    from its first hit on, and trials that began asleep are asked about a moment in that stretch.
+    There is as much time just after long sleeps as just before them, so those trials get the weight
+    of the ones that a sleep cut short.
+    """
+    usable = list(lasting(rows, horizon))
+    near_sleep = sum(trial.weight for trial in usable if is_near_sleep(trial, horizon))
+    yield from ((t, horizon, t.weight) for t in usable if not is_near_sleep(t, horizon))
+    stretches = [(trial, min(trial.length, horizon)) for trial in usable if trial.began_asleep]
+    total = sum(stretch for _, stretch in stretches)
+    if near_sleep and not total:
+        yield None, 0, near_sleep
+    elif near_sleep:
+        for number, (trial, stretch) in enumerate(stretches, 1):
+            yield trial, stretch * (number * _GOLDEN_RATIO % 1), near_sleep * stretch / total
+
+
+def lasting(rows: Sequence[Trial], horizon: float) -> Iterator[Trial]:
+    """The trials that watched their thread for this long, or until it slept."""
+    for trial in rows:
+        has_lasted = trial.length >= horizon or trial.fell_asleep
+        counts = trial.weight or (trial.began_asleep and not trial.is_sweep)
+        if counts and trial.planned >= horizon and has_lasted:
+            yield trial
+
+
+def is_near_sleep(trial: Trial, horizon: float) -> bool:
+    return trial.began_asleep or trial.length < horizon
+
+
+def _draw(trial: Trial | None, time: float, license: int, *, if_unknown: bool) -> _Draw:
+    """`if_unknown` says whether a breakpoint that other code used up counts as hit."""
+    if trial is None:
+        return _SURE_HIT if if_unknown else _SURE_MISS
+    hit = [
+        when is not None
+        and when <= time
+        and (its_license >= license if its_license else if_unknown)
+        for when, its_license in zip(trial.hits, trial.licenses, strict=True)
+    ]
+    drawn = hit[trial.anchors :]
+    if any(hit[: trial.anchors]) or len(drawn) == trial.drawn_from:
+        return _SURE_HIT if any(hit) else _SURE_MISS
+    return _Draw(sum(drawn), len(drawn), trial.drawn_from)
+
+
+def _sets_hit(draw: _Draw, size: int) -> float:
+    """An unbiased estimate of how many sets of this size in the pool had every place hit."""
+    return math.comb(draw.hit, size) * math.comb(draw.pool, size) / math.comb(draw.drawn, size)
+
+
+def _at_least(draw: _Draw, together: int) -> float:
+    """On average no more than the chance that any place of the pool was hit.
+
+    This is Dawson and Sankoff's bound. It is exact if places are hit `together` at a time.
+    """
+    if draw.drawn < 2 or not 0 < together < draw.pool:
+        return float(draw.hit > 0)
+    return 2 * (_sets_hit(draw, 1) - _sets_hit(draw, 2) / together) / (together + 1)
+
+
+def _at_most(draw: _Draw, together: int) -> float:
+    """On average no less than that chance. These are Kwerel's bounds."""
+    singles = _sets_hit(draw, 1)
+    if draw.drawn < 2:
+        return singles
+    if draw.drawn < 3 or not together:
+        return singles - 2 * _sets_hit(draw, 2) / draw.pool
+    excess = (4 * together - 2) * _sets_hit(draw, 2) - 6 * _sets_hit(draw, 3)
+    return singles - excess / (together * (together + 1))
+
+
+def _means(
+    draws: _Weighted, bound: Callable[[_Draw, int], float], choices: Sequence[int]
+) -> Iterator[tuple[float, float]]:
+    """For each choice of `together`, the bound's weighted mean and its standard error."""
+    weights: dict[_Draw, float] = defaultdict(float)
+    squares: dict[_Draw, float] = defaultdict(float)
+    total = sum(weight for _, weight in draws)
+    for draw, weight in draws:
+        weights[draw] += weight / total
+        squares[draw] += (weight / total) ** 2
+    for together in choices:
+        values = {draw: bound(draw, together) for draw in weights}
+        mean = sum(weights[draw] * value for draw, value in values.items())
+        variance = sum(squares[draw] * (value - mean) ** 2 for draw, value in values.items())
+        # Trials that all agree still leave doubt: the next could have been the one that differs.
+        yield mean, math.sqrt(variance + 2 * sum(squares.values()) ** 2)
+
+
+def _before_discovery(trials: Trials, horizon: float) -> tuple[float, float]:
+    """The likely and the largest share that places covered before trials began to watch them."""
+    weighted = [trial for trial in trials.rows if trial.weight]
+    times = [trial.time for trial in weighted]
+    likely, most = [0.0] * (len(times) + 1), [0.0] * (len(times) + 1)
+    for start, end, chance in _unwatched_spells(trials, horizon):
+        # Without a sign of when it began, a place is taken to have run all along.
+        for steps, step in ((most, chance), (likely, chance / 2 if start > times[0] else chance)):
+            steps[bisect_left(times, start)] += step
+            steps[bisect_left(times, end)] -= step
+    open_weights = [0 if _is_hit(t, horizon) else t.weight for t in weighted]
+    total = sum(trial.weight for trial in weighted)
+    likely_share, most_share = (
+        sum(w * min(c, 1) for w, c in zip(open_weights, accumulate(steps), strict=False)) / total
+        for steps in (likely, most)
+    )
+    return likely_share, most_share
+
+
+def _is_hit(trial: Trial, horizon: float) -> bool:
+    return any(when is not None and when <= horizon for when in trial.hits)
+
+
+def _unwatched_spells(trials: Trials, horizon: float) -> Iterator[tuple[int, int, float]]:
+    """When a place may have run before it joined the pool, and the share that it covered after."""
+    turns: dict[int, list[tuple[Trial, int | None]]] = defaultdict(list)
+    for trial in trials.rows:
+        for place, when in zip(trial.places, trial.hits, strict=True):
+            turns[place].append((trial, when))
+    for place, its_turns in turns.items():
+        start, sweeps = trials.places[place].since, []
+        for is_sweep, group in groupby(its_turns, lambda turn: turn[0].is_sweep):
+            spell = list(group)
+            if is_sweep:
+                sweeps = [trial for trial, when in spell if when is None]
+                continue
+            chance = sum(when is not None and when <= horizon for _, when in spell) / len(spell)
+            # Sweeps that met nothing show it idle, once they are long enough to have met it.
+            silence = accumulate(sweep.length for sweep in reversed(sweeps))
+            for sweep, length in zip(reversed(sweeps), silence, strict=True):
+                if chance * length / horizon >= HITS_TO_BE_SURE:
+                    start = sweep.time
+                    break
+            yield min(start, spell[0][0].time), spell[0][0].time, chance
+            start = spell[-1][0].time
+
+
+def watched_time(trials: Trials) -> dict[int, int]:
+    """For each place that was never hit, the CPU time for which it was watched."""
+    watched = dict.fromkeys(range(len(trials.places)), 0)
+    for trial in trials.rows:
+        for place in trial.places:
+            watched[place] += trial.length
+    return {place: time for place, time in watched.items() if not trials.places[place].function}
+
+
+def _too_rare_to_find(trials: Trials, horizon: float) -> float:
+    """The largest share that one place could have covered without ever being hit."""
+    total = sum(trial.weight for trial in trials.rows)
+    shares = (
+        min(HITS_TO_BE_SURE * horizon / (time or 1), 1) * trials.places[place].known_for / total
+        for place, time in watched_time(trials).items()
+    )
+    return max([0, *shares])

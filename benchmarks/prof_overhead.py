@@ -1,92 +1,69 @@
-"""What `avxprof record` costs a workload: the timer, watching for bursts, and the live clock."""
+"""What `avxprof record -p` adds to the CPU time that nginx spends on a request.
 
-import os
+Usage: python -m benchmarks.prof_overhead [ROUNDS [OPTION...]]
+
+Two like servers share one CPU and are loaded at once, and they take turns to be recorded. So the
+machine's changes of speed, which are far larger than the cost, hit both alike. Each has half a CPU,
+which doubles the trials in each second of its CPU time: a server with a whole CPU pays less.
+"""
+
+import re
 import signal
-import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import pairwise
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks.measure import Spread, interleaved, print_table, wall_time
+from avxkit.host.processes import process_tree
+from avxprof.measure.compare.intervals import CONFIDENCE, change_of
 from fixtures import nginx
-from fixtures.releases import wheel
 
 AVXPROF = Path(sys.executable).with_name("avxprof")
-ROUNDS, SECONDS = 5, 10
-# Each adds one part to the one before.
-STEPS = {"timer": ["--no-bursts"], "bursts": [], "clock": ["--clock"]}
-NUMPY = """
-import sys, time, numpy
-values = numpy.random.default_rng(1).random((100, 100))
-rounds, end = 0, time.monotonic() + float(sys.argv[1])
-while time.monotonic() < end:
-    numpy.sort(numpy.exp(values @ values / 100) + values).sum()
-    rounds += sum(range(10_000)) > 0
-print(rounds)
-"""
-
-Recorder = Sequence[str | Path]
+SECONDS = 5
 
 
-def numpy_command(recorder: Recorder, seconds: float) -> list[str | Path]:
-    return [*recorder, sys.executable, "-c", NUMPY, str(seconds)]
+def cpu_ns(master: int) -> int:
+    _, worker = process_tree(master)
+    return int(Path(f"/proc/{worker}/schedstat").read_text().split()[0])
 
 
-def numpy_rounds(recorder: Recorder) -> float:
-    command = numpy_command(recorder, SECONDS)
-    return float(subprocess.run(command, check=True, capture_output=True).stdout)
-
-
-def requests(site: nginx.Site, pid: int, recorder: Recorder) -> float:
-    if not recorder:
-        return site.load(SECONDS)
-    with subprocess.Popen([*recorder, "-p", str(pid)], stderr=subprocess.PIPE) as recording:
-        assert recording.stderr
-        recording.stderr.readline()
-        try:
-            rate = site.load(SECONDS)
-        finally:
-            recording.send_signal(signal.SIGINT)
-        messages = recording.stderr.read().decode()
-    if recording.returncode:
-        raise RuntimeError(messages)
-    return rate
-
-
-def losses(trial: Callable[[Recorder], float], recorders: dict[str, Recorder]) -> list[str]:
-    trials = {name: partial(trial, recorder) for name, recorder in recorders.items()}
-    rates = [spread.values for spread in interleaved(trials, ROUNDS).values()]
-    cells = []
-    for before, after in pairwise(rates):
-        lost = [100 * (1 - new / old) for old, new in zip(before, after, strict=True)]
-        low, median, high = statistics.quantiles(lost)
-        cells.append(f"{median:.1f} ({low:.1f} to {high:.1f})")
-    return cells
-
-
-def added_seconds(recorders: dict[str, Recorder]) -> Spread:
-    trials = {name: wall_time(numpy_command(recorders[name], 1)) for name in ("timer", "bursts")}
-    before, after = (spread.values for spread in interleaved(trials, 5).values())
-    return Spread([new - old for old, new in zip(before, after, strict=True)])
+def ns_per_request(sites: Sequence[nginx.Site], masters: Sequence[int]) -> list[float]:
+    before = list(map(cpu_ns, masters))
+    commands = (["taskset", "-c", "1", *site.load_command(SECONDS)] for site in sites)
+    loads = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for command in commands]
+    counts = [int(re.findall(r"(\d+) requests in", load.communicate()[0])[0]) for load in loads]
+    return [(cpu_ns(m) - ns) / count for m, ns, count in zip(masters, before, counts, strict=True)]
 
 
 def main() -> None:
-    os.environ |= {"PYTHONPATH": str(wheel("numpy", "2.2.6")), "OPENBLAS_NUM_THREADS": "1"}
-    with tempfile.TemporaryDirectory() as scratch:
-        record = [AVXPROF, "record", "--source", "timer", "-o", Path(scratch, "profile")]
-        recorders = {"alone": []} | {name: record + flags for name, flags in STEPS.items()}
-        site = nginx.make_site(Path(scratch, "site"), workers=1)
-        with nginx.serving(site, site.command()) as master:
-            rows = [["nginx with TLS", *losses(partial(requests, site, master.pid), recorders)]]
-        rows.append(["numpy", *losses(numpy_rounds, recorders)])
-        added = added_seconds(recorders)
-    print(f"Further throughput lost, in %: median and quartiles of {ROUNDS} rounds.\n")
-    print_table(["Workload", *STEPS], rows)
-    print(f"Watching for bursts adds {added:.2f} s to a recording of numpy.")
+    rounds, options = int(sys.argv[1]) if sys.argv[1:] else 10, sys.argv[2:]
+    recorded, plain = [], []
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as servers:
+        sites = [nginx.make_site(Path(scratch, name), workers=1) for name in "ab"]
+        serving = (nginx.serving(site, ["taskset", "-c", "0", *site.command()]) for site in sites)
+        masters = [servers.enter_context(each).pid for each in serving]
+        record = [AVXPROF, "record", "-o", Path(scratch, "profile"), *options, "-p"]
+        for turn in (number % 2 for number in range(rounds)):
+            with subprocess.Popen(
+                [*record, str(masters[turn])], stderr=subprocess.PIPE
+            ) as recorder:
+                assert recorder.stderr
+                recorder.stderr.readline()
+                try:
+                    costs = ns_per_request(sites, masters)
+                finally:
+                    recorder.send_signal(signal.SIGINT)
+                messages = recorder.stderr.read().decode()
+            if recorder.returncode:
+                raise RuntimeError(messages)
+            recorded.append(costs[turn])
+            plain.append(costs[1 - turn])
+    change, low, high = change_of(recorded, plain)
+    print(
+        f"CPU time for each request: {change:+.1%} ({low:+.1%} to {high:+.1%} at {CONFIDENCE:.0%})"
+    )
 
 
 if __name__ == "__main__":

@@ -72,7 +72,10 @@ def _breaches(scan: Scan, limits: Limits, only_unguarded: bool) -> Iterator[Find
         here, feature = forbidden[finding.function.object], finding.feature
         is_refused = feature in LEVELS and here & in_level(LEVELS.index(feature) + 2)
         if is_refused or feature in here or feature is None:
-            yield dataclasses.replace(finding, fails=False) if finding.reach in passing else finding
+            # Code that is mapped from data may crash, but is not what the file holds.
+            is_beside_the_point = finding.reach and not feature and not limits.must_run
+            fails = finding.reach not in passing and not is_beside_the_point
+            yield finding if fails == finding.fails else dataclasses.replace(finding, fails=fails)
 
 
 def _answered(scan: Scan, limits: Limits) -> Scan:

@@ -84,8 +84,10 @@ def with_runs(scan: Scan, runs: Sequence[Run], limits: Limits) -> Scan:
         use = (digests[function.object], function.address, feature)
         if crashed := next((run for run in older if use in run.crashes), None):
             return finding if finding.reach == "unguarded" else _crashed(finding, crashed, use)
-        if finding.reach != "unknown" or not feature:
+        if finding.reach != "unknown":
             return finding
+        if not feature:
+            return _crashed_in_mapped_code(finding, use[0], older) or finding
         if not (reaching := [run for run in runs if use in run.ran and feature not in run.lacks]):
             has_it = any(feature not in run.lacks | run.unavailable for run in runs)
             return dataclasses.replace(finding, cause=NEVER_REACHED if has_it else _NO_CPU_HAS_IT)
@@ -140,12 +142,20 @@ def _crashed(finding: Finding, run: Run, use: _Use) -> Finding:
     crash = run.crashes[use]
     return dataclasses.replace(
         finding,
-        address=crash["address"],
+        address=crash["address"] if finding.feature else finding.address,
+        feature=use[2],
         reach="unguarded",
         path=tuple(reversed(crash["stack"])) or (finding.function.name,),
         why=f"It ran in the tests on {run.cpu}.",
         cause=None,
     )
+
+
+def _crashed_in_mapped_code(finding: Finding, digest: str, runs: Sequence[Run]) -> Finding | None:
+    """For a file that maps code from its data. Such code lies in no file, and so has no digest."""
+    loading = (run for run in runs if digest in run.digests.values())
+    crashes = ((run, use) for run in loading for use in run.crashes if not use[0])
+    return next((_crashed(finding, run, use) for run, use in crashes), None)
 
 
 class _Kinds:

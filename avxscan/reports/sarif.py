@@ -68,7 +68,7 @@ def _text(group: list[Finding]) -> str:
     if first.reach is None:
         return f"In {name}, {REMEDIES[first.rule]}."
     features = ", ".join(f.feature for f in group if f.feature and f.function == first.function)
-    text = f"{name} needs {features} ({first.reach}). {first.why}"
+    text = f"{name}{f' needs {features}' if features else ''} ({first.reach}). {first.why}"
     if len(steps := _steps(first)) > 1:
         text += f" Path: {' -> '.join(steps)}."
     if first.source and first.source.producer:

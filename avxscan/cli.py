@@ -211,7 +211,7 @@ def _disassemble(request: ScanRequest, wanted: str, specs: tuple[str, ...]) -> i
     from avxscan.reports.listing import render_listing
 
     cpu = cpu_spec.parse(specs[0]) if specs else None
-    for listing in disassemble(request, wanted):
+    for listing in disassemble(request, wanted, is_crash=bool(cpu)):
         _print(render_listing(listing, cpu, stdout_screen()))
     return 0
 

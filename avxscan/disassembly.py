@@ -23,7 +23,7 @@ class Listing(NamedTuple):
     """The address by which it was found."""
 
 
-def disassemble(request: ScanRequest, wanted: str) -> list[Listing]:
+def disassemble(request: ScanRequest, wanted: str, *, is_crash: bool) -> list[Listing]:
     """Every function called `wanted`; failing that, the function at that address."""
     number = re.fullmatch(r"(0x|sub_)?([0-9a-f]{1,16})", wanted, re.IGNORECASE)
     address = int(number[2], 16) if number else None
@@ -47,7 +47,8 @@ def disassemble(request: ScanRequest, wanted: str) -> list[Listing]:
     # A sub_ name from another build must not bring up whatever lies there now.
     inside = [] if wanted.lower().startswith("sub_") else holding
     in_first = [each for each in inside if each.function.object == inside[0].function.object]
-    if listings := named or starting or in_first:
+    # A crash can be anywhere in a function, so there the target comes before its libraries.
+    if listings := named or ((in_first or starting) if is_crash else (starting or in_first)):
         return listings
     omitted = [*inventory.omissions.missing, *inventory.omissions.unscanned]
     raise AvxkitError(

@@ -21,12 +21,6 @@ AVXSCAN = Path(sys.executable).with_name("avxscan")
 PEER, PEER_VERSION = "bin-cpuflags-x86", "1.0.10"
 AWK = "/>:$/ { name = $2 } /%[yz]mm/ { wide[name]++ } END { for (n in wide) print wide[n], n }"
 MB = 1e6
-WITHOUT_VERDICTS = """
-from avxscan.__main__ import main
-from avxscan.gate.reach import Examiner
-Examiner.before_scan = lambda *_: None
-main()
-"""
 
 
 def install_peer() -> Path:
@@ -89,24 +83,18 @@ def gate() -> bool:
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         short, long = Path(folder, "short"), Path(folder, "long")
-        short.write_text("* *\n")
-        long.write_text("".join(f"lib{n % 50}*.so* f{n}*\n" for n in range(10_000)) + "* *\n")
+        short.write_text(everything := "* *\n* * code-from-data\n")
+        long.write_text("".join(f"lib{n % 50}*.so* f{n}*\n" for n in range(10_000)) + everything)
         faiss = wheel("faiss-cpu", "1.14.2")
         for name, target in (("nginx's tree", "/usr/sbin/nginx"), ("faiss-cpu 1.14.2", faiss)):
-            gated = [AVXSCAN, target, "--max-level=x86-64-v2", "--allow"]
-            commands = {
-                "scan": [AVXSCAN, target],
-                "unjudged": [sys.executable, "-c", WITHOUT_VERDICTS, *gated[1:], short],
-                "gate": [*gated, short],
-                "long": [*gated, long],
-            }
+            gated = [AVXSCAN, target, "--cpu=x86-64-v2", "--allow"]
+            commands = {"scan": [AVXSCAN, target], "gate": [*gated, short], "long": [*gated, long]}
             trials = {kind: wall_time(command) for kind, command in commands.items()}
-            plain, unjudged, judged, allowed = interleaved(trials, 5).values()
-            factor = judged.median / unjudged.median
-            times = (f"{time:.2f}" for time in (plain, unjudged, judged, allowed))
-            rows.append((name, *times, f"{factor:.1f}", "met" if factor <= 2 else "MISSED"))
-    times = ("Scan, s", "Gate without verdicts, s", "Gate, s", "With 10,000 allow lines, s")
-    print_table(("Files", *times, "Factor", ""), rows)
+            plain, judged, allowed = interleaved(trials, 5).values()
+            factor = judged.median / plain.median
+            times = (f"{time:.2f}" for time in (plain, judged, allowed))
+            rows.append((name, *times, f"{factor:.1f}", "met" if factor <= 3 else "MISSED"))
+    print_table(("Files", "Scan, s", "--cpu, s", "With 10,000 allow lines, s", "Factor", ""), rows)
     return all(row[-1] == "met" for row in rows)
 
 

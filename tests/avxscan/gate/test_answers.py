@@ -150,6 +150,14 @@ def test_a_listing_marks_what_the_cpu_lacks(apps):
     assert "ivybridge lacks avx2, for 1 instruction" in lines
 
 
+def test_a_crash_address_is_the_target_s_though_a_library_has_a_function_there(tmp_path):
+    needed = library(tmp_path / "libneeded.so", {"first": "", "second": ""}, "-Wl,-Ttext=0x8000")
+    flags = (needed, "-Wl,-rpath,$ORIGIN,-Ttext=0x8000")
+    target = library(tmp_path / "libx.so", {"crashing": f"nop; {YMM}"}, *flags)
+    assert said(target, "--disasm=0x8001", status=0).startswith("second in")
+    assert said(target, "--disasm=0x8001", NEHALEM, status=0).startswith("crashing in")
+
+
 @pytest.mark.parametrize(
     "options", [(NEHALEM, "--cpu=v2"), (NEHALEM, "--max-level=v2"), ("--tested=run.json",)]
 )

@@ -18,9 +18,10 @@ pub(super) fn find(image: &Image, functions: &[Extent]) -> Vec<Extent> {
     let kept = gaps.par_chunks(256).flat_map_iter(|gaps| {
         let contents: Vec<_> = gaps.iter().map(code).collect();
         // Each gap is a cache miss. In a loop with no branch on the bytes, the misses overlap.
-        std::hint::black_box(contents.iter().fold(0, |all, bytes| all ^ bytes[0]));
-        let gaps = gaps.iter().zip(contents);
-        gaps.filter_map(|(gap, bytes)| (!padding::is_all(bytes)).then(|| gap.clone()))
+        let firsts = contents.iter().filter_map(|bytes| bytes.first());
+        std::hint::black_box(firsts.fold(0, |all, byte| all ^ byte));
+        let with_code = (gaps.iter().zip(contents)).filter(|(_, bytes)| !padding::is_all(bytes));
+        with_code.map(|(gap, _)| gap.clone())
     });
     kept.collect()
 }

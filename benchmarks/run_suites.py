@@ -55,7 +55,8 @@ SUITES = (
         _prepared(
             "memchr",
             lambda: crate_source("memchr", "2.7.4"),
-            "echo '[workspace]' >> Cargo.toml && cargo test --lib --no-run",
+            "sed -i /missing_docs/d src/lib.rs && echo '[workspace]' >> Cargo.toml "
+            "&& cargo test --lib --no-run",
         ),
         "CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER='env {}' cargo test --lib",
         r"^test \S+ \.\.\. \w+",

@@ -85,8 +85,8 @@ def test_examples(page, folder):
         if not any(re.search(pattern, command) for pattern in ELSEWHERE):
             # Debian's Go has pprof built, where newer ones take a minute to compile it.
             command = command.replace("go tool", "/usr/bin/go tool")
-            shows_findings = bool(shown) and command.startswith("avxscan")
-            printed = masked(shell(command, folder, (0, 1) if shows_findings else (0,)))
+            shows_findings = bool(shown) and command.startswith(("avxscan", "avxprof run"))
+            printed = masked(shell(command, folder, (0, 1, 132) if shows_findings else (0,)))
             assert [phrase for phrase in phrases(shown) if phrase not in printed] == [], printed
 
 

@@ -27,8 +27,8 @@ from avxprof.profile.model import (
 STANDARD_ERRORS = 2
 # A time in which this many hits were due has none only one time in twenty.
 HITS_TO_BE_SURE = 3
-# About this share of the timer's samples can be in wide code only because hits slowed it.
-_COST_OF_HITS = 0.003
+# A trial's own interrupts blur its times and the timer's shares by about this much.
+_DISTURBANCE = 0.005
 # Its multiples, less their whole part, spread evenly between 0 and 1.
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
@@ -92,8 +92,8 @@ def _from_trials(
     scalar_part = (1 - wide) / (1 - costly) if costly < 1 else 0
 
     def exposed(share: float, error: float, sign: int) -> float:
-        margin = sign * STANDARD_ERRORS * math.hypot(error, timer_error)
-        most = min(1 - wide + sign * (STANDARD_ERRORS * timer_error + _COST_OF_HITS), 1)
+        margin = sign * (STANDARD_ERRORS * math.hypot(error, timer_error) + _DISTURBANCE)
+        most = min(1 - wide + sign * (STANDARD_ERRORS * timer_error + _DISTURBANCE), 1)
         return max(min((share - costly) * scalar_part + margin, most), 0)
 
     shares = (
@@ -291,7 +291,7 @@ def watched_time(trials: Trials) -> dict[int, int]:
 
 def _too_rare_to_find(trials: Trials, horizon: float) -> float:
     """The largest share that one place could have covered without ever being hit."""
-    total = sum(trial.weight for trial in trials.rows)
+    total = max(sum(t.weight for t in trials.rows), *(p.known_for for p in trials.places), 1)
     shares = (
         min(HITS_TO_BE_SURE * horizon / (time or 1), 1) * trials.places[place].known_for / total
         for place, time in watched_time(trials).items()

@@ -32,8 +32,8 @@ _SLOTS = 4
 # A timer sample this close to a hit on its CPU is the cost of that hit.
 _HIT_NS = 15_000
 _NOTABLE_SHARE = 0.01
-# An AMD Zen runs a loop up to four times slower while a breakpoint lies in the same cache line.
-_CACHE_LINE, _MOST_SLOWING = 64, 4
+# An AMD Zen runs a loop up to 30 times slower while a breakpoint lies in the same cache line.
+_CACHE_LINE, _MOST_SLOWING, _MOST_SLOWING_IGNORED = 64, 30, 2
 _NO_SAMPLES = SampleColumns("events").finish()
 
 
@@ -72,6 +72,8 @@ def with_bursts(profile: Profile, watched: Watched) -> Profile:
     unsearched = {function for function in candidates if function[0] not in watched.searched}
     unwatched = unsearched | (candidates & {site.function for site in waiting if site})
     undercount = cause if missed > seen else _blind_spot(profile, functions, sampled)
+    if any(place.slowing > _MOST_SLOWING_IGNORED for place in trials.places):
+        undercount = "this CPU runs a scalar loop slower while a breakpoint lies beside it"
     if unsearched and not undercount:
         undercount = "the recording ended before all of the workload's files were searched"
     least = min(filter(None, silent.values()), default=0)
@@ -147,12 +149,7 @@ def _costly_samples(profile: Profile) -> dict[Function, list[int]]:
 def _places(
     profile: Profile, watched: Watched, hits: Sequence[_Hit], sampled: Mapping[Function, list[int]]
 ) -> list[Place]:
-    timer = profile.events["time"]
-    scalar_lines: Counter[tuple[str, int]] = Counter()
-    if profile.processes[0].host.cpu_id.startswith("AuthenticAMD"):
-        for index, count in Counter(timer.stacks).items():
-            if not block_license(stack := profile.stacks[index]):
-                scalar_lines[_cache_line(stack.frames[0])] += count
+    timer, crowded = profile.events["time"], _scalar_samples_by_line(profile)
     leaves = {hit.place: hit.leaf for hit in hits}
     places = []
     for number, (address, known_for) in enumerate(watched.places):
@@ -165,9 +162,20 @@ def _places(
         if len(times := sampled.get(leaf.function, [])) > 1:
             spacing = (times[-1] - times[0]) // (len(times) - 1)
             since = max(since, times[0] - HITS_TO_BE_SURE * spacing)
-        beside = scalar_lines[_cache_line(leaf)] / len(timer.stacks)
+        # About as much as the wide code takes is its own set-up and return, and no scalar loop.
+        beside = max(crowded[_cache_line(leaf)] - 2 * (len(times) + 2), 0) / len(timer.stacks)
         places.append(Place(leaf.function, since, known_for, 1 + (_MOST_SLOWING - 1) * beside))
     return places
+
+
+def _scalar_samples_by_line(profile: Profile) -> Counter[tuple[str, int]]:
+    """Empty on a CPU where a breakpoint does not slow the rest of its cache line."""
+    lines: Counter[tuple[str, int]] = Counter()
+    if profile.processes[0].host.cpu_id.startswith("AuthenticAMD"):
+        for index, count in Counter(profile.events["time"].stacks).items():
+            if not block_license(stack := profile.stacks[index]):
+                lines[_cache_line(stack.frames[0])] += count
+    return lines
 
 
 def _cache_line(frame: Frame) -> tuple[str, int]:

@@ -32,7 +32,7 @@ def one_place(times_us, **fields):
 def test_the_share_of_trials_hit_in_time_less_the_wide_share_is_exposed():
     rows = one_place([0] * 100 + [300] * 200 + [700] * 100 + [None] * 600)
     profile = with_trials(rows, wide=100, scalar=900)
-    margin = 2 * (0.3 * 0.7 / 1000 + 0.1 * 0.9 / 1000) ** 0.5
+    margin = 2 * (0.3 * 0.7 / 1000 + 0.1 * 0.9 / 1000) ** 0.5 + 0.005
     assert exposed(profile) == approx([0.2, 0.2 - margin, 0.2 + margin], abs=0.0002)
     assert [exposed(profile, us)[0] for us in (100, 800)] == approx([0, 0.3])
 
@@ -65,12 +65,12 @@ def test_a_core_recovers_while_its_thread_sleeps(burst_at_us, truth):
 
 def test_time_that_no_trial_stands_for_widens_the_range():
     figure, low, high = exposed(with_trials(one_place([300, None] * 5000), missed=0.2))
-    assert (figure, low, high) == approx((0.5, 0.39, 0.61), abs=0.001)
+    assert (figure, low, high) == approx((0.5, 0.385, 0.615), abs=0.001)
 
 
 def test_a_hit_on_other_code_at_the_same_address_leaves_the_trial_open():
     rows = one_place([300] * 5000) + one_place([300] * 5000, licenses=[0])
-    assert exposed(with_trials(rows))[1:] == approx([0.49, 1], abs=0.001)
+    assert exposed(with_trials(rows))[1:] == approx([0.485, 1], abs=0.001)
 
 
 @pytest.mark.parametrize(("was_swept", "truth"), [(False, 1), (True, 0.5)])

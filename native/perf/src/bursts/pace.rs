@@ -3,12 +3,13 @@
 use crate::live_code::now;
 
 const SECOND: f64 = 1e9;
-/// In eight seconds, this many give a share that is near one half within 3 points.
-const TRIALS_A_SECOND: f64 = 110.0;
-/// A share near 0 or 1 takes fewer, down to this part.
-const LEAST_NEED: f64 = 0.4;
-/// A trial that leaves places out and hits no anchor says less, so so many more are needed.
-const NEED_IF_PARTIAL: f64 = 3.0;
+/// Trials a second. The error of a share p grows with p(1 - p), and so does the number that it takes
+/// to keep that error within 3.5 points in eight seconds.
+const PER_VARIANCE: f64 = 640.0;
+const FEWEST: f64 = 42.0;
+const MOST: f64 = 130.0;
+/// A trial that leaves places out and hits no anchor says less, so up to this many more are run.
+const MORE_IF_PARTIAL: f64 = 320.0;
 /// A long recording has trials enough, so after this long they get rarer, down to a quarter.
 const SECONDS_AT_FULL_RATE: f64 = 10.0;
 const SHORTEST_PERIOD: u64 = 2_500_000;
@@ -23,6 +24,7 @@ pub(super) struct Pace {
     set_at: u64,
     cpu_time: u64,
     rings: u32,
+    /// Of the trials: those that were hit, those that were partial, and those that counted.
     hit: f64,
     partial: f64,
     useful: f64,
@@ -51,11 +53,10 @@ impl Pace {
         if seconds < 0.2 && self.rings < 100 {
             return;
         }
-        let need =
-            (4.0 * self.hit * (1.0 - self.hit)).max(LEAST_NEED) + NEED_IF_PARTIAL * self.partial;
+        let needed = (PER_VARIANCE * self.hit * (1.0 - self.hit)).clamp(FEWEST, MOST)
+            + MORE_IF_PARTIAL * self.partial;
         let age = (now() - self.began) as f64 / SECOND;
-        let rate =
-            TRIALS_A_SECOND * need / self.useful * (SECONDS_AT_FULL_RATE / age).clamp(0.25, 1.0);
+        let rate = needed / self.useful * (SECONDS_AT_FULL_RATE / age).clamp(0.25, 1.0);
         self.period = ((self.cpu_time as f64 / seconds / rate) as u64).max(SHORTEST_PERIOD);
         (self.set_at, self.cpu_time, self.rings) = (now(), 0, 0);
     }

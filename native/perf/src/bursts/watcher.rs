@@ -149,16 +149,24 @@ fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
     shared.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// At random, so that a thread that runs for less than a period still has its fair chance.
+fn time_to_first_ring(period: u64, random: &mut fastrand::Rng) -> u64 {
+    random.u64(period / 100..period)
+}
+
+/// A thread of the workload.
 struct Followed {
     pid: i32,
     alarm: io::Result<File>,
     since: u64,
     period: u64,
+    /// False while the alarm is set for its first ring, and not yet to the period.
     has_rung: bool,
     /// The weight of trials that did not count, which passes to later ones.
     owed: u64,
 }
 
+/// A trial that is under way.
 struct Open {
     trial: Trial,
     running: RunningTrial,
@@ -180,6 +188,7 @@ struct Schedule {
     /// By thread, which has room for one at a time.
     open: FxHashMap<i32, Open>,
     last_sweep: u64,
+    /// When a sweep last had a hit.
     last_find: u64,
 }
 
@@ -218,11 +227,7 @@ impl Schedule {
 
     fn follow(&mut self, pid: i32, thread: i32) -> &Followed {
         self.threads.entry(thread).or_insert_with(|| {
-            // The first ring comes at random, so that even a thread that runs little has its chance.
-            let first = self
-                .choice
-                .random
-                .u64(self.pace.period / 100..self.pace.period);
+            let first = time_to_first_ring(self.pace.period, &mut self.choice.random);
             let alarm = events::alarm(thread, first, Rings::signal());
             (self.thread_of_alarm).extend(alarm.iter().map(|alarm| (alarm.as_raw_fd(), thread)));
             Followed {
@@ -285,15 +290,21 @@ impl Schedule {
             return;
         };
         let weight = followed.period * if followed.has_rung { count } else { 1 };
-        // A fixed period could keep step with the workload. But setting one interrupts the thread,
-        // so each lasts for a few rings.
-        if (!followed.has_rung || self.choice.random.u32(..RINGS_PER_PERIOD) == 0)
-            && let Ok(alarm) = &followed.alarm
-        {
-            let period =
-                (self.choice.random).u64(self.pace.period * 3 / 4..self.pace.period * 5 / 4);
-            drop(events::set_period(alarm, period));
-            (followed.period, followed.has_rung) = (period, true);
+        if let Ok(alarm) = &followed.alarm {
+            let (wanted, random) = (self.pace.period, &mut self.choice.random);
+            if wanted > 2 * followed.period {
+                drop(events::set_period(
+                    alarm,
+                    time_to_first_ring(wanted, random),
+                ));
+                (followed.period, followed.has_rung) = (wanted, false);
+            } else if !followed.has_rung || random.u32(..RINGS_PER_PERIOD) == 0 {
+                // A fixed period could keep step with the workload. But setting one interrupts the
+                // thread, so each lasts for a few rings.
+                followed.period = random.u64(wanted * 3 / 4..wanted * 5 / 4);
+                followed.has_rung = true;
+                drop(events::set_period(alarm, followed.period));
+            }
         }
         self.pace.note_ring(weight);
         let draw = self.choice.for_trial(followed.pid, weight);
@@ -310,6 +321,7 @@ impl Schedule {
         }
     }
 
+    /// Starts a sweep in the thread, if one is due.
     fn sweep(&mut self, thread: i32) {
         let is_due = now() < self.last_find + SWEEP_HARDER_FOR
             || now() > self.last_sweep + TIME_BETWEEN_SWEEPS;
@@ -319,6 +331,7 @@ impl Schedule {
         }
     }
 
+    /// With neither a weight nor a sleep, the trial is a sweep.
     fn start(
         &mut self,
         thread: i32,
@@ -418,6 +431,7 @@ impl Schedule {
         outcome.leave_out_hits(self.hit_time);
         let first = (self.watched.trials.len() * SLOTS) as u64;
         lock(&self.hits).extend(running.hits().map(|(slot, sample)| {
+            // A sample begins with its address, its thread and its time.
             let time = Words(sample).nth(2).unwrap_or(0);
             ((time, first + slot as u64), sample.to_vec())
         }));

@@ -100,6 +100,12 @@ class Module:
         """A function that lacks `vzeroupper` and is called on a way to the address, with the
         number of its file: 0 for this one, and then the others."""
 
+    def hints(self, addresses: Sequence[int]) -> list[str | None]:
+        """What each nameless function probably is. Ask for all at once."""
+
+    def entry_offsets(self, name: str) -> list[int]:
+        """The file offset of each function of that name, IFUNC variants included."""
+
     def probe_offsets(self, entry: int) -> list[int]:
         """Where uprobes count each call of the function at this file offset. Empty if none can."""
 

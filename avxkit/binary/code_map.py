@@ -1,4 +1,4 @@
-"""Address look-ups in one binary, for joining samples and call sites to the scan."""
+"""Address look-ups in one binary, for joining call sites to the scan."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,11 +7,11 @@ from pathlib import Path
 
 from avxkit.binary import native
 from avxkit.binary.debug_files import find_debug_file
-from avxkit.binary.native import CallInstruction, Function, Location, Route
+from avxkit.binary.native import CallInstruction, Function, Route
 from avxkit.console.errors import AvxkitError
 from avxkit.host.sysroot import HOST, Sysroot
 
-__all__ = ["CallInstruction", "CodeMap", "Function", "Location", "OtherBuild", "open_recorded"]
+__all__ = ["CallInstruction", "CodeMap", "Function", "OtherBuild", "open_recorded"]
 
 # perf keeps 20 bytes of a build id, and older ones fill a shorter id with zeros.
 _BUILD_ID_DIGITS = 40
@@ -56,29 +56,6 @@ class CodeMap:
     def code_between(self, start: int, end: int) -> bytes:
         with self._reading():
             return self._code_file.code_between(start, end)
-
-    def wide_functions(self) -> list[Function]:
-        """Scan the whole file."""
-        with self._reading():
-            return [f for f in self._code_file.scan().functions if f.width != "scalar"]
-
-    def locate(self, offsets: Sequence[int]) -> list[Location | None]:
-        """What is at each file offset, or None outside the code.
-
-        An offset may point inside an instruction. A batch decodes each function once.
-        """
-        with self._reading():
-            return self._code_file.locate(offsets)
-
-    def hints(self, addresses: Sequence[int]) -> list[str | None]:
-        """What each nameless function probably is. Ask for all at once."""
-        with self._reading():
-            return self._code_file.hints(addresses)
-
-    def entry_offsets(self, name: str) -> list[int]:
-        """The file offset of the start of each function of that name, IFUNC variants included."""
-        with self._reading():
-            return self._code_file.entry_offsets(name)
 
     def call_ending_at(self, address: int) -> CallInstruction | None:
         """The call instruction whose return address is this ELF address."""

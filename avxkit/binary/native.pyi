@@ -127,16 +127,6 @@ class Listing:
     """The addresses of the first and last instruction of each loop."""
 
 @final
-class Location:
-    address: int
-    function: Function | None
-    """None between functions."""
-    block_width: _Width
-    """By the widest instruction of the basic block. A `rep` string instruction is scalar."""
-    spin: str | None
-    """The lint rule of the spin loop that holds the address."""
-
-@final
 class CallInstruction:
     """A call, or the jump of a tail call. With neither target nor symbol, a pointer decides."""
 
@@ -232,12 +222,6 @@ class CodeFile:
 
         A name is a raw or demangled symbol, one of its `short_names`, or an IFUNC's public name.
         """
-
-    def locate(self, offsets: Sequence[int]) -> list[Location | None]:
-        """What is at each file offset, or None outside the code. Not for archives."""
-
-    def entry_offsets(self, name: str) -> list[int]:
-        """The file offset of each function that goes by a name. Not for archives."""
 
     def function_at(self, address: int) -> Function | None:
         """The function that holds an address. Not for archives."""

@@ -69,7 +69,6 @@ class ScannedFile:
         self.module, self.path = opened.module, opened.code_map.path
         self._offsets: Sequence[FileOffset] = ()
         self._functions: dict[int, Function] = {}
-        self._code_map = opened.code_map
 
     @cached_property
     def wide_functions(self) -> list[Function]:
@@ -89,7 +88,7 @@ class ScannedFile:
     def _add_hints(self, sampled: Iterable[Function]) -> None:
         """Only for nameless wide functions, since hints take a pass over the file's code."""
         wanted = {f.address or 0: f for f in sampled if not f.symbol and f.code_class != "scalar"}
-        hints = self._code_map.hints(list(wanted)) if wanted else []
+        hints = self.module.hints(list(wanted)) if wanted else []
         for (address, function), hint in zip(wanted.items(), hints, strict=True):
             self._functions[address] = replace(function, hint=hint)
 

@@ -11,11 +11,10 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
-from avxkit.binary.code_map import CodeMap
-from avxkit.console.errors import AvxkitError
 from avxprof.importing.binaries import Binaries, NotScannable, is_file
 from avxprof.importing.records import FileOffset, MappedFile, Place
 from avxprof.importing.script_text import PrintedFrame
+from avxprof.native import Module
 from avxprof.profile.model import UNKNOWN
 
 _PAGE = 4096
@@ -72,24 +71,24 @@ def _placed_by_symbols(
     for file, frames in unplaced.items():
         if not (is_file(file.path) and (frames or orphans)):
             continue
-        with suppress(NotScannable, AvxkitError):
-            code_map = binaries.open(file).code_map
-            bases = _load_addresses(code_map, list(frames.values()))
+        with suppress(NotScannable, OSError):
+            module = binaries.open(file).module
+            bases = _load_addresses(module, list(frames.values()))
             offsets = [_offset(frame, bases or ()) for frame in frames.values()]
             if bases is None:
                 binaries.refuse(file, _OTHER_BUILD)
                 continue
-            if frames and not any(code_map.locate([offset or 0 for offset in offsets])):
+            if frames and not any(module.locate([offset or 0 for offset in offsets])):
                 binaries.refuse(file, _UNPLACED)
             yield from ((index, file, at) for index, at in zip(frames, offsets, strict=True))
-            for index, offset, is_named in _fitting(code_map, orphans, bases):
+            for index, offset, is_named in _fitting(module, orphans, bases):
                 fits[index, is_named].append((file, offset))
     for index in orphans:
         if len(choices := fits.get((index, True)) or fits[index, False]) == 1:
             yield index, *choices[0]
 
 
-def _load_addresses(code_map: CodeMap, frames: Sequence[PrintedFrame]) -> list[int] | None:
+def _load_addresses(module: Module, frames: Sequence[PrintedFrame]) -> list[int] | None:
     """In order. None if the symbols show the file to be another build.
 
     A frame printed as `name+0x1c` gives its function's start, and so the address at which its
@@ -97,7 +96,7 @@ def _load_addresses(code_map: CodeMap, frames: Sequence[PrintedFrame]) -> list[i
     """
     names = dict.fromkeys(frame.symbol for frame in frames if frame.symbol)
     entries = {
-        name: code_map.entry_offsets(name.partition("@@")[0])
+        name: module.entry_offsets(name.partition("@@")[0])
         for name in islice(names, _SYMBOLS_TRIED)
     }
     bases: set[int] = set()
@@ -106,7 +105,7 @@ def _load_addresses(code_map: CodeMap, frames: Sequence[PrintedFrame]) -> list[i
         if not (starts := entries.get(frame.symbol or "")):
             continue
         if frame.symbol_offset is None:
-            fits[_is_in_function(code_map, frame.address, starts)] += frame.may_be_offset
+            fits[_is_in_function(module, frame.address, starts)] += frame.may_be_offset
             continue
         candidates = (frame.address - frame.symbol_offset - start for start in starts)
         found = [base for base in candidates if base % _PAGE == 0]
@@ -116,24 +115,22 @@ def _load_addresses(code_map: CodeMap, frames: Sequence[PrintedFrame]) -> list[i
 
 
 def _fitting(
-    code_map: CodeMap, frames: dict[int, PrintedFrame], bases: Sequence[int]
+    module: Module, frames: dict[int, PrintedFrame], bases: Sequence[int]
 ) -> Iterator[tuple[int, FileOffset | None, bool]]:
     """Those that could be in this file, each with whether the function there has a like name."""
     offsets = [_offset(frame, bases) for frame in frames.values()]
-    locations = code_map.locate([offset or 0 for offset in offsets])
+    locations = module.locate([offset or 0 for offset in offsets])
     for (index, frame), offset, at in zip(frames.items(), offsets, locations, strict=True):
-        if at and at.function:
-            is_named = (frame.symbol or "?") in at.function.name
-            is_as_far_in = at.address - at.function.address == frame.symbol_offset
+        if at and (function := at[1]):
+            address, (start, name, *_) = at[0], function
+            is_named = (frame.symbol or "?") in name
+            is_as_far_in = address - start == frame.symbol_offset
             if is_named if frame.symbol_offset is None else is_as_far_in:
                 yield index, offset, is_named
 
 
-def _is_in_function(code_map: CodeMap, offset: int, starts: Sequence[int]) -> bool:
-    here, *entries = (
-        location.function.address if location and location.function else None
-        for location in code_map.locate([offset, *starts])
-    )
+def _is_in_function(module: Module, offset: int, starts: Sequence[int]) -> bool:
+    here, *entries = (at and at[1] for at in module.locate([offset, *starts]))
     return here in entries
 
 

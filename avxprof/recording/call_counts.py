@@ -76,9 +76,8 @@ def find_probes(requests: Sequence[str], files: Iterable[Path]) -> list[Probe]:
 
 def probe_offsets(code_map: CodeMap, name: str) -> set[int]:
     """File offsets whose hits add up to the calls of all functions of that name in a file."""
-    entries = code_map.entry_offsets(name)
-    module = Module(code_map.path, code_map.debug_file) if entries else None
-    offsets = [module.probe_offsets(entry) for entry in entries if module]
+    module = Module(code_map.path, code_map.debug_file)
+    offsets = list(map(module.probe_offsets, module.entry_offsets(name)))
     if not all(offsets):
         raise AvxkitError(
             f"--count cannot count {name} in {code_map.path}: it starts with a loop, or with an "

@@ -1,6 +1,7 @@
 """A damaged file gives an error or an answer: no panic, hang, huge allocation or "no AVX"."""
 
 import contextlib
+import os
 import random
 import resource
 import struct
@@ -13,6 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from avxkit.binary.native import FEATURES, CodeFile, CodeFileError
+from avxkit.console.files import path_of_descriptor
+from avxprof.native import Module
 from fixtures.reshape import without_section_headers, without_unwind_data
 from tests.native.assembly import YMM, ZMM, assemble, function, scan, totals
 
@@ -59,9 +62,13 @@ def ask_everything(data):
         for found in elf.scan(watch=list(FEATURES), lint=True).functions:
             elf.listings(address=found.address)
             elf.hints([found.address])
-        for place in filter(None, elf.locate(range(0, len(data), 61))):
-            elf.call_ending_at(place.address)
-        elf.entry_offsets("entry")
+    with contextlib.suppress(OSError), open(os.memfd_create("damaged"), "wb", 0) as file:
+        file.write(data)
+        module = Module(path_of_descriptor(file.fileno()), None)
+        for address, *_ in filter(None, module.locate(range(0, len(data), 61))):
+            module.call_ending_at(address)
+        for entry in module.entry_offsets("entry"):
+            module.probe_offsets(entry)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -133,8 +140,8 @@ def test_the_fast_path_agrees_with_the_decoder_on_any_bytes(tmp_path):
     with open(path, "rb") as stream:
         text = ELFFile(stream).get_section_by_name(".text")
     elf = CodeFile(path)
-    places = elf.locate(range(text["sh_offset"], text["sh_offset"] + text["sh_size"], 16))
-    decoded = {place.function.address: place.function for place in places if place.function}
+    addresses = range(text["sh_addr"], text["sh_addr"] + text["sh_size"], 16)
+    decoded = {found.address: found for found in map(elf.function_at, addresses) if found}
     result = elf.scan(watch=list(FEATURES))
     assert result.function_count == len(decoded) == len(bodies)
     assert result.instructions == sum(found.instructions for found in decoded.values())

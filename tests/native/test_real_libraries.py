@@ -10,6 +10,7 @@ from elftools.dwarf.callframe import FDE
 from elftools.elf.elffile import ELFFile
 
 from avxkit.binary.native import CodeFile
+from avxprof.native import Module
 from fixtures import objdump
 from fixtures.reshape import linked_whole, stripped, without_section_headers, without_unwind_data
 from tests.native.assembly import scan, totals
@@ -55,10 +56,10 @@ def test_the_fast_path_counts_as_objdump_does():
     path = LIBRARIES / "libssl.so.3"
     text = subprocess.check_output(["objdump", "-d", "--no-show-raw-insn", path], text=True)
     addresses = [int(at, 16) for at in re.findall(r"^ +(\w+):\t", text, re.MULTILINE)]
-    elf = CodeFile(path)
-    places = elf.locate(addresses)  # In this library, a file offset is its address.
-    assert [place.address for place in places] == addresses
-    assert elf.scan().instructions == sum(place.function is not None for place in places)
+    # In this library, a file offset is its address.
+    located, functions, *_ = zip(*Module(path, None).locate(addresses), strict=True)
+    assert list(located) == addresses
+    assert CodeFile(path).scan().instructions == sum(map(bool, functions))
 
 
 def test_libcrypto_blames_no_neighbor():

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::OnceLock;
 
-use avxkit_core::{Binary, ControlFlow, FileOffset, Function, Location, Result, Sibling, Width};
+use avxkit_core::{Binary, ControlFlow, FileOffset, Function, Location, Result, Width};
 use memmap2::Mmap;
 use object::read::elf::ElfFile64;
 use object::{LittleEndian, Object, ObjectSection, ObjectSegment};
@@ -76,8 +76,7 @@ impl Module {
         if let Some(known) = self.wide.get() {
             return Ok(known);
         }
-        let binary = self.binary()?;
-        let found = in_parallel(|| binary.wide_functions())??;
+        let found = self.ask(Binary::wide_functions)?;
         Ok(self.wide.get_or_init(|| found))
     }
 
@@ -92,15 +91,15 @@ impl Module {
         Ok(all)
     }
 
-    pub fn siblings(&self, addresses: &[u64]) -> Result<Vec<Vec<Sibling>>> {
+    /// For a question that the core answers on several threads.
+    pub fn ask<T: Send>(&self, question: impl Send + FnOnce(&Binary) -> Result<T>) -> Result<T> {
         let binary = self.binary()?;
-        in_parallel(|| binary.siblings(addresses))?
+        in_parallel(|| question(binary))?
     }
 
     /// What is at each offset, with its block if that is wide.
     pub fn locate(&self, offsets: &[FileOffset]) -> Result<Vec<Option<(Location, Block)>>> {
-        let binary = self.binary()?;
-        let locations = in_parallel(|| binary.locate(offsets))??;
+        let (binary, locations) = (&self.binary, self.ask(|binary| binary.locate(offsets))?);
         let mut flows = rustc_hash::FxHashMap::<u64, Option<ControlFlow>>::default();
         let mut block_of = |location: &Location| {
             let start = location.function.as_ref()?.address;

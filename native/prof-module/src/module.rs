@@ -74,7 +74,7 @@ impl Module {
                 evidence,
             )
         };
-        let found = detached(py, || self.0.siblings(&addresses))?;
+        let found = detached(py, || self.0.ask(|binary| binary.siblings(&addresses)))?;
         Ok(found
             .iter()
             .map(|some| some.iter().map(row).collect())
@@ -109,6 +109,16 @@ impl Module {
             core::dirty_before(&files, 0, address)
         })?;
         Ok(found.map(|(file, function)| (file, function_row(&function))))
+    }
+
+    fn hints(&self, py: Python, addresses: Vec<u64>) -> PyResult<Vec<Option<String>>> {
+        detached(py, || self.0.ask(|binary| binary.hints(&addresses)))
+    }
+
+    fn entry_offsets(&self, py: Python, name: String) -> PyResult<Vec<u64>> {
+        let name = core::Selector::Name(name);
+        let offsets = detached(py, || self.0.ask(|binary| binary.entry_offsets(&name)))?;
+        Ok(offsets.into_iter().map(|offset| offset.0).collect())
     }
 
     fn probe_offsets(&self, py: Python, entry: u64) -> PyResult<Vec<u64>> {

@@ -3,14 +3,14 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use avxkit_core::{Binary, FileOffset, Goal, Selector};
+use avxkit_core::{Binary, Goal, Selector};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use crate::reach::Summaries;
 use crate::run::{run, run_here};
-use crate::values::{CallInstruction, Function, Listing, Location, Route, Scan};
+use crate::values::{CallInstruction, Function, Listing, Route, Scan};
 
 /// Declares the class, with an attribute for each of these `Facts`.
 macro_rules! class_with_facts {
@@ -96,17 +96,6 @@ impl CodeFile {
         };
         let listings = run(py, || self.binary.listings(&selector))?;
         Ok(listings.into_iter().map(Listing::from).collect())
-    }
-
-    fn locate(&self, py: Python, offsets: Vec<u64>) -> PyResult<Vec<Option<Location>>> {
-        let offsets: Vec<_> = offsets.into_iter().map(FileOffset).collect();
-        let locations = run(py, || self.binary.locate(&offsets))?.into_iter();
-        Ok(locations.map(|found| found.map(Location::from)).collect())
-    }
-
-    fn entry_offsets(&self, py: Python, name: String) -> PyResult<Vec<u64>> {
-        let offsets = run(py, || self.binary.entry_offsets(&Selector::Name(name)))?;
-        Ok(offsets.into_iter().map(|offset| offset.0).collect())
     }
 
     fn function_at(&self, py: Python, address: u64) -> PyResult<Option<Function>> {

@@ -25,7 +25,7 @@ mod native {
     use crate::run::run_here;
     #[pymodule_export]
     use crate::values::{
-        CallInstruction, Finding, Function, Line, Listing, Location, Route, Scan, SourceLine,
+        CallInstruction, Finding, Function, Line, Listing, Route, Scan, SourceLine,
     };
 
     #[pyclass(frozen)]

@@ -107,13 +107,6 @@ class!(Listing(listing) {
     loops: Vec<(u64, u64)>,
 });
 
-class!(Location(location) {
-    address: u64,
-    function: Option<Function> = location.function.clone().map(Function),
-    block_width: &'static str = location.block_width.name(),
-    spin: Option<&'static str>,
-});
-
 class!(CallInstruction(call) {
     address: u64,
     end: u64,

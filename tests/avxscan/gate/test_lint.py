@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import avxscan
-from avxkit.binary.native import CodeFile
+from avxprof.native import Module
 from fixtures.toolchain import build
 from tests.avxscan.samples import library, program, scan_json
 from tests.commands import run
@@ -137,8 +137,8 @@ def test_profiles_learn_the_extent_of_a_spin_loop(tmp_path):
     )
     header = subprocess.check_output(["objdump", "-dF", lib], text=True)
     start = int(re.search(r"<wait> \(File Offset: (\w+)\)", header)[1], 16)
-    locations = CodeFile(lib).locate([start + offset for offset in (0, 1, 3, 5, 7)])
-    assert [place.spin for place in locations] == [None, *["spin-without-pause"] * 3, None]
+    locations = Module(lib, None).locate([start + offset for offset in (0, 1, 3, 5, 7)])
+    assert [spin for *_, spin in locations] == [None, *["spin-without-pause"] * 3, None]
 
 
 def test_ymm0_as_an_argument_and_as_a_result(tmp_path):

@@ -7,36 +7,10 @@ use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
 pub use bits::{CPUID_BITS, FeatureRegister, XCR0_BITS};
+pub use models::Vendor;
 use models::{MODELS, NEEDED_BY};
 
 const AVX10_LEAF: u32 = 0x24;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Vendor {
-    Intel,
-    Amd,
-    Centaur,
-}
-
-impl Vendor {
-    /// As leaf 0 spells it, in ebx, edx and ecx.
-    pub fn id(self) -> &'static str {
-        match self {
-            Vendor::Intel => "GenuineIntel",
-            Vendor::Amd => "AuthenticAMD",
-            Vendor::Centaur => "CentaurHauls",
-        }
-    }
-
-    /// Hygon's CPUs are AMD's design, and all others' follow Intel's.
-    pub fn with_id(id: &str) -> Self {
-        match id {
-            "AuthenticAMD" | "HygonGenuine" => Vendor::Amd,
-            "CentaurHauls" => Vendor::Centaur,
-            _ => Vendor::Intel,
-        }
-    }
-}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Cpu {

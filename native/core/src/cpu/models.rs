@@ -5,7 +5,34 @@
 //! `rdtscp`), the table follows the chips. Signatures are from Linux's `intel-family.h` and AMD's
 //! revision guides. The names in capitals are QEMU's.
 
-use super::Vendor::{self, *};
+use Vendor::*;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Vendor {
+    Intel,
+    Amd,
+    Centaur,
+}
+
+impl Vendor {
+    /// As leaf 0 spells it, in ebx, edx and ecx.
+    pub fn id(self) -> &'static str {
+        match self {
+            Vendor::Intel => "GenuineIntel",
+            Vendor::Amd => "AuthenticAMD",
+            Vendor::Centaur => "CentaurHauls",
+        }
+    }
+
+    /// Hygon's CPUs are AMD's design, and all others' follow Intel's.
+    pub fn with_id(id: &str) -> Self {
+        match id {
+            "AuthenticAMD" | "HygonGenuine" => Vendor::Amd,
+            "CentaurHauls" => Vendor::Centaur,
+            _ => Vendor::Intel,
+        }
+    }
+}
 
 pub(super) struct Model {
     /// The first is the one that is shown.

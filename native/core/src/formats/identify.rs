@@ -1,6 +1,6 @@
 //! The kinds of file that run or are linked, told from their first bytes.
 
-use super::Format;
+use super::facts::Format;
 use crate::error::Cause::{self, *};
 
 const ELF: &[u8] = b"\x7fELF";

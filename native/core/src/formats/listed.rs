@@ -4,8 +4,9 @@ use std::borrow::Cow;
 
 use rustc_hash::FxHashMap;
 
-use super::image::{Binding, Extent, FileOffset, Image, Memory, Region, Role, Symbol, Tables};
-use super::linkage::{DataSection, Linkage};
+use super::image::{
+    Binding, DataSection, Extent, FileOffset, Image, Linkage, Memory, Region, Role, Symbol, Tables,
+};
 use crate::error::{Result, damaged};
 use crate::names::Name;
 

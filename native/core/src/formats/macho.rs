@@ -11,9 +11,10 @@ use object::read::macho::{
 };
 use object::{LittleEndian as LE, Object, ObjectSymbol, ReadRef};
 
+use super::facts::{Facts, Format, Kind};
 use super::image::{Binding, Extent, Image, Memory, Role};
+use super::jump_tables;
 use super::listed::{Listed, checked_address, region, symbol};
-use super::{Facts, Format, Kind, jump_tables};
 use crate::error::{Result, damaged, foreign};
 use crate::names::Name;
 

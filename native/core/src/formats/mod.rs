@@ -5,10 +5,10 @@ pub(crate) mod archive;
 mod contents;
 pub(crate) mod dwarf;
 mod elf;
+mod facts;
 mod identify;
 mod image;
 mod jump_tables;
-pub(crate) mod linkage;
 mod listed;
 mod macho;
 mod pe;
@@ -16,25 +16,16 @@ mod unlinked;
 
 pub(crate) use contents::{Contents, DebugFile};
 pub use dwarf::supplementary_file;
-pub use elf::{Facts, Kind};
+pub use facts::{Facts, Format, Kind};
 pub use identify::identify;
 pub use image::FileOffset;
-pub(crate) use image::{Extent, Image, Region, Role, Symbol};
+pub(crate) use image::{DataSection, Extent, Image, Linkage, Region, Role, Symbol};
 pub(crate) use macho::haswell_slice;
 
 use crate::error::{Error, Result, damaged};
 use elf::Elf;
 use macho::MachO;
 use pe::Pe;
-
-/// An archive has the format of its members. COFF objects count as PE.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Format {
-    #[default]
-    Elf,
-    Pe,
-    Macho,
-}
 
 const MH_OBJECT: u8 = 1;
 

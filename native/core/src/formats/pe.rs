@@ -7,9 +7,10 @@ use std::os::unix::ffi::OsStrExt;
 use object::read::pe::{ExportTarget, ImageNtHeaders, ImageOptionalHeader, PeFile64};
 use object::{LittleEndian as LE, Object, ObjectSymbol, Pod, ReadRef, SymbolKind, pe};
 
+use super::facts::{Facts, Format, Kind};
 use super::image::{Binding, Extent, Image, Memory, Region, Role};
+use super::jump_tables;
 use super::listed::{Listed, checked_address, region, symbol};
-use super::{Facts, Format, Kind, jump_tables};
 use crate::error::{Cause, Error, Result, damaged, foreign};
 use crate::names::Name;
 

@@ -5,6 +5,7 @@
 
 mod algorithm;
 mod referrers;
+mod text;
 
 use std::sync::OnceLock;
 
@@ -12,9 +13,9 @@ use rayon::prelude::*;
 
 use crate::decode::{Reference, Use};
 use crate::formats::{Extent, Image};
-use crate::names::{demangle, outline};
 use crate::recover::Program;
 use referrers::Referrers;
+use text::{is_identifier, short, string_at};
 
 /// For the function that holds each address. None for one that has a name, or gives no evidence.
 pub(crate) fn hints(program: &Program, addresses: &[u64]) -> Vec<Option<String>> {
@@ -47,10 +48,6 @@ fn own_hint(program: &Program, function: &Extent) -> Option<String> {
     }
 }
 
-fn short(symbol: &str) -> String {
-    outline(&demangle(symbol))
-}
-
 /// An identifier is the best, since an assertion passes its function's name.
 fn string_used<'a>(program: &Program<'a>, function: &Extent) -> Option<&'a str> {
     let mut strings = Vec::new();
@@ -64,30 +61,4 @@ fn string_used<'a>(program: &Program<'a>, function: &Extent) -> Option<&'a str> 
 
 fn is_address(image: &Image, reference: &Reference) -> bool {
     reference.how == Use::Address || (reference.how == Use::Label && image.is_position_dependent())
-}
-
-fn is_identifier(text: &str) -> bool {
-    text.bytes()
-        .all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
-}
-
-/// A C string that reads as words. Tables of small numbers are often printable too.
-fn string_at<'a>(image: &Image<'a>, address: u64) -> Option<&'a str> {
-    const LENGTHS: std::ops::Range<usize> = 4..80;
-    let bytes = image.memory.bytes_from(address)?;
-    let length = bytes.iter().take(LENGTHS.end).position(|&byte| byte == 0)?;
-    let text = str::from_utf8(&bytes[..length]).ok()?.trim();
-    let letters = text.bytes().filter(u8::is_ascii_alphabetic).count();
-    let mut steps = text
-        .as_bytes()
-        .windows(2)
-        .map(|two| two[0].abs_diff(two[1]));
-    let is_words = LENGTHS.contains(&text.len())
-        && text
-            .bytes()
-            .all(|byte| byte.is_ascii_graphic() || byte == b' ')
-        && 3 * letters >= 2 * text.len()
-        && text.contains(['a', 'e', 'i', 'o', 'u', 'A', 'E', 'I', 'O', 'U'])
-        && steps.any(|step| step > 4);
-    is_words.then_some(text)
 }

@@ -5,7 +5,8 @@ use std::sync::OnceLock;
 
 use rayon::prelude::*;
 
-use super::{algorithm, is_identifier, short, string_at};
+use super::algorithm;
+use super::text::{is_identifier, short, string_at};
 use crate::formats::{Extent, Role, Symbol};
 use crate::recover::Program;
 

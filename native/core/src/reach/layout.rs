@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::conventions;
 use super::value::{Bits, Value};
-use crate::formats::linkage::{DataSection, Linkage};
+use crate::formats::{DataSection, Linkage};
 use crate::formats::{Extent, Role};
 use crate::names::Name;
 use crate::recover::{Program, holder};

@@ -11,31 +11,10 @@ use object::read::elf::{Rela, SectionHeader};
 use object::{LittleEndian, pod};
 
 use super::symbols::SymbolTable;
-use super::{Elf, LE, has_code_flag, is_allocated};
+use super::{Elf, FIRST_STUB, LE};
 use crate::error::{Result, damaged};
 
-const FIRST_SECTION: u64 = 0x1_0000;
-/// Low enough for 32-bit displacements to reach.
-const FIRST_STUB: u64 = 0x6000_0000;
-
 pub(super) type Relocation = Rela64<LittleEndian>;
-
-pub(super) fn lay_out(file: &Elf) -> Result<Vec<u64>> {
-    let mut next = FIRST_SECTION;
-    let place = |section| {
-        let address = next;
-        if is_allocated(section) || has_code_flag(section) {
-            next += file.contents(section).len() as u64;
-        }
-        next = (next + 1).next_multiple_of(64);
-        address
-    };
-    let addresses = file.sections.iter().map(place).collect();
-    match next < FIRST_STUB {
-        true => Ok(addresses),
-        false => Err(damaged("its sections add up to more than 1.5 GiB")),
-    }
-}
 
 pub(super) fn stub_of(symbol: usize) -> u64 {
     FIRST_STUB + 16 * symbol as u64

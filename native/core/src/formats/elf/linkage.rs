@@ -4,10 +4,10 @@ use object::elf;
 use object::read::elf::{ProgramHeader, SectionHeader};
 
 use super::relocations::Relocations;
-use super::{Elf, Kind, LE, Section, has_code_flag, is_allocated};
+use super::{Elf, LE, Section, has_code_flag, is_allocated};
 use crate::error::Result;
-use crate::formats::image::Extent;
-use crate::formats::linkage::{DataSection, Linkage};
+use crate::formats::facts::Kind;
+use crate::formats::image::{DataSection, Extent, Linkage};
 
 const ARRAY_TAGS: [(elf::DynamicTag, elf::DynamicTag); 3] = [
     (elf::DT_PREINIT_ARRAY, elf::DT_PREINIT_ARRAYSZ),

@@ -6,8 +6,7 @@ use super::relocations::Relocations;
 use super::{Elf, LE, code, debug_symbols, eh_frame, link};
 use crate::error::Result;
 use crate::formats::contents::DebugFile;
-use crate::formats::image::{Extent, Image, Tables};
-use crate::formats::linkage::Linkage;
+use crate::formats::image::{Extent, Image, Linkage, Tables};
 use crate::names::Name;
 
 impl<'a> Elf<'a> {

@@ -15,13 +15,15 @@ use object::LittleEndian;
 use object::elf::{self, FileHeader64, ProgramHeader64, SectionHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
 
-pub use facts::{Facts, Kind};
-
 use super::image::Memory;
 use crate::error::{Result, damaged};
 use crate::names::Name;
 
 const LE: LittleEndian = LittleEndian;
+const FIRST_SECTION: u64 = 0x1_0000;
+/// Low enough for 32-bit displacements to reach.
+const FIRST_STUB: u64 = 0x6000_0000;
+
 type Header = FileHeader64<LittleEndian>;
 type Section = SectionHeader64<LittleEndian>;
 type Segment = ProgramHeader64<LittleEndian>;
@@ -72,9 +74,27 @@ impl<'a> Elf<'a> {
         }
         file.check_extents()?;
         if file.is_relocatable() {
-            file.addresses = link::lay_out(&file)?;
+            file.addresses = file.lay_out()?;
         }
         Ok(file)
+    }
+
+    /// Makes up an address for each section of a relocatable self.
+    fn lay_out(&self) -> Result<Vec<u64>> {
+        let mut next = FIRST_SECTION;
+        let place = |section| {
+            let address = next;
+            if is_allocated(section) || has_code_flag(section) {
+                next += self.contents(section).len() as u64;
+            }
+            next = (next + 1).next_multiple_of(64);
+            address
+        };
+        let addresses = self.sections.iter().map(place).collect();
+        match next < FIRST_STUB {
+            true => Ok(addresses),
+            false => Err(damaged("its sections add up to more than 1.5 GiB")),
+        }
     }
 
     fn check_extents(&self) -> Result<()> {

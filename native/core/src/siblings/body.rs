@@ -2,8 +2,11 @@
 
 use std::cell::OnceCell;
 
+use iced_x86::Instruction;
+
 use super::choices::{Branch, Choices};
 use super::mentions::Mentions;
+use crate::decode::{self, Width};
 use crate::flow::Graph;
 
 pub(super) struct Body<'p> {
@@ -79,5 +82,18 @@ impl<'p> Body<'p> {
             starts.any(|start| self.leads(start, second))
         };
         !follows(one, other) && !follows(other, one)
+    }
+}
+
+pub(super) fn wide_bits(instructions: &[Instruction]) -> u32 {
+    match instructions
+        .iter()
+        .map(decode::width)
+        .max()
+        .unwrap_or_default()
+    {
+        Width::Scalar => 0,
+        Width::Ymm => 256,
+        Width::Zmm => 512,
     }
 }

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use super::body::Body;
+use super::body::{Body, wide_bits};
 use super::choices::{Base, Branch, Source, Store};
 use super::mentions::{How, Mentions};
 use crate::flow::Graph;
@@ -63,7 +63,7 @@ impl<'p> Checks<'p> {
         let function = self
             .function_at(address)
             .filter(|&f| self.program.baseline[f].is_none());
-        function.is_some_and(|f| super::wide_bits(&self.body(f).graph.instructions) > 0)
+        function.is_some_and(|f| wide_bits(&self.body(f).graph.instructions) > 0)
     }
 
     /// The functions that mention any address in a function.

@@ -9,10 +9,11 @@ mod choices;
 mod mentions;
 mod pointers;
 
-use iced_x86::{Instruction, Mnemonic};
+use iced_x86::Mnemonic;
 
-use crate::decode::{self, FeatureSet, Width, xmm};
+use crate::decode::{self, FeatureSet, xmm};
 use crate::recover::Program;
+use body::wide_bits;
 use checks::Checks;
 use choices::{Choices, Source};
 
@@ -196,18 +197,5 @@ impl Search<'_, '_> {
                 });
             }
         }
-    }
-}
-
-fn wide_bits(instructions: &[Instruction]) -> u32 {
-    match instructions
-        .iter()
-        .map(decode::width)
-        .max()
-        .unwrap_or_default()
-    {
-        Width::Scalar => 0,
-        Width::Ymm => 256,
-        Width::Zmm => 512,
     }
 }

@@ -2,8 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from itertools import chain
+from collections.abc import Iterable, Iterator, Sequence
 from shlex import quote
 
 from avxkit.console.terminal import printable
@@ -67,19 +66,15 @@ def _debian_packages(files: Sequence[str], root: Sysroot) -> list[str]:
     folder = root.real_path(_DPKG_LISTS)
     if not files or not folder or not os.access(root.host_path(folder), os.R_OK):
         return []
-    lists = [name for name in os.listdir(root.host_path(folder)) if name.endswith(".list")]
-    owners = (_owner(root.real_path(file) or file, root.host_path(folder), lists) for file in files)
+    owners = (_owner(root.real_path(file) or file, root.host_path(folder)) for file in files)
     return list(dict.fromkeys(filter(None, owners)))
 
 
-def _owner(file: str, folder: str, lists: Sequence[str]) -> str | None:
+def _owner(file: str, folder: str) -> str | None:
     # A package may list /lib/x for what is really /usr/lib/x.
     spellings = {file, file.removeprefix("/usr")}
     entries = [b"\n" + os.fsencode(spelling) + b"\n" for spelling in spellings]
-    # A package is most often named after its file, or at least starts with "lib" if that does.
-    name = os.path.basename(file).lower()
-    alike = ([each for each in lists if each.startswith(start)] for start in (name[:5], name[:3]))
-    for candidate in dict.fromkeys(chain(*alike, lists)):
+    for candidate in _lists_by_likelihood(os.path.basename(file).lower(), folder):
         try:
             with open(f"{folder}/{candidate}", "rb", buffering=0) as stream:
                 content = stream.read()
@@ -88,6 +83,15 @@ def _owner(file: str, folder: str, lists: Sequence[str]) -> str | None:
         if any(entry in content for entry in entries):
             return candidate.removesuffix(".list").partition(":")[0]
     return None
+
+
+def _lists_by_likelihood(name: str, folder: str) -> Iterator[str]:
+    # Debian names most libraries' packages after them: libssl.so.3 is in libssl3.
+    stem, _, version = name.replace("-", "").partition(".so.")
+    major = version.partition(".")[0]
+    yield from (f"{package}:amd64.list" for package in (stem + major, f"{stem}-{major}", stem))
+    lists = [each for each in os.listdir(folder) if each.endswith(".list")]
+    yield from sorted(lists, key=lambda each: (each[:5] != name[:5], each[:3] != name[:3]))
 
 
 def _distribution(root: Sysroot) -> str:

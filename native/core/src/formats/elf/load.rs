@@ -6,15 +6,16 @@ use super::relocations::Relocations;
 use super::{Elf, LE, code, debug_symbols, eh_frame, link};
 use crate::error::Result;
 use crate::formats::contents::DebugFile;
-use crate::formats::image::{Extent, Image, Linkage, Tables};
+use crate::formats::image::{Extent, Image, Linkage, Symbol, Tables};
 use crate::names::Name;
 
 impl<'a> Elf<'a> {
     pub fn load(self, debug: &'a DebugFile) -> Result<Image<'a>> {
         let code = code::regions(&self)?;
-        let mut symbols: Vec<_> = self.symtab()?.defined().collect();
-        symbols.extend(debug_symbols::read(&self, debug)?);
-        symbols.extend(self.dynsym()?.defined());
+        let (symbols, slots) = rayon::join(
+            || self.all_symbols(debug),
+            || Relocations::new(&self)?.slots(),
+        );
         let start = self.loads().map(|load| load.p_vaddr(LE)).min();
         let ends = (self.loads()).map(|load| load.p_vaddr(LE).saturating_add(load.p_memsz(LE)));
         let span = start.unwrap_or(0)..=ends.max().unwrap_or(0);
@@ -22,13 +23,20 @@ impl<'a> Elf<'a> {
             code,
             memory: self.memory.clone(),
             entries: vec![self.entry()],
-            symbols,
-            slots: Relocations::new(&self)?.slots()?,
+            symbols: symbols?,
+            slots: slots?,
             fixed_span: self.is_position_dependent().then_some(span),
             first_undefined: self.is_relocatable().then_some(link::stub_of(0)),
             may_be_go: !self.has_sections() || self.section(".go.buildinfo").is_some(),
             tables: Box::new(self),
         })
+    }
+
+    fn all_symbols(&self, debug: &'a DebugFile) -> Result<Vec<Symbol<'a>>> {
+        let mut symbols: Vec<_> = self.symtab()?.defined().collect();
+        symbols.extend(debug_symbols::read(self, debug)?);
+        symbols.extend(self.dynsym()?.defined());
+        Ok(symbols)
     }
 }
 

@@ -238,9 +238,9 @@ def _before_discovery(trials: Trials, horizon: float) -> tuple[float, float]:
     weighted = [trial for trial in trials.rows if trial.weight]
     times = [trial.time for trial in weighted]
     likely, most = [0.0] * (len(times) + 1), [0.0] * (len(times) + 1)
-    for start, end, chance in _unwatched_spells(trials, horizon):
-        # Without a sign of when it began, a place is taken to have run all along.
-        for steps, step in ((most, chance), (likely, chance / 2 if start > times[0] else chance)):
+    for start, end, chance, was_idle in _unwatched_spells(trials, horizon):
+        # A place that was idle at the start of its spell began halfway, for all we know.
+        for steps, step in ((most, chance), (likely, chance / 2 if was_idle else chance)):
             steps[bisect_left(times, start)] += step
             steps[bisect_left(times, end)] -= step
     open_weights = [0 if _is_hit(t, horizon) else t.weight for t in weighted]
@@ -256,8 +256,9 @@ def _is_hit(trial: Trial, horizon: float) -> bool:
     return any(when is not None and when <= horizon for when in trial.hits)
 
 
-def _unwatched_spells(trials: Trials, horizon: float) -> Iterator[tuple[int, int, float]]:
-    """When a place may have run before it joined the pool, and the share that it covered after."""
+def _unwatched_spells(trials: Trials, horizon: float) -> Iterator[tuple[int, int, float, bool]]:
+    """Each time before a place joined the trials in which it may have run: its start and end, the
+    share that the place covered afterwards, and whether sweeps show it idle at the start."""
     turns: dict[int, list[tuple[Trial, int | None]]] = defaultdict(list)
     for trial in trials.rows:
         for place, when in zip(trial.places, trial.hits, strict=True):
@@ -271,12 +272,12 @@ def _unwatched_spells(trials: Trials, horizon: float) -> Iterator[tuple[int, int
                 continue
             chance = sum(when is not None and when <= horizon for _, when in spell) / len(spell)
             # Sweeps that met nothing show it idle, once they are long enough to have met it.
-            silence = accumulate(sweep.length for sweep in reversed(sweeps))
-            for sweep, length in zip(reversed(sweeps), silence, strict=True):
-                if chance * length / horizon >= HITS_TO_BE_SURE:
-                    start = sweep.time
-                    break
-            yield min(start, spell[0][0].time), spell[0][0].time, chance
+            silence = zip(
+                reversed(sweeps), accumulate(s.length for s in reversed(sweeps)), strict=True
+            )
+            idle = [s.time for s, length in silence if chance * length >= HITS_TO_BE_SURE * horizon]
+            joined = spell[0][0].time
+            yield min(idle[0] if idle else start, joined), joined, chance, bool(idle)
             start = spell[-1][0].time
 
 

@@ -13,7 +13,7 @@ use super::trial::{Outcome, SLOTS};
 
 const MILLISECOND: u64 = 1_000_000;
 /// A place leaves a crowded pool after this much watched CPU time with no hit.
-const LONGEST_SILENCE: u64 = 100 * MILLISECOND;
+const LONGEST_SILENCE: u64 = 400 * MILLISECOND;
 /// Sweeps run without a pause until each place has been watched for this long.
 const FIRST_SWEEPS: u64 = 10 * MILLISECOND;
 const TRIALS_REMEMBERED: usize = 1000;

@@ -188,7 +188,8 @@ def _group(
             group.wide_by_license[license_of(stack)] += wide[stack].weight
             group.samples += wide[stack].samples
         if stack in bursts:
-            group.bursts_by_license[license_of(stack)] += bursts[stack].weight
+            # A burst may be caught in a light block, on the way into the function's heavy loop.
+            group.bursts_by_license[license_of(stack) or leaf.license] += bursts[stack].weight
             group.bursts_by_function[leaf] += bursts[stack].weight
             group.burst_samples += bursts[stack].samples
         group.edges |= step.edges if step else set()

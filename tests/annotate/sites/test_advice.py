@@ -7,7 +7,7 @@ import pytest
 
 from avxkit.host.frequencies import Frequencies
 from avxkit.host.slowdown import Slowdown, keep_slowdown
-from avxprof.profile.model import Frame
+from avxprof.profile.model import Block, Frame
 from fixtures.toolchain import build
 from tests.annotate.recorded_programs import Program
 from tests.avxprof import constructed
@@ -94,6 +94,12 @@ def test_bursts_give_the_sites_and_their_rates(tmp_path):
     assert "wrap (SSL_write in main; about 2,500 calls a second" in result.stderr
     assert "SSL_read in main (6 bursts): too few" in result.stderr
     assert "scheduler: +" in result.stderr and "--count" not in result.stderr
+
+
+def test_a_burst_that_is_caught_in_a_light_block_has_its_functions_license(tmp_path):
+    frames, light = (Frame(MAIN, 0x10), WRITE, CHACHA), Block(license=0, wide=1, instructions=5)
+    path = bursty(tmp_path, sample(*frames, event="bursts", count=50, weight=50, block=light))
+    assert "AVXSCHED_CALL(SSL_write())" in run("annotate", tmp_path, "-i", path).stdout
 
 
 def test_a_call_that_is_too_frequent_to_pay_is_left_out(tmp_path):

@@ -136,7 +136,7 @@ def read_text(path: str) -> str:
         check_size(path, content)
         return content.decode()
     except FileNotFoundError:
-        raise AvxkitError(f"{path}: no such allow file. --write-allow makes one.") from None
+        raise AvxkitError(f"{path}: no such allow file. avxscan --write-allow makes one.") from None
     except UnicodeDecodeError:
         raise AvxkitError(f"{path} is not UTF-8 text. Save the allow file as UTF-8.") from None
 

@@ -20,7 +20,8 @@ _LONGER_FLAGS = {"3dnowprefetch", "xsaveerptr", "rtm_always_abort"}
 def parse(spec: str) -> Cpu:
     """The one CPU that SPEC names. A level is a CPU with just that level's features."""
     if spec.startswith("@"):
-        return _reported(Path(spec[1:]).expanduser(), spec)
+        file, *changes = re.split(r",(?=[-+])", spec)
+        return _changed(_reported(Path(file[1:]).expanduser(), file), changes)
     name, *changes = _words(spec)
     return _changed(_model(name), changes)
 

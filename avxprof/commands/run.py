@@ -72,6 +72,8 @@ def command(
     132 if an instruction ran that a CPU lacks, or else with COMMAND's first failure: 125 if
     tracing failed, 126 if COMMAND cannot be run, 127 if it is not found.
     """
+    if str(output) == "-":
+        output, output_format = None, output_format or "json"
     host = cpu_spec.parse("host")
     cpus = [cpu_spec.parse(spec) for spec in specs]
     allowances = AllowanceIndex(read_allowances(allow_files))

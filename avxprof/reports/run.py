@@ -1,6 +1,7 @@
 """What `avxprof run` prints: a summary for people, JSON, and SARIF."""
 
 import os
+import signal
 from collections.abc import Iterable, Iterator, Sequence
 
 from avxkit.binary.native import outline
@@ -37,7 +38,8 @@ def _summary(outcome: Outcome) -> Iterator[str]:
         )
         yield f"{start} {subject} ran an instruction which that CPU lacks{allowed} ({programs})."
     if outcome.status:
-        yield f"  The command exited with status {outcome.status}."
+        name = next((f" ({s.name})" for s in signal.Signals if s + 128 == outcome.status), "")
+        yield f"  The command exited with status {outcome.status}{name}."
     for path in dict.fromkeys(use.path for use in outcome.crashes):
         yield from _crashes_in([use for use in outcome.crashes if use.path == path])
     if outcome.lzcnt:

@@ -7,12 +7,15 @@ use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, sock_fil
 use crate::tracee::checked;
 
 const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
+const SHM_EXEC: i32 = 0o100000;
+const PR_SET_MDWE: i32 = 65;
 const ARCH_REQ_XCOMP_PERM: i32 = 0x1023;
 /// With any of these flags, a file is not opened just to be read.
 pub(crate) const NOT_FOR_READING: i32 =
     libc::O_ACCMODE | libc::O_CREAT | libc::O_DIRECTORY | libc::O_PATH;
 
 /// A test of the low half of an argument, which is given by its index.
+#[derive(Clone, Copy)]
 enum When {
     Always,
     Is(u32, i32),
@@ -20,10 +23,18 @@ enum When {
     HasNone(u32, i32),
 }
 
-const RULES: [(i64, When); 12] = [
+const RULES: &[(i64, When)] = &[
     (libc::SYS_mmap, When::HasAny(2, libc::PROT_EXEC)),
     (libc::SYS_mprotect, When::HasAny(2, libc::PROT_EXEC)),
     (libc::SYS_pkey_mprotect, When::HasAny(2, libc::PROT_EXEC)),
+    (libc::SYS_mremap, When::Always),
+    (libc::SYS_shmat, When::HasAny(2, SHM_EXEC)),
+    (
+        libc::SYS_seccomp,
+        When::Is(0, libc::SECCOMP_SET_MODE_FILTER as i32),
+    ),
+    (libc::SYS_prctl, When::Is(0, libc::PR_SET_SECCOMP)),
+    (libc::SYS_prctl, When::Is(0, PR_SET_MDWE)),
     (libc::SYS_open, When::HasNone(1, NOT_FOR_READING)),
     (libc::SYS_openat, When::HasNone(2, NOT_FOR_READING)),
     (libc::SYS_openat2, When::Always),
@@ -51,7 +62,7 @@ pub fn install_filter() -> io::Result<()> {
         step(BPF_JMP | BPF_JEQ, AUDIT_ARCH_X86_64, 1, 0),
         allow,
     ];
-    for (number, when) in RULES {
+    for &(number, when) in RULES {
         let (argument, test) = match when {
             When::Always => (0, step(BPF_JMP | BPF_JEQ, 0, 0, 0)),
             When::Is(at, value) => (at, step(BPF_JMP | BPF_JEQ, value as u32, 0, 1)),

@@ -54,7 +54,8 @@ impl Findings {
             return;
         }
         let points = file.points.all.iter();
-        let newer = points.filter(|point| matches!(point.effect, Effect::Needs(_)));
+        let newer =
+            points.filter(|point| point.is_sure && matches!(point.effect, Effect::Needs(_)));
         let mut functions: Vec<_> = newer.map(|point| point.function).collect();
         functions.dedup();
         self.objects.push(Object {

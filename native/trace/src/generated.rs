@@ -30,7 +30,8 @@ const TRAP_FLAG: u64 = 1 << 8;
 /// Whether new executable memory of this size is to be withheld. If not, it is unchecked.
 pub(crate) fn is_followed(stop: &mut Stop, size: u64) -> bool {
     // Libraries that ask the CPU from a buffer do so in a page of their own, at any time.
-    let is_followed = stop.process.steps < ALLOWANCE || size <= PAGE;
+    let is_followed =
+        !stop.process.is_sandboxed && (stop.process.steps < ALLOWANCE || size <= PAGE);
     if !is_followed {
         note_unchecked(stop);
     }
@@ -83,7 +84,11 @@ pub(crate) fn fault(stop: &mut Stop, address: u64) -> io::Result<bool> {
         give_up(stop);
         return Ok(protect(stop, intact, protection).is_ok());
     }
-    if protect(stop, page..page + PAGE, protection).is_err() {
+    if let Err(error) = protect(stop, page..page + PAGE, protection) {
+        stop.unchecked(
+            "the rest of",
+            &format!("its code could not be made to run: {error}"),
+        );
         return Ok(false);
     }
     // Another thread could run the page unseen while it is granted.
@@ -189,7 +194,7 @@ fn give_up(stop: &mut Stop) {
     note_unchecked(stop);
 }
 
-fn note_unchecked(stop: &mut Stop) {
+pub(crate) fn note_unchecked(stop: &mut Stop) {
     let cause = "it is followed only for its first steps, which is where runtimes ask the CPU";
     stop.unchecked("generated code in", cause);
 }

@@ -9,7 +9,8 @@
 //! - `files` scans each file once, and `findings` keeps what was seen.
 //! - `stop` is all that is known when a thread has stopped.
 //! - `signals` hides the side effects of tracing on the program's own signals.
-//! - `traps` handles code in files, `generated` all other code, and `syscalls` the system calls.
+//! - `traps` handles code in files, `undecided` what may be code there, and `generated` all other code.
+//! - `syscalls` handles system calls.
 //! - `tracer` follows threads and processes, and passes each stop to one of those.
 
 #![cfg(target_arch = "x86_64")]
@@ -26,6 +27,7 @@ mod syscalls;
 mod tracee;
 mod tracer;
 mod traps;
+mod undecided;
 
 pub use filter::install_filter;
 pub use findings::{Findings, Lacking, Object, Reached};

@@ -5,11 +5,12 @@
 //! hears of it. So the tracer follows what the program sets, and puts it back.
 
 use std::io;
+use std::time::{Duration, Instant};
 
 use libc::{SIG_DFL, SIG_IGN, SIGSEGV, SIGTRAP};
 
 use crate::procfs::Status;
-use crate::stop::{Action, Stop};
+use crate::stop::{Action, Pending, Stop};
 use crate::tracee::Registers;
 
 const FORCED: [i32; 2] = [SIGTRAP, SIGSEGV];
@@ -17,6 +18,7 @@ const FORCED: [i32; 2] = [SIGTRAP, SIGSEGV];
 const RED_ZONE: u64 = 128;
 /// As a system call's result: run it again, unless a handler runs first.
 const ERESTARTNOHAND: i64 = 514;
+const INTERRUPTED: u64 = -libc::EINTR as u64;
 
 pub(crate) fn action<'a>(stop: &'a mut Stop, signal: i32) -> &'a mut Action {
     &mut stop.process.actions[usize::from(signal == SIGSEGV)]
@@ -91,17 +93,61 @@ pub(crate) fn pass_on(stop: &mut Stop, signal: i32) -> io::Result<()> {
             action[..8].fill(0);
         }
     }
-    // An ignored signal wakes only a thread that is traced, and `epoll_wait` then fails with EINTR.
     let mut registers = stop.tracee.registers()?;
-    if registers.orig_rax as i64 >= 0 && registers.rax as i64 == -i64::from(libc::EINTR) {
+    // A second signal can come before a wait that was to start again has done so.
+    if let Some((Pending::Wait, call)) = stop
+        .thread
+        .pending
+        .take_if(|p| matches!(p.0, Pending::Wait))
+    {
+        (registers.rax, registers.r10) = (INTERRUPTED, call.r10);
+        stop.tracee.set_registers(&registers)?;
+    }
+    let deadline = stop.thread.deadline.take();
+    let is_wait = matches!(
+        registers.orig_rax as i64,
+        libc::SYS_epoll_wait | libc::SYS_epoll_pwait
+    );
+    if is_wait && registers.rax == INTERRUPTED {
         let status = Status::of(stop.tracee.0)?;
         let by_default = matches!(signal, libc::SIGCHLD | libc::SIGURG | libc::SIGWINCH);
         if status.lists("SigIgn", signal) || (by_default && !status.lists("SigCgt", signal)) {
-            registers.rax = -ERESTARTNOHAND as u64;
-            stop.tracee.set_registers(&registers)?;
+            return wait_again(stop, registers, deadline);
         }
     }
     Ok(())
+}
+
+/// An ignored signal wakes only a thread that is traced, and `epoll_wait` then fails with EINTR.
+/// When the wait began is not known, so its timeout counts from the first such signal.
+fn wait_again(stop: &mut Stop, call: Registers, deadline: Option<Instant>) -> io::Result<()> {
+    let mut again = Registers {
+        rax: -ERESTARTNOHAND as u64,
+        ..call
+    };
+    if let Ok(timeout) = u64::try_from(call.r10 as i32) {
+        let deadline = deadline.unwrap_or_else(|| Instant::now() + Duration::from_millis(timeout));
+        again.r10 = deadline
+            .saturating_duration_since(Instant::now())
+            .as_millis() as u64;
+        (stop.thread.deadline, stop.thread.pending) = (Some(deadline), Some((Pending::Wait, call)));
+    }
+    stop.tracee.set_registers(&again)
+}
+
+/// At the entry and at the exit of a wait that was started again.
+pub(crate) fn end_wait(stop: &mut Stop, call: Registers, registers: Registers) -> io::Result<()> {
+    if registers.rax as i64 == -i64::from(libc::ENOSYS) {
+        stop.thread.pending = Some((Pending::Wait, call));
+        return Ok(());
+    }
+    stop.thread
+        .deadline
+        .take_if(|_| registers.rax != INTERRUPTED);
+    stop.tracee.set_registers(&Registers {
+        r10: call.r10,
+        ..registers
+    })
 }
 
 fn bit(signal: i32) -> u64 {

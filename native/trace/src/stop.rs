@@ -57,6 +57,10 @@ pub(crate) struct Process {
     pub memory: Memory,
     /// Oldest first.
     pub mappings: Vec<Mapping>,
+    /// Stretches that may be code or data, at whose start a hardware breakpoint waits.
+    pub watched: Vec<Mapping>,
+    /// It has limited its own system calls, so those that we have it make may fail.
+    pub is_sandboxed: bool,
     /// Generated code that was mapped without the right to run, with the protection asked for.
     pub withheld: Vec<(Range<u64>, i32)>,
     /// The cost of following generated code since it last ran `cpuid`, in single steps.
@@ -73,6 +77,10 @@ pub(crate) enum Pending {
     /// Parts of files, for `mmap` with addresses that count from its result.
     Code(Vec<Mapping>),
     Withhold,
+    /// `mremap` of withheld memory, with the protection that was asked for.
+    Move(i32),
+    /// An `epoll_wait` that was started again with what is left of its timeout.
+    Wait,
     Serve(Vec<u8>),
     Action(Action),
 }
@@ -88,6 +96,9 @@ pub(crate) struct Thread {
     pub granted: Vec<(u64, i32)>,
     /// The instruction that it is stepping over.
     pub step: Option<Mnemonic>,
+    pub breakpoints: Vec<u64>,
+    /// When the `epoll_wait` that an ignored signal has cut short is to end.
+    pub deadline: Option<Instant>,
     /// The address of the last fault that it was allowed to try again.
     pub retried: Option<u64>,
 }

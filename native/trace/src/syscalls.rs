@@ -14,7 +14,7 @@ use crate::filter::NOT_FOR_READING;
 use crate::procfs::{self, Area, PAGE, Status};
 use crate::stop::{Mapping, Memory, Pending, Process, Stop};
 use crate::tracee::Registers;
-use crate::{generated, signals, traps};
+use crate::{generated, signals, traps, undecided};
 
 pub(crate) const ARCH_SET_CPUID: u64 = 0x1012;
 const CODE_SEGMENT_64: u64 = 0x33;
@@ -28,7 +28,20 @@ pub(crate) fn enter(stop: &mut Stop) -> io::Result<()> {
             let action = stop.process.memory.read(call.rsi, 32);
             action.try_into().ok().map(Pending::Action)
         }
+        libc::SYS_mremap => {
+            let mut withheld = stop.process.withheld.iter().rev();
+            let found = withheld.find(|(range, _)| range.contains(&call.rdi));
+            found.map(|&(_, protection)| Pending::Move(protection))
+        }
         _ if stop.run.is_over => None,
+        libc::SYS_seccomp | libc::SYS_prctl => {
+            stop.process.is_sandboxed = true;
+            None
+        }
+        libc::SYS_shmat => {
+            generated::note_unchecked(stop);
+            None
+        }
         libc::SYS_mmap => map(stop, &call)?,
         libc::SYS_mprotect | libc::SYS_pkey_mprotect => protect(stop, &call)?,
         libc::SYS_open => open(stop, &call, libc::AT_FDCWD, call.rdi, call.rsi)?,
@@ -71,6 +84,9 @@ pub(crate) fn exit(stop: &mut Stop) -> io::Result<()> {
     };
     let mut registers = stop.tracee.registers()?;
     let result = registers.rax;
+    if matches!(pending, Pending::Wait) {
+        return signals::end_wait(stop, call, registers);
+    }
     if matches!(pending, Pending::Withhold | Pending::Serve(_)) {
         (registers.rdi, registers.rsi, registers.rdx) = (call.rdi, call.rsi, call.rdx);
         registers.orig_rax = call.orig_rax;
@@ -87,15 +103,25 @@ pub(crate) fn exit(stop: &mut Stop) -> io::Result<()> {
             let range = start..start + call.rsi.next_multiple_of(PAGE);
             generated::note_withheld(stop, range, call.rdx as i32);
         }
+        Pending::Move(protection) => {
+            let range = result..result + call.rdx.next_multiple_of(PAGE);
+            generated::note_withheld(stop, range, protection);
+        }
+        Pending::Wait => {}
         Pending::Code(_) if stop.run.is_over => {}
         Pending::Code(mappings) => {
             for mut mapping in mappings {
                 mapping.range = mapping.range.start + result..mapping.range.end + result;
-                traps::arm(stop, mapping);
+                arm(stop, mapping);
             }
         }
     }
     Ok(())
+}
+
+fn arm(stop: &mut Stop, mapping: Mapping) {
+    undecided::watch(stop, &mapping);
+    traps::arm(stop, mapping);
 }
 
 fn map(stop: &mut Stop, call: &Registers) -> io::Result<Option<Pending>> {
@@ -173,7 +199,14 @@ fn protect(stop: &mut Stop, call: &Registers) -> io::Result<Option<Pending>> {
             .iter()
             .any(|old| old.file.number == new.file.number && covers(old))
     };
+    let count = mappings.len();
     mappings.retain(|new| !is_armed(new));
+    if mappings.len() < count {
+        stop.unchecked(
+            "changed code in",
+            "it changed the rights of code that had its traps",
+        );
+    }
     Ok(Some(Pending::Code(mappings)))
 }
 
@@ -235,7 +268,13 @@ fn open(
     let is_own = |pid: &str| path == PathBuf::from_iter(["/proc", pid, entry]);
     let is_own = is_own("self") || is_own("thread-self") || is_own(&stop.thread.pid.to_string());
     let text = match entry {
-        "cpuinfo" if path == Path::new("/proc/cpuinfo") => Some(stop.run.cpuinfo.clone()),
+        "cpuinfo"
+            if path
+                .canonicalize()
+                .is_ok_and(|real| real == Path::new("/proc/cpuinfo")) =>
+        {
+            Some(stop.run.cpuinfo.clone())
+        }
         "auxv" if is_own => fs::read(stop.proc("auxv"))
             .ok()
             .map(|real| auxiliary_vector(stop, &real)),
@@ -289,6 +328,7 @@ pub(crate) fn exec(stop: &mut Stop) -> io::Result<()> {
     let memory = Memory::of(stop.tracee.0);
     *stop.process = Process {
         memory: memory.clone(),
+        is_sandboxed: stop.process.is_sandboxed,
         ..Process::default()
     };
     if stop.run.is_over {
@@ -332,6 +372,13 @@ pub(crate) fn exec(stop: &mut Stop) -> io::Result<()> {
         stop.process.gadget = found.map(|at| vdso + at as u64);
     }
     for area in procfs::areas(stop.tracee.0)? {
+        let is_writable = area.protection & libc::PROT_WRITE != 0;
+        if is_writable && area.protection & PROT_EXEC != 0 {
+            stop.unchecked(
+                "code on the stack or among the data of",
+                "it was linked so that those can run",
+            );
+        }
         let Some(path) = area
             .file
             .clone()
@@ -340,7 +387,8 @@ pub(crate) fn exec(stop: &mut Stop) -> io::Result<()> {
             continue;
         };
         match mapping_of(stop, &area) {
-            Some(mapping) => traps::arm(stop, mapping),
+            Some(mapping) => arm(stop, mapping),
+            None if is_writable => {}
             None => {
                 let path = String::from_utf8_lossy(&path.into_os_string().into_vec()).into_owned();
                 stop.unchecked(

@@ -94,6 +94,20 @@ impl Tracee {
         self.set(libc::PTRACE_SETSIGMASK, size_of::<u64>(), &mask)
     }
 
+    /// Sets the hardware breakpoints on instructions, of which there can be four.
+    pub fn set_breakpoints(self, addresses: &[u64]) -> io::Result<()> {
+        const CONTROL: usize = 7;
+        let poke = |register: usize, value: u64| {
+            let offset = std::mem::offset_of!(libc::user, u_debugreg) + 8 * register;
+            // SAFETY: no memory is passed.
+            checked(unsafe { libc::ptrace(libc::PTRACE_POKEUSER, self.0, offset, value) })
+        };
+        for (register, &address) in addresses.iter().enumerate() {
+            poke(register, address)?;
+        }
+        poke(CONTROL, (0..addresses.len()).map(|at| 1 << (2 * at)).sum()).map(drop)
+    }
+
     /// Fails with ESRCH if this is no thread of that process. Signal 0 only checks.
     pub fn send(self, pid: i32, signal: i32) -> io::Result<()> {
         // SAFETY: no memory is passed.

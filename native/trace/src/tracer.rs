@@ -13,7 +13,7 @@ use crate::procfs::Status;
 use crate::stop::{Memory, Process, Run, Stop, Thread};
 use crate::syscalls::ARCH_SET_CPUID;
 use crate::tracee::{SYSCALL_STOP, Tracee};
-use crate::{generated, signals, syscalls, traps};
+use crate::{generated, signals, syscalls, traps, undecided};
 
 /// With EXITKILL, the kernel kills all that is traced when the tracer ends, whatever ends it.
 const OPTIONS: i32 = libc::PTRACE_O_EXITKILL
@@ -163,7 +163,9 @@ impl Tracer {
         }
         if self.early.contains(&tid) {
             self.early.retain(|&other| other != tid);
-            let _ = Tracee(tid).request(libc::PTRACE_CONT, 0);
+            if let Some(mut stop) = self.stop(tid) {
+                handle(&mut stop, libc::PTRACE_EVENT_STOP, SIGTRAP);
+            }
         }
     }
 
@@ -203,6 +205,7 @@ fn handle(stop: &mut Stop, event: i32, signal: i32) {
     if stop.run.events.has_one_for(stop.tracee.0) {
         return;
     }
+    let handled = handled.and_then(|signal| undecided::update(stop).map(|()| signal));
     let signal = handled.unwrap_or_else(|error| {
         if stop.tracee.registers().is_ok() {
             stop.unchecked("a part of", &format!("tracing it failed: {error}"));
@@ -226,6 +229,7 @@ fn take_signal(stop: &mut Stop, signal: i32) -> io::Result<i32> {
         (SIGTRAP, libc::TRAP_TRACE | SIGTRAP) if is_stepping => {
             generated::stepped(stop).map(|()| true)?
         }
+        (SIGTRAP, libc::TRAP_HWBKPT) => undecided::hit(stop)?,
         (SIGTRAP, code) => traps::hit(stop, code == SI_KERNEL)?,
         // SAFETY: a fault comes with an address.
         (SIGSEGV, SEGV_ACCERR) => generated::fault(stop, unsafe { info.si_addr() } as u64)?,

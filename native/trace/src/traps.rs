@@ -34,16 +34,10 @@ pub(crate) fn arm(stop: &mut Stop, mapping: Mapping) {
             "it hashes its own code, so no trap can be set there. Test a build without FIPS";
         stop.unchecked(&format!("the FIPS module of {name} in"), cause);
     }
-    if let Some(first) = file.points.undecided.first() {
-        let cause = format!(
-            "the bytes at {first:#x} may be assembly or a table, so they got no trap. If they are \
-             a function, give it a symbol with .type, or unwind data"
-        );
-        stop.unchecked(&format!("a part of {name} in"), &cause);
-    }
     let hashed = hashed.unwrap_or_default();
     let points = file.points_in(&mapping.offsets()).iter();
-    let wanted = points.filter(|p| file.is_worth_a_trap(p) && !hashed.contains(&p.address));
+    let wanted =
+        points.filter(|p| p.is_sure && file.is_worth_a_trap(p) && !hashed.contains(&p.address));
     if let Err(error) = patch(&stop.process.memory, &mapping, wanted, true) {
         let cause = format!("its code could not be changed in memory ({error})");
         stop.unchecked(&format!("{name} in"), &cause);
@@ -74,7 +68,7 @@ pub(crate) fn disarm_all(process: &Process) {
 }
 
 /// Sets or removes traps, with one write for each run of pages that has any.
-fn patch<'a>(
+pub(crate) fn patch<'a>(
     memory: &Memory,
     mapping: &Mapping,
     points: impl Iterator<Item = &'a Checkpoint>,

@@ -58,6 +58,7 @@ DATA_AMONG_CODE = r"""
 __asm__(".text\n"
         ".p2align 4; looped:" LOOKS_LIKE_CODE
         ".p2align 4; passed_on:" LOOKS_LIKE_CODE
+        ".p2align 4; pointed_to:" LOOKS_LIKE_CODE
         ".p2align 4; called: " KERNEL
         ".p2align 4; in_a_table: " KERNEL
         ".p2align 4; called_back: " KERNEL
@@ -66,16 +67,18 @@ __asm__(".text\n"
         ".p2align 4; case: " KERNEL
         ".pushsection .rodata; cases: .short case - switches; .popsection\n"
         ".p2align 4; .type reads_its_end, @function; reads_its_end: .cfi_startproc\n"
-        "lea 1f(%rip), %rax; mov (%rax), %rax; ret; 1:" LOOKS_LIKE_CODE
+        "call 2f;" LOOKS_LIKE_CODE "2: pop %rcx; mov (%rcx), %rcx\n"
+        "lea 1f(%rip), %rax; add (%rax), %rcx; mov %rcx, %rax; ret; 1:" LOOKS_LIKE_CODE
         ".cfi_endproc; .size reads_its_end, . - reads_its_end");
 #define HIDDEN __attribute__((visibility("hidden")))
-HIDDEN extern const unsigned char looped[], passed_on[];
+HIDDEN extern const unsigned char looped[], passed_on[], pointed_to[];
+const unsigned char *volatile pointer = pointed_to;
 HIDDEN long reads_its_end(void);
 HIDDEN void called(void), in_a_table(void), called_back(void), switches(void);
 void (*volatile table[])(void) = {in_a_table};
 __attribute__((noipa)) static void call(void (*function)(void)) { function(); }
 int main(void) {
-    for (int at = 0; at < 10; at++) printf("%02x", looped[at]);
+    for (int at = 0; at < 10; at++) printf("%02x%02x", looped[at], pointer[at]);
     printf(" %lx ", reads_its_end());
     fwrite(passed_on, 1, 10, stdout);
     called(), table[0](), call(called_back), switches();
@@ -91,7 +94,7 @@ def test_data_among_code_is_never_written_but_bare_assembly_is_trapped(tmp_path,
     result, outcome = run_as("ivybridge", program, status=132, text=False)
     assert result.stdout == subprocess.check_output(program)
     assert len(crashed(outcome)) == 4
-    assert all("may be assembly or a table" in entry["cause"] for entry in outcome["unchecked"])
+    assert outcome["unchecked"] == []
     assert program.read_bytes() == before
 
 

@@ -48,14 +48,16 @@ pub struct Checkpoint {
     /// The address of the function that holds it.
     pub function: u64,
     pub effect: Effect,
+    /// If not, it lies in one of the `undecided` stretches.
+    pub is_sure: bool,
 }
 
 #[derive(Default)]
 pub struct Checkpoints {
     /// In file order. No instruction with an effect runs without one with that effect being reached.
     pub all: Vec<Checkpoint>,
-    /// The start of each stretch that has such instructions, and may be either code or a table.
-    pub undecided: Vec<u64>,
+    /// Where the file has bytes that may be a function or a table. Only running them would tell.
+    pub undecided: Vec<Range<u64>>,
     /// Where the file holds code.
     pub code: Vec<Range<u64>>,
 }
@@ -127,18 +129,33 @@ fn checkpoints(program: &Program) -> Checkpoints {
     }
     let extents: Vec<_> = doubtful.iter().map(|(extent, _)| extent.clone()).collect();
     let evidence = gather_evidence(program, &extents, references);
-    for ((extent, points), evidence) in doubtful.into_iter().zip(evidence) {
-        match evidence {
-            Evidence::Run | Evidence::PointedTo => found.all.extend(points),
-            Evidence::Passed | Evidence::None
-                if holder(&loose_cases, extent.start).is_some()
-                    || refers_to_the_file(program, &extent) =>
-            {
-                found.all.extend(points)
-            }
-            Evidence::Passed => found.undecided.push(extent.start),
-            Evidence::Read | Evidence::None => {}
+    let refers: Vec<_> = extents
+        .iter()
+        .map(|extent| refers_to_the_file(program, extent))
+        .collect();
+    // Libraries with much assembly store pointers to thousands of kernels, too many to wait for.
+    let mut pairs = evidence.iter().zip(&refers);
+    let has_dispatch_tables = pairs.any(|(&kind, &refers)| kind == Evidence::PointedTo && refers);
+    for (((extent, points), evidence), refers) in doubtful.into_iter().zip(evidence).zip(refers) {
+        let is_sure = match evidence {
+            Evidence::Read => continue,
+            Evidence::Run => true,
+            _ if refers || holder(&loose_cases, extent.start).is_some() => true,
+            Evidence::None => continue,
+            Evidence::PointedTo => has_dispatch_tables,
+            Evidence::Passed => false,
+        };
+        if !is_sure {
+            let start = points[0].offset.0 - (points[0].address - extent.start);
+            found
+                .undecided
+                .push(start..start + (extent.end - extent.start));
         }
+        found.all.extend(
+            points
+                .into_iter()
+                .map(|point| Checkpoint { is_sure, ..point }),
+        );
     }
     found.all.sort_by_key(|point| point.offset.0);
     let regions = program.image.code.iter();
@@ -193,6 +210,7 @@ fn survey(program: &Program, index: usize) -> Survey {
                 length: instruction.len() as u8,
                 function: function.start,
                 effect,
+                is_sure: true,
             };
             let is_repeat = |seen| seen == effect && matches!(effect, Effect::Needs(_));
             match in_run.iter_mut().find(|(seen, _)| is_repeat(*seen)) {
@@ -228,13 +246,27 @@ fn survey(program: &Program, index: usize) -> Survey {
             _ => {}
         }
         has_call |= instruction.mnemonic() == Mnemonic::Call;
-        has_stopped = matches!(
-            flow,
-            FlowControl::UnconditionalBranch
-                | FlowControl::IndirectBranch
-                | FlowControl::Return
-                | FlowControl::Exception
-        );
+        // A call to a `pop` does not return. It takes the address of the data that follows it.
+        let target = instruction.near_branch_target();
+        let skips_data = flow == FlowControl::Call
+            && (instruction.next_ip() + 1..function.end).contains(&target)
+            && matches!(
+                program.image.code_between(target, target + 2),
+                [0x58..=0x5f, ..] | [0x41, 0x58..=0x5f]
+            );
+        if skips_data {
+            survey
+                .references
+                .push((index, Reference::new(instruction.next_ip(), Use::Load)));
+        }
+        has_stopped = skips_data
+            || matches!(
+                flow,
+                FlowControl::UnconditionalBranch
+                    | FlowControl::IndirectBranch
+                    | FlowControl::Return
+                    | FlowControl::Exception
+            );
     });
     enter(&mut pieces, function.start);
 

@@ -89,7 +89,8 @@ UNSEEN = {
     "libvpx": Case(
         "{} "
         + FFMPEG.format("")
-        + "-i in.y4m -threads 1 -c:v libvpx-vp9 -deadline realtime -cpu-used 5 -f null -",
+        + "-stream_loop 5 -i in.y4m -threads 1 -c:v libvpx-vp9 "
+        + "-deadline realtime -cpu-used 5 -f null -",
         OLD_CPU,
     ),
     "libjpeg-turbo": Case(

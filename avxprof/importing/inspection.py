@@ -4,9 +4,8 @@ import mmap
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
-from itertools import islice, takewhile
+from itertools import islice
 
 from avxkit.binary.runtimes import runtime_part
 from avxprof.importing.join import Join
@@ -19,6 +18,7 @@ from avxprof.profile.model import (
     HotFunction,
     Inspection,
     Loop,
+    Object,
     Samples,
     Sibling,
     Stack,
@@ -78,11 +78,14 @@ def inspect(
             sums[function] += weight
     least = _LEAST_SHARE * weights.total()
     hot = [groups[f] for f, weight in sums.most_common(_MOST_FUNCTIONS) if weight >= least]
-    found: list[HotFunction] = []
-    for recorded, file in join.files.items():
-        own = [group for group in hot if group[0].frames[0].function.object == recorded]
-        with suppress(OSError):  # A file that changed since it was scanned has no more to say.
-            found += _Inspector(file, join).hot_functions(own)
+    files = {recorded: _File(file) for recorded, file in join.files.items()}
+    frames = {frame for group in hot for frame in _variant_frames(group[0], join)}
+    try:
+        for recorded, file in files.items():
+            file.find_siblings([frame for frame in frames if frame.function.object == recorded])
+        found = [_hot_function(group, files, join) for group in hot]
+    except OSError:  # A file was rewritten since it was scanned, and has no more to say.
+        return Inspection([], [], cpu_features)
     is_exposed = any(function.has_legacy_sse for function in found)
     dirty = [f for f, group in groups.items() if is_exposed and _stays_dirty(group[0], join)]
     return Inspection(found, dirty, cpu_features)
@@ -101,38 +104,76 @@ def _stays_dirty(stack: Stack, join: Join) -> bool:
     return not any(upper_halves(frame)[1] for frame in callers)
 
 
-class _Inspector:
-    def __init__(self, file: ScannedFile, join: Join) -> None:
-        self._file, self._module, self._join = file, file.module, join
+def _variant_frames(stack: Stack, join: Join) -> list[Frame]:
+    """The leaf and its nearest callers. Those in other files count if the file has wide code."""
+    leaf, *callers = stack.frames[: 1 if stack.uncertain else _VARIANT_FRAMES]
+    files = ((frame, join.files.get(frame.function.object)) for frame in callers)
+    own = leaf.function.object
+    return [leaf, *(f for f, file in files if file and (file.object == own or file.wide_functions))]
 
-    def hot_functions(self, groups: Sequence[Sequence[Stack]]) -> Iterator[HotFunction]:
-        """Each group has the stacks of one function, the heaviest first."""
-        chains = [self._own_frames(stacks[0]) for stacks in groups]
-        addresses = list({frame.address for chain in chains for frame in chain})
-        rows = self._module.siblings(addresses) if addresses else []
-        by_address = dict(zip(addresses, rows, strict=True))
-        for stacks, chain in zip(groups, chains, strict=True):
-            leaf, siblings = chain[0], list[Sibling]()
-            for frame in chain:
-                siblings += (
-                    Sibling(self._file.function(row), frame.function, bits, tuple(needs), how)
-                    for row, bits, needs, how in by_address[frame.address]
-                )
-                siblings += self._named_alike(frame.function)
-            has_legacy_sse = self._module.upper_halves(leaf.address)[0]
-            yield HotFunction(
-                leaf.function,
-                features=tuple(self._module.features_at(leaf.address)),
-                siblings=tuple(siblings),
-                switches=self._switches if siblings else (),
-                loops=tuple(self._loops([stack.frames[0] for stack in stacks])),
-                has_legacy_sse=has_legacy_sse,
-                after_dirty=self._dirty_before(stacks[0]) if has_legacy_sse else None,
-            )
 
-    def _own_frames(self, stack: Stack) -> list[Frame]:
-        frames = stack.frames[: 1 if stack.uncertain else _VARIANT_FRAMES]
-        return list(takewhile(lambda frame: frame.function.object == self._file.object, frames))
+def _hot_function(
+    stacks: Sequence[Stack], files: Mapping[Object, "_File"], join: Join
+) -> HotFunction:
+    """`stacks` are all those of one function, the heaviest first."""
+    leaf, frames = stacks[0].frames[0], _variant_frames(stacks[0], join)
+    siblings = [s for frame in frames for s in files[frame.function.object].siblings[frame]]
+    switches = {name for s in siblings for name in files[s.function.object].switches}
+    module = join.files[leaf.function.object].module
+    has_legacy_sse = module.upper_halves(leaf.address)[0]
+    return HotFunction(
+        leaf.function,
+        features=tuple(module.features_at(leaf.address)),
+        siblings=tuple(siblings),
+        switches=tuple(sorted(switches)),
+        loops=tuple(_loops([stack.frames[0] for stack in stacks], join)),
+        has_legacy_sse=has_legacy_sse,
+        after_dirty=_dirty_before(stacks[0], join) if has_legacy_sse else None,
+    )
+
+
+def _loops(leaves: Sequence[Frame], join: Join) -> Iterator[Loop]:
+    for blocks, is_packed, is_float in join.files[leaves[0].function.object].module.narrow_loops(
+        leaves[0].address
+    ):
+        loop = Loop(tuple(blocks), is_packed, is_float)
+        if inside := [leaf for leaf in leaves if loop.holds(leaf.address)]:
+            # The compiler gives no line to code that it merged from several.
+            chains = (join.with_lines(leaf).lines for leaf in inside)
+            lines = next((c for c in chains if c and all(at.line for at in c)), ())
+            addresses = (at for start, end in blocks for at in range(start, end, _SSE_BYTES))
+            frames = (Frame(inside[0].function, at) for at in islice(addresses, _MOST_LOOKUPS))
+            files = {line.file for f in frames for line in join.with_lines(f).lines}
+            producer = join.producer(inside[0])
+            yield loop._replace(lines=lines, files=tuple(sorted(files)), producer=producer)
+
+
+def _dirty_before(stack: Stack, join: Join) -> Function | None:
+    files = join.files
+    # glibc's functions all end with vzeroupper, and there are thousands to look through.
+    libraries = [f for f in files.values() if f.wide_functions and not runtime_part(f.object.path)]
+    for frame in stack.frames[:_DIRTY_FRAMES] if libraries else ():
+        if (file := files.get(frame.function.object)) and not runtime_part(file.object.path):
+            if found := file.module.dirty_before(frame.address, [f.module for f in libraries]):
+                return [file, *libraries][found[0]].function(found[1])
+            if file.module.upper_halves(frame.address)[1]:
+                break
+    return None
+
+
+class _File:
+    def __init__(self, file: ScannedFile) -> None:
+        self._file, self._module = file, file.module
+        self.siblings: dict[Frame, list[Sibling]] = {}
+
+    def find_siblings(self, frames: Sequence[Frame]) -> None:
+        found = self._module.siblings([frame.address for frame in frames]) if frames else []
+        for frame, rows in zip(frames, found, strict=True):
+            self.siblings[frame] = [
+                Sibling(self._file.function(row), frame.function, bits, tuple(needs), evidence)
+                for row, bits, needs, evidence in rows
+            ]
+            self.siblings[frame] += self._named_alike(frame.function)
 
     def _named_alike(self, function: Function) -> Iterator[Sibling]:
         if function.symbol:
@@ -150,7 +191,7 @@ class _Inspector:
         return functions
 
     @cached_property
-    def _switches(self) -> tuple[str, ...]:
+    def switches(self) -> tuple[str, ...]:
         """Those whose names the file holds. ld.so reads glibc's on behalf of the C library."""
         if runtime_part(self._file.object.path):
             return ("GLIBC_TUNABLES",)
@@ -159,33 +200,6 @@ class _Inspector:
             mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ) as content,
         ):
             return tuple(name for name in SWITCHES if content.find(name.encode()) >= 0)
-
-    def _loops(self, leaves: Sequence[Frame]) -> Iterator[Loop]:
-        for blocks, is_packed, is_float in self._module.narrow_loops(leaves[0].address):
-            loop = Loop(tuple(blocks), is_packed, is_float)
-            if inside := [leaf for leaf in leaves if loop.holds(leaf.address)]:
-                # The compiler gives no line to code that it merged from several.
-                chains = (self._join.with_lines(leaf).lines for leaf in inside)
-                lines = next((c for c in chains if c and all(at.line for at in c)), ())
-                addresses = (at for start, end in blocks for at in range(start, end, _SSE_BYTES))
-                frames = (Frame(inside[0].function, at) for at in islice(addresses, _MOST_LOOKUPS))
-                files = {line.file for f in frames for line in self._join.with_lines(f).lines}
-                producer = self._join.producer(inside[0])
-                yield loop._replace(lines=lines, files=tuple(sorted(files)), producer=producer)
-
-    def _dirty_before(self, stack: Stack) -> Function | None:
-        files = self._join.files
-        # glibc's functions all end with vzeroupper, and there are thousands to look through.
-        libraries = [
-            f for f in files.values() if f.wide_functions and not runtime_part(f.object.path)
-        ]
-        for frame in stack.frames[:_DIRTY_FRAMES] if libraries else ():
-            if (file := files.get(frame.function.object)) and not runtime_part(file.object.path):
-                if found := file.module.dirty_before(frame.address, [f.module for f in libraries]):
-                    return [file, *libraries][found[0]].function(found[1])
-                if file.module.upper_halves(frame.address)[1]:
-                    break
-        return None
 
 
 def _words(name: str) -> list[str]:

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use rustc_hash::FxHashMap;
 
 use super::body::{Body, wide_bits};
-use super::choices::{Base, Branch, Source, Store};
+use super::choices::{Base, Branch, Call, Source, Store};
 use super::mentions::{How, Mentions};
 use crate::flow::Graph;
 use crate::formats::Role;
@@ -57,6 +57,10 @@ impl<'p> Checks<'p> {
 
     pub fn function_at(&self, address: u64) -> Option<usize> {
         holder(&self.program.functions, address)
+    }
+
+    pub fn enters(&self, call: &Call, function: usize) -> bool {
+        (call.targets.iter()).any(|&target| self.function_at(target) == Some(function))
     }
 
     pub fn is_wide(&self, address: u64) -> bool {
@@ -139,12 +143,11 @@ impl<'p> Checks<'p> {
             }
             Source::Entry(register) => self.users(function).take(4).any(|user| {
                 let body = self.body(user);
-                let enters = |&at: &u64| self.function_at(at) == Some(function);
                 let mut calls = body
                     .choices
                     .calls
                     .iter()
-                    .filter(|c| c.targets.iter().any(enters));
+                    .filter(|c| self.enters(c, function));
                 calls.any(|c| self.any_from_cpu(user, &c.passes(register).sources, steps_in(user)))
             }),
         }

@@ -10,7 +10,7 @@ use iced_x86::{
 };
 use rustc_hash::FxHashMap;
 
-use super::mentions::{Mentions, addresses_in};
+use super::mentions::{Mentions, addresses_in, past_stub};
 use crate::flow::Graph;
 
 /// Of the pointers and of the sources that one value keeps.
@@ -397,7 +397,7 @@ impl Pass<'_> {
     fn address(&self, instruction: &Instruction) -> Pointer {
         let offset = instruction.memory_displacement64();
         if addresses_in(&self.graph.program.image, instruction)[0].is_some() {
-            return (Base::Image, offset);
+            return (Base::Image, past_stub(self.graph.program, offset));
         }
         let first = |register| Some(self.register(register).held.first()?.pointer);
         let array = first(instruction.memory_index()).filter(|(base, _)| *base == Base::Image);

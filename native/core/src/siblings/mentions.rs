@@ -53,7 +53,7 @@ impl Mentions {
                     .into_iter()
                     .for_each(|address| note(address, How::Taken));
                 if let Some(address) = operand.filter(|address| !extent.contains(address)) {
-                    note(address, how_used(instruction));
+                    note(past_stub(program, address), how_used(instruction));
                     // Code that loads a pointer, as from the GOT, takes the address in it.
                     index
                         .pointers_from(address, 1)
@@ -101,6 +101,14 @@ impl Mentions {
         let found = self.pointers.iter().filter(move |&&(_, to)| to == target);
         found.map(|&(at, _)| at)
     }
+}
+
+/// The function of this file that a PLT stub leads to. Any other address stays as it is.
+pub(super) fn past_stub(program: &Program, address: u64) -> u64 {
+    let slot = program
+        .slot_of_stub(address)
+        .and_then(|slot| program.image.slots.get(&slot));
+    slot.and_then(|binding| binding.address).unwrap_or(address)
 }
 
 fn how_used(instruction: &Instruction) -> How {

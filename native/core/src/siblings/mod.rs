@@ -15,7 +15,7 @@ use crate::decode::{self, FeatureSet, xmm};
 use crate::recover::Program;
 use body::wide_bits;
 use checks::Checks;
-use choices::{Choices, Source};
+use choices::{Call, Choices, Source};
 
 /// How many calls below a variant its SIMD code may lie.
 const MOST_DEPTH: usize = 2;
@@ -72,41 +72,53 @@ struct Search<'c, 'p> {
 impl Search<'_, '_> {
     fn around(&mut self, function: usize, address: u64) {
         let (checks, body) = (self.checks, self.checks.body(function));
-        let start = checks.program.functions[function].start;
-        for (other, evidence) in checks.alternatives(start) {
-            self.add(other, evidence, MOST_DEPTH);
+        // A dispatcher or a wrapper that jumps to the function is on no stack.
+        let mut jumps = Vec::new();
+        for user in checks.users(function) {
+            let calls = &checks.body(user).choices.calls;
+            let is_jump = |call: &&Call| call.instruction.mnemonic() != Mnemonic::Call;
+            let own = calls
+                .iter()
+                .filter(is_jump)
+                .filter(|call| checks.enters(call, function));
+            jumps.extend(own.map(|jump| (user, jump.block, jump.targets.clone())));
+        }
+        let wrappers = jumps
+            .iter()
+            .map(|jump| jump.0)
+            .filter(|&f| checks.body(f).choices.calls.len() == 1);
+        for variant in wrappers.chain([function]) {
+            for (other, evidence) in checks.alternatives(checks.program.functions[variant].start) {
+                self.add(other, evidence, MOST_DEPTH);
+            }
         }
         // A variant that is wide itself was picked for what it is, whatever its hot part is.
         let own = self.bits(function);
         self.found.retain(|found| found.bits > own);
 
-        if let Some(block) = body
+        let Some(index) = body.graph.index_at(address) else {
+            return;
+        };
+        let (block, hot) = (
+            body.graph.block_of(index),
+            body.graph.instructions[index].ip(),
+        );
+        let call = body
+            .choices
+            .calls
+            .iter()
+            .find(|call| call.instruction.ip() == hot);
+        // `rep movsb` is picked over vector code because it is faster.
+        if !body
             .graph
-            .index_at(address)
-            .map(|at| body.graph.block_of(at))
+            .block(block)
+            .iter()
+            .any(Instruction::is_string_instruction)
         {
-            let mut calls = body.choices.calls.iter();
-            let call =
-                calls.find(|c| (c.instruction.ip()..c.instruction.next_ip()).contains(&address));
-            // `rep movsb` is picked over vector code because it is faster.
-            if !body
-                .graph
-                .block(block)
-                .iter()
-                .any(|i| i.is_string_instruction())
-            {
-                self.across_branches(function, block, call.map_or(&[], |call| &call.targets));
-            }
+            self.across_branches(function, block, call.map_or(&[], |call| &call.targets));
         }
-        // A dispatcher that jumps to the function is on no stack.
-        for user in checks.users(function) {
-            for jump in &checks.body(user).choices.calls {
-                let enters = |&at: &u64| checks.function_at(at) == Some(function);
-                if jump.instruction.mnemonic() != Mnemonic::Call && jump.targets.iter().any(enters)
-                {
-                    self.across_branches(user, jump.block, &jump.targets);
-                }
-            }
+        for (user, block, targets) in jumps {
+            self.across_branches(user, block, &targets);
         }
     }
 

@@ -70,10 +70,10 @@ def brief(name: str) -> str:
     return outline(name)
 
 
-def short(name: str) -> str:
+def short(name: str, length: int = _LONGEST_NAME) -> str:
     """A name that is still too long keeps its end, where the functions of one package differ."""
     name = brief(name)
-    return name if len(name) <= _LONGEST_NAME else f"...{name[3 - _LONGEST_NAME :]}"
+    return name if len(name) <= length else f"...{name[3 - length :]}"
 
 
 def own_lines(frame: Frame) -> tuple[SourceLine, ...]:

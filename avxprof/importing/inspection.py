@@ -138,14 +138,12 @@ def _loops(leaves: Sequence[Frame], join: Join) -> Iterator[Loop]:
     ):
         loop = Loop(tuple(blocks), is_packed, is_float)
         if inside := [leaf for leaf in leaves if loop.holds(leaf.address)]:
-            # The compiler gives no line to code that it merged from several.
-            chains = (join.with_lines(leaf).lines for leaf in inside)
-            lines = next((c for c in chains if c and all(at.line for at in c)), ())
             addresses = (at for start, end in blocks for at in range(start, end, _SSE_BYTES))
             frames = (Frame(inside[0].function, at) for at in islice(addresses, _MOST_LOOKUPS))
-            files = {line.file for f in frames for line in join.with_lines(f).lines}
-            producer = join.producer(inside[0])
-            yield loop._replace(lines=lines, files=tuple(sorted(files)), producer=producer)
+            lines = (at for frame in (inside[0], *frames) for at in join.with_lines(frame).lines)
+            # Line 0 stands for code that the compiler merged from several lines.
+            distinct = tuple(at for at in dict.fromkeys(lines) if at.line)
+            yield loop._replace(lines=distinct, producer=join.producer(inside[0]))
 
 
 def _dirty_before(stack: Stack, join: Join) -> Function | None:

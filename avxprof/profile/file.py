@@ -426,8 +426,8 @@ def _inspection(row: Mapping[str, Any], functions: Mapping[int, Function]) -> In
 
 def _loop(row: Mapping[str, Any]) -> Loop:
     blocks = tuple((int(start), int(end)) for start, end in row["blocks"])
-    files, producer = _texts(row["files"]), _optional(_text, row["producer"])
-    return Loop(blocks, bool(row["is_packed"]), bool(row["is_float"]), _lines(row), files, producer)
+    producer = _optional(_text, row["producer"])
+    return Loop(blocks, bool(row["is_packed"]), bool(row["is_float"]), _lines(row), producer)
 
 
 def _lines(row: Mapping[str, Any]) -> tuple[SourceLine, ...]:

@@ -279,9 +279,7 @@ class Loop(NamedTuple):
     is_packed: bool
     is_float: bool
     lines: tuple[SourceLine, ...] = ()
-    """Of its hottest instruction."""
-    files: tuple[str, ...] = ()
-    """The source files of all its instructions."""
+    """Of all its instructions and the calls that inlined them, the hottest first."""
     producer: str | None = None
     """The compiler and its flags, from the debug information."""
 

@@ -19,7 +19,7 @@ from avxprof.reports.whereabouts import in_your_code
 
 _EXAMPLES = 2
 _MOST_LINES, _ROWS, _FEWEST_ROWS = 50, 10, 3
-_PIPE_WIDTH = 132
+_PIPE_WIDTH, _SHORTEST_CALLER = 160, 16
 # A function with less is left out of the short report.
 _LEAST_SHARE = 0.005
 _NOTICEABLE = 0.05
@@ -368,7 +368,8 @@ def _event_shares(findings: Findings, events: Iterable[str], code: FunctionPart)
 
 def _whereabouts(findings: Findings, code: FunctionPart) -> tuple[str, str, str]:
     caller = findings.caller_of(code)
-    called_from = brief(caller.name) + " (uncertain)" * caller.uncertain if caller else ""
+    length = max(_SHORTEST_CALLER, (stdout_screen().width or _PIPE_WIDTH) // 4)
+    called_from = short(caller.name, length) + " (uncertain)" * caller.uncertain if caller else ""
     hint = f" ({code.function.hint}?)" if code.function.hint else ""
     return brief(code.function.name) + hint, file_name(code.function), called_from
 

@@ -19,6 +19,7 @@ from avxprof.profile.model import (
 # Each has its wide successor beside it.
 _SPECIAL = {"sha_ni": "sha_ni", "adx": "avx512ifma", "aes": "vaes", "pclmulqdq": "vpclmulqdq"}
 _WHERE_TO_LOOK = "look for an option, a mask or an input that rules the wide one out."
+_LATTER = "the latter's"
 _LINKS = {
     "pointer": "A CPU check picks between them",
     "branch": "They lie on two sides of a CPU check",
@@ -117,7 +118,9 @@ class Fallbacks:
         function, bits = hot.function, sibling.bits
         is_variant = sibling.replaces == function or sibling.evidence in ("branch", "flag")
         under = "" if is_variant else f", under {name_of(sibling.replaces)},"
-        unused = f"its {bits}-bit sibling {short(sibling.function.name)}"
+        unused = (
+            f"{'its' if is_variant else _LATTER} {bits}-bit sibling {short(sibling.function.name)}"
+        )
         if sibling.function == sibling.replaces:
             unused = f"the {bits}-bit path in {name_of(sibling.function)}"
         step = f"{_LINKS.get(sibling.evidence, 'They are variants')}: {_WHERE_TO_LOOK}"

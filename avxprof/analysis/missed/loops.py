@@ -2,11 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Iterator
 
 from avxkit.console.units import percent
-from avxprof.analysis.missed.hot_code import HotCode, Missed, is_own, name_of
+from avxprof.analysis.missed.hot_code import HotCode, Kind, Missed, is_own, name_of
 from avxprof.analysis.whereabouts import INTRINSICS
 from avxprof.profile.model import (
     WIDE_CLASSES,
@@ -27,25 +27,28 @@ _LIBRARY_NAME = re.compile(
 
 
 def loops(hot_code: HotCode) -> Iterator[Missed]:
+    """The copies that inlining makes of one loop count together."""
+    copies: dict[object, list[tuple[float, HotFunction, Loop]]] = defaultdict(list)
     has_avx2 = "avx2" in (hot_code.inspection.cpu_features or ())
     for hot in hot_code.inspection.hot:
-        stacks = hot_code.stacks[hot.function]
-        shares = [
-            (sum(share for s, share in stacks if loop.holds(s.frames[0].address)), loop)
-            for loop in hot.loops
-            if is_own(hot.function) and _is_compiled_from_own_source(hot.function, loop)
-        ]
-        for share, loop in sorted(shares, key=lambda pair: -pair[0]):
-            where = f"The loop{_at(loop.lines)} in {name_of(hot.function)} takes {percent(share)}"
-            missed = Missed("scalar-loop", hot.function, share, None, "")
-            if not loop.is_packed:
-                yield replace(missed, text=f"{where}{_why_scalar(hot, loop)}{_built(loop)}")
-            elif has_avx2 and "avx" not in hot.features:
-                yield replace(
-                    missed,
-                    kind="narrow-loop",
-                    text=f"{where}{_why_narrow(hot, loop)}{_built(loop)}",
-                )
+        stacks, could_widen = hot_code.stacks[hot.function], has_avx2 and "avx" not in hot.features
+        for loop in hot.loops:
+            if _is_compiled_from_own_source(hot.function, loop) and (
+                could_widen or not loop.is_packed
+            ):
+                share = sum(share for s, share in stacks if loop.holds(s.frames[0].address))
+                copies[loop.is_packed, _own_line(loop) or hot.function].append((share, hot, loop))
+    found = []
+    for group in copies.values():
+        (_, hot, loop), *rest = sorted(group, key=lambda copy: -copy[0])
+        share, line = sum(copy[0] for copy in group), _own_line(loop)
+        at = f" at {os.path.basename(line.file)}:{line.line}" if line else ""
+        why = _why_narrow(hot, loop) if loop.is_packed else _why_scalar(hot, loop)
+        text = f"The loop{at} in {name_of(hot.function)} takes {percent(share)}{why}{_built(loop)}"
+        kind: Kind = "narrow-loop" if loop.is_packed else "scalar-loop"
+        others = list(dict.fromkeys(o.function for _, o, _ in rest if o is not hot))
+        found.append(Missed(kind, hot.function, share, None, text, others))
+    yield from sorted(found, key=lambda missed: -missed.share)
 
 
 def _compiler(function: Function, loop: Loop) -> str:
@@ -60,6 +63,8 @@ def _compiler(function: Function, loop: Loop) -> str:
 def _is_compiled_from_own_source(function: Function, loop: Loop) -> bool:
     """No flag changes assembly or intrinsics, nor a library that came with the compiler."""
     compiler = _compiler(function, loop)
+    if not is_own(function):
+        return False
     if not loop.lines:
         return not is_nameless(function) and not _LIBRARY_NAME.match(function.name)
     if compiler == "go":
@@ -68,13 +73,14 @@ def _is_compiled_from_own_source(function: Function, loop: Loop) -> bool:
     return (
         compiler != "as"
         and not is_library
-        and not (loop.is_packed and any(map(INTRINSICS.search, loop.files)))
+        and not (loop.is_packed and any(INTRINSICS.search(at.file) for at in loop.lines))
     )
 
 
-def _at(lines: Sequence[SourceLine]) -> str:
-    own = (line for line in lines if not _LIBRARY_SOURCE.match(line.file))
-    return next((f" at {os.path.basename(line.file)}:{line.line}" for line in own), "")
+def _own_line(loop: Loop) -> SourceLine | None:
+    """A line of a Rust dependency will do if the loop has none of the user's."""
+    lines = (line for line in loop.lines if not _LIBRARY_SOURCE.match(line.file))
+    return min(lines, key=lambda line: "/registry/src/" in line.file, default=None)
 
 
 def _built(loop: Loop) -> str:
@@ -82,7 +88,7 @@ def _built(loop: Loop) -> str:
         return " Build with -g to have its line and flags."
     compiler = re.sub(r"clang LLVM \(|version | \(.*| \d{8}|;.*", "", loop.producer.split(" -")[0])
     flags = re.findall(r" -(?:O|m(?!tune)|f[\w-]*(?:math|vector))\S*", loop.producer)
-    return f" Built by {compiler}{''.join(flags) or ', which recorded no flags'}."
+    return f" Built by {compiler}{''.join(flags)}."
 
 
 def _why_scalar(hot: HotFunction, loop: Loop) -> str:

@@ -77,7 +77,9 @@ def test_a_fallback_has_the_documented_keys_and_survives_saving(tmp_path):
         pytest.param(hot(evidence="table"), [sample(OTHER_WIDE)], False, id="a gap in a table"),
         pytest.param(hot(OWN, OWN_FAST, "flag"), [], False, id="any flag of the user's"),
         pytest.param(hot(OTHER_WIDE, bits=512), [], False, id="a library prefers 256 bits"),
-        pytest.param(hot(OWN_FAST, bits=512), [], True, id="the user's 512 bits"),
+        pytest.param(
+            hot(OWN_FAST, function("own_512"), bits=512), [], True, id="the user's 512 bits"
+        ),
     ],
 )
 def test_what_is_a_fallback(facts, others, is_found):
@@ -133,9 +135,7 @@ GCC = "GNU C17 12.2.0 -mtune=generic -march=x86-64 -g -O2 -fPIC"
 
 def loop_texts(owner=OWN, files=("/src/a.c",), producer=GCC, packed=False, features=(), **options):
     lines = tuple(SourceLine(owner.name, file, 7) for file in files)
-    facts = HotFunction(
-        owner, features, loops=(Loop(((16, 32),), packed, True, lines, files, producer),)
-    )
+    facts = HotFunction(owner, features, loops=(Loop(((16, 32),), packed, True, lines, producer),))
     constructed = profile(sample(Frame(owner, 16), count=40), sample(Frame(owner, 32), count=60))
     return [missed.text for missed in missed_in(inspected(constructed, facts, **options))]
 
@@ -145,6 +145,8 @@ def test_a_loop_has_its_line_its_flags_and_an_option():
     for text, option in ((scalar, "-fopt-info-vec-missed"), (narrow, "-march=x86-64-v3")):
         assert text.startswith("The loop at a.c:7 in own takes 40.0%") and option in text
         assert text.endswith("Built by GNU C17 12.2.0 -march=x86-64 -O2.")
+    in_rayon = loop_texts(files=["/root/.cargo/registry/src/rayon/sum.rs", "/src/main.rs"])
+    assert in_rayon[0].startswith("The loop at main.rs:7")
     assert "-Rpass-analysis" in loop_texts(producer="Debian clang version 14.0.6")[0]
     assert "Build with -g" in loop_texts(files=(), producer=None)[0]
 

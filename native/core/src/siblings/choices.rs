@@ -5,12 +5,11 @@
 
 use std::rc::Rc;
 
-use iced_x86::{
-    FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
-};
+use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register};
 use rustc_hash::FxHashMap;
 
 use super::mentions::{Mentions, addresses_in, past_stub};
+use crate::decode::operand::{is_read, is_write, written_registers};
 use crate::flow::Graph;
 
 /// Of the pointers and of the sources that one value keeps.
@@ -282,12 +281,7 @@ impl Pass<'_> {
 
     fn compute(&mut self, instruction: &Instruction) {
         let info = self.factory.info(instruction).clone();
-        let reads = |access| !matches!(access, OpAccess::Write | OpAccess::None);
-        let writes = |access| {
-            use OpAccess::{CondWrite, ReadCondWrite, ReadWrite, Write};
-            matches!(access, Write | CondWrite | ReadWrite | ReadCondWrite)
-        };
-        let inputs = (0..instruction.op_count()).filter(|&n| reads(info.op_access(n)));
+        let inputs = (0..instruction.op_count()).filter(|&n| is_read(info.op_access(n)));
         let inputs: Vec<_> = inputs.map(|n| self.operand(instruction, n)).collect();
         let mut value = Value {
             held: self.pointers_after(instruction, &inputs),
@@ -302,7 +296,7 @@ impl Pass<'_> {
         for used in info
             .used_registers()
             .iter()
-            .filter(|used| reads(used.access()))
+            .filter(|used| is_read(used.access()))
         {
             add_new(&mut value.sources, &self.register(used.register()).sources);
         }
@@ -328,7 +322,7 @@ impl Pass<'_> {
             value.sources.clear();
         }
         let value = Rc::new(value);
-        if instruction.op0_kind() == OpKind::Memory && writes(info.op0_access()) {
+        if instruction.op0_kind() == OpKind::Memory && is_write(info.op0_access()) {
             match self.address(instruction) {
                 (Base::Entry(Register::RSP), offset) => {
                     self.state.0.insert(Place::Stack(offset), Rc::clone(&value));
@@ -337,11 +331,7 @@ impl Pass<'_> {
             }
         }
         // rsp keeps its value on entry. Between prologue and epilogue only offsets from it matter.
-        let written = info
-            .used_registers()
-            .iter()
-            .filter(|used| writes(used.access()));
-        let registers = written.map(|used| used.register().full_register());
+        let registers = written_registers(&info).map(Register::full_register);
         let places = registers
             .filter(|&r| r != Register::RSP)
             .map(Place::Register);
@@ -423,7 +413,7 @@ impl Pass<'_> {
             (Base::Entry(Register::RSP), at) => {
                 return Value::clone(&self.state.get(Place::Stack(at)));
             }
-            (Base::Image, at) if instruction.mnemonic() != Mnemonic::Lea => {
+            (Base::Image, at) => {
                 let is_table = instruction.memory_index() != Register::None;
                 for address in self
                     .mentions

@@ -9,7 +9,7 @@ mod choices;
 mod mentions;
 mod pointers;
 
-use iced_x86::Mnemonic;
+use iced_x86::{Instruction, Mnemonic};
 
 use crate::decode::{self, FeatureSet, xmm};
 use crate::recover::Program;

@@ -49,6 +49,13 @@ def announce(request: RecordRequest, counters: LicenseCounters) -> None:
         tell("Press Ctrl-C to stop.")
 
 
+def warn_of_many_threads() -> None:
+    warn(
+        "with this many threads and CPUs, perf samples only the threads that exist now. The report "
+        "gives the time of later ones as unseen."
+    )
+
+
 def warn_of_full_file(request: RecordRequest, limit: int) -> None:
     warn(
         f"{request.keep_perf_data} ends early, at its size limit of {limit // MEGABYTE} MB: "

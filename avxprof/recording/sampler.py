@@ -12,9 +12,13 @@ from typing import BinaryIO
 
 from avxkit.console.errors import AvxkitError
 from avxkit.host.perf import perf_failure, running_perf
+from avxkit.host.processes import threads_of
 
 # Each CPU's buffer. perf's default of 512 KB overflows at the first hiccup of its reader.
 _BUFFER_KILOBYTES = (4096, 2048, 1024, 512, 128)
+_THREAD_BUFFER_KILOBYTES = (128, 64, 32)
+# perf opens an event for each thread on each CPU, and lists them all in a record of at most 64 KB.
+_MOST_EVENTS = 8000
 _ATTACH_ATTEMPTS = 3
 # perf empties its buffers this often or more, so that JIT code is read while it is still there.
 _LONGEST_PAUSE = 0.03
@@ -39,8 +43,14 @@ class Sampler:
         self._output = output
         self._cleanup = ExitStack()
         self._stopping = Event()
-        choices = _choices()
         attempts, pids = _ATTACH_ATTEMPTS, find_pids()
+        threads = sum(len(threads_of(pid)) for pid in pids or ())
+        self.misses_new_threads = threads * (os.cpu_count() or 1) > _MOST_EVENTS
+        # One event for each thread follows it to any CPU, but no new thread can inherit it.
+        fixed += ["--per-thread", "--timestamp"] * self.misses_new_threads
+        choices = _choices(
+            _THREAD_BUFFER_KILOBYTES if self.misses_new_threads else _BUFFER_KILOBYTES
+        )
         while True:
             target = ["--all-cpus"] if pids is None else ["--pid", ",".join(map(str, pids))]
             best = [option for ranked in choices.values() for option in ranked[0]]
@@ -121,10 +131,10 @@ class Sampler:
         return os.pread(log, os.fstat(log).st_size, 0).decode(errors="backslashreplace")
 
 
-def _choices() -> dict[str, list[list[str]]]:
+def _choices(buffer_kilobytes: Sequence[int]) -> dict[str, list[list[str]]]:
     """Options to try, best first, under the complaint with which perf turns one down."""
     return {
-        "error mapping pages": [["--mmap-pages", f"{size}K"] for size in _BUFFER_KILOBYTES],
+        "error mapping pages": [["--mmap-pages", f"{size}K"] for size in buffer_kilobytes],
         # Before Linux 5.12, files are known by their inodes alone.
         "no support to record build id": [["--buildid-mmap"], []],
         # Newer kernels refuse an ordinary user who so much as asks for kernel frames.
@@ -135,4 +145,6 @@ def _choices() -> dict[str, list[list[str]]]:
 def _refusal(message: str, *, system_wide: bool) -> AvxkitError:
     if "unknown option" in message:
         return AvxkitError("this perf is too old. avxprof record needs perf 5.12 or later.")
+    if "synthesize attrs" in message:
+        return AvxkitError(f"perf cannot attach to over {_MOST_EVENTS:,} threads. Record with -a.")
     return perf_failure(message, system_wide=system_wide)

@@ -114,6 +114,8 @@ class _Session:
             if clock:
                 while_sampling.callback(clock.stop)
             notices.announce(request, self._counters)
+            if sampler.misses_new_threads:
+                notices.warn_of_many_threads()
             start = time.monotonic()
             if workload:
                 workload.start()

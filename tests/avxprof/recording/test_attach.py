@@ -13,6 +13,7 @@ from avxkit.host import processes
 from avxkit.host.machine import paranoid_level
 from fixtures import nginx
 from fixtures.profiling import build_workload
+from fixtures.toolchain import build_text
 from tests.avxprof.recording.runs import (
     cpu_ticks,
     is_running,
@@ -80,6 +81,30 @@ def test_attaching_to_nginx_samples_its_workers_across_a_reload(tmp_path):
         if {"SSL_write", "ngx_ssl_write", "main"} <= set(names(stack))
     }
     assert whole == {first, second}
+
+
+def test_more_threads_than_perf_can_open_on_every_cpu(tmp_path):
+    source = """
+        #include <pthread.h>
+        #include <stdio.h>
+        #include <unistd.h>
+        int main(void) {
+            pthread_t thread;
+            pthread_attr_t small;
+            pthread_attr_init(&small);
+            pthread_attr_setstacksize(&small, 32768);
+            for (int n = 0; n < 8400 / sysconf(_SC_NPROCESSORS_ONLN); n++)
+                pthread_create(&thread, &small, (void *(*)(void *))pause, NULL);
+            puts("ready");
+            for (fflush(stdout);;);
+        }
+    """
+    if os.geteuid() or os.cpu_count() < 2:
+        pytest.skip("it takes two CPUs, and root for the locked memory")
+    with started(build_text(tmp_path / "threads", source, "-pthread", "-w")) as process:
+        process.stdout.readline()
+        profile, stderr = record("--source=timer", "--duration", 1, "-p", process.pid)
+    assert stacks_in(profile, "main") and "only the threads that exist now" in stderr
 
 
 def test_attaching_ends_when_the_process_does(workload):

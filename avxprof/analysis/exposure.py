@@ -119,7 +119,7 @@ def _timer_shares(profile: Profile) -> tuple[float, float, float]:
 def _covered(trials: Trials, horizon: float, license: int) -> Share:
     """`horizon` is the recovery time in nanoseconds."""
     views = list(_views(trials.rows, horizon))
-    if not views:
+    if not any(weight for _, _, weight in views):
         return Share(0, 1, 0, 0)
 
     def draws(*, if_unknown: bool) -> _Weighted:

@@ -35,6 +35,8 @@ from avxprof.profile.model import (
     Source,
 )
 
+_NEXT_TO_ALL = 0.9
+
 
 @dataclass(frozen=True)
 class BurstFindings:
@@ -48,10 +50,9 @@ class BurstFindings:
 
     @property
     def exposed(self) -> float | None:
-        """None in place of a zero that rests on watching only part of the code."""
-        is_blind = self.high and self.recorded.undercount
-        share = self.exposure.after_any
-        return None if is_blind and share < NOTABLE_SHARE else share
+        """None if the range runs from next to nothing to next to all."""
+        low, high = (bound.after_any if bound else 0 for bound in (self.low, self.high))
+        return None if low < NOTABLE_SHARE and high > _NEXT_TO_ALL else self.exposure.after_any
 
     def loss_on(self, slowdown: Slowdown) -> float | None:
         return None if self.exposed is None else self.exposure.loss(slowdown)

@@ -211,11 +211,12 @@ def _by_bursts(findings: Findings, bursts: BurstFindings, slowdown: Slowdown | N
     exposure = ExposureRange(bursts.exposure, bursts.low, bursts.high)
     recovery = describe_duration(bursts.exposure.recovery_us * 1e3)
     what = f"is exposed, that is, within {recovery} after a burst of wide code"
-    if not slowdown and bursts.exposure.after_any >= NOTABLE_SHARE:
+    is_exposed = (bursts.low or bursts.exposure).after_any >= NOTABLE_SHARE
+    if not slowdown and is_exposed:
         share = _share(findings, exposure, what)
         return Verdict("unknown", f"{_CANNOT_TELL}: {share}, but {_drop_unknown(findings)}")
     verdict = _priced(findings, exposure, slowdown or SKYLAKE_SP, what, "estimate")
-    if verdict.answer == "nothing":
+    if verdict.answer == "nothing" or not is_exposed:
         if blind := _blind_spot(findings, bursts, verdict):
             return Verdict("unknown", f"{_CANNOT_TELL}: {blind}")
         return verdict if slowdown else Verdict("nothing", verdict.text)
@@ -277,15 +278,15 @@ def _blind_spot(findings: Findings, bursts: BurstFindings, verdict: Verdict) -> 
         samples = counted(main.classes.whole.samples, "sample")
         return f"the workload was nearly idle, and gave {samples}. Record it under its usual load."
     # Time inside wide code is not exposed, so where that is nearly all, no burst could matter.
-    if 1 - main.share(findings.costly) < NOTABLE_SHARE:
+    if 1 - main.share(findings.costly) < NOTABLE_SHARE and verdict.answer == "nothing":
         return None
     if reason := bursts.recorded.undercount:
         return f"bursts may have been missed, because {reason}. {_COMPARE} would measure it."
     is_vague = verdict.loss_high >= _MOST_NEGLIGIBLE if verdict.loss_high else None
-    if bursts.recorded.unwatched if is_vague is None else is_vague:
+    if verdict.answer == "costs" or (bursts.recorded.unwatched if is_vague is None else is_vague):
         return (
-            "the bursts that were seen cost next to nothing, but the recording was too short to "
-            "rule out others. A longer `avxprof record` would tell."
+            "no loss was shown, but the recording was too short to rule one out. A longer "
+            "`avxprof record` would tell."
         )
     return _too_little_judged(findings)
 

@@ -26,11 +26,12 @@ _FIRST_PAUSE, _USUAL_PAUSE, _LONGEST_PAUSE, _TIME_PER_COST = 0.02, 0.25, 3.0, 20
 # In the last byte of an entry of /proc/PID/pagemap.
 _PRESENT_OR_SWAPPED = 0xC0
 _CAUSES = {
+    errno.EAGAIN: "the machine was too busy for trials to begin on time",
     errno.EBUSY: "a debugger is attached, and may need the CPU's breakpoints",
     errno.ENOSPC: "a debugger or another profiler holds the CPU's breakpoints",
     errno.EPERM: "breakpoints are not permitted, or `ulimit -l` leaves no room for their buffers",
     errno.EMFILE: "the workload's threads need more descriptors than `ulimit -Hn` allows",
-    errno.ESRCH: "the workload's threads or processes ended before they could be watched",
+    errno.ESRCH: "the workload's threads or processes ran before they could be watched",
 }
 
 

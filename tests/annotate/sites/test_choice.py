@@ -190,5 +190,8 @@ def test_a_burst_that_the_timer_misses_is_marked_with_its_rate(tmp_path, library
         pytest.skip(profile.bursts_obstacle)
     plan = program.plan()
     assert wrapped_lines(plan) == program.hot_lines()
-    (rate,) = estimate(plan.sites, 1e-6).rates.values()
-    assert rate * profile.seconds == pytest.approx(3000, rel=0.5)
+    # A busy machine may leave too few trials for a rate, and marks then get none.
+    (row,) = profile.bursts.functions
+    rates = [row.per_second] * (row.at_least is None)
+    assert list(estimate(plan.sites, 1e-6).rates.values()) == pytest.approx(rates)
+    assert all(2000 < rate * profile.seconds < 4500 for rate in rates)

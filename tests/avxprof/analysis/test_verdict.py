@@ -83,9 +83,12 @@ def test_the_range_of_an_estimate_is_that_of_the_exposed_share():
     assert verdict["loss_origin"] == "estimate"
 
 
-@pytest.mark.parametrize(("high", "answer"), [(0.05, "nothing"), (0.5, "unknown")])
-def test_a_small_figure_is_nothing_only_if_its_whole_range_is_small(high, answer):
-    ranged = bursting(0.001, lows=[Exposure(680, 0, 0)], highs=[Exposure(680, high, 0)])
+@pytest.mark.parametrize(
+    ("figure", "high", "answer"),
+    [(0.001, 0.05, "nothing"), (0.001, 0.5, "unknown"), (0.1, 0.2, "unknown")],
+)
+def test_a_range_from_zero_is_never_a_cost_and_is_nothing_only_if_narrow(figure, high, answer):
+    ranged = bursting(figure, lows=[Exposure(680, 0, 0)], highs=[Exposure(680, high, 0)])
     assert verdict_on(ranged).answer == answer
 
 
@@ -119,7 +122,7 @@ def test_a_few_stray_samples_make_no_suspect(watched):
 @pytest.mark.parametrize(
     ("constructed", "why"),
     [
-        (bursting(0.001, unwatched=7), "too short to rule out"),
+        (bursting(0.001, unwatched=7), "too short to rule one out"),
         (bursting(0.001, HOST, sample(JITTED, count=500)), "only 66.7%"),
         (replace(bursting(0.001), cpu_seconds=2.0), "only 50.0%"),
     ],

@@ -33,7 +33,7 @@ const TIME_BETWEEN_SWEEPS: u64 = 40 * MILLISECOND;
 /// Sweeps run without a pause for this long after one has found something.
 const SWEEP_HARDER_FOR: u64 = 300 * MILLISECOND;
 /// Threads can sleep through their trials, and each trial holds locked memory.
-const MOST_AT_ONCE: usize = 32;
+const MOST_AT_ONCE: usize = 128;
 const LONGEST_PAUSE: u64 = 20 * MILLISECOND;
 
 #[derive(Clone, Default)]
@@ -54,8 +54,8 @@ pub struct Watched {
     pub trials: Vec<Trial>,
     /// The address of each place, and the CPU time of the processes that were known to have it.
     pub places: Vec<(u64, u64)>,
-    /// The CPU time that no trial stands for, by the error number that prevented one. That is
-    /// EBUSY for a thread under a debugger, and ESRCH for one that we learned of too late.
+    /// The CPU time that no trial stands for, by the error number that prevented one. That is EBUSY
+    /// under a debugger, ESRCH before we knew of a thread, and EAGAIN if trials began too late.
     pub missed: BTreeMap<i32, u64>,
 }
 
@@ -198,8 +198,8 @@ impl Schedule {
         loop {
             for news in inbox.try_iter() {
                 if let News::Stop = news {
-                    let threads: Vec<_> = self.open.keys().copied().collect();
-                    threads.into_iter().for_each(|thread| self.finish(thread));
+                    let threads: Vec<_> = self.threads.keys().copied().collect();
+                    (threads.into_iter()).for_each(|thread| _ = self.stop_following(thread));
                     self.watched.places = self.choice.all_places();
                     return Ok(self.watched);
                 }
@@ -241,6 +241,14 @@ impl Schedule {
         })
     }
 
+    /// Returns the thread's process.
+    fn stop_following(&mut self, thread: i32) -> Option<i32> {
+        self.finish(thread);
+        let Followed { pid, owed, .. } = self.threads.remove(&thread)?;
+        *self.watched.missed.entry(libc::EAGAIN).or_default() += owed;
+        Some(pid)
+    }
+
     fn take(&mut self, news: News) {
         match news {
             News::Places { pid, addresses } => self.choice.add_all(pid, addresses, now()),
@@ -254,8 +262,7 @@ impl Schedule {
             }
             News::Exec { pid, time } => self.choice.forget(pid, time),
             News::Exit { thread } => {
-                self.finish(thread);
-                if let Some(Followed { pid, .. }) = self.threads.remove(&thread)
+                if let Some(pid) = self.stop_following(thread)
                     && self.threads.values().all(|other| other.pid != pid)
                 {
                     self.choice.forget(pid, u64::MAX);
@@ -448,7 +455,10 @@ impl Schedule {
             let is_hit = |count| hits_in(count).any(|&time| time < LENGTHS[0]);
             // On a busy machine the thread may have lost its CPU while we waited for ours. That
             // happens at some points more than others, such as system calls, and would bias trials.
-            let is_useful = outcome.began_running || is_prompt;
+            // A thread that only ever runs for a moment is always near a sleep, so no bias is there.
+            let is_brief =
+                outcome.began_asleep && outcome.fell_asleep && outcome.length < LONG_SLEEP;
+            let is_useful = outcome.began_running || is_prompt || is_brief;
             let is_partial = anchors + drawn_from > SLOTS && !is_hit(anchors);
             self.pace.note_trial(is_hit(SLOTS), is_partial, is_useful);
             if !is_useful && let Some(followed) = self.threads.get_mut(&thread) {

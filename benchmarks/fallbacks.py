@@ -63,7 +63,7 @@ class Case(NamedTuple):
     """Takes the place of the braces in the command."""
 
 
-# The search was developed on these, and first met the others when it was finished.
+# The search was developed on these. docs/benchmarks.md says which of the others improved it later.
 KNOWN = {
     "OpenBLAS in numpy": Case(PYTHON + "matmul.py", "OPENBLAS_CORETYPE=Prescott"),
     "glibc": Case(PYTHON + "strchr.py", "GLIBC_TUNABLES=glibc.cpu.hwcaps=-AVX2,-AVX512VL"),
@@ -75,7 +75,7 @@ KNOWN = {
         "-x264-params asm=sse4.2",
     ),
 }
-UNSEEN = {
+OTHERS = {
     "numpy": Case(PYTHON + "tanh.py", "NPY_DISABLE_CPU_FEATURES=X86_V3"),
     "OpenBLAS in Debian": Case(PYTHON + "blas.py", "OPENBLAS_CORETYPE=Nehalem"),
     "x265": Case(
@@ -123,7 +123,7 @@ def main(folder: Path, names: list[str]) -> None:
     for name, text in SOURCES.items():
         (folder / name).write_text(text)
     subprocess.run(["sh", "-ec", SETUP], cwd=folder, check=True)
-    for cases in (KNOWN, UNSEEN):
+    for cases in (KNOWN, OTHERS):
         rows = [
             (
                 name,

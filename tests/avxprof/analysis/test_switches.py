@@ -52,7 +52,10 @@ def test_the_remedy_that_fits_comes_first(calls, first):
 )
 def test_code_that_the_user_did_not_build_gets_no_compiler_flag(culprit):
     report = report_for(MAIN, culprit)
-    assert {remedy.action for remedy in report.remedies} <= {"annotate"}
+    assert {remedy.action for remedy in report.remedies} <= {
+        "annotate",
+        "avxprof run --cpu host,-avx512 -- COMMAND",
+    }
     assert "no switch" in " ".join(as_text(report, 10).lower().split())
 
 

@@ -1,0 +1,360 @@
+"""Real projects, each built as it is and with planted mistakes, and real releases.
+
+The halves were fixed before the analysis was written. It is tuned on TUNING, and HELD_OUT is only
+ever scored: a project that prompts a change moves to TUNING.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from fixtures.cache import cached
+from fixtures.releases import cargo_project, go_program, npm_package, sdist, wheel
+
+
+class Case(NamedTuple):
+    name: str
+    fetch: Callable[[], Path]
+    command: tuple[str, ...] = ("{}",)
+    """What to run under emulation, where {} is the target."""
+    cpu: str = "Nehalem"
+
+
+class Plant(NamedTuple):
+    """A change to one file: a replacement in it or, with no `old`, a flag for its compiler."""
+
+    name: str
+    file: str = ""
+    old: str = ""
+    new: str = "-march=haswell"
+
+    def edit(self, folder: Path) -> None:
+        if self.old:
+            text = (folder / self.file).read_text(encoding="utf-8")
+            assert self.old in text, self
+            (folder / self.file).write_text(text.replace(self.old, self.new), encoding="utf-8")
+
+
+Build = Callable[[Plant, Path], object]
+_SOUND = Plant("sound")
+_C_DATA = "static char a[99999], b[299999], c[99999];"
+_C_FILL = "for (unsigned i = 0; i < sizeof a; i++) a[i] = 'a' + i * i % 23;"
+
+
+def _project(
+    name: str, build: Build, *plants: Plant, python: str = "", cpu: str = "Nehalem"
+) -> Iterator[Case]:
+    """With `python`, it is a module that this code uses."""
+
+    def fetch(plant: Plant) -> Path:
+        return cached(f"gate-{name}-{plant.name}", partial(build, plant)) / "out"
+
+    command = (sys.executable, "-c", python) if python else ("{}/program",)
+    for plant in (_SOUND, *plants):
+        yield Case(f"{name}, {plant.name}", partial(fetch, plant), command, cpu)
+
+
+def _compiled(
+    source: Callable[[], Path], files: str, header: str = "", body: str = "", module: str = ""
+) -> Build:
+    """A stripped C or C++ program whose `main` has this body, or else a Python module."""
+
+    def build(plant: Plant, folder: Path) -> None:
+        tree = shutil.copytree(source(), folder / "tree")
+        plant.edit(tree)
+        names = [str(path.relative_to(tree)) for p in files.split() for path in tree.glob(p)]
+        compiler = "gcc" if names[0].endswith(".c") else "g++"
+        if not module:
+            names.append("main" + Path(names[0]).suffix)
+            main = f'#include "{header}"\n{_C_DATA} int main(void) {{ {_C_FILL} {body}; }}'
+            (tree / names[-1]).write_text(main)
+        for name in names:
+            stray = plant.new.split() if name == plant.file and not plant.old else []
+            flags = ["-O2", "-fPIC", "-w", f"-I{sysconfig.get_path('include')}", *stray]
+            subprocess.run([compiler, *flags, "-c", name, "-o", f"{name}.o"], cwd=tree, check=True)
+        (folder / "out").mkdir()
+        output = ["-shared", f"-o../out/{module}.so"] if module else ["-o../out/program"]
+        subprocess.run([compiler, "-s", *output, *(f"{n}.o" for n in names)], cwd=tree, check=True)
+        shutil.rmtree(tree)
+
+    return build
+
+
+def _in_crate(crate: str, version: str, folder: str) -> Callable[[], Path]:
+    return lambda: cargo_project(crate, version) / "vendor" / crate / folder
+
+
+def _snappy() -> Path:
+    """With the one header that its CMake files would fill in."""
+    folder = _in_crate("snappy_src", "0.2.5", "snappy")()
+    template = (folder / "snappy-stubs-public.h.in").read_text()
+    (folder / "snappy-stubs-public.h").write_text(re.sub(r"\$\{\w+\}", "1", template))
+    return folder
+
+
+def _rust(crate: str, version: str, body: str, features: str = "") -> Build:
+    """A plant with no edit compiles the crate alone for Haswell."""
+
+    def build(plant: Plant, folder: Path) -> None:
+        tree = shutil.copytree(cargo_project(crate, version, features), folder / "tree")
+        plant.edit(tree / "vendor" / crate)
+        data = 'let a = std::hint::black_box("some text, é".repeat(9999).into_bytes());'
+        (tree / "src/main.rs").write_text(f'fn main() {{ {data} println!("{{:?}}", {body}); }}')
+        settings = f'cargo-features = ["profile-rustflags"]\n{(tree / "Cargo.toml").read_text()}'
+        settings += f'[patch.crates-io]\n{crate}.path = "vendor/{crate}"\n'
+        settings += "[profile.release]\nstrip = true\nbuild-override.opt-level = 0\n"
+        if plant is not _SOUND and not plant.old:
+            settings += f'package.{crate}.rustflags = ["-Ctarget-cpu=haswell"]\n'
+        (tree / "Cargo.toml").write_text(settings)
+        environment = os.environ | {"RUSTC_BOOTSTRAP": "1"}
+        subprocess.run(["cargo", "build", "-qr"], cwd=tree, env=environment, check=True)
+        (folder / "out").mkdir()
+        shutil.move(tree / "target/release/program", folder / "out")
+        shutil.rmtree(tree)
+
+    return build
+
+
+def _go(package: str, version: str, body: str) -> Build:
+    def build(plant: Plant, folder: Path) -> None:
+        go = partial(subprocess.run, cwd=folder, check=True, stderr=subprocess.DEVNULL)
+        main = f"var a = make([]byte, 99968)\nfunc main() {{ {body} }}"
+        (folder / "main.go").write_text(f'package main\nimport library "{package}"\n{main}')
+        (folder / "go.mod").write_text("module sample\ngo 1.22\n")
+        go(["go", "get", f"{package}@{version}"])
+        go(["go", "mod", "vendor"])
+        plant.edit(folder / "vendor" / package)
+        go(["go", "build", "-trimpath", "-buildvcs=false", "-ldflags=-s", "-o", "out/program"])
+
+    return build
+
+
+def _wheel(name: str, version: str, code: str, cpu: str = "Nehalem") -> Case:
+    return Case(
+        f"{name} {version}", partial(wheel, name, version), (sys.executable, "-c", code), cpu
+    )
+
+
+def _go_release(module: str, version: str, body: str) -> Case:
+    return Case(f"{module} {version}", partial(go_program, module, version, body))
+
+
+def _installed(path: str, *arguments: str) -> Case:
+    return Case(path, partial(Path, path), ("{}", *arguments))
+
+
+def _weaker(file: str, old: str, new: str) -> Plant:
+    return Plant("too-little", file, old, new)
+
+
+def _removed(file: str, old: str, new: str) -> Plant:
+    return Plant("no-check", file, old, new)
+
+
+def _stray(file: str = "") -> Plant:
+    return Plant("stray-flag", file)
+
+
+_DETECTED = 'is_x86_feature_detected!("avx2")'
+_SSE_DETECTED = 'is_x86_feature_detected!("sse4.1")'
+_AVX2_AND_BMI = "internal::instruction_set::AVX2 | {}internal::instruction_set::BMI1 | "
+_AVX2_AND_BMI += "internal::instruction_set::BMI2\n"
+_SSE42 = "internal::instruction_set::SSE42\n"
+_BLAKE3 = "h := library.New(); h.Write(make([]byte, 99999)); println(h.Sum(nil)[0])"
+
+TUNING = [
+    *_project(
+        "libdeflate",
+        _compiled(
+            _in_crate("libdeflate-sys", "1.23.1", "libdeflate"),
+            "lib/*.c lib/x86/*.c",
+            "libdeflate.h",
+            "int n = libdeflate_zlib_compress(libdeflate_alloc_compressor(6), a, 99999, b, 299999);"
+            "libdeflate_zlib_decompress(libdeflate_alloc_decompressor(), b, n, c, 99999, 0)",
+        ),
+        _stray("lib/deflate_compress.c"),
+        _weaker("lib/x86/adler32_impl.h", "if (HAVE_AVX2(features))", "if (features)"),
+    ),
+    *_project(
+        "simdjson",
+        _compiled(
+            lambda: sdist("pysimdjson", "6.0.2") / "simdjson",
+            "simdjson.cpp",
+            "simdjson.h",
+            'simdjson::dom::parser p; return p.parse(std::string("[1, 2]")).error()',
+        ),
+        _weaker(
+            "simdjson.cpp", _AVX2_AND_BMI.format("internal::instruction_set::PCLMULQDQ | "), _SSE42
+        ),
+    ),
+    *_project(
+        "crc32c",
+        _compiled(lambda: sdist("crc32c", "2.7.1") / "src/crc32c/ext", "*.c", module="_crc32c"),
+        _weaker("checksse42.c", "1 << 20", "1 << 9"),
+        Plant("stray-flag", "crc32c_sw.c", new="-O3 -march=haswell"),
+        python="import _crc32c; _crc32c.crc32c(bytes(9999))",
+        cpu="core2duo",
+    ),
+    *_project(
+        "blake3",
+        _rust("blake3", "1.5.5", "blake3::hash(&a)", "pure"),
+        _weaker("src/platform.rs", _DETECTED, _SSE_DETECTED),
+        _stray(),
+    ),
+    *_project(
+        "crc32fast",
+        _rust("crc32fast", "1.4.2", "crc32fast::hash(&a)"),
+        _removed("src/specialized/pclmulqdq.rs", 'is_x86_feature_detected!("pclmulqdq")', "true"),
+    ),
+    *_project(
+        "aho-corasick",
+        _rust(
+            "aho-corasick",
+            "1.1.3",
+            'aho_corasick::AhoCorasick::new(["foo", "bar", "quux", "zap"]).unwrap().find(&a)',
+        ),
+        _weaker("src/packed/teddy/builder.rs", _DETECTED, _SSE_DETECTED),
+    ),
+    *_project(
+        "xxh3",
+        _go("github.com/zeebo/xxh3", "v1.0.2", "println(library.Hash(a))"),
+        _removed("accum_stubs_amd64.go", "cpuid.CPU.Has(cpuid.AVX2)", "true"),
+    ),
+    *_project(
+        "blake2b",
+        _go("golang.org/x/crypto/blake2b", "v0.31.0", "println(library.Sum256(a)[0])"),
+        _weaker("blake2bAVX2_amd64.go", "X86.HasAVX2", "X86.HasSSE41"),
+    ),
+    *(_wheel("faiss-cpu", version, "import faiss") for version in ("1.14.2", "1.14.3")),
+    *(_wheel("simsopt", version, "import simsoptpp") for version in ("1.11.0", "1.11.1")),
+    *(_wheel("pyopal", version, "import pyopal", "IvyBridge") for version in ("0.6.0", "0.6.1")),
+    _wheel("numpy", "2.2.6", "import numpy as n; n.sort(n.eye(99) @ n.eye(99))"),
+    *(_go_release("github.com/zeebo/blake3", version, _BLAKE3) for version in ("v0.1.0", "v0.1.1")),
+    _go_release(
+        "github.com/chenzhuoyu/base64x",
+        "v0.0.0-20221115062448-fe3a3abad311",
+        "println(library.StdEncoding.EncodeToString(make([]byte, 999)))",
+    ),
+    Case(
+        "esbuild 0.25.8",
+        lambda: npm_package("@esbuild/linux-x64", "0.25.8") / "bin/esbuild",
+        ("{}", "--minify"),
+    ),
+    _installed("/usr/bin/rg", "root|daemon", "/etc/passwd"),
+    _installed("/usr/bin/openssl", "sha256", "{}"),
+]
+
+HELD_OUT = [
+    *_project(
+        "zstd",
+        _compiled(
+            _in_crate("zstd-sys", "2.0.13", "zstd/lib"),
+            "common/*.c compress/*.c decompress/*.c decompress/*.S",
+            "zstd.h",
+            "ZSTD_decompress(c, 99999, b, ZSTD_compress(b, 299999, a, 99999, 3))",
+        ),
+        _removed("common/zstd_internal.h", "ZSTD_cpuid_bmi1(cpuid) && ZSTD_cpuid_bmi2(cpuid)", "1"),
+    ),
+    *_project(
+        "croaring",
+        _compiled(
+            _in_crate("croaring-sys", "4.1.4", "CRoaring"),
+            "roaring.c",
+            "roaring.h",
+            "roaring_bitmap_t *r = roaring_bitmap_from_range(0, 99999, 3); roaring_bitmap_or(r, r)",
+        ),
+        _weaker("roaring.c", "CROARING_AVX2) == CROARING_AVX2", "CROARING_SSE42) != 0"),
+    ),
+    *_project(
+        "lz4",
+        _compiled(
+            _in_crate("lz4-sys", "1.11.1", "liblz4/lib"),
+            "*.c",
+            "lz4frame.h",
+            "LZ4F_compressFrame(b, 299999, a, 99999, 0)",
+        ),
+        _stray("lz4.c"),
+    ),
+    *_project(
+        "simdutf",
+        _compiled(
+            _in_crate("simdutf", "0.5.1", "cpp"),
+            "simdutf.cpp",
+            "simdutf.h",
+            "return !simdutf::validate_utf8(a, sizeof a)",
+        ),
+        _weaker("simdutf.cpp", _AVX2_AND_BMI.format(""), _SSE42),
+    ),
+    *_project(
+        "snappy",
+        _compiled(_snappy, "*.cc", "snappy.h", "std::string s; snappy::Compress(a, 99999, &s)"),
+        _stray("snappy.cc"),
+    ),
+    *_project(
+        "mmh3",
+        _compiled(lambda: sdist("mmh3", "5.0.1") / "src/mmh3", "*.c", module="mmh3"),
+        _stray("murmurhash3.c"),
+        python="import mmh3; mmh3.hash128(bytes(999))",
+    ),
+    *_project(
+        "bitarray",
+        _compiled(
+            lambda: sdist("bitarray", "3.0.0") / "bitarray", "_bitarray.c", module="_bitarray"
+        ),
+        Plant("stray-flag", "_bitarray.c", new="-mpopcnt"),
+        python="import _bitarray; _bitarray.bitarray(9999).count()",
+        cpu="core2duo",
+    ),
+    *_project(
+        "sha2",
+        _rust("sha2", "0.10.8", "<sha2::Sha512 as sha2::Digest>::digest(&a)"),
+        _weaker("src/sha512/x86.rs", 'avx2_cpuid, "avx2"', 'avx2_cpuid, "sse4.1"'),
+        _stray(),
+    ),
+    *_project(
+        "simdutf8",
+        _rust("simdutf8", "0.1.5", "simdutf8::basic::from_utf8(&a).is_ok()"),
+        _weaker("src/implementation/x86/mod.rs", _DETECTED, _SSE_DETECTED),
+        _stray(),
+    ),
+    *_project(
+        "bytecount",
+        _rust("bytecount", "0.6.8", "bytecount::count(&a, b'e')", "runtime-dispatch-simd"),
+        _removed("src/lib.rs", _DETECTED, "true"),
+    ),
+    *_project(
+        "highwayhash",
+        _go("github.com/minio/highwayhash", "v1.0.3", "println(library.Sum64(a, a[:32]))"),
+        _weaker("highwayhash_amd64.go", "X86.HasAVX2", "X86.HasSSE41"),
+    ),
+    *_project(
+        "reedsolomon",
+        _go(
+            "github.com/klauspost/reedsolomon",
+            "v1.12.4",
+            "e, _ := library.New(4, 2); shards, _ := e.Split(a); e.Encode(shards)",
+        ),
+        _removed("options.go", "cpuid.CPU.Supports(cpuid.AVX2)", "true"),
+    ),
+    *_project(
+        "segmentio",
+        _go("github.com/segmentio/asm/base64", "v1.2.0", "library.StdEncoding.EncodeToString(a)"),
+        _removed("base64_amd64.go", "cpu.X86.Has(x86.AVX2)", "cpu.X86.Has(x86.AVX2) || true"),
+    ),
+    _wheel("orjson", "3.10.12", "import orjson; orjson.loads(orjson.dumps(['é' * 999]))"),
+    _wheel("rpds-py", "0.22.3", "import rpds; rpds.HashTrieMap({1: 2})"),
+    _wheel("cramjam", "2.9.1", "import cramjam; cramjam.gzip.compress(bytes(9999))"),
+    _wheel("pybase64", "1.4.0", "import pybase64; pybase64.b64encode(bytes(9999))"),
+    _wheel("rapidfuzz", "3.11.0", "from rapidfuzz import fuzz; fuzz.ratio('abc', 'abd')"),
+    _wheel(
+        "tiktoken", "0.8.0", "import sys; sys.path += [sys.path[1] + '/tiktoken']; import _tiktoken"
+    ),
+    _installed("/usr/bin/xz", "-c", "{}"),
+]

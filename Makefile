@@ -14,7 +14,9 @@ demo: commands
 	$(NEED) scripts/demo.packages
 	$(WITH_PERF) $(BIN)/python -m scripts.demo demo
 
+# Only the tested crate is compiled again, and with no optimization.
 test: test-tools
+	cd native && cargo test -q --release --lib -p avxkit-core --config profile.release.package.avxkit-core.opt-level=0
 	$(WITH_PERF) $(BIN)/pytest -n 2 --dist loadgroup
 
 test-guest: test-tools

@@ -30,7 +30,7 @@ class Check(NamedTuple):
         self, request: ScanRequest, hinter: Hinter, runs: Sequence[Run] = ()
     ) -> tuple[Scan, Examiner]:
         forbidden = self.limits.forbidden()
-        examiner = Examiner(forbidden, self.limits.level)
+        examiner = Examiner(forbidden, self.limits.cpus)
         with progress_bar() as progress:
             scan = run_scan(
                 request._replace(level=self.limits.level, with_digests=bool(runs)),

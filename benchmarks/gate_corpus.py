@@ -114,7 +114,8 @@ def _rust(crate: str, version: str, body: str, features: str = "") -> Build:
             settings += f'package.{crate}.rustflags = ["-Ctarget-cpu=haswell"]\n'
         (tree / "Cargo.toml").write_text(settings)
         environment = os.environ | {"RUSTC_BOOTSTRAP": "1"}
-        subprocess.run(["cargo", "build", "-qr"], cwd=tree, env=environment, check=True)
+        build = ["cargo", "build", "--release"]
+        subprocess.run(build, cwd=tree, env=environment, check=True, capture_output=True)
         (folder / "out").mkdir()
         shutil.move(tree / "target/release/program", folder / "out")
         shutil.rmtree(tree)
@@ -247,7 +248,7 @@ TUNING = [
         lambda: npm_package("@esbuild/linux-x64", "0.25.8") / "bin/esbuild",
         ("{}", "--minify"),
     ),
-    _installed("/usr/bin/rg", "root|daemon", "/etc/passwd"),
+    _installed("/usr/bin/zstd", "-c", "{}"),
     _installed("/usr/bin/openssl", "sha256", "{}"),
 ]
 

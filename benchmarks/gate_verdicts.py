@@ -13,10 +13,12 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from avxkit.binary.native import CodeFile
 from benchmarks.gate_corpus import HELD_OUT, TUNING, Case
 from fixtures.releases import wheel
 
-_MAPPED = r'"([^"]+)",O_RDONLY\|O_CLOEXEC\) = \d+\n(?:(?!openat).*\n)*?.*mmap\((?s:.*?)\) = (0x\w+)'
+# ld.so opens a library and maps all of it. Threads may cut a call from its result in the log.
+_OPENED_OR_MAPPED = r'openat\(\S*?"([^"]+)"|mmap\(NULL,(\d+),\S*DENYWRITE(?s:.*?) = (0x\w+)'
 
 
 class Fault(NamedTuple):
@@ -45,25 +47,32 @@ def fault_of(case: Case, target: Path) -> Fault | None:
             raise RuntimeError(f"{words} failed for another cause: {result.stderr[-500:]!r}")
         return None
     address = int(signal[1], 16)
+    opened = ""
     # QEMU loads a position-independent program at 0x4000000000.
-    starts = {0: words[0], 0x40 << 32: words[0]}
-    starts |= {int(start, 16): path for path, start in re.findall(_MAPPED, log[: signal.start()])}
-    start = max(start for start in starts if start <= address)
-    return Fault(os.path.basename(starts[start]), address - start)
+    fault = Fault(os.path.basename(words[0]), address % (0x40 << 32))
+    for path, size, start in re.findall(_OPENED_OR_MAPPED, log[: signal.start()]):
+        opened = path or opened
+        if size and 0 <= address - int(start, 16) < int(size):
+            fault = Fault(os.path.basename(opened), address - int(start, 16))
+    return fault
 
 
-def _names(finding: dict[str, Any], fault: Fault) -> bool:
-    start = int(finding["function"], 16)
-    is_inside = start <= fault.address < start + finding["size"]
-    return is_inside and os.path.basename(finding["object"]) == fault.file
+def names(finding: dict[str, Any], fault: Fault) -> bool:
+    """Whether a finding is about the function that faulted."""
+    if os.path.basename(finding["object"]) != fault.file:
+        return False
+    function = CodeFile(finding["object"]).function_at(fault.address)
+    return (
+        function is not None and 0 <= int(finding["address"], 16) - function.address < function.size
+    )
 
 
 def main() -> None:
-    half, *names = sys.argv[1:]
+    half, *wanted = sys.argv[1:]
     print("| Build | CPU | Truth | Answer | Unguarded | Guarded | Unknown |\n" + "|---" * 7 + "|")
     results: Counter[tuple[str, str]] = Counter()
     for case in {"tuning": TUNING, "held-out": HELD_OUT}[half]:
-        if names and not case.name.startswith(tuple(names)):
+        if wanted and not case.name.startswith(tuple(wanted)):
             continue
         target = case.fetch()
         fault = fault_of(case, target)
@@ -71,7 +80,7 @@ def main() -> None:
         scan = json.loads(subprocess.run(command, capture_output=True, check=False).stdout)
         findings, answer = scan["findings"], scan["answer"]
         unguarded = [finding for finding in findings if finding["reach"] == "unguarded"]
-        if fault and unguarded and not any(_names(finding, fault) for finding in unguarded):
+        if fault and unguarded and not any(names(finding, fault) for finding in unguarded):
             answer = "crashes, elsewhere"
         truth = "crashes" if fault else "runs" if findings else "runs, with no findings"
         results[truth, answer] += 1

@@ -22,7 +22,9 @@ LINT_RULES = (
     "yield-loop",
     "intrinsic-not-inlined",
 )
-_ONLY_BY_NAME = (*LINT_RULES, *LEVELS, UNSCANNED)
+CODE_FROM_DATA = "code-from-data"
+_ONLY_BY_NAME = (*LINT_RULES, *LEVELS, UNSCANNED, CODE_FROM_DATA)
+
 
 _FINGERPRINT = re.compile(r"[0-9a-fA-F]{16}")
 LINE_END = re.compile(r"\r\n|\r|\n")

@@ -241,8 +241,8 @@ class CodeFile:
         Ask for all at once, since a call may take a pass over the code. Unlinked code gets none.
         """
 
-    def summaries(self, imports: bool) -> Summaries:
-        """For `judge`. Without `imports`, calls into other files are left out."""
+    def summaries(self, lineup: Lineup, imports: bool) -> Summaries:
+        """For `Lineup.judge`. Without `imports`, calls into other files are left out."""
 
     def member_levels(self) -> list[tuple[str, int]]:
         """The members of an archive that have an ISA-needed note, with its level."""
@@ -264,15 +264,23 @@ _Use: TypeAlias = tuple[str | None, str | None, int, str]
 _Verdict: TypeAlias = tuple[int, Reach, list[str], str]
 """The instruction that it is about, the verdict, the path from an entry, and the reason."""
 
-def judge(
-    files: Sequence[tuple[Summaries, Sequence[int], bool, int]], asked: Sequence[str], level: int
-) -> list[tuple[int, int | None, list[tuple[_Use, _Verdict]]]]:
-    """Whether CPUs of `level` or more can get to the `asked` features and widths that they lack.
+_Place: TypeAlias = tuple[Sequence[int], bool, bool, int]
+"""The indexes of a file's libraries, whether it needs one that was not scanned, whether it is a
+target, and the lowest level on which it is loaded."""
 
-    With each file go the indexes of its libraries, whether it is a target, and the lowest level on
-    which it is loaded. For each come the level that it needs, the level that all of it was compiled
-    for, and its verdicts.
-    """
+@final
+class Lineup:
+    """The CPUs that the gate is asked about."""
+
+    def __new__(cls, asked: Sequence[Cpu]) -> Lineup: ...
+    def judge(
+        self, files: Sequence[tuple[Summaries, _Place]], asked: Sequence[str]
+    ) -> list[tuple[int, bool, list[tuple[_Use, _Verdict]]]]:
+        """Whether these CPUs can get to the `asked` features and widths that they lack.
+
+        For each file come the level that it needs, whether most of its vector code is unguarded
+        AVX, and its verdicts. Where it makes data executable, the feature is "code-from-data".
+        """
 
 def route(
     files: Sequence[CodeFile],

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from avxkit.binary import native
+from avxkit.binary.allow_file import CODE_FROM_DATA
 from avxkit.binary.features import is_compiled_in
 from avxkit.binary.loader import Binary
 from avxkit.binary.runtimes import is_system_runtime, runtime_part
@@ -17,7 +18,7 @@ from avxscan.model import Finding, Function, Object, Scan
 ISA_NEEDED = "isa-needed"
 _NOTE = ".note.gnu.property"
 _NOTE_WHY = "Its ISA-needed note makes ld.so refuse it on a CPU below that level."
-_VARIANT_WHY = "By its name, the file is the variant for newer CPUs. What picks it was not seen."
+_VARIANT_WHY = "The file has a twin for older CPUs, and what picks between them was not seen."
 
 
 class _File(NamedTuple):
@@ -31,8 +32,8 @@ class _File(NamedTuple):
 class Examiner:
     """Follows a scan for a check. With nothing `forbidden`, it only finds source lines."""
 
-    def __init__(self, forbidden: Collection[str], level: int | None) -> None:
-        self._forbidden, self._level = list(forbidden), level or 1
+    def __init__(self, forbidden: Collection[str], cpus: Sequence[native.Cpu]) -> None:
+        self._forbidden, self._lineup = list(forbidden), native.Lineup(cpus)
         self._files: dict[str, _File] = {}
         self._sources: dict[str, Sources] = {}
 
@@ -41,7 +42,8 @@ class Examiner:
             return
         libraries = [*code_file.needed, *code_file.filters, *code_file.auxiliaries]
         is_unlinked = code_file.kind in ("relocatable", "archive")
-        summaries = code_file.summaries(is_unlinked or not all(map(runtime_part, libraries)))
+        imports = is_unlinked or not all(map(runtime_part, libraries))
+        summaries = code_file.summaries(self._lineup, imports)
         file = _File(binary, summaries, libraries, is_unlinked, code_file.member_levels())
         self._files[binary.path] = file
 
@@ -58,8 +60,8 @@ class Examiner:
             # An unpacked file is gone before the verdicts are in, so take those it has on its own.
             addresses = [finding.address for finding in findings]
             if (file := self._files.get(binary.path)) and sources.has_any(addresses):
-                alone = [(file.summaries, (), True, binary.lowest_level)]
-                ((_, _, verdicts),) = native.judge(alone, self._forbidden, self._level)
+                alone = [(file.summaries, ((), False, True, binary.lowest_level))]
+                ((_, _, verdicts),) = self._lineup.judge(alone, self._forbidden)
                 addresses += [address for _, (address, *_) in verdicts]
             sources.keep(addresses)
 
@@ -69,9 +71,9 @@ class Examiner:
             return scan
         judged = [scanned for scanned in scan.objects if scanned.path in self._files]
         linked = self._linked(judged)
-        results = native.judge(linked, self._forbidden, self._level)
+        results = self._lineup.judge(linked, self._forbidden)
         variants = variant_levels(scanned.path for scanned in judged)
-        for scanned, (_, libraries, *_) in zip(judged, linked, strict=True):
+        for scanned, (_, (libraries, *_)) in zip(judged, linked, strict=True):
             # ld.so loads what a plain file needs on any CPU, whatever its name.
             for number in libraries if scanned.path not in variants else ():
                 variants.pop(judged[number].path, None)
@@ -79,12 +81,19 @@ class Examiner:
         verdicts = {path: dict(found) for path, (_, _, found) in by_path.items()}
         objects, findings = [], []
         for scanned in scan.objects:
-            needs, throughout, _ = by_path.get(scanned.path, (1, None, ()))
+            needs, is_throughout, found = by_path.get(scanned.path, (1, False, []))
+            if scanned.path in variants:
+                needs, is_throughout = 1, False
             file = self._files.get(scanned.path)
             notes = [(None, scanned.needed_level or 1), *(file.member_levels if file else ())]
             findings += [_note(scanned, member, level) for member, level in notes if level > 1]
+            findings += [
+                _mapping(scanned, member, address, path, why)
+                for (member, _, _, feature), (address, reach, path, why) in found
+                if feature == CODE_FROM_DATA and reach == "unknown"
+            ]
+            compiled_for = f"x86-64-v{needs}" if is_throughout else None
             needs = max(needs, *(level for _, level in notes))
-            compiled_for = f"x86-64-v{throughout}" if throughout else None
             objects.append(
                 dataclasses.replace(scanned, needs=f"x86-64-v{needs}", compiled_for=compiled_for)
             )
@@ -102,9 +111,9 @@ class Examiner:
                 finding.feature, variants.get(function.object)
             ):
                 reach, why = "unknown", _VARIANT_WHY
-            findings.append(
-                Finding(finding.rule, function, address, finding.feature, reach, tuple(path), why)
-            )
+            cause = why if reach == "unknown" else None
+            verdict = (address, finding.feature, reach, tuple(path), why)
+            findings.append(Finding(finding.rule, function, *verdict, cause=cause))
         return dataclasses.replace(scan, objects=tuple(objects), findings=tuple(findings))
 
     def with_sources(self, scan: Scan, *, only_failing: bool) -> Scan:
@@ -121,7 +130,7 @@ class Examiner:
 
     def _linked(
         self, objects: Sequence[Object]
-    ) -> list[tuple[native.Summaries, list[int], bool, int]]:
+    ) -> list[tuple[native.Summaries, tuple[list[int], bool, bool, int]]]:
         """A name may stand for several files, such as the copies in hwcaps folders."""
         by_name, by_user = defaultdict(list), defaultdict(list)
         for number, scanned in enumerate(objects):
@@ -131,10 +140,15 @@ class Examiner:
         linked = []
         for scanned in objects:
             file = self._files[scanned.path]
-            names = (os.path.basename(name).lower() for name in file.libraries)
-            libraries = {*by_user[scanned.path], *(n for name in names for n in by_name[name])}
-            is_target = scanned.needed_by is None
-            linked.append((file.summaries, sorted(libraries), is_target, scanned.lowest_level))
+            names = [os.path.basename(name) for name in file.libraries]
+            named = (number for name in names for number in by_name[name.lower()])
+            libraries = sorted({*by_user[scanned.path], *named})
+            # Files for Windows and macOS always need libraries that come only with those systems.
+            has_unseen = scanned.format == "elf" and not all(
+                by_name[name.lower()] or runtime_part(name) for name in names
+            )
+            place = (libraries, has_unseen, scanned.needed_by is None, scanned.lowest_level)
+            linked.append((file.summaries, place))
         return linked
 
 
@@ -144,17 +158,17 @@ def _is_meant_for(feature: str, level: int | None) -> bool:
     return level is not None and (is_in_no_level or is_compiled_in(feature, f"x86-64-v{level}"))
 
 
-def _note(scanned: Object, member: str | None, level: int) -> Finding:
-    """The note stands where a finding names its function, in reports and allow files."""
-    function = Function(
+def _stand_in(scanned: Object, member: str | None, name: str, address: int = 0) -> Function:
+    """For a finding that is about no function of the scan. Reports and allow files use its name."""
+    return Function(
         object=scanned.path,
         member=member,
-        section=_NOTE,
-        name=_NOTE,
-        symbol=_NOTE,
+        section=name,
+        name=name,
+        symbol=name,
         aliases=(),
         ifunc=None,
-        address=0,
+        address=address,
         size=0,
         fingerprint="0" * 16,
         instructions=0,
@@ -164,6 +178,17 @@ def _note(scanned: Object, member: str | None, level: int) -> Finding:
         license=0,
         features=(),
     )
+
+
+def _mapping(
+    scanned: Object, member: str | None, address: int, path: list[str], why: str
+) -> Finding:
+    function = _stand_in(scanned, member, path[-1], address)
+    return Finding(CODE_FROM_DATA, function, address, None, "unknown", tuple(path), why, cause=why)
+
+
+def _note(scanned: Object, member: str | None, level: int) -> Finding:
+    function = _stand_in(scanned, member, _NOTE)
     if level <= scanned.lowest_level:
         why = f"The loader picks this file only on CPUs of x86-64-v{scanned.lowest_level} or more."
         return Finding(ISA_NEEDED, function, 0, f"x86-64-v{level}", "guarded", (_NOTE,), why)

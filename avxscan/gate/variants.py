@@ -1,5 +1,6 @@
 """Files that a package ships once for each kind of CPU, and chooses among when it runs."""
 
+import glob
 import os
 import re
 from collections import defaultdict
@@ -18,16 +19,30 @@ _CPU_NAME = re.compile(rf"[-_./](?:{_GROUPS}|{_BASELINE_NAMES})(?![a-z0-9])", re
 
 def variant_levels(paths: Iterable[str]) -> dict[str, int]:
     """The level in the path of each file that has a twin for older CPUs, as `fast_avx2.so` has in
-    `fast.so`."""
+    `fast.so`. The twin counts whether or not it was scanned."""
     twins: dict[str, dict[str, int]] = defaultdict(dict)
-    for path in paths:
-        folder, name = os.path.split(path)
-        above, own = os.path.split(folder)
-        levels = (int(m.lastgroup[1]) for m in _CPU_NAME.finditer(f"/{own}/{name}") if m.lastgroup)
-        twins[above + _CPU_NAME.sub("", f"/{own}/{name}")][path] = max(levels, default=1)
+    scanned = list(paths)
+    folders = {os.path.dirname(path) for path in scanned if _level(path) > 1}
+    beside = [
+        path for folder in folders for path in glob.glob(os.path.join(glob.escape(folder), "*"))
+    ]
+    for path in {*scanned, *beside}:
+        above = os.path.dirname(os.path.dirname(path))
+        twins[above + _CPU_NAME.sub("", _end(path))][path] = _level(path)
     return {
         path: level
         for levels in twins.values()
         for path, level in levels.items()
         if level > min(levels.values())
     }
+
+
+def _end(path: str) -> str:
+    """The file's name and its folder's."""
+    folder, name = os.path.split(path)
+    return f"/{os.path.basename(folder)}/{name}"
+
+
+def _level(path: str) -> int:
+    names = _CPU_NAME.finditer(_end(path))
+    return max((int(name.lastgroup[1]) for name in names if name.lastgroup), default=1)

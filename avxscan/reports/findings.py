@@ -17,6 +17,7 @@ from avxscan.reports.table import archive_member, function_label
 REMEDIES = {
     "isa-needed": "ld.so refuses this file on a CPU below that level. Build it without -mneeded "
     "and -z x86-64-vN, against a C library for the lower level",
+    "code-from-data": "scan the code that it maps, or excuse the function in an allow file",
     "missing-vzeroupper": "put vzeroupper before this return or call",
     "sse-after-avx": "use the VEX form of this instruction, or put vzeroupper before it",
     "intrinsic-not-inlined": "give this function the intrinsic's #[target_feature(enable = ...)]",

@@ -31,5 +31,5 @@ pub use error::{Cause, Error, Result};
 pub use formats::archive::thin_members;
 pub use formats::{Facts, FileOffset, Format, Kind, identify, supplementary_file};
 pub use queries::*;
-pub use reach::{Judgment, Reach, Summary, Unit, Verdict, judge};
+pub use reach::{Judgment, Lineup, Links, Reach, Verdict};
 pub use siblings::Evidence;

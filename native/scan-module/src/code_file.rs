@@ -8,7 +8,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use crate::reach::Summaries;
+use crate::reach::{Lineup, Summaries};
 use crate::run::{run, run_here};
 use crate::values::{CallInstruction, Function, Listing, Route, Scan};
 
@@ -118,8 +118,8 @@ impl CodeFile {
         run(py, || self.binary.hints(&addresses))
     }
 
-    fn summaries(&self, py: Python, imports: bool) -> PyResult<Summaries> {
-        run(py, || self.binary.summaries(imports)).map(Summaries)
+    fn summaries(&self, py: Python, lineup: &Lineup, imports: bool) -> PyResult<Summaries> {
+        run(py, || self.binary.summaries(&lineup.0, imports)).map(Summaries)
     }
 
     fn member_levels(&self, py: Python) -> PyResult<Vec<(String, u32)>> {

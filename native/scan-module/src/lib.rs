@@ -19,7 +19,7 @@ mod native {
     #[pymodule_export]
     use crate::cpu::Cpu;
     #[pymodule_export]
-    use crate::reach::{Summaries, judge};
+    use crate::reach::{Lineup, Summaries};
     #[pymodule_export]
     use crate::run::CodeFileError;
     use crate::run::run_here;

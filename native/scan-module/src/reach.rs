@@ -1,12 +1,19 @@
 //! The summaries of files, and the verdicts that come of joining them.
 
-use avxkit_core::{Reach, Summary, Unit};
+use avxkit_core::{Links, Reach};
 use pyo3::prelude::*;
 
+use crate::cpu::Cpu;
 use crate::run::run;
 
 #[pyclass(frozen, module = "avxkit.binary.native")]
-pub struct Summaries(pub Vec<Summary>);
+pub struct Summaries(pub avxkit_core::Summaries);
+
+#[pyclass(frozen, module = "avxkit.binary.native")]
+pub struct Lineup(pub avxkit_core::Lineup);
+
+/// Libraries, whether one is unseen, whether the file is a target, and its lowest level.
+type Place = (Vec<usize>, bool, bool, u8);
 
 /// Member, section, function, feature; address, reach, path, why.
 type Verdict = (
@@ -14,47 +21,51 @@ type Verdict = (
     (u64, &'static str, Vec<String>, String),
 );
 
-/// The level that a file needs, and the one that it was compiled for.
-type Judgment = (u8, Option<u8>, Vec<Verdict>);
+#[pymethods]
+impl Lineup {
+    #[new]
+    fn new(asked: Vec<Py<Cpu>>) -> Self {
+        let asked: Vec<_> = asked.iter().map(|cpu| cpu.get().0.clone()).collect();
+        Lineup(avxkit_core::Lineup::new(&asked))
+    }
 
-/// `native.pyi` describes the tuples.
-#[pyfunction]
-pub fn judge(
-    py: Python,
-    files: Vec<(Py<Summaries>, Vec<usize>, bool, u8)>,
-    asked: Vec<String>,
-    level: u8,
-) -> PyResult<Vec<Judgment>> {
-    let mut starts = vec![0];
-    for (summaries, ..) in &files {
-        starts.push(starts[starts.len() - 1] + summaries.get().0.len());
+    /// `native.pyi` describes the tuples.
+    fn judge(
+        &self,
+        py: Python,
+        files: Vec<(Py<Summaries>, Place)>,
+        asked: Vec<String>,
+    ) -> PyResult<Vec<(u8, bool, Vec<Verdict>)>> {
+        let links = |(libraries, has_unseen_library, is_target, lowest_level)| Links {
+            libraries,
+            has_unseen_library,
+            is_target,
+            lowest_level,
+        };
+        let files: Vec<_> = (files.iter())
+            .map(|(summaries, place)| (&summaries.get().0, links(place.clone())))
+            .collect();
+        let judgments = run(py, || Ok(avxkit_core::judge(&self.0, &files, &asked)))?;
+        let verdict = |v: avxkit_core::Verdict| {
+            let reach = match v.reach {
+                Reach::Guarded => "guarded",
+                Reach::Unknown => "unknown",
+                Reach::Unguarded => "unguarded",
+            };
+            (
+                (v.member, v.section, v.function, v.feature),
+                (v.address, reach, v.path, v.why),
+            )
+        };
+        let judgments = judgments.into_iter();
+        Ok(judgments
+            .map(|j| {
+                (
+                    j.needs,
+                    j.is_throughout,
+                    j.verdicts.into_iter().map(verdict).collect(),
+                )
+            })
+            .collect())
     }
-    let units_of = |&file: &usize| starts[file]..starts[file + 1];
-    let mut units = Vec::new();
-    for (summaries, libraries, is_target, lowest_level) in &files {
-        units.extend(summaries.get().0.iter().map(|summary| Unit {
-            summary,
-            libraries: libraries.iter().flat_map(units_of).collect(),
-            is_target: *is_target,
-            lowest_level: *lowest_level,
-        }));
-    }
-    let mut judgments = run(py, || Ok(avxkit_core::judge(&units, &asked, level)))?.into_iter();
-    let of_file = |file| {
-        let (mut needs, mut throughout, mut verdicts) = (1, None, Vec::new());
-        for judgment in judgments.by_ref().take(units_of(&file).len()) {
-            (needs, throughout) = (needs.max(judgment.needs), judgment.throughout);
-            verdicts.extend(judgment.verdicts.into_iter().map(|v| {
-                let reach = match v.reach {
-                    Reach::Guarded => "guarded",
-                    Reach::Unknown => "unknown",
-                    Reach::Unguarded => "unguarded",
-                };
-                let subject = (v.member, v.section, v.function, v.feature);
-                (subject, (v.address, reach, v.path, v.why))
-            }));
-        }
-        (needs, throughout, verdicts)
-    };
-    Ok((0..files.len()).map(of_file).collect())
 }

@@ -2,129 +2,19 @@
 
 import signal
 import subprocess
+from collections import defaultdict
+from pathlib import Path
 
 import pytest
 
 from fixtures.toolchain import build_text
+from tests.avxscan.gate.programs import CLASSES, LINUX, MAIN, PORTABLE, PRELUDE, SUPPORTS
 from tests.avxscan.samples import YMM, library, program, relocatable, scan_json
 from tests.commands import run
 
 GATE = ("--max-level=x86-64-v2", "--unguarded")
-PRELUDE = r"""
-#include <cpuid.h>
-#include <pthread.h>
-#include <stdlib.h>
-#define APART __attribute__((noinline, unused))
-#define WIDE __asm__ volatile("vpaddd %ymm0, %ymm1, %ymm2; vzeroupper")
-APART static void wide(void) { WIDE; }
-APART static void plain(void) { __asm__ volatile(""); }
-APART static int has_avx2(void) {
-    unsigned a, b, c, d;
-    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & bit_AVX2);
-}
-"""
-MAIN = "int main(int argc, char **argv) { (void)argc, (void)argv; %s; return 0; }"
-SUPPORTS = '__builtin_cpu_supports("%s")'
-# The verdict, the declarations, and the body of main.
-PROGRAMS = {
-    "call": ("unguarded", "", "wide()"),
-    "other branch": ("unguarded", "", "if (argc == 1) wide()"),
-    "initializer": ("unguarded", "__attribute__((constructor)) void first(void) { wide(); }", ""),
-    "table": ("unguarded", "void (*table[])(void) = {plain, wide};", "table[argc]()"),
-    "thread": (
-        "unguarded",
-        "static void *work(void *p) { wide(); return p; }",
-        "pthread_t t; pthread_create(&t, 0, work, 0); pthread_join(t, 0)",
-    ),
-    "fallback": ("unguarded", "", "if (has_avx2()) plain(); else wide()"),
-    "after the check": ("unguarded", "", "if (has_avx2()) plain(); wide()"),
-    "too little": ("unguarded", "", f"if ({SUPPORTS % 'sse4.1'}) wide()"),
-    "picked for too little": (
-        "unguarded",
-        "void (*volatile picked)(void) = plain;",
-        f"if ({SUPPORTS % 'sse4.1'}) picked = wide; picked()",
-    ),
-    "builtin": ("guarded", "", f"if ({SUPPORTS % 'avx2'}) wide()"),
-    "cpuid": ("guarded", "", "if (has_avx2()) wide()"),
-    "inside": ("guarded", "", "if (has_avx2()) WIDE; if (has_avx2()) wide()"),
-    "exit": ("guarded", "", "if (!has_avx2()) exit(0); wide()"),
-    "flag": (
-        "guarded",
-        "int level; __attribute__((constructor)) void first(void) { level = has_avx2() ? 3 : 1; }",
-        "if (level >= 2) wide()",
-    ),
-    "cached": (
-        "guarded",
-        "APART int fast(void) { static int is = -1; if (is < 0) is = has_avx2(); return is; }",
-        "if (fast()) wide()",
-    ),
-    "pointer": (
-        "guarded",
-        "void (*volatile picked)(void);",
-        "picked = has_avx2() ? wide : plain; picked()",
-    ),
-    "ifunc": (
-        "guarded",
-        "void (*pick(void))(void) { return has_avx2() ? wide : plain; }"
-        'void chosen(void) __attribute__((ifunc("pick")));',
-        "chosen()",
-    ),
-    "picked once": (
-        "guarded",
-        "void (*picked)(void); pthread_once_t once; void pick(void) { unsigned a, b, c, d;"
-        "picked = __get_cpuid_count(7, 0, &a, &b, &c, &d) && b & bit_AVX2 ? wide : plain; }",
-        "pthread_once(&once, pick); picked()",
-    ),
-    "row of a table": (
-        "guarded",
-        "typedef struct { void (*f)(void), (*g)(void); } row;"
-        "static const row rows[] = {{plain, plain}, {wide, wide}};"
-        "APART const row *pick(void) { return &rows[has_avx2()]; }",
-        "pick()->g()",
-    ),
-    "stub for another CPU": (
-        "guarded",
-        'int has_neon(void); __asm__(".text; .type has_neon, @function; has_neon: xor %eax, %eax;"'
-        '"ret; .size has_neon, 3");',
-        "if (has_avx2() || has_neon()) wide()",
-    ),
-    "glibc": ("guarded", "#include <sys/platform/x86.h>\n", "if (CPU_FEATURE_ACTIVE(AVX2)) wide()"),
-    "off switch": (
-        "guarded",
-        'int use; APART void init(void) { use = has_avx2(); if (getenv("OFF")) use = 0; }',
-        "init(); if (use) wide()",
-    ),
-    "mask in a variable": (
-        "guarded",
-        "unsigned needed = bit_AVX2; APART int fast(void) { unsigned a, b = 0, c, d;"
-        "__get_cpuid_count(7, 0, &a, &b, &c, &d); return (b & needed) == needed; }",
-        "if (fast()) wide()",
-    ),
-    "lazy table": (
-        "unknown",
-        "static void choose(void); static void (*const table[])(void) = {choose, plain, wide};"
-        "APART static int *best(void) { static int *volatile p; return p ?: (p = calloc(1, 4)); }"
-        'static void choose(void) { *best() = strtol(has_avx2() ? "2" : "1", 0, 0);'
-        "table[*best()](); }",
-        "table[*best()]()",
-    ),
-    "check in dead code": (
-        "unknown",
-        f"void dead(void) {{ if ({SUPPORTS % 'sse4.1'}) wide(); }}",
-        "",
-    ),
-    "thread's flag": (
-        "unknown",
-        "__thread int use; APART void init(void) { use = has_avx2(); }",
-        "init(); if (use) wide()",
-    ),
-    "check in a table": (
-        "unknown",
-        "int (*volatile checks[])(void) = {has_avx2, rand};",
-        "if (checks[argc - 1]()) wide()",
-    ),
-    "kept": ("unknown", "void (*volatile kept)(void);", "kept = wide"),
-}
+PROGRAMS = PORTABLE | LINUX
+MAC = "--target=x86_64-apple-macos11 -fuse-ld=lld -nostdlib -Wl,-undefined,dynamic_lookup"
 RUST = """
 #[inline(never)]
 fn wide() { unsafe { std::arch::asm!("vpaddd ymm2, ymm1, ymm0", "vzeroupper", out("xmm2") _) } }
@@ -159,16 +49,41 @@ def agrees_with_qemu(app, is_unguarded):
     return document["findings"]
 
 
-@pytest.mark.parametrize("compiler", ["gcc -O2", "clang -O2", "gcc -O0 -no-pie"])
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_c_programs(tmp_path, name, compiler):
-    expected, declarations, body = PROGRAMS[name]
+@pytest.mark.parametrize(
+    "compiler",
+    ["gcc -O2", "clang -O2", "gcc -O0 -no-pie", "x86_64-w64-mingw32-gcc -O2", f"clang -O2 {MAC}"],
+    ids=["gcc", "clang", "unoptimized", "pe", "mach-o"],
+)
+def test_a_program_has_one_verdict_however_it_is_built(tmp_path, compiler):
+    is_linux = "mingw" not in compiler and MAC not in compiler
+    programs = PORTABLE | CLASSES | (LINUX if is_linux else {})
     compiler, *flags = compiler.split()
-    source = PRELUDE + declarations + MAIN % body
-    flags += ["-s", "-pthread", "-Wno-misleading-indentation"]
-    app = program(tmp_path / "app", *flags, source=source, compiler=compiler)
-    findings = agrees_with_qemu(app, expected == "unguarded")
-    assert {finding["reach"] for finding in findings} == {expected}
+    (tmp_path / "source").mkdir()
+    for name, written in programs.items():
+        source = tmp_path / "source" / ("app.cc" if name in CLASSES else "app.c")
+        source.write_text(written.source())
+        options = [*flags, "-w", *["-fno-rtti", "-fno-exceptions"] * (name in CLASSES)]
+        if "mingw" in compiler and name in CLASSES:
+            # MinGW's C++ compiler is a large package of its own.
+            command = ["clang", "--target=x86_64-w64-mingw32", "-c", *options, source]
+            source = source.with_suffix(".obj")
+            subprocess.run([*command, "-o", source], check=True)
+        subprocess.run(
+            [compiler, *options, "-s", source, "-o", tmp_path / f"{name}.exe"], check=True
+        )
+        source.unlink()
+        if compiler == "gcc" and "-O2" in flags:
+            assert crashes(tmp_path / f"{name}.exe") == written.crashes, name
+    found = defaultdict(set)
+    for finding in scan_json(tmp_path, "--cpu=nehalem", status=1)["findings"]:
+        found[Path(finding["object"]).stem].add(finding["reach"])
+    wrong = {n: found[n] for n, written in programs.items() if found[n] != {written.verdict}}
+    # What a compiler puts in line or in a cold part may make the same source easier to decide.
+    assert {n: v for n, v in wrong.items() if not is_also_right(programs[n], v)} == {}
+
+
+def is_also_right(written, found):
+    return written.verdict == "unknown" and found == {"unguarded" if written.crashes else "guarded"}
 
 
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
@@ -221,7 +136,7 @@ def test_a_file_that_is_named_for_newer_cpus_beside_its_twin(tmp_path):
     variant = module("m_avx2.so", "wide()")
     assert verdicts(tmp_path) == {"wide": "unguarded"}
     module("m.so", "plain()")
-    assert verdicts(tmp_path) == {"wide": "unknown"}
+    assert verdicts(tmp_path) == verdicts(variant) == {"wide": "unknown"}
     source = "void PyInit_m(void);" + MAIN % "PyInit_m()"
     assert crashes(program(tmp_path / "app", variant, source=source))
     assert verdicts(tmp_path) == {"wide": "unguarded"}
@@ -238,8 +153,7 @@ def test_the_builtin_does_not_make_a_check_of_every_argument(tmp_path, level):
 
 
 def test_unknown_code_is_named_and_keeps_the_level_open(tmp_path):
-    _, declarations, body = PROGRAMS["kept"]
-    app = program(tmp_path / "app", "-O2", source=PRELUDE + declarations + MAIN % body)
+    app = program(tmp_path / "app", "-O2", source=PROGRAMS["on switch"].source())
     said = run("avxscan", app, *GATE).stdout
     assert "cannot tell what it needs" in said and "unknown    wide " in said
     assert "may crash" in run("avxscan", app, "--max-level=v2", status=1).stderr
@@ -247,7 +161,7 @@ def test_unknown_code_is_named_and_keeps_the_level_open(tmp_path):
 
 @pytest.mark.parametrize("name", ["builtin", "call"])
 def test_static_glibc_needs_no_allow_file(tmp_path, name):
-    source = PRELUDE + MAIN % PROGRAMS[name][2]
+    source = PROGRAMS[name].source()
     app = program(tmp_path / "app", "-O2", "-static", "-s", source=source)
     findings = agrees_with_qemu(app, name == "call")
     assert len({f["fingerprint"] for f in findings if f["reach"] == "unguarded"}) == (
@@ -287,17 +201,21 @@ def test_a_limit_that_a_check_sets_is_a_guard(tmp_path):
         "func main() { println(strings.Index(os.Args[0], os.Args[0][1:])) }\n"
     )
     subprocess.run(["go", "build", "-ldflags=-s", "-o", "app", "main.go"], cwd=tmp_path, check=True)
-    assert "indexbody" in {finding["name"] for finding in agrees_with_qemu(tmp_path / "app", False)}
+    found = {(f["name"], f["reach"]) for f in agrees_with_qemu(tmp_path / "app", False)}
+    assert ("indexbody", "guarded") in found and {reach for _, reach in found} == {"guarded"}
 
 
 @pytest.mark.parametrize("name", ["call", "builtin"])
 def test_a_path_crosses_into_a_library(tmp_path, name):
     lib = library(tmp_path / "libwork.so", {"work": "call deep@PLT", "deep": YMM, "other": ""})
-    source = "void work(void);" + MAIN % PROGRAMS[name][2].replace("wide", "work")
+    source = "void work(void);" + MAIN % PROGRAMS[name].body.replace("wide", "work")
     app = program(tmp_path / "app", "-O2", lib, "-Wl,-rpath,$ORIGIN", source=source)
     assert crashes(app) == (name == "call")
     finding = scan_json(app, *GATE, status=int(name == "call"))["findings"][0]
-    assert (finding["reach"], finding["path"][-3:]) == (PROGRAMS[name][0], ["main", "work", "deep"])
+    assert (finding["reach"], finding["path"][-3:]) == (
+        PROGRAMS[name].verdict,
+        ["main", "work", "deep"],
+    )
 
 
 def test_an_export_alone_proves_nothing(tmp_path):
@@ -306,7 +224,7 @@ def test_an_export_alone_proves_nothing(tmp_path):
         "void dispatch(void) { if (has_avx2()) variant(); } void careless(void) { wide(); }"
     )
     lib = build_text(tmp_path / "lib.so", source, "-O1", "-shared", "-fPIC")
-    assert verdicts(lib) == {"variant": "guarded", "spare": "unknown", "wide": "unguarded"}
+    assert verdicts(lib) == {"variant": "unknown", "spare": "unknown", "wide": "unguarded"}
     lib = library(tmp_path / "libone.so", {"one": YMM, "two": "", "three": ""})
     assert "cannot tell" in run("avxscan", lib, *GATE).stderr
     run("avxscan", lib, GATE[0], status=1)
@@ -337,13 +255,10 @@ def test_a_static_library_hands_its_answer_from_member_to_member(tmp_path):
     assert verdicts(tmp_path / "unchecked.a") == {"wide": "unguarded"}
 
 
-@pytest.mark.parametrize(("check", "expected"), [("has_avx2()", "unknown"), ("1", "unguarded")])
-def test_the_other_exports_of_a_python_module_that_checks_the_cpu(tmp_path, check, expected):
-    source = PRELUDE + "void helper(void) { wide(); }"
-    source += f"void *PyInit_m(void) {{ return {check} ? malloc(1) : 0; }}"
-    source += "".join(f"float times{n}(float x) {{ return {n + 3} * x; }}" for n in range(4))
+def test_the_other_exports_of_a_python_module_are_no_way_in(tmp_path):
+    source = PRELUDE + "void helper(void) { wide(); } void PyInit_m(void) { plain(); }"
     module = build_text(tmp_path / "m.so", source, "-O2", "-shared", "-fPIC")
-    assert verdicts(module) == {"wide": expected}
+    assert verdicts(module) == {"wide": "guarded"}
 
 
 def test_a_method_table_is_a_way_in(tmp_path):
@@ -354,12 +269,97 @@ def test_a_method_table_is_a_way_in(tmp_path):
     )
     module = build_text(tmp_path / "m.so", source, "-O2", "-shared", "-fPIC")
     assert verdicts(module) == {"wide": "unguarded"}
-    source = source.replace("void *PyInit_m(void)", "APART static void *create_avx2(void)")
-    source += 'void *PyInit_m(void) { return getenv("FAST") ? create_avx2() : 0; }'
-    # Code with SSE shows that the file was not compiled for AVX throughout.
-    source += "".join(f"float times{n}(float x) {{ return {n + 3} * x; }}" for n in range(4))
-    module = build_text(tmp_path / "variant.so", source, "-O2", "-shared", "-fPIC")
+    source = source.replace("{0, 0, 0, 0}", '{"usable", (void *)usable, 4, 0}, {0, 0, 0, 0}')
+    usable = "void *PyBool_FromLong(long); static void *usable(void) {"
+    usable += "return PyBool_FromLong(has_avx2()); } static struct"
+    source = source.replace("static struct", usable)
+    module = build_text(tmp_path / "telling.so", source, "-O2", "-shared", "-fPIC")
     assert verdicts(module) == {"wide": "unknown"}
+
+
+@pytest.mark.parametrize(
+    ("check", "cpu", "answer"),
+    [
+        ("has_avx2()", "haswell", "runs"),
+        ("has_avx2()", "haswell,-xsave", "crashes"),
+        (SUPPORTS % "avx2", "haswell,-xsave", "runs"),
+        (SUPPORTS % "avx2", "haswell,-bmi2", "crashes"),
+        (SUPPORTS % "x86-64-v3", "haswell,-bmi2", "runs"),
+    ],
+)
+def test_a_cpu_with_a_feature_taken_away(tmp_path, check, cpu, answer):
+    body = f'if ({check}) {{ wide(); __asm__ volatile("pext %%eax, %%eax, %%eax" ::: "eax"); }}'
+    app = program(tmp_path / "app", "-O2", "-s", source=PRELUDE + MAIN % body)
+    assert crashes(app, cpu.capitalize()) == (answer == "crashes")
+    assert scan_json(app, f"--cpu={cpu}", status=None)["answer"] == answer
+
+
+@pytest.mark.parametrize(
+    ("compiler", "declaration", "check", "questions"),
+    [
+        (
+            "x86_64-w64-mingw32-gcc",
+            "__declspec(dllimport) int IsProcessorFeaturePresent(int);",
+            "if (IsProcessorFeaturePresent(%s)) wide()",
+            {"40": "guarded", "37": "unguarded", "23": "unguarded"},
+        ),
+        (
+            f"clang {MAC}",
+            "int sysctlbyname(const char *, void *, unsigned long *, void *, unsigned long);",
+            'int is = 0; unsigned long n = 4; sysctlbyname("%s", &is, &n, 0, 0); if (is) wide()',
+            {
+                "hw.optional.avx2_0": "guarded",
+                "hw.optional.sse4_1": "unguarded",
+                "hw.ncpu": "unguarded",
+            },
+        ),
+    ],
+    ids=["windows", "macos"],
+)
+def test_a_system_s_answer_depends_on_the_question(
+    tmp_path, compiler, declaration, check, questions
+):
+    compiler, *flags = compiler.split()
+    for question in questions:
+        source = PRELUDE + declaration + MAIN % (check % question)
+        build_text(tmp_path / f"{question}.exe", source, "-O2", *flags, compiler=compiler)
+    findings = scan_json(tmp_path, "--cpu=nehalem", status=1)["findings"]
+    assert {Path(f["object"]).stem: f["reach"] for f in findings} == questions
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [("has_avx2()", "guarded"), ("has_sse41()", "unguarded"), ("2", "unguarded")],
+)
+def test_an_import_is_a_check_by_what_it_does(tmp_path, answer, expected):
+    source = PRELUDE + f"int cpuinfo_has_avx2(void) {{ return {answer}; }}"
+    lib = build_text(
+        tmp_path / "libask.so", source, "-O2", "-shared", "-fPIC", "-Wl,-soname,libask.so"
+    )
+    source = PRELUDE + "int cpuinfo_has_avx2(void);" + MAIN % "if (cpuinfo_has_avx2()) wide()"
+    app = program(tmp_path / "app", "-O2", lib, "-Wl,-rpath,$ORIGIN", source=source)
+    assert crashes(app) == (expected == "unguarded")
+    assert verdicts(app) == {"wide": expected}
+    assert verdicts(app, "--no-deps") == {"wide": "unknown"}
+
+
+def test_lzcnt_does_not_crash(tmp_path):
+    app = program(tmp_path / "app", source=MAIN % '__asm__("lzcnt %%eax, %%eax" ::: "eax")')
+    assert not crashes(app) and verdicts(app, feature="abm") == {"main": "unknown"}
+
+
+def test_code_that_is_mapped_from_data_is_unknown(tmp_path):
+    source = "#include <sys/mman.h>\n#include <string.h>\n" + MAIN % (
+        "void *code = mmap(0, 4096, PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);"
+        'memcpy(code, "\\xc5\\xf8\\x77\\xc3", 4);'  # vzeroupper; ret
+        "mprotect(code, 4096, PROT_READ | PROT_EXEC); ((void (*)(void))code)()"
+    )
+    app = program(tmp_path / "app", "-O2", source=source)
+    (finding,) = scan_json(app, "--cpu=nehalem", status=3)["findings"]
+    assert crashes(app) and (finding["rule"], finding["name"]) == ("code-from-data", "main")
+    run("avxscan", app, "--max-level=v2")
+    (tmp_path / "allow").write_text("app main code-from-data")
+    run("avxscan", app, "--cpu=nehalem", "--allow", tmp_path / "allow")
 
 
 def test_a_file_compiled_for_a_level_is_reported_once(tmp_path):

@@ -25,7 +25,7 @@ type LazyProgram<'a> = OnceLock<Program<'a>>;
 
 self_cell::self_cell!(
     struct Open {
-        owner: Files,
+        owner: Arc<Files>,
         #[not_covariant]
         dependent: LazyProgram,
     }
@@ -49,7 +49,7 @@ impl Binary {
     fn new(contents: Arc<Contents>, debug: DebugFile) -> Result<Self> {
         let facts = formats::facts(&contents)?;
         contents.release();
-        let open = Open::new(Files { contents, debug }, |_| OnceLock::new());
+        let open = Open::new(Arc::new(Files { contents, debug }), |_| OnceLock::new());
         Ok(Binary { open, facts })
     }
 
@@ -79,6 +79,15 @@ impl Binary {
 
     pub fn bytes(&self) -> &[u8] {
         self.contents()
+    }
+
+    /// The same file, without the memory that its analysis takes.
+    pub(super) fn unanalyzed(&self) -> Self {
+        let open = Open::new(Arc::clone(self.open.borrow_owner()), |_| OnceLock::new());
+        Binary {
+            open,
+            facts: self.facts.clone(),
+        }
     }
 
     pub(super) fn contents(&self) -> &Contents {

@@ -26,6 +26,7 @@ pub use function::Function;
 pub use hot_code::{NarrowLoop, Sibling};
 pub use listing::{Line, Listing};
 pub use locate::Location;
+pub use reach::{Summaries, judge};
 pub use route::{Goal, Route, route};
 pub use scan::{Finding, Scan};
 pub use selector::Selector;

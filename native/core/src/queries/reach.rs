@@ -3,15 +3,47 @@
 use super::binary::Binary;
 use crate::error::Result;
 use crate::formats::{self, Kind, archive};
-use crate::reach::Summary;
+use crate::reach::{self, Exchange, Judgment, Lineup, Links, Summary};
+use crate::recover::Program;
+
+/// What leads to what in a file, and past which CPU checks.
+pub struct Summaries {
+    /// One for the file, or for each member of an archive.
+    parts: Vec<Summary>,
+    /// To go through it again, if another file turns out to tell it about the CPU.
+    file: Option<Binary>,
+    imports: bool,
+}
+
+/// For each file, whether the CPUs that `lineup` was asked about get to the `asked` features.
+pub fn judge(lineup: &Lineup, files: &[(&Summaries, Links)], asked: &[String]) -> Vec<Judgment> {
+    let parts: Vec<_> = files
+        .iter()
+        .map(|(s, links)| (&s.parts[..], links))
+        .collect();
+    reach::judge(lineup, &parts, asked, |number, given| {
+        let Summaries { file, imports, .. } = files[number].0;
+        let summarize = |program: &Program| Summary::new(program, lineup, given, *imports);
+        Some(file.as_ref()?.each_program(summarize).ok()?.0)
+    })
+}
 
 impl Binary {
-    /// One for the file, or for each member of an archive. A later scan reuses the analysis.
-    pub fn summaries(&self, imports: bool) -> Result<Vec<Summary>> {
-        if self.facts.kind != Kind::Archive {
-            return self.with_kept_program(|program| vec![Summary::new(program, imports)]);
-        }
-        Ok(self.each_program(|program| Summary::new(program, true))?.0)
+    /// Without `imports`, calls into other files are left out. A later scan reuses the analysis.
+    pub fn summaries(&self, lineup: &Lineup, imports: bool) -> Result<Summaries> {
+        self.keep_analysis()?;
+        let given = Exchange::default();
+        let (parts, _) =
+            self.each_program(|program| Summary::new(program, lineup, &given, imports))?;
+        let file = parts
+            .iter()
+            .any(Summary::is_open)
+            .then(|| self.unanalyzed());
+        Ok(Summaries {
+            parts,
+            file,
+            imports,
+        })
     }
 
     /// The members of an archive that have an ISA-needed note, with its level.

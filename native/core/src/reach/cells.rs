@@ -8,6 +8,7 @@ use super::value::{Operation, Value, mask};
 
 /// The vector registers and the stack are kept as memory, at made-up addresses from here on.
 pub(super) const VECTORS: u64 = 0x7e00 << 32;
+pub(super) const VECTOR_BYTES: u64 = 64;
 
 #[derive(Clone, PartialEq)]
 pub(super) struct Cell {
@@ -19,6 +20,16 @@ pub(super) struct Cell {
 }
 
 impl Cell {
+    /// A cell that is set on all CPUs.
+    pub fn new(address: u64, bytes: usize, value: Value) -> Self {
+        Cell {
+            address,
+            bytes,
+            value,
+            written: ALL,
+        }
+    }
+
     pub fn extent(&self) -> Range<u64> {
         span(self.address, self.bytes)
     }
@@ -36,7 +47,7 @@ impl Cell {
     }
 }
 
-fn span(address: u64, bytes: usize) -> Range<u64> {
+pub(super) fn span(address: u64, bytes: usize) -> Range<u64> {
     address..address.saturating_add(bytes as u64)
 }
 
@@ -59,6 +70,10 @@ impl Cells {
         self.starting_in(span(address, 1)).first()
     }
 
+    pub fn touching(&self, extent: Range<u64>) -> &[Cell] {
+        &self.0[self.overlapping(extent)]
+    }
+
     fn overlapping(&self, extent: Range<u64>) -> Range<usize> {
         let first = (self.0).partition_point(|cell| cell.extent().end <= extent.start);
         let rest = self.0[first..].iter();
@@ -68,7 +83,7 @@ impl Cells {
     /// `beneath` gives what is there where nothing was stored. None if nothing was at all.
     pub fn load(&self, address: u64, bytes: usize, beneath: impl Fn() -> Value) -> Option<Value> {
         let mut result: Option<Value> = None;
-        for cell in &self.0[self.overlapping(span(address, bytes))] {
+        for cell in self.touching(span(address, bytes)) {
             if (cell.address, cell.bytes, cell.written) == (address, bytes, ALL) {
                 return Some(cell.value.clone());
             }
@@ -78,7 +93,10 @@ impl Cells {
             };
             let covered = Value::exactly(mask(cell.bytes)).with(shift, 8 * distance);
             let old = result.unwrap_or_else(&beneath);
-            let rest = old.apply(Operation::And, &covered.with(Operation::Xor, !0));
+            let rest = match covered.with(Operation::Xor, !0).low(bytes) {
+                none if none.exact() == Some(0) => none,
+                uncovered => old.apply(Operation::And, &uncovered),
+            };
             let part = cell.value.with(shift, 8 * distance);
             let new = rest.apply(Operation::Or, &part.apply(Operation::And, &covered));
             result = Some(new.merge(cell.written, &old, ALL & !cell.written));
@@ -107,9 +125,9 @@ impl Cells {
         }
     }
 
-    /// Join the cells of another path to these. `adopts` picks those of its cells that get a blank
-    /// one here if they overlap none. `merge` gets each cell that differs, with the other's value
-    /// and the CPUs that wrote it, and says whether to keep the cell.
+    /// Join the cells of another path to these. A cell that only the other path has is ignored,
+    /// unless `adopts` wants it. `merge` is called for each cell that differs, with the other
+    /// path's value and the CPUs that stored that, and says whether to keep the cell.
     pub fn merge(
         &mut self,
         other: &Cells,

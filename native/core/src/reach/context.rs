@@ -1,228 +1,231 @@
-//! All that the walk of a function can ask about the rest of the file.
+//! All that the walk of a function can ask about the rest of its file, and about other files.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::OnceLock;
 
-use super::branch::Ways;
-use super::cells::{Cell, Cells, VECTORS};
-use super::conventions;
-use super::index::{Field, How, Index};
-use super::layout::Layout;
-use super::state::{RAX, RBX, RDI, RSP, State};
-use super::value::Value;
+use rayon::prelude::*;
 
-pub(super) const STACK_ARGUMENTS: u64 = 10;
-/// How far into a structure or an array an answer may lie, from the address that the code names.
-pub(super) const STRUCTURE_BYTES: u64 = 256;
+use super::cells::{Cells, VECTOR_BYTES, VECTORS, span};
+use super::cpus::{ALL, Lineup, Ways};
+use super::index::{Field, How, Index, is_within};
+use super::interfaces::{Interface, interface};
+use super::layout::{IMPORT_BYTES, Layout};
+use super::nodes::Nodes;
+use super::state::{STRUCTURE_BYTES, State};
+use super::value::{Doubt, Operation, Value};
 
-/// What the walks so far have found out.
+/// A function that chooses between variants is at most this many calls from one.
+pub(super) const CHOOSING_DISTANCE: u8 = 2;
+
+/// The answers that pass between files, by the names of their imports and exports.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Exchange {
+    /// What a function returns, or a variable holds.
+    pub(super) results: BTreeMap<Box<str>, Value>,
+    /// The functions that are passed an answer, and in which register.
+    pub(super) arguments: BTreeSet<(Box<str>, usize)>,
+    /// The fields that hold an answer, which the members of an archive share.
+    pub(super) fields: BTreeSet<Field>,
+    /// One of the file's libraries was not scanned, so any import may be a check.
+    pub(super) has_unseen_library: bool,
+}
+
+/// How a function returns.
+#[derive(Clone, PartialEq)]
+pub(super) struct Exit {
+    pub ways: Ways,
+    /// Each register in which it leaves an answer or a pointer to one, and from 16 on each word
+    /// of its caller's stack.
+    pub results: Vec<(usize, Value)>,
+    /// The fields in which it stores an answer through a pointer.
+    pub fills: BTreeSet<Field>,
+}
+
+/// Where the walks so far have found answers.
 #[derive(Default)]
 pub(super) struct Knowledge {
-    /// The variables that hold an answer.
     pub variables: Cells,
-    /// Where a lost answer may have gone: from each address, for `STRUCTURE_BYTES`.
-    pub doubtful: BTreeSet<u64>,
-    pub fields: BTreeSet<Field>,
-    /// The small functions that make a check, and so may hand its answer back through a pointer.
-    pub relays: BTreeSet<usize>,
-    /// A function whose result is an answer may be called through a pointer.
-    pub answers_by_pointer: bool,
-    pub exits: HashMap<usize, (Ways, Value)>,
-    pub arguments: HashMap<usize, Vec<(usize, Value)>>,
+    /// The variables that look like those of a newer CPU until the check has run.
+    pub early: BTreeSet<u64>,
+    pub fields: BTreeMap<Field, Doubt>,
+    /// The variables that are structures which a callee fills with answers.
+    pub structures: BTreeSet<u64>,
+    pub exits: BTreeMap<usize, Exit>,
+    /// By function, each register that is passed an answer, and its value.
+    pub arguments: BTreeMap<usize, Vec<(usize, Value)>>,
+    /// The callers of a function that is passed an answer. What each passes must be known before
+    /// that argument can be read.
+    pub suppliers: BTreeSet<usize>,
+    /// The functions that give an answer, and the tables that point to one of those, by address.
+    pub oracles: BTreeSet<u64>,
+    /// One of the `oracles` may be called through a pointer that was not followed.
+    pub has_loose_oracle: bool,
 }
 
 pub(super) struct Context<'c> {
+    pub lineup: &'c Lineup,
     pub layout: &'c Layout<'c>,
     pub index: &'c Index,
-    /// By function: see `Nodes::distances`.
-    pub distances: &'c [u8],
+    pub nodes: &'c Nodes<'c>,
+    pub given: &'c Exchange,
+    pub exported: BTreeSet<usize>,
+    /// By function: see `registers_read`.
+    pub registers_read: Vec<OnceLock<u16>>,
     /// The functions that ask the CPU, and their callers.
     pub near_check: BTreeSet<usize>,
-    /// `cpuid` is called through a pointer, so its answer may be in any variable.
-    pub loses_answers: bool,
-    pub is_go: bool,
+    /// The functions that name /proc/cpuinfo. Any call in them may give an answer.
+    pub cpuinfo_readers: BTreeSet<usize>,
+    /// By function, how many calls lie between it and code that needs a feature, with no check
+    /// known to be in between. Empty until the answers that can be read have been followed.
+    pub distances: Vec<u8>,
     pub known: Knowledge,
 }
 
 impl<'c> Context<'c> {
-    pub fn new(layout: &'c Layout<'c>, index: &'c Index, distances: &'c [u8], is_go: bool) -> Self {
-        let functions = &layout.program.functions;
-        let mut near_check: BTreeSet<_> = (0..functions.len())
-            .filter(|&f| index.outlines[f].asks_cpu)
-            .collect();
-        let asking = near_check.clone();
-        let callers = |&f: &usize| index.users_of(functions[f].start, How::Call);
-        near_check.extend(asking.iter().flat_map(callers));
-        // Go's functions have wrappers for its other calling convention, which are their pointers.
-        let is_bare = |&&f: &&usize| {
-            let extent = &functions[f];
-            let is_wrapper = is_go && extent.end - extent.start < 128;
-            is_wrapper
-                && layout
-                    .name_at(extent.start)
-                    .to_lowercase()
-                    .contains("cpuid")
-                || asking.contains(&f) && !index.outlines[f].has_branch
+    pub fn new(
+        lineup: &'c Lineup,
+        layout: &'c Layout,
+        index: &'c Index,
+        nodes: &'c Nodes,
+        given: &'c Exchange,
+    ) -> Self {
+        let functions = 0..index.outlines.len();
+        let asking = functions.clone().filter(|&f| index.outlines[f].asks_cpu);
+        let with_callers = |f| index.users_of(layout.start_of(f), How::Call).chain([f]);
+        let names_cpuinfo = |&f: &usize| {
+            let taken = index.outlines[f]
+                .mentions
+                .iter()
+                .filter(|m| m.1 == How::Address);
+            let mut texts = taken.filter_map(|m| layout.program.image.memory.bytes_from(m.0));
+            texts.any(|text| text.starts_with(b"/proc/cpuinfo"))
         };
-        let bare: BTreeSet<_> = (near_check
-            .iter()
-            .filter(is_bare)
-            .map(|&f| functions[f].start))
-        .collect();
-        let is_stored = |&(place, to): &(u64, u64)| {
-            bare.contains(&to) && index.users_of(place, How::Address).next().is_some()
-        };
+        let exports = layout.linkage.exports.iter();
         Context {
+            lineup,
             layout,
             index,
-            distances,
-            near_check,
-            loses_answers: !bare.is_empty() && layout.pointers.iter().any(is_stored),
-            is_go,
+            nodes,
+            given,
+            exported: exports
+                .filter_map(|export| layout.function_starting(export.address))
+                .collect(),
+            registers_read: vec![OnceLock::new(); functions.len()],
+            near_check: asking.flat_map(with_callers).collect(),
+            cpuinfo_readers: functions.into_par_iter().filter(names_cpuinfo).collect(),
+            distances: Vec::new(),
             known: Knowledge::default(),
         }
     }
 
-    pub fn matters(&self, function: usize) -> bool {
-        self.distances[function] != u8::MAX
-    }
-
-    /// An answer that is kept in a structure takes ways that are not all followed. So in such a
-    /// file, any argument of a function that calls code past the baseline may be one.
-    pub fn may_be_told(&self, function: usize) -> bool {
-        !self.known.fields.is_empty() && self.may_dispatch(function)
-    }
-
-    pub fn may_dispatch(&self, function: usize) -> bool {
-        let start = self.layout.program.functions[function].start;
-        self.distances[function] == 1
-            && self.index.outlines[function].has_branch
-            && self.index.users_of(start, How::Call).next().is_some()
+    pub fn distance(&self, function: usize) -> u8 {
+        self.distances.get(function).copied().unwrap_or(u8::MAX)
     }
 
     pub fn load(&self, state: &State, address: u64, bytes: usize) -> Value {
         let layout = self.layout;
+        if address >= VECTORS {
+            let unknown = || match (address - VECTORS) / VECTOR_BYTES {
+                // Go keeps xmm15 at zero.
+                15 if layout.is_go => Value::exactly(0),
+                32.. if state.is_smeared => Value::LIKELY,
+                _ => Value::UNKNOWN,
+            };
+            return state
+                .memory
+                .load(address, bytes, unknown)
+                .unwrap_or_else(unknown);
+        }
         let initial = || layout.initial(address, bytes);
         let known = || self.known.variables.load(address, bytes, initial);
-        if address >= VECTORS {
-            let stored = state.memory.load(address, bytes, || Value::UNKNOWN);
-            return stored.unwrap_or(Value::UNKNOWN);
+        let stored = (state.memory).load(address, bytes, || known().unwrap_or_else(initial));
+        let is_slot = || bytes == 8 && layout.program.image.slots.contains_key(&address);
+        stored
+            .or_else(known)
+            .unwrap_or_else(|| match layout.import_at(address) {
+                Some(import) if !is_slot() => self.imported_variable(import, address),
+                _ if layout.is_variable(address) => Value::UNKNOWN,
+                _ => initial(),
+            })
+    }
+
+    fn imported_variable(&self, import: usize, address: u64) -> Value {
+        let (name, offset) = (self.layout.imports[import], address % IMPORT_BYTES);
+        match interface(name) {
+            Some(Interface::GlibcLeaf) => {
+                let word = self.lineup.glibc_word(offset / 4);
+                word.with(Operation::ShiftRight, 8 * (offset % 4))
+            }
+            Some(_) => Value::LIKELY,
+            None if self.given.results.contains_key(name) => Value::LIKELY,
+            None if self.given.has_unseen_library => Value::Doubtful(Doubt::Faint),
+            None => Value::UNKNOWN,
         }
-        let stored = state
-            .memory
-            .load(address, bytes, || known().unwrap_or_else(initial));
-        stored.or_else(known).unwrap_or_else(|| match () {
-            () if layout.tells_cpu(address) => Value::unreadable(),
-            () if !layout.is_variable(address) => initial(),
-            () if self.loses_answers || self.is_doubtful(address, bytes) => Value::Doubtful,
-            () => Value::Variable(address),
-        })
     }
 
     /// An entry of a table, at an index that is not known.
     pub fn element(&self, table: u64) -> Value {
-        let first = (self.known.variables).starting_in(table..table.saturating_add(16));
-        match !first.is_empty() || self.layout.tells_cpu(table) {
-            true => Value::unreadable(),
-            false if self.is_doubtful(table, 8) => Value::Doubtful,
-            false => Value::Element(table),
+        let first = self.known.variables.touching(span(table, 16));
+        match self.layout.import_at(table) {
+            Some(import) => self.imported_variable(import, table).blurred(),
+            None if first.iter().any(|cell| cell.value.is_flags()) => Value::LIKELY,
+            None => Value::UNKNOWN,
         }
     }
 
-    fn is_doubtful(&self, address: u64, bytes: usize) -> bool {
-        let near = address.saturating_sub(STRUCTURE_BYTES - 1)..=address;
-        self.known.doubtful.range(near).next().is_some()
-            && (bytes < 8 || self.layout.pointer_at(address).is_none())
-    }
-
-    /// What a call returns, where no walk tells. With no `target`, it goes through a pointer.
-    pub fn result_of(
-        &self,
-        target: Option<u64>,
-        name: &str,
-        arguments: &[(usize, Value)],
-        state: &State,
-    ) -> Value {
-        let is_import = |at| self.layout.import_at(at).is_some();
-        let is_chosen_address = |(_, value): &(usize, Value)| {
-            let numbers = value.numbers(state.ways.possible);
-            numbers.len() > 1 && numbers.iter().all(|&(at, _)| self.layout.is_target(at))
+    /// What a function reads through a pointer that is not known.
+    pub fn field(&self, function: usize, read: Option<Field>) -> Value {
+        let (Some(read), fields) = (read, &self.known.fields) else {
+            return Value::UNKNOWN;
         };
-        match target {
-            Some(at) if is_import(at) && conventions::points_to_answer(name) => Value::exactly(at),
-            Some(at) if self.layout.tells_cpu(at) || name == "getauxval" => {
-                match conventions::asks_for_features(name, state.registers[RDI].exact()) {
-                    true => Value::unreadable(),
-                    false => Value::UNKNOWN,
-                }
-            }
-            // As when `strcmp` is given the name of the best instruction set.
-            Some(at) if is_import(at) && arguments.iter().any(is_chosen_address) => Value::Doubtful,
-            None if self.known.answers_by_pointer => Value::Doubtful,
-            _ => Value::UNKNOWN,
+        let before = fields.range((read.0.saturating_sub(u8::MAX.into()), 0)..=(read.0, u8::MAX));
+        let holding = before.filter(|(field, _)| is_within(read, **field));
+        match holding.map(|(_, &doubt)| doubt).max() {
+            Some(doubt) => Value::Doubtful(doubt),
+            None if self.may_be_moved(function, read) => Value::Doubtful(Doubt::Faint),
+            None => Value::UNKNOWN,
         }
+    }
+
+    /// A structure may be copied into another, or be a part of one, which changes the offsets of
+    /// its fields. So where code chooses between variants, any field of an answer's size may be
+    /// one.
+    pub fn may_be_moved(&self, function: usize, read: Field) -> bool {
+        self.distance(function) <= CHOOSING_DISTANCE
+            && read.1 < 8
+            && self.known.fields.keys().any(|field| field.1 == read.1)
+    }
+
+    /// Whether a function's calls through pointers may be checks.
+    pub fn may_ask_oracle(&self, function: usize) -> bool {
+        self.known.has_loose_oracle && self.distance(function) <= CHOOSING_DISTANCE
     }
 
     /// Whether a variable is a constant in all but its declaration.
     pub fn is_never_set(&self, address: u64) -> bool {
-        let mut users = self.index.users(address..address.saturating_add(1));
+        let mut users = self.index.users(span(address, 1));
         self.layout.initial(address, 4).exact() != Some(0) && users.all(|(_, how)| how == How::Load)
     }
 
-    pub fn relays_check(&self, function: usize) -> bool {
-        self.known.relays.contains(&function)
+    pub fn callers(&self, function: usize) -> impl Iterator<Item = usize> + Clone {
+        (self.index).users_of(self.layout.start_of(function), How::Call)
     }
 
-    pub fn field(&self, field: Option<Field>) -> Value {
-        match field.is_some_and(|field| self.loses_answers || self.known.fields.contains(&field)) {
-            true => Value::Doubtful,
-            false => Value::UNKNOWN,
-        }
+    /// Whether a value points to a variable with an answer in it.
+    pub fn points_to_answer(&self, value: &Value) -> bool {
+        let address = value.exact().filter(|&at| self.layout.is_variable(at));
+        let cells = |at| {
+            self.known
+                .variables
+                .touching(span(at, STRUCTURE_BYTES as usize))
+        };
+        address.is_some_and(|at| cells(at).iter().any(|cell| cell.value.is_flags()))
     }
 
-    /// Whether an address is that of a structure with an answer in it.
-    pub fn holds_answer(&self, state: &State, address: u64) -> bool {
-        holds_answer(&self.known.variables, address) || holds_answer(&state.memory, address)
+    /// Whether a value may point into one of `Knowledge::structures`.
+    pub fn is_in_structure(&self, value: &Value) -> bool {
+        value
+            .numbers(ALL)
+            .any(|(_, at)| self.known.structures.contains(&at))
     }
-
-    pub fn is_answer(&self, address: u64, bytes: u64) -> bool {
-        has_answer_within(&self.known.variables, address, bytes)
-    }
-
-    pub fn exit(&self, function: usize) -> Option<&(Ways, Value)> {
-        self.known.exits.get(&function)
-    }
-
-    pub fn arguments(&self, function: usize) -> &[(usize, Value)] {
-        self.known.arguments.get(&function).map_or(&[], |all| all)
-    }
-
-    /// What a call may pass: the registers of the System V, Windows and Go conventions that were
-    /// just written, and from 16 on the answers at the top of the stack.
-    pub fn arguments_in(&self, state: &State, is_call: bool) -> Vec<(usize, Value)> {
-        let go = [RAX, RBX].into_iter().filter(|_| self.is_go);
-        let registers = [1, 2, 6, 7, 8, 9].into_iter().chain(go);
-        let fresh = registers.filter(|number| state.fresh >> number & 1 != 0);
-        let mut arguments: Vec<_> = fresh.map(|n| (n, state.registers[n].clone())).collect();
-        if let Some(top) = state.registers[RSP].exact().filter(|&top| top >= VECTORS) {
-            let top = top.saturating_add(if is_call { 0 } else { 8 });
-            let cells = (state.memory).starting_in(top..top.saturating_add(8 * STACK_ARGUMENTS));
-            let answers = (cells.iter()).filter(|c| c.address % 8 == 0 && c.value.may_tell_cpu());
-            let number = |cell: &Cell| 16 + (cell.address - top) as usize / 8;
-            arguments.extend(answers.map(|cell| (number(cell), cell.value.clone())));
-        }
-        arguments
-    }
-
-    pub fn is_near_check(&self, function: usize) -> bool {
-        self.near_check.contains(&function)
-    }
-}
-
-pub(super) fn holds_answer(cells: &Cells, address: u64) -> bool {
-    has_answer_within(cells, address, STRUCTURE_BYTES)
-}
-
-fn has_answer_within(cells: &Cells, address: u64, bytes: u64) -> bool {
-    let inside = cells.starting_in(address..address.saturating_add(bytes));
-    inside.iter().any(|cell| cell.value.varying() != 0)
 }

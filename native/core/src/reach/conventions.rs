@@ -1,9 +1,5 @@
 //! What systems and language runtimes do with the functions and tables that a file hands them.
 
-use std::sync::LazyLock;
-
-use rustc_hash::FxHashSet;
-
 use super::layout::Layout;
 
 /// Why a function runs without being called from the scanned code.
@@ -51,45 +47,39 @@ pub(super) fn entry_of_go_function(name: &str) -> Option<Entry> {
     }
 }
 
-/// Whether an imported function calls the functions that it is given.
-pub(super) fn calls_back(name: &str) -> bool {
-    const NAMES: &str = "__libc_start_main pthread_create pthread_once thrd_create call_once \
-        atexit __cxa_atexit qsort qsort_r bsearch signal __kmpc_fork_call CreateThread \
-        _beginthreadex dispatch_once_f napi_create_function napi_create_async_work";
-    static KNOWN: LazyLock<FxHashSet<&str>> = LazyLock::new(|| NAMES.split(' ').collect());
-    KNOWN.contains(name) || name.starts_with("GOMP_parallel") || takes_method_table(name)
+/// Whether a host program loads the file, and then calls only what the file hands it.
+pub(super) fn marks_module(export: &str) -> bool {
+    const PREFIXES: &str = "PyInit napi_register_module_v node_register_module_v Java_ JNI_OnLoad";
+    PREFIXES.split(' ').any(|prefix| export.starts_with(prefix))
 }
 
-/// Its caller mostly builds the table on the stack.
-pub(super) fn takes_method_table(name: &str) -> bool {
-    matches!(name, "napi_define_properties" | "napi_define_class")
+/// The functions that can make memory executable. Go's are in each program, and make system calls.
+pub(super) const MAPPERS: &str = "mmap mmap64 mprotect VirtualAlloc VirtualProtect syscall.Mmap \
+    syscall.Mprotect syscall.RawSyscall syscall.RawSyscall6 syscall.Syscall syscall.Syscall6 \
+    golang.org/x/sys/unix.Mmap golang.org/x/sys/unix.Mprotect";
+
+/// Whether a call of one of the `MAPPERS` lets data run as code. `argument` counts from 0.
+pub(super) fn maps_code(name: &str, argument: impl Fn(usize) -> Option<u64>) -> bool {
+    const SYS_MMAP: u64 = 9;
+    const SYS_MPROTECT: u64 = 10;
+    const PAGE_EXECUTE_READ: u64 = 0x20;
+    let has_exec = |number| argument(number).is_some_and(|protection| protection & !3 == 4);
+    match name.rsplit('.').next().unwrap_or(name) {
+        "mmap" | "mmap64" | "mprotect" => has_exec(2),
+        "Mmap" | "Mprotect" => has_exec(3),
+        "VirtualAlloc" => argument(3).is_some_and(|protection| protection & 0xf0 != 0),
+        // MinGW's start-up code makes its own code writable for a moment, which adds no code.
+        "VirtualProtect" => argument(2) == Some(PAGE_EXECUTE_READ),
+        _ => matches!(argument(0), Some(SYS_MMAP | SYS_MPROTECT)) && has_exec(3),
+    }
 }
 
-/// Whether an imported function or variable holds the answer of a CPU check, by its name.
-pub(super) fn tells_cpu(name: &str) -> bool {
-    const NAMES: &str = "getauxval __getauxval _rtld_global_ro __cpu_model __isa_available \
-        IsProcessorFeaturePresent GetEnabledXStateFeatures sysctlbyname";
-    const PARTS: &str = "cpuid cpufeature cpuflag cpucap cpusupport cpuhas cpuinfo ia32cap hwcap";
-    let letters = name.replace('_', "").to_ascii_lowercase();
-    NAMES.split(' ').any(|known| known == name) || PARTS.split(' ').any(|p| letters.contains(p))
-}
-
-/// glibc's way to ask, behind `CPU_FEATURE_ACTIVE`, gives the address of the answer.
-pub(super) fn points_to_answer(name: &str) -> bool {
-    name == "__x86_get_cpuid_feature_leaf"
-}
-
-/// `AT_HWCAP` and `AT_HWCAP2`. The other entries of the auxiliary vector are no features.
-pub(super) fn asks_for_features(name: &str, argument: Option<u64>) -> bool {
-    !name.ends_with("getauxval") || matches!(argument, None | Some(16 | 26))
-}
-
-/// Whether a name says which CPUs its function is for, so that the caller has to choose.
-pub(super) fn names_a_variant(name: &str) -> bool {
-    const PARTS: &str = "avx sse2 sse3 sse4 bmi2 fma3 fma4 _fma haswell skylake x86_64_v \
-        aesni vaes pclmul _clmul _shani shaext";
-    let lower = name.to_ascii_lowercase();
-    name.starts_with("_ZGV") || PARTS.split(' ').any(|part| lower.contains(part))
+/// Whether a table is Go's `moduledata`. Through it the runtime lists every interface table, which
+/// does not make their methods run.
+pub(super) fn is_go_module_data(layout: &Layout, table: u64) -> bool {
+    let header = layout.pointer_at(table).filter(|_| layout.is_go);
+    let magic = header.and_then(|header| layout.initial(header, 4).exact());
+    magic.is_some_and(|magic| magic >> 4 == 0xfff_ffff)
 }
 
 /// Tells the function pointers in a module's method tables from its other pointers.
@@ -114,12 +104,7 @@ impl<'l> MethodTables<'l> {
     pub fn holds_method(&self, place: u64) -> bool {
         let field = |index: i64| place.wrapping_add_signed(8 * index);
         let number = |index| self.layout.initial(field(index), 8).exact().unwrap_or(!0);
-        let text = |index| {
-            let memory = &self.layout.program.image.memory;
-            let bytes = memory.bytes_from(self.layout.pointer_at(field(index))?)?;
-            let length = bytes.iter().take(256).position(|b| !b.is_ascii_graphic())?;
-            (length > 0 && bytes[length] == 0).then(|| &bytes[..length])
-        };
+        let text = |index| self.layout.word_at(self.layout.pointer_at(field(index))?);
         let is_named = |index| text(index).is_some();
         // `PyMethodDef`, and a `Py_mod_exec` slot, which some other slot or the end follows.
         let is_python = || {
@@ -129,7 +114,7 @@ impl<'l> MethodTables<'l> {
         // `napi_property_descriptor`, and `napi_module`.
         let is_node = || is_named(-2) && number(-1) == 0 || number(-2) == 1 && is_named(-1);
         // `JNINativeMethod`.
-        let is_java = text(-1).is_some_and(|signature| signature[0] == b'(') && is_named(-2);
+        let is_java = text(-1).is_some_and(|signature| signature.starts_with('(')) && is_named(-2);
         self.python && is_python() || self.node && is_node() || is_java
     }
 }

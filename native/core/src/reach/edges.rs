@@ -1,259 +1,351 @@
-//! Turns what each function mentions, and what its walk found, into the edges of a summary.
+//! Turns what each function refers to, and what its walk found, into a graph.
+//!
+//! Taking a function's address counts as calling it, unless a check may control the call.
 
-use std::collections::{BTreeSet, HashMap};
-use std::ops::Bound::{Excluded, Unbounded};
+use std::collections::BTreeSet;
 
-use super::branch::Ways;
-use super::conventions::MethodTables;
-use super::cpus::{self, ALL, Cpus, OLDEST};
-use super::effects::{Effects, Pointer};
-use super::index::{How, Index};
+use rustc_hash::FxHashMap;
+
+use super::cells::span;
+use super::context::Context;
+use super::conventions::{MethodTables, is_go_module_data};
+use super::cpus::{ALL, Ways};
+use super::effects::{Effects, Use};
+use super::index::How;
 use super::knowledge::Walked;
-use super::layout::Layout;
-use super::nodes::Nodes;
-use super::summary::{Edge, Link, Need, Summary};
+use super::state::RAX;
+use super::value::Slot;
 
-/// `starters` call every function whose address they take.
-pub(super) fn build(
-    layout: &Layout,
-    index: &Index,
-    nodes: &Nodes,
-    walked: &Walked,
-    starters: &[usize],
-) -> Summary {
-    let mut builder = Builder {
-        layout,
-        index,
-        nodes,
-        summary: Summary::default(),
-        assignments: HashMap::new(),
-        called: BTreeSet::new(),
+/// Why some CPUs may take an edge, but are not sure to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Obstacle {
+    Branch,
+    /// The address is kept where some function calls through it after a check.
+    CheckedCall,
+    /// The file searches its objects for one that suits the CPU, in the function at this address.
+    Search(u64),
+    /// It is a module's method, and another method tells the module's user about the CPU.
+    HostChooses,
+    LostPointer,
+    Unwalked,
+    /// It leads from plain code to code with a feature, where an answer may have gone unnoticed.
+    UnseenChoice,
+    Midway,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Passage {
+    pub ways: Ways,
+    pub obstacle: Obstacle,
+}
+
+impl Passage {
+    pub const FREE: Passage = Passage::new(Ways::ALL);
+
+    const fn new(ways: Ways) -> Self {
+        Passage {
+            ways,
+            obstacle: Obstacle::Branch,
+        }
+    }
+
+    fn unless(self, obstacle: Option<Obstacle>) -> Self {
+        obstacle.map_or(self, |obstacle| Passage {
+            ways: self.ways.unsure(),
+            obstacle,
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Edge {
+    pub from: u32,
+    pub to: u32,
+    /// An index in `Edges::passages`.
+    pub passage: u32,
+}
+
+/// A feature or a width that a function needs, and the CPUs that get to it from the function's
+/// start.
+#[derive(Debug)]
+pub(super) struct Need {
+    pub node: u32,
+    pub feature: &'static str,
+    pub address: u64,
+    pub passage: u32,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Edges {
+    pub edges: Vec<Edge>,
+    /// Sorted by node.
+    pub needs: Vec<Need>,
+    pub passages: Vec<Passage>,
+}
+
+pub(super) fn build(context: &Context, walked: &Walked) -> Edges {
+    let all = || {
+        walked
+            .iter()
+            .filter_map(|(&function, effects)| Some((function, effects.as_ref()?)))
     };
-    builder.add_all(walked, starters);
-    builder.summary
+    let checked = all().flat_map(|(_, effects)| effects.checked_calls.iter().copied());
+    let search = all().find(|(_, effects)| effects.selects);
+    let mut builder = Builder {
+        context,
+        checked_slots: checked
+            .chain(context.known.early.iter().map(|&at| Slot::Variable(at)))
+            .collect(),
+        search: search.map(|(function, _)| Obstacle::Search(context.layout.start_of(function))),
+        numbers: FxHashMap::default(),
+        graph: Edges::default(),
+    };
+    let starters = starters(context);
+    for (function, outline) in context.index.outlines.iter().enumerate() {
+        match walked
+            .get(&function)
+            .filter(|_| !starters.contains(&function))
+        {
+            Some(Some(effects)) if !effects.is_stale => builder.add_walked(function, effects),
+            other => {
+                let passage = Passage::FREE.unless(other.map(|_| Obstacle::Unwalked));
+                for &(address, how) in &outline.mentions {
+                    let is_main = starters.contains(&function)
+                        && context.layout.function_starting(address).is_some();
+                    builder.add_mention(
+                        function,
+                        address,
+                        if is_main { How::Call } else { how },
+                        passage,
+                    );
+                }
+                for &(feature, address) in &outline.first_use {
+                    builder.add_need(function, feature, address, passage);
+                }
+            }
+        }
+        if let Some(next) = outline.runs_into {
+            builder.add_edge(function, next, Passage::FREE.unless(Some(Obstacle::Midway)));
+        }
+    }
+    builder.add_tables();
+    builder.graph
+}
+
+/// The functions that only hand the program's own `main` to a runtime: `_start`, and Rust's `main`.
+fn starters(context: &Context) -> Vec<usize> {
+    let (layout, outlines) = (context.layout, &context.index.outlines);
+    let first = (layout.linkage.program_entry).and_then(|entry| layout.function_holding(entry));
+    let taken = first
+        .iter()
+        .flat_map(|&f| &outlines[f].mentions)
+        .filter(|mention| mention.1 == How::Address);
+    let mains = taken.filter_map(|&(address, _)| layout.function_starting(address));
+    first
+        .into_iter()
+        .chain(mains)
+        .filter(|&f| {
+            !outlines[f].has_branch
+                && !outlines[f].has_indirect_call
+                && !outlines[f].asks_cpu
+                && outlines[f]
+                    .mentions
+                    .iter()
+                    .filter(|m| m.1 == How::Call)
+                    .count()
+                    == 1
+        })
+        .collect()
 }
 
 struct Builder<'b> {
-    layout: &'b Layout<'b>,
-    index: &'b Index,
-    nodes: &'b Nodes<'b>,
-    summary: Summary,
-    /// The addresses that are stored in each variable.
-    assignments: HashMap<u64, BTreeSet<u64>>,
-    /// The variables that walked functions call through.
-    called: BTreeSet<u64>,
+    context: &'b Context<'b>,
+    /// Where the pointers are kept that are called after a check.
+    checked_slots: BTreeSet<Slot>,
+    search: Option<Obstacle>,
+    numbers: FxHashMap<Passage, u32>,
+    graph: Edges,
 }
 
 impl Builder<'_> {
-    fn add_all(&mut self, walked: &Walked, starters: &[usize]) {
-        for effects in walked.values().flatten() {
-            for &(variable, target) in &effects.assigned {
-                self.assignments.entry(variable).or_default().insert(target);
-            }
-            let calls = effects.mentions.keys().filter(|(_, how)| *how == How::Call);
-            self.called.extend(calls.map(|&(address, _)| address));
-            self.summary.has_check |= effects.has_check;
+    /// What may control the calls of a function whose address is kept in a slot.
+    fn control(&self, target: u64, slot: Slot) -> Option<Obstacle> {
+        let layout = self.context.layout;
+        if layout.function_holding(target).is_none() && layout.import_at(target).is_none() {
+            return None;
         }
-        for (function, outline) in self.index.outlines.iter().enumerate() {
-            let ways = match walked.get(&function) {
-                Some(Some(Effects { is_stale: true, .. })) => Ways::UNSURE,
-                Some(Some(effects)) if !starters.contains(&function) => {
-                    self.add_walked(function, effects);
-                    continue;
-                }
-                Some(None) => Ways::UNSURE,
-                _ => Ways::ALL,
-            };
-            for &(address, how) in &outline.mentions {
-                let is_main = starters.contains(&function)
-                    && self.layout.function_starting(address).is_some();
-                self.add_mention(
-                    function,
-                    address,
-                    if is_main { How::Call } else { how },
-                    ways,
-                    0,
-                );
-            }
-            for &(feature, address) in &outline.first_use {
-                self.add_need(function, feature, address, ways, 0);
-            }
-        }
-        let methods = MethodTables::new(self.layout);
-        let lazy = self.lazy_tables();
-        for &(place, target) in &self.layout.pointers {
-            let link = match self.layout.function_starting(target) {
-                Some(_) if methods.holds_method(place) => Link::Chooses,
-                Some(_) => Link::Calls,
-                None => Link::Refers,
-            };
-            if let Some(table) = self.nodes.table_holding(place) {
-                let is_chosen = link == Link::Calls && lazy.contains(&table);
-                self.add_edge(
-                    table,
-                    target,
-                    link,
-                    if is_chosen { Ways::UNSURE } else { Ways::ALL },
-                );
-            }
-        }
+        let is_checked = match slot {
+            Slot::Other => !self.checked_slots.is_empty(),
+            _ => self.checked_slots.contains(&slot),
+        };
+        self.search.or(is_checked.then_some(Obstacle::CheckedCall))
     }
 
-    /// The tables of variants in which one entry makes the choice, and then calls through the table.
-    fn lazy_tables(&self) -> BTreeSet<usize> {
-        let chooses = |&(place, target): &(u64, u64)| {
-            let outline = &self.index.outlines[self.layout.function_starting(target)?];
-            let table = self
-                .nodes
-                .table_holding(place)
-                .filter(|_| outline.has_indirect_call)?;
-            let mentions = || outline.mentions.iter();
-            let names_table = |&(at, _): &(u64, How)| self.nodes.table_holding(at) == Some(table);
-            let asks = |&(at, how): &(u64, How)| how == How::Call && self.layout.is_target(at);
-            (outline.first_use.is_empty() && mentions().any(names_table) && mentions().any(asks))
-                .then_some(table)
-        };
-        self.layout.pointers.iter().filter_map(chooses).collect()
+    fn add_tables(&mut self) {
+        let (layout, nodes) = (self.context.layout, self.context.nodes);
+        let methods = MethodTables::new(layout);
+        let tells_host = self.context.known.exits.iter().any(|(&function, exit)| {
+            exit.results
+                .iter()
+                .any(|(register, value)| *register == RAX && value.is_answer())
+                && self.context.distance(function) == u8::MAX
+                && layout
+                    .places_of(layout.start_of(function))
+                    .any(|at| methods.holds_method(at))
+        });
+        for table in nodes.tables() {
+            let extent = nodes.extent(table);
+            if is_go_module_data(layout, extent.start) {
+                continue;
+            }
+            // A table that holds a check, as in `{is_supported, run}`, is used as that check says.
+            let oracles = &self.context.known.oracles;
+            let has_check = oracles.contains(&extent.start);
+            for &(place, target) in layout.pointers_in(extent.clone()) {
+                let offset = (place - extent.start) as u32;
+                // Objects point 16 bytes into a C++ vtable.
+                let slots = [
+                    Slot::Variable(place),
+                    Slot::Field(offset),
+                    Slot::Field(offset.wrapping_sub(16)),
+                ];
+                let obstacle = match () {
+                    () if oracles.contains(&target) => None,
+                    () if methods.holds_method(place) => {
+                        tells_host.then_some(Obstacle::HostChooses)
+                    }
+                    () if has_check => Some(Obstacle::CheckedCall),
+                    () => slots
+                        .into_iter()
+                        .find_map(|slot| self.control(target, slot)),
+                };
+                self.add_edge(table, target, Passage::FREE.unless(obstacle));
+            }
+        }
     }
 
     fn add_walked(&mut self, function: usize, effects: &Effects) {
-        let start = self.layout.program.functions[function].start;
-        let is_resolver = self.layout.is_resolver(start);
-        // A function that needs a feature from its start is a variant, chosen somewhere else.
-        let own = effects
-            .needs
-            .iter()
-            .filter(|need| need.2.open & OLDEST != 0);
-        let fit = own.fold(ALL, |cpus, need| cpus & cpus::having(need.0));
+        let lost = effects.has_check.then_some(Obstacle::LostPointer);
+        let used: BTreeSet<_> = effects.uses.keys().map(|&(_, target)| target).collect();
         for (&(address, how), &ways) in &effects.mentions {
-            let mut uses = effects
-                .pointers
-                .range((address, Pointer::Held)..=(address, Pointer::Called));
             match how {
-                How::Address if uses.next().is_some() => {}
-                How::Address if is_resolver => {
-                    self.add_edge(function, address, Link::Refers, Ways::of(0))
+                // Its uses have their own edges. This one only shows that it is no stray.
+                How::Address if used.contains(&address) => {
+                    self.add_edge(function, address, Passage::new(Ways::of(0)))
                 }
-                _ => self.add_mention(function, address, how, ways, fit),
+                How::Call => self.add_mention(function, address, how, Passage::new(ways)),
+                _ => self.add_mention(function, address, how, Passage::new(ways).unless(lost)),
             }
         }
-        let is_only_value = |variable: u64| {
-            self.assignments[&variable].len() == 1
-                && (self.called.contains(&variable)
-                    || self.index.users_of(variable, How::Call).next().is_some())
-        };
-        let assigned = effects.assigned.iter().filter(|pair| is_only_value(pair.0));
-        let called: BTreeSet<_> = assigned.map(|&(_, target)| target).collect();
-        for (&(target, how), &ways) in &effects.pointers {
-            let is_function = self.layout.function_starting(target).is_some();
-            let link = match how {
-                Pointer::Called => Link::Calls,
-                Pointer::Stored if is_function && called.contains(&target) => Link::Calls,
-                _ => Link::Refers,
+        let chosen = effects.uses.iter().filter(|((how, _), ways)| {
+            *how == Use::Read && effects.has_check || *how != Use::Left && ways.steady != ALL
+        });
+        let chosen: BTreeSet<_> = chosen.map(|(&(_, target), _)| target).collect();
+        for (&(how, address), &ways) in &effects.uses {
+            let is_replaced =
+                |at| ways.possible == ALL && self.context.known.variables.at(at).is_some();
+            let obstacle = match how {
+                Use::Read => continue,
+                Use::Left if chosen.contains(&address) => continue,
+                Use::Called => None,
+                Use::Kept(Slot::Variable(at)) if is_replaced(at) => Some(Obstacle::CheckedCall),
+                Use::Kept(slot) => self.control(address, slot),
+                Use::Left => self.control(address, Slot::Other),
+                Use::Lost => lost.or(self.control(address, Slot::Other)),
             };
-            let ways = if is_resolver {
-                Ways::of(ways.sure())
-            } else {
-                ways
-            };
-            for target in self.row(effects, target).unwrap_or(vec![target]) {
-                self.add_edge(function, target, link, ways);
-                if how != Pointer::Held {
-                    self.add_choice(function, target, ways, fit);
-                }
+            let passage = Passage::new(ways).unless(obstacle);
+            match self.row(&chosen, address).filter(|_| how != Use::Lost) {
+                Some(row) => row
+                    .iter()
+                    .for_each(|&(_, target)| self.add_edge(function, target, passage)),
+                None => self.add_edge(function, address, passage),
             }
         }
         for &(feature, address, ways) in &effects.needs {
-            self.add_need(function, feature, address, ways, fit);
+            self.add_need(function, feature, address, Passage::new(ways));
         }
     }
 
-    /// What one row points to, where a function picks among the rows of one table.
-    fn row(&self, effects: &Effects, address: u64) -> Option<Vec<u64>> {
-        let table = self.nodes.table_holding(address)?;
-        let here = (address, Pointer::Held)..=(address, Pointer::Called);
-        let before = effects.pointers.range(..here.start()).next_back();
-        let after = effects
-            .pointers
-            .range((Excluded(here.end()), Unbounded))
-            .next();
-        let neighbors = before.into_iter().chain(after).map(|(&(at, _), _)| at);
-        let rows = neighbors.filter(|&at| self.nodes.table_holding(at) == Some(table));
+    /// Where a check chooses among the rows of one table, the pointers in the row at an address.
+    fn row(&self, chosen: &BTreeSet<u64>, address: u64) -> Option<Vec<(u64, u64)>> {
+        let (layout, nodes) = (self.context.layout, self.context.nodes);
+        let table = nodes
+            .table_holding(address)
+            .filter(|_| chosen.contains(&address))?;
+        let rows = chosen
+            .range(nodes.extent(table))
+            .filter(|&&at| at != address);
         let length = rows.map(|at| at.abs_diff(address)).min()?;
-        let pointers = self
-            .layout
-            .pointers_in(address..address.saturating_add(length));
-        Some(pointers.iter().map(|&(_, target)| target).collect())
+        Some(layout.pointers_in(span(address, length as usize)).to_vec())
     }
 
-    fn add_mention(&mut self, function: usize, address: u64, how: How, ways: Ways, fit: Cpus) {
-        let layout = self.layout;
-        let is_data =
-            layout.function_holding(address).is_none() && layout.import_at(address).is_none();
-        if is_data && how != How::Address {
-            let mut users = self.index.users(address..address.saturating_add(1));
-            let is_call = how == How::Call
-                && !self.assignments.contains_key(&address)
-                && !users.any(|(_, how)| matches!(how, How::Store | How::Address));
-            // A vector load copies two pointers at once.
-            let length = if how == How::Load { 16 } else { 8 };
-            for &(_, target) in layout.pointers_in(address..address.saturating_add(length)) {
-                let link = if is_call { Link::Calls } else { Link::Refers };
-                if how != How::Store {
-                    self.add_edge(function, target, link, ways);
+    fn add_mention(&mut self, function: usize, address: u64, how: How, passage: Passage) {
+        let (layout, index) = (self.context.layout, self.context.index);
+        let holder = layout.function_holding(address);
+        match how {
+            How::Store => {}
+            How::Address => self.add_edge(
+                function,
+                address,
+                passage.unless(self.control(address, Slot::Other)),
+            ),
+            How::Load if holder.is_some() => {}
+            _ if holder.is_some() || layout.import_at(address).is_some() => {
+                // A jump into the middle of a function runs only a part of it, unless that is a
+                // cold part.
+                let extent = holder
+                    .map(|f| self.context.nodes.extent(f))
+                    .filter(|e| e.start != address);
+                let is_shared =
+                    extent.is_some_and(|e| index.users(e).any(|(user, _)| user != function));
+                self.add_edge(
+                    function,
+                    address,
+                    passage.unless(is_shared.then_some(Obstacle::Midway)),
+                );
+            }
+            _ => {
+                if let Some(target) = layout.pointer_at(address) {
+                    let obstacle = match () {
+                        () if self.context.known.early.contains(&address) => {
+                            Some(Obstacle::CheckedCall)
+                        }
+                        () if how == How::Call => None,
+                        () => self.control(target, Slot::Variable(address)),
+                    };
+                    self.add_edge(function, target, passage.unless(obstacle));
                 }
             }
-        } else if how == How::Call && (layout.is_target(address)) {
-            self.add_edge(function, address, Link::Calls, ways);
-            self.add_choice(function, address, ways, fit);
-        } else if how != How::Load || layout.import_at(address).is_some() {
-            self.add_edge(function, address, Link::Refers, ways);
         }
     }
 
-    fn add_choice(&mut self, function: usize, target: u64, ways: Ways, fit: Cpus) {
-        if chosen(ways, fit) != 0 {
-            self.add_edge(function, target, Link::Chooses, Ways::of(chosen(ways, fit)));
-        }
+    fn number(&mut self, passage: Passage) -> u32 {
+        *self.numbers.entry(passage).or_insert_with(|| {
+            self.graph.passages.push(passage);
+            self.graph.passages.len() as u32 - 1
+        })
     }
 
-    fn add_edge(&mut self, from: usize, target: u64, link: Link, ways: Ways) {
-        if let Some(to) = self.nodes.at(target).filter(|&to| to != from) {
-            self.summary.edges.push(Edge {
+    fn add_edge(&mut self, from: usize, target: u64, passage: Passage) {
+        if let Some(to) = self.context.nodes.at(target).filter(|&to| to != from) {
+            let passage = self.number(passage);
+            (self.graph.edges).push(Edge {
                 from: from as u32,
                 to: to as u32,
-                link,
-                sure: ways.sure(),
-                open: ways.open,
+                passage,
             });
         }
     }
 
-    fn add_need(
-        &mut self,
-        function: usize,
-        feature: &'static str,
-        address: u64,
-        ways: Ways,
-        fit: Cpus,
-    ) {
-        let program = self.layout.program;
-        self.summary.needs.push(Need {
+    fn add_need(&mut self, function: usize, feature: &'static str, address: u64, passage: Passage) {
+        let program = self.context.layout.program;
+        let address = address - program.region_of(&program.functions[function]).bias;
+        let passage = self.number(passage);
+        (self.graph.needs).push(Need {
             node: function as u32,
             feature,
-            address: address - program.region_of(&program.functions[function]).bias,
-            sure: ways.sure(),
-            open: ways.open,
-            chosen: chosen(ways, fit),
+            address,
+            passage,
         });
-    }
-}
-
-/// The CPUs that get to a place by passing a check that the oldest fails.
-fn chosen(ways: Ways, fit: Cpus) -> Cpus {
-    if ways.possible & OLDEST == 0 {
-        ways.sure() & fit
-    } else {
-        0
     }
 }

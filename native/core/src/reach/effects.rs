@@ -2,26 +2,45 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use iced_x86::Instruction;
+use iced_x86::{Instruction, Mnemonic, OpKind};
 
-use super::branch::Ways;
 use super::cells::{Cell, VECTORS};
-use super::conventions;
-use super::cpus::ALL;
+use super::cpus::{ALL, Ways};
 use super::index::{self, Field, How};
 use super::layout::Layout;
-use super::state::{RDI, State};
-use super::value::Value;
+use super::machine::{Step, Stored};
+use super::state::{RSI, State};
+use super::value::{Data, Doubt, Slot, Value};
 use crate::decode::FeatureSet;
 use crate::flow::Graph;
 
-/// What becomes of an address, from the weakest sign that its code will run to the strongest.
+/// How much of an array counts as filled by a store at an unknown index.
+pub(super) const ARRAY_BYTES: u8 = 32;
+
+/// What becomes of an address.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Pointer {
-    /// It is passed on, or is one of two to choose from.
-    Held,
-    Stored,
+pub(super) enum Use {
+    /// It is called here, or handed to another file to call.
     Called,
+    /// It is stored, passed on or returned.
+    Kept(Slot),
+    /// It is in a register at a call or a return, but was copied from there, and is likely left
+    /// over.
+    Left,
+    /// It is added to or chosen in a way that was not followed.
+    Lost,
+    /// It is a table of which a known entry is read. What becomes of that is noted in turn.
+    Read,
+}
+
+/// A call of a function of this file, or of an import.
+pub(super) struct Call {
+    pub target: u64,
+    pub ways: Ways,
+    /// Each register of which something is known, and from 16 on each answer on the stack.
+    pub arguments: Vec<(usize, Value)>,
+    /// The callee was walked as a part of its caller.
+    pub is_entered: bool,
 }
 
 #[derive(Default)]
@@ -29,30 +48,29 @@ pub(super) struct Effects {
     /// What its instructions refer to, and the CPUs that get to them.
     pub mentions: BTreeMap<(u64, How), Ways>,
     /// Where an address is used. The `lea` that makes it may well come before the check.
-    pub pointers: BTreeMap<(u64, Pointer), Ways>,
-    /// Each variable that it sets to a function, and that function.
-    pub assigned: BTreeSet<(u64, u64)>,
+    pub uses: BTreeMap<(Use, u64), Ways>,
+    /// Where it gets the pointers that it calls only if a check says so.
+    pub checked_calls: BTreeSet<Slot>,
+    /// It holds an answer against a field of some object, as a search for the best variant does.
+    pub selects: bool,
     /// A feature or a width, the first instruction that needs it, and the CPUs that get there.
     pub needs: Vec<(&'static str, u64, Ways)>,
     seen: Vec<(Ways, (FeatureSet, [bool; 3]))>,
     /// What it leaves in variables.
     pub variables: Vec<Cell>,
-    /// The fields in which it stores the answer of a check.
-    pub fields: BTreeSet<Field>,
-    /// A callee, a register, and what one call passes in it. Only calls that pass an answer.
-    pub arguments: Vec<(usize, usize, Value)>,
-    /// The callee of each call that was seen.
-    pub callees: Vec<usize>,
-    /// The CPUs on which it returns, and its result.
-    pub exit: Option<(Ways, Value)>,
+    /// The fields in which it stores an answer through a pointer that its caller may have passed.
+    pub fills: BTreeSet<Field>,
+    /// All the fields that get an answer from it, and how sure that is.
+    pub fields: BTreeMap<Field, Doubt>,
+    pub calls: Vec<Call>,
+    /// The CPUs on which it returns, and the registers that may hold its results.
+    pub exit: Option<(Ways, Vec<(usize, Value)>)>,
+    /// Something in it depends on an answer that is more than faint.
+    pub has_check: bool,
+    /// It may end the program by a check that could not be read.
+    pub may_refuse: bool,
     /// It was walked before all that it depends on was known.
     pub is_stale: bool,
-    pub leaves_midway: bool,
-    /// It puts an answer where that cannot be followed, as on the heap or in a loop over an array.
-    pub loses_answer: bool,
-    /// It stores an address that it chose by a check.
-    stores_choice: bool,
-    pub has_check: bool,
 }
 
 fn add<K: Ord>(map: &mut BTreeMap<K, Ways>, key: K, ways: Ways) {
@@ -61,6 +79,7 @@ fn add<K: Ord>(map: &mut BTreeMap<K, Ways>, key: K, ways: Ways) {
 }
 
 impl Effects {
+    /// Note what an instruction spells out: addresses, and the features that it needs.
     pub fn note(&mut self, layout: &Layout, graph: &Graph, instruction: &Instruction, ways: Ways) {
         index::mentions(layout, instruction, |address, how| {
             if how != How::Call || graph.index_at(address).is_none() {
@@ -71,7 +90,8 @@ impl Effects {
                 );
             }
         });
-        // Past this many kinds of place in one function, the search for the same one is not linear.
+        // Each feature is noted once for each set of CPUs. Searching only the last few sets keeps
+        // this linear, and at worst notes a feature twice.
         let mut recent = self.seen.iter().rev().take(16);
         let back = recent
             .position(|(known, _)| *known == ways)
@@ -84,126 +104,164 @@ impl Effects {
         (self.needs).extend(needs.map(|need| (need, instruction.ip(), ways)));
     }
 
-    pub fn use_pointer(&mut self, layout: &Layout, value: &Value, ways: Ways, how: Pointer) {
-        match *value {
-            Value::Variable(address) if how == Pointer::Called => {
-                add(&mut self.mentions, (address, How::Call), ways);
-            }
-            Value::Element(table) => add(&mut self.pointers, (table, how), ways),
-            _ => {}
+    pub fn use_addresses(&mut self, layout: &Layout, value: &Value, ways: Ways, how: Use) {
+        let how = if matches!(value, Value::Among(_, false)) {
+            Use::Lost
+        } else {
+            how
+        };
+        if let (
+            Use::Called,
+            Value::Data(Data {
+                slot: Slot::Variable(at),
+                ..
+            }),
+        ) = (how, value)
+        {
+            add(&mut self.mentions, (*at, How::Call), ways);
         }
-        for (number, cpus) in value.numbers(ways.possible) {
+        for (cpus, number) in value.numbers(ways.possible) {
             let target = layout.past_stub(number);
             if layout.is_target(target) {
-                add(&mut self.pointers, (target, how), ways.and(Ways::of(cpus)));
+                add(&mut self.uses, (how, target), ways.and(Ways::of(cpus)));
             }
         }
     }
 
-    /// A function with no result may leave in `rax` one of the addresses that it chose between.
-    pub fn note_result(&mut self, layout: &Layout, value: &Value, ways: Ways) {
-        if let Value::Element(table) = *value {
-            add(&mut self.pointers, (table, Pointer::Stored), ways);
-        }
-        for (number, cpus) in value.numbers(ways.possible) {
-            let target = layout.past_stub(number);
-            let is_leftover =
-                self.stores_choice && self.pointers.contains_key(&(target, Pointer::Held));
-            if layout.is_target(target) && !is_leftover {
-                add(
-                    &mut self.pointers,
-                    (target, Pointer::Stored),
-                    ways.and(Ways::of(cpus)),
-                );
-            }
-        }
-    }
-
-    pub fn note_store(
+    /// Note the addresses in a register that is an argument or a result, or else `left` over.
+    pub fn use_register(
         &mut self,
         layout: &Layout,
-        instruction: &Instruction,
-        address: Option<u64>,
-        value: &Value,
-        ways: Ways,
-    ) {
-        self.use_pointer(layout, value, ways, Pointer::Stored);
-        let numbers = value
-            .numbers(ways.possible)
-            .into_iter()
-            .map(|(number, _)| number);
-        let targets: Vec<_> = numbers
-            .filter(|&number| layout.is_target(layout.past_stub(number)))
-            .collect();
-        self.stores_choice |= value.varying() != 0 && !targets.is_empty();
-        match address {
-            Some(address) => self
-                .assigned
-                .extend(targets.iter().map(|&to| (address, to))),
-            None if value.tells_real_cpus_apart() && targets.is_empty() => {
-                self.loses_answer = true;
-                self.fields.extend(index::field_of(instruction));
-            }
-            // Doubt spreads only to fields that few other structures have.
-            None if *value == Value::Doubtful => {
-                (self.fields).extend(index::field_of(instruction).filter(|f| f.0 >= 256));
-            }
-            None => {}
-        }
-    }
-
-    pub fn note_call(
-        &mut self,
-        layout: &Layout,
-        name: &str,
-        callee: Option<usize>,
-        arguments: &[(usize, Value)],
         state: &State,
+        number: usize,
+        how: Use,
+        left: Use,
     ) {
-        let how = if conventions::calls_back(name) {
-            Pointer::Called
-        } else {
-            Pointer::Held
-        };
-        let is_function = |value: &Value| {
-            let mut numbers = value.numbers(state.ways.possible).into_iter();
-            numbers.any(|(number, _)| layout.function_starting(number).is_some())
-        };
-        for (register, value) in arguments {
-            let how = if is_function(value) {
-                how
-            } else {
-                Pointer::Held
-            };
-            self.use_pointer(layout, value, state.ways, how);
-            if let Some(callee) =
-                callee.filter(|_| value.varying() != 0 || *value == Value::Doubtful)
-            {
-                self.arguments.push((callee, *register, value.clone()));
-            }
+        let value = &state.registers[number];
+        let is_left = state.spent >> number & 1 != 0 && !value.is_by_cpu();
+        self.use_addresses(layout, value, state.ways, if is_left { left } else { how });
+    }
+
+    /// Note what an instruction is about to do with the addresses and answers in its operands.
+    pub fn note_operands(&mut self, step: &Step) {
+        use Mnemonic::{Add, And, Andn, Cmp, Lea, Nop, Test};
+        let (instruction, layout, ways) = (step.instruction, step.context.layout, step.state.ways);
+        let (mnemonic, count) = (instruction.mnemonic(), instruction.op_count());
+        let is_followed = |value: &Value| value.parts().all(|(_, bits)| bits.exact().is_some());
+        if instruction.is_string_instruction() {
+            return self.use_addresses(layout, &step.state.registers[RSI], ways, Use::Lost);
         }
-        self.callees.extend(callee);
-        if how == Pointer::Called && arguments.iter().any(|(_, value)| value.is_flags()) {
-            // The answer may be what the callback is given.
-            let numbers = arguments.iter().filter_map(|(_, value)| value.exact());
-            for callback in numbers.filter_map(|number| layout.function_starting(number)) {
-                self.arguments.push((callback, RDI, Value::Doubtful));
-                self.callees.push(callback);
-            }
-        }
-        if conventions::takes_method_table(name) {
-            for cell in state.memory.starting_in(VECTORS..u64::MAX) {
-                if is_function(&cell.value) {
-                    self.use_pointer(layout, &cell.value, state.ways, how);
+        if mnemonic != Nop && instruction.op_kinds().any(|kind| kind == OpKind::Memory) {
+            let (address, (base, index)) = (step.address(), step.address_parts());
+            self.has_check |= address.is_answer();
+            if !is_followed(&address) {
+                self.use_addresses(layout, &base, ways, Use::Lost);
+                self.use_addresses(layout, &index, ways, Use::Lost);
+            } else if mnemonic != Lea && !instruction.is_ip_rel_memory_operand() {
+                let table = step.state.get(instruction.memory_base());
+                for table in [table, base] {
+                    self.use_addresses(layout, &table, ways, Use::Read);
+                }
+                for (cpus, at) in address.numbers(ways.possible) {
+                    if layout.is_variable(at) {
+                        add(
+                            &mut self.mentions,
+                            (at, How::Load),
+                            ways.and(Ways::of(cpus)),
+                        );
+                    }
                 }
             }
         }
+        if step.is_cmov() {
+            let outcome = step.outcome();
+            self.has_check |= outcome.is_about_cpu() && !outcome.is_faint;
+        } else if matches!(mnemonic, Add | And | Andn | Cmp | Test) {
+            let (a, b) = (step.read(count - 2), step.read(count - 1));
+            for (value, other) in [(&a, &b), (&b, &a)] {
+                if mnemonic == Add && !is_followed(other) {
+                    self.use_addresses(layout, value, ways, Use::Lost);
+                }
+                let is_field = match *other {
+                    Value::Data(Data {
+                        slot: Slot::Variable(at),
+                        ..
+                    }) => step.context.nodes.table_holding(at).is_some(),
+                    _ => matches!(
+                        other,
+                        Value::Data(Data {
+                            slot: Slot::Field(_),
+                            ..
+                        })
+                    ),
+                };
+                self.selects |=
+                    matches!(mnemonic, And | Andn | Test) && is_field && value.is_flags();
+            }
+        }
     }
 
-    /// Note the variables that have been set: all of them, or those that hold no CPU's answer.
-    pub fn note_variables(&mut self, state: &State, all: bool) {
+    pub fn note_store(&mut self, step: &Step, stored: &Stored) {
+        let (instruction, layout, ways) = (step.instruction, step.context.layout, step.state.ways);
+        let Stored {
+            address,
+            offset,
+            value,
+        } = stored;
+        let offset = instruction
+            .memory_displacement32()
+            .wrapping_add(*offset as u32);
+        let how = Use::Kept(address.map_or(Slot::Field(offset), Slot::Variable));
+        let is_checked = ways.steady != ALL;
+        let is_address = value
+            .numbers(ways.possible)
+            .any(|(_, number)| layout.is_target(number));
+        if is_checked && is_address {
+            // On these CPUs it may replace a pointer that was stored there before.
+            for (_, earlier) in self.uses.range_mut((how, 0)..=(how, u64::MAX)) {
+                earlier.sure &= !ways.possible;
+            }
+        }
+        self.use_addresses(layout, value, ways, how);
+        let bytes = instruction.memory_size().size().min(8) as u8;
+        let is_set_by_check = is_checked && value.exact().is_some_and(|number| number != 0);
+        let is_argument = step.state.get(instruction.memory_base()).is_argument();
+        let is_direct =
+            value.is_read() || step.context.near_check.contains(&step.function) && value.is_flags();
+        let is_answer = is_direct
+            || is_argument && value.is_flags()
+            || bytes < 8 && (value.is_answer() || is_set_by_check);
+        let field = match index::field_of(instruction) {
+            _ if address.is_some() || is_address || !is_answer => None,
+            None if instruction.memory_size().size() > 8 => Some((offset, bytes)),
+            None => is_direct.then_some((offset, ARRAY_BYTES)),
+            field => field,
+        };
+        // Each step from the check makes an answer fainter, or it would never stop spreading.
+        let is_direct = is_direct || is_set_by_check && ways.possible != ALL;
+        self.fills
+            .extend(field.filter(|_| is_direct || is_argument));
+        self.add_fields(
+            field,
+            if is_direct {
+                Doubt::Likely
+            } else {
+                Doubt::Faint
+            },
+        );
+    }
+
+    pub fn add_fields(&mut self, fields: impl IntoIterator<Item = Field>, doubt: Doubt) {
+        for field in fields {
+            let known = self.fields.entry(field).or_insert(doubt);
+            *known = doubt.max(*known);
+        }
+    }
+
+    /// Note those of the variables that have been set which are `wanted`.
+    pub fn note_variables(&mut self, state: &State, wanted: impl Fn(&Cell) -> bool) {
         let cells = state.memory.starting_in(0..VECTORS).iter();
-        let cells = cells.filter(|cell| all || cell.written == ALL && !cell.value.may_tell_cpu());
-        self.variables.extend(cells.cloned());
+        self.variables
+            .extend(cells.filter(|cell| wanted(cell)).cloned());
     }
 }

@@ -1,11 +1,13 @@
 //! One quick pass over all the code: what each function refers to, and which features it uses.
 
+use std::sync::OnceLock;
+
 use iced_x86::{EncodingKind, FlowControl, Instruction, Mnemonic, OpKind, Register};
 use rayon::prelude::*;
 
 use super::layout::Layout;
 use crate::decode::{self, FeatureSet, Width};
-use crate::flow::{falls_through, never_returns};
+use crate::flow::{falls_through, is_jump, never_returns};
 use crate::formats::Extent;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -23,12 +25,15 @@ pub(super) struct Outline {
     pub mentions: Vec<(u64, How)>,
     /// The fields that it reads through a pointer. Sorted.
     pub fields: Vec<Field>,
-    pub features: FeatureSet,
     /// The first instruction with each feature, and of each wide width.
     pub first_use: Vec<(&'static str, u64)>,
     /// It holds `cpuid`, `xgetbv` or `rdssp`.
     pub asks_cpu: bool,
     pub may_return: bool,
+    /// It has no last jump or return, and so runs on into this function, as assembly may.
+    pub runs_into: Option<u64>,
+    /// It is assembly that uses a feature, and holds code that none of its jumps leads to.
+    pub may_have_dead_code: bool,
     pub has_branch: bool,
     pub has_indirect_call: bool,
     pub has_vex: bool,
@@ -54,10 +59,17 @@ pub(super) fn field_of(instruction: &Instruction) -> Option<Field> {
     (1..=8).contains(&size).then_some((offset, size as u8))
 }
 
+pub(super) fn is_within(part: Field, whole: Field) -> bool {
+    let end = |field: Field| u64::from(field.0) + u64::from(field.1);
+    whole.0 <= part.0 && end(part) <= end(whole) && (part.1 == 0) == (whole.1 == 0)
+}
+
 pub(super) struct Index {
     pub outlines: Vec<Outline>,
     /// Each address that a function mentions, with that function and how. Sorted.
     users: Vec<(u64, u32, How)>,
+    /// Each field that a function reads, with that function. Sorted.
+    readers: OnceLock<Vec<(Field, u32)>>,
 }
 
 impl Index {
@@ -69,7 +81,11 @@ impl Index {
             users.extend((outline.mentions.iter()).map(|&(to, how)| (to, function as u32, how)));
         }
         users.par_sort_unstable_by_key(|user| user.0);
-        Index { outlines, users }
+        Index {
+            outlines,
+            users,
+            readers: OnceLock::new(),
+        }
     }
 
     pub fn users(&self, extent: Extent) -> impl Iterator<Item = (usize, How)> + Clone {
@@ -78,14 +94,46 @@ impl Index {
         inside.map(|&(_, function, how)| (function as usize, how))
     }
 
+    /// The addresses in an extent that some function takes.
+    pub fn taken(&self, extent: Extent) -> impl Iterator<Item = u64> {
+        let rest = &self.users[self.users.partition_point(|user| user.0 < extent.start)..];
+        let inside = &rest[..rest.partition_point(|user| user.0 < extent.end)];
+        let by_address = inside.chunk_by(|a, b| a.0 == b.0);
+        by_address.filter_map(|users| {
+            users
+                .iter()
+                .any(|u| u.2 == How::Address)
+                .then_some(users[0].0)
+        })
+    }
+
+    pub fn is_used(&self, address: u64, how: How) -> bool {
+        self.users_of(address, how).next().is_some()
+    }
+
     pub fn users_of(&self, address: u64, wanted: How) -> impl Iterator<Item = usize> + Clone {
         let users = self.users(address..address.saturating_add(1));
         users.filter_map(move |(function, how)| (how == wanted).then_some(function))
     }
 
-    pub fn never_returns(&self, layout: &Layout, address: u64, name: &str) -> bool {
+    /// The functions that read a field, or a part of it.
+    pub fn readers_of(&self, field: Field) -> impl Iterator<Item = usize> + Clone {
+        let readers = self.readers.get_or_init(|| {
+            let all = (0..).zip(&self.outlines);
+            let pairs = all.flat_map(|(f, outline)| outline.fields.iter().map(move |&at| (at, f)));
+            let mut readers: Vec<_> = pairs.collect();
+            readers.par_sort_unstable();
+            readers
+        });
+        let rest = readers[readers.partition_point(|(read, _)| read.0 < field.0)..].iter();
+        let near = rest.take_while(move |(read, _)| read.0 - field.0 < field.1.max(1).into());
+        near.filter_map(move |&(read, f)| is_within(read, field).then_some(f as usize))
+    }
+
+    pub fn never_returns(&self, layout: &Layout, address: u64) -> bool {
         let function = layout.function_starting(address);
-        function.is_some_and(|f| !self.outlines[f].may_return) || never_returns(name)
+        function.is_some_and(|f| !self.outlines[f].may_return)
+            || never_returns(layout.name_at(address))
     }
 }
 
@@ -116,8 +164,17 @@ pub(super) fn mentions(layout: &Layout, instruction: &Instruction, mut add: impl
     }
     if instruction.memory_base() == Register::RIP {
         add(instruction.memory_displacement64(), by_memory());
+        // A vector load copies two pointers at once.
+        let second = instruction.memory_displacement64().wrapping_add(8);
+        if instruction.memory_size().size() >= 16
+            && by_memory() == How::Load
+            && layout.pointer_at(second).is_some()
+        {
+            add(second, How::Load);
+        }
     }
-    if image.is_position_dependent() || image.first_undefined.is_some() {
+    // Go's code names addresses only relative to rip, so its other numbers are just numbers.
+    if image.is_position_dependent() && !layout.is_go || image.first_undefined.is_some() {
         let number = instruction.memory_displacement64();
         if instruction.memory_base() != Register::RIP && number > 0xffff {
             add(number, How::Address);
@@ -167,10 +224,18 @@ fn outline(layout: &Layout, function: usize) -> Outline {
     // The word that each register was loaded from, for a later `call` of that register.
     let mut loaded = [0; 16];
     let mut runs_on = false;
+    let is_assembly = !is_baseline && !layout.program.has_unwind_data(extent);
+    // The instructions that the one before does not lead to, and the targets of jumps.
+    let (mut cut_off, mut targets, mut is_cut_off) = (Vec::new(), Vec::new(), false);
     layout.program.decode(extent, |instruction, _| {
         let mnemonic = instruction.mnemonic();
         if mnemonic == Mnemonic::Nop {
             return;
+        }
+        if is_assembly && mnemonic != Mnemonic::Int3 {
+            cut_off.extend(is_cut_off.then_some(instruction.ip()));
+            targets.extend(is_jump(instruction).then(|| instruction.near_branch64()));
+            is_cut_off = !falls_through(instruction);
         }
         let mut word = 0;
         mentions(layout, instruction, |address, how| {
@@ -201,11 +266,15 @@ fn outline(layout: &Layout, function: usize) -> Outline {
             }
             _ => {}
         }
-        use Mnemonic::{Bt, Cmp, Cpuid, Mov, Movzx, Rdsspd, Rdsspq, Test, Xgetbv};
+        use Mnemonic::{
+            And, Bt, Cmp, Cpuid, Mov, Movsx, Movsxd, Movzx, Rdsspd, Rdsspq, Test, Xgetbv,
+        };
         match mnemonic {
             Cpuid | Xgetbv | Rdsspd | Rdsspq => outline.asks_cpu = true,
             Mov if instruction.op1_kind() != OpKind::Memory => {}
-            Mov | Movzx | Cmp | Test | Bt => outline.fields.extend(field_of(instruction)),
+            Mov | Movzx | Movsx | Movsxd | And | Cmp | Test | Bt => {
+                outline.fields.extend(field_of(instruction))
+            }
             _ if register.is_vector_register() || instruction.op1_register().is_xmm() => {
                 match instruction.encoding() {
                     EncodingKind::Legacy => outline.has_legacy_sse = true,
@@ -219,18 +288,20 @@ fn outline(layout: &Layout, function: usize) -> Outline {
             (outline.first_use).extend(needs.map(|need| (need, instruction.ip())));
         }
     });
-    outline.features = seen.0;
     outline.may_return |= runs_on;
+    tidy(&mut targets);
+    outline.may_have_dead_code = !outline.first_use.is_empty()
+        && !outline.has_indirect_call
+        && cut_off
+            .iter()
+            .any(|start| targets.binary_search(start).is_err());
     tidy(&mut outline.mentions);
     for mention in &mut outline.mentions {
         *mention = resolve(layout, *mention);
     }
-    if runs_on {
-        // Assembly can run on into the next function.
-        let next = layout.program.functions.get(function + 1);
-        let next = next.filter(|next| next.start - extent.end < 64);
-        (outline.mentions).extend(next.map(|next| (next.start, How::Address)));
-    }
+    let next = layout.program.functions.get(function + 1);
+    let next = next.filter(|next| runs_on && next.start - extent.end < 64);
+    outline.runs_into = next.map(|next| next.start);
     tidy(&mut outline.mentions);
     tidy(&mut outline.fields);
     outline

@@ -1,118 +1,135 @@
 //! Links the summaries of all scanned files, and finds which CPUs get to each node, and how.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 
-use super::conventions::{Entry, names_a_variant};
-use super::cpus::{self, ALL, Cpus, OLDEST};
-use super::summary::{Edge, Link, Node, Summary};
+use super::conventions::Entry;
+use super::cpus::{ALL, Cpus, Lineup, OLDEST, Ways};
+use super::edges::{Obstacle, Passage};
+use super::exchange::Links;
+use super::nodes::Node;
+use super::summary::Summary;
 
-/// One summary, and its place among the others.
-pub struct Unit<'u> {
+/// A file, or a member of an archive.
+pub(super) struct Unit<'u> {
+    pub file: usize,
     pub summary: &'u Summary,
-    /// The units in which its imports are looked up, with theirs after them.
-    pub libraries: Vec<usize>,
-    /// It was scanned for its own sake, so callers that were not scanned may use its exports.
-    pub is_target: bool,
-    /// The loader picks it only on CPUs of this level or more.
-    pub lowest_level: u8,
+    pub links: &'u Links,
 }
 
 /// A unit, and one of its nodes.
 pub(super) type Place = (usize, u32);
 
+/// Why no CPU is sure to use an entry.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Condition {
+    /// Its callers may choose it by a check of their own.
+    CallersChoose,
+    /// Its file tells its callers about the CPU.
+    CallersAreTold,
+    /// It belongs to a program, or to a library of a module, and so may have no other callers.
+    MayBeUnused,
+    /// An initializer may end the program first.
+    Refusal,
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Source {
-    Entry(Entry),
-    /// Nothing that was found leads to it.
+    Entry(Entry, Condition),
+    /// Nothing that was found leads to it. It may be dead, or be called in a way that was missed.
     Nowhere,
-    From(Place, Link),
+    From(Place, Obstacle),
 }
 
 /// Some CPUs that get to a node for the first time, and where they come from.
 #[derive(Clone, Copy)]
 pub(super) struct Arrival {
-    pub sure: Cpus,
-    pub open: Cpus,
+    pub possible: Cpus,
     pub source: Source,
 }
 
 #[derive(Clone, Default)]
 pub(super) struct Reached {
-    /// The CPUs that can run it, and those that no check is known to keep from it.
     pub sure: Cpus,
-    pub open: Cpus,
+    pub possible: Cpus,
     pub arrivals: Vec<Arrival>,
-    /// It gets the answer of a check from another file, and what it does with that is not known.
-    pub is_advised: bool,
+    /// It needs a feature before any check of its own, or a check leads to it.
     is_variant: bool,
-    /// A table that a function named for one instruction set hands out, such as its methods.
-    is_variant_table: bool,
+    /// It needs a feature before any check of its own.
+    is_extended: bool,
+    /// It is extended, or is a table, an import or a wrapper that leads straight to such code.
+    is_option: bool,
+    /// A check leads straight to it.
+    is_chosen: bool,
     has_source: bool,
 }
 
 pub(super) struct Joined<'u> {
     pub units: &'u [Unit<'u>],
-    pub reached: Vec<Vec<Reached>>,
+    reached: Vec<Vec<Reached>>,
     /// The definitions of each import.
     bindings: HashMap<Place, Vec<Place>>,
-    loaded_on: Vec<Cpus>,
-    /// Whether a unit is a Python module or a library of one, whose exports few others will call.
-    serves_module: Vec<bool>,
+    /// By unit.
+    pub loaded_on: Vec<Cpus>,
+    /// By unit, whether any branch in it might be on an answer that was not followed there.
+    may_hide_checks: Vec<bool>,
     pending: VecDeque<Place>,
 }
 
+/// Answers are followed well within a program that keeps them in variables. They are often missed
+/// between files and in structures, and a library's callers can pass it their own.
+fn may_hide_checks(units: &[Unit], scopes: &[BTreeSet<usize>]) -> Vec<bool> {
+    let asking = units.iter().filter(|unit| unit.summary.asks_cpu);
+    let asking: BTreeSet<_> = asking.map(|unit| unit.file).collect();
+    let may_hide = |&Unit { file, summary, .. }: &Unit| {
+        let is_library = !summary.is_program && !summary.is_module;
+        summary.asks_cpu && (summary.loses_answers || is_library)
+            || !scopes[file].is_disjoint(&asking)
+    };
+    units.iter().map(may_hide).collect()
+}
+
 impl<'u> Joined<'u> {
-    pub fn new(units: &'u [Unit<'u>]) -> Self {
+    /// `scopes` are by file.
+    pub fn new(lineup: &Lineup, units: &'u [Unit<'u>], scopes: &[BTreeSet<usize>]) -> Self {
         let unreached = |unit: &Unit| vec![Reached::default(); unit.summary.nodes.len()];
+        let levels = [1, 2, 3, 4].map(|level| lineup.of_level(level));
+        let loaded_on = |unit: &Unit| levels[usize::from(unit.links.lowest_level.clamp(1, 4)) - 1];
         let mut joined = Joined {
             units,
             reached: units.iter().map(unreached).collect(),
             bindings: HashMap::new(),
-            loaded_on: units
-                .iter()
-                .map(|u| cpus::of_level(u.lowest_level))
-                .collect(),
-            serves_module: vec![false; units.len()],
+            loaded_on: units.iter().map(loaded_on).collect(),
+            may_hide_checks: may_hide_checks(units, scopes),
             pending: VecDeque::new(),
         };
-        for unit in (0..units.len()).filter(|&unit| units[unit].summary.is_module) {
-            for served in joined.scope(unit).into_iter().chain([unit]) {
-                joined.serves_module[served] = true;
-            }
-        }
-        joined.bind();
-        joined.mark_told_by_members();
+        joined.bind(scopes);
         joined.mark_variants();
-        for (unit, Unit { summary, .. }) in units.iter().enumerate() {
-            for &(node, entry) in &summary.entries {
-                joined.arrive((unit, node), ALL, ALL, Source::Entry(entry));
-            }
+        let entries = joined.entries(scopes);
+        // The sure ways come first, so that a path stays on them for as long as it can.
+        for (place, sure, _, source) in entries.iter().filter(|entry| entry.1 != 0) {
+            joined.arrive(*place, *sure, *sure, *source);
         }
-        joined.spread();
-        for is_last in [false, true] {
-            for place in joined.exports() {
+        joined.spread(true);
+        joined.pending = joined
+            .places()
+            .filter(|&place| joined.at(place).sure != 0)
+            .collect();
+        joined.spread(false);
+        for (place, _, possible, source) in entries {
+            joined.arrive(place, 0, possible, source);
+        }
+        joined.spread(false);
+        // What is left after those with no source are circles of functions that call each other.
+        for takes_circles in [false, true] {
+            for place in joined.places() {
                 let reached = joined.at(place);
-                if !reached.is_variant || is_last && reached.arrivals.is_empty() {
-                    let sure = if !is_last && joined.is_interface(place) {
-                        ALL
-                    } else {
-                        0
-                    };
-                    joined.arrive(place, sure, ALL, Source::Entry(Entry::Export));
+                if reached.arrivals.is_empty() && (takes_circles || !reached.has_source) {
+                    let is_import = joined.node(place).is_import;
+                    joined.arrive(place, 0, if is_import { 0 } else { ALL }, Source::Nowhere);
+                    joined.spread(false);
                 }
             }
-            joined.spread();
         }
-        // Such a function may be dead, or be called in a way that was missed. Its checks still count.
-        for place in joined.places() {
-            let node = joined.node(place);
-            let is_plain_code = !(node.is_extended || node.is_data || node.is_import);
-            if is_plain_code && !joined.at(place).has_source && joined.at(place).arrivals.is_empty()
-            {
-                joined.arrive(place, 0, ALL, Source::Nowhere);
-            }
-        }
-        joined.spread();
         joined
     }
 
@@ -133,148 +150,124 @@ impl<'u> Joined<'u> {
         units.flat_map(|(at, unit)| (0..unit.summary.nodes.len() as u32).map(move |n| (at, n)))
     }
 
-    fn exports(&self) -> impl Iterator<Item = Place> + use<'u> {
-        let units = self.units.iter().enumerate();
-        units.flat_map(|(at, unit)| {
-            unit.summary
-                .exports
+    /// Each way in, with the CPUs that are sure to take it and those that may.
+    fn entries(&self, scopes: &[BTreeSet<usize>]) -> Vec<(Place, Cpus, Cpus, Source)> {
+        let files_where = |wanted: fn(&Summary) -> bool| -> BTreeSet<_> {
+            self.units
                 .iter()
-                .map(move |export| (at, export.1))
-        })
-    }
-
-    /// Whether any caller may use an export, as opposed to one that has checked the CPU.
-    fn is_interface(&self, place: Place) -> bool {
-        let (unit, node) = (&self.units[place.0], self.node(place));
-        unit.is_target
-            && !(self.serves_module[place.0]
-                && (unit.summary.has_check || unit.summary.consults_library))
-            && !(unit.summary.is_program || node.is_data || node.is_extended)
-            && (node.has_legacy_sse || !unit.summary.exports_variants)
-            && !node.symbol.as_deref().is_some_and(names_a_variant)
-    }
-
-    fn bind(&mut self) {
-        let mut definitions: HashMap<&str, Vec<(usize, Option<u32>)>> = HashMap::new();
-        for (at, unit) in self.units.iter().enumerate() {
-            let exports = unit
-                .summary
-                .exports
-                .iter()
-                .map(|(name, node)| (name, Some(*node)));
-            for (name, node) in exports.chain(unit.summary.answers.iter().map(|name| (name, None)))
-            {
-                definitions.entry(name).or_default().push((at, node));
-            }
-        }
-        for (at, unit) in self.units.iter().enumerate() {
-            let scope = self.scope(at);
-            let is_visible = |&&(other, _): &&(usize, Option<u32>)| match unit.summary.is_unlinked {
-                true => self.units[other].summary.is_unlinked,
-                false => scope.contains(&other),
-            };
-            let mut advisers = HashSet::new();
-            for (number, node) in (0..).zip(&unit.summary.nodes).filter(|(_, n)| n.is_import) {
-                let all = node
-                    .symbol
-                    .as_deref()
-                    .and_then(|name| definitions.get(name));
-                for &(other, definition) in all.into_iter().flatten().filter(is_visible).take(16) {
-                    match definition {
-                        Some(to) => self
-                            .bindings
-                            .entry((at, number))
-                            .or_default()
-                            .push((other, to)),
-                        None => drop(advisers.insert(number)),
-                    }
-                }
-            }
-            advisers.retain(|&import| {
-                let name = unit.summary.nodes[import as usize].symbol.as_deref();
-                !name.is_some_and(super::conventions::tells_cpu)
-            });
-            for edge in unit
-                .summary
-                .edges
-                .iter()
-                .filter(|e| advisers.contains(&e.to))
-            {
-                self.reached[at][edge.from as usize].is_advised = true;
-            }
-        }
-    }
-
-    /// In a static library, one member makes the check and hands the others its answer in arguments
-    /// and structures.
-    fn mark_told_by_members(&mut self) {
-        let members = || {
-            (0..)
-                .zip(self.units)
-                .filter(|(_, u)| u.summary.member.is_some())
+                .filter(|unit| wanted(unit.summary))
+                .map(|unit| unit.file)
+                .collect()
         };
-        let checks: Vec<_> = members()
-            .filter(|(_, u)| u.summary.has_check)
-            .map(|(at, _)| at)
-            .collect();
-        let told = members().filter(|(at, _)| checks.iter().any(|other| other != at));
-        for (at, unit) in told.collect::<Vec<_>>() {
-            for (node, _) in (0..)
-                .zip(&unit.summary.nodes)
-                .filter(|(_, n)| n.has_branch && !n.is_extended)
-            {
-                let picks = |(to, edge): &(Place, Edge)| {
-                    let defined = self.bindings.get(to).into_iter().flatten();
-                    edge.sure == ALL && defined.chain([to]).any(|&to| self.node(to).is_extended)
+        let modules = files_where(|summary| summary.is_module);
+        let serving: BTreeSet<_> = modules.iter().flat_map(|&module| &scopes[module]).collect();
+        let telling = files_where(|summary| !summary.gives.results.is_empty());
+        let with_fallbacks = files_where(|summary| summary.has_fallbacks);
+        let mut entries = Vec::new();
+        for (
+            at,
+            &Unit {
+                file,
+                summary,
+                links,
+            },
+        ) in self.units.iter().enumerate()
+        {
+            for &(node, entry) in &summary.entries {
+                let sure = if entry == Entry::Initializer {
+                    ALL
+                } else {
+                    summary.admitted
                 };
-                self.reached[at][node as usize].is_advised |=
-                    self.edges((at, node)).iter().any(picks);
+                entries.push((
+                    (at, node),
+                    sure,
+                    ALL,
+                    Source::Entry(entry, Condition::Refusal),
+                ));
             }
+            for &(_, node) in &summary.exports {
+                let (place, is_way_in) = ((at, node), links.is_target && !summary.is_module);
+                let is_only_kind = self.node(place).has_vex && !with_fallbacks.contains(&file);
+                let (sure, condition) = match () {
+                    () if !is_way_in || summary.is_program || serving.contains(&file) => {
+                        (0, Condition::MayBeUnused)
+                    }
+                    () if telling.contains(&file) => (0, Condition::CallersAreTold),
+                    () if self.node(place).is_data
+                        || self.at(place).is_variant && !is_only_kind =>
+                    {
+                        (0, Condition::CallersChoose)
+                    }
+                    () => (summary.admitted, Condition::Refusal),
+                };
+                let possible = if is_way_in { ALL } else { 0 };
+                entries.push((
+                    place,
+                    sure,
+                    possible,
+                    Source::Entry(Entry::Export, condition),
+                ));
+            }
+        }
+        entries
+    }
+
+    fn bind(&mut self, scopes: &[BTreeSet<usize>]) {
+        let mut definitions: HashMap<&str, Vec<Place>> = HashMap::new();
+        for (at, unit) in self.units.iter().enumerate() {
+            for (name, node) in &unit.summary.exports {
+                definitions.entry(name).or_default().push((at, *node));
+            }
+        }
+        for import in self.places() {
+            let (node, file) = (self.node(import), self.units[import.0].file);
+            let name = node.symbol.as_deref().filter(|_| node.is_import);
+            let Some(all) = name.and_then(|name| definitions.get(name)) else {
+                continue;
+            };
+            let within = |scope: &BTreeSet<usize>| -> Vec<Place> {
+                let visible = all
+                    .iter()
+                    .filter(|to| scope.contains(&self.units[to.0].file));
+                visible.copied().take(16).collect()
+            };
+            // A library may count on its user to load the library that defines a symbol.
+            let users = scopes.iter().filter(|scope| scope.contains(&file));
+            let found = [&scopes[file]]
+                .into_iter()
+                .chain(users)
+                .map(within)
+                .find(|found| !found.is_empty());
+            self.bindings.extend(found.map(|found| (import, found)));
         }
     }
 
-    fn scope(&self, unit: usize) -> HashSet<usize> {
-        let (mut scope, mut pending) = (HashSet::new(), self.units[unit].libraries.clone());
-        while let Some(library) = pending.pop() {
-            if scope.insert(library) {
-                pending.extend(&self.units[library].libraries);
-            }
+    fn edges(&self, place: Place) -> Vec<(Place, Passage)> {
+        let summary = self.units[place.0].summary;
+        if self.node(place).is_import {
+            let bound = self.bindings.get(&place).into_iter().flatten();
+            return bound.map(|&to| (to, Passage::FREE)).collect();
         }
-        scope
-    }
-
-    fn edges(&self, (unit, node): Place) -> Vec<(Place, Edge)> {
-        let edges = &self.units[unit].summary.edges;
-        let rest = &edges[edges.partition_point(|edge| edge.from < node)..];
-        let own = rest.iter().take_while(|edge| edge.from == node);
-        let bound = self
-            .node((unit, node))
-            .is_import
-            .then(|| self.bindings.get(&(unit, node)));
-        let edge = |to| Edge {
-            from: node,
-            to,
-            link: Link::Calls,
-            sure: ALL,
-            open: ALL,
-        };
-        let bound = bound
-            .flatten()
-            .into_iter()
-            .flatten()
-            .map(|&to| (to, edge(to.1)));
-        own.map(|&edge| ((unit, edge.to), edge))
-            .chain(bound)
+        let edges = summary.edges_from(place.1).iter();
+        edges
+            .map(|edge| {
+                (
+                    (place.0, edge.to),
+                    summary.graph.passages[edge.passage as usize],
+                )
+            })
             .collect()
     }
 
-    /// A variant is what some check leads to. Its being exported is no way around that check.
     fn mark_variants(&mut self) {
         let mut pending = Vec::new();
         for place in self.places() {
-            for (to, edge) in self.edges(place) {
+            for (to, passage) in self.edges(place) {
                 self.at_mut(to).has_source = true;
-                let is_checked = edge.sure & OLDEST == 0 && edge.open & OLDEST == 0;
+                // An edge that no CPU takes only shows that its target is no stray.
+                let is_checked = passage.ways.steady & OLDEST == 0 && passage.ways.possible != 0;
+                self.at_mut(to).is_chosen |= is_checked;
                 pending.extend(is_checked.then_some(to));
             }
         }
@@ -283,56 +276,69 @@ impl<'u> Joined<'u> {
                 pending.extend(self.edges(place).into_iter().map(|(to, _)| to));
             }
         }
+        for (at, unit) in self.units.iter().enumerate() {
+            for need in &unit.summary.graph.needs {
+                let ways = unit.summary.graph.passages[need.passage as usize].ways;
+                if ways.possible & OLDEST != 0 {
+                    let reached = self.at_mut((at, need.node));
+                    (reached.is_variant, reached.is_extended, reached.is_option) =
+                        (true, true, true);
+                }
+            }
+        }
+        // Twice, for a table of wrappers or a wrapper of an import.
+        for place in self.places().chain(self.places()) {
+            if !self.node(place).has_branch
+                && self
+                    .edges(place)
+                    .iter()
+                    .any(|&(to, _)| self.at(to).is_option)
+            {
+                self.at_mut(place).is_option = true;
+            }
+        }
     }
 
-    fn arrive(&mut self, place: Place, sure: Cpus, open: Cpus, source: Source) {
+    /// Whether an edge that seems free of checks may be a choice among variants all the same: because
+    /// its file may hide checks, or because a check elsewhere leads to the same target.
+    fn may_be_choice(&self, from: Place, to: Place, ways: Ways) -> bool {
+        let (source, target) = (self.at(from), self.at(to));
+        ways.sure & OLDEST != 0
+            && self.node(from).has_branch
+            && !source.is_extended
+            && target.is_option
+            && (self.may_hide_checks[from.0] || target.is_chosen)
+    }
+
+    fn arrive(&mut self, place: Place, sure: Cpus, possible: Cpus, source: Source) {
         let loaded_on = self.loaded_on[place.0];
         let reached = self.at_mut(place);
         let sure = sure & loaded_on & !reached.sure;
-        let open = (open | sure) & loaded_on & !reached.open;
-        if sure | open != 0 || reached.arrivals.is_empty() {
+        let possible = possible & loaded_on & !reached.possible;
+        if sure | possible != 0 || reached.arrivals.is_empty() {
             reached.sure |= sure;
-            reached.open |= open;
-            reached.arrivals.push(Arrival { sure, open, source });
+            reached.possible |= possible;
+            reached.arrivals.push(Arrival { possible, source });
             self.pending.push_back(place);
         }
     }
 
-    fn spread(&mut self) {
+    fn spread(&mut self, only_sure: bool) {
         while let Some(place) = self.pending.pop_front() {
-            let &Reached {
-                sure,
-                open,
-                is_advised,
-                is_variant_table,
-                ..
-            } = self.at(place);
-            let symbol = self.node(place).symbol.as_deref();
-            let may_be_dead = self
-                .at(place)
-                .arrivals
-                .iter()
-                .all(|a| a.source == Source::Nowhere);
-            let hands_out_variants = is_variant_table || symbol.is_some_and(names_a_variant);
-            for (to, edge) in self.edges(place) {
-                if hands_out_variants && self.node(to).is_data {
-                    self.at_mut(to).is_variant_table = true;
-                }
-                let runs = match edge.link {
-                    _ if is_advised => 0,
-                    Link::Calls => sure,
-                    Link::Chooses if is_variant_table || may_be_dead => 0,
-                    // Methods that are handed out behind a check may be meant for fewer CPUs.
-                    Link::Chooses if self.node(place).is_data && open & OLDEST == 0 => sure,
-                    Link::Chooses => open,
-                    Link::Refers => 0,
+            let &Reached { sure, possible, .. } = self.at(place);
+            for (to, Passage { ways, obstacle }) in self.edges(place) {
+                let (sure, obstacle) = match self.may_be_choice(place, to, ways) {
+                    true => (0, Obstacle::UnseenChoice),
+                    false => (sure & ways.sure, obstacle),
                 };
-                self.arrive(
-                    to,
-                    runs & edge.sure,
-                    open & edge.open,
-                    Source::From(place, edge.link),
-                );
+                let possible = if only_sure {
+                    sure
+                } else {
+                    possible & ways.possible
+                };
+                if sure != 0 || !only_sure {
+                    self.arrive(to, sure, possible, Source::From(place, obstacle));
+                }
             }
         }
     }

@@ -1,216 +1,181 @@
-//! Follows the answers of CPU checks through a file: into variables, results and arguments.
-//!
-//! Only the functions that can see an answer are walked. Each round walks those for which the
-//! last one changed something.
+//! Gathers from the walks of a file's functions where answers are: in variables, fields, results
+//! and arguments.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
-use rayon::prelude::*;
+use super::calls::SMALL_BYTES;
+use super::cells::{Cell, Cells, span};
+use super::context::{Context, Exit, Knowledge};
+use super::cpus::{ALL, Cpus, NEWEST, OLDEST, Ways};
+use super::effects::{Call, Effects};
+use super::index::How;
+use super::state::RAX;
+use super::value::{Doubt, Value, mask};
 
-use super::branch::Ways;
-use super::cells::{Cell, Cells};
-use super::context::{Context, Knowledge, STRUCTURE_BYTES, holds_answer};
-use super::cpus::{self, ALL, Cpus};
-use super::effects::Effects;
-use super::index::{Field, How, THREAD_LOCAL};
-use super::value::{Value, mask};
-use super::walk::walk;
+/// An answer in a field that more functions read, or in an argument of a function that more call,
+/// is outnumbered there by other data. See `Doubt::Faint`.
+pub(super) const FEW_USERS: usize = 16;
 
-const MOST_ROUNDS: usize = 24;
-/// Walking is some 20 times slower than decoding. Past this much code, and this part of the file's,
-/// what a function leads to is left unknown.
-const WALKED_BYTES: u64 = 2 << 20;
-const WALKED_PART: u64 = 64;
-const WRAPPER_BYTES: u64 = 96;
-/// A function that leads to no feature matters only if it hands an answer on, and those are small.
-const RELAY_BYTES: u64 = 512;
-
-/// By function. None for one that could not be walked to the end.
+/// By function. None for one that sees an answer, but could not be walked to the end.
 pub(super) type Walked = BTreeMap<usize, Option<Effects>>;
 
-impl Context<'_> {
-    fn size(&self, function: usize) -> u64 {
-        let extent = &self.layout.program.functions[function];
-        extent.end - extent.start
+pub(super) fn gather(context: &Context, walked: &Walked) -> Knowledge {
+    let mut calls: BTreeMap<usize, Vec<&Call>> = BTreeMap::new();
+    for call in walked.values().flatten().flat_map(|effects| &effects.calls) {
+        if let Some(callee) = context.layout.function_holding(call.target) {
+            calls.entry(callee).or_default().push(call);
+        }
+    }
+    let mut gatherer = Gatherer {
+        context,
+        walked,
+        calls,
+        known: Knowledge::default(),
+    };
+    gatherer.add_exits();
+    gatherer.add_oracles();
+    gatherer.add_variables();
+    gatherer.add_arguments();
+    gatherer.add_fields();
+    gatherer.known
+}
+
+struct Gatherer<'g> {
+    context: &'g Context<'g>,
+    walked: &'g Walked,
+    /// By callee.
+    calls: BTreeMap<usize, Vec<&'g Call>>,
+    known: Knowledge,
+}
+
+impl<'g> Gatherer<'g> {
+    fn all(&self) -> impl Iterator<Item = (usize, &'g Effects)> + use<'g> {
+        (self.walked.iter()).filter_map(|(&function, effects)| Some((function, effects.as_ref()?)))
     }
 
-    /// Walk these functions, those that ask the CPU, and all that their answers get to.
-    pub fn follow(&mut self, mut pending: BTreeSet<usize>) -> Walked {
-        let all = 0..self.index.outlines.len();
-        let mut room = WALKED_BYTES + all.clone().map(|f| self.size(f)).sum::<u64>() / WALKED_PART;
-        pending.extend(&self.near_check);
-        if self.loses_answers {
-            pending.extend(all.filter(|&f| self.matters(f)));
-        }
-        let mut walked = Walked::new();
-        for _ in 0..MOST_ROUNDS {
-            // A second try at one that was too large or too tangled would only cost as much again.
-            pending.retain(|function| !matches!(walked.get(function), Some(None)));
-            let mut chosen = Vec::from_iter(pending);
-            chosen.sort_by_key(|&f| (!self.is_near_check(f), self.distances[f], self.size(f)));
-            // Some is kept for the later rounds.
-            let kept = room / 4;
-            chosen.retain(|&f| {
-                if self.hands_answer_on(f) {
-                    return true;
-                }
-                let fits = room - kept >= self.size(f);
-                room -= if fits { self.size(f) } else { 0 };
-                if !fits {
-                    give_up(&mut walked, f);
-                }
-                fits
-            });
-            let results = chosen
-                .par_iter()
-                .with_max_len(1)
-                .map(|&f| (f, walk(self, f)));
-            walked.extend(results.collect::<Vec<_>>());
-            let known = self.gather(&walked);
-            pending = self.affected_by(&known);
-            self.known = known;
-            if pending.is_empty() {
-                break;
-            }
-        }
-        // An answer has got to these, but was not followed into them.
-        for function in pending {
-            give_up(&mut walked, function);
-        }
-        walked
+    /// Whether all the calls of a function from its own file are in `calls`.
+    fn has_all_calls(&self, function: usize) -> bool {
+        let start = self.context.layout.start_of(function);
+        let mut users = self.context.index.users(span(start, 1));
+        let is_walked =
+            |user| matches!(self.walked.get(&user), Some(Some(effects)) if !effects.is_stale);
+        users.all(|(user, how)| how == How::Call && is_walked(user))
+            && self.context.layout.places_of(start).next().is_none()
     }
 
-    /// A small function that sets a flag from another. Were it left out, the flag would pass for data.
-    fn hands_answer_on(&self, function: usize) -> bool {
-        let mentions = || self.index.outlines[function].mentions.iter();
-        self.size(function) <= RELAY_BYTES
-            && mentions().any(|&(_, how)| how == How::Store)
-            && mentions().any(|&(at, how)| how == How::Load && self.is_answer(at, 1))
-    }
-
-    fn gather(&self, walked: &Walked) -> Knowledge {
-        let mut known = Knowledge::default();
-        let all = || {
-            walked
-                .iter()
-                .filter_map(|(&f, effects)| Some((f, effects.as_ref()?)))
+    /// The walks that count. A function that was walked as a part of each caller is better known
+    /// from those walks, which had its arguments.
+    fn own(&self) -> Vec<(usize, &'g Effects)> {
+        let is_covered = |function: usize| {
+            let calls = self.calls.get(&function);
+            calls.is_some_and(|calls| calls.iter().all(|call| call.is_entered))
+                && self.has_all_calls(function)
         };
-        known.variables = self.gather_variables(all().flat_map(|(_, e)| &e.variables).collect());
-        let mut passed: BTreeMap<(usize, usize), (Value, usize)> = BTreeMap::new();
-        let mut calls: HashMap<usize, usize> = HashMap::new();
-        for (function, effects) in all() {
-            let start = self.layout.program.functions[function].start;
-            // What a wrapper of `cpuid` stores is followed from each of its calls instead.
-            let is_wrapper = self.index.outlines[function].asks_cpu
-                && self.size(function) <= WRAPPER_BYTES
-                && self.index.users_of(start, How::Call).next().is_some();
-            (known.fields).extend(effects.fields.iter().filter(|f| !is_wrapper || f.0 >= 16));
-            if effects.loses_answer && self.is_near_check(function) {
-                let places = effects.mentions.keys().filter(|&&(at, how)| {
-                    matches!(how, How::Address | How::Store) && self.layout.is_variable(at)
-                });
-                known.doubtful.extend(places.map(|&(at, _)| at));
-            }
-            if effects.has_check && self.size(function) <= RELAY_BYTES {
-                known.relays.insert(function);
-            }
-            if let Some((ways, value)) = &effects.exit {
-                let ways = if effects.leaves_midway {
-                    Ways::ALL
-                } else {
-                    *ways
-                };
-                let is_pointer = |at| holds_answer(&known.variables, at);
-                let tells = value.varying() != 0 || value.exact().is_some_and(is_pointer);
-                let is_getter =
-                    *value == Value::Doubtful && !self.index.outlines[function].has_branch;
-                let value = if tells || is_getter {
-                    value.clone()
-                } else {
-                    Value::UNKNOWN
-                };
-                // Only a function that turns CPUs away for certain guards what follows its call.
-                let ways = Ways::of(ways.possible);
-                if tells || is_getter || ways != Ways::ALL {
-                    known.exits.insert(function, (ways, value));
-                }
-            }
-            for &callee in &effects.callees {
-                *calls.entry(callee).or_default() += 1;
-            }
-            for (callee, register, value) in &effects.arguments {
-                let (all, count) = passed
-                    .entry((*callee, *register))
-                    .or_insert((value.clone(), 0));
-                (*all, *count) = (all.merge(ALL, value, ALL), *count + 1);
-            }
-        }
-        if !known.fields.is_empty() {
-            known.fields.insert(THREAD_LOCAL);
-        }
-        self.find_pointers_to_answers(&mut known);
-        for ((callee, register), (value, count)) in passed {
-            let start = self.layout.program.functions[callee].start;
-            let mut users = self.index.users(start..start + 1);
-            let is_always = calls[&callee] == count
-                && users.all(|(user, how)| how == How::Call && walked.contains_key(&user));
-            if is_always && value != Value::Doubtful && self.may_use_answer(callee)
-                || self.matters(callee)
-            {
-                let value = if is_always { value } else { Value::Doubtful };
-                known
-                    .arguments
-                    .entry(callee)
-                    .or_default()
-                    .push((register, value));
-            }
-        }
-        known
+        self.all()
+            .filter(|&(function, _)| !is_covered(function))
+            .collect()
     }
 
-    /// On each CPU, a variable holds what any function leaves in it, or else its initial value.
-    fn gather_variables(&self, mut stores: Vec<&Cell>) -> Cells {
+    fn add_exits(&mut self) {
+        let context = self.context;
+        // Once a callee is given the address, it stores to variables and no longer through a
+        // pointer.
+        self.known.structures = context.known.structures.clone();
+        for (function, effects) in self.all() {
+            let Some((ways, results)) = &effects.exit else {
+                continue;
+            };
+            let is_small = context.layout.size_of(function) <= SMALL_BYTES;
+            let is_near_check = context.near_check.contains(&function);
+            // In a larger function, such a branch is more likely an assertion about a doubtful
+            // value.
+            let may_refuse = effects.may_refuse && (is_small || is_near_check);
+            let tells = |(number, value): &&(usize, Value)| match value {
+                Value::Doubtful(Doubt::Faint) => {
+                    *number == RAX && !context.index.outlines[function].has_branch
+                }
+                _ if *number == RAX => value.is_answer() || context.points_to_answer(value),
+                _ => (is_near_check || *number >= 16) && value.is_flags(),
+            };
+            let exit = Exit {
+                ways: Ways {
+                    sure: if may_refuse { ways.sure } else { ways.possible },
+                    ..Ways::of(ways.possible)
+                },
+                results: results.iter().filter(tells).cloned().collect(),
+                fills: effects.fills.clone(),
+            };
+            for call in self.calls.get(&function).into_iter().flatten() {
+                let passed = call.arguments.iter().filter_map(|(_, value)| value.exact());
+                let is_filled =
+                    |&at: &u64| !exit.fills.is_empty() && context.layout.is_variable(at);
+                self.known.structures.extend(passed.filter(is_filled));
+            }
+            if exit.ways != Ways::ALL || !exit.results.is_empty() || !exit.fills.is_empty() {
+                self.known.exits.insert(function, exit);
+            }
+        }
+    }
+
+    fn add_oracles(&mut self) {
+        let (layout, nodes) = (self.context.layout, self.context.nodes);
+        let answers = |exit: &Exit| {
+            !exit.fills.is_empty() || exit.results.iter().any(|(n, v)| *n == RAX && v.is_flags())
+        };
+        let exits = self.known.exits.iter().filter(|(_, exit)| answers(exit));
+        let starts = exits.map(|(&function, _)| layout.start_of(function));
+        let starts: BTreeSet<_> = starts.filter(|&at| !layout.is_resolver(at)).collect();
+        let places = starts.iter().flat_map(|&start| layout.places_of(start));
+        let tables =
+            places.filter_map(|place| Some(nodes.extent(nodes.table_holding(place)?).start));
+        let oracles: BTreeSet<_> = tables.chain(starts.iter().copied()).collect();
+        let is_taken = |&at: &u64| self.context.index.is_used(at, How::Address);
+        self.known.has_loose_oracle = oracles.iter().any(is_taken);
+        self.known.oracles = oracles;
+    }
+
+    /// The variables that get an answer by a way that is not followed exactly, with their sizes.
+    fn doubtful_variables(&self) -> Vec<(u64, u64)> {
+        let (layout, index) = (self.context.layout, self.context.index);
+        let mut found = Vec::new();
+        let mentioned = |function: usize, wanted: How| {
+            let mentions = index.outlines[function].mentions.iter();
+            mentions.filter(move |m| m.1 == wanted).map(|m| m.0)
+        };
+        for &oracle in &self.known.oracles {
+            // A pointer to a check, or a lazy value that starts as the function which computes it.
+            found.extend(layout.places_of(oracle).map(|place| (place, 8)));
+            // As with Rust's `OnceLock`: a small function hands on a check, and a place for its
+            // answer.
+            for taker in index.users_of(oracle, How::Address) {
+                let places = mentioned(taker, How::Address).map(|at| (at, 8));
+                found.extend(places.filter(|_| layout.size_of(taker) <= SMALL_BYTES));
+            }
+        }
+        // A function that only a check leads to sets its variables on some CPUs alone.
+        let is_checked = |call: &&Call| call.ways.steady != ALL && !call.is_entered;
+        for (&callee, calls) in &self.calls {
+            if calls.iter().all(is_checked) && self.has_all_calls(callee) {
+                let is_own = |&at: &u64| index.users_of(at, How::Store).all(|f| f == callee);
+                let own = mentioned(callee, How::Store).filter(is_own);
+                found.extend(own.map(|at| (at, 1)));
+            }
+        }
+        found.retain(|&(at, _)| layout.is_variable(at));
+        found
+    }
+
+    fn add_variables(&mut self) {
+        let mut stores: Vec<_> = self.own().iter().flat_map(|(_, e)| &e.variables).collect();
         stores.sort_by_key(|cell| (cell.address, cell.bytes));
         let mut variables = Vec::new();
         for same in stores.chunk_by(|a, b| a.extent() == b.extent()) {
-            let (address, bytes) = (same[0].address, same[0].bytes);
-            let initial = self.layout.initial(address, bytes);
-            let means_unset = |cell: &Cell| {
-                let is_blank = matches!(cell.value.exact(), Some(n) if n == 0 || n == mask(bytes));
-                cell.written == ALL && (is_blank || cell.value == initial)
-            };
-            let (mut value, mut written): (Value, Cpus) = (initial.clone(), 0);
-            for cell in same.iter().filter(|cell| !means_unset(cell)) {
-                let stored = if cell.value == Value::Doubtful {
-                    &Value::UNKNOWN
-                } else {
-                    &cell.value
-                };
-                let merged = value.merge(written, stored, cell.written);
-                value = (merged.with_ones_of(&value, written)).with_ones_of(stored, cell.written);
-                written |= cell.written;
-            }
-            let value = value.merge(written, &initial, ALL & !written).low(bytes);
-            // Some other store, as for a setting, has blotted out a flag that a check sets.
-            let is_flag = |cell: &&Cell| {
-                (cell.value.lanes().is_some() || cell.written & cpus::OLDEST == 0)
-                    && cpus::each(ALL).all(|cpu| cell.value.on(cpu).low(bytes).most() <= 1)
-            };
-            let value = if value.lanes().is_none() && same.iter().any(is_flag) {
-                Value::Doubtful
-            } else {
-                value
-            };
-            if value.may_tell_cpu() && self.layout.is_variable(address) {
-                let value = value.marked(|lanes| lanes.stored = true);
-                variables.push(Cell {
-                    value,
-                    written: ALL,
-                    ..*same[0]
-                });
+            let value = self.variable(same);
+            if value.is_by_cpu() || value.is_answer() || self.is_oracle(&value) {
+                variables.push(Cell::new(same[0].address, same[0].bytes, value));
             }
         }
-        // A narrow store, as `|=` of one byte, is the later word on its part of a wide one.
+        // A store of one byte, as by `|=`, changes only that byte of an earlier, wider store.
         variables.sort_by_key(|cell| std::cmp::Reverse(cell.bytes));
         let mut cells = Cells::default();
         for mut cell in variables {
@@ -219,99 +184,133 @@ impl Context<'_> {
             }
             cells.store(cell);
         }
-        cells
-    }
-
-    fn find_pointers_to_answers(&self, known: &mut Knowledge) {
-        let layout = self.layout;
-        let answering = known.exits.iter().filter(|(_, exit)| exit.1.is_flags());
-        let starts = answering.map(|(&function, _)| layout.program.functions[function].start);
-        let starts: BTreeSet<_> = starts.filter(|&at| !layout.is_resolver(at)).collect();
-        let is_taken = |&at: &u64| self.index.users_of(at, How::Address).next().is_some();
-        known.answers_by_pointer = starts.iter().any(is_taken);
-        for &(place, target) in layout.pointers.iter().filter(|_| !starts.is_empty()) {
-            if starts.contains(&target) && !layout.program.image.slots.contains_key(&place) {
-                known.answers_by_pointer = true;
-                // A lazy value, as Rust has it, takes the place of the function that computes it.
-                known
-                    .doubtful
-                    .extend(layout.is_variable(place).then_some(place));
+        for (address, bytes) in self.doubtful_variables() {
+            if cells.touching(span(address, bytes as usize)).is_empty() {
+                cells.store(Cell::new(address, bytes as usize, Value::LIKELY));
             }
         }
+        self.known.variables = cells;
     }
 
-    fn may_use_answer(&self, function: usize) -> bool {
-        let mut mentions = self.index.outlines[function].mentions.iter();
-        self.matters(function)
-            || self.size(function) <= RELAY_BYTES
-            || mentions.any(|&(_, how)| how == How::Store)
+    fn is_oracle(&self, value: &Value) -> bool {
+        value.is_exactly(|at| self.known.oracles.contains(&at))
     }
 
-    fn affected_by(&self, new: &Knowledge) -> BTreeSet<usize> {
-        let (old, functions) = (&self.known, &self.layout.program.functions);
-        let mut affected = BTreeSet::new();
-        for &Cell { address, .. } in old.variables.all().iter().chain(new.variables.all()) {
-            if old.variables.at(address) != new.variables.at(address) {
-                let near = self
-                    .index
-                    .users(address.saturating_sub(15)..address.saturating_add(8));
-                let before = self
-                    .index
-                    .users(address.saturating_sub(STRUCTURE_BYTES)..address);
-                let users = near.chain(before.filter(|&(_, how)| how == How::Address));
-                affected.extend(users.map(|(function, _)| function));
-            }
-        }
-        // A getter is walked as part of each caller, and may give each another of the flags.
-        let getters = affected
-            .iter()
-            .filter(|&f| new.exits.contains_key(f) && self.size(*f) <= WRAPPER_BYTES);
-        let callers = getters.flat_map(|&f| self.index.users_of(functions[f].start, How::Call));
-        let callers: Vec<_> = callers.filter(|&f| self.matters(f)).collect();
-        affected.extend(callers);
-        for &address in new.doubtful.difference(&old.doubtful) {
-            let users = self
-                .index
-                .users(address..address.saturating_add(STRUCTURE_BYTES));
-            affected.extend(
-                users
-                    .map(|(function, _)| function)
-                    .filter(|&f| self.may_use_answer(f)),
-            );
-        }
-        for &relay in new.relays.difference(&old.relays) {
-            let callers = self.index.users_of(functions[relay].start, How::Call);
-            affected.extend(callers.filter(|&f| self.distances[f] == 1));
-        }
-        for function in old.exits.keys().chain(new.exits.keys()) {
-            if old.exits.get(function) != new.exits.get(function) {
-                let callers = self.index.users_of(functions[*function].start, How::Call);
-                affected.extend(callers.filter(|&f| self.may_use_answer(f)));
-            }
-        }
-        let callees = old.arguments.keys().chain(new.arguments.keys());
-        affected.extend(callees.filter(|f| old.arguments.get(f) != new.arguments.get(f)));
-        let fields: Vec<_> = new.fields.difference(&old.fields).collect();
-        let has_features = self.distances.contains(&0);
-        for (function, outline) in self.index.outlines.iter().enumerate() {
-            let reads = |field: &&Field| {
-                (self.matters(function) || has_features && u64::from(field.0) >= STRUCTURE_BYTES)
-                    && outline.fields.binary_search(field).is_ok()
+    /// On each CPU, a variable holds what any of these stores leaves in it, or else its initial
+    /// value.
+    fn variable(&mut self, stores: &[&Cell]) -> Value {
+        let (layout, address, bytes) = (self.context.layout, stores[0].address, stores[0].bytes);
+        let initial = layout.initial(address, bytes);
+        let is_blank =
+            |value: &Value| matches!(value.exact(), Some(n) if n == 0 || n == mask(bytes));
+        // Such a store marks the check as not yet made, or turns its features off.
+        let resets =
+            |cell: &Cell| cell.written == ALL && (is_blank(&cell.value) || cell.value == initial);
+        let (mut value, mut written): (Value, Cpus) = (initial.clone(), 0);
+        let mut has_answer = false;
+        for cell in stores.iter().filter(|cell| !resets(cell)) {
+            let stored = match &cell.value {
+                Value::Doubtful(Doubt::Faint) => &Value::UNKNOWN,
+                known => known,
             };
-            let is_told =
-                old.fields.is_empty() && !fields.is_empty() && self.may_dispatch(function);
-            let may_ask = new.answers_by_pointer
-                && !old.answers_by_pointer
-                && outline.has_indirect_call
-                && self.distances[function] <= 2;
-            affected.extend((is_told || may_ask || fields.iter().any(reads)).then_some(function));
+            let is_chosen = cell.written != ALL || stored.is_by_cpu();
+            let is_flag = stored.on(NEWEST).low(bytes).most() <= 1;
+            let is_setting = is_flag || stored.is_exactly(|number| !layout.is_target(number));
+            has_answer |= stored.is_flags() || is_chosen && is_setting || self.is_oracle(stored);
+            value = value.merge(written, stored, cell.written);
+            written |= cell.written;
         }
-        affected
+        let value = value.merge(written, &initial, !written).low(bytes);
+        if value.is_by_cpu()
+            && self.may_be_read_early(address, &value, &initial, is_blank(&initial))
+        {
+            self.known.early.insert(address);
+            return Value::LIKELY;
+        }
+        // Some other store, as for a setting, may have blotted out the answer.
+        let is_lost = has_answer && !value.is_by_cpu() && value.exact().is_none();
+        if is_lost { Value::LIKELY } else { value }
     }
-}
 
-fn give_up(walked: &mut Walked, function: usize) {
-    if let Some(effects) = walked.entry(function).or_default() {
-        effects.is_stale = true;
+    /// Whether a variable starts out as a newer CPU might leave it. A mark for "not yet set" is
+    /// another matter, and shows by being tested where the variable is set.
+    fn may_be_read_early(
+        &self,
+        address: u64,
+        value: &Value,
+        initial: &Value,
+        is_blank: bool,
+    ) -> bool {
+        let (layout, index) = (self.context.layout, self.context.index);
+        let starts_as = |cpus| value.numbers(cpus).any(|(_, n)| Some(n) == initial.exact());
+        let is_tested = |setter| index.users_of(address, How::Load).any(|f| f == setter);
+        let is_mark = index.users_of(address, How::Store).any(is_tested);
+        let is_set = match () {
+            () if is_blank => starts_as(NEWEST),
+            () if is_mark || layout.has_address(initial) => starts_as(ALL),
+            () => true,
+        };
+        is_set && !starts_as(OLDEST)
+    }
+
+    fn add_arguments(&mut self) {
+        let (context, layout) = (self.context, self.context.layout);
+        let mut all: BTreeMap<usize, Vec<_>> = BTreeMap::new();
+        for (&callee, calls) in &self.calls {
+            let passed = || calls.iter().flat_map(|call| &call.arguments);
+            let is_common = context.callers(callee).nth(FEW_USERS).is_some();
+            if !is_common && passed().any(|(_, value)| value.is_answer() && value.is_by_cpu()) {
+                self.known.suppliers.extend(context.callers(callee));
+            }
+            let told = passed().filter(|(_, v)| v.may_be_answer() || context.points_to_answer(v));
+            for register in BTreeSet::from_iter(told.map(|(number, _)| *number)) {
+                if let Some(value) = self.argument(callee, register, is_common) {
+                    all.entry(callee).or_default().push((register, value));
+                }
+            }
+        }
+        for (name, register) in &context.given.arguments {
+            let mut exports = layout.linkage.exports.iter();
+            let export = exports.find(|export| export.name.unversioned() == name.as_bytes());
+            if let Some(callee) = export.and_then(|e| layout.function_starting(e.address)) {
+                all.entry(callee)
+                    .or_default()
+                    .push((*register, Value::LIKELY));
+            }
+        }
+        self.known.arguments = all;
+    }
+
+    /// What a function gets in one register, from all its callers. None if that does not matter.
+    fn argument(&self, callee: usize, register: usize, is_common: bool) -> Option<Value> {
+        let (mut all, mut cpus, mut has_flags) = (Value::UNKNOWN, 0, false);
+        for call in &self.calls[&callee] {
+            let passed = call.arguments.iter().find(|passed| passed.0 == register);
+            let passed = passed.map_or(&Value::UNKNOWN, |(_, value)| value);
+            all = all.merge(cpus, passed, call.ways.possible);
+            cpus |= call.ways.possible;
+            has_flags |= passed.is_flags();
+        }
+        let is_read = all.is_by_cpu() && all.is_answer() || self.context.points_to_answer(&all);
+        let is_whole = self.has_all_calls(callee) && !self.context.exported.contains(&callee);
+        match () {
+            () if is_read && is_whole => Some(all),
+            () if has_flags && !is_common => Some(Value::LIKELY),
+            () => {
+                (self.context.distance(callee) != u8::MAX).then_some(Value::Doubtful(Doubt::Faint))
+            }
+        }
+    }
+
+    fn add_fields(&mut self) {
+        let own = self.own();
+        let stored = own.iter().flat_map(|(_, effects)| &effects.fields);
+        let Context { given, index, .. } = self.context;
+        for (&field, &doubt) in stored.chain(given.fields.iter().map(|f| (f, &Doubt::Faint))) {
+            let known = self.known.fields.entry(field).or_insert(Doubt::Faint);
+            if index.readers_of(field).nth(FEW_USERS).is_none() {
+                *known = doubt.max(*known);
+            }
+        }
     }
 }

@@ -1,8 +1,9 @@
 //! What an address stands for: a function, a variable, or something of another file.
 
 use std::collections::HashMap;
+use std::sync::OnceLock;
 
-use super::conventions;
+use super::cpus::ALL;
 use super::value::{Bits, Value};
 use crate::formats::{DataSection, Linkage};
 use crate::formats::{Extent, Role};
@@ -11,16 +12,17 @@ use crate::recover::{Program, holder};
 
 /// Each import gets a made-up address from here on, with room for the fields of a variable.
 const FIRST_IMPORT: u64 = 0x7d00 << 32;
-const IMPORT_BYTES: u64 = 1 << 16;
+pub(super) const IMPORT_BYTES: u64 = 1 << 16;
 
 pub(super) struct Layout<'p> {
     pub program: &'p Program<'p>,
     pub linkage: Linkage<'p>,
     pub imports: Vec<&'p str>,
-    /// Whether each import is known by its name to tell about the CPU.
-    tells_cpu: Vec<bool>,
+    pub is_go: bool,
     /// The pointers that data holds once the file is loaded: where, and to what. Sorted.
     pub pointers: Vec<(u64, u64)>,
+    /// The same, by what they point to, but for the loader's slots.
+    places: OnceLock<Vec<(u64, u64)>>,
     /// The program's copies of imported variables, and their imports. Sorted.
     copies: Vec<(Extent, usize)>,
     /// The addresses of the IFUNC resolvers. Sorted.
@@ -62,9 +64,10 @@ impl<'p> Layout<'p> {
         let mut layout = Layout {
             program,
             linkage,
-            tells_cpu: imports.iter().map(|n| conventions::tells_cpu(n)).collect(),
+            is_go: program.symbols.function_named("runtime.main").is_some(),
             imports,
             pointers: Vec::new(),
+            places: OnceLock::new(),
             copies,
             resolvers,
         };
@@ -99,10 +102,16 @@ impl<'p> Layout<'p> {
     pub fn is_target(&self, number: u64) -> bool {
         let is_code = || self.program.image.region_at(number).is_some();
         match number {
+            0 => false,
             FIRST_IMPORT.. => self.import_at(number).is_some(),
             _ if is_code() => self.function_starting(number).is_some(),
-            _ => number != 0 && self.section_at(number).is_some(),
+            _ => self.section_at(number).is_some(),
         }
+    }
+
+    /// Whether a value may be such an address, on any CPU.
+    pub fn has_address(&self, value: &Value) -> bool {
+        value.numbers(ALL).any(|(_, number)| self.is_target(number))
     }
 
     /// A slot is filled by the loader alone, wherever it lies.
@@ -124,8 +133,32 @@ impl<'p> Layout<'p> {
         (extent.start <= address).then_some(*import)
     }
 
-    pub fn tells_cpu(&self, address: u64) -> bool {
-        self.import_at(address).is_some_and(|at| self.tells_cpu[at])
+    /// Where else code may name an imported variable: its copy in a program, or its address in a
+    /// file that is yet to be linked.
+    pub fn stand_ins(&self, import: usize) -> impl Iterator<Item = Extent> {
+        let copies = self.copies.iter().filter(move |copy| copy.1 == import);
+        let undefined =
+            self.pointers_in(self.program.image.first_undefined.unwrap_or(u64::MAX)..u64::MAX);
+        let stubs = undefined
+            .iter()
+            .filter(move |&&(_, to)| to == address_of_import(import));
+        (copies.map(|copy| copy.0.clone())).chain(stubs.map(|&(at, _)| at & !15..(at | 15) + 1))
+    }
+
+    pub fn size_of(&self, function: usize) -> u64 {
+        let extent = &self.program.functions[function];
+        extent.end - extent.start
+    }
+
+    pub fn start_of(&self, function: usize) -> u64 {
+        self.program.functions[function].start
+    }
+
+    /// The C string at an address, if it is one word.
+    pub fn word_at(&self, address: u64) -> Option<&'p str> {
+        let bytes = self.program.image.memory.bytes_from(address)?;
+        let length = bytes.iter().take(256).position(|b| !b.is_ascii_graphic())?;
+        (length > 0 && bytes[length] == 0).then(|| str::from_utf8(&bytes[..length]).ok())?
     }
 
     pub fn is_resolver(&self, address: u64) -> bool {
@@ -143,6 +176,19 @@ impl<'p> Layout<'p> {
     pub fn pointers_in(&self, extent: Extent) -> &[(u64, u64)] {
         let rest = &self.pointers[self.pointers.partition_point(|p| p.0 < extent.start)..];
         &rest[..rest.partition_point(|&(place, _)| place < extent.end)]
+    }
+
+    /// Where data holds a pointer to an address.
+    pub fn places_of(&self, target: u64) -> impl Iterator<Item = u64> {
+        let places = self.places.get_or_init(|| {
+            let slots = &self.program.image.slots;
+            let own = (self.pointers.iter()).filter(|(place, _)| !slots.contains_key(place));
+            let mut places: Vec<_> = own.map(|&(place, to)| (to, place)).collect();
+            places.sort_unstable();
+            places
+        });
+        let rest = places[places.partition_point(|&(to, _)| to < target)..].iter();
+        rest.map_while(move |&(to, place)| (to == target).then_some(place))
     }
 
     pub fn pointer_at(&self, place: u64) -> Option<u64> {

@@ -5,21 +5,29 @@ use iced_x86::{
     Register,
 };
 
-use super::branch::{Comparison, Outcome};
-use super::cells::VECTORS;
+use super::branch::{Comparison, Outcome, Valid};
+use super::cells::{VECTOR_BYTES, VECTORS};
 use super::context::Context;
-use super::cpus::{self, ALL};
 use super::index::field_of;
-use super::state::{RAX, RBP, RBX, RCX, RDX, RSP, State};
-use super::value::{Bits, Operation, Value};
+use super::state::{RAX, RBP, RBX, RCX, RDX, RSI, RSP, State, number_of, select};
+use super::value::{Bits, Data, Doubt, Operation, Slot, Value};
 
 /// One instruction, about to change a state. Calls and jumps are for `walk`.
 pub(super) struct Step<'s> {
     pub context: &'s Context<'s>,
+    /// The function that is being walked.
+    pub function: usize,
     pub state: &'s mut State,
     pub instruction: &'s Instruction,
-    /// What it has stored outside the stack, and where if that is known.
-    pub stored: Vec<(Option<u64>, Value)>,
+    pub stored: Vec<Stored>,
+}
+
+/// A word that an instruction has stored outside the stack.
+pub(super) struct Stored {
+    pub address: Option<u64>,
+    /// From the instruction's memory operand.
+    pub offset: u64,
+    pub value: Value,
 }
 
 impl Step<'_> {
@@ -28,6 +36,17 @@ impl Step<'_> {
         let (instruction, bytes) = (self.instruction, self.size(0));
         let is_same = instruction.op1_kind() == OpKind::Register
             && instruction.op0_register() == instruction.op1_register();
+        self.spend();
+        // A structure is copied by `rep movs`, or in a loop that steps a pointer through it.
+        let source = match number_of(instruction.memory_base()).filter(|_| self.size(0) >= 16) {
+            Some(base) => {
+                Some(&self.state.registers[base]).filter(|v| matches!(v, Value::Among(..)))
+            }
+            None => instruction
+                .is_string_instruction()
+                .then(|| &self.state.registers[RSI]),
+        };
+        self.state.is_smeared |= source.is_some_and(|source| self.context.is_in_structure(source));
         match instruction.mnemonic() {
             Nop | Endbr64 | Vzeroupper => {}
             Mov | Movzx => self.write(0, &self.read(1)),
@@ -39,8 +58,10 @@ impl Step<'_> {
                 self.write(0, &second);
                 self.write(1, &first);
             }
+            // A cached answer is set this way, and the exchange is taken to succeed.
             Cmpxchg => {
                 self.write(0, &self.read(1));
+                self.state.set(Register::RAX, &Value::UNKNOWN);
                 self.state.flags = Comparison::UNKNOWN;
             }
             Push => self.push(&self.read(0)),
@@ -52,48 +73,75 @@ impl Step<'_> {
                 self.state.registers[RSP] = self.state.registers[RBP].clone();
                 self.state.registers[RBP] = self.pop();
             }
-            Xor | Sub if is_same => self.set_result(Value::exactly(0)),
-            And => self.set_result(self.operate(Operation::And)),
-            Or => self.set_result(self.operate(Operation::Or)),
-            Xor => self.set_result(self.operate(Operation::Xor)),
+            Xor | Sub if is_same => self.set_bits(Value::exactly(0)),
+            And => self.set_bits(self.operate(Operation::And)),
+            Or => self.set_bits(self.operate(Operation::Or)),
+            Xor => self.set_bits(self.operate(Operation::Xor)),
             Add => self.set_result(self.operate(Operation::Add)),
-            Shl | Sal => self.set_result(self.operate(Operation::ShiftLeft)),
-            Shr => self.set_result(self.operate(Operation::ShiftRight)),
-            Sar => {
-                let whole = self.read(0).sign_extended(bytes);
-                self.set_result(whole.apply(Operation::ShiftSigned, &self.read(1)));
-            }
-            // Code that is not optimized scales even a constant index at run time.
-            Imul if instruction.op_count() == 3 && self.read(1).exact().is_some() => {
-                let [left, right] = [1, 2].map(|operand| self.read(operand).on(0).value);
-                self.set_result(Value::exactly(left.wrapping_mul(right)))
+            Shl | Sal => self.shift(self.read(0), Operation::ShiftLeft),
+            Shr => self.shift(self.read(0), Operation::ShiftRight),
+            Sar => self.shift(self.read(0).sign_extended(bytes), Operation::ShiftSigned),
+            Imul if instruction.op_count() > 1 => {
+                let last = instruction.op_count() - 1;
+                let product = self
+                    .read(last - 1)
+                    .apply(Operation::Multiply, &self.read(last));
+                self.write(0, &product);
+                self.state.flags = Comparison::depending_on(product);
             }
             Inc => self.set_result(self.read(0).with(Operation::Add, 1)),
             Dec => self.set_result(self.read(0).with(Operation::Subtract, 1)),
             Not => self.write(0, &inverse(&self.read(0))),
-            Andn => self.set_result(inverse(&self.read(1)).apply(Operation::And, &self.read(2))),
+            Andn => {
+                let [left, right] = self.operands(1);
+                self.set_bits(inverse(&left).apply(Operation::And, &right))
+            }
             Sub => self.subtract(self.read(0), self.read(1)),
             Neg => self.subtract(Value::exactly(0), self.read(0)),
-            Cmp => self.compare(self.read(0), self.read(1)),
+            Cmp => {
+                let [left, right] = self.operands(0);
+                // A test of which function a pointer holds may repeat the check that chose it.
+                let is_function = |at| self.context.layout.function_starting(at).is_some();
+                match (left.is_exactly(is_function), right.is_exactly(is_function)) {
+                    (true, false) if !right.is_by_cpu() => {
+                        self.compare(left, Value::Doubtful(Doubt::Faint))
+                    }
+                    (false, true) if !left.is_by_cpu() => {
+                        self.compare(Value::Doubtful(Doubt::Faint), right)
+                    }
+                    _ => self.compare(left, right),
+                }
+            }
             Test if is_same => self.compare(self.read(0), Value::exactly(0)),
             Test => self.compare(self.operate(Operation::And), Value::exactly(0)),
             Adc | Sbb => self.carry(is_same),
             Bt | Bts | Btr => self.test_bit(),
             Cpuid => {
                 let [leaf, subleaf] = [Register::EAX, Register::ECX].map(|r| self.state.get(r));
-                let answers = cpus::cpuid(leaf.exact(), subleaf.exact());
-                for (number, answer) in [RAX, RBX, RCX, RDX].into_iter().zip(answers) {
-                    self.state.set(Register::RAX + number as u32, &answer);
+                for (index, number) in [RAX, RBX, RCX, RDX].into_iter().enumerate() {
+                    let answer = self
+                        .context
+                        .lineup
+                        .cpuid(leaf.exact(), subleaf.exact(), index);
+                    self.state
+                        .set(Register::RAX + number as u32, &answer.low(4));
                 }
             }
             Xgetbv => {
-                self.state.set(Register::EAX, &cpus::xgetbv());
+                self.state.set(Register::EAX, &self.context.lineup.xgetbv());
                 self.state.set(Register::EDX, &Value::exactly(0));
             }
-            Rdsspd | Rdsspq => {
-                // Elsewhere it leaves the register as it is, which is why that is cleared first.
-                let (with, cleared) = (cpus::having("user_shstk"), Value::exactly(0));
-                self.write(0, &Value::unreadable().merge(with, &cleared, ALL & !with));
+            // Without shadow stacks it leaves the register as it is, which programs clear first.
+            Rdsspd | Rdsspq => self.write(
+                0,
+                &self.context.lineup.flag("user_shstk", &Value::unreadable()),
+            ),
+            // Compilers store two pointers at once by packing them into a vector.
+            Punpcklqdq | Movlhps | Movhps | Pinsrq
+                if instruction.op0_register().is_xmm()
+                    && instruction.try_immediate(2).ok() != Some(0) =>
+            {
+                self.write_word(0, 8, 8, &self.read(1))
             }
             Movd | Movq | Movss | Movsd | Movups | Movaps | Movdqu | Movdqa | Movupd | Movapd
             | Vmovd | Vmovq | Vmovups | Vmovaps | Vmovdqu | Vmovdqa
@@ -104,15 +152,36 @@ impl Step<'_> {
             Pxor | Xorps if is_same => self.write_words(&[const { Value::exactly(0) }; 2], 16),
             _ if instruction.condition_code() == ConditionCode::None => self.blur(factory),
             _ => {
-                let chosen = match instruction.op_count() {
-                    1 => self
-                        .outcome()
-                        .select(&Value::exactly(1), &Value::exactly(0)),
-                    _ => self.outcome().select(&self.read(1), &self.read(0)),
+                let (then, otherwise) = match self.is_cmov() {
+                    true => (self.read(1), self.read(0)),
+                    false => (Value::exactly(1), Value::exactly(0)),
                 };
-                self.write(0, &chosen);
+                self.write(
+                    0,
+                    &select(self.context.layout, self.outcome(), &then, &otherwise),
+                );
             }
         }
+    }
+
+    /// Mark the registers that the instruction copies, or makes an address of.
+    pub fn spend(&mut self) {
+        let instruction = self.instruction;
+        let is_move = matches!(
+            instruction.mnemonic(),
+            Mnemonic::Mov | Mnemonic::Movq | Mnemonic::Add
+        ) || self.is_cmov();
+        let source = Some(instruction.op1_register()).filter(|_| is_move);
+        let registers = source
+            .into_iter()
+            .chain([instruction.memory_base(), instruction.memory_index()]);
+        registers
+            .filter_map(number_of)
+            .for_each(|number| self.state.spent |= 1 << number);
+    }
+
+    pub fn is_cmov(&self) -> bool {
+        self.instruction.condition_code() != ConditionCode::None && self.instruction.op_count() == 2
     }
 
     pub fn outcome(&self) -> Outcome {
@@ -127,7 +196,7 @@ impl Step<'_> {
     }
 
     /// The memory operand without its index, and that index, scaled.
-    fn address_parts(&self) -> (Value, Value) {
+    pub fn address_parts(&self) -> (Value, Value) {
         let instruction = self.instruction;
         let part = |register: Register| match register {
             Register::None | Register::RIP => Value::exactly(0),
@@ -144,32 +213,59 @@ impl Step<'_> {
         (base, index)
     }
 
-    fn address(&self) -> Value {
+    pub fn address(&self) -> Value {
         let (base, index) = self.address_parts();
         base.apply(Operation::Add, &index)
     }
 
     fn load(&self, offset: u64, bytes: usize) -> Value {
-        let (base, index) = self.address_parts();
+        let (context, (base, index)) = (self.context, self.address_parts());
         let address = base
             .apply(Operation::Add, &index)
             .with(Operation::Add, offset);
-        if let Some(address) = address.exact() {
-            return self.context.load(self.state, address, bytes);
-        }
-        let is_table = |part: &Value| part.exact().filter(|&at| self.context.layout.is_target(at));
+        let is_table = |part: &Value| part.exact().filter(|&at| context.layout.is_target(at));
         let table = is_table(&base).or(is_table(&index));
-        if address.varying() != 0 {
-            return Value::by_cpu(|cpu| match address.on(cpu).exact() {
-                Some(address) => self.context.load(self.state, address, bytes).on(cpu),
-                None => Bits::new(0, 0, if table.is_some() { !0 } else { 0 }),
-            });
+        let field = field_of(self.instruction);
+        let (value, slot) = match (address.exact(), table) {
+            (Some(at @ VECTORS..), _) => (context.load(self.state, at, bytes), Slot::Other),
+            (Some(at), _) => (context.load(self.state, at, bytes), Slot::Variable(at)),
+            _ if address.varying() != 0 => {
+                let loaded = address.parts().flat_map(|(cpus, bits)| {
+                    let value = match bits.exact() {
+                        Some(at) => context.load(self.state, at, bytes),
+                        None if table.is_some() => Value::unreadable(),
+                        None => Value::UNKNOWN,
+                    };
+                    let hidden = value.doubt().map(|_| Bits::HIDDEN);
+                    let parts = value
+                        .parts()
+                        .map(|(on, bits)| (on & cpus, hidden.unwrap_or(bits)));
+                    parts.collect::<Vec<_>>()
+                });
+                (Value::of_parts(loaded), Slot::Other)
+            }
+            _ if address.doubt().is_some() => (address, Slot::Other),
+            _ if base.doubt().is_some() => (base, Slot::Other),
+            (_, Some(table)) => (context.element(table), Slot::Field(0)),
+            _ => {
+                let offset = self.instruction.memory_displacement32();
+                (context.field(self.function, field), Slot::Field(offset))
+            }
+        };
+        match value == Value::UNKNOWN {
+            true => self.new_data(slot, offset).low(bytes),
+            false => value.low(bytes),
         }
-        match (table, self.state.get(self.instruction.memory_base())) {
-            (Some(_), _) if base == Value::Doubtful || index == Value::Doubtful => Value::Doubtful,
-            (Some(table), _) => self.context.element(table),
-            _ => self.context.field(field_of(self.instruction)),
-        }
+    }
+
+    /// A value that this instruction brings in. `offset` tells apart the words of one vector.
+    pub fn new_data(&self, slot: Slot, offset: u64) -> Value {
+        let id = self.instruction.next_ip32() ^ (offset as u32) << 22;
+        Value::Data(Data {
+            id,
+            slot,
+            width: 64,
+        })
     }
 
     pub fn read(&self, operand: u32) -> Value {
@@ -202,12 +298,17 @@ impl Step<'_> {
                 if let Some(address) = address {
                     self.state.store(address, bytes, value);
                 } else if let Some(table) = self.address_parts().0.exact()
-                    && value.varying() != 0
+                    && value.is_flags()
                 {
                     self.state.store(table, bytes, &value.blurred());
                 }
                 if address.is_none_or(|address| address < VECTORS) {
-                    self.stored.push((address, value.low(bytes)));
+                    let value = value.low(bytes);
+                    self.stored.push(Stored {
+                        address,
+                        offset,
+                        value,
+                    });
                 }
             }
             // After `alloca`, the stack pointer is somewhere far below.
@@ -232,7 +333,9 @@ impl Step<'_> {
         let bytes = self.size(0).min(self.size(1));
         let word = |index| self.word_of(1, 8 * index as u64, bytes.min(8));
         let mut words: Vec<_> = (0..bytes.div_ceil(8)).map(word).collect();
-        if bytes <= 8 && self.instruction.op0_register().is_xmm() {
+        let is_merge = self.instruction.op1_register().is_xmm()
+            && self.instruction.mnemonic() == Mnemonic::Movsd;
+        if bytes <= 8 && self.instruction.op0_register().is_xmm() && !is_merge {
             words.push(Value::exactly(0));
             return self.write_words(&words, 16);
         }
@@ -253,28 +356,65 @@ impl Step<'_> {
         (top.exact()).map_or(Value::UNKNOWN, |top| self.context.load(self.state, top, 8))
     }
 
-    fn operate(&self, operation: Operation) -> Value {
-        let values = [self.read(0), self.read(1)];
+    /// Two operands in a row. A variable that is never set is a constant, as masks often are.
+    fn operands(&self, first: u32) -> [Value; 2] {
+        let values = [self.read(first), self.read(first + 1)];
         let has_answer = values.iter().any(|value| value.varying() != 0);
-        let is_mask = |address| has_answer && self.context.is_never_set(address);
-        let operand = |number: u32| match values[number as usize] {
+        values.map(|value| match value {
+            Value::Data(Data {
+                slot: Slot::Variable(at),
+                width,
+                ..
+            }) if has_answer && self.context.is_never_set(at) => self
+                .context
+                .layout
+                .initial(at, usize::from(width).div_ceil(8)),
+            value => value,
+        })
+    }
+
+    fn operate(&self, operation: Operation) -> Value {
+        let [left, right] = self.operands(0).map(|value| match value {
             // Flags are gathered with `|=` in a variable, which starts from its initial value.
-            Value::Variable(address) if operation == Operation::Or || is_mask(address) => {
-                self.context.layout.initial(address, self.size(number))
-            }
-            ref value => value.clone(),
-        };
-        operand(0).apply(operation, &operand(1))
+            Value::Data(Data {
+                slot: Slot::Variable(at),
+                ..
+            }) if operation == Operation::Or => self.context.layout.initial(at, self.size(0)),
+            value => value,
+        });
+        left.apply(operation, &right)
     }
 
     fn compare(&mut self, left: Value, right: Value) {
-        let bytes = self.size(0);
-        self.state.flags = Comparison { left, right, bytes };
+        let (bytes, valid) = (self.size(0), Valid::All);
+        self.state.flags = Comparison {
+            left,
+            right,
+            bytes,
+            valid,
+        };
+    }
+
+    /// After `and`, `or` and `xor`, all flags are as if the result were compared with 0.
+    fn set_bits(&mut self, result: Value) {
+        self.write(0, &result);
+        self.compare(result, Value::exactly(0));
     }
 
     fn set_result(&mut self, result: Value) {
-        self.write(0, &result);
-        self.compare(result, Value::exactly(0));
+        self.set_bits(result);
+        self.state.flags.valid = Valid::ZeroAndSign;
+    }
+
+    fn shift(&mut self, value: Value, operation: Operation) {
+        let count = (self.read(1)).with(Operation::And, if self.size(0) == 8 { 63 } else { 31 });
+        let old = self.state.flags.left.blurred();
+        self.set_result(value.apply(operation, &count));
+        // A shift by 0 leaves the flags as they were.
+        if count.exact().is_none_or(|count| count == 0) {
+            self.state.flags.valid = Valid::None;
+            self.state.flags.right = old;
+        }
     }
 
     fn subtract(&mut self, left: Value, right: Value) {
@@ -292,7 +432,8 @@ impl Step<'_> {
             Operation::Subtract if is_same => Value::exactly(0),
             _ => self.operate(operation),
         };
-        self.set_result(carry.select(&result.with(operation, 1), &result));
+        let carried = result.with(operation, 1);
+        self.set_result(select(self.context.layout, carry, &carried, &result));
     }
 
     fn test_bit(&mut self) {
@@ -311,6 +452,7 @@ impl Step<'_> {
         // The carry is set if 0 is below the bit.
         let tested = word.apply(Operation::ShiftRight, &position);
         self.compare(Value::exactly(0), tested.with(Operation::And, 1));
+        self.state.flags.valid = Valid::Carry;
     }
 
     /// Any other instruction. What it makes of a check's answer is still one, but unreadable.
@@ -328,7 +470,7 @@ impl Step<'_> {
         let inputs =
             (operands.clone()).filter(|&n| carries && info.op_access(n) != OpAccess::Write);
         let mut inputs = inputs.map(|number| self.read(number).blurred());
-        let result = (inputs.find(Value::may_tell_cpu)).unwrap_or(Value::UNKNOWN);
+        let result = (inputs.find(Value::may_be_answer)).unwrap_or(Value::UNKNOWN);
         for used in info.used_registers() {
             if writes(used.access()) && used.register() != Register::RSP {
                 self.state.set(used.register(), &Value::UNKNOWN);
@@ -342,18 +484,15 @@ impl Step<'_> {
             );
         }
         if instruction.rflags_modified() != 0 {
-            self.state.flags = Comparison {
-                left: result,
-                ..Comparison::UNKNOWN
-            };
+            self.state.flags = Comparison::depending_on(result);
         }
     }
 }
 
 fn inverse(value: &Value) -> Value {
-    (value.with(Operation::Xor, !0)).marked(|lanes| lanes.inverted ^= true)
+    value.with(Operation::Xor, !0)
 }
 
 fn vector_address(register: Register) -> u64 {
-    VECTORS + 64 * register.number() as u64
+    VECTORS + VECTOR_BYTES * register.number() as u64
 }

@@ -1,30 +1,46 @@
 //! Tells the code that runs only after a CPU check from the code that runs on any CPU.
 //!
-//! The functions that see the answer of a check are interpreted on a list of real CPUs at once
-//! (`walk`, over `machine`, `state`, `cells` and `value`). `knowledge` carries the answers between
-//! them, and a walk reads those from its `context`.
-//! `summary` keeps of each file only which CPUs take each call. `join` links the summaries, and
-//! `verdict` calls an instruction unguarded if a CPU that lacks it gets there.
+//! For each place it finds two sets of CPUs. Those that are *possible* are not kept out by a check
+//! that was read. Those that are *sure* have a way there on which no unreadable answer decides
+//! anything. Code is guarded if no CPU that lacks its feature is possible, and unguarded if one is
+//! sure. Each module uses only those listed before it:
+//!
+//! - `cpus`, `value`, `branch`, `cells` and `interfaces` hold what is known on each CPU.
+//! - `layout`, `index`, `nodes`, `conventions` and `routes` describe a file without running it.
+//! - `state`, `context`, `machine`, `effects`, `calls` and `walk` interpret one function.
+//! - `knowledge` and `follow` carry the answers from one function to the next.
+//! - `edges` and `summary` reduce a file to a graph of which CPUs take each call and pointer.
+//! - `exchange` and `join` link the files, and `verdict` judges each use of a feature.
 
 mod branch;
+mod calls;
 mod cells;
 mod context;
 mod conventions;
 mod cpus;
 mod edges;
 mod effects;
+mod exchange;
+mod follow;
 mod index;
+mod interfaces;
 mod join;
 mod knowledge;
 mod layout;
 mod machine;
+#[cfg(all(test, target_arch = "x86_64", target_os = "linux"))]
+mod machine_tests;
 mod nodes;
+mod routes;
 mod state;
 mod summary;
 mod value;
 mod verdict;
 mod walk;
 
-pub use join::Unit;
-pub use summary::Summary;
-pub use verdict::{Judgment, Reach, Verdict, judge};
+pub(crate) use context::Exchange;
+pub use cpus::Lineup;
+pub use exchange::Links;
+pub(crate) use summary::Summary;
+pub(crate) use verdict::judge;
+pub use verdict::{Judgment, Reach, Verdict};

@@ -4,13 +4,20 @@ use std::ops::Range;
 
 use super::index::{How, Index};
 use super::layout::{Layout, address_of_import};
-use super::summary::Node;
 use crate::formats::Extent;
 use crate::recover::holder;
 
-const FARTHEST: u8 = 8;
-/// Pointers are followed only this near to that code.
-pub(super) const NEAREST_POINTERS: u8 = 2;
+/// What is kept of a node once its file is closed.
+#[derive(Debug, Default)]
+pub(super) struct Node {
+    pub address: u64,
+    pub symbol: Option<Box<str>>,
+    pub section: Option<Box<str>>,
+    pub is_data: bool,
+    pub is_import: bool,
+    pub has_branch: bool,
+    pub has_vex: bool,
+}
 
 pub(super) struct Nodes<'n> {
     layout: &'n Layout<'n>,
@@ -50,8 +57,8 @@ impl<'n> Nodes<'n> {
         self.index.outlines.len()
     }
 
-    pub fn is_function(&self, node: usize) -> bool {
-        node < self.function_count()
+    pub fn tables(&self) -> Range<usize> {
+        self.function_count()..self.imports().start
     }
 
     pub fn imports(&self) -> Range<usize> {
@@ -74,45 +81,12 @@ impl<'n> Nodes<'n> {
             .or_else(|| self.table_holding(address))
     }
 
-    fn extent(&self, node: usize) -> Extent {
+    /// Of a function or a table.
+    pub fn extent(&self, node: usize) -> Extent {
         match node.checked_sub(self.function_count()) {
             None => self.layout.program.functions[node].clone(),
             Some(table) => self.tables[table].clone(),
         }
-    }
-
-    /// For each node, how many calls or pointers lie between it and code past the baseline. A check
-    /// is seldom far from what it guards, so longer distances read as `u8::MAX`.
-    pub fn distances(&self) -> Vec<u8> {
-        let is_extended = |&f: &usize| !self.index.outlines[f].first_use.is_empty();
-        let mut last: Vec<_> = (0..self.function_count()).filter(is_extended).collect();
-        let mut distances = vec![u8::MAX; self.len()];
-        last.iter().for_each(|&function| distances[function] = 0);
-        for distance in 0..FARTHEST {
-            let mut next = Vec::new();
-            if distance < NEAREST_POINTERS {
-                let is_leading = |&&(_, to): &&(u64, u64)| {
-                    self.layout
-                        .function_starting(to)
-                        .is_some_and(|f| distances[f] == distance)
-                };
-                let places = self.layout.pointers.iter().filter(is_leading);
-                next.extend(places.filter_map(|&(place, _)| self.table_holding(place)));
-            }
-            for &node in &last {
-                let users = self.index.users(self.extent(node));
-                let near =
-                    users.filter(|&(_, how)| how == How::Call || distance <= NEAREST_POINTERS);
-                next.extend(near.map(|(function, _)| function));
-            }
-            next.retain(|&node| {
-                let is_new = distances[node] == u8::MAX;
-                distances[node] = distances[node].min(distance + 1);
-                is_new
-            });
-            last = next;
-        }
-        distances
     }
 
     pub fn describe(&self, node: usize) -> Node {
@@ -139,7 +113,6 @@ impl<'n> Nodes<'n> {
             symbol: program.symbol_at(extent.start).map(Into::into),
             has_branch: outline.has_branch,
             has_vex: outline.has_vex,
-            has_legacy_sse: outline.has_legacy_sse,
             section: section.map(|name| name.text().into()),
             ..Node::default()
         }

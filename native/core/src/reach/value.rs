@@ -1,8 +1,9 @@
-//! What is known of a value, bit by bit, on each of the CPUs in `cpus`.
+//! What is known of a value, bit by bit, on each CPU. An *answer* is a value that a CPU check gave,
+//! or one that was computed from such a value.
 
 use std::sync::Arc;
 
-use super::cpus::{self, ALL, COUNT, Cpus};
+use super::cpus::{ALL, Cpus, group};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Bits {
@@ -20,6 +21,7 @@ pub(super) enum Operation {
     Xor,
     Add,
     Subtract,
+    Multiply,
     ShiftLeft,
     ShiftRight,
     ShiftSigned,
@@ -45,6 +47,11 @@ impl Bits {
         Bits::new(!0, value, 0)
     }
 
+    /// Any number that has no more binary digits than `limit`.
+    pub fn up_to(limit: u64) -> Self {
+        Bits::new(!u64::MAX.unbounded_shr(limit.leading_zeros()), 0, 0)
+    }
+
     pub fn exact(self) -> Option<u64> {
         (self.known == !0).then_some(self.value)
     }
@@ -59,35 +66,47 @@ impl Bits {
         self.value | !self.known
     }
 
-    /// What holds of both. `varying` are the bits that tell CPUs apart, here and in `apply`.
-    fn either(self, other: Bits, varying: u64) -> Bits {
-        let known = self.known & other.known & !(self.value ^ other.value);
-        Bits::new(known, self.value, varying)
+    /// Whether more than three bits of its low byte are ordinary data. An answer may have a few,
+    /// which hang on settings.
+    fn is_data(self) -> bool {
+        ((self.known | self.hidden) as u8).count_zeros() > 3
     }
 
+    /// Those of the result's unknown bits that are in `varying` count as hidden.
     fn apply(self, operation: Operation, other: Bits, varying: u64) -> Bits {
         use Operation::*;
         let (a, b, both) = (self.value, other.value, self.known & other.known);
+        // A length, a pointer or a hash does not become an answer by being mixed with one.
+        let is_mixed = self.is_data() || other.is_data();
+        let spread = if varying == 0 || is_mixed { 0 } else { !0 };
         let shifted = |shift: fn(u64, u64) -> u64, filled: u64| match other.known & 63 {
             63 => {
                 let [known, value, hidden] = [self.known, a, self.hidden].map(|x| shift(x, b & 63));
                 Bits::new(known | filled, value, hidden)
             }
-            _ => Bits::new(0, 0, if varying == 0 { 0 } else { !0 }),
+            // The data may be the number of the bit to test.
+            _ => Bits::new(
+                0,
+                0,
+                if self.is_data() || varying == 0 {
+                    0
+                } else {
+                    !0
+                },
+            ),
         };
         let arithmetic = |result: u64| {
+            // A carry spoils every bit above the first unknown one.
             let known = (both ^ both.wrapping_add(1)) & both;
-            // A length or a pointer does not become a CPU check by having one added to it.
-            let is_data = |bits: Bits| (bits.known | bits.hidden) & 0xff == 0;
-            let is_hidden = varying != 0 && !is_data(self) && !is_data(other);
-            Bits::new(known, result, if is_hidden { !0 } else { 0 })
+            Bits::new(known, result, spread)
         };
         match operation {
             And => Bits::new(both | !self.most() | !other.most(), a & b, varying),
             Add if self.most() & other.most() != 0 => arithmetic(a.wrapping_add(b)),
             Or | Add => Bits::new(both | a | b, a | b, varying),
-            Xor => Bits::new(both, a ^ b, varying),
+            Xor => Bits::new(both, a ^ b, varying & spread),
             Subtract => arithmetic(a.wrapping_sub(b)),
+            Multiply => arithmetic(a.wrapping_mul(b)),
             ShiftLeft => shifted(|x, count| x << count, !(!0 << (b & 63))),
             ShiftRight => shifted(|x, count| x >> count, !(!0 >> (b & 63))),
             ShiftSigned => shifted(|x, count| (x as i64 >> count) as u64, 0),
@@ -95,63 +114,107 @@ impl Bits {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+/// Where a value, such as a function pointer, is kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Slot {
+    Variable(u64),
+    /// At this offset in some structure or table.
+    Field(u32),
+    Other,
+}
+
+/// A value that has nothing to do with the CPU.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Data {
+    /// The same for all its copies, so that what a comparison shows of one holds for the rest.
+    pub id: u32,
+    pub slot: Slot,
+    /// How many of its low bits may be 1.
+    pub width: u8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Doubt {
+    /// It was read from a place that much other data shares with an answer, such as offset 8 of
+    /// any structure. Were it followed into memory, it would soon be everywhere.
+    Faint,
+    Likely,
+}
+
+#[derive(Debug, PartialEq)]
 pub(super) struct Lanes {
-    bits: [Bits; COUNT],
+    /// Each CPU is in one part. Sorted.
+    parts: Vec<(Cpus, Bits)>,
     /// The bits that are hidden, or that differ between CPUs.
     varying: u64,
-    /// Its hidden bits are 1 where a feature is absent.
-    pub inverted: bool,
-    /// It was read from a variable, which holds something else until the check has run.
-    pub stored: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Value {
     /// The same on every CPU.
     Plain(Bits),
-    /// Whatever the variable at this address holds.
-    Variable(u64),
-    /// Some entry of the table at this address.
-    Element(u64),
-    /// It may be the answer of a CPU check, but came by a way that other data takes too.
-    Doubtful,
+    Data(Data),
+    /// It may point at one of these addresses or past it, each on the CPUs given. The flag says
+    /// that only data chose between them.
+    Among(Arc<Vec<(Cpus, u64)>>, bool),
+    /// It may be an answer, of which nothing can be read.
+    Doubtful(Doubt),
     Cpu(Arc<Lanes>),
 }
 
 impl Value {
     pub const UNKNOWN: Value = Value::Plain(Bits::UNKNOWN);
+    pub const LIKELY: Value = Value::Doubtful(Doubt::Likely);
 
     pub const fn exactly(value: u64) -> Self {
         Value::Plain(Bits::exactly(value))
     }
 
-    /// The answer of a CPU check whose bits cannot be told.
+    /// An answer whose bits cannot be told.
     pub fn unreadable() -> Self {
-        Value::by_cpu(|_| Bits::HIDDEN)
+        Value::of_parts([(ALL, Bits::HIDDEN)])
     }
 
-    pub fn by_cpu(lane: impl FnMut(usize) -> Bits) -> Self {
-        let bits: [Bits; COUNT] = std::array::from_fn(lane);
-        let any = |part: fn(&Bits) -> u64| bits.iter().fold(0, |all, lane| all | part(lane));
+    /// The parts must cover each CPU once.
+    pub fn of_parts(parts: impl IntoIterator<Item = (Cpus, Bits)>) -> Self {
+        let mut parts = group(parts);
+        let any = |bits: fn(Bits) -> u64| parts.iter().fold(0, |all, part| all | bits(part.1));
         let varying = any(|b| b.hidden) | any(|b| b.value) & any(|b| !b.most());
-        match varying == 0 && bits.iter().all(|lane| *lane == bits[0]) {
-            true => Value::Plain(bits[0]),
-            false => Value::Cpu(Arc::new(Lanes {
-                bits,
-                varying,
-                inverted: false,
-                stored: false,
-            })),
+        if let ([(_, bits)], 0) = (&parts[..], varying) {
+            return Value::Plain(*bits);
         }
+        parts.sort_unstable_by_key(|part| part.0);
+        Value::Cpu(Arc::new(Lanes { parts, varying }))
     }
 
-    pub fn on(&self, cpu: usize) -> Bits {
+    /// For a value that is not `Cpu`, what it is on all of them.
+    fn common(&self) -> Bits {
         match self {
             Value::Plain(bits) => *bits,
-            Value::Cpu(lanes) => lanes.bits[cpu],
+            Value::Data(data) => Bits::new(u64::MAX.unbounded_shl(data.width.into()), 0, 0),
             _ => Bits::UNKNOWN,
         }
+    }
+
+    pub fn parts(&self) -> impl Iterator<Item = (Cpus, Bits)> + Clone {
+        let (own, common) = match self {
+            Value::Cpu(lanes) => (&lanes.parts[..], None),
+            _ => (&[][..], Some((ALL, self.common()))),
+        };
+        own.iter().copied().chain(common)
+    }
+
+    /// The sets of CPUs on which neither value varies, with the bits of both.
+    pub fn pairs(&self, other: &Value) -> impl Iterator<Item = (Cpus, Bits, Bits)> {
+        self.parts().flat_map(|(own, left)| {
+            let shared = other.parts().filter(move |part| part.0 & own != 0);
+            shared.map(move |(others, right)| (own & others, left, right))
+        })
+    }
+
+    pub fn on(&self, cpu: Cpus) -> Bits {
+        let part = self.parts().find(|part| part.0 & cpu != 0);
+        part.map_or(Bits::UNKNOWN, |part| part.1)
     }
 
     pub fn exact(&self) -> Option<u64> {
@@ -161,75 +224,84 @@ impl Value {
         }
     }
 
-    pub fn lanes(&self) -> Option<&Lanes> {
+    pub fn varying(&self) -> u64 {
         match self {
-            Value::Cpu(lanes) => Some(lanes),
+            Value::Cpu(lanes) => lanes.varying,
+            _ => 0,
+        }
+    }
+
+    pub fn doubt(&self) -> Option<Doubt> {
+        match self {
+            Value::Doubtful(doubt) => Some(*doubt),
             _ => None,
         }
     }
 
-    pub fn varying(&self) -> u64 {
-        self.lanes().map_or(0, |lanes| lanes.varying)
+    /// Whether it is one number on all CPUs, and one that passes a test.
+    pub fn is_exactly(&self, test: impl FnOnce(u64) -> bool) -> bool {
+        self.exact().is_some_and(test)
+    }
+
+    /// Whether it is what a register held when the function was called.
+    pub fn is_argument(&self) -> bool {
+        matches!(self, Value::Data(data) if data.id < 16)
+    }
+
+    pub fn is_by_cpu(&self) -> bool {
+        matches!(self, Value::Cpu(_))
+    }
+
+    pub fn may_be_answer(&self) -> bool {
+        matches!(self, Value::Cpu(_) | Value::Doubtful(_))
+    }
+
+    pub fn is_answer(&self) -> bool {
+        self.is_by_cpu() && !self.is_tinged() || *self == Value::LIKELY
+    }
+
+    /// Whether it is data of which a few bits may depend on the CPU. That is as weak a sign as a
+    /// faint doubt.
+    pub fn is_tinged(&self) -> bool {
+        self.is_by_cpu()
+            && self
+                .parts()
+                .all(|(_, bits)| bits.is_data() && bits.known == self.on(ALL).known)
+    }
+
+    /// Whether it is flags, and known to differ between CPUs.
+    pub fn is_read(&self) -> bool {
+        self.is_flags() && self.parts().count() > 1
     }
 
     /// Whether it is all about the CPU, as opposed to data that some CPUs compute another way.
-    /// A few of its bits may hang on settings.
     pub fn is_flags(&self) -> bool {
-        let low_bits = (self.on(0).known | self.on(0).hidden) as u8;
-        self.varying() != 0 && low_bits.count_ones() > 4
-    }
-
-    /// The highest leaf of `cpuid` does not, since it is open only on the future CPU.
-    pub fn tells_real_cpus_apart(&self) -> bool {
-        let differs = |cpu| self.on(cpu).hidden != 0 || self.on(cpu) != self.on(0);
-        self.varying() != 0 && cpus::each(ALL & !cpus::FUTURE).any(differs)
-    }
-
-    pub fn may_tell_cpu(&self) -> bool {
-        matches!(self, Value::Cpu(_) | Value::Doubtful)
-    }
-
-    pub fn marked(mut self, mark: impl FnOnce(&mut Lanes)) -> Value {
-        if let Value::Cpu(lanes) = &mut self {
-            mark(Arc::make_mut(lanes));
-        }
-        self
-    }
-
-    fn made_from(self, sources: [&Value; 2]) -> Value {
-        let mut sources = sources.into_iter().filter_map(Value::lanes);
-        let stored = sources.clone().any(|lanes| lanes.stored);
-        let inverted = sources.any(|lanes| lanes.inverted);
-        self.marked(|lanes| (lanes.stored, lanes.inverted) = (stored, inverted))
-    }
-
-    /// The bits that do not become unreadable when they are mixed with ordinary data. A feature that
-    /// a CPU is known to have may be switched off, but a test of it is then no stricter a check.
-    fn stay_readable(&self, other: &Value, cpu: usize) -> u64 {
-        let (own, others) = (self.on(cpu), other.on(cpu));
-        let may_be_set = own.most() & self.varying() | others.most() & other.varying();
-        match 1 << cpu {
-            cpus::FUTURE => 0,
-            _ => may_be_set & !own.hidden & !others.hidden,
-        }
+        self.varying() != 0 && self.parts().all(|(_, bits)| !bits.is_data())
+            || *self == Value::LIKELY
     }
 
     pub fn apply(&self, operation: Operation, other: &Value) -> Value {
-        let varying = self.varying() | other.varying();
-        let lane = |cpu| {
-            let is_bitwise = matches!(operation, Operation::And | Operation::Or | Operation::Xor);
-            let kept = self.stay_readable(other, cpu) * u64::from(is_bitwise);
-            self.on(cpu)
-                .apply(operation, other.on(cpu), varying & !kept)
-        };
-        let is_sum = operation == Operation::Add;
+        use Operation::{Add, And, Or, ShiftRight, Subtract};
+        if let Some(doubt) = self.doubt().max(other.doubt()) {
+            let is_data = |value: &Value| !value.may_be_answer() && value.common().is_data();
+            let is_test =
+                matches!(operation, And | Or) || operation == ShiftRight && !is_data(self);
+            // A length, a pointer or a hash does not become an answer by being mixed with one.
+            return match !is_test && (is_data(self) || is_data(other)) {
+                true => Value::UNKNOWN,
+                false => Value::Doubtful(doubt),
+            };
+        }
         match (self, other) {
-            (Value::Doubtful, _) | (_, Value::Doubtful) if !is_sum => Value::Doubtful,
-            (Value::Doubtful, flags) | (flags, Value::Doubtful) if flags.is_flags() => {
-                Value::Doubtful
+            (Value::Among(..), _) if matches!(operation, Add | Subtract) => self.clone(),
+            (_, Value::Among(..)) if operation == Add => other.clone(),
+            (Value::Cpu(_), _) | (_, Value::Cpu(_)) => {
+                let varying = self.varying() | other.varying();
+                let part =
+                    |(cpus, a, b): (Cpus, Bits, Bits)| (cpus, a.apply(operation, b, varying));
+                Value::of_parts(self.pairs(other).map(part))
             }
-            (Value::Cpu(_), _) | (_, Value::Cpu(_)) => Value::by_cpu(lane).made_from([self, other]),
-            _ => Value::Plain(lane(0)),
+            _ => Value::Plain(self.common().apply(operation, other.common(), 0)),
         }
     }
 
@@ -238,11 +310,17 @@ impl Value {
     }
 
     pub fn low(&self, bytes: usize) -> Value {
-        match self {
-            Value::Plain(bits) => Value::Plain(bits.low(bytes)),
-            Value::Variable(_) => self.clone(),
+        match *self {
             _ if bytes >= 8 => self.clone(),
-            _ => self.with(Operation::And, mask(bytes)),
+            Value::Plain(bits) => Value::Plain(bits.low(bytes)),
+            // Part of a value is no copy of it.
+            Value::Data(data) if usize::from(data.width) > 8 * bytes => Value::Data(Data {
+                id: data.id ^ (bytes as u32) << 28,
+                width: 8 * bytes as u8,
+                ..data
+            }),
+            Value::Cpu(_) => self.with(Operation::And, mask(bytes)),
+            _ => self.clone(),
         }
     }
 
@@ -253,66 +331,61 @@ impl Value {
 
     /// Where two paths meet, each taken by some CPUs. This is how `if (avx2) level = 3` is read.
     pub fn merge(&self, own: Cpus, other: &Value, others: Cpus) -> Value {
-        self.merge_paths(own, other, others, ALL)
+        self.merge_paths(own, other, others, 0)
     }
 
-    /// On the `undecided` CPUs, the paths may have parted at a check that could not be read.
+    /// On the `undecided` CPUs the paths parted at a check that could not be read, so a constant
+    /// that differs between them is an answer too.
     pub fn merge_paths(&self, own: Cpus, other: &Value, others: Cpus, undecided: Cpus) -> Value {
-        let varying = self.varying() | other.varying();
-        let lane = |cpu: usize| match (own >> cpu & 1, others >> cpu & 1) {
-            (1, 0) => self.on(cpu),
-            (0, 1) => other.on(cpu),
-            _ => {
-                let kept = self.stay_readable(other, cpu) * u64::from(!undecided >> cpu & 1);
-                self.on(cpu).either(other.on(cpu), varying & !kept)
-            }
-        };
-        match (self, other) {
-            _ if self == other || others == 0 => self.clone(),
-            _ if own == 0 => other.clone(),
-            (Value::Doubtful, _) | (_, Value::Doubtful) => Value::Doubtful,
-            _ if own == others && !self.may_tell_cpu() && !other.may_tell_cpu() => {
-                Value::Plain(lane(0))
-            }
-            _ => Value::by_cpu(lane).made_from([self, other]),
-        }
-    }
-
-    /// Sets the unreadable bits that are 1 in another answer on these CPUs. A detection is walked
-    /// both alone and from its caller, and only one of those walks may know all its inputs.
-    pub fn with_ones_of(&self, answer: &Value, cpus: Cpus) -> Value {
-        if self.varying() == 0 || !answer.is_flags() {
+        if self == other || others == 0 {
             return self.clone();
+        } else if own == 0 {
+            return other.clone();
+        } else if let Some(doubt) = self.doubt().max(other.doubt()) {
+            return Value::Doubtful(doubt);
+        } else if let (Value::Data(a), Value::Data(b)) = (self, other)
+            && a.id == b.id
+        {
+            return Value::Data(if a.width > b.width { *a } else { *b });
         }
-        let lane = |cpu: usize| {
-            let bits = self.on(cpu);
-            let ones = bits.hidden & (answer.on(cpu).value * u64::from(cpus >> cpu & 1));
-            Bits::new(bits.known | ones, bits.value | ones, bits.hidden)
+        let varying = self.varying() | other.varying();
+        let either = |a: Bits, b: Bits, hidden| {
+            Bits::new(a.known & b.known & !(a.value ^ b.value), a.value, hidden)
         };
-        Value::by_cpu(lane).made_from([self, answer])
+        if own == others && undecided == 0 && !self.is_by_cpu() && !other.is_by_cpu() {
+            return Value::Plain(either(self.common(), other.common(), 0));
+        }
+        let both = own & others;
+        Value::of_parts(self.pairs(other).flat_map(|(cpus, a, b)| {
+            let constant = (a.known | a.hidden) & (b.known | b.hidden);
+            let is_flag = |bits: Bits| bits.exact().is_some_and(|number| number <= 1);
+            let chosen = constant | u64::from(is_flag(a) || is_flag(b));
+            [
+                (cpus & !others, a),
+                (cpus & others & !own, b),
+                (cpus & both & !undecided, either(a, b, varying)),
+                (cpus & both & undecided, either(a, b, varying | chosen)),
+            ]
+        }))
     }
 
     /// The result of an operation that is not modelled.
     pub fn blurred(&self) -> Value {
         match self {
-            Value::Doubtful => Value::Doubtful,
-            _ if self.varying() != 0 => Value::unreadable(),
+            Value::Doubtful(_) | Value::Among(..) => self.clone(),
+            _ if self.is_flags() => Value::unreadable(),
             _ => Value::UNKNOWN,
         }
     }
 
-    /// Each number that it is on some of these CPUs, with those CPUs.
-    pub fn numbers(&self, among: Cpus) -> Vec<(u64, Cpus)> {
-        if self.lanes().is_none() {
-            return Vec::from_iter(self.exact().map(|number| (number, among)));
-        }
-        let mut numbers: Vec<(u64, Cpus)> = Vec::new();
-        for (cpu, number) in cpus::each(among).filter_map(|c| Some((c, self.on(c).exact()?))) {
-            match numbers.iter_mut().find(|(known, _)| *known == number) {
-                Some((_, cpus)) => *cpus |= 1 << cpu,
-                None => numbers.push((number, 1 << cpu)),
-            }
-        }
-        numbers
+    /// Each number that it may be, with those of these CPUs on which it may.
+    pub fn numbers(&self, among: Cpus) -> impl Iterator<Item = (Cpus, u64)> + Clone {
+        let listed = match self {
+            Value::Among(addresses, _) => &addresses[..],
+            _ => &[],
+        };
+        let exact = (self.parts()).filter_map(|(cpus, bits)| Some((cpus, bits.exact()?)));
+        let all = exact.chain(listed.iter().copied());
+        all.filter_map(move |(cpus, number)| (cpus & among != 0).then_some((cpus & among, number)))
     }
 }

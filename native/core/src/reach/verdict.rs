@@ -2,18 +2,21 @@
 
 use rayon::prelude::*;
 
-use super::conventions::names_a_variant;
-use super::cpus::{self, ALL, Cpus, OLDEST};
-use super::join::{Joined, Place, Source, Unit};
-use super::summary::{Link, MANY, Need};
+use super::context::Exchange;
+use super::conventions::Entry;
+use super::cpus::{ALL, Cpus, Lineup, OLDEST};
+use super::edges::{Need, Obstacle};
+use super::exchange::{Links, exchange, scopes};
+use super::join::{Condition, Joined, Place, Source, Unit};
+use super::summary::{FEW_FUNCTIONS, Summary};
+use super::walk::CODE_FROM_DATA;
 use crate::decode::FEATURES;
 use crate::names::demangle;
 
 /// A longer path keeps its two ends.
 const LONGEST_PATH: usize = 64;
-/// A compiler that may use AVX encodes every vector instruction with VEX. Libraries that are linked
-/// in, such as a language's own, account for the rest.
-const VEX_PERCENT: usize = 80;
+/// The feature of `lzcnt`, which a CPU without it runs as `bsr`.
+const LZCNT: &str = "abm";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reach {
@@ -33,281 +36,297 @@ pub struct Verdict {
     pub address: u64,
     pub reach: Reach,
     pub path: Vec<String>,
+    /// For an unknown, what could not be followed. That is the same for all the code behind it.
     pub why: String,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Judgment {
     /// The lowest level whose CPUs all have what the unguarded code needs.
     pub needs: u8,
-    /// The level that all of the file was compiled for, if that shows.
-    pub throughout: Option<u8>,
+    /// Most of its vector code is unguarded AVX, as when one flag applies to all of a file.
+    pub is_throughout: bool,
     pub verdicts: Vec<Verdict>,
 }
 
-/// For each unit, the verdicts on the features in `asked`, for CPUs of `level` or more.
-pub fn judge(units: &[Unit], asked: &[String], level: u8) -> Vec<Judgment> {
-    let joined = Joined::new(units);
-    let levels = [1, 2, 3, 4].map(cpus::of_level);
+/// For each file, the verdicts on the features in `asked`. `summarize` goes through a file again,
+/// with the answers that it gets from others.
+pub(crate) fn judge(
+    lineup: &Lineup,
+    files: &[(&[Summary], &Links)],
+    asked: &[String],
+    summarize: impl Fn(usize, &Exchange) -> Option<Vec<Summary>> + Sync,
+) -> Vec<Judgment> {
+    let scopes = scopes(files);
+    let renewed = exchange(files, &scopes, summarize);
+    let mut units = Vec::new();
+    for (file, &(first, links)) in files.iter().enumerate() {
+        let summaries = renewed[file].as_deref().unwrap_or(first).iter();
+        units.extend(summaries.map(|summary| Unit {
+            file,
+            summary,
+            links,
+        }));
+    }
+    let joined = &Joined::new(lineup, &units, &scopes);
     let judge = |unit| {
-        let mut judge = Judge {
-            joined: &joined,
+        Judge {
+            lineup,
+            joined,
             unit,
-            levels,
-            throughout: None,
-        };
-        judge.throughout = judge.compiled_level();
-        judge.judgment(asked, levels[usize::from(level.clamp(1, 4)) - 1])
+        }
+        .judgment(asked)
     };
-    (0..units.len()).into_par_iter().map(judge).collect()
+    let parts: Vec<_> = (0..units.len()).into_par_iter().map(judge).collect();
+    let mut judgments = vec![
+        Judgment {
+            needs: 1,
+            ..Judgment::default()
+        };
+        files.len()
+    ];
+    for (unit, mut part) in units.iter().zip(parts) {
+        let whole = &mut judgments[unit.file];
+        whole.needs = whole.needs.max(part.needs);
+        whole.is_throughout = part.is_throughout && !unit.summary.is_unlinked;
+        whole.verdicts.append(&mut part.verdicts);
+    }
+    judgments
 }
 
-fn level_of(feature: &str) -> Option<u8> {
-    match feature {
-        "ymm" => Some(3),
-        "zmm" => Some(4),
-        _ => FEATURES.iter().find(|f| f.name == feature)?.level,
-    }
+fn has_level(feature: &str) -> bool {
+    matches!(feature, "ymm" | "zmm")
+        || FEATURES
+            .iter()
+            .any(|f| f.name == feature && f.level.is_some())
 }
 
 struct Judge<'j> {
+    lineup: &'j Lineup,
     joined: &'j Joined<'j>,
     unit: usize,
-    /// The CPUs of each level or more.
-    levels: [Cpus; 4],
-    throughout: Option<u8>,
 }
 
 impl Judge<'_> {
-    fn needs(&self) -> &[Need] {
-        &self.joined.units[self.unit].summary.needs
+    fn summary(&self) -> &Summary {
+        self.joined.units[self.unit].summary
     }
 
-    /// The CPUs that can run an instruction, and those that no check is known to keep from it.
+    /// Of the CPUs that cannot run an instruction, those that are sure to try, and those that may.
     fn reaching(&self, need: &Need) -> (Cpus, Cpus) {
         let reached = self.joined.at((self.unit, need.node));
-        let lowest_level = self.joined.units[self.unit].lowest_level.clamp(1, 4);
-        let open = match reached.arrivals.is_empty() {
-            true => self.levels[usize::from(lowest_level) - 1],
-            false => reached.open,
+        let ways = self.summary().graph.passages[need.passage as usize].ways;
+        let lacking = !self.lineup.running(need.feature);
+        let sure = if matches!(need.feature, LZCNT | CODE_FROM_DATA) {
+            0
+        } else {
+            reached.sure & ways.sure
         };
-        let sure = reached.sure & need.sure | reached.open & need.chosen;
-        (
-            if reached.is_advised || self.may_be_noted(need, sure) {
-                0
-            } else {
-                sure
-            },
-            open & need.open,
-        )
+        (sure & lacking, reached.possible & ways.possible & lacking)
     }
 
-    /// Whether an object may keep its own note of what a check said, as each lock and each source of
-    /// random numbers does. No compiler uses a feature that is in no level unless it is asked to.
-    fn may_be_noted(&self, need: &Need, sure: Cpus) -> bool {
-        let summary = self.joined.units[self.unit].summary;
-        let is_picked = || {
-            let mut arrivals = self.joined.at((self.unit, need.node)).arrivals.iter();
-            arrivals.all(
-                |a| matches!(a.source, Source::From(from, _) if self.joined.node(from).has_branch),
-            )
-        };
-        summary.has_check
-            && (matches!(need.feature, "rtm" | "rdrand" | "rdseed")
-                || sure == ALL
-                    && !summary.is_program
-                    && level_of(need.feature).is_none()
-                    && is_picked())
-    }
-
-    fn is_compiled_in(&self, need: &Need) -> bool {
-        let level = level_of(need.feature);
-        level.is_some() && level <= self.throughout
-    }
-
-    fn compiled_level(&self) -> Option<u8> {
-        let summary = self.joined.units[self.unit].summary;
-        let count = |wanted: &dyn Fn(&str) -> bool| {
-            let functions = self.needs().chunk_by(|a, b| a.node == b.node);
-            let is_open = |need: &Need| {
-                wanted(need.feature) && self.reaching(need).1 & !cpus::having(need.feature) != 0
-            };
-            let counts = |needs: &&[Need]| {
-                let node = self.joined.node((self.unit, needs[0].node));
-                node.has_vex
-                    && needs.iter().any(is_open)
-                    && !node.symbol.as_deref().is_some_and(names_a_variant)
-            };
-            functions.filter(counts).count()
-        };
-        let vex = count(&|feature| feature.starts_with("avx"));
-        let is_small_library = !(summary.has_check || summary.is_program || summary.is_unlinked)
-            && 2 * vex > summary.exported_functions;
-        let is_throughout = 100 * vex >= VEX_PERCENT * (vex + summary.legacy_sse_functions)
-            && (vex >= MANY && !summary.is_unlinked || is_small_library);
-        // Even where it may, a compiler finds a use for AVX-512 in few functions.
-        let evex = count(&|feature| feature.starts_with("avx512"));
-        let is_v4 = evex > 0 && 20 * evex >= vex && (evex >= MANY || !summary.has_check);
-        is_throughout.then_some(if is_v4 { 4 } else { 3 })
-    }
-
-    fn judgment(&self, asked: &[String], eligible: Cpus) -> Judgment {
-        let mut judgment = Judgment {
-            needs: self.throughout.unwrap_or(1),
-            throughout: self.throughout,
-            verdicts: Vec::new(),
-        };
-        let mut reported = Vec::new();
-        for needs in self.needs().chunk_by(|a, b| a.node == b.node) {
-            let mut worst: Vec<(Reach, Cpus, &Need)> = Vec::new();
-            for need in needs {
-                let lacking = ALL & !cpus::having(need.feature);
-                let (sure, open) = self.reaching(need);
-                if level_of(need.feature).is_some() {
-                    let spared = self
-                        .levels
-                        .iter()
-                        .position(|cpus| sure & lacking & cpus == 0);
-                    judgment.needs = judgment.needs.max(spared.unwrap_or(3) as u8 + 1);
-                }
-                // No model of the level lacks a feature such as aes, though the level does.
-                let victims = Some(lacking & eligible)
-                    .filter(|&c| c != 0)
-                    .unwrap_or(lacking);
-                let (reach, cpus) = match () {
-                    () if sure & victims != 0 => (Reach::Unguarded, sure & victims),
-                    () if open & victims == 0 => (Reach::Guarded, 0),
-                    () if self.is_compiled_in(need) => (Reach::Unguarded, 0),
-                    () => (Reach::Unknown, open & victims),
-                };
-                let key =
-                    |(reach, cpus, need): (Reach, Cpus, &Need)| (reach, cpus != 0, !need.address);
-                match worst
-                    .iter_mut()
-                    .find(|known| known.2.feature == need.feature)
-                {
-                    Some(known) if key(*known) < key((reach, cpus, need)) => {
-                        *known = (reach, cpus, need)
-                    }
-                    Some(_) => {}
-                    None => worst.push((reach, cpus, need)),
-                }
-            }
-            worst.retain(|(_, _, need)| asked.iter().any(|name| name == need.feature));
-            reported.append(&mut worst);
+    /// The verdict, and the CPUs that it is about.
+    fn reach(&self, need: &Need) -> (Reach, Cpus) {
+        // Every model of a level may have a feature, such as aes, which the level does not promise.
+        let is_lacked = self.lineup.asked & !self.lineup.running(need.feature) != 0;
+        let asked = if is_lacked { self.lineup.asked } else { ALL };
+        match self.reaching(need) {
+            (sure, _) if sure & asked != 0 => (Reach::Unguarded, sure & asked),
+            (_, possible) if possible & asked != 0 => (Reach::Unknown, possible & asked),
+            _ => (Reach::Guarded, 0),
         }
-        let verdict = |(reach, cpus, need)| self.verdict(reach, cpus, need);
-        judgment.verdicts = reported.into_par_iter().map(verdict).collect();
-        judgment
+    }
+
+    fn judgment(&self, asked: &[String]) -> Judgment {
+        let levels = [1, 2, 3, 4].map(|level| self.lineup.of_level(level));
+        let (mut crashing, mut with_avx, mut reported) = (0, 0, Vec::new());
+        for needs in self.summary().graph.needs.chunk_by(|a, b| a.node == b.node) {
+            let of_level = needs.iter().filter(|need| has_level(need.feature));
+            let sure = of_level.fold(0, |cpus, need| cpus | self.reaching(need).0);
+            crashing |= sure;
+            with_avx +=
+                usize::from(sure != 0 && self.joined.node((self.unit, needs[0].node)).has_vex);
+            let is_asked = |need: &&Need| {
+                need.feature == CODE_FROM_DATA || asked.iter().any(|name| name == need.feature)
+            };
+            let mut judged: Vec<_> = needs
+                .iter()
+                .filter(is_asked)
+                .map(|need| (self.reach(need), need))
+                .collect();
+            judged.sort_by_key(|&((reach, _), need)| {
+                (need.feature, std::cmp::Reverse(reach), need.address)
+            });
+            judged.dedup_by_key(|(_, need)| need.feature);
+            reported.append(&mut judged);
+        }
+        let verdict = |((reach, cpus), need)| self.verdict(reach, cpus, need);
+        Judgment {
+            needs: levels
+                .iter()
+                .position(|cpus| cpus & crashing == 0)
+                .unwrap_or(3) as u8
+                + 1,
+            is_throughout: with_avx > self.summary().legacy_sse_functions.max(FEW_FUNCTIONS),
+            verdicts: reported.into_par_iter().map(verdict).collect(),
+        }
     }
 
     /// `victims` lack the feature, and get to it.
     fn verdict(&self, reach: Reach, victims: Cpus, need: &Need) -> Verdict {
         let (place, feature) = ((self.unit, need.node), need.feature);
         let cpu = victims & victims.wrapping_neg();
-        let is_sure =
-            reach == Reach::Unguarded && self.joined.at(place).sure & need.sure & cpu != 0;
-        let (steps, source) = self.trace(place, cpu, is_sure);
-        let from = match source {
-            Source::Entry(entry) => entry.description(),
-            _ => "a function whose callers were not found",
+        let steps = self.trace(place, cpu);
+        let (model, lacking) = (self.lineup.name(cpu), !self.lineup.running(feature));
+        let (loaded_on, ways) = (
+            self.joined.loaded_on[self.unit],
+            self.summary().graph.passages[need.passage as usize].ways,
+        );
+        let is_for_all = self.joined.at(place).sure & ways.sure == loaded_on;
+        let why = match (reach, steps[0].1) {
+            (Reach::Unguarded, Source::Entry(entry, _)) if is_for_all => {
+                format!(
+                    "It is reached from {} with no CPU check.",
+                    entry.description()
+                )
+            }
+            (Reach::Unguarded, _) if self.reaching(need).0 & OLDEST != 0 => {
+                format!(
+                    "It is on the fallback side of a CPU check, which {model} takes without having {feature}."
+                )
+            }
+            (Reach::Unguarded, _) => {
+                format!(
+                    "The CPU check before it asks for too little: {model} passes it, but lacks {feature}."
+                )
+            }
+            (Reach::Guarded, _)
+                if loaded_on != ALL && loaded_on & lacking & self.lineup.asked == 0 =>
+            {
+                let level = self.joined.units[self.unit].links.lowest_level;
+                format!("The loader picks this file only on CPUs of x86-64-v{level} or more.")
+            }
+            (Reach::Guarded, Source::Entry(Entry::Export, _))
+                if self.joined.at(steps[0].0).possible == 0 =>
+            {
+                "Only an export leads to it, and nothing that was scanned uses that.".into()
+            }
+            (Reach::Guarded, _) => {
+                format!("Every way to it passes a CPU check that ensures {feature}.")
+            }
+            (Reach::Unknown, _) => self.cause(&steps, cpu, need),
         };
-        let model = cpus::name(cpus::each(cpu | cpus::FUTURE).next().unwrap_or(0));
-        let (sure, open) = self.reaching(need);
-        let lowest_level = self.joined.units[self.unit].lowest_level;
-        let why = match reach {
-            Reach::Unguarded if victims == 0 => {
-                format!("The whole file was compiled for x86-64-v{}.", self.throughout.unwrap_or(3))
-            }
-            Reach::Unguarded if sure == ALL => format!("It is reached from {from} with no CPU check."),
-            Reach::Unguarded if sure & OLDEST != 0 => {
-                format!("It is on the fallback side of a CPU check, which {model} takes without having {feature}.")
-            }
-            Reach::Unguarded => {
-                format!("The CPU check before it asks for too little: {model} passes it, but lacks {feature}.")
-            }
-            Reach::Guarded if lowest_level > 1 && level_of(feature).is_some_and(|l| l <= lowest_level) => {
-                format!("The loader picks this file only on CPUs of x86-64-v{lowest_level} or more.")
-            }
-            Reach::Guarded if open == 0 => {
-                "Every way to it that was found passes a CPU check, though not one that could be read.".into()
-            }
-            Reach::Guarded => {
-                format!("Every way to it that was found passes a CPU check that ensures {feature}.")
-            }
-            Reach::Unknown => self.doubt(&steps, source).into(),
-        };
+        let named = steps.iter().map(|step| step.0);
+        let named = named
+            .filter(|&step| !self.joined.node(step).is_import && !self.joined.node(step).is_data);
+        let mut path: Vec<_> = named.collect();
+        if path.len() > LONGEST_PATH {
+            path.drain(LONGEST_PATH / 2..path.len() - LONGEST_PATH / 2);
+        }
         let node = self.joined.node(place);
         Verdict {
-            member: self.joined.units[self.unit].summary.member.clone(),
+            member: self.summary().member.clone(),
             section: node.section.as_deref().map(Into::into),
             function: node.address,
             feature,
             address: need.address,
             reach,
-            path: steps
-                .iter()
-                .filter_map(|&(step, _)| self.name(step))
-                .collect(),
+            path: path.into_iter().map(|step| self.name(step)).collect(),
             why,
         }
     }
 
-    fn doubt(&self, steps: &[(Place, Link)], source: Source) -> &'static str {
-        let first = self.joined.at(steps[0].0);
-        match source {
-            _ if steps.iter().any(|step| self.joined.at(step.0).is_advised) => {
-                "The way to it may hang on another file's CPU check, whose answer was not followed."
+    /// The first thing on a path that keeps a CPU from being sure to take it.
+    fn cause(&self, steps: &[(Place, Source)], cpu: Cpus, need: &Need) -> String {
+        let (last, own) = (
+            (self.unit, need.node),
+            self.summary().graph.passages[need.passage as usize],
+        );
+        let first_unsure = steps
+            .iter()
+            .find(|step| self.joined.at(step.0).sure & cpu == 0);
+        let (from, obstacle) = match first_unsure
+            .map_or(Source::From(last, own.obstacle), |step| step.1)
+        {
+            _ if need.feature == CODE_FROM_DATA => {
+                return format!(
+                    "{} makes data executable, and what runs there was not scanned.",
+                    self.name(last)
+                );
             }
-            Source::Nowhere => "No way to it from an entry was found.",
-            _ if first.sure == 0 => {
-                "It is reached from an export, whose callers may or may not check the CPU."
+            _ if need.feature == LZCNT && first_unsure.is_none() && own.ways.sure & cpu != 0 => {
+                return "A CPU without abm runs lzcnt as bsr, which does not crash but gives another result.".into();
             }
-            _ if steps.iter().any(|step| step.1 == Link::Refers) => {
-                "It is reached through a pointer, and what decides on the call was not found."
+            Source::From(from, obstacle) => (from, obstacle),
+            Source::Nowhere => {
+                return "No way to it from an entry was found, so it may be unused.".into();
             }
-            _ => "A branch on the way to it may be a CPU check, but could not be read.",
-        }
-    }
-
-    /// The way by which one CPU gets to a place, or with none the first way. Each step has the link
-    /// that leaves it.
-    fn trace(
-        &self,
-        mut place: Place,
-        cpu: Cpus,
-        mut is_sure: bool,
-    ) -> (Vec<(Place, Link)>, Source) {
-        let mut steps = vec![(place, Link::Calls)];
-        let source = loop {
-            let mut arrivals = self.joined.at(place).arrivals.iter();
-            let arrival =
-                arrivals.find(|a| cpu == 0 || cpu & if is_sure { a.sure } else { a.open } != 0);
-            match arrival.map_or(Source::Nowhere, |arrival| arrival.source) {
-                Source::From(..) if steps.len() > 16 * LONGEST_PATH => break Source::Nowhere,
-                Source::From(from, link) => {
-                    let is_circle = || steps.iter().any(|step| step.0 == from);
-                    is_sure &= link == Link::Calls
-                        || self.joined.at(from).sure & cpu != 0
-                            && steps.len() < LONGEST_PATH
-                            && !is_circle();
-                    steps.push((from, link));
-                    place = from;
-                }
-                source => break source,
-            }
+            Source::Entry(_, condition) => return explain(condition).into(),
         };
-        steps.reverse();
-        if steps.len() > LONGEST_PATH {
-            steps.drain(LONGEST_PATH / 2..steps.len() - LONGEST_PATH / 2);
+        let name = self.name(from);
+        match obstacle {
+            Obstacle::Branch => {
+                format!("A branch in {name} may be a CPU check, but could not be read.")
+            }
+            Obstacle::CheckedCall => {
+                format!("A CPU check may decide whether a pointer in {name} is called.")
+            }
+            Obstacle::Search(at) => format!(
+                "The function at {at:#x} may pick among objects by a CPU check, which could not be read."
+            ),
+            Obstacle::HostChooses => explain(Condition::CallersAreTold).into(),
+            Obstacle::LostPointer => {
+                format!("{name} has a CPU check, and a pointer in it could not be followed.")
+            }
+            Obstacle::Unwalked => format!(
+                "{name} may see a CPU check's answer, but there was too much such code to follow."
+            ),
+            Obstacle::UnseenChoice => format!(
+                "{name} may choose among variants, by a CPU check that was not followed there."
+            ),
+            Obstacle::Midway => format!("{name} runs on into the middle of another function."),
         }
-        (steps, source)
     }
 
-    fn name(&self, place: Place) -> Option<String> {
+    /// The way by which one CPU gets to a place, or with none the first way. Each step has its
+    /// source.
+    fn trace(&self, mut place: Place, cpu: Cpus) -> Vec<(Place, Source)> {
+        let mut steps = Vec::new();
+        loop {
+            let arrivals = &self.joined.at(place).arrivals;
+            let arrival = arrivals.iter().find(|a| cpu == 0 || cpu & a.possible != 0);
+            let source = arrival.map_or(Source::Nowhere, |arrival| arrival.source);
+            steps.push((place, source));
+            match source {
+                Source::From(from, _) => place = from,
+                _ => break,
+            }
+        }
+        steps.reverse();
+        steps
+    }
+
+    fn name(&self, place: Place) -> String {
         let node = self.joined.node(place);
-        let nameless = || format!("sub_{:x}", node.address);
-        (!node.is_import && !node.is_data)
-            .then(|| node.symbol.as_deref().map_or_else(nameless, demangle))
+        match node.symbol.as_deref() {
+            Some(symbol) => demangle(symbol),
+            None if node.is_data => format!("the table at {:#x}", node.address),
+            None => format!("sub_{:x}", node.address),
+        }
+    }
+}
+
+fn explain(condition: Condition) -> &'static str {
+    match condition {
+        Condition::CallersChoose => {
+            "It is reached from an export that may be a variant, whose callers may check the CPU."
+        }
+        Condition::CallersAreTold => {
+            "The file tells its callers about the CPU, and what they do with that was not seen."
+        }
+        Condition::MayBeUnused => {
+            "It is reached from an export that nothing scanned uses, but that a plug-in may."
+        }
+        Condition::Refusal => "An initializer checks the CPU, and may end the program first.",
     }
 }

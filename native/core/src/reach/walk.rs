@@ -1,73 +1,146 @@
-//! Runs one function on all the model CPUs at once, and notes which of them get where.
+//! Runs one function on all the CPUs at once, and notes which of them get where.
 
+use std::cell::OnceCell;
 use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
 
 use iced_x86::{ConditionCode, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind};
 
-use super::branch::{Comparison, Outcome, Ways};
+use super::branch::{Comparison, Outcome};
+use super::calls::{SMALL_BYTES, Site, result_registers};
 use super::cells::VECTORS;
-use super::context::{Context, STACK_ARGUMENTS};
-use super::cpus::{ALL, FUTURE, OLDEST};
-use super::effects::{Effects, Pointer};
+use super::context::Context;
+use super::conventions;
+use super::cpus::{ALL, Cpus, Ways};
+use super::effects::{Call, Effects, Use};
 use super::index::{self, How};
 use super::machine::Step;
-use super::state::{RAX, RDX, RSP, State};
-use super::value::{Operation, Value};
+use super::routes::{Routes, returns_of_cold_part};
+use super::state::{CALLER_STACK, RAX, RSP, State};
+use super::value::{Data, Operation, Slot, Value};
 use crate::flow::Graph;
 
+/// Stands among the features for code that a program makes or loads as data.
+pub(super) const CODE_FROM_DATA: &str = "code-from-data";
 /// These keep the work linear in the size of the function.
 const STEPS_PER_INSTRUCTION: usize = 24;
 const STEPS_FOR_CALLEES: usize = 60_000;
 const MOST_DEPTH: usize = 4;
 const VISITS_BEFORE_WIDENING: u32 = 3;
-/// A getter, a setter, or a test of one bit.
-const SMALL_BYTES: u64 = 200;
-/// It can only return a constant.
-const STUB_BYTES: u64 = 12;
 
 /// None if the function is too tangled to settle.
 pub(super) fn walk(context: &Context, function: usize) -> Option<Effects> {
-    let extent = &context.layout.program.functions[function];
-    let graph = Graph::new(context.layout.program, extent);
+    let body = Body::new(context, function);
     let mut walker = Walker {
         context,
+        function,
         factory: InstructionInfoFactory::new(),
         callees: HashMap::new(),
         effects: Effects::default(),
-        steps: STEPS_FOR_CALLEES + STEPS_PER_INSTRUCTION * graph.instructions.len(),
+        steps: STEPS_FOR_CALLEES + STEPS_PER_INSTRUCTION * body.graph.instructions.len(),
         depth: 0,
         noting: true,
-        is_resolver: context.layout.is_resolver(extent.start),
+        is_resolver: context
+            .layout
+            .is_resolver(context.layout.start_of(function)),
     };
     let mut entry = State::on_entry();
-    if context.may_be_told(function) {
-        let numbers = [1, 2, 6, 7, 8, 9]
-            .into_iter()
-            .chain(16..16 + STACK_ARGUMENTS as usize);
-        numbers.for_each(|number| entry.pass(number, &Value::Doubtful));
+    for (register, value) in context.known.arguments.get(&function).into_iter().flatten() {
+        entry.pass(*register, value, CALLER_STACK);
     }
-    for (register, value) in context.arguments(function) {
-        entry.pass(*register, value);
-    }
-    let exit = walker.run(&graph, entry);
-    if let Some(exit) = exit {
-        walker.effects.note_variables(&exit, true);
-        let is_own = exit.fresh & 1 << RAX != 0 || extent.end - extent.start <= SMALL_BYTES;
-        let value = if is_own {
-            exit.registers[RAX].clone()
-        } else {
-            Value::UNKNOWN
+    let is_small = context.layout.size_of(function) <= SMALL_BYTES;
+    if let Some(exit) = walker.run(&body, entry) {
+        walker.effects.note_variables(&exit, |_| true);
+        let results = result_registers(context.layout).iter();
+        // Any other value in such a register is likely left over, in a function with no result.
+        let is_result = |&&n: &&usize| {
+            exit.fresh >> n & 1 != 0 && exit.spent >> n & 1 == 0
+                || exit.registers[n].varying() != 0 && exit.registers[n].is_flags()
+                || is_small
         };
-        walker.effects.exit = Some((exit.ways, value));
+        let results = results
+            .filter(is_result)
+            .map(|&number| (number, exit.registers[number].clone()));
+        // Go returns arrays on the stack.
+        let on_stack = exit
+            .words_on_stack(CALLER_STACK)
+            .filter(|_| context.layout.is_go);
+        walker.effects.exit = Some((exit.ways, results.chain(on_stack).collect()));
     }
     (walker.steps > 0).then_some(walker.effects)
 }
 
+struct Body<'b> {
+    graph: Graph<'b>,
+    /// The blocks, each before those that it leads to, but for loops.
+    order: Vec<usize>,
+    /// By block, its place in `order`.
+    rank: Vec<usize>,
+    /// By block, whether the function's start leads to it.
+    has_way: Vec<bool>,
+    routes: OnceCell<Routes>,
+}
+
+impl<'b> Body<'b> {
+    fn new(context: &Context<'b>, function: usize) -> Self {
+        let program = context.layout.program;
+        let graph = Graph::new(program, &program.functions[function]);
+        let (order, has_way) = graph.forward_order();
+        let mut rank = vec![0; order.len()];
+        (order.iter().enumerate()).for_each(|(position, &block)| rank[block] = position);
+        Body {
+            graph,
+            order,
+            rank,
+            has_way,
+            routes: OnceCell::new(),
+        }
+    }
+}
+
+/// What is known at the start of a block.
+#[derive(Clone, Default)]
+struct Arrival {
+    state: Option<Box<State>>,
+    visits: u32,
+    /// No way to it was found, as for a landing pad.
+    is_stray: bool,
+    /// The CPUs at each check whose two sides meet again here.
+    rejoined: Ways,
+    /// A check leads straight here. So a branch on data that does too may be part of the same
+    /// condition, as in `if (forced || has_avx2)`, and proves nothing.
+    is_checked: bool,
+    /// The CPUs that are sure to get here other than by a branch on data.
+    direct: Cpus,
+}
+
+impl Arrival {
+    fn state(&self) -> Option<State> {
+        let mut state = State::clone(self.state.as_ref()?);
+        state.ways.sure &= if self.is_checked { self.direct } else { ALL };
+        state.ways = state
+            .ways
+            .or(self.rejoined.and(Ways::of(state.ways.possible)));
+        Some(state)
+    }
+}
+
+/// Where the paths go at the end of a block.
+#[derive(Default)]
+struct Onward {
+    blocks: Vec<(usize, State)>,
+    exit: Option<State>,
+    /// Those that leave by a jump through a table that was not found.
+    lost: Option<State>,
+    /// If the block ends in a conditional branch, how that turns out and who gets to it.
+    branch: Option<(Outcome, Ways)>,
+}
+
 struct Walker<'w> {
     context: &'w Context<'w>,
+    function: usize,
     factory: InstructionInfoFactory,
-    callees: HashMap<usize, Rc<Graph<'w>>>,
+    callees: HashMap<usize, Rc<Body<'w>>>,
     effects: Effects,
     steps: usize,
     /// How many callees deep it is.
@@ -77,151 +150,238 @@ struct Walker<'w> {
     is_resolver: bool,
 }
 
-/// Where the paths go at the end of a block.
-#[derive(Default)]
-struct Onward {
-    blocks: Vec<(usize, State)>,
-    exit: Option<State>,
-    /// Those that leave by a jump whose targets were not found.
-    lost: Option<State>,
-}
-
-fn join(into: &mut Option<State>, state: Option<State>) {
-    match (into.as_mut(), state) {
-        (Some(known), Some(state)) => drop(known.merge(&state, false)),
-        (None, state) => *into = state,
-        _ => {}
-    }
-}
-
 impl<'w> Walker<'w> {
     /// Gives the state in which the function returns, if it does.
-    fn run(&mut self, graph: &Graph, entry: State) -> Option<State> {
+    fn run(&mut self, body: &Body, entry: State) -> Option<State> {
         let noting = std::mem::replace(&mut self.noting, false);
-        let (order, has_way) = graph.forward_order();
-        let mut rank = vec![0; order.len()];
-        (order.iter().enumerate()).for_each(|(position, &block)| rank[block] = position);
-        // By rank, each block's state on entry and the number of its visits.
-        let mut states: Vec<Option<Box<(State, u32)>>> = vec![None; order.len()];
-        states[*rank.first()?] = Some((entry, 0).into());
-        let mut pending = BTreeSet::from([rank[0]]);
-        let mut strays = (0..order.len()).filter(|&block| !has_way[block]);
-        let (mut lost, mut exit) = (None, None);
-        while self.steps > 0 {
-            let Some(position) = pending.pop_first() else {
-                // Landing pads, and the cases of a table that was not found.
-                let stray = strays.find(|&block| {
-                    states[rank[block]].is_none() && !is_padding(graph.block(block))
-                });
-                let Some(block) = stray.filter(|_| self.depth == 0 || lost.is_some()) else {
-                    break;
-                };
-                let mut state = lost.clone().unwrap_or_else(State::on_entry);
-                state.ways = state.ways.and(Ways::UNSURE);
-                states[rank[block]] = Some((state, 0).into());
-                pending.insert(rank[block]);
-                continue;
-            };
-            let (state, visits) = states[position].as_deref_mut()?;
-            *visits += 1;
-            let onward = self.run_block(graph, order[position], state.clone());
-            join(&mut lost, onward.lost);
-            if !noting && has_way[order[position]] {
-                join(&mut exit, onward.exit);
-            }
-            for (block, state) in onward.blocks {
-                let is_changed = match states[rank[block]].as_deref_mut() {
-                    // What a stray block hands back is not known well enough to spoil the rest.
-                    Some(_) if lost.is_none() && has_way[block] && !has_way[order[position]] => {
-                        false
-                    }
-                    Some((known, visits)) => known.merge(&state, *visits > VISITS_BEFORE_WIDENING),
-                    None => states[rank[block]].replace((state, 0).into()).is_none(),
-                };
-                pending.extend(is_changed.then_some(rank[block]));
-            }
-        }
+        let (arrivals, exit) = self.settle(body, entry)?;
         self.noting = noting;
-        for (position, &block) in order.iter().enumerate().filter(|_| noting) {
-            match states[position].take() {
-                Some(settled) => {
-                    let onward = self.run_block(graph, block, settled.0);
-                    join(
-                        &mut exit,
-                        onward.exit.filter(|_| has_way[block] || lost.is_some()),
-                    );
-                }
-                None => graph
-                    .block(block)
-                    .iter()
-                    .for_each(|i| self.note(graph, i, Ways::UNSURE)),
+        let is_dead = self.depth == 0 && self.has_dead_code(body);
+        let unreached = if is_dead {
+            Ways::of(0)
+        } else {
+            Ways::ALL.unsure()
+        };
+        for &block in body.order.iter().filter(|_| noting) {
+            match arrivals[block].state() {
+                Some(state) => drop(self.run_block(&body.graph, block, state)),
+                None => self.note_all(&body.graph, body.graph.block(block), unreached),
             }
         }
         exit
     }
 
-    fn note(&mut self, graph: &Graph, instruction: &Instruction, ways: Ways) {
-        if self.noting && self.depth == 0 {
-            self.effects
-                .note(self.context.layout, graph, instruction, ways);
+    /// Run the blocks until their states no longer change. Also gives the state at the return.
+    fn settle(&mut self, body: &Body, entry: State) -> Option<(Vec<Arrival>, Option<State>)> {
+        let (graph, layout, count) = (&body.graph, self.context.layout, body.order.len());
+        // The last one stands for the return.
+        let mut arrivals = vec![Arrival::default(); count + 1];
+        let (mut pending, mut exits) = (BTreeSet::new(), vec![None; count]);
+        let mut lost: Option<State> = None;
+        let from_side = State {
+            ways: Ways::ALL.unsure(),
+            ..entry.clone()
+        };
+        let mut next = vec![(0, entry)];
+        next.extend(
+            self.side_entries(graph)
+                .map(|block| (block, from_side.clone())),
+        );
+        let (mut is_stray, mut is_by_data) = (false, false);
+        let is_alive = self.depth > 0 || !self.has_dead_code(body);
+        let mut strays = (0..count)
+            .filter(|&block| is_alive && !body.has_way[block] && !is_padding(graph.block(block)));
+        while self.steps > 0 && count > 0 {
+            for (block, state) in next.drain(..) {
+                let arrival = &mut arrivals[block];
+                let direct = if is_by_data {
+                    0
+                } else {
+                    state.ways.sure & !arrival.direct
+                };
+                arrival.direct |= direct;
+                let is_changed = match &mut arrival.state {
+                    // Too little is known in a stray block to let it spoil what is known elsewhere.
+                    Some(_) if is_stray && !arrival.is_stray => false,
+                    Some(known) => {
+                        known.merge(&state, layout, arrival.visits > VISITS_BEFORE_WIDENING)
+                    }
+                    none => {
+                        (*none, arrival.is_stray) = (Some(state.into()), is_stray);
+                        true
+                    }
+                };
+                pending.extend((is_changed || direct != 0).then_some(body.rank[block]));
+            }
+            let Some(block) = pending.pop_first().map(|position| body.order[position]) else {
+                let stray = strays.find(|&block| arrivals[block].state.is_none());
+                let Some(block) = stray.filter(|_| self.depth == 0 || lost.is_some()) else {
+                    break;
+                };
+                (is_stray, is_by_data) = (lost.is_none(), false);
+                next.push((block, lost.clone().unwrap_or_else(unexplained)));
+                continue;
+            };
+            arrivals[block].visits += 1;
+            let onward = self.run_block(graph, block, arrivals[block].state()?);
+            (next, is_stray) = (onward.blocks, arrivals[block].is_stray);
+            exits[block] = onward.exit.filter(|_| !is_stray).map(Box::new);
+            if let Some(state) = onward.lost.filter(|_| !is_stray) {
+                // Which jump leads to which case is not known, so a case is sure only if all are.
+                let known = lost.get_or_insert_with(|| state.clone());
+                let sure = known.ways.sure & state.ways.sure;
+                known.merge(&state, layout, false);
+                known.ways.sure = sure;
+            }
+            let check = onward.branch.filter(|(outcome, _)| outcome.is_about_cpu());
+            is_by_data = onward.branch.is_some() && check.is_none();
+            if let Some((outcome, ways)) = check {
+                let routes =
+                    (body.routes).get_or_init(|| Routes::new(layout, self.context.index, graph));
+                let meeting = routes.meeting(block, !outcome.is_faint);
+                for (side, state) in next.iter_mut().filter(|_| !outcome.is_faint) {
+                    let side = past_jump(graph, *side);
+                    arrivals[side].is_checked |= Some(side) != meeting;
+                    // The side that goes on meets no other, so its values tell nothing of the
+                    // check.
+                    if routes.may_end(block) {
+                        state.ways.steady |= ways.steady & state.ways.possible;
+                        self.effects.may_refuse |= outcome.unsure != 0;
+                    }
+                }
+                if let Some(meeting) = meeting {
+                    let (old, ways) = (
+                        arrivals[meeting].rejoined,
+                        ways.and(Ways::of(outcome.unsure)),
+                    );
+                    arrivals[meeting].rejoined = old.or(ways);
+                    if old.or(ways) != old && arrivals[meeting].state.is_some() {
+                        pending.insert(body.rank[meeting]);
+                    }
+                }
+            }
+        }
+        arrivals[count].state = exits.into_iter().flatten().reduce(|mut all, exit| {
+            all.merge(&exit, layout, false);
+            all
+        });
+        let exit = arrivals[count].state();
+        Some((arrivals, exit))
+    }
+
+    /// Whether the blocks that nothing jumps to never run, as when `#ifdef` has left out their
+    /// test. With unwind data they may be landing pads, and with a return, routines that are found
+    /// by offset.
+    fn has_dead_code(&self, body: &Body) -> bool {
+        let strays = (0..body.order.len()).filter(|&block| !body.has_way[block]);
+        let mut code = strays.flat_map(|block| body.graph.block(block));
+        let extent = self.context.nodes.extent(self.function);
+        let mut users = self.context.index.users(extent.start + 1..extent.end);
+        self.context.index.outlines[self.function].may_have_dead_code
+            && code
+                .all(|i| i.flow_control() != FlowControl::Return && body.graph.callee(i).is_none())
+            && users.all(|(_, how)| how == How::Call)
+    }
+
+    /// The blocks that other functions jump to, as assembly may. A cold part's jumps back are not
+    /// such.
+    fn side_entries(&self, graph: &Graph) -> impl Iterator<Item = usize> + use<> {
+        let (layout, index) = (self.context.layout, self.context.index);
+        let own = &index.outlines[self.function].mentions;
+        let is_cold_part = |other| {
+            own.iter()
+                .any(|m| layout.function_holding(m.0) == Some(other))
+        };
+        let is_entered = |block: &usize| {
+            let mut users = index.users_of(graph.block(*block)[0].ip(), How::Call);
+            users.any(|other| !is_cold_part(other))
+        };
+        let blocks = 1..if self.depth == 0 {
+            graph.blocks.len()
+        } else {
+            0
+        };
+        blocks.filter(is_entered).collect::<Vec<_>>().into_iter()
+    }
+
+    fn note_all(&mut self, graph: &Graph, instructions: &[Instruction], ways: Ways) {
+        for instruction in instructions
+            .iter()
+            .filter(|_| self.noting && self.depth == 0)
+        {
+            (self.effects).note(self.context.layout, graph, instruction, ways);
         }
     }
 
-    fn step<'s>(&'s self, state: &'s mut State, instruction: &'s Instruction) -> Step<'s> {
+    fn step<'s>(&self, state: &'s mut State, instruction: &'s Instruction) -> Step<'s>
+    where
+        'w: 's,
+    {
         Step {
             context: self.context,
+            function: self.function,
             state,
             instruction,
             stored: Vec::new(),
         }
     }
 
-    fn outcome(&self, state: &State, instruction: &Instruction) -> Outcome {
-        let outcome = state.flags.outcome(instruction.condition_code());
-        if self.is_resolver {
-            outcome.as_check()
-        } else {
-            outcome
-        }
-    }
-
     fn run_block(&mut self, graph: &Graph, block: usize, mut state: State) -> Onward {
-        let mut onward = Onward::default();
+        let (mut onward, layout) = (Onward::default(), self.context.layout);
         let instructions = graph.block(block);
-        self.steps = self
-            .steps
-            .saturating_sub(instructions.len() + state.memory.all().len() / 8);
+        let cost = instructions.len() + state.memory.all().len() / 8;
+        self.steps = self.steps.saturating_sub(cost);
         for (index, instruction) in instructions.iter().enumerate() {
-            if instruction.flow_control() != FlowControl::ConditionalBranch {
-                self.note(graph, instruction, state.ways);
+            if instruction.flow_control() == FlowControl::ConditionalBranch {
+                return self.branch(graph, instruction, state);
+            }
+            self.note_all(graph, &instructions[index..=index], state.ways);
+            let mut step = self.step(&mut state, instruction);
+            if self.noting {
+                self.effects.note_operands(&step);
             }
             match instruction.flow_control() {
                 _ if instruction.mnemonic() == Mnemonic::Call => {
+                    let ways = state.ways.unsure();
                     let Some(after) = self.call(instruction, state) else {
-                        let rest = instructions[index + 1..].iter();
-                        rest.for_each(|i| self.note(graph, i, Ways::UNSURE));
+                        self.note_all(graph, &instructions[index + 1..], ways);
                         return onward;
                     };
                     state = after;
                 }
                 FlowControl::Return => {
-                    let (result, layout) = (&state.registers[RAX], self.context.layout);
-                    if self.depth == 0 && self.is_resolver {
-                        self.use_pointer(result, state.ways, Pointer::Called);
-                    } else if self.depth == 0 && self.noting {
-                        self.effects.note_result(layout, result, state.ways);
+                    if self.noting && self.depth == 0 {
+                        let how = if self.is_resolver {
+                            Use::Called
+                        } else {
+                            Use::Kept(Slot::Other)
+                        };
+                        let registers = result_registers(layout).iter();
+                        for &number in registers.filter(|&&n| n == RAX || state.fresh >> n & 1 != 0)
+                        {
+                            let how = if number == RAX || layout.is_go {
+                                how
+                            } else {
+                                Use::Left
+                            };
+                            self.effects
+                                .use_register(layout, &state, number, how, Use::Left);
+                        }
                     }
                     onward.exit = Some(state);
                     return onward;
                 }
-                FlowControl::ConditionalBranch => return self.branch(graph, block, state),
                 FlowControl::IndirectBranch => return self.jump_indirectly(graph, block, state),
-                FlowControl::UnconditionalBranch if graph.blocks[block].successors.is_empty() => {
-                    onward.exit = self.call(instruction, state);
+                FlowControl::UnconditionalBranch => {
+                    self.jump(graph, instruction, state, &mut onward);
                     return onward;
                 }
-                FlowControl::UnconditionalBranch => {}
-                _ => self.execute(instruction, &mut state),
+                _ => {
+                    step.run(&mut self.factory);
+                    for stored in step.stored.iter().filter(|_| self.noting) {
+                        (self.effects).note_store(&step, stored);
+                    }
+                }
             }
         }
         let successors = &graph.blocks[block].successors;
@@ -230,249 +390,260 @@ impl<'w> Walker<'w> {
         onward
     }
 
-    fn execute(&mut self, instruction: &Instruction, state: &mut State) {
-        let is_cmov =
-            instruction.condition_code() != ConditionCode::None && instruction.op_count() == 2;
-        if is_cmov && self.noting {
-            let outcome = self.outcome(state, instruction);
-            for (operand, holds) in [(0, false), (1, true)] {
-                let value = self.step(state, instruction).read(operand);
-                self.use_pointer(&value, state.ways.and(outcome.side(holds)), Pointer::Held);
+    fn jump(&mut self, graph: &Graph, jump: &Instruction, mut state: State, onward: &mut Onward) {
+        let (context, target) = (self.context, jump.near_branch64());
+        if let Some(index) = graph.index_at(target) {
+            return onward.blocks.push((graph.block_of(index), state));
+        }
+        match returns_of_cold_part(context.layout, context.index, graph, target) {
+            Some(returns) => {
+                state.ways = state.ways.unsure();
+                (onward.blocks).extend(returns.into_iter().map(|back| (back, state.clone())));
             }
+            None => onward.exit = self.call(jump, state),
         }
-        let mut step = Step {
-            context: self.context,
-            state,
-            instruction,
-            stored: Vec::new(),
+    }
+
+    fn branch(&mut self, graph: &Graph, jump: &Instruction, state: State) -> Onward {
+        let condition = jump.condition_code();
+        let mut outcome = match jump.is_loopcc() {
+            true => Outcome::default(),
+            false => state.flags.outcome(condition),
         };
-        step.run(&mut self.factory);
-        for (address, value) in step.stored.into_iter().filter(|_| self.noting) {
-            let layout = self.context.layout;
-            (self.effects).note_store(layout, instruction, address, &value, state.ways);
+        if self.is_resolver {
+            // An IFUNC's resolver tests nothing but the CPU, wherever it gets its answers.
+            (outcome.unsure, outcome.is_faint) = (!(outcome.holds | outcome.fails), false);
         }
-    }
-
-    fn use_pointer(&mut self, value: &Value, ways: Ways, how: Pointer) {
-        if self.noting {
-            self.effects
-                .use_pointer(self.context.layout, value, ways, how);
-        }
-    }
-
-    fn branch(&mut self, graph: &Graph, block: usize, state: State) -> Onward {
-        let jump = &graph.instructions[graph.blocks[block].instructions.end - 1];
-        let outcome = self.outcome(&state, jump);
-        // A callee's tests of its arguments are decided. The function's own constants are not
-        // trusted that far, as a store through a pointer may have changed them.
-        let is_check = outcome.is_about_cpu() && !jump.is_loopcc();
-        let decides = is_check || self.depth > 0 && !state.flags.left.may_tell_cpu();
-        self.effects.has_check |= is_check && self.noting && !outcome.is_doubtful();
-        let mut onward = Onward::default();
+        // A callee's tests of its arguments are decided, and so are those of `cpuid`'s highest
+        // leaf. Other constants are not trusted that far, as a store through a pointer may have
+        // changed them.
+        let is_check = outcome.is_about_cpu();
+        let trusts_constants = self.depth > 0 || self.context.near_check.contains(&self.function);
+        let decides = is_check || trusts_constants && !state.flags.left.may_be_answer();
+        let first_time = is_check
+            .then(|| self.side_before_check(&state, condition))
+            .flatten();
+        self.effects.has_check |= is_check && self.noting && !outcome.is_faint;
+        let mut onward = Onward {
+            branch: Some((outcome, state.ways)),
+            ..Onward::default()
+        };
         for (holds, mut state) in [(false, state.clone()), (true, state)] {
-            if decides {
+            if decides && first_time != Some(holds) {
                 state.ways = state.ways.and(outcome.side(holds));
             }
+            state.narrow(condition, holds);
             if holds {
-                self.note(graph, jump, state.ways);
+                self.note_all(graph, std::slice::from_ref(jump), state.ways);
             }
-            let target = if holds {
-                jump.near_branch64()
-            } else {
-                jump.next_ip()
-            };
-            match graph.index_at(target) {
+            match graph.index_at(jump.next_ip()) {
                 _ if state.ways.possible == 0 => {}
-                Some(index) => onward.blocks.push((graph.block_of(index), state)),
-                None if holds && self.context.layout.function_starting(target).is_some() => {
-                    onward.exit = self.call(jump, state);
-                }
-                // A cold part may jump back, so these CPUs are not turned away for good.
-                None => self.effects.leaves_midway |= self.depth == 0,
+                _ if holds => self.jump(graph, jump, state, &mut onward),
+                next => onward
+                    .blocks
+                    .extend(next.map(|index| (graph.block_of(index), state))),
             }
         }
         onward
     }
 
+    /// If this tests a variable that the function goes on to set, the side that every CPU takes
+    /// while the variable still has its initial value.
+    fn side_before_check(&self, state: &State, condition: ConditionCode) -> Option<bool> {
+        let context = self.context;
+        let mentions = &context.index.outlines[self.function].mentions;
+        let is_tested = |&&(at, how): &&(u64, How)| {
+            how == How::Store
+                && mentions.binary_search(&(at, How::Load)).is_ok()
+                && state.memory.at(at).is_none()
+                && (context.known.variables.at(at))
+                    .is_some_and(|cell| cell.value == state.flags.left)
+        };
+        let (address, _) = mentions.iter().find(is_tested)?;
+        let left = context.layout.initial(*address, state.flags.bytes);
+        let outcome = Comparison {
+            left,
+            ..state.flags.clone()
+        }
+        .outcome(condition);
+        (outcome.holds | outcome.fails == ALL).then_some(outcome.holds == ALL)
+    }
+
     fn jump_indirectly(&mut self, graph: &Graph, block: usize, mut state: State) -> Onward {
-        let jump = &graph.instructions[graph.blocks[block].instructions.end - 1];
+        let (mut onward, instructions) = (Onward::default(), graph.block(block));
+        let Some((jump, before)) = instructions.split_last() else {
+            return onward;
+        };
         let target = self.step(&mut state, jump).read(0);
-        let (mut onward, mut rest) = (Onward::default(), state.clone());
-        for (address, cpus) in target.numbers(state.ways.possible) {
-            if let Some(index) = graph.index_at(address) {
-                let mut state = state.clone();
-                state.ways = state.ways.and(Ways::of(cpus));
-                rest.ways = rest.ways.and(Ways::of(ALL & !cpus));
-                onward.blocks.push((graph.block_of(index), state));
-            }
+        let mut rest = state.clone();
+        let inside = |(cpus, address)| Some((cpus, graph.index_at(address)?));
+        for (cpus, index) in target
+            .numbers(state.ways.possible)
+            .filter_map(inside)
+            .filter(|_| target.is_by_cpu())
+        {
+            let mut state = state.clone();
+            state.ways = state.ways.and(Ways::of(cpus));
+            rest.ways = rest.ways.and(Ways::of(!cpus));
+            onward.blocks.push((graph.block_of(index), state));
+        }
+        if rest.ways.possible == 0 {
+            return onward;
         }
         let cases = &graph.blocks[block].successors;
-        if rest.ways.possible != 0 && cases.is_empty() {
+        // A `switch` adds an offset from its table, or else jumps through the table's entry.
+        let is_switch = before.last().is_some_and(|i| {
+            i.mnemonic() == Mnemonic::Add && i.op0_register() == jump.op0_register()
+        });
+        if cases.is_empty() && !is_switch {
             onward.exit = self.call(jump, rest.clone());
         }
-        if target.may_tell_cpu() {
-            let (left, right) = (target.blurred(), Value::exactly(0));
-            let chosen = Comparison {
-                left,
-                right,
-                bytes: 8,
-            }
-            .outcome(ConditionCode::ne);
-            rest.ways = rest.ways.and(chosen.side(true));
+        let may_be_switch = is_switch || jump.memory_index_scale() == 8 || !cases.is_empty();
+        if target.may_be_answer() || !may_be_switch {
+            let is_faint = !target.is_answer();
+            let outcome = Outcome {
+                unsure: ALL,
+                is_faint,
+                ..Outcome::default()
+            };
+            onward.branch = Some((outcome, rest.ways));
+            rest.ways = rest.ways.and(outcome.side(true));
         }
-        if rest.ways.possible != 0 {
-            onward
-                .blocks
-                .extend(cases.iter().map(|&case| (case, rest.clone())));
-            onward.lost = (cases.is_empty() && !jump.is_ip_rel_memory_operand()).then_some(rest);
-        }
+        onward
+            .blocks
+            .extend(cases.iter().map(|&case| (case, rest.clone())));
+        onward.lost = (cases.is_empty() && !jump.is_ip_rel_memory_operand()).then_some(rest);
         onward
     }
 
     /// The state after a call or a tail call, if that returns.
     fn call(&mut self, instruction: &Instruction, mut state: State) -> Option<State> {
-        let (context, layout) = (self.context, self.context.layout);
-        let mut candidates = Vec::new();
-        let target = match instruction.op0_kind() {
-            OpKind::NearBranch64 => {
-                Some(index::resolve(layout, (instruction.near_branch64(), How::Call)).0)
+        let (context, layout, ways) = (self.context, self.context.layout, state.ways);
+        let mut step = self.step(&mut state, instruction);
+        step.spend();
+        let is_direct = instruction.op0_kind() == OpKind::NearBranch64;
+        let pointer = match is_direct {
+            true => {
+                Value::exactly(index::resolve(layout, (instruction.near_branch64(), How::Call)).0)
             }
-            _ => {
-                let pointer = self.step(&mut state, instruction).read(0);
-                self.use_pointer(&pointer, state.ways, Pointer::Called);
-                if pointer.varying() != 0 {
-                    candidates = pointer.numbers(state.ways.possible);
-                }
-                pointer.exact()
-            }
+            false => step.read(0),
         };
-        let name = target.map_or("", |target| layout.name_at(target));
-        let callee = target.and_then(|target| layout.function_starting(target));
-        let callee = callee.filter(|_| !target.is_some_and(|at| layout.is_resolver(at)));
-        let mut arguments = context.arguments_in(&state, instruction.mnemonic() == Mnemonic::Call);
-        // One of the functions that the callee was picked from is a leftover, not an argument.
-        arguments.retain(|(_, value)| !candidates.iter().any(|c| value.exact() == Some(c.0)));
-        if self.noting {
-            self.effects
-                .note_call(layout, name, callee, &arguments, &state);
-        }
-        if target.is_some_and(|target| context.index.never_returns(layout, target, name)) {
-            if self.noting && state.ways.possible == ALL {
-                self.effects.note_variables(&state, true);
-            }
-            return None;
-        }
-        if let Some(callee) = callee.filter(|&f| self.is_worth_entering(f, &arguments, &state)) {
-            return self.enter(callee, instruction, state);
-        }
-        let (ways, result) = match callee.and_then(|callee| context.exit(callee)) {
-            Some(exit) => exit.clone(),
-            None => (
-                Ways::ALL,
-                context.result_of(target, name, &arguments, &state),
-            ),
-        };
-        // The callee may change any variable, and whatever it is given a pointer to.
-        let lent = arguments.iter().filter_map(|(_, value)| value.exact());
-        let lent = lent.filter(|&address| address >= VECTORS).min();
-        if self.noting {
-            self.effects.loses_answer |= lent.is_some_and(|at| context.holds_answer(&state, at));
-            self.effects.note_variables(&state, false);
-        }
-        state.memory.retain(|cell| match cell.address < VECTORS {
-            _ if cell.value.may_tell_cpu() => true,
-            true => cell.written != ALL,
-            false => lent.is_none_or(|lent| cell.address < lent),
-        });
-        // A compiler that knows the callee may keep an answer in any register, but Go's keeps none.
-        for (number, value) in state.registers.iter_mut().enumerate() {
-            let is_scratch = matches!(number, 1 | 6..=11) && !value.may_tell_cpu();
-            if is_scratch || context.is_go && number != RSP {
-                *value = Value::UNKNOWN;
-            }
-        }
-        (state.registers[RAX], state.registers[RDX]) = (result, Value::UNKNOWN);
-        (state.fresh, state.flags) = (0, Comparison::UNKNOWN);
-        state.ways = state.ways.and(ways);
-        (state.ways.possible != 0).then_some(state)
-    }
-
-    /// Whether what a callee does depends on this call of it.
-    fn is_worth_entering(
-        &self,
-        callee: usize,
-        arguments: &[(usize, Value)],
-        state: &State,
-    ) -> bool {
-        let (context, layout) = (self.context, self.context.layout);
-        let extent = &layout.program.functions[callee];
-        let outline = &context.index.outlines[callee];
-        let is_small = extent.end - extent.start <= SMALL_BYTES;
-        let values = || arguments.iter().map(|(_, value)| value);
-        let numbers = || values().filter_map(Value::exact);
-        let is_given_answer = || {
-            arguments
-                .iter()
-                .any(|(n, value)| *n < 16 && value.varying() != 0)
-        };
-        let is_given_callback = || numbers().any(|at| layout.function_starting(at).is_some());
-        let is_given_room = || numbers().any(|at| at >= VECTORS || layout.is_variable(at));
-        let sets_variable = || outline.mentions.iter().any(|&(_, how)| how == How::Store);
-        self.depth < MOST_DEPTH
-            && self.steps > STEPS_FOR_CALLEES / 4
-            && match is_small {
-                _ if outline.asks_cpu && (is_small || is_given_answer()) => true,
-                _ if context.is_near_check(callee) && is_given_room() => true,
-                _ if context.relays_check(callee) && numbers().any(|at| at >= VECTORS) => true,
-                false => false,
-                true => {
-                    is_given_answer()
-                        || context
-                            .exit(callee)
-                            .is_some_and(|(_, value)| value.may_tell_cpu())
-                        || numbers().any(|at| context.holds_answer(state, at))
-                        || outline.has_indirect_call && is_given_callback()
-                        || state.ways.possible != ALL && sets_variable()
-                        || self.is_stub_after_check(callee, state.ways)
-                }
-            }
-    }
-
-    fn is_stub_after_check(&self, callee: usize, ways: Ways) -> bool {
-        let extent = &self.context.layout.program.functions[callee];
-        let is_fallback = ways.sure() & OLDEST != 0 && ways.sure() != ALL;
-        is_fallback && extent.end - extent.start <= STUB_BYTES
-    }
-
-    fn enter(&mut self, callee: usize, call: &Instruction, mut state: State) -> Option<State> {
-        let program = self.context.layout.program;
-        let graph = self.callees.entry(callee);
-        let graph = Rc::clone(
-            graph.or_insert_with(|| Graph::new(program, &program.functions[callee]).into()),
+        // What a virtual function returns is as good as a field of its object.
+        let result = step.new_data(
+            if pointer.exact().is_some() {
+                Slot::Other
+            } else {
+                Slot::Field(0)
+            },
+            1,
         );
+        let site = Site::new(context, instruction, pointer, &state);
+        let has_room = self.depth < MOST_DEPTH && self.steps > STEPS_FOR_CALLEES / 4;
+        let entered = (site.callee)
+            .filter(|&f| has_room && site.is_worth_entering(f, &state, self.function, self.depth));
+        let never_returns =
+            (site.pointer.exact()).is_some_and(|at| context.index.never_returns(layout, at));
+        let entered = entered.filter(|_| !never_returns);
+        if self.noting {
+            self.note_call(&site, instruction, &state, entered.is_some());
+            if !is_direct {
+                self.effects
+                    .use_addresses(layout, &site.pointer, ways, Use::Called);
+            }
+            if never_returns && ways.possible == ALL {
+                self.effects.note_variables(&state, |_| true);
+            }
+        }
+        match entered {
+            _ if never_returns => None,
+            Some(callee) => Some(self.enter(callee, instruction, state)),
+            None => {
+                site.apply(&mut state, self.function, result);
+                (state.ways.possible != 0).then_some(state)
+            }
+        }
+    }
+
+    fn note_call(
+        &mut self,
+        site: &Site,
+        instruction: &Instruction,
+        state: &State,
+        is_entered: bool,
+    ) {
+        let (effects, ways) = (&mut self.effects, state.ways);
+        if !is_entered {
+            site.note(effects, state, self.function);
+        }
+        if let Value::Data(Data { slot, .. }) = site.pointer
+            && ways.steady != ALL
+        {
+            effects.checked_calls.insert(slot);
+        }
+        let Some(target) = site.pointer.exact() else {
+            return;
+        };
+        let is_mapper = conventions::MAPPERS
+            .split_whitespace()
+            .any(|name| name == site.name);
+        if is_mapper
+            && self.depth == 0
+            && conventions::maps_code(site.name, |n| site.argument(state, n))
+        {
+            effects.needs.push((CODE_FROM_DATA, instruction.ip(), ways));
+        }
+        let is_known = |value: &Value| value.may_be_answer() || value.on(ALL).known != 0;
+        let arguments = site
+            .arguments
+            .iter()
+            .filter(|(_, value)| is_known(value))
+            .cloned()
+            .collect();
+        effects.calls.push(Call {
+            target,
+            ways,
+            arguments,
+            is_entered,
+        });
+    }
+
+    /// Walk a callee as a part of its caller.
+    fn enter(&mut self, callee: usize, call: &Instruction, mut state: State) -> State {
+        let body = self.callees.entry(callee);
+        let body = Rc::clone(body.or_insert_with(|| Body::new(self.context, callee).into()));
         let top = state.registers[RSP].clone();
         if call.mnemonic() == Mnemonic::Call {
             state.registers[RSP] = top.with(Operation::Subtract, 8);
         }
         self.depth += 1;
-        let exit = self.run(&graph, state.clone());
+        let exit = self.run(&body, state.clone());
         self.depth -= 1;
-        // With these arguments it may only seem never to return, as a cold part is not followed.
+        // It may only seem never to return, as when it leaves by a way that was not followed.
         let mut exit = exit.unwrap_or_else(|| {
             state.registers[RAX] = Value::UNKNOWN;
+            state.ways = state.ways.unsure();
             state
         });
         if let Some(top) = top.exact() {
             (exit.memory).retain(|cell| cell.address < VECTORS || cell.address >= top);
         }
-        // As in `has_avx2() || has_neon()`, where a stub says no for the other architecture.
-        let is_stub = self.is_stub_after_check(callee, exit.ways);
-        if is_stub && exit.registers[RAX].exact() == Some(0) {
-            exit.registers[RAX] =
-                Value::exactly(0).merge(ALL & !FUTURE, &Value::unreadable(), FUTURE);
-        }
         (exit.registers[RSP], exit.fresh) = (top, 0);
-        Some(exit)
+        exit
+    }
+}
+
+/// The state in a block that is entered in some way that was not found.
+fn unexplained() -> State {
+    let mut state = State::on_entry();
+    state.ways = state.ways.unsure();
+    state
+}
+
+/// The block that one which is only a jump leads to, or else the block itself.
+fn past_jump(graph: &Graph, block: usize) -> usize {
+    match (graph.block(block), &graph.blocks[block].successors[..]) {
+        ([only], &[next]) if only.mnemonic() == Mnemonic::Jmp => next,
+        _ => block,
     }
 }
 

@@ -1,0 +1,332 @@
+//! Follows the answers of CPU checks through a file.
+//!
+//! Only the functions that can see an answer are walked. Each round walks those for which the last
+//! one changed something.
+
+use std::collections::BTreeSet;
+
+use rayon::prelude::*;
+
+use super::calls::SMALL_BYTES;
+use super::cells::{Cell, span};
+use super::context::{CHOOSING_DISTANCE, Context, Knowledge};
+use super::conventions::MAPPERS;
+use super::cpus::{OLDEST, Ways};
+use super::index::How;
+use super::interfaces::interface;
+use super::knowledge::{FEW_USERS, Walked, gather};
+use super::layout::{IMPORT_BYTES, address_of_import};
+use super::routes::may_use_result;
+use super::state::STRUCTURE_BYTES;
+use super::value::{Bits, Doubt, Value};
+use super::walk::walk;
+
+const MOST_ROUNDS: usize = 24;
+/// A function that changes what it reads itself may never settle.
+const MOST_WALKS: u8 = 8;
+/// Walking is some 20 times slower than decoding. Past this much code in large functions, and this
+/// part of the file's, what a function leads to is left unknown.
+const WALKED_BYTES: u64 = 2 << 20;
+const WALKED_PART: u64 = 32;
+/// A faint answer is followed only this many calls away from code that needs a feature.
+const FARTHEST: u8 = 6;
+
+pub(super) fn follow(context: &mut Context) -> Walked {
+    let (layout, index) = (context.layout, context.index);
+    let functions = || 0..index.outlines.len();
+    let mut follower = Follower {
+        room: WALKED_BYTES + functions().map(|f| layout.size_of(f)).sum::<u64>() / WALKED_PART,
+        walked: Walked::new(),
+        walks: vec![0; index.outlines.len()],
+        context,
+    };
+    follower.settle(follower.seeds());
+    let known = std::mem::take(&mut follower.context.known);
+    // Now it is known which code still lacks a guard, and so where a faint answer would matter.
+    follower.context.distances = follower.distances();
+    let mut pending = follower.faintly_told(&known);
+    follower.context.known = known;
+    let known = gather(follower.context, &follower.walked);
+    pending.extend(follower.affected_by(&known));
+    follower.context.known = known;
+    follower.room = follower.room.max(WALKED_BYTES / 2);
+    follower.settle(pending);
+    follower.walked
+}
+
+/// The answers that an earlier walk of the function found still count.
+fn give_up(walked: &mut Walked, function: usize) {
+    if let Some(effects) = walked.entry(function).or_default() {
+        effects.is_stale = true;
+    }
+}
+
+struct Follower<'f, 'c> {
+    context: &'f mut Context<'c>,
+    walked: Walked,
+    /// By function, how often it has been walked.
+    walks: Vec<u8>,
+    /// How many more bytes of code may be walked.
+    room: u64,
+}
+
+impl Follower<'_, '_> {
+    /// The functions that ask about the CPU, may map code, or may never run some of their own.
+    fn seeds(&self) -> BTreeSet<usize> {
+        let (context, layout, index) = (&*self.context, self.context.layout, self.context.index);
+        let mut seeds = &context.near_check | &context.cpuinfo_readers;
+        seeds.extend(
+            layout
+                .resolvers
+                .iter()
+                .filter_map(|&at| layout.function_starting(at)),
+        );
+        seeds.extend((0..index.outlines.len()).filter(|&f| index.outlines[f].may_have_dead_code));
+        let is_mapper = |name| MAPPERS.split_whitespace().any(|mapper| mapper == name);
+        let tells = |name| interface(name).is_some() || context.given.results.contains_key(name);
+        let telling = (0..layout.imports.len())
+            .filter(|&i| tells(layout.imports[i]) || is_mapper(layout.imports[i]));
+        for import in telling {
+            let own = span(address_of_import(import), IMPORT_BYTES as usize);
+            let extents = layout.stand_ins(import).chain([own]);
+            seeds.extend(
+                extents
+                    .flat_map(|extent| index.users(extent))
+                    .map(|(f, _)| f),
+            );
+        }
+        let own = MAPPERS.split_whitespace().filter(|_| layout.is_go);
+        let own = own.filter_map(|name| layout.program.symbols.function_named(name));
+        seeds.extend(own.flat_map(|symbol| index.users_of(symbol.address, How::Call)));
+        seeds
+    }
+
+    fn settle(&mut self, mut pending: BTreeSet<usize>) {
+        let layout = self.context.layout;
+        for _ in 0..MOST_ROUNDS {
+            let mut chosen = Vec::from_iter(pending);
+            // A second try at one that was too large or too tangled would only cost as much again.
+            chosen.retain(|function| !matches!(self.walked.get(function), Some(None)));
+            chosen.sort_by_key(|&f| (self.context.distance(f), layout.size_of(f)));
+            // Some room is kept for the later rounds.
+            let kept = self.room / 4;
+            chosen.retain(|&function| {
+                self.walks[function] += 1;
+                let size = layout.size_of(function);
+                let cost = if size <= SMALL_BYTES { 0 } else { size };
+                let fits = self.room - kept >= cost && self.walks[function] <= MOST_WALKS;
+                match fits {
+                    true => self.room -= cost,
+                    false => give_up(&mut self.walked, function),
+                }
+                fits
+            });
+            let context = &*self.context;
+            let results = chosen
+                .par_iter()
+                .with_max_len(1)
+                .map(|&f| (f, walk(context, f)));
+            self.walked.extend(results.collect::<Vec<_>>());
+            let known = gather(context, &self.walked);
+            pending = self.affected_by(&known);
+            self.context.known = known;
+            if pending.is_empty() {
+                return;
+            }
+        }
+        // An answer has got to these, but was not followed into them.
+        pending
+            .into_iter()
+            .for_each(|function| give_up(&mut self.walked, function));
+    }
+
+    /// See `Context::distances`. Taking an address counts as a call.
+    fn distances(&self) -> Vec<u8> {
+        let (layout, index, nodes) = (self.context.layout, self.context.index, self.context.nodes);
+        let effects = |function| self.walked.get(&function).and_then(Option::as_ref);
+        let is_exposed = |&function: &usize| match effects(function) {
+            Some(effects) => effects
+                .needs
+                .iter()
+                .any(|need| need.2.possible & OLDEST != 0),
+            None => !index.outlines[function].first_use.is_empty(),
+        };
+        let mut last: Vec<_> = (0..index.outlines.len()).filter(is_exposed).collect();
+        let mut distances = vec![u8::MAX; index.outlines.len()];
+        let mut tables = BTreeSet::new();
+        for distance in 0..=FARTHEST {
+            last.retain(|&f| {
+                distances[f] == u8::MAX
+                    && std::mem::replace(&mut distances[f], distance) != distance
+            });
+            let mut next = Vec::new();
+            for &function in &last {
+                let start = layout.start_of(function);
+                let is_open = |&(user, how): &(usize, How)| {
+                    let ways =
+                        effects(user).and_then(|effects| effects.mentions.get(&(start, how)));
+                    ways.is_none_or(|ways| ways.possible & OLDEST != 0)
+                };
+                next.extend(
+                    index
+                        .users(span(start, 1))
+                        .filter(is_open)
+                        .map(|(user, _)| user),
+                );
+                let holding = layout
+                    .places_of(start)
+                    .filter_map(|place| nodes.table_holding(place));
+                let new = holding.filter(|&table| tables.insert(table));
+                next.extend(
+                    new.flat_map(|table| index.users(nodes.extent(table)))
+                        .map(|(user, _)| user),
+                );
+            }
+            last = next;
+        }
+        distances
+    }
+
+    /// The functions that may see a faint answer, where that can decide whether a feature is used.
+    fn faintly_told(&self, known: &Knowledge) -> BTreeSet<usize> {
+        let (context, layout, index) = (&*self.context, self.context.layout, self.context.index);
+        let faint = known
+            .fields
+            .iter()
+            .filter(|(_, doubt)| **doubt == Doubt::Faint);
+        let mut told: BTreeSet<_> = faint
+            .flat_map(|(&field, _)| index.readers_of(field))
+            .collect();
+        let sizes: BTreeSet<_> = known
+            .fields
+            .keys()
+            .map(|field| field.1)
+            .filter(|&size| size < 8)
+            .collect();
+        for (function, outline) in index.outlines.iter().enumerate() {
+            let uses_import = || {
+                outline
+                    .mentions
+                    .iter()
+                    .any(|m| layout.import_at(m.0).is_some())
+            };
+            let may_choose = context.distance(function) <= CHOOSING_DISTANCE
+                && (outline.fields.iter().any(|field| sizes.contains(&field.1))
+                    || known.has_loose_oracle && outline.has_indirect_call
+                    || context.given.has_unseen_library && uses_import());
+            told.extend(may_choose.then_some(function));
+        }
+        told.retain(|&function| context.distance(function) != u8::MAX);
+        told
+    }
+
+    /// The functions whose walks would go another way with this knowledge than with the old.
+    fn affected_by(&self, new: &Knowledge) -> BTreeSet<usize> {
+        let (context, index, old) = (&*self.context, self.context.index, &self.context.known);
+        let mut affected = BTreeSet::new();
+        for &Cell {
+            address,
+            bytes,
+            ref value,
+            ..
+        } in old.variables.all().iter().chain(new.variables.all())
+        {
+            if old.variables.at(address) != new.variables.at(address) {
+                // A vector load that starts before the variable may cover it.
+                let near = index.users(span(address.saturating_sub(15), 15 + bytes));
+                // Go's code names each field itself, so a much used address before one is another
+                // variable.
+                let is_base = |&at: &u64| {
+                    !context.layout.is_go
+                        || index.users_of(at, How::Address).nth(FEW_USERS).is_none()
+                };
+                let bases = index
+                    .taken(address.saturating_sub(STRUCTURE_BYTES)..address)
+                    .filter(|_| value.is_flags())
+                    .filter(is_base);
+                affected.extend(bases.flat_map(|base| index.users_of(base, How::Address)));
+                let users = near
+                    .filter(|&(_, how)| how != How::Address)
+                    .chain(index.users(span(address, bytes)));
+                // Where a check has picked a function, the walk that did so has the edges to it.
+                let is_function = |(_, bits): (_, Bits)| {
+                    bits.exact()
+                        .is_some_and(|at| context.layout.function_starting(at).is_some())
+                };
+                let is_picked = value.is_by_cpu()
+                    && value.parts().all(is_function)
+                    && !new.early.contains(&address);
+                let only_calls = |f: usize| {
+                    is_picked
+                        && index.outlines[f]
+                            .mentions
+                            .binary_search(&(address, How::Call))
+                            .is_ok()
+                        && !self.walked.contains_key(&f)
+                };
+                affected.extend(
+                    users
+                        .map(|(function, _)| function)
+                        .filter(|&f| !only_calls(f)),
+                );
+            }
+        }
+        for (&function, exit) in old.exits.iter().chain(&new.exits) {
+            if old.exits.get(&function) != new.exits.get(&function) {
+                let is_strong = exit
+                    .results
+                    .iter()
+                    .all(|(_, value)| *value != Value::Doubtful(Doubt::Faint));
+                // Where it only hands back what it is passed, the callers that pass that are known.
+                let is_told = new.arguments.contains_key(&function);
+                let matters = |f: &usize| match is_told {
+                    true => self.walked.contains_key(f),
+                    false => is_strong || context.distance(*f) != u8::MAX,
+                };
+                let is_only_result =
+                    exit.ways == Ways::ALL && exit.fills.is_empty() && !context.layout.is_go;
+                let callers = context.callers(function).filter(matters);
+                affected.extend(
+                    callers.filter(|&f| {
+                        !is_only_result || may_use_result(context.layout, f, function)
+                    }),
+                );
+            }
+        }
+        for &callee in old.arguments.keys().chain(new.arguments.keys()) {
+            if old.arguments.get(&callee) != new.arguments.get(&callee) {
+                affected.insert(callee);
+            }
+        }
+        affected.extend(new.suppliers.difference(&old.suppliers));
+        for &address in new
+            .oracles
+            .difference(&old.oracles)
+            .chain(new.structures.difference(&old.structures))
+        {
+            affected.extend(index.users_of(address, How::Address));
+        }
+        for (&field, &doubt) in new
+            .fields
+            .iter()
+            .filter(|&(f, doubt)| old.fields.get(f) < Some(doubt))
+        {
+            let matters = |&f: &usize| doubt == Doubt::Likely || context.distance(f) != u8::MAX;
+            affected.extend(index.readers_of(field).filter(matters));
+        }
+        // A callee that was walked as a part of its caller has changed the caller's walk too.
+        let is_affected = |target| {
+            context
+                .layout
+                .function_starting(target)
+                .is_some_and(|f| affected.contains(&f) && !new.arguments.contains_key(&f))
+        };
+        let entering = self.walked.iter().filter(|(_, effects)| {
+            (effects.iter().flat_map(|e| &e.calls))
+                .any(|call| call.is_entered && is_affected(call.target))
+        });
+        let entering: Vec<_> = entering.map(|(&function, _)| function).collect();
+        affected.extend(entering);
+        affected
+    }
+}

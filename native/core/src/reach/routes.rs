@@ -1,0 +1,248 @@
+//! What the shape of a function shows: where the sides of a branch meet again, where a cold part
+//! comes back, and which registers are its arguments and results.
+
+use iced_x86::{
+    FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
+};
+
+use super::index::{self, How, Index};
+use super::layout::Layout;
+use crate::flow::{Graph, falls_through, is_jump};
+
+pub(super) struct Routes {
+    /// By block. The number of blocks stands for the function's return.
+    successors: Vec<Vec<usize>>,
+    /// By block, its immediate post-dominator. None for one that never leads to the return.
+    meetings: Vec<Option<usize>>,
+}
+
+impl Routes {
+    pub fn new(layout: &Layout, index: &Index, graph: &Graph) -> Self {
+        let exit = graph.blocks.len();
+        let successors_of = |block: usize| {
+            let mut next = graph.blocks[block].successors.clone();
+            let Some(last) = graph.block(block).last() else {
+                return next;
+            };
+            let target = Some(last.near_branch64()).filter(|_| is_jump(last));
+            let is_exit = match target.filter(|&at| graph.index_at(at).is_none()) {
+                Some(at) => {
+                    returns_of_cold_part(layout, index, graph, at).is_none()
+                        && !index.never_returns(layout, at)
+                }
+                None => {
+                    next.is_empty()
+                        && matches!(
+                            last.flow_control(),
+                            FlowControl::Return | FlowControl::IndirectBranch
+                        )
+                }
+            };
+            next.extend(is_exit.then_some(exit));
+            next.retain(|_| {
+                !graph
+                    .block(block)
+                    .iter()
+                    .any(|i| is_last_call(layout, index, i))
+            });
+            next
+        };
+        let successors: Vec<_> = (0..exit).map(successors_of).collect();
+        Routes {
+            meetings: post_dominators(&successors),
+            successors,
+        }
+    }
+
+    /// Whether one side of a block's branch never leads to the return.
+    pub fn may_end(&self, block: usize) -> bool {
+        self.successors[block]
+            .iter()
+            .any(|&next| self.meetings[next].is_none())
+    }
+
+    /// The first block that every way from a branch to the return passes. Ways that end in an error
+    /// do not count, unless the branch may be what leads to the error, as in `if (!a && !b)
+    /// abort()`.
+    pub fn meeting(&self, block: usize, is_strict: bool) -> Option<usize> {
+        let meeting = self.meetings[block]?;
+        let may_fail = |&next: &usize| next != meeting && self.may_end(next);
+        let sides = &self.successors[block];
+        let mut inner = sides.iter().filter(|&&next| next < self.successors.len());
+        (sides.len() > 1 && !self.may_end(block) && !(is_strict && inner.any(may_fail)))
+            .then_some(meeting)
+    }
+}
+
+/// By Cooper, Harvey and Kennedy, "A Simple, Fast Dominance Algorithm", on the reversed graph.
+fn post_dominators(successors: &[Vec<usize>]) -> Vec<Option<usize>> {
+    let exit = successors.len();
+    let mut predecessors = vec![Vec::new(); exit + 1];
+    for (block, next) in successors.iter().enumerate() {
+        next.iter().for_each(|&next| predecessors[next].push(block));
+    }
+    let (mut order, mut rank) = (Vec::new(), vec![usize::MAX; exit + 1]);
+    let mut stack = vec![(exit, false)];
+    while let Some((block, is_leaving)) = stack.pop() {
+        if is_leaving {
+            rank[block] = order.len();
+            order.push(block);
+        } else if rank[block] == usize::MAX {
+            rank[block] = 0;
+            stack.push((block, true));
+            stack.extend(predecessors[block].iter().map(|&before| (before, false)));
+        }
+    }
+    let mut dominators = vec![None; exit + 1];
+    dominators[exit] = Some(exit);
+    let mut is_changed = true;
+    while std::mem::take(&mut is_changed) {
+        for &block in order.iter().rev().skip(1) {
+            let known = successors[block]
+                .iter()
+                .copied()
+                .filter(|&next| dominators[next].is_some());
+            let common = known.reduce(|mut a, mut b| {
+                while a != b {
+                    let lower = if rank[a] < rank[b] { &mut a } else { &mut b };
+                    *lower = dominators[*lower].unwrap_or(exit);
+                }
+                a
+            });
+            is_changed |= std::mem::replace(&mut dominators[block], common) != common;
+        }
+    }
+    dominators
+}
+
+fn is_last_call(layout: &Layout, index: &Index, instruction: &Instruction) -> bool {
+    let mut is_last = false;
+    if instruction.mnemonic() == Mnemonic::Call {
+        index::mentions(layout, instruction, |address, how| {
+            is_last |= index.never_returns(layout, index::resolve(layout, (address, how)).0);
+        });
+    }
+    is_last
+}
+
+/// Compilers move the unlikely blocks of a function to a cold part, which counts as a function of
+/// its own. For a jump into one, this gives the blocks of `graph` to which it may come back. For a
+/// tail call it gives None.
+pub(super) fn returns_of_cold_part(
+    layout: &Layout,
+    index: &Index,
+    graph: &Graph,
+    target: u64,
+) -> Option<Vec<usize>> {
+    let part = layout.function_holding(target)?;
+    let start = graph.instructions.first()?.ip();
+    let inside = |address: u64| graph.index_at(address).filter(|_| address != start);
+    let mut mentions = index.outlines[part].mentions.iter();
+    if !mentions.any(|&(address, how)| how == How::Call && inside(address).is_some()) {
+        return (!index.outlines[part].may_return).then(Vec::new);
+    }
+    let cold = graph.graph_at(target)?;
+    let mut pending = vec![cold.index_at(target)?];
+    let (mut seen, mut returns) = (vec![false; cold.instructions.len()], Vec::new());
+    while let Some(at) = pending.pop() {
+        let Some(instruction) = cold
+            .instructions
+            .get(at)
+            .filter(|_| !std::mem::replace(&mut seen[at], true))
+        else {
+            continue;
+        };
+        if is_jump(instruction) && instruction.op0_kind() == OpKind::NearBranch64 {
+            pending.extend(cold.index_at(instruction.near_branch64()));
+            returns.extend(inside(instruction.near_branch64()).map(|back| graph.block_of(back)));
+        }
+        if falls_through(instruction) && !is_last_call(layout, index, instruction) {
+            pending.push(at + 1);
+        }
+    }
+    Some(returns)
+}
+
+/// A bit for each register that a function may read before it writes it. Calls are followed `depth`
+/// deep, and any other call is taken to read every register.
+pub(super) fn registers_read(layout: &Layout, function: usize, depth: u32) -> u16 {
+    let graph = Graph::new(layout.program, &layout.program.functions[function]);
+    let (mut factory, mut read) = (InstructionInfoFactory::new(), 0);
+    let mut seen = vec![0; graph.blocks.len()];
+    let mut pending = Vec::from_iter(graph.blocks.first().map(|_| (0, u16::MAX)));
+    while let Some((block, mut untouched)) = pending.pop() {
+        untouched &= !(seen[block] | read);
+        seen[block] |= untouched;
+        for instruction in graph.block(block) {
+            if untouched == 0 {
+                break;
+            }
+            // Compilers push any register to align the stack.
+            let info = factory.info(instruction).used_registers().iter();
+            let used = info.filter(|used| {
+                used.register().is_gpr() && instruction.mnemonic() != Mnemonic::Push
+            });
+            let mut written = 0;
+            for used in used {
+                let bit = 1 << (used.register().full_register().number() % 16);
+                match used.access() {
+                    OpAccess::Write | OpAccess::CondWrite => written |= bit,
+                    _ => read |= bit & untouched,
+                }
+            }
+            untouched &= !written;
+            let is_call = instruction.mnemonic() == Mnemonic::Call;
+            let leaves =
+                is_jump(instruction) && graph.index_at(instruction.near_branch64()).is_none();
+            if is_call || leaves || instruction.is_jmp_near_indirect() {
+                let callee =
+                    layout.function_starting(layout.past_stub(instruction.near_branch_target()));
+                read |= untouched
+                    & match callee.filter(|_| depth > 0 && untouched != 0) {
+                        _ if layout
+                            .name_at(instruction.near_branch_target())
+                            .starts_with("runtime.morestack") =>
+                        {
+                            0
+                        }
+                        Some(callee) => registers_read(layout, callee, depth - 1),
+                        None => u16::MAX,
+                    };
+                untouched &= if is_call { 0 } else { u16::MAX };
+            }
+        }
+        let next = graph.blocks[block]
+            .successors
+            .iter()
+            .filter(|_| untouched != 0);
+        pending.extend(next.map(|&next| (next, untouched)));
+    }
+    read
+}
+
+/// False if a function overwrites rax after each of its calls of another, which so has no result.
+pub(super) fn may_use_result(layout: &Layout, caller: usize, callee: usize) -> bool {
+    let (mut factory, mut is_live, mut is_used) = (InstructionInfoFactory::new(), false, false);
+    layout
+        .program
+        .decode(&layout.program.functions[caller], |instruction, _| {
+            if is_live && instruction.mnemonic() != Mnemonic::Call {
+                let used = factory.info(instruction).used_registers().iter();
+                let mut accesses =
+                    used.filter(|used| used.register().full_register() == Register::RAX);
+                is_live = accesses.clone().next().is_none();
+                is_used |= accesses.any(|used| used.access() != OpAccess::Write);
+                is_used |= is_live && instruction.flow_control() != FlowControl::Next;
+            } else if instruction.flow_control() != FlowControl::Next {
+                is_used |= is_live && instruction.op0_register() == Register::RAX;
+                // A call through a register may be one of the callee too.
+                is_live =
+                    instruction.is_call_near_indirect() && !instruction.is_ip_rel_memory_operand();
+                index::mentions(layout, instruction, |address, how| {
+                    is_live |= index::resolve(layout, (address, how)).0 == layout.start_of(callee);
+                });
+                is_used |= is_live && instruction.mnemonic() != Mnemonic::Call;
+            }
+        });
+    is_used
+}

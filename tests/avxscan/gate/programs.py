@@ -1,0 +1,208 @@
+"""Small programs with one use of AVX2, and the verdict that each must get on a Nehalem."""
+
+from typing import NamedTuple
+
+# It includes no header of a C library, so that it builds for macOS too.
+PRELUDE = r"""
+#define APART __attribute__((noinline, unused))
+#define WIDE __asm__ volatile("vpaddd %ymm0, %ymm1, %ymm2; vzeroupper")
+#ifdef __cplusplus
+extern "C" {
+#endif
+void exit(int), *calloc(__SIZE_TYPE__, __SIZE_TYPE__);
+char *getenv(const char *);
+int atoi(const char *), puts(const char *), strcmp(const char *, const char *), rand(void);
+#ifdef __cplusplus
+}
+#endif
+APART static void wide(void) { WIDE; }
+APART static void plain(void) { __asm__ volatile(""); }
+__attribute__((always_inline)) static inline unsigned ask(unsigned leaf, int is_ecx) {
+    unsigned a, b, c, d;
+    __asm__("cpuid" : "=a"(a), "=b"(b), "=c"(c), "=d"(d) : "a"(leaf), "c"(0));
+    return is_ecx ? c : b;
+}
+APART static int has_sse41(void) { return ask(1, 1) >> 19 & 1; }
+APART static int has_avx2(void) { return ask(1, 1) >> 28 & 1 && ask(7, 0) >> 5 & 1; }
+"""
+MAIN = "int main(int argc, char **argv) { (void)argc, (void)argv; %s; return 0; }"
+SUPPORTS = '__builtin_cpu_supports("%s")'
+
+
+class Program(NamedTuple):
+    verdict: str
+    declarations: str
+    body: str
+    crashes: bool = False
+    """Whether it does though its verdict is unknown."""
+
+    def source(self):
+        return PRELUDE + self.declarations + MAIN % self.body
+
+
+def unguarded(body, declarations=""):
+    return Program("unguarded", declarations, body, crashes=True)
+
+
+def guarded(body, declarations=""):
+    return Program("guarded", declarations, body)
+
+
+def unknown(body, declarations="", crashes=False):
+    return Program("unknown", declarations, body, crashes)
+
+
+_PICKED = "void (*volatile picked)(void) = plain;"
+_OPS = "typedef struct { void (*slow)(void), (*fast)(void); } ops;"
+_STATE = "typedef struct { long size; int use, mode; } state; state *volatile kept;"
+_FIRST = "__attribute__((constructor)) void first(void)"
+
+PORTABLE = {
+    "call": unguarded("wide()"),
+    "other branch": unguarded("if (argc == 1) wide()"),
+    "initializer": unguarded("", f"{_FIRST} {{ wide(); }}"),
+    "table": unguarded("table[argc]()", "void (*table[])(void) = {plain, wide};"),
+    "callback": unguarded("each(wide)", "APART void each(void (*volatile f)(void)) { f(); }"),
+    "field beside a check": unguarded(
+        'if (has_avx2()) puts(""); kept = calloc(1, 16); kept->fast = wide; use()',
+        _OPS + "ops *volatile kept; APART void use(void) { kept->fast(); }",
+    ),
+    "fallback": unguarded("if (has_avx2()) plain(); else wide()"),
+    "after the check": unguarded("if (has_avx2()) plain(); wide()"),
+    "after an unreadable check": unguarded("if (ask(7, 0) >> 9 & 1) plain(); wide()"),
+    "too little": unguarded("if (has_sse41()) wide()"),
+    "picked for too little": unguarded("if (has_sse41()) picked = wide; picked()", _PICKED),
+    "passed too little": unguarded(
+        "work(has_sse41())", "APART static void work(int fast) { if (fast) wide(); plain(); }"
+    ),
+    "also passed on": unknown(
+        "void (*f)(void) = wide; if (has_avx2()) picked = f; each(f)",
+        _PICKED + "APART void each(void (*volatile f)(void)) { f(); }",
+        crashes=True,
+    ),
+    "cpuid": guarded("if (has_avx2()) wide()"),
+    "inside": guarded("if (has_avx2()) WIDE; if (has_avx2()) wide()"),
+    "exit": guarded("if (!has_avx2()) exit(0); wide()"),
+    "exit in a callee": guarded(
+        "demand(); wide()", "APART void demand(void) { if (!has_avx2()) exit(0); }"
+    ),
+    "flag": guarded(
+        "if (level >= 2) wide()", f"int level; {_FIRST} {{ level = has_avx2() ? 3 : 1; }}"
+    ),
+    "cached": guarded(
+        "if (fast()) wide()",
+        "APART int fast(void) { static int is = -1; if (is < 0) is = has_avx2(); return is; }",
+    ),
+    "argument": guarded(
+        "work(has_avx2()); work(0)",
+        "APART static void work(int fast) { if (fast) wide(); plain(); }",
+    ),
+    "pointer": guarded("picked = has_avx2() ? wide : plain; picked()", _PICKED),
+    "row of a table": guarded(
+        "pick()->fast()",
+        _OPS + "static const ops rows[] = {{plain, plain}, {wide, wide}};"
+        "APART const ops *pick(void) { return &rows[has_avx2()]; }",
+    ),
+    "entry of a table": unknown(
+        "table[has_avx2()]()", "static void (*const table[])(void) = {plain, wide};"
+    ),
+    "off switch": guarded(
+        "init(); if (use) wide()",
+        'int use; APART void init(void) { use = has_avx2(); if (getenv("OFF")) use = 0; }',
+    ),
+    "mask in a variable": guarded(
+        "if (fast()) wide()",
+        "unsigned needed = 32; APART int fast(void) { return (ask(7, 0) & needed) == needed; }",
+    ),
+    "on switch": unknown('if (has_avx2() || getenv("ON")) wide()'),
+    "on switch first": unknown('if (getenv("ON") || has_avx2()) wide()'),
+    "setting": unknown(
+        "init(); set(); if (use) wide()",
+        "int use; APART void init(void) { use = has_avx2(); }"
+        'APART void set(void) { if (getenv("USE")) use = atoi(getenv("USE")); }',
+    ),
+    "unreadable check": unknown("if (!(ask(7, 0) >> 9 & 1)) wide()", crashes=True),
+    "read too early": unknown(
+        "if (use) wide(); init()",
+        "int use = 1; APART void init(void) { use = has_avx2(); }",
+        crashes=True,
+    ),
+    "replaced": unknown("picked = wide; if (!has_avx2()) picked = plain; picked()", _PICKED),
+    "on the heap": unknown(
+        "kept = calloc(1, 16); init(); use()",
+        _STATE + "APART void init(void) { kept->use = has_avx2(); }"
+        "APART void use(void) { if (kept->use) wide(); }",
+    ),
+    "derived on the heap": unknown(
+        "kept = calloc(1, 16); init(); derive(); use()",
+        _STATE + "APART void init(void) { kept->use = has_avx2(); }"
+        "APART void derive(void) { kept->mode = kept->use ? 7 : 2; }"
+        "APART void use(void) { if (kept->mode == 7) wide(); }",
+    ),
+    "checked call of a field": unknown(
+        "kept = &all; use()",
+        _OPS + "ops all = {plain, wide}, *volatile kept;"
+        'APART void use(void) { if (has_avx2()) kept->fast(); else puts(""); }',
+    ),
+    "search": unknown(
+        "add(&slow); add(&fast); for (item *i = all; i; i = i->next)"
+        "if (!(i->needs & ~ask(7, 0))) { best = i; break; } run()",
+        "typedef struct item { struct item *next; unsigned needs; void (*run)(void); } item;"
+        "item slow = {0, 0, plain}, fast = {0, 32, wide}, *all, *best;"
+        "APART void add(item *i) { i->next = all; all = i; } APART void run(void) { best->run(); }",
+    ),
+    "check in a table": unknown(
+        "if (checks[argc - 1]()) wide()", "int (*volatile checks[])(void) = {has_avx2, rand};"
+    ),
+    "name": unknown(
+        'if (!strcmp(best(), "avx2")) wide()',
+        'APART const char *best(void) { return has_avx2() ? "avx2" : "sse2"; }',
+    ),
+    "initializer that exits": unknown("wide()", f"{_FIRST} {{ if (!has_avx2()) exit(0); }}"),
+    "dead code": unknown("", "__attribute__((used)) static void dead(void) { wide(); }"),
+}
+_CODEC = (
+    "struct Codec { virtual void run() { plain(); } };"
+    "struct Wide : Codec { void run() override { wide(); } };"
+    "inline void *operator new(__SIZE_TYPE__, void *place) { return place; } Codec *volatile kept;"
+    "\n#define NEW new (calloc(1, 8))\n"
+)
+CLASSES = {
+    "virtual": unguarded("kept = NEW Wide; kept->run()", _CODEC),
+    "virtual beside a check": unguarded(
+        'if (has_avx2()) puts(""); kept = argc == 1 ? NEW Wide : NEW Codec; kept->run()', _CODEC
+    ),
+    "chosen class": guarded("kept = has_avx2() ? NEW Wide : NEW Codec; kept->run()", _CODEC),
+}
+LINUX = {
+    "thread": unguarded(
+        "pthread_t t; pthread_create(&t, 0, work, 0); pthread_join(t, 0)",
+        "#include <pthread.h>\nstatic void *work(void *p) { wide(); return p; }",
+    ),
+    "auxiliary vector": unguarded("if (getauxval(AT_HWCAP)) wide()", "#include <sys/auxv.h>\n"),
+    "builtin": guarded(f"if ({SUPPORTS % 'avx2'}) wide()"),
+    "ifunc": guarded(
+        "chosen()",
+        "void (*pick(void))(void) { return has_avx2() ? wide : plain; }"
+        'void chosen(void) __attribute__((ifunc("pick")));',
+    ),
+    "picked once": guarded(
+        "pthread_once(&once, pick); picked()",
+        "#include <pthread.h>\nvoid (*picked)(void); pthread_once_t once;"
+        "void pick(void) { picked = has_avx2() ? wide : plain; }",
+    ),
+    "glibc": guarded("if (CPU_FEATURE_ACTIVE(AVX2)) wide()", "#include <sys/platform/x86.h>\n"),
+    "warning in a cold part": unknown(
+        "if (!has_avx2()) warn(); wide()",
+        '__attribute__((cold, noinline)) void warn(void) { puts("old"); }',
+        crashes=True,
+    ),
+    "thread's flag": unknown(
+        "init(); if (use) wide()", "__thread int use; APART void init(void) { use = has_avx2(); }"
+    ),
+    "cpuinfo": unknown(
+        'char line[9]; if (fgets(line, 9, fopen("/proc/cpuinfo", "r"))'
+        ' && !strcmp(line, "avx2")) wide()',
+        "#include <stdio.h>\n",
+    ),
+}

@@ -128,7 +128,7 @@ def demo() -> None:
 
     heading("1. Where is wide code, and does it slow this CPU?")
     excerpt(f"avxscan --top 3 {nginx.SYSTEM_NGINX}", 1)
-    excerpt("avxprof clock || true", 1)
+    excerpt("avxprof clock 2>&1 || true", 1)
 
     heading("2. Which of it runs, and what does it cost?")
     record_under_load(site, "avxprof record --", nginx.SYSTEM_NGINX)

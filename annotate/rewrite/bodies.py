@@ -2,10 +2,13 @@
 
 import re
 from bisect import bisect_right
+from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 
 from annotate.rewrite.source import BRACE, DIRECTIVE_LINE, outline, replace_repeatedly
 
+CALLED = re.compile(rb"\b(\w+)\s*(?:<[\w\s:,*]*>\s*)?\(")
 NOINLINE = re.compile(rb"noinline|noipa|target_clones")
 
 _LIST = re.compile(rb"\{([^;{}]*)\}")
@@ -55,6 +58,15 @@ class Bodies:
                 done = max(ends[start], done)
                 self.all.append(Body(found[1].strip(), head, code[start:done], start))
                 self.by_name.setdefault(self.all[-1].name, []).append(self.all[-1])
+
+    @cached_property
+    def calls(self) -> dict[bytes, list[tuple[Body, int]]]:
+        """For each name that is called: the caller, and the name's offset in the caller's code."""
+        calls = defaultdict(list)
+        for body in self.all:
+            for found in CALLED.finditer(body.code):
+                calls[found[1]].append((body, found.start()))
+        return calls
 
     def around(self, offset: int) -> Body | None:
         count = bisect_right(self.all, offset, key=lambda body: body.start)

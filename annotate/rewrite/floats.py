@@ -27,6 +27,7 @@ class Floats:
         self._macros = declarations.macros
         self._locals = cache(self._find_locals)
         self._has_any = cache(lambda body: self._mentions(body.head + body.code, ()))
+        self._part_has_any = cache(lambda code, body: self._mentions(code, self._locals(body)))
         new = set(_BUILT_IN)
         while new:
             self.types |= new
@@ -43,9 +44,7 @@ class Floats:
         """`code` is a part of `body`. With `generic`, all of a template's code counts."""
         if generic and re.search(rb"\b(?:template|auto)\b", body.head):
             return True
-        return self._has_any(body) and (
-            code is body.code or self._mentions(code, self._locals(body))
-        )
+        return self._has_any(body) and (code is body.code or self._part_has_any(code, body))
 
     def _mentions(self, code: bytes, variables: Iterable[bytes]) -> bool:
         words = set(WORD.findall(re.sub(rb"sizeof\s*\([^()]*\)", b"", code)))

@@ -7,7 +7,7 @@ text that is worked on here, `@` stands for a value that may be one.
 import re
 from functools import cache
 
-from annotate.rewrite.bodies import Body, statements
+from annotate.rewrite.bodies import CALLED, Body, statements
 from annotate.rewrite.declarations import Declarations
 from annotate.rewrite.floats import LITERAL, Floats
 from annotate.rewrite.macros import WORD
@@ -20,7 +20,6 @@ THE_CALL = b"AVXSCHED_CALL"
 # Besides variables, these may hold a product.
 RESULT, MEMORY = b"<result>", b"<memory>"
 
-CALLED = re.compile(rb"(\w+)\s*(?:<[\w\s:,*]*>\s*)?\(")
 _NO_ARITHMETIC = re.compile(rb"sizeof\s*\([^()]*\)|\+\+|--|::|<[\w\s:,*]*>|\[[^\[\]]*\]")
 _GROUP = re.compile(rb"(@|\b\w+|)\s*\(([^()]*)\)")
 _PRODUCT = re.compile(rb"@|[\w)]\s*\*[-\s*]*[\w(@]|\*=|_mul_[ps][sdh]\b|\bpow[fl]?\b")

@@ -10,14 +10,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 
-from annotate.rewrite.bodies import NOINLINE, Body, statements, without_lists
+from annotate.rewrite.bodies import CALLED, NOINLINE, Body, statements, without_lists
 from annotate.rewrite.call import Call, Span
 from annotate.rewrite.declarations import Declarations
 from annotate.rewrite.floats import Floats
 from annotate.rewrite.macros import WORD
 from annotate.rewrite.products import (
     ASSIGNMENT,
-    CALLED,
     MOST_LEVELS,
     RESULT,
     THE_CALL,
@@ -25,7 +24,7 @@ from annotate.rewrite.products import (
     Products,
     plain,
 )
-from annotate.rewrite.source import Source, any_word, past_parentheses
+from annotate.rewrite.source import Source, past_parentheses
 
 _INLINED = (
     "it may be inlined, and marks would then change how floating-point results are rounded; "
@@ -40,8 +39,8 @@ _UNSEEN = Body(b"", b"", b"{}", 0)
 
 _KNOWN_TO_COMPILER = re.compile(rb"\bextern\b.*(?:__nothrow__|noexcept)", re.DOTALL)
 _LOOP = re.compile(rb"\bfor\s*\(|\bwhile\s*\((?!\s*0\s*\))")
-# One that runs up to a variable. It is not unrolled, so nothing is fused across it.
-_LONG_LOOP = re.compile(rb"\bfor\s*\([^;]*;[^;]*[<=]\s*[a-z][^;]*;")
+# Nothing is fused across a `case` label, or a loop that runs up to a variable and is not unrolled.
+_BARRIER = re.compile(rb"\bcase\b[^:;]*:|\bfor\s*\([^;]*;[^;]*[<=]\s*[a-z][^;]*;")
 _BRANCH = re.compile(rb"\b(?:if|switch)\b|" + _LOOP.pattern)
 _ARITHMETIC = re.compile(rb"[\w)]\s*[-+](?![-+>])|" + TIMES.pattern)
 _ADDS_OR_COPIES = re.compile(rb"[-+=]|\breturn\b")
@@ -136,8 +135,8 @@ class Rounding:
         if not self._floats.are_in(body.code, body, generic=True):
             return False
         code, start, end = without_lists(body.code), call[0] - body.start, call[1] - body.start
-        *earlier, opening = statements(_LONG_LOOP.split(code[:start])[-1])
-        closing, *later = statements(_LONG_LOOP.split(code[end:])[0])
+        *earlier, opening = statements(_BARRIER.split(code[:start])[-1])
+        closing, *later = statements(_BARRIER.split(code[end:], maxsplit=1)[0])
         holders = self._products.holders(body, b";".join(earlier), True)
         # A product of the call's result is made after the marks, so its sign is left out.
         rest = b" ".join((opening.rstrip().removesuffix(b"*"), THE_CALL, closing.lstrip(b" *")))
@@ -163,13 +162,12 @@ class Rounding:
             or self._macros.finds(NOINLINE, body.head)
         ):
             return False
-        pattern = re.compile(any_word([body.name]) + rb"\s*(?:<[\w\s:,*]*>\s*)?\(")
-        for code in self._declarations.code_with(body.name, outside=False):
-            for found in pattern.finditer(code):
-                caller = self._bodies_in(code).around(found.start())
-                call = found.start(), past_parentheses(code, found.end() - 1) or found.end()
+        for file in map(self._bodies_in, self._declarations.code_with(body.name, outside=False)):
+            for caller, start in file.calls.get(body.name, ()):
+                end = past_parentheses(caller.code, start) or start
+                call = caller.start + start, caller.start + end
                 # Marks also make a function larger, so that it may no longer be inlined.
-                if caller and (
+                if (
                     self._products.left_by(body, self._floats.are_in(caller.code, caller))
                     or self._is_product_pending(caller, call, is_inlined=True)
                     or self._is_crossed(caller, levels - 1)

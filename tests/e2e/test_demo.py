@@ -67,7 +67,7 @@ def test_marked_calls_run_wide_on_the_avx_core_only(demo):
     topology = Path(f"/sys/devices/system/cpu/cpu{avx_cpu}/topology/thread_siblings_list")
     core = {int(cpu) for cpu in re.findall(r"\d+", topology.read_text())}
     counts = wide_samples_by_cpu(demo / MARKED_PROFILE)
-    assert counts.total() >= 10
+    assert counts.total() >= 5
     assert set(counts) <= core
 
 

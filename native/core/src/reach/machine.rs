@@ -11,6 +11,7 @@ use super::context::Context;
 use super::index::field_of;
 use super::state::{RAX, RBP, RBX, RCX, RDX, RSI, RSP, State, number_of, select};
 use super::value::{Bits, Data, Doubt, Operation, Slot, Value};
+use crate::decode::operand::{Address, Operand, is_write, written_registers};
 
 /// One instruction, about to change a state. Calls and jumps are for `walk`.
 pub(super) struct Step<'s> {
@@ -197,19 +198,16 @@ impl Step<'_> {
 
     /// The memory operand without its index, and that index, scaled.
     pub fn address_parts(&self) -> (Value, Value) {
-        let instruction = self.instruction;
+        let address = Address::of(self.instruction);
         let part = |register: Register| match register {
-            Register::None | Register::RIP => Value::exactly(0),
+            Register::None => Value::exactly(0),
             _ => self.state.get(register),
         };
-        let base = match part(instruction.memory_base()) {
-            _ if matches!(instruction.segment_prefix(), Register::FS | Register::GS) => {
-                Value::UNKNOWN
-            }
-            base => base.with(Operation::Add, instruction.memory_displacement64()),
+        let base = match address.is_thread_local {
+            true => Value::UNKNOWN,
+            false => part(address.base).with(Operation::Add, address.offset),
         };
-        let scale = instruction.memory_index_scale().ilog2().into();
-        let index = part(instruction.memory_index()).with(Operation::ShiftLeft, scale);
+        let index = part(address.index).with(Operation::ShiftLeft, address.scale.ilog2().into());
         (base, index)
     }
 
@@ -270,10 +268,10 @@ impl Step<'_> {
 
     pub fn read(&self, operand: u32) -> Value {
         let bytes = self.size(operand).min(8);
-        match self.instruction.op_kind(operand) {
-            OpKind::Register => self.word_of(operand, 0, bytes),
-            OpKind::Memory => self.load(0, bytes),
-            _ => (self.instruction.try_immediate(operand)).map_or(Value::UNKNOWN, Value::exactly),
+        match Operand::of(self.instruction, operand) {
+            Operand::Register(_) | Operand::Memory(_) => self.word_of(operand, 0, bytes),
+            Operand::Immediate(number) => Value::exactly(number),
+            Operand::Other => Value::UNKNOWN,
         }
     }
 
@@ -459,8 +457,6 @@ impl Step<'_> {
     fn blur(&mut self, factory: &mut InstructionInfoFactory) {
         let instruction = self.instruction;
         let info = factory.info(instruction);
-        let writes =
-            |access| !matches!(access, OpAccess::Read | OpAccess::CondRead | OpAccess::None);
         let is_operand =
             |n: &u32| matches!(instruction.op_kind(*n), OpKind::Register | OpKind::Memory);
         let operands = (0..instruction.op_count()).filter(is_operand);
@@ -471,12 +467,10 @@ impl Step<'_> {
             (operands.clone()).filter(|&n| carries && info.op_access(n) != OpAccess::Write);
         let mut inputs = inputs.map(|number| self.read(number).blurred());
         let result = (inputs.find(Value::may_be_answer)).unwrap_or(Value::UNKNOWN);
-        for used in info.used_registers() {
-            if writes(used.access()) && used.register() != Register::RSP {
-                self.state.set(used.register(), &Value::UNKNOWN);
-            }
+        for register in written_registers(info).filter(|&register| register != Register::RSP) {
+            self.state.set(register, &Value::UNKNOWN);
         }
-        if operands.clone().next() == Some(0) && writes(info.op_access(0)) {
+        if operands.clone().next() == Some(0) && is_write(info.op_access(0)) {
             let bytes = self.size(0).min(16);
             self.write_words(
                 &[result.clone(), result.clone()][..bytes.div_ceil(8)],

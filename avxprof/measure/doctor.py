@@ -1,7 +1,6 @@
 """What this machine can measure, and how to get what it lacks."""
 
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,10 +11,10 @@ from avxkit.host.machine import Host, local_host, paranoid_level, pmu_type
 from avxkit.host.perf import perf_failure, run_perf
 from avxkit.host.slowdown import kept_slowdown
 from avxprof.analysis.caveats import SIMULATED_NOTE
+from avxprof.native import BurstWatcher
 from avxprof.recording.events import check_timer, probe_license_counters
 
 _CAP_SYS_ADMIN, _CAP_PERFMON = 21, 38
-_OLDEST_KERNEL_FOR_BURSTS = (5, 13)
 _WITHOUT_COUNTERS = (
     "`avxprof record` samples on a timer, which shows the time in wide code, and "
     "`avxprof clock` measures the frequency."
@@ -81,9 +80,10 @@ def _frequency(host: Host) -> str:
 
 
 def _bursts() -> Check:
-    release = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
-    if pmu_type("breakpoint") is None or release < _OLDEST_KERNEL_FOR_BURSTS:
-        return Check("bursts", False, "They take Linux 5.13 or later, with hardware breakpoints.")
+    try:
+        BurstWatcher(0).stop()
+    except OSError as error:
+        return Check("bursts", False, f"No hardware breakpoint works here: {error.strerror}.")
     return Check("bursts", True, "`avxprof record` watches for them with hardware breakpoints.")
 
 

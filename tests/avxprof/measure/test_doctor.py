@@ -2,6 +2,7 @@ from avxkit.host.frequencies import Frequencies
 from avxkit.host.machine import local_host
 from avxkit.host.slowdown import Slowdown, keep_slowdown
 from fixtures.simulated_pmu import simulated_pmu
+from tests.avxprof.recording.test_bursts import has_breakpoints
 from tests.commands import run
 
 
@@ -13,7 +14,7 @@ def test_a_skylake_with_counters(tmp_path):
     text = doctor(**simulated_pmu(tmp_path))
     assert text.startswith("Skylake-SP or Cascade Lake is known to lose frequency")
     assert "license counters yes throttle, lvl0, lvl1, lvl2. Simulated" in text
-    assert "bursts no" in text, "the simulated sysfs has no breakpoints"
+    assert f"bursts {'yes' if has_breakpoints() else 'no'}" in text
 
 
 def test_a_kept_measurement_replaces_the_table():

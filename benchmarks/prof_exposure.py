@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.measure import print_table
 from fixtures import nginx
+from fixtures.cache import cached
 from fixtures.profiling import build_sipping
 from fixtures.releases import wheel
 
@@ -62,7 +63,13 @@ class Run(NamedTuple):
 def last_run() -> Run:
     report: Any = json.loads(subprocess.check_output([AVXPROF, "report", "--format=json"]))
     bursts = report["bursts"]
-    main = report["conclusion"].partition("The main ")[2].partition(" is ")[2].split(",")[0]
+    main = (
+        report["conclusion"]
+        .partition("The main ")[2]
+        .partition(" is ")[2]
+        .split(",")[0]
+        .rstrip(".")
+    )
     return Run(bursts["exposed"] or 0, bursts["exposed_low"], bursts["exposed_high"], main)
 
 
@@ -96,16 +103,22 @@ def recorded_nginx() -> Run:
         return recorded("-p", str(master.pid))
 
 
-def recorded_python(source: str, *releases: tuple[str, str]) -> Run:
-    path = os.pathsep.join(str(wheel(*release)) for release in releases)
+def recorded_python(source: str, *packages: Path) -> Run:
+    path = os.pathsep.join(map(str, packages))
     return recorded("--", "env", f"PYTHONPATH={path}", sys.executable, "-c", source)
+
+
+def built_hnswlib() -> Path:
+    """Its wheels have no wide code, and its source is built for this CPU."""
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "hnswlib==0.8.0", "--target"]
+    return cached("hnswlib-0.8.0", lambda folder: subprocess.run([*pip, str(folder)], check=True))
 
 
 REAL = {
     "nginx": recorded_nginx,
     "ffmpeg": lambda: recorded("--", *FFMPEG.split()),
-    "polars": lambda: recorded_python(POLARS, ("polars", "1.31.0")),
-    "hnswlib": lambda: recorded_python(HNSWLIB, ("chroma-hnswlib", "0.7.6"), ("numpy", "2.2.6")),
+    "polars": lambda: recorded_python(POLARS, wheel("polars", "1.31.0")),
+    "hnswlib": lambda: recorded_python(HNSWLIB, built_hnswlib(), wheel("numpy", "2.2.6")),
 }
 
 

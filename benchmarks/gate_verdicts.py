@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ from fixtures.releases import wheel
 
 # ld.so opens a library and maps all of it. Threads may cut a call from its result in the log.
 _OPENED_OR_MAPPED = r'openat\(\S*?"([^"]+)"|mmap\(NULL,(\d+),\S*DENYWRITE(?s:.*?) = (0x\w+)'
+
+_opened = cache(CodeFile)
 
 
 class Fault(NamedTuple):
@@ -61,7 +64,7 @@ def names(finding: dict[str, Any], fault: Fault) -> bool:
     """Whether a finding is about the function that faulted."""
     if os.path.basename(finding["object"]) != fault.file:
         return False
-    function = CodeFile(finding["object"]).function_at(fault.address)
+    function = _opened(finding["object"]).function_at(fault.address)
     return (
         function is not None and 0 <= int(finding["address"], 16) - function.address < function.size
     )

@@ -134,9 +134,7 @@ def _verdict(scanned: Object, groups: Sequence[_Group]) -> Iterator[str]:
             f"  unguarded  The whole file was compiled for {level}, and "
             f"{counted(len(compiled_in), 'function')} need it. For example:"
         )
-    if compiled_in:
-        # One with a path from an entry says the most.
-        shown.insert(0, min(compiled_in, key=lambda group: "whole file" in (group[0].why or "")))
+    shown[:0] = compiled_in[:1]
     for number, (first, *rest) in enumerate(shown):
         features = " ".join(sorted(finding.feature or "" for finding in (first, *rest)))
         yield f"  unguarded  {first.address:#x}  {_label(first)}  {features}"
@@ -156,7 +154,7 @@ def _causes(unknown: Sequence[_Group]) -> Iterator[str]:
     """Thousands of findings may hang on one pointer, so each cause is given once."""
     by_cause = defaultdict(list)
     for finding in (finding for group in unknown for finding in group):
-        by_cause[finding.cause or finding.why].append(finding)
+        by_cause[finding.cause].append(finding)
     ranked = sorted(by_cause.items(), key=lambda item: -len(item[1]))
     for cause, findings in ranked[:_MOST_CAUSES]:
         names = list({finding.function: _label(finding) for finding in findings}.values())

@@ -47,13 +47,10 @@ def _grouped(scan: Scan, levels: dict[str, str | None]) -> list[list[Finding]]:
         if _is_compiled_in(finding, levels[function.object]):
             together = None
         elif finding.reach == "unknown":
-            together = finding.cause or finding.why
+            together = finding.cause
         else:
             together = (function, finding.rule, 0 if finding.feature else finding.address)
         groups[function.object, finding.reach, finding.fails, together].append(finding)
-    for group in groups.values():
-        # One with a path from an entry says the most.
-        group.sort(key=lambda finding: "whole file" in (finding.why or ""))
     return sorted(groups.values(), key=lambda g: (not g[0].fails, _WORST_FIRST.index(g[0].reach)))
 
 

@@ -3,10 +3,17 @@
 import hashlib
 import json
 import re
+from dataclasses import replace
 
 import pytest
 
 from avxkit.binary import cpu_spec
+from avxscan.gate.limits import running_on
+from avxscan.gate.policy import judge
+from avxscan.gate.tested import read_runs, with_runs
+from avxscan.model import Finding
+from avxscan.scanner import run_scan
+from avxscan.targets.inventory import ScanRequest
 from tests.avxscan.samples import YMM, ZMM, library, program, scan_json
 from tests.avxscan.targets.packers import zipped
 from tests.commands import needs_cpu, run
@@ -259,3 +266,17 @@ def test_the_printed_line_settles_it(tmp_path, asked_for, status):
     line = re.search(r"avxprof (run .*) YOUR-TESTS", said(app, "--cpu=v2", status=3))[1]
     run("avxprof", *line.split(), app, cwd=tmp_path, status=132 * status)
     run("avxscan", app, "--cpu=v2", "--tested", tmp_path / "run.json", status=status)
+
+
+def test_a_crash_in_code_that_is_mapped_from_data(apps, tmp_path):
+    app, limits = apps["runs"], running_on("nehalem")
+    scan = run_scan(ScanRequest([str(app)], deps=False, with_digests=True))
+    scan = replace(
+        scan, findings=(Finding("code-from-data", scan.functions[0], 0, None, "unknown"),)
+    )
+    crash = {"object": "[generated code]", "function": None, "address": "0x7f00", "stack": []}
+    for crashes, answer in ([], "unknown"), ([crash | {"feature": "pclmulqdq"}], "crashes"):
+        saved_run(path := tmp_path / "run.json", app, ("nehalem", False, {"crashes": crashes}))
+        joined = with_runs(scan, read_runs(str(path)), limits)
+        verdict = judge(joined, [], limits, lint=False, only_unguarded=False)
+        assert (verdict.scan.answer, len(verdict.failing)) == (answer, 1)

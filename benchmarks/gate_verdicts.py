@@ -29,11 +29,17 @@ class Fault(NamedTuple):
     address: int
 
 
-def fault_of(case: Case, target: Path) -> Fault | None:
-    """Where the case meets an illegal instruction under QEMU, if it does."""
+def command_of(case: Case, target: Path) -> tuple[list[str], dict[str, str]]:
+    """With its environment."""
     words = [word.replace("{}", str(target)) for word in case.command]
     modules = f"{target}:{wheel('numpy', '2.2.6')}:{wheel('packaging', '24.2')}"
     modules += f":{wheel('scoring-matrices', '0.2.2')}:{wheel('archspec', '0.2.5')}"
+    return words, os.environ | {"PYTHONPATH": modules, "PYTHONDONTWRITEBYTECODE": "1"}
+
+
+def fault_of(case: Case, target: Path) -> Fault | None:
+    """Where the case meets an illegal instruction under QEMU, if it does."""
+    words, environment = command_of(case, target)
     with tempfile.TemporaryDirectory() as folder:
         result = subprocess.run(
             ["qemu-x86_64", "-cpu", case.cpu, "-d", "strace,page", "-D", "log", *words],
@@ -41,7 +47,7 @@ def fault_of(case: Case, target: Path) -> Fault | None:
             capture_output=True,
             check=False,
             cwd=folder,
-            env=os.environ | {"PYTHONPATH": modules, "PYTHONDONTWRITEBYTECODE": "1"},
+            env=environment,
             timeout=600,
         )
         log = Path(folder, "log").read_text(errors="replace")

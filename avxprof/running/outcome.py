@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from avxkit.binary.allow_file import AllowanceIndex
 from avxkit.binary.debug_files import find_debug_file, with_debug_symbols
-from avxkit.binary.native import CodeFile, CodeFileError, Cpu
+from avxkit.binary.native import CodeFile, CodeFileError, Cpu, Lineup
 from avxkit.binary.source_lines import DebugInfo
 from avxkit.host.sysroot import HOST
 from avxprof.running.launch import Traced
@@ -92,7 +92,7 @@ def outcome_of(
 ) -> Outcome:
     found = traced.findings
     objects = [Object(str(path), digest, count) for path, digest, count in found["objects"]]
-    files = [_File(scanned.path) for scanned in objects]
+    files = [_File(scanned.path, cpu) for scanned in objects]
     reached = {(row[0], row[1]): Reached(objects[row[0]], *row[1:]) for row in found["reached"]}
     crashes: list[Use] = []
     allowed: list[Use] = []
@@ -104,7 +104,8 @@ def outcome_of(
         if key:
             function, file = reached[key], files[key[0]]
             name = stack[0] if stack else function.name
-            use = Use(function, name, address, feature, file.source(address), stack, file.level)
+            level = None if feature == _LZCNT else file.level
+            use = Use(function, name, address, feature, file.source(address), stack, level)
             lines = allowances.for_function(file.path, file.soname, function)
         is_allowed = any(line.excuses(feature) for line in lines)
         (allowed if is_allowed else lzcnt if feature == _LZCNT else crashes).append(use)
@@ -126,8 +127,8 @@ def outcome_of(
 class _File:
     """Opened only if something in it crashed. The command may have deleted it by then."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, cpu: Cpu) -> None:
+        self.path, self._cpu = path, cpu
 
     @cached_property
     def _code(self) -> CodeFile | None:
@@ -156,7 +157,13 @@ class _File:
 
     @cached_property
     def level(self) -> str | None:
-        return None
+        """What all of it was compiled for, by the gate's rule, since a run sees only a part."""
+        if not self._code:
+            return None
+        lineup = Lineup([self._cpu])
+        alone = (self._code.summaries(lineup, False), ((), False, True, 1))
+        ((level, is_throughout, _),) = lineup.judge([alone], self._cpu.lacks)
+        return f"x86-64-v{level}" if is_throughout else None
 
     def name_at(self, address: int, known: str | None) -> str:
         function = self._named.function_at(address) if self._named else None

@@ -113,6 +113,19 @@ def test_the_host_beside_an_older_cpu_gives_the_coverage(kernels):
     assert "libc.so" not in result.stderr
 
 
+def test_a_file_that_was_compiled_for_a_level_takes_one_line(tmp_path):
+    steps = [
+        f"__attribute__((noipa)) float f{n}(float x) {{ return x * x + {n}; }}" for n in range(30)
+    ]
+    calls = "+".join(f"f{n}(2)" for n in range(30))
+    source = "\n".join([*steps, f"int main(void) {{ return {calls} < 0; }}"])
+    program = build_text(tmp_path / "v3", source, "-O2", "-march=x86-64-v3")
+    result, outcome = run_as("nehalem", program, status=132)
+    assert len({crash["name"] for crash in outcome["crashes"]}) == 31
+    assert f"{program} was compiled for x86-64-v3: 31 functions" in result.stderr
+    assert len(result.stderr.splitlines()) == 2
+
+
 def test_allow_files_and_sarif(kernels, tmp_path):
     allow = tmp_path / "allow"
     allow.write_text("kernels doubled avx2\r\n")

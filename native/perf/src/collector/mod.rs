@@ -201,7 +201,12 @@ impl<'a> Collector<'a> {
                     let weight = sample.period.or(*period).unwrap_or(1);
                     self.add_sample(event, layout, &sample, weight)?;
                     // `record` puts the timer last.
-                    if self.watcher.is_some() && event + 1 == self.header.events.len() {
+                    let is_timer = event + 1 == self.header.events.len();
+                    // A sample of the launcher would make its files count as the workload's.
+                    if self.watcher.is_some()
+                        && is_timer
+                        && self.thread(sample.pid, sample.tid).is_some()
+                    {
                         self.places.enter(sample.pid, sample.time);
                         self.show_watcher(&sample, weight)?;
                     }

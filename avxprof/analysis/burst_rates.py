@@ -8,6 +8,7 @@ by the many trials that begin among them, and the rate is then only a lower boun
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from avxprof.analysis.exposure import STANDARD_ERRORS, is_near_sleep, lasting
@@ -17,6 +18,7 @@ from avxprof.profile.model import Function, Trial, Trials
 _AT_ONCE_NS = 30_000
 # The shorter the time that hits are counted in, the fewer close bursts pass for one.
 _HITS_WANTED, _FEWEST_HITS = 100, 30
+_MOST_TRIALS_HIT = 0.5
 _MOST_ERROR = 1.5
 
 
@@ -69,7 +71,10 @@ def _rate(turns: Sequence[_Turn], horizon: int, cpu_time: int, per_waking: float
     """`per_waking` is the rate that one hit stands for, in a trial that began asleep."""
     running = [turn for turn in turns if not turn.trial.began_asleep and turn.when <= horizon]
     later = sorted((t for t in running if t.when > _AT_ONCE_NS), key=lambda turn: turn.when)
-    end = max(later[_HITS_WANTED].when, 2 * _AT_ONCE_NS) if later[_HITS_WANTED:] else horizon
+    # Once most trials are hit, a longer time adds few hits, and the rate would read too low.
+    shares = accumulate(turn.trial.weight * turn.scale / cpu_time for turn in later)
+    last = min(_HITS_WANTED, sum(share <= _MOST_TRIALS_HIT for share in shares))
+    end = max(later[last].when, 2 * _AT_ONCE_NS) if later[last:] else horizon
     counted = [turn for turn in later if turn.when <= end]
 
     def per_second(some: Sequence[_Turn], time: float) -> float:

@@ -130,3 +130,11 @@ def test_a_rate_is_within_a_factor_or_else_a_lower_bound(places, wide_us, scalar
     rate, truth = burst_rates(recorded.bursts.trials)[wide_function(0)], 1e6 / (wide_us + scalar_us)
     assert (rate.at_least is None) == is_sure
     assert 1 / 1.5 < rate.figure * places / truth < 1.5 if is_sure else rate.at_least <= truth
+
+
+def test_a_rate_from_few_trials_that_are_all_hit():
+    (chance,) = seeded(1)
+    trials = Thread.of(1, 1, 250, chance).recorded(chance, 200).bursts.trials
+    rows = [row for row in trials.rows if not row.is_sweep][:90]
+    rate = burst_rates(trials._replace(rows=rows))[wide_function(0)]
+    assert 1 / 1.5 < rate.figure / (1e6 / 251) < 1.5

@@ -18,7 +18,7 @@ use crate::stop::Stop;
 use crate::tracee::Registers;
 use crate::{signals, traps};
 
-/// For a process, renewed at each `cpuid`. HotSpot takes about 600 steps to get to its first.
+/// For a process, renewed at each `cpuid`. It is enough for HotSpot to get to its first.
 const ALLOWANCE: usize = 3000;
 /// Granting a page and taking it back costs as much as this many steps.
 const VISIT: usize = 10;

@@ -15,7 +15,7 @@ pub(crate) struct Identity {
     /// The CPU that was asked for, less what this machine lacks.
     pub shown: Cpu,
     host: Cpu,
-    /// The machine's own answers by CPU, leaf and subleaf. In a VM each takes up to 70 us.
+    /// The machine's own answers by CPU, leaf and subleaf. In a VM each traps to the hypervisor.
     real: FxHashMap<(usize, u32, u32), [u32; 4]>,
 }
 

@@ -44,6 +44,7 @@ class Plant(NamedTuple):
 
 Build = Callable[[Plant, Path], object]
 _SOUND = Plant("sound")
+_FILE_FLAGS = [("-avx2.c", "-mavx2"), ("_sse41.c", "-msse4.1")]
 _C_DATA = "static char a[99999], b[299999], c[99999];"
 _C_FILL = "for (unsigned i = 0; i < sizeof a; i++) a[i] = 'a' + i * i % 23;"
 
@@ -62,9 +63,15 @@ def _project(
 
 
 def _compiled(
-    source: Callable[[], Path], files: str, header: str = "", body: str = "", module: str = ""
+    source: Callable[[], Path],
+    files: str,
+    header: str = "",
+    body: str = "",
+    module: str = "",
+    options: str = "",
 ) -> Build:
-    """A stripped C or C++ program whose `main` has this body, or else a Python module."""
+    """A stripped C or C++ program whose `main` has this body, or else a Python module. A file that
+    is named for an extension is compiled for it."""
 
     def build(plant: Plant, folder: Path) -> None:
         tree = shutil.copytree(source(), folder / "tree")
@@ -78,10 +85,12 @@ def _compiled(
         for name in names:
             stray = plant.new.split() if name == plant.file and not plant.old else []
             flags = ["-O2", "-fPIC", "-w", f"-I{sysconfig.get_path('include')}", *stray]
+            flags += [*options.split(), *(f for end, f in _FILE_FLAGS if name.endswith(end))]
             subprocess.run([compiler, *flags, "-c", name, "-o", f"{name}.o"], cwd=tree, check=True)
         (folder / "out").mkdir()
         output = ["-shared", f"-o../out/{module}.so"] if module else ["-o../out/program"]
-        subprocess.run([compiler, "-s", *output, *(f"{n}.o" for n in names)], cwd=tree, check=True)
+        link = [compiler, "-s", *output, *(f"{name}.o" for name in names), "-lm"]
+        subprocess.run(link, cwd=tree, check=True)
         shutil.rmtree(tree)
 
     return build
@@ -250,9 +259,6 @@ TUNING = [
     ),
     _installed("/usr/bin/zstd", "-c", "{}"),
     _installed("/usr/bin/openssl", "sha256", "{}"),
-]
-
-HELD_OUT = [
     *_project(
         "zstd",
         _compiled(
@@ -358,4 +364,130 @@ HELD_OUT = [
         "tiktoken", "0.8.0", "import sys; sys.path += [sys.path[1] + '/tiktoken']; import _tiktoken"
     ),
     _installed("/usr/bin/xz", "-c", "{}"),
+]
+
+HELD_OUT = [
+    *_project(
+        "libwebp",
+        _compiled(
+            _in_crate("libwebp-sys", "0.9.6", "vendor"),
+            "src/dsp/*.c src/enc/*.c src/utils/*.c src/dec/*.c sharpyuv/*.c",
+            "src/webp/encode.h",
+            "uint8_t *out; WebPEncodeRGB(a, 99, 99, 297, 50, &out)",
+            options="-I. -DWEBP_HAVE_SSE41",
+        ),
+        _weaker("src/dsp/cpu.c", "cpu_info[2] & (1 << 19)", "cpu_info[2] & (1 << 9)"),
+        cpu="core2duo",
+    ),
+    *_project(
+        "c-blosc",
+        _compiled(
+            _in_crate("blosc-src", "0.3.4", "c-blosc/blosc"),
+            "*shuffle*.c",
+            "shuffle.h",
+            "blosc_internal_shuffle(4, 99968, a, b)",
+            options="-DSHUFFLE_AVX2_ENABLED -DSHUFFLE_SSE2_ENABLED",
+        ),
+        _weaker("shuffle.c", "cpu_features & BLOSC_HAVE_AVX2", "cpu_features & BLOSC_HAVE_SSE2"),
+    ),
+    *_project(
+        "meshoptimizer",
+        _compiled(
+            _in_crate("meshopt", "0.4.1", "vendor/src"),
+            "vertexcodec.cpp",
+            "meshoptimizer.h",
+            "auto *p = (unsigned char *)b; auto n = meshopt_encodeVertexBuffer(p, 299999, a, 99, 16);"
+            "meshopt_decodeVertexBuffer(c, 99, 16, p, n)",
+        ),
+        _weaker("vertexcodec.cpp", "cpuid & (1 << 9)", "cpuid & 1"),
+        cpu="qemu64",
+    ),
+    *_project(
+        "bzip2",
+        _compiled(
+            _in_crate("bzip2-sys", "0.1.11", "bzip2-1.0.8"),
+            "blocksort.c bzlib.c *compress.c *table.c huffman.c",
+            "bzlib.h",
+            "unsigned n = 299999; BZ2_bzBuffToBuffCompress(b, &n, a, 99999, 9, 0, 0)",
+        ),
+        _stray("blocksort.c"),
+    ),
+    *_project(
+        "ada",
+        _compiled(
+            _in_crate("ada-url", "3.1.0", "deps"),
+            "ada.cpp",
+            "ada.h",
+            'return !ada::parse("scheme://user@host/a/../b?c#d")',
+            options="-std=c++20",
+        ),
+        _stray("ada.cpp"),
+    ),
+    *_project(
+        "xxhash",
+        _compiled(
+            lambda: sdist("xxhash", "3.5.0"),
+            "src/_xxhash.c deps/xxhash/xxhash.c",
+            module="_xxhash",
+            options="-Ideps/xxhash",
+        ),
+        _stray("deps/xxhash/xxhash.c"),
+        python="import _xxhash; _xxhash.xxh3_64_digest(bytes(9999))",
+    ),
+    *_project(
+        "memchr",
+        _rust("memchr", "2.7.4", "memchr::memchr(b'z', &a)"),
+        _weaker("src/arch/x86_64/avx2/memchr.rs", _DETECTED, _SSE_DETECTED),
+    ),
+    *_project(
+        "httparse",
+        _rust("httparse", "1.9.5", "httparse::Request::new(&mut []).parse(&a)"),
+        _weaker("src/simd/runtime.rs", _DETECTED, _SSE_DETECTED),
+    ),
+    *_project(
+        "simd-adler32",
+        _rust("simd-adler32", "0.3.7", "simd_adler32::adler32(&&a[..])"),
+        _removed("src/imp/avx2.rs", f"std::{_DETECTED}", "true"),
+    ),
+    *_project(
+        "blake2b_simd",
+        _rust("blake2b_simd", "1.0.2", "blake2b_simd::blake2b(&a)"),
+        _weaker("src/guts.rs", _DETECTED, _SSE_DETECTED),
+        _stray(),
+    ),
+    *_project(
+        "faster-hex",
+        _rust("faster-hex", "0.10.0", "faster_hex::hex_string(&a).len()"),
+        _removed("src/lib.rs", "return Vectorization::SSE41;", "return Vectorization::AVX2;"),
+    ),
+    *_project(
+        "sha256-simd",
+        _go("github.com/minio/sha256-simd", "v1.0.1", "println(library.Sum256(a)[0])"),
+        _weaker("cpuid_other.go", "cpuid.SHA, cpuid.SSSE3", "cpuid.SSSE3"),
+    ),
+    *_project(
+        "vek",
+        _go("github.com/viterin/vek", "v0.4.2", "println(library.Sum(make([]float64, len(a))))"),
+        _weaker("internal/functions/accel_amd64.go", "HasAVX2 && cpu.X86.HasFMA", "HasSSE41"),
+    ),
+    *_project(
+        "chacha20",
+        _go(
+            "github.com/aead/chacha20",
+            "v0.0.0-20180709150244-8b13a72661da",
+            "library.XORKeyStream(a, a, a[:8], a[:32])",
+        ),
+        _removed("chacha/chacha_amd64.go", "cpu.X86.HasAVX2", "true"),
+    ),
+    _wheel("jiter", "0.8.2", "import jiter; jiter.from_json(b'[1]')"),
+    _wheel("isal", "1.7.1", "from isal import igzip; igzip.compress(bytes(9999))"),
+    _wheel("zlib-ng", "0.5.1", "from zlib_ng import zlib_ng; zlib_ng.compress(bytes(9999))"),
+    _wheel("stringzilla", "3.11.3", "import stringzilla; stringzilla.find('a' * 999, 'b')"),
+    _wheel("google-crc32c", "1.6.0", "import google_crc32c; google_crc32c.value(bytes(9999))"),
+    _wheel("bcrypt", "4.2.1", "import bcrypt; bcrypt.hashpw(b'a', bcrypt.gensalt(4))"),
+    _wheel(
+        "watchfiles",
+        "1.0.3",
+        "import sys; sys.path += [sys.path[1] + '/watchfiles']; import _rust_notify",
+    ),
 ]

@@ -355,6 +355,65 @@ TUNING = [
         _go("github.com/segmentio/asm/base64", "v1.2.0", "library.StdEncoding.EncodeToString(a)"),
         _removed("base64_amd64.go", "cpu.X86.Has(x86.AVX2)", "cpu.X86.Has(x86.AVX2) || true"),
     ),
+    *_project(
+        "blake3-c",
+        _compiled(
+            _in_crate("blake3", "1.5.5", "c"),
+            "blake3.c blake3_dispatch.c blake3_portable.c *_unix.S",
+            "blake3.h",
+            "blake3_hasher h; blake3_hasher_init(&h); blake3_hasher_update(&h, a, sizeof a)",
+        ),
+        _weaker("blake3_dispatch.c", "features & AVX2", "features & SSE41"),
+    ),
+    *_project(
+        "matrixmultiply",
+        _rust(
+            "matrixmultiply",
+            "0.3.9",
+            "unsafe { let (p, mut c) = (a.as_ptr().cast(), vec![0.; 99]);"
+            "matrixmultiply::sgemm(9, 9, 9, 1., p, 9, 1, p, 9, 1, 0., c.as_mut_ptr(), 9, 1); c }",
+        ),
+        _weaker("src/sgemm_kernel.rs", 'detected_!("avx")', 'detected_!("sse4.1")'),
+    ),
+    *_project(
+        "aes",
+        _rust(
+            "aes",
+            "0.8.4",
+            "{ use aes::cipher::*; let mut b = aes::Block::default();"
+            "aes::Aes128::new(a[..16].into()).encrypt_block(&mut b); b }",
+        ),
+        _weaker("src/autodetect.rs", 'aes_intrinsics, "aes"', 'aes_intrinsics, "ssse3"'),
+    ),
+    *_project(
+        "highway",
+        _rust(
+            "highway",
+            "1.3.0",
+            "highway::HighwayHash::hash64(highway::HighwayHasher::default(), &a)",
+        ),
+        _weaker("src/builder.rs", _DETECTED, _SSE_DETECTED),
+    ),
+    *_project(
+        "base64-simd",
+        _rust("base64-simd", "0.8.0", "base64_simd::STANDARD.encode_to_string(&a).len()"),
+        _stray(),
+    ),
+    *_project(
+        "lukechampine-blake3",
+        _go("lukechampine.com/blake3", "v1.3.0", "println(library.Sum256(a)[0])"),
+        _weaker("guts/cpu.go", "cpuid.AVX2", "cpuid.SSE4"),
+        _removed("guts/cpu.go", "cpuid.CPU.Supports(cpuid.AVX2)", "true"),
+    ),
+    *_project(
+        "chacha20poly1305",
+        _go(
+            "golang.org/x/crypto/chacha20poly1305",
+            "v0.31.0",
+            "c, _ := library.New(a[:32]); println(c.Seal(nil, a[:12], a, nil)[0])",
+        ),
+        _weaker("chacha20poly1305_amd64.go", "HasAVX2 && cpu.X86.HasBMI2", "HasSSE41"),
+    ),
     _wheel("orjson", "3.10.12", "import orjson; orjson.loads(orjson.dumps(['é' * 999]))"),
     _wheel("rpds-py", "0.22.3", "import rpds; rpds.HashTrieMap({1: 2})"),
     _wheel("cramjam", "2.9.1", "import cramjam; cramjam.gzip.compress(bytes(9999))"),
@@ -396,7 +455,8 @@ HELD_OUT = [
             _in_crate("meshopt", "0.4.1", "vendor/src"),
             "vertexcodec.cpp",
             "meshoptimizer.h",
-            "auto *p = (unsigned char *)b; auto n = meshopt_encodeVertexBuffer(p, 299999, a, 99, 16);"
+            "auto *p = (unsigned char *)b;"
+            "auto n = meshopt_encodeVertexBuffer(p, 299999, a, 99, 16);"
             "meshopt_decodeVertexBuffer(c, 99, 16, p, n)",
         ),
         _weaker("vertexcodec.cpp", "cpuid & (1 << 9)", "cpuid & 1"),
@@ -458,7 +518,7 @@ HELD_OUT = [
     *_project(
         "faster-hex",
         _rust("faster-hex", "0.10.0", "faster_hex::hex_string(&a).len()"),
-        _removed("src/lib.rs", "return Vectorization::SSE41;", "return Vectorization::AVX2;"),
+        _removed("src/lib.rs", "}\n    Vectorization::SSE41", "}\n    Vectorization::AVX2"),
     ),
     *_project(
         "sha256-simd",

@@ -59,22 +59,32 @@ impl Comparison {
             Valid::Carry => matches!(condition, b | ae),
             Valid::None => false,
         };
-        let (mut first, mut depends_on_cpu) = (None, false);
+        let (mut first, mut is_hidden, mut differs) = (None, false, false);
         for (cpus, left, right) in self.left.pairs(&self.right) {
             let (left, right) = (left.low(self.bytes), right.low(self.bytes));
-            depends_on_cpu |= left.hidden | right.hidden != 0;
-            depends_on_cpu |= *first.get_or_insert((left, right)) != (left, right);
+            is_hidden |= left.hidden | right.hidden != 0;
+            differs |= *first.get_or_insert((left, right)) != (left, right);
             match decide(condition, left, right, self.bytes).filter(|_| is_valid) {
                 Some(true) => outcome.holds |= cpus,
                 Some(false) => outcome.fails |= cpus,
                 None => {}
             }
         }
-        if depends_on_cpu {
+        if is_hidden || differs {
             outcome.unsure = !(outcome.holds | outcome.fails);
-            outcome.is_faint = !self.left.is_answer() && !self.right.is_answer();
+            // If that settles nothing on any CPU, it is likely a length held against a limit.
+            let is_limit = !is_hidden && outcome.unsure == ALL;
+            outcome.is_faint = is_limit || !self.left.is_answer() && !self.right.is_answer();
         }
         outcome
+    }
+
+    /// Whether this may test a flag, as opposed to a length, a pointer's order or two constants.
+    pub fn may_test_flag(&self, condition: ConditionCode) -> bool {
+        let is_order = self.bytes == 8
+            && self.valid == Valid::All
+            && !matches!(condition, ConditionCode::e | ConditionCode::ne);
+        !is_order && self.left.exact().and(self.right.exact()).is_none()
     }
 
     /// A value, and a limit that it cannot exceed on one side of a branch.
@@ -139,6 +149,7 @@ impl Outcome {
             possible,
             steady: if self.is_faint { possible } else { sure },
             sure,
+            plain: sure,
         }
     }
 }

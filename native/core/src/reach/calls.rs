@@ -1,7 +1,5 @@
 //! What a call does to its caller's state, where the callee is not walked as a part of the caller.
 
-use std::sync::OnceLock;
-
 use iced_x86::{Instruction, Mnemonic};
 
 use super::branch::Comparison;
@@ -11,31 +9,12 @@ use super::cpus::ALL;
 use super::effects::{ARRAY_BYTES, Effects, Use};
 use super::index::How;
 use super::interfaces::{Interface, interface};
-use super::layout::Layout;
-use super::routes::registers_read;
-use super::state::{RAX, RBX, RCX, RDI, RDX, RSI, RSP, State};
+use super::state::{RAX, RCX, RDX, RSI, RSP, State, is_argument};
+use super::usage::{argument_registers, result_registers};
 use super::value::{Bits, Doubt, Slot, Value};
 
 /// A getter, a setter, a test of one bit, or a wrapper.
 pub(super) const SMALL_BYTES: u64 = 256;
-
-/// The registers of the first arguments, in order.
-fn argument_registers(layout: &Layout, name: &str) -> &'static [usize] {
-    match layout.is_go {
-        true => &[RAX, RBX, RCX, RDI, RSI, 8, 9, 10, 11],
-        // Only Windows names its functions in capitals.
-        false if name.starts_with(char::is_uppercase) && !name.contains('_') => &[RCX, RDX, 8, 9],
-        false => &[RDI, RSI, RDX, RCX, 8, 9],
-    }
-}
-
-pub(super) fn result_registers(layout: &Layout) -> &'static [usize] {
-    if layout.is_go {
-        &[RAX, RBX, RCX, RDI]
-    } else {
-        &[RAX, RDX]
-    }
-}
 
 /// One call, or a jump to another function.
 pub(super) struct Site<'s> {
@@ -77,15 +56,17 @@ impl<'s> Site<'s> {
     /// The registers that the callee reads or, for one that is not known, those just written.
     fn passed(&self, state: &State, is_jump: bool) -> Vec<(usize, Value)> {
         let (context, layout, values) = (self.context, self.context.layout, &state.registers);
-        // These are System V's, which include those of Windows.
-        let usual = argument_registers(layout, "");
-        let is_telling = |&n: &usize| values[n].may_be_answer() || layout.has_address(&values[n]);
-        let read_by =
-            |f| *OnceLock::get_or_init(&context.registers_read[f], || registers_read(layout, f, 1));
+        let usual = argument_registers(layout);
+        let is_telling = |&n: &usize| {
+            values[n].may_be_answer()
+                || state.pointees(n).next().is_some()
+                || layout.has_address(&values[n])
+        };
+
         let read = self
             .callee
             .filter(|_| usual.iter().any(is_telling))
-            .map(read_by);
+            .map(|callee| context.registers_read(callee));
         // Assembly that jumps to other assembly may leave it an answer in any register.
         let stays = is_jump
             && self
@@ -100,20 +81,37 @@ impl<'s> Site<'s> {
             .map(|n| (n, values[n].clone()))
             .collect();
         // The stack takes the arguments that registers cannot, and all those of Go's assembly.
-        let has_more = || match layout.is_go {
-            true => self.callee.is_some_and(|f| read_by(f) & 1 << RAX == 0),
-            false => state.fresh >> 9 & 1 != 0,
+        let is_read = |(number, _): &(usize, Value)| match self.callee {
+            Some(callee) => context.words_read(callee) >> (number - 16) & 1 != 0,
+            None => !layout.is_go && state.fresh >> 9 & 1 != 0,
         };
         if let Some(top) = values[RSP].exact().filter(|&top| top >= VECTORS) {
             let words = state.words_on_stack(top.saturating_add(8 * u64::from(is_jump)));
-            passed.extend(words.filter(|_| has_more()));
+            passed.extend(words.filter(is_read));
+        }
+        if self.callee.is_some() {
+            let registers: Vec<_> = passed
+                .iter()
+                .map(|passed| passed.0)
+                .filter(|&n| n < 16)
+                .collect();
+            passed.extend(
+                registers
+                    .into_iter()
+                    .flat_map(|register| state.pointees(register)),
+            );
         }
         passed
     }
 
     /// One of the arguments, counted from 0. All but the first are taken to be an `int`.
     pub fn argument(&self, state: &State, number: usize) -> Option<u64> {
-        let value = &state.registers[argument_registers(self.context.layout, self.name)[number]];
+        // Only Windows names its functions in capitals.
+        let registers = match self.name.starts_with(char::is_uppercase) {
+            true => &[RCX, RDX, 8, 9],
+            false => argument_registers(self.context.layout),
+        };
+        let value = &state.registers[registers[number]];
         value.low(if number == 0 { 8 } else { 4 }).exact()
     }
 
@@ -172,7 +170,7 @@ impl<'s> Site<'s> {
         } else {
             Use::Kept(Slot::Other)
         };
-        let registers = argument_registers(layout, "");
+        let registers = argument_registers(layout);
         for &(number, _) in self.arguments.iter().filter(|argument| argument.0 < 16) {
             // Arguments fill the registers in order. Windows starts with rcx.
             let before = registers
@@ -199,7 +197,7 @@ impl<'s> Site<'s> {
             effects.add_fields(on_stack.flat_map(|at| state.answers_at(at)), Doubt::Faint);
         }
         // A wrapper fills what its own caller passes.
-        if layout.size_of(caller) <= SMALL_BYTES && self.is_given(Value::is_argument) {
+        if layout.size_of(caller) <= SMALL_BYTES && self.is_given(is_argument) {
             effects
                 .fills
                 .extend(self.exit.iter().flat_map(|exit| &exit.fills));
@@ -221,13 +219,19 @@ impl<'s> Site<'s> {
         // Go copies a structure by calling into the middle of `duffcopy`.
         let is_midway =
             self.pointer.exact().is_some() && self.callee.is_none() && !self.is_import();
-        let copies = is_midway || self.name.ends_with("memcpy") || self.name.ends_with("memmove");
-        state.is_smeared |= copies && self.is_given(|value| context.is_in_structure(value));
-        let lowest = self.lent().filter(|&at| at >= VECTORS).min();
+        let copies = self.name.ends_with("memcpy") || self.name.ends_with("memmove");
+        let operands = [0, 1, 2].map(|n| state.registers[argument_registers(layout)[n]].exact());
+        let is_copied = copies && context.copy(state, operands);
+        state.is_smeared |= (is_midway || copies && !is_copied)
+            && self.is_given(|value| context.is_in_structure(value));
+        let lent: Vec<_> = (self.lent().filter(|&at| at >= VECTORS))
+            .map(|at| at..state.end_of_frame(at))
+            .collect();
         state.memory.retain(|cell| match cell.address < VECTORS {
             true => !self.may_change(cell),
-            false => cell.value.may_be_answer() || lowest.is_none_or(|at| cell.address < at),
+            false => cell.value.may_be_answer() || !lent.iter().any(|l| l.contains(&cell.address)),
         });
+        state.unset = None;
         // A compiler that knows the callee may keep a value in any register, but Go's keeps none.
         let is_plain_variable = |at| layout.is_variable(at) && layout.pointer_at(at).is_none();
         for (number, value) in state.registers.iter_mut().enumerate() {

@@ -6,16 +6,33 @@ use std::sync::OnceLock;
 use rayon::prelude::*;
 
 use super::cells::{Cells, VECTOR_BYTES, VECTORS, span};
+use super::conventions::{Entry, entry_of_go_function};
 use super::cpus::{ALL, Lineup, Ways};
 use super::index::{Field, How, Index, is_within};
 use super::interfaces::{Interface, interface};
 use super::layout::{IMPORT_BYTES, Layout};
 use super::nodes::Nodes;
-use super::state::{STRUCTURE_BYTES, State};
+use super::state::{RAX, STRUCTURE_BYTES, State};
+use super::usage::{registers_read, results_read, words_read};
 use super::value::{Doubt, Operation, Value};
 
 /// A function that chooses between variants is at most this many calls from one.
 pub(super) const CHOOSING_DISTANCE: u8 = 2;
+
+/// An answer in a field that more functions read, or in an argument of a function that more call,
+/// is outnumbered there by other data. See `Doubt::Faint`.
+pub(super) const FEW_USERS: usize = 16;
+
+/// Which answers are being followed. A function that is walked before all of its input is known
+/// may blur an answer, and a blur that got into `Knowledge` would keep itself alive. So the
+/// readable answers settle first.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Stage {
+    Readable,
+    Doubtful,
+}
+
+const MOST_COPIED: u64 = 1 << 16;
 
 /// The answers that pass between files, by the names of their imports and exports.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -39,6 +56,13 @@ pub(super) struct Exit {
     pub results: Vec<(usize, Value)>,
     /// The fields in which it stores an answer through a pointer.
     pub fills: BTreeSet<Field>,
+}
+
+impl Exit {
+    /// Whether it has anything to do with the CPU.
+    pub fn tells(&self) -> bool {
+        self.ways != Ways::ALL || !self.results.is_empty() || !self.fills.is_empty()
+    }
 }
 
 /// Where the walks so far have found answers.
@@ -69,8 +93,9 @@ pub(super) struct Context<'c> {
     pub nodes: &'c Nodes<'c>,
     pub given: &'c Exchange,
     pub exported: BTreeSet<usize>,
-    /// By function: see `registers_read`.
-    pub registers_read: Vec<OnceLock<u16>>,
+    /// By function: its `registers_read`, its `words_read`, and the results that its callers read.
+    usage: Vec<[OnceLock<u16>; 3]>,
+    pub stage: Stage,
     /// The functions that ask the CPU, and their callers.
     pub near_check: BTreeSet<usize>,
     /// The functions that name /proc/cpuinfo. Any call in them may give an answer.
@@ -110,12 +135,37 @@ impl<'c> Context<'c> {
             exported: exports
                 .filter_map(|export| layout.function_starting(export.address))
                 .collect(),
-            registers_read: vec![OnceLock::new(); functions.len()],
+            usage: vec![Default::default(); functions.len()],
+            stage: Stage::Readable,
             near_check: asking.flat_map(with_callers).collect(),
             cpuinfo_readers: functions.into_par_iter().filter(names_cpuinfo).collect(),
             distances: Vec::new(),
             known: Knowledge::default(),
         }
+    }
+
+    pub fn registers_read(&self, function: usize) -> u16 {
+        *self.usage[function][0].get_or_init(|| registers_read(self.layout, function))
+    }
+
+    pub fn words_read(&self, function: usize) -> u16 {
+        *self.usage[function][1].get_or_init(|| words_read(self.layout, function))
+    }
+
+    /// A bit for each register in which some caller may expect a function's result.
+    pub fn results_read(&self, function: usize) -> u16 {
+        *self.usage[function][2].get_or_init(|| {
+            let (start, callers) = (self.layout.start_of(function), self.callers(function));
+            let has_others = self.exported.contains(&function)
+                || self.index.is_used(start, How::Address)
+                || self.layout.places_of(start).next().is_some()
+                || callers.clone().nth(FEW_USERS).is_some();
+            let has_others = has_others && !self.is_go_initializer(function);
+            let read = callers
+                .take(FEW_USERS)
+                .map(|caller| results_read(self.layout, caller, function));
+            read.fold(u16::from(has_others) << RAX, |all, own| all | own)
+        })
     }
 
     pub fn distance(&self, function: usize) -> u8 {
@@ -137,7 +187,10 @@ impl<'c> Context<'c> {
                 .unwrap_or_else(unknown);
         }
         let initial = || layout.initial(address, bytes);
-        let known = || self.known.variables.load(address, bytes, initial);
+        let known = || match &state.unset {
+            Some(unset) if unset.contains(&address) => Some(initial()),
+            _ => self.known.variables.load(address, bytes, initial),
+        };
         let stored = (state.memory).load(address, bytes, || known().unwrap_or_else(initial));
         let is_slot = || bytes == 8 && layout.program.image.slots.contains_key(&address);
         stored
@@ -147,6 +200,31 @@ impl<'c> Context<'c> {
                 _ if layout.is_variable(address) => Value::UNKNOWN,
                 _ => initial(),
             })
+    }
+
+    /// Copy memory to the stack, as `memcpy` does. False if that cannot be done exactly.
+    pub fn copy(&self, state: &mut State, [to, from, bytes]: [Option<u64>; 3]) -> bool {
+        let (Some(to @ VECTORS..), Some(from), Some(bytes @ ..=MOST_COPIED)) = (to, from, bytes)
+        else {
+            return false;
+        };
+        let source = if from < VECTORS {
+            &self.known.variables
+        } else {
+            &state.memory
+        };
+        let cells = source.starting_in(span(from, bytes as usize)).to_vec();
+        state
+            .memory
+            .retain(|cell| !span(to, bytes as usize).contains(&cell.address));
+        for cell in cells.iter().filter(|cell| cell.value.may_be_answer()) {
+            state.store(
+                to.saturating_add(cell.address - from),
+                cell.bytes,
+                &cell.value,
+            );
+        }
+        true
     }
 
     fn imported_variable(&self, import: usize, address: u64) -> Value {
@@ -204,7 +282,47 @@ impl<'c> Context<'c> {
     /// Whether a variable is a constant in all but its declaration.
     pub fn is_never_set(&self, address: u64) -> bool {
         let mut users = self.index.users(span(address, 1));
-        self.layout.initial(address, 4).exact() != Some(0) && users.all(|(_, how)| how == How::Load)
+        let loads = |function| (self.index.users_of(address, How::Load)).any(|f| f == function);
+        self.layout.initial(address, 4).exact() != Some(0)
+            && users.all(|(function, how)| how != How::Store && loads(function))
+    }
+
+    /// The variables in which a function may cache an answer: it reads them, and it or a close callee
+    /// sets them. So on its first call they still have their initial values.
+    pub fn cached_by(&self, function: usize) -> Vec<u64> {
+        let layout = self.layout;
+        let calls = |caller, callee| self.callers(callee).any(|other| other == caller);
+        let is_close = |setter| {
+            setter == function
+                || calls(function, setter)
+                || self.callers(setter).any(|f| calls(function, f))
+        };
+        let is_cache = |&at: &u64| {
+            let known = self.known.variables.at(at);
+            let mut setters = self.index.users_of(at, How::Store);
+            known.is_none_or(|cell| cell.value.is_by_cpu())
+                && layout.pointer_at(at).is_none()
+                && setters.any(|f| (known.is_some() || self.near_check.contains(&f)) && is_close(f))
+        };
+        let mentions = self.index.outlines[function].mentions.iter();
+        let loaded = mentions.filter(|m| m.1 == How::Load).map(|m| m.0);
+        loaded.filter(is_cache).collect()
+    }
+
+    /// Whether a variable has no store in the file, and is not near an address that is taken.
+    pub fn is_untouched(&self, address: u64) -> bool {
+        let near = address.saturating_sub(STRUCTURE_BYTES)..address.saturating_add(1);
+        let mut stores = self.index.users(address.saturating_sub(15)..near.end);
+        stores.all(|(_, how)| how != How::Store)
+            && self.index.taken(near.clone()).next().is_none()
+            && near
+                .into_iter()
+                .all(|at| self.layout.places_of(at).next().is_none())
+    }
+
+    pub fn is_go_initializer(&self, function: usize) -> bool {
+        let name = || self.layout.name_at(self.layout.start_of(function));
+        self.layout.is_go && entry_of_go_function(name()) == Some(Entry::Initializer)
     }
 
     pub fn callers(&self, function: usize) -> impl Iterator<Item = usize> + Clone {

@@ -54,9 +54,12 @@ pub(super) fn marks_module(export: &str) -> bool {
 }
 
 /// The functions that can make memory executable. Go's are in each program, and make system calls.
-pub(super) const MAPPERS: &str = "mmap mmap64 mprotect VirtualAlloc VirtualProtect syscall.Mmap \
-    syscall.Mprotect syscall.RawSyscall syscall.RawSyscall6 syscall.Syscall syscall.Syscall6 \
-    golang.org/x/sys/unix.Mmap golang.org/x/sys/unix.Mprotect";
+#[rustfmt::skip]
+pub(super) const MAPPERS: [&str; 13] = [
+    "mmap", "mmap64", "mprotect", "VirtualAlloc", "VirtualProtect", "syscall.Mmap",
+    "syscall.Mprotect", "syscall.RawSyscall", "syscall.RawSyscall6", "syscall.Syscall",
+    "syscall.Syscall6", "golang.org/x/sys/unix.Mmap", "golang.org/x/sys/unix.Mprotect",
+];
 
 /// Whether a call of one of the `MAPPERS` lets data run as code. `argument` counts from 0.
 pub(super) fn maps_code(name: &str, argument: impl Fn(usize) -> Option<u64>) -> bool {

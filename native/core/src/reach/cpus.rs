@@ -1,8 +1,10 @@
 //! The CPUs on which the analysis tries the code, all at once, and sets of them.
 
-use std::sync::OnceLock;
+use std::sync::{OnceLock, RwLock};
 
-use crate::cpu::{CPUID_BITS, Cpu, Vendor};
+use rustc_hash::FxHashMap;
+
+use crate::cpu::{Cpu, Vendor};
 use crate::decode::FEATURES;
 
 /// A bit for each CPU of a `Lineup`.
@@ -22,6 +24,8 @@ pub(super) struct Ways {
     pub steady: Cpus,
     /// Those that pass no branch which even might be such a check.
     pub sure: Cpus,
+    /// Those that also pass no branch on what could be a flag, even one that seems to be no answer.
+    pub plain: Cpus,
 }
 
 impl Ways {
@@ -32,12 +36,17 @@ impl Ways {
             possible: cpus,
             steady: cpus,
             sure: cpus,
+            plain: cpus,
         }
     }
 
     /// The same CPUs may get there, but none is sure to.
     pub const fn unsure(self) -> Ways {
-        Ways { sure: 0, ..self }
+        Ways {
+            sure: 0,
+            plain: 0,
+            ..self
+        }
     }
 
     pub fn and(self, other: Ways) -> Ways {
@@ -53,8 +62,22 @@ impl Ways {
             possible: join(self.possible, other.possible),
             steady: join(self.steady, other.steady),
             sure: join(self.sure, other.sure),
+            plain: join(self.plain, other.plain),
         }
     }
+}
+
+/// Names a 32-bit answer that each CPU gives.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Question {
+    /// One of the three words of the vendor's name.
+    Vendor(usize),
+    Signature,
+    /// The features that a row of `CPUID_BITS` shows.
+    Shown(usize),
+    /// Those of them that also run.
+    Usable(usize),
+    SavedRegisters,
 }
 
 /// The CPUs that the user asked about, among all known models. The models show which branches
@@ -65,8 +88,8 @@ pub struct Lineup {
     pub(super) asked: Cpus,
     /// By index in `FEATURES`, the CPUs that run it.
     running: Vec<OnceLock<Cpus>>,
-    /// By index in `CPUID_BITS`, each value of the register and the CPUs that give it.
-    registers: Vec<OnceLock<Vec<(Cpus, u32)>>>,
+    /// By question, each value of a register and the CPUs that give it.
+    registers: RwLock<FxHashMap<Question, Vec<(Cpus, u32)>>>,
 }
 
 impl Lineup {
@@ -93,7 +116,7 @@ impl Lineup {
             cpus,
             asked: asked_bits,
             running: vec![OnceLock::new(); FEATURES.len()],
-            registers: vec![OnceLock::new(); CPUID_BITS.len()],
+            registers: RwLock::default(),
         }
     }
 
@@ -105,8 +128,25 @@ impl Lineup {
         group(answers.map(|(lane, cpu)| (bits(lane), ask(cpu))))
     }
 
-    pub(super) fn register(&self, row: usize) -> &[(Cpus, u32)] {
-        self.registers[row].get_or_init(|| self.grouped(|cpu| cpu.answer(&CPUID_BITS[row])))
+    /// `ask` is slow, so it is called only the first time that a question comes up.
+    pub(super) fn register(
+        &self,
+        question: Question,
+        ask: impl Fn(&Cpu) -> u32,
+    ) -> Vec<(Cpus, u32)> {
+        if let Some(known) = self
+            .registers
+            .read()
+            .expect("no walk panics")
+            .get(&question)
+        {
+            return known.clone();
+        }
+        let mut registers = self.registers.write().expect("no walk panics");
+        registers
+            .entry(question)
+            .or_insert_with(|| self.grouped(ask))
+            .clone()
     }
 
     /// The CPUs that run a feature's instructions, or those of a register width.

@@ -108,7 +108,8 @@ pub(super) fn build(context: &Context, walked: &Walked) -> Edges {
         {
             Some(Some(effects)) if !effects.is_stale => builder.add_walked(function, effects),
             other => {
-                let passage = Passage::FREE.unless(other.map(|_| Obstacle::Unwalked));
+                let mut passage = Passage::FREE.unless(other.map(|_| Obstacle::Unwalked));
+                passage.ways.plain &= if outline.has_branch { 0 } else { ALL };
                 for &(address, how) in &outline.mentions {
                     let is_main = starters.contains(&function)
                         && context.layout.function_starting(address).is_some();

@@ -9,7 +9,7 @@ use super::cpus::{ALL, Ways};
 use super::index::{self, Field, How};
 use super::layout::Layout;
 use super::machine::{Step, Stored};
-use super::state::{RSI, State};
+use super::state::{RSI, State, is_argument};
 use super::value::{Data, Doubt, Slot, Value};
 use crate::decode::FeatureSet;
 use crate::flow::Graph;
@@ -35,6 +35,8 @@ pub(super) enum Use {
 
 /// A call of a function of this file, or of an import.
 pub(super) struct Call {
+    /// The function that was being walked.
+    pub caller: usize,
     pub target: u64,
     pub ways: Ways,
     /// Each register of which something is known, and from 16 on each answer on the stack.
@@ -104,12 +106,19 @@ impl Effects {
         (self.needs).extend(needs.map(|need| (need, instruction.ip(), ways)));
     }
 
+    /// Make no CPU sure of anything that has been noted so far.
+    pub fn doubt_all(&mut self) {
+        let needs = self.needs.iter_mut().map(|need| &mut need.2);
+        for ways in needs
+            .chain(self.mentions.values_mut())
+            .chain(self.uses.values_mut())
+        {
+            *ways = ways.unsure();
+        }
+        self.seen.clear();
+    }
+
     pub fn use_addresses(&mut self, layout: &Layout, value: &Value, ways: Ways, how: Use) {
-        let how = if matches!(value, Value::Among(_, false)) {
-            Use::Lost
-        } else {
-            how
-        };
         if let (
             Use::Called,
             Value::Data(Data {
@@ -120,10 +129,10 @@ impl Effects {
         {
             add(&mut self.mentions, (*at, How::Call), ways);
         }
-        for (cpus, number) in value.numbers(ways.possible) {
+        for (ways, number) in value.choices(ways) {
             let target = layout.past_stub(number);
             if layout.is_target(target) {
-                add(&mut self.uses, (how, target), ways.and(Ways::of(cpus)));
+                add(&mut self.uses, (how, target), ways);
             }
         }
     }
@@ -220,12 +229,13 @@ impl Effects {
             // On these CPUs it may replace a pointer that was stored there before.
             for (_, earlier) in self.uses.range_mut((how, 0)..=(how, u64::MAX)) {
                 earlier.sure &= !ways.possible;
+                earlier.plain &= !ways.possible;
             }
         }
         self.use_addresses(layout, value, ways, how);
         let bytes = instruction.memory_size().size().min(8) as u8;
         let is_set_by_check = is_checked && value.exact().is_some_and(|number| number != 0);
-        let is_argument = step.state.get(instruction.memory_base()).is_argument();
+        let is_argument = is_argument(&step.state.get(instruction.memory_base()));
         let is_direct =
             value.is_read() || step.context.near_check.contains(&step.function) && value.is_flags();
         let is_answer = is_direct

@@ -9,15 +9,16 @@ use rayon::prelude::*;
 
 use super::calls::SMALL_BYTES;
 use super::cells::{Cell, span};
-use super::context::{CHOOSING_DISTANCE, Context, Knowledge};
+use super::context::{CHOOSING_DISTANCE, Context, FEW_USERS, Knowledge, Stage};
 use super::conventions::MAPPERS;
 use super::cpus::{OLDEST, Ways};
+use super::effects::Effects;
 use super::index::How;
 use super::interfaces::interface;
-use super::knowledge::{FEW_USERS, Walked, gather};
+use super::knowledge::{Walked, gather};
 use super::layout::{IMPORT_BYTES, address_of_import};
-use super::routes::may_use_result;
 use super::state::STRUCTURE_BYTES;
+use super::usage::results_read;
 use super::value::{Bits, Doubt, Value};
 use super::walk::walk;
 
@@ -41,14 +42,16 @@ pub(super) fn follow(context: &mut Context) -> Walked {
         context,
     };
     follower.settle(follower.seeds());
-    let known = std::mem::take(&mut follower.context.known);
-    // Now it is known which code still lacks a guard, and so where a faint answer would matter.
+    // Now it is known which code still lacks a guard, and so where a doubtful answer would matter.
     follower.context.distances = follower.distances();
-    let mut pending = follower.faintly_told(&known);
-    follower.context.known = known;
-    let known = gather(follower.context, &follower.walked);
-    pending.extend(follower.affected_by(&known));
-    follower.context.known = known;
+    follower.context.stage = Stage::Doubtful;
+    let is_stale = |effects: &Option<Effects>| effects.as_ref().is_some_and(|e| e.is_stale);
+    let stale = follower
+        .walked
+        .iter()
+        .filter(|(_, effects)| is_stale(effects));
+    follower.settle(stale.map(|(&function, _)| function).collect());
+    let pending = follower.faintly_told(&follower.context.known);
     follower.room = follower.room.max(WALKED_BYTES / 2);
     follower.settle(pending);
     follower.walked
@@ -82,10 +85,9 @@ impl Follower<'_, '_> {
                 .filter_map(|&at| layout.function_starting(at)),
         );
         seeds.extend((0..index.outlines.len()).filter(|&f| index.outlines[f].may_have_dead_code));
-        let is_mapper = |name| MAPPERS.split_whitespace().any(|mapper| mapper == name);
         let tells = |name| interface(name).is_some() || context.given.results.contains_key(name);
         let telling = (0..layout.imports.len())
-            .filter(|&i| tells(layout.imports[i]) || is_mapper(layout.imports[i]));
+            .filter(|&i| tells(layout.imports[i]) || MAPPERS.contains(&layout.imports[i]));
         for import in telling {
             let own = span(address_of_import(import), IMPORT_BYTES as usize);
             let extents = layout.stand_ins(import).chain([own]);
@@ -95,7 +97,7 @@ impl Follower<'_, '_> {
                     .map(|(f, _)| f),
             );
         }
-        let own = MAPPERS.split_whitespace().filter(|_| layout.is_go);
+        let own = MAPPERS.iter().filter(|_| layout.is_go);
         let own = own.filter_map(|name| layout.program.symbols.function_named(name));
         seeds.extend(own.flat_map(|symbol| index.users_of(symbol.address, How::Call)));
         seeds
@@ -103,6 +105,7 @@ impl Follower<'_, '_> {
 
     fn settle(&mut self, mut pending: BTreeSet<usize>) {
         let layout = self.context.layout;
+        self.walks.fill(0);
         for _ in 0..MOST_ROUNDS {
             let mut chosen = Vec::from_iter(pending);
             // A second try at one that was too large or too tangled would only cost as much again.
@@ -212,6 +215,9 @@ impl Follower<'_, '_> {
             };
             let may_choose = context.distance(function) <= CHOOSING_DISTANCE
                 && (outline.fields.iter().any(|field| sizes.contains(&field.1))
+                    || !context.near_check.is_empty()
+                        && context.distance(function) > 0
+                        && outline.has_branch
                     || known.has_loose_oracle && outline.has_indirect_call
                     || context.given.has_unseen_library && uses_import());
             told.extend(may_choose.then_some(function));
@@ -283,14 +289,19 @@ impl Follower<'_, '_> {
                     true => self.walked.contains_key(f),
                     false => is_strong || context.distance(*f) != u8::MAX,
                 };
-                let is_only_result =
-                    exit.ways == Ways::ALL && exit.fills.is_empty() && !context.layout.is_go;
-                let callers = context.callers(function).filter(matters);
-                affected.extend(
-                    callers.filter(|&f| {
-                        !is_only_result || may_use_result(context.layout, f, function)
-                    }),
-                );
+                let registers = exit
+                    .results
+                    .iter()
+                    .map(|(number, _)| 1_u32 << number)
+                    .sum::<u32>();
+                let is_only_registers =
+                    exit.ways == Ways::ALL && exit.fills.is_empty() && registers >> 16 == 0;
+                let reads = |&caller: &usize| {
+                    !is_only_registers
+                        || u32::from(results_read(context.layout, caller, function)) & registers
+                            != 0
+                };
+                affected.extend(context.callers(function).filter(matters).filter(reads));
             }
         }
         for &callee in old.arguments.keys().chain(new.arguments.keys()) {

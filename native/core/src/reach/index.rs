@@ -34,6 +34,8 @@ pub(super) struct Outline {
     pub runs_into: Option<u64>,
     /// It is assembly that uses a feature, and holds code that none of its jumps leads to.
     pub may_have_dead_code: bool,
+    /// It loads a small negative number as 64 bits, which is how `-mcmodel=large` finds a function.
+    pub has_far_offset: bool,
     pub has_branch: bool,
     pub has_indirect_call: bool,
     pub has_vex: bool,
@@ -132,9 +134,16 @@ impl Index {
 
     pub fn never_returns(&self, layout: &Layout, address: u64) -> bool {
         let function = layout.function_starting(address);
+        let name = layout.name_at(address);
         function.is_some_and(|f| !self.outlines[f].may_return)
-            || never_returns(layout.name_at(address))
+            || never_returns(name)
+            || grows_go_stack(name)
     }
+}
+
+/// Such a function starts its caller again, with the same arguments.
+pub(super) fn grows_go_stack(name: &str) -> bool {
+    name.starts_with("runtime.morestack")
 }
 
 /// The features and the width that an instruction needs, but for those in `seen`.
@@ -148,26 +157,34 @@ pub(super) fn new_needs(
     features.names().chain(is_new.then(|| width.name()))
 }
 
-/// The addresses in an instruction, as it spells them.
-pub(super) fn mentions(layout: &Layout, instruction: &Instruction, mut add: impl FnMut(u64, How)) {
-    let image = &layout.program.image;
-    let mnemonic = instruction.mnemonic();
-    let by_memory = || match (mnemonic, instruction.op0_kind()) {
+/// What an instruction does with its memory operand.
+fn how_of(instruction: &Instruction) -> How {
+    match (instruction.mnemonic(), instruction.op0_kind()) {
         (Mnemonic::Lea, _) => How::Address,
         (Mnemonic::Call | Mnemonic::Jmp, _) => How::Call,
         (Mnemonic::Cmp | Mnemonic::Test | Mnemonic::Push | Mnemonic::Bt, _) => How::Load,
         (_, OpKind::Memory) => How::Store,
         _ => How::Load,
-    };
+    }
+}
+
+pub(super) fn number_of(register: Register) -> Option<usize> {
+    (register.is_gpr()).then(|| register.full_register().number() % 16)
+}
+
+/// The addresses in an instruction, as it spells them.
+pub(super) fn mentions(layout: &Layout, instruction: &Instruction, mut add: impl FnMut(u64, How)) {
+    let image = &layout.program.image;
+    let mnemonic = instruction.mnemonic();
     if instruction.op0_kind() == OpKind::NearBranch64 {
         return add(instruction.near_branch64(), How::Call);
     }
     if instruction.memory_base() == Register::RIP {
-        add(instruction.memory_displacement64(), by_memory());
+        add(instruction.memory_displacement64(), how_of(instruction));
         // A vector load copies two pointers at once.
         let second = instruction.memory_displacement64().wrapping_add(8);
         if instruction.memory_size().size() >= 16
-            && by_memory() == How::Load
+            && how_of(instruction) == How::Load
             && layout.pointer_at(second).is_some()
         {
             add(second, How::Load);
@@ -223,6 +240,8 @@ fn outline(layout: &Layout, function: usize) -> Outline {
     let mut seen = Default::default();
     // The word that each register was loaded from, for a later `call` of that register.
     let mut loaded = [0; 16];
+    // What the instruction that last set each register mentions.
+    let mut pointing = [None; 16];
     let mut runs_on = false;
     let is_assembly = !is_baseline && !layout.program.has_unwind_data(extent);
     // The instructions that the one before does not lead to, and the targets of jumps.
@@ -237,16 +256,32 @@ fn outline(layout: &Layout, function: usize) -> Outline {
             targets.extend(is_jump(instruction).then(|| instruction.near_branch64()));
             is_cut_off = !falls_through(instruction);
         }
-        let mut word = 0;
+        let (mut word, mut named) = (0, None);
         mentions(layout, instruction, |address, how| {
             let is_call = mnemonic == Mnemonic::Call;
             outline.may_return |= how == How::Call && !is_call && !extent.contains(&address);
             if how != How::Call || !extent.contains(&address) {
                 outline.mentions.push((address, how));
             }
+            named = Some((address, how));
             word = if how == How::Load { address } else { word };
         });
+        // Position-independent code first puts a variable's address in a register.
+        if let Some(base) = number_of(instruction.memory_base()).and_then(|base| pointing[base])
+            && let (base, How::Address) = resolve(layout, base)
+            && let at = base.wrapping_add(instruction.memory_displacement64())
+            && how_of(instruction) != How::Address
+            && layout.is_variable(at)
+        {
+            outline.mentions.push((at, how_of(instruction)));
+        }
         let register = instruction.op0_register();
+        if let Some(number) = number_of(register).filter(|_| mnemonic != Mnemonic::Test) {
+            pointing[number] = named.filter(|_| matches!(mnemonic, Mnemonic::Lea | Mnemonic::Mov));
+        } else if mnemonic == Mnemonic::Call || !falls_through(instruction) {
+            pointing[..3].fill(None);
+            pointing[6..12].fill(None);
+        }
         let slot = (register.is_gpr()).then(|| &mut loaded[register.full_register().number() % 16]);
         runs_on = false;
         match instruction.flow_control() {
@@ -271,6 +306,10 @@ fn outline(layout: &Layout, function: usize) -> Outline {
         };
         match mnemonic {
             Cpuid | Xgetbv | Rdsspd | Rdsspq => outline.asks_cpu = true,
+            Mov if instruction.op1_kind() == OpKind::Immediate64 => {
+                outline.has_far_offset |=
+                    (-1 << 31..0).contains(&(instruction.immediate64() as i64))
+            }
             Mov if instruction.op1_kind() != OpKind::Memory => {}
             Mov | Movzx | Movsx | Movsxd | And | Cmp | Test | Bt => {
                 outline.fields.extend(field_of(instruction))

@@ -1,6 +1,6 @@
 //! The ways in which a program can ask about the CPU, and what each CPU answers.
 
-use super::cpus::{ALL, Cpus, Lineup};
+use super::cpus::{ALL, Cpus, Lineup, Question};
 use super::value::{Bits, Value};
 use crate::cpu::{CPUID_BITS, Cpu, FeatureRegister, XCR0_BITS};
 
@@ -84,8 +84,9 @@ fn row_of(leaf: Option<u64>, subleaf: u64, index: usize) -> Option<usize> {
 }
 
 impl Lineup {
-    fn number(&self, ask: impl Fn(&Cpu) -> u32) -> Value {
-        Value::of_parts(self.grouped(|cpu| Bits::exactly(ask(cpu).into())))
+    fn number(&self, question: Question, ask: impl Fn(&Cpu) -> u32) -> Value {
+        let numbers = self.register(question, ask).into_iter();
+        Value::of_parts(numbers.map(|(cpus, number)| (cpus, Bits::exactly(number.into()))))
     }
 
     /// `yes` on the CPUs that run a feature, and 0 on the rest.
@@ -97,7 +98,9 @@ impl Lineup {
     /// The register that `index` counts among eax, ebx, ecx and edx.
     pub(super) fn cpuid(&self, leaf: Option<u64>, subleaf: Option<u64>, index: usize) -> Value {
         let vendor = |word: usize| {
-            self.number(|cpu| u32::from_le_bytes(cpu.vendor.id().as_bytes().as_chunks().0[word]))
+            self.number(Question::Vendor(word), |cpu| {
+                u32::from_le_bytes(cpu.vendor.id().as_bytes().as_chunks().0[word])
+            })
         };
         // Code that sets no subleaf for leaf 7 means the first.
         let subleaf = subleaf
@@ -106,20 +109,27 @@ impl Lineup {
         match (leaf, index) {
             (Some(0), 0) => Value::exactly(0x24),
             (Some(0), _) => vendor([0, 2, 1][index - 1]),
-            (Some(1), 0) => self.number(|cpu| cpu.signature),
+            (Some(1), 0) => self.number(Question::Signature, |cpu| cpu.signature),
             (Some(1), 1) => Value::UNKNOWN,
             (Some(7), 0) if subleaf == 0 => Value::exactly(1),
             (Some(0x8000_0000), 0) => Value::exactly(0x8000_0008),
             (Some(leaf), _) if tells_no_features(leaf) => Value::UNKNOWN,
             _ => match row_of(leaf, subleaf, index) {
-                Some(row) => register(&CPUID_BITS[row], self.register(row)),
+                Some(row) => {
+                    let shown =
+                        self.register(Question::Shown(row), |cpu| cpu.answer(&CPUID_BITS[row]));
+                    register(&CPUID_BITS[row], &shown)
+                }
                 None => Value::unreadable().low(4),
             },
         }
     }
 
     pub(super) fn xgetbv(&self) -> Value {
-        register(&XCR0_BITS, &self.grouped(|cpu| usable(&XCR0_BITS, cpu)))
+        register(
+            &XCR0_BITS,
+            &self.register(Question::SavedRegisters, |cpu| usable(&XCR0_BITS, cpu)),
+        )
     }
 
     /// The 32-bit word that `word` counts in glibc's table of leaves.
@@ -131,7 +141,7 @@ impl Lineup {
         match row_of(Some(leaf), subleaf, index).filter(|_| word % 8 >= 4) {
             Some(row) => register(
                 &CPUID_BITS[row],
-                &self.grouped(|cpu| usable(&CPUID_BITS[row], cpu)),
+                &self.register(Question::Usable(row), |cpu| usable(&CPUID_BITS[row], cpu)),
             ),
             None => self.cpuid(Some(leaf), Some(subleaf), index),
         }

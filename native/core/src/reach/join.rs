@@ -120,12 +120,18 @@ impl<'u> Joined<'u> {
         }
         joined.spread(false);
         // What is left after those with no source are circles of functions that call each other.
-        for takes_circles in [false, true] {
+        // Dead code goes last, so that it does not pass for the way into such a circle.
+        for (takes_circles, takes_dead) in
+            [(false, false), (true, false), (false, true), (true, true)]
+        {
             for place in joined.places() {
-                let reached = joined.at(place);
-                if reached.arrivals.is_empty() && (takes_circles || !reached.has_source) {
-                    let is_import = joined.node(place).is_import;
-                    joined.arrive(place, 0, if is_import { 0 } else { ALL }, Source::Nowhere);
+                let (reached, node) = (joined.at(place), joined.node(place));
+                let is_dead = node.is_import || node.has_no_hidden_way;
+                if reached.arrivals.is_empty()
+                    && (takes_circles || !reached.has_source)
+                    && is_dead == takes_dead
+                {
+                    joined.arrive(place, 0, if is_dead { 0 } else { ALL }, Source::Nowhere);
                     joined.spread(false);
                 }
             }
@@ -174,7 +180,7 @@ impl<'u> Joined<'u> {
         ) in self.units.iter().enumerate()
         {
             for &(node, entry) in &summary.entries {
-                let sure = if entry == Entry::Initializer {
+                let sure = if entry == Entry::Initializer && !summary.is_go {
                     ALL
                 } else {
                     summary.admitted
@@ -288,12 +294,10 @@ impl<'u> Joined<'u> {
         }
         // Twice, for a table of wrappers or a wrapper of an import.
         for place in self.places().chain(self.places()) {
-            if !self.node(place).has_branch
-                && self
-                    .edges(place)
-                    .iter()
-                    .any(|&(to, _)| self.at(to).is_option)
-            {
+            let is_straight = |&(to, passage): &(Place, Passage)| {
+                self.at(to).is_option && passage.ways.plain & OLDEST != 0
+            };
+            if self.edges(place).iter().any(is_straight) {
                 self.at_mut(place).is_option = true;
             }
         }
@@ -303,8 +307,7 @@ impl<'u> Joined<'u> {
     /// its file may hide checks, or because a check elsewhere leads to the same target.
     fn may_be_choice(&self, from: Place, to: Place, ways: Ways) -> bool {
         let (source, target) = (self.at(from), self.at(to));
-        ways.sure & OLDEST != 0
-            && self.node(from).has_branch
+        ways.sure & !ways.plain & OLDEST != 0
             && !source.is_extended
             && target.is_option
             && (self.may_hide_checks[from.0] || target.is_chosen)

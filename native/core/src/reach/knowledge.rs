@@ -5,16 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::calls::SMALL_BYTES;
 use super::cells::{Cell, Cells, span};
-use super::context::{Context, Exit, Knowledge};
+use super::context::{Context, Exit, FEW_USERS, Knowledge, Stage};
 use super::cpus::{ALL, Cpus, NEWEST, OLDEST, Ways};
 use super::effects::{Call, Effects};
 use super::index::How;
-use super::state::RAX;
+use super::state::{POINTEES, RAX};
 use super::value::{Doubt, Value, mask};
-
-/// An answer in a field that more functions read, or in an argument of a function that more call,
-/// is outnumbered there by other data. See `Doubt::Faint`.
-pub(super) const FEW_USERS: usize = 16;
 
 /// By function. None for one that sees an answer, but could not be walked to the end.
 pub(super) type Walked = BTreeMap<usize, Option<Effects>>;
@@ -36,7 +32,10 @@ pub(super) fn gather(context: &Context, walked: &Walked) -> Knowledge {
     gatherer.add_oracles();
     gatherer.add_variables();
     gatherer.add_arguments();
-    gatherer.add_fields();
+    match context.stage {
+        Stage::Readable => gatherer.drop_unreadable(),
+        Stage::Doubtful => gatherer.add_fields(),
+    }
     gatherer.known
 }
 
@@ -70,6 +69,7 @@ impl<'g> Gatherer<'g> {
             let calls = self.calls.get(&function);
             calls.is_some_and(|calls| calls.iter().all(|call| call.is_entered))
                 && self.has_all_calls(function)
+                && self.context.cached_by(function).is_empty()
         };
         self.all()
             .filter(|&(function, _)| !is_covered(function))
@@ -95,14 +95,23 @@ impl<'g> Gatherer<'g> {
                     *number == RAX && !context.index.outlines[function].has_branch
                 }
                 _ if *number == RAX => value.is_answer() || context.points_to_answer(value),
-                _ => (is_near_check || *number >= 16) && value.is_flags(),
+                _ => value.is_flags() && (is_near_check || *number >= 16 || value.is_readable()),
+            };
+            let is_read = |(number, _): &&(usize, Value)| {
+                *number >= 16 || context.results_read(function) >> number & 1 != 0
             };
             let exit = Exit {
-                ways: Ways {
-                    sure: if may_refuse { ways.sure } else { ways.possible },
-                    ..Ways::of(ways.possible)
-                },
-                results: results.iter().filter(tells).cloned().collect(),
+                ways: Ways::of(ways.possible).unsure().or(Ways::of(if may_refuse {
+                    ways.sure
+                } else {
+                    ways.possible
+                })),
+                results: results
+                    .iter()
+                    .filter(tells)
+                    .filter(is_read)
+                    .cloned()
+                    .collect(),
                 fills: effects.fills.clone(),
             };
             for call in self.calls.get(&function).into_iter().flatten() {
@@ -111,7 +120,7 @@ impl<'g> Gatherer<'g> {
                     |&at: &u64| !exit.fills.is_empty() && context.layout.is_variable(at);
                 self.known.structures.extend(passed.filter(is_filled));
             }
-            if exit.ways != Ways::ALL || !exit.results.is_empty() || !exit.fills.is_empty() {
+            if exit.tells() {
                 self.known.exits.insert(function, exit);
             }
         }
@@ -153,9 +162,12 @@ impl<'g> Gatherer<'g> {
             }
         }
         // A function that only a check leads to sets its variables on some CPUs alone.
-        let is_checked = |call: &&Call| call.ways.steady != ALL && !call.is_entered;
         for (&callee, calls) in &self.calls {
-            if calls.iter().all(is_checked) && self.has_all_calls(callee) {
+            let steady = calls.iter().fold(0, |cpus, call| cpus | call.ways.steady);
+            if steady != ALL
+                && calls.iter().all(|call| !call.is_entered)
+                && self.has_all_calls(callee)
+            {
                 let is_own = |&at: &u64| index.users_of(at, How::Store).all(|f| f == callee);
                 let own = mentioned(callee, How::Store).filter(is_own);
                 found.extend(own.map(|at| (at, 1)));
@@ -170,8 +182,21 @@ impl<'g> Gatherer<'g> {
         stores.sort_by_key(|cell| (cell.address, cell.bytes));
         let mut variables = Vec::new();
         for same in stores.chunk_by(|a, b| a.extent() == b.extent()) {
+            // Data that is stored through a pointer may also be stored by code that was not walked.
+            let is_data =
+                |cell: &&Cell| !cell.value.may_be_answer() && cell.value.exact().is_none();
+            if same.iter().any(is_data)
+                && same[0].bytes == 8
+                && !self.context.index.is_used(same[0].address, How::Store)
+            {
+                continue;
+            }
             let value = self.variable(same);
-            if value.is_by_cpu() || value.is_answer() || self.is_oracle(&value) {
+            if value.is_by_cpu()
+                || value.is_answer()
+                || self.is_oracle(&value)
+                || self.is_fixed_flag(same)
+            {
                 variables.push(Cell::new(same[0].address, same[0].bytes, value));
             }
         }
@@ -190,6 +215,22 @@ impl<'g> Gatherer<'g> {
             }
         }
         self.known.variables = cells;
+    }
+
+    /// Whether these are all the stores to a flag: the same constant, from Go's initializers.
+    fn is_fixed_flag(&self, stores: &[&Cell]) -> bool {
+        let (first, context) = (stores[0], self.context);
+        let is_seen = |(function, how): (usize, How)| {
+            how == How::Load
+                || how == How::Store
+                    && context.is_go_initializer(function)
+                    && self.walked.contains_key(&function)
+        };
+        first.bytes == 1
+            && stores
+                .iter()
+                .all(|cell| cell.value.exact().is_some() && cell.value == first.value)
+            && context.index.users(first.extent()).all(is_seen)
     }
 
     fn is_oracle(&self, value: &Value) -> bool {
@@ -213,7 +254,9 @@ impl<'g> Gatherer<'g> {
                 Value::Doubtful(Doubt::Faint) => &Value::UNKNOWN,
                 known => known,
             };
-            let is_chosen = cell.written != ALL || stored.is_by_cpu();
+            let alike = stores.iter().filter(|other| other.value == cell.value);
+            let is_chosen =
+                alike.fold(0, |cpus, other| cpus | other.written) != ALL || stored.is_by_cpu();
             let is_flag = stored.on(NEWEST).low(bytes).most() <= 1;
             let is_setting = is_flag || stored.is_exactly(|number| !layout.is_target(number));
             has_answer |= stored.is_flags() || is_chosen && is_setting || self.is_oracle(stored);
@@ -284,7 +327,13 @@ impl<'g> Gatherer<'g> {
     /// What a function gets in one register, from all its callers. None if that does not matter.
     fn argument(&self, callee: usize, register: usize, is_common: bool) -> Option<Value> {
         let (mut all, mut cpus, mut has_flags) = (Value::UNKNOWN, 0, false);
-        for call in &self.calls[&callee] {
+        // A function that calls itself is first taken to hand on what it was given.
+        let is_first = self.context.stage == Stage::Readable
+            && !self.context.known.arguments.contains_key(&callee);
+        for call in self.calls[&callee]
+            .iter()
+            .filter(|call| !is_first || call.caller != callee)
+        {
             let passed = call.arguments.iter().find(|passed| passed.0 == register);
             let passed = passed.map_or(&Value::UNKNOWN, |(_, value)| value);
             all = all.merge(cpus, passed, call.ways.possible);
@@ -295,11 +344,29 @@ impl<'g> Gatherer<'g> {
         let is_whole = self.has_all_calls(callee) && !self.context.exported.contains(&callee);
         match () {
             () if is_read && is_whole => Some(all),
+            () if register >= POINTEES => None,
             () if has_flags && !is_common => Some(Value::LIKELY),
             () => {
                 (self.context.distance(callee) != u8::MAX).then_some(Value::Doubtful(Doubt::Faint))
             }
         }
+    }
+
+    fn drop_unreadable(&mut self) {
+        let is_kept = |value: &Value| !value.may_be_answer() || value.is_readable();
+        let Knowledge {
+            variables,
+            exits,
+            arguments,
+            ..
+        } = &mut self.known;
+        variables.retain(|cell| is_kept(&cell.value));
+        let results = exits.values_mut().map(|exit| &mut exit.results);
+        results
+            .chain(arguments.values_mut())
+            .for_each(|list| list.retain(|(_, value)| is_kept(value)));
+        exits.retain(|_, exit| exit.tells());
+        arguments.retain(|_, list| !list.is_empty());
     }
 
     fn add_fields(&mut self) {

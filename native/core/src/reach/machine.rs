@@ -1,16 +1,16 @@
 //! What the instructions that compute with a CPU check's answer do to a `State`.
 
 use iced_x86::{
-    ConditionCode, EncodingKind, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind,
-    Register,
+    ConditionCode, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
 };
 
 use super::branch::{Comparison, Outcome, Valid};
 use super::cells::{VECTOR_BYTES, VECTORS};
 use super::context::Context;
-use super::index::field_of;
-use super::state::{RAX, RBP, RBX, RCX, RDX, RSI, RSP, State, number_of, select};
+use super::index::{field_of, number_of};
+use super::state::{LENT, RAX, RBP, RBX, RCX, RDI, RDX, RSI, RSP, State, select};
 use super::value::{Bits, Data, Doubt, Operation, Slot, Value};
+use crate::decode;
 use crate::decode::operand::{Address, Operand, is_write, written_registers};
 
 /// One instruction, about to change a state. Calls and jumps are for `walk`.
@@ -38,6 +38,19 @@ impl Step<'_> {
         let is_same = instruction.op1_kind() == OpKind::Register
             && instruction.op0_register() == instruction.op1_register();
         self.spend();
+        if instruction.mnemonic() == Movsq && instruction.has_rep_prefix() {
+            let [to, from, words] =
+                [RDI, RSI, RCX].map(|number| self.state.registers[number].exact());
+            if self.context.copy(
+                self.state,
+                [to, from, words.and_then(|words| words.checked_mul(8))],
+            ) {
+                [Register::RDI, Register::RSI, Register::RCX]
+                    .iter()
+                    .for_each(|&r| self.state.set(r, &Value::UNKNOWN));
+                return;
+            }
+        }
         // A structure is copied by `rep movs`, or in a loop that steps a pointer through it.
         let source = match number_of(instruction.memory_base()).filter(|_| self.size(0) >= 16) {
             Some(base) => {
@@ -65,7 +78,7 @@ impl Step<'_> {
                 self.state.set(Register::RAX, &Value::UNKNOWN);
                 self.state.flags = Comparison::UNKNOWN;
             }
-            Push => self.push(&self.read(0)),
+            Push => self.state.push(&self.read(0)),
             Pop => {
                 let value = self.pop();
                 self.write(0, &value);
@@ -225,8 +238,27 @@ impl Step<'_> {
         let table = is_table(&base).or(is_table(&index));
         let field = field_of(self.instruction);
         let (value, slot) = match (address.exact(), table) {
+            (Some(at), _) if LENT.contains(&at) => {
+                let beneath = || context.field(self.function, field);
+                let value = self
+                    .state
+                    .memory
+                    .load(at, bytes, beneath)
+                    .unwrap_or_else(beneath);
+                (value, Slot::Field(self.instruction.memory_displacement32()))
+            }
             (Some(at @ VECTORS..), _) => (context.load(self.state, at, bytes), Slot::Other),
-            (Some(at), _) => (context.load(self.state, at, bytes), Slot::Variable(at)),
+            (Some(at), _) => match context.load(self.state, at, bytes) {
+                // Go's packages copy the flags of every architecture, and only this one's are ever set.
+                Value::Plain(Bits::UNKNOWN)
+                    if bytes == 1
+                        && context.is_go_initializer(self.function)
+                        && context.is_untouched(at) =>
+                {
+                    (context.layout.initial(at, bytes), Slot::Other)
+                }
+                value => (value, Slot::Variable(at)),
+            },
             _ if address.varying() != 0 => {
                 let loaded = address.parts().flat_map(|(cpus, bits)| {
                     let value = match bits.exact() {
@@ -297,9 +329,11 @@ impl Step<'_> {
                     self.state.store(address, bytes, value);
                 } else if let Some(table) = self.address_parts().0.exact()
                     && value.is_flags()
+                    && self.instruction.mnemonic() != Mnemonic::And
                 {
                     self.state.store(table, bytes, &value.blurred());
                 }
+                let address = address.filter(|address| !LENT.contains(address));
                 if address.is_none_or(|address| address < VECTORS) {
                     let value = value.low(bytes);
                     self.stored.push(Stored {
@@ -338,14 +372,6 @@ impl Step<'_> {
             return self.write_words(&words, 16);
         }
         self.write_words(&words, bytes);
-    }
-
-    fn push(&mut self, value: &Value) {
-        let top = self.state.registers[RSP].with(Operation::Subtract, 8);
-        if let Some(top) = top.exact() {
-            self.state.store(top, 8, value);
-        }
-        self.state.registers[RSP] = top;
     }
 
     fn pop(&mut self) -> Value {
@@ -444,6 +470,8 @@ impl Step<'_> {
         );
         match self.instruction.mnemonic() {
             Mnemonic::Bts => self.write(0, &word.apply(Operation::Or, &bit)),
+            // To turn off a feature that is named at run time makes no new answer.
+            Mnemonic::Btr if word == Value::LIKELY => self.write(0, &Value::Doubtful(Doubt::Faint)),
             Mnemonic::Btr => self.write(0, &word.apply(Operation::And, &inverse(&bit))),
             _ => {}
         }
@@ -461,7 +489,7 @@ impl Step<'_> {
             |n: &u32| matches!(instruction.op_kind(*n), OpKind::Register | OpKind::Memory);
         let operands = (0..instruction.op_count()).filter(is_operand);
         // Only SSE2 packs flags. Later extensions, and products and quotients, compute with data.
-        let carries = instruction.encoding() == EncodingKind::Legacy
+        let carries = decode::features(instruction).names().next().is_none()
             && !matches!(instruction.mnemonic(), Mnemonic::Imul | Mnemonic::Mul);
         let inputs =
             (operands.clone()).filter(|&n| carries && info.op_access(n) != OpAccess::Write);

@@ -15,7 +15,8 @@ pub(super) struct Node {
     pub section: Option<Box<str>>,
     pub is_data: bool,
     pub is_import: bool,
-    pub has_branch: bool,
+    /// If nothing in the graph leads to it, it never runs.
+    pub has_no_hidden_way: bool,
     pub has_vex: bool,
 }
 
@@ -111,7 +112,6 @@ impl<'n> Nodes<'n> {
         Node {
             address: extent.start - region.bias,
             symbol: program.symbol_at(extent.start).map(Into::into),
-            has_branch: outline.has_branch,
             has_vex: outline.has_vex,
             section: section.map(|name| name.text().into()),
             ..Node::default()

@@ -1,9 +1,7 @@
 //! What the shape of a function shows: where the sides of a branch meet again, where a cold part
-//! comes back, and which registers are its arguments and results.
+//! comes back, and in which order to run its blocks.
 
-use iced_x86::{
-    FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
-};
+use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind};
 
 use super::index::{self, How, Index};
 use super::layout::Layout;
@@ -38,13 +36,13 @@ impl Routes {
                         )
                 }
             };
-            next.extend(is_exit.then_some(exit));
-            next.retain(|_| {
-                !graph
+            let ends = || {
+                graph
                     .block(block)
                     .iter()
                     .any(|i| is_last_call(layout, index, i))
-            });
+            };
+            next.extend((is_exit && !ends()).then_some(exit));
             next
         };
         let successors: Vec<_> = (0..exit).map(successors_of).collect();
@@ -115,6 +113,19 @@ fn post_dominators(successors: &[Vec<usize>]) -> Vec<Option<usize>> {
     dominators
 }
 
+/// Take the successors from each block that calls a function which never returns.
+pub(super) fn cut_after_last_calls(layout: &Layout, index: &Index, graph: &mut Graph) {
+    for block in 0..graph.blocks.len() {
+        if graph
+            .block(block)
+            .iter()
+            .any(|i| is_last_call(layout, index, i))
+        {
+            graph.blocks[block].successors.clear();
+        }
+    }
+}
+
 fn is_last_call(layout: &Layout, index: &Index, instruction: &Instruction) -> bool {
     let mut is_last = false;
     if instruction.mnemonic() == Mnemonic::Call {
@@ -163,86 +174,25 @@ pub(super) fn returns_of_cold_part(
     Some(returns)
 }
 
-/// A bit for each register that a function may read before it writes it. Calls are followed `depth`
-/// deep, and any other call is taken to read every register.
-pub(super) fn registers_read(layout: &Layout, function: usize, depth: u32) -> u16 {
-    let graph = Graph::new(layout.program, &layout.program.functions[function]);
-    let (mut factory, mut read) = (InstructionInfoFactory::new(), 0);
-    let mut seen = vec![0; graph.blocks.len()];
-    let mut pending = Vec::from_iter(graph.blocks.first().map(|_| (0, u16::MAX)));
-    while let Some((block, mut untouched)) = pending.pop() {
-        untouched &= !(seen[block] | read);
-        seen[block] |= untouched;
-        for instruction in graph.block(block) {
-            if untouched == 0 {
-                break;
-            }
-            // Compilers push any register to align the stack.
-            let info = factory.info(instruction).used_registers().iter();
-            let used = info.filter(|used| {
-                used.register().is_gpr() && instruction.mnemonic() != Mnemonic::Push
-            });
-            let mut written = 0;
-            for used in used {
-                let bit = 1 << (used.register().full_register().number() % 16);
-                match used.access() {
-                    OpAccess::Write | OpAccess::CondWrite => written |= bit,
-                    _ => read |= bit & untouched,
-                }
-            }
-            untouched &= !written;
-            let is_call = instruction.mnemonic() == Mnemonic::Call;
-            let leaves =
-                is_jump(instruction) && graph.index_at(instruction.near_branch64()).is_none();
-            if is_call || leaves || instruction.is_jmp_near_indirect() {
-                let callee =
-                    layout.function_starting(layout.past_stub(instruction.near_branch_target()));
-                read |= untouched
-                    & match callee.filter(|_| depth > 0 && untouched != 0) {
-                        _ if layout
-                            .name_at(instruction.near_branch_target())
-                            .starts_with("runtime.morestack") =>
-                        {
-                            0
-                        }
-                        Some(callee) => registers_read(layout, callee, depth - 1),
-                        None => u16::MAX,
-                    };
-                untouched &= if is_call { 0 } else { u16::MAX };
+/// Move the blocks of each loop together, so that the loop settles before the code after it runs.
+/// `order` has each block before those that it leads to, but for loops. Gives each block's place.
+pub(super) fn gather_loops(graph: &Graph, order: &mut [usize]) -> Vec<usize> {
+    let (mut rank, mut predecessors) = (vec![0; order.len()], vec![Vec::new(); order.len()]);
+    for (position, &block) in order.iter().enumerate() {
+        rank[block] = position;
+        (graph.blocks[block].successors.iter()).for_each(|&next| predecessors[next].push(block));
+    }
+    let mut loop_of = vec![usize::MAX; order.len()];
+    for first in (0..order.len()).rev() {
+        let (mut pending, mut last) = (vec![order[first]], first);
+        while let Some(block) = pending.pop() {
+            if rank[block] >= first && std::mem::replace(&mut loop_of[block], first) != first {
+                last = last.max(rank[block]);
+                pending.extend(&predecessors[block]);
             }
         }
-        let next = graph.blocks[block]
-            .successors
-            .iter()
-            .filter(|_| untouched != 0);
-        pending.extend(next.map(|&next| (next, untouched)));
+        order[first..=last].sort_by_key(|&block| loop_of[block] != first);
+        (first..=last).for_each(|position| rank[order[position]] = position);
     }
-    read
-}
-
-/// False if a function overwrites rax after each of its calls of another, which so has no result.
-pub(super) fn may_use_result(layout: &Layout, caller: usize, callee: usize) -> bool {
-    let (mut factory, mut is_live, mut is_used) = (InstructionInfoFactory::new(), false, false);
-    layout
-        .program
-        .decode(&layout.program.functions[caller], |instruction, _| {
-            if is_live && instruction.mnemonic() != Mnemonic::Call {
-                let used = factory.info(instruction).used_registers().iter();
-                let mut accesses =
-                    used.filter(|used| used.register().full_register() == Register::RAX);
-                is_live = accesses.clone().next().is_none();
-                is_used |= accesses.any(|used| used.access() != OpAccess::Write);
-                is_used |= is_live && instruction.flow_control() != FlowControl::Next;
-            } else if instruction.flow_control() != FlowControl::Next {
-                is_used |= is_live && instruction.op0_register() == Register::RAX;
-                // A call through a register may be one of the callee too.
-                is_live =
-                    instruction.is_call_near_indirect() && !instruction.is_ip_rel_memory_operand();
-                index::mentions(layout, instruction, |address, how| {
-                    is_live |= index::resolve(layout, (address, how)).0 == layout.start_of(callee);
-                });
-                is_used |= is_live && instruction.mnemonic() != Mnemonic::Call;
-            }
-        });
-    is_used
+    rank
 }

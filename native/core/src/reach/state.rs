@@ -1,19 +1,28 @@
 //! The registers and memory of a function at one place, and how two paths merge there.
 
+use std::ops::Range;
+use std::sync::Arc;
+
 use iced_x86::{ConditionCode, Register};
 
 use super::branch::{Comparison, Outcome};
 use super::cells::{Cell, Cells, VECTORS, span};
-use super::cpus::{ALL, Cpus, Ways, group};
+use super::cpus::{ALL, Cpus, Ways};
+use super::index::number_of;
 use super::layout::Layout;
 use super::value::{Bits, Data, Doubt, Operation, Slot, Value, mask};
 
 const STACK: u64 = 0x7f00 << 32;
 /// Where a function's arguments on the stack start, above its return address.
 pub(super) const CALLER_STACK: u64 = STACK + 8;
+/// Made-up addresses for the structures that a function's callers lend it.
+pub(super) const LENT: Range<u64> = STACK + (1 << 32)..STACK + (2 << 32);
+pub(super) const POINTEES: usize = 256;
+/// Stands for the return address of a callee that is being walked, and so marks the end of its frame.
+pub(super) const RETURN: Value = Value::exactly(0x7c00 << 32);
 /// How far into a structure an answer is looked for, from the address that the code names.
 pub(super) const STRUCTURE_BYTES: u64 = 256;
-const STACK_ARGUMENTS: usize = 10;
+const STACK_ARGUMENTS: usize = 16;
 /// Further stores are forgotten, which keeps each step cheap.
 const MOST_CELLS: usize = 256;
 
@@ -28,6 +37,10 @@ pub(super) struct State {
     pub spent: u16,
     /// Answers were copied in a way that was not followed, so any part of the stack may hold one.
     pub is_smeared: bool,
+    /// The variables that are taken to hold their initial values still. See `Context::cached_by`.
+    pub unset: Option<Arc<[u64]>>,
+    /// How many branches on the way here a CPU could have taken either way.
+    pub forks: u32,
     pub flags: Comparison,
     pub memory: Cells,
 }
@@ -56,18 +69,45 @@ impl State {
             fresh: !0,
             spent: 0,
             is_smeared: false,
+            unset: None,
+            forks: 0,
             flags: Comparison::UNKNOWN,
             memory: Cells::default(),
         }
     }
 
     /// Set an argument or a result: a register, or from 16 on a word of the stack, counted from
-    /// `top`.
+    /// `top`, or from `POINTEES` on a field of what a register points to.
     pub fn pass(&mut self, number: usize, value: &Value, top: u64) {
         match number.checked_sub(16) {
             None => self.registers[number] = value.clone(),
-            Some(word) => self.store(top.saturating_add(8 * word as u64), 8, value),
+            Some(word @ ..STACK_ARGUMENTS) => {
+                self.store(top.saturating_add(8 * word as u64), 8, value)
+            }
+            Some(_) => {
+                let (register, bytes, offset) = (number % 16, number / 16 % 16, number / 256 - 1);
+                let structure = LENT.start + ((register as u64) << 24);
+                self.registers[register] = Value::exactly(structure);
+                self.store(structure + offset as u64, bytes, value);
+            }
         }
+    }
+
+    /// The readable answers in the structure on the stack that a register points to, numbered as
+    /// for `pass`.
+    pub fn pointees(&self, register: usize) -> impl Iterator<Item = (usize, Value)> {
+        let at = self.registers[register].exact().filter(|&at| at >= VECTORS);
+        let extent = at.map_or(0..0, |at| span(at, STRUCTURE_BYTES as usize));
+        let cells = self.memory.starting_in(extent.clone()).iter();
+        cells
+            .filter(|cell| cell.value.is_flags() && cell.value.is_readable())
+            .map(move |cell| {
+                let offset = (cell.address - extent.start) as usize;
+                (
+                    256 * (offset + 1) + 16 * cell.bytes + register,
+                    cell.value.clone(),
+                )
+            })
     }
 
     /// The answers and small numbers in the first words of the stack from `top`, numbered as for
@@ -87,6 +127,20 @@ impl State {
         let cells = self.memory.starting_in(span(at, STRUCTURE_BYTES as usize));
         let answers = (cells.iter()).filter(|cell| cell.value.is_flags() && cell.bytes < 8);
         answers.map(move |cell| ((cell.address - at) as u32, cell.bytes as u8))
+    }
+
+    /// How far up a callee that is lent this address of the stack may write. If the frame holds a
+    /// pointer past its own end, that is all the way.
+    pub fn end_of_frame(&self, address: u64) -> u64 {
+        let above = self.memory.starting_in(address..u64::MAX);
+        let Some(count) = above.iter().position(|cell| cell.value == RETURN) else {
+            return u64::MAX;
+        };
+        let end = above[count].address;
+        // The word below the return address is the saved frame pointer.
+        let mut own = above[..count].iter().filter(|cell| cell.address + 8 < end);
+        let points_up = own.any(|cell| cell.value.is_exactly(|at| (end..1 << 47).contains(&at)));
+        if points_up { u64::MAX } else { end }
     }
 
     pub fn get(&self, register: Register) -> Value {
@@ -139,6 +193,14 @@ impl State {
         }
     }
 
+    pub fn push(&mut self, value: &Value) {
+        let top = self.registers[RSP].with(Operation::Subtract, 8);
+        if let Some(top) = top.exact() {
+            self.store(top, 8, value);
+        }
+        self.registers[RSP] = top;
+    }
+
     /// Apply what one side of a branch shows about the size of a value to all its copies.
     pub fn narrow(&mut self, condition: ConditionCode, holds: bool) {
         let Some((data, limit)) = self.flags.limit(condition, holds) else {
@@ -172,16 +234,19 @@ impl State {
     pub fn merge(&mut self, other: &State, layout: &Layout, widen: bool) -> bool {
         let (own, others) = (self.ways.possible, other.ways.possible);
         let undecided = own & others & !(self.ways.steady & other.ways.steady);
-        let is_sure = (self.ways.sure, other.ways.sure) == (own, others);
+        let sides = (self.ways, other.ways);
         let mut changed = self.ways.or(other.ways) != self.ways;
         self.ways = self.ways.or(other.ways);
         self.fresh |= other.fresh;
+        self.forks = self.forks.max(other.forks);
+        changed |= self.unset.take_if(|_| other.unset.is_none()).is_some();
         self.spent |= other.spent;
         changed |= other.is_smeared && !self.is_smeared;
         self.is_smeared |= other.is_smeared;
         let mut merge = |old: &mut Value, own: Cpus, new: &Value, others: Cpus| {
             if old != new {
-                let merged = either(layout, (old, own), (new, others), undecided, is_sure);
+                let (own, others) = (sides.0.and(Ways::of(own)), sides.1.and(Ways::of(others)));
+                let merged = either(layout, (old, own), (new, others), undecided);
                 let merged = if widen && merged != *old {
                     merged.blurred()
                 } else {
@@ -238,50 +303,42 @@ impl State {
     }
 }
 
+/// Whether a value is what a register held when the function was called.
+pub(super) fn is_argument(value: &Value) -> bool {
+    matches!(value, Value::Data(data) if data.id < 16) || value.is_exactly(|at| LENT.contains(&at))
+}
+
 /// One of two values, as `cmov` and `setcc` choose it.
 pub(super) fn select(layout: &Layout, outcome: Outcome, then: &Value, otherwise: &Value) -> Value {
-    let sides = [(then, !outcome.fails), (otherwise, !outcome.holds)];
-    match either(
-        layout,
-        sides[0],
-        sides[1],
-        outcome.unsure,
-        outcome.unsure == 0,
-    ) {
+    let (then, otherwise) = ((then, outcome.side(true)), (otherwise, outcome.side(false)));
+    match either(layout, then, otherwise, outcome.unsure) {
         chosen @ Value::Among(..) => chosen,
-        _ if outcome.is_faint && then != otherwise => Value::Doubtful(Doubt::Faint),
+        _ if outcome.is_faint && then.0 != otherwise.0 => Value::Doubtful(Doubt::Faint),
         chosen => chosen,
     }
 }
 
 /// Merge two values, each with its CPUs. Unlike `Value::merge_paths`, this forgets no address.
-fn either(
-    layout: &Layout,
-    a: (&Value, Cpus),
-    b: (&Value, Cpus),
-    undecided: Cpus,
-    is_sure: bool,
-) -> Value {
-    let merged = a.0.merge_paths(a.1, b.0, b.1, undecided);
-    let numbers = a.0.numbers(a.1).chain(b.0.numbers(b.1));
-    let mut addresses = numbers.filter(|&(_, number)| layout.is_target(number));
-    let all = addresses.clone();
-    let is_kept = |(cpus, address): (Cpus, u64)| {
-        (merged.numbers(cpus)).any(|(on, number)| (on, number) == (cpus, address))
+fn either(layout: &Layout, a: (&Value, Ways), b: (&Value, Ways), undecided: Cpus) -> Value {
+    let merged = a.0.merge_paths(a.1.possible, b.0, b.1.possible, undecided);
+    let choices = a.0.choices(a.1).chain(b.0.choices(b.1));
+    let mut addresses: Vec<_> = choices.filter(|&(_, at)| layout.is_target(at)).collect();
+    let is_kept = |&(ways, address): &(Ways, u64)| {
+        (merged.numbers(ways.possible)).any(|number| number == (ways.possible, address))
     };
-    if addresses.all(is_kept) {
+    if addresses.iter().all(is_kept) {
         return merged;
     }
-    let mut among = group(all);
-    among.sort_unstable_by_key(|&(_, address)| address);
-    let is_unsure = |value: &Value| matches!(value, Value::Among(_, false) | Value::Doubtful(_));
-    Value::Among(among.into(), is_sure && !is_unsure(a.0) && !is_unsure(b.0))
-}
-
-pub(super) fn number_of(register: Register) -> Option<usize> {
-    register
-        .is_gpr()
-        .then(|| register.full_register().number() % 16)
+    addresses.sort_unstable_by_key(|&(_, address)| address);
+    addresses.dedup_by(|(ways, address), first| {
+        first.0 = if *address == first.1 {
+            first.0.or(*ways)
+        } else {
+            first.0
+        };
+        *address == first.1
+    });
+    Value::Among(addresses.into())
 }
 
 fn is_high_byte(register: Register) -> bool {

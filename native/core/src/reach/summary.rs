@@ -4,6 +4,7 @@ use super::cells::span;
 use super::context::{Context, Exchange};
 use super::conventions::{self, Entry};
 use super::cpus::{ALL, Cpus, Lineup};
+use super::dead_code::without_hidden_ways;
 use super::edges::{self, Edge, Edges};
 use super::follow::follow;
 use super::index::Index;
@@ -39,6 +40,7 @@ pub(crate) struct Summary {
     /// It puts answers where they are not followed exactly, or some of its code was not walked.
     pub(super) loses_answers: bool,
     pub(super) legacy_sse_functions: usize,
+    pub(super) is_go: bool,
     pub(super) is_module: bool,
     pub(super) is_program: bool,
     pub(super) is_unlinked: bool,
@@ -74,7 +76,10 @@ impl Summary {
                 .filter_map(|(at, entry)| Some((node_at(at)?, entry)))
                 .collect(),
             gives: gives(&context, &walked),
-            admitted: initializers.fold(ALL, |cpus, exit| cpus & exit.ways.sure),
+            admitted: initializers.fold(started_by_go(layout, &walked), |cpus, exit| {
+                cpus & exit.ways.sure
+            }),
+            is_go: layout.is_go,
             has_fallbacks: walked.values().flatten().any(|effects| effects.has_check)
                 || context.exported.iter().any(has_sse)
                 || (1..=FEW_FUNCTIONS).contains(&with_vex) && with_vex < context.exported.len(),
@@ -95,7 +100,7 @@ impl Summary {
                 .filter_map(|(name, at)| Some((name, node_at(at)?)))
                 .collect(),
         };
-        summary.keep_what_matters(nodes, imports);
+        summary.keep_what_matters(&context, imports);
         summary
     }
 
@@ -111,7 +116,8 @@ impl Summary {
     }
 
     /// Drop the nodes that lead to no feature and no import, and describe the rest.
-    fn keep_what_matters(&mut self, nodes: &Nodes, imports: bool) {
+    fn keep_what_matters(&mut self, context: &Context, imports: bool) {
+        let nodes = context.nodes;
         let Edges { edges, needs, .. } = &mut self.graph;
         let mut kept = vec![false; nodes.len()];
         let mut pending: Vec<_> = needs.iter().map(|need| need.node as usize).collect();
@@ -124,10 +130,17 @@ impl Summary {
                 pending.extend(into.map(|edge| edge.from as usize));
             }
         }
+        let is_plain = match needs.is_empty() && !imports {
+            true => Vec::new(),
+            false => without_hidden_ways(context.layout, context.index),
+        };
         let mut numbers = vec![None; nodes.len()];
         for node in (0..nodes.len()).filter(|&node| kept[node]) {
             numbers[node] = Some(self.nodes.len() as u32);
-            self.nodes.push(nodes.describe(node));
+            self.nodes.push(Node {
+                has_no_hidden_way: is_plain.get(node) == Some(&true),
+                ..nodes.describe(node)
+            });
         }
         let renumber = |node: &mut u32| numbers[*node as usize].map(|new| *node = new).is_some();
         edges.retain_mut(|edge| renumber(&mut edge.to) && renumber(&mut edge.from));
@@ -138,6 +151,15 @@ impl Summary {
         self.entries.retain_mut(|(node, _)| renumber(node));
         self.exports.retain_mut(|(_, node)| renumber(node));
     }
+}
+
+/// The CPUs on which Go's runtime is sure to start. That of a build for a level ends on the others.
+fn started_by_go(layout: &Layout, walked: &Walked) -> Cpus {
+    let calls = walked.values().flatten().flat_map(|effects| &effects.calls);
+    let mut starts = calls.filter(|call| {
+        layout.is_go && layout.name_at(call.target).starts_with("runtime.schedinit")
+    });
+    starts.next().map_or(ALL, |call| call.ways.sure)
 }
 
 fn entries(layout: &Layout, exports: &[(Box<str>, u64)]) -> Vec<(u64, Entry)> {

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::cpus::{ALL, Cpus, group};
+use super::cpus::{ALL, Cpus, OLDEST, Ways, group};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Bits {
@@ -154,9 +154,8 @@ pub(super) enum Value {
     /// The same on every CPU.
     Plain(Bits),
     Data(Data),
-    /// It may point at one of these addresses or past it, each on the CPUs given. The flag says
-    /// that only data chose between them.
-    Among(Arc<Vec<(Cpus, u64)>>, bool),
+    /// It may point at one of these addresses or past it, each on the CPUs given.
+    Among(Arc<Vec<(Ways, u64)>>),
     /// It may be an answer, of which nothing can be read.
     Doubtful(Doubt),
     Cpu(Arc<Lanes>),
@@ -243,11 +242,6 @@ impl Value {
         self.exact().is_some_and(test)
     }
 
-    /// Whether it is what a register held when the function was called.
-    pub fn is_argument(&self) -> bool {
-        matches!(self, Value::Data(data) if data.id < 16)
-    }
-
     pub fn is_by_cpu(&self) -> bool {
         matches!(self, Value::Cpu(_))
     }
@@ -272,6 +266,13 @@ impl Value {
     /// Whether it is flags, and known to differ between CPUs.
     pub fn is_read(&self) -> bool {
         self.is_flags() && self.parts().count() > 1
+    }
+
+    /// Whether some of its bits are known to differ between CPUs, or the oldest has none hidden.
+    pub fn is_readable(&self) -> bool {
+        let any = |bits: fn(Bits) -> u64| self.parts().fold(0, |all, part| all | bits(part.1));
+        let differs = any(|bits| bits.value) & any(|bits| !bits.most()) != 0;
+        self.is_by_cpu() && !self.is_tinged() && (differs || self.on(OLDEST).hidden == 0)
     }
 
     /// Whether it is all about the CPU, as opposed to data that some CPUs compute another way.
@@ -379,13 +380,18 @@ impl Value {
     }
 
     /// Each number that it may be, with those of these CPUs on which it may.
-    pub fn numbers(&self, among: Cpus) -> impl Iterator<Item = (Cpus, u64)> + Clone {
+    pub fn choices(&self, among: Ways) -> impl Iterator<Item = (Ways, u64)> + Clone {
         let listed = match self {
-            Value::Among(addresses, _) => &addresses[..],
+            Value::Among(addresses) => &addresses[..],
             _ => &[],
         };
-        let exact = (self.parts()).filter_map(|(cpus, bits)| Some((cpus, bits.exact()?)));
+        let exact = (self.parts()).filter_map(|(cpus, bits)| Some((Ways::of(cpus), bits.exact()?)));
         let all = exact.chain(listed.iter().copied());
-        all.filter_map(move |(cpus, number)| (cpus & among != 0).then_some((cpus & among, number)))
+        all.map(move |(ways, number)| (ways.and(among), number))
+            .filter(|(ways, _)| ways.possible != 0)
+    }
+
+    pub fn numbers(&self, among: Cpus) -> impl Iterator<Item = (Cpus, u64)> + Clone {
+        (self.choices(Ways::of(among))).map(|(ways, number)| (ways.possible, number))
     }
 }

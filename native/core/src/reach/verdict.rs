@@ -211,6 +211,9 @@ impl Judge<'_> {
             {
                 "Only an export leads to it, and nothing that was scanned uses that.".into()
             }
+            (Reach::Guarded, Source::Nowhere) if self.joined.at(place).possible == 0 => {
+                "Nothing in the file calls it or takes its address, other than dead code.".into()
+            }
             (Reach::Guarded, _) => {
                 format!("Every way to it passes a CPU check that ensures {feature}.")
             }
@@ -327,6 +330,8 @@ fn explain(condition: Condition) -> &'static str {
         Condition::MayBeUnused => {
             "It is reached from an export that nothing scanned uses, but that a plug-in may."
         }
-        Condition::Refusal => "An initializer checks the CPU, and may end the program first.",
+        Condition::Refusal => {
+            "The program checks the CPU as it starts, and may end before it gets here."
+        }
     }
 }

@@ -3,21 +3,24 @@
 use std::cell::OnceCell;
 use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
+use std::sync::Arc;
 
-use iced_x86::{ConditionCode, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind};
+use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind};
 
-use super::branch::{Comparison, Outcome};
-use super::calls::{SMALL_BYTES, Site, result_registers};
-use super::cells::VECTORS;
-use super::context::Context;
+use super::branch::Outcome;
+use super::calls::Site;
+use super::cells::{Cell, VECTORS};
+use super::context::{CHOOSING_DISTANCE, Context, Stage};
 use super::conventions;
 use super::cpus::{ALL, Cpus, Ways};
 use super::effects::{Call, Effects, Use};
 use super::index::{self, How};
+use super::layout::Layout;
 use super::machine::Step;
-use super::routes::{Routes, returns_of_cold_part};
-use super::state::{CALLER_STACK, RAX, RSP, State};
-use super::value::{Data, Operation, Slot, Value};
+use super::routes::{Routes, cut_after_last_calls, gather_loops, returns_of_cold_part};
+use super::state::{CALLER_STACK, RAX, RETURN, RSP, State};
+use super::usage::result_registers;
+use super::value::{Data, Slot, Value};
 use crate::flow::Graph;
 
 /// Stands among the features for code that a program makes or loads as data.
@@ -25,6 +28,7 @@ pub(super) const CODE_FROM_DATA: &str = "code-from-data";
 /// These keep the work linear in the size of the function.
 const STEPS_PER_INSTRUCTION: usize = 24;
 const STEPS_FOR_CALLEES: usize = 60_000;
+const MOST_TURNS: usize = 512;
 const MOST_DEPTH: usize = 4;
 const VISITS_BEFORE_WIDENING: u32 = 3;
 
@@ -40,6 +44,11 @@ pub(super) fn walk(context: &Context, function: usize) -> Option<Effects> {
         steps: STEPS_FOR_CALLEES + STEPS_PER_INSTRUCTION * body.graph.instructions.len(),
         depth: 0,
         noting: true,
+        cached: context.cached_by(function).into(),
+        has_tested_cache: false,
+        reached: BTreeSet::new(),
+        trusts_constants: context.near_check.contains(&function)
+            || context.is_go_initializer(function),
         is_resolver: context
             .layout
             .is_resolver(context.layout.start_of(function)),
@@ -48,23 +57,59 @@ pub(super) fn walk(context: &Context, function: usize) -> Option<Effects> {
     for (register, value) in context.known.arguments.get(&function).into_iter().flatten() {
         entry.pass(*register, value, CALLER_STACK);
     }
-    let is_small = context.layout.size_of(function) <= SMALL_BYTES;
-    if let Some(exit) = walker.run(&body, entry) {
-        walker.effects.note_variables(&exit, |_| true);
-        let results = result_registers(context.layout).iter();
-        // Any other value in such a register is likely left over, in a function with no result.
-        let is_result = |&&n: &&usize| {
-            exit.fresh >> n & 1 != 0 && exit.spent >> n & 1 == 0
-                || exit.registers[n].varying() != 0 && exit.registers[n].is_flags()
-                || is_small
+    let (cached, mut exits) = (walker.cached.clone(), Vec::new());
+    if !cached.is_empty() {
+        let unset = Some(cached.clone());
+        exits.extend(walker.run(
+            &body,
+            State {
+                unset,
+                ..entry.clone()
+            },
+        ));
+        if !walker.has_tested_cache {
+            // It does not expect to find them unset, so another function may always set them first.
+            walker.effects.doubt_all();
+        }
+        // A later call would read a cache that is not known yet, and so blur the answer.
+        let is_new = |cell: &Cell| {
+            cell.value.is_flags()
+                && cached.contains(&cell.address)
+                && context.known.variables.at(cell.address).is_none()
         };
-        let results = results
-            .filter(is_result)
-            .map(|&number| (number, exit.registers[number].clone()));
+        walker.effects.is_stale = context.stage == Stage::Readable
+            && exits
+                .iter()
+                .any(|exit| exit.memory.all().iter().any(is_new));
+    }
+    if !walker.effects.is_stale {
+        exits.extend(walker.run(&body, entry));
+    }
+    let unreached = if walker.has_dead_code(&body) {
+        Ways::of(0)
+    } else {
+        Ways::ALL.unsure()
+    };
+    for block in 0..body.order.len() {
+        if !walker.reached.contains(&block) {
+            walker.note_all(&body.graph, body.graph.block(block), unreached);
+        }
+    }
+    exits
+        .iter()
+        .for_each(|exit| walker.effects.note_variables(exit, |_| true));
+    if let Some(exit) = merged(context, exits) {
+        let results = result_registers(context.layout).iter();
+        let results = results.map(|&number| (number, exit.registers[number].clone()));
         // Go returns arrays on the stack.
-        let on_stack = exit
-            .words_on_stack(CALLER_STACK)
-            .filter(|_| context.layout.is_go);
+        let given = context
+            .known
+            .arguments
+            .get(&function)
+            .map_or(&[][..], |given| given);
+        let is_result =
+            |word: &(usize, Value)| context.layout.is_go && given.iter().all(|g| g.1 != word.1);
+        let on_stack = exit.words_on_stack(CALLER_STACK).filter(is_result);
         walker.effects.exit = Some((exit.ways, results.chain(on_stack).collect()));
     }
     (walker.steps > 0).then_some(walker.effects)
@@ -84,10 +129,11 @@ struct Body<'b> {
 impl<'b> Body<'b> {
     fn new(context: &Context<'b>, function: usize) -> Self {
         let program = context.layout.program;
-        let graph = Graph::new(program, &program.functions[function]);
-        let (order, has_way) = graph.forward_order();
-        let mut rank = vec![0; order.len()];
-        (order.iter().enumerate()).for_each(|(position, &block)| rank[block] = position);
+        let mut graph = Graph::new(program, &program.functions[function]);
+        let (_, has_way) = graph.forward_order();
+        cut_after_last_calls(context.layout, context.index, &mut graph);
+        let (mut order, _) = graph.forward_order();
+        let rank = gather_loops(&graph, &mut order);
         Body {
             graph,
             order,
@@ -103,6 +149,8 @@ impl<'b> Body<'b> {
 struct Arrival {
     state: Option<Box<State>>,
     visits: u32,
+    /// `State::forks` at the last visit.
+    forks: u32,
     /// No way to it was found, as for a landing pad.
     is_stray: bool,
     /// The CPUs at each check whose two sides meet again here.
@@ -115,9 +163,20 @@ struct Arrival {
 }
 
 impl Arrival {
+    /// Says whether that changed anything.
+    fn add(&mut self, state: State, layout: &Layout, widen: bool) -> bool {
+        match &mut self.state {
+            Some(known) => known.merge(&state, layout, widen),
+            none => none.replace(state.into()).is_none(),
+        }
+    }
+
     fn state(&self) -> Option<State> {
         let mut state = State::clone(self.state.as_ref()?);
-        state.ways.sure &= if self.is_checked { self.direct } else { ALL };
+        if self.is_checked {
+            state.ways.sure &= self.direct;
+            state.ways.plain &= self.direct;
+        }
         state.ways = state
             .ways
             .or(self.rejoined.and(Ways::of(state.ways.possible)));
@@ -134,6 +193,8 @@ struct Onward {
     lost: Option<State>,
     /// If the block ends in a conditional branch, how that turns out and who gets to it.
     branch: Option<(Outcome, Ways)>,
+    /// See `Ways::plain`.
+    is_on_flag: bool,
 }
 
 struct Walker<'w> {
@@ -148,6 +209,12 @@ struct Walker<'w> {
     /// Notes are taken in a last pass, once the states have settled.
     noting: bool,
     is_resolver: bool,
+    trusts_constants: bool,
+    /// See `Context::cached_by`.
+    cached: Arc<[u64]>,
+    has_tested_cache: bool,
+    /// The blocks of the function itself that have been noted.
+    reached: BTreeSet<usize>,
 }
 
 impl<'w> Walker<'w> {
@@ -156,16 +223,10 @@ impl<'w> Walker<'w> {
         let noting = std::mem::replace(&mut self.noting, false);
         let (arrivals, exit) = self.settle(body, entry)?;
         self.noting = noting;
-        let is_dead = self.depth == 0 && self.has_dead_code(body);
-        let unreached = if is_dead {
-            Ways::of(0)
-        } else {
-            Ways::ALL.unsure()
-        };
         for &block in body.order.iter().filter(|_| noting) {
-            match arrivals[block].state() {
-                Some(state) => drop(self.run_block(&body.graph, block, state)),
-                None => self.note_all(&body.graph, body.graph.block(block), unreached),
+            if let Some(state) = arrivals[block].state() {
+                self.reached.extend((self.depth == 0).then_some(block));
+                self.run_block(&body.graph, block, state);
             }
         }
         exit
@@ -178,6 +239,7 @@ impl<'w> Walker<'w> {
         let mut arrivals = vec![Arrival::default(); count + 1];
         let (mut pending, mut exits) = (BTreeSet::new(), vec![None; count]);
         let mut lost: Option<State> = None;
+        let (mut earlier, mut earlier_exits, mut turns, mut last) = (Vec::new(), Vec::new(), 0, 0);
         let from_side = State {
             ways: Ways::ALL.unsure(),
             ..entry.clone()
@@ -193,6 +255,21 @@ impl<'w> Walker<'w> {
             .filter(|&block| is_alive && !body.has_way[block] && !is_padding(graph.block(block)));
         while self.steps > 0 && count > 0 {
             for (block, state) in next.drain(..) {
+                // A loop in which every branch was decided, such as one over a table of features, is
+                // run a turn at a time. The turns are merged only for the notes.
+                let is_unrolled = body.rank[block] <= last
+                    && turns < MOST_TURNS
+                    && arrivals[block].visits == 1
+                    && arrivals[block].forks == state.forks
+                    && pending.range(..=last).next().is_none();
+                if is_unrolled {
+                    turns += 1;
+                    for &inner in &body.order[body.rank[block]..=last] {
+                        earlier.extend(arrivals[inner].state.take().map(|state| (inner, *state)));
+                        earlier_exits.extend(exits[inner].take().map(|exit: Box<State>| *exit));
+                        arrivals[inner].visits = 0;
+                    }
+                }
                 let arrival = &mut arrivals[block];
                 let direct = if is_by_data {
                     0
@@ -200,17 +277,12 @@ impl<'w> Walker<'w> {
                     state.ways.sure & !arrival.direct
                 };
                 arrival.direct |= direct;
-                let is_changed = match &mut arrival.state {
-                    // Too little is known in a stray block to let it spoil what is known elsewhere.
-                    Some(_) if is_stray && !arrival.is_stray => false,
-                    Some(known) => {
-                        known.merge(&state, layout, arrival.visits > VISITS_BEFORE_WIDENING)
-                    }
-                    none => {
-                        (*none, arrival.is_stray) = (Some(state.into()), is_stray);
-                        true
-                    }
-                };
+                if arrival.state.is_none() {
+                    arrival.is_stray = is_stray;
+                }
+                // Too little is known in a stray block to let it spoil what is known elsewhere.
+                let is_changed = (!is_stray || arrival.is_stray)
+                    && arrival.add(state, layout, arrival.visits > VISITS_BEFORE_WIDENING);
                 pending.extend((is_changed || direct != 0).then_some(body.rank[block]));
             }
             let Some(block) = pending.pop_first().map(|position| body.order[position]) else {
@@ -223,7 +295,10 @@ impl<'w> Walker<'w> {
                 continue;
             };
             arrivals[block].visits += 1;
-            let onward = self.run_block(graph, block, arrivals[block].state()?);
+            last = body.rank[block];
+            let state = arrivals[block].state()?;
+            arrivals[block].forks = state.forks;
+            let onward = self.run_block(graph, block, state);
             (next, is_stray) = (onward.blocks, arrivals[block].is_stray);
             exits[block] = onward.exit.filter(|_| !is_stray).map(Box::new);
             if let Some(state) = onward.lost.filter(|_| !is_stray) {
@@ -234,12 +309,17 @@ impl<'w> Walker<'w> {
                 known.ways.sure = sure;
             }
             let check = onward.branch.filter(|(outcome, _)| outcome.is_about_cpu());
-            is_by_data = onward.branch.is_some() && check.is_none();
-            if let Some((outcome, ways)) = check {
+            is_by_data = onward.branch.is_some()
+                && check.is_none()
+                && next.len() + usize::from(exits[block].is_some()) > 1;
+            let is_on_flag = onward.is_on_flag
+                && self.depth == 0
+                && self.context.distance(self.function) <= CHOOSING_DISTANCE;
+            if let Some((outcome, ways)) = check.or(onward.branch.filter(|_| is_on_flag)) {
                 let routes =
                     (body.routes).get_or_init(|| Routes::new(layout, self.context.index, graph));
-                let meeting = routes.meeting(block, !outcome.is_faint);
-                for (side, state) in next.iter_mut().filter(|_| !outcome.is_faint) {
+                let meeting = routes.meeting(block, !outcome.is_faint && !is_on_flag);
+                for (side, state) in next.iter_mut().filter(|_| !outcome.is_faint && !is_on_flag) {
                     let side = past_jump(graph, *side);
                     arrivals[side].is_checked |= Some(side) != meeting;
                     // The side that goes on meets no other, so its values tell nothing of the
@@ -252,7 +332,11 @@ impl<'w> Walker<'w> {
                 if let Some(meeting) = meeting {
                     let (old, ways) = (
                         arrivals[meeting].rejoined,
-                        ways.and(Ways::of(outcome.unsure)),
+                        ways.and(Ways::of(if is_on_flag {
+                            ways.plain
+                        } else {
+                            outcome.unsure
+                        })),
                     );
                     arrivals[meeting].rejoined = old.or(ways);
                     if old.or(ways) != old && arrivals[meeting].state.is_some() {
@@ -261,10 +345,15 @@ impl<'w> Walker<'w> {
                 }
             }
         }
-        arrivals[count].state = exits.into_iter().flatten().reduce(|mut all, exit| {
-            all.merge(&exit, layout, false);
-            all
-        });
+        for (block, state) in earlier {
+            arrivals[block].add(state, layout, false);
+        }
+        let exits = exits
+            .into_iter()
+            .flatten()
+            .map(|exit| *exit)
+            .chain(earlier_exits);
+        arrivals[count].state = merged(self.context, exits).map(Box::new);
         let exit = arrivals[count].state();
         Some((arrivals, exit))
     }
@@ -417,21 +506,46 @@ impl<'w> Walker<'w> {
         // A callee's tests of its arguments are decided, and so are those of `cpuid`'s highest
         // leaf. Other constants are not trusted that far, as a store through a pointer may have
         // changed them.
-        let is_check = outcome.is_about_cpu();
-        let trusts_constants = self.depth > 0 || self.context.near_check.contains(&self.function);
-        let decides = is_check || trusts_constants && !state.flags.left.may_be_answer();
-        let first_time = is_check
-            .then(|| self.side_before_check(&state, condition))
-            .flatten();
+        let (is_check, flags) = (outcome.is_about_cpu(), &state.flags);
+        let holds_left = |&at: &u64| match state.unset {
+            Some(_) => {
+                flags.left == flags.right.low(flags.bytes)
+                    && (1..=flags.bytes)
+                        .any(|bytes| flags.left == self.context.layout.initial(at, bytes))
+            }
+            None => self
+                .context
+                .known
+                .variables
+                .at(at)
+                .is_some_and(|cell| cell.value == flags.left),
+        };
+        let tests_cache = self.cached.iter().any(holds_left);
+        self.has_tested_cache |= tests_cache;
+        // Where a test of whether the check has run yet is decided, another walk takes its other side.
+        let decides = is_check
+            || self.depth > 0
+            || match flags.left.may_be_answer() {
+                true => tests_cache,
+                false => self.trusts_constants || state.unset.is_some(),
+            };
         self.effects.has_check |= is_check && self.noting && !outcome.is_faint;
+        let is_on_flag = !is_check
+            && outcome.holds | outcome.fails != ALL
+            && flags.may_test_flag(condition)
+            && !matches!(flags.left, Value::Data(Data { slot: Slot::Variable(at), .. }) if self.context.is_never_set(at));
         let mut onward = Onward {
+            is_on_flag,
             branch: Some((outcome, state.ways)),
             ..Onward::default()
         };
         for (holds, mut state) in [(false, state.clone()), (true, state)] {
-            if decides && first_time != Some(holds) {
+            state.forks +=
+                u32::from(!decides || state.ways.possible & !(outcome.holds | outcome.fails) != 0);
+            if decides {
                 state.ways = state.ways.and(outcome.side(holds));
             }
+            state.ways.plain &= if is_on_flag { 0 } else { ALL };
             state.narrow(condition, holds);
             if holds {
                 self.note_all(graph, std::slice::from_ref(jump), state.ways);
@@ -447,28 +561,6 @@ impl<'w> Walker<'w> {
         onward
     }
 
-    /// If this tests a variable that the function goes on to set, the side that every CPU takes
-    /// while the variable still has its initial value.
-    fn side_before_check(&self, state: &State, condition: ConditionCode) -> Option<bool> {
-        let context = self.context;
-        let mentions = &context.index.outlines[self.function].mentions;
-        let is_tested = |&&(at, how): &&(u64, How)| {
-            how == How::Store
-                && mentions.binary_search(&(at, How::Load)).is_ok()
-                && state.memory.at(at).is_none()
-                && (context.known.variables.at(at))
-                    .is_some_and(|cell| cell.value == state.flags.left)
-        };
-        let (address, _) = mentions.iter().find(is_tested)?;
-        let left = context.layout.initial(*address, state.flags.bytes);
-        let outcome = Comparison {
-            left,
-            ..state.flags.clone()
-        }
-        .outcome(condition);
-        (outcome.holds | outcome.fails == ALL).then_some(outcome.holds == ALL)
-    }
-
     fn jump_indirectly(&mut self, graph: &Graph, block: usize, mut state: State) -> Onward {
         let (mut onward, instructions) = (Onward::default(), graph.block(block));
         let Some((jump, before)) = instructions.split_last() else {
@@ -476,6 +568,7 @@ impl<'w> Walker<'w> {
         };
         let target = self.step(&mut state, jump).read(0);
         let mut rest = state.clone();
+        rest.ways.plain = 0;
         let inside = |(cpus, address)| Some((cpus, graph.index_at(address)?));
         for (cpus, index) in target
             .numbers(state.ways.possible)
@@ -583,10 +676,7 @@ impl<'w> Walker<'w> {
         let Some(target) = site.pointer.exact() else {
             return;
         };
-        let is_mapper = conventions::MAPPERS
-            .split_whitespace()
-            .any(|name| name == site.name);
-        if is_mapper
+        if conventions::MAPPERS.contains(&site.name)
             && self.depth == 0
             && conventions::maps_code(site.name, |n| site.argument(state, n))
         {
@@ -600,6 +690,7 @@ impl<'w> Walker<'w> {
             .cloned()
             .collect();
         effects.calls.push(Call {
+            caller: self.function,
             target,
             ways,
             arguments,
@@ -611,9 +702,10 @@ impl<'w> Walker<'w> {
     fn enter(&mut self, callee: usize, call: &Instruction, mut state: State) -> State {
         let body = self.callees.entry(callee);
         let body = Rc::clone(body.or_insert_with(|| Body::new(self.context, callee).into()));
-        let top = state.registers[RSP].clone();
+        self.trusts_constants |= self.context.index.outlines[callee].asks_cpu;
+        let (top, plain) = (state.registers[RSP].clone(), state.ways.plain);
         if call.mnemonic() == Mnemonic::Call {
-            state.registers[RSP] = top.with(Operation::Subtract, 8);
+            state.push(&RETURN);
         }
         self.depth += 1;
         let exit = self.run(&body, state.clone());
@@ -627,9 +719,17 @@ impl<'w> Walker<'w> {
         if let Some(top) = top.exact() {
             (exit.memory).retain(|cell| cell.address < VECTORS || cell.address >= top);
         }
+        exit.ways.plain = plain & exit.ways.sure;
         (exit.registers[RSP], exit.fresh) = (top, 0);
         exit
     }
+}
+
+fn merged(context: &Context, states: impl IntoIterator<Item = State>) -> Option<State> {
+    states.into_iter().reduce(|mut all, state| {
+        all.merge(&state, context.layout, false);
+        all
+    })
 }
 
 /// The state in a block that is entered in some way that was not found.

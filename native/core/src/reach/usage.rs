@@ -1,0 +1,179 @@
+//! Which registers and words of the stack carry a function's arguments and results. The others
+//! hold leftovers, which must not be followed as answers.
+
+use iced_x86::{
+    FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
+};
+
+use super::index::{self, How, number_of};
+use super::layout::Layout;
+use super::state::{RAX, RBX, RCX, RDI, RDX, RSI};
+use crate::flow::{Graph, is_jump};
+
+/// How many calls deep an argument is followed to where it is read.
+const MOST_DEPTH: u32 = 2;
+
+/// The registers of the first arguments, in order. Those of System V include those of Windows.
+pub(super) fn argument_registers(layout: &Layout) -> &'static [usize] {
+    match layout.is_go {
+        true => &[RAX, RBX, RCX, RDI, RSI, 8, 9, 10, 11],
+        false => &[RDI, RSI, RDX, RCX, 8, 9],
+    }
+}
+
+pub(super) fn result_registers(layout: &Layout) -> &'static [usize] {
+    match layout.is_go {
+        true => &[RAX, RBX, RCX, RDI],
+        false => &[RAX, RDX],
+    }
+}
+
+fn bits(registers: &[usize]) -> u16 {
+    registers.iter().map(|number| 1 << number).sum()
+}
+
+fn graph_of<'g>(layout: &Layout<'g>, function: usize) -> Graph<'g> {
+    Graph::new(layout.program, &layout.program.functions[function])
+}
+
+/// Where a call or a jump goes, past any stub. None where a register decides.
+fn target_of(layout: &Layout, instruction: &Instruction) -> Option<u64> {
+    let mut target = None;
+    index::mentions(layout, instruction, |address, how| {
+        target = (how == How::Call).then(|| index::resolve(layout, (address, how)).0);
+    });
+    target
+}
+
+/// A bit for each register that a function may read before it writes it.
+pub(super) fn registers_read(layout: &Layout, function: usize) -> u16 {
+    read_from(layout, &graph_of(layout, function), 0, 0, MOST_DEPTH)
+}
+
+/// A bit for each register that a function may read after its calls of another.
+pub(super) fn results_read(layout: &Layout, caller: usize, callee: usize) -> u16 {
+    let (graph, start) = (graph_of(layout, caller), layout.start_of(callee));
+    let results = bits(result_registers(layout));
+    let mut read = 0;
+    for (index, instruction) in graph.instructions.iter().enumerate() {
+        let is_call = instruction.mnemonic() == Mnemonic::Call;
+        // A call through a register may be one of the callee too.
+        read |= match target_of(layout, instruction).map_or(is_call, |target| target == start) {
+            false => 0,
+            true if is_call => read_from(layout, &graph, index + 1, 1 << RAX, 1),
+            true => results,
+        };
+    }
+    read & results
+}
+
+/// The registers that may be read before they are written, from one instruction on. A return reads
+/// those in `returned`.
+fn read_from(layout: &Layout, graph: &Graph, first: usize, returned: u16, depth: u32) -> u16 {
+    let (mut factory, mut read) = (InstructionInfoFactory::new(), 0);
+    let mut seen = vec![0; graph.blocks.len()];
+    let mut pending = Vec::from_iter(graph.instructions.get(first).map(|_| (first, u16::MAX)));
+    while let Some((start, mut untouched)) = pending.pop() {
+        let block = &graph.blocks[graph.block_of(start)];
+        for instruction in &graph.instructions[start..block.instructions.end] {
+            // Compilers push any register to align the stack.
+            let used = factory.info(instruction).used_registers().iter();
+            let mut written = 0;
+            for used in used.filter(|_| instruction.mnemonic() != Mnemonic::Push) {
+                let bit = number_of(used.register()).map_or(0, |number| 1 << number);
+                match used.access() {
+                    OpAccess::Write | OpAccess::CondWrite => written |= bit,
+                    _ => read |= bit & untouched,
+                }
+            }
+            untouched &= !(written | read);
+            let is_call = instruction.mnemonic() == Mnemonic::Call;
+            if instruction.flow_control() == FlowControl::Return {
+                read |= untouched & returned;
+            } else if is_call || leaves(graph, instruction) {
+                read |= untouched & read_by_callee(layout, instruction, depth);
+                untouched &= if is_call { 0 } else { u16::MAX };
+            }
+            if untouched == 0 {
+                break;
+            }
+        }
+        for &next in &block.successors {
+            let new = untouched & !seen[next];
+            seen[next] |= new;
+            pending.extend((new != 0).then_some((graph.blocks[next].instructions.start, new)));
+        }
+    }
+    read
+}
+
+fn leaves(graph: &Graph, instruction: &Instruction) -> bool {
+    instruction.is_jmp_near_indirect()
+        || is_jump(instruction) && graph.index_at(instruction.near_branch64()).is_none()
+}
+
+fn read_by_callee(layout: &Layout, instruction: &Instruction, depth: u32) -> u16 {
+    let target = target_of(layout, instruction);
+    match target.and_then(|at| layout.function_starting(at)) {
+        Some(callee) if index::grows_go_stack(layout.name_at(layout.start_of(callee))) => 0,
+        Some(callee) if depth > 0 => read_from(layout, &graph_of(layout, callee), 0, 0, depth - 1),
+        Some(_) => bits(argument_registers(layout)),
+        // No answer is followed into such a callee from further than its own caller.
+        None if instruction.mnemonic() == Mnemonic::Call => 0,
+        None => u16::MAX,
+    }
+}
+
+/// A bit for each of the first words above its return address that a function may read.
+pub(super) fn words_read(layout: &Layout, function: usize) -> u16 {
+    let (graph, mut read) = (graph_of(layout, function), 0);
+    let mut seen = vec![false; graph.blocks.len()];
+    // With how far rsp and rbp are from the first such word.
+    let mut pending = Vec::from_iter(graph.blocks.first().map(|_| (0, Some(-8), None)));
+    while let Some((block, mut top, mut frame)) = pending.pop() {
+        if std::mem::replace(&mut seen[block], true) {
+            continue;
+        }
+        for instruction in graph.block(block) {
+            let (mnemonic, target) = (instruction.mnemonic(), instruction.op0_register());
+            let base: Option<i64> = match instruction.memory_base() {
+                Register::RSP => top,
+                Register::RBP => frame,
+                _ => None,
+            };
+            let offset =
+                base.map(|at| at.saturating_add(instruction.memory_displacement64() as i64));
+            let is_store = mnemonic == Mnemonic::Mov && instruction.op0_kind() == OpKind::Memory;
+            if let Some(offset @ 0..128) = offset.filter(|_| !is_store) {
+                let words = match instruction.memory_size().size() {
+                    0 => u16::MAX,
+                    bytes => (1 << bytes.div_ceil(8).min(8)) - 1,
+                };
+                read |= words << (offset / 8);
+            }
+            let by =
+                |sign: i64| Some(top? + sign * instruction.try_immediate(1).ok()? as i32 as i64);
+            match (mnemonic, target) {
+                (Mnemonic::Push, _) => top = top.map(|top| top - 8),
+                (Mnemonic::Pop, _) => top = top.map(|top| top + 8),
+                (Mnemonic::Sub, Register::RSP) => top = by(-1),
+                (Mnemonic::Add, Register::RSP) => top = by(1),
+                (Mnemonic::Cmp | Mnemonic::Test, _) => {}
+                (_, Register::RSP) => top = None,
+                (_, Register::RBP) => {
+                    frame = top.filter(|_| instruction.op1_register() == Register::RSP)
+                }
+                // A tail call hands them all on.
+                (Mnemonic::Jmp, _) if top == Some(-8) && leaves(&graph, instruction) => read = !0,
+                _ => {}
+            }
+        }
+        pending.extend(
+            graph.blocks[block]
+                .successors
+                .iter()
+                .map(|&next| (next, top, frame)),
+        );
+    }
+    read
+}

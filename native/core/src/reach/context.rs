@@ -158,7 +158,7 @@ impl<'c> Context<'c> {
             let (start, callers) = (self.layout.start_of(function), self.callers(function));
             let has_others = self.exported.contains(&function)
                 || self.index.is_used(start, How::Address)
-                || self.layout.places_of(start).next().is_some()
+                || self.is_in_table(function)
                 || callers.clone().nth(FEW_USERS).is_some();
             let has_others = has_others && !self.is_go_initializer(function);
             let read = callers
@@ -323,6 +323,30 @@ impl<'c> Context<'c> {
     pub fn is_go_initializer(&self, function: usize) -> bool {
         let name = || self.layout.name_at(self.layout.start_of(function));
         self.layout.is_go && entry_of_go_function(name()) == Some(Entry::Initializer)
+    }
+
+    /// Whether data holds a function's address, other than in a word that code only names itself,
+    /// as it does those of the GOT.
+    pub fn is_in_table(&self, function: usize) -> bool {
+        let is_used =
+            |at| self.index.is_used(at, How::Address) || self.layout.places_of(at).next().is_some();
+        let is_export = |at| {
+            self.layout
+                .linkage
+                .exports
+                .iter()
+                .any(|export| export.address == at)
+        };
+        self.layout
+            .places_of(self.layout.start_of(function))
+            .any(|place| {
+                let table = self
+                    .nodes
+                    .table_holding(place)
+                    .map(|table| self.nodes.extent(table).start);
+                self.layout.is_variable(place)
+                    || table.is_some_and(|at| is_used(at) || is_export(at))
+            })
     }
 
     pub fn callers(&self, function: usize) -> impl Iterator<Item = usize> + Clone {

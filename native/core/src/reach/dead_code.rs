@@ -29,6 +29,8 @@ pub(super) fn without_hidden_ways(layout: &Layout, index: &Index) -> Vec<bool> {
     let starts: FxHashMap<_, _> = (0..is_plain.len())
         .map(|f| (layout.start_of(f), f))
         .collect();
+    let functions = &layout.program.functions;
+    let code = functions.first().map_or(0, |f| f.start)..functions.last().map_or(0, |f| f.end);
     let mut hidden = Vec::from_iter(layout.resolvers.iter().copied());
     for section in layout
         .linkage
@@ -39,7 +41,11 @@ pub(super) fn without_hidden_ways(layout: &Layout, index: &Index) -> Vec<bool> {
         let extent = section.extent.start.next_multiple_of(4)..section.extent.end;
         for (place, offset) in extent.clone().step_by(4).zip(offsets_from(extent.start)) {
             let target = place.wrapping_add_signed(offset);
-            match starts.get(&target) {
+            match code
+                .contains(&target)
+                .then(|| starts.get(&target))
+                .flatten()
+            {
                 Some(&function) if is_unwind_entry(place) => is_plain[function] = true,
                 Some(_) => hidden.push(target),
                 None => {}

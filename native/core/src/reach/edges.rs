@@ -27,6 +27,10 @@ pub(super) enum Obstacle {
     /// It is a module's method, and another method tells the module's user about the CPU.
     HostChooses,
     LostPointer,
+    /// The address may only be compared with a pointer.
+    Compared,
+    /// The word may be no part of the table, or no pointer.
+    Neighbor,
     Unwalked,
     /// It leads from plain code to code with a feature, where an answer may have gone unnoticed.
     UnseenChoice,
@@ -109,7 +113,11 @@ pub(super) fn build(context: &Context, walked: &Walked) -> Edges {
             Some(Some(effects)) if !effects.is_stale => builder.add_walked(function, effects),
             other => {
                 let mut passage = Passage::FREE.unless(other.map(|_| Obstacle::Unwalked));
-                passage.ways.plain &= if outline.has_branch { 0 } else { ALL };
+                passage.ways.plain &= if outline.has_branch || outline.has_indirect_call {
+                    0
+                } else {
+                    ALL
+                };
                 for &(address, how) in &outline.mentions {
                     let is_main = starters.contains(&function)
                         && context.layout.function_starting(address).is_some();
@@ -202,7 +210,11 @@ impl Builder<'_> {
             // A table that holds a check, as in `{is_supported, run}`, is used as that check says.
             let oracles = &self.context.known.oracles;
             let has_check = oracles.contains(&extent.start);
-            for &(place, target) in layout.pointers_in(extent.clone()) {
+            let pointers = layout.pointers_in(extent.clone());
+            let is_slot = |(place, _): &(u64, u64)| layout.program.image.slots.contains_key(place);
+            // Text is not aligned, and each word of the GOT stands alone.
+            let runs_on = extent.start % 8 != 0 || pointers.iter().any(is_slot);
+            for &(place, target) in pointers {
                 let offset = (place - extent.start) as u32;
                 // Objects point 16 bytes into a C++ vtable.
                 let slots = [
@@ -211,6 +223,11 @@ impl Builder<'_> {
                     Slot::Field(offset.wrapping_sub(16)),
                 ];
                 let obstacle = match () {
+                    () if runs_on && offset > 0 => Some(Obstacle::Neighbor),
+                    // Go's data has no relocations, and many numbers that look like addresses.
+                    () if layout.is_go && nodes.table_holding(target).is_some() => {
+                        Some(Obstacle::Neighbor)
+                    }
                     () if oracles.contains(&target) => None,
                     () if methods.holds_method(place) => {
                         tells_host.then_some(Obstacle::HostChooses)
@@ -254,7 +271,9 @@ impl Builder<'_> {
                 Use::Left => self.control(address, Slot::Other),
                 Use::Lost => lost.or(self.control(address, Slot::Other)),
             };
-            let passage = Passage::new(ways).unless(obstacle);
+            let mut passage = Passage::new(ways).unless(obstacle);
+            // An index into a table chooses just as a branch does.
+            passage.ways.plain &= if how == Use::Lost { 0 } else { ALL };
             match self.row(&chosen, address).filter(|_| how != Use::Lost) {
                 Some(row) => row
                     .iter()
@@ -285,6 +304,11 @@ impl Builder<'_> {
         let holder = layout.function_holding(address);
         match how {
             How::Store => {}
+            How::Address
+                if holder.is_some() && index.outlines[function].compared.contains(&address) =>
+            {
+                self.add_edge(function, address, passage.unless(Some(Obstacle::Compared)))
+            }
             How::Address => self.add_edge(
                 function,
                 address,

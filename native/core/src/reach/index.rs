@@ -23,6 +23,8 @@ pub(super) enum How {
 pub(super) struct Outline {
     /// Sorted.
     pub mentions: Vec<(u64, How)>,
+    /// The mentions that it compares a pointer with, which need not call them.
+    pub compared: Vec<u64>,
     /// The fields that it reads through a pointer. Sorted.
     pub fields: Vec<Field>,
     /// The first instruction with each feature, and of each wide width.
@@ -276,7 +278,19 @@ fn outline(layout: &Layout, function: usize) -> Outline {
             outline.mentions.push((at, how_of(instruction)));
         }
         let register = instruction.op0_register();
-        if let Some(number) = number_of(register).filter(|_| mnemonic != Mnemonic::Test) {
+        if mnemonic == Mnemonic::Cmp {
+            let held = [register, instruction.op1_register()].map(|r| pointing[number_of(r)?]);
+            let compared = held
+                .into_iter()
+                .chain([named])
+                .flatten()
+                .map(|m| resolve(layout, m));
+            (outline.compared)
+                .extend(compared.filter_map(|(at, how)| (how == How::Address).then_some(at)));
+        }
+        if let Some(number) =
+            number_of(register).filter(|_| !matches!(mnemonic, Mnemonic::Test | Mnemonic::Cmp))
+        {
             pointing[number] = named.filter(|_| matches!(mnemonic, Mnemonic::Lea | Mnemonic::Mov));
         } else if mnemonic == Mnemonic::Call || !falls_through(instruction) {
             pointing[..3].fill(None);

@@ -7,7 +7,7 @@ use super::calls::SMALL_BYTES;
 use super::cells::{Cell, Cells, span};
 use super::context::{Context, Exit, FEW_USERS, Knowledge, Stage};
 use super::cpus::{ALL, Cpus, NEWEST, OLDEST, Ways};
-use super::effects::{Call, Effects};
+use super::effects::{Call, Effects, Use};
 use super::index::How;
 use super::state::{POINTEES, RAX};
 use super::value::{Doubt, Value, mask};
@@ -56,10 +56,19 @@ impl<'g> Gatherer<'g> {
     fn has_all_calls(&self, function: usize) -> bool {
         let start = self.context.layout.start_of(function);
         let mut users = self.context.index.users(span(start, 1));
-        let is_walked =
-            |user| matches!(self.walked.get(&user), Some(Some(effects)) if !effects.is_stale);
-        users.all(|(user, how)| how == How::Call && is_walked(user))
-            && self.context.layout.places_of(start).next().is_none()
+        let only_calls = |(user, how): (usize, How)| match self.walked.get(&user) {
+            Some(Some(effects)) if !effects.is_stale => {
+                // A function that is called often has its address put in a register first.
+                let is_kept = |&(how, at): &(Use, u64)| {
+                    at == start && !matches!(how, Use::Called | Use::Left)
+                };
+                how == How::Call
+                    || self.context.callers(function).any(|f| f == user)
+                        && !effects.uses.keys().any(is_kept)
+            }
+            _ => false,
+        };
+        users.all(only_calls) && !self.context.is_in_table(function)
     }
 
     /// The walks that count. A function that was walked as a part of each caller is better known
@@ -182,15 +191,6 @@ impl<'g> Gatherer<'g> {
         stores.sort_by_key(|cell| (cell.address, cell.bytes));
         let mut variables = Vec::new();
         for same in stores.chunk_by(|a, b| a.extent() == b.extent()) {
-            // Data that is stored through a pointer may also be stored by code that was not walked.
-            let is_data =
-                |cell: &&Cell| !cell.value.may_be_answer() && cell.value.exact().is_none();
-            if same.iter().any(is_data)
-                && same[0].bytes == 8
-                && !self.context.index.is_used(same[0].address, How::Store)
-            {
-                continue;
-            }
             let value = self.variable(same);
             if value.is_by_cpu()
                 || value.is_answer()
@@ -286,14 +286,15 @@ impl<'g> Gatherer<'g> {
     ) -> bool {
         let (layout, index) = (self.context.layout, self.context.index);
         let starts_as = |cpus| value.numbers(cpus).any(|(_, n)| Some(n) == initial.exact());
-        let is_tested = |setter| index.users_of(address, How::Load).any(|f| f == setter);
+        let loads = |function| index.users_of(address, How::Load).any(|f| f == function);
+        let is_tested = |setter| loads(setter) || self.context.callers(setter).any(loads);
         let is_mark = index.users_of(address, How::Store).any(is_tested);
         let is_set = match () {
             () if is_blank => starts_as(NEWEST),
             () if is_mark || layout.has_address(initial) => starts_as(ALL),
             () => true,
         };
-        is_set && !starts_as(OLDEST)
+        is_set && !starts_as(OLDEST) && (value.is_flags() || value.on(OLDEST).exact().is_some())
     }
 
     fn add_arguments(&mut self) {

@@ -288,10 +288,16 @@ impl State {
                 };
                 let (mut old, was_set) = filled(&cell.value, was_set, unset_here);
                 let (new, is_set) = filled(&new, is_set, unset_there);
+                let has_constant = old.exact().or(new.exact()).is_some();
                 merge(&mut old, was_set, &new, is_set);
                 // A flag that only some CPUs set is still an answer after a setting has overwritten it.
                 let is_uneven = cell.written != written && cell.written.min(written) != 0;
-                if is_uneven && cell.bytes < 8 && !old.is_by_cpu() && old.exact().is_none() {
+                if is_uneven
+                    && has_constant
+                    && cell.bytes < 8
+                    && !old.is_by_cpu()
+                    && old.exact().is_none()
+                {
                     old = Value::LIKELY;
                 }
                 is_grown |= written & !cell.written != 0;

@@ -130,7 +130,7 @@ impl Summary {
                 pending.extend(into.map(|edge| edge.from as usize));
             }
         }
-        let is_plain = match needs.is_empty() && !imports {
+        let is_plain = match needs.is_empty() {
             true => Vec::new(),
             false => without_hidden_ways(context.layout, context.index),
         };

@@ -281,6 +281,12 @@ impl Judge<'_> {
             Obstacle::LostPointer => {
                 format!("{name} has a CPU check, and a pointer in it could not be followed.")
             }
+            Obstacle::Compared => {
+                format!("{name} compares a pointer with a function, and may never call it.")
+            }
+            Obstacle::Neighbor => format!(
+                "A word in or after {name} leads to it, but may never be used as a pointer."
+            ),
             Obstacle::Unwalked => format!(
                 "{name} may see a CPU check's answer, but there was too much such code to follow."
             ),

@@ -56,6 +56,17 @@ _PICKED = "void (*volatile picked)(void) = plain;"
 _OPS = "typedef struct { void (*slow)(void), (*fast)(void); } ops;"
 _STATE = "typedef struct { long size; int use, mode; } state; state *volatile kept;"
 _FIRST = "__attribute__((constructor)) void first(void)"
+_CACHED = (
+    "static volatile char cache = -1; APART static int fill(void) { return cache = %s; }"
+    'APART static int fast(void) { puts(""); return cache == 1 || (cache == -1 && fill()); }'
+)
+_FEATURES = (
+    "unsigned found; static const unsigned char rows[][2] = {{1, 19}, {1, 28}, {7, 5}};"
+    'APART void detect(void) { _Pragma("GCC unroll 1") for (int i = 0; i < 3; i++)'
+    "found |= (ask(rows[i][0], rows[i][0] == 1) >> rows[i][1] & 1) << i; }"
+)
+_LENT = _STATE + "APART static void use(state *s) { if (s->use) wide(); kept = s; }"
+_LENDS = "state s = {argc, %s, 0}; use(&s)"
 
 PORTABLE = {
     "call": unguarded("wide()"),
@@ -114,6 +125,33 @@ PORTABLE = {
         "if (fast()) wide()",
         "unsigned needed = 32; APART int fast(void) { return (ask(7, 0) & needed) == needed; }",
     ),
+    "cached by a callee": guarded("if (fast()) wide()", _CACHED % "has_avx2()"),
+    "cached by a callee, too little": unguarded("if (fast()) wide()", _CACHED % "has_sse41()"),
+    "cached twice": guarded(
+        'if (level() > 1) wide(); puts(""); if (level() > 1) wide()',
+        _CACHED % "has_avx2()" + "static inline int level(void) {"
+        "static volatile int l = 99; if (l == 99) l = 1 + fast(); return l; }",
+    ),
+    "wrong on the first call": unknown(
+        "work()",
+        "int is = -1; APART void work(void) {"
+        "if (is == 0) plain(); else if (is == 1) wide(); else { is = has_avx2(); wide(); puts(0); } }",
+        crashes=True,
+    ),
+    "table of features": guarded("detect(); if (found & 4) wide()", _FEATURES),
+    "table of features, too little": unguarded("detect(); if (found & 1) wide()", _FEATURES),
+    "structure on the stack": guarded(_LENDS % "has_avx2()", _LENT),
+    "structure given to an export": unknown(_LENDS % "has_avx2()", _LENT.replace("static", "")),
+    "structure on the stack, too little": unguarded(_LENDS % "has_sse41()", _LENT),
+    "structure from two callers": unknown(
+        _LENDS % "has_avx2()" + "; s.use = argc; use(&s)", _LENT, crashes=True
+    ),
+    "recursion": guarded(
+        "split(argc, has_avx2())",
+        "APART static int split(int n, int fast) { if (n > 9) return split(n / 2, fast) * "
+        "split(n / 3, fast); if (fast) wide(); return rand(); }",
+    ),
+    "compared address": unknown("if (picked == wide) puts(0); picked()", _PICKED),
     "on switch": unknown('if (has_avx2() || getenv("ON")) wide()'),
     "on switch first": unknown('if (getenv("ON") || has_avx2()) wide()'),
     "setting": unknown(
@@ -175,6 +213,15 @@ CLASSES = {
     "chosen class": guarded("kept = has_avx2() ? NEW Wide : NEW Codec; kept->run()", _CODEC),
 }
 LINUX = {
+    "dead code with unwind data": guarded(
+        "", "__attribute__((used)) static void dead(void) { wide(); }"
+    ),
+    "found by offset": unknown(
+        "extern int offset; ((void (*)(void))((char *)&offset + offset))()",
+        "__attribute__((used)) static void hidden(void) { wide(); }"
+        '__asm__(".pushsection .rodata; .balign 4; .long 1; offset: .long 4 + hidden - (. + 4); .popsection");',
+        crashes=True,
+    ),
     "thread": unguarded(
         "pthread_t t; pthread_create(&t, 0, work, 0); pthread_join(t, 0)",
         "#include <pthread.h>\nstatic void *work(void *p) { wide(); return p; }",

@@ -194,6 +194,33 @@ def test_go(tmp_path, bit, expected):
     run("avxscan", tmp_path / "app", "--lint")
 
 
+def test_go_s_crypto_and_a_build_for_a_level(tmp_path):
+    (tmp_path / "main.go").write_text(
+        'package main\nimport "crypto/aes"\nfunc main() { b := make([]byte, 16)\n'
+        "c, _ := aes.NewCipher(b); c.Encrypt(b, b) }\n"
+    )
+    for level, answer, status in (("v1", "runs", 0), ("v3", "unknown", 1)):
+        build = ["env", f"GOAMD64={level}", "go", "build", "-ldflags=-s", "-o", level, "main.go"]
+        subprocess.run(build, cwd=tmp_path, check=True)
+        ran = subprocess.run(["qemu-x86_64", "-cpu", "Nehalem", tmp_path / level], check=False)
+        assert ran.returncode == status
+        assert scan_json(tmp_path / level, "--cpu=nehalem", status=None)["answer"] == answer
+
+
+def test_functions_of_the_large_code_model_are_not_dead(tmp_path):
+    source = PROGRAMS["call"].source()
+    app = program(tmp_path / "app", "-O2", "-mcmodel=large", "-fPIE", "-pie", source=source)
+    assert crashes(app) and verdicts(app) == {"wide": "unknown"}
+
+
+def test_forbid_also_judges_a_cpu_that_lacks_only_that_feature(tmp_path):
+    body = f'if ({SUPPORTS % "avx2"}) __asm__ volatile("pext %%eax, %%eax, %%eax" ::: "eax")'
+    app = program(tmp_path / "app", "-O2", source=MAIN % body)
+    assert crashes(app, "Haswell,-bmi2") and not crashes(app)
+    run("avxscan", app, "--cpu=v2")
+    run("avxscan", app, "--forbid=bmi2", "--unguarded", status=1)
+
+
 def test_a_limit_that_a_check_sets_is_a_guard(tmp_path):
     """Go searches for a long string with AVX2, and sets the longest by the CPU."""
     (tmp_path / "main.go").write_text(

@@ -231,7 +231,11 @@ impl<'s> Site<'s> {
             true => !self.may_change(cell),
             false => cell.value.may_be_answer() || !lent.iter().any(|l| l.contains(&cell.address)),
         });
-        state.unset = None;
+        let may_set = |&at: &u64| {
+            self.callee
+                .is_some_and(|callee| context.setters_near(callee, at).next().is_some())
+        };
+        state.unset.take_if(|unset| unset.iter().any(may_set));
         // A compiler that knows the callee may keep a value in any register, but Go's keeps none.
         let is_plain_variable = |at| layout.is_variable(at) && layout.pointer_at(at).is_none();
         for (number, value) in state.registers.iter_mut().enumerate() {

@@ -290,23 +290,31 @@ impl<'c> Context<'c> {
     /// The variables in which a function may cache an answer: it reads them, and it or a close callee
     /// sets them. So on its first call they still have their initial values.
     pub fn cached_by(&self, function: usize) -> Vec<u64> {
-        let layout = self.layout;
-        let calls = |caller, callee| self.callers(callee).any(|other| other == caller);
-        let is_close = |setter| {
-            setter == function
-                || calls(function, setter)
-                || self.callers(setter).any(|f| calls(function, f))
-        };
         let is_cache = |&at: &u64| {
-            let known = self.known.variables.at(at);
-            let mut setters = self.index.users_of(at, How::Store);
-            known.is_none_or(|cell| cell.value.is_by_cpu())
-                && layout.pointer_at(at).is_none()
-                && setters.any(|f| (known.is_some() || self.near_check.contains(&f)) && is_close(f))
+            let mut setters = self.setters_near(function, at);
+            let is_answer = match self.known.variables.at(at) {
+                Some(cell) => cell.value.is_by_cpu() && setters.next().is_some(),
+                None => setters.any(|setter| self.near_check.contains(&setter)),
+            };
+            is_answer && self.layout.pointer_at(at).is_none()
         };
         let mentions = self.index.outlines[function].mentions.iter();
         let loaded = mentions.filter(|m| m.1 == How::Load).map(|m| m.0);
         loaded.filter(is_cache).collect()
+    }
+
+    /// The functions that set a variable, among a function and those up to two calls from it.
+    pub fn setters_near(&self, function: usize, variable: u64) -> impl Iterator<Item = usize> {
+        let mentions = &self.index.outlines[function].mentions;
+        let calls = move |f| {
+            mentions
+                .binary_search(&(self.layout.start_of(f), How::Call))
+                .is_ok()
+        };
+        let setters = self.index.users_of(variable, How::Store);
+        setters.filter(move |&setter| {
+            setter == function || calls(setter) || self.callers(setter).take(FEW_USERS).any(calls)
+        })
     }
 
     /// Whether a variable has no store in the file, and is not near an address that is taken.

@@ -95,13 +95,18 @@ pub(super) fn build(context: &Context, walked: &Walked) -> Edges {
     };
     let checked = all().flat_map(|(_, effects)| effects.checked_calls.iter().copied());
     let search = all().find(|(_, effects)| effects.selects);
+    let uses = all().flat_map(|(_, effects)| &effects.uses);
+    let picked =
+        uses.filter(|((how, _), ways)| matches!(how, Use::Kept(_)) && ways.steady != ways.possible);
     let mut builder = Builder {
+        picked: picked.map(|(&(_, address), _)| address).collect(),
         context,
         checked_slots: checked
             .chain(context.known.early.iter().map(|&at| Slot::Variable(at)))
             .collect(),
         search: search.map(|(function, _)| Obstacle::Search(context.layout.start_of(function))),
         numbers: FxHashMap::default(),
+        last: 0,
         graph: Edges::default(),
     };
     let starters = starters(context);
@@ -171,8 +176,11 @@ struct Builder<'b> {
     context: &'b Context<'b>,
     /// Where the pointers are kept that are called after a check.
     checked_slots: BTreeSet<Slot>,
+    /// The addresses that an unreadable check picks. Elsewhere they may only be put up for that choice.
+    picked: BTreeSet<u64>,
     search: Option<Obstacle>,
     numbers: FxHashMap<Passage, u32>,
+    last: u32,
     graph: Edges,
 }
 
@@ -180,7 +188,9 @@ impl Builder<'_> {
     /// What may control the calls of a function whose address is kept in a slot.
     fn control(&self, target: u64, slot: Slot) -> Option<Obstacle> {
         let layout = self.context.layout;
-        if layout.function_holding(target).is_none() && layout.import_at(target).is_none() {
+        if self.picked.contains(&target) {
+            return Some(Obstacle::CheckedCall);
+        } else if layout.function_holding(target).is_none() && layout.import_at(target).is_none() {
             return None;
         }
         let is_checked = match slot {
@@ -345,10 +355,15 @@ impl Builder<'_> {
     }
 
     fn number(&mut self, passage: Passage) -> u32 {
-        *self.numbers.entry(passage).or_insert_with(|| {
+        // Nearly all edges of a function have the same one, which saves hashing it.
+        if self.graph.passages.get(self.last as usize) == Some(&passage) {
+            return self.last;
+        }
+        self.last = *self.numbers.entry(passage).or_insert_with(|| {
             self.graph.passages.push(passage);
             self.graph.passages.len() as u32 - 1
-        })
+        });
+        self.last
     }
 
     fn add_edge(&mut self, from: usize, target: u64, passage: Passage) {

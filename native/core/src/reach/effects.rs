@@ -196,13 +196,8 @@ impl Effects {
                         slot: Slot::Variable(at),
                         ..
                     }) => step.context.nodes.table_holding(at).is_some(),
-                    _ => matches!(
-                        other,
-                        Value::Data(Data {
-                            slot: Slot::Field(_),
-                            ..
-                        })
-                    ),
+                    Value::Data(Data { slot, .. }) => slot != Slot::Other,
+                    _ => false,
                 };
                 self.selects |=
                     matches!(mnemonic, And | Andn | Test) && is_field && value.is_flags();

@@ -9,22 +9,22 @@ use rayon::prelude::*;
 
 use super::calls::SMALL_BYTES;
 use super::cells::{Cell, span};
-use super::context::{CHOOSING_DISTANCE, Context, FEW_USERS, Knowledge, Stage};
+use super::context::{CHOOSING_DISTANCE, Context, Exit, FEW_USERS, Knowledge, Stage};
 use super::conventions::MAPPERS;
 use super::cpus::{OLDEST, Ways};
-use super::effects::Effects;
+use super::effects::{Call, Effects};
 use super::index::How;
 use super::interfaces::interface;
 use super::knowledge::{Walked, gather};
 use super::layout::{IMPORT_BYTES, address_of_import};
 use super::state::STRUCTURE_BYTES;
 use super::usage::results_read;
-use super::value::{Bits, Doubt, Value};
+use super::value::{Bits, Doubt};
 use super::walk::walk;
 
 const MOST_ROUNDS: usize = 24;
 /// A function that changes what it reads itself may never settle.
-const MOST_WALKS: u8 = 8;
+const MOST_WALKS: u8 = 6;
 /// Walking is some 20 times slower than decoding. Past this much code in large functions, and this
 /// part of the file's, what a function leads to is left unknown.
 const WALKED_BYTES: u64 = 2 << 20;
@@ -229,115 +229,118 @@ impl Follower<'_, '_> {
     /// The functions whose walks would go another way with this knowledge than with the old.
     fn affected_by(&self, new: &Knowledge) -> BTreeSet<usize> {
         let (context, index, old) = (&*self.context, self.context.index, &self.context.known);
-        let mut affected = BTreeSet::new();
-        for &Cell {
-            address,
-            bytes,
-            ref value,
-            ..
-        } in old.variables.all().iter().chain(new.variables.all())
-        {
-            if old.variables.at(address) != new.variables.at(address) {
-                // A vector load that starts before the variable may cover it.
-                let near = index.users(span(address.saturating_sub(15), 15 + bytes));
-                // Go's code names each field itself, so a much used address before one is another
-                // variable.
-                let is_base = |&at: &u64| {
-                    !context.layout.is_go
-                        || index.users_of(at, How::Address).nth(FEW_USERS).is_none()
-                };
-                let bases = index
-                    .taken(address.saturating_sub(STRUCTURE_BYTES)..address)
-                    .filter(|_| value.is_flags())
-                    .filter(is_base);
-                affected.extend(bases.flat_map(|base| index.users_of(base, How::Address)));
-                let users = near
-                    .filter(|&(_, how)| how != How::Address)
-                    .chain(index.users(span(address, bytes)));
-                // Where a check has picked a function, the walk that did so has the edges to it.
-                let is_function = |(_, bits): (_, Bits)| {
-                    bits.exact()
-                        .is_some_and(|at| context.layout.function_starting(at).is_some())
-                };
-                let is_picked = value.is_by_cpu()
-                    && value.parts().all(is_function)
-                    && !new.early.contains(&address);
-                let only_calls = |f: usize| {
-                    is_picked
-                        && index.outlines[f]
-                            .mentions
-                            .binary_search(&(address, How::Call))
-                            .is_ok()
-                        && !self.walked.contains_key(&f)
-                };
-                affected.extend(
-                    users
-                        .map(|(function, _)| function)
-                        .filter(|&f| !only_calls(f)),
-                );
+        let mut affected = &new.suppliers - &old.suppliers;
+        for cell in old.variables.all().iter().chain(new.variables.all()) {
+            if old.variables.at(cell.address) != new.variables.at(cell.address) {
+                affected.extend(self.readers_of(cell, new));
             }
         }
         for (&function, exit) in old.exits.iter().chain(&new.exits) {
             if old.exits.get(&function) != new.exits.get(&function) {
-                let is_strong = exit
-                    .results
-                    .iter()
-                    .all(|(_, value)| *value != Value::Doubtful(Doubt::Faint));
-                // Where it only hands back what it is passed, the callers that pass that are known.
-                let is_told = new.arguments.contains_key(&function);
-                let matters = |f: &usize| match is_told {
-                    true => self.walked.contains_key(f),
-                    false => is_strong || context.distance(*f) != u8::MAX,
-                };
-                let registers = exit
-                    .results
-                    .iter()
-                    .map(|(number, _)| 1_u32 << number)
-                    .sum::<u32>();
-                let is_only_registers =
-                    exit.ways == Ways::ALL && exit.fills.is_empty() && registers >> 16 == 0;
-                let reads = |&caller: &usize| {
-                    !is_only_registers
-                        || u32::from(results_read(context.layout, caller, function)) & registers
-                            != 0
-                };
-                affected.extend(context.callers(function).filter(matters).filter(reads));
+                affected.extend(self.receivers_of(function, exit, new));
             }
         }
-        for &callee in old.arguments.keys().chain(new.arguments.keys()) {
-            if old.arguments.get(&callee) != new.arguments.get(&callee) {
-                affected.insert(callee);
-            }
-        }
-        affected.extend(new.suppliers.difference(&old.suppliers));
-        for &address in new
-            .oracles
-            .difference(&old.oracles)
-            .chain(new.structures.difference(&old.structures))
-        {
+        let callees = old.arguments.keys().chain(new.arguments.keys());
+        affected.extend(callees.filter(|f| old.arguments.get(f) != new.arguments.get(f)));
+        let oracles = new.oracles.difference(&old.oracles);
+        for &address in oracles.chain(new.structures.difference(&old.structures)) {
             affected.extend(index.users_of(address, How::Address));
         }
-        for (&field, &doubt) in new
-            .fields
-            .iter()
-            .filter(|&(f, doubt)| old.fields.get(f) < Some(doubt))
-        {
-            let matters = |&f: &usize| doubt == Doubt::Likely || context.distance(f) != u8::MAX;
-            affected.extend(index.readers_of(field).filter(matters));
+        for (&field, &doubt) in &new.fields {
+            if old.fields.get(&field) < Some(&doubt) {
+                let matters = |&f: &usize| doubt == Doubt::Likely || context.distance(f) != u8::MAX;
+                affected.extend(index.readers_of(field).filter(matters));
+            }
         }
         // A callee that was walked as a part of its caller has changed the caller's walk too.
-        let is_affected = |target| {
-            context
+        let has_changed = |call: &Call| {
+            let callee = context
                 .layout
-                .function_starting(target)
-                .is_some_and(|f| affected.contains(&f) && !new.arguments.contains_key(&f))
+                .function_starting(call.target)
+                .filter(|_| call.is_entered);
+            callee.is_some_and(|f| affected.contains(&f) && !new.arguments.contains_key(&f))
         };
-        let entering = self.walked.iter().filter(|(_, effects)| {
-            (effects.iter().flat_map(|e| &e.calls))
-                .any(|call| call.is_entered && is_affected(call.target))
-        });
-        let entering: Vec<_> = entering.map(|(&function, _)| function).collect();
-        affected.extend(entering);
+        let calls = self
+            .walked
+            .values()
+            .flatten()
+            .flat_map(|effects| &effects.calls);
+        let callers: Vec<_> = calls
+            .filter(|call| has_changed(call))
+            .map(|call| call.caller)
+            .collect();
+        affected.extend(callers);
         affected
+    }
+
+    /// The functions that may read a variable, by itself or with what lies around it.
+    fn readers_of(&self, cell: &Cell, new: &Knowledge) -> Vec<usize> {
+        let (layout, index, address) = (self.context.layout, self.context.index, cell.address);
+        // C may cover it with a vector load, or reach it from any address in its structure. Go
+        // names each field itself, and takes only the address of the whole.
+        let (before, most_bases) = if layout.is_go {
+            (0, 1)
+        } else {
+            (15, usize::MAX)
+        };
+        let covering = index.users(address.saturating_sub(before)..address);
+        let covering = covering.filter(|&(_, how)| how != How::Address);
+        let named = covering
+            .chain(index.users(cell.extent()))
+            .map(|(user, _)| user);
+        // Where a check has picked a function, the walk that did so has the edges to it.
+        let is_function = |(_, bits): (_, Bits)| {
+            bits.exact()
+                .is_some_and(|at| layout.function_starting(at).is_some())
+        };
+        let is_picked = cell.value.is_by_cpu()
+            && cell.value.parts().all(is_function)
+            && !new.early.contains(&address);
+        let only_calls = |f: usize| {
+            let calls = index.outlines[f]
+                .mentions
+                .binary_search(&(address, How::Call))
+                .is_ok();
+            is_picked && calls && !self.walked.contains_key(&f)
+        };
+        let bases: Vec<_> = index
+            .taken(address.saturating_sub(STRUCTURE_BYTES)..address)
+            .collect();
+        let bases = bases
+            .iter()
+            .rev()
+            .take(most_bases)
+            .filter(|_| cell.value.is_flags());
+        let takers = bases.map(|&base| index.users_of(base, How::Address));
+        // In Go, a much used address is that of another variable.
+        let takers = takers.filter(|users| !layout.is_go || users.clone().nth(FEW_USERS).is_none());
+        named
+            .filter(|&f| !only_calls(f))
+            .chain(takers.flatten())
+            .collect()
+    }
+
+    /// The callers of a function that may make use of how it returns.
+    fn receivers_of(&self, function: usize, exit: &Exit, new: &Knowledge) -> Vec<usize> {
+        let context = &*self.context;
+        let is_faint = exit
+            .results
+            .iter()
+            .any(|(_, value)| value.doubt() == Some(Doubt::Faint));
+        // If it may only hand back what it is passed, the callers that pass that have been walked.
+        let matters = |caller: &usize| match new.arguments.contains_key(&function) {
+            true => self.walked.contains_key(caller),
+            false => !is_faint || context.distance(*caller) != u8::MAX,
+        };
+        let registers: u32 = exit.results.iter().map(|(number, _)| 1 << number).sum();
+        let tells_more = exit.ways != Ways::ALL || !exit.fills.is_empty() || registers >> 16 != 0;
+        let reads = |&caller: &usize| {
+            tells_more || u32::from(results_read(context.layout, caller, function)) & registers != 0
+        };
+        context
+            .callers(function)
+            .filter(matters)
+            .filter(reads)
+            .collect()
     }
 }

@@ -249,21 +249,20 @@ impl<'u> Joined<'u> {
         }
     }
 
-    fn edges(&self, place: Place) -> Vec<(Place, Passage)> {
-        let summary = self.units[place.0].summary;
-        if self.node(place).is_import {
-            let bound = self.bindings.get(&place).into_iter().flatten();
-            return bound.map(|&to| (to, Passage::FREE)).collect();
-        }
-        let edges = summary.edges_from(place.1).iter();
-        edges
-            .map(|edge| {
-                (
-                    (place.0, edge.to),
-                    summary.graph.passages[edge.passage as usize],
-                )
-            })
-            .collect()
+    fn edges(&self, (unit, node): Place) -> impl Iterator<Item = (Place, &'u Passage)> + use<'u> {
+        let summary = self.units[unit].summary;
+        let is_import = summary.nodes[node as usize].is_import;
+        let bound = is_import
+            .then(|| self.bindings.get(&(unit, node)).cloned())
+            .flatten();
+        let own = summary.edges_from(node).iter();
+        own.map(move |edge| {
+            (
+                (unit, edge.to),
+                &summary.graph.passages[edge.passage as usize],
+            )
+        })
+        .chain(bound.into_iter().flatten().map(|to| (to, &Passage::FREE)))
     }
 
     fn mark_variants(&mut self) {
@@ -279,7 +278,7 @@ impl<'u> Joined<'u> {
         }
         while let Some(place) = pending.pop() {
             if !std::mem::replace(&mut self.at_mut(place).is_variant, true) {
-                pending.extend(self.edges(place).into_iter().map(|(to, _)| to));
+                pending.extend(self.edges(place).map(|(to, _)| to));
             }
         }
         for (at, unit) in self.units.iter().enumerate() {
@@ -294,10 +293,10 @@ impl<'u> Joined<'u> {
         }
         // Twice, for a table of wrappers or a wrapper of an import.
         for place in self.places().chain(self.places()) {
-            let is_straight = |&(to, passage): &(Place, Passage)| {
+            let is_straight = |(to, passage): (Place, &Passage)| {
                 self.at(to).is_option && passage.ways.plain & OLDEST != 0
             };
-            if self.edges(place).iter().any(is_straight) {
+            if self.edges(place).any(is_straight) {
                 self.at_mut(place).is_option = true;
             }
         }
@@ -329,7 +328,7 @@ impl<'u> Joined<'u> {
     fn spread(&mut self, only_sure: bool) {
         while let Some(place) = self.pending.pop_front() {
             let &Reached { sure, possible, .. } = self.at(place);
-            for (to, Passage { ways, obstacle }) in self.edges(place) {
+            for (to, &Passage { ways, obstacle }) in self.edges(place) {
                 let (sure, obstacle) = match self.may_be_choice(place, to, ways) {
                     true => (0, Obstacle::UnseenChoice),
                     false => (sure & ways.sure, obstacle),

@@ -32,10 +32,10 @@ pub(super) fn gather(context: &Context, walked: &Walked) -> Knowledge {
     gatherer.add_oracles();
     gatherer.add_variables();
     gatherer.add_arguments();
-    match context.stage {
-        Stage::Readable => gatherer.drop_unreadable(),
-        Stage::Doubtful => gatherer.add_fields(),
+    if context.stage == Stage::Doubtful {
+        gatherer.add_fields();
     }
+    gatherer.simplify_unreadable();
     gatherer.known
 }
 
@@ -254,9 +254,7 @@ impl<'g> Gatherer<'g> {
                 Value::Doubtful(Doubt::Faint) => &Value::UNKNOWN,
                 known => known,
             };
-            let alike = stores.iter().filter(|other| other.value == cell.value);
-            let is_chosen =
-                alike.fold(0, |cpus, other| cpus | other.written) != ALL || stored.is_by_cpu();
+            let is_chosen = cell.written != ALL || stored.is_by_cpu();
             let is_flag = stored.on(NEWEST).low(bytes).most() <= 1;
             let is_setting = is_flag || stored.is_exactly(|number| !layout.is_target(number));
             has_answer |= stored.is_flags() || is_chosen && is_setting || self.is_oracle(stored);
@@ -342,30 +340,46 @@ impl<'g> Gatherer<'g> {
             has_flags |= passed.is_flags();
         }
         let is_read = all.is_by_cpu() && all.is_answer() || self.context.points_to_answer(&all);
+        let is_near_feature = self.context.distance(callee) != u8::MAX;
         let is_whole = self.has_all_calls(callee) && !self.context.exported.contains(&callee);
         match () {
             () if is_read && is_whole => Some(all),
-            () if register >= POINTEES => None,
+            // Much that lies near it on the stack is no part of the structure.
+            () if register >= POINTEES => is_near_feature.then_some(Value::LIKELY),
             () if has_flags && !is_common => Some(Value::LIKELY),
-            () => {
-                (self.context.distance(callee) != u8::MAX).then_some(Value::Doubtful(Doubt::Faint))
-            }
+            () => is_near_feature.then_some(Value::Doubtful(Doubt::Faint)),
         }
     }
 
-    fn drop_unreadable(&mut self) {
-        let is_kept = |value: &Value| !value.may_be_answer() || value.is_readable();
+    /// Drop the unreadable results and arguments, or in their stage make them all alike, so that no
+    /// function is walked again for another blur of the same answer.
+    fn simplify_unreadable(&mut self) {
+        let is_doubtful = self.context.stage == Stage::Doubtful;
+        let is_readable = |value: &Value| !value.may_be_answer() || value.is_readable();
         let Knowledge {
             variables,
             exits,
             arguments,
             ..
         } = &mut self.known;
-        variables.retain(|cell| is_kept(&cell.value));
-        let results = exits.values_mut().map(|exit| &mut exit.results);
-        results
+        variables.retain(|cell| is_doubtful || is_readable(&cell.value));
+        for list in exits
+            .values_mut()
+            .map(|exit| &mut exit.results)
             .chain(arguments.values_mut())
-            .for_each(|list| list.retain(|(_, value)| is_kept(value)));
+        {
+            list.retain(|(_, value)| is_doubtful || is_readable(value));
+            for (_, value) in list
+                .iter_mut()
+                .filter(|(_, value)| value.is_by_cpu() && !is_readable(value))
+            {
+                *value = Value::Doubtful(if value.is_flags() {
+                    Doubt::Likely
+                } else {
+                    Doubt::Faint
+                });
+            }
+        }
         exits.retain(|_, exit| exit.tells());
         arguments.retain(|_, list| !list.is_empty());
     }

@@ -272,7 +272,10 @@ impl Step<'_> {
                         .map(|(on, bits)| (on & cpus, hidden.unwrap_or(bits)));
                     parts.collect::<Vec<_>>()
                 });
-                (Value::of_parts(loaded), Slot::Other)
+                (
+                    Value::of_parts(loaded),
+                    Slot::Field(self.instruction.memory_displacement32()),
+                )
             }
             _ if address.doubt().is_some() => (address, Slot::Other),
             _ if base.doubt().is_some() => (base, Slot::Other),
@@ -484,13 +487,24 @@ impl Step<'_> {
     /// Any other instruction. What it makes of a check's answer is still one, but unreadable.
     fn blur(&mut self, factory: &mut InstructionInfoFactory) {
         let instruction = self.instruction;
+        // Only SSE2 packs flags. Later extensions, and products and quotients, compute with data.
+        let is_later = !decode::features(instruction).is_empty();
+        let (target, is_plain) = (
+            instruction.op0_register(),
+            instruction.rflags_modified() == 0,
+        );
+        if is_later && is_plain && target.is_vector_register() {
+            // Long kernels consist of these, so they skip the slow look-up of what is written.
+            return self
+                .state
+                .store(vector_address(target), 16, &Value::UNKNOWN);
+        }
         let info = factory.info(instruction);
         let is_operand =
             |n: &u32| matches!(instruction.op_kind(*n), OpKind::Register | OpKind::Memory);
         let operands = (0..instruction.op_count()).filter(is_operand);
-        // Only SSE2 packs flags. Later extensions, and products and quotients, compute with data.
-        let carries = decode::features(instruction).names().next().is_none()
-            && !matches!(instruction.mnemonic(), Mnemonic::Imul | Mnemonic::Mul);
+        let carries =
+            !is_later && !matches!(instruction.mnemonic(), Mnemonic::Imul | Mnemonic::Mul);
         let inputs =
             (operands.clone()).filter(|&n| carries && info.op_access(n) != OpAccess::Write);
         let mut inputs = inputs.map(|number| self.read(number).blurred());

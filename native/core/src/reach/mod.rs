@@ -6,12 +6,13 @@
 //! sure. Each module uses only those listed before it:
 //!
 //! - `cpus`, `value`, `branch`, `cells` and `interfaces` hold what is known on each CPU.
-//! - `layout`, `index`, `nodes`, `conventions` and `routes` describe a file without running it.
-//! - `state`, `context`, `machine`, `effects`, `calls` and `walk` interpret one function.
+//! - `layout`, `index`, `nodes`, `conventions`, `dead_code` and `body` describe a file without running it.
+//! - `state`, `usage`, `context`, `machine`, `effects`, `calls`, `worklist` and `walk` interpret one function.
 //! - `knowledge` and `follow` carry the answers from one function to the next.
 //! - `edges` and `summary` reduce a file to a graph of which CPUs take each call and pointer.
 //! - `exchange` and `join` link the files, and `verdict` judges each use of a feature.
 
+mod body;
 mod branch;
 mod calls;
 mod cells;
@@ -32,13 +33,13 @@ mod machine;
 #[cfg(all(test, target_arch = "x86_64", target_os = "linux"))]
 mod machine_tests;
 mod nodes;
-mod routes;
 mod state;
 mod summary;
 mod usage;
 mod value;
 mod verdict;
 mod walk;
+mod worklist;
 
 pub(crate) use context::Exchange;
 pub use cpus::Lineup;

@@ -25,6 +25,7 @@ pub(super) const STRUCTURE_BYTES: u64 = 256;
 const STACK_ARGUMENTS: usize = 16;
 /// Further stores are forgotten, which keeps each step cheap.
 const MOST_CELLS: usize = 256;
+const VISITS_FOR_ANSWERS: u32 = 3;
 
 #[derive(Clone)]
 pub(super) struct State {
@@ -230,8 +231,9 @@ impl State {
     }
 
     /// Add a path to those that lead here, and say whether that changed anything. In a loop that
-    /// does not settle, `widen` gives up on the values that still change.
-    pub fn merge(&mut self, other: &State, layout: &Layout, widen: bool) -> bool {
+    /// does not settle, a value that still changes is given up: ordinary data after one of the
+    /// `visits` so far, and an answer after a few.
+    pub fn merge(&mut self, other: &State, layout: &Layout, visits: u32) -> bool {
         let (own, others) = (self.ways.possible, other.ways.possible);
         let undecided = own & others & !(self.ways.steady & other.ways.steady);
         let sides = (self.ways, other.ways);
@@ -247,7 +249,12 @@ impl State {
             if old != new {
                 let (own, others) = (sides.0.and(Ways::of(own)), sides.1.and(Ways::of(others)));
                 let merged = either(layout, (old, own), (new, others), undecided);
-                let merged = if widen && merged != *old {
+                let patience = if merged.is_flags() {
+                    VISITS_FOR_ANSWERS
+                } else {
+                    0
+                };
+                let merged = if visits > patience && merged != *old {
                     merged.blurred()
                 } else {
                     merged

@@ -27,6 +27,8 @@ pub(crate) struct Summary {
     pub(super) nodes: Vec<Node>,
     /// Its edges are sorted.
     pub(super) graph: Edges,
+    /// By node, and once more at the end, where its edges start.
+    first_edges: Vec<u32>,
     pub(super) entries: Vec<(u32, Entry)>,
     pub(super) exports: Vec<(Box<str>, u32)>,
     /// The answers that it hands to other files.
@@ -71,6 +73,7 @@ impl Summary {
         let mut summary = Summary {
             member: program.member.map(str::to_owned),
             nodes: Vec::new(),
+            first_edges: Vec::new(),
             graph: edges::build(&context, &walked),
             entries: (entries(layout, &exports).into_iter())
                 .filter_map(|(at, entry)| Some((node_at(at)?, entry)))
@@ -110,9 +113,8 @@ impl Summary {
     }
 
     pub(super) fn edges_from(&self, node: u32) -> &[Edge] {
-        let edges = &self.graph.edges;
-        let rest = &edges[edges.partition_point(|edge| edge.from < node)..];
-        &rest[..rest.partition_point(|edge| edge.from == node)]
+        let [start, end] = [node, node + 1].map(|node| self.first_edges[node as usize] as usize);
+        &self.graph.edges[start..end]
     }
 
     /// Drop the nodes that lead to no feature and no import, and describe the rest.
@@ -147,6 +149,8 @@ impl Summary {
         edges.sort_unstable();
         edges.dedup();
         edges.shrink_to_fit();
+        let start = |node| edges.partition_point(|edge| edge.from < node) as u32;
+        self.first_edges = (0..=self.nodes.len() as u32).map(start).collect();
         needs.retain_mut(|need| renumber(&mut need.node));
         self.entries.retain_mut(|(node, _)| renumber(node));
         self.exports.retain_mut(|(_, node)| renumber(node));

@@ -1,26 +1,25 @@
 //! Runs one function on all the CPUs at once, and notes which of them get where.
 
-use std::cell::OnceCell;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind};
 
-use super::branch::Outcome;
+use super::body::{Body, returns_of_cold_part};
+use super::branch::{Comparison, Outcome};
 use super::calls::Site;
 use super::cells::{Cell, VECTORS};
 use super::context::{CHOOSING_DISTANCE, Context, Stage};
 use super::conventions;
-use super::cpus::{ALL, Cpus, Ways};
+use super::cpus::{ALL, Ways};
 use super::effects::{Call, Effects, Use};
 use super::index::{self, How};
-use super::layout::Layout;
 use super::machine::Step;
-use super::routes::{Routes, cut_after_last_calls, gather_loops, returns_of_cold_part};
 use super::state::{CALLER_STACK, RAX, RETURN, RSP, State};
 use super::usage::result_registers;
 use super::value::{Data, Slot, Value};
+use super::worklist::{Onward, Worklist};
 use crate::flow::Graph;
 
 /// Stands among the features for code that a program makes or loads as data.
@@ -28,13 +27,12 @@ pub(super) const CODE_FROM_DATA: &str = "code-from-data";
 /// These keep the work linear in the size of the function.
 const STEPS_PER_INSTRUCTION: usize = 24;
 const STEPS_FOR_CALLEES: usize = 60_000;
-const MOST_TURNS: usize = 512;
 const MOST_DEPTH: usize = 4;
-const VISITS_BEFORE_WIDENING: u32 = 3;
 
 /// None if the function is too tangled to settle.
 pub(super) fn walk(context: &Context, function: usize) -> Option<Effects> {
-    let body = Body::new(context, function);
+    let layout = context.layout;
+    let body = Body::new(layout, context.index, function);
     let mut walker = Walker {
         context,
         function,
@@ -44,157 +42,53 @@ pub(super) fn walk(context: &Context, function: usize) -> Option<Effects> {
         steps: STEPS_FOR_CALLEES + STEPS_PER_INSTRUCTION * body.graph.instructions.len(),
         depth: 0,
         noting: true,
-        cached: context.cached_by(function).into(),
-        has_tested_cache: false,
-        reached: BTreeSet::new(),
+        noted: vec![false; body.order.len()],
+        is_resolver: layout.is_resolver(layout.start_of(function)),
         trusts_constants: context.near_check.contains(&function)
             || context.is_go_initializer(function),
-        is_resolver: context
-            .layout
-            .is_resolver(context.layout.start_of(function)),
+        cached: context.cached_by(function).into(),
+        expects_first_call: false,
     };
+    let given = context
+        .known
+        .arguments
+        .get(&function)
+        .map_or(&[][..], |given| given);
     let mut entry = State::on_entry();
-    for (register, value) in context.known.arguments.get(&function).into_iter().flatten() {
-        entry.pass(*register, value, CALLER_STACK);
-    }
-    let (cached, mut exits) = (walker.cached.clone(), Vec::new());
-    if !cached.is_empty() {
-        let unset = Some(cached.clone());
-        exits.extend(walker.run(
-            &body,
-            State {
-                unset,
-                ..entry.clone()
-            },
-        ));
-        if !walker.has_tested_cache {
-            // It does not expect to find them unset, so another function may always set them first.
-            walker.effects.doubt_all();
-        }
-        // A later call would read a cache that is not known yet, and so blur the answer.
-        let is_new = |cell: &Cell| {
-            cell.value.is_flags()
-                && cached.contains(&cell.address)
-                && context.known.variables.at(cell.address).is_none()
-        };
-        walker.effects.is_stale = context.stage == Stage::Readable
-            && exits
-                .iter()
-                .any(|exit| exit.memory.all().iter().any(is_new));
-    }
+    given
+        .iter()
+        .for_each(|(number, value)| entry.pass(*number, value, CALLER_STACK));
+    let mut exits = Vec::from_iter(walker.run_first_call(&body, &entry));
     if !walker.effects.is_stale {
         exits.extend(walker.run(&body, entry));
     }
-    let unreached = if walker.has_dead_code(&body) {
+    // A branch on constants has kept every CPU from these, and the constants may be wrong.
+    let ways = if body.has_dead_code {
         Ways::of(0)
     } else {
         Ways::ALL.unsure()
     };
     for block in 0..body.order.len() {
-        if !walker.reached.contains(&block) {
-            walker.note_all(&body.graph, body.graph.block(block), unreached);
+        if !walker.noted[block] {
+            walker.note_all(&body.graph, body.graph.block(block), ways);
         }
     }
     exits
         .iter()
         .for_each(|exit| walker.effects.note_variables(exit, |_| true));
-    if let Some(exit) = merged(context, exits) {
-        let results = result_registers(context.layout).iter();
-        let results = results.map(|&number| (number, exit.registers[number].clone()));
+    if let [exit, others @ ..] = &mut exits[..] {
+        others
+            .iter()
+            .for_each(|other| _ = exit.merge(other, layout, 0));
+        let in_registers = result_registers(layout)
+            .iter()
+            .map(|&n| (n, exit.registers[n].clone()));
         // Go returns arrays on the stack.
-        let given = context
-            .known
-            .arguments
-            .get(&function)
-            .map_or(&[][..], |given| given);
-        let is_result =
-            |word: &(usize, Value)| context.layout.is_go && given.iter().all(|g| g.1 != word.1);
+        let is_result = |word: &(usize, Value)| layout.is_go && given.iter().all(|g| g.1 != word.1);
         let on_stack = exit.words_on_stack(CALLER_STACK).filter(is_result);
-        walker.effects.exit = Some((exit.ways, results.chain(on_stack).collect()));
+        walker.effects.exit = Some((exit.ways, in_registers.chain(on_stack).collect()));
     }
     (walker.steps > 0).then_some(walker.effects)
-}
-
-struct Body<'b> {
-    graph: Graph<'b>,
-    /// The blocks, each before those that it leads to, but for loops.
-    order: Vec<usize>,
-    /// By block, its place in `order`.
-    rank: Vec<usize>,
-    /// By block, whether the function's start leads to it.
-    has_way: Vec<bool>,
-    routes: OnceCell<Routes>,
-}
-
-impl<'b> Body<'b> {
-    fn new(context: &Context<'b>, function: usize) -> Self {
-        let program = context.layout.program;
-        let mut graph = Graph::new(program, &program.functions[function]);
-        let (_, has_way) = graph.forward_order();
-        cut_after_last_calls(context.layout, context.index, &mut graph);
-        let (mut order, _) = graph.forward_order();
-        let rank = gather_loops(&graph, &mut order);
-        Body {
-            graph,
-            order,
-            rank,
-            has_way,
-            routes: OnceCell::new(),
-        }
-    }
-}
-
-/// What is known at the start of a block.
-#[derive(Clone, Default)]
-struct Arrival {
-    state: Option<Box<State>>,
-    visits: u32,
-    /// `State::forks` at the last visit.
-    forks: u32,
-    /// No way to it was found, as for a landing pad.
-    is_stray: bool,
-    /// The CPUs at each check whose two sides meet again here.
-    rejoined: Ways,
-    /// A check leads straight here. So a branch on data that does too may be part of the same
-    /// condition, as in `if (forced || has_avx2)`, and proves nothing.
-    is_checked: bool,
-    /// The CPUs that are sure to get here other than by a branch on data.
-    direct: Cpus,
-}
-
-impl Arrival {
-    /// Says whether that changed anything.
-    fn add(&mut self, state: State, layout: &Layout, widen: bool) -> bool {
-        match &mut self.state {
-            Some(known) => known.merge(&state, layout, widen),
-            none => none.replace(state.into()).is_none(),
-        }
-    }
-
-    fn state(&self) -> Option<State> {
-        let mut state = State::clone(self.state.as_ref()?);
-        if self.is_checked {
-            state.ways.sure &= self.direct;
-            state.ways.plain &= self.direct;
-        }
-        state.ways = state
-            .ways
-            .or(self.rejoined.and(Ways::of(state.ways.possible)));
-        Some(state)
-    }
-}
-
-/// Where the paths go at the end of a block.
-#[derive(Default)]
-struct Onward {
-    blocks: Vec<(usize, State)>,
-    exit: Option<State>,
-    /// Those that leave by a jump through a table that was not found.
-    lost: Option<State>,
-    /// If the block ends in a conditional branch, how that turns out and who gets to it.
-    branch: Option<(Outcome, Ways)>,
-    /// See `Ways::plain`.
-    is_on_flag: bool,
 }
 
 struct Walker<'w> {
@@ -203,194 +97,80 @@ struct Walker<'w> {
     factory: InstructionInfoFactory,
     callees: HashMap<usize, Rc<Body<'w>>>,
     effects: Effects,
+    /// How many more instructions it may run.
     steps: usize,
     /// How many callees deep it is.
     depth: usize,
     /// Notes are taken in a last pass, once the states have settled.
     noting: bool,
+    /// By block of the function itself.
+    noted: Vec<bool>,
     is_resolver: bool,
+    /// Whether a test of constants is decided. A store through a pointer may have changed them, so
+    /// that is done only in the code that asks the CPU, which tests such things as the highest leaf.
     trusts_constants: bool,
     /// See `Context::cached_by`.
     cached: Arc<[u64]>,
-    has_tested_cache: bool,
-    /// The blocks of the function itself that have been noted.
-    reached: BTreeSet<usize>,
+    /// It tests whether one of those variables still has its initial value.
+    expects_first_call: bool,
 }
 
 impl<'w> Walker<'w> {
+    /// If the function caches an answer, run it as it is first called, with the cache still empty.
+    fn run_first_call(&mut self, body: &Body, entry: &State) -> Option<State> {
+        let unset = Some(self.cached.clone()).filter(|cached| !cached.is_empty())?;
+        let exit = self.run(
+            body,
+            State {
+                unset: Some(unset),
+                ..entry.clone()
+            },
+        );
+        if !self.expects_first_call {
+            // Another function may always fill the cache before this one is called.
+            self.effects.doubt_all();
+        }
+        // Until the cache's answer is known, a walk of the later calls would only blur it.
+        let is_new = |cell: &Cell| {
+            let is_known = self.context.known.variables.at(cell.address).is_some();
+            cell.value.is_flags() && self.cached.contains(&cell.address) && !is_known
+        };
+        let has_new = exit.iter().flat_map(|exit| exit.memory.all()).any(is_new);
+        self.effects.is_stale = has_new && self.context.stage == Stage::Readable;
+        exit
+    }
+
     /// Gives the state in which the function returns, if it does.
     fn run(&mut self, body: &Body, entry: State) -> Option<State> {
+        let (mut work, is_own) = (Worklist::new(self.context.layout, body), self.depth == 0);
+        for block in body.side_entries().take_while(|_| is_own) {
+            work.start_at(
+                block,
+                State {
+                    ways: Ways::ALL.unsure(),
+                    ..entry.clone()
+                },
+            );
+        }
+        work.start_at(*body.order.first()?, entry);
         let noting = std::mem::replace(&mut self.noting, false);
-        let (arrivals, exit) = self.settle(body, entry)?;
+        while self.steps > 0
+            && let Some((block, state)) = work.next(is_own)
+        {
+            work.leave(block, self.run_block(&body.graph, block, state));
+        }
         self.noting = noting;
+        self.effects.may_refuse |= work.may_refuse;
+        let exit = work.finish();
         for &block in body.order.iter().filter(|_| noting) {
-            if let Some(state) = arrivals[block].state() {
-                self.reached.extend((self.depth == 0).then_some(block));
+            if let Some(state) = work.state_at(block) {
+                if is_own {
+                    self.noted[block] = true;
+                }
                 self.run_block(&body.graph, block, state);
             }
         }
         exit
-    }
-
-    /// Run the blocks until their states no longer change. Also gives the state at the return.
-    fn settle(&mut self, body: &Body, entry: State) -> Option<(Vec<Arrival>, Option<State>)> {
-        let (graph, layout, count) = (&body.graph, self.context.layout, body.order.len());
-        // The last one stands for the return.
-        let mut arrivals = vec![Arrival::default(); count + 1];
-        let (mut pending, mut exits) = (BTreeSet::new(), vec![None; count]);
-        let mut lost: Option<State> = None;
-        let (mut earlier, mut earlier_exits, mut turns, mut last) = (Vec::new(), Vec::new(), 0, 0);
-        let from_side = State {
-            ways: Ways::ALL.unsure(),
-            ..entry.clone()
-        };
-        let mut next = vec![(0, entry)];
-        next.extend(
-            self.side_entries(graph)
-                .map(|block| (block, from_side.clone())),
-        );
-        let (mut is_stray, mut is_by_data) = (false, false);
-        let is_alive = self.depth > 0 || !self.has_dead_code(body);
-        let mut strays = (0..count)
-            .filter(|&block| is_alive && !body.has_way[block] && !is_padding(graph.block(block)));
-        while self.steps > 0 && count > 0 {
-            for (block, state) in next.drain(..) {
-                // A loop in which every branch was decided, such as one over a table of features, is
-                // run a turn at a time. The turns are merged only for the notes.
-                let is_unrolled = body.rank[block] <= last
-                    && turns < MOST_TURNS
-                    && arrivals[block].visits == 1
-                    && arrivals[block].forks == state.forks
-                    && pending.range(..=last).next().is_none();
-                if is_unrolled {
-                    turns += 1;
-                    for &inner in &body.order[body.rank[block]..=last] {
-                        earlier.extend(arrivals[inner].state.take().map(|state| (inner, *state)));
-                        earlier_exits.extend(exits[inner].take().map(|exit: Box<State>| *exit));
-                        arrivals[inner].visits = 0;
-                    }
-                }
-                let arrival = &mut arrivals[block];
-                let direct = if is_by_data {
-                    0
-                } else {
-                    state.ways.sure & !arrival.direct
-                };
-                arrival.direct |= direct;
-                if arrival.state.is_none() {
-                    arrival.is_stray = is_stray;
-                }
-                // Too little is known in a stray block to let it spoil what is known elsewhere.
-                let is_changed = (!is_stray || arrival.is_stray)
-                    && arrival.add(state, layout, arrival.visits > VISITS_BEFORE_WIDENING);
-                pending.extend((is_changed || direct != 0).then_some(body.rank[block]));
-            }
-            let Some(block) = pending.pop_first().map(|position| body.order[position]) else {
-                let stray = strays.find(|&block| arrivals[block].state.is_none());
-                let Some(block) = stray.filter(|_| self.depth == 0 || lost.is_some()) else {
-                    break;
-                };
-                (is_stray, is_by_data) = (lost.is_none(), false);
-                next.push((block, lost.clone().unwrap_or_else(unexplained)));
-                continue;
-            };
-            arrivals[block].visits += 1;
-            last = body.rank[block];
-            let state = arrivals[block].state()?;
-            arrivals[block].forks = state.forks;
-            let onward = self.run_block(graph, block, state);
-            (next, is_stray) = (onward.blocks, arrivals[block].is_stray);
-            exits[block] = onward.exit.filter(|_| !is_stray).map(Box::new);
-            if let Some(state) = onward.lost.filter(|_| !is_stray) {
-                // Which jump leads to which case is not known, so a case is sure only if all are.
-                let known = lost.get_or_insert_with(|| state.clone());
-                let sure = known.ways.sure & state.ways.sure;
-                known.merge(&state, layout, false);
-                known.ways.sure = sure;
-            }
-            let check = onward.branch.filter(|(outcome, _)| outcome.is_about_cpu());
-            is_by_data = onward.branch.is_some()
-                && check.is_none()
-                && next.len() + usize::from(exits[block].is_some()) > 1;
-            let is_on_flag = onward.is_on_flag
-                && self.depth == 0
-                && self.context.distance(self.function) <= CHOOSING_DISTANCE;
-            if let Some((outcome, ways)) = check.or(onward.branch.filter(|_| is_on_flag)) {
-                let routes =
-                    (body.routes).get_or_init(|| Routes::new(layout, self.context.index, graph));
-                let meeting = routes.meeting(block, !outcome.is_faint && !is_on_flag);
-                for (side, state) in next.iter_mut().filter(|_| !outcome.is_faint && !is_on_flag) {
-                    let side = past_jump(graph, *side);
-                    arrivals[side].is_checked |= Some(side) != meeting;
-                    // The side that goes on meets no other, so its values tell nothing of the
-                    // check.
-                    if routes.may_end(block) {
-                        state.ways.steady |= ways.steady & state.ways.possible;
-                        self.effects.may_refuse |= outcome.unsure != 0;
-                    }
-                }
-                if let Some(meeting) = meeting {
-                    let (old, ways) = (
-                        arrivals[meeting].rejoined,
-                        ways.and(Ways::of(if is_on_flag {
-                            ways.plain
-                        } else {
-                            outcome.unsure
-                        })),
-                    );
-                    arrivals[meeting].rejoined = old.or(ways);
-                    if old.or(ways) != old && arrivals[meeting].state.is_some() {
-                        pending.insert(body.rank[meeting]);
-                    }
-                }
-            }
-        }
-        for (block, state) in earlier {
-            arrivals[block].add(state, layout, false);
-        }
-        let exits = exits
-            .into_iter()
-            .flatten()
-            .map(|exit| *exit)
-            .chain(earlier_exits);
-        arrivals[count].state = merged(self.context, exits).map(Box::new);
-        let exit = arrivals[count].state();
-        Some((arrivals, exit))
-    }
-
-    /// Whether the blocks that nothing jumps to never run, as when `#ifdef` has left out their
-    /// test. With unwind data they may be landing pads, and with a return, routines that are found
-    /// by offset.
-    fn has_dead_code(&self, body: &Body) -> bool {
-        let strays = (0..body.order.len()).filter(|&block| !body.has_way[block]);
-        let mut code = strays.flat_map(|block| body.graph.block(block));
-        let extent = self.context.nodes.extent(self.function);
-        let mut users = self.context.index.users(extent.start + 1..extent.end);
-        self.context.index.outlines[self.function].may_have_dead_code
-            && code
-                .all(|i| i.flow_control() != FlowControl::Return && body.graph.callee(i).is_none())
-            && users.all(|(_, how)| how == How::Call)
-    }
-
-    /// The blocks that other functions jump to, as assembly may. A cold part's jumps back are not
-    /// such.
-    fn side_entries(&self, graph: &Graph) -> impl Iterator<Item = usize> + use<> {
-        let (layout, index) = (self.context.layout, self.context.index);
-        let own = &index.outlines[self.function].mentions;
-        let is_cold_part = |other| {
-            own.iter()
-                .any(|m| layout.function_holding(m.0) == Some(other))
-        };
-        let is_entered = |block: &usize| {
-            let mut users = index.users_of(graph.block(*block)[0].ip(), How::Call);
-            users.any(|other| !is_cold_part(other))
-        };
-        let blocks = 1..if self.depth == 0 {
-            graph.blocks.len()
-        } else {
-            0
-        };
-        blocks.filter(is_entered).collect::<Vec<_>>().into_iter()
     }
 
     fn note_all(&mut self, graph: &Graph, instructions: &[Instruction], ways: Ways) {
@@ -503,39 +283,19 @@ impl<'w> Walker<'w> {
             // An IFUNC's resolver tests nothing but the CPU, wherever it gets its answers.
             (outcome.unsure, outcome.is_faint) = (!(outcome.holds | outcome.fails), false);
         }
-        // A callee's tests of its arguments are decided, and so are those of `cpuid`'s highest
-        // leaf. Other constants are not trusted that far, as a store through a pointer may have
-        // changed them.
-        let (is_check, flags) = (outcome.is_about_cpu(), &state.flags);
-        let holds_left = |&at: &u64| match state.unset {
-            Some(_) => {
-                flags.left == flags.right.low(flags.bytes)
-                    && (1..=flags.bytes)
-                        .any(|bytes| flags.left == self.context.layout.initial(at, bytes))
-            }
-            None => self
-                .context
-                .known
-                .variables
-                .at(at)
-                .is_some_and(|cell| cell.value == flags.left),
-        };
-        let tests_cache = self.cached.iter().any(holds_left);
-        self.has_tested_cache |= tests_cache;
-        // Where a test of whether the check has run yet is decided, another walk takes its other side.
-        let decides = is_check
-            || self.depth > 0
-            || match flags.left.may_be_answer() {
-                true => tests_cache,
-                false => self.trusts_constants || state.unset.is_some(),
-            };
+        let is_check = outcome.is_about_cpu();
+        let decides = self.trusts(&state) || is_check;
         self.effects.has_check |= is_check && self.noting && !outcome.is_faint;
+        let is_fixed = matches!(state.flags.left, Value::Data(Data { slot: Slot::Variable(at), .. }) if self.context.is_never_set(at));
         let is_on_flag = !is_check
+            && !is_fixed
             && outcome.holds | outcome.fails != ALL
-            && flags.may_test_flag(condition)
-            && !matches!(flags.left, Value::Data(Data { slot: Slot::Variable(at), .. }) if self.context.is_never_set(at));
+            && state.flags.may_test_flag(condition);
         let mut onward = Onward {
-            is_on_flag,
+            // Finding where its sides meet takes time, and matters only near a variant.
+            is_on_flag: is_on_flag
+                && self.depth == 0
+                && self.context.distance(self.function) <= CHOOSING_DISTANCE,
             branch: Some((outcome, state.ways)),
             ..Onward::default()
         };
@@ -559,6 +319,36 @@ impl<'w> Walker<'w> {
             }
         }
         onward
+    }
+
+    /// Whether a test that turns out the same on every CPU goes just that one way.
+    fn trusts(&mut self, state: &State) -> bool {
+        let (
+            context,
+            Comparison {
+                left, right, bytes, ..
+            },
+        ) = (self.context, &state.flags);
+        let is_initial =
+            |&at: &u64| (1..=*bytes).any(|bytes| *left == context.layout.initial(at, bytes));
+        let is_cached = |&at: &u64| {
+            context
+                .known
+                .variables
+                .at(at)
+                .is_some_and(|cell| cell.value == *left)
+        };
+        if state.unset.is_some() {
+            self.expects_first_call |=
+                *left == right.low(*bytes) && self.cached.iter().any(is_initial);
+        }
+        // A test of an answer may ask whether the check has run yet. It is trusted only where
+        // another walk takes its other side: the callee's own, or that of the first call.
+        self.depth > 0
+            || match left.may_be_answer() {
+                true => self.expects_first_call && self.cached.iter().any(is_cached),
+                false => self.trusts_constants || state.unset.is_some(),
+            }
     }
 
     fn jump_indirectly(&mut self, graph: &Graph, block: usize, mut state: State) -> Onward {
@@ -701,7 +491,10 @@ impl<'w> Walker<'w> {
     /// Walk a callee as a part of its caller.
     fn enter(&mut self, callee: usize, call: &Instruction, mut state: State) -> State {
         let body = self.callees.entry(callee);
-        let body = Rc::clone(body.or_insert_with(|| Body::new(self.context, callee).into()));
+        let body =
+            Rc::clone(body.or_insert_with(|| {
+                Body::new(self.context.layout, self.context.index, callee).into()
+            }));
         self.trusts_constants |= self.context.index.outlines[callee].asks_cpu;
         let (top, plain) = (state.registers[RSP].clone(), state.ways.plain);
         if call.mnemonic() == Mnemonic::Call {
@@ -723,30 +516,4 @@ impl<'w> Walker<'w> {
         (exit.registers[RSP], exit.fresh) = (top, 0);
         exit
     }
-}
-
-fn merged(context: &Context, states: impl IntoIterator<Item = State>) -> Option<State> {
-    states.into_iter().reduce(|mut all, state| {
-        all.merge(&state, context.layout, false);
-        all
-    })
-}
-
-/// The state in a block that is entered in some way that was not found.
-fn unexplained() -> State {
-    let mut state = State::on_entry();
-    state.ways = state.ways.unsure();
-    state
-}
-
-/// The block that one which is only a jump leads to, or else the block itself.
-fn past_jump(graph: &Graph, block: usize) -> usize {
-    match (graph.block(block), &graph.blocks[block].successors[..]) {
-        ([only], &[next]) if only.mnemonic() == Mnemonic::Jmp => next,
-        _ => block,
-    }
-}
-
-fn is_padding(block: &[Instruction]) -> bool {
-    (block.iter()).all(|i| matches!(i.mnemonic(), Mnemonic::Nop | Mnemonic::Int3))
 }

@@ -1,11 +1,107 @@
-//! What the shape of a function shows: where the sides of a branch meet again, where a cold part
-//! comes back, and in which order to run its blocks.
+//! The shape of a function: in which order to run its blocks, where the sides of a branch meet
+//! again, and where a cold part comes back.
+
+use std::cell::OnceCell;
 
 use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind};
 
 use super::index::{self, How, Index};
 use super::layout::Layout;
 use crate::flow::{Graph, falls_through, is_jump};
+
+pub(super) struct Body<'b> {
+    layout: &'b Layout<'b>,
+    index: &'b Index,
+    function: usize,
+    /// A block that calls a function which never returns has no successors.
+    pub graph: Graph<'b>,
+    /// The blocks, each before those that it leads to, but for loops.
+    pub order: Vec<usize>,
+    /// By block, its place in `order`.
+    pub rank: Vec<usize>,
+    /// The blocks that nothing in the function jumps to, and that may run all the same.
+    pub strays: Vec<usize>,
+    /// The blocks that nothing jumps to never run, as when `#ifdef` has left out their test.
+    pub has_dead_code: bool,
+    routes: OnceCell<Routes>,
+}
+
+impl<'b> Body<'b> {
+    pub fn new(layout: &'b Layout<'b>, index: &'b Index, function: usize) -> Self {
+        let extent = &layout.program.functions[function];
+        let mut graph = Graph::new(layout.program, extent);
+        let (_, has_way) = graph.forward_order();
+        let is_padding = |i: &Instruction| matches!(i.mnemonic(), Mnemonic::Nop | Mnemonic::Int3);
+        let is_stray =
+            |&block: &usize| !has_way[block] && !graph.block(block).iter().all(is_padding);
+        let mut strays: Vec<_> = (0..has_way.len()).filter(is_stray).collect();
+        // Code with a call or a return may be a routine that is found by its offset.
+        let stays =
+            |i: &Instruction| i.flow_control() != FlowControl::Return && graph.callee(i).is_none();
+        let has_dead_code = index.outlines[function].may_have_dead_code
+            && strays
+                .iter()
+                .flat_map(|&block| graph.block(block))
+                .all(stays)
+            && index
+                .users(extent.start + 1..extent.end)
+                .all(|(_, how)| how == How::Call);
+        strays.retain(|_| !has_dead_code);
+        for block in 0..graph.blocks.len() {
+            if graph
+                .block(block)
+                .iter()
+                .any(|i| is_last_call(layout, index, i))
+            {
+                graph.blocks[block].successors.clear();
+            }
+        }
+        let (mut order, _) = graph.forward_order();
+        let rank = gather_loops(&graph, &mut order);
+        Body {
+            layout,
+            index,
+            function,
+            graph,
+            order,
+            rank,
+            strays,
+            has_dead_code,
+            routes: OnceCell::new(),
+        }
+    }
+
+    pub fn routes(&self) -> &Routes {
+        (self.routes).get_or_init(|| Routes::new(self.layout, self.index, &self.graph))
+    }
+
+    /// The blocks that other functions jump to, as assembly may. A cold part's jumps back are not
+    /// such.
+    pub fn side_entries(&self) -> impl Iterator<Item = usize> {
+        let own = &self.index.outlines[self.function].mentions;
+        let is_cold_part = |other| {
+            own.iter()
+                .any(|m| self.layout.function_holding(m.0) == Some(other))
+        };
+        (1..self.graph.blocks.len()).filter(move |&block| {
+            let mut users = self
+                .index
+                .users_of(self.graph.block(block)[0].ip(), How::Call);
+            users.any(|other| !is_cold_part(other))
+        })
+    }
+
+    /// The block that one which is only a jump leads to, or else the block itself.
+    pub fn past_jump(&self, block: usize) -> usize {
+        match (
+            self.graph.block(block),
+            &self.graph.blocks[block].successors[..],
+        ) {
+            ([only], &[next]) if only.mnemonic() == Mnemonic::Jmp => next,
+            _ => block,
+        }
+    }
+}
 
 pub(super) struct Routes {
     /// By block. The number of blocks stands for the function's return.
@@ -15,7 +111,7 @@ pub(super) struct Routes {
 }
 
 impl Routes {
-    pub fn new(layout: &Layout, index: &Index, graph: &Graph) -> Self {
+    fn new(layout: &Layout, index: &Index, graph: &Graph) -> Self {
         let exit = graph.blocks.len();
         let successors_of = |block: usize| {
             let mut next = graph.blocks[block].successors.clone();
@@ -113,19 +209,6 @@ fn post_dominators(successors: &[Vec<usize>]) -> Vec<Option<usize>> {
     dominators
 }
 
-/// Take the successors from each block that calls a function which never returns.
-pub(super) fn cut_after_last_calls(layout: &Layout, index: &Index, graph: &mut Graph) {
-    for block in 0..graph.blocks.len() {
-        if graph
-            .block(block)
-            .iter()
-            .any(|i| is_last_call(layout, index, i))
-        {
-            graph.blocks[block].successors.clear();
-        }
-    }
-}
-
 fn is_last_call(layout: &Layout, index: &Index, instruction: &Instruction) -> bool {
     let mut is_last = false;
     if instruction.mnemonic() == Mnemonic::Call {
@@ -176,7 +259,7 @@ pub(super) fn returns_of_cold_part(
 
 /// Move the blocks of each loop together, so that the loop settles before the code after it runs.
 /// `order` has each block before those that it leads to, but for loops. Gives each block's place.
-pub(super) fn gather_loops(graph: &Graph, order: &mut [usize]) -> Vec<usize> {
+fn gather_loops(graph: &Graph, order: &mut [usize]) -> Vec<usize> {
     let (mut rank, mut predecessors) = (vec![0; order.len()], vec![Vec::new(); order.len()]);
     for (position, &block) in order.iter().enumerate() {
         rank[block] = position;

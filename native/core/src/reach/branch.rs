@@ -104,9 +104,7 @@ impl Comparison {
         let is_unsigned = matches!(condition, a | ae | b | be) || limit.varying() != 0;
         let is_known = limit.parts().all(|(_, bits)| bits.most() >> 63 == 0);
         match lower {
-            Value::Data(data) if is_unsigned && is_known && data.id != Data::MIXED => {
-                Some((*data, limit))
-            }
+            Value::Data(data) if is_unsigned && is_known => Some((*data, limit)),
             _ => None,
         }
     }

@@ -96,10 +96,11 @@ pub(super) fn build(context: &Context, walked: &Walked) -> Edges {
     let checked = all().flat_map(|(_, effects)| effects.checked_calls.iter().copied());
     let search = all().find(|(_, effects)| effects.selects);
     let uses = all().flat_map(|(_, effects)| &effects.uses);
-    let picked =
-        uses.filter(|((how, _), ways)| matches!(how, Use::Kept(_)) && ways.steady != ways.possible);
+    let picked = uses.filter(|((how, _), ways)| matches!(how, Use::Kept(_)) && ways.steady != ALL);
     let mut builder = Builder {
-        picked: picked.map(|(&(_, address), _)| address).collect(),
+        picked: picked
+            .filter_map(|(&(_, address), _)| context.nodes.table_holding(address))
+            .collect(),
         context,
         checked_slots: checked
             .chain(context.known.early.iter().map(|&at| Slot::Variable(at)))
@@ -176,8 +177,8 @@ struct Builder<'b> {
     context: &'b Context<'b>,
     /// Where the pointers are kept that are called after a check.
     checked_slots: BTreeSet<Slot>,
-    /// The addresses that an unreadable check picks. Elsewhere they may only be put up for that choice.
-    picked: BTreeSet<u64>,
+    /// The objects that a check picks. Where every CPU takes one, that may only put it up for the choice.
+    picked: BTreeSet<usize>,
     search: Option<Obstacle>,
     numbers: FxHashMap<Passage, u32>,
     last: u32,
@@ -188,9 +189,7 @@ impl Builder<'_> {
     /// What may control the calls of a function whose address is kept in a slot.
     fn control(&self, target: u64, slot: Slot) -> Option<Obstacle> {
         let layout = self.context.layout;
-        if self.picked.contains(&target) {
-            return Some(Obstacle::CheckedCall);
-        } else if layout.function_holding(target).is_none() && layout.import_at(target).is_none() {
+        if layout.function_holding(target).is_none() && layout.import_at(target).is_none() {
             return None;
         }
         let is_checked = match slot {
@@ -368,7 +367,8 @@ impl Builder<'_> {
 
     fn add_edge(&mut self, from: usize, target: u64, passage: Passage) {
         if let Some(to) = self.context.nodes.at(target).filter(|&to| to != from) {
-            let passage = self.number(passage);
+            let is_offered = passage.ways.sure == ALL && self.picked.contains(&to);
+            let passage = self.number(passage.unless(is_offered.then_some(Obstacle::CheckedCall)));
             (self.graph.edges).push(Edge {
                 from: from as u32,
                 to: to as u32,

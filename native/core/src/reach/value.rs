@@ -133,11 +133,6 @@ pub(super) struct Data {
     pub width: u8,
 }
 
-impl Data {
-    /// The `id` of data that comes from a field on only some paths, and so has no known copies.
-    pub const MIXED: u32 = 0x0fff_ffff;
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Doubt {
     /// It was read from a place that much other data shares with an answer, such as offset 8 of
@@ -355,27 +350,10 @@ impl Value {
             return Value::Data(if a.width > b.width { *a } else { *b });
         }
         let varying = self.varying() | other.varying();
-        let is_plain = own == others && undecided == 0 && !self.is_by_cpu() && !other.is_by_cpu();
-        let field = [self, other].into_iter().find_map(|value| match value {
-            Value::Data(Data {
-                slot: slot @ Slot::Field(_),
-                ..
-            }) => Some(*slot),
-            _ => None,
-        });
-        if let Some(slot) =
-            field.filter(|_| is_plain || matches!((self, other), (Value::Data(_), Value::Data(_))))
-        {
-            return Value::Data(Data {
-                id: Data::MIXED,
-                slot,
-                width: 64,
-            });
-        }
         let either = |a: Bits, b: Bits, hidden| {
             Bits::new(a.known & b.known & !(a.value ^ b.value), a.value, hidden)
         };
-        if is_plain {
+        if own == others && undecided == 0 && !self.is_by_cpu() && !other.is_by_cpu() {
             return Value::Plain(either(self.common(), other.common(), 0));
         }
         let both = own & others;
@@ -395,11 +373,7 @@ impl Value {
     /// The result of an operation that is not modelled.
     pub fn blurred(&self) -> Value {
         match self {
-            Value::Doubtful(_)
-            | Value::Among(..)
-            | Value::Data(Data {
-                id: Data::MIXED, ..
-            }) => self.clone(),
+            Value::Doubtful(_) | Value::Among(..) => self.clone(),
             _ if self.is_flags() => Value::unreadable(),
             _ => Value::UNKNOWN,
         }

@@ -72,7 +72,8 @@ impl Comparison {
         }
         if is_hidden || differs {
             outcome.unsure = !(outcome.holds | outcome.fails);
-            // If that settles nothing on any CPU, it is likely a length held against a limit.
+            // If the answer is exact and yet decides the branch on no CPU, the other operand is
+            // likely a length, and the answer its limit.
             let is_limit = !is_hidden && outcome.unsure == ALL;
             outcome.is_faint = is_limit || !self.left.is_answer() && !self.right.is_answer();
         }

@@ -67,7 +67,7 @@ impl<'s> Site<'s> {
             .callee
             .filter(|_| usual.iter().any(is_telling))
             .map(|callee| context.registers_read(callee));
-        // Assembly that jumps to other assembly may leave it an answer in any register.
+        // Assembly need not follow the ABI, so a jump may pass an answer in any register.
         let stays = is_jump
             && self
                 .pointer
@@ -172,7 +172,8 @@ impl<'s> Site<'s> {
         };
         let registers = argument_registers(layout);
         for &(number, _) in self.arguments.iter().filter(|argument| argument.0 < 16) {
-            // Arguments fill the registers in order. Windows starts with rcx.
+            // Arguments fill the registers in order, so one after an unwritten register is a
+            // leftover. Windows starts with rcx.
             let before = registers
                 .iter()
                 .take_while(|&&other| other != number)
@@ -196,7 +197,7 @@ impl<'s> Site<'s> {
         if !self.is_import() {
             effects.add_fields(on_stack.flat_map(|at| state.answers_at(at)), Doubt::Faint);
         }
-        // A wrapper fills what its own caller passes.
+        // A small function that passes on its own argument fills the same fields as its callee.
         if layout.size_of(caller) <= SMALL_BYTES && self.is_given(is_argument) {
             effects
                 .fills
@@ -255,7 +256,7 @@ impl<'s> Site<'s> {
         self.clobber(state);
         let mut fills = Vec::from_iter(self.exit.iter().flat_map(|exit| exit.fills.clone()));
         if result == Some(Value::LIKELY) {
-            // Nothing is known of how such a function answers.
+            // Such a function may answer in any result register, or through a pointer.
             fills.push((0, ARRAY_BYTES));
             for &number in result_registers(context.layout) {
                 state.registers[number] = Value::LIKELY;
@@ -273,7 +274,8 @@ impl<'s> Site<'s> {
         if let Some((at, value)) = filled {
             state.store(at, 4, &value);
         }
-        // An answer that other callers pass in does not come back from this call.
+        // If the callee's result is an answer only because other callers pass it one, this call
+        // gets none back.
         let echoes =
             |f| context.known.arguments.contains_key(&f) && !context.near_check.contains(&f);
         let is_told =

@@ -5,10 +5,11 @@ use rustc_hash::FxHashMap;
 
 use super::index::Index;
 use super::layout::Layout;
+use super::nodes::Nodes;
 
 /// By function, whether a compiler made it, and no offset in the file leads to it. The graph has
 /// every call and pointer, but code can also be found by its distance from something else.
-pub(super) fn without_hidden_ways(layout: &Layout, index: &Index) -> Vec<bool> {
+pub(super) fn without_hidden_ways(layout: &Layout, index: &Index, nodes: &Nodes) -> Vec<bool> {
     let memory = &layout.program.image.memory;
     let mut is_plain = vec![false; index.outlines.len()];
     if index.outlines.iter().any(|outline| outline.has_far_offset) {
@@ -32,6 +33,15 @@ pub(super) fn without_hidden_ways(layout: &Layout, index: &Index) -> Vec<bool> {
     let functions = &layout.program.functions;
     let code = functions.first().map_or(0, |f| f.start)..functions.last().map_or(0, |f| f.end);
     let mut hidden = Vec::from_iter(layout.resolvers.iter().copied());
+    let is_in_graph = |place| {
+        nodes.table_holding(place).is_some() || layout.program.image.slots.contains_key(&place)
+    };
+    hidden.extend(
+        layout
+            .pointers
+            .iter()
+            .filter_map(|&(place, to)| (!is_in_graph(place)).then_some(to)),
+    );
     for section in layout
         .linkage
         .data

@@ -221,7 +221,8 @@ impl Builder<'_> {
             let has_check = oracles.contains(&extent.start);
             let pointers = layout.pointers_in(extent.clone());
             let is_slot = |(place, _): &(u64, u64)| layout.program.image.slots.contains_key(place);
-            // Text is not aligned, and each word of the GOT stands alone.
+            // At an unaligned address there is text, and in the GOT each word stands alone. Either
+            // way, the later words belong to something else.
             let runs_on = extent.start % 8 != 0 || pointers.iter().any(is_slot);
             for &(place, target) in pointers {
                 let offset = (place - extent.start) as u32;
@@ -256,7 +257,8 @@ impl Builder<'_> {
         let used: BTreeSet<_> = effects.uses.keys().map(|&(_, target)| target).collect();
         for (&(address, how), &ways) in &effects.mentions {
             match how {
-                // Its uses have their own edges. This one only shows that it is no stray.
+                // The uses of the address get their own edges. This one, which no CPU takes, only
+                // records that something refers to it.
                 How::Address if used.contains(&address) => {
                     self.add_edge(function, address, Passage::new(Ways::of(0)))
                 }

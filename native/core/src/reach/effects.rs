@@ -221,7 +221,7 @@ impl Effects {
             .numbers(ways.possible)
             .any(|(_, number)| layout.is_target(number));
         if is_checked && is_address {
-            // On these CPUs it may replace a pointer that was stored there before.
+            // A pointer that was stored there earlier may now be overwritten on these CPUs.
             for (_, earlier) in self.uses.range_mut((how, 0)..=(how, u64::MAX)) {
                 earlier.sure &= !ways.possible;
                 earlier.plain &= !ways.possible;
@@ -242,7 +242,8 @@ impl Effects {
             None => is_direct.then_some((offset, ARRAY_BYTES)),
             field => field,
         };
-        // Each step from the check makes an answer fainter, or it would never stop spreading.
+        // A field that is only derived from an answer counts as faint. Otherwise answers would
+        // spread from field to field until all data were doubtful.
         let is_direct = is_direct || is_set_by_check && ways.possible != ALL;
         self.fills
             .extend(field.filter(|_| is_direct || is_argument));

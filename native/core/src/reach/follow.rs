@@ -108,7 +108,7 @@ impl Follower<'_, '_> {
         self.walks.fill(0);
         for _ in 0..MOST_ROUNDS {
             let mut chosen = Vec::from_iter(pending);
-            // A second try at one that was too large or too tangled would only cost as much again.
+            // A function that was too large or too tangled once would be so again.
             chosen.retain(|function| !matches!(self.walked.get(function), Some(None)));
             chosen.sort_by_key(|&f| (self.context.distance(f), layout.size_of(f)));
             // Some room is kept for the later rounds.
@@ -137,7 +137,7 @@ impl Follower<'_, '_> {
                 return;
             }
         }
-        // An answer has got to these, but was not followed into them.
+        // The rounds ran out before these were walked with their newest input.
         pending
             .into_iter()
             .for_each(|function| give_up(&mut self.walked, function));
@@ -327,7 +327,8 @@ impl Follower<'_, '_> {
             .results
             .iter()
             .any(|(_, value)| value.doubt() == Some(Doubt::Faint));
-        // If it may only hand back what it is passed, the callers that pass that have been walked.
+        // A function that is passed an answer may just return it. The callers that pass one have
+        // been walked already.
         let matters = |caller: &usize| match new.arguments.contains_key(&function) {
             true => self.walked.contains_key(caller),
             false => !is_faint || context.distance(*caller) != u8::MAX,

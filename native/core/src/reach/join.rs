@@ -105,7 +105,7 @@ impl<'u> Joined<'u> {
         joined.bind(scopes);
         joined.mark_variants();
         let entries = joined.entries(scopes);
-        // The sure ways come first, so that a path stays on them for as long as it can.
+        // Spread the sure ways first, so that a reported path has as few doubtful steps as it can.
         for (place, sure, _, source) in entries.iter().filter(|entry| entry.1 != 0) {
             joined.arrive(*place, *sure, *sure, *source);
         }
@@ -119,8 +119,9 @@ impl<'u> Joined<'u> {
             joined.arrive(place, 0, possible, source);
         }
         joined.spread(false);
-        // What is left after those with no source are circles of functions that call each other.
-        // Dead code goes last, so that it does not pass for the way into such a circle.
+        // What no entry leads to may still run by a way that was missed. Start from the nodes that
+        // nothing refers to, and then from circles of functions that call each other. Dead code
+        // goes last, or it would pass for the only way into such a circle.
         for (takes_circles, takes_dead) in
             [(false, false), (true, false), (false, true), (true, true)]
         {
@@ -270,7 +271,7 @@ impl<'u> Joined<'u> {
         for place in self.places() {
             for (to, passage) in self.edges(place) {
                 self.at_mut(to).has_source = true;
-                // An edge that no CPU takes only shows that its target is no stray.
+                // An edge that no CPU takes is no check: it only records a reference.
                 let is_checked = passage.ways.steady & OLDEST == 0 && passage.ways.possible != 0;
                 self.at_mut(to).is_chosen |= is_checked;
                 pending.extend(is_checked.then_some(to));
@@ -291,7 +292,7 @@ impl<'u> Joined<'u> {
                 }
             }
         }
-        // Twice, for a table of wrappers or a wrapper of an import.
+        // Two passes mark two levels, as in a table of wrappers around variants.
         for place in self.places().chain(self.places()) {
             let is_straight = |(to, passage): (Place, &Passage)| {
                 self.at(to).is_option && passage.ways.plain & OLDEST != 0

@@ -87,8 +87,8 @@ impl<'g> Gatherer<'g> {
 
     fn add_exits(&mut self) {
         let context = self.context;
-        // Once a callee is given the address, it stores to variables and no longer through a
-        // pointer.
+        // Keep the structures of earlier rounds. Once a callee is known to get one's address, its
+        // stores look like those to any variable, and would not show the structure again.
         self.known.structures = context.known.structures.clone();
         for (function, effects) in self.all() {
             let Some((ways, results)) = &effects.exit else {
@@ -96,8 +96,8 @@ impl<'g> Gatherer<'g> {
             };
             let is_small = context.layout.size_of(function) <= SMALL_BYTES;
             let is_near_check = context.near_check.contains(&function);
-            // In a larger function, such a branch is more likely an assertion about a doubtful
-            // value.
+            // In a large function far from any check, a branch that ends the program is more likely
+            // an assertion than a refusal to run on this CPU.
             let may_refuse = effects.may_refuse && (is_small || is_near_check);
             let tells = |(number, value): &&(usize, Value)| match value {
                 Value::Doubtful(Doubt::Faint) => {
@@ -344,7 +344,8 @@ impl<'g> Gatherer<'g> {
         let is_whole = self.has_all_calls(callee) && !self.context.exported.contains(&callee);
         match () {
             () if is_read && is_whole => Some(all),
-            // Much that lies near it on the stack is no part of the structure.
+            // An answer near a lent address may be no part of that structure, so it is followed
+            // only where it could choose a variant.
             () if register >= POINTEES => is_near_feature.then_some(Value::LIKELY),
             () if has_flags && !is_common => Some(Value::LIKELY),
             () => is_near_feature.then_some(Value::Doubtful(Doubt::Faint)),

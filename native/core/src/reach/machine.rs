@@ -473,7 +473,8 @@ impl Step<'_> {
         );
         match self.instruction.mnemonic() {
             Mnemonic::Bts => self.write(0, &word.apply(Operation::Or, &bit)),
-            // To turn off a feature that is named at run time makes no new answer.
+            // Clearing a bit of a table at an unknown index turns a feature off, and must not
+            // overwrite what is known of the table.
             Mnemonic::Btr if word == Value::LIKELY => self.write(0, &Value::Doubtful(Doubt::Faint)),
             Mnemonic::Btr => self.write(0, &word.apply(Operation::And, &inverse(&bit))),
             _ => {}
@@ -494,7 +495,7 @@ impl Step<'_> {
             instruction.rflags_modified() == 0,
         );
         if is_later && is_plain && target.is_vector_register() {
-            // Long kernels consist of these, so they skip the slow look-up of what is written.
+            // Kernels consist of such instructions, so spare them the slow `factory.info`.
             return self
                 .state
                 .store(vector_address(target), 16, &Value::UNKNOWN);

@@ -134,7 +134,7 @@ impl Summary {
         }
         let is_plain = match needs.is_empty() {
             true => Vec::new(),
-            false => without_hidden_ways(context.layout, context.index),
+            false => without_hidden_ways(context.layout, context.index, nodes),
         };
         let mut numbers = vec![None; nodes.len()];
         for node in (0..nodes.len()).filter(|&node| kept[node]) {

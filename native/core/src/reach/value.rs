@@ -84,7 +84,7 @@ impl Bits {
                 let [known, value, hidden] = [self.known, a, self.hidden].map(|x| shift(x, b & 63));
                 Bits::new(known | filled, value, hidden)
             }
-            // The data may be the number of the bit to test.
+            // An answer that is shifted by an unknown count is still one, as in a test of any bit.
             _ => Bits::new(
                 0,
                 0,
@@ -138,6 +138,7 @@ pub(super) enum Doubt {
     /// It was read from a place that much other data shares with an answer, such as offset 8 of
     /// any structure. Were it followed into memory, it would soon be everywhere.
     Faint,
+    /// It is most likely an answer.
     Likely,
 }
 
@@ -314,7 +315,7 @@ impl Value {
         match *self {
             _ if bytes >= 8 => self.clone(),
             Value::Plain(bits) => Value::Plain(bits.low(bytes)),
-            // Part of a value is no copy of it.
+            // The low bytes get an id of their own, since a limit on them is none on the whole.
             Value::Data(data) if usize::from(data.width) > 8 * bytes => Value::Data(Data {
                 id: data.id ^ (bytes as u32) << 28,
                 width: 8 * bytes as u8,

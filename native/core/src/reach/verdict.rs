@@ -128,6 +128,7 @@ impl Judge<'_> {
     /// The verdict, and the CPUs that it is about.
     fn reach(&self, need: &Need) -> (Reach, Cpus) {
         // Every model of a level may have a feature, such as aes, which the level does not promise.
+        // Then it is judged on all CPUs.
         let is_lacked = self.lineup.asked & !self.lineup.running(need.feature) != 0;
         let asked = if is_lacked { self.lineup.asked } else { ALL };
         match self.reaching(need) {

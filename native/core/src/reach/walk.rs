@@ -503,7 +503,7 @@ impl<'w> Walker<'w> {
         self.depth += 1;
         let exit = self.run(&body, state.clone());
         self.depth -= 1;
-        // It may only seem never to return, as when it leaves by a way that was not followed.
+        // If no return was found, the callee may have left by a jump that was not followed.
         let mut exit = exit.unwrap_or_else(|| {
             state.registers[RAX] = Value::UNKNOWN;
             state.ways = state.ways.unsure();

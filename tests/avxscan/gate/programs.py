@@ -135,7 +135,8 @@ PORTABLE = {
     "wrong on the first call": unknown(
         "work()",
         "int is = -1; APART void work(void) {"
-        "if (is == 0) plain(); else if (is == 1) wide(); else { is = has_avx2(); wide(); puts(0); } }",
+        "if (is == 0) plain(); else if (is == 1) wide();"
+        "else { is = has_avx2(); wide(); rand(); } }",
         crashes=True,
     ),
     "table of features": guarded("detect(); if (found & 4) wide()", _FEATURES),
@@ -152,6 +153,45 @@ PORTABLE = {
         "split(n / 3, fast); if (fast) wide(); return rand(); }",
     ),
     "compared address": unknown("if (picked == wide) puts(0); picked()", _PICKED),
+    "kernel that writes a variable": guarded(
+        "if (has_avx2()) fill(); return all[argc & 0] & 0",
+        "int all[4]; APART static void fill(void) { WIDE; all[0] += all[1]; }",
+    ),
+    "fatal message": unknown(
+        "note(argc); if (!has_avx2()) note(3); wide()",
+        'APART void note(int level) { puts(""); if (level > 2) exit(0); }',
+    ),
+    "fatal handler": unknown(
+        "if (!has_avx2()) handler(0); wide()", "void (*volatile handler)(int) = exit;"
+    ),
+    "mere warning": unguarded('if (!has_avx2()) puts(""); wide()'),
+    "error through a pointer": unknown(
+        "void *error = 0; check(&error); if (!error) wide()",
+        f"int fast; {_FIRST} {{ fast = has_avx2(); }}"
+        "APART void check(void **error) { if (!fast) *error = calloc(1, 1); }",
+    ),
+    "name handed on": unknown(
+        'use(has_avx2() ? "avx2" : "sse2")',
+        'APART void use(const char *name) { if (!strcmp(name, "avx2")) wide(); rand(); }',
+    ),
+    "overwritten by a callee": unknown(
+        "int use = has_avx2(); setter(&use); if (use) wide()",
+        "void set(int *use) { *use = 1; } void (*volatile setter)(int *) = set;",
+        crashes=True,
+    ),
+    "overwritten at an index": unknown(
+        "volatile int use[2] = {0, has_avx2()}; use[argc] = 1; if (use[1]) wide()", crashes=True
+    ),
+    "overwritten as an option": unknown(
+        "use = has_avx2(); *options[argc] = 1; test()",
+        "int use, other, *options[] = {&other, &use}; APART void test(void) { if (use) wide(); }",
+        crashes=True,
+    ),
+    "emptied cache": unknown(
+        "fast(); empty(); if (cache) wide()",
+        _CACHED % "has_avx2()" + "APART void empty(void) { cache = -1; }",
+        crashes=True,
+    ),
     "on switch": unknown('if (has_avx2() || getenv("ON")) wide()'),
     "on switch first": unknown('if (getenv("ON") || has_avx2()) wide()'),
     "setting": unknown(
@@ -219,8 +259,15 @@ LINUX = {
     "found by offset": unknown(
         "extern int offset; ((void (*)(void))((char *)&offset + offset))()",
         "__attribute__((used)) static void hidden(void) { wide(); }"
-        '__asm__(".pushsection .rodata; .balign 4; .long 1; offset: .long 4 + hidden - (. + 4); .popsection");',
+        '__asm__(".pushsection .rodata; .balign 4; .long 1; offset: .long hidden - .;'
+        '.popsection");',
         crashes=True,
+    ),
+    "structure for a thread": unknown(
+        "state s = {0, has_avx2()}; pthread_t t; pthread_create(&t, 0, work, &s);"
+        "pthread_join(t, 0)",
+        f"\n#include <pthread.h>\n{_STATE}"
+        "static void *work(void *s) { if (((state *)s)->use) wide(); return s; }",
     ),
     "thread": unguarded(
         "pthread_t t; pthread_create(&t, 0, work, 0); pthread_join(t, 0)",

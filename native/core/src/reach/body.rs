@@ -2,9 +2,11 @@
 //! again, and where a cold part comes back.
 
 use std::cell::OnceCell;
+use std::collections::BTreeSet;
 
 use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind};
 
+use super::conventions::PRINTERS;
 use super::index::{self, How, Index};
 use super::layout::Layout;
 use crate::flow::{Graph, falls_through, is_jump};
@@ -89,6 +91,46 @@ impl<'b> Body<'b> {
                 .users_of(self.graph.block(block)[0].ip(), How::Call);
             users.any(|other| !is_cold_part(other))
         })
+    }
+
+    /// Whether one side of a check may be a refusal to go on, as in `if (!has_avx2) log(FATAL)`. Up
+    /// to where the sides meet, it makes a call that may not return, and the other side makes none.
+    pub fn may_refuse(&self, side: usize, other: usize, meeting: usize) -> bool {
+        let mut seen = BTreeSet::from([meeting]);
+        let mut calls_from = |start| {
+            let (mut pending, mut calls) = (vec![start], Vec::new());
+            while let Some(block) = pending.pop() {
+                if seen.insert(block) {
+                    let is_call =
+                        |i: &&Instruction| i.mnemonic() == Mnemonic::Call || leaves(&self.graph, i);
+                    calls.extend(self.graph.block(block).iter().filter(is_call));
+                    pending.extend(&self.graph.blocks[block].successors);
+                }
+            }
+            calls
+        };
+        let may_end = |call: &Instruction| match target_of(self.layout, call) {
+            Some(at) if self.layout.import_at(at).is_some() => {
+                !PRINTERS.contains(&self.layout.name_at(at))
+            }
+            target => target
+                .and_then(|at| self.layout.function_holding(at))
+                .is_none_or(|f| {
+                    let outline = &self.index.outlines[f];
+                    outline.has_indirect_call || outline.mentions.iter().any(|m| m.1 == How::Call)
+                }),
+        };
+        let [own, others] = [side, other].map(&mut calls_from);
+        // A compiler may copy the code after the meeting into both sides.
+        let is_in = |call: &Instruction, calls: &[Instruction]| {
+            calls
+                .iter()
+                .any(|other| target_of(self.layout, other) == target_of(self.layout, call))
+        };
+        others.iter().all(|call| is_in(call, &own))
+            && own
+                .iter()
+                .any(|call| !is_in(call, &others) && may_end(call))
     }
 
     /// The block that one which is only a jump leads to, or else the block itself.
@@ -209,14 +251,24 @@ fn post_dominators(successors: &[Vec<usize>]) -> Vec<Option<usize>> {
     dominators
 }
 
+/// Where a call or a jump goes, past any stub. None where a register decides.
+pub(super) fn target_of(layout: &Layout, instruction: &Instruction) -> Option<u64> {
+    let mut target = None;
+    index::mentions(layout, instruction, |address, how| {
+        target = (how == How::Call).then(|| index::resolve(layout, (address, how)).0);
+    });
+    target
+}
+
+/// Whether a jump may leave the function.
+pub(super) fn leaves(graph: &Graph, instruction: &Instruction) -> bool {
+    instruction.is_jmp_near_indirect()
+        || is_jump(instruction) && graph.index_at(instruction.near_branch64()).is_none()
+}
+
 fn is_last_call(layout: &Layout, index: &Index, instruction: &Instruction) -> bool {
-    let mut is_last = false;
-    if instruction.mnemonic() == Mnemonic::Call {
-        index::mentions(layout, instruction, |address, how| {
-            is_last |= index.never_returns(layout, index::resolve(layout, (address, how)).0);
-        });
-    }
-    is_last
+    instruction.mnemonic() == Mnemonic::Call
+        && target_of(layout, instruction).is_some_and(|at| index.never_returns(layout, at))
 }
 
 /// Compilers move the unlikely blocks of a function to a cold part, which counts as a function of

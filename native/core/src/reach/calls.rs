@@ -3,13 +3,13 @@
 use iced_x86::{Instruction, Mnemonic};
 
 use super::branch::Comparison;
-use super::cells::{Cell, VECTORS};
+use super::cells::{Cell, VECTORS, span};
 use super::context::{Context, Exit};
 use super::cpus::ALL;
-use super::effects::{ARRAY_BYTES, Effects, Use};
+use super::effects::{Effects, Use};
 use super::index::How;
 use super::interfaces::{Interface, interface};
-use super::state::{RAX, RCX, RDX, RSI, RSP, State, is_argument};
+use super::state::{ARRAY_BYTES, RAX, RCX, RDX, RSI, RSP, STRUCTURE_BYTES, State, is_argument};
 use super::usage::{argument_registers, result_registers};
 use super::value::{Bits, Doubt, Slot, Value};
 
@@ -119,6 +119,10 @@ impl<'s> Site<'s> {
         self.arguments.iter().any(|(_, value)| wanted(value))
     }
 
+    fn is_callback(&self, value: &Value) -> bool {
+        value.is_exactly(|at| self.context.layout.function_starting(at).is_some())
+    }
+
     fn is_import(&self) -> bool {
         (self.pointer.exact()).is_some_and(|at| self.context.layout.import_at(at).is_some())
     }
@@ -146,8 +150,6 @@ impl<'s> Site<'s> {
         if layout.size_of(callee) > SMALL_BYTES {
             return may_fill && self.lent().next().is_some() || outline.asks_cpu && is_given_answer;
         }
-        let is_callback =
-            |value: &Value| value.is_exactly(|at| layout.function_starting(at).is_some());
         let mentions = || outline.mentions.iter();
         let is_supplier =
             context.known.suppliers.contains(&caller) && layout.size_of(caller) <= 16 * SMALL_BYTES;
@@ -156,8 +158,10 @@ impl<'s> Site<'s> {
             || self.exit.is_some_and(|exit| !exit.results.is_empty())
             || self.is_given(|value| context.points_to_answer(value))
             || self.lent().any(|at| state.answers_at(at).next().is_some())
-            || outline.has_indirect_call && self.is_given(is_callback)
-            || state.ways.steady != ALL && mentions().any(|&(_, how)| how == How::Store)
+            || outline.has_indirect_call && self.is_given(|value| self.is_callback(value))
+            || state.ways.steady != ALL
+                && outline.first_use.is_empty()
+                && mentions().any(|&(_, how)| how == How::Store)
             || context.near_check.contains(&caller) && mentions().any(|m| layout.is_variable(m.0))
             || is_supplier && depth == 0
     }
@@ -194,7 +198,8 @@ impl<'s> Site<'s> {
                 effects.use_addresses(layout, &cell.value, state.ways, how);
             }
         }
-        if !self.is_import() {
+        // An import may hand them to a callback, as `pthread_create` does.
+        if !self.is_import() || self.is_given(|value| self.is_callback(value)) {
             effects.add_fields(on_stack.flat_map(|at| state.answers_at(at)), Doubt::Faint);
         }
         // A small function that passes on its own argument fills the same fields as its callee.
@@ -225,6 +230,13 @@ impl<'s> Site<'s> {
         let is_copied = copies && context.copy(state, operands);
         state.is_smeared |= (is_midway || copies && !is_copied)
             && self.is_given(|value| context.is_in_structure(value));
+        // A callee that cannot be walked, such as `sscanf`, may overwrite an answer that it is lent.
+        for at in self
+            .lent()
+            .filter(|&at| at >= VECTORS && self.callee.is_none() && !copies && !is_midway)
+        {
+            state.blur(span(at, STRUCTURE_BYTES as usize));
+        }
         let lent: Vec<_> = (self.lent().filter(|&at| at >= VECTORS))
             .map(|at| at..state.end_of_frame(at))
             .collect();
@@ -328,7 +340,11 @@ impl<'s> Site<'s> {
                 Some(result) => result.clone(),
                 // As when `strcmp` is given the name of the best instruction set.
                 None if self.arguments.iter().any(is_choice) => Value::LIKELY,
-                None if context.given.has_unseen_library => faint,
+                None if context.given.has_unseen_library
+                    || self.is_given(|value| *value == Value::LIKELY) =>
+                {
+                    faint
+                }
                 None => return (None, None),
             },
             (None, _) if self.pointer == Value::LIKELY => Value::LIKELY,

@@ -14,7 +14,7 @@ use super::layout::{IMPORT_BYTES, Layout};
 use super::nodes::Nodes;
 use super::state::{RAX, STRUCTURE_BYTES, State};
 use super::usage::{registers_read, results_read, words_read};
-use super::value::{Doubt, Operation, Value};
+use super::value::{Doubt, Operation, Value, mask};
 
 /// A function that chooses between variants is at most this many calls from one.
 pub(super) const CHOOSING_DISTANCE: u8 = 2;
@@ -186,6 +186,15 @@ impl<'c> Context<'c> {
                 .load(address, bytes, unknown)
                 .unwrap_or_else(unknown);
         }
+        let is_doubted = || {
+            self.known
+                .variables
+                .at(address)
+                .is_some_and(|cell| cell.value == Value::LIKELY)
+        };
+        if is_doubted() && self.is_option(address) {
+            return Value::LIKELY;
+        }
         let initial = || layout.initial(address, bytes);
         let known = || match &state.unset {
             Some(unset) if unset.contains(&address) => Some(initial()),
@@ -293,7 +302,13 @@ impl<'c> Context<'c> {
         let is_cache = |&at: &u64| {
             let mut setters = self.setters_near(function, at);
             let is_answer = match self.known.variables.at(at) {
-                Some(cell) => cell.value.is_by_cpu() && setters.next().is_some(),
+                // One that starts as -1 may pass a test before any setter has run.
+                Some(cell) => {
+                    cell.value.is_by_cpu()
+                        && (setters.next().is_some()
+                            || self.layout.initial(at, cell.bytes).exact()
+                                == Some(mask(cell.bytes)))
+                }
                 None => setters.any(|setter| self.near_check.contains(&setter)),
             };
             is_answer && self.layout.pointer_at(at).is_none()
@@ -315,6 +330,16 @@ impl<'c> Context<'c> {
         setters.filter(move |&setter| {
             setter == function || calls(setter) || self.callers(setter).take(FEW_USERS).any(calls)
         })
+    }
+
+    /// Whether a table points to a variable, as one of options does, so that any store through a
+    /// pointer may change it. Go's options only turn features off.
+    pub fn is_option(&self, address: u64) -> bool {
+        let mut places = self
+            .layout
+            .places_of(address)
+            .filter(|_| !self.layout.is_go);
+        places.any(|place| self.nodes.table_holding(place).is_some())
     }
 
     /// Whether a variable has no store in the file, and is not near an address that is taken.

@@ -53,6 +53,13 @@ pub(super) fn marks_module(export: &str) -> bool {
     PREFIXES.split(' ').any(|prefix| export.starts_with(prefix))
 }
 
+/// The C library's functions that print a warning, and are sure to return.
+#[rustfmt::skip]
+pub(super) const PRINTERS: [&str; 9] = [
+    "putchar", "fputc", "puts", "fputs", "fwrite", "printf", "fprintf", "__printf_chk",
+    "__fprintf_chk",
+];
+
 /// The functions that can make memory executable. Go's are in each program, and make system calls.
 #[rustfmt::skip]
 pub(super) const MAPPERS: [&str; 13] = [

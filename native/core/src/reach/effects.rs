@@ -5,17 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use iced_x86::{Instruction, Mnemonic, OpKind};
 
 use super::cells::{Cell, VECTORS};
-use super::cpus::{ALL, Ways};
+use super::cpus::{ALL, NEWEST, Ways};
 use super::index::{self, Field, How};
 use super::layout::Layout;
 use super::machine::{Step, Stored};
-use super::state::{RSI, State, is_argument};
+use super::state::{ARRAY_BYTES, RSI, State, is_argument};
 use super::value::{Data, Doubt, Slot, Value};
 use crate::decode::FeatureSet;
 use crate::flow::Graph;
-
-/// How much of an array counts as filled by a store at an unknown index.
-pub(super) const ARRAY_BYTES: u8 = 32;
 
 /// What becomes of an address.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -69,7 +66,7 @@ pub(super) struct Effects {
     pub exit: Option<(Ways, Vec<(usize, Value)>)>,
     /// Something in it depends on an answer that is more than faint.
     pub has_check: bool,
-    /// It may end the program by a check that could not be read.
+    /// A check in it may end the program on some CPUs, but which is not sure.
     pub may_refuse: bool,
     /// It was walked before all that it depends on was known.
     pub is_stale: bool,
@@ -236,6 +233,10 @@ impl Effects {
         let is_answer = is_direct
             || is_argument && value.is_flags()
             || bytes < 8 && (value.is_answer() || is_set_by_check);
+        // A check may report its failure through a pointer, as in `*error = message`.
+        let is_report = is_argument && address.is_none() && ways.possible & NEWEST == 0;
+        self.fills
+            .extend(index::field_of(instruction).filter(|_| is_report && bytes == 8));
         let field = match index::field_of(instruction) {
             _ if address.is_some() || is_address || !is_answer => None,
             None if instruction.memory_size().size() > 8 => Some((offset, bytes)),

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use rayon::prelude::*;
 
 use super::calls::SMALL_BYTES;
-use super::cells::{Cell, span};
+use super::cells::{Cell, Cells, span};
 use super::context::{CHOOSING_DISTANCE, Context, Exit, FEW_USERS, Knowledge, Stage};
 use super::conventions::MAPPERS;
 use super::cpus::{OLDEST, Ways};
@@ -19,7 +19,7 @@ use super::knowledge::{Walked, gather};
 use super::layout::{IMPORT_BYTES, address_of_import};
 use super::state::STRUCTURE_BYTES;
 use super::usage::results_read;
-use super::value::{Bits, Doubt};
+use super::value::{Bits, Doubt, Value};
 use super::walk::walk;
 
 const MOST_ROUNDS: usize = 24;
@@ -38,6 +38,7 @@ pub(super) fn follow(context: &mut Context) -> Walked {
     let mut follower = Follower {
         room: WALKED_BYTES + functions().map(|f| layout.size_of(f)).sum::<u64>() / WALKED_PART,
         walked: Walked::new(),
+        history: History::default(),
         walks: vec![0; index.outlines.len()],
         context,
     };
@@ -64,9 +65,51 @@ fn give_up(walked: &mut Walked, function: usize) {
     }
 }
 
+/// Keeps track of the variables whose answers did not last from round to round.
+#[derive(Default)]
+struct History {
+    /// The values that variables have had and lost.
+    lost: Vec<Cell>,
+    /// The variables that got such a value back, and so would keep their users from settling.
+    cycling: BTreeSet<u64>,
+}
+
+impl History {
+    /// Make a variable unreadable if it cycles, or if it is a flag whose answer has gone missing.
+    fn correct(&mut self, context: &Context, new: &mut Cells) {
+        let old = &context.known.variables;
+        let is_back = |cell: &&Cell| old.at(cell.address) != Some(cell) && self.lost.contains(cell);
+        let back: Vec<_> = new
+            .all()
+            .iter()
+            .filter(is_back)
+            .map(|cell| cell.address)
+            .collect();
+        self.cycling.extend(back);
+        let gone = old
+            .all()
+            .iter()
+            .filter(|cell| cell.value.may_be_answer() && new.at(cell.address) != Some(cell));
+        self.lost.extend(gone.cloned());
+        new.retain(|cell| !self.cycling.contains(&cell.address));
+        for cell in self
+            .lost
+            .iter()
+            .filter(|_| context.stage == Stage::Doubtful)
+        {
+            if (cell.bytes < 8 || self.cycling.contains(&cell.address))
+                && new.touching(cell.extent()).is_empty()
+            {
+                new.store(Cell::new(cell.address, cell.bytes, Value::LIKELY));
+            }
+        }
+    }
+}
+
 struct Follower<'f, 'c> {
     context: &'f mut Context<'c>,
     walked: Walked,
+    history: History,
     /// By function, how often it has been walked.
     walks: Vec<u8>,
     /// How many more bytes of code may be walked.
@@ -130,7 +173,8 @@ impl Follower<'_, '_> {
                 .with_max_len(1)
                 .map(|&f| (f, walk(context, f)));
             self.walked.extend(results.collect::<Vec<_>>());
-            let known = gather(context, &self.walked);
+            let mut known = gather(context, &self.walked);
+            self.history.correct(context, &mut known.variables);
             pending = self.affected_by(&known);
             self.context.known = known;
             if pending.is_empty() {

@@ -244,9 +244,8 @@ impl<'g> Gatherer<'g> {
         let initial = layout.initial(address, bytes);
         let is_blank =
             |value: &Value| matches!(value.exact(), Some(n) if n == 0 || n == mask(bytes));
-        // Such a store marks the check as not yet made, or turns its features off.
-        let resets =
-            |cell: &Cell| cell.written == ALL && (is_blank(&cell.value) || cell.value == initial);
+        // A store of zero turns the features off, or marks the check as not yet made.
+        let resets = |cell: &Cell| cell.written == ALL && cell.value.exact() == Some(0);
         let (mut value, mut written): (Value, Cpus) = (initial.clone(), 0);
         let mut has_answer = false;
         for cell in stores.iter().filter(|cell| !resets(cell)) {
@@ -270,7 +269,11 @@ impl<'g> Gatherer<'g> {
         }
         // Some other store, as for a setting, may have blotted out the answer.
         let is_lost = has_answer && !value.is_by_cpu() && value.exact().is_none();
-        if is_lost { Value::LIKELY } else { value }
+        if is_lost || has_answer && self.context.is_option(address) {
+            Value::LIKELY
+        } else {
+            value
+        }
     }
 
     /// Whether a variable starts out as a newer CPU might leave it. A mark for "not yet set" is

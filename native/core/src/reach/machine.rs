@@ -5,10 +5,10 @@ use iced_x86::{
 };
 
 use super::branch::{Comparison, Outcome, Valid};
-use super::cells::{VECTOR_BYTES, VECTORS};
+use super::cells::{VECTOR_BYTES, VECTORS, span};
 use super::context::Context;
 use super::index::{field_of, number_of};
-use super::state::{LENT, RAX, RBP, RBX, RCX, RDI, RDX, RSI, RSP, State, select};
+use super::state::{ARRAY_BYTES, LENT, RAX, RBP, RBX, RCX, RDI, RDX, RSI, RSP, State, select};
 use super::value::{Bits, Data, Doubt, Operation, Slot, Value};
 use crate::decode;
 use crate::decode::operand::{Address, Operand, is_write, written_registers};
@@ -328,14 +328,23 @@ impl Step<'_> {
         match self.instruction.op_register(operand) {
             Register::None => {
                 let address = self.address().with(Operation::Add, offset).exact();
-                if let Some(address) = address {
-                    self.state.store(address, bytes, value);
-                } else if let Some(table) = self.address_parts().0.exact()
-                    && value.is_flags()
-                    && self.instruction.mnemonic() != Mnemonic::And
-                {
-                    self.state.store(table, bytes, &value.blurred());
+                let old =
+                    address.and_then(|at| self.state.memory.at(at).filter(|_| LENT.contains(&at)));
+                // The caller must learn that its answer has been replaced.
+                let is_replaced =
+                    old.is_some_and(|old| old.value.is_flags() && old.value != *value);
+                // To clear a bit at an unknown index only turns a feature off.
+                let clears = self.instruction.mnemonic() == Mnemonic::And
+                    || value.doubt() == Some(Doubt::Faint);
+                match (address, self.address_parts().0.exact().filter(|_| !clears)) {
+                    (Some(address), _) => self.state.store(address, bytes, value),
+                    (None, Some(table)) if value.is_flags() => {
+                        self.state.store(table, bytes, &value.blurred())
+                    }
+                    (None, Some(table)) => self.state.blur(span(table, ARRAY_BYTES.into())),
+                    (None, None) => {}
                 }
+                let value = if is_replaced { &Value::LIKELY } else { value };
                 let address = address.filter(|address| !LENT.contains(address));
                 if address.is_none_or(|address| address < VECTORS) {
                     let value = value.low(bytes);
@@ -473,8 +482,7 @@ impl Step<'_> {
         );
         match self.instruction.mnemonic() {
             Mnemonic::Bts => self.write(0, &word.apply(Operation::Or, &bit)),
-            // Clearing a bit of a table at an unknown index turns a feature off, and must not
-            // overwrite what is known of the table.
+            // This turns off a feature in a table at an unknown index, and makes no new answer.
             Mnemonic::Btr if word == Value::LIKELY => self.write(0, &Value::Doubtful(Doubt::Faint)),
             Mnemonic::Btr => self.write(0, &word.apply(Operation::And, &inverse(&bit))),
             _ => {}

@@ -22,6 +22,8 @@ pub(super) const POINTEES: usize = 256;
 pub(super) const RETURN: Value = Value::exactly(0x7c00 << 32);
 /// How far into a structure an answer is looked for, from the address that the code names.
 pub(super) const STRUCTURE_BYTES: u64 = 256;
+/// How much of an array a store at an unknown index is taken to change.
+pub(super) const ARRAY_BYTES: u8 = 32;
 const STACK_ARGUMENTS: usize = 16;
 /// Further stores are forgotten, which keeps each step cheap.
 const MOST_CELLS: usize = 256;
@@ -94,14 +96,14 @@ impl State {
         }
     }
 
-    /// The readable answers in the structure on the stack that a register points to, numbered as
+    /// The answers in the structure on the stack that a register points to, numbered as
     /// for `pass`.
     pub fn pointees(&self, register: usize) -> impl Iterator<Item = (usize, Value)> {
         let at = self.registers[register].exact().filter(|&at| at >= VECTORS);
         let extent = at.map_or(0..0, |at| span(at, STRUCTURE_BYTES as usize));
         let cells = self.memory.starting_in(extent.clone()).iter();
         cells
-            .filter(|cell| cell.value.is_flags() && cell.value.is_readable())
+            .filter(|cell| cell.value.is_by_cpu() || cell.value.is_answer())
             .map(move |cell| {
                 let offset = (cell.address - extent.start) as usize;
                 (
@@ -191,6 +193,21 @@ impl State {
         });
         if !is_kept {
             self.memory.retain(|cell| cell.address != address);
+        }
+    }
+
+    /// Make the answers in some memory unreadable, since they may have been overwritten.
+    pub fn blur(&mut self, extent: Range<u64>) {
+        let cells = self
+            .memory
+            .starting_in(extent)
+            .iter()
+            .filter(|cell| cell.value.is_flags());
+        for (address, bytes) in cells
+            .map(|cell| (cell.address, cell.bytes))
+            .collect::<Vec<_>>()
+        {
+            self.store(address, bytes, &Value::LIKELY);
         }
     }
 
@@ -295,12 +312,13 @@ impl State {
                 };
                 let (mut old, was_set) = filled(&cell.value, was_set, unset_here);
                 let (new, is_set) = filled(&new, is_set, unset_there);
-                let has_constant = old.exact().or(new.exact()).is_some();
+                let is_flag = |value: &Value| value.exact().is_some() || value.on(ALL).most() <= 1;
+                let has_flag = is_flag(&old) || is_flag(&new);
                 merge(&mut old, was_set, &new, is_set);
                 // A flag that only some CPUs set is still an answer after a setting has overwritten it.
                 let is_uneven = cell.written != written && cell.written.min(written) != 0;
                 if is_uneven
-                    && has_constant
+                    && has_flag
                     && cell.bytes < 8
                     && !old.is_by_cpu()
                     && old.exact().is_none()

@@ -5,10 +5,11 @@ use iced_x86::{
     FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
 };
 
-use super::index::{self, How, number_of};
+use super::body::{leaves, target_of};
+use super::index::{self, number_of};
 use super::layout::Layout;
 use super::state::{RAX, RBX, RCX, RDI, RDX, RSI};
-use crate::flow::{Graph, is_jump};
+use crate::flow::Graph;
 
 /// How many calls deep an argument is followed to where it is read.
 const MOST_DEPTH: u32 = 2;
@@ -34,15 +35,6 @@ fn bits(registers: &[usize]) -> u16 {
 
 fn graph_of<'g>(layout: &Layout<'g>, function: usize) -> Graph<'g> {
     Graph::new(layout.program, &layout.program.functions[function])
-}
-
-/// Where a call or a jump goes, past any stub. None where a register decides.
-fn target_of(layout: &Layout, instruction: &Instruction) -> Option<u64> {
-    let mut target = None;
-    index::mentions(layout, instruction, |address, how| {
-        target = (how == How::Call).then(|| index::resolve(layout, (address, how)).0);
-    });
-    target
 }
 
 /// A bit for each register that a function may read before it writes it.
@@ -91,7 +83,7 @@ fn read_from(layout: &Layout, graph: &Graph, first: usize, returned: u16, depth:
             if instruction.flow_control() == FlowControl::Return {
                 read |= untouched & returned;
             } else if is_call || leaves(graph, instruction) {
-                read |= untouched & read_by_callee(layout, instruction, depth);
+                read |= untouched & read_by_callee(layout, instruction, untouched, depth);
                 untouched &= if is_call { 0 } else { u16::MAX };
             }
             if untouched == 0 {
@@ -107,19 +99,21 @@ fn read_from(layout: &Layout, graph: &Graph, first: usize, returned: u16, depth:
     read
 }
 
-fn leaves(graph: &Graph, instruction: &Instruction) -> bool {
-    instruction.is_jmp_near_indirect()
-        || is_jump(instruction) && graph.index_at(instruction.near_branch64()).is_none()
-}
-
-fn read_by_callee(layout: &Layout, instruction: &Instruction, depth: u32) -> u16 {
+fn read_by_callee(layout: &Layout, instruction: &Instruction, untouched: u16, depth: u32) -> u16 {
     let target = target_of(layout, instruction);
     match target.and_then(|at| layout.function_starting(at)) {
         Some(callee) if index::grows_go_stack(layout.name_at(layout.start_of(callee))) => 0,
         Some(callee) if depth > 0 => read_from(layout, &graph_of(layout, callee), 0, 0, depth - 1),
         Some(_) => bits(argument_registers(layout)),
-        // No answer is followed into such a callee from further than its own caller.
-        None if instruction.mnemonic() == Mnemonic::Call => 0,
+        // Arguments fill the registers in order, so it has at least those up to the last one set.
+        // On Windows, rcx comes before rdx.
+        None if instruction.mnemonic() == Mnemonic::Call => {
+            let registers = argument_registers(layout);
+            let last = registers
+                .iter()
+                .rposition(|number| untouched >> number & 1 == 0);
+            bits(&registers[..=last.unwrap_or(0)]) | u16::from(last == Some(2)) << RCX
+        }
         None => u16::MAX,
     }
 }

@@ -463,6 +463,9 @@ impl<'w> Walker<'w> {
         {
             effects.checked_calls.insert(slot);
         }
+        if site.pointer == Value::LIKELY {
+            effects.checked_calls.insert(Slot::Other);
+        }
         let Some(target) = site.pointer.exact() else {
             return;
         };

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::body::Body;
 use super::branch::Outcome;
-use super::cpus::{Cpus, Ways};
+use super::cpus::{Cpus, NEWEST, Ways};
 use super::layout::Layout;
 use super::state::State;
 
@@ -80,7 +80,7 @@ pub(super) struct Worklist<'w> {
     /// The states of the turns of loops that are over, by block.
     earlier: Vec<(usize, State)>,
     turns: usize,
-    /// A side of an unreadable check never returns.
+    /// A check may end the program on some CPUs, but which is not sure.
     pub may_refuse: bool,
 }
 
@@ -176,6 +176,14 @@ impl<'w> Worklist<'w> {
             if routes.may_end(block) {
                 state.ways.steady |= ways.steady & state.ways.possible;
                 self.may_refuse |= outcome.unsure != 0;
+            }
+        }
+        if let (Some(meeting), [(first, a), (second, b)]) = (meeting, sides) {
+            for (side, other, state) in [(*first, *second, a), (*second, *first, b)] {
+                if state.ways.possible & NEWEST == 0 && self.body.may_refuse(side, other, meeting) {
+                    state.ways = state.ways.unsure();
+                    self.may_refuse = true;
+                }
             }
         }
         self.rejoin(meeting, ways.and(Ways::of(outcome.unsure)));

@@ -1,6 +1,7 @@
 """Starts the command. Starting and ending Python take longer than scanning most programs."""
 
 import gc
+import gettext
 import os
 import signal
 import sys
@@ -12,7 +13,9 @@ def main() -> None:
     handler = signal.getsignal(signal.SIGINT)
     if handler is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    # Imports make no garbage, and what they make need not be searched for any, now or at exit.
+    # Click would search the disk for a translation of each of its phrases. avxscan has none.
+    gettext.gettext = str  # type: ignore[assignment]
+    # Imports make no garbage, so the collector need not search what they make, now or later.
     gc.disable()
     from avxscan import cli
 

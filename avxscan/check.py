@@ -5,16 +5,14 @@ from typing import NamedTuple
 
 from avxkit.binary.allow_file import Allowance
 from avxkit.console.errors import BAD_INPUT, AvxkitError
-from avxkit.console.progress import progress_bar
 from avxscan.baseline.known import mark_known
 from avxscan.baseline.side import Side
 from avxscan.gate.limits import Limits
 from avxscan.gate.policy import Verdict, judge
 from avxscan.gate.reach import Examiner
 from avxscan.gate.tested import Run, with_runs
-from avxscan.hints import Hinter
 from avxscan.model import Scan
-from avxscan.scanner import run_scan
+from avxscan.scanner import Hinter, run_scan
 from avxscan.targets.inventory import ScanRequest
 
 _FAILED = 1
@@ -31,15 +29,10 @@ class Check(NamedTuple):
     ) -> tuple[Scan, Examiner]:
         forbidden = self.limits.forbidden()
         examiner = Examiner(forbidden, self.limits.cpus)
-        with progress_bar() as progress:
-            scan = run_scan(
-                request._replace(level=self.limits.level, with_digests=bool(runs)),
-                lint=self.lint,
-                forbidden=forbidden,
-                progress=progress,
-                hinter=hinter,
-                observer=examiner,
-            )
+        request = request._replace(level=self.limits.level, with_digests=bool(runs))
+        scan = run_scan(
+            request, lint=self.lint, forbidden=forbidden, hinter=hinter, observer=examiner
+        )
         lowest = min(scanned.lowest_level for scanned in scan.objects)
         if self.limits.must_run and lowest > (self.limits.level or 1):
             raise AvxkitError(

@@ -7,16 +7,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import click
 
 from avxkit.console.boundary import ANY_PATH, CONTEXT_SETTINGS, run, version_option
-from avxkit.console.progress import progress_bar
 from avxkit.console.terminal import PIPE, printable, stdout_screen, tell
 from avxkit.console.units import counted
 from avxkit.host.sysroot import Sysroot
-from avxscan.hints import Hinter
 from avxscan.model import Function, Scan
-from avxscan.reports.naming_advice import naming_advice
-from avxscan.reports.notes import comparison_notes, gap_notes
+from avxscan.reports.notes import comparison_notes, gap_notes, naming_notes
 from avxscan.reports.table import render_table
-from avxscan.scanner import run_scan
+from avxscan.scanner import Hinter, run_scan
 from avxscan.targets.inventory import ScanRequest
 
 if TYPE_CHECKING:
@@ -149,7 +146,9 @@ def command(**arguments: Any) -> int:
     options = _Options(**arguments)
     _check_usage(options)
     targets = options.targets or ("/",)
-    request = ScanRequest(targets, options.pid, not options.no_deps, options.sysroot)
+    request = ScanRequest(
+        targets, options.pid, not options.no_deps, options.sysroot, shows_progress=True
+    )
     if options.disasm is not None:
         return _disassemble(request, options.disasm, options.cpu)
     if options.check:
@@ -160,8 +159,7 @@ def command(**arguments: Any) -> int:
 
 
 def _scan(request: ScanRequest, hinter: Hinter | None = None) -> Scan:
-    with progress_bar() as progress:
-        return run_scan(request, progress=progress, hinter=hinter or Hinter(0))
+    return run_scan(request, hinter=hinter or Hinter(0))
 
 
 def _check_usage(options: _Options) -> None:
@@ -293,8 +291,7 @@ def _report(scan: Scan, options: _Options, old: "Side | None") -> None:
         _print_tables(scan, ranked, comparison, options)
     _tell(notes)
     shown = [finding.function for finding in scan.findings] if options.check else scan.functions
-    if advice := naming_advice(scan, shown, Sysroot(options.sysroot)):
-        tell(advice)
+    _tell(naming_notes(scan, shown, Sysroot(options.sysroot)))
 
 
 def _print_csv(

@@ -1,17 +1,14 @@
 """Finds the functions that --disasm asks for."""
 
 import re
-from contextlib import closing
-from dataclasses import replace
 from typing import NamedTuple
 
 from avxkit.binary.debug_files import with_debug_symbols
-from avxkit.binary.debuginfod import Debuginfod
 from avxkit.binary.loader import Binary
-from avxkit.binary.native import CodeFile, CodeFileError, Line
+from avxkit.binary.native import CodeFile, Line
 from avxkit.console.errors import AvxkitError
 from avxscan.model import Function
-from avxscan.scanner import to_function
+from avxscan.scanner import hinting, to_function
 from avxscan.targets.inventory import Inventory, ScanRequest
 
 
@@ -27,21 +24,18 @@ def disassemble(request: ScanRequest, wanted: str, *, is_crash: bool) -> list[Li
     """Every function called `wanted`; failing that, the function at that address."""
     number = re.fullmatch(r"(0x|sub_)?([0-9a-f]{1,16})", wanted, re.IGNORECASE)
     address = int(number[2], 16) if number else None
+    named: list[Listing] = []
+    holding: list[Listing] = []
+
+    def search(binary: Binary, bare: CodeFile) -> None:
+        code_file = with_debug_symbols(bare, binary.inner_path, binary.root)
+        if code_file is bare and binary.named and not bare.has_symtab:
+            code_file = inventory.with_downloaded_symbols(binary, bare)
+        named.extend(_listings(code_file, binary, wanted, None))
+        holding.extend(() if address is None else _listings(code_file, binary, None, address))
+
     inventory = Inventory(request)
-    debuginfod = Debuginfod()
-    named, holding = [], []
-    with closing(iter(inventory)) as binaries:
-        for binary in binaries:
-            try:
-                for build, bare in inventory.open(binary):
-                    with_names = with_debug_symbols(bare, build.inner_path, build.root)
-                    if with_names is bare and build.named and not bare.has_symtab:
-                        with_names = debuginfod.with_symbols(bare, build.path)
-                    named += _listings(with_names, build, name=wanted)
-                    if address is not None:
-                        holding += _listings(with_names, build, address=address)
-            except (CodeFileError, OSError) as error:
-                inventory.omissions.fail(binary, error)
+    inventory.visit(search)
     # Every library has its own addresses, so one where a function starts there is the likeliest.
     starting = [listing for listing in holding if listing.function.address == address]
     # A sub_ name from another build must not bring up whatever lies there now.
@@ -57,17 +51,9 @@ def disassemble(request: ScanRequest, wanted: str, *, is_crash: bool) -> list[Li
     )
 
 
-def _listings(
-    code_file: CodeFile, binary: Binary, *, name: str | None = None, address: int | None = None
-) -> list[Listing]:
-    listings = code_file.listings(name=name, address=address)
-    hints = code_file.hints([found.function.address for found in listings])
-    return [
-        Listing(
-            replace(to_function(found.function, binary), hint=hint),
-            found.lines,
-            found.loops,
-            address,
-        )
-        for found, hint in zip(listings, hints, strict=True)
+def _listings(code: CodeFile, binary: Binary, name: str | None, at: int | None) -> list[Listing]:
+    found = [
+        (to_function(each.function, binary), each) for each in code.listings(name=name, address=at)
     ]
+    hinted = hinting(code, [function for function, _ in found])
+    return [Listing(hinted(function), each.lines, each.loops, at) for function, each in found]

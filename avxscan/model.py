@@ -1,17 +1,18 @@
-"""The scan: what a set of binaries holds. Every report and the gate read this."""
+"""The scan: what a set of binaries holds. Every report and the gate read this.
+
+These are named tuples because a dataclass takes over a millisecond to define, at every start.
+"""
 
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 SCHEMA = 1
 """The version of a Scan as JSON."""
 
 
-@dataclass(frozen=True)
-class Object:
+class Object(NamedTuple):
     """One scanned file."""
 
     path: str
@@ -47,31 +48,30 @@ class Object:
     """Of the file. Only --tested needs it."""
 
 
-@dataclass(frozen=True, slots=True)
-class Function:
+class Function(NamedTuple):
     """One function, with its counts of instructions."""
 
     object: str
     """The path of its Object."""
-    member: str | None
-    """The archive member that holds it."""
-    section: str | None
     name: str
     """Demangled, or sub_<hex address>."""
-    symbol: str | None
-    aliases: tuple[str, ...]
-    ifunc: str | None
-    """The public name of the IFUNC that this is a variant of."""
-    address: int
-    size: int
     fingerprint: str
-    instructions: int
-    ymm: int
-    zmm: int
-    heavy: int
-    license: int
-    features: tuple[str, ...]
-    hint: str | None = field(default=None, compare=False)
+    address: int = 0
+    size: int = 0
+    member: str | None = None
+    """The archive member that holds it."""
+    section: str | None = None
+    symbol: str | None = None
+    aliases: tuple[str, ...] = ()
+    ifunc: str | None = None
+    """The public name of the IFUNC that this is a variant of."""
+    instructions: int = 0
+    ymm: int = 0
+    zmm: int = 0
+    heavy: int = 0
+    license: int = 0
+    features: tuple[str, ...] = ()
+    hint: str | None = None
     """For a function with no symbol: what it probably is, by the evidence in its file."""
 
     @property
@@ -90,8 +90,7 @@ class Source(NamedTuple):
     """The compiler of that compile unit. gcc adds its flags."""
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(NamedTuple):
     """A broken rule, at the address of an instruction."""
 
     rule: str
@@ -112,8 +111,7 @@ class Finding:
     """If it is unknown: what could not be followed. Many findings may share one cause."""
 
 
-@dataclass(frozen=True)
-class Scan:
+class Scan(NamedTuple):
     """The result of `avxscan.scan`."""
 
     objects: tuple[Object, ...]

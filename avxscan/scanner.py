@@ -1,31 +1,25 @@
 """Runs the core over an inventory and assembles the Scan."""
 
-import dataclasses
 import os
 import sys
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import closing
-from functools import cache, partial
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cache
 from itertools import chain
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from avxkit.binary import native
 from avxkit.binary.debug_files import with_debug_symbols
-from avxkit.binary.debuginfod import Debuginfod
 from avxkit.binary.features import WIDTHS, needs_avx512_or_amx
 from avxkit.binary.kinds import LTO_OBJECT, Kind, bundle_kind, for_other_cpu
 from avxkit.binary.loader import Binary
-from avxkit.binary.native import CodeFile, CodeFileError
+from avxkit.binary.native import CodeFile
 from avxkit.binary.runtimes import is_system_runtime
 from avxkit.console.errors import AvxkitError, reporting_os_errors
-from avxkit.console.progress import Progress, wait_for
-from avxscan.hints import Hinter
 from avxscan.model import Finding, Function, Object, Scan
 from avxscan.targets.inventory import Inventory, ScanRequest
 from avxscan.targets.listing import Omissions
 
 FORBIDDEN_FEATURE = "forbidden-feature"
-_LARGE_BYTES = 16 << 20
 _FOREIGN_ARCHIVE = for_other_cpu(
     "an archive with no x86-64 machine code (ARM or 32-bit objects, for example)"
 )
@@ -78,13 +72,24 @@ class Observer(Protocol):
     ) -> None: ...
 
 
-class _Part(NamedTuple):
-    """One object's share of a Scan."""
+class Hinter:
+    """Picks the functions that are worth a hint: those that a report of `top` rows may show.
 
-    object: Object
-    functions: list[Function]
-    findings: list[Finding]
-    undecoded: list[Function]
+    A file from an archive is gone by the end of a scan, so each file is asked in its turn.
+    """
+
+    def __init__(
+        self, top: int | None = None, rank: Callable[[Function], float] = lambda f: f.ratio
+    ) -> None:
+        self._top, self._rank = top, rank
+        self._best: list[float] = []
+
+    def leading(self, functions: list[Function]) -> list[Function]:
+        """Those of a file's functions that are among the top so far."""
+        if self._top is None:
+            return functions
+        self._best = sorted([*self._best, *map(self._rank, functions)], reverse=True)[: self._top]
+        return [f for f in functions if self._best and self._rank(f) >= self._best[-1]]
 
 
 def run_scan(
@@ -92,110 +97,91 @@ def run_scan(
     *,
     lint: bool = False,
     forbidden: Collection[str] = (),
-    progress: Progress | None = None,
     hinter: Hinter | None = None,
     observer: Observer | None = None,
 ) -> Scan:
-    """Each function's first use of each `forbidden` feature or width becomes a finding.
+    """Each function's first use of each `forbidden` feature or width becomes a finding."""
+    inventory, watch = Inventory(request), [name for name in forbidden if name not in WIDTHS]
+    omissions, leading = inventory.omissions, (hinter or Hinter()).leading
+    objects: list[Object] = []
+    functions: list[Function] = []
+    findings: list[Finding] = []
+    undecoded: list[Function] = []
 
-    `hinter` picks the functions that get a hint. By default all do.
-    """
-    inventory = Inventory(request, progress)
-    omissions = inventory.omissions
-    scan_build = partial(
-        _scan_binary, Debuginfod(), lint, forbidden, omissions, hinter or Hinter(), observer
-    )
-    parts = []
-    with closing(iter(inventory)) as binaries:
-        for binary in binaries:
-            try:
-                is_large = os.path.getsize(binary.file) > _LARGE_BYTES
-                for build, bare in inventory.open(binary):
-                    work = partial(scan_build, build, bare)
-                    if part := wait_for(work, inventory.show_progress) if is_large else work():
-                        parts.append(_with_digest(part, build) if request.with_digests else part)
-            except (CodeFileError, OSError) as error:
-                omissions.fail(binary, error)
-    if not parts:
+    def scanned(binary: Binary, code_file: CodeFile) -> native.Scan:
+        code_file.keep_analysis()
+        if observer:
+            observer.before_scan(binary, code_file)
+        return code_file.scan(watch=watch, lint=lint)
+
+    def add(binary: Binary, bare: CodeFile) -> None:
+        code_file = with_debug_symbols(bare, binary.inner_path, binary.root)
+        result = scanned(binary, code_file)
+        # Debug files are large, so one is fetched only when there is something for it to name.
+        reported = chain(_listed(result), (finding.function for finding in result.findings))
+        if code_file is bare and any(function.symbol is None for function in reported):
+            code_file = inventory.with_downloaded_symbols(binary, bare)
+            result = result if code_file is bare else scanned(binary, code_file)
+        if result.foreign_members and not result.function_count:
+            return omissions.pass_over(binary, _kind_of_archive(result))
+        for member, _, what in result.foreign_members:
+            omissions.unscanned[f"{binary.path}({member})"] = f"it is {what}."
+        if bundle := bundle_kind(binary.file):
+            omissions.leave_unread(binary, bundle)
+        summary = Object(
+            path=binary.path,
+            format=code_file.format,
+            build_id=code_file.build_id,
+            soname=code_file.soname,
+            needed_by=binary.needed_by,
+            function_count=result.function_count,
+            instructions=result.instructions,
+            undecoded_bytes=result.undecoded_bytes,
+            has_debug_file=code_file is not bare,
+            is_system_runtime=is_system_runtime(binary, code_file.soname),
+            needed_level=code_file.needed_level,
+            lowest_level=binary.lowest_level,
+            features=tuple(result.features),
+            sha256=_sha256(binary.file) if request.with_digests else None,
+        )
+        wide, found = _rows(binary, result, forbidden)
+        hinted = hinting(code_file, [*leading(wide), *(finding.function for finding in found)])
+        found = [finding._replace(function=hinted(finding.function)) for finding in found]
+        if observer:
+            observer.after_scan(binary, code_file, found)
+        objects.append(summary)
+        functions.extend(map(hinted, wide))
+        findings.extend(found)
+        undecoded.extend(hinted(to_function(each, binary)) for each in result.undecoded)
+
+    inventory.visit(add)
+    if not objects:
         raise _nothing_scanned(omissions)
-    functions = [function for part in parts for function in part.functions]
     return Scan(
-        objects=tuple(
-            # A later target may load on any CPU what an earlier one loads only on some.
-            dataclasses.replace(part.object, lowest_level=inventory.lowest_levels[part.object.path])
-            for part in parts
-        ),
+        # A later target may load on any CPU what an earlier one loads only on some.
+        objects=tuple(o._replace(lowest_level=inventory.lowest_levels[o.path]) for o in objects),
         functions=tuple(sorted(functions, key=lambda f: (-f.ratio, -f.zmm, -f.ymm))),
-        findings=tuple(finding for part in parts for finding in part.findings),
-        undecoded=tuple(function for part in parts for function in part.undecoded),
+        findings=tuple(findings),
+        undecoded=tuple(undecoded),
         missing=omissions.missing,
         unscanned=omissions.unscanned,
         passed_over=dict(omissions.passed_over.most_common()),
     )
 
 
-def _scan_binary(
-    debuginfod: Debuginfod,
-    lint: bool,
-    forbidden: Collection[str],
-    omissions: Omissions,
-    hinter: Hinter,
-    observer: Observer | None,
-    binary: Binary,
-    bare: CodeFile,
-) -> _Part | None:
-    watch = [name for name in forbidden if name not in WIDTHS]
-
-    def scanned(code_file: CodeFile) -> native.Scan:
-        if observer:
-            observer.before_scan(binary, code_file)
-        return code_file.scan(watch=watch, lint=lint)
-
-    code_file = with_debug_symbols(bare, binary.inner_path, binary.root)
-    code_file.keep_analysis()
-    result = scanned(code_file)
-    # Debug files are large, so one is fetched only when there is something for it to name.
-    reported = chain(_listed(result), (finding.function for finding in result.findings))
-    if code_file is bare and any(function.symbol is None for function in reported):
-        code_file = debuginfod.with_symbols(bare, binary.path)
-        result = result if code_file is bare else scanned(code_file)
-    if result.foreign_members and not result.function_count:
-        omissions.pass_over(binary, _kind_of_archive(result))
-        return None
-    for member, _, what in result.foreign_members:
-        omissions.unscanned[f"{binary.path}({member})"] = f"it is {what}."
-    if bundle := bundle_kind(binary.file):
-        omissions.leave_unread(binary, bundle)
-    summary = Object(
-        path=binary.path,
-        format=code_file.format,
-        build_id=code_file.build_id,
-        soname=code_file.soname,
-        needed_by=binary.needed_by,
-        function_count=result.function_count,
-        instructions=result.instructions,
-        undecoded_bytes=result.undecoded_bytes,
-        has_debug_file=code_file is not bare,
-        is_system_runtime=is_system_runtime(binary, code_file.soname),
-        needed_level=code_file.needed_level,
-        lowest_level=binary.lowest_level,
-        features=tuple(result.features),
-    )
-    part = _assemble(summary, binary, result, forbidden)
-    hinter.add_hints(code_file, part.functions, part.findings)
-    if observer:
-        observer.after_scan(binary, code_file, part.findings)
-    return part
+def hinting(code_file: CodeFile, wanted: list[Function]) -> Callable[[Function], Function]:
+    """Has the core work out the hints of `wanted`. Returns what gives a function its hint."""
+    addresses = list({function.address for function in wanted if function.symbol is None})
+    hints = dict(zip(addresses, code_file.hints(addresses), strict=True))
+    return lambda f: f._replace(hint=hint) if (hint := hints.get(f.address)) else f
 
 
-def _with_digest(part: _Part, binary: Binary) -> _Part:
+def _sha256(file: str) -> str:
     import hashlib
+    import mmap
 
-    digest = hashlib.sha256()
-    with open(binary.file, "rb") as stream:
-        while chunk := stream.read(1 << 20):
-            digest.update(chunk)
-    return part._replace(object=dataclasses.replace(part.object, sha256=digest.hexdigest()))
+    with open(file, "rb") as stream, mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ) as content:
+        return hashlib.sha256(content).hexdigest()
 
 
 def _listed(result: native.Scan) -> Iterator[native.Function]:
@@ -210,24 +196,21 @@ def _kind_of_archive(result: native.Scan) -> Kind:
     return _FOREIGN_ARCHIVE if causes <= {"OtherCpu", "OtherPlatform"} else _UNKNOWN_ARCHIVE
 
 
-def _assemble(
-    summary: Object, binary: Binary, result: native.Scan, forbidden: Collection[str]
-) -> _Part:
-    part = _Part(summary, [], [], [to_function(found, binary) for found in result.undecoded])
+def _rows(
+    binary: Binary, result: native.Scan, forbidden: Collection[str]
+) -> tuple[list[Function], list[Finding]]:
+    wide: list[Function] = []
+    findings: list[Finding] = []
     for found in _listed(result):
         function = to_function(found, binary)
         if function.ratio or needs_avx512_or_amx(function.features):
-            part.functions.append(function)
-        part.findings.extend(
-            Finding(FORBIDDEN_FEATURE, function, address, feature)
-            for feature, address in sorted(found.first_use.items() if forbidden else ())
-            if feature in forbidden
-        )
-    part.findings.extend(
-        Finding(hit.rule, to_function(hit.function, binary), hit.address, None)
-        for hit in result.findings
-    )
-    return part
+            wide.append(function)
+        for feature, address in sorted(found.first_use.items() if forbidden else ()):
+            if feature in forbidden:
+                findings.append(Finding(FORBIDDEN_FEATURE, function, address, feature))
+    for hit in result.findings:
+        findings.append(Finding(hit.rule, to_function(hit.function, binary), hit.address, None))
+    return wide, findings
 
 
 def to_function(found: native.Function, binary: Binary) -> Function:

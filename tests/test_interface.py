@@ -82,7 +82,7 @@ def test_python_names():
         assert names.split() == list(inspect.signature(function).parameters)[: len(names.split())]
     for (package, name), fields in FIELDS.items():
         kind = getattr(package, name)
-        present = {field.name for field in dataclasses.fields(kind)} | set(dir(kind))
+        present = {*kind.__annotations__, *dir(kind)}
         assert set(fields.split()) <= present, name
 
 

@@ -1,71 +1,53 @@
 """Downloads debug files from the servers in DEBUGINFOD_URLS."""
 
+import http.client
 import os
 import re
-from typing import NamedTuple
+import urllib.error
+import urllib.parse
+import urllib.request
+from base64 import b64encode
+from pathlib import Path
 
 from avxkit.binary.debug_files import debuginfod_cache_path
 from avxkit.binary.native import CodeFile, CodeFileError
 from avxkit.console.errors import AvxkitError
+from avxkit.console.files import replacing
 from avxkit.console.terminal import warn
-
-_DEFAULT_SECONDS = 30
-_DEFAULT_MAX_BYTES = 4 << 30
-
-
-class _Server(NamedTuple):
-    url: str
-    login: str  # user:password, kept apart so that no message about the URL can show it.
-
-    @classmethod
-    def parse(cls, entry: str) -> "_Server":
-        before, _, address = entry.rstrip("/").rpartition("@")
-        scheme = match[0] if (match := re.match(r"\w+://", before)) else ""
-        return cls(scheme + address, before.removeprefix(scheme))
 
 
 class Debuginfod:
     """A client. It stops asking a server that fails, and a scan goes on without the names."""
 
     def __init__(self) -> None:
-        urls = os.environ.get("DEBUGINFOD_URLS", "")
-        self._servers = [_Server.parse(url) for url in urls.split() if not url.startswith("ima:")]
-        self._seconds = _setting("DEBUGINFOD_TIMEOUT", _DEFAULT_SECONDS)
-        self._max_bytes = _setting("DEBUGINFOD_MAXSIZE", _DEFAULT_MAX_BYTES)
+        self._logins: dict[str, str] = {}
+        """Each server's user:password, kept apart so that no message about a URL shows it."""
+        for entry in os.environ["DEBUGINFOD_URLS"].split():
+            before, _, address = entry.rstrip("/").rpartition("@")
+            scheme = match[0] if (match := re.match(r"\w+://", before)) else ""
+            if not entry.startswith("ima:"):
+                self._logins[scheme + address] = before.removeprefix(scheme)
+        self._seconds = _setting("DEBUGINFOD_TIMEOUT") or 30
+        self._max_bytes = _setting("DEBUGINFOD_MAXSIZE") or 4 << 30
 
     def with_symbols(self, code_file: CodeFile, path: str) -> CodeFile:
-        """The file with the symbols of its debug file, or as it is if no server has that."""
-        if not (self._servers and code_file.build_id):
-            return code_file
-        # Importing these takes as long as a small scan.
-        import http.client
-        import urllib.error
-
-        for server in tuple(self._servers):
+        """For a file with a build id. It is returned as it is if no server has its debug file."""
+        for url in tuple(self._logins):
             try:
-                return self._download(server, code_file)
+                return self._download(url, code_file)
             except (CodeFileError, AvxkitError) as error:
-                warn(f"{server.url} gave no usable debug file for {path}: {error}")
+                warn(f"{url} gave no usable debug file for {path}: {error}")
             except (OSError, ValueError, http.client.HTTPException) as error:
                 if not (isinstance(error, urllib.error.HTTPError) and error.code == 404):
-                    warn(f"no names from {server.url}: {error}. Check DEBUGINFOD_URLS.")
-                    self._servers.remove(server)
+                    warn(f"no names from {url}: {error}. Check DEBUGINFOD_URLS.")
+                    del self._logins[url]
         return code_file
 
-    def _download(self, server: _Server, code_file: CodeFile) -> CodeFile:
-        import urllib.parse
-        import urllib.request
-        from base64 import b64encode
-        from pathlib import Path
-
-        from avxkit.console.files import replacing
-
-        assert code_file.build_id
-        request = urllib.request.Request(f"{server.url}/buildid/{code_file.build_id}/debuginfo")
-        if server.login:
-            login = b64encode(urllib.parse.unquote_to_bytes(server.login)).decode()
+    def _download(self, url: str, code_file: CodeFile) -> CodeFile:
+        request = urllib.request.Request(f"{url}/buildid/{code_file.build_id}/debuginfo")
+        if login := b64encode(urllib.parse.unquote_to_bytes(self._logins[url])).decode():
             request.add_unredirected_header("Authorization", f"Basic {login}")
-        cached = Path(debuginfod_cache_path(code_file.build_id))
+        cached = Path(debuginfod_cache_path(str(code_file.build_id)))
         with urllib.request.urlopen(request, timeout=self._seconds) as response:
             self._check_size(int(response.headers.get("Content-Length", 0)))
             cached.parent.mkdir(parents=True, exist_ok=True)
@@ -82,6 +64,5 @@ class Debuginfod:
             raise AvxkitError(f"it is over {self._max_bytes:,} bytes. Raise DEBUGINFOD_MAXSIZE.")
 
 
-def _setting(name: str, default: int) -> int:
-    value = os.environ.get(name, "")
-    return (int(value) if value.isdecimal() else 0) or default
+def _setting(name: str) -> int:
+    return int(value) if (value := os.environ.get(name, "")).isdecimal() else 0

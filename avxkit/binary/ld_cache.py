@@ -2,7 +2,6 @@
 
 import os
 import struct
-from typing import NamedTuple
 
 from avxkit.binary.hwcaps import Cpu
 
@@ -16,11 +15,8 @@ _IN_HWCAPS_FOLDER = 1 << 62
 _LEGACY_BITS = {"x86_64": 1, "avx512_1": 2, "haswell": 50, "xeon_phi": 51, "tls": 63}
 _MOST_BYTES = 64 << 20
 
-
-class Entry(NamedTuple):
-    path: bytes
-    hwcaps_folder: str | None
-    legacy_bits: int
+Entry = tuple[bytes, str | None, int]
+"""A library's path, the folder under glibc-hwcaps that holds it, and the legacy bits it needs."""
 
 
 def read_ld_cache(file: str) -> dict[bytes, list[Entry]]:
@@ -39,10 +35,10 @@ def cached_path(entries: list[Entry], cpu: Cpu) -> str | None:
     """The entry that ld.so takes. ldconfig puts those that ask for the most first."""
     usable = sum(1 << _LEGACY_BITS[name] for name in set(cpu.legacy))
     paths = (
-        entry.path
-        for folder in (*cpu.hwcaps, None)
-        for entry in entries
-        if entry.hwcaps_folder == folder and not entry.legacy_bits & ~usable
+        path
+        for wanted in (*cpu.hwcaps, None)
+        for path, folder, legacy_bits in entries
+        if folder == wanted and not legacy_bits & ~usable
     )
     return next(map(os.fsdecode, paths), None)
 
@@ -57,7 +53,7 @@ def _entries(content: bytes) -> dict[bytes, list[Entry]]:
     for flags, name, path, hwcap in _ENTRY.iter_unpack(table):
         if flags == _X86_64_LIBRARY:
             folder = folders[hwcap & 0xFFFFFFFF] if hwcap & _IN_HWCAPS_FOLDER else None
-            entry = Entry(_string(cache, path), folder, 0 if folder else hwcap)
+            entry = (_string(cache, path), folder, 0 if folder else hwcap)
             entries.setdefault(_string(cache, name), []).append(entry)
     return entries
 

@@ -3,8 +3,9 @@
 import os
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from operator import attrgetter
 from typing import NamedTuple
 
 from avxkit.binary.hwcaps import SUBFOLDER_ROOTS, Cpu, cpus_of
@@ -57,40 +58,26 @@ def identity(file: str) -> tuple[int, int]:
 
 
 class Links(NamedTuple):
-    """What the loader reads from one file."""
+    """The fields of a CodeFile that the loader reads. Unlike that, it keeps no file mapped."""
 
-    executable: bool = False
+    kind: str = "shared"
+    format: str = "elf"
     interpreter: str | None = None
     soname: str | None = None
-    needed: tuple[str, ...] = ()
     rpath: str | None = None
     runpath: str | None = None
     nodeflib: bool = False
-    filters: tuple[str, ...] = ()
-    auxiliaries: tuple[str, ...] = ()
-    auditors: tuple[str, ...] = ()
-    format: str = "elf"
+    needed: Sequence[str] = ()
+    filters: Sequence[str] = ()
+    auxiliaries: Sequence[str] = ()
+    auditors: Sequence[str] = ()
 
 
 def read_links(file: str) -> Links:
-    """A damaged file links to nothing. Scanning it reports the damage."""
     try:
-        code_file = CodeFile(file)
+        return Links(*attrgetter(*Links._fields)(CodeFile(file)))
     except (CodeFileError, OSError):
-        return Links()
-    return Links(
-        code_file.kind == "executable",
-        code_file.interpreter,
-        code_file.soname,
-        tuple(code_file.needed),
-        code_file.rpath,
-        code_file.runpath,
-        code_file.nodeflib,
-        tuple(code_file.filters),
-        tuple(code_file.auxiliaries),
-        tuple(name for names in code_file.auditors for name in names.split(":") if name),
-        code_file.format,
-    )
+        return Links()  # Scanning it reports the damage.
 
 
 class Missing(NamedTuple):
@@ -98,11 +85,8 @@ class Missing(NamedTuple):
     needed_by: str
 
 
-class _RootedPath(NamedTuple):
-    """A path in a root. $ORIGIN of a file outside the sysroot leads outside it too."""
-
-    root: Sysroot
-    path: str
+_RootedPath = tuple[Sysroot, str]
+"""A path in a root. $ORIGIN of a file outside the sysroot leads outside it too."""
 
 
 class _Loaded(NamedTuple):
@@ -188,10 +172,10 @@ class Loader:
         links = chain[0].links
         if len(chain) == 1 and links.interpreter:
             yield links.interpreter, True
-            if links.executable:
+            if links.kind == "executable":
                 preloads = self._environment.get("LD_PRELOAD", "")
                 if not musl:
-                    yield from ((name, False) for name in links.auditors)
+                    preloads = " ".join([*links.auditors, preloads])
                     preloads += " " + re.sub("#.*", "", self._setting("/etc/ld.so.preload") or "")
                 yield from ((name, False) for name in preloads.replace(":", " ").split())
         elif len(chain) == 1 and musl:
@@ -203,9 +187,9 @@ class Loader:
 
     def _load(self, binary: Binary, *, is_target: bool) -> _Loaded:
         links, path = self.links(binary), binary.inner_path
-        if is_target and links.executable:
+        if is_target and links.kind == "executable":
             path = binary.root.real_path(path) or path  # ld.so asks /proc/self/exe.
-        return _Loaded(binary, links, _RootedPath(binary.root, os.path.dirname(path)))
+        return _Loaded(binary, links, (binary.root, os.path.dirname(path)))
 
     def _find(self, name: str, chain: _Chain, cpu: Cpu, musl: bool) -> Binary | None:
         if "/" in name:
@@ -215,7 +199,7 @@ class Loader:
         if not (package := chain[-1].binary.root).is_system:
             # What a package installs takes the place of the system's copy.
             places = list(places)
-            places = [*(_RootedPath(package, path) for _, path in places), *places]
+            places = [*((package, path) for _, path in places), *places]
         for root, path in places:
             file = root.locate(path)
             # Whoever runs the program may be allowed to read what this user is not.
@@ -235,12 +219,12 @@ class Loader:
         folders += self._folders(links.runpath, chain[0], cpu)
         yield from self._with_subfolders(folders, name, cpu)
         entries = self._cache.get(os.fsencode(name), [])
-        self._cpu_mattered |= any(entry.hwcaps_folder or entry.legacy_bits for entry in entries)
+        self._cpu_mattered |= any(folder or legacy_bits for _, folder, legacy_bits in entries)
         cached = cached_path(entries, cpu)
         if cached and not (links.nodeflib and cached.startswith(GLIBC_FOLDERS)):
-            yield _RootedPath(self._root, cached)
+            yield (self._root, cached)
         if not links.nodeflib:
-            defaults = [_RootedPath(self._root, folder) for folder in GLIBC_FOLDERS]
+            defaults = [(self._root, folder) for folder in GLIBC_FOLDERS]
             yield from self._with_subfolders(defaults, name, cpu)
 
     def _musl_places(self, name: str, chain: _Chain, cpu: Cpu) -> Iterator[_RootedPath]:
@@ -250,7 +234,7 @@ class Loader:
         listed = self._setting("/etc/ld-musl-x86_64.path")
         system_path = _MUSL_PATH if listed is None else ":".join(listed.split())
         folders += self._folders(system_path, chain[-1], cpu)
-        return (_RootedPath(root, f"{folder}/{name}") for root, folder in folders)
+        return ((root, f"{folder}/{name}") for root, folder in folders)
 
     def _with_subfolders(
         self, folders: list[_RootedPath], name: str, cpu: Cpu
@@ -262,7 +246,7 @@ class Loader:
                 self._has_subfolders[place] = any(map(root.exists, tops))
             self._cpu_mattered |= self._has_subfolders[place]
             for subfolder in cpu.subfolders() if self._has_subfolders[place] else [""]:
-                yield _RootedPath(root, f"{folder}/{subfolder}{name}")
+                yield (root, f"{folder}/{subfolder}{name}")
 
     def _folders(self, search_path: str | None, owner: _Loaded, cpu: Cpu) -> list[_RootedPath]:
         entries = search_path.split(":") if search_path else []
@@ -271,17 +255,17 @@ class Loader:
     def _expand(self, entry: str, origin: _RootedPath, cpu: Cpu) -> _RootedPath:
         def value(token: re.Match[str]) -> str:
             if "ORIGIN" in token[0]:
-                return origin.path
+                return origin[1]
             if "PLATFORM" in token[0]:
                 self._cpu_mattered = True
                 return cpu.platform
             return _MULTIARCH if self._root.real_path(f"/usr/{_MULTIARCH}") else "lib64"
 
         path = re.sub(_TOKEN, value, entry) if "$" in entry else entry
-        root = origin.root if entry.startswith(("$ORIGIN", "${ORIGIN}")) else self._root
+        root = origin[0] if entry.startswith(("$ORIGIN", "${ORIGIN}")) else self._root
         if not path.startswith("/"):
             path = os.path.join(os.getcwd() if root.is_host else "/", path)
-        return _RootedPath(root, path)
+        return (root, path)
 
     @cached_property
     def _cache(self) -> dict[bytes, list[Entry]]:

@@ -67,7 +67,7 @@ def _system_paths(name: str, root: Sysroot) -> list[str]:
     entries = read_ld_cache(cache).get(os.fsencode(name), []) if cache else []
     folders, subfolders = "|".join(GLIBC_FOLDERS), "|".join(SUBFOLDER_ROOTS)
     own = rf"({folders})/({subfolders}|gcc|llvm[-\d]*)/"
-    cached = [os.fsdecode(entry.path) for entry in entries]
+    cached = [os.fsdecode(path) for path, _, _ in entries]
     return [
         MUSL_LOADER,
         *(f"{folder}/{name}" for folder in GLIBC_FOLDERS),

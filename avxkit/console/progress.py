@@ -1,79 +1,56 @@
-"""A progress bar on stderr, for work that turns out to be long."""
+"""A line of progress on stderr, for work that turns out to be long."""
 
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cache
-from typing import TypeVar
+from collections.abc import Callable
 
 from avxkit.console.terminal import printable
 
-Progress = Callable[[str, float], None]
-"""Told the file that is next, and the share of the work that is done."""
-
-# Importing Rich takes longer than most scans.
-_QUIET_SECONDS = 0.5
-
-_Result = TypeVar("_Result")
-_TICK_SECONDS = 0.1
+_QUIET_SECONDS, _TICK_SECONDS = 0.5, 0.1
+_ERASE_LINE = "\x1b[K"
 
 
-@contextmanager
-def progress_bar() -> Iterator[Progress | None]:
-    if not sys.stderr.isatty():
-        yield None
-        return
-    due = time.monotonic() + _QUIET_SECONDS
-    with ExitStack() as stack:
-        bar = cache(lambda: stack.enter_context(_rich_bar()))
+class Progress:
+    """Shows the share of the work that is done, and the file that is next. Only on a terminal."""
 
-        def update(path: str, share: float) -> None:
-            if time.monotonic() >= due:
-                bar()(path, share)
+    def __init__(self, is_wanted: bool) -> None:
+        self.share = 0.0
+        self._is_on = is_wanted and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        self._due, self._path = time.monotonic() + _QUIET_SECONDS, ""
 
-        yield update
+    def __enter__(self) -> "Progress":
+        return self
 
+    def __exit__(self, *_: object) -> None:
+        self._draw("")
 
-@contextmanager
-def _rich_bar() -> Iterator[Progress]:
-    from rich import console, progress
+    def show(self, path: str = "") -> None:
+        self._path = path or self._path
+        if time.monotonic() >= self._due:
+            self._due = time.monotonic() + _TICK_SECONDS
+            self._draw(f"{self.share:4.0%} {printable(os.path.basename(self._path)):.34}")
 
-    with progress.Progress(
-        progress.BarColumn(),
-        progress.TaskProgressColumn(),
-        progress.TimeRemainingColumn(),
-        progress.TextColumn("{task.description}", markup=False),
-        console=console.Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-    ) as bar:
-        task = bar.add_task("", total=1)
-        yield lambda path, share: bar.update(
-            task, completed=share, description=printable(os.path.basename(path))
-        )
+    def wait_for(self, work: Callable[[], object]) -> None:
+        """Python handles Ctrl-C only between its own instructions, so `work` gets a thread."""
+        errors: list[BaseException] = []
 
+        def attempt() -> None:
+            try:
+                work()
+            except BaseException as error:
+                errors.append(error)
 
-def wait_for(work: Callable[[], _Result], tick: Callable[[], None]) -> _Result:
-    """Python handles a signal only between its own instructions, so `work` gets a thread."""
-    # Not concurrent.futures, which is slow to import.
-    results: list[_Result] = []
-    errors: list[BaseException] = []
+        # Not concurrent.futures, which is slow to import, and waits for its threads at exit.
+        thread = threading.Thread(target=attempt, daemon=True)
+        thread.start()
+        while thread.is_alive():
+            self.show()
+            thread.join(_TICK_SECONDS)
+        if errors:
+            raise errors[0]
 
-    def attempt() -> None:
-        try:
-            results.append(work())
-        except BaseException as error:
-            errors.append(error)
-
-    thread = threading.Thread(target=attempt, daemon=True)
-    thread.start()
-    thread.join(_TICK_SECONDS)
-    while thread.is_alive():
-        tick()
-        thread.join(_TICK_SECONDS)
-    if errors:
-        raise errors[0]
-    return results[0]
+    def _draw(self, text: str) -> None:
+        if self._is_on:
+            print(f"{text}{_ERASE_LINE}", end="\r", file=sys.stderr, flush=True)

@@ -63,9 +63,11 @@ def _shrink(widths: dict[int, int], alignment: str, room: int, spare: Sequence[i
 def cells_wide(text: str) -> int:
     if text.isascii():
         return len(text)
-    from rich.cells import cell_len
+    from unicodedata import category, east_asian_width
 
-    return cell_len(text)
+    return sum(
+        0 if category(c) in ("Mn", "Me") else 1 + (east_asian_width(c) in "WF") for c in text
+    )
 
 
 def _cut_name(name: str, width: int) -> str:

@@ -1,6 +1,5 @@
 """--new-only: which findings the old build had already."""
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Hashable
 
@@ -26,9 +25,9 @@ def mark_known(scan: Scan, old: Side) -> Scan:
         keys = _keys(OldFinding.of(finding), library if library in libraries else None)
         before = next((worst[key] for key in keys if key in worst), -1)
         is_known = _DANGER[finding.reach] <= before
-        return dataclasses.replace(finding, fails=False, is_known=True) if is_known else finding
+        return finding._replace(fails=False, is_known=True) if is_known else finding
 
-    return dataclasses.replace(scan, findings=tuple(map(marked, scan.findings)))
+    return scan._replace(findings=tuple(map(marked, scan.findings)))
 
 
 def _keys(finding: OldFinding, library: str | None) -> list[Hashable]:

@@ -1,6 +1,5 @@
 """Which findings stand once the excuses are applied, and the answer that they add up to."""
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -52,9 +51,7 @@ def judge(
     ]
     undecoded = [f for f in scan.undecoded if not (gate and excuses.cover(f, UNDECODED))]
     unscanned = {path: why for path, why in scan.unscanned.items() if not excuses.cover_file(path)}
-    left = dataclasses.replace(
-        scan, findings=tuple(findings), undecoded=tuple(undecoded), unscanned=unscanned
-    )
+    left = scan._replace(findings=tuple(findings), undecoded=tuple(undecoded), unscanned=unscanned)
     return Verdict(
         _answered(left, limits) if gate else left,
         exempt=[o for o in scan.objects if o.is_system_runtime and (gate or o.needed_by)],
@@ -75,7 +72,7 @@ def _breaches(scan: Scan, limits: Limits, only_unguarded: bool) -> Iterator[Find
             # Code that is mapped from data may crash, but is not what the file holds.
             is_beside_the_point = finding.reach and not feature and not limits.must_run
             fails = finding.reach not in passing and not is_beside_the_point
-            yield finding if fails == finding.fails else dataclasses.replace(finding, fails=fails)
+            yield finding if fails == finding.fails else finding._replace(fails=fails)
 
 
 def _answered(scan: Scan, limits: Limits) -> Scan:
@@ -93,13 +90,13 @@ def _answered(scan: Scan, limits: Limits) -> Scan:
         needs: str | None = max(scanned.needs or "", f"x86-64-v{max(levels, default=1)}")
         if needs == "x86-64-v1" and any(finding.reach == "unknown" for finding in own):
             needs = None
-        return dataclasses.replace(scanned, needs=needs, answer=answer if limits.must_run else None)
+        return scanned._replace(needs=needs, answer=answer if limits.must_run else None)
 
-    scan = dataclasses.replace(scan, objects=tuple(map(answered, scan.objects)))
+    scan = scan._replace(objects=tuple(map(answered, scan.objects)))
     if not limits.must_run:
         return scan
     answer = _answer(scan.findings, is_complete=scan.is_complete)
-    return dataclasses.replace(scan, cpu=limits.spec, answer=answer)
+    return scan._replace(cpu=limits.spec, answer=answer)
 
 
 def _answer(findings: Iterable[Finding], *, is_complete: bool) -> str:

@@ -1,6 +1,5 @@
 """Keeps a summary of each file as it is scanned, and joins them into a verdict on each finding."""
 
-import dataclasses
 import os
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -94,9 +93,7 @@ class Examiner:
             ]
             compiled_for = f"x86-64-v{needs}" if is_throughout else None
             needs = max(needs, *(level for _, level in notes))
-            objects.append(
-                dataclasses.replace(scanned, needs=f"x86-64-v{needs}", compiled_for=compiled_for)
-            )
+            objects.append(scanned._replace(needs=f"x86-64-v{needs}", compiled_for=compiled_for))
         for finding in scan.findings:
             function, file = finding.function, self._files.get(finding.function.object)
             if finding.feature is None or file is None:
@@ -114,7 +111,7 @@ class Examiner:
             cause = why if reach == "unknown" else None
             verdict = (address, finding.feature, reach, tuple(path), why)
             findings.append(Finding(finding.rule, function, *verdict, cause=cause))
-        return dataclasses.replace(scan, objects=tuple(objects), findings=tuple(findings))
+        return scan._replace(objects=tuple(objects), findings=tuple(findings))
 
     def with_sources(self, scan: Scan, *, only_failing: bool) -> Scan:
         """The scan with a source line for each finding that has one."""
@@ -123,10 +120,10 @@ class Examiner:
             sources = self._sources.get(finding.function.object)
             is_wanted = finding.rule != ISA_NEEDED and (finding.fails or not only_failing)
             if sources and is_wanted and (source := sources.at(finding.address)):
-                return dataclasses.replace(finding, source=source)
+                return finding._replace(source=source)
             return finding
 
-        return dataclasses.replace(scan, findings=tuple(map(located, scan.findings)))
+        return scan._replace(findings=tuple(map(located, scan.findings)))
 
     def _linked(
         self, objects: Sequence[Object]

@@ -1,6 +1,5 @@
 """--tested: settles findings by what `avxprof run` saw, and says which runs would settle more."""
 
-import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -90,17 +89,17 @@ def with_runs(scan: Scan, runs: Sequence[Run], limits: Limits) -> Scan:
             return _crashed_in_mapped_code(finding, use[0], older) or finding
         if not (reaching := [run for run in runs if use in run.ran and feature not in run.lacks]):
             has_it = any(feature not in run.lacks | run.unavailable for run in runs)
-            return dataclasses.replace(finding, cause=NEVER_REACHED if has_it else _NO_CPU_HAS_IT)
+            return finding._replace(cause=NEVER_REACHED if has_it else _NO_CPU_HAS_IT)
         avoiding = [run for run in older if any(_avoids(run, new, use) for new in reaching)]
         used = set(function.features)
         seen_as = {run.lacks & used for run in avoiding if used.isdisjoint(run.unavailable)}
         if kinds.of(finding).keys() - seen_as:
-            return dataclasses.replace(finding, cause=_NOT_AVOIDED)
+            return finding._replace(cause=_NOT_AVOIDED)
         names = ", ".join(dict.fromkeys(run.cpu for run in avoiding))
         why = f"The tests reached it on {reaching[0].cpu}, and not on {names}."
-        return dataclasses.replace(finding, reach="tested", why=why, cause=None)
+        return finding._replace(reach="tested", why=why, cause=None)
 
-    return dataclasses.replace(scan, findings=tuple(map(settled, scan.findings)))
+    return scan._replace(findings=tuple(map(settled, scan.findings)))
 
 
 def _check_build(scan: Scan, path: str, runs: Sequence[Run]) -> None:
@@ -140,8 +139,7 @@ def _avoids(old: Run, new: Run, use: _Use) -> bool:
 
 def _crashed(finding: Finding, run: Run, use: _Use) -> Finding:
     crash = run.crashes[use]
-    return dataclasses.replace(
-        finding,
+    return finding._replace(
         address=crash["address"] if finding.feature else finding.address,
         feature=use[2],
         reach="unguarded",

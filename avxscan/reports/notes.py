@@ -1,18 +1,29 @@
-"""What goes to stderr: the gaps in a scan, or in a comparison."""
+"""What goes to stderr: the gaps in a scan or in a comparison, and how to get missing names."""
 
 import os
-from collections import defaultdict
-from collections.abc import Iterator
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from avxkit.console.units import counted
-from avxscan.model import Scan
+from avxkit.host.sysroot import Sysroot
+from avxscan.model import Function, Scan
 
 if TYPE_CHECKING:
     from avxscan.baseline.changes import Comparison
     from avxscan.baseline.side import Side
 
 _MOST_EXAMPLES = 3
+# By the ID in /etc/os-release.
+_DEBUGINFOD_DOMAINS = {
+    "debian": "debian.net",
+    "ubuntu": "ubuntu.com",
+    "fedora": "fedoraproject.org",
+    "centos": "centos.org",
+    "arch": "archlinux.org",
+    "opensuse-tumbleweed": "opensuse.org",
+}
 
 
 def gap_notes(scan: Scan) -> Iterator[str]:
@@ -56,6 +67,22 @@ def comparison_notes(old: "Side", new: "Side", comparison: "Comparison") -> Iter
         yield "The baseline does not list its CPU features, so new ones do not show. Save it again."
     if old.lacks_the_libraries_of(new):
         yield "The baseline holds no libraries. If it was saved with --no-deps, give that here too."
+
+
+def naming_notes(scan: Scan, shown: Iterable[Function], root: Sysroot) -> Iterator[str]:
+    lacking = {o.path for o in scan.objects if o.format == "elf" and not o.has_debug_file}
+    counts = Counter(f.object for f in shown if f.symbol is None and f.object in lacking)
+    if not counts:
+        return
+    paths = [path for path, _ in counts.most_common()]
+    yield f"sub_ADDRESS is a function with no symbol, in {_file_names(paths)}."
+    ways = "scan an unstripped build, or install its debug package (-dbgsym or -debuginfo)"
+    if not os.environ.get("DEBUGINFOD_URLS") and (release := root.locate("/etc/os-release")):
+        with open(release, errors="replace") as lines:
+            system = re.search(r"(?m)^ID=\W?([\w-]+)", lines.read(4096))
+        if system and (domain := _DEBUGINFOD_DOMAINS.get(system[1])):
+            ways += f", or set DEBUGINFOD_URLS=https://debuginfod.{domain}"
+    yield f"For names, {ways}."
 
 
 def _file_names(paths: list[str]) -> str:

@@ -1,23 +1,15 @@
 """Every binary that a request covers, each once."""
 
 import os
-from collections.abc import Generator, Iterable, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from functools import cached_property, partial
 from itertools import chain
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from avxkit.binary import kinds
 from avxkit.binary.hwcaps import level_of_folder
-from avxkit.binary.kinds import (
-    CONTAINERS,
-    DEBUG_FILE,
-    NATIVE,
-    SCRIPT,
-    THIN_ARCHIVE,
-    UNPACK,
-    Kind,
-    for_other_cpu,
-    kind_of_file,
-)
+from avxkit.binary.kinds import NATIVE, Kind
 from avxkit.binary.loader import Binary, Loader, Missing, identity
 from avxkit.binary.native import CodeFile, CodeFileError
 from avxkit.binary.runtimes import is_of_other_system
@@ -25,6 +17,11 @@ from avxkit.console.errors import AvxkitError
 from avxkit.console.progress import Progress
 from avxkit.host.sysroot import Sysroot
 from avxscan.targets.listing import Omissions, list_files, thin_members
+
+if TYPE_CHECKING:
+    from avxkit.binary.debuginfod import Debuginfod
+
+_LARGE_BYTES = 16 << 20
 
 
 class ScanRequest(NamedTuple):
@@ -38,63 +35,77 @@ class ScanRequest(NamedTuple):
     """The x86-64 level from which CPUs must find every library. By default, any one CPU must."""
     with_digests: bool = False
     """Fill in each `Object.sha256`."""
+    shows_progress: bool = False
 
 
 class Inventory:
-    """Yields binaries. Those from an archive are on disk only until its last has been taken."""
+    """Visits binaries. Those from an archive are on disk only until its last has been visited."""
 
-    def __init__(self, request: ScanRequest, progress: Progress | None = None) -> None:
+    def __init__(self, request: ScanRequest) -> None:
         self.omissions = Omissions()
         self.lowest_levels: dict[str, int] = {}
         """By path, the lowest `Binary.lowest_level` among all the ways to a file."""
         self._request = request
-        self._progress = progress
-        self._position = ("", 0.0)
+        self._progress = Progress(request.shows_progress)
         self._root = Sysroot(request.sysroot)
         self._loader = Loader(self._root, request.level)
         self._seen: dict[tuple[int, int], str] = {}
 
-    def __iter__(self) -> Generator[Binary, None, None]:
-        listed = self._classify(self._list())
-        native = [binary for binary, kind in listed if kind == NATIVE]
-        sizes = [os.path.getsize(binary.file) for binary, _ in listed]
-        done, total, supplied = 0, sum(sizes) or 1, self._library_names(native)
-        for (binary, kind), size in zip(listed, sizes, strict=True):
-            self._position = (binary.path, done / total)
-            if kind == NATIVE:
-                found = self._with_libraries(binary, self._loader, supplied)
-            else:
-                found = self._unpack(binary)
-            with closing(found):  # A traceback would keep it, and its scratch folder, alive.
-                for each in found:
-                    self._position = (each.path, done / total)
-                    self.show_progress()
-                    yield each
-            done += size
+    def visit(self, visitor: Callable[[Binary, CodeFile], None]) -> None:
+        self._visitor = visitor
+        with self._progress as progress:
+            listed = self._classify(self._list())
+            supplied = self._library_names(binary for binary, kind in listed if kind == NATIVE)
+            sizes = [os.path.getsize(binary.file) for binary, _ in listed]
+            total = sum(sizes) or 1
+            for (binary, kind), size in zip(listed, sizes, strict=True):
+                progress.show(binary.path)
+                if kind == NATIVE:
+                    self._visit_with_libraries(binary, self._loader, supplied)
+                else:
+                    self._visit_archive(binary)
+                progress.share += size / total
 
-    def open(self, binary: Binary) -> list[tuple[Binary, CodeFile]]:
-        """The x86-64 code in a file. A universal file may hold two builds, and some hold none."""
+    def with_downloaded_symbols(self, binary: Binary, code_file: CodeFile) -> CodeFile:
+        """The file as it is, unless a debuginfod server has its debug file."""
+        if code_file.build_id and os.environ.get("DEBUGINFOD_URLS"):
+            return self._debuginfod.with_symbols(code_file, binary.path)
+        return code_file
+
+    @cached_property
+    def _debuginfod(self) -> "Debuginfod":
+        from avxkit.binary.debuginfod import Debuginfod
+
+        return Debuginfod()
+
+    def _visit_file(self, binary: Binary) -> None:
+        self._progress.show(binary.path)
+        try:
+            if os.path.getsize(binary.file) > _LARGE_BYTES:
+                self._progress.wait_for(partial(self._visit_builds, binary))
+            else:
+                self._visit_builds(binary)
+        except (CodeFileError, OSError) as error:
+            self.omissions.fail(binary, error)
+
+    def _visit_builds(self, binary: Binary) -> None:
+        """A universal file may hold two x86-64 builds, and some files hold none."""
         try:
             code_file = CodeFile(binary.file)
         except CodeFileError as error:
             # Its first bytes passed for x86-64, as those of ARM64EC do.
             if error.cause != "OtherPlatform" or binary.needed_by:
                 raise
-            self.omissions.pass_over(binary, for_other_cpu(str(error).removeprefix("it is ")))
-            return []
+            kind = kinds.for_other_cpu(str(error).removeprefix("it is "))
+            return self.omissions.pass_over(binary, kind)
         if code_file.kind == "debug":
-            self.omissions.pass_over(binary, DEBUG_FILE)
-            return []
-        builds = [(binary, code_file)]
-        if haswell := code_file.haswell_part():
+            return self.omissions.pass_over(binary, kinds.DEBUG_FILE)
+        haswell = code_file.haswell_part()
+        self._visitor(binary, code_file)
+        if haswell:
             part = binary._replace(path=f"{binary.path}(x86_64h)", lowest_level=3)
             self.lowest_levels[part.path] = part.lowest_level
-            builds.append((part, haswell))
-        return builds
-
-    def show_progress(self) -> None:
-        if self._progress:
-            self._progress(*self._position)
+            self._visitor(part, haswell)
 
     def _list(self) -> Iterable[Binary]:
         if self._request.pid is not None:
@@ -110,14 +121,15 @@ class Inventory:
         listed = []
         members: list[Binary] = []  # Last, so that a file is known by the name it was given.
         for binary in chain(files, members):
-            self._position = (binary.path, 0)
-            self.show_progress()
+            self._progress.show(binary.path)
             try:
-                kind = kind_of_file(binary.file, binary.path)
-                is_archive = kind in CONTAINERS and not (kind == SCRIPT and binary.named)
+                kind = kinds.kind_of_file(binary.file, binary.path)
+                is_archive = kind in kinds.CONTAINERS and not (
+                    kind == kinds.SCRIPT and binary.named
+                )
                 if binary.member and not is_archive:
                     raise AvxkitError(f"{binary.path} is {kind.name}, and has no members to name.")
-                if kind == THIN_ARCHIVE:
+                if kind == kinds.THIN_ARCHIVE:
                     members += self._thin_members(binary)
                 elif kind != NATIVE and not (is_archive and self._request.pid is None):
                     self._pass_over(binary, kind)
@@ -146,20 +158,19 @@ class Inventory:
         self.lowest_levels[path] = min(self.lowest_levels.get(path, 4), binary.lowest_level)
         return not known
 
-    def _unpack(self, archive: Binary) -> Generator[Binary, None, None]:
+    def _visit_archive(self, archive: Binary) -> None:
         from avxscan.targets.members import list_members
         from avxscan.targets.unpack import unpacked
 
         with ExitStack() as stack:
             try:
-                contents, written = stack.enter_context(
-                    unpacked(archive.file, archive.path, self.show_progress)
-                )
+                unpacking = unpacked(archive.file, archive.path, self._progress.show)
+                contents, written = stack.enter_context(unpacking)
                 members = list_members(archive, contents, self.omissions)
             except OSError as error:
                 return self.omissions.fail(archive, error)
             except RecursionError:
-                problem = AvxkitError(f"its folders nest too deep. {UNPACK}")
+                problem = AvxkitError(f"its folders nest too deep. {kinds.UNPACK}")
                 return self.omissions.fail(archive, problem)
             members = [member._replace(binary=_placed(member.binary)) for member in members]
             members = [member for member in members if self._is_new(member.binary)]
@@ -171,15 +182,13 @@ class Inventory:
             }
             for binary, image in members:
                 loader = loaders[image] if image else self._loader
-                yield from self._with_libraries(binary, loader, supplied)
+                self._visit_with_libraries(binary, loader, supplied)
             # Other files will get the inode numbers of those that are about to be deleted.
             for file in written:
                 self._seen.pop(identity(file), None)
 
-    def _with_libraries(
-        self, target: Binary, loader: Loader, supplied: set[str | None]
-    ) -> Generator[Binary, None, None]:
-        yield target
+    def _visit_with_libraries(self, target: Binary, loader: Loader, supplied: set[str]) -> None:
+        self._visit_file(target)
         if not self._request.deps or self._request.pid is not None:
             return
         links = loader.links(target)
@@ -191,7 +200,7 @@ class Inventory:
             libraries = shipped_libraries(target, loader)
         # Whatever loads a library may have loaded its neighbors first, or may point the way.
         # So may the script that starts a packaged program.
-        is_strict = links.executable and links.format == "elf" and target.root.is_system
+        is_strict = links.kind == "executable" and links.format == "elf" and target.root.is_system
         paths = {target.path: target.path}
         for library in libraries:
             needed_by = paths[library.needed_by or target.path]
@@ -202,17 +211,14 @@ class Inventory:
                 continue
             library = library._replace(lowest_level=max(library.lowest_level, target.lowest_level))
             if self._is_new(library):
-                yield library._replace(needed_by=needed_by)
+                self._visit_file(library._replace(needed_by=needed_by))
             paths[library.path] = self._seen[identity(library.file)]
 
-    def _library_names(self, binaries: Iterable[Binary]) -> set[str | None]:
-        if not self._request.deps:
-            return set()
-        names: set[str | None] = set()
-        for binary in binaries:
-            links = self._loader.links(binary)
-            name = os.path.basename(binary.path)
-            names |= {name, links.soname} if links.format == "elf" else {_bare_name(name)}
+    def _library_names(self, binaries: Iterable[Binary]) -> set[str]:
+        names = set()
+        for binary in binaries if self._request.deps else ():
+            links, name = self._loader.links(binary), os.path.basename(binary.path)
+            names |= {name, links.soname or name} if links.format == "elf" else {_bare_name(name)}
         return names
 
 

@@ -4,7 +4,6 @@ import errno
 import os
 from collections import Counter, deque
 from collections.abc import Iterator
-from shlex import quote
 
 from avxkit.binary.kinds import Kind
 from avxkit.binary.loader import Binary, identity
@@ -61,6 +60,8 @@ def list_files(target: str, root: Sysroot, omissions: Omissions) -> Iterator[Bin
     binary = _locate(target, root)
     if os.path.isdir(binary.file) and not _is_saved_image(binary.file):
         if root.is_host and is_image(binary.file):
+            from shlex import quote
+
             warn(
                 f"{target} looks like an unpacked image, but its links and libraries will resolve "
                 f"on this machine. To keep them inside it, give --sysroot {quote(target)}."
@@ -130,6 +131,7 @@ def _locate(target: str, root: Sysroot) -> Binary:
 
 def _remedy_for_absent(target: str) -> str:
     import shutil
+    from shlex import quote
 
     if program := shutil.which(target):
         return f"For the program of that name, give {quote(program)}."

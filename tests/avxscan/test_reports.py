@@ -12,7 +12,6 @@ import pytest
 
 import avxscan
 from avxkit.console import progress
-from avxkit.console.progress import wait_for
 from tests.avxscan.samples import SCALAR, YMM, ZMM, library, names, scan_json
 from tests.commands import BIN, run
 
@@ -120,21 +119,23 @@ def test_a_long_scan_shows_progress(monkeypatch, capsys):
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")
-    with progress.progress_bar() as update:
-        update("/lib/[bold]x.so", 0.25)
+    with progress.Progress(True) as line:
+        line.share = 0.25
+        line.show("/lib/\x1b[1mx.so")
     drawn = capsys.readouterr().err
-    assert "25%" in drawn and "[bold]x.so" in drawn
+    assert "25%" in drawn and r"\x1b[1mx.so" in drawn
 
 
 def test_ctrl_c_does_not_wait_for_the_core():
-    release = threading.Event()
+    release, line = threading.Event(), progress.Progress(False)
+    line.show = lambda: signal.default_int_handler(signal.SIGINT, None)
     try:
         with pytest.raises(KeyboardInterrupt):
-            wait_for(release.wait, tick=lambda: signal.default_int_handler(signal.SIGINT, None))
+            line.wait_for(release.wait)
     finally:
         release.set()
     with pytest.raises(ZeroDivisionError):
-        wait_for(lambda: 1 / 0, tick=lambda: None)
+        progress.Progress(False).wait_for(lambda: 1 / 0)
 
 
 def test_a_listing_marks_wide_and_heavy_instructions_and_loops(sample):

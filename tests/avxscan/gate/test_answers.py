@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-from dataclasses import replace
 
 import pytest
 
@@ -271,8 +270,8 @@ def test_the_printed_line_settles_it(tmp_path, asked_for, status):
 def test_a_crash_in_code_that_is_mapped_from_data(apps, tmp_path):
     app, limits = apps["runs"], running_on("nehalem")
     scan = run_scan(ScanRequest([str(app)], deps=False, with_digests=True))
-    scan = replace(
-        scan, findings=(Finding("code-from-data", scan.functions[0], 0, None, "unknown"),)
+    scan = scan._replace(
+        findings=(Finding("code-from-data", scan.functions[0], 0, None, "unknown"),)
     )
     crash = {"object": "[generated code]", "function": None, "address": "0x7f00", "stack": []}
     for crashes, answer in ([], "unknown"), ([crash | {"feature": "pclmulqdq"}], "crashes"):

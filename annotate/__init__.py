@@ -30,23 +30,17 @@ def diff(
     if not all(isinstance(name, str) for name in names):
         raise AvxkitError(f"calls is {calls!r}. Give a function's name, or a list of them.")
     try:
-        selection = Selection(
-            typed_names(names), profile=None if profile is None else _loaded(profile)
-        )
+        selection = Selection(typed_names(names))
+        if profile is not None:
+            from avxprof import Profile
+            from avxprof.importing.load import load, with_kept_clocks
+
+            loaded = load(profile) if isinstance(profile, str | os.PathLike) else profile
+            if not isinstance(loaded, Profile):
+                raise AvxkitError(f"profile is {profile!r}. Give a Profile, or the path of one.")
+            selection = Selection(selection.calls, profile=with_kept_clocks(loaded))
         patch = plan_source(Path(os.fsdecode(source_dir)), selection).patch
     except OSError as error:
         subject = f"{error.filename}: " if error.filename else ""
         raise AvxkitError(f"{subject}{error.strerror or error}") from error
     return patch.diff() if patch else b""
-
-
-def _loaded(profile: object) -> "Profile":
-    from avxkit.console.errors import AvxkitError
-    from avxprof import Profile
-    from avxprof.importing.load import load, with_kept_clocks
-
-    if isinstance(profile, str | os.PathLike):
-        profile = load(profile)
-    if not isinstance(profile, Profile):
-        raise AvxkitError(f"profile is {profile!r}. Give a Profile, or the path of one.")
-    return with_kept_clocks(profile)

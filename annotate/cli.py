@@ -4,10 +4,10 @@ import os
 import re
 import shutil
 import sys
+from collections.abc import Iterable
 from contextlib import nullcontext
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import click
 
@@ -35,38 +35,6 @@ _SECONDS |= {"ms": 1e-3, "s": 1.0}
 _LEAST_PAIR_SECONDS, _MOST_PAIR_SECONDS = 1e-10, 1.0
 
 
-@dataclass(frozen=True)
-class _Options:
-    source_dir: Path
-    inputs: tuple[Path, ...]
-    calls: tuple[str, ...]
-    skips: tuple[str, ...]
-    apply: bool
-    revert: bool
-    check: bool
-    verify: str | None
-    ghz: Frequencies | None
-    pair_cost: float | None
-    sysroot: Path | None
-    binary: Path | None
-    output: Path | None
-
-
-def _parse_source_dir(_: click.Context, __: click.Parameter, path: Path) -> Path:
-    if not path.is_dir():
-        raise click.BadParameter(
-            f"{path} is a file. Name the tree's folder; a profile goes after -i."
-        )
-    return path
-
-
-def _parse_names(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
-    try:
-        return typed_names(values)
-    except AvxkitError as error:
-        raise click.BadParameter(str(error)) from None
-
-
 def _parse_pair_cost(text: str) -> float:
     """In seconds."""
     match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(\S+)\s*", text.lower())
@@ -80,12 +48,7 @@ def _parse_pair_cost(text: str) -> float:
 
 
 @click.command("annotate", context_settings=CONTEXT_SETTINGS)
-@click.argument(
-    "source_dir",
-    default=".",
-    type=click.Path(exists=True, path_type=Path),
-    callback=_parse_source_dir,
-)
+@click.argument("source_dir", default=".", type=click.Path(exists=True, path_type=Path))
 @click.option(
     "-i",
     "--input",
@@ -99,7 +62,6 @@ def _parse_pair_cost(text: str) -> float:
     "--call",
     "calls",
     multiple=True,
-    callback=_parse_names,
     metavar="NAME",
     help="Wrap every call to this function.",
 )
@@ -107,7 +69,6 @@ def _parse_pair_cost(text: str) -> float:
     "--skip",
     "skips",
     multiple=True,
-    callback=_parse_names,
     metavar="NAME",
     help="Wrap no call to this function.",
 )
@@ -143,7 +104,21 @@ def _parse_pair_cost(text: str) -> float:
 )
 @click.option("-o", "--output", type=_PATH, metavar="COPY", help="Where --binary writes the copy.")
 @version_option
-def command(**arguments: Any) -> int:
+def command(
+    source_dir: Path,
+    inputs: tuple[Path, ...],
+    calls: tuple[str, ...],
+    skips: tuple[str, ...],
+    apply: bool,
+    revert: bool,
+    check: bool,
+    verify: str | None,
+    ghz: Frequencies | None,
+    pair_cost: float | None,
+    sysroot: Path | None,
+    binary: Path | None,
+    output: Path | None,
+) -> int:
     """Print a patch that puts with_avx() and without_avx() around the calls into wide code.
 
     \b
@@ -155,67 +130,63 @@ def command(**arguments: Any) -> int:
 
     The verdict, a line for each site and the next command go to stderr.
     """
-    options = _Options(**arguments)
-    _check_usage(options)
-    if options.revert:
-        return _revert(options)
-    if options.binary and options.output:
-        return _mark_binary(options, options.binary, options.output)
-    return _mark_source(options)
-
-
-def _check_usage(options: _Options) -> None:
-    if sum(map(bool, (options.apply, options.revert, options.check, options.binary))) > 1:
+    calls, skips = typed_names(calls), typed_names(skips)
+    if not source_dir.is_dir():
+        raise click.UsageError(f"{source_dir} is a file. Name a folder; a profile goes after -i.")
+    if sum(map(bool, (apply, revert, check, binary))) > 1:
         raise click.UsageError("Give only one of --apply, --revert, --check and --binary.")
-    if bool(options.binary) != bool(options.output):
+    if bool(binary) != bool(output):
         raise click.UsageError("--binary PROGRAM and -o COPY go together. A patch goes to stdout.")
-    if options.verify is not None and (options.revert or options.check or options.binary):
+    if verify is not None and (revert or check or binary):
         raise click.UsageError("--verify checks a new patch: not --revert, --check or --binary.")
-    if options.verify and os.path.isdir(options.verify) and not shutil.which(options.verify):
-        raise click.UsageError(f"{options.verify} is a folder. Put SOURCE_DIR before --verify.")
-    if options.calls and not options.inputs and (options.ghz or options.pair_cost):
+    if verify and os.path.isdir(verify) and not shutil.which(verify):
+        raise click.UsageError(f"{verify} is a folder. Put SOURCE_DIR before --verify.")
+    if calls and not inputs and (ghz or pair_cost):
         warn("the estimate needs a profile, which with --call has to be named: -i avxprof.profile")
-
-
-def _mark_source(options: _Options) -> int:
+    if revert:
+        if inputs:
+            warn("--revert reads no profile. Only --call and --skip narrow it.")
+        return _revert(source_dir, Selection(calls, skips))
     # Or the user would be sent to record a profile, only to learn this afterwards.
-    lacks_profile = not options.inputs and not os.path.exists(_DEFAULT_PROFILE)
-    if (
-        lacks_profile
-        and language_of_folder(options.source_dir)
-        and not SourceTree(options.source_dir).paths
-    ):
-        raise no_source(options.source_dir)
-    selection = _selection(options)
-    with exclusive(options.source_dir) if options.apply else nullcontext():
-        plan = plan_source(options.source_dir, selection, options.verify)
-        if plan.patch is None and (options.apply or options.check):
-            raise no_source(options.source_dir, plan.language)
+    lacks_profile = not (binary or inputs or os.path.exists(_DEFAULT_PROFILE))
+    if lacks_profile and language_of_folder(source_dir) and not SourceTree(source_dir).paths:
+        raise no_source(source_dir)
+    profile = None
+    if inputs or not calls:
+        from avxprof.importing.load import load, with_kept_clocks
+
+        profile = with_kept_clocks(load(inputs, sysroot=sysroot))
+    selection = Selection(calls, skips, profile, Sysroot(sysroot), ghz, pair_cost)
+    if binary and output:
+        return _mark_binary(binary, output, selection)
+    with exclusive(source_dir) if apply else nullcontext():
+        plan = plan_source(source_dir, selection, verify)
+        if plan.patch is None and (apply or check):
+            raise no_source(source_dir, plan.language)
         if plan.language:
             tell(plan.language.advice)
-        estimate = _tell_sites(options, plan)
-        if plan.patch and options.apply:
+        estimate = _tell_sites(plan, pair_cost)
+        if plan.patch and apply:
             plan.patch.apply()
-        elif plan.patch and not options.check:
+        elif plan.patch and not check:
             _print(plan.patch)
-    lines = patch_report.conclusion(
-        plan, _repeated(options), applied=options.apply, estimate=estimate
-    )
-    if conclusion := "\n".join(lines):
-        tell(conclusion)
-    if plan.verification and plan.verification.dropped and plan.patch and not plan.patch.wrapped:
-        return 1
-    if options.check and (failure := patch_report.check_failure(plan)):
+    # With the profile named, a --call can be added to these.
+    arguments = [*sys.argv[1:], *([] if inputs or calls else ["-i", _DEFAULT_PROFILE])]
+    _tell(patch_report.conclusion(plan, arguments, applied=apply, estimate=estimate))
+    if check and (failure := patch_report.check_failure(plan)):
         tell(failure)
         return 1
-    return 0
+    dropped_all = (
+        plan.verification and plan.verification.dropped and plan.patch and not plan.patch.wrapped
+    )
+    return 1 if dropped_all else 0
 
 
-def _mark_binary(options: _Options, program: Path, copy: Path) -> int:
+def _mark_binary(program: Path, copy: Path, selection: Selection) -> int:
     from annotate.rewrite.binary_copy import write_marked_copy
 
-    plan = plan_binary(program, _selection(options))
-    _tell_sites(options, plan)
+    plan = plan_binary(program, selection)
+    _tell_sites(plan, selection.pair_seconds)
     if not plan.symbols:
         raise AvxkitError("no library call was chosen, so there is none to mark. Use --call NAME.")
     write_marked_copy(program, copy, plan.symbols)
@@ -223,17 +194,14 @@ def _mark_binary(options: _Options, program: Path, copy: Path) -> int:
     return 0
 
 
-def _revert(options: _Options) -> int:
-    if options.inputs:
-        warn("--revert reads no profile. Only --call and --skip narrow it.")
-    selection = Selection(options.calls, options.skips)
-    with exclusive(options.source_dir):
-        named = selection.named if options.calls else None
-        patch = plan_revert(SourceTree(options.source_dir), named, selection.skipped)
+def _revert(root: Path, selection: Selection) -> int:
+    with exclusive(root):
+        named = selection.named if selection.calls else None
+        patch = plan_revert(SourceTree(root), named, selection.skipped)
         # First, so that nothing is removed unless the means to put it back were written.
         _print(patch)
         patch.apply()
-    tell("\n".join(patch_report.reverted(patch)))
+    _tell(patch_report.reverted(patch))
     return 0
 
 
@@ -242,39 +210,21 @@ def _print(patch: Patch) -> None:
     sys.stdout.flush()
 
 
-def _selection(options: _Options) -> Selection:
-    profile = None
-    if options.inputs or not options.calls:
-        from avxprof.importing.load import load, with_kept_clocks
-
-        profile = with_kept_clocks(load(options.inputs, sysroot=options.sysroot))
-    return Selection(
-        options.calls,
-        options.skips,
-        profile,
-        Sysroot(options.sysroot),
-        options.ghz,
-        options.pair_cost,
-    )
+def _tell(lines: Iterable[str]) -> None:
+    for line in lines:
+        tell(line)
 
 
-def _tell_sites(options: _Options, plan: Plan) -> "Estimate | None":
-    lines, figures = [], None
+def _tell_sites(plan: Plan, pair_seconds: float | None) -> "Estimate | None":
+    figures = None
     if plan.sites is not None:
         from annotate.cost import estimate
         from annotate.reports.sites import site_lines, verdict
 
-        figures = estimate(plan.sites, options.pair_cost)
-        lines = [*verdict(plan.sites, figures), *site_lines(plan.sites, figures, plan.patch)]
-    if lines := [*lines, *patch_report.named_calls(plan)]:
-        tell("\n".join(lines))
+        figures = estimate(plan.sites, pair_seconds)
+        _tell([*verdict(plan.sites, figures), *site_lines(plan.sites, figures, plan.patch)])
+    _tell(patch_report.named_calls(plan))
     return figures
-
-
-def _repeated(options: _Options) -> list[str]:
-    """This command's arguments, with the profile named, so that a --call can be added."""
-    is_implied = not options.inputs and not options.calls
-    return [*sys.argv[1:], *(["-i", _DEFAULT_PROFILE] if is_implied else [])]
 
 
 def main() -> NoReturn:

@@ -6,7 +6,8 @@ the formulas.
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cache
@@ -19,6 +20,7 @@ from avxkit.binary.native import demangle, source_name
 from avxkit.host.frequencies import PAPER_FREQUENCIES, PAPER_PAIR_NS, RECOVERY_SECONDS
 from avxkit.host.machine import local_host
 from avxkit.host.slowdown import SKYLAKE_SP, Slowdown
+from avxprof.analysis.event_meanings import main_event
 from avxsched.avx_cpus import last_cores
 from avxsched.backends import max_paying_rate
 from avxsched.runtime.marked_loop import pair_ns
@@ -26,7 +28,6 @@ from avxsched.runtime.settings import Settings
 from avxsched.scheduler import state
 
 Backend = Literal["scheduler", "affinity"]
-PairSource = Literal["measured", "given", "published", "assumed"]
 
 # The scan gives the most that code can ask for, and calls come in bursts, so the raw gain is high.
 _CREDITED_SHARE = 0.5
@@ -35,14 +36,14 @@ _BALANCE_SECONDS = 4e-3
 # Two migrations, for a machine that has no idle second core to time them on.
 _AFFINITY_PAIR_SECONDS = 50e-6
 _LONGEST_IDLE_PAIR_SECONDS = 500e-6
-_RATES = tuple(10 ** (step / 50) for step in range(400))
+_RATES = tuple(10 ** (step / 50) for step in reversed(range(400)))
 
 
 @dataclass(frozen=True)
 class Workload:
     cpus: int
     threads: int
-    """Those that take much of its time."""
+    """Those with at least a tenth of the time of the busiest."""
     busy: float
     """All its CPU time."""
     marked: float
@@ -80,9 +81,7 @@ class Workload:
 
     def break_even_rate(self, backend: Backend, pair_seconds: float) -> float:
         """The calls a second above which marks lose. 0 if they never pay."""
-        paying = (
-            rate for rate in reversed(_RATES) if self.change(backend, pair_seconds, rate)[0] > 0
-        )
+        paying = (rate for rate in _RATES if self.change(backend, pair_seconds, rate)[0] > 0)
         return next(paying, 0.0)
 
 
@@ -112,7 +111,7 @@ def _lost_to_waiting(workload: Workload, avx: int) -> float:
 class BackendEstimate:
     backend: Backend
     pair_seconds: float
-    pair_source: PairSource
+    pair_source: str
     break_even_rate: float
     """0 if marks never pay."""
     change: float | None
@@ -142,7 +141,7 @@ class Estimate:
         return bool(self.backends) and not any(each.may_pay for each in self.backends)
 
 
-def without_gainless(sites: Sites, pair_seconds: float | None) -> Sites:
+def without_gainless(sites: Sites, pair_seconds: float | None, forced: Collection[str]) -> Sites:
     """Leave out each site that would not pay at any rate, even under the scheduler.
 
     One that is called too often to pay goes too, unless all are: then the verdict says so.
@@ -150,7 +149,7 @@ def without_gainless(sites: Sites, pair_seconds: float | None) -> Sites:
     pair = pair_seconds or PAPER_PAIR_NS / 1e9
 
     def judged(site: Site) -> Site:
-        if site.decision != "wrap" or site.is_forced:
+        if site.decision != "wrap" or site.callee in forced:
             return site
         if not _drop(_slowdown_for(sites), [site]):
             return replace(site, decision="light")
@@ -181,7 +180,7 @@ def estimate(sites: Sites, pair_seconds: float | None) -> Estimate:
 def _on(
     backend: Backend, workload: Workload, rate: float, is_whole: bool, given: float | None
 ) -> BackendEstimate:
-    pair, source = pair_cost(backend) if given is None else (given, "given")
+    pair, source = pair_cost(backend) if given is None else (given, "from --pair-cost")
     limit = workload.break_even_rate(backend, pair)
     # The calls that were counted may be too many already, whatever the others add.
     change, avx = workload.change(backend, pair, rate) if is_whole or rate > limit else (None, None)
@@ -189,33 +188,35 @@ def _on(
     return BackendEstimate(backend, pair, source, limit, change, avx, gives_up)
 
 
-def pair_cost(backend: Backend) -> tuple[float, PairSource]:
-    """In seconds: measured on this machine, if it can run the backend."""
+def pair_cost(backend: Backend) -> tuple[float, str]:
+    """In seconds, and where the figure is from: this machine, if it can run the backend."""
     if backend == "scheduler":
         if state.is_loaded():
-            return pair_ns(Settings("scx")) / 1e9, "measured"
-        return PAPER_PAIR_NS / 1e9, "published"
+            return pair_ns(Settings("scx")) / 1e9, "measured here"
+        return PAPER_PAIR_NS / 1e9, "the paper's figure; the scheduler is not loaded here"
     usable = frozenset(os.sched_getaffinity(0))
     if (avx_cpus := last_cores(usable)) != usable:
         # A longer one has waited for other programs, and the model counts waiting by itself.
         readings = (pair_ns(Settings("affinity", avx_cpus)) / 1e9 for _ in range(3))
         if seconds := next((s for s in readings if s < _LONGEST_IDLE_PAIR_SECONDS), None):
-            return seconds, "measured"
-    return _AFFINITY_PAIR_SECONDS, "assumed"
+            return seconds, "measured here"
+    return _AFFINITY_PAIR_SECONDS, "assumed, since no two cores were idle to measure it on"
 
 
 def workload_of(sites: Sites, marked: Sequence[Site]) -> Workload | None:
     slowdown = _slowdown_for(sites)
     ghz = slowdown.ghz or PAPER_FREQUENCIES
-    seconds_each = {"ns": 1e-9, "cycles": 1e-9 / ghz.l0}.get(sites.unit, 0.0)
-    cpus_each = seconds_each / sites.seconds if sites.seconds else 0.0
+    profile, samples = sites.profile, sites.profile.events[main_event(sites.profile)]
+    seconds_each = {"ns": 1e-9, "cycles": 1e-9 / ghz.l0}.get(samples.unit, 0.0)
+    cpus_each = seconds_each / profile.seconds if profile.seconds else 0.0
     if not (busy := sites.all_samples.weight * cpus_each):
         return None
-    here = len(os.sched_getaffinity(0)) if local_host() in sites.hosts else 0
+    is_local = local_host() in (process.host for process in profile.processes)
+    by_thread = sorted(Counter(samples.processes).values())
     under_marks = sites.marked_weight + sum(site.weight for site in marked)
     return Workload(
-        cpus=max(2, here, sites.cpus_seen, round(busy)),
-        threads=sites.busy_threads,
+        cpus=max(2, len(os.sched_getaffinity(0)) * is_local, len(set(samples.cpus)), round(busy)),
+        threads=sum(count * 10 >= by_thread[-1] for count in by_thread),
         busy=busy,
         marked=min(under_marks * cpus_each, busy),
         slowdown=_drop(slowdown, marked),
@@ -239,10 +240,10 @@ def _drop(slowdown: Slowdown, marked: Sequence[Site]) -> float:
 
 
 def call_rate(site: Site, sites: Sites) -> float | None:
-    if not sites.seconds:
+    if not sites.profile.seconds:
         return None
     bursts = 0 if site.has_more_bursts else site.bursts
-    return counted_rate(site, sites) or bursts / sites.seconds or None
+    return counted_rate(site, sites) or bursts / sites.profile.seconds or None
 
 
 def counted_rate(site: Site, sites: Sites) -> float | None:
@@ -250,13 +251,13 @@ def counted_rate(site: Site, sites: Sites) -> float | None:
     if site.counted_as is None:
         return None
     # One symbol is one overload or template instance. A shorter name counted them all.
-    key = str if site.counted_as in sites.call_counts else _plain
+    key = str if site.counted_as in sites.profile.call_counts else _plain
     wanted = key(site.counted_as)
-    counts = [count for name, count in sites.call_counts.items() if key(name) == wanted]
+    counts = [count for name, count in sites.profile.call_counts.items() if key(name) == wanted]
     if not counts:
         return None
     alike = (other for other in sites.sites if key(other.counted_as or "") == wanted)
-    return max(counts) / sites.seconds * site.weight / sum(other.weight for other in alike)
+    return max(counts) / sites.profile.seconds * site.weight / sum(other.weight for other in alike)
 
 
 def _plain(name: str) -> str:

@@ -70,12 +70,13 @@ def plan_source(root: Path, selection: Selection, build: str | None = None) -> P
     if not tree.paths and (selection.profile is None or build is not None):
         raise no_source(root)
     sites = _sites(tree, selection)
-    tree.symbols.update(sites.functions if sites else ())
-    tree.never_inlined.update(sites.never_inlined if sites else ())
+    tree.symbols.update(sites.symbols if sites else {})
     calls = (call for site in (sites.chosen if sites else ()) for call in site.calls)
     targets = [*selection.named, *(Target(c.callee, c.path, c.line, c.column) for c in calls)]
     names = (target.name for target in selection.named)
-    internal = frozenset(name for name in names if tree.is_macro(name) or tree.defines(name))
+    internal = frozenset(
+        name for name in names if name.encode() in tree.macros or tree.defines(name)
+    )
     verification = None
     if build is not None:
         from annotate.verify import verify
@@ -117,15 +118,9 @@ def _sites(subject: SourceTree | Path, selection: Selection) -> "Sites | None":
     from annotate.sites.choose import choose_sites
 
     forced = {target.name for target in selection.named}
-    sites = choose_sites(
-        selection.profile,
-        subject,
-        forced=forced,
-        skipped=selection.skipped,
-        sysroot=selection.sysroot,
-        ghz=selection.ghz,
-    )
-    return without_gainless(sites, selection.pair_seconds)
+    profile, sysroot, skipped = selection.profile, selection.sysroot, selection.skipped
+    sites = choose_sites(profile, subject, sysroot, selection.ghz, forced=forced, skipped=skipped)
+    return without_gainless(sites, selection.pair_seconds, forced)
 
 
 def typed_names(values: Iterable[str]) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from annotate.plan import Plan
 from annotate.rewrite import Call, Patch
+from annotate.sites.system_code import is_python_code
 from avxkit.console.terminal import printable
 from avxkit.console.units import counted
 from avxprof.profile.model import is_program
@@ -56,7 +57,7 @@ def conclusion(
 
     `arguments` are this command's.
     """
-    unplaced = [site for site in plan.chosen if not site.calls and not site.is_from_python]
+    unplaced = [s for s in plan.chosen if s.call and not (s.calls or is_python_code(s.call.object))]
     if plan.patch and unplaced:
         yield f"warning: {counted(len(unplaced), 'site')} not found in the source; see above"
     if plan.verification and plan.verification.unchecked:
@@ -87,7 +88,7 @@ def _without_patch(plan: Plan, lead: str) -> Iterator[str]:
         names = ", ".join(qualified)
         yield f"`avxsched run --wrap` needs the mangled symbol, from `nm -D PROGRAM`, of: {names}."
     if symbols := [name for name in plan.symbols if "::" not in name]:
-        callers = (site.object for site in plan.chosen if site.object and site.symbol)
+        callers = (site.call.object for site in plan.chosen if site.call and site.symbol)
         program = next((caller.path for caller in callers if is_program(caller)), "PROGRAM")
         command = _command("avxsched", "run", "--wrap", ",".join(symbols), "--", program)
         lead = "Or, with no patch" if plan.patch and plan.patch.wrapped else lead
@@ -117,10 +118,7 @@ def check_failure(plan: Plan) -> str | None:
 def reverted(patch: Patch) -> Iterator[str]:
     for target in patch.unmatched:
         yield f"warning: no call to {target.callee} has a mark that annotate wrote"
-    for path, line in patch.kept:
-        yield printable(f"{path}:{line}: kept: this mark was written or changed by hand")
-    for path, reason in patch.kept_headers:
-        yield printable(f"{path}: kept: {reason}")
+    yield from (printable(f"{where}: kept: {reason}") for where, reason in patch.kept)
     files = counted(len(patch.changes), "file")
     yield f"Reverted {files}." if patch.changes else "Nothing to revert."
 

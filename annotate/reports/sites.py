@@ -10,13 +10,9 @@ from annotate.sites.calls import call_flag
 from annotate.sites.model import Site, Sites
 from avxkit.console.terminal import printable
 from avxkit.console.units import counted, describe_duration, percent
+from avxprof.analysis.caveats import caveats_of
+from avxprof.analysis.event_meanings import main_event
 
-_PAIR_SOURCES = {
-    "measured": "measured here",
-    "given": "from --pair-cost",
-    "published": "the paper's figure; the scheduler is not loaded here",
-    "assumed": "assumed, since no two cores were idle to measure it on",
-}
 _LEFT_OUT = {
     "marked": "it is under marks already",
     "skipped": "--skip names it",
@@ -30,13 +26,15 @@ def verdict(sites: Sites, estimate: Estimate) -> Iterator[str]:
     yield printable(sites.verdict.text)
     yield _on_marks(sites, estimate)
     yield from (f"  {each.backend}: {_on_backend(each)}" for each in estimate.backends)
-    yield from sites.caveats
+    yield from caveats_of(sites.profile).sentences
 
 
 def _on_marks(sites: Sites, estimate: Estimate) -> str:
     if not sites.chosen:
         wide, whole = sites.wide_samples.samples, sites.all_samples.samples
-        seen = f"{wide:,} of {whole:,} {printable(sites.event)} samples are in wide code"
+        seen = (
+            f"{wide:,} of {whole:,} {printable(main_event(sites.profile))} samples are in wide code"
+        )
         return f"There is no call to mark; {seen}."
     if sites.verdict.answer == "nothing":
         return "So marks will not help here, and would only cost. For another CPU, pass --ghz."
@@ -59,8 +57,7 @@ def _summary(estimate: Estimate) -> str:
 
 
 def _on_backend(each: BackendEstimate) -> str:
-    pair = f"A pair costs {describe_duration(each.pair_seconds * 1e9)}"
-    pair += f" ({_PAIR_SOURCES[each.pair_source]})."
+    pair = f"A pair costs {describe_duration(each.pair_seconds * 1e9)} ({each.pair_source})."
     if each.change is None or each.avx_cpus is None:
         limit = f"pays below {_rounded(each.break_even_rate)} calls a second"
         return f"{limit if each.break_even_rate else 'loses at any call rate'}. {pair}"
@@ -106,7 +103,9 @@ def _reason(site: Site, sites: Sites) -> str:
     if site.decision == "frequent":
         return printable(f"marks would cost more than they win at {_rate(site, sites)}{remedy}")
     if site.decision == "scalar":
-        return printable(f"almost all scalar ({percent(site.wide_share)} wide){remedy}")
+        # Kernel time is left out: for small TLS records, sending takes longer than the rest.
+        share = percent(site.wide / (site.wide + site.scalar))
+        return printable(f"almost all scalar ({share} wide){remedy}")
     return _LEFT_OUT.get(site.decision) or printable("; ".join(site.notes))
 
 
@@ -121,7 +120,7 @@ def _share(weight: int, sites: Sites) -> str:
 
 def _title(site: Site) -> str:
     callee = site.callee or "a nameless function"
-    caller = site.caller or (site.object and f"[{PurePosixPath(site.object.path).name}]")
+    caller = site.caller or (site.call and f"[{PurePosixPath(site.call.object.path).name}]")
     return printable(f"{callee} in {caller}" if caller else callee)
 
 

@@ -21,7 +21,7 @@ _DECLARATORS = {"init_declarator", "pointer_declarator", "array_declarator"}
 
 def may_move_its_destination(use: Use, *, has_references: bool) -> bool:
     outer = (node for node in use.ancestors if node.type not in _PASS_THE_VALUE)
-    if not (holder := next(outer, None)) or _operator(holder) != b"=":
+    if not (holder := next(outer, None)) or text(holder, "operator") != b"=":
         return False
     place = holder.named_children[0]
     if place.end_byte > use.owner.start_byte or place.type == "identifier":
@@ -34,7 +34,7 @@ def may_move_its_destination(use: Use, *, has_references: bool) -> bool:
 
 def _is_fixed(place: Node, names: set[bytes]) -> bool:
     operands = [child for child in place.named_children if child.type != "field_identifier"]
-    if place.type == "parenthesized_expression" or _operator(place) == b".":
+    if place.type == "parenthesized_expression" or text(place, "operator") == b".":
         return all(_is_fixed(operand, names) for operand in operands)
     if place.type in ("field_expression", "pointer_expression", "subscript_expression"):
         return all(_is_out_of_reach(operand, names) for operand in operands)
@@ -60,8 +60,8 @@ def _private_names(function: Node) -> set[bytes]:
         if node.type in ("declaration", "parameter_declaration"):
             is_shared = text(node).startswith((b"static", b"extern"))
             (lent if is_shared else names).update(_declared_names(node))
-        elif node.type == "pointer_expression" and _operator(node) == b"&":
-            lent.add(text(node.child_by_field_name("argument")).strip(b"() "))
+        elif node.type == "pointer_expression" and text(node, "operator") == b"&":
+            lent.add(text(node, "argument").strip(b"() "))
         elif node.type == "lambda_capture_specifier" and b"&" in text(node):
             return set()
     return names - lent
@@ -72,7 +72,3 @@ def _declared_names(declaration: Node) -> Iterator[bytes]:
         while node.type in _DECLARATORS and (inner := node.child_by_field_name("declarator")):
             node = inner
         yield text(node)
-
-
-def _operator(node: Node) -> bytes:
-    return text(node.child_by_field_name("operator"))

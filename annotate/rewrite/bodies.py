@@ -6,12 +6,11 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
-from annotate.rewrite.source import BRACE, DIRECTIVE_LINE, outline, replace_repeatedly
+from annotate.rewrite.source import BRACE, DIRECTIVE_LINE, outline
 
 CALLED = re.compile(rb"\b(\w+)\s*(?:<[\w\s:,*]*>\s*)?\(")
 NOINLINE = re.compile(rb"noinline|noipa|target_clones")
 
-_LIST = re.compile(rb"\{([^;{}]*)\}")
 # The outline of a function's head: its name and parameters, and then no initializer.
 _HEAD = re.compile(rb"\b(?!__attr|_Pragma|alignas|decltype)(operator\W+|\w+\s*)\$[^=]*$")
 _CLASS = re.compile(rb"\b(?:class|struct|union|enum|namespace)\b[^$]*(?:\$\s*\w[^$]*)?$")
@@ -71,12 +70,3 @@ class Bodies:
     def around(self, offset: int) -> Body | None:
         count = bisect_right(self.all, offset, key=lambda body: body.start)
         return self.all[count - 1] if count and offset < self.all[count - 1].end else None
-
-
-def without_lists(code: bytes) -> bytes:
-    """With initializer lists in parentheses, so that braces only bound statements."""
-    return replace_repeatedly(_LIST, rb"(\1)", code)
-
-
-def statements(code: bytes) -> list[bytes]:
-    return re.split(rb"[;{}]", without_lists(code))

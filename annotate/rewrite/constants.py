@@ -2,8 +2,6 @@
 
 import re
 
-from tree_sitter import Node
-
 from annotate.rewrite.macros import Macros
 from annotate.rewrite.source import Source
 from annotate.rewrite.syntax import FUNCTIONS, Use
@@ -23,16 +21,17 @@ def needs_constant(use: Use, source: Source, macros: Macros) -> bool:
         return True
     if any(name in (b"_Static_assert", b"static_assert") for name, _ in use.enclosing_calls()):
         return True
-    inner = use.owner
-    for kind, node in zip(use.kinds, use.ancestors, strict=True):
+    for kind, node, inner in use.steps():
         if kind == "case_statement" and node.child_by_field_name("value") == inner:
             return True
-        if head := _head(source, kind, node, inner):
+        is_condition = kind == "if_statement" and inner.type == "condition_clause"
+        if is_condition or kind in FUNCTIONS or kind in _DECLARATIONS:
+            # A keyword here would bind the code in `inner`.
+            head = source.code[source.statement_start(node.start_byte) : inner.start_byte]
             if not source.is_only_c and macros.finds(CONSTEXPR, head):
                 return True
             if not source.is_cpp and kind == "declaration" and macros.finds(_STATIC, head):
                 return True
-        inner = node
     return False
 
 
@@ -47,11 +46,3 @@ def is_only_run(use: Use, source: Source, macros: Macros) -> bool:
     declaration = use.enclosing(_DECLARATIONS)
     start = source.statement_start(declaration.start_byte) if declaration else use.owner.start_byte
     return not macros.finds(_CONST_OR_STATIC, source.code[start : use.owner.start_byte])
-
-
-def _head(source: Source, kind: str, node: Node, inner: Node) -> bytes:
-    """The part of a construct where a keyword would bind the code in `inner`."""
-    governs = kind in FUNCTIONS or kind in _DECLARATIONS
-    if governs or (kind == "if_statement" and inner.type == "condition_clause"):
-        return source.code[source.statement_start(node.start_byte) : inner.start_byte]
-    return b""

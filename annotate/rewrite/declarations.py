@@ -1,7 +1,7 @@
 """What a name is declared to be. With no build configuration, every declaration of it counts."""
 
 import re
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -67,29 +67,25 @@ class Declared:
         return bool(self.functions) or self.is_type or self.is_tag or self.is_variable
 
 
+@dataclass(eq=False)
 class Declarations:
-    def __init__(
-        self,
-        code_with: Callable[..., Iterable[bytes]],
-        macros: Macros,
-        unread: Sequence[str],
-        symbols: Container[str],
-        never_inlined: Container[str],
-    ) -> None:
-        """`code_with(word, outside=True)` gives the masked text of each file that holds the word.
+    own_code_with: Callable[[bytes], list[bytes]]
+    """The masked text of each of the tree's files that holds a word."""
+    outside: list[bytes]
+    """That of the headers that the tree includes."""
+    macros: Macros
+    unread: Sequence[str]
+    """The headers that could not be found, and so may declare or define any name."""
+    symbols: Mapping[str, bool]
+    """The names that a recorded build shows to be functions, and whether it may inline each."""
 
-        A built program shows that `symbols` are functions, and has real calls to `never_inlined`.
-        """
-        self.macros = macros
-        self.unread = unread
-        """The headers that could not be found, and so may declare or define any name."""
-        self.code_with = code_with
-        self.bodies_in = cache(Bodies)
-        self.inlinable = cache(self._inlinable)
-        self.never_inlined = never_inlined
-        self._symbols = symbols
+    def __post_init__(self) -> None:
+        self.bodies_in, self.inlinable = cache(Bodies), cache(self._inlinable)
         self.of, self.says, self.returns = cache(self._of), cache(self._says), cache(self._returns)
-        self._aliases: dict[re.Pattern[bytes], set[bytes]] = {}
+        self._aliases = cache(self._find_aliases)
+
+    def code_with(self, word: bytes) -> list[bytes]:
+        return [*self.own_code_with(word), *(code for code in self.outside if word in code)]
 
     def _of(self, name: bytes, *, with_functions: bool = True) -> Declared:
         functions: dict[FunctionDeclaration, None] = {}
@@ -111,7 +107,7 @@ class Declarations:
                 is_type, is_variable = is_type or is_typedef, is_variable or not is_typedef
             # As in `typedef struct {...} name;`.
             is_type |= head.strip() == b"}" and after.lstrip().startswith(b";")
-        if name.decode(errors="replace") in self._symbols:
+        if name.decode(errors="replace") in self.symbols:
             functions[FunctionDeclaration(b"", b"")] = None
         return Declared(tuple(functions), is_type, is_tag, is_variable)
 
@@ -136,15 +132,14 @@ class Declarations:
 
     def _returns(self, name: bytes, pattern: re.Pattern[bytes]) -> bool:
         """Whether the function's result type has `pattern`, itself or through an alias."""
-        if pattern not in self._aliases:
-            codes = {*self.code_with(b"typedef"), *self.code_with(b"using")}
-            found = (alias for code in codes for alias in _ALIAS.findall(code))
-            self._aliases[pattern] = {
-                new or old for new, means, whole, old in found if pattern.search(means or whole)
-            }
         results = (_SCOPE.sub(b"", f.result) for f in self.of(name).functions)
-        aliases = self._aliases[pattern]
+        aliases = self._aliases(pattern)
         return any(pattern.search(r) or aliases & {*WORD.findall(r)[-1:]} for r in results)
+
+    def _find_aliases(self, pattern: re.Pattern[bytes]) -> set[bytes]:
+        codes = {*self.code_with(b"typedef"), *self.code_with(b"using")}
+        found = (alias for code in codes for alias in _ALIAS.findall(code))
+        return {new or old for new, means, whole, old in found if pattern.search(means or whole)}
 
     @cached_property
     def has_greedy_comma(self) -> bool:

@@ -1,166 +1,89 @@
 """The C and C++ files of a tree, less those that git ignores."""
 
+import mmap
 import os
 import re
+import shutil
 import subprocess
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cached_property
+from contextlib import suppress
 from pathlib import Path
 
-from pathspec import GitIgnoreSpec
-
-from annotate.rewrite.source import C_SUFFIXES, CPP_SUFFIXES, DIALECT_SUFFIXES, EITHER_SUFFIXES
-from annotate.rewrite.transaction import SPARE_NAME
+from annotate.rewrite.source import HEADER, SUFFIXES, suffix_of
+from annotate.rewrite.transaction import SPARE_NAME, SPARE_PREFIX
 from avxkit.console.errors import AvxkitError
 
-HEADER = "avxsched.h"
-SUFFIXES = C_SUFFIXES | CPP_SUFFIXES | EITHER_SUFFIXES | DIALECT_SUFFIXES
-
-_PIECE_BYTES = 1 << 20
 # A hook has these set for its own repository.
 _GIT_LOCATIONS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 
-# Each .gitignore with the folder that holds it, outermost first.
-_Rules = list[tuple[Path, GitIgnoreSpec]]
+
+def list_tree(root: Path) -> list[Path]:
+    """Its sources and spare files, and the sources that it has only through a link to a folder."""
+    files: list[Path] = []
+    folders, seen = [root], set[Path]()
+    for folder in folders:
+        listed = sorted(_files_under(folder), key=str)
+        for link in filter(Path.is_dir, listed):
+            if (real := link.resolve()) not in seen and not root.is_relative_to(real):
+                seen.add(real)
+                folders.append(link)
+        for file in filter(Path.is_file, listed):
+            is_ours = file.name == HEADER or SPARE_NAME.fullmatch(file.name)
+            if folder == root or not (is_ours or file.resolve() in seen):
+                files.append(file)
+                seen.add(file.resolve())
+    return files
 
 
-@dataclass
-class TreeFiles:
-    """Paths relative to the tree's root."""
+def _files_under(top: Path) -> Iterator[Path]:
+    """What has a source's or a spare file's name, and the links to folders."""
+    folders = [top]
+    for folder in folders:
+        asks_git = repository_of(top) if folder == top else os.path.exists(folder / ".git")
+        names = _listed_by_git(folder) if asks_git else None
+        for name in os.listdir(folder) if names is None else names:
+            path = os.path.join(folder, name)
+            is_link = os.path.islink(path)
+            if not is_link and os.path.isdir(path):
+                folders += [Path(path)] if name != ".git" else []
+            elif suffix_of(name) in SUFFIXES or SPARE_NAME.search(name) or os.path.isdir(path):
+                yield Path(path)
 
-    sources: list[str] = field(default_factory=list)
-    linked_folders: list[str] = field(default_factory=list)
-    leftovers: list[str] = field(default_factory=list)
 
+def _listed_by_git(folder: Path) -> set[str] | None:
+    """The files that git does not ignore, and inner repositories. None if it has no say here."""
+    env = {name: value for name, value in os.environ.items() if name not in _GIT_LOCATIONS}
 
-def list_tree(root: Path) -> TreeFiles:
-    listing, prefix = TreeFiles(), os.path.join(root, "")
-    for entry in _walk(root):
-        path = entry.path.removeprefix(prefix)
-        if os.path.isdir(entry):
-            listing.linked_folders.append(path)
-        elif SPARE_NAME.fullmatch(entry.name):
-            listing.leftovers.append(path)
-        elif os.path.isfile(entry):
-            listing.sources.append(path)
-    listing.sources.sort()
-    listing.linked_folders.sort()
-    return listing
+    def git(*arguments: str) -> subprocess.CompletedProcess[bytes]:
+        # A repository's own fsmonitor setting names a program to run.
+        command = ["git", "-c", "core.fsmonitor=", *arguments]
+        return subprocess.run(command, cwd=folder, env=env | {"LC_ALL": "C"}, capture_output=True)
+
+    problem = f"cannot tell which files git ignores in {folder}"
+    if not shutil.which("git"):
+        raise AvxkitError(f"{problem}. Install git.")
+    ours = f"--exclude=!{HEADER}", f"--exclude=!{SPARE_PREFIX}*"
+    listing = git("ls-files", "-z", "--cached", "--others", "--exclude-standard", *ours)
+    if b"not a git repository" in listing.stderr:
+        return None
+    if listing.returncode:
+        raise AvxkitError(f"{problem}. git says: {os.fsdecode(listing.stderr).strip()}")
+    # A tree that is ignored as a whole, such as an unpacked download, is read whole.
+    if not listing.stdout and git("check-ignore", "-q", str(folder)).returncode == 0:
+        return None
+    return set(os.fsdecode(listing.stdout).split("\0")) - {"", "./"}
 
 
 def repository_of(folder: Path) -> Path | None:
     return next((top for top in (folder, *folder.parents) if os.path.exists(top / ".git")), None)
 
 
-def suffix_of(name: str) -> str:
-    return os.path.splitext(name)[1].lower()
-
-
-def first_mention(path: Path, word: bytes) -> tuple[int, int] | None:
+def first_mention(path: Path, word: str) -> tuple[int, int] | None:
     """Line and column, found without holding the whole file in memory."""
-    line, column, rest = 1, 1, b""
-    with path.open("rb") as file:
-        while more := file.read(_PIECE_BYTES):
-            piece = rest + more
-            found = piece.find(word)
-            end = found if found >= 0 else max(len(piece) - len(word), 0)
-            newlines = piece.count(b"\n", 0, end)
-            line += newlines
-            column = end - piece.rfind(b"\n", 0, end) if newlines else column + end
-            if found >= 0:
-                return line, column
-            rest = piece[end:]
+    # mmap refuses an empty file.
+    with path.open("rb") as file, suppress(ValueError):
+        data = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+        if (found := data.find(word.encode())) >= 0:
+            newlines = sum(1 for _ in re.compile(rb"\n").finditer(data, 0, found))
+            return newlines + 1, found - data.rfind(b"\n", 0, found)
     return None
-
-
-class _Index:
-    """What git tracks below a folder of a repository. git is asked only if that matters."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    def __contains__(self, path: str) -> bool:
-        return path in self._paths
-
-    @cached_property
-    def _paths(self) -> set[str]:
-        """The files, and the folders that lead to them."""
-        top = repository_of(self._folder)
-        if not top or not ((top / ".git").is_file() or (top / ".git/index").exists()):
-            return set()
-        paths = set()
-        for name in os.fsdecode(self._ask_git()).split("\0"):
-            while name and (path := os.path.join(self._folder, name)) not in paths:
-                paths.add(path)
-                name = os.path.dirname(name)
-        return paths
-
-    def _ask_git(self) -> bytes:
-        # A repository's own fsmonitor setting names a program to run.
-        command = ["git", "-c", "core.fsmonitor=", "ls-files", "-z"]
-        env = {name: value for name, value in os.environ.items() if name not in _GIT_LOCATIONS}
-        problem = f"cannot tell which ignored files git tracks in {self._folder}"
-        try:
-            git = subprocess.run(command, cwd=self._folder, env=env, capture_output=True)
-        except FileNotFoundError:
-            raise AvxkitError(f"{problem}. Install git.") from None
-        if git.returncode:
-            raise AvxkitError(f"{problem}. git says: {os.fsdecode(git.stderr).strip()}")
-        return git.stdout
-
-
-def _walk(root: Path) -> Iterator[os.DirEntry[str]]:
-    """What has a source's or a spare file's name, and the links to folders."""
-    pending = [(root, _inherited_rules(root), _Index(root), False)]
-    while pending:
-        folder, rules, index, all_ignored = pending.pop()
-        with os.scandir(folder) as listing:
-            entries = [*listing]
-        if folder != root and any(entry.name == ".git" for entry in entries):
-            rules, index, all_ignored = [], _Index(folder), False
-        rules = rules + _rules_in(folder)
-        for entry in entries:
-            if entry.is_dir(follow_symlinks=False):
-                ignored = all_ignored or _is_ignored(entry.path + "/", rules)
-                if entry.name != ".git" and (not ignored or entry.path in index):
-                    pending.append((folder / entry.name, rules, index, ignored))
-            elif entry.name == HEADER or SPARE_NAME.fullmatch(entry.name):
-                yield entry
-            elif suffix_of(entry.name) in SUFFIXES or (entry.is_symlink() and os.path.isdir(entry)):
-                ignored = all_ignored or _is_ignored(entry.path, rules)
-                if not ignored or entry.path in index:
-                    yield entry
-
-
-def _inherited_rules(root: Path) -> _Rules:
-    """The rules from above `root` in its repository, unless they ignore `root` as a whole."""
-    top = repository_of(root)
-    above = [folder for folder in reversed(root.parents) if top and folder.is_relative_to(top)]
-    rules = [rule for folder in above for rule in _rules_in(folder)]
-    return [] if _is_ignored(f"{root}/", rules) else rules
-
-
-def _rules_in(folder: Path) -> _Rules:
-    path = folder / ".gitignore"
-    if not path.is_file():
-        return []
-    lines = path.read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines()
-    return [(folder, GitIgnoreSpec.from_lines(filter(_is_pattern, lines)))]
-
-
-def _is_pattern(line: str) -> bool:
-    """git passes over a line that is not."""
-    try:
-        GitIgnoreSpec.from_lines([line])
-    except (ValueError, re.error):
-        return False
-    return True
-
-
-def _is_ignored(path: str, rules: _Rules) -> bool:
-    for folder, spec in reversed(rules):
-        verdict = spec.check_file(path.removeprefix(os.path.join(folder, ""))).include
-        if verdict is not None:
-            return verdict
-    return False

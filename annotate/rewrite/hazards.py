@@ -1,8 +1,7 @@
 """Whether a call is shown to be safe to mark: a run-time call of a function, used as a value."""
 
 import re
-
-from tree_sitter import Node
+from functools import partial
 
 from annotate.rewrite.assignments import may_move_its_destination
 from annotate.rewrite.call import Span
@@ -10,12 +9,12 @@ from annotate.rewrite.conditionals import Conditionals
 from annotate.rewrite.constants import CONSTEXPR, is_only_run, needs_constant
 from annotate.rewrite.declarations import Declarations
 from annotate.rewrite.macro_arguments import CALLS_IT, MacroArguments, Opening
-from annotate.rewrite.macros import COMPOUND_LITERAL, is_spelled_like_macro
+from annotate.rewrite.macros import is_spelled_like_macro
+from annotate.rewrite.rounding import Rounding
 from annotate.rewrite.source import Source, is_one_call, outline, word_at
 from annotate.rewrite.statements import is_in_governed_loop, lines_can_go_around
-from annotate.rewrite.syntax import FUNCTIONS, Use, text
+from annotate.rewrite.syntax import BLOCKS, FUNCTIONS, Use, holds_expressions, text
 
-IN_MACRO_BODY = "it is in a macro body; put AVXSCHED_CALL() around it there by hand"
 NOT_PARSED = "the code around it did not parse"
 AMBIGUOUS = "without the build's types, it could be a declaration, a cast or a comparison"
 
@@ -35,6 +34,7 @@ _RVALUE_REFERENCE = re.compile(rb"&&\s*\w*\s*$|decltype\s*\(\s*auto\s*\)|add_rva
 _WIDE_VECTOR = re.compile(rb"\b__m(?:256|512)|vector_size")
 _OWN_TARGET = re.compile(rb"\b(?:__)?target(?:__|_clones)?\s*\(")
 _FROM_LIBC = re.compile(rb"\bextern\b.*\bnoexcept \(true\)", re.DOTALL)
+_COMPOUND_LITERAL = re.compile(rb"(?<![\w\s\]])\s*\([^(){};]*\)\s*\{|^\s*\([^(){};]*\)\s*\{")
 _NAMED_ONCE = re.compile(rb"\bgoto\b|\b(?:struct|union|enum)\s+\w+\s*\{|\benum\s*\{")
 _RETURNS_TWICE = {b"setjmp", b"_setjmp", b"sigsetjmp", b"__sigsetjmp", b"vfork", b"getcontext"}
 _UNEVALUATED_NODES = {"sizeof_expression", "alignof_expression", "decltype", "noexcept"}
@@ -43,7 +43,6 @@ _UNEVALUATED_OPERATORS = {
     *b"sizeof typeof __typeof __typeof__ typeof_unqual decltype noexcept __builtin_assume".split(),
     *b"__builtin_constant_p __builtin_object_size __builtin_types_compatible_p".split(),
 }
-_OWN_STATEMENT = {"compound_statement", "field_declaration_list", "declaration_list"}
 _INITIALIZERS = {"init_declarator", "field_declaration", "optional_parameter_declaration"}
 _CERTAIN_TYPES = {"primitive_type", "sized_type_specifier", "struct_specifier"}
 _WARNED_OF = {"binary_expression", "condition_clause", "argument_list"}
@@ -68,7 +67,7 @@ def is_unevaluated(use: Use) -> bool:
 def may_be_misread_call(use: Use) -> bool:
     """In a block, `T f(x);` may be a macro T and then a call."""
     declaration = use.enclosing({"declaration", "function_definition", "parameter_declaration"})
-    holder = use.enclosing({*_OWN_STATEMENT, "ERROR"})
+    holder = use.enclosing({*BLOCKS, "ERROR"})
     if not holder or holder.type not in ("compound_statement", "ERROR"):
         return False
     declared_type = declaration and declaration.child_by_field_name("type")
@@ -80,11 +79,10 @@ def may_be_misread_call(use: Use) -> bool:
 class Hazards:
     """Those of one file."""
 
-    def __init__(
-        self, source: Source, conditionals: Conditionals, declarations: Declarations
-    ) -> None:
+    def __init__(self, source: Source, declarations: Declarations, rounding: Rounding) -> None:
         self._source = source
-        self._conditionals = conditionals
+        self._conditionals = Conditionals(source)
+        self._rounding = rounding
         self._declarations = declarations
         self._macros = declarations.macros
         self._arguments = MacroArguments(declarations)
@@ -118,16 +116,18 @@ class Hazards:
             if self._may_be_used_as_constant(name, use, opened):
                 return _IN_CONSTANT
         in_macro = any(opening.name in self._macros for opening in opened)
-        return None if gets_lines else self._expression_refusal(use, in_macro)
+        if reason := None if gets_lines else self._expression_refusal(use, in_macro):
+            return reason
+        rounding = partial(
+            self._rounding.refusal, self._source, use.owner.byte_range, in_loop=use.in_loop
+        )
+        return next(filter(None, map(rounding, sorted(functions))), None)
 
     def called_by_macro(self, opened: list[Opening]) -> str | None:
         """What to say of a bare name that is handed to a macro which calls it."""
-        if (
-            opened
-            and opened[-1].name in self._macros
-            and CALLS_IT in self._arguments.doubts(opened[-1])
-        ):
-            return f"the macro {opened[-1].name.decode()} calls it; mark it there by hand"
+        for opening in opened[-1:]:
+            if opening.name in self._macros and CALLS_IT in self._arguments.doubts(opening):
+                return f"the macro {opening.name.decode()} calls it; mark it there by hand"
         return None
 
     def _callee_refusal(self, name: bytes, use: Use, gets_lines: bool) -> str | None:
@@ -155,7 +155,8 @@ class Hazards:
             return None
         if declarations.returns(name, _RVALUE_REFERENCE):
             return "it may return an rvalue reference, which the mark would copy"
-        if declarations.returns(name, _WIDE_VECTOR) and self._has_own_target(name):
+        is_wide = source.is_cpp and declarations.returns(name, _WIDE_VECTOR)
+        if is_wide and (_OWN_TARGET.search(source.code) or declarations.says(name, _OWN_TARGET)):
             return "it returns a wide vector under a target attribute, so it could leave its marks"
         return None
 
@@ -163,7 +164,7 @@ class Hazards:
         """gcc works out `strlen("abc")` as if it were constexpr, and a lambda is so by default."""
         declarations, declared = self._declarations, self._declarations.of(name)
         around = [opening.name for opening in opened]
-        has_variable = re.search(rb"\b[a-z_]", text(use.owner.child_by_field_name("arguments")))
+        has_variable = re.search(rb"\b[a-z_]", text(use.owner, "arguments"))
         if self._source.is_only_c:
             return not has_variable and self._macros.may_expand_to(
                 _MAKES_CONSTANTS, b" ".join(around)
@@ -183,10 +184,6 @@ class Hazards:
         in_macro = any(outer in self._macros for outer in around)
         return in_macro or not is_only_run(use, self._source, self._macros)
 
-    def _has_own_target(self, name: bytes) -> bool:
-        in_file = _OWN_TARGET.search(self._source.code)
-        return self._source.is_cpp and bool(in_file or self._declarations.says(name, _OWN_TARGET))
-
     def _expression_refusal(self, use: Use, in_macro: bool) -> str | None:
         """Why AVXSCHED_CALL cannot go around this call, though lines of marks might."""
         source, (start, end) = self._source, use.owner.byte_range
@@ -205,7 +202,7 @@ class Hazards:
         # The grammar takes `*p++->f()` for a call on `*p++`.
         if not is_one_call(source.code[start:end]):
             return NOT_PARSED
-        if source.may_be_c and self._has_compound_literal(use.owner):
+        if source.may_be_c and self._macros.finds(_COMPOUND_LITERAL, source.code[start:end]):
             return "an argument is a compound literal, whose life the mark would cut short"
         if source.may_be_c and self._macros.finds(_NAMED_ONCE, source.code[start:end]):
             return "an argument has a goto or defines a type, and the mark would repeat its names"
@@ -213,7 +210,7 @@ class Hazards:
             return "the call may change where its result is stored; assign it to a variable first"
         if source.is_cpp and self._declarations.has_greedy_comma:
             return "the code overloads the comma for any operand, and the mark would call that"
-        if source.is_cpp and _SUSPENDS.search(text(_full_expression(use))):
+        if source.is_cpp and _may_suspend(use):
             return "the coroutine may be suspended while the thread is marked"
         if use.kinds[0] == "return_statement":
             head = source.code[source.statement_start(start) : start]
@@ -234,18 +231,13 @@ class Hazards:
                 return True
         return bool(self._source.is_cpp and _COMPARISON.search(outline(text(callee))))
 
-    def _has_compound_literal(self, call: Node) -> bool:
-        code = text(call)
-        written = b"{" in code and _contains_compound_literal(call)
-        return written or self._macros.may_expand_to(COMPOUND_LITERAL, code)
-
 
 def is_parsed(use: Use, source: Source) -> bool:
     """Errors in other statements, as a strange macro makes them, do not matter."""
     if use.owner.has_error or "ERROR" in use.kinds:
         return False
-    for kind, node in zip(use.kinds, use.ancestors, strict=True):
-        if _holds_expressions(kind):
+    for kind, node, _ in use.steps():
+        if holds_expressions(kind):
             break
         if node.has_error:
             return False
@@ -259,31 +251,17 @@ def _is_whole_value(use: Use) -> bool:
     """Whether the call is only stored, returned or tested, as a macro's expansion could be too."""
     parent, kind = use.ancestors[0], use.kinds[0]
     if kind == "init_declarator":
-        return b"[" not in text(parent.child_by_field_name("declarator"))
+        return b"[" not in text(parent, "declarator")
     if kind == "assignment_expression":
         return parent.child_by_field_name("right") == use.owner
-    is_test = text(parent.child_by_field_name("operator")) in _TESTS
+    is_test = text(parent, "operator") in _TESTS
     is_condition = kind == "parenthesized_expression" and use.kinds[1].endswith("_statement")
     return is_test or is_condition or kind in ("return_statement", "condition_clause")
 
 
-def _holds_expressions(kind: str) -> bool:
-    return kind in _OWN_STATEMENT or kind.endswith(("_statement", "_loop")) or kind in FUNCTIONS
-
-
-def _full_expression(use: Use) -> Node:
-    expression = use.owner
-    for kind, node in zip(use.kinds, use.ancestors, strict=True):
-        if kind == "co_yield_statement":
-            return node
-        if _holds_expressions(kind) or kind == "translation_unit":
-            break
-        expression = node
-    return expression
-
-
-def _contains_compound_literal(node: Node) -> bool:
-    # The grammar gives C++'s `T{...}` the same name.
-    if node.type == "compound_literal_expression" and text(node).startswith(b"("):
-        return True
-    return any(map(_contains_compound_literal, node.named_children))
+def _may_suspend(use: Use) -> bool:
+    """Whether the call's full expression has a co_await or a co_yield."""
+    for kind, _, inner in use.steps():
+        if holds_expressions(kind):
+            return kind == "co_yield_statement" or bool(_SUSPENDS.search(text(inner)))
+    return False

@@ -1,19 +1,18 @@
 """Where avxsched.h goes in a tree, and where its #include goes in a file."""
 
 import hashlib
+import os
 import posixpath
 import re
 from collections.abc import Collection, Iterator
 from importlib.resources import files
 
 from annotate.rewrite.conditionals import Conditionals, IfBranch
-from annotate.rewrite.diff import Edit
-from annotate.rewrite.files import HEADER
-from annotate.rewrite.source import Directive, Source
+from annotate.rewrite.patch import Change, Edit
+from annotate.rewrite.source import HEADER, Source
 from annotate.rewrite.tree import SourceTree
 from avxkit.console.errors import AvxkitError
 
-INCLUDES_HEADER = re.compile(rb'#\s*include\s*["<]((?:[^">\n]*/)?avxsched\.h)[">]')
 KEEP_NOTE = b" /* annotate --revert keeps this line */"
 
 _WRITTEN_INCLUDE = re.compile(rb'#include "((?:[^"\n]*/)?avxsched\.h)"(?=\r?\n|\Z)')
@@ -39,34 +38,36 @@ def is_unedited_header(data: bytes) -> bool:
     return data == header_text() or hashlib.sha256(data).hexdigest() in _RELEASED_HEADERS
 
 
-def outdated_header(tree: SourceTree, path: str) -> bytes | None:
-    """The file's content, if it is an earlier release's header, unedited."""
-    file = tree.root / path
-    data = b"" if file.is_symlink() else file.read_bytes()
-    is_current = data.replace(b"\r\n", b"\n") == header_text()
-    return data if is_unedited_header(data) and not is_current else None
+def header_changes(tree: SourceTree, users: Collection[str]) -> tuple[str, list[Change]]:
+    """The header for `users` to include, and the copies of it that have to be written.
 
-
-def header_path(tree: SourceTree, users: Collection[str]) -> str:
-    """The tree's copy of the header, or a place for one above all of `users`."""
+    That is the tree's own, or else a new one above all of them.
+    """
     folder = posixpath.commonpath([posixpath.dirname(path) for path in users])
     wanted = posixpath.join(folder, HEADER)
-    for path in (wanted, *tree.headers):
-        if _holds_ours(tree, path):
-            return path
-    return wanted
+    header = next((path for path in (wanted, *tree.headers) if _holds_ours(tree, path)), wanted)
+    copies = {copy for path in users for copy in header_copies(tree, path, header)}
+    missing = [copy for copy in sorted(copies) if not _holds_ours(tree, copy)]
+    for copy in missing:
+        if os.path.lexists(tree.root / copy):
+            raise _foreign(copy)
+    return header, [Change(copy, None, [Edit(0, 0, header_text())]) for copy in missing]
 
 
-def header_includes(source: Source) -> list[Directive]:
-    return [d for d in source.directives if INCLUDES_HEADER.search(source.data, d.start, d.end)]
+def header_upgrades(tree: SourceTree) -> Iterator[Change]:
+    """An earlier release's header lets a compiler move a call out from between its marks."""
+    for path in tree.headers:
+        data = b"" if (tree.root / path).is_symlink() else (tree.root / path).read_bytes()
+        if is_unedited_header(data) and data.replace(b"\r\n", b"\n") != header_text():
+            yield Change(path, data, [Edit(0, len(data), header_text())])
 
 
 def written_includes(tree: SourceTree, path: str) -> Iterator[tuple[re.Match[bytes], str]]:
     """Each #include that is just as `include_edit` writes it, and the header that it names."""
     source = tree.source(path)
-    for directive in _unconditional_includes(source):
-        if line := _WRITTEN_INCLUDE.match(source.data, source.line_start(directive.start)):
-            name = line[1].decode(errors="surrogateescape")
+    for offset in _unconditional_includes(source):
+        if line := _WRITTEN_INCLUDE.match(source.data, source.line_start(offset)):
+            name = os.fsdecode(line[1])
             header = posixpath.normpath(posixpath.join(posixpath.dirname(path), name))
             # With no header there, an -I flag finds another. With none at all, it was deleted.
             if _holds_ours(tree, header) or not tree.headers:
@@ -75,13 +76,14 @@ def written_includes(tree: SourceTree, path: str) -> Iterator[tuple[re.Match[byt
 
 def has_include(source: Source, first_mark: int) -> bool:
     """Whether the file already includes the header early enough, whatever the conditions."""
-    return any(directive.end <= first_mark for directive in _unconditional_includes(source))
+    return any(offset < first_mark for offset in _unconditional_includes(source))
 
 
-def _unconditional_includes(source: Source) -> list[Directive]:
+def _unconditional_includes(source: Source) -> Iterator[int]:
     conditionals = Conditionals(source)
     always = (None, _include_guard(source, conditionals))
-    return [d for d in header_includes(source) if conditionals.branch_at(d.start) in always]
+    offsets = (include.start() for include in source.header_includes())
+    return (offset for offset in offsets if conditionals.branch_at(offset) in always)
 
 
 def include_edit(source: Source, header: str) -> Edit:
@@ -89,16 +91,15 @@ def include_edit(source: Source, header: str) -> Edit:
 
     The path is relative to the file, so that the build needs no new flag.
     """
-    relative = _relative(header, source.path)
     offset = _include_offset(source)
-    line = b'#include "%b"' % relative.encode(errors="surrogateescape")
+    line = b'#include "%b"' % os.fsencode(_relative(header, source.path))
     return Edit(offset, offset, line + source.newline_at(max(offset - 1, 0)))
 
 
 def header_copies(tree: SourceTree, path: str, header: str) -> Iterator[str]:
     """Where a compiler seeks the header, under each of a file's names."""
     yield header
-    for link in tree.links.get(path, ()):
+    for link in tree.links.get(tree.root / path, ()):
         copy = posixpath.normpath(posixpath.join(posixpath.dirname(link), _relative(header, path)))
         if copy.startswith("../"):
             raise AvxkitError(
@@ -106,15 +107,6 @@ def header_copies(tree: SourceTree, path: str, header: str) -> Iterator[str]:
                 f"Annotate the folder of {path} by itself."
             )
         yield copy
-
-
-def is_in_place(tree: SourceTree, header: str) -> bool:
-    file = tree.root / header
-    if _holds_ours(tree, header):
-        return True
-    if file.exists() or file.is_symlink():
-        raise _foreign(header)
-    return False
 
 
 def check_included_header(tree: SourceTree) -> None:

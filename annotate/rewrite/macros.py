@@ -4,12 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 from annotate.rewrite.source import mask, outline
 
-JUMPS = re.compile(rb"\b(?:return|goto|break|continue)\b")
-COMPOUND_LITERAL = re.compile(rb"(?<![\w\s])\s*\([^(){};]*\)\s*\{|^\s*\([^(){};]*\)\s*\{")
 WORD = re.compile(rb"[A-Za-z_]\w*")
 
 _GAP = rb"(?:[ \t]|\\[ \t]*\r?\n|/\*.*?\*/)"
@@ -46,20 +44,25 @@ class Definition:
 class Macros:
     def __init__(self, files: Iterable[bytes]) -> None:
         self._written: dict[bytes, list[tuple[bytes, bytes]]] = defaultdict(list)
-        self._masked: dict[bytes, list[Definition]] = {}
-        self._answers: dict[tuple[bytes, re.Pattern[bytes]], bool] = {}
+        self.definitions = cache(self._definitions)
+        self.bodies = cache(self._bodies)
+        self._holds = cache(lambda name, pattern: any(map(pattern.search, self.bodies(name))))
         for data in files:
             for name, parameters, body in _DEFINITION.findall(data):
                 self._written[name].append((parameters, body))
 
+    def extended(self, files: Iterable[bytes]) -> "Macros":
+        both = Macros(files)
+        for name, written in self._written.items():
+            both._written[name][:0] = written
+        return both
+
     def __contains__(self, name: bytes) -> bool:
         return name in self._written
 
-    def definitions(self, name: bytes) -> list[Definition]:
-        if name not in self._masked:
-            written = dict.fromkeys(self._written.get(name, ()))
-            self._masked[name] = [Definition(mask(head), mask(body)) for head, body in written]
-        return self._masked[name]
+    def _definitions(self, name: bytes) -> list[Definition]:
+        written = dict.fromkeys(self._written.get(name, ()))
+        return [Definition(mask(head), mask(body)) for head, body in written]
 
     def finds(self, pattern: re.Pattern[bytes], code: bytes) -> bool:
         """Whether `code` has `pattern`, itself or through a macro."""
@@ -69,17 +72,14 @@ class Macros:
         """Whether a macro that `code` names has `pattern` in it, at any depth."""
         return any(self._holds(word, pattern) for word in WORD.findall(code) if word in self)
 
-    def _holds(self, name: bytes, pattern: re.Pattern[bytes]) -> bool:
-        if (name, pattern) not in self._answers:
-            seen, pending, found = {name}, [name], False
-            while pending and not found:
-                bodies = [definition.body for definition in self.definitions(pending.pop())]
-                found = any(map(pattern.search, bodies))
-                named = {word for word in WORD.findall(b" ".join(bodies)) if word in self}
-                pending += named - seen
-                seen |= named
-            self._answers[name, pattern] = found
-        return self._answers[name, pattern]
+    def _bodies(self, name: bytes) -> list[bytes]:
+        """Its own, and those of the macros that it uses, at any depth."""
+        seen, bodies = {name}, [definition.body for definition in self.definitions(name)]
+        for body in bodies:
+            named = {word for word in WORD.findall(body) if word in self} - seen
+            bodies += [definition.body for word in named for definition in self.definitions(word)]
+            seen |= named
+        return bodies
 
     def called_by(
         self, name: bytes, expanding: frozenset[bytes] = frozenset()

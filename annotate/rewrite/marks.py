@@ -6,22 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
 
+from annotate.rewrite import include
 from annotate.rewrite.call import Call, Target
-from annotate.rewrite.diff import Edit
-from annotate.rewrite.hosts import hosts_of
-from annotate.rewrite.include import (
-    KEEP_NOTE,
-    check_included_header,
-    has_include,
-    header_copies,
-    header_path,
-    header_text,
-    include_edit,
-    is_in_place,
-    outdated_header,
-    written_includes,
-)
-from annotate.rewrite.patch import Change, Patch
+from annotate.rewrite.includers import hosts_of
+from annotate.rewrite.patch import Change, Edit, Patch
 from annotate.rewrite.source import ANY_MARK, Source
 from annotate.rewrite.tree import SourceTree
 
@@ -51,8 +39,7 @@ def plan_marks(
 
 
 def _match(tree: SourceTree, targets: list[Target]) -> tuple[list[Call], list[Target]]:
-    candidates = tree.calls_to({target.name for target in targets if target.name})
-    candidates += tree.calls_behind_links({target.name for target in targets if not target.path})
+    candidates = tree.calls_to({target.name for target in targets})
     by_name = defaultdict(list)
     for index, call in enumerate(candidates):
         by_name[call.callee].append(index)
@@ -88,14 +75,10 @@ def _mark_edits(source: Source, calls: Iterable[Call]) -> Iterator[Edit]:
             yield Edit(start, start, indentation + b"with_avx();" + newline)
             yield Edit(end, end, indentation + b"without_avx();" + newline)
         else:
-            yield Edit(start, start, _opening(source, start))
+            # As in `return::f()`. A comment, unlike a space, lets --revert take the gap out again.
+            gap = b"/**/" if source.code[start - 1 : start].isalnum() else b""
+            yield Edit(start, start, gap + b"AVXSCHED_CALL(")
             yield Edit(end, end, b")")
-
-
-def _opening(source: Source, start: int) -> bytes:
-    # As in `return::f()` or `return(f)(x)`. The comment lets --revert take the separator out.
-    touches_word = source.code[start - 1 : start].isalnum()
-    return b"/**/AVXSCHED_CALL(" if touches_word else b"AVXSCHED_CALL("
 
 
 def _with_header(
@@ -107,34 +90,30 @@ def _with_header(
     for path, offset in hosts_of(tree, {*edits, *(marked if tree.leftovers else ())}).items():
         first_uses[path] = min(offset, first_uses.get(path, offset))
     order = sorted(first_uses, key=lambda path: (path not in edits, path))
-    lacking = [path for path, use in first_uses.items() if not has_include(tree.source(path), use)]
+    lacking = [
+        path for path, use in first_uses.items() if not include.has_include(tree.source(path), use)
+    ]
     if len(lacking) < len(first_uses):
-        check_included_header(tree)
-    # An earlier release's header lets a compiler move a call out from between its marks.
-    for path in tree.headers if edits else ():
-        if old := outdated_header(tree, path):
-            yield Change(path, old, (Edit(0, len(old), header_text()),))
+        include.check_included_header(tree)
+    yield from include.header_upgrades(tree) if edits else ()
     if lacking:
-        header = header_path(tree, lacking)
-        copies = {copy for path in lacking for copy in header_copies(tree, path, header)}
-        for copy in [header, *sorted(copies - {header})]:
-            if not is_in_place(tree, copy):
-                yield Change(copy, None, (Edit(0, 0, header_text()),))
+        header, copies = include.header_changes(tree, lacking)
+        yield from copies
         for path in lacking:
-            edits.setdefault(path, []).insert(0, include_edit(tree.source(path), header))
+            edits.setdefault(path, []).insert(0, include.include_edit(tree.source(path), header))
     for path, note in _notes_on_own_includes(tree, order):
         edits.setdefault(path, []).append(note)
     for path in filter(edits.__contains__, order):
-        yield Change(path, tree.contents[path], tuple(sorted(edits[path], key=lambda e: e.start)))
+        yield Change(path, tree.contents[path], edits[path])
 
 
 def _notes_on_own_includes(tree: SourceTree, paths: list[str]) -> Iterator[tuple[str, Edit]]:
     """An #include that no mark needs yet is the user's, but --revert could not tell so later."""
-    lines = [(path, line) for path in paths for line, _ in written_includes(tree, path)]
+    lines = [(path, line) for path in paths for line, _ in include.written_includes(tree, path)]
     if lines:
-        likely = (path for path, data in tree.contents.items() if ANY_MARK.search(data))
+        likely = tree.paths_with("AVXSCHED_CALL", "_avx")
         marked = {path for path in likely if ANY_MARK.search(tree.source(path).code)}
         needy = {*marked, *hosts_of(tree, marked)}
         for path, line in lines:
             if path not in needy:
-                yield path, Edit(line.end(), line.end(), KEEP_NOTE)
+                yield path, Edit(line.end(), line.end(), include.KEEP_NOTE)

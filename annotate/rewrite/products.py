@@ -1,126 +1,190 @@
-"""Follows the results of floating-point multiplications through a function's text.
+"""Follows the results of floating-point multiplications through a function.
 
-Such a result is a *product* until it is added to something, compared or made an integer. In the
-text that is worked on here, `@` stands for a value that may be one.
+Such a result is a *product* until it is added to something, compared or made an integer.
 """
 
 import re
+from dataclasses import dataclass, field
 from functools import cache
 
-from annotate.rewrite.bodies import CALLED, Body, statements
+from tree_sitter import Node
+
+from annotate.rewrite.bodies import CALLED, Body
+from annotate.rewrite.call import Span
 from annotate.rewrite.declarations import Declarations
-from annotate.rewrite.floats import LITERAL, Floats
+from annotate.rewrite.floats import Floats
 from annotate.rewrite.macros import WORD
-from annotate.rewrite.source import past_parentheses, replace_repeatedly
+from annotate.rewrite.simplify import simplified
+from annotate.rewrite.source import any_word
+from annotate.rewrite.syntax import holds_expressions, parse, text
 
 # How many levels of inlining are followed.
 MOST_LEVELS = 4
-# Stands for the call that is to be marked.
-THE_CALL = b"AVXSCHED_CALL"
-# Besides variables, these may hold a product.
-RESULT, MEMORY = b"<result>", b"<memory>"
 
-_NO_ARITHMETIC = re.compile(rb"sizeof\s*\([^()]*\)|\+\+|--|::|<[\w\s:,*]*>|\[[^\[\]]*\]")
-_GROUP = re.compile(rb"(@|\b\w+|)\s*\(([^()]*)\)")
-_PRODUCT = re.compile(rb"@|[\w)]\s*\*[-\s*]*[\w(@]|\*=|_mul_[ps][sdh]\b|\bpow[fl]?\b")
-# Where declarations may be too, a pointer's star is told apart by the space on one side of it.
-TIMES = re.compile(rb"[\w)](?:\*|\s+\*\s+)[-\w(*]|\*=|_mul_[ps][sdh]\b")
-_USED_UP = re.compile(rb"[\w@]\s*[-+<>]")
-_TO_INTEGER = re.compile(rb"[(<](?:unsigned|int|long|size_t|u?int\d+_t)[\w ]*[)>]\s*\(")
-ASSIGNMENT = re.compile(rb"(?<![=!<>])=(?!=)|\breturn\b")
-_KEYWORDS = set(b"if else case const auto".split())
+# A sign between two operands, or a name.
+_TOKEN = re.compile(rb"(?<=[\w)\]}])\s*(\*=?(?!\s*sizeof)|[-+](?![-+>])=?)|([A-Za-z_]\w*)")
+_MULTIPLIES = re.compile(rb"_mul_[ps][sdh]\b|\bpow[fl]?\b")
+_ADDS = re.compile(rb"_(?:add|sub|fn?m(?:add|sub))_[ps][sdh]$")
+# A macro's body does not parse, so a pointer's star is told apart by the space on one side of it.
+_TIMES = re.compile(rb"[\w)](?:\*|\s+\*\s+)[-\w(*]|\*=|_mul_[ps][sdh]\b")
+_OPERATION = re.compile(rb"[\w)]\s*[-+](?![-+>])|" + _TIMES.pattern)
+_TO_INTEGER = re.compile(rb"(?:static_cast<)?(?:unsigned|int|long|size_t|u?int\d+_t)\b[\w ]*>?")
+# What a pointer's star may be part of. But `T t(a * b);` and `(a) * b` are misread as these.
+_POINTERS = {"pointer_declarator", "abstract_pointer_declarator", "pointer_expression"}
+_MISREAD = {"parameter_declaration", "cast_expression"}
+
+
+@dataclass
+class Arithmetic:
+    """What a function does with floating point."""
+
+    has_any: bool = False
+    returns_product: bool = False
+    stores_product: bool = False
+    sums: list[int] = field(default_factory=list)
+    """Where each expression ends that may add, itself or in a function that is inlined."""
+    lives: list[tuple[Span, Span]] = field(default_factory=list)
+    """Where each product is made, and the code in which it may yet be added."""
+
+    @property
+    def leaves_product(self) -> bool:
+        return self.returns_product or self.stores_product
 
 
 class Products:
     def __init__(self, declarations: Declarations, floats: Floats) -> None:
         self._declarations = declarations
+        self._macros = declarations.macros
         self._floats = floats
-        self.left_by = cache(self._left_by)
+        self._parsed = cache(lambda body: parse(simplified(body.code, self._macros)))
+        self.of = cache(self._follow)
 
-    def _left_by(self, body: Body, generic: bool, levels: int = MOST_LEVELS) -> set[bytes]:
-        """Which of RESULT and MEMORY a function may leave a product in."""
-        return self.holders(body, body.code, generic, levels) & {RESULT, MEMORY}
-
-    def holders(
-        self, body: Body, code: bytes, generic: bool, levels: int = MOST_LEVELS
-    ) -> set[bytes]:
-        """What `code`, a part of `body`, may leave a product in."""
-        floats, holders = self._floats, set[bytes]()
-        floating = (s for s in statements(code) if floats.are_in(s, body, generic=generic))
-        for part in (part for statement in floating for part in _between_commas(statement)):
-            *targets, value = ASSIGNMENT.split(part.replace(b"*=", b"= @ * "))
-            is_sum = targets and targets[-1].endswith((b"+", b"-"))
-            if is_sum or not (targets or b"(" in part):
+    def _follow(self, body: Body, generic: bool, levels: int = MOST_LEVELS) -> Arithmetic:
+        """With `generic`, a template is taken to be used with floating point."""
+        found = Arithmetic()
+        if not self._floats.are_in(body.code, body, generic=generic):
+            return found
+        root, called = self._parsed(body), set(CALLED.findall(body.code))
+        is_floating = cache(lambda node: self._floats.are_in(text(node), body, generic=generic))
+        products = []
+        for token in _TOKEN.finditer(body.code):
+            sign, name = token.groups(b"")
+            callees = self._inlined(name, levels) if name in called else []
+            own = sign or _MULTIPLIES.search(name) or self._macros.may_expand_to(_OPERATION, name)
+            if not own and not any(each.sums or each.leaves_product for each in callees):
                 continue
-            text = replace_repeatedly(_GROUP, self._operand, self._tagged(value, holders, levels))
-            if not _is_product(text):
+            node = _operation_at(root, token.end() - 1)
+            if _is_address(node) or not is_floating(whole := _full_expression(node)):
                 continue
-            if re.search(rb"\breturn\b", part):
-                holders.add(RESULT)
-                continue
-            # With no assignment, the product may have gone to any of a call's arguments.
-            target = b" ".join(targets) or part
-            names = set(WORD.findall(plain(target))) - floats.types - _KEYWORDS
-            is_local = re.fullmatch(rb"[\w\s]+", target) and not names & floats.names
-            holders |= names if is_local and b"&" not in body.head else {*names, MEMORY}
-        return holders
-
-    def are_in(self, code: bytes, holders: set[bytes]) -> bool:
-        """Whether an expression makes or reads a product, be it added to something or not."""
-        return bool(_PRODUCT.search(self._tagged(code, holders, MOST_LEVELS)))
-
-    def _tagged(self, code: bytes, holders: set[bytes], levels: int) -> bytes:
-        """With `@` for each variable, macro and function that may give a product."""
-        macros, called = self._declarations.macros, set(CALLED.findall(code))
-
-        def tag(found: re.Match[bytes]) -> bytes:
-            name = found[0]
-            bodies = self._declarations.inlinable(name) if levels and name in called else ()
-            gives_product = (
-                name in holders
-                or _PRODUCT.search(name)
-                or macros.may_expand_to(TIMES, name)
-                or any(self.left_by(body, True, levels - 1) for body in bodies)
+            found.has_any |= bool(own)
+            multiplies = (
+                b"*" in sign or _MULTIPLIES.search(name) or self._macros.may_expand_to(_TIMES, name)
             )
-            return b"@" if gives_product else name
+            if multiplies or any(each.leaves_product for each in callees):
+                products.append(node)
+            if (own and b"*" not in sign) or any(each.sums for each in callees):
+                found.sums.append(whole.end_byte)
+        self._trace(products, body, found)
+        return found
 
-        return WORD.sub(tag, plain(_without_conversions(code)))
+    def _inlined(self, name: bytes, levels: int) -> list[Arithmetic]:
+        """That of each function which a call to this function or macro may bring in."""
+        names = {
+            *CALLED.findall(b" ".join(self._macros.bodies(name))),
+            *(self._macros.called_by(name) or ()),
+        }
+        bodies = (body for each in names for body in self._declarations.inlinable(each))
+        return [self.of(body, True, levels - 1) for body in bodies] if levels else []
 
-    def _operand(self, group: re.Match[bytes]) -> bytes:
-        """What a call or a pair of parentheses comes to: a product, or some other value."""
-        name, inside = group.groups()
-        passes = _is_product(inside) and not self._uses_up_arguments(name)
-        return b" @" if name == b"@" or passes else b" value"
+    def _trace(self, products: list[Node], body: Body, found: Arithmetic) -> None:
+        """Follow each product, and each read of a variable that gets one."""
+        pending = [(node, node.byte_range, _full_expression(node).start_byte) for node in products]
+        followed: set[bytes] = set()
+        for node, made, born in pending:
+            whole = _full_expression(node)
+            if (holders := self._holders(node, whole)) is None:
+                continue
+            found.lives.append((made, (born, whole.end_byte)))
+            for holder in holders:
+                if holder.type == "return_statement":
+                    found.returns_product = True
+                    continue
+                names, held = set(WORD.findall(text(holder))), made[1]
+                is_private = holder.type == "identifier" and names.isdisjoint(self._floats.names)
+                if not is_private or b"&" in body.head:
+                    found.stores_product = True
+                # What is in memory may be read under another name.
+                if not is_private or re.search(
+                    rb"&[\s(]*(\w+\s*=\s*)?%b\b" % re.escape(text(holder)), body.code
+                ):
+                    found.lives += [
+                        ((held, held), (held, end)) for end in found.sums if end > whole.end_byte
+                    ]
+                for name in names - followed:
+                    reads = re.compile(any_word([name])).finditer(body.code, node.end_byte)
+                    pending += [
+                        (_node_at(self._parsed(body), r.start()), (held, held), held) for r in reads
+                    ]
+                followed |= names
 
-    def _uses_up_arguments(self, name: bytes) -> bool:
-        if re.search(rb"_(?:add|sub|fn?m(?:add|sub))_[ps][sdh]$", name):
+    def _holders(self, node: Node, whole: Node) -> list[Node] | None:
+        """What gets a product: nothing if it is added at once, and None if it is never added."""
+        holders: list[Node] = []
+        while True:
+            sign, callee = text(node, "operator"), text(node, "function")
+            if sign in (b"+", b"-", b"+=", b"-=") and node.type != "unary_expression":
+                return holders
+            if _ADDS.search(callee):
+                return holders
+            if (node.type == "binary_expression" and sign not in b"*/") or self._uses_up(node):
+                return holders or None
+            if node.type in ("assignment_expression", "init_declarator"):
+                holders.append(node.named_children[0])
+            if node == whole or not node.parent:
+                break
+            node = node.parent
+        if whole.parent and whole.parent.type == "return_statement":
+            return [*holders, whole.parent]
+        # With no assignment, the product may have gone to any of a call's arguments.
+        return holders or [whole.child_by_field_name("arguments") or whole]
+
+    def _uses_up(self, node: Node) -> bool:
+        """Whether it makes an integer, or calls a function that the compiler cannot see into."""
+        callee, declarations = text(node, "function"), self._declarations
+        if _TO_INTEGER.fullmatch(text(node, "type") if node.type == "cast_expression" else callee):
             return True
-        declarations = self._declarations
-        return bool(name and declarations.of(name).functions and not declarations.inlinable(name))
+        name = b"".join(WORD.findall(callee.partition(b"<")[0])[-1:])
+        if not name or name in self._macros or _MULTIPLIES.search(name):
+            return False
+        declared = declarations.of(name)
+        return bool(declared.functions) and not (declared.is_type or declarations.inlinable(name))
 
 
-def plain(code: bytes) -> bytes:
-    """Without the signs that look like arithmetic on its values, but are none."""
-    return replace_repeatedly(_NO_ARITHMETIC, b" ", LITERAL.sub(b"1", code).replace(b"->", b"."))
+def _node_at(root: Node, offset: int) -> Node:
+    return root.descendant_for_byte_range(offset, offset + 1) or root
 
 
-def _is_product(value: bytes) -> bool:
-    choices = re.split(rb"[?:,]", value)
-    return any(_PRODUCT.search(choice) and not _USED_UP.search(choice) for choice in choices)
+def _operation_at(root: Node, offset: int) -> Node:
+    """The expression of the sign at `offset`, or the call of the name there."""
+    node = _node_at(root, offset)
+    outer = node.parent
+    while node.is_named and outer and outer.end_byte == node.end_byte:
+        outer = outer.parent
+    return outer if outer and (outer.type == "call_expression" or not node.is_named) else node
 
 
-def _without_conversions(code: bytes) -> bytes:
-    """What has become an integer is no longer a product."""
-    for cast in reversed(list(_TO_INTEGER.finditer(code))):
-        end = past_parentheses(code, cast.end() - 1) or len(code)
-        if THE_CALL not in code[cast.end() : end]:
-            code = code[: cast.start()] + b" 1".ljust(end - cast.start()) + code[end:]
-    return code
+def _is_address(node: Node | None) -> bool:
+    """Whether it is a pointer's star, or part of an index."""
+    if node and node.type in _POINTERS and node.parent and node.parent.type not in _MISREAD:
+        return True
+    while node and not holds_expressions(node.type):
+        if node.type == "subscript_argument_list":
+            return True
+        node = node.parent
+    return False
 
 
-def _between_commas(statement: bytes) -> list[bytes]:
-    parts: list[bytes] = []
-    for piece in statement.split(b","):
-        is_inside = parts and parts[-1].count(b"(") > parts[-1].count(b")")
-        parts.append(parts.pop() + b"," + piece if is_inside else piece)
-    return parts
+def _full_expression(node: Node) -> Node:
+    while (parent := node.parent) and not holds_expressions(parent.type):
+        node = parent
+    return node

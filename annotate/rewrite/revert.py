@@ -4,22 +4,12 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
 
-from annotate.rewrite.call import Call, Span, Target
-from annotate.rewrite.diff import Edit, edited
-from annotate.rewrite.files import HEADER
-from annotate.rewrite.hosts import hosts_of, inclusions
-from annotate.rewrite.include import (
-    KEEP_NOTE,
-    header_copies,
-    header_includes,
-    is_our_header,
-    is_unedited_header,
-    written_includes,
-)
-from annotate.rewrite.includers import includers
-from annotate.rewrite.patch import Change, Patch
+from annotate.rewrite import include
+from annotate.rewrite.call import Call, Target
+from annotate.rewrite.finder import Finder
+from annotate.rewrite.includers import header_users, hosts_of, inclusions
+from annotate.rewrite.patch import Change, Edit, Patch, edited
 from annotate.rewrite.source import ANY_MARK, Source, is_one_call, past_parentheses
 from annotate.rewrite.tree import SourceTree
 
@@ -31,14 +21,8 @@ _STATEMENT_MARKS = re.compile(
     re.MULTILINE | re.DOTALL,
 )
 
-
-@dataclass(frozen=True, slots=True)
-class _Mark:
-    removals: tuple[Edit, Edit]
-
-    @property
-    def inside(self) -> Span:
-        return self.removals[0].end, self.removals[1].start
+_Mark = tuple[Edit, Edit]
+"""The edits that remove its opening and its closing."""
 
 
 def plan_revert(
@@ -48,33 +32,32 @@ def plan_revert(
 
     With `targets`, only those around their calls.
     """
-    words = (b"AVXSCHED_CALL", b"with_avx", HEADER.encode())
-    paths = [path for path, data in tree.contents.items() if any(word in data for word in words)]
     edits: dict[str, list[Edit]] = defaultdict(list)
-    kept: list[tuple[str, int]] = []
+    kept: list[tuple[str, str]] = []
     still_marked, matched = set(), set()
-    for path in paths:
+    for path in tree.paths_with("AVXSCHED_CALL", "_avx"):
         source = tree.source(path)
         marks = {} if tree.obstacle(path) else _our_marks(tree, source)
         for mark, calls in marks.items():
             naming = {target for target in targets or () if any(map(target.matches, calls))}
             matched |= naming
             if (naming or targets is None) and not any(call.callee in skipped for call in calls):
-                edits[path] += mark.removals
+                edits[path] += mark
             else:
                 still_marked.add(path)
-        others = ANY_MARK.finditer(_without(source.code, marks))
-        kept += [(path, source.position(other.start())[0]) for other in others]
-    still_marked |= {path for path, _ in kept}
+        for other in ANY_MARK.finditer(_without(source.code, marks)):
+            number, _ = source.position(other.start())
+            kept.append((f"{path}:{number}", "this mark was written or changed by hand"))
+            still_marked.add(path)
     unmarked, released = set(edits), set()
     for path in _freed(tree, unmarked, still_marked):
         edits[path] += _note_removals(tree.source(path))
-        for line, header in written_includes(tree, path):
-            edits[path].append(Edit(line.start(), tree.source(path).line_end(line.end()), b""))
-            released |= set(header_copies(tree, path, header))
+        for line, header in include.written_includes(tree, path):
+            edits[path].append(Edit(line.start(), tree.source(path).line_end(line.end())))
+            released |= set(include.header_copies(tree, path, header))
     # Hosts are found by the marks that they include, so they go before those.
     changes = [
-        Change(path, tree.contents[path], tuple(sorted(edits[path], key=lambda edit: edit.start)))
+        Change(path, tree.contents[path], edits[path])
         for path in sorted(edits, key=lambda path: (path in unmarked, path))
         if edits[path]
     ]
@@ -86,8 +69,7 @@ def plan_revert(
         (*changes, *removals),
         tree.leftovers,
         unmatched=tuple(target for target in targets or () if target not in matched),
-        kept=tuple(kept),
-        kept_headers=tuple(kept_headers),
+        kept=(*kept, *kept_headers),
     )
 
 
@@ -96,12 +78,13 @@ def _our_marks(tree: SourceTree, source: Source) -> dict[_Mark, list[Call]]:
     lines, macros = list(_statement_marks(source)), list(_expression_marks(source))
     bare = Source(source.path, _without(source.data, [*lines, *macros]))
     by_statement, by_span = defaultdict(list), defaultdict(list)
-    for call in tree.calls_within(bare, [mark.inside for mark in (*lines, *macros)]):
+    inside = {mark: (mark[0].end, mark[1].start) for mark in (*lines, *macros)}
+    for call in Finder(bare, tree.macros).calls_within(inside.values()):
         by_statement[call.statement].append(call)
         by_span[call.span].append(call)
-    marks = {mark: by_statement[mark.inside] for mark in lines}
+    marks = {mark: by_statement[inside[mark]] for mark in lines}
     for mark in macros:
-        start, end = mark.inside
+        start, end = inside[mark]
         code = bare.code[start:end]
         # Around anything else, the macro's parentheses may matter.
         if is_one_call(code):
@@ -111,15 +94,14 @@ def _our_marks(tree: SourceTree, source: Source) -> dict[_Mark, list[Call]]:
 
 def _without(data: bytes, marks: Iterable[_Mark]) -> bytes:
     """No byte moves, and no line."""
-    removals = sorted((edit for mark in marks for edit in mark.removals), key=lambda e: e.start)
-    blanks = (Edit(e.start, e.end, re.sub(rb".", b" ", data[e.start : e.end])) for e in removals)
-    return edited(data, blanks)
+    spans = ((edit.start, edit.end) for mark in marks for edit in mark)
+    return edited(data, (Edit(a, b, re.sub(rb".", b" ", data[a:b])) for a, b in spans))
 
 
 def _statement_marks(source: Source) -> Iterator[_Mark]:
     for marks in _STATEMENT_MARKS.finditer(source.code):
         if all(source.data[slice(*marks.span(n))] == marks[n] for n in ("opening", "closing")):
-            yield _Mark((Edit(*marks.span("opening"), b""), Edit(*marks.span("closing"), b"")))
+            yield Edit(*marks.span("opening")), Edit(*marks.span("closing"))
 
 
 def _expression_marks(source: Source) -> Iterator[_Mark]:
@@ -128,13 +110,13 @@ def _expression_marks(source: Source) -> Iterator[_Mark]:
         if end and not source.directive_at(start):
             if re.fullmatch(rb"\w/\*\*/", source.data[max(start - 5, 0) : start]):
                 start -= 4
-            yield _Mark((Edit(start, opening.end(), b""), Edit(end - 1, end, b"")))
+            yield Edit(start, opening.end()), Edit(end - 1, end)
 
 
 def _freed(tree: SourceTree, unmarked: set[str], still_marked: set[str]) -> Iterator[str]:
     """The files that need the header no longer."""
     needy = {*still_marked, *hosts_of(tree, still_marked)}
-    borrowers = {path for path in still_marked if not header_includes(tree.source(path))}
+    borrowers = {path for path in still_marked if not tree.source(path).header_includes()}
     for path in {*unmarked, *hosts_of(tree, unmarked)} - needy:
         # Marks that were written by hand may get the header through this file.
         may_lend = borrowers and not tree.source(path).is_only_c
@@ -143,9 +125,9 @@ def _freed(tree: SourceTree, unmarked: set[str], still_marked: set[str]) -> Iter
 
 
 def _note_removals(source: Source) -> Iterator[Edit]:
-    for include in header_includes(source):
-        if (start := source.data.find(KEEP_NOTE, include.start, include.end)) >= 0:
-            yield Edit(start, start + len(KEEP_NOTE), b"")
+    for line in source.header_includes():
+        if source.data.startswith(include.KEEP_NOTE, line.end()):
+            yield Edit(line.end(), line.end() + len(include.KEEP_NOTE))
 
 
 def _header_removals(
@@ -154,14 +136,14 @@ def _header_removals(
     """Those that can go, and the reason why each of the others stays."""
     files = {tree.root / path: path for path in headers if not (tree.root / path).is_symlink()}
     changed = {tree.root / change.path: change.new or b"" for change in changes}
-    users = includers(tree.root, files, changed) if files else {}
+    users = header_users(tree.root, files, changed) if files else {}
     removals, kept = [], []
     for file, path in files.items():
         data = file.read_bytes()
         if file in users:
             kept.append((path, f"{os.path.relpath(users[file], tree.root)} includes it"))
-        elif is_unedited_header(data):
-            removals.append(Change(path, data, (Edit(0, len(data), b""),)))
-        elif is_our_header(data):
+        elif include.is_unedited_header(data):
+            removals.append(Change(path, data, [Edit(0, len(data))]))
+        elif include.is_our_header(data):
             kept.append((path, "it has been edited"))
     return removals, kept

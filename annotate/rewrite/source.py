@@ -1,5 +1,6 @@
 """One source file, with its comments and literals masked and its directives located."""
 
+import os
 import re
 from bisect import bisect_right
 from codecs import BOM_UTF8
@@ -7,17 +8,18 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from pathlib import PurePosixPath
 
-C_SUFFIXES = {".c"}
+HEADER = "avxsched.h"
 CPP_SUFFIXES = {".cc", ".cp", ".cpp", ".cxx", ".c++", ".cppm", ".ixx"}
 CPP_SUFFIXES |= {".hh", ".hpp", ".hxx", ".h++", ".icc", ".ipp", ".tcc", ".tpp", ".txx"}
 EITHER_SUFFIXES = {".h", ".inc", ".inl"}
 # CUDA, Objective-C, yacc and lex. Their calls are listed, but not wrapped.
 DIALECT_SUFFIXES = {".cu", ".cuh", ".m", ".mm", ".y", ".l"}
+SUFFIXES = {".c"} | CPP_SUFFIXES | EITHER_SUFFIXES | DIALECT_SUFFIXES
 
 ANY_MARK = re.compile(rb"\b(?:AVXSCHED_CALL|with_avx|without_avx)\s*\(")
 BRACE = re.compile(rb"[{}]")
+INCLUDE = re.compile(rb'#[ \t]*include[ \t]*(["<])([^">\n]+)[">]')
 DIRECTIVE_LINE = re.compile(rb"^[ \t]*#.*", re.MULTILINE)
 
 # Every alternative starts with a fixed byte, which lets the search skip ahead quickly.
@@ -44,6 +46,10 @@ _CALL_OUTLINE = re.compile(
 _PREFIX_OPERATOR = re.compile(rb"\s*(?:~|(?:new|delete|throw|sizeof|co_await)\b)")
 _PARENTHESIS = re.compile(rb"[()]")
 _INNERMOST_BRACKETS = re.compile(rb"\([^()]*\)|\[[^\[\]]*\]|\{[^{}]*\}")
+
+
+def suffix_of(name: str) -> str:
+    return os.path.splitext(name)[1].lower()
 
 
 def mask(data: bytes) -> bytes:
@@ -129,23 +135,14 @@ class Source:
             for m in _DIRECTIVE.finditer(b"\n" + self.code)
         ]
         self._directive_starts = [directive.start for directive in self.directives]
+        self.is_only_c = path.endswith(".c")
+        """A header may be read as C++ whatever it holds."""
+        self.may_be_c = self.is_only_c or suffix_of(path) in EITHER_SUFFIXES
+        """Even a header with C++ in it may have that under `#ifdef __cplusplus`."""
 
     @cached_property
     def is_cpp(self) -> bool:
-        suffix = PurePosixPath(self.path).suffix
-        if suffix.lower() in EITHER_SUFFIXES:
-            return _ONLY_IN_CPP.search(self.code) is not None
-        return suffix != ".c"
-
-    @property
-    def is_only_c(self) -> bool:
-        """A header may be read as C++ whatever it holds."""
-        return self.path.endswith(".c")
-
-    @property
-    def may_be_c(self) -> bool:
-        """Even a header with C++ in it may have that under `#ifdef __cplusplus`."""
-        return self.is_only_c or PurePosixPath(self.path).suffix.lower() in EITHER_SUFFIXES
+        return not self.may_be_c or (not self.is_only_c and bool(_ONLY_IN_CPP.search(self.code)))
 
     @cached_property
     def _line_starts(self) -> list[int]:
@@ -176,6 +173,11 @@ class Source:
         """The line ending in use at `offset`."""
         end = self.data.find(b"\n", offset) + 1 or self.data.rfind(b"\n") + 1
         return b"\r\n" if self.data.endswith(b"\r\n", 0, end) else b"\n"
+
+    def header_includes(self) -> list[re.Match[bytes]]:
+        """Each #include of avxsched.h."""
+        found = (INCLUDE.search(self.data, each.start, each.end) for each in self.directives)
+        return [each for each in found if each and os.path.basename(each[2]) == HEADER.encode()]
 
     def directives_before(self, offset: int) -> int:
         """How many directives start at or before `offset`."""

@@ -7,10 +7,11 @@ from tree_sitter import Node
 
 from annotate.rewrite.call import Span
 from annotate.rewrite.conditionals import Conditionals
-from annotate.rewrite.macros import JUMPS, Macros
+from annotate.rewrite.macros import Macros
 from annotate.rewrite.source import Source, word_at
 from annotate.rewrite.syntax import FUNCTIONS, LOOPS, Use
 
+_JUMPS = re.compile(rb"\b(?:return|goto|break|continue)\b")
 _LABELS = ("case_statement", "labeled_statement")
 _LABELS_ONLY = re.compile(rb"(?:\s*(?:case\b[^:?]*|\w+\s*):)*\s*")
 _EXPRESSION_HOLDERS = ("parenthesized_expression", "argument_list")
@@ -48,7 +49,7 @@ def plain_statement_lines(
 def lines_can_go_around(lines: Span, source: Source, macros: Macros) -> bool:
     """Whether the marks balance on every path, and three statements can stand for the one."""
     code = source.code[slice(*lines)]
-    if macros.finds(JUMPS, code):
+    if macros.finds(_JUMPS, code):
         return False
     # What comes before its labels may govern it, as in `switch (c) case 1: f();`.
     start = source.statement_start(lines[0])
@@ -59,8 +60,7 @@ def lines_can_go_around(lines: Span, source: Source, macros: Macros) -> bool:
 
 def is_in_governed_loop(use: Use, source: Source, macros: Macros) -> bool:
     """A pragma needs its loop's head to stay simple, and the body too if it is to be vectorized."""
-    inner = use.owner
-    for kind, node in zip(use.kinds, use.ancestors, strict=True):
+    for kind, node, inner in use.steps():
         if kind in FUNCTIONS:
             break
         if kind in LOOPS:
@@ -71,7 +71,6 @@ def is_in_governed_loop(use: Use, source: Source, macros: Macros) -> bool:
             pragmas = _pragmas_ending_at(source, start)
             if any(is_in_head or _GOVERNS_BODY.search(pragma) for pragma in pragmas):
                 return True
-        inner = node
     return False
 
 
@@ -95,11 +94,8 @@ def _starts_statement(endings: set[bytes]) -> bool:
 
 def _plain_statement(use: Use) -> Node | None:
     """The statement, if it is `f();`, `(void) f();` or `x = f();` directly in a block."""
-    kinds, index = use.kinds, 0
-    if kinds[index] == "cast_expression":
-        index += 1
-    if kinds[index] == "assignment_expression":
-        index += 1
+    kinds, index = use.kinds, int(use.kinds[0] == "cast_expression")
+    index += kinds[index] == "assignment_expression"
     if kinds[index] != "expression_statement":
         return None
     statement = use.ancestors[index]

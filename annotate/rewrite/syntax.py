@@ -39,6 +39,7 @@ _TOO_LARGE = (
 )
 _TOO_DEEP = f"it is nested over {_MOST_DEPTH} levels deep"
 FUNCTIONS = {"function_definition", "lambda_expression"}
+BLOCKS = {"compound_statement", "field_declaration_list", "declaration_list"}
 LOOPS = {"for_statement", "for_range_loop", "while_statement", "do_statement"}
 _DEFINITION_END = re.compile(rb"[ \t\r;]*\n(?!\s*(?:[,()]|catch\b))")
 _LAST_NAME = re.compile(rb"(operator\W+|~?[\w\x80-\xff]+)\s*(?:<.*>)?[\s)]*$", re.DOTALL)
@@ -55,8 +56,22 @@ def _parser(cpp: bool) -> Parser:
     return Parser(Language(tree_sitter_c.language()))
 
 
-def text(node: Node | None) -> bytes:
+def parse(code: bytes) -> Node:
+    """As C++, whose grammar takes nearly all C too."""
+    parser = _parser(cpp=True)
+    del parser.included_ranges
+    return parser.parse(code).root_node
+
+
+def text(node: Node | None, field: str | None = None) -> bytes:
+    """Of the node, or of its child in that field."""
+    node = node.child_by_field_name(field) if node and field else node
     return (node and node.text) or b""
+
+
+def holds_expressions(kind: str) -> bool:
+    """Whether a full expression ends at a node of this type."""
+    return kind in BLOCKS or kind.endswith(("_statement", "_loop", "_unit")) or kind in FUNCTIONS
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,31 +108,38 @@ class Use:
     @property
     def scope(self) -> bytes:
         """The `a::b` before the name, without template arguments."""
-        qualified = (
-            node for node in reversed(self.wrappers) if node.type == "qualified_identifier"
-        )
-        scopes = (text(node.child_by_field_name("scope")) for node in qualified)
+        scopes = (text(n, "scope") for n in self.wrappers[::-1] if n.type == "qualified_identifier")
         return b"::".join(scope.partition(b"<")[0].strip() for scope in scopes)
 
     @property
     def in_loop(self) -> bool:
-        for kind in self.kinds:
-            if kind in LOOPS or kind in FUNCTIONS:
-                return kind in LOOPS
-        return False
+        holder = self.enclosing(LOOPS | FUNCTIONS)
+        return bool(holder and holder.type in LOOPS)
+
+    @property
+    def caller(self) -> str | None:
+        """The unqualified name of the function around it."""
+        node, name = self.enclosing({"function_definition"}), None
+        while node and node.type.endswith(("_declarator", "_definition")):
+            inner = node.child_by_field_name("declarator") or node.named_child(0)
+            if node.type == "function_declarator":
+                name = inner
+            node = inner
+        found = _LAST_NAME.search(text(name))
+        return found[1].strip().decode(errors="replace") if found else None
+
+    def steps(self) -> Iterator[tuple[str, Node, Node]]:
+        """Each ancestor's type, the ancestor, and its child that leads here."""
+        return zip(self.kinds, self.ancestors, [self.owner, *self.ancestors], strict=False)
 
     def enclosing(self, kinds: set[str]) -> Node | None:
-        for kind, node in zip(self.kinds, self.ancestors, strict=True):
-            if kind in kinds:
-                return node
-        return None
+        return next((node for kind, node, _ in self.steps() if kind in kinds), None)
 
     def enclosing_calls(self) -> Iterator[tuple[bytes, Node]]:
         """The calls and macro uses that have `owner` among their arguments, innermost first."""
-        for index, kind in enumerate(self.kinds[:-1]):
-            if kind == "argument_list" and self.kinds[index + 1] == "call_expression":
-                call = self.ancestors[index + 1]
-                yield text(call.child_by_field_name("function")), call
+        for kind, node, inner in self.steps():
+            if kind == "call_expression" and inner.type == "argument_list":
+                yield text(node, "function"), node
 
 
 def uses_at(
@@ -196,16 +218,3 @@ def _selectors_up_to_call(path: list[Node], inner: Node) -> int:
             break
         inner = node
     return 0
-
-
-def defined_name(definition: Node) -> bytes | None:
-    """The unqualified name of a function definition."""
-    node: Node | None = definition
-    name = None
-    while node and node.type.endswith(("_declarator", "_definition")):
-        inner = node.child_by_field_name("declarator") or node.named_child(0)
-        if node.type == "function_declarator":
-            name = inner
-        node = inner
-    found = _LAST_NAME.search(text(name))
-    return found[1].strip() if found else None

@@ -21,8 +21,8 @@ from avxkit.console.files import DRAFT_PREFIX, copy_attributes
 from avxkit.console.signals import uninterrupted
 from avxkit.console.terminal import tell
 
-_SPARE_PREFIX = f"{DRAFT_PREFIX}annotate-"
-SPARE_NAME = re.compile(re.escape(_SPARE_PREFIX) + "[0-9a-f]{12}")
+SPARE_PREFIX = f"{DRAFT_PREFIX}annotate-"
+SPARE_NAME = re.compile(re.escape(SPARE_PREFIX) + "[0-9a-f]{12}")
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 # glibc has a wrapper only since 2.28.
@@ -90,7 +90,7 @@ class Replacement:
     def check_displaced(self) -> None:
         """A program that opened the file before the swap writes to what is now the spare."""
         # A network file system refuses leases for reasons of its own.
-        if (self._is_local and _is_being_written(self._spare)) or not self._holds(self.old):
+        if (self._is_local and _is_being_written(self._spare)) or _read(self._spare) != self.old:
             raise self._conflict()
 
     def discard_spare(self) -> None:
@@ -105,18 +105,13 @@ class Replacement:
             return _move(self._spare, self.path)
         if wanted is None:
             self.path.rename(self._spare)
-            if self._holds(present):
-                return True
-            _move(self._spare, self.path)
-            return False
-        self._is_local = _exchange(self._spare, self.path)
-        if self._holds(present):
+        else:
+            self._is_local = _exchange(self._spare, self.path)
+        if _read(self._spare) == present:
             return True
-        _exchange(self._spare, self.path)
+        put_back = _move if wanted is None else _exchange
+        put_back(self._spare, self.path)
         return False
-
-    def _holds(self, content: bytes | None) -> bool:
-        return _read(self._spare) == content
 
     def _conflict(self) -> AvxkitError:
         return AvxkitError(f"{self.path} changed while annotate ran, or is being saved. Try again.")
@@ -137,16 +132,13 @@ def replace_all(files: Sequence[Replacement]) -> None:
             for file in files:
                 with _undoing(done, file.path):
                     file.check_displaced()
-            _discard_spares(files)
+            for file in files:
+                file.discard_spare()
     except BaseException:
         with uninterrupted():
-            _discard_spares(files)
+            for file in files:
+                file.discard_spare()
         raise
-
-
-def _discard_spares(files: Sequence[Replacement]) -> None:
-    for file in files:
-        file.discard_spare()
 
 
 @contextmanager
@@ -221,4 +213,4 @@ def _rename(source: Path, target: Path, flag: int) -> bool:
 
 
 def _new_spare(path: Path) -> Path:
-    return path.with_name(_SPARE_PREFIX + os.urandom(6).hex())
+    return path.with_name(SPARE_PREFIX + os.urandom(6).hex())

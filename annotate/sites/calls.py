@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import pairwise
 
 from annotate.sites.recorded import RecordedBinaries, RecordedBinary
@@ -33,11 +34,8 @@ class RecordedCall:
     @property
     def is_indirect(self) -> bool:
         """Then `callee` is the function that it reached, whatever the source calls it."""
-        return (
-            self.instruction is not None
-            and self.instruction.target is None
-            and not self.instruction.symbol
-        )
+        call = self.instruction
+        return call is not None and call.target is None and not call.symbol
 
     @property
     def is_to_own_nameless_function(self) -> bool:
@@ -48,16 +46,13 @@ class RecordedCall:
 class CallDecoder:
     def __init__(self, binaries: RecordedBinaries) -> None:
         self._binaries = binaries
-        self._decoded: dict[tuple[Frame, Function, bool], list[RecordedCall]] = {}
+        self.calls = cache(self._calls)
 
-    def calls(self, frame: Frame, reached: Function, uncertain: bool) -> list[RecordedCall]:
+    def _calls(self, frame: Frame, reached: Function, uncertain: bool) -> list[RecordedCall]:
         """How `frame` led to the function of the next frame, innermost call first."""
-        key = (frame, reached, uncertain)
-        if key not in self._decoded:
-            # A jump to a function's own cold part is no call.
-            calls = self._decode(frame, reached, uncertain)
-            self._decoded[key] = [c for c in calls if not c.is_tail_call or c.caller != c.callee]
-        return self._decoded[key]
+        calls = self._decode(frame, reached, uncertain)
+        # A jump to a function's own cold part is no call.
+        return [call for call in calls if not call.is_tail_call or call.caller != call.callee]
 
     def inlined_calls(self, leaf: Frame, *, intrinsics: bool = False) -> list[RecordedCall]:
         """The calls by which a sampled instruction was inlined, innermost first."""

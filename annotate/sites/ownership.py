@@ -17,7 +17,7 @@ _LEAST_IMPORTS_NAMED = 0.7
 
 
 def own_objects(
-    profile: Profile, matcher: SourceMatcher, binaries: RecordedBinaries
+    profile: Profile, matcher: SourceMatcher | None, binaries: RecordedBinaries
 ) -> frozenset[Object]:
     """With no source, every program but Python is the user's."""
     functions: dict[Object, set[Function]] = defaultdict(set)
@@ -25,7 +25,7 @@ def own_objects(
         if not is_platform(function.object):
             functions[function.object].add(function)
     programs = {recorded for recorded in functions if is_program(recorded)}
-    if not matcher.has_source:
+    if not matcher:
         return frozenset(program for program in programs if not is_python(program))
 
     places = {o: set(map(matcher.was_built_here, functions[o])) for o in functions}
@@ -46,7 +46,9 @@ def own_objects(
             return 0
         binary = binaries.open_quietly(program)
         imports = [n for n in (binary.code.imports if binary else ()) if not n.startswith("_")]
-        return sum(map(matcher.mentions, imports)) / len(imports) if imports else 1
+        return (
+            sum(any(matcher.tree.paths_with(n)) for n in imports) / len(imports) if imports else 1
+        )
 
     shares = {recorded: share_defined(recorded) for recorded in functions}
     best = max((shares[program] or 0 for program in programs), default=0)

@@ -1,10 +1,10 @@
 """Finds the files that a profile was recorded on, and checks that they are still the same."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
-from avxkit.binary.code_map import CodeMap, OtherBuild, open_recorded
+from avxkit.binary.code_map import CodeMap, open_recorded
 from avxkit.binary.debug_files import find_debug_file
 from avxkit.binary.native import CodeFile
 from avxkit.binary.source_lines import DebugInfo
@@ -24,7 +24,7 @@ class RecordedBinary:
 class RecordedBinaries:
     def __init__(self, profile: Profile, sysroot: Sysroot) -> None:
         self._sysroot = sysroot
-        self._opened: dict[Object, RecordedBinary | None] = {}
+        self.open_quietly = cache(self._open)
         self._untold: dict[Object, AvxkitError] = {}
         functions = (frame.function for stack in profile.stacks for frame in stack.frames)
         self.objects = list(dict.fromkeys(function.object for function in functions))
@@ -41,19 +41,19 @@ class RecordedBinaries:
         """The files that a call may lead into."""
         return list(filter(None, map(self.open_quietly, self.objects)))
 
-    def open_quietly(self, recorded: Object) -> RecordedBinary | None:
-        if recorded not in self._opened:
-            try:
-                self._opened[recorded] = self._open(recorded) if recorded.scanned else None
-            except AvxkitError as error:
-                self._opened[recorded], self._untold[recorded] = None, error
-        return self._opened[recorded]
-
-    def _open(self, recorded: Object) -> RecordedBinary:
-        code = open_recorded(recorded.path, recorded.build_id, self._sysroot)
-        if code is None:
-            raise AvxkitError(f"{recorded.path} is not here (--sysroot says where to look)")
-        if code.build_id and not recorded.build_id:
-            raise OtherBuild(f"{code.path} has been rebuilt since the recording (record again)")
-        debug_file = find_debug_file(CodeFile(code.path), recorded.path, self._sysroot) or code.path
-        return RecordedBinary(recorded, code, DebugInfo(Path(debug_file), self._sysroot))
+    def _open(self, recorded: Object) -> RecordedBinary | None:
+        if not recorded.scanned:
+            return None
+        try:
+            code = open_recorded(recorded.path, recorded.build_id, self._sysroot)
+            if code is None:
+                raise AvxkitError(f"{recorded.path} is not here (--sysroot says where to look)")
+            if code.build_id and not recorded.build_id:
+                raise AvxkitError(
+                    f"{code.path} has been rebuilt since the recording (record again)"
+                )
+            debug = find_debug_file(CodeFile(code.path), recorded.path, self._sysroot) or code.path
+            return RecordedBinary(recorded, code, DebugInfo(Path(debug), self._sysroot))
+        except AvxkitError as error:
+            self._untold[recorded] = error
+            return None

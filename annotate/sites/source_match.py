@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import takewhile
@@ -33,16 +33,13 @@ class Match:
 
 
 class SourceMatcher:
-    def __init__(self, tree: SourceTree | None, binaries: RecordedBinaries) -> None:
+    def __init__(self, tree: SourceTree, binaries: RecordedBinaries) -> None:
         self._binaries = binaries
-        self._tree = tree
-        self._root = tree.root if tree else None
-        self.calls: Callable[..., list[Call]] = cache(tree.calls) if tree else lambda **_: []
-        contents = tree.contents if tree else {}
-        self.has_source = bool(contents)
-        self.has_marks = any(b"with_avx" in d or b"AVXSCHED_CALL" in d for d in contents.values())
+        self.tree = tree
+        self.calls_to = cache(lambda callee: tree.calls_to([callee or ""], checked=False))
+        self.has_marks = any(tree.paths_with("with_avx", "AVXSCHED_CALL"))
         self._by_file_name: dict[str, list[str]] = defaultdict(list)
-        for path in contents:
+        for path in tree.paths:
             self._by_file_name[PurePosixPath(path).name].append(path)
 
     def match(self, call: RecordedCall, outer: str | None) -> Match | None:
@@ -54,27 +51,25 @@ class SourceMatcher:
             return self._by_names(call, call.caller)
         return self._by_callee(call, outer)
 
-    def defines(self, function: str) -> bool:
-        return bool(self._tree and (self._tree.defines(function) or self.calls(caller=function)))
-
-    def mentions(self, word: str) -> bool:
-        return bool(self._tree and self._tree.mentions(word))
+    def _defines(self, function: str) -> bool:
+        calls = (c for path in self.tree.paths_with(function) for c in self.tree.calls_in(path))
+        return self.tree.defines(function) or any(call.caller == function for call in calls)
 
     def holds(self, function: Function) -> bool:
         """Whether the tree has a recorded function: one of its name, and by DWARF of its file."""
         path = self._file_of(function)
         if path and path.name not in self._by_file_name:
             return False
-        return self.defines(name_of(function) or "")
+        return self._defines(name_of(function) or "")
 
     def was_built_here(self, function: Function) -> bool | None:
         """Whether DWARF places it in this very folder. None without DWARF."""
         path = self._file_of(function)
-        if not path or not self._root:
+        if not path:
             return None
         # A relative path, as -ffile-prefix-map leaves it, tells only if the file is here.
-        file = Path(os.path.realpath(self._root / path))
-        return file.is_relative_to(self._root) and (path.is_absolute() or file.exists())
+        file = Path(os.path.realpath(self.tree.root / path))
+        return file.is_relative_to(self.tree.root) and (path.is_absolute() or file.exists())
 
     def _file_of(self, function: Function) -> PurePosixPath | None:
         binary, address = self._binaries.open_quietly(function.object), function.address
@@ -85,8 +80,8 @@ class SourceMatcher:
         built = PurePosixPath(position.path)
         candidates = self._by_file_name.get(built.name, [])
         real = Path(os.path.realpath(built))
-        if self._root and built.is_absolute() and real.is_relative_to(self._root) and real.exists():
-            inside = real.relative_to(self._root).as_posix()
+        if built.is_absolute() and real.is_relative_to(self.tree.root) and real.exists():
+            inside = real.relative_to(self.tree.root).as_posix()
             return inside if inside in self._by_file_name.get(real.name, []) else None
         if is_system_header(position.path):
             return None
@@ -96,7 +91,7 @@ class SourceMatcher:
             for path in candidates
             if any(
                 c.caller == call.caller or (c.callee, c.line) == (call.callee, position.line)
-                for c in self.calls(path=path)
+                for c in self.tree.calls_in(path)
             )
         }
         best = [path for path, length in lengths.items() if length == max(lengths.values())]
@@ -108,7 +103,7 @@ class SourceMatcher:
         return best[0] if best else None
 
     def _by_position(self, call: RecordedCall, position: Position, path: str) -> Match:
-        in_file = self.calls(path=path)
+        in_file = self.tree.calls_in(path)
         named = [c for c in in_file if c.callee == call.callee]
         nearby = [c for c in named if c.caller == call.caller]
         if self._marked_since_build(call, in_file):
@@ -135,10 +130,10 @@ class SourceMatcher:
         return not built_with_marks and any(c.marked for c in in_file)
 
     def _by_names(self, call: RecordedCall, caller: str) -> Match | None:
-        candidates = self.calls(callee=call.callee) if call.callee else []
+        candidates = self.calls_to(call.callee)
         if found := self._nearest_under(caller, candidates):
             return Match(found, "matched by the caller's and callee's names (no DWARF)")
-        if not self.defines(caller):
+        if not self._defines(caller):
             return None
         if call.callee is None:
             return Match((), f"{NAMELESS_CALLEE} {caller}")
@@ -146,7 +141,7 @@ class SourceMatcher:
         return Match((), f"{caller} has no call of that name in the source: {way}")
 
     def _by_callee(self, call: RecordedCall, outer: str | None) -> Match | None:
-        candidates = self.calls(callee=call.callee) if call.callee else []
+        candidates = self.calls_to(call.callee)
         if not candidates:
             return None
         binary = self._binaries.open(call.object)
@@ -162,7 +157,7 @@ class SourceMatcher:
             if any(function in names for names in callers.values()):
                 break
             callers = {
-                call: {c.caller for name in names if name for c in self.calls(callee=name)}
+                call: {c.caller for name in names for c in self.calls_to(name)}
                 for call, names in callers.items()
             }
         return tuple(call for call, names in callers.items() if function in names)

@@ -2,7 +2,6 @@
 
 import posixpath
 import re
-from collections.abc import Iterable
 
 from avxkit.binary.runtimes import runtime_part
 from avxprof.profile.model import Function, Object, Stack
@@ -15,7 +14,6 @@ _STRING_ROUTINE = re.compile(
     (?:_chk|_l)? (?:_(?:avx|evex|sse|erms)\w*)?""",
     re.VERBOSE,
 )
-_GO_ROOTS = ("runtime.goexit", "runtime.main", "runtime.mstart")
 _PROBE_FRAMES = {"[uprobes]", "asm_exc_int3", "asm_exc_debug"}
 _SYSTEM_HEADER = re.compile(r"^/usr/include/|/lib(64)?/(gcc|clang)/.*/include/|/include/c\+\+/")
 
@@ -34,22 +32,8 @@ def is_python_code(recorded: Object) -> bool:
     return is_python(recorded) or bool(re.search(r"\.(cpython-[\w-]+|abi3)\.so$", recorded.path))
 
 
-def is_mark_runtime(recorded: Object) -> bool:
-    """It is on a stack only while `avxsched run --wrap` has the thread marked."""
-    return posixpath.basename(recorded.path).startswith("libavxsched")
-
-
 def is_in_openmp_region(stack: Stack) -> bool:
     return any(runtime_part(f.function.object.path) == "openmp" for f in stack.frames)
-
-
-def opens_openmp_region(callee: str | None) -> bool:
-    return bool(re.match(r"GOMP_(parallel|teams)|__kmpc_fork_", callee or ""))
-
-
-def go_programs(stacks: Iterable[Stack]) -> set[Object]:
-    roots = (stack.frames[-1].function for stack in stacks)
-    return {root.object for root in roots if root.name.startswith(_GO_ROOTS)}
 
 
 def is_probe_cost(stack: Stack) -> bool:

@@ -13,7 +13,7 @@ from typing import IO
 
 from annotate.rewrite import Patch
 from annotate.rewrite.compile_commands import FOLDER_FLAGS, NAME, CompileCommand
-from annotate.rewrite.hosts import inclusions
+from annotate.rewrite.includers import inclusions
 from annotate.verify.tokens import difference
 from annotate.verify.tree_copy import TreeCopy
 from avxkit.console.errors import AvxkitError

@@ -110,8 +110,23 @@ def test_tracked_files_are_never_ignored(tmp_path):
     assert snapshot(tmp_path) == before
 
     (tmp_path / ".git/index").write_text("damaged")
-    with pytest.raises(AvxkitError, match="cannot tell which ignored files git tracks"):
+    with pytest.raises(AvxkitError, match="cannot tell which files git ignores"):
         SourceTree(tmp_path)
+
+
+def test_a_tree_that_is_ignored_as_a_whole_is_read_whole(tmp_path):
+    write(tmp_path, {".gitignore": "downloads/\n", "downloads/lib/src/a.c": CLEAN})
+    subprocess.run(["git", "init", "-q", tmp_path], check=True)
+    assert SourceTree(tmp_path).paths == []
+    assert SourceTree(tmp_path / "downloads/lib").paths == ["src/a.c"]
+
+
+def test_an_ignored_header_is_reverted_too(tmp_path):
+    subprocess.run(["git", "init", "-q", tmp_path], check=True)
+    before = snapshot(write(tmp_path, {"a.c": CLEAN, ".gitignore": "*.h\n"}))
+    plan(tmp_path).apply()
+    plan_revert(SourceTree(tmp_path)).apply()
+    assert snapshot(tmp_path) == before
 
 
 def test_calls_behind_a_link_to_a_folder_are_listed_once(tmp_path):
@@ -148,6 +163,7 @@ def test_calls_in_a_file_that_cannot_be_edited_are_listed(tmp_path, saved, reaso
 def test_a_link_to_an_ignored_file_is_listed(tmp_path):
     write(tmp_path, {"build/made.c": CLEAN, ".gitignore": "build\n"})
     (tmp_path / "a.c").symlink_to("build/made.c")
+    subprocess.run(["git", "init", "-q", tmp_path], check=True)
     assert [call.path for call in plan(tmp_path).refused] == ["a.c", "a.c"]
 
 

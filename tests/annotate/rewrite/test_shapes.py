@@ -224,7 +224,9 @@ def test_targets_narrow_by_place_caller_and_scope(tmp_path):
     assert places(Target("f", caller="g")) == [(1, 24), (1, 34)]
     assert places(Target("a::f")) == [(1, 24), (3, 10)]
     assert plan_marks(tree, [Target("f", line=2)]).unmatched == (Target("f", line=2),)
-    assert [(call.callee, call.in_loop) for call in tree.calls(caller="h")] == [("f", True)]
+    assert [
+        (call.callee, call.in_loop) for call in tree.calls_in("a.cpp") if call.caller == "h"
+    ] == [("f", True)]
 
 
 @pytest.mark.parametrize("definition", ["f(v) g(v, 1)", "f(v) ((int) g(v))", "f g", "f(v) f(v, 0)"])

@@ -63,8 +63,8 @@ def test_skip_leaves_a_function_out(shapes):
 def test_dragged_time_is_the_scalar_work_under_the_call(shapes):
     plan = shapes.plan()
     mixed, pure = site_of(plan, "wide_mixed"), site_of(plan, "wide_encode", "plain")
-    assert mixed.dragged > mixed.wide / 4
-    assert pure.dragged < pure.wide / 2
+    assert mixed.weight - mixed.wide > mixed.wide / 4
+    assert pure.weight - pure.wide < pure.wide / 2
 
 
 def test_stripped_binary_goes_by_names(server):
@@ -123,7 +123,7 @@ def test_old_profile_adds_nothing_to_the_patched_tree(shapes, tmp_path):
     again = moved.plan()
     assert not again.patch.changes
     # A burst may be caught with no stack, and then shows no call at all.
-    assert {site.decision for site in again.sites.sites if site.wide or site.object} == {"marked"}
+    assert {site.decision for site in again.sites.sites if site.wide or site.call} == {"marked"}
 
 
 def test_second_round_proposes_only_what_runs_outside_the_marks(tmp_path, library, monkeypatch):

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, TypeAlias, TypedDict, final
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict, final
 
-def draw_flame_graph(folded: str, colors: dict[str, tuple[int, int, int]], unit: str) -> str:
+def draw_flame_graph(folded: str, colors: list[tuple[str, bytes]], unit: str) -> str:
     """Draw folded stacks, which must have some weight, as inferno's interactive SVG.
 
     `colors` gives each frame label its red, green and blue. The root's label is empty.
@@ -31,32 +31,26 @@ BlockRow: TypeAlias = tuple[_Width, int, int, int, bool]
 """Its width and license, the counts of its wide instructions and of all, and `is_packed`."""
 LocationRow: TypeAlias = tuple[int, FunctionRow | None, BlockRow, str | None]
 """The ELF address, what holds it, and the lint rule of its spin loop."""
-FileRow: TypeAlias = tuple[bytes, bytes, int, int | None]
+FileRow: TypeAlias = tuple[str, str | None, int | None, int | None]
 """Its path, build id and inode, and the process in whose /proc perf found it."""
-EventRow: TypeAlias = tuple[tuple[str | None, str], bool, int, bool]
-"""Its name and its kind's, whether it is software, its raw config, and whether it is user only."""
-PlaceRow: TypeAlias = tuple[int | None, int | None, int | None, int, int, BlockRow | None]
-"""Its file, either a file offset or a runtime address, the pid and time of its first sample, and
-its block if that was read from memory."""
+PlaceRow: TypeAlias = tuple[int | None, int | None, int | None, int, int, BlockRow | None, int]
+"""Its file, either a file offset or a runtime address, the pid and time of its last sample, its
+block if that was read from memory, and its label if it was printed."""
 TrialRow: TypeAlias = tuple[
     int, int, bool, int, int, bool, bool, int, int, list[int], list[int | None]
 ]
 """The fields of `avxprof.profile.model.Trial`, all but the last."""
-_StackRow: TypeAlias = tuple[
-    int, tuple[int, ...], tuple[tuple[int, int], ...], tuple[bool, bool] | None
+_Tables: TypeAlias = tuple[
+    list[tuple[FileRow, bool]], list[PlaceRow], tuple[Any, ...], tuple[bytes, int] | None, bool
 ]
-"""Its event, its places, those of its branches, and whether it is uncertain and cut short."""
-_FrameRow: TypeAlias = tuple[int, int, bytes | None]
-"""The caller's label for it, its address, and its file's path if that was printed."""
-Tables: TypeAlias = tuple[
-    list[tuple[FileRow, bool]],
-    list[PlaceRow],
-    list[_StackRow],
-    list[tuple[int, int, bytes]],
-    list[tuple[list[bytes], int, int]],
-    tuple[int, int, int, tuple[bytes, int] | None, bool],
-]
-"""The fields of `Collected` in native/perf/src/collector, in order."""
+"""The files, each with whether a sampled process had it loaded; the places; the last fields of
+`Collected`; a kernel symbol and its address; and whether the recording ends inside a record."""
+
+class _Readable(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+
+Source: TypeAlias = int | _Readable
+"""A descriptor to map, or a stream in perf's pipe format."""
 
 @final
 class Call:
@@ -112,15 +106,15 @@ class Module:
     def call_ending_at(self, address: int) -> Call | None: ...
 
 def read_perf_data(
-    files: Sequence[object],
+    sources: Sequence[Source],
     guide: object,
-    ignored_name: bytes,
+    ignored_name: str,
     live: bool,
+    hides_kernel: bool,
     watcher: BurstWatcher | None,
-) -> Tables:
+) -> _Tables:
     """Read and unwind a recording. Damage raises ValueError.
 
-    Each file is a descriptor to map, or has `read` and, unless it is in the pipe format, `seek`.
     `guide` is a PerfData. With `live`, code that is in no file is read from memory.
     """
 
@@ -128,21 +122,18 @@ def read_perf_data(
 class TextCollector:
     """Takes `perf script` text's records in order. A number out of range raises OverflowError."""
 
-    def map(
-        self, pid: int, span: Sequence[int], path: bytes, build_id: bytes, inode: int
-    ) -> None: ...
+    def map(self, pid: int, span: list[int], path: bytes, build_id: bytes, inode: int) -> None: ...
     def fork(self, pid: int, parent: int) -> None: ...
     def exec(self, pid: int) -> None: ...
+    def place(self, pid: int, address: int, path: str | None, label: int) -> int: ...
     def add(
         self,
-        pid_tid_and_name: tuple[int, int, bytes],
-        event_cpu_time_and_weight: tuple[int, int, int, int],
-        chain: Sequence[_FrameRow],
-        branches: Sequence[Sequence[_FrameRow]],
+        event_chain_and_branches: tuple[int, list[int], list[list[int]]],
+        pid_tid_and_name: tuple[int, int, str],
+        cpu_time_and_weight: tuple[int, int, int],
         /,
     ) -> None: ...
-    def finish(self) -> tuple[Tables, list[int]]:
-        """Also returns each place's label."""
+    def tables(self) -> _Tables: ...
 
 @final
 class BurstWatcher:

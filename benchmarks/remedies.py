@@ -156,7 +156,7 @@ def trial(name: str) -> tuple[str, ...]:
     settings = [w for s in switches if s.kind == "environment" for w in shlex.split(s.action)]
     options = [w for s in switches if s.kind == "option" for w in shlex.split(s.action)]
     after, _ = observe(["env", *settings, *command, *options])
-    return name, ", ".join(s.culprit for s in switches), f"{before:.1%}", f"{after:.1%}"
+    return name, ", ".join(s.action for s in switches), f"{before:.1%}", f"{after:.1%}"
 
 
 def main(folder: Path, names: Sequence[str]) -> None:
@@ -164,7 +164,7 @@ def main(folder: Path, names: Sequence[str]) -> None:
     os.chdir(folder)
     os.environ |= {"OMP_NUM_THREADS": "1", "DOTNET_CLI_TELEMETRY_OPTOUT": "1"}
     rows = [trial(name) for name in names or CULPRITS]
-    print_table(("Program", "Switch for", "zmm before", "zmm after"), rows)
+    print_table(("Program", "Switch", "zmm before", "zmm after"), rows)
 
 
 if __name__ == "__main__":

@@ -1,46 +1,28 @@
 """One event's samples, summed every way that the report shows them."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
-from avxprof.analysis.amounts import NOTHING, Amount, regroup, tally, total
-from avxprof.analysis.caveats import is_cut_short
+from avxprof.analysis.amounts import Amount, Key, Weighed, grouped, regroup, tally, total, weighed
 from avxprof.analysis.event_meanings import license_of
-from avxprof.analysis.whereabouts import Whereabouts, whereabouts_of
-from avxprof.profile.model import (
-    BITS,
-    WIDE_CLASSES,
-    Cause,
-    CodeClass,
-    Function,
-    Process,
-    Profile,
-    Samples,
-    Stack,
-    is_nameless,
-    unscanned_cause,
-)
-
-Key = TypeVar("Key")
+from avxprof.analysis.whereabouts import call_chain, own_lines
+from avxprof.profile import model
+from avxprof.profile.model import BITS, Cause, CodeClass, Function, Profile, Samples
 
 # A small SIMD loop can have one wide instruction beside two adds, a compare and a branch.
 _LOW_DENSITY, _LOOP_OVERHEAD = 1 / 3, 4
 _LEAST_SURE_SHARE = 0.1
 
 
-@dataclass(frozen=True)
-class Split:
+class Split(dict[CodeClass, Amount]):
     """Some samples, by class."""
-
-    amounts: Mapping[CodeClass, Amount]
 
     @property
     def whole(self) -> Amount:
-        return total(self.amounts.values())
+        return total(self.values())
 
     def amount(self, *classes: CodeClass) -> Amount:
-        return total(self.amounts.get(code_class, NOTHING) for code_class in classes)
+        return total(self[code_class] for code_class in classes if code_class in self)
 
     def share(self, *classes: CodeClass) -> float:
         return self.amount(*classes).share_of(self.whole)
@@ -52,178 +34,99 @@ class FunctionPart(NamedTuple):
     function: Function
     code_class: CodeClass
 
-    @property
-    def is_wide(self) -> bool:
-        return self.code_class in WIDE_CLASSES
-
 
 class Caller(NamedTuple):
     name: str
     uncertain: bool
 
 
-class Density(NamedTuple):
-    share: float
-    """Of the sampled blocks' instructions, weighted by samples."""
-    is_low: bool
+class Sampled:
+    """What the samples of one FunctionPart say. Mappings run from the heaviest down."""
+
+    def __init__(self, stacks: Weighed, *, knows_packed: bool) -> None:
+        self.amount = total(amount for _, amount in stacks)
+        self.license = max(license_of(stack) for stack, _ in stacks)
+        code_class = stacks[0][0].code_class
+        is_known = code_class in BITS or (code_class == "scalar" and knows_packed)
+        self.widths = regroup((model.width_of(s) if is_known else None, a) for s, a in stacks)
+        """In bits, or None where that is unknown."""
+        self.caller = _commonest_caller(stacks, self.amount)
+        wide = stacks if code_class in BITS else []
+        self.callers = regroup((chain, a) for s, a in wide if (chain := call_chain(s)).calls)
+        self.lines = regroup((lines, a) for s, a in wide if (lines := own_lines(s.frames[0])))
+        """By a line, and then each call by which it was inlined."""
+        blocks = [(stack.block, amount.weight) for stack, amount in stacks if stack.block]
+        whole = sum(weight for _, weight in blocks)
+        dense = sum(weight * block.wide / block.instructions for block, weight in blocks)
+        others = sum(weight * (block.instructions - block.wide) for block, weight in blocks)
+        self.density = dense / whole if whole else None
+        """The share of wide instructions in the sampled blocks, where those were recorded."""
+        self.is_sparse = dense < _LOW_DENSITY * whole and others > _LOOP_OVERHEAD * whole
 
 
-class CpuKey(NamedTuple):
-    host: str
-    cpu: int
-
-
-class ProcessKey(NamedTuple):
-    host: str
-    pid: int
-    name: str
-
-
-class SpinLoop(NamedTuple):
-    function: Function
-    rule: str
-
-
-@dataclass(frozen=True)
 class Breakdown:
     """Mappings run from the heaviest down, but `cpus`, which is in order."""
 
-    unit: str
-    classes: Split
-    licenses: Mapping[int, Amount]
-    """Scanned samples, by the highest license that their code can ask for."""
-    unscanned: Mapping[Cause, Amount]
-    cpus: Mapping[CpuKey, Split]
-    processes: Mapping[ProcessKey, Split]
-    functions: Mapping[FunctionPart, Amount]
-    packed: Mapping[FunctionPart, Amount] | None
-    """The part of scalar code that works on whole 128-bit vectors. None if not recorded."""
-    license_of: Mapping[FunctionPart, int]
-    """The highest among the blocks that were sampled."""
-    density: Mapping[FunctionPart, Density]
-    """Of wide instructions, where the sampled blocks were recorded."""
-    whereabouts: Mapping[FunctionPart, Whereabouts]
-    """Of wide code."""
-    callers: Mapping[FunctionPart, Caller]
-    """The most common nearest named caller."""
-    spin_loops: Mapping[SpinLoop, Amount]
-    uncertain: Amount
-    cut_short: Amount
+    def __init__(self, profile: Profile, samples: Samples) -> None:
+        self.unit, self.knows_packed = samples.unit, profile.inspection is not None
+        stacks = weighed(profile, samples)
+        self.classes = Split(regroup((stack.code_class, amount) for stack, amount in stacks))
+        self.licenses = regroup(
+            (license_of(s), a) for s, a in stacks if s.code_class != "unscanned"
+        )
+        """Scanned samples, by the highest license that their code can ask for."""
+        parts = grouped(
+            (FunctionPart(s.frames[0].function, s.code_class), (s, a)) for s, a in stacks
+        )
+        self.sampled = {c: Sampled(own, knows_packed=self.knows_packed) for c, own in parts.items()}
+        self.functions = regroup((code, own.amount) for code, own in self.sampled.items())
+        self.unscanned = regroup(
+            (model.unscanned_cause(code.function.object), amount)
+            for code, amount in self.functions.items()
+            if code.code_class == "unscanned"
+        )
+        packed = total(amount for stack, amount in stacks if stack.is_packed)
+        self.xmm_share = self.share(packed) if self.knows_packed else None
+        # A yield loop spends its time in the calls it makes, so callers count too.
+        spins = ((next((f for f in s.frames if f.spin), None), a) for s, a in stacks)
+        self.spin_loops = regroup(((f.function, f.spin), amount) for f, amount in spins if f)
+        self.uncertain = total(amount for stack, amount in stacks if stack.uncertain)
+        self.cut_short = total(amount for stack, amount in stacks if model.is_cut_short(stack))
+
+        classes = map([stack.code_class for stack in profile.stacks].__getitem__, samples.stacks)
+        rows = tally(zip(samples.processes, samples.cpus, classes, strict=True), samples.weights)
+        # Threads go under the last name of their main thread, if that was sampled.
+        names = {(t.host, t.pid): t.name for t in profile.processes if t.pid == t.tid and t.pid > 0}
+        who = [(t.host.name, t.pid, names.get((t.host, t.pid), t.name)) for t in profile.processes]
+        self.processes = _splits((who[p], (c, amount)) for (p, _, c), amount in rows.items())
+        """By host, pid and name."""
+        cpus = _splits(((who[p][0], cpu), (c, amount)) for (p, cpu, c), amount in rows.items())
+        self.cpus = dict(sorted(cpus.items()))
+        """By host and CPU."""
 
     def share(self, amount: Amount) -> float:
         return amount.share_of(self.classes.whole)
 
-    @property
-    def xmm_share(self) -> float | None:
-        return None if self.packed is None else self.share(total(self.packed.values()))
-
-    def widths(self, code: FunctionPart) -> dict[int | None, Amount]:
-        """Its samples by width in bits, the heaviest first. The width is None where unknown."""
-        amount = self.functions[code]
-        if code.code_class != "scalar" or self.packed is None:
-            return {BITS.get(code.code_class): amount}
-        packed = self.packed.get(code, NOTHING)
-        rest = Amount(amount.samples - packed.samples, amount.weight - packed.weight)
-        return regroup(pair for pair in ((128, packed), (0, rest)) if pair[1].samples)
+    def share_in(self, code: FunctionPart) -> float:
+        return self.share(self.functions.get(code, Amount()))
 
     def unscanned_share(self, cause: Cause) -> float:
-        return self.share(self.unscanned.get(cause, NOTHING))
+        return self.share(self.unscanned.get(cause, Amount()))
 
 
-def break_down(profile: Profile, samples: Samples) -> Breakdown:
-    stacks = [
-        (profile.stacks[index], amount)
-        for index, amount in tally(samples.stacks, samples.weights).items()
-    ]
-    by_code: dict[FunctionPart, list[tuple[Stack, Amount]]] = {}
-    for stack, amount in stacks:
-        by_code.setdefault(_code(stack), []).append((stack, amount))
-    functions = regroup((code, total(a for _, a in group)) for code, group in by_code.items())
-    class_of = [stack.code_class for stack in profile.stacks].__getitem__
-    keys = zip(samples.processes, samples.cpus, map(class_of, samples.stacks), strict=True)
-    places = tally(keys, samples.weights).items()
-    processes = _process_keys(profile.processes)
-    cpus = _splits((CpuKey(processes[p].host, cpu), c, amount) for (p, cpu, c), amount in places)
-    return Breakdown(
-        unit=samples.unit,
-        classes=Split(regroup((stack.code_class, amount) for stack, amount in stacks)),
-        licenses=regroup(
-            (license_of(stack), amount)
-            for stack, amount in stacks
-            if stack.code_class != "unscanned"
-        ),
-        unscanned=regroup(
-            (unscanned_cause(code.function.object), amount)
-            for code, amount in functions.items()
-            if code.code_class == "unscanned"
-        ),
-        cpus=dict(sorted(cpus.items())),
-        processes=_splits((processes[p], c, amount) for (p, _, c), amount in places),
-        functions=functions,
-        packed=regroup((_code(s), a) for s, a in stacks if s.is_packed)
-        if profile.inspection
-        else None,
-        license_of={code: max(license_of(s) for s, _ in group) for code, group in by_code.items()},
-        density={c: d for c, group in by_code.items() if (d := _density(group))},
-        whereabouts={code: whereabouts_of(by_code[code]) for code in functions if code.is_wide},
-        callers=_callers(stacks, functions),
-        spin_loops=regroup((loop, a) for stack, a in stacks if (loop := _spin_loop(stack))),
-        uncertain=total(amount for stack, amount in stacks if stack.uncertain),
-        cut_short=total(amount for stack, amount in stacks if is_cut_short(stack)),
+def _splits(amounts: Iterable[tuple[Key, tuple[CodeClass, Amount]]]) -> Mapping[Key, Split]:
+    splits = ((key, Split(regroup(group))) for key, group in grouped(amounts).items())
+    return dict(sorted(splits, key=lambda item: -item[1].whole.weight))
+
+
+def _commonest_caller(stacks: Weighed, whole: Amount) -> Caller | None:
+    """Of the nearest named ones. Sure callers win, unless they speak for only a few samples."""
+    named = (
+        (next((f for f in s.frames[1:] if not model.is_nameless(f.function)), None), s, amount)
+        for s, amount in stacks
     )
-
-
-def _code(stack: Stack) -> FunctionPart:
-    return FunctionPart(stack.frames[0].function, stack.code_class)
-
-
-def _density(stacks: Sequence[tuple[Stack, Amount]]) -> Density | None:
-    blocks = [(stack.block, amount.weight) for stack, amount in stacks if stack.block]
-    whole = sum(weight for _, weight in blocks)
-    wide = sum(weight * block.wide / max(block.instructions, 1) for block, weight in blocks)
-    others = sum(weight * (block.instructions - block.wide) for block, weight in blocks)
-    if not whole:
-        return None
-    return Density(wide / whole, wide / whole < _LOW_DENSITY and others / whole > _LOOP_OVERHEAD)
-
-
-def _splits(amounts: Iterable[tuple[Key, CodeClass, Amount]]) -> dict[Key, Split]:
-    groups: dict[Key, list[tuple[CodeClass, Amount]]] = {}
-    for key, code_class, amount in amounts:
-        groups.setdefault(key, []).append((code_class, amount))
-    splits = {key: Split(regroup(group)) for key, group in groups.items()}
-    return dict(sorted(splits.items(), key=lambda item: -item[1].whole.weight))
-
-
-def _process_keys(threads: Sequence[Process]) -> list[ProcessKey]:
-    """Threads go under the last name of their main thread, if that was sampled."""
-    names = {(t.host, t.pid): t.name for t in threads if t.pid == t.tid and t.pid > 0}
-    return [ProcessKey(t.host.name, t.pid, names.get((t.host, t.pid), t.name)) for t in threads]
-
-
-def _callers(
-    stacks: Iterable[tuple[Stack, Amount]], wholes: Mapping[FunctionPart, Amount]
-) -> dict[FunctionPart, Caller]:
-    seen = regroup(((_code(s), caller), a) for s, a in stacks if (caller := _named_caller(s)))
-    sure = regroup(
-        (code, amount) for (code, caller), amount in seen.items() if not caller.uncertain
-    )
-    callers: dict[FunctionPart, Caller] = {}
-    # Sure callers beat uncertain ones, unless they speak for only a few of the samples.
-    for code, caller in seen:
-        is_vouched = sure.get(code, NOTHING).weight >= _LEAST_SURE_SHARE * wholes[code].weight
-        if not (is_vouched and caller.uncertain):
-            callers.setdefault(code, Caller(caller.name, not is_vouched))
-    return callers
-
-
-def _named_caller(stack: Stack) -> Caller | None:
-    for frame in stack.frames[1:]:
-        if not is_nameless(frame.function):
-            return Caller(frame.function.name, stack.uncertain)
-    return None
-
-
-def _spin_loop(stack: Stack) -> SpinLoop | None:
-    """A yield loop spends its time in the calls it makes, so callers count too."""
-    return next((SpinLoop(f.function, f.spin) for f in stack.frames if f.spin), None)
+    seen = regroup((Caller(f.function.name, s.uncertain), amount) for f, s, amount in named if f)
+    sure = [caller for caller in seen if not caller.uncertain]
+    if sure and total(map(seen.__getitem__, sure)).weight >= _LEAST_SURE_SHARE * whole.weight:
+        return sure[0]
+    return next((Caller(caller.name, uncertain=True) for caller in seen), None)

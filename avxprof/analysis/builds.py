@@ -2,14 +2,7 @@
 
 import re
 
-from avxprof.profile.model import (
-    Function,
-    Object,
-    Profile,
-    file_name,
-    is_nameless,
-    is_program,
-)
+from avxprof.profile.model import Function, Profile, file_name, is_nameless, is_program
 
 # libfoo-1a2b3c4d.so.3.1, libfoo-2.31.so and foo.cpython-311-x86_64-linux-gnu.so
 _VERSION = re.compile(r"(-[0-9a-f]{8}[-.\w]*?|[-.]\d[\d.]*?|\.cpython-[-\w]+|\.abi3)?\.so[.\d]*$")
@@ -27,7 +20,7 @@ class CommonNames:
         before, after = ({function.object for function in each} for each in functions)
         self._same_builds = {f.build_id for f in before if f.build_id} & {f.build_id for f in after}
         # A program that only one profile has is taken for the other's under a new name.
-        programs = [{_base_name(f) for f in files if is_program(f)} for files in (before, after)]
+        programs = [{file_name(f) for f in each if is_program(f.object)} for each in functions]
         gone, added = programs[0] - programs[1], programs[1] - programs[0]
         self._renamed = {min(gone): min(added)} if len(gone) == len(added) == 1 else {}
         was, now = ({(self.file(f), self.name(f)) for f in each} for each in functions)
@@ -54,13 +47,5 @@ class CommonNames:
         return NAMELESS if moved and is_nameless(function) else _SUFFIX.sub("", function.name)
 
     def label(self, function: Function) -> str:
-        name = self.name(function)
-        return (
-            f"{name} in {self.file(function)}"
-            if is_nameless(function) and function.object.scanned
-            else name
-        )
-
-
-def _base_name(file: Object) -> str:
-    return file.path.rpartition("/")[2]
+        is_bare = is_nameless(function) and function.object.scanned
+        return self.name(function) + f" in {self.file(function)}" * is_bare

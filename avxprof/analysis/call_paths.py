@@ -3,28 +3,18 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
 from functools import cache
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from avxkit.console.errors import AvxkitError
 from avxkit.console.terminal import printable
 from avxprof.analysis.builds import CommonNames
 from avxprof.analysis.caveats import UNCERTAIN_CALLERS, Caveats, caveats_of
-from avxprof.analysis.cross_filter import KEPT_NAMES, Filtered, Keep, cross_filter
-from avxprof.analysis.event_meanings import BURSTS, choose_event, events_and_bursts, meaning
+from avxprof.analysis.cross_filter import CrossFilter, Keep
+from avxprof.analysis.event_meanings import BURSTS, choose_event, events_and_bursts
 from avxprof.analysis.whereabouts import own_lines
-from avxprof.profile.model import (
-    UNKNOWN,
-    CodeClass,
-    Frame,
-    Process,
-    Profile,
-    Stack,
-    display_name,
-    has_several_hosts,
-    is_made_at_run_time,
-)
+from avxprof.profile import model
+from avxprof.profile.model import UNKNOWN, CodeClass, Frame, Profile, Stack
 
 FrameKind = CodeClass | Literal["xmm", "uncertain", "group", "more", "less"]
 
@@ -34,15 +24,17 @@ _MISREAD = re.compile(r"^#| (?=[\d.]+$)")
 _SIMULATED, _LOST = "[simulated];", "[samples lost];"
 # With the heading, this many rows fit a laptop's screen.
 _OUTER_ROWS, _INNER_ROWS = 10, 21
-_LEFT_OUT, _MORE, _LESS = (
-    "[frames left out]",
-    "[more than in the baseline]",
-    "[less than in the baseline]",
-)
+_LEFT_OUT = "[frames left out]"
+_MORE, _LESS = "[more than in the baseline]", "[less than in the baseline]"
+_TITLES = {
+    "throttle": "Cycles throttled while the license changes",
+    **{f"lvl{level}": f"Cycles at license {level}" for level in range(3)},
+    "time": "Time",
+    BURSTS: "Bursts",
+}
 
 
-@dataclass(frozen=True)
-class FlameGraph:
+class FlameGraph(NamedTuple):
     title: str
     summary: str
     caveats: Caveats
@@ -58,7 +50,7 @@ class FlameGraph:
 
 
 def flame_graph(profile: Profile, event: str, keep: Keep = "wide") -> FlameGraph:
-    return _graph(profile, cross_filter(profile, event, keep), _Labels(profile))
+    return _graph(profile, CrossFilter(profile, event, keep), _Labels(profile))
 
 
 def flame_changes(old: Profile, new: Profile, event: str | None, keep: Keep = "wide") -> FlameGraph:
@@ -74,7 +66,7 @@ def flame_changes(old: Profile, new: Profile, event: str | None, keep: Keep = "w
             f"the baseline has no {event} samples. Choose an --event that both profiles have."
         )
     names, shows_xmm = CommonNames(old, new), bool(old.inspection and new.inspection)
-    filtered = [cross_filter(profile, event, keep) for profile in (old, new)]
+    filtered = [CrossFilter(profile, event, keep) for profile in (old, new)]
     before, after = (
         _graph(profile, samples, _Labels(profile, names, shows_xmm=shows_xmm))
         for profile, samples in zip((old, new), filtered, strict=True)
@@ -83,11 +75,10 @@ def flame_changes(old: Profile, new: Profile, event: str | None, keep: Keep = "w
     was, now = (old.seconds, new.seconds) if event == BURSTS else (f.whole.weight for f in filtered)
     scale = now / was if was and now else 1
     warnings = (f"In the baseline: {sentence}" for sentence in before.caveats.sentences)
-    return replace(
-        after,
+    return after._replace(
         title=f"{after.title}, against a baseline",
         summary=f"{after.summary} The baseline, scaled to match: {before.summary}",
-        caveats=replace(after.caveats, sentences=[*after.caveats.sentences, *warnings]),
+        caveats=after.caveats._replace(sentences=[*after.caveats.sentences, *warnings]),
         kinds={**before.kinds, **after.kinds},
         why_empty=before.why_empty and after.why_empty,
         baseline={path: max(1, round(weight * scale)) for path, weight in before.paths.items()},
@@ -101,8 +92,7 @@ def leaves_first(graph: FlameGraph) -> FlameGraph:
         warnings = "".join(label for label in (_SIMULATED, _LOST) if label in path)
         return warnings + ";".join(reversed(path.removeprefix(warnings).split(";")))
 
-    return replace(
-        graph,
+    return graph._replace(
         title=f"{graph.title}, with callers above",
         paths=_regrouped(graph.paths, turned),
         baseline=graph.baseline and _regrouped(graph.baseline, turned),
@@ -125,17 +115,14 @@ def for_drawing(graph: FlameGraph, *, on_one_screen: bool) -> FlameGraph:
     summary = graph.summary
     if any(_LEFT_OUT in path for path in (*new, *old)):
         summary += " Deep stacks lack some frames, which --format folded shows."
+    kinds: dict[str, FrameKind] = {**graph.kinds, _LEFT_OUT: "group"}
     if graph.baseline is not None:
         more, less = new - old, old - new
         new &= old
         new.update({f"{path};{_MORE}": weight for path, weight in more.items()})
         new.update({f"{path};{_LESS}": weight for path, weight in less.items()})
-    markers: dict[str, FrameKind] = {_LEFT_OUT: "group"}
-    if graph.baseline is not None:
-        markers |= {_MORE: "more", _LESS: "less"}
-    return replace(
-        graph, summary=summary, paths=new, kinds={**graph.kinds, **markers}, baseline=None
-    )
+        kinds |= {_MORE: "more", _LESS: "less"}
+    return graph._replace(summary=summary, paths=new, kinds=kinds, baseline=None)
 
 
 def _regrouped(paths: Mapping[str, int], rename: Callable[[str], str]) -> Counter[str]:
@@ -157,25 +144,24 @@ def _without_top(path: str) -> str:
     return ";".join((*labels, _LEFT_OUT if ";" in rest else rest))
 
 
-def _graph(profile: Profile, filtered: Filtered, labels: "_Labels") -> FlameGraph:
-    roots = [labels.of_process(process) for process in profile.processes]
+def _graph(profile: Profile, filtered: CrossFilter, labels: "_Labels") -> FlameGraph:
     paths, shown = Counter[str](), Counter[int]()
     for (stack, process), amount in filtered.kept.items():
         shown[stack] += amount.samples
         if amount.weight:
-            paths[roots[process] + labels.of_stack(profile.stacks[stack])] += amount.weight
+            paths[labels.roots[process] + labels.of_stack(profile.stacks[stack])] += amount.weight
     caveats = caveats_of(profile, shown)
     # Folded stacks have no other place for a warning.
     warnings = _SIMULATED * caveats.simulated + _LOST * caveats.lost_many
-    title = f"{meaning(filtered.event)} in {KEPT_NAMES[filtered.keep]}"
+    title = _TITLES.get(filtered.event, f"Samples of {filtered.event}")
     return FlameGraph(
-        title=title + " (simulated)" * profile.simulated,
+        title=f"{title} in {filtered.name}" + " (simulated)" * profile.simulated,
         summary=filtered.summary,
         caveats=caveats,
         unit=BURSTS if filtered.event == BURSTS else profile.events[filtered.event].unit,
         paths={warnings + path: weight for path, weight in paths.items()} if warnings else paths,
         kinds={**labels.kinds, **dict.fromkeys(warnings.split(";"), "group")},
-        why_empty=None if paths else _why_empty(filtered),
+        why_empty=None if paths else filtered.why_empty,
     )
 
 
@@ -190,11 +176,10 @@ class _Labels:
         self._label = cache(self._new_label)
         # By identity: stacks share their frames, and hashing one costs more than all the rest.
         self._callers: dict[int, str] = {}
-        self._show_host = has_several_hosts(profile)
-
-    def of_process(self, process: Process) -> str:
-        names = () if self._common else (*[process.host.name] * self._show_host, process.name)
-        return "".join(f"{self._label(name, 'group')};" for name in names)
+        has_hosts = len({process.host.name for process in profile.processes}) > 1
+        names = (() if common else (*[p.host.name] * has_hosts, p.name) for p in profile.processes)
+        self.roots = ["".join(f"{self._label(name, 'group')};" for name in own) for own in names]
+        """By process."""
 
     def of_stack(self, stack: Stack) -> str:
         callers, known = stack.frames[:0:-1], self._callers
@@ -208,18 +193,16 @@ class _Labels:
         return ";".join((*labels, leaf))
 
     def _of_caller(self, frame: Frame) -> str:
-        function = frame.function
-        unscanned = function.code_class == "unscanned" and not is_made_at_run_time(
-            function.object.path
-        )
-        label = self._of_frame(frame, "unscanned" if unscanned else "scalar")
+        is_jit = model.is_made_at_run_time(frame.function.object.path)
+        is_unscanned = frame.function.code_class == "unscanned" and not is_jit
+        label = self._of_frame(frame, "unscanned" if is_unscanned else "scalar")
         self._callers[id(frame)] = label
         return label
 
     def _of_frame(self, frame: Frame, kind: FrameKind) -> str:
         if self._common:
             return self._label(self._common.label(frame.function), kind)
-        label = self._label(display_name(frame.function), kind)
+        label = self._label(model.display_name(frame.function), kind)
         for line in own_lines(frame)[-2::-1]:
             label += ";" + self._label(f"{line.function or UNKNOWN} (inlined)", kind)
         return label
@@ -230,12 +213,3 @@ class _Labels:
             label += f" [{kind}]"
         self.kinds[label] = kind
         return label
-
-
-def _why_empty(filtered: Filtered) -> str:
-    if not any(amount.weight for amount in filtered.hidden.values()):
-        return f"Nothing to draw: {filtered.event} counted nothing. Choose another --event."
-    return (
-        f"Nothing to draw: no {filtered.event} sample is in {KEPT_NAMES[filtered.keep]}. "
-        "--keep all draws the rest."
-    )

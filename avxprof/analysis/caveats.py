@@ -1,12 +1,12 @@
 """The reasons to doubt a profile. Every output repeats those that could change its answer."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from itertools import chain
+from typing import NamedTuple
 
 from avxkit.console.units import counted, percent
-from avxprof.profile.model import UNKNOWN, WIDE_CLASSES, Profile, Stack
+from avxprof.profile.model import UNKNOWN, WIDE_CLASSES, Profile, Stack, is_cut_short
 
 SIMULATED_NOTE = (
     "Simulated: the license events ran on a software PMU, so they count time, not licenses."
@@ -20,15 +20,17 @@ _NOTABLE_LOSS = 0.01
 # Each thread's last, unfinished timer period is unseen in any recording.
 _NOTABLE_UNSEEN, _NOTABLE_UNSEEN_SECONDS = 0.1, 0.02
 _FEWEST_WIDE_SAMPLES = 10
+_UNCERTAIN = "Uncertain stacks: in {}, callers may be missing or wrong."
+_SHORT = f"Short stacks: in {{}}, the outermost callers are {UNKNOWN}."
 
 
-@dataclass(frozen=True)
-class Caveats:
+class Caveats(NamedTuple):
     simulated: bool
     lost: int
+    lost_many: bool
+    samples: int
     uncertain: int
     cut_short: int
-    samples: int
     unseen: float | None
     """The share of the workload's CPU time that no sample stands for, where that is known."""
     sentences: list[str]
@@ -36,102 +38,58 @@ class Caveats:
     notes: list[str]
     """The other doubts."""
 
-    @property
-    def lost_many(self) -> bool:
-        return _lost_many(self.lost, self.samples)
-
 
 def caveats_of(profile: Profile, shown: Mapping[int, int] | None = None) -> Caveats:
     """`shown` counts samples by stack, for output that leaves some out."""
-    counts = Counter(chain.from_iterable(samples.stacks for samples in profile.events.values()))
-    stacks = [(profile.stacks[i], n) for i, n in (counts if shown is None else shown).items()]
-    unseen = _unseen_share(profile)
-    doubts = [
-        *([(True, SIMULATED_NOTE)] if profile.simulated else []),
-        *_missing_samples(profile, counts.total(), unseen),
-        *_broken_stacks(stacks),
-        *_scaled_events(profile),
-    ]
-    return Caveats(
-        simulated=profile.simulated,
-        lost=profile.lost,
-        uncertain=sum(count for stack, count in stacks if stack.uncertain),
-        cut_short=sum(count for stack, count in stacks if is_cut_short(stack)),
-        samples=counts.total(),
-        unseen=unseen,
-        sentences=[sentence for matters, sentence in doubts if matters],
-        notes=[sentence for matters, sentence in doubts if not matters],
-    )
+    columns = [samples.stacks for samples in profile.events.values()]
+    samples, lost = sum(map(len, columns)), profile.lost
+    doubts = {True: [SIMULATED_NOTE] * profile.simulated, False: []}
+    lost_many = lost > _NOTABLE_LOSS * (samples + lost)
+    if lost:
+        effect = "so the shares may be skewed" if lost_many else "too few to skew the shares"
+        doubts[lost_many].append(f"perf lost {counted(lost, 'sample')}, {effect}.")
 
-
-def is_cut_short(stack: Stack) -> bool:
-    """The callers that it has are right, but the unwinder stopped before the root."""
-    has_callers = len(stack.frames) > 1 and not stack.uncertain
-    return has_callers and stack.frames[-1].function.name == UNKNOWN
-
-
-def _unseen_share(profile: Profile) -> float | None:
-    time = profile.events.get("time")
-    if not profile.cpu_seconds or not time or time.unit != "ns":
-        return None
-    return max(0.0, 1 - sum(time.weights) / 1e9 / profile.cpu_seconds)
-
-
-def _lost_many(lost: int, samples: int) -> bool:
-    return lost > _NOTABLE_LOSS * (samples + lost)
-
-
-def _missing_samples(
-    profile: Profile, samples: int, unseen: float | None
-) -> Iterator[tuple[bool, str]]:
-    if profile.lost:
-        matters = _lost_many(profile.lost, samples)
-        effect = "so the shares may be skewed" if matters else "too few to skew the shares"
-        yield matters, f"perf lost {counted(profile.lost, 'sample')}, {effect}."
-    used = profile.cpu_seconds or 0
+    time, used, unseen = profile.events.get("time"), profile.cpu_seconds or 0, None
+    if used and time and time.unit == "ns":
+        unseen = max(0.0, 1 - sum(time.weights) / 1e9 / used)
     if unseen and unseen >= _NOTABLE_UNSEEN and unseen * used >= _NOTABLE_UNSEEN_SECONDS:
         cause = "Short-lived threads are the usual cause"
         if profile.short_threads:
             cause += f": {profile.short_threads:,} ended before the timer could sample them"
-        yield (
-            True,
+        doubts[True].append(
             f"Unseen time: no sample stands for {percent(unseen)} of the {used:,.2f} s of CPU time "
-            f"that the workload used, and the shares are of the rest. {cause}.",
+            f"that the workload used, and the shares are of the rest. {cause}."
         )
 
-
-def _broken_stacks(stacks: list[tuple[Stack, int]]) -> Iterator[tuple[bool, str]]:
-    """A doubt also matters if it covers much of the wide code, however little that is."""
-    wide = [(stack, count) for stack, count in stacks if stack.code_class in WIDE_CLASSES]
-    for applies, wording in (
-        (lambda s: s.uncertain, "Uncertain stacks: in {}, callers may be missing or wrong."),
-        (is_cut_short, f"Short stacks: in {{}}, the outermost callers are {UNKNOWN}."),
-    ):
-        part, whole = _count(stacks, applies)
-        wide_part, wide_whole = _count(wide, applies)
-        noun, matters = "sample", part >= _NOTABLE_DOUBT * whole
-        if not matters and wide_part >= max(_FEWEST_WIDE_SAMPLES, _NOTABLE_DOUBT * wide_whole):
-            part, whole, noun, matters = wide_part, wide_whole, "wide sample", True
+    counts = Counter(chain(*columns)) if shown is None else shown
+    stacks = [(profile.stacks[index], count) for index, count in counts.items()]
+    uncertain = _count([(stack, count) for stack, count in stacks if stack.uncertain])
+    cut_short = _count([(stack, count) for stack, count in stacks if is_cut_short(stack)])
+    for (part, wide_part), wording in ((uncertain, _UNCERTAIN), (cut_short, _SHORT)):
+        (whole, wide_whole), noun = _count(stacks), "sample"
+        # A doubt also matters if it covers much of the wide code, however little that is.
+        covers_wide = wide_part >= max(_FEWEST_WIDE_SAMPLES, _NOTABLE_DOUBT * wide_whole)
+        if covers_wide and part < _NOTABLE_DOUBT * whole:
+            part, whole, noun = wide_part, wide_whole, "wide sample"
         if part:
             amount = f"{part:,} of {counted(whole, noun)} ({percent(part / whole)})"
-            yield matters, wording.format(amount)
+            doubts[part >= _NOTABLE_DOUBT * whole].append(wording.format(amount))
 
-
-def _count(stacks: list[tuple[Stack, int]], applies: Callable[[Stack], bool]) -> tuple[int, int]:
-    return sum(n for stack, n in stacks if applies(stack)), sum(n for _, n in stacks)
-
-
-def _scaled_events(profile: Profile) -> Iterator[tuple[bool, str]]:
-    for name, samples in profile.events.items():
-        if samples.throttled:
-            yield (
-                samples.throttled >= _NOTABLE_DOUBT,
-                f"The kernel limited the sampling rate of {name}, so {percent(samples.throttled)} "
-                "of its weight is extrapolated.",
+    for name, event in profile.events.items():
+        if event.throttled:
+            doubts[event.throttled >= _NOTABLE_DOUBT].append(
+                f"The kernel limited the sampling rate of {name}, so {percent(event.throttled)} "
+                "of its weight is extrapolated."
             )
-        if samples.running < 1:
-            yield (
-                1 - samples.running >= _NOTABLE_DOUBT,
-                f"{name} shared its counter and ran for {percent(samples.running)} of the time, "
-                "so the rest of its weight is extrapolated.",
+        if event.running < 1:
+            doubts[1 - event.running >= _NOTABLE_DOUBT].append(
+                f"{name} shared its counter and ran for {percent(event.running)} of the time, "
+                "so the rest of its weight is extrapolated."
             )
+    figures = lost, lost_many, samples, uncertain[0], cut_short[0], unseen
+    return Caveats(profile.simulated, *figures, sentences=doubts[True], notes=doubts[False])
+
+
+def _count(stacks: list[tuple[Stack, int]]) -> tuple[int, int]:
+    """All their samples, and the wide ones."""
+    return sum(n for _, n in stacks), sum(n for s, n in stacks if s.code_class in WIDE_CLASSES)

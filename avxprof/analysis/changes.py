@@ -1,16 +1,16 @@
 """What changed between two profiles, by function. They may be of different builds."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from itertools import starmap
 from typing import NamedTuple
 
 from avxkit.console.errors import AvxkitError
 from avxkit.console.units import percent
 from avxprof.analysis.amounts import regroup
-from avxprof.analysis.breakdown import Breakdown, FunctionPart
+from avxprof.analysis.breakdown import FunctionPart
 from avxprof.analysis.builds import NAMELESS, CommonNames
-from avxprof.analysis.findings import Findings, findings_of
+from avxprof.analysis.findings import Findings
 from avxprof.profile.model import WIDE_CLASSES, CodeClass, Profile, exposure_at
 
 _STANDARD_ERRORS = 3
@@ -19,13 +19,7 @@ _SMALLEST_CHANGE = 0.01
 _RATE_FACTOR, _LOWEST_RATE = 1.5, 10
 
 
-class _Key(NamedTuple):
-    file: str
-    name: str
-
-
-@dataclass(frozen=True)
-class Side:
+class Side(NamedTuple):
     """A function in one of the profiles."""
 
     shares: dict[CodeClass, float]
@@ -33,13 +27,8 @@ class Side:
     per_second: float | None
     """Its bursts, if both profiles watched for them."""
 
-    @property
-    def share(self) -> float:
-        return sum(self.shares.values())
 
-
-@dataclass(frozen=True)
-class FunctionChange:
+class FunctionChange(NamedTuple):
     file: str
     name: str
     old: Side
@@ -47,106 +36,86 @@ class FunctionChange:
     is_clear: bool
     """It is more than sampling noise."""
 
-    @property
-    def is_wide(self) -> bool:
-        sides = (self.old, self.new)
-        return any(side.per_second or side.shares.keys() & set(WIDE_CLASSES) for side in sides)
 
-
-@dataclass(frozen=True)
 class Changes:
-    conclusion: str
-    old: Findings
-    exposed: float | None
-    """The old profile's, at the new one's recovery time."""
-    functions: Sequence[FunctionChange]
-    """Clear changes first, wide code before scalar, and then the largest."""
+    def __init__(self, before: Profile, after: Profile, new: Findings) -> None:
+        self.old, self._new, names = Findings(before), new, CommonNames(before, after)
+        if self.old.main_event != new.main_event:
+            raise AvxkitError(
+                f"the baseline samples {self.old.main_event} and the profile {new.main_event}, so "
+                "their shares do not compare. Record both with `avxprof record`."
+            )
+        self.exposed = None
+        """The old profile's, at the new one's recovery time."""
+        if before.bursts and new.bursts:
+            recovery = new.bursts.exposure.recovery_us
+            self.exposed = exposure_at(before.bursts.exposures, recovery).after_any
+        was, now = (self._sides(findings, names) for findings in (self.old, new))
+        self.functions = [
+            FunctionChange(*key, was[key], now[key], self._is_clear(was[key], now[key]))
+            for key in {**now, **was}
+        ]
+        self.functions.sort(key=_rank)
 
-
-def changes_between(before: Profile, after: Profile, new: Findings) -> Changes:
-    old, names = findings_of(before), CommonNames(before, after)
-    if old.main_event != new.main_event:
-        raise AvxkitError(
-            f"the baseline samples {old.main_event} and the profile {new.main_event}, so their "
-            "shares do not compare. Record both with `avxprof record`."
-        )
-    watched = bool(old.bursts and new.bursts)
-    sides = [_sides(findings, names, watched=watched) for findings in (old, new)]
-    absent, functions = Side({}, 0.0 if watched else None), []
-    for key in {**sides[1], **sides[0]}:
-        was, now = (side.get(key, absent) for side in sides)
-        is_clear = _rate_changed(was, now) or any(
-            _differ(old.main, was.shares.get(name, 0), new.main, now.shares.get(name, 0))
-            for name in {**was.shares, **now.shares}
-        )
-        functions.append(FunctionChange(*key, was, now, is_clear))
-    functions.sort(key=lambda f: (not f.is_clear, not f.is_wide, -_distance(f)))
-    exposed = None
-    if before.bursts and new.bursts:
-        exposed = exposure_at(before.bursts.exposures, new.bursts.exposure.recovery_us).after_any
-    return Changes(_conclusion(old, new, exposed), old, exposed, functions)
-
-
-def _sides(findings: Findings, names: CommonNames, *, watched: bool) -> dict[_Key, Side]:
-    def key_of(code: FunctionPart) -> _Key:
-        """Across builds, a nameless function is known by its caller."""
-        name = names.name(code.function)
-        if name == NAMELESS and (caller := findings.caller_of(code)):
-            name += f" under {caller.name}"
-        return _Key(names.file(code.function), name)
-
-    main = findings.main
-    shares: dict[_Key, dict[CodeClass, float]] = {}
-    parts = regroup(((key_of(code), code.code_class), a) for code, a in main.functions.items())
-    for (key, code_class), amount in parts.items():
-        shares.setdefault(key, {})[code_class] = main.share(amount)
-    rates: dict[_Key, float] = {}
-    for code, row in findings.bursts.functions if findings.bursts and watched else ():
-        rates[key_of(code)] = rates.get(key_of(code), 0) + row.per_second
-    return {
-        key: Side(shares.get(key, {}), rates.get(key, 0.0) if watched else None)
-        for key in (*shares, *rates)
-    }
-
-
-def _distance(change: FunctionChange) -> float:
-    old, new = change.old.shares, change.new.shares
-    return sum(abs(new.get(name, 0) - old.get(name, 0)) for name in {**old, **new})
-
-
-def _differ(old: Breakdown, was: float, new: Breakdown, now: float) -> bool:
-    first, second = old.classes.whole.samples, new.classes.whole.samples
-    pooled = min(1.0, (was * first + now * second) / (first + second))
-    error = math.sqrt(pooled * (1 - pooled) * (1 / first + 1 / second))
-    return abs(now - was) > max(_SMALLEST_CHANGE, _STANDARD_ERRORS * error)
-
-
-def _rate_changed(old: Side, new: Side) -> bool:
-    low, high = sorted((old.per_second or 0, new.per_second or 0))
-    return high > max(_LOWEST_RATE, _RATE_FACTOR * low)
-
-
-def _conclusion(old: Findings, new: Findings, exposed: float | None) -> str:
-    moves = []
-    for name in WIDE_CLASSES:
-        was, now = old.main.classes.share(name), new.main.classes.share(name)
-        if _differ(old.main, was, new.main, now):
-            verb = "rose" if now > was else "fell"
-            moves.append(f"{name} code {verb} from {percent(was)} to {percent(now)}")
-    if moves:
-        sentences = [f"Against the baseline, {' and '.join(moves)} of the {new.whole}."]
-    else:
+    @property
+    def conclusion(self) -> str:
+        old, new, moves = self.old, self._new, []
+        for name in WIDE_CLASSES:
+            was, now = old.main.classes.share(name), new.main.classes.share(name)
+            if self._differ(was, now):
+                verb = "rose" if now > was else "fell"
+                moves.append(f"{name} code {verb} from {percent(was)} to {percent(now)}")
         then, since = (percent(each.main.classes.share(*WIDE_CLASSES)) for each in (old, new))
         sentences = [
-            f"Against the baseline, wide code's share of the {new.whole} did not clearly change: "
-            f"{then} then, and {since} now."
+            f"Against the baseline, {' and '.join(moves)} of the {new.whole}."
+            if moves
+            else f"Against the baseline, wide code's share of the {new.whole} did not clearly "
+            f"change: {then} then, and {since} now."
         ]
-    if exposed is not None and new.bursts:
-        since = percent(new.bursts.exposure.after_any)
-        sentences.append(f"The exposed share was {percent(exposed)}, and is {since}.")
-    elif old.bursts or new.bursts:
-        sentences.append("Only one of the two was watched for bursts.")
-    if old.user_only != new.user_only:
-        sentences.append("Only one of the two sampled the kernel, which shifts all its shares.")
-    sentences += (f"In the baseline: {sentence}" for sentence in old.caveats.sentences)
-    return " ".join(sentences)
+        if self.exposed is not None and new.bursts:
+            since = percent(new.bursts.exposure.after_any)
+            sentences.append(f"The exposed share was {percent(self.exposed)}, and is {since}.")
+        elif old.bursts or new.bursts:
+            sentences.append("Only one of the two was watched for bursts.")
+        if old.user_only != new.user_only:
+            sentences.append("Only one of the two sampled the kernel, which shifts all its shares.")
+        sentences += (f"In the baseline: {sentence}" for sentence in old.caveats.sentences)
+        return " ".join(sentences)
+
+    def _sides(self, findings: Findings, names: CommonNames) -> dict[tuple[str, str], Side]:
+        def key_of(code: FunctionPart) -> tuple[str, str]:
+            """Across builds, a nameless function is known by its caller."""
+            name = names.name(code.function)
+            if name == NAMELESS and (caller := findings.caller_of(code)):
+                name += f" under {caller.name}"
+            return names.file(code.function), name
+
+        rate = None if self.exposed is None else 0.0
+        sides: dict[tuple[str, str], Side] = defaultdict(lambda: Side({}, rate))
+        main = findings.main
+        parts = regroup(((key_of(code), code.code_class), a) for code, a in main.functions.items())
+        for (key, code_class), amount in parts.items():
+            sides[key].shares[code_class] = main.share(amount)
+        for code, row in findings.bursts.functions if findings.bursts and rate == 0 else ():
+            shares, so_far = sides[key_of(code)]
+            sides[key_of(code)] = Side(shares, (so_far or 0) + row.per_second)
+        return sides
+
+    def _is_clear(self, old: Side, new: Side) -> bool:
+        low, high = sorted((old.per_second or 0, new.per_second or 0))
+        pairs = ((old.shares.get(c, 0), new.shares.get(c, 0)) for c in old.shares | new.shares)
+        return high > max(_LOWEST_RATE, _RATE_FACTOR * low) or any(starmap(self._differ, pairs))
+
+    def _differ(self, was: float, now: float) -> bool:
+        first, second = (each.main.classes.whole.samples for each in (self.old, self._new))
+        pooled = min(1.0, (was * first + now * second) / (first + second))
+        error = math.sqrt(pooled * (1 - pooled) * (1 / first + 1 / second))
+        return abs(now - was) > max(_SMALLEST_CHANGE, _STANDARD_ERRORS * error)
+
+
+def _rank(change: FunctionChange) -> tuple[bool, bool, float]:
+    """Clear changes come first, wide code before scalar, and then the largest."""
+    old, new = change.old.shares, change.new.shares
+    is_wide = change.old.per_second or change.new.per_second or {*old, *new} & {*WIDE_CLASSES}
+    distance = sum(abs(new.get(name, 0) - old.get(name, 0)) for name in old | new)
+    return not change.is_clear, not is_wide, -distance

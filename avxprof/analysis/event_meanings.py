@@ -4,23 +4,14 @@ from collections.abc import Mapping
 
 from avxkit.console.errors import AvxkitError
 from avxkit.host.frequencies import RECOVERY_SECONDS
-from avxprof.analysis.amounts import Amount, tally, total
-from avxprof.profile.model import (
-    WIDE_CLASSES,
-    CodeClass,
-    Function,
-    Profile,
-    Samples,
-    Stack,
-    exposure_at,
-)
+from avxprof.analysis.amounts import Amount, total, weighed
+from avxprof.profile.model import WIDE_CLASSES, Profile, Samples, Stack, exposure_at
 
 LEVELS = ("lvl0", "lvl1", "lvl2")
 LOWERED_LEVELS = ("lvl2", "lvl1")
 SLOWDOWNS = ("throttle", *LOWERED_LEVELS)
-LICENSE_EVENTS = (*SLOWDOWNS, "lvl0")
 BURSTS = "bursts"
-NOT_OUR_RECORDING = "that takes `avxprof record`, and perf or an older avxprof made this recording"
+_NOT_OUR_RECORDING = "that takes `avxprof record`, and perf or an older avxprof made this recording"
 CAUSE_NAMES = {
     "kernel": "kernel code",
     "jit": "JIT code",
@@ -32,18 +23,6 @@ NOTABLE_SHARE = 0.01
 _FEWEST_SAMPLES, _SHARE_NEEDING_NO_COUNT = 10, 0.1
 
 _HIGHEST_LICENSE = {"zmm": 2, "ymm": 1}
-_MEANINGS = {
-    "throttle": "Cycles throttled while the license changes",
-    "lvl2": "Cycles at license 2",
-    "lvl1": "Cycles at license 1",
-    "lvl0": "Cycles at license 0",
-    "time": "Time",
-    BURSTS: "Bursts",
-}
-
-
-def meaning(event: str) -> str:
-    return _MEANINGS.get(event, f"Samples of {event}")
 
 
 def whole_of(event: str, *, user_only: bool) -> str:
@@ -80,19 +59,14 @@ def main_event(profile: Profile) -> str:
 
 
 def why_no_bursts(profile: Profile) -> str:
-    return profile.bursts_obstacle or NOT_OUR_RECORDING
-
-
-def highest_license(function: Function, code_class: CodeClass) -> int:
-    """The highest license that this part of a function can ask of a Skylake-SP."""
-    return min(function.license, _HIGHEST_LICENSE.get(code_class, 0))
+    return profile.bursts_obstacle or _NOT_OUR_RECORDING
 
 
 def license_of(stack: Stack) -> int:
-    """That of the sampled block, or of its function where the block is not known."""
+    """The most that the sampled block, or else its function, can ask of a Skylake-SP."""
     if stack.block:
         return stack.block.license
-    return highest_license(stack.frames[0].function, stack.code_class)
+    return min(stack.frames[0].function.license, _HIGHEST_LICENSE.get(stack.code_class, 0))
 
 
 def is_notable(part: Amount, whole: Amount) -> bool:
@@ -104,8 +78,7 @@ def is_notable(part: Amount, whole: Amount) -> bool:
 def _only_bursts_show_it(profile: Profile) -> bool:
     if not profile.bursts or not len(profile.bursts.samples.weights):
         return False
-    time = profile.events["time"]
-    stacks = [(profile.stacks[i], a) for i, a in tally(time.stacks, time.weights).items()]
+    stacks = weighed(profile, profile.events["time"])
     whole = total(amount for _, amount in stacks)
     if is_notable(total(amount for stack, amount in stacks if license_of(stack)), whole):
         return False

@@ -1,45 +1,24 @@
 """What the events say together: culprits, victims, bursts and wide code that never ran."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from avxkit.host.frequencies import RECOVERY_SECONDS, Frequencies
 from avxkit.host.machine import Host
 from avxkit.host.slowdown import Slowdown, slowdown_of
-from avxprof.analysis.amounts import NOTHING, Amount, regroup, total
-from avxprof.analysis.breakdown import Breakdown, Caller, CpuKey, FunctionPart, break_down
-from avxprof.analysis.caveats import Caveats, caveats_of
-from avxprof.analysis.event_meanings import (
-    LEVELS,
-    LOWERED_LEVELS,
-    NOTABLE_SHARE,
-    SLOWDOWNS,
-    events_and_bursts,
-    is_notable,
-    license_of,
-    main_event,
-    whole_of,
-    why_no_bursts,
-)
+from avxprof.analysis import event_meanings as meanings
+from avxprof.analysis.amounts import Amount, regroup, total
+from avxprof.analysis.breakdown import Breakdown, Caller, FunctionPart, Sampled
+from avxprof.analysis.caveats import caveats_of
+from avxprof.analysis.event_meanings import LEVELS, LOWERED_LEVELS, NOTABLE_SHARE
 from avxprof.analysis.exposure import exposure_of
-from avxprof.analysis.fleet import HostSummary, fleet_of
-from avxprof.analysis.live_clock import LiveClock, live_clock
-from avxprof.analysis.whereabouts import Whereabouts
-from avxprof.profile.model import (
-    WIDE_CLASSES,
-    BurstFunction,
-    Bursts,
-    Exposure,
-    Function,
-    Profile,
-    Source,
-)
+from avxprof.analysis.fleet import fleet_of
+from avxprof.analysis.live_clock import live_clock
+from avxprof.profile.model import WIDE_CLASSES, BurstFunction, Bursts, Exposure, Function, Profile
 
 _NEXT_TO_ALL = 0.9
 
 
-@dataclass(frozen=True)
-class BurstFindings:
+class BurstFindings(NamedTuple):
     recorded: Bursts
     exposure: Exposure
     """At this host's recovery time."""
@@ -67,151 +46,85 @@ class BurstFindings:
         ]
 
 
-@dataclass(frozen=True)
 class Findings:
-    source: Source
-    caveats: Caveats
-    seconds: float
-    user_only: bool
-    hosts: Sequence[Host]
-    events: Mapping[str, Breakdown]
-    main_event: str
-    slowdowns: Sequence[str]
-    """Those of throttle, lvl2 and lvl1 that have samples."""
-    culprits: Mapping[FunctionPart, Amount]
-    """Wide code, by its weight under the slowdowns or, with none, under the main event."""
-    victims: Mapping[FunctionPart, Amount]
-    """Scalar code, by its cycles at a lowered license."""
-    never_sampled: Sequence[Function]
-    host: Host
-    """Of the hosts that ran code which can lower a license, the one that loses most by it."""
-    slowdown: Slowdown | None
-    """That host's, if it is known."""
-    bursts: BurstFindings | None
-    why_no_bursts: str
-    clock: LiveClock | None
-    fleet: Sequence[HostSummary]
-
-    @property
-    def main(self) -> Breakdown:
-        return self.events[self.main_event]
-
-    @property
-    def whole(self) -> str:
+    def __init__(self, profile: Profile, ghz: Frequencies | None = None) -> None:
+        """`ghz` replaces what is known of the recorded host's frequencies."""
+        self.source, self.seconds, self.user_only = (
+            profile.source,
+            profile.seconds,
+            profile.user_only,
+        )
+        self.caveats, self.why_no_bursts = caveats_of(profile), meanings.why_no_bursts(profile)
+        self.main_event = meanings.main_event(profile)
+        self.events = {name: Breakdown(profile, some) for name, some in profile.events.items()}
+        self.main = self.events[self.main_event]
+        self.whole = meanings.whole_of(self.main_event, user_only=profile.user_only)
         """What the main event's shares are shares of, such as "CPU time"."""
-        return whole_of(self.main_event, user_only=self.user_only)
+        self.cycles = self.weight_of(*LEVELS) if self.events.keys() >= set(LEVELS) else None
+        self.costly = total(amount for level, amount in self.main.licenses.items() if level)
+        """The main event's samples in code that can lower a license."""
+        self.slowdowns = [name for name in meanings.SLOWDOWNS if self.weight_of(name).samples]
+        self.culprits = self._functions(self.slowdowns or [self.main_event], *WIDE_CLASSES)
+        self.victims = self._functions([e for e in self.slowdowns if e in LOWERED_LEVELS], "scalar")
+        self.never_sampled = _never_sampled(profile)
+        self.host, known = _worst_host(profile)
+        recovery = known.recovery_seconds if known else RECOVERY_SECONDS
+        self.slowdown = Slowdown("given", ghz, recovery) if ghz else known
+        self.clock = live_clock(profile.clock, recovery) if profile.clock else None
+        self.fleet = fleet_of(profile, self.main)
+        self.bursts: BurstFindings | None = None
+        if bursts := profile.bursts:
+            exposure = exposure_of(profile, bursts, recovery * 1e6)
+            self.bursts = BurstFindings(bursts, *exposure, Breakdown(profile, bursts.samples))
 
     def weight_of(self, *events: str) -> Amount:
         return total(self.events[e].classes.whole for e in events if e in self.events)
 
-    @property
-    def cycles(self) -> Amount | None:
-        """All cycles, if every level was recorded."""
-        return self.weight_of(*LEVELS) if self.events.keys() >= set(LEVELS) else None
-
-    @property
-    def costly(self) -> Amount:
-        """The main event's samples in code that can lower a license."""
-        return total(amount for level, amount in self.main.licenses.items() if level)
-
-    def lowered_share(self, cpu: CpuKey) -> float:
+    def lowered_share(self, cpu: tuple[str, int]) -> float:
         """Of one CPU's cycles, if every level was recorded."""
-        cycles = {
-            level: self.events[level].cpus[cpu].whole
-            for level in LEVELS
-            if cpu in self.events[level].cpus
-        }
+        cycles = {e: self.events[e].cpus[cpu].whole for e in LEVELS if cpu in self.events[e].cpus}
         lowered = total(cycles[level] for level in LOWERED_LEVELS if level in cycles)
         return lowered.share_of(total(cycles.values()))
 
+    def sampled(self, code: FunctionPart) -> list[Sampled]:
+        """In each event. The main one comes first, since only the timer knows a sample's block."""
+        events = self.main, *self.events.values(), self.bursts and self.bursts.breakdown
+        return [event.sampled[code] for event in events if event and code in event.sampled]
+
     def caller_of(self, code: FunctionPart) -> Caller | None:
-        callers = (event.callers[code] for event in self._breakdowns if code in event.callers)
+        callers = (each.caller for each in self.sampled(code) if each.caller)
         return min(callers, key=lambda caller: caller.uncertain, default=None)
-
-    def license_of(self, code: FunctionPart) -> int:
-        """By the timer's samples where there are some, since only they know their block."""
-        return next(e.license_of[code] for e in self._breakdowns if code in e.license_of)
-
-    def whereabouts_of(self, code: FunctionPart) -> Whereabouts | None:
-        """By the event that has the most samples of it."""
-        found = (event.whereabouts[code] for event in self._breakdowns if code in event.whereabouts)
-        return max(found, key=lambda whereabouts: whereabouts.whole.samples, default=None)
 
     def suspects(self) -> dict[FunctionPart, float]:
         """The code that can lower a license and runs enough to matter, the likeliest first.
 
         Each has its share of such code's samples or of the bursts, whichever is larger.
         """
-        costly = {code: a for code, a in self.culprits.items() if self.license_of(code)}
+        costly = {code: a for code, a in self.culprits.items() if self.sampled(code)[0].license}
         sampled = total(costly.values())
         shares = {}
-        if self.slowdowns or is_notable(self.costly, self.main.classes.whole):
+        if self.slowdowns or meanings.is_notable(self.costly, self.main.classes.whole):
             shares = {code: amount.share_of(sampled) for code, amount in costly.items()}
         if self.bursts and self.bursts.exposure.after_any >= NOTABLE_SHARE:
             entries = sum(row.count for row in self.bursts.recorded.functions) or 1
             for code, row in self.bursts.functions:
                 shares[code] = max(shares.get(code, 0), row.count / entries)
         # Code that also takes time comes before a short helper that is merely entered more often.
-        order = {
-            c: share + self.main.share(self.main.functions.get(c, NOTHING))
-            for c, share in shares.items()
-        }
-        return dict(sorted(shares.items(), key=lambda item: -order[item[0]]))
+        return dict(sorted(shares.items(), key=lambda item: -item[1] - self.main.share_in(item[0])))
 
-    @property
-    def _breakdowns(self) -> list[Breakdown]:
-        return [self.main, *self.events.values(), *([self.bursts.breakdown] if self.bursts else [])]
-
-
-def findings_of(profile: Profile, ghz: Frequencies | None = None) -> Findings:
-    """`ghz` replaces what is known of the recorded host's frequencies."""
-    main = main_event(profile)
-    events = {name: break_down(profile, samples) for name, samples in profile.events.items()}
-    slowdowns = [name for name in SLOWDOWNS if name in events and events[name].functions]
-    blamed = _functions(events[name] for name in slowdowns or [main])
-    lowered = _functions(events[name] for name in slowdowns if name in LOWERED_LEVELS)
-    host, slowdown = _worst_host(profile)
-    recovery = slowdown.recovery_seconds if slowdown else RECOVERY_SECONDS
-    return Findings(
-        source=profile.source,
-        caveats=caveats_of(profile),
-        seconds=profile.seconds,
-        user_only=profile.user_only,
-        hosts=list(dict.fromkeys(process.host for process in profile.processes)),
-        events=events,
-        main_event=main,
-        slowdowns=slowdowns,
-        culprits={code: amount for code, amount in blamed.items() if code.is_wide},
-        victims={code: amount for code, amount in lowered.items() if code.code_class == "scalar"},
-        never_sampled=_never_sampled(profile),
-        host=host,
-        slowdown=Slowdown("given", ghz, recovery) if ghz else slowdown,
-        bursts=_bursts(profile, recovery),
-        why_no_bursts=why_no_bursts(profile),
-        clock=live_clock(profile.clock, recovery) if profile.clock else None,
-        fleet=fleet_of(profile, events[main]),
-    )
-
-
-def _functions(events: Iterable[Breakdown]) -> dict[FunctionPart, Amount]:
-    return regroup(item for event in events for item in event.functions.items())
-
-
-def _bursts(profile: Profile, recovery_seconds: float) -> BurstFindings | None:
-    if not (bursts := profile.bursts):
-        return None
-    exposure = exposure_of(profile, bursts, recovery_seconds * 1e6)
-    return BurstFindings(bursts, *exposure, break_down(profile, bursts.samples))
+    def _functions(self, events: list[str], *classes: str) -> dict[FunctionPart, Amount]:
+        rows = (row for name in events for row in self.events[name].functions.items())
+        return regroup((code, amount) for code, amount in rows if code.code_class in classes)
 
 
 def _worst_host(profile: Profile) -> tuple[Host, Slowdown | None]:
+    """Of the hosts that ran code which can lower a license, the one that loses most by it."""
     hosts = dict.fromkeys(process.host for process in profile.processes)
     if len(hosts) > 1:
-        costly = [license_of(stack) for stack in profile.stacks]
-        events = events_and_bursts(profile).values()
-        threads = {
-            p for e in events for s, p in zip(e.stacks, e.processes, strict=True) if costly[s]
-        }
+        costly = list(map(meanings.license_of, profile.stacks))
+        events = meanings.events_and_bursts(profile).values()
+        rows = (row for e in events for row in zip(e.stacks, e.processes, strict=True))
+        threads = {thread for stack, thread in rows if costly[stack]}
         hosts = dict.fromkeys(profile.processes[p].host for p in sorted(threads)) or hosts
     return max(
         ((host, slowdown_of(host, profile.slowdowns.get(host.name))) for host in hosts),
@@ -222,12 +135,8 @@ def _worst_host(profile: Profile) -> tuple[Host, Slowdown | None]:
 
 def _never_sampled(profile: Profile) -> list[Function]:
     """A function that was only ever a caller still ran. The highest licenses come first."""
-    seen = {
-        frame.function
-        for stack in profile.stacks
-        for frame in stack.frames
-        if frame.function.code_class in WIDE_CLASSES
-    }
+    functions = (frame.function for stack in profile.stacks for frame in stack.frames)
+    seen = {function for function in functions if function.code_class in WIDE_CLASSES}
     seen.update(row.function for row in (profile.bursts.functions if profile.bursts else ()))
     unseen = (function for function in profile.wide_functions if function not in seen)
     return sorted(unseen, key=lambda function: (-function.license, function.symbol is None))

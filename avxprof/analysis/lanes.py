@@ -2,158 +2,85 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from statistics import median
 
-from avxkit.console.errors import AvxkitError
-from avxprof.analysis.caveats import Caveats, caveats_of
-from avxprof.analysis.event_meanings import LEVELS, LICENSE_EVENTS, license_of, main_event
-from avxprof.profile.model import WIDE_CLASSES, Profile, Samples, Stack
+from avxprof.analysis.amounts import grouped
+from avxprof.analysis.caveats import caveats_of
+from avxprof.analysis.event_meanings import LEVELS, license_of, main_event
+from avxprof.analysis.selection import time_spans
+from avxprof.profile.model import WIDE_CLASSES, Profile
 
 _MOST_COLUMNS = 480
 # With fewer, a busy CPU would show gaps between its samples.
 _SAMPLES_PER_COLUMN = 2
 
-HostCpu = tuple[str, int]
-"""A host's name and a CPU."""
-Band = Mapping[int, Mapping[str, int]]
+Band = defaultdict[int, Counter[str]]
 """For each column that has samples, their weight by category."""
 
 
-@dataclass(frozen=True)
 class Lane:
-    host: str
-    cpu: int
-    classes: Band
-    licenses: Band
-    """By lvl0, lvl1 and lvl2."""
-    throttling: Band
-    wide_share: float
-    ghz: Mapping[int, float]
-    """The median frequency in each column that `record --clock` has readings in."""
+    def __init__(self) -> None:
+        self.bands: dict[str, Band] = defaultdict(lambda: defaultdict(Counter))
+        """Those of class, license and throttle."""
+        self.ghz: dict[int, float] = {}
+        """The median frequency in each column that `record --clock` has readings in."""
+
+    @property
+    def wide_share(self) -> float:
+        weights = sum(self.bands["class"].values(), Counter[str]())
+        return sum(weights[name] for name in WIDE_CLASSES) / (weights.total() or 1)
 
 
-@dataclass(frozen=True)
 class Timeline:
-    event: str
-    seconds: float
-    columns: int
-    lanes: Sequence[Lane]
-    licenses_counted: bool
-    """If not, a lane's licenses are the most that the sampled code can ask for."""
-    caveats: Caveats
-    bursts_per_second: float
+    def __init__(self, profile: Profile) -> None:
+        self._profile, self._spans = profile, time_spans(profile)
+        self._span = max(map(len, self._spans.values()))
+        self.event, self.seconds = main_event(profile), self._span / 1e9
+        self.caveats = caveats_of(profile)
+        self.bursts_per_second = profile.bursts.per_second if profile.bursts else 0
+        busiest = max(Counter(self._places(self.event)).values())
+        self.columns = max(1, min(_MOST_COLUMNS, busiest // _SAMPLES_PER_COLUMN))
+        self.lanes: dict[tuple[str, int], Lane] = defaultdict(Lane)
+        """By a host's name and a CPU."""
+        stacks = profile.stacks
+        self._add("class", self.event, ["xmm" if s.is_packed else s.code_class for s in stacks])
+        for name in profile.events.keys() & {*LEVELS, "throttle"}:
+            self._add("license" if name in LEVELS else name, name, [name] * len(stacks))
+        self.licenses_counted = any(level in profile.events for level in LEVELS)
+        """If not, a lane's licenses are the most that the sampled code can ask for."""
+        if not self.licenses_counted:
+            asked = [LEVELS[license_of(s)] * (s.code_class != "unscanned") for s in stacks]
+            self._add("license", self.event, [level or "unscanned" for level in asked])
+        # Only the profile of a single recording, and so of one host, has a clock.
+        if clock := profile.clock:
+            host = next(iter(self._spans))
+            cells = (
+                (c, self._column(host, t)) for c, t in zip(clock.cpus, clock.times, strict=True)
+            )
+            for (cpu, column), ghz in sorted(grouped(zip(cells, clock.ghz, strict=True)).items()):
+                if (host, cpu) in self.lanes and 0 <= column < self.columns:
+                    self.lanes[host, cpu].ghz[column] = median(ghz)
 
     @property
     def ghz_range(self) -> tuple[float, float] | None:
         """One scale for all lanes. It spans a tenth or more, so that noise does not fill it."""
-        readings = sorted(ghz for lane in self.lanes for ghz in lane.ghz.values())
-        if not readings:
+        if not (readings := sorted(g for lane in self.lanes.values() for g in lane.ghz.values())):
             return None
         stray = len(readings) // 100
         low, high = readings[stray], readings[-1 - stray]
         return math.floor(10 * min(low, 0.9 * high)) / 10, math.ceil(10 * high + 0.1) / 10
 
+    def _add(self, band: str, event: str, category_of_stack: Sequence[str]) -> None:
+        samples = self._profile.events[event]
+        rows = zip(self._places(event), samples.times, samples.stacks, samples.weights, strict=True)
+        for place, time, stack, weight in rows:
+            cell = self.lanes[place].bands[band][self._column(place[0], time)]
+            cell[category_of_stack[stack]] += weight
 
-def timeline(profile: Profile) -> Timeline:
-    event = main_event(profile)
-    grid = _Grid(profile, event)
-    classes = grid.bands({event: ["xmm" if s.is_packed else s.code_class for s in profile.stacks]})
-    counted = any(level in profile.events for level in LEVELS)
-    if counted:
-        licenses = grid.bands_by_event(LEVELS)
-    else:
-        licenses = grid.bands({event: [_level_asked(stack) for stack in profile.stacks]})
-    throttling = grid.bands_by_event(["throttle"])
-    ghz = grid.frequencies()
-    lanes = [
-        Lane(
-            *place,
-            classes[place],
-            licenses[place],
-            throttling[place],
-            _wide(classes[place]),
-            ghz.get(place, {}),
-        )
-        for place in sorted({*classes, *licenses, *throttling})
-    ]
-    bursts = profile.bursts.per_second if profile.bursts else 0
-    caveats = caveats_of(profile)
-    return Timeline(event, grid.span / 1e9, grid.columns, lanes, counted, caveats, bursts)
+    def _column(self, host: str, time: int) -> int:
+        return (time - self._spans[host].start) * self.columns // self._span
 
-
-def time_spans(profile: Profile) -> dict[str, range]:
-    """By host, in nanoseconds. Hosts share no clock, so each starts at its own first sample."""
-    hosts = [process.host.name for process in profile.processes]
-    times = defaultdict(list)
-    for name in {main_event(profile), *LICENSE_EVENTS} & profile.events.keys():
-        samples = profile.events[name]
-        for process, time in zip(samples.processes, samples.times, strict=True):
-            times[hosts[process]].append(time)
-    if not all(map(all, times.values())):
-        raise AvxkitError(
-            "some samples have no timestamp, so they cannot go on a timeline. Record with "
-            "`avxprof record`, or keep the time field in `perf script` text."
-        )
-    return {host: range(min(some), max(some) + 1) for host, some in times.items()}
-
-
-class _Grid:
-    """Places samples in columns."""
-
-    def __init__(self, profile: Profile, main: str) -> None:
-        self._profile = profile
-        self._hosts = [process.host.name for process in profile.processes]
-        spans = time_spans(profile)
-        self._starts = {host: span.start for host, span in spans.items()}
-        self.span = max(map(len, spans.values()))
-        busiest = max(Counter(self._places(profile.events[main])).values())
-        self.columns = max(1, min(_MOST_COLUMNS, busiest // _SAMPLES_PER_COLUMN))
-
-    def bands(self, categories: Mapping[str, Sequence[str]]) -> defaultdict[HostCpu, Band]:
-        """`categories` gives, for each event to include, the category of every stack."""
-        bands: defaultdict[HostCpu, defaultdict[int, Counter[str]]]
-        bands = defaultdict(lambda: defaultdict(Counter))
-        for event, category in categories.items():
-            samples = self._profile.events[event]
-            for place, time, stack, weight in zip(
-                self._places(samples), samples.times, samples.stacks, samples.weights, strict=True
-            ):
-                column = (time - self._starts[place[0]]) * self.columns // self.span
-                bands[place][column][category[stack]] += weight
-        return defaultdict(dict, bands)
-
-    def bands_by_event(self, events: Iterable[str]) -> defaultdict[HostCpu, Band]:
-        stacks = len(self._profile.stacks)
-        return self.bands({e: [e] * stacks for e in events if e in self._profile.events})
-
-    def frequencies(self) -> dict[HostCpu, dict[int, float]]:
-        """Only the profile of a single recording, and so of one host, has a clock."""
-        if not (clock := self._profile.clock):
-            return {}
-        host, start = next(iter(self._starts.items()))
-        readings: defaultdict[int, defaultdict[int, list[float]]]
-        readings = defaultdict(lambda: defaultdict(list))
-        for cpu, time, ghz in zip(clock.cpus, clock.times, clock.ghz, strict=True):
-            if 0 <= time - start < self.span:
-                readings[cpu][(time - start) * self.columns // self.span].append(ghz)
-        return {
-            (host, cpu): {column: median(values) for column, values in sorted(columns.items())}
-            for cpu, columns in readings.items()
-        }
-
-    def _places(self, samples: Samples) -> Iterable[HostCpu]:
-        return zip(map(self._hosts.__getitem__, samples.processes), samples.cpus, strict=True)
-
-
-def _level_asked(stack: Stack) -> str:
-    if stack.code_class == "unscanned":
-        return "unscanned"
-    return LEVELS[license_of(stack)]
-
-
-def _wide(classes: Band) -> float:
-    whole = sum(sum(column.values()) for column in classes.values())
-    wide = sum(column.get(name, 0) for column in classes.values() for name in WIDE_CLASSES)
-    return wide / whole if whole else 0.0
+    def _places(self, event: str) -> Iterable[tuple[str, int]]:
+        hosts, samples = [p.host.name for p in self._profile.processes], self._profile.events[event]
+        return zip(map(hosts.__getitem__, samples.processes), samples.cpus, strict=True)

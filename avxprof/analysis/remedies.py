@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from avxprof.analysis.findings import Findings
 from avxprof.analysis.switches import PACKAGED, Switch, SwitchFinder
@@ -12,8 +12,7 @@ from avxprof.profile.model import Profile
 _LEAST_SHARE = 0.05
 
 
-@dataclass(frozen=True)
-class Remedy:
+class Remedy(NamedTuple):
     action: str
     """To type as it stands."""
     effect: str

@@ -1,16 +1,14 @@
 """All that `avxprof report` prints: the verdict, a few sentences of evidence, and remedies."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from avxkit.console.units import counted, percent
 from avxkit.host.frequencies import Frequencies
-from avxkit.host.slowdown import SKYLAKE_SP
 from avxprof.analysis.amounts import regroup, total
-from avxprof.analysis.breakdown import FunctionPart
-from avxprof.analysis.changes import Changes, changes_between
+from avxprof.analysis.changes import Changes
 from avxprof.analysis.event_meanings import CAUSE_NAMES, LOWERED_LEVELS, NOTABLE_SHARE
-from avxprof.analysis.findings import Findings, findings_of
+from avxprof.analysis.findings import Findings
 from avxprof.analysis.missed import Missed, missed_in
 from avxprof.analysis.remedies import Remedy, fitting_switches, remedies
 from avxprof.analysis.selection import Selection
@@ -27,8 +25,7 @@ _MOST_HOSTS_NAMED = 5
 _RULE_OF_THREE = 3
 
 
-@dataclass(frozen=True)
-class Report:
+class Report(NamedTuple):
     verdict: Verdict
     evidence: str
     scope: str
@@ -39,8 +36,6 @@ class Report:
     """Empty unless the verdict makes them advisable."""
     switches: Sequence[Switch]
     """Those that fit the suspects, advisable or not."""
-    skylake_loss: float | None
-    """What the same bursts would cost with a Skylake-SP's published drop."""
     notes: Sequence[str]
     """What was not seen, and how to see it."""
     findings: Findings
@@ -58,201 +53,141 @@ def report_on(
     selection: Selection | None = None,
 ) -> Report:
     """`ghz` replaces what is known of the recorded host's frequencies."""
-    findings = findings_of(profile, ghz)
+    findings = Findings(profile, ghz)
     verdict, switches = verdict_from(findings), fitting_switches(profile, findings)
     advice = remedies(switches, findings) if verdict.advisable else []
     scope = ""
     if selection:
         whole, profile = findings.main.classes.whole, selection.of(profile)
-        baseline, findings = baseline and selection.of(baseline), findings_of(profile, ghz)
+        baseline, findings = baseline and selection.of(baseline), Findings(profile, ghz)
         scope = (
             f"Shares are of {selection}: {percent(findings.main.classes.whole.share_of(whole))} of "
             "the recording. The verdict and the bursts are of all of it."
         )
+    shares = _licenses(findings) if findings.slowdowns else _widths(findings)
     return Report(
         verdict=verdict,
-        evidence=_evidence(findings, verdict),
+        evidence=" ".join((*shares, *_suspect(findings, verdict), *_remarks(findings, verdict))),
         scope=scope,
         missed=missed_in(profile),
         remedies=advice,
         switches=switches,
-        skylake_loss=findings.bursts.loss_on(SKYLAKE_SP) if findings.bursts else None,
-        notes=[*_why_unscanned(findings), *_python_frames(profile), *findings.caveats.notes],
+        notes=[*_notes(findings, profile), *findings.caveats.notes],
         findings=findings,
-        changes=changes_between(baseline, profile, findings) if baseline else None,
+        changes=Changes(baseline, profile, findings) if baseline else None,
     )
 
 
-def _evidence(findings: Findings, verdict: Verdict) -> str:
-    if findings.slowdowns:
-        sentences = [_licenses(findings), _throttling(findings)]
-    else:
-        sentences = [_wide_share(findings), _packed_share(findings), _unscanned(findings)]
-    sentences += [
-        _main_suspect(findings, verdict),
-        _sparse(findings),
-        _clock(findings, verdict),
-        _spinning(findings),
-        _odd_hosts(findings),
-    ]
-    return " ".join(filter(None, sentences))
-
-
-def _wide_share(findings: Findings) -> str:
-    split = findings.main.classes
+def _widths(findings: Findings) -> Iterator[str]:
+    main, split, whole = findings.main, findings.main.classes, findings.whole
     if split.amount(*WIDE_CLASSES).samples:
-        return (
-            f"Wide code took {percent(split.share(*WIDE_CLASSES))} of the {findings.whole}: "
+        yield (
+            f"Wide code took {percent(split.share(*WIDE_CLASSES))} of the {whole}: "
             f"{percent(split.share('zmm'))} in zmm code and {percent(split.share('ymm'))} in ymm."
         )
-    if not (samples := split.amount("scalar").samples):
-        return ""
-    judged = split.share("scalar") * (1 - (findings.caveats.unseen or 0))
-    return (
-        f"No sample landed in wide code, in the {percent(judged)} of the {findings.whole} that was "
-        f"judged; {counted(samples, 'sample')} could miss a share of up to "
-        f"{percent(min(1, _RULE_OF_THREE / samples))}."
-    )
+    elif samples := split.amount("scalar").samples:
+        judged = split.share("scalar") * (1 - (findings.caveats.unseen or 0))
+        yield (
+            f"No sample landed in wide code, in the {percent(judged)} of the {whole} that was "
+            f"judged; {counted(samples, 'sample')} could miss a share of up to "
+            f"{percent(min(1, _RULE_OF_THREE / samples))}."
+        )
+    if main.xmm_share:
+        yield f"Packed 128-bit code took {percent(main.xmm_share)}."
+    if (share := split.share("unscanned")) >= _NOTABLE_UNSCANNED:
+        causes = (
+            f"{percent(main.share(amount))} " * (len(main.unscanned) > 1) + CAUSE_NAMES[cause]
+            for cause, amount in main.unscanned.items()
+        )
+        yield (
+            f"{percent(share)} of the {whole} went to unscanned code, which may or may not be "
+            f"wide: {', '.join(causes)}."
+        )
 
 
-def _packed_share(findings: Findings) -> str:
-    share = findings.main.xmm_share
-    return f"Packed 128-bit code took {percent(share)}." if share else ""
-
-
-def _unscanned(findings: Findings) -> str:
-    main = findings.main
-    if main.classes.share("unscanned") < _NOTABLE_UNSCANNED:
-        return ""
-    several = len(main.unscanned) > 1
-    causes = (
-        f"{percent(main.share(amount))} " * several + CAUSE_NAMES[cause]
-        for cause, amount in main.unscanned.items()
-    )
-    return (
-        f"{percent(main.classes.share('unscanned'))} of the {findings.whole} went to unscanned "
-        f"code, which may or may not be wide: {', '.join(causes)}."
-    )
-
-
-def _licenses(findings: Findings) -> str:
+def _licenses(findings: Findings) -> Iterator[str]:
     lowered, cycles = findings.weight_of(*LOWERED_LEVELS), findings.cycles
-    if not lowered.samples:
-        return ""
     victims = percent(total(findings.victims.values()).share_of(lowered))
-    if cycles is None:
-        return f"Of the cycles at a lowered license, {victims} were in scalar code, the victims."
-    lvl1, lvl2 = (percent(findings.weight_of(level).share_of(cycles)) for level in ("lvl1", "lvl2"))
-    return (
-        f"{percent(lowered.share_of(cycles))} of the {'user-mode ' * findings.user_only}cycles ran "
-        f"at a lowered license: {lvl1} at license 1 and {lvl2} at license 2. Of those, {victims} "
-        "were in scalar code, the victims."
-    )
+    if lowered.samples and cycles:
+        lvl1, lvl2 = (percent(findings.weight_of(e).share_of(cycles)) for e in ("lvl1", "lvl2"))
+        yield (
+            f"{percent(lowered.share_of(cycles))} of the {'user-mode ' * findings.user_only}cycles "
+            f"ran at a lowered license: {lvl1} at license 1 and {lvl2} at license 2. Of those, "
+            f"{victims} were in scalar code, the victims."
+        )
+    elif lowered.samples:
+        yield f"Of the cycles at a lowered license, {victims} were in scalar code, the victims."
+    if (throttled := findings.weight_of("throttle")).samples:
+        # With branch records, throttle counts phases, not cycles.
+        if cycles and cycles.weight and findings.events["throttle"].unit == "cycles":
+            yield f"The core was throttled for {percent(throttled.share_of(cycles))} of the cycles."
+        else:
+            yield f"The core was throttled in {counted(throttled.samples, 'sample')}."
 
 
-def _throttling(findings: Findings) -> str:
-    throttled, cycles = findings.weight_of("throttle"), findings.cycles
-    if not throttled.samples:
-        return ""
-    # With branch records, throttle counts phases, not cycles.
-    if cycles and cycles.weight and findings.events["throttle"].unit == "cycles":
-        return f"The core was throttled for {percent(throttled.share_of(cycles))} of the cycles."
-    return f"The core was throttled in {counted(throttled.samples, 'sample')}."
-
-
-def _main_suspect(findings: Findings, verdict: Verdict) -> str:
+def _suspect(findings: Findings, verdict: Verdict) -> Iterator[str]:
     if code := next(iter(findings.suspects()), None):
         role = "culprit" if findings.slowdowns else "suspect"
         if verdict.answer == "nothing":
             role = "function that can lower a license"
+        caller = findings.caller_of(code)
+        under = f", {'perhaps ' * caller.uncertain}under {brief(caller.name)}" if caller else ""
         rows = findings.bursts.recorded.functions if findings.bursts else ()
-        rates = (
-            row.per_second for row in rows if row.function == code.function and row.at_least is None
-        )
-        bursts = f", with about {rate:,.0f} bursts a second" if (rate := sum(rates)) >= 1 else ""
-        return f"The main {role} is {_located(findings, code)}{bursts}."
-    if costly := findings.costly.samples:
-        return f"Code that can lower a license had {counted(costly, 'sample')}, too few to blame."
-    if findings.slowdowns:
-        return (
+        rate = sum(r.per_second for r in rows if r.function == code.function and r.at_least is None)
+        bursts = f", with about {rate:,.0f} bursts a second" * (rate >= 1)
+        yield f"The main {role} is {brief(display_name(code.function))}{under}{bursts}."
+    elif costly := findings.costly.samples:
+        yield f"Code that can lower a license had {counted(costly, 'sample')}, too few to blame."
+    elif findings.slowdowns:
+        yield (
             "No scanned code that can lower a license was sampled then. The cause may be unscanned "
             "code, or another process on the same core, which `avxprof record -a` would show."
         )
-    if findings.culprits:
-        return "All that was sampled is light 256-bit code, which lowers no license."
-    return ""
+    elif findings.culprits:
+        yield "All that was sampled is light 256-bit code, which lowers no license."
 
 
-def _located(findings: Findings, code: FunctionPart) -> str:
-    caller = findings.caller_of(code)
-    under = f", {'perhaps ' * caller.uncertain}under {brief(caller.name)}" if caller else ""
-    return brief(display_name(code.function)) + under
-
-
-def _sparse(findings: Findings) -> str:
-    main = findings.main
-    for code, amount in main.functions.items():
-        density = main.density.get(code)
-        if density and density.is_low and main.share(amount) >= _SHARE_WORTH_A_REMARK:
-            return (
+def _remarks(findings: Findings, verdict: Verdict) -> Iterator[str]:
+    main, hosts = findings.main, len(findings.fleet)
+    for code in main.functions:
+        if main.sampled[code].is_sparse and main.share_in(code) >= _SHARE_WORTH_A_REMARK:
+            yield (
                 f"The density of {display_name(code.function)} is low: only "
-                f"{density.share:.0%} of the instructions that ran there are wide, so it is "
-                "mostly scalar work, and not a full SIMD loop."
+                f"{main.sampled[code].density:.0%} of the instructions that ran there are wide, so "
+                "it is mostly scalar work, and not a full SIMD loop."
             )
-    return ""
-
-
-def _clock(findings: Findings, verdict: Verdict) -> str:
-    if not (clock := findings.clock) or (clock.loss and verdict.loss_origin == "clock"):
-        return ""
-    if not (clock.after_wide and clock.otherwise):
-        return f"The cores ran at {clock.overall.median:.2f} GHz at the median."
-    drop = f"a drop of {percent(clock.drop)}" if clock.drop else "no measurable drop"
-    return (
-        f"The cores ran at {clock.after_wide.median:.2f} GHz just after wide code and at "
-        f"{clock.otherwise.median:.2f} GHz otherwise: {drop}."
-    )
-
-
-def _spinning(findings: Findings) -> str:
-    spinning = total(findings.main.spin_loops.values())
-    if not spinning.samples:
-        return ""
-    return f"Spin loops took {percent(findings.main.share(spinning))} of the samples."
-
-
-def _odd_hosts(findings: Findings) -> str:
-    odd = [row for row in findings.fleet if row.oddities]
-    if not odd:
-        return f"None of the {len(findings.fleet)} hosts stands out." * (len(findings.fleet) > 2)
-    named = (
-        f"{row.host.name} ({first.measure} {percent(first.value)}, "
-        f"against {percent(first.typical)} on the median host)"
-        for row in odd[:_MOST_HOSTS_NAMED]
-        for first in row.oddities[:1]
-    )
-    more = f", and {len(odd) - _MOST_HOSTS_NAMED} more" * (len(odd) > _MOST_HOSTS_NAMED)
-    verb = "stands" if len(odd) == 1 else "stand"
-    return f"Of the {len(findings.fleet)} hosts, {len(odd)} {verb} out: {', '.join(named)}{more}."
-
-
-def _why_unscanned(findings: Findings) -> list[str]:
-    main = findings.main
-    reasons = regroup(
-        (code.function.object.reason, amount)
-        for code, amount in main.functions.items()
-        if code.code_class == "unscanned" and code.function.object.reason
-    )
-    return [
-        f"{percent(main.share(amount))} of the {findings.whole} is unscanned: {reason.rstrip('.')}."
-        for reason, amount in reasons.items()
-        if main.share(amount) >= NOTABLE_SHARE
+            break
+    if (clock := findings.clock) and not (clock.loss and verdict.loss_origin == "clock"):
+        if clock.after_wide and clock.otherwise:
+            drop = f"a drop of {percent(clock.drop)}" if clock.drop else "no measurable drop"
+            yield (
+                f"The cores ran at {clock.after_wide.median:.2f} GHz just after wide code and at "
+                f"{clock.otherwise.median:.2f} GHz otherwise: {drop}."
+            )
+        else:
+            yield f"The cores ran at {clock.overall.median:.2f} GHz at the median."
+    if spinning := main.spin_loops.values():
+        yield f"Spin loops took {percent(main.share(total(spinning)))} of the samples."
+    odd = [
+        f"{row.host.name} ({name} {percent(value)}, against {percent(usual)} on the median host)"
+        for row in findings.fleet
+        for name, (value, usual) in [*row.oddities.items()][:1]
     ]
+    if odd:
+        more = f", and {len(odd) - _MOST_HOSTS_NAMED} more" * (len(odd) > _MOST_HOSTS_NAMED)
+        named, verb = ", ".join(odd[:_MOST_HOSTS_NAMED]), "stand" if odd[1:] else "stands"
+        yield f"Of the {hosts} hosts, {len(odd)} {verb} out: {named}{more}."
+    elif hosts > 2:
+        yield f"None of the {hosts} hosts stands out."
 
 
-def _python_frames(profile: Profile) -> list[str]:
+def _notes(findings: Findings, profile: Profile) -> Iterator[str]:
+    main = findings.main
+    unscanned = ((c.function, a) for c, a in main.functions.items() if c.code_class == "unscanned")
+    for reason, amount in regroup((f.object.reason, amount) for f, amount in unscanned).items():
+        if reason and (share := main.share(amount)) >= NOTABLE_SHARE:
+            yield f"{percent(share)} of the {findings.whole} is unscanned: {reason.rstrip('.')}."
     wide = (stack for stack in profile.stacks if stack.code_class in WIDE_CLASSES)
     names = {frame.function.name for stack in wide for frame in stack.frames}
-    if "_PyEval_EvalFrameDefault" not in names or any(name.startswith("py::") for name in names):
-        return []
-    return ["To see Python's functions among the callers, run Python 3.12 or later with -X perf."]
+    if "_PyEval_EvalFrameDefault" in names and not any(name.startswith("py::") for name in names):
+        yield "To see Python's functions among the callers, run Python 3.12 or later with -X perf."

@@ -2,18 +2,17 @@
 
 import math
 import re
-from array import array
-from dataclasses import dataclass, replace
-from itertools import compress
+from dataclasses import replace
+from typing import NamedTuple
 
 from avxkit.console.errors import AvxkitError
-from avxprof.analysis.lanes import time_spans
-from avxprof.profile.columns import COLUMN_TYPES
+from avxprof.analysis.amounts import grouped
+from avxprof.analysis.event_meanings import LEVELS, main_event
+from avxprof.profile.columns import only
 from avxprof.profile.model import Profile, Samples, Stack, display_name
 
 
-@dataclass(frozen=True)
-class Selection:
+class Selection(NamedTuple):
     focus: re.Pattern[str] | None = None
     start: float | None = None
     """In seconds on the timeline's axis."""
@@ -46,12 +45,8 @@ class Selection:
 
         def kept(samples: Samples) -> Samples:
             rows = zip(samples.stacks, samples.processes, samples.times, strict=True)
-            keep = [is_focused[s] and start <= time - zeros[p] < end for s, p, time in rows]
-            columns = {
-                column: array(code, compress(getattr(samples, column), keep))
-                for column, code in COLUMN_TYPES.items()
-            }
-            return replace(samples, **columns)  # type: ignore[arg-type]
+            wanted = [is_focused[s] and start <= time - zeros[p] < end for s, p, time in rows]
+            return only(samples, wanted)
 
         events = {name: kept(samples) for name, samples in profile.events.items()}
         if not any(samples.stacks for samples in events.values()):
@@ -66,13 +61,20 @@ class Selection:
         return replace(profile, events=events, bursts=bursts, cpu_seconds=None)
 
     def _passes_through(self, stack: Stack) -> bool:
-        names = (
-            name
-            for frame in stack.frames
-            for name in (
-                frame.function.name,
-                display_name(frame.function),
-                *(at.function for at in frame.lines),
-            )
+        names = [name for f in stack.frames for name in (f.function.name, display_name(f.function))]
+        names += (at.function for frame in stack.frames for at in frame.lines if at.function)
+        return not self.focus or any(map(self.focus.search, names))
+
+
+def time_spans(profile: Profile) -> dict[str, range]:
+    """By host, in nanoseconds. Hosts share no clock, so each starts at its own first sample."""
+    hosts = [process.host.name for process in profile.processes]
+    drawn = {main_event(profile), "throttle", *LEVELS} & profile.events.keys()
+    rows = (zip(s.processes, s.times, strict=True) for s in map(profile.events.__getitem__, drawn))
+    times = grouped((hosts[process], time) for some in rows for process, time in some)
+    if not all(map(all, times.values())):
+        raise AvxkitError(
+            "some samples have no timestamp, so they cannot go on a timeline. Record with "
+            "`avxprof record`, or keep the time field in `perf script` text."
         )
-        return not self.focus or any(map(self.focus.search, filter(None, names)))
+    return {host: range(min(some), max(some) + 1) for host, some in times.items()}

@@ -4,21 +4,16 @@ tests/e2e/test_remedies.py and benchmarks/remedies.py run them. docs/avxprof.md 
 """
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from avxprof.profile.model import CodeClass, Function, Profile, file_name, is_made_at_run_time
 
 _NEVER = "(?!)"
 
 
-@dataclass(frozen=True)
-class Switch:
-    culprit: str
-    kind: Literal["environment", "option", "none"]
+class Switch(NamedTuple):
     action: str
-    """To type as it stands."""
+    """To type as it stands. Empty if there is no switch."""
     effect: str
     code_class: CodeClass = "zmm"
     """The code that it removes."""
@@ -31,6 +26,7 @@ class Switch:
     language: str = ""
     joined_by: str = ""
     """What separates settings, in a variable that may already hold some."""
+    kind: Literal["environment", "option", "none"] = "environment"
 
 
 _OPENSSL_FILES = r"/libcrypto[-.][^/]*$"
@@ -41,8 +37,6 @@ PREBUILT = PACKAGED + r"|^/(usr/)?(lib|lib64|bin|sbin)/|conda\d?/|/nix/store/"
 # The first that fits is the culprit's.
 SWITCHES = (
     Switch(
-        "OpenSSL",
-        "environment",
         "OPENSSL_ia32cap=':~0x80210000'",
         "OpenSSL stops using AVX-512. ChaCha20-Poly1305 falls to AVX2, but the AES-GCM of OpenSSL "
         "3.5 falls to 128-bit code, at under half the speed.",
@@ -50,8 +44,6 @@ SWITCHES = (
         functions=_OPENSSL_FUNCTIONS,
     ),
     Switch(
-        "OpenSSL",
-        "environment",
         "OPENSSL_ia32cap='~0x1000000000000000:~0x80210020'",
         "OpenSSL uses SSE in place of AVX2 and AVX-512, which can halve its own speed.",
         "ymm",
@@ -59,8 +51,6 @@ SWITCHES = (
         functions=_OPENSSL_FUNCTIONS,
     ),
     Switch(
-        "glibc",
-        "environment",
         "GLIBC_TUNABLES=glibc.cpu.hwcaps=Prefer_No_AVX512",
         "glibc copies and fills memory with 256-bit code.",
         functions=r"__w?mem\w+_avx512",
@@ -68,32 +58,24 @@ SWITCHES = (
         joined_by=":",
     ),
     Switch(
-        "OpenBLAS",
-        "environment",
         "OPENBLAS_CORETYPE=Haswell",
         "OpenBLAS uses AVX2 in place of AVX-512.",
         files=r"/lib(scipy_)?openblas[^/]*$",
         functions=r"\w+_(SKYLAKEX|COOPERLAKE|SAPPHIRERAPIDS)$",
     ),
     Switch(
-        "numpy",
-        "environment",
         "NPY_DISABLE_CPU_FEATURES='X86_V4 AVX512F AVX512CD AVX512_SKX AVX512_CLX AVX512_CNL "
         "AVX512_ICL AVX512_SPR'",
         "numpy uses AVX2 in place of AVX-512. Each release takes the names that it knows.",
         files=r"/numpy/",
     ),
     Switch(
-        "PyTorch",
-        "environment",
         "ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2",
         "PyTorch's own kernels, its oneDNN and its MKL use AVX2 in place of AVX-512.",
         files=r"/libtorch_cpu[^/]*$",
         makers="libtorch_cpu",
     ),
     Switch(
-        "oneDNN",
-        "environment",
         "ONEDNN_MAX_CPU_ISA=AVX2",
         "oneDNN uses AVX2 in place of AVX-512.",
         files=r"/lib(dnnl|mkldnn)[^/]*$",
@@ -101,8 +83,6 @@ SWITCHES = (
         makers="lib(dnnl|mkldnn|tensorflow)",
     ),
     Switch(
-        "MKL",
-        "environment",
         "MKL_ENABLE_INSTRUCTIONS=AVX2",
         "MKL uses AVX2 in place of AVX-512.",
         files=r"/libmkl_[^/]*$",
@@ -110,16 +90,12 @@ SWITCHES = (
         makers="libmkl_",
     ),
     Switch(
-        "the JVM",
-        "environment",
         "JAVA_TOOL_OPTIONS=-XX:UseAVX=2",
         "The JVM compiles for AVX2, unless its command line has another -XX:UseAVX.",
         makers=r"libjvm\.",
         joined_by=" ",
     ),
     Switch(
-        "the JVM",
-        "environment",
         "JAVA_TOOL_OPTIONS=-XX:MaxVectorSize=16",
         "The JVM vectorizes loops with 128 bits.",
         "ymm",
@@ -127,29 +103,23 @@ SWITCHES = (
         joined_by=" ",
     ),
     Switch(
-        ".NET",
-        "environment",
         "DOTNET_EnableAVX512=0 DOTNET_EnableAVX512F=0",
         ".NET compiles for AVX2. The first variable is for .NET 10, the second for 8 and 9.",
         makers=r"lib(coreclr|clrjit)\.",
     ),
     Switch(
-        "x265",
-        "option",
         "--asm avx2",
         "x265 uses AVX-512 only when --asm avx512 asks for it, so give this in its place.",
         files=r"/(lib)?x265[^/]*$",
+        kind="option",
     ),
     Switch(
-        "ONNX Runtime",
-        "none",
         "",
         "ONNX Runtime picks its AVX-512 kernels by itself, and has no switch for them.",
         files=r"onnxruntime[^/]*$",
+        kind="none",
     ),
     Switch(
-        "Go's CRC-32",
-        "environment",
         "GODEBUG=cpu.avx512f=off,cpu.avx512bw=off,cpu.avx512vl=off,cpu.vpclmulqdq=off",
         "Go's own packages stop using AVX-512, hash/crc32 included, unless built with GOAMD64=v4.",
         functions=r"hash/crc32\.",
@@ -157,8 +127,6 @@ SWITCHES = (
         joined_by=",",
     ),
     Switch(
-        "Go",
-        "environment",
         "GODEBUG=cpu.avx512f=off,cpu.avx512bw=off,cpu.avx512vl=off",
         "Go's own packages stop using AVX-512, unless built with GOAMD64=v4. A package that asks "
         "the CPU by itself does not heed this.",
@@ -166,30 +134,27 @@ SWITCHES = (
         joined_by=",",
     ),
     Switch(
-        "a prebuilt file",
-        "none",
         "",
         "{file} came prebuilt, and no switch is known for its AVX-512 code.",
         files=PREBUILT,
+        kind="none",
     ),
     Switch(
-        "rustc",
-        "option",
         "RUSTFLAGS='-C target-cpu=x86-64-v3'",
         "Rebuilt with this in place of any other target-cpu or target-feature, loops that rustc "
         "vectorized use 256 bits. Functions with #[target_feature] stay as they are.",
         language="Rust",
+        kind="option",
     ),
     Switch(
-        "gcc or clang",
-        "option",
         "-mprefer-vector-width=256",
         "If gcc or clang vectorized these loops, they use 256 bits once rebuilt with this flag. "
         "Intrinsics and assembly stay as they are.",
         files=r"^/(?!.*\.ko)",
+        kind="option",
     ),
 )
-_NONE_KNOWN = Switch("other code", "none", "", "No switch is known for the AVX-512 code in {file}.")
+_NONE_KNOWN = Switch("", "No switch is known for the AVX-512 code in {file}.", kind="none")
 
 _LANGUAGES = {
     "Go": re.compile(r"runtime\.(goexit|main|memmove|memclr)"),
@@ -208,12 +173,11 @@ class SwitchFinder:
     def switch_for(self, function: Function, code_class: CodeClass) -> Switch | None:
         """None for 256-bit code with no switch, since narrowing that further seldom pays."""
         if is_made_at_run_time(function.object.path):
-            fitting = (
-                switch
-                for name in self._files_near(function)
-                for switch in SWITCHES
-                if re.match(switch.makers, name)
-            )
+            # The files of its callers, the nearest first, and then all the others.
+            stacks = (stack for stack in self._stacks if stack.frames[0].function == function)
+            callers = (file_name(frame.function) for stack in stacks for frame in stack.frames)
+            names = dict.fromkeys((*callers, *sorted(set(map(file_name, self._functions)))))
+            fitting = (s for name in names for s in SWITCHES if re.match(s.makers, name))
         else:
             # The ymm part of a zmm function goes when the function does.
             code_class = "zmm" if function.code_class == "zmm" else code_class
@@ -221,19 +185,11 @@ class SwitchFinder:
             fitting = (switch for switch in SWITCHES if _fits(switch, function, language))
         fallback = _NONE_KNOWN if code_class == "zmm" else None
         found = next((switch for switch in fitting if switch.code_class == code_class), fallback)
-        if found and found.kind == "none":
-            return replace(found, effect=found.effect.replace("{file}", file_name(function)))
-        return found
+        return found and found._replace(effect=found.effect.replace("{file}", file_name(function)))
 
     def _language_of(self, function: Function) -> str:
         names = {f.symbol or f.name for f in self._functions if f.object == function.object}
         return next((name for name, sign in _LANGUAGES.items() if any(map(sign.match, names))), "")
-
-    def _files_near(self, function: Function) -> Sequence[str]:
-        """Those of its callers, the nearest first, and then all the others."""
-        stacks = (stack for stack in self._stacks if stack.frames[0].function == function)
-        callers = (file_name(frame.function) for stack in stacks for frame in stack.frames)
-        return list(dict.fromkeys((*callers, *sorted(set(map(file_name, self._functions))))))
 
 
 def _fits(switch: Switch, function: Function, language: str) -> bool:

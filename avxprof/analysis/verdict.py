@@ -15,7 +15,7 @@ from avxkit.host.frequencies import Frequencies
 from avxkit.host.slowdown import SKYLAKE_SP, Slowdown
 from avxprof.analysis.event_meanings import LEVELS, LOWERED_LEVELS, NOTABLE_SHARE
 from avxprof.analysis.exposure import HITS_TO_BE_SURE, STANDARD_ERRORS, ExposureRange
-from avxprof.analysis.findings import BurstFindings, Findings, findings_of
+from avxprof.analysis.findings import BurstFindings, Findings
 from avxprof.analysis.live_clock import ClockLoss
 from avxprof.profile.model import Exposure, Profile
 
@@ -49,7 +49,7 @@ class Verdict:
 
 def verdict_on(profile: Profile, ghz: Frequencies | None = None) -> Verdict:
     """`ghz` replaces what is known of the recorded host's frequencies."""
-    return verdict_from(findings_of(profile, ghz))
+    return verdict_from(Findings(profile, ghz))
 
 
 def verdict_from(findings: Findings) -> Verdict:

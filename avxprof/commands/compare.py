@@ -7,11 +7,10 @@ import click
 from avxkit.console.boundary import ANY_PATH
 from avxkit.console.terminal import tell
 from avxprof.commands.options import format_option, print_json
-from avxprof.measure.compare.comparison import Comparison
 from avxprof.measure.compare.rounds import FEWEST_ROUNDS, MOST_ROUNDS, judge, run_rounds
 from avxprof.measure.compare.runs import Runner, variant_of
-from avxprof.measure.compare.trials import try_remedies
-from avxprof.reports.compare import as_json, as_text, progress_line
+from avxprof.measure.compare.trials import Trials, try_remedies
+from avxprof.reports.compare import Comparison, progress_line
 
 
 def _pattern(text: str) -> re.Pattern[str]:
@@ -72,8 +71,8 @@ def command(
     if higher_is_better and not metric:
         raise click.UsageError("--higher-is-better goes with --metric. Wall time is better lower.")
     variants = [variant_of(prefix) for prefix in ("", *prefixes)]
-    trials = try_remedies(workload, lambda each: tell(f"Profiling {each}.")) if remedies else None
-    variants += (trial.variant for trial in (trials.tried if trials else ()))
+    trials = try_remedies(workload, lambda v: tell(f"Profiling {v}.")) if remedies else Trials()
+    variants += trials.variants
     planned = str(rounds or f"{FEWEST_ROUNDS} to {MOST_ROUNDS}")
     values: list[list[float]] = [[]]
     if variants[1:] or not remedies:
@@ -86,6 +85,6 @@ def command(
     outcomes = judge(variants, values, higher_is_better=higher_is_better)
     comparison = Comparison(outcomes, metric.pattern if metric else None, higher_is_better, trials)
     if output_format == "json":
-        print_json(as_json(comparison))
+        print_json(comparison.as_json())
     else:
-        print(as_text(comparison))
+        print(comparison.as_text())

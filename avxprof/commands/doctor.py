@@ -3,6 +3,7 @@
 import click
 
 from avxkit.console.terminal import paragraph
+from avxkit.host.machine import local_host
 from avxprof.measure.doctor import diagnose
 
 _DETAIL_COLUMN = 23
@@ -17,13 +18,12 @@ def command() -> None:
       avxprof doctor
       sudo avxprof doctor
     """
-    diagnosis = diagnose()
-    print(*paragraph(diagnosis.conclusion), "", sep="\n")
-    _print_row("CPU", f"{diagnosis.host.cpu_name}; perf knows it as {diagnosis.host.cpu_id}")
-    for check in diagnosis.checks:
-        _print_row(f"{check.name:18}{'yes' if check.available else 'no'}", check.detail)
-
-
-def _print_row(label: str, detail: str) -> None:
-    lines = "\n".join(paragraph(detail.replace("\n", " "), indent=_DETAIL_COLUMN))
-    print(label + lines[len(label) :])
+    conclusion, checks = diagnose(host := local_host())
+    print(*paragraph(conclusion), "", sep="\n")
+    rows = {f"{name:18}{'yes' if is_there else 'no'}": detail for name, is_there, detail in checks}
+    for label, detail in {
+        "CPU": f"{host.cpu_name}; perf knows it as {host.cpu_id}",
+        **rows,
+    }.items():
+        lines = "\n".join(paragraph(detail.replace("\n", " "), indent=_DETAIL_COLUMN))
+        print(label + lines[len(label) :])

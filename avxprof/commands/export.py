@@ -8,7 +8,7 @@ import click
 from avxkit.console.errors import AvxkitError
 from avxkit.console.files import is_stream, refuse_other_kind, replacing
 from avxprof.analysis.caveats import caveats_of
-from avxprof.commands.options import print_document, profile_inputs, repeat_caveats
+from avxprof.commands.options import print_document, profile_inputs
 from avxprof.importing.load import load
 from avxprof.reports.pprof import starts_like_pprof, to_pprof
 
@@ -36,11 +36,9 @@ def command(inputs: tuple[Path, ...], sysroot: Path | None, output: Path | None)
         raise AvxkitError("pprof is a binary format. Give -o FILE, or redirect the output.")
     if output and output.is_file() and not is_stream(output) and not starts_like_pprof(output):
         refuse_other_kind(output, "a pprof file from avxprof", magic=())
-    profile = load(inputs, sysroot, inspected=False)
+    profile = load(inputs, sysroot, wanted="stacks")
     encoded = to_pprof(profile)
-    if output is None:
-        print_document(encoded)
-    else:
+    if output:
         with replacing(output) as draft:
             draft.write_bytes(encoded)
-    repeat_caveats(caveats_of(profile))
+    print_document(b"" if output else encoded, caveats_of(profile).sentences)

@@ -2,38 +2,29 @@
 
 import atexit
 import gc
-import re
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import click
 
 from avxkit.console.terminal import tell
-from avxprof.analysis.call_paths import (
-    flame_changes,
-    flame_graph,
-    folded,
-    for_drawing,
-    leaves_first,
-)
-from avxprof.analysis.cross_filter import KEPT_CLASSES, Keep
+from avxprof.analysis import call_paths
+from avxprof.analysis.cross_filter import KEPT, Keep
 from avxprof.analysis.event_meanings import choose_event
 from avxprof.analysis.selection import Selection
 from avxprof.commands.options import (
-    baseline_option,
     format_option,
     print_document,
     profile_inputs,
-    repeat_caveats,
     selection_options,
 )
 from avxprof.importing.load import load
+from avxprof.importing.records import Wanted
 from avxprof.reports.flame import draw
 
 
 @click.command("flame")
 @profile_inputs
-@baseline_option
 @selection_options
 @click.option("--reverse", is_flag=True, help="Put the leaves at the bottom, under their callers.")
 @click.option(
@@ -44,7 +35,7 @@ from avxprof.reports.flame import draw
 )
 @click.option(
     "--keep",
-    type=click.Choice(list(KEPT_CLASSES), case_sensitive=False),
+    type=click.Choice(list(KEPT), case_sensitive=False),
     default="wide",
     show_default=True,
     help="Draw wide code only, unscanned code too, or all code.",
@@ -55,14 +46,12 @@ def command(
     inputs: tuple[Path, ...],
     sysroot: Path | None,
     baseline: Path | None,
-    focus: re.Pattern[str] | None,
-    start: float | None,
-    end: float | None,
     reverse: bool,
     event: str | None,
     keep: Keep,
     no_filter: bool,
     output_format: str,
+    **selected: Any,
 ) -> None:
     """Draw the call paths into wide code, as an interactive flame graph.
 
@@ -80,22 +69,23 @@ def command(
     # All that is built here lives to the end, so looking for garbage, now or at exit, only costs.
     gc.disable()
     atexit.register(gc.freeze)
-    selection = Selection(focus, start, end)
-    profile = selection.of(load(inputs, sysroot, inspected=False))
-    keep = "all" if no_filter else keep
+    selection, keep = Selection(**selected), "all" if no_filter else keep
+    wanted: Wanted = "wide stacks" if keep == "wide" and not selection.focus else "stacks"
+    profile = selection.of(load(inputs, sysroot, wanted=wanted))
     if baseline:
-        old = selection.of(load(baseline, sysroot, inspected=False))
-        graph = flame_changes(old, profile, event, keep)
+        old = selection.of(load(baseline, sysroot, wanted=wanted))
+        graph = call_paths.flame_changes(old, profile, event, keep)
     else:
-        graph = flame_graph(profile, choose_event(profile, event, wide_only=keep == "wide"), keep)
+        event = choose_event(profile, event, wide_only=keep == "wide")
+        graph = call_paths.flame_graph(profile, event, keep)
     if selection:
-        graph = replace(graph, summary=f"Shares are of {selection}. {graph.summary}")
+        graph = graph._replace(summary=f"Shares are of {selection}. {graph.summary}")
     if reverse:
-        graph = leaves_first(graph)
+        graph = call_paths.leaves_first(graph)
     if output_format == "svg":
-        graph = for_drawing(graph, on_one_screen=keep == "wide")
-    print_document(draw(graph) if output_format == "svg" else folded(graph))
+        graph = call_paths.for_drawing(graph, on_one_screen=keep == "wide")
+    document = draw(graph) if output_format == "svg" else call_paths.folded(graph)
+    print_document(document, graph.caveats.sentences)
     tell(graph.summary)
-    repeat_caveats(graph.caveats)
     if graph.why_empty:
         tell(graph.why_empty)

@@ -4,7 +4,7 @@ import json
 import math
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -12,7 +12,6 @@ from typing import TypeVar
 import click
 
 from avxkit.console.terminal import warn
-from avxprof.analysis.caveats import Caveats
 
 Callback = TypeVar("Callback", bound=Callable[..., object])
 
@@ -40,7 +39,13 @@ def profile_inputs(callback: Callback) -> Callback:
 
 
 def selection_options(callback: Callback) -> Callback:
-    """Adds the parameters `focus`, `start` and `end`, for a Selection."""
+    """Adds the parameters `baseline`, and those of a Selection."""
+    baseline = click.option(
+        "--baseline",
+        metavar="OLD",
+        type=click.Path(path_type=Path, readable=False),
+        help="Show what changed since this profile, which may be of another build.",
+    )
     focus = click.option(
         "--focus",
         metavar="REGEX",
@@ -54,7 +59,7 @@ def selection_options(callback: Callback) -> Callback:
             ("--to", "end", "before this time"),
         )
     )
-    return focus(start(end(callback)))
+    return baseline(focus(start(end(callback))))
 
 
 def _pattern(text: str) -> re.Pattern[str]:
@@ -69,14 +74,6 @@ def _seconds(text: str) -> float:
         if 0 <= (seconds := float(text.lower().removesuffix("s"))) < math.inf:
             return seconds
     raise ValueError(f"{text!r} is not a number of seconds, such as 1.5.")
-
-
-baseline_option = click.option(
-    "--baseline",
-    metavar="OLD",
-    type=click.Path(path_type=Path, readable=False),
-    help="Show what changed since this profile, which may be of another build.",
-)
 
 
 def _needs_flag(_: click.Context, __: click.Parameter, words: tuple[str, ...]) -> None:
@@ -96,17 +93,13 @@ def format_option(*formats: str) -> Callable[[Callback], Callback]:
     )
 
 
-def print_document(document: str | bytes) -> None:
-    """For a file format. Text is UTF-8 whatever the locale."""
+def print_document(document: str | bytes, warnings: Iterable[str] = ()) -> None:
+    """Text is UTF-8 whatever the locale. It goes to a file, so its warnings are also said aloud."""
     sys.stdout.buffer.write(document.encode() if isinstance(document, str) else document)
     sys.stdout.buffer.flush()
+    for sentence in warnings:
+        warn(sentence)
 
 
 def print_json(document: dict[str, object]) -> None:
     print(json.dumps(document, indent=2))
-
-
-def repeat_caveats(caveats: Caveats) -> None:
-    """For output that goes to a file, where the user may never read them."""
-    for sentence in caveats.sentences:
-        warn(sentence)

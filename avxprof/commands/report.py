@@ -1,20 +1,14 @@
 """avxprof report"""
 
-import re
 from pathlib import Path
+from typing import Any
 
 import click
 
 from avxkit.host.frequencies import Frequencies, parse_ghz
 from avxprof.analysis.report import report_on
 from avxprof.analysis.selection import Selection
-from avxprof.commands.options import (
-    baseline_option,
-    format_option,
-    print_json,
-    profile_inputs,
-    selection_options,
-)
+from avxprof.commands.options import format_option, print_json, profile_inputs, selection_options
 from avxprof.importing.load import load, with_kept_clocks
 from avxprof.reports.json import as_json
 from avxprof.reports.prometheus import as_prometheus
@@ -23,7 +17,6 @@ from avxprof.reports.text import as_text
 
 @click.command("report")
 @profile_inputs
-@baseline_option
 @selection_options
 @click.option("--all", "everything", is_flag=True, help="Print every table, however long.")
 @click.option(
@@ -43,13 +36,11 @@ def command(
     inputs: tuple[Path, ...],
     sysroot: Path | None,
     baseline: Path | None,
-    focus: re.Pattern[str] | None,
-    start: float | None,
-    end: float | None,
     everything: bool,
     ghz: Frequencies | None,
     top: int | None,
     output_format: str,
+    **selected: Any,
 ) -> None:
     """Say what ran at which width and why, what wide code costs, and what to try.
 
@@ -63,7 +54,7 @@ def command(
     """
     profile = with_kept_clocks(load(inputs, sysroot))
     old = load(baseline, sysroot) if baseline else None
-    report = report_on(profile, old, ghz, Selection(focus, start, end))
+    report = report_on(profile, old, ghz, Selection(**selected))
     if output_format == "json":
         print_json(as_json(report))
     elif output_format == "prometheus":

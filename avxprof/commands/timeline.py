@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from avxprof.analysis.lanes import timeline
-from avxprof.commands.options import print_document, profile_inputs, repeat_caveats
+from avxprof.analysis.lanes import Timeline
+from avxprof.commands.options import print_document, profile_inputs
 from avxprof.importing.load import load
 from avxprof.reports.timeline import draw
 
@@ -22,6 +22,5 @@ def command(inputs: tuple[Path, ...], sysroot: Path | None) -> None:
 
     It shows whether wide code stays on the AVX cores.
     """
-    lanes = timeline(load(inputs, sysroot, inspected=False))
-    print_document(draw(lanes))
-    repeat_caveats(lanes.caveats)
+    timeline = Timeline(load(inputs, sysroot, wanted="stacks"))
+    print_document(draw(timeline), timeline.caveats.sentences)

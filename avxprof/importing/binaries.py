@@ -14,11 +14,10 @@ from avxkit.console.errors import AvxkitError
 from avxkit.console.files import path_of_descriptor
 from avxkit.host.processes import code_mappings
 from avxkit.host.sysroot import HOST, Sysroot
-from avxprof.importing.records import MappedFile
+from avxprof.importing.records import MappedFile, Wanted
 from avxprof.native import Module
 
 VDSO = "[vdso]"
-_DELETED = " (deleted)"
 
 MISSING = "not found here. --sysroot says where the recorded files are"
 CHANGED = "changed since the recording (another build id). Record again, or pass --sysroot"
@@ -49,14 +48,9 @@ class OpenFile:
         return now[:2] == self._version[:2] and now != self._version
 
     def debug_info(self) -> DebugInfo | None:
-        if self.code_map.debug_file:
-            return DebugInfo(Path(self.code_map.debug_file), self._root)
-        is_there = _version(self.code_map.path) == self._version
-        return (
-            DebugInfo(self.code_map.path, self._root)
-            if is_there and self.module.has_lines
-            else None
-        )
+        has_own = self.module.has_lines and _version(self.code_map.path) == self._version
+        path = self.code_map.debug_file or (self.code_map.path if has_own else None)
+        return DebugInfo(Path(path), self._root) if path else None
 
 
 def _version(path: Path) -> tuple[int, ...]:
@@ -82,8 +76,7 @@ class Binaries:
     """It was recorded under this host name and kernel."""
     written_at_ns: int = 0
     """When the recording's file was last changed."""
-    are_inspected: bool = True
-    """Their hot functions are searched for SIMD paths that did not run."""
+    wanted: Wanted = "all"
     _opened: dict[MappedFile, OpenFile] = field(default_factory=dict)
     _refused: dict[MappedFile, str] = field(default_factory=dict)
 
@@ -128,7 +121,9 @@ class Binaries:
             if not (file.build_id or self.sysroot or self.recorded_at_ns):
                 raise NotScannable(UNIDENTIFIED)
             code = self._checked(file.path, file.build_id, self.sysroot or HOST)
-            if not file.build_id and not self._is_unchanged(file):
+            since = self.recorded_at_ns
+            is_same = is_untouched(file, since) if since else not file.path.endswith(" (deleted)")
+            if not (file.build_id or is_same):
                 raise NotScannable(REPLACED)
             return code
         except NotScannable:
@@ -145,11 +140,6 @@ class Binaries:
         except AvxkitError as error:
             raise NotScannable(str(error)) from None
         raise NotScannable("gone by the end of the recording" if self.recorded_at_ns else MISSING)
-
-    def _is_unchanged(self, file: MappedFile) -> bool:
-        if self.recorded_at_ns is None:
-            return not file.path.endswith(_DELETED)
-        return is_untouched(file, self.recorded_at_ns)
 
 
 @cache

@@ -1,28 +1,16 @@
 """Reads what the binaries say about the hot functions, so that a report needs no binaries."""
 
-import mmap
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import islice
+from mmap import PROT_READ, mmap
 
 from avxkit.binary.runtimes import runtime_part
-from avxprof.importing.join import Join
-from avxprof.importing.spots import ScannedFile
-from avxprof.profile.model import (
-    BITS,
-    WIDE_CLASSES,
-    Frame,
-    Function,
-    HotFunction,
-    Inspection,
-    Loop,
-    Object,
-    Samples,
-    Sibling,
-    Stack,
-)
+from avxprof.importing.join import Join, ScannedFile
+from avxprof.profile import model
+from avxprof.profile.model import BITS, Frame, Function, Inspection, Loop, Samples, Sibling, Stack
 
 # The variables that can make a library pick narrower code, each with what its value then holds.
 SWITCHES = {
@@ -77,13 +65,24 @@ def inspect(
             groups[function].append(stacks[index])
             sums[function] += weight
     least = _LEAST_SHARE * weights.total()
+    # Each has all the stacks of one function, the heaviest first.
     hot = [groups[f] for f, weight in sums.most_common(_MOST_FUNCTIONS) if weight >= least]
-    files = {recorded: _File(file) for recorded, file in join.files.items()}
-    frames = {frame for group in hot for frame in _variant_frames(group[0], join)}
     try:
-        for recorded, file in files.items():
-            file.find_siblings([frame for frame in frames if frame.function.object == recorded])
-        found = [_hot_function(group, files, join) for group in hot]
+        siblings = _siblings({f for group in hot for f in _variant_frames(group[0], join)}, join)
+        switches_in = cache(lambda recorded: _switches(join.files[recorded]))
+        found = []
+        for group in hot:
+            leaf = group[0].frames[0]
+            file = join.files[leaf.function.object]
+            own = tuple(s for frame in _variant_frames(group[0], join) for s in siblings[frame])
+            switches = sorted({name for s in own for name in switches_in(s.function.object)})
+            features = tuple(file.module.features_at(leaf.address))
+            loops = tuple(_loops([stack.frames[0] for stack in group], file))
+            has_sse = file.module.upper_halves(leaf.address)[0]
+            after = _dirty_before(group[0], join) if has_sse else None
+            found.append(
+                model.HotFunction(leaf.function, features, own, (*switches,), loops, has_sse, after)
+            )
     except OSError:  # A file was rewritten since it was scanned, and has no more to say.
         return Inspection([], [], cpu_features)
     is_exposed = any(function.has_legacy_sse for function in found)
@@ -93,15 +92,12 @@ def inspect(
 
 def _stays_dirty(stack: Stack, join: Join) -> bool:
     """It returns with no `vzeroupper`, and none of its nearest callers has one."""
-
-    def upper_halves(frame: Frame) -> tuple[bool, bool, bool]:
-        file = join.files.get(frame.function.object)
-        return file.module.upper_halves(frame.address) if file else (False, False, False)
-
     leaf, *callers = stack.frames[:_VARIANT_FRAMES]
-    if leaf.function.code_class not in WIDE_CLASSES or not upper_halves(leaf)[2]:
+    if leaf.function.code_class not in BITS:
         return False
-    return not any(upper_halves(frame)[1] for frame in callers)
+    files = ((frame, join.files.get(frame.function.object)) for frame in (leaf, *callers))
+    own, *outer = (file.module.upper_halves(frame.address) for frame, file in files if file)
+    return own[2] and not any(has_vzeroupper for _, has_vzeroupper, _ in outer)
 
 
 def _variant_frames(stack: Stack, join: Join) -> list[Frame]:
@@ -112,38 +108,17 @@ def _variant_frames(stack: Stack, join: Join) -> list[Frame]:
     return [leaf, *(f for f, file in files if file and (file.object == own or file.wide_functions))]
 
 
-def _hot_function(
-    stacks: Sequence[Stack], files: Mapping[Object, "_File"], join: Join
-) -> HotFunction:
-    """`stacks` are all those of one function, the heaviest first."""
-    leaf, frames = stacks[0].frames[0], _variant_frames(stacks[0], join)
-    siblings = [s for frame in frames for s in files[frame.function.object].siblings[frame]]
-    switches = {name for s in siblings for name in files[s.function.object].switches}
-    module = join.files[leaf.function.object].module
-    has_legacy_sse = module.upper_halves(leaf.address)[0]
-    return HotFunction(
-        leaf.function,
-        features=tuple(module.features_at(leaf.address)),
-        siblings=tuple(siblings),
-        switches=tuple(sorted(switches)),
-        loops=tuple(_loops([stack.frames[0] for stack in stacks], join)),
-        has_legacy_sse=has_legacy_sse,
-        after_dirty=_dirty_before(stacks[0], join) if has_legacy_sse else None,
-    )
-
-
-def _loops(leaves: Sequence[Frame], join: Join) -> Iterator[Loop]:
-    for blocks, is_packed, is_float in join.files[leaves[0].function.object].module.narrow_loops(
-        leaves[0].address
-    ):
+def _loops(leaves: Sequence[Frame], file: ScannedFile) -> Iterator[Loop]:
+    for blocks, is_packed, is_float in file.module.narrow_loops(leaves[0].address):
         loop = Loop(tuple(blocks), is_packed, is_float)
         if inside := [leaf for leaf in leaves if loop.holds(leaf.address)]:
             addresses = (at for start, end in blocks for at in range(start, end, _SSE_BYTES))
             frames = (Frame(inside[0].function, at) for at in islice(addresses, _MOST_LOOKUPS))
-            lines = (at for frame in (inside[0], *frames) for at in join.with_lines(frame).lines)
+            lines = (at for frame in (inside[0], *frames) for at in file.with_lines(frame).lines)
             # Line 0 stands for code that the compiler merged from several lines.
             distinct = tuple(at for at in dict.fromkeys(lines) if at.line)
-            yield loop._replace(lines=distinct, producer=join.producer(inside[0]))
+            producer = file.debug_info.producer(inside[0].address) if file.debug_info else None
+            yield loop._replace(lines=distinct, producer=producer)
 
 
 def _dirty_before(stack: Stack, join: Join) -> Function | None:
@@ -159,45 +134,32 @@ def _dirty_before(stack: Stack, join: Join) -> Function | None:
     return None
 
 
-class _File:
-    def __init__(self, file: ScannedFile) -> None:
-        self._file, self._module = file, file.module
-        self.siblings: dict[Frame, list[Sibling]] = {}
+def _siblings(frames: set[Frame], join: Join) -> dict[Frame, list[Sibling]]:
+    """Each search takes a pass over its file, so all of a file's frames are asked about at once."""
+    siblings: dict[Frame, list[Sibling]] = defaultdict(list)
+    for file in {join.files[frame.function.object] for frame in frames}:
+        own = [frame for frame in frames if frame.function.object == file.object]
+        by_stem = defaultdict(list)
+        for wide in file.wide_functions:
+            if wide.symbol and any(map(_WIDE_WORD.fullmatch, _words(wide.name))):
+                by_stem[_stem(wide.name)].append(wide)
+        for frame, rows in zip(own, file.module.siblings([f.address for f in own]), strict=True):
+            hot, found = frame.function, siblings[frame]
+            for row, bits, needs, evidence in rows:
+                found.append(Sibling(file.function(row), hot, bits, tuple(needs), evidence))
+            for other in by_stem[_stem(hot.name)] if hot.symbol else ():
+                if (bits := BITS[other.code_class]) > BITS.get(hot.code_class, 0):
+                    needs = file.module.features_at(other.address or 0)
+                    found.append(Sibling(other, hot, bits, tuple(needs), "name"))
+    return siblings
 
-    def find_siblings(self, frames: Sequence[Frame]) -> None:
-        found = self._module.siblings([frame.address for frame in frames]) if frames else []
-        for frame, rows in zip(frames, found, strict=True):
-            self.siblings[frame] = [
-                Sibling(self._file.function(row), frame.function, bits, tuple(needs), evidence)
-                for row, bits, needs, evidence in rows
-            ]
-            self.siblings[frame] += self._named_alike(frame.function)
 
-    def _named_alike(self, function: Function) -> Iterator[Sibling]:
-        if function.symbol:
-            for other in self._by_stem.get(_stem(function.name), ()):
-                if BITS[other.code_class] > BITS.get(function.code_class, 0):
-                    needs = tuple(self._module.features_at(other.address or 0))
-                    yield Sibling(other, function, BITS[other.code_class], needs, "name")
-
-    @cached_property
-    def _by_stem(self) -> Mapping[tuple[str, ...], list[Function]]:
-        functions = defaultdict(list)
-        for function in self._file.wide_functions:
-            if function.symbol and any(map(_WIDE_WORD.fullmatch, _words(function.name))):
-                functions[_stem(function.name)].append(function)
-        return functions
-
-    @cached_property
-    def switches(self) -> tuple[str, ...]:
-        """Those whose names the file holds. ld.so reads glibc's on behalf of the C library."""
-        if runtime_part(self._file.object.path):
-            return ("GLIBC_TUNABLES",)
-        with (
-            self._file.path.open("rb") as stream,
-            mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ) as content,
-        ):
-            return tuple(name for name in SWITCHES if content.find(name.encode()) >= 0)
+def _switches(file: ScannedFile) -> list[str]:
+    """Those whose names the file holds. ld.so reads glibc's on behalf of the C library."""
+    if runtime_part(file.object.path):
+        return ["GLIBC_TUNABLES"]
+    with file.path.open("rb") as stream, mmap(stream.fileno(), 0, prot=PROT_READ) as content:
+        return [name for name in SWITCHES if content.find(name.encode()) >= 0]
 
 
 def _words(name: str) -> list[str]:
@@ -205,8 +167,5 @@ def _words(name: str) -> list[str]:
 
 
 def _stem(name: str) -> tuple[str, ...]:
-    return tuple(
-        word
-        for word in _words(name)
-        if not (_WIDE_WORD.fullmatch(word) or _OTHER_WORD.fullmatch(word))
-    )
+    words = (word for word in _words(name) if not _WIDE_WORD.fullmatch(word))
+    return tuple(word for word in words if not _OTHER_WORD.fullmatch(word))

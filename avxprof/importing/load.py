@@ -1,6 +1,5 @@
 """Reads any mix of profiles, perf.data files and `perf script` text."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import replace
 from os import PathLike
@@ -10,6 +9,7 @@ from avxkit.console.errors import AvxkitError
 from avxkit.console.terminal import warn
 from avxkit.host.slowdown import kept_slowdown
 from avxkit.host.sysroot import Sysroot
+from avxprof.importing.records import Wanted
 from avxprof.profile.columns import merge
 from avxprof.profile.file import DEFAULT_PATH, ZIP_MAGIC, read_profile
 from avxprof.profile.model import Profile
@@ -18,17 +18,13 @@ AnyPath = str | PathLike[str]
 
 
 def load(
-    paths: AnyPath | Iterable[AnyPath] = (),
-    sysroot: AnyPath | None = None,
-    *,
-    inspected: bool = True,
+    paths: AnyPath | Iterable[AnyPath] = (), sysroot: AnyPath | None = None, wanted: Wanted = "all"
 ) -> Profile:
     """Read and merge profiles, perf.data files and `perf script` text.
 
     With no paths it reads avxprof.profile. `sysroot` is the folder that holds the recorded
     binaries under their recorded paths; a profile needs none. A file that is named twice is read
-    once. `inspected=False` saves the search for missed SIMD paths in perf's files, which no picture
-    shows. All bad input raises AvxkitError.
+    once. Less than all can be `wanted` of perf's files. All bad input raises AvxkitError.
     """
     files = [Path(paths)] if isinstance(paths, str | PathLike) else list(map(Path, paths))
     root = None if sysroot is None else Sysroot(sysroot)
@@ -36,10 +32,16 @@ def load(
     for named in files or [DEFAULT_PATH]:
         path = Path("/dev/stdin") if named == Path("-") else named
         try:
-            if (identity := _identity(path)) in profiles:
+            if not path.exists():
+                raise AvxkitError(
+                    f"{path} does not exist. Record a profile with `avxprof record -- COMMAND`, "
+                    "or name one with -i."
+                )
+            status = path.stat()
+            if (identity := (status.st_dev, status.st_ino)) in profiles:
                 warn(f"{named} is given more than once, and counts once")
             else:
-                profiles[identity] = _read(path, root, inspected)
+                profiles[identity] = _read(path, root, wanted)
         except OSError as error:
             raise AvxkitError(f"cannot read {path}: {error.strerror or error}") from None
         except MemoryError:
@@ -54,26 +56,12 @@ def with_kept_clocks(profile: Profile) -> Profile:
     return replace(profile, slowdowns={**profile.slowdowns, **kept})
 
 
-def _identity(path: Path) -> tuple[int, int]:
-    try:
-        status = os.stat(path)
-    except (FileNotFoundError, ValueError):
-        raise AvxkitError(
-            f"{path} does not exist. Record a profile with `avxprof record -- COMMAND`, "
-            "or name one with -i."
-        ) from None
-    return status.st_dev, status.st_ino
-
-
-def _read(path: Path, sysroot: Sysroot | None, inspected: bool) -> Profile:
-    if path.is_file() and _starts_with(path, ZIP_MAGIC):
-        return read_profile(path)
+def _read(path: Path, sysroot: Sysroot | None, wanted: Wanted) -> Profile:
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(ZIP_MAGIC)) == ZIP_MAGIC:
+                return read_profile(path)
     # Imported late, so that reading a saved profile pays for none of it.
     from avxprof.importing.perf_files import read_perf_file
 
-    return read_perf_file(path, sysroot, inspected)
-
-
-def _starts_with(path: Path, magic: bytes) -> bool:
-    with path.open("rb") as file:
-        return file.read(len(magic)) == magic
+    return read_perf_file(path, sysroot, wanted)

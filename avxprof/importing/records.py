@@ -1,11 +1,14 @@
 """The values that pass from either reader to the join. Named tuples, because they are many."""
 
-from typing import TYPE_CHECKING, NamedTuple, NewType
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 if TYPE_CHECKING:
     from avxprof.native import BlockRow
 
-FileOffset = NewType("FileOffset", int)
+Wanted = Literal["all", "stacks", "wide stacks"]
+"""Less than all saves the search for missed SIMD paths and for wide functions that never ran. With
+the last, samples in the kernel get neither names nor callers."""
+
 KERNEL_HALF = 1 << 63
 # The page in which the kernel runs an instruction that a uprobe has displaced.
 UPROBES = "[uprobes]"
@@ -21,8 +24,8 @@ class Place(NamedTuple):
     """One distinct address in a recording."""
 
     file: MappedFile
-    offset: FileOffset | None
-    """None for code that is in no file, or if the recording does not say."""
+    offset: int | None
+    """In that file. None for code that is in no file, or if the recording does not say."""
     address: int
     """With `symbol`, what stands for it if its file cannot be scanned."""
     symbol: str | None

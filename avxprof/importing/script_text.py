@@ -49,41 +49,6 @@ class Sample:
         self.chain.append(frame)
 
 
-class Mapped(NamedTuple):
-    """A process mapped code."""
-
-    pid: int
-    start_size_and_offset: tuple[int, ...]
-    path: str
-    build_id: str
-    inode: int
-
-
-class Forked(NamedTuple):
-    pid: int
-    parent: int
-
-
-class Executed(NamedTuple):
-    pid: int
-
-
-class Lost(NamedTuple):
-    samples: int
-
-
-class HeaderField(NamedTuple):
-    name: str
-    value: str
-
-
-class Unreadable(NamedTuple):
-    line_number: int
-
-
-Record = Sample | Mapped | Forked | Executed | Lost | HeaderField | Unreadable
-
-
 def _heading(thread: str, time: str, period: str, event: str) -> "re.Pattern[str]":
     return re.compile(
         rf"(?P<name>.*?)\s*(?<!\S){thread}{time}(?:{period}(?P<period>\d+))?"
@@ -125,20 +90,10 @@ _DATA_ADDRESS = re.compile(r"^[0-9a-f]+ (?=[ 0-9a-f]{15}[0-9a-f](?: |$))(?= *[0-
 _OF_NO_USE = re.compile(r"  .*(?::\d+|\[[0-9a-f]+\])(?: \(inlined\))?$|\|\d+ |PERF_RECORD_")
 _USER_IP = re.compile(r" IP:0x([0-9a-f]{1,16})\b")
 _BRANCH = re.compile(r"(?<!\S)0x([0-9a-f]{1,16})(?: ?\(.*?\))?/0x([0-9a-f]{1,16})")
-_HEADER_FIELD = re.compile(r"# ([a-z ]+?) *: (.*)")
-_HEX = r"(?:0x)?[0-9a-f]+"
-_MMAP = re.compile(
-    rf"PERF_RECORD_MMAP2? (?P<pid>-?\d+)/-?\d+: \[(?P<start>{_HEX})\((?P<size>{_HEX})\)"
-    rf" @ (?P<offset>{_HEX})"
-    r"(?: <(?P<build_id>(?:[0-9a-f]{2})*)>| \S+ (?P<inode>\d+) \d+)?\]: (?:x|..x.)"
-    r" (?P<path>.+)"
-)
-_FORK = re.compile(r"PERF_RECORD_FORK\((\d+):\d+\):\((\d+):")
-_EXEC = re.compile(r"PERF_RECORD_COMM exec: .*:(\d+)/\d+$")
-_LOST = re.compile(r"PERF_RECORD_LOST lost (\d{1,20})")
 
 
-def parse_script(lines: Iterable[str]) -> Iterator[Record]:
+def parse_script(lines: Iterable[str]) -> Iterator[Sample | str | int]:
+    """Yields samples, the text of other records and comments, and numbers of unreadable lines."""
     known_frames: dict[str, PrintedFrame] = {}
     sample: Sample | None = None
     for number, raw_line in enumerate(lines, 1):
@@ -155,15 +110,16 @@ def parse_script(lines: Iterable[str]) -> Iterator[Record]:
             if sample:
                 yield sample
             sample = None if heading["record"] else _sample(heading, line)
-            if not sample and (record := _side_band(heading, line)):
-                yield record
+            # perf makes up a fork at time 0 for each process that was already running, and then
+            # lists its mappings in full: it inherits none.
+            if not sample and (float(heading["time"] or 1) or "_FORK(" not in heading["record"]):
+                yield line[heading.start("record") :]
         elif line[0] == "#":
-            if found := _HEADER_FIELD.match(line):
-                yield HeaderField(*found.groups())
+            yield line
         elif sample and _may_be_frame(raw_line, line) and (frame := _frame(line, in_chain=True)):
             sample.add_caller(known_frames.setdefault(raw_line, frame))
         elif not _OF_NO_USE.match(raw_line.rstrip()):
-            yield Unreadable(number)
+            yield number
     if sample:
         yield sample
 
@@ -185,19 +141,11 @@ def _match_heading(raw_line: str, line: str) -> "re.Match[str] | None":
 
 
 def _sample(heading: "re.Match[str]", line: str) -> Sample:
-    name, pid, tid, cpu, time, period, event = heading.group(
-        "name", "pid", "tid", "cpu", "time", "period", "event"
-    )
-    seconds, _, fraction = time.partition(".")
-    sample = Sample(
-        name,
-        int(pid or tid or -1),
-        int(tid or -1),
-        int(cpu or -1),
-        int(seconds + fraction[:9].ljust(9, "0")),
-        int(period) if period else None,
-        event or "",
-    )
+    tid, period = int(heading["tid"] or -1), heading["period"]
+    seconds, _, fraction = heading["time"].partition(".")
+    time, cpu = int(seconds + fraction[:9].ljust(9, "0")), int(heading["cpu"] or -1)
+    name, pid, event = heading["name"], int(heading["pid"] or tid), heading["event"] or ""
+    sample = Sample(name, pid, tid, cpu, time, int(period) if period else None, event)
     if heading["rest"]:
         rest = line[heading.start("rest") :]
         if trailer := _TRAILER.search(rest):
@@ -239,20 +187,3 @@ def _frame(text: str, *, in_chain: bool) -> PrintedFrame | None:
 def _split_offset(text: str) -> tuple[str, int | None]:
     found = _WITH_OFFSET.match(text)
     return (found[1], int(found[2], 16)) if found else (text, None)
-
-
-def _side_band(heading: "re.Match[str]", line: str) -> Record | None:
-    text = line[heading.start("record") :]
-    if mmap := _MMAP.match(text):
-        span = tuple(int(number, 16) for number in mmap.group("start", "size", "offset"))
-        inode = int(mmap["inode"] or 0)
-        return Mapped(int(mmap["pid"]), span, mmap["path"], mmap["build_id"] or "", inode)
-    # perf makes up a fork at time 0 for each process that was already running, and then lists
-    # its mappings in full: it inherits none.
-    if (fork := _FORK.match(text)) and float(heading["time"] or 1):
-        return Forked(int(fork[1]), int(fork[2]))
-    if executed := _EXEC.match(text):
-        return Executed(int(executed[1]))
-    if lost := _LOST.match(text):
-        return Lost(int(lost[1]))
-    return None

@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import pairwise, takewhile
-from typing import NamedTuple
 
 from avxkit.binary.runtimes import runtime_part
+from avxprof.importing.header import Event
+from avxprof.importing.join import CallSite, Join, Spot
 from avxprof.importing.records import KERNEL_HALF, UPROBES
-from avxprof.importing.spots import CallSite, CodeAtAddress, ResolvedAddress
 from avxprof.profile.model import UNKNOWN, WIDE_CLASSES, Frame, Function, Object, Stack
+
+RawStack = tuple[int, tuple[int, ...], Sequence[Sequence[int]], tuple[bool, bool] | None]
+"""The fields of `Stack` in native/perf/src/collector.rs: its event, chain, branches and ending."""
 
 # The outermost frame of a stack that was cut short, so that it does not pass for a whole one.
 MISSING_CALLERS = Frame(Function(Object(UNKNOWN, None, False), UNKNOWN, None, None, "unscanned"), 0)
@@ -18,167 +21,123 @@ MISSING_CALLERS = Frame(Function(Object(UNKNOWN, None, False), UNKNOWN, None, No
 _ROOTS = {"_start", "clone", "clone3", "__clone", "__clone3", "runtime.mstart", "runtime.rt0_go"}
 
 
-class RawStack(NamedTuple):
-    """Indexes into a recording's places."""
-
-    chain: tuple[int, ...]
-    """Leaf first."""
-    by_function: bool
-    """License samples land late, so their basic block says nothing."""
-    branches: tuple[tuple[int, int], ...] = ()
-    """The source and target of the branches before a throttle sample, newest first."""
-    ending: tuple[bool, bool] | None = None
-    """Whether it is uncertain and cut short, if our unwinder made it. Others' are checked here."""
-
-
-class _Callers(NamedTuple):
-    """The part of a stack outside the user function that was interrupted."""
-
-    frames: tuple[Frame, ...]
-    innermost: CallSite | None
-    sure: bool
-    """Each of them calls the next."""
-    stop_early: bool
-
-
 class StackBuilder:
-    def __init__(self, spots: Sequence[ResolvedAddress]) -> None:
-        self._spots = spots
-        self._in_kernel = [spot.place.address >= KERNEL_HALF for spot in spots]
+    def __init__(self, join: Join, events: Sequence[Event]) -> None:
+        self._join, self._events = join, events
+        # Frames are slow to hash, so equal ones are made one object, and compared by identity.
         self._distinct: dict[Frame, Frame] = {}
-        self._frames = [self._one_of_its_kind(spot.code.frame) for spot in spots]
-        paths = {spot.place.file.path for spot in spots}
-        self._has_c_library = any(map(_starts_threads, paths))
+        self._frames = [self._one_of_its_kind(join.spots[i]) for i in range(len(join.places))]
+        self._has_c_library = any(map(_starts_threads, {place.file.path for place in join.places}))
         # Most stacks differ only near the leaf.
-        self._callers = cache(self._new_callers)
+        self._callers, self._call_site = cache(self._new_callers), cache(join.call_site)
 
     def build_all(self, raws: Sequence[RawStack]) -> tuple[list[Stack], list[int]]:
-        """The distinct stacks, and the index of each raw one among them.
-
-        Stacks that differed only in where a library was loaded become one here.
-        """
+        """The distinct stacks, and the index of each raw one among them."""
         stacks: list[Stack] = []
         numbers: dict[object, int] = {}
         indexes = []
-        frames_differ = len(self._distinct) == len(self._spots)
-        for raw in raws:
-            stack = self._build(raw)
-            # Frames are slow to hash. Equal ones are one object, and often one place too.
-            is_as_unwound = frames_differ and raw.ending and not raw.branches
-            frames = (raw.chain, len(stack.frames)) if is_as_unwound else (*map(id, stack.frames),)
-            key = (frames, stack.code_class, stack.uncertain, stack.block, stack.is_packed)
-            indexes.append(numbers.setdefault(key, len(stacks)))
+        for stack in map(self._build, raws):
+            key = (*map(id, stack.frames), stack.code_class, stack.uncertain, stack.block)
+            indexes.append(numbers.setdefault((key, stack.is_packed), len(stacks)))
             if len(numbers) > len(stacks):
                 stacks.append(stack)
-        return stacks, indexes
+        return self._with_lines(stacks), indexes
+
+    def _with_lines(self, stacks: list[Stack]) -> list[Stack]:
+        """The frames of wide stacks get lines, in other stacks too, so that they stay equal."""
+        if not (files := {key: file for key, file in self._join.files.items() if file.debug_info}):
+            return stacks
+        wide = {id(f): f for s in stacks if s.code_class in WIDE_CLASSES for f in s.frames}
+        found = ((key, frame, files.get(frame.function.object)) for key, frame in wide.items())
+        lined = {key: file.with_lines(frame) for key, frame, file in found if file}
+        return [replace(s, frames=(*map(lined.get, map(id, s.frames), s.frames),)) for s in stacks]
 
     def _build(self, raw: RawStack) -> Stack:
-        spots, by_place, chain = self._spots, self._frames, raw.chain
-        if raw.ending:
-            frames, (uncertain, cut_short) = tuple([by_place[place] for place in chain]), raw.ending
-        else:
-            frames, uncertain, cut_short = self._checked(chain)
+        event, chain, branches, ending = raw
+        # Our own unwinder says how a stack ended. Others' stacks are checked here.
+        frames, uncertain, cut_short = (
+            ((*map(self._frames.__getitem__, chain),), *ending) if ending else self._checked(chain)
+        )
         if cut_short and frames[-1].function.name not in _ROOTS:
             frames += (MISSING_CALLERS,)
-        leaf = spots[chain[0]].code
-        if raw.by_function and leaf.frame.function.object.scanned:
-            code_class = leaf.frame.function.code_class
-            stack = Stack(
-                frames, code_class, uncertain, None, leaf.is_packed and code_class == "scalar"
-            )
-        else:
-            stack = Stack(frames, leaf.block_class, uncertain, leaf.block, leaf.is_packed)
+        leaf, _, code_class, block, is_packed = self._join.spots[chain[0]]
+        # License samples land late, so their basic block says nothing.
+        if self._events[event].is_license and leaf.function.object.scanned:
+            code_class, block = leaf.function.code_class, None
+            is_packed &= code_class == "scalar"
         if uncertain and frames[-1].function.object.path == UPROBES:
-            return replace(stack, uncertain=False)
-        if raw.branches and stack.code_class not in WIDE_CLASSES:
-            branches = [(by_place[source], by_place[to]) for source, to in raw.branches]
-            return _blame_last_wide_function(stack, branches)
-        return stack
+            uncertain = False
+        elif code_class not in WIDE_CLASSES:
+            for source, target in branches:
+                if self._frames[source].function.code_class in WIDE_CLASSES:
+                    return _blamed_on(self._frames[source], self._frames[target], frames)
+        return Stack(frames, code_class, uncertain, block, is_packed)
 
     def _checked(self, chain: tuple[int, ...]) -> tuple[tuple[Frame, ...], bool, bool]:
         """The frames of a chain from perf, and whether it is uncertain and cut short."""
-        spots, cut_short = self._spots, False
+        places, cut_short = self._join.places, False
         # When its copy of the stack runs out, perf ends the chain with an address that is nowhere.
-        while len(chain) > 1 and _is_nowhere(spots[chain[-1]]):
+        while chain[1:] and (last := places[chain[-1]]).file.path in (UNKNOWN, "[stack]"):
+            if last.symbol is not None:
+                break
             chain, cut_short = chain[:-1], True
         # The first user frame is an instruction that was interrupted; those after it are calls.
-        user = len(list(takewhile(self._in_kernel.__getitem__, chain)))
-        callers = self._callers(chain[user + 1 :])
-        return (
-            (*map(self._frames.__getitem__, chain[: user + 1]), *callers.frames),
-            user < len(chain) and not _is_sure(spots[chain[user]].code, callers),
-            cut_short or callers.stop_early,
-        )
+        user = len(list(takewhile(lambda index: places[index].address >= KERNEL_HALF, chain)))
+        callers, are_linked, stop_early = self._callers(chain[user + 1 :])
+        is_sure = user == len(chain)
+        if callers and are_linked:
+            is_sure = _leads_to(
+                self._call_site(chain[user + 1]), self._join.spots[chain[user]], True
+            )
+        frames = (*map(self._frames.__getitem__, chain[: user + 1]), *callers)
+        return frames, not is_sure, cut_short or stop_early
 
-    def _one_of_its_kind(self, frame: Frame) -> Frame:
-        return self._distinct.setdefault(frame, frame)
+    def _one_of_its_kind(self, spot: Spot) -> Frame:
+        return self._distinct.setdefault(spot.frame, spot.frame)
 
-    def _new_callers(self, chain: tuple[int, ...]) -> _Callers:
-        sites = [self._spots[index].as_caller for index in chain]
+    def _new_callers(self, chain: tuple[int, ...]) -> tuple[list[Frame], bool, bool]:
+        """Their frames, whether each of them calls the next, and whether they stop early."""
+        sites = list(map(self._call_site, chain))
+        frames = [self._one_of_its_kind(site.spot) for site in sites]
         # The outermost frame of a coroutine or a goroutine is a return address that no call pushed.
         links = pairwise(sites[:-1] if sites and sites[-1].call is None else sites)
-        return _Callers(
-            tuple(self._one_of_its_kind(site.code.frame) for site in sites),
-            sites[0] if sites else None,
-            all(_leads_to(caller, callee.code, is_leaf=False) for callee, caller in links),
-            self._has_c_library and _stops_early(sites),
+        # perf built on libdw does not mark where it gave up. But every thread starts in libc.
+        stop_early = (
+            self._has_c_library
+            and any(site.from_unwinder for site in sites[-1:])
+            and frames[-1].function.name not in _ROOTS
+            and not any(_starts_threads(frame.function.object.path) for frame in frames[-2:])
+        )
+        return (
+            frames,
+            all(_leads_to(outer, inner.spot, False) for inner, outer in links),
+            stop_early,
         )
 
 
-def _stops_early(sites: Sequence[CallSite]) -> bool:
-    """perf built on libdw does not mark where it gave up. But every thread starts in libc."""
-    if not sites or not sites[-1].from_unwinder:
-        return False
-    return sites[-1].code.frame.function.name not in _ROOTS and not any(
-        _starts_threads(site.code.frame.function.object.path) for site in sites[-2:]
-    )
-
-
-def _is_nowhere(spot: ResolvedAddress) -> bool:
-    return spot.place.file.path in (UNKNOWN, "[stack]") and spot.place.symbol is None
-
-
-def _is_sure(leaf: CodeAtAddress, callers: _Callers) -> bool:
-    caller = callers.innermost
-    return caller is not None and callers.sure and _leads_to(caller, leaf, is_leaf=True)
-
-
-def _leads_to(caller: CallSite, callee: CodeAtAddress, *, is_leaf: bool) -> bool:
-    return _calls_directly(caller, callee) or _is_plausible(caller, callee, is_leaf=is_leaf)
-
-
-def _calls_directly(caller: CallSite, callee: CodeAtAddress) -> bool:
-    function, call = callee.frame.function, caller.call
-    in_same_file = caller.code.frame.function.object == function.object
-    return bool(call and call.enters(function.symbol, function.address if in_same_file else None))
-
-
-def _is_plausible(caller: CallSite, callee: CodeAtAddress, *, is_leaf: bool) -> bool:
-    """For a call through a pointer or to some other function, or one that we cannot see."""
+def _leads_to(caller: CallSite, callee: Spot, is_leaf: bool) -> bool:
+    call, file, function = caller.call, caller.spot.frame.function.object, callee.frame.function
+    if call and call.enters(function.symbol, function.address if file == function.object else None):
+        return True
     # With no unwind data the unwinder guesses from the frame pointer, and may skip the caller.
     if not callee.has_unwind_data:
         return False
-    if caller.call is None:
-        return not caller.code.frame.function.object.scanned
+    if call is None:
+        return not file.scanned
     # With it, a call to some other function went on by a tail call.
-    if caller.from_unwinder or not callee.frame.function.object.scanned:
+    if caller.from_unwinder or not function.object.scanned:
         return True
     # Frame pointers skip the caller of a function that keeps no frame, as leaves seldom do.
-    return not (caller.call.is_direct or is_leaf)
+    return not (call.is_direct or is_leaf)
 
 
-def _blame_last_wide_function(stack: Stack, branches: Sequence[tuple[Frame, Frame]]) -> Stack:
-    """Move a throttle sample to the wide burst that ended before the sample could land."""
-    for source, target in branches:
-        culprit = source.function
-        if culprit.code_class in WIDE_CLASSES:
-            # If it returned into a function that is still running, that one's callers are its too.
-            functions = [frame.function for frame in stack.frames]
-            running = target.function in functions and target.function != culprit
-            outer = stack.frames[functions.index(target.function) + 1 :] if running else ()
-            frames = (source, *([target] if running else []), *outer)
-            return Stack(frames, culprit.code_class, uncertain=True)
-    return stack
+def _blamed_on(source: Frame, target: Frame, frames: Sequence[Frame]) -> Stack:
+    """Moves a throttle sample to the branch that left wide code before the sample could land."""
+    # If it returned into a function that is still running, that one's callers are its too.
+    functions = [frame.function for frame in frames]
+    is_running = target.function in functions and target.function != source.function
+    callers = (target, *frames[functions.index(target.function) + 1 :]) if is_running else ()
+    return Stack((source, *callers), source.function.code_class, uncertain=True)
 
 
 def _starts_threads(path: str) -> bool:

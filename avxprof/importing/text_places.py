@@ -6,13 +6,12 @@ load addresses or build ids, so its symbols stand in for both.
 
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import NamedTuple
 
 from avxprof.importing.binaries import Binaries, NotScannable, is_file
-from avxprof.importing.records import FileOffset, MappedFile, Place
+from avxprof.importing.records import MappedFile, Place
 from avxprof.importing.script_text import PrintedFrame
 from avxprof.native import Module
 from avxprof.profile.model import UNKNOWN
@@ -26,14 +25,8 @@ _UNPLACED = (
     "or read the perf.data"
 )
 
-
-class Sighting(NamedTuple):
-    """A frame, with what its process's mappings say of it."""
-
-    frame: PrintedFrame
-    file: MappedFile | None
-    offset: int | None
-    """None unless that file is mapped at the printed address."""
+Sighting = tuple[PrintedFrame, MappedFile | None, int | None]
+"""A frame, its file among its process's mappings, and its offset if that file is mapped there."""
 
 
 def places_of(
@@ -54,38 +47,42 @@ def places_of(
         named = file or MappedFile(frame.path or UNKNOWN)
         if not file and offset is None:
             unplaced.setdefault(named, {})[index] = frame
-        in_file = None if offset is None else FileOffset(offset)
-        places.append(Place(named, in_file, frame.address, frame.symbol))
-    for index, file, in_file in _placed_by_symbols(unplaced, binaries):
-        places[index] = places[index]._replace(file=file, offset=in_file)
+        places.append(Place(named, offset, frame.address, frame.symbol))
+    _place_by_symbols(places, unplaced, binaries)
     return places
 
 
-def _placed_by_symbols(
-    unplaced: dict[MappedFile, dict[int, PrintedFrame]], binaries: Binaries
-) -> Iterator[tuple[int, MappedFile, FileOffset | None]]:
+def _place_by_symbols(
+    places: list[Place], unplaced: dict[MappedFile, dict[int, PrintedFrame]], binaries: Binaries
+) -> None:
     """perf prints `(inlined)` in place of the file for any function whose name in the debug
     information is not its symbol, such as a clone. It goes to the one file in which it fits."""
     orphans = {i: f for i, f in unplaced.get(MappedFile(UNKNOWN), {}).items() if f.path is None}
-    fits: dict[tuple[int, bool], list[tuple[MappedFile, FileOffset | None]]] = defaultdict(list)
+    fits: dict[tuple[int, bool], list[Place]] = defaultdict(list)
     for file, frames in unplaced.items():
         if not (is_file(file.path) and (frames or orphans)):
             continue
         with suppress(NotScannable, OSError):
             module = binaries.open(file).module
-            bases = _load_addresses(module, list(frames.values()))
-            offsets = [_offset(frame, bases or ()) for frame in frames.values()]
-            if bases is None:
+            if (bases := _load_addresses(module, list(frames.values()))) is None:
                 binaries.refuse(file, _OTHER_BUILD)
                 continue
-            if frames and not any(module.locate([offset or 0 for offset in offsets])):
+            offsets = {index: _offset(frame, bases) for index, frame in (frames | orphans).items()}
+            located = module.locate([offset or 0 for offset in offsets.values()])
+            if frames and not any(located[: len(frames)]):
                 binaries.refuse(file, _UNPLACED)
-            yield from ((index, file, at) for index, at in zip(frames, offsets, strict=True))
-            for index, offset, is_named in _fitting(module, orphans, bases):
-                fits[index, is_named].append((file, offset))
+            for (index, offset), at in zip(offsets.items(), located, strict=True):
+                place = places[index]._replace(file=file, offset=offset)
+                if index in frames:
+                    places[index] = place
+                elif at and (function := at[1]):
+                    (start, name, *_), frame = function, orphans[index]
+                    is_named, distance = (frame.symbol or "?") in name, frame.symbol_offset
+                    if is_named if distance is None else distance == at[0] - start:
+                        fits[index, is_named].append(place)
     for index in orphans:
         if len(choices := fits.get((index, True)) or fits[index, False]) == 1:
-            yield index, *choices[0]
+            places[index] = choices[0]
 
 
 def _load_addresses(module: Module, frames: Sequence[PrintedFrame]) -> list[int] | None:
@@ -105,7 +102,8 @@ def _load_addresses(module: Module, frames: Sequence[PrintedFrame]) -> list[int]
         if not (starts := entries.get(frame.symbol or "")):
             continue
         if frame.symbol_offset is None:
-            fits[_is_in_function(module, frame.address, starts)] += frame.may_be_offset
+            here, *named = (at and at[1] for at in module.locate([frame.address, *starts]))
+            fits[here in named] += frame.may_be_offset
             continue
         candidates = (frame.address - frame.symbol_offset - start for start in starts)
         found = [base for base in candidates if base % _PAGE == 0]
@@ -114,27 +112,7 @@ def _load_addresses(module: Module, frames: Sequence[PrintedFrame]) -> list[int]
     return None if fits[False] > fits[True] else sorted(bases)
 
 
-def _fitting(
-    module: Module, frames: dict[int, PrintedFrame], bases: Sequence[int]
-) -> Iterator[tuple[int, FileOffset | None, bool]]:
-    """Those that could be in this file, each with whether the function there has a like name."""
-    offsets = [_offset(frame, bases) for frame in frames.values()]
-    locations = module.locate([offset or 0 for offset in offsets])
-    for (index, frame), offset, at in zip(frames.items(), offsets, locations, strict=True):
-        if at and (function := at[1]):
-            address, (start, name, *_) = at[0], function
-            is_named = (frame.symbol or "?") in name
-            is_as_far_in = address - start == frame.symbol_offset
-            if is_named if frame.symbol_offset is None else is_as_far_in:
-                yield index, offset, is_named
-
-
-def _is_in_function(module: Module, offset: int, starts: Sequence[int]) -> bool:
-    here, *entries = (at and at[1] for at in module.locate([offset, *starts]))
-    return here in entries
-
-
-def _offset(frame: PrintedFrame, bases: Sequence[int]) -> FileOffset | None:
+def _offset(frame: PrintedFrame, bases: Sequence[int]) -> int | None:
     if below := bisect_right(bases, frame.address):
-        return FileOffset(frame.address - bases[below - 1])
-    return FileOffset(frame.address) if frame.may_be_offset else None
+        return frame.address - bases[below - 1]
+    return frame.address if frame.may_be_offset else None

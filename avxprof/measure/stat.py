@@ -8,8 +8,8 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from avxkit.console import signals
 from avxkit.console.terminal import tell
@@ -27,8 +27,7 @@ _EVENT = re.compile(rf"{CPU_TIME}|cycles|throttle|lvl[012]")
 _USER_ONLY = re.compile(r"[:/]u$")
 
 
-@dataclass(frozen=True)
-class Counts:
+class Counts(NamedTuple):
     seconds: float
     cpu_seconds: float
     events: Mapping[str, int]
@@ -71,17 +70,14 @@ def parse_counts(text: str, seconds: float) -> Counts:
 
 
 def count(command: Sequence[str], pid: int | None, duration: float | None) -> tuple[Counts, int]:
-    """Count a command, a process tree or, given neither, the whole system.
-
-    Also returns the exit status.
-    """
+    """Of a command, a process tree or else the whole system. Also returns the exit status."""
     counters = probe_license_counters()
     with signals.deferred():
         if command:
             counts, status = _count_command(counters, command, duration)
         else:
             counts, status = _count_running(counters, pid, duration), 0
-    return replace(counts, simulated=counters.simulated, obstacle=counters.obstacle), status
+    return counts._replace(simulated=counters.simulated, obstacle=counters.obstacle), status
 
 
 def _count_command(
@@ -109,7 +105,7 @@ def _count_running(counters: LicenseCounters, pid: int | None, duration: float |
         signals.wait_until(lambda: pids is not None and not any_alive(pids), deadline)
         busy, counts = _busy_seconds() - busy_before, finish()
     # On the whole system, perf's clock runs on idle CPUs too.
-    return counts if pids else replace(counts, cpu_seconds=busy)
+    return counts if pids else counts._replace(cpu_seconds=busy)
 
 
 @contextmanager
@@ -122,7 +118,14 @@ def _counting(
     has begun, and which ends with its input.
     """
     target = ["--all-cpus"] if pids is None else ["--pid", ",".join(map(str, pids))]
-    arguments = ["stat", "-x", SEPARATOR, *_event_options(counters), *target, "--", "cat"]
+    licenses = [license_event(name, umask) for name, umask in counters.umasks.items()]
+    # A hybrid CPU counts each kind of core apart, and perf would scale both up to the whole run.
+    events = [
+        "-e",
+        ",".join((CPU_TIME, *(licenses or ["cycles"]))),
+        *["--no-scale"] * (not licenses),
+    ]
+    arguments = ["stat", "-x", SEPARATOR, *events, *target, "--", "cat"]
     pipe = subprocess.PIPE
     with running_perf(*arguments, stdin=pipe, stdout=pipe, stderr=pipe) as perf:
         assert perf.stdin and perf.stdout
@@ -139,13 +142,6 @@ def _counting(
             return parse_counts(report, seconds)
 
         yield perf.pid, finish
-
-
-def _event_options(counters: LicenseCounters) -> list[str]:
-    if licenses := [license_event(name, umask) for name, umask in counters.umasks.items()]:
-        return ["-e", ",".join((CPU_TIME, *licenses))]
-    # A hybrid CPU counts each kind of core apart, and perf would scale both up to the whole run.
-    return ["-e", f"{CPU_TIME},cycles", "--no-scale"]
 
 
 def _busy_seconds() -> float:

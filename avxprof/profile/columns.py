@@ -4,23 +4,12 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, compress
 from typing import TypeVar
 
 from avxkit.console.errors import AvxkitError
-from avxprof.profile.model import (
-    SOURCES,
-    BurstFunction,
-    Bursts,
-    Exposure,
-    Function,
-    Inspection,
-    Process,
-    Profile,
-    Samples,
-    Stack,
-    exposure_at,
-)
+from avxprof.profile import model
+from avxprof.profile.model import BurstFunction, Bursts, Exposure, Inspection, Profile, Samples
 
 T = TypeVar("T", bound=Hashable)
 
@@ -60,7 +49,7 @@ def merge(profiles: Sequence[Profile]) -> Profile:
     """What any input did not record, the whole did not either."""
     if len(profiles) == 1:
         return profiles[0]
-    stacks, processes = Numbering[Stack](), Numbering[Process]()
+    stacks, processes = Numbering[model.Stack](), Numbering[model.Process]()
     events: dict[str, list[Samples]] = defaultdict(list)
     bursts: list[Bursts] = []
     call_counts: Counter[str] = Counter()
@@ -79,7 +68,7 @@ def merge(profiles: Sequence[Profile]) -> Profile:
     used = [p.cpu_seconds for p in profiles if p.cpu_seconds is not None]
     short = [p.short_threads for p in profiles if p.short_threads is not None]
     return Profile(
-        source=min((profile.source for profile in profiles), key=SOURCES.index),
+        source=min((profile.source for profile in profiles), key=model.SOURCES.index),
         simulated=any(profile.simulated for profile in profiles),
         lost=sum(profile.lost for profile in profiles),
         seconds=sum(profile.seconds for profile in profiles),
@@ -89,7 +78,7 @@ def merge(profiles: Sequence[Profile]) -> Profile:
         wide_functions=list(dict.fromkeys(f for p in profiles for f in p.wide_functions)),
         call_counts=dict(call_counts),
         user_only=any(profile.user_only for profile in profiles),
-        rate=_agreed(profile.rate for profile in profiles),
+        rate=profiles[0].rate if len({profile.rate for profile in profiles}) == 1 else None,
         cpu_seconds=sum(used) if len(used) == len(profiles) else None,
         short_threads=sum(short) if short else None,
         slowdowns={host: kept for p in profiles for host, kept in p.slowdowns.items()},
@@ -114,9 +103,9 @@ def renumbered(samples: Samples, stacks: Sequence[int], processes: Sequence[int]
     )
 
 
-def _agreed(values: Iterable[T]) -> T | None:
-    first, *others = set(values)
-    return None if others else first
+def only(samples: Samples, wanted: Sequence[bool]) -> Samples:
+    columns = {c: array(t, compress(getattr(samples, c), wanted)) for c, t in COLUMN_TYPES.items()}
+    return replace(samples, **columns)  # type: ignore[arg-type]
 
 
 def _mean(values: Iterable[float], weights: Sequence[float]) -> float:
@@ -159,7 +148,7 @@ def _merged_inspection(inspections: Sequence[Inspection | None]) -> Inspection |
 
 
 def _merged_bursts(profiles: Sequence[Profile], parts: Sequence[Bursts]) -> Bursts:
-    rows: dict[tuple[Function, int], list[BurstFunction]] = defaultdict(list)
+    rows: dict[tuple[model.Function, int], list[BurstFunction]] = defaultdict(list)
     for row in chain.from_iterable(part.functions for part in parts):
         rows[row.function, row.license].append(row)
     seconds = sum(profile.seconds for profile in profiles) or 1
@@ -196,6 +185,6 @@ def _mean_exposures(profiles: Sequence[Profile], table: str) -> list[Exposure]:
     used = [profile.cpu_seconds or profile.seconds for profile in profiles]
     exposures = []
     for recovery in sorted({each.recovery_us for part in parts for each in part}):
-        _, *shares = zip(*(exposure_at(part, recovery) for part in parts), strict=True)
+        _, *shares = zip(*(model.exposure_at(part, recovery) for part in parts), strict=True)
         exposures.append(Exposure(recovery, *(_mean(share, used) for share in shares)))
     return exposures

@@ -344,12 +344,18 @@ class Profile:
     inspection: Inspection | None = None
     """Without it, `Stack.is_packed` was not recorded either."""
     host_exposures: Mapping[str, Sequence[Exposure]] = field(default_factory=dict)
-    """Of merged profiles, by host name. No file holds it."""
+    """Of merged profiles, by host name."""
 
 
 def width_of(stack: Stack) -> int:
     """In bits. 0 for code that is scalar or unscanned."""
     return BITS.get(stack.code_class, 128 * stack.is_packed)
+
+
+def is_cut_short(stack: Stack) -> bool:
+    """The callers that it has are right, but the unwinder stopped before the root."""
+    has_callers = len(stack.frames) > 1 and not stack.uncertain
+    return has_callers and stack.frames[-1].function.name == UNKNOWN
 
 
 def is_made_at_run_time(path: str) -> bool:
@@ -398,7 +404,3 @@ def display_name(function: Function) -> str:
         hint = f" ({function.hint}?)" if function.hint else ""
         return f"{function.name} in {file_name(function)}{hint}"
     return function.name
-
-
-def has_several_hosts(profile: Profile) -> bool:
-    return len({process.host.name for process in profile.processes}) > 1

@@ -41,10 +41,10 @@ def draw(graph: FlameGraph) -> str:
     if graph.why_empty:
         reason = svg.text(svg.MARGIN, height + 30, graph.why_empty, 'font-weight="bold"')
         return svg.page(height + 60, (heading, reason))
-    colors = {label: _rgb(_COLORS[kind]) for label, kind in {**graph.kinds, "": "group"}.items()}
-    return _with_heading(
-        draw_flame_graph(folded(graph), colors, printable(graph.unit)), heading, height
-    )
+    kinds_by_label = {**graph.kinds, "": "group"}.items()
+    colors = [(label, bytes.fromhex(_COLORS[kind][1:])) for label, kind in kinds_by_label]
+    picture = draw_flame_graph(folded(graph), colors, printable(graph.unit))
+    return _with_heading(picture, heading, height)
 
 
 def _with_heading(picture: str, heading: str, height: int) -> str:
@@ -56,8 +56,3 @@ def _with_heading(picture: str, heading: str, height: int) -> str:
     body = body.removesuffix("</svg>")
     backdrop = f'<rect width="100%" height="100%" fill="white"/><style>{_STYLE}</style>'
     return f'{top}{backdrop}{heading}<g transform="translate(0,{height})">{body}</g></svg>\n'
-
-
-def _rgb(color: str) -> tuple[int, int, int]:
-    red, green, blue = bytes.fromhex(color[1:])
-    return red, green, blue

@@ -1,14 +1,12 @@
 """The report as JSON. Scripts depend on these keys."""
 
-from dataclasses import asdict
-
+from avxkit.host.slowdown import SKYLAKE_SP
 from avxprof.analysis.amounts import NOTHING
-from avxprof.analysis.breakdown import Breakdown, FunctionPart, Split
+from avxprof.analysis.breakdown import Breakdown, FunctionPart, Sampled, Split
 from avxprof.analysis.changes import Changes, Side
 from avxprof.analysis.findings import BurstFindings
 from avxprof.analysis.missed import Missed
 from avxprof.analysis.report import Report
-from avxprof.analysis.whereabouts import Call, Whereabouts
 from avxprof.profile.model import CAUSES, CODE_CLASSES, Function
 from avxprof.reports.bursts import clock_json, exposure_json, rate_json, verdict_json
 
@@ -29,7 +27,7 @@ def as_json(report: Report) -> Json:
         "warnings": findings.caveats.sentences,
         "notes": report.notes,
         "missed": report.missed and list(map(_missed, report.missed)),
-        "remedies": [asdict(remedy) for remedy in report.remedies],
+        "remedies": [remedy._asdict() for remedy in report.remedies],
         "events": {name: _event(event) for name, event in findings.events.items()},
         "bursts": findings.bursts and _bursts(report, findings.bursts),
         "clock": findings.clock and clock_json(findings.clock),
@@ -38,9 +36,9 @@ def as_json(report: Report) -> Json:
             {
                 "name": row.host.name,
                 **_split(row.classes),
-                "exposed": row.exposure.after_any if row.exposure else None,
+                "exposed": row.exposed,
                 "estimated_loss": row.loss,
-                "stands_out": [oddity.measure for oddity in row.oddities],
+                "stands_out": list(row.oddities),
             }
             for row in findings.fleet
         ],
@@ -52,14 +50,8 @@ def as_json(report: Report) -> Json:
 
 
 def _missed(missed: Missed) -> Json:
-    return {
-        "kind": missed.kind,
-        **_function(missed.function),
-        "share": missed.share,
-        "instead": missed.instead,
-        "text": missed.text,
-        "others": list(map(_function, missed.others)),
-    }
+    keys = {key: getattr(missed, key) for key in ("kind", "share", "instead", "text")}
+    return {**keys, **_function(missed.function), "others": list(map(_function, missed.others))}
 
 
 def _event(event: Breakdown) -> Json:
@@ -68,75 +60,61 @@ def _event(event: Breakdown) -> Json:
         "unit": event.unit,
         "xmm": event.xmm_share,
         "unscanned": {cause: event.unscanned_share(cause) for cause in CAUSES},
-        "uncertain": asdict(event.uncertain),
-        "cut_short": asdict(event.cut_short),
+        "uncertain": event.uncertain._asdict(),
+        "cut_short": event.cut_short._asdict(),
         "cpus": [
-            {"host": key.host, "cpu": _known(key.cpu), **_split(split)}
-            for key, split in event.cpus.items()
+            {"host": h, "cpu": _known(cpu), **_split(s)} for (h, cpu), s in event.cpus.items()
         ],
         "processes": [
-            {"host": key.host, "pid": _known(key.pid), "name": key.name, **_split(split)}
-            for key, split in event.processes.items()
+            {"host": host, "pid": _known(pid), "name": name, **_split(split)}
+            for (host, pid, name), split in event.processes.items()
         ],
         "functions": [_code(event, code) for code in event.functions],
         "spin_loops": [
-            {**_function(loop.function), "rule": loop.rule, **asdict(amount)}
-            for loop, amount in event.spin_loops.items()
+            {**_function(function), "rule": rule, **amount._asdict()}
+            for (function, rule), amount in event.spin_loops.items()
         ],
     }
 
 
 def _split(split: Split) -> Json:
-    return {**asdict(split.whole), "share": {name: split.share(name) for name in CODE_CLASSES}}
+    return {**split.whole._asdict(), "share": {name: split.share(name) for name in CODE_CLASSES}}
 
 
 def _code(event: Breakdown, code: FunctionPart) -> Json:
-    caller, density = event.callers.get(code), event.density.get(code)
+    found = event.sampled[code]
     return {
         **_function(code.function),
         "class": code.code_class,
-        "width": next(iter(event.widths(code))),
-        "xmm": None if event.packed is None else event.share(event.packed.get(code, NOTHING)),
-        "license": None if code.code_class == "unscanned" else event.license_of[code],
-        "density": 0.0 if code.code_class == "scalar" else density and density.share,
-        "caller": caller._asdict() if caller else None,
-        **asdict(event.functions[code]),
-        **_whereabouts(event.whereabouts.get(code)),
+        "width": next(iter(found.widths)),
+        "xmm": event.share(found.widths.get(128, NOTHING)) if event.knows_packed else None,
+        "license": None if code.code_class == "unscanned" else found.license,
+        "density": 0.0 if code.code_class == "scalar" else found.density,
+        "caller": found.caller and found.caller._asdict(),
+        **found.amount._asdict(),
+        **_whereabouts(found),
     }
 
 
-def _whereabouts(found: Whereabouts | None) -> Json:
-    return {
-        "callers": [
-            {"calls": list(map(_call, chain.calls)), "uncertain": chain.uncertain, **asdict(amount)}
-            for chain, amount in (found.callers.items() if found else ())
-        ],
-        "lines": [
-            {**line._asdict(), "inlined_into": [each._asdict() for each in outer], **asdict(amount)}
-            for (line, *outer), amount in (found.lines.items() if found else ())
-        ],
-    }
-
-
-def _call(call: Call) -> Json:
-    return {
-        "name": call.name,
-        "file": call.line and call.line.file,
-        "line": call.line and call.line.line,
-    }
+def _whereabouts(found: Sampled | None) -> Json:
+    callers, lines = [], []
+    for (chain, uncertain), amount in found.callers.items() if found else ():
+        calls = [{"name": n, "file": at and at.file, "line": at and at.line} for n, at in chain]
+        callers.append({"calls": calls, "uncertain": uncertain, **amount._asdict()})
+    for (line, *outer), amount in found.lines.items() if found else ():
+        inlined_into = [each._asdict() for each in outer]
+        lines.append({**line._asdict(), "inlined_into": inlined_into, **amount._asdict()})
+    return {"callers": callers, "lines": lines}
 
 
 def _bursts(report: Report, bursts: BurstFindings) -> Json:
+    sampled = bursts.breakdown.sampled
     return {
         **exposure_json(bursts),
         "estimated_loss": report.verdict.loss,
-        "estimated_loss_on_skylake_sp": report.skylake_loss,
+        "estimated_loss_on_skylake_sp": bursts.loss_on(SKYLAKE_SP),
         "functions": [
-            {
-                **_function(row.function),
-                **rate_json(row),
-                **_whereabouts(bursts.breakdown.whereabouts.get(code)),
-            }
+            {**_function(row.function), **rate_json(row), **_whereabouts(sampled.get(code))}
             for code, row in bursts.functions
         ],
     }
@@ -148,14 +126,8 @@ def _changes(changes: Changes) -> Json:
         **_split(changes.old.main.classes),
         "exposed": changes.exposed,
         "functions": [
-            {
-                "file": change.file,
-                "name": change.name,
-                "old": _side(change.old),
-                "new": _side(change.new),
-                "clear": change.is_clear,
-            }
-            for change in changes.functions
+            {"file": file, "name": name, "old": _side(old), "new": _side(new), "clear": is_clear}
+            for file, name, old, new, is_clear in changes.functions
         ],
     }
 

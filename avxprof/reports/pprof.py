@@ -3,185 +3,120 @@
 import gzip
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from avxprof.analysis.amounts import tally
 from avxprof.analysis.caveats import UNCERTAIN_CALLERS, caveats_of
 from avxprof.analysis.event_meanings import choose_event, events_and_bursts
 from avxprof.analysis.whereabouts import own_lines
+from avxprof.profile import model
 from avxprof.profile.columns import Numbering
-from avxprof.profile.model import (
-    UNKNOWN,
-    Frame,
-    Function,
-    Object,
-    Profile,
-    SourceLine,
-    Stack,
-    display_name,
-    is_program,
-)
+from avxprof.profile.model import UNKNOWN, Frame, Function, Object, Profile
 
-_UNITS = {"ns": "nanoseconds"}
-_LAST_ADDRESS = 2**64 - 1
-_UNCERTAIN_FRAME = Frame(
-    Function(Object("", None, False), UNCERTAIN_CALLERS, None, None, "unscanned"), 0
-)
+_UNCERTAIN = Frame(Function(Object("", None, False), UNCERTAIN_CALLERS, None, None, "unscanned"), 0)
+# The mapping spans all addresses, and pprof is to look up no functions, files, lines or inlining.
+_RESOLVED = {3: 2**64 - 1, 7: True, 8: True, 9: True, 10: True}
 
 
 def to_pprof(profile: Profile) -> bytes:
-    """Every sample, unfiltered. Each event is one of pprof's sample types."""
-    return gzip.compress(b"".join(_Encoder(profile).fields()), mtime=0)
+    """Every sample, unfiltered. Each event is one of pprof's sample types.
+
+    A message is a dict by field number. Ids are one more than an index, since 0 stands for none.
+    """
+    events, caveats = events_and_bursts(profile), caveats_of(profile)
+    frames, functions = Numbering[Frame](), Numbering[tuple[str, str, str]]()
+    # pprof takes the first mapping for the program.
+    objects = Numbering(dict.fromkeys(_busiest_program(profile), 0))
+
+    @cache
+    def locations(index: int) -> bytes:
+        leaf, *callers = (stack := profile.stacks[index]).frames
+        path = (leaf, *[_UNCERTAIN] * stack.uncertain, *callers)
+        return b"".join(_varint(frames[frame] + 1) for frame in path)
+
+    def sample(event: str, stack: int, thread: int, cpu: int, weight: int) -> dict[int, object]:
+        labels = {
+            "class": profile.stacks[stack].code_class,
+            "host": profile.processes[thread].host.name,
+            "cpu": str(cpu) if cpu >= 0 else "",
+            "process": profile.processes[thread].name,
+            # Servers that store profiles drop comments, but keep labels.
+            "simulated": "true" * profile.simulated,
+        }
+        values = b"".join(_varint(weight * (name == event)) for name in events)
+        return {1: locations(stack), 2: values, 3: [{1: k, 2: v} for k, v in labels.items() if v]}
+
+    def lines(frame: Frame) -> list[dict[int, int]]:
+        """The functions that were inlined come first, and the frame's own last."""
+        *inlined, own = own_lines(frame) or (model.SourceLine(None, "", 0),)
+        names = [(at.function or UNKNOWN, "") for at in inlined]
+        names.append((model.display_name(frame.function), frame.function.symbol or ""))
+        pairs = zip(names, (*inlined, own), strict=True)
+        return [
+            {1: functions[name, symbol, at.file] + 1, 2: at.line} for (name, symbol), at in pairs
+        ]
+
+    # Each table is listed only after all that refers to it.
+    message = {
+        1: [{1: e, 2: "nanoseconds" if s.unit == "ns" else "count"} for e, s in events.items()],
+        2: [
+            sample(event, *key, amount.weight)
+            for event, s in events.items()
+            for key, amount in tally(
+                zip(s.stacks, s.processes, s.cpus, strict=True), s.weights
+            ).items()
+        ],
+        4: [
+            {1: index + 1, 2: objects[frame.function.object] + 1, 3: frame.address, 4: lines(frame)}
+            for frame, index in frames.items()
+        ],
+        5: [
+            {1: i + 1, 2: name, 3: symbol, 4: file} for (name, symbol, file), i in functions.items()
+        ],
+        3: [{1: i + 1, 5: o.path, 6: o.build_id or "", **_RESOLVED} for o, i in objects.items()],
+        10: round(profile.seconds * 1e9),
+        13: [*caveats.sentences, *caveats.notes],
+        14: choose_event(profile),
+    }
+    # The format requires the empty string first.
+    body = _encoded(message, strings := Numbering({"": 0}))
+    table = _encoded({6: [text.encode(errors="backslashreplace") for text in strings]}, strings)
+    return gzip.compress(body + table, mtime=0)
 
 
 def starts_like_pprof(path: Path) -> bool:
     """Any gzip file has the same magic number, so this looks inside for the first sample type."""
     try:
         with gzip.open(path) as content:
-            start = content.read(3)
+            return content.read(3)[::2] == b"\x0a\x08"
     except (gzip.BadGzipFile, EOFError, zlib.error):
         return False
-    return start[::2] == b"\x0a\x08"
 
 
-def _busiest_program(profile: Profile) -> Object | None:
+def _busiest_program(profile: Profile) -> list[Object]:
     programs = Counter[Object]()
     for stack, samples in Counter(events_and_bursts(profile)[choose_event(profile)].stacks).items():
         objects = (frame.function.object for frame in profile.stacks[stack].frames)
-        programs.update(dict.fromkeys(filter(is_program, objects), samples))
-    return max(programs, key=programs.__getitem__, default=None)
+        programs.update(dict.fromkeys(filter(model.is_program, objects), samples))
+    return [program for program, _ in programs.most_common(1)]
 
 
-class _Function(NamedTuple):
-    name: str
-    symbol: str
-    file: str
-
-
-def _lines(frame: Frame) -> Iterator[tuple[_Function, int]]:
-    """The functions that were inlined come first, and the frame's own last."""
-    *inlined, own = own_lines(frame) or (SourceLine(None, "", 0),)
-    for line in inlined:
-        yield _Function(line.function or UNKNOWN, "", line.file), line.line
-    yield _Function(display_name(frame.function), frame.function.symbol or "", own.file), own.line
-
-
-class _Encoder:
-    """Ids are one more than a table's index, since pprof takes 0 for none."""
-
-    def __init__(self, profile: Profile) -> None:
-        self._profile = profile
-        self._events = events_and_bursts(profile)
-        self._strings: Numbering[str] = Numbering()
-        self._frames: Numbering[Frame] = Numbering()
-        self._functions: Numbering[_Function] = Numbering()
-        self._objects: Numbering[Object] = Numbering()
-        self._strings[""]  # The format requires the empty string first.
-        if program := _busiest_program(profile):
-            self._objects[program]  # pprof takes the first mapping for the program.
-
-    def fields(self) -> Iterator[bytes]:
-        """Each table is written only after all that refers to it."""
-        profile = self._profile
-        for event, samples in self._events.items():
-            unit = _UNITS.get(samples.unit, "count")
-            yield _message(1, self._text(1, event), self._text(2, unit))
-        yield from self._samples()
-        yield from map(self._location, self._frames)
-        yield from map(self._function, self._functions)
-        yield from map(self._mapping, self._objects)
-        yield _number(10, round(profile.seconds * 1e9))
-        caveats = caveats_of(profile)
-        yield from (self._text(13, comment) for comment in (*caveats.sentences, *caveats.notes))
-        yield self._text(14, choose_event(profile))
-        yield from (_message(6, text.encode(errors="backslashreplace")) for text in self._strings)
-
-    def _samples(self) -> Iterator[bytes]:
-        profile = self._profile
-        locations = [self._location_ids(stack) for stack in profile.stacks]
-        for event, samples in self._events.items():
-            keys = zip(samples.stacks, samples.processes, samples.cpus, strict=True)
-            for (stack, process, cpu), amount in tally(keys, samples.weights).items():
-                values = _packed(2, (amount.weight if e == event else 0 for e in self._events))
-                yield _message(2, locations[stack], values, *self._labels(stack, process, cpu))
-
-    def _location_ids(self, stack: Stack) -> bytes:
-        leaf, *callers = stack.frames
-        frames = (leaf, _UNCERTAIN_FRAME, *callers) if stack.uncertain else stack.frames
-        return _packed(1, (self._frames[frame] + 1 for frame in frames))
-
-    def _labels(self, stack: int, process: int, cpu: int) -> list[bytes]:
-        profile = self._profile
-        labels = {
-            "class": profile.stacks[stack].code_class,
-            "host": profile.processes[process].host.name,
-            "cpu": str(cpu) if cpu >= 0 else "",
-            "process": profile.processes[process].name,
-            # Servers that store profiles drop comments, but keep labels.
-            "simulated": "true" if profile.simulated else "",
-        }
-        return [
-            _message(3, self._text(1, key), self._text(2, value))
-            for key, value in labels.items()
-            if value
-        ]
-
-    def _location(self, frame: Frame) -> bytes:
-        return _message(
-            4,
-            _number(1, self._frames[frame] + 1),
-            _number(2, self._objects[frame.function.object] + 1),
-            _number(3, frame.address),
-            *(
-                _message(4, _number(1, self._functions[function] + 1), _number(2, line))
-                for function, line in _lines(frame)
-            ),
-        )
-
-    def _function(self, function: _Function) -> bytes:
-        return _message(
-            5,
-            _number(1, self._functions[function] + 1),
-            self._text(2, function.name),
-            self._text(3, function.symbol),
-            self._text(4, function.file),
-        )
-
-    def _mapping(self, mapped: Object) -> bytes:
-        # Functions, file names, lines and inlined frames: pprof is to look for none of them.
-        has_symbols = (_number(field, True) for field in (7, 8, 9, 10))
-        return _message(
-            3,
-            _number(1, self._objects[mapped] + 1),
-            _number(3, _LAST_ADDRESS),
-            self._text(5, mapped.path),
-            self._text(6, mapped.build_id or ""),
-            *has_symbols,
-        )
-
-    def _text(self, field: int, text: str) -> bytes:
-        return _number(field, self._strings[text])
-
-
-def _number(field: int, value: int) -> bytes:
-    return _varint(field << 3) + _varint(value)
-
-
-def _message(field: int, *parts: bytes) -> bytes:
-    payload = b"".join(parts)
-    return _varint(field << 3 | 2) + _varint(len(payload)) + payload
-
-
-def _packed(field: int, values: Iterable[int]) -> bytes:
-    return _message(field, *map(_varint, values))
+def _encoded(message: Mapping[int, Any], strings: Numbering[str]) -> bytes:
+    """A list repeats its field, and a string becomes its index in the table of strings."""
+    encoded = bytearray()
+    for field, values in message.items():
+        for value in values if isinstance(values, list) else [values]:
+            if isinstance(value, int | str):
+                number = strings[value] if isinstance(value, str) else value
+                encoded += _varint(field << 3) + _varint(number)
+            else:
+                payload = value if isinstance(value, bytes) else _encoded(value, strings)
+                encoded += _varint(field << 3 | 2) + _varint(len(payload)) + payload
+    return bytes(encoded)
 
 
 def _varint(value: int) -> bytes:
-    encoded = bytearray()
-    while value > 0x7F:
-        encoded.append(value & 0x7F | 0x80)
-        value >>= 7
-    encoded.append(value)
-    return bytes(encoded)
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)

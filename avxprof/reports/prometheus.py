@@ -5,14 +5,14 @@ What was not recorded is left out, since a zero would be a claim.
 """
 
 from collections.abc import Iterator, Mapping
-from typing import get_args
+from typing import Any, get_args
 
 from avxprof.analysis.event_meanings import LEVELS
 from avxprof.analysis.report import Report
 from avxprof.analysis.verdict import Answer, Origin
 from avxprof.profile.model import CAUSES, CODE_CLASSES
 
-Values = float | Mapping[str, float | None] | None
+Values = float | Mapping[Any, float | None] | None
 Gauge = tuple[str, str, Values]
 """Its name, with its label in braces if it has one; its help; and its value for each label."""
 
@@ -33,11 +33,8 @@ def as_prometheus(report: Report) -> str:
 
 def _gauges(report: Report) -> Iterator[Gauge]:
     findings, verdict, caveats = report.findings, report.verdict, report.findings.caveats
-    yield (
-        "verdict{answer}",
-        "1 for the report's answer to whether wide code costs anything.",
-        {answer: answer == verdict.answer for answer in get_args(Answer)},
-    )
+    answers = {answer: answer == verdict.answer for answer in get_args(Answer)}
+    yield "verdict{answer}", "1 for the answer to whether wide code costs anything.", answers
     if verdict.answer != "unknown" and verdict.loss is not None:
         yield "estimated_loss_ratio", "Share of CPU time lost to a lowered frequency.", verdict.loss
         bounds = {"low": verdict.loss_low, "high": verdict.loss_high}
@@ -45,29 +42,17 @@ def _gauges(report: Report) -> Iterator[Gauge]:
         origins = {origin: origin == verdict.loss_origin for origin in get_args(Origin)}
         yield "loss_origin{origin}", "1 for where the loss comes from.", origins
     if time := findings.events.get("time"):
-        yield (
-            "time_ratio{class}",
-            "Share of the sampled CPU time, by the widest register of the code.",
-            {name: time.classes.share(name) for name in CODE_CLASSES},
-        )
-        yield (
-            "unscanned_time_ratio{cause}",
-            "Share of the sampled CPU time in code that could not be read.",
-            {cause: time.unscanned_share(cause) for cause in CAUSES},
-        )
+        classes = {name: time.classes.share(name) for name in CODE_CLASSES}
+        yield "time_ratio{class}", "Share of the sampled CPU time, by widest register.", classes
+        causes = {cause: time.unscanned_share(cause) for cause in CAUSES}
+        yield "unscanned_time_ratio{cause}", "Share of CPU time in unreadable code.", causes
     if cycles := findings.cycles:
-        yield (
-            "cycles_ratio{license}",
-            "Share of the cycles at each frequency license.",
-            {level[-1]: findings.weight_of(level).share_of(cycles) for level in LEVELS},
-        )
+        levels = {level[-1]: findings.weight_of(level).share_of(cycles) for level in LEVELS}
+        yield "cycles_ratio{license}", "Share of the cycles at each frequency license.", levels
     # With no function watched, a zero would be no measurement.
     if (bursts := findings.bursts) and (bursts.recorded.watched or not bursts.recorded.unwatched):
-        yield (
-            "exposed_time_ratio",
-            "Share of CPU time outside wide code, but within the recovery time after a burst.",
-            bursts.exposed,
-        )
+        meaning = "Share of CPU time outside wide code, but within the recovery time after a burst."
+        yield "exposed_time_ratio", meaning, bursts.exposed
         if bursts.low and bursts.high:
             bounds = {"low": bursts.low.after_any, "high": bursts.high.after_any}
             yield "exposed_bound_ratio{bound}", "The range of the exposed share.", bounds
@@ -78,18 +63,15 @@ def _gauges(report: Report) -> Iterator[Gauge]:
             per_cpu_second = sum(rates) if bursts.low else None
             yield "bursts_per_cpu_second", f"{meaning}, in a second of CPU time.", per_cpu_second
         if bursts.recorded.undercount:
-            yield ("bursts_undercounted", "The exposed share and the rate are lower bounds.", 1)
+            yield "bursts_undercounted", "The exposed share and the rate are lower bounds.", 1
     if clock := findings.clock:
         spreads = {
             "any": clock.overall,
             "after_wide": clock.after_wide,
             "otherwise": clock.otherwise,
         }
-        yield (
-            "frequency_hertz{when}",
-            "Median frequency of the workload's CPUs.",
-            {when: round(s.median * 1e9, -6) if s else None for when, s in spreads.items()},
-        )
+        hertz = {when: round(s.median * 1e9, -6) if s else None for when, s in spreads.items()}
+        yield "frequency_hertz{when}", "Median frequency of the workload's CPUs.", hertz
     yield "unseen_time_ratio", "Share of the CPU time that no sample stands for.", caveats.unseen
     yield "samples", "Samples in the recording.", caveats.samples
     yield "lost_samples", "Samples that perf lost.", caveats.lost

@@ -1,21 +1,24 @@
 """The report for a reader: the verdict, what to try, then the tables behind them."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice, product
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import product
 
 from avxkit.console.tables import lay_out
 from avxkit.console.terminal import PIPE, Screen, paragraph, stdout_screen
 from avxkit.console.units import counted, percent
-from avxprof.analysis.amounts import NOTHING, Amount, regroup
-from avxprof.analysis.breakdown import Density, FunctionPart, Split
+from avxprof.analysis.amounts import NOTHING, Amount, grouped, regroup
+from avxprof.analysis.breakdown import FunctionPart, Split
 from avxprof.analysis.changes import Changes, Side
 from avxprof.analysis.event_meanings import LEVELS, LOWERED_LEVELS
 from avxprof.analysis.findings import Findings
 from avxprof.analysis.report import Report
 from avxprof.analysis.whereabouts import brief, short
-from avxprof.profile.model import CODE_CLASSES, Function, file_name
+from avxprof.profile.model import CODE_CLASSES, WIDE_CLASSES, file_name
 from avxprof.reports.bursts import exposure_text, rate_heading, rate_text
 from avxprof.reports.whereabouts import in_your_code
+
+Row = Mapping[str, object]
+"""Its cells, by their columns' headings."""
 
 _EXAMPLES = 2
 _MOST_LINES, _ROWS, _FEWEST_ROWS = 50, 10, 3
@@ -27,8 +30,14 @@ _LEGEND = (
     "At license 1 a Skylake-SP slows down, and at 2 more so. Density is the share of the "
     "instructions that ran there that are wide."
 )
-_UNKNOWN_WIDTHS = {"scalar": "<256", "unscanned": "unscanned"}
+_WIDTHS = {0: "scalar", "scalar": "<256"}
 _MORE = "--all adds callers and lines, shares by process, CPU and license, and unsampled wide code."
+# As `lay_out` spells it, by heading. Other columns hold numbers.
+_ALIGNMENT = {
+    "file": "p",
+    **dict.fromkeys(("function", "called from", "such as"), "n"),
+    **dict.fromkeys(("why", "class", "rule", "event", "host", "process", "stands out in"), "<"),
+}
 
 
 def as_text(report: Report, top: int | None = None, *, everything: bool = False) -> str:
@@ -50,11 +59,10 @@ def _joined(sections: Iterable[list[str]]) -> str:
 
 def _main_sections(report: Report, top: int, detail: int) -> Iterator[list[str]]:
     """With less `detail`, the lines and callers go, and then the lesser reasons and remedies."""
-    findings, verdict = report.findings, report.verdict
-    yield from _opening(report, top)
-    yield _hot_code(report, top, _LEAST_SHARE)
+    findings = report.findings
+    yield from _opening(report, top, _LEAST_SHARE if top <= _ROWS else 0)
     yield _reasons(report, None if detail else top)
-    if verdict.answer != "nothing":
+    if report.verdict.answer != "nothing":
         yield _remedies(report, None if detail else 1)
         yield _culprits(findings, top // 2) if findings.slowdowns else []
         yield _bursts(findings, top // 2) if findings.bursts and findings.bursts.functions else []
@@ -67,56 +75,103 @@ def _main_sections(report: Report, top: int, detail: int) -> Iterator[list[str]]
 
 
 def _all_sections(report: Report, top: int) -> Iterator[list[str]]:
-    findings = report.findings
-    yield from _opening(report, top)
-    yield from (
-        _hot_code(report, top, 0),
-        _reasons(report, None),
-        _remedies(report, None),
-        _hosts(findings, top),
-        _culprits(findings, top),
-        _bursts(findings, top),
-        in_your_code(findings, top),
-        _frequencies(findings),
-        _classes(findings),
-        _licenses(findings),
-        _victims(findings, top),
-        _spin_loops(findings, top),
-        _processes(findings, top),
-        _cpus(findings, top if findings.fleet else None),
-        _never_sampled(findings.never_sampled, top),
-    )
+    findings, main = report.findings, report.findings.main
+    yield from _opening(report, top, 0)
+    yield from (_reasons(report, None), _remedies(report, None), _hosts(findings, top))
+    yield from (_culprits(findings, top), _bursts(findings, top), in_your_code(findings, top))
+    rows: list[Row]
+    if clock := findings.clock:
+        spreads = {"just after wide code": clock.after_wide, "otherwise": clock.otherwise}
+        spreads |= {"all readings": clock.overall} | {f"CPU {c}": s for c, s in clock.cpus.items()}
+        rows = [
+            {
+                "readings": name,
+                "median (quartiles)": f"{s.median:.2f} ({s.low:.2f}-{s.high:.2f}) GHz",
+            }
+            for name, s in spreads.items()
+            if s
+        ]
+        yield _table(f"Frequency, from {counted(clock.readings, 'reading')}", rows)
+
+    rows = [
+        {"event": name, **_total(event.classes.whole, event.unit), **_shares(event.classes)}
+        for name, event in findings.events.items()
+    ]
+    yield _table("By class", rows)
+
+    title = "By the highest license that the code can ask of a Skylake-SP (from the scan)"
+    unit, whole = main.unit, main.classes.whole
+    amounts = [main.licenses.get(level, NOTHING) for level in range(3) if main.licenses]
+    if findings.cycles:
+        title, unit, whole = "By license, as counted", findings.events["lvl0"].unit, findings.cycles
+        amounts = list(map(findings.weight_of, LEVELS))
+    rows = [
+        {"license": level, **_total(amount, unit), "share": percent(amount.share_of(whole))}
+        for level, amount in enumerate(amounts)
+    ]
+    yield _table(title, rows)
+
+    events = [name for name in findings.slowdowns if name in LOWERED_LEVELS]
+    rows = [_code(findings, code, events) for code in findings.victims]
+    yield _table("Victims: scalar code at a lowered license", rows, top)
+
+    rows = [
+        {
+            findings.main_event: percent(main.share(amount)),
+            **_total(amount, main.unit),
+            "rule": rule,
+        }
+        | {"function": short(function.name), "file": file_name(function)}
+        for (function, rule), amount in main.spin_loops.items()
+    ]
+    yield _table("Spin loops (`avxscan --lint` finds them)", rows, top)
+
+    has_hosts = len({host for host, _ in main.cpus}) > 1
+    rows = [
+        {"host": has_hosts and host, "process": f"{name} ({_number(pid)})", **_shares(split)}
+        for (host, pid, name), split in main.processes.items()
+    ]
+    yield _table(f"By process ({findings.main_event})", rows, top)
+    rows = [
+        {"host": has_hosts and key[0], "CPU": _number(key[1]), **_shares(split)}
+        | {
+            "cycles at license 1 or 2": bool(findings.cycles)
+            and percent(findings.lowered_share(key))
+        }
+        for key, split in main.cpus.items()
+    ]
+    yield _table(f"By CPU ({findings.main_event})", rows, top if findings.fleet else None)
+
+    rows = [
+        {"file": file_name(group[0])}
+        | {name: sum(function.code_class == name for function in group) for name in WIDE_CLASSES}
+        | {"such as": ", ".join(short(function.name) for function in group[:_EXAMPLES])}
+        for group in grouped((f.object.path, f) for f in findings.never_sampled).values()
+    ]
+    yield _table("Wide functions that were present but never sampled", rows, top)
     if report.notes:
         yield ["Notes", *(line for note in report.notes for line in paragraph(note, 2))]
 
 
-def _opening(report: Report, top: int) -> Iterator[list[str]]:
-    sentences = (report.scope, report.evidence, *report.findings.caveats.sentences)
+def _opening(report: Report, top: int, least_share: float) -> Iterator[list[str]]:
+    findings, main = report.findings, report.findings.main
+    sentences = (report.scope, report.evidence, *findings.caveats.sentences)
     yield paragraph(report.verdict.text)
     yield [line for sentence in sentences for line in paragraph(sentence)]
-    yield _changes(report.changes, top) if report.changes else []
-
-
-def _hot_code(report: Report, top: int, least_share: float) -> list[str]:
-    findings, main = report.findings, report.findings.main
+    if report.changes:
+        yield paragraph(report.changes.conclusion)
+        yield _changes(report.changes, top)
     kinds = {f: m.kind for m in reversed(report.missed or ()) for f in (m.function, *m.others)}
-    parts = regroup(
-        ((code, width), amount)
-        for code in main.functions
-        for width, amount in main.widths(code).items()
-    )
+    parts = regroup(((c, w), a) for c in main.functions for w, a in main.sampled[c].widths.items())
     rows = [
-        (
-            percent(main.share(amount)),
-            str(width or ("scalar" if width == 0 else _UNKNOWN_WIDTHS[code.code_class])),
-            *_whereabouts(findings, code),
-            kinds.get(code.function, ""),
-        )
+        {findings.main_event: percent(main.share(amount))}
+        | {"width": _WIDTHS.get(code.code_class if width is None else width, width or "unscanned")}
+        | _code(findings, code)
+        | {"why": kinds.get(code.function, "") if kinds else False}
         for rank, ((code, width), amount) in enumerate(parts.items())
-        if main.share(amount) >= least_share or rank < _FEWEST_ROWS or top > _ROWS
+        if main.share(amount) >= least_share or rank < _FEWEST_ROWS
     ]
-    header = (findings.main_event, "width", "function", "file", "called from", "why" * bool(kinds))
-    return _section("Hot code", header, ">>npn<", rows, top, spare=[4])
+    yield _table("Hot code", rows, top, spare=[4])
 
 
 def _reasons(report: Report, most: int | None) -> list[str]:
@@ -150,244 +205,113 @@ def _remedies(report: Report, most: int | None) -> list[str]:
 
 
 def _changes(changes: Changes, top: int) -> list[str]:
-    shown = [change for change in changes.functions if change.is_clear]
-    watched = changes.exposed is not None
-    rows = [
-        (
-            _side(change.old),
-            _side(change.new),
-            *(_rate(side.per_second or 0) for side in (change.old, change.new) if watched),
-            short(change.name),
-            change.file,
+    def shares(side: Side) -> str:
+        least = sum(side.shares.values()) / 20
+        shown = (
+            f"{percent(share)} {name}" for name, share in side.shares.items() if share >= least
         )
-        for change in shown
+        return ", ".join(shown) or "none"
+
+    def rate(side: Side) -> str | bool:
+        return (n := side.per_second) is not None and f"{n:,.{1 if 0 < n < 10 else 0}f}"
+
+    rows = [
+        {"before": shares(old), "now": shares(new)}
+        | {"bursts/s before": rate(old), "bursts/s now": rate(new)}
+        | {"function": short(name), "file": file}
+        for file, name, old, new, is_clear in changes.functions
+        if is_clear
     ]
-    header = ("before", "now", *("bursts/s before", "now") * watched, "function", "file")
-    table = _section(
-        "Functions that clearly changed", header, ">>" + ">>" * watched + "np", rows, top
-    )
-    return [*paragraph(changes.conclusion), *(table and ["", *table])]
-
-
-def _side(side: Side) -> str:
-    shown = {name: share for name, share in side.shares.items() if share >= side.share / 20}
-    return ", ".join(f"{percent(share)} {name}" for name, share in shown.items()) or "none"
+    return _table("Functions that clearly changed", rows, top)
 
 
 def _bursts(findings: Findings, top: int) -> list[str]:
     if not (bursts := findings.bursts):
         return []
     rows = [
-        (rate_text(row), str(row.license), *_whereabouts(findings, code))
+        {rate_heading(bursts): rate_text(row), "license": row.license, **_code(findings, code)}
         for code, row in bursts.functions
     ]
-    header = (rate_heading(bursts), "license", "function", "file", "nearest named caller")
-    title = "Bursts: entries into code that can lower a license"
-    table = _section(title, header, ">>npn", rows, top) or ["Bursts: none were seen"]
-    return [*table, *paragraph(exposure_text(bursts, findings.whole), indent=2)]
-
-
-def _frequencies(findings: Findings) -> list[str]:
-    if not (clock := findings.clock):
-        return []
-    figures = {
-        "just after wide code": clock.after_wide,
-        "otherwise": clock.otherwise,
-        "all readings": clock.overall,
-        **{f"CPU {cpu}": spread for cpu, spread in clock.cpus.items()},
-    }
-    rows = [
-        (name, f"{s.median:.2f} ({s.low:.2f}-{s.high:.2f}) GHz") for name, s in figures.items() if s
-    ]
-    title = f"Frequency, from {counted(clock.readings, 'reading')}"
-    return _section(title, ("when or where", "median (quartiles)"), "<<", rows)
-
-
-def _classes(findings: Findings) -> list[str]:
-    rows = [
-        (name, _weight(event.classes.whole, event.unit), *_shares(event.classes))
-        for name, event in findings.events.items()
-    ]
-    return _section("By class", ("event", "total", "samples", *CODE_CLASSES), "<>>>>>>", rows)
-
-
-def _licenses(findings: Findings) -> list[str]:
-    if cycles := findings.cycles:
-        title, unit, whole = "By license, as counted", findings.events["lvl0"].unit, cycles
-        amounts = [findings.weight_of(level) for level in LEVELS]
-    else:
-        event = findings.main
-        title = "By the highest license that the code can ask of a Skylake-SP (from the scan)"
-        unit, whole = event.unit, event.classes.whole
-        amounts = [event.licenses.get(level, NOTHING) for level in range(3) if event.licenses]
-    rows = [
-        (str(level), _weight(amount, unit), percent(amount.share_of(whole)))
-        for level, amount in enumerate(amounts)
-    ]
-    return _section(title, ("license", "total", "share"), "<>>", rows)
+    table = _table("Bursts: entries into code that can lower a license", rows, top)
+    return (table or ["Bursts: none were seen"]) + paragraph(
+        exposure_text(bursts, findings.whole), 2
+    )
 
 
 def _culprits(findings: Findings, top: int) -> list[str]:
-    events = list(dict.fromkeys((*findings.slowdowns, findings.main_event)))
-    rows = [
-        (
-            *_event_shares(findings, events, code),
-            code.code_class,
-            str(findings.license_of(code)),
-            _density(findings.main.density.get(code)),
-            *_whereabouts(findings, code),
-        )
-        for code in findings.culprits
-    ]
-    title = "Culprits: wide code" if findings.slowdowns else "Wide code"
-    header = (*events, "class", "license", "density", "function", "file", "nearest named caller")
-    lines = _section(title, header, ">" * len(events) + "<>>npn", rows, top)
+    rows = []
+    for code in findings.culprits:
+        density, timed = "unknown", findings.main.sampled.get(code)
+        if timed and timed.density:
+            density = f"{timed.density:.0%}" + " (low)" * timed.is_sparse
+        license = findings.sampled(code)[0].license
+        cells = {"class": code.code_class, "license": license, "density": density}
+        rows.append(_code(findings, code, (*findings.slowdowns, findings.main_event), **cells))
+    lines = _table("Culprits: wide code" if findings.slowdowns else "Wide code", rows, top)
     lines += paragraph(_LEGEND, indent=2) if lines else []
     if "throttle" in findings.slowdowns:
         throttle = findings.events["throttle"].classes
         dropped = counted(throttle.amount("scalar").samples, "throttle sample")
-        lines += paragraph(
-            f"The cross-filter dropped {dropped} in scalar code "
-            f"({percent(throttle.share('scalar'))}) as false positives.",
-            indent=2 if lines else 0,
-        )
+        share = percent(throttle.share("scalar"))
+        text = f"The cross-filter dropped {dropped} in scalar code ({share}) as false positives."
+        lines += paragraph(text, indent=2 if lines else 0)
     return lines
-
-
-def _victims(findings: Findings, top: int) -> list[str]:
-    events = [name for name in findings.slowdowns if name in LOWERED_LEVELS]
-    rows = [
-        (*_event_shares(findings, events, code), *_whereabouts(findings, code))
-        for code in findings.victims
-    ]
-    header = (*events, "function", "file", "nearest named caller")
-    title = "Victims: scalar code at a lowered license"
-    return _section(title, header, ">" * len(events) + "npn", rows, top)
-
-
-def _spin_loops(findings: Findings, top: int) -> list[str]:
-    event = findings.main
-    rows = [
-        (
-            percent(amount.share_of(event.classes.whole)),
-            _weight(amount, event.unit),
-            loop.rule,
-            short(loop.function.name),
-            file_name(loop.function),
-        )
-        for loop, amount in event.spin_loops.items()
-    ]
-    header = (findings.main_event, "total", "rule", "function", "file")
-    return _section("Spin loops (`avxscan --lint` finds them)", header, ">><np", rows, top)
 
 
 def _hosts(findings: Findings, top: int) -> list[str]:
     rows = [
-        (
-            row.host.name,
-            *_shares(row.classes),
-            percent(row.exposure.after_any) if row.exposure else "unknown",
-            "unknown" if row.loss is None else percent(row.loss),
-            ", ".join(oddity.measure for oddity in row.oddities),
-        )
+        {"host": row.host.name, **_shares(row.classes)}
+        | {"exposed": "unknown" if row.exposed is None else percent(row.exposed)}
+        | {"estimated loss": "unknown" if row.loss is None else percent(row.loss)}
+        | {"stands out in": ", ".join(row.oddities)}
         for row in findings.fleet
     ]
-    header = ("host", "samples", *CODE_CLASSES, "exposed", "estimated loss", "stands out in")
-    return _section(f"By host ({findings.main_event})", header, "<>>>>>>><", rows, top)
+    return _table(f"By host ({findings.main_event})", rows, top)
 
 
-def _processes(findings: Findings, top: int) -> list[str]:
-    rows = [
-        (key.host, f"{key.name} ({_number(key.pid)})", *_shares(split))
-        for key, split in findings.main.processes.items()
-    ]
-    return _by_place(findings, ("process", "samples", *CODE_CLASSES), rows, top)
-
-
-def _cpus(findings: Findings, top: int | None) -> list[str]:
-    cpus = findings.main.cpus
-    header = ["CPU", "samples", *CODE_CLASSES]
-    rows = [[key.host, _number(key.cpu), *_shares(split)] for key, split in cpus.items()]
-    if findings.cycles:
-        header.append("cycles at license 1 or 2")
-        for row, key in zip(rows, cpus, strict=True):
-            row.append(percent(findings.lowered_share(key)))
-    return _by_place(findings, header, rows, top)
-
-
-def _by_place(
-    findings: Findings, header: Sequence[str], rows: Sequence[Sequence[str]], top: int | None
+def _table(
+    title: str, rows: Sequence[Row], top: int | None = None, spare: Sequence[int] = ()
 ) -> list[str]:
-    """Each row starts with its host, which is shown only if there are several."""
-    title = f"By {header[0]} ({findings.main_event})"
-    alignment = "<" + ">" * (len(header) - 1)
-    if len(findings.hosts) > 1:
-        return _section(title, ("host", *header), "<" + alignment, rows, top)
-    return _section(title, header, alignment, [row[1:] for row in rows], top)
-
-
-def _never_sampled(functions: Iterable[Function], top: int) -> list[str]:
-    files: dict[str, list[Function]] = {}
-    for function in functions:
-        files.setdefault(function.object.path, []).append(function)
-    rows = [
-        (
-            file_name(group[0]),
-            *(str(sum(f.code_class == name for f in group)) for name in ("zmm", "ymm")),
-            ", ".join(short(function.name) for function in group[:_EXAMPLES]),
-        )
-        for group in files.values()
-    ]
-    title = "Wide functions that were present but never sampled"
-    return _section(title, ("file", "zmm", "ymm", "such as"), "p>>n", rows, top)
-
-
-def _section(
-    title: str,
-    header: Sequence[str],
-    alignment: str,
-    rows: Sequence[Sequence[str]],
-    top: int | None = None,
-    spare: Sequence[int] = (),
-) -> list[str]:
+    """A column whose cells are False is left out."""
     if not rows:
         return []
+    headings = [heading for heading, cell in rows[0].items() if cell is not False]
+    alignment = "".join(_ALIGNMENT.get(heading, ">") for heading in headings)
     screen = Screen((stdout_screen().width or _PIPE_WIDTH) - 2, color=False)
-    has_names = "n" in alignment
-    lines = lay_out([header, *islice(rows, top)], alignment, screen if has_names else PIPE, spare)
+    cells = ([row[heading] for heading in headings] for row in rows[:top])
+    lines = lay_out([headings, *cells], alignment, screen if "n" in alignment else PIPE, spare)
     if top is not None and len(rows) > top:
         lines.append(f"and {len(rows) - top:,} more, which --top shows")
     return [title, *(f"  {line}" for line in lines)]
 
 
-def _event_shares(findings: Findings, events: Iterable[str], code: FunctionPart) -> Iterator[str]:
-    for name in events:
-        event = findings.events[name]
-        yield percent(event.functions.get(code, NOTHING).share_of(event.classes.whole))
-
-
-def _whereabouts(findings: Findings, code: FunctionPart) -> tuple[str, str, str]:
-    caller = findings.caller_of(code)
+def _code(
+    findings: Findings, code: FunctionPart, events: Iterable[str] = (), **cells: object
+) -> dict[str, object]:
+    """Its share of each event, the other cells, and then where it is."""
+    function, caller = code.function, findings.caller_of(code)
     length = max(_SHORTEST_CALLER, (stdout_screen().width or _PIPE_WIDTH) // 4)
-    called_from = short(caller.name, length) + " (uncertain)" * caller.uncertain if caller else ""
-    hint = f" ({code.function.hint}?)" if code.function.hint else ""
-    return brief(code.function.name) + hint, file_name(code.function), called_from
+    return {
+        **{event: percent(findings.events[event].share_in(code)) for event in events},
+        **cells,
+        "function": brief(function.name) + f" ({function.hint}?)" * bool(function.hint),
+        "file": file_name(function),
+        "called from": short(caller.name, length) + " (uncertain)" * caller.uncertain
+        if caller
+        else "",
+    }
 
 
-def _shares(split: Split) -> tuple[str, ...]:
-    return f"{split.whole.samples:,}", *(percent(split.share(name)) for name in CODE_CLASSES)
+def _shares(split: Split) -> Row:
+    return {"samples": f"{split.whole.samples:,}"} | {
+        c: percent(split.share(c)) for c in CODE_CLASSES
+    }
 
 
-def _weight(amount: Amount, unit: str) -> str:
-    return f"{amount.weight / 1e9:,.3f} s" if unit == "ns" else f"{amount.weight:,} {unit}"
-
-
-def _rate(per_second: float) -> str:
-    return f"{per_second:,.{1 if 0 < per_second < 10 else 0}f}"
-
-
-def _density(density: Density | None) -> str:
-    return "unknown" if density is None else f"{density.share:.0%}" + " (low)" * density.is_low
+def _total(amount: Amount, unit: str) -> Row:
+    return {
+        "total": f"{amount.weight / 1e9:,.3f} s" if unit == "ns" else f"{amount.weight:,} {unit}"
+    }
 
 
 def _number(number: int) -> str:

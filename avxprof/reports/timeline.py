@@ -1,7 +1,6 @@
 """A timeline as an SVG."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
 
 from avxkit.console import svg
 from avxkit.console.units import percent
@@ -12,10 +11,9 @@ _THROTTLE_COLORS = {"throttle": "#000000"}
 _COLORS = {**svg.CLASS_COLORS, **_LICENSE_COLORS, **_THROTTLE_COLORS}
 
 _LEFT, _PLOT_WIDTH = 110, 960
-_CLASS_HEIGHT, _LICENSE_HEIGHT, _THROTTLE_HEIGHT = 30, 10, 4
-_LANE_HEIGHT = 56
+_BAND_HEIGHTS = {"class": 30, "license": 10, "throttle": 4}
+_LANE_HEIGHT, _HOST_HEIGHT = 56, 22
 _GHZ_HEIGHT, _GHZ_COLOR = 44, "#1b7837"
-_HOST_HEIGHT = 22
 # One stray wide sample is what the reader looks for, so nothing is drawn thinner than this.
 _THINNEST = 1.5
 
@@ -23,11 +21,11 @@ _THINNEST = 1.5
 def draw(timeline: Timeline) -> str:
     heading, y = svg.draw_heading(_heading(timeline), _legend(timeline))
     parts, host, ghz_range = [heading], None, timeline.ghz_range
-    for lane in timeline.lanes:
-        if lane.host != host:
-            host, y = lane.host, y + _HOST_HEIGHT
+    for (name, cpu), lane in sorted(timeline.lanes.items()):
+        if name != host:
+            host, y = name, y + _HOST_HEIGHT
             parts.append(svg.text(svg.MARGIN, y - 6, host, 'font-weight="bold"'))
-        parts.append(_lane(lane, y, _PLOT_WIDTH / timeline.columns))
+        parts.append(_lane(cpu, lane, y, _PLOT_WIDTH / timeline.columns))
         y += _LANE_HEIGHT
         if ghz_range and lane.ghz:
             parts.append(_frequency(lane, y - 6, _PLOT_WIDTH / timeline.columns, *ghz_range))
@@ -37,10 +35,8 @@ def draw(timeline: Timeline) -> str:
 
 
 def _heading(timeline: Timeline) -> svg.Heading:
-    if timeline.licenses_counted:
-        lower = "the license that the counters saw"
-    else:
-        lower = "the highest license that this code can ask of a Skylake-SP, going by the scan"
+    lower = "the highest license that this code can ask of a Skylake-SP, going by the scan"
+    lower = "the license that the counters saw" if timeline.licenses_counted else lower
     rate = timeline.bursts_per_second
     bursts = f" About {rate:,.0f} bursts a second are not drawn, and may be too short to sample."
     return svg.Heading(
@@ -53,30 +49,30 @@ def _heading(timeline: Timeline) -> svg.Heading:
 
 def _legend(timeline: Timeline) -> dict[str, str]:
     licenses = {f"license {level[-1]}": color for level, color in _LICENSE_COLORS.items()}
-    throttled = any(lane.throttling for lane in timeline.lanes)
+    bands = (band for lane in timeline.lanes.values() for band in lane.bands.values())
+    drawn = {category for band in bands for column in band.values() for category in column}
     # Older profiles do not tell packed 128-bit code from scalar.
-    has_xmm = any("xmm" in column for lane in timeline.lanes for column in lane.classes.values())
     return {
-        **{name: color for name, color in svg.CLASS_COLORS.items() if has_xmm or name != "xmm"},
+        **{
+            name: color
+            for name, color in svg.CLASS_COLORS.items()
+            if name in drawn or name != "xmm"
+        },
         **licenses,
-        **(_THROTTLE_COLORS if throttled else {}),
+        **(_THROTTLE_COLORS if "throttle" in drawn else {}),
         **({"frequency, as read": _GHZ_COLOR} if timeline.ghz_range else {}),
     }
 
 
-def _lane(lane: Lane, y: int, column_width: float) -> str:
-    name = f"CPU {lane.cpu}" if lane.cpu >= 0 else "unknown CPU"
+def _lane(cpu: int, lane: Lane, y: int, column_width: float) -> str:
+    name = f"CPU {cpu}" if cpu >= 0 else "unknown CPU"
     parts = [
         svg.text(svg.MARGIN, y + 24, name),
         svg.text(_LEFT + _PLOT_WIDTH + 10, y + 24, f"{percent(lane.wide_share):>6} wide"),
-        svg.rectangle(_LEFT, y, _PLOT_WIDTH, _CLASS_HEIGHT, "#f7f7f7"),
+        svg.rectangle(_LEFT, y, _PLOT_WIDTH, _BAND_HEIGHTS["class"], "#f7f7f7"),
     ]
-    for band, height in (
-        (lane.classes, _CLASS_HEIGHT),
-        (lane.licenses, _LICENSE_HEIGHT),
-        (lane.throttling, _THROTTLE_HEIGHT),
-    ):
-        parts += _band(band, y, height, column_width)
+    for band, height in _BAND_HEIGHTS.items():
+        parts += _band(lane.bands[band], y, height, column_width)
         y += height + 1
     return f'<g class="lane" shape-rendering="crispEdges">{"".join(parts)}</g>'
 
@@ -103,17 +99,13 @@ def _band(band: Band, y: int, height: int, column_width: float) -> list[str]:
     outlines = defaultdict(list)
     for column, weights in sorted(band.items()):
         x, top = _LEFT + column * column_width, float(y + height)
-        for category, size in _stacked(weights, height):
+        whole = weights.total()
+        sizes = {c: max(_THINNEST, height * weights[c] / whole) for c in _COLORS if weights[c]}
+        for category in sizes:
+            size = sizes[category] * height / sum(sizes.values())
             top -= size
             outlines[category].append(f"M{x:.2f} {top:.1f}h{column_width:.2f}v{size:.1f}H{x:.2f}z")
     return [
         f'<path class="{category}" fill="{_COLORS[category]}" d="{"".join(outline)}"/>'
         for category, outline in outlines.items()
     ]
-
-
-def _stacked(weights: Mapping[str, int], height: int) -> Iterator[tuple[str, float]]:
-    whole = sum(weights.values())
-    sizes = {c: max(_THINNEST, height * weights[c] / whole) for c in _COLORS if weights.get(c)}
-    for category, size in sizes.items():
-        yield category, size * height / sum(sizes.values())

@@ -3,8 +3,7 @@
 import random
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from avxprof.measure.compare.intervals import Change, change_of
 from avxprof.measure.compare.runs import Variant
@@ -18,8 +17,7 @@ _WIDEST_MARGIN = 0.04
 _PATIENCE_SECONDS = 120
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     variant: Variant
     values: Sequence[float]
     change: Change
@@ -41,12 +39,10 @@ def run_rounds(
         for index in random.sample(range(len(variants)), len(variants)):
             values[index].append(measure(variants[index]))
         progress(number, [column[-1] for column in values])
-        if (
-            not rounds
-            and number >= FEWEST_ROUNDS
-            and (time.monotonic() > deadline or _is_precise(values))
-        ):
-            break
+        if not rounds and number >= FEWEST_ROUNDS:
+            margin = max(((1 + c.high) / (1 + c.change) - 1 for c in _changes(values)), default=0)
+            if time.monotonic() > deadline or margin <= _WIDEST_MARGIN:
+                break
     return values
 
 
@@ -61,10 +57,12 @@ def judge(
     return outcomes
 
 
+def best_of(outcomes: Sequence[Outcome]) -> Outcome | None:
+    """A remedy that left its wide code running is not one, whatever its time."""
+    better = (o for o in outcomes if o.verdict == "better" and o.variant.removed is not False)
+    return max(better, key=lambda outcome: abs(outcome.change.change), default=None)
+
+
 def _changes(values: Sequence[Sequence[float]]) -> list[Change]:
     plain, *others = values
     return [change_of(column, plain, len(others)) for column in others]
-
-
-def _is_precise(values: Sequence[Sequence[float]]) -> bool:
-    return all((1 + c.high) / (1 + c.change) <= 1 + _WIDEST_MARGIN for c in _changes(values))

@@ -9,9 +9,8 @@ import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import takewhile
-from typing import IO
+from typing import IO, NamedTuple
 
 from avxkit.console.errors import AvxkitError
 from avxkit.console.files import path_of_descriptor
@@ -26,12 +25,13 @@ _MUCH_OUTPUT = 1 << 20
 _WINDOW, _LONGEST_MATCH = 4 << 20, 1 << 20
 
 
-@dataclass(frozen=True)
-class Variant:
+class Variant(NamedTuple):
     prefix: str
     """As the user typed it. Empty for the plain command."""
     words: Sequence[str]
     settings: Mapping[str, str]
+    removed: bool | None = None
+    """For a remedy: whether the wide code that it is for has gone."""
 
     @property
     def is_traced(self) -> bool:
@@ -89,10 +89,8 @@ class Runner:
             try:
                 status, seconds = run_tethered(words, environment, sink, sink)
             except OSError as error:
-                raise AvxkitError(
-                    f"cannot run {words[0]}: {error.strerror}. "
-                    "Check the spelling, or give its path."
-                ) from None
+                advice = "Check the spelling, or give its path."
+                raise AvxkitError(f"cannot run {words[0]}: {error.strerror}. {advice}") from None
             self._prints_much |= os.fstat(output.fileno()).st_size > _MUCH_OUTPUT
             if status:
                 how = f"status {status}" if status > 0 else f"signal {-status}"
@@ -103,17 +101,13 @@ class Runner:
 def _metric_in(output: IO[str], metric: re.Pattern[str], variant: Variant) -> float:
     match = _first_match(output, metric)
     if not match or match[1] is None:
-        raise _failure(
-            f"{variant} printed nothing that --metric `{metric.pattern}` matches", output
-        )
+        raise _failure(f"--metric `{metric.pattern}` matches no output of {variant}", output)
     text = match[1].strip()
     with suppress(ValueError):
         value = float(text.replace(",", "") if _THOUSANDS.fullmatch(text) else text)
         if 0 < value < math.inf:
             return value
-    raise _failure(
-        f"for {variant}, --metric found `{text}`, which is not a positive number", output
-    )
+    raise _failure(f"--metric found `{text}` for {variant}, and not a positive number", output)
 
 
 def _first_match(output: IO[str], pattern: re.Pattern[str]) -> re.Match[str] | None:
@@ -137,6 +131,5 @@ def _failure(what: str, output: IO[str] | None) -> AvxkitError:
     end = os.pread(output.fileno(), _BYTES_SHOWN, max(size - _BYTES_SHOWN, 0))
     lines = end.decode(errors="replace").rstrip().splitlines()[-_LINES_SHOWN:]
     shown = "".join(f"\n  {line}" for line in lines)
-    return AvxkitError(
-        f"{what}. Its output ends:{shown}" if lines else f"{what}. It printed nothing."
-    )
+    ending = f"Its output ends:{shown}" if lines else "It printed nothing."
+    return AvxkitError(f"{what}. {ending}")

@@ -3,15 +3,16 @@
 import os
 import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from avxkit.console.errors import AvxkitError
 from avxkit.console.scratch import temporary_folder
 from avxkit.start import command_line
 from avxprof.analysis.breakdown import FunctionPart
-from avxprof.analysis.findings import Findings, findings_of
+from avxprof.analysis.findings import Findings
 from avxprof.analysis.remedies import HIDE_AVX512, fitting_switches
 from avxprof.analysis.switches import Switch, SwitchFinder
+from avxprof.analysis.verdict import verdict_from
 from avxprof.importing.load import load
 from avxprof.measure.compare.runs import Runner, Variant, variant_of
 from avxprof.profile.model import Profile
@@ -19,30 +20,15 @@ from avxprof.profile.model import Profile
 # A switch has worked if less than this share of its code is left.
 _MOST_LEFT = 0.1
 _LEAST_PRESENCE = (0.01, 10)
-_YMM_WITHOUT_SWITCH = Switch("other code", "none", "", "", "ymm")
+_YMM_WITHOUT_SWITCH = Switch("", "", "ymm", kind="none")
 _HIDING = {"zmm": HIDE_AVX512, "ymm": "avxprof run --cpu host,-avx --"}
 
 
-@dataclass(frozen=True)
-class Trial:
-    variant: Variant
-    left: float
-    """The share of the code that it should remove that still ran under it."""
-
-    @property
-    def removed(self) -> bool:
-        return self.left < _MOST_LEFT
-
-
-@dataclass(frozen=True)
-class Trials:
-    tried: Sequence[Trial]
-    untried: Sequence[Switch]
-    """They fit, but no prefix can apply them."""
-    failed: Sequence[Variant]
-    """They hide a feature from a command that cannot do without it."""
-    findings: Findings
-    """Of the plain command."""
+class Trials(NamedTuple):
+    variants: Sequence[Variant] = ()
+    remarks: Sequence[str] = ()
+    """On the remedies that did not work, or could not be tried."""
+    why_none: str = "There is nothing to compare with. Give --try PREFIX or --remedies."
 
 
 def try_remedies(command: Sequence[str], announce: Callable[[Variant], None]) -> Trials:
@@ -54,31 +40,48 @@ def try_remedies(command: Sequence[str], announce: Callable[[Variant], None]) ->
             path = folder / "profile"
             runner.measure(variant, (*command_line("avxprof"), "record", "-o", str(path), "--"))
             profile = load(path)
-        return profile, findings_of(profile)
+        return profile, Findings(profile)
 
     plain = profiled(variant_of(""))
     switches = fitting_switches(*plain, _YMM_WITHOUT_SWITCH)
     settable = [switch for switch in switches if switch.kind == "environment"]
     groups = [[switch] for switch in settable]
     # One culprit's bursts can keep the core slow when another's have gone.
-    if len({switch.culprit for switch in settable}) > 1:
+    if len({switch.action.partition("=")[0] for switch in settable}) > 1:
         groups.append(settable)
     variants = [(variant_of(_prefix(group)), group) for group in groups]
     for code_class, prefix in _HIDING.items():
         if group := [s for s in switches if (s.kind, s.code_class) == ("none", code_class)]:
             variants.append((variant_of(prefix), group))
-    tried, failed = [], []
+    tried, remarks = [], []
     for variant, group in variants:
         try:
             under = profiled(variant)
         except AvxkitError:
             if not variant.is_traced:
                 raise
-            failed.append(variant)
-        else:
-            tried.append(Trial(variant, max(_left(switch, plain, under) for switch in group)))
-    untried = [switch for switch in switches if switch.kind == "option"]
-    return Trials(tried, untried, failed, plain[1])
+            remarks.append(
+                f"The command failed under {variant}. Most likely its wide code runs with no CPU "
+                "check, and only a rebuild can narrow it."
+            )
+            continue
+        left = max(_left(switch, plain, under) for switch in group)
+        tried.append(variant._replace(removed=left < _MOST_LEFT))
+        if left >= _MOST_LEFT:
+            remarks.append(
+                f"{variant} did not remove the wide code: {min(left, 1):.0%} of it still ran. That "
+                "code may not heed the switch, or the command may reset the variable."
+            )
+    options = (switch for switch in switches if switch.kind == "option")
+    remarks += (f"Not tried, since no prefix can apply it: {s.action}. {s.effect}" for s in options)
+    remarks += [] if tried else [verdict_from(plain[1]).text]
+    why = "Change nothing. Nothing was tried, since next to no code that can lower a license ran."
+    if code := next(iter(plain[1].suspects()), None):
+        why = (
+            "Change nothing yet. Nothing was timed, since no prefix is known to narrow this wide "
+            f"code. The likeliest culprit is {code.function.name} in {code.function.object.path}."
+        )
+    return Trials(tried, remarks, why)
 
 
 def _prefix(switches: Sequence[Switch]) -> str:
@@ -107,10 +110,6 @@ def _presence(switch: Switch, profile: Profile, findings: Findings) -> tuple[flo
     def is_for(code: FunctionPart) -> bool:
         return (finder.switch_for(*code) or _YMM_WITHOUT_SWITCH) == switch
 
-    time = sum(
-        main.share(amount)
-        for code, amount in main.functions.items()
-        if main.license_of[code] and is_for(code)
-    )
+    time = sum(main.share_in(c) for c, own in main.sampled.items() if own.license and is_for(c))
     bursts = findings.bursts.functions if findings.bursts else ()
     return time, sum(row.per_second for code, row in bursts if is_for(code))

@@ -3,7 +3,7 @@
 use avxkit_core::FileOffset;
 
 /// In a process, or in the kernel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct RuntimeAddress(pub u64);
 
 /// As the file's own symbols and unwind tables count.

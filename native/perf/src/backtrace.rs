@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use avxkit_core::FileOffset;
 
-use crate::address::{Position, RuntimeAddress};
 use crate::module::Module;
 use crate::places::{Code, File, Places};
 use crate::unwind::Unwinder;
@@ -19,25 +18,17 @@ pub fn backtrace(
     registers: [u64; 17],
     stack: &[u8],
 ) -> io::Result<Vec<(usize, u64)>> {
-    let mut open = |file: &File| Ok(Code::Module(mappings[file.inode as usize].2.clone()));
-    let mut places = Places::new(&mut open, false);
-    for (index, (range, offset, _)) in mappings.iter().enumerate() {
+    let mut places = Places::default();
+    for (index, (range, offset, module)) in mappings.iter().enumerate() {
         let file = File {
             inode: index as u64,
             ..File::default()
         };
-        let start = RuntimeAddress(range.start);
-        places.map(0, start, range.end - range.start, *offset, file);
+        places.map(0, [range.start, range.end - range.start, offset.0], file);
+        places.files[index].1 = Some(Code::Module(module.clone()));
     }
     let mut chain = Vec::new();
     Unwinder::default().unwind(&mut places, registers, stack, &mut chain)?;
-    let frames = chain.into_iter().filter_map(|place| {
-        let place = &places.all[place as usize];
-        let index = places.files[place.file? as usize].0.inode as usize;
-        let Position::InFile(offset) = place.position else {
-            return None;
-        };
-        Some((index, mappings[index].2.address_of(offset)?.0))
-    });
-    Ok(frames.collect())
+    let in_file = |at: u32| Some((places.all[at as usize].file?, places.in_module(at)?.1.0));
+    Ok(chain.into_iter().filter_map(in_file).collect())
 }

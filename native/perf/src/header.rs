@@ -1,7 +1,9 @@
 //! What a recording says of its host, its events and its files. See perf.data-file-format.txt.
 
-use std::borrow::Cow;
+use std::ffi::OsString;
 use std::io;
+use std::ops::Range;
+use std::os::unix::ffi::OsStringExt;
 
 use byteorder::LittleEndian;
 use linux_perf_event_reader::constants::PERF_RECORD_MISC_BUILD_ID_SIZE;
@@ -10,11 +12,9 @@ use linux_perf_event_reader::{
 };
 use rustc_hash::FxHashMap;
 
-use crate::input::{Input, damage};
-use crate::sample::{Layout, Words};
+use crate::sample::{Layout, Words, word};
 
 const FILE_HEADER_SIZE: u64 = 104;
-const LARGEST_SECTION: u64 = 1 << 30;
 const BUILD_IDS: u64 = 2;
 const EVENT_NAMES: u64 = 12;
 /// The features that are one string, under the names that `perf script --header` gives them.
@@ -33,7 +33,9 @@ pub struct Event {
     pub is_software: bool,
     pub config: u64,
     pub excludes_kernel: bool,
-    pub period: Option<u64>,
+    /// For the caller to set, if it has a use for the branch records.
+    pub keeps_branches: bool,
+    pub(crate) period: Option<u64>,
     pub(crate) is_inherited: bool,
     pub(crate) layout: Layout,
     pub(crate) parse_info: RecordParseInfo,
@@ -44,36 +46,38 @@ pub struct Header {
     pub fields: Vec<(&'static str, String)>,
     pub events: Vec<Event>,
     /// Each path and its build id.
-    pub build_ids: Vec<(Vec<u8>, Vec<u8>)>,
+    pub build_ids: Vec<(OsString, Vec<u8>)>,
     /// An event has a counter, with its own id, for each CPU and thread that perf opened it on.
     pub(crate) event_by_id: FxHashMap<u64, usize>,
 }
 
 impl Header {
-    /// Reads that of a file, as opposed to a pipe. Leaves `input` at the records, and returns
-    /// their size.
-    pub(crate) fn read_file(&mut self, input: &mut Input) -> io::Result<u64> {
-        let head = section(input, 0, FILE_HEADER_SIZE)?;
-        let word = |index| Words(&head).nth(index).unwrap_or(0);
-        let (stride, start, size) = (word(2) as usize, word(5), word(6));
-        if word(1) != FILE_HEADER_SIZE || stride <= 16 {
-            return Err(damage("no header"));
+    /// Reads that of a file, as opposed to a pipe. Returns where its records are.
+    pub(crate) fn read_file(&mut self, file: &[u8]) -> io::Result<Range<usize>> {
+        let section = |start: u64, size: u64| {
+            let bytes = file.get(start as usize..start.saturating_add(size) as usize);
+            bytes.ok_or_else(|| io::Error::other("a section is missing"))
+        };
+        let described = |place| section(word(place, 0), word(place, 1));
+        let head = section(0, FILE_HEADER_SIZE)?;
+        let (stride, start, size) = (word(head, 2) as usize, word(head, 5), word(head, 6));
+        if word(head, 1) != FILE_HEADER_SIZE || stride <= 16 {
+            return Err(io::Error::other("no header"));
         }
         if size == 0 {
-            return Err(damage("perf did not finish it"));
+            return Err(io::Error::other("perf did not finish it"));
         }
-        for entry in section(input, word(3), word(4))?.chunks_exact(stride) {
+        for entry in section(word(head, 3), word(head, 4))?.chunks_exact(stride) {
             let (attribute, ids) = entry.split_at(stride - 16);
-            self.add_event(attribute, &described_section(input, ids)?)?;
+            self.add_event(attribute, described(ids)?)?;
         }
-        let features = (0..256).filter(|bit| word(9 + bit / 64) >> (bit % 64) & 1 == 1);
-        let count = features.clone().count() as u64;
-        let table = section(input, start.saturating_add(size), 16 * count)?;
+        let features = (0..256).filter(|bit| word(head, 9 + bit / 64) >> (bit % 64) & 1 == 1);
+        let end = start.saturating_add(size);
+        let table = section(end, 16 * features.clone().count() as u64)?;
         for (feature, place) in features.zip(table.chunks(16)) {
-            self.add_feature(feature as u64, &described_section(input, place)?)?;
+            self.add_feature(feature as u64, described(place)?)?;
         }
-        input.seek(start)?;
-        Ok(size)
+        Ok(start as usize..end as usize)
     }
 
     pub(crate) fn add_event(&mut self, attribute: &[u8], ids: &[u8]) -> io::Result<()> {
@@ -88,8 +92,9 @@ impl Header {
                 _ => String::new(),
             },
             is_software: matches!(parsed.type_, PerfEventType::Software(_)),
-            config: Words(attribute).nth(1).unwrap_or(0),
+            config: word(attribute, 1),
             excludes_kernel: parsed.flags.contains(AttrFlags::EXCLUDE_KERNEL),
+            keeps_branches: false,
             period: match parsed.sampling_policy {
                 SamplingPolicy::Period(period) => Some(period.get()),
                 _ => None,
@@ -110,7 +115,8 @@ impl Header {
             None => Some(()),
         };
         // perf writes an empty section for what it could not find out.
-        (read.or(content.is_empty().then_some(()))).ok_or_else(|| damage("a wrong header"))
+        (read.or(content.is_empty().then_some(())))
+            .ok_or_else(|| io::Error::other("a wrong header"))
     }
 
     fn name_events(&mut self, mut rest: Words) -> Option<()> {
@@ -128,33 +134,15 @@ impl Header {
         while let Some(head) = rest.next() {
             let (misc, size) = ((head >> 32) as u16, head >> 48);
             // After a pid come 24 bytes for the id, the 21st of which may hold its size.
-            let (id, path) = rest
-                .bytes(size.checked_sub(8)?)?
-                .get(4..)?
-                .split_at_checked(24)?;
+            let entry = rest.bytes(size.checked_sub(8)?)?;
+            let (id, path) = entry.get(4..)?.split_at_checked(24)?;
             let has_size = misc & PERF_RECORD_MISC_BUILD_ID_SIZE != 0;
             let size = if has_size { id[20].min(20) } else { 20 };
-            (self.build_ids).push((until_zero(path).to_vec(), id[..size.into()].to_vec()));
+            let path = OsString::from_vec(until_zero(path).to_vec());
+            self.build_ids.push((path, id[..size.into()].to_vec()));
         }
         Some(())
     }
-}
-
-fn section<'a>(input: &mut Input<'a>, start: u64, size: u64) -> io::Result<Cow<'a, [u8]>> {
-    if size > LARGEST_SECTION || start > i64::MAX as u64 {
-        return Err(damage("a section of over 1 GB"));
-    }
-    input.seek(start)?;
-    let bytes = input.take(size)?;
-    (bytes.len() as u64 == size)
-        .then_some(bytes)
-        .ok_or_else(|| damage("a section is missing"))
-}
-
-/// `place` holds its start and its size.
-fn described_section<'a>(input: &mut Input<'a>, place: &[u8]) -> io::Result<Cow<'a, [u8]>> {
-    let [start, size] = [0, 1].map(|index| Words(place).nth(index).unwrap_or(0));
-    section(input, start, size)
 }
 
 fn string(rest: &mut Words) -> Option<String> {

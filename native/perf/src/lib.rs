@@ -1,6 +1,6 @@
 //! From perf's records to distinct stacks. A sample passes through these in turn:
 //!
-//! - `input` gives the bytes of perf.data, `header` its description and `stream` its records.
+//! - `stream` reads the records of perf.data, and `header` its description.
 //! - `sample` parses a sample's fields.
 //! - `places` turns a process's addresses into places in a `module`, or in `live_code`.
 //! - `unwind` finds the callers.
@@ -15,7 +15,6 @@ mod bursts;
 mod collector;
 mod columns;
 mod header;
-mod input;
 mod live_code;
 mod module;
 mod places;
@@ -23,18 +22,14 @@ mod sample;
 mod stream;
 mod unwind;
 
-pub use address::{ImageAddress, Position, RuntimeAddress};
+pub use address::Position;
 pub use backtrace::backtrace;
 pub use block::Block;
 pub use bursts::{Link, News, Watched, Watcher};
-pub use collector::printed::{PrintedFrame, PrintedSample, TextCollector};
-pub use collector::{Collected, Collector, Stack, Thread};
-pub use columns::Columns;
-pub use header::{Event, Header};
-pub use input::Input;
+pub use collector::{Collector, Stack, Thread};
+pub use header::Header;
 pub use live_code::now;
-pub use memmap2::{Mmap, MmapOptions};
+pub use memmap2::MmapOptions;
 pub use module::Module;
-pub use places::{Code, File, Opener, Place};
-pub use stream::Stream;
-pub use unwind::Ending;
+pub use places::{Code, File};
+pub use stream::{Input, read};

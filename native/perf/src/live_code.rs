@@ -23,17 +23,13 @@ pub fn now() -> u64 {
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
-struct Page {
-    read_at: u64,
-    bytes: Option<Box<[u8]>>,
-}
-
 /// Keeps the pages that it has read, for the last samples of a process that has since exited.
 pub(crate) struct LiveCode {
     file: File,
     /// The address, size and file offset of each part.
     parts: Vec<(u64, u64, u64)>,
-    pages: FxHashMap<u64, Page>,
+    /// By address: when each was last tried, and its bytes.
+    pages: FxHashMap<u64, (u64, Option<Vec<u8>>)>,
     changes: bool,
 }
 
@@ -83,24 +79,16 @@ impl LiveCode {
     }
 
     fn page(&mut self, start: u64, time: u64) -> Option<&[u8]> {
-        let page = (self.pages.entry(start)).or_insert(Page {
-            read_at: 0,
-            bytes: None,
-        });
-        if page.read_at == 0 || (self.changes && page.read_at < time) {
-            page.read_at = now();
-            let holds =
-                |&&(address, size, _): &&(u64, u64, u64)| start.wrapping_sub(address) < size;
+        let (read_at, page) = self.pages.entry(start).or_default();
+        if *read_at == 0 || (self.changes && *read_at < time) {
+            *read_at = now();
+            let holds = |part: &&(u64, u64, u64)| start.wrapping_sub(part.0) < part.1;
             let (address, _, offset) = self.parts.iter().find(holds)?;
-            let mut bytes = vec![0; PAGE as usize];
-            if (self
-                .file
-                .read_exact_at(&mut bytes, offset + (start - address)))
-            .is_ok()
-            {
-                page.bytes = Some(bytes.into());
+            let (mut bytes, offset) = (vec![0; PAGE as usize], offset + (start - address));
+            if self.file.read_exact_at(&mut bytes, offset).is_ok() {
+                *page = Some(bytes);
             }
         }
-        page.bytes.as_deref()
+        page.as_deref()
     }
 }

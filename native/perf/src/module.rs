@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::OnceLock;
 
-use avxkit_core::{Binary, ControlFlow, FileOffset, Function, Location, Result, Width};
+use avxkit_core::{Binary, FileOffset, Function, Location, Result, Width};
 use memmap2::Mmap;
 use object::read::elf::ElfFile64;
 use object::{LittleEndian, Object, ObjectSection, ObjectSegment};
@@ -27,7 +27,7 @@ pub struct Module {
     bytes: Mmap,
     /// The address of each loaded segment, and where it lies in the file.
     segments: Vec<(u64, Range<u64>)>,
-    eh_frame: Option<(ImageAddress, Range<usize>)>,
+    eh_frame: Option<(u64, Range<u64>)>,
     unwind_index: OnceLock<cfi::Index>,
 }
 
@@ -44,13 +44,8 @@ impl Module {
             let span = |(offset, size): (u64, u64)| offset..offset.saturating_add(size);
             segments.extend(elf.segments().map(|s| (s.address(), span(s.file_range()))));
             has_lines = elf.section_by_name(".debug_line").is_some();
-            eh_frame = elf.section_by_name(".eh_frame").and_then(|section| {
-                let Range { start, end } = span(section.file_range()?);
-                Some((
-                    ImageAddress(section.address()),
-                    start as usize..end as usize,
-                ))
-            });
+            let section = elf.section_by_name(".eh_frame");
+            eh_frame = section.and_then(|s| Some((s.address(), span(s.file_range()?))));
         }
         Ok(Module {
             has_lines,
@@ -97,38 +92,27 @@ impl Module {
         in_parallel(|| question(binary))?
     }
 
-    /// What is at each offset, with its block if that is wide.
+    /// What is at each offset. Only a block that is wide has its instructions counted.
     pub fn locate(&self, offsets: &[FileOffset]) -> Result<Vec<Option<(Location, Block)>>> {
-        let (binary, locations) = (&self.binary, self.ask(|binary| binary.locate(offsets))?);
-        let mut flows = rustc_hash::FxHashMap::<u64, Option<ControlFlow>>::default();
-        let mut block_of = |location: &Location| {
-            let start = location.function.as_ref()?.address;
-            let flow = flows.entry(start);
-            let flow = flow.or_insert_with(|| binary.control_flow_at(start).ok().flatten());
-            let ControlFlow {
-                instructions,
-                blocks,
-            } = flow.as_ref()?;
-            let index = instructions.partition_point(|i| i.next_ip() <= location.address);
-            let (block, _) = blocks.get(blocks.partition_point(|(b, _)| b.end <= index))?;
-            Some(Block::of(&instructions[block.clone()]))
+        let mut flows = rustc_hash::FxHashMap::default();
+        let mut wide_block = |at: &Location| {
+            let function = at.function.as_ref();
+            let start = function
+                .filter(|_| at.block_width != Width::Scalar)?
+                .address;
+            let find = || self.binary.control_flow_at(start).ok().flatten();
+            let flow = flows.entry(start).or_insert_with(find).as_ref()?;
+            let index = (flow.instructions).partition_point(|i| i.next_ip() <= at.address);
+            let (block, _) = flow.blocks.iter().find(|(block, _)| block.end > index)?;
+            Some(Block::of(&flow.instructions[block.clone()]))
         };
-        let mut with_block = |location: Location| {
-            let is_wide = location.block_width != Width::Scalar;
-            let block = is_wide.then(|| block_of(&location)).flatten();
-            let is_packed = location.is_packed;
-            (
-                location,
-                Block {
-                    is_packed,
-                    ..block.unwrap_or_default()
-                },
-            )
+        let mut with_block = |at: Location| {
+            let mut block = wide_block(&at).unwrap_or_default();
+            block.is_packed = at.is_packed;
+            (at, block)
         };
-        Ok(locations
-            .into_iter()
-            .map(|found| found.map(&mut with_block))
-            .collect())
+        let found = self.ask(|binary| binary.locate(offsets))?.into_iter();
+        Ok(found.map(|at| at.map(&mut with_block)).collect())
     }
 
     pub(crate) fn address_of(&self, FileOffset(offset): FileOffset) -> Option<ImageAddress> {
@@ -143,14 +127,11 @@ impl Module {
         })
     }
 
-    /// Up to `reach` bytes on each side of an offset, and the offset's index among them.
-    pub(crate) fn bytes_around(&self, offset: FileOffset, reach: usize) -> Option<(&[u8], usize)> {
-        let offset = offset.0 as usize;
-        let start = offset.saturating_sub(reach);
-        let bytes = self
-            .bytes
-            .get(start..self.bytes.len().min(offset + reach))?;
-        Some((bytes, offset - start))
+    /// Up to `reach` bytes on each side of an address, and its index among them.
+    pub(crate) fn bytes_around(&self, at: ImageAddress, reach: usize) -> Option<(&[u8], usize)> {
+        let offset = self.offset_of(at)?.0 as usize;
+        let span = offset.saturating_sub(reach)..self.bytes.len().min(offset + reach);
+        Some((self.bytes.get(span.clone())?, offset - span.start))
     }
 
     /// From an address to the end of the file.
@@ -165,7 +146,8 @@ impl Module {
 
     pub(crate) fn unwind_rule(&self, address: ImageAddress) -> Option<cfi::Rule> {
         let (start, span) = self.eh_frame.clone()?;
-        let table = cfi::Table::new(start, self.bytes.get(span)?);
+        let bytes = self.bytes.get(span.start as usize..span.end as usize)?;
+        let table = cfi::Table::new(ImageAddress(start), bytes);
         table.rule(self.unwind_index.get_or_init(|| table.index()), address)
     }
 }

@@ -32,11 +32,10 @@ pub(crate) struct Layout {
 impl Layout {
     /// The library drops the bits that it does not know, so two formats come from the raw bytes.
     pub fn new(info: &RecordParseInfo, attribute: &[u8]) -> Self {
-        let word = |index| Words(attribute).nth(index).unwrap_or(0);
         Layout {
             fields: info.sample_format,
-            read_format: word(4),
-            branch_format: word(9),
+            read_format: word(attribute, 4),
+            branch_format: word(attribute, 9),
             registers: info.sample_regs_user,
         }
     }
@@ -50,6 +49,7 @@ impl Layout {
     }
 }
 
+#[derive(Default)]
 pub(crate) struct Sample<'a> {
     pub ip: RuntimeAddress,
     pub pid: i32,
@@ -77,6 +77,11 @@ impl Iterator for Words<'_> {
         self.0 = rest;
         Some(u64::from_le_bytes(*word))
     }
+}
+
+/// 0 if the bytes end before that word.
+pub(crate) fn word(bytes: &[u8], index: usize) -> u64 {
+    Words(bytes).nth(index).unwrap_or(0)
 }
 
 impl<'a> Words<'a> {
@@ -176,12 +181,7 @@ impl<'a> Sample<'a> {
             time: time.unwrap_or(0),
             cpu: word(Has::CPU)?.map_or(-1, |cpu| cpu as i16),
             period: word(Has::PERIOD)?,
-            counts: Counts::default(),
-            chain: Chain::default(),
-            branches: &[],
-            registers: None,
-            stack: &[],
-            stack_is_full: false,
+            ..Sample::default()
         };
         if has(Has::READ) {
             sample.counts = Counts::parse(&mut rest, layout.read_format)?;
@@ -218,11 +218,8 @@ impl<'a> Sample<'a> {
 
     /// Each source and target, newest first. Unused slots hold zeros.
     pub fn branches(&self) -> impl Iterator<Item = [RuntimeAddress; 2]> {
-        self.branches.chunks(24).filter_map(|entry| {
-            let mut words = Words(entry);
-            let (source, target) = (words.next()?, words.next()?);
-            (source != 0).then_some([source, target].map(RuntimeAddress))
-        })
+        let pairs = (self.branches.chunks(24)).map(|entry| [word(entry, 0), word(entry, 1)]);
+        (pairs.filter(|pair| pair[0] != 0)).map(|pair| pair.map(RuntimeAddress))
     }
 }
 

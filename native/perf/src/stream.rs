@@ -2,15 +2,21 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::io;
+use std::io::{self, Read};
+use std::ops::Range;
 
 use linux_perf_event_reader::{RawData, RawEventRecord, RecordType};
+use memmap2::{Mmap, UncheckedAdvice};
 use zstd_safe::{DCtx, InBuffer, OutBuffer};
 
+use crate::collector::Collector;
 use crate::header::Header;
-use crate::input::{Input, damage};
-use crate::sample::Words;
+use crate::sample::{Words, word};
 
+/// A mapped file's pages are let go in steps of this size, one step behind the reader.
+const RELEASE_STEP: usize = 8 << 20;
+/// A damaged file may state any size, so no more than this is allocated before it has been read.
+const LARGEST_RECORD: u64 = 1 << 16;
 const PIPE_HEADER_SIZE: u64 = 16;
 // The kinds of record that perf adds to the kernel's.
 const ATTRIBUTE: u32 = 64;
@@ -21,6 +27,14 @@ const FEATURE: u32 = 80;
 const COMPRESSED: u32 = 81;
 const COMPRESSED_WITH_SIZE: u32 = 83;
 
+pub enum Input<'a> {
+    /// With the part that is still to be read. Most of a recording is copies of stacks, of which
+    /// the unwinder needs a few words each. Mapping the file spares copying the rest.
+    Mapped(&'a Mmap, Range<usize>),
+    /// It must be in the pipe format.
+    Streamed(Box<dyn Read>),
+}
+
 struct Record<'a> {
     kind: u32,
     misc: u16,
@@ -30,8 +44,8 @@ struct Record<'a> {
 /// One file of a recording. `perf record --threads` adds one for each CPU to that of the header.
 struct Part<'a> {
     input: Input<'a>,
-    /// The bytes of records that are left, if the header states their size.
-    left: Option<u64>,
+    /// The header states the size of its records.
+    has_size: bool,
     /// It was read while looking for the end of a pipe's header.
     first: Option<Record<'a>>,
     unpacker: DCtx<'static>,
@@ -42,71 +56,79 @@ struct Part<'a> {
     settled: u64,
 }
 
-pub struct Stream<'a> {
-    parts: Vec<Part<'a>>,
-}
-
-impl<'a> Stream<'a> {
-    /// The first input is the one with the header.
-    pub fn open(inputs: Vec<Input<'a>>) -> io::Result<(Header, Self)> {
-        let mut parts: Vec<_> = inputs.into_iter().map(Part::new).collect();
-        let (mut header, main) = (Header::default(), &mut parts[0]);
-        if Words(&main.input.take(PIPE_HEADER_SIZE)?).nth(1) == Some(PIPE_HEADER_SIZE) {
-            main.read_pipe_header(&mut header)?;
-        } else {
-            main.left = Some(header.read_file(&mut main.input)?);
+/// The first input is the one with the header, which `begin` sees before any record is read.
+pub fn read(
+    inputs: Vec<Input>,
+    collector: &mut Collector,
+    begin: impl FnOnce(&mut Header) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut parts: Vec<_> = inputs.into_iter().map(Part::new).collect();
+    parts[0].read_header(&mut collector.header)?;
+    if collector.header.events.is_empty() {
+        return Err(io::Error::other("it names no event"));
+    }
+    begin(&mut collector.header)?;
+    // By time, and then in the order of reading.
+    let mut waiting = BTreeMap::new();
+    let has_rounds = parts.len() == 1;
+    let (mut latest, mut latest_of_last_round) = (0, 0);
+    for number in 0_u64.. {
+        let earliest = (0..parts.len()).min_by_key(|&index| parts[index].settled);
+        let settled = earliest.map_or(u64::MAX, |index| parts[index].settled);
+        while let Some(entry) = waiting
+            .first_entry()
+            .filter(|e| *e.key() <= (settled, number))
+        {
+            let (event, record): (usize, Record) = entry.remove();
+            collector.add(event, &record.of_event(&collector.header, event))?;
         }
-        match header.events.is_empty() {
-            true => Err(damage("it names no event")),
-            false => Ok((header, Stream { parts })),
+        let Some(index) = earliest else { break };
+        let (part, header) = (&mut parts[index], &collector.header);
+        match part.next()? {
+            None => collector.is_cut |= parts.remove(index).is_cut,
+            // In a round, perf empties each CPU's buffer in turn. So a record can be earlier
+            // than those of the last round, but not than those of the one before.
+            Some(record) if record.kind == FINISHED_ROUND && has_rounds => {
+                part.settled = std::mem::replace(&mut latest_of_last_round, latest);
+            }
+            Some(record) if record.kind < ATTRIBUTE => {
+                // All events of a recording have their id in the same place.
+                let id = record.of_event(header, 0).id();
+                let event = *id.and_then(|id| header.event_by_id.get(&id)).unwrap_or(&0);
+                let time = record.of_event(header, event).timestamp().unwrap_or(0);
+                latest = latest.max(time);
+                if !has_rounds {
+                    part.settled = time;
+                }
+                waiting.insert((time, number), (event, record));
+            }
+            Some(_) => {}
         }
     }
+    collector.add_hits_until(u64::MAX)
+}
 
-    /// Gives `take` each of the kernel's records, with the index of its event. Returns whether the
-    /// recording ends in the middle of a record.
-    pub fn each(
-        mut self,
-        header: &Header,
-        mut take: impl FnMut(usize, &RawEventRecord) -> io::Result<()>,
-    ) -> io::Result<bool> {
-        // By time, and then in the order of reading.
-        let mut waiting = BTreeMap::new();
-        let (has_rounds, mut is_cut) = (self.parts.len() == 1, false);
-        let (mut latest, mut latest_of_last_round) = (0, 0);
-        for number in 0_u64.. {
-            let earliest = (0..self.parts.len()).min_by_key(|&index| self.parts[index].settled);
-            let settled = earliest.map_or(u64::MAX, |index| self.parts[index].settled);
-            while let Some(entry) = waiting
-                .first_entry()
-                .filter(|entry| *entry.key() <= (settled, number))
-            {
-                let (event, record): (usize, Record) = entry.remove();
-                take(event, &record.of_event(header, event))?;
+impl<'a> Input<'a> {
+    /// Gives fewer bytes only at the end.
+    fn take(&mut self, size: u64) -> io::Result<Cow<'a, [u8]>> {
+        match self {
+            Input::Mapped(map, rest) => {
+                let start = rest.start;
+                rest.start += rest.len().min(size as usize);
+                let step = rest.start / RELEASE_STEP;
+                if step > start / RELEASE_STEP && step >= 2 {
+                    let (advice, from) = (UncheckedAdvice::DontNeed, (step - 2) * RELEASE_STEP);
+                    // SAFETY: nothing wrote to these pages, so they come back the same if read.
+                    unsafe { map.unchecked_advise_range(advice, from, RELEASE_STEP)? };
+                }
+                Ok(Cow::Borrowed(&map[start..rest.start]))
             }
-            let Some(index) = earliest else { break };
-            let part = &mut self.parts[index];
-            match part.next()? {
-                None => is_cut |= self.parts.remove(index).is_cut,
-                // In a round, perf empties each CPU's buffer in turn. So a record can be earlier
-                // than those of the last round, but not than those of the one before.
-                Some(record) if record.kind == FINISHED_ROUND && has_rounds => {
-                    part.settled = std::mem::replace(&mut latest_of_last_round, latest);
-                }
-                Some(record) if record.kind < ATTRIBUTE => {
-                    // All events of a recording have their id in the same place.
-                    let id = record.of_event(header, 0).id();
-                    let event = *id.and_then(|id| header.event_by_id.get(&id)).unwrap_or(&0);
-                    let time = record.of_event(header, event).timestamp().unwrap_or(0);
-                    latest = latest.max(time);
-                    if !has_rounds {
-                        part.settled = time;
-                    }
-                    waiting.insert((time, number), (event, record));
-                }
-                Some(_) => {}
+            Input::Streamed(source) => {
+                let mut bytes = Vec::with_capacity(size.min(LARGEST_RECORD) as usize);
+                source.take(size).read_to_end(&mut bytes)?;
+                Ok(Cow::Owned(bytes))
             }
         }
-        Ok(is_cut)
     }
 }
 
@@ -118,9 +140,7 @@ impl<'a> Record<'a> {
     }
 
     fn body_size(head: u64) -> io::Result<u64> {
-        (head >> 48)
-            .checked_sub(8)
-            .ok_or_else(|| damage("a record has no size"))
+        ((head >> 48).checked_sub(8)).ok_or_else(|| io::Error::other("a record has no size"))
     }
 
     fn of_event(&self, header: &Header, event: usize) -> RawEventRecord<'_> {
@@ -133,7 +153,7 @@ impl<'a> Part<'a> {
     fn new(input: Input<'a>) -> Self {
         Part {
             input,
-            left: None,
+            has_size: false,
             first: None,
             unpacker: DCtx::create(),
             unpacked: Vec::new(),
@@ -143,13 +163,18 @@ impl<'a> Part<'a> {
         }
     }
 
-    fn read_pipe_header(&mut self, header: &mut Header) -> io::Result<()> {
+    fn read_header(&mut self, header: &mut Header) -> io::Result<()> {
+        let is_pipe = word(&self.input.take(PIPE_HEADER_SIZE)?, 1) == PIPE_HEADER_SIZE;
+        if let (Input::Mapped(file, rest), false) = (&mut self.input, is_pipe) {
+            (*rest, self.has_size) = (header.read_file(file)?, true);
+            return Ok(());
+        }
         while let Some(record) = self.next()? {
             let mut rest = Words(&record.body);
             let first_word = rest.next().unwrap_or(0);
             if record.kind == ATTRIBUTE {
                 let both = record.body.split_at_checked((first_word >> 32) as usize);
-                let (attribute, ids) = both.ok_or_else(|| damage("a wrong event"))?;
+                let (attribute, ids) = both.ok_or_else(|| io::Error::other("a wrong event"))?;
                 header.add_event(attribute, ids)?;
             } else if record.kind == FEATURE {
                 header.add_feature(first_word, rest.0)?;
@@ -195,17 +220,12 @@ impl<'a> Part<'a> {
 
     /// None if the records end first.
     fn take(&mut self, size: u64) -> io::Result<Option<Cow<'a, [u8]>>> {
-        if let Some(left) = &mut self.left {
-            if *left == 0 && size > 0 {
-                return Ok(None);
-            }
-            *left = left
-                .checked_sub(size)
-                .ok_or_else(|| damage("a record is too long"))?;
-        }
         let bytes = self.input.take(size)?;
         let is_whole = bytes.len() as u64 == size;
         self.is_cut |= !is_whole && !bytes.is_empty();
+        if self.is_cut && self.has_size {
+            return Err(io::Error::other("a record is too long"));
+        }
         Ok(is_whole.then_some(bytes))
     }
 
@@ -213,16 +233,13 @@ impl<'a> Part<'a> {
     fn next_unpacked(&mut self) -> Option<io::Result<Record<'a>>> {
         let mut rest = Words(&self.unpacked[self.unpacked_used..]);
         let head = rest.next()?;
-        let body = Record::body_size(head)
-            .map(|size| rest.bytes(size))
-            .transpose()?;
+        let body = (Record::body_size(head).map(|size| rest.bytes(size))).transpose()?;
         self.unpacked_used = self.unpacked.len() - rest.0.len();
         Some(body.map(|body| Record::new(head, body.to_vec().into())))
     }
 
     fn unpack(&mut self, packed: &[u8]) -> io::Result<()> {
-        self.unpacked
-            .drain(..std::mem::take(&mut self.unpacked_used));
+        (self.unpacked).drain(..std::mem::take(&mut self.unpacked_used));
         let mut input = InBuffer::around(packed);
         // When the output is full, zstd may be holding more back.
         while input.pos() < packed.len() || self.unpacked.len() == self.unpacked.capacity() {
@@ -230,7 +247,7 @@ impl<'a> Part<'a> {
             let end = self.unpacked.len();
             let mut output = OutBuffer::around_pos(&mut self.unpacked, end);
             let result = self.unpacker.decompress_stream(&mut output, &mut input);
-            result.map_err(|code| damage(zstd_safe::get_error_name(code)))?;
+            result.map_err(|code| io::Error::other(zstd_safe::get_error_name(code)))?;
         }
         Ok(())
     }

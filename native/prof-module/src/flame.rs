@@ -1,17 +1,17 @@
 //! Flame graphs, drawn by inferno in colors that the caller chooses.
 
-use std::collections::HashMap;
-use std::io;
-
 use inferno::flamegraph::color::{BackgroundColor, Color, PaletteMap};
 use inferno::flamegraph::{Options, TextTruncateDirection, from_lines};
+use pyo3::prelude::*;
 
-pub type Rgb = (u8, u8, u8);
-
-/// Draws folded stacks as an interactive SVG. `colors` is keyed by frame label.
-pub fn draw(folded: &str, colors: HashMap<String, Rgb>, unit: String) -> io::Result<String> {
+#[pyfunction]
+pub fn draw_flame_graph(
+    folded: &str,
+    colors: Vec<(String, [u8; 3])>,
+    unit: String,
+) -> PyResult<String> {
     let mut palette = PaletteMap::default();
-    for (label, (r, g, b)) in colors {
+    for (label, [r, g, b]) in colors {
         palette.insert(label, Color::new(r, g, b));
     }
     let mut options = Options::default();
@@ -22,5 +22,5 @@ pub fn draw(folded: &str, colors: HashMap<String, Rgb>, unit: String) -> io::Res
 
     let mut svg = Vec::new();
     from_lines(&mut options, folded.lines(), &mut svg)?;
-    String::from_utf8(svg).map_err(io::Error::other)
+    Ok(String::from_utf8_lossy(&svg).into_owned())
 }

@@ -3,34 +3,19 @@
 mod bursts;
 #[cfg(target_arch = "x86_64")]
 mod clock;
+mod collector;
 mod flame;
 mod module;
-mod perf_data;
-mod text;
 #[cfg(target_arch = "x86_64")]
 mod trace;
 
 #[pyo3::pymodule]
 mod native {
-    use std::collections::HashMap;
-
-    use pyo3::prelude::*;
-
-    use crate::flame;
     #[pymodule_export]
-    use crate::text::TextCollector;
+    use crate::collector::{TextCollector, read_perf_data};
     #[pymodule_export]
-    use crate::{bursts::BurstWatcher, module::Call, module::Module, perf_data::read_perf_data};
+    use crate::{bursts::BurstWatcher, flame::draw_flame_graph, module::Call, module::Module};
     #[cfg(target_arch = "x86_64")]
     #[pymodule_export]
     use crate::{clock::ClockProbe, clock::LiveClock, trace::Tracer};
-
-    #[pyfunction]
-    fn draw_flame_graph(
-        folded: &str,
-        colors: HashMap<String, flame::Rgb>,
-        unit: String,
-    ) -> PyResult<String> {
-        Ok(flame::draw(folded, colors, unit)?)
-    }
 }

@@ -46,12 +46,8 @@ impl Module {
     fn locate(&self, py: Python, offsets: Vec<u64>) -> PyResult<Vec<Option<LocationRow>>> {
         let offsets: Vec<_> = offsets.into_iter().map(FileOffset).collect();
         let row = |(at, block): (core::Location, Block)| {
-            (
-                at.address,
-                at.function.as_deref().map(function_row),
-                block_row(block),
-                at.spin,
-            )
+            let function = at.function.as_deref().map(function_row);
+            (at.address, function, block_row(block), at.spin)
         };
         let found = detached(py, || self.0.locate(&offsets))?;
         Ok(found.into_iter().map(|found| found.map(row)).collect())
@@ -59,26 +55,17 @@ impl Module {
 
     fn features_at(&self, py: Python, address: u64) -> PyResult<Vec<&'static str>> {
         let function = detached(py, || self.0.binary()?.function_at(address))?;
-        Ok(Vec::from_iter(
-            function.iter().flat_map(|f| f.tally.features.names()),
-        ))
+        Ok(function.map_or(Vec::new(), |f| f.tally.features.names().collect()))
     }
 
     fn siblings(&self, py: Python, addresses: Vec<u64>) -> PyResult<Vec<Vec<SiblingRow>>> {
-        let row = |sibling: &core::Sibling| {
-            let evidence = format!("{:?}", sibling.evidence).to_lowercase();
-            (
-                function_row(&sibling.function),
-                sibling.bits,
-                sibling.features.clone(),
-                evidence,
-            )
+        let row = |s: core::Sibling| {
+            let evidence = format!("{:?}", s.evidence).to_lowercase();
+            (function_row(&s.function), s.bits, s.features, evidence)
         };
+        let rows = |some: Vec<_>| some.into_iter().map(row).collect();
         let found = detached(py, || self.0.ask(|binary| binary.siblings(&addresses)))?;
-        Ok(found
-            .iter()
-            .map(|some| some.iter().map(row).collect())
-            .collect())
+        Ok(found.into_iter().map(rows).collect())
     }
 
     fn narrow_loops(&self, py: Python, address: u64) -> PyResult<Vec<LoopRow>> {
@@ -87,12 +74,8 @@ impl Module {
     }
 
     fn upper_halves(&self, py: Python, address: u64) -> PyResult<(bool, bool, bool)> {
-        let found = detached(py, || self.0.binary()?.upper_halves(address))?;
-        Ok((
-            found.has_legacy_sse,
-            found.has_vzeroupper,
-            found.returns_dirty,
-        ))
+        let at = detached(py, || self.0.binary()?.upper_halves(address))?;
+        Ok((at.has_legacy_sse, at.has_vzeroupper, at.returns_dirty))
     }
 
     fn dirty_before(
@@ -102,12 +85,8 @@ impl Module {
         others: Vec<Py<Module>>,
     ) -> PyResult<Option<(usize, FunctionRow)>> {
         let modules = [self].into_iter().chain(others.iter().map(Py::get));
-        let found = detached(py, || {
-            let files = modules
-                .map(|module| module.0.binary())
-                .collect::<core::Result<Vec<_>>>()?;
-            core::dirty_before(&files, 0, address)
-        })?;
+        let files: core::Result<Vec<_>> = modules.map(|module| module.0.binary()).collect();
+        let found = detached(py, || core::dirty_before(&files?, 0, address))?;
         Ok(found.map(|(file, function)| (file, function_row(&function))))
     }
 
@@ -143,30 +122,15 @@ impl Call {
     }
 }
 
-fn function_row(function: &core::Function) -> FunctionRow {
-    let (name, symbol, tally) = (
-        function.name.clone(),
-        function.symbol.clone(),
-        &function.tally,
-    );
-    (
-        function.address,
-        name,
-        symbol,
-        tally.width.name(),
-        tally.license,
-        function.has_unwind_data,
-    )
+fn function_row(f: &core::Function) -> FunctionRow {
+    let (name, symbol) = (f.name.clone(), f.symbol.clone());
+    let (width, license) = (f.tally.width.name(), f.tally.license);
+    (f.address, name, symbol, width, license, f.has_unwind_data)
 }
 
-pub fn block_row(block: Block) -> BlockRow {
-    (
-        block.width.name(),
-        block.license,
-        block.wide,
-        block.instructions,
-        block.is_packed,
-    )
+pub fn block_row(b: Block) -> BlockRow {
+    let width = b.width.name();
+    (width, b.license, b.wide, b.instructions, b.is_packed)
 }
 
 fn detached<T: Send>(py: Python, work: impl Send + FnOnce() -> core::Result<T>) -> PyResult<T> {

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from avxkit.console.errors import AvxkitError
 from avxprof.analysis.amounts import Amount, total
-from avxprof.analysis.cross_filter import cross_filter
+from avxprof.analysis.cross_filter import CrossFilter
 from avxprof.analysis.event_meanings import choose_event
 from tests.avxprof.constructed import CHACHA, KERNEL, MAIN, MEMMOVE, PARSE, WRITE, profile, sample
 
@@ -21,21 +21,21 @@ def test_late_throttle_samples_go_and_true_ones_stay():
         sample(MAIN, WRITE, event="throttle", count=20, weight=10),
         sample(MAIN, PARSE, event="throttle", count=10, weight=40),
     )
-    filtered = cross_filter(constructed, "throttle")
+    filtered = CrossFilter(constructed, "throttle")
     assert kept_leaves(constructed, filtered) == {CHACHA, MEMMOVE}
     assert (total(filtered.hidden.values()), filtered.whole) == (Amount(35, 650), Amount(70, 1000))
     assert "60.0% scalar code (false positives), 5.0% unscanned kernel code." in filtered.summary
-    with_unscanned = cross_filter(constructed, "throttle", "unscanned")
+    with_unscanned = CrossFilter(constructed, "throttle", "unscanned")
     assert kept_leaves(constructed, with_unscanned) == {CHACHA, MEMMOVE, KERNEL}
 
 
 def test_only_the_leaf_decides():
     constructed = profile(sample(MAIN, CHACHA, PARSE), sample(MAIN, CHACHA, code_class="scalar"))
-    assert not cross_filter(constructed, "time").kept
+    assert not CrossFilter(constructed, "time").kept
 
 
 def test_scalar_code_at_a_lowered_license_is_called_the_victim():
-    assert "victims" in cross_filter(profile(sample(PARSE, event="lvl2")), "lvl2").summary
+    assert "victims" in CrossFilter(profile(sample(PARSE, event="lvl2")), "lvl2").summary
 
 
 @given(
@@ -48,7 +48,7 @@ def test_scalar_code_at_a_lowered_license_is_called_the_victim():
 def test_the_totals_add_up(leaves, choice):
     keep, hidden_leaves = choice
     constructed = profile(*(sample(MAIN, leaf, weight=weight) for leaf, weight in leaves))
-    filtered = cross_filter(constructed, "time", keep)
+    filtered = CrossFilter(constructed, "time", keep)
     hidden = total(filtered.hidden.values())
     whole = Amount(len(leaves), sum(weight for _, weight in leaves))
     assert total(filtered.kept.values()) + hidden == filtered.whole == whole

@@ -42,7 +42,8 @@ def version_1():
 
 def members(path):
     with zipfile.ZipFile(path) as archive:
-        return [(name, archive.read(name)) for name in archive.namelist()]
+        found = {name: archive.read(name) for name in archive.namelist()}
+    return [*{**found, "profile.json": json.loads(found["profile.json"])}.items()]
 
 
 def edited(path, change):

@@ -92,9 +92,12 @@ def test_a_metric_and_its_direction(flags, verdicts, use):
     [
         (["--", "sh", "-c", "echo broken >&2; exit 3"], "status 3. Its output ends:\n  broken"),
         (["--", "sh", "-c", "kill -9 $$"], "signal 9"),
-        (["--metric=x(.)", "--", "echo", "hello"], "matches. Its output ends:\n  hello"),
-        (["--try=X=nan", *PRINT_X], "`nan`, which is not a positive number"),
-        (["--try=X=1,5", *PRINT_X], "`1,5`, which is not a positive number"),
+        (
+            ["--metric=x(.)", "--", "echo", "hello"],
+            "no output of the plain command. Its output ends:\n  hello",
+        ),
+        (["--try=X=nan", *PRINT_X], "`nan` for `X=nan`, and not a positive number"),
+        (["--try=X=1,5", *PRINT_X], "`1,5` for `X=1,5`, and not a positive"),
         (["--try=./absent", "--", "true"], "cannot run ./absent"),
         (["--try=env 'X", "--", "true"], "no closing quotation"),
         (["--metric=no group", "--", "true"], "parentheses"),

@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 import pytest
 
 from avxkit.console.errors import AvxkitError
-from avxprof.analysis.lanes import timeline
+from avxprof.analysis.lanes import Timeline
 from avxprof.profile.model import ClockTrace
 from avxprof.reports.timeline import draw
 from tests.avxprof.constructed import (
@@ -48,25 +48,27 @@ def test_wide_code_shows_on_its_own_cpu_only(tmp_path):
 def test_columns_follow_time_and_keep_all_weight():
     first = sample(PARSE, time=START, count=50)
     later = sample(CHACHA, time=START + 150 * MILLISECOND, count=50)
-    drawn = timeline(profile(first, later))
-    (lane,) = drawn.lanes
+    drawn = Timeline(profile(first, later))
+    (lane,) = drawn.lanes.values()
     quarter = drawn.columns / 4
-    assert all(c < quarter for c, weights in lane.classes.items() if "scalar" in weights)
-    assert all(c + 1 > 3 * quarter for c, weights in lane.classes.items() if "zmm" in weights)
-    assert sum(sum(w.values()) for w in lane.classes.values()) == 100 * MILLISECOND
+    assert all(c < quarter for c, weights in lane.bands["class"].items() if "scalar" in weights)
+    assert all(
+        c + 1 > 3 * quarter for c, weights in lane.bands["class"].items() if "zmm" in weights
+    )
+    assert sum(sum(w.values()) for w in lane.bands["class"].values()) == 100 * MILLISECOND
     assert lane.wide_share == 0.5
 
 
 def test_counted_licenses_replace_the_scans():
     events = (sample(PARSE, event=e, time=START, count=4) for e in ("time", "lvl2", "throttle"))
-    assert categories_by_lane(draw(timeline(profile(*events)))) == {
+    assert categories_by_lane(draw(Timeline(profile(*events)))) == {
         "CPU 0": {"scalar", "lvl2", "throttle"}
     }
 
 
 def test_each_host_starts_at_its_own_first_sample():
     remote = replace(SERVER, host=replace(HOST, name="<web2>"))
-    drawn = timeline(
+    drawn = Timeline(
         profile(
             sample(PARSE, time=START, count=11),
             sample(PARSE, time=1000 * START, count=11, process=remote),
@@ -77,13 +79,13 @@ def test_each_host_starts_at_its_own_first_sample():
 
 
 def test_one_sample_on_an_unknown_cpu():
-    svg = draw(timeline(profile(sample(CHACHA, cpu=-1))))
+    svg = draw(Timeline(profile(sample(CHACHA, cpu=-1))))
     assert categories_by_lane(svg) == {"unknown CPU": {"zmm", "lvl1"}}
 
 
 def test_samples_without_timestamps_are_refused():
     with pytest.raises(AvxkitError, match="no timestamp"):
-        timeline(profile(sample(PARSE, time=0)))
+        Timeline(profile(sample(PARSE, time=0)))
 
 
 def test_each_cpu_gets_its_own_frequency():
@@ -92,8 +94,8 @@ def test_each_cpu_gets_its_own_frequency():
         "probe", [0] * 100 + [1] * 100, times * 2, [2.8] * 150 + [1.9] * 50, [-1] * 200
     )
     busy = profile(*(sample(PARSE, cpu=cpu, time=START, count=100) for cpu in (0, 1)))
-    drawn = timeline(replace(busy, clock=clock))
-    steady, stepping = (list(lane.ghz.values()) for lane in drawn.lanes)
+    drawn = Timeline(replace(busy, clock=clock))
+    steady, stepping = (list(lane.ghz.values()) for lane in drawn.lanes.values())
     assert (steady, stepping) == ([2.8] * 50, [2.8] * 25 + [1.9] * 25)
     assert len(ElementTree.fromstring(draw(drawn)).findall("*[@class='frequency']")) == 2
-    assert "GHz" not in draw(timeline(busy))
+    assert "GHz" not in draw(Timeline(busy))

@@ -96,13 +96,7 @@ impl Rule {
         caller[SP] = frame;
         for (register, formula, is_address) in &self.saved {
             let value = formula.value(Some(frame), registers, stack);
-            match value.and_then(|value| {
-                if *is_address {
-                    stack.word(value)
-                } else {
-                    Some(value)
-                }
-            }) {
+            match value.and_then(|at| is_address.then(|| stack.word(at)).unwrap_or(value)) {
                 Some(value) => caller[*register] = value,
                 None if *register == IP => return None,
                 // It lies below the stack pointer, because the function has popped it already.

@@ -12,9 +12,9 @@ use std::io;
 
 use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, Register};
 
-use crate::address::{ImageAddress, Position, RuntimeAddress};
+use crate::address::{ImageAddress, RuntimeAddress};
 use crate::module::Module;
-use crate::places::{Code, Places};
+use crate::places::Places;
 use state::{BP, SP, StackCopy};
 pub(crate) use state::{IP, Registers};
 use way_out::Instructions;
@@ -71,38 +71,28 @@ impl Unwinder {
     ) -> io::Result<Ending> {
         let stack = StackCopy::new(&registers, bytes);
         let mut frame = self.interrupted(places, registers)?;
-        let (leaf, mut ending) = (chain.len(), Ending::default());
-        loop {
+        let mut ending = Ending::default();
+        // Damaged tables could lead round in a circle. A real frame takes a word of the stack.
+        for depth in 0..=bytes.len() / 8 + 1 {
             chain.push(frame.place);
-            let is_leaf = chain.len() == leaf + 1;
-            frame = match self.step(places, &frame, &stack)? {
-                Step::Sure(caller) => caller,
-                Step::Unsure(caller) => {
-                    ending.uncertain = true;
-                    caller
-                }
+            match self.step(places, &frame, &stack)? {
+                Step::Sure(caller) => frame = caller,
+                Step::Unsure(caller) => (frame, ending.uncertain) = (caller, true),
+                Step::Root => return Ok(ending),
                 Step::Last(caller) => {
                     chain.push(caller.place);
-                    ending.uncertain |= is_leaf;
+                    ending.uncertain |= depth == 0;
                     return Ok(ending);
                 }
-                Step::Root => return Ok(ending),
                 Step::Stuck => {
-                    ending.uncertain |= is_leaf;
-                    return Ok(Ending {
-                        cut_short: !is_leaf,
-                        ..ending
-                    });
+                    ending.uncertain |= depth == 0;
+                    ending.cut_short = depth > 0;
+                    return Ok(ending);
                 }
-            };
-            // Damaged tables could lead round in a circle.
-            if chain.len() - leaf > bytes.len() / 8 + 1 {
-                return Ok(Ending {
-                    uncertain: true,
-                    cut_short: true,
-                });
             }
         }
+        (ending.uncertain, ending.cut_short) = (true, true);
+        Ok(ending)
     }
 
     fn interrupted(&mut self, places: &mut Places, registers: Registers) -> io::Result<Frame> {
@@ -158,19 +148,16 @@ impl Unwinder {
             }
         }
 
-        let in_memory = matches!(places.code_of(frame.place), Code::InMemory);
+        let in_memory = places.in_jit(frame.place).is_some();
         let way_out = self.0[index].way_out[usize::from(frame.is_caller)].get_or_init(|| {
             let (mut code, address) = Reader::at(places, frame.place)?;
-            way_out::Rule::find(
-                &mut code,
-                address + u64::from(frame.is_caller),
-                frame.is_caller,
-            )
+            let next = address + u64::from(frame.is_caller);
+            way_out::Rule::find(&mut code, next, frame.is_caller)
         });
         let found = way_out.as_ref().map(|rule| rule.caller(registers, stack));
         if let Some(caller) = self.above(places, frame, found.flatten())? {
             // An interpreter pushes its return addresses by hand.
-            let in_jit = in_memory && matches!(places.code_of(caller.place), Code::InMemory);
+            let in_jit = in_memory && places.in_jit(caller.place).is_some();
             if in_jit || self.was_called_by(places, &caller) {
                 return Ok(Step::Sure(caller));
             }
@@ -201,27 +188,15 @@ impl Unwinder {
     }
 
     fn table(&self, places: &Places, frame: &Frame) -> Option<&cfi::Rule> {
-        let find = || match (
-            places.code_of(frame.place),
-            places.all[frame.place as usize].position,
-        ) {
-            (Code::Module(module), Position::InFile(at)) => {
-                module.unwind_rule(module.address_of(at)?)
-            }
-            _ => None,
-        };
-        self.0[frame.place as usize]
-            .table
-            .get_or_init(find)
-            .as_ref()
+        let table = &self.0[frame.place as usize].table;
+        let find = || (places.in_module(frame.place)).and_then(|(file, at)| file.unwind_rule(at));
+        table.get_or_init(find).as_ref()
     }
 
     /// Also true of code that cannot be read, and of the return from a signal handler.
     fn was_called_by(&self, places: &mut Places, caller: &Frame) -> bool {
         *self.0[caller.place as usize].ends_call.get_or_init(|| {
-            let is_signal = self
-                .table(places, caller)
-                .is_some_and(|rule| rule.is_signal);
+            let is_signal = (self.table(places, caller)).is_some_and(|rule| rule.is_signal);
             let Some((mut code, last_byte)) = Reader::at(places, caller.place) else {
                 return true;
             };
@@ -233,21 +208,17 @@ impl Unwinder {
         })
     }
 
-    fn has_frame_pointer(&self, places: &mut Places, frame: &Frame) -> bool {
-        let find = |places| {
-            let (mut code, address) = Reader::at(places, frame.place)?;
-            let Reader::File(module) = &code else {
-                return None;
-            };
-            let start = module.function_extent(ImageAddress(address))?.start;
-            let prologue = std::iter::successors(code.at(start), |last| code.at(last.next_ip()));
-            let mut passed = prologue
-                .take(LONGEST_PROLOGUE)
-                .take_while(|i| i.ip() < address);
+    fn has_frame_pointer(&self, places: &Places, frame: &Frame) -> bool {
+        let find = || {
+            let (module, address) = places.in_module(frame.place)?;
+            let start = module.function_extent(address)?.start;
+            let code = module.bytes_from(ImageAddress(start));
+            let prologue = Decoder::with_ip(64, code, start, DecoderOptions::NONE).into_iter();
+            let mut passed = (prologue.take(LONGEST_PROLOGUE)).take_while(|i| i.ip() < address.0);
             let operands = |i: &Instruction| (i.mnemonic(), i.op0_register(), i.op1_register());
             passed.find(|i| operands(i) == (Mnemonic::Mov, Register::RBP, Register::RSP))
         };
-        *(self.0[frame.place as usize].has_frame_pointer).get_or_init(|| find(places).is_some())
+        *(self.0[frame.place as usize].has_frame_pointer).get_or_init(|| find().is_some())
     }
 }
 
@@ -257,28 +228,23 @@ fn by_frame_pointer(registers: &Registers, stack: &StackCopy) -> Option<Register
     Some(caller)
 }
 
-enum Reader<'p, 'a> {
+enum Reader<'a> {
     File(std::sync::Arc<Module>),
-    Memory(&'p mut Places<'a>),
+    Memory(&'a mut Places),
 }
 
-impl<'p, 'a> Reader<'p, 'a> {
+impl<'a> Reader<'a> {
     /// With the place's address as the reader counts. None if its code cannot be read.
-    fn at(places: &'p mut Places<'a>, place: u32) -> Option<(Self, u64)> {
-        match (places.code_of(place), places.all[place as usize].position) {
-            (Code::Module(module), Position::InFile(offset)) => {
-                let address = module.address_of(offset)?;
-                Some((Reader::File(module), address.0))
-            }
-            (Code::InMemory, Position::InMemory(address)) => {
-                (places.read(address, &mut [0]) == 1).then_some((Reader::Memory(places), address.0))
-            }
-            _ => None,
+    fn at(places: &'a mut Places, place: u32) -> Option<(Self, u64)> {
+        if let Some((module, address)) = places.in_module(place) {
+            return Some((Reader::File(module), address.0));
         }
+        let address = places.in_jit(place)?;
+        (places.read(address, &mut [0]) == 1).then_some((Reader::Memory(places), address.0))
     }
 }
 
-impl Instructions for Reader<'_, '_> {
+impl Instructions for Reader<'_> {
     fn at(&mut self, address: u64) -> Option<Instruction> {
         let mut copy = [0; 15];
         let bytes = match self {
@@ -293,10 +259,8 @@ impl Instructions for Reader<'_, '_> {
     }
 
     fn starts_function(&self, address: u64) -> bool {
-        let Reader::File(module) = self else {
-            return false;
-        };
-        (module.function_extent(ImageAddress(address))).is_some_and(|f| f.start == address)
+        let extent = |module: &Module| module.function_extent(ImageAddress(address));
+        matches!(self, Reader::File(module) if extent(module).is_some_and(|f| f.start == address))
     }
 
     fn may_be_interpreter(&self) -> bool {

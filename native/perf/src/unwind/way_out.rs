@@ -119,20 +119,15 @@ impl Rule {
                             ..path.clone()
                         });
                     }
-                    FlowControl::Call | FlowControl::IndirectCall => {
-                        paths.push_back(Path {
-                            since_call: true,
-                            ..path
-                        });
-                        break;
-                    }
-                    // One of a jump table's cases follows it. After a tail call another function
-                    // does, and either starts at the depth of the jump.
-                    FlowControl::IndirectBranch if !code.may_be_interpreter() => {
-                        paths.push_back(Path {
-                            since_call: false,
-                            ..path
-                        });
+                    // One of a jump table's cases follows its jump. After a tail call another
+                    // function does, and either starts at the depth of the jump.
+                    flow @ (FlowControl::Call
+                    | FlowControl::IndirectCall
+                    | FlowControl::IndirectBranch) => {
+                        path.since_call = flow != FlowControl::IndirectBranch;
+                        if path.since_call || !code.may_be_interpreter() {
+                            paths.push_back(path);
+                        }
                         break;
                     }
                     _ => break,
@@ -147,12 +142,8 @@ impl Rule {
         let mut caller = *registers;
         for (register, value) in &self.0 {
             let load = |at: u64, by: &i32| stack.word(at.wrapping_add_signed((*by).into()));
-            match value
-                .loads
-                .iter()
-                .flatten()
-                .try_fold(registers[value.base], load)
-            {
+            let mut loads = value.loads.iter().flatten();
+            match loads.try_fold(registers[value.base], load) {
                 Some(found) => caller[*register] = found.wrapping_add_signed(value.offset.into()),
                 None if matches!(*register, IP | SP) => return None,
                 None => {}
@@ -235,14 +226,11 @@ impl Path {
         if let Some(&(_, value)) = self.stores.iter().rfind(|(at, _)| *at == address) {
             return value;
         }
-        let mut value = Value {
-            offset: 0,
-            ..address
+        let Some(free) = address.loads.iter().position(Option::is_none) else {
+            return self.unknown();
         };
-        match value.loads.iter_mut().find(|load| load.is_none()) {
-            Some(load) => *load = Some(address.offset),
-            None => value = self.unknown(),
-        }
+        let mut value = address;
+        (value.loads[free], value.offset) = (Some(address.offset), 0);
         value
     }
 
@@ -253,8 +241,5 @@ impl Path {
 }
 
 fn number(register: Register) -> Option<usize> {
-    DWARF_NUMBERS
-        .get(register.number())
-        .copied()
-        .filter(|_| register.is_gpr64())
+    (register.is_gpr64()).then(|| DWARF_NUMBERS[register.number()])
 }

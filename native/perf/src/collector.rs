@@ -1,11 +1,11 @@
 //! Takes in perf's records, and keeps each distinct stack once and a row for each sample.
 
-pub(crate) mod printed;
-
 use std::collections::VecDeque;
+use std::ffi::OsString;
+use std::hash::Hash;
 use std::io;
+use std::os::unix::ffi::OsStringExt;
 
-use avxkit_core::FileOffset;
 use linux_perf_event_reader::{EventRecord, Mmap2FileId, RawEventRecord, ReadFormat, RecordType};
 use rustc_hash::FxHashMap;
 
@@ -13,11 +13,13 @@ use crate::address::RuntimeAddress;
 use crate::bursts::{HIT_LAYOUT, Link, News, SampledBlock};
 use crate::columns::{Columns, Throttling};
 use crate::header::{Event, Header};
-use crate::places::{File, Opener, Place, Places};
+use crate::places::{File, Numbered, Places};
 use crate::sample::{Chain, Layout, Sample, Words};
 use crate::unwind::{Ending, IP, Registers, Unwinder};
 
 const CALLCHAIN_DEFERRED: RecordType = RecordType(22);
+const KERNEL: &[u8] = b"[kernel.kallsyms]";
+const PROT_EXEC: u32 = libc::PROT_EXEC as u32;
 const EXITS_REMEMBERED: usize = 32;
 const SHORT_LIFE: u64 = 2_000_000;
 
@@ -33,22 +35,32 @@ pub struct Stack {
     pub ending: Option<Ending>,
 }
 
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Thread {
-    pub pid: i32,
-    pub tid: i32,
-    pub name: Vec<u8>,
+/// Its process, its own id, and its name.
+pub type Thread = (i32, i32, OsString);
+
+#[derive(Default)]
+struct Task {
+    name: OsString,
+    /// Among the threads, once it has a sample under this name.
+    number: Option<u32>,
+    /// Cleared by its first sample.
+    born: Option<u64>,
 }
 
 #[derive(Default)]
-pub struct Collected {
-    /// Each with whether a sampled process had it loaded.
-    pub files: Vec<(File, bool)>,
-    pub places: Vec<Place>,
-    pub stacks: Vec<Stack>,
-    pub threads: Vec<Thread>,
-    pub events: Vec<Columns>,
-    pub lost: u64,
+pub struct Collector {
+    pub header: Header,
+    /// Samples of threads with this name are left out.
+    pub ignored_name: OsString,
+    /// A sample in the kernel gets no callers, which saves time if it will not be shown.
+    pub hides_kernel: bool,
+    /// Its hits become one more event, in which a sample's weight is the number of the hit.
+    pub watcher: Option<Link>,
+    pub places: Places,
+    pub stacks: Numbered<Stack>,
+    pub threads: Numbered<Thread>,
+    /// By the index of the event.
+    pub events: FxHashMap<usize, Columns>,
     /// Threads that began and ended within 2 ms, with no sample.
     pub short_threads: u64,
     /// Samples whose stacks a larger copy would have taken further.
@@ -57,88 +69,38 @@ pub struct Collected {
     pub kernel_anchor: Option<(Vec<u8>, u64)>,
     /// The recording ends in the middle of a record.
     pub is_cut: bool,
-}
-
-#[derive(Default)]
-struct Task {
-    name: Vec<u8>,
-    /// Among the threads, once it has a sample under this name.
-    number: Option<u32>,
-    /// Cleared by its first sample.
-    born: Option<u64>,
-}
-
-/// A sample whose user frames are still to come.
-struct Deferred {
-    cookie: u64,
-    row: usize,
-    /// The frames that it has so far.
-    stack: Stack,
-}
-
-pub struct Collector<'a> {
-    header: &'a Header,
-    /// For each event, whether its branch records are wanted.
-    keeps_branches: Vec<bool>,
-    /// Samples of threads with this name are left out.
-    ignored_name: &'a [u8],
-    collected: Collected,
-    places: Places<'a>,
+    lost_records: u64,
+    lost_samples: u64,
     unwinder: Unwinder,
     throttling: Throttling,
     tasks: FxHashMap<i32, Task>,
-    stacks: FxHashMap<Stack, u32>,
     scratch: Stack,
-    /// By thread.
-    deferred: FxHashMap<i32, Vec<Deferred>>,
+    /// By thread, the samples whose user frames are still to come: cookie, row and frames so far.
+    deferred: FxHashMap<i32, Vec<(u64, usize, Stack)>>,
     /// The last value that a sample read, by the counter's id and, if it is inherited, its thread.
     counts: FxHashMap<(u64, Option<i32>), u64>,
-    watcher: Option<Link>,
     /// By place: its block, if that can lower a license.
     sampled_blocks: FxHashMap<u32, Option<SampledBlock>>,
-    dropped: u64,
     exited: VecDeque<i32>,
 }
 
-impl<'a> Collector<'a> {
-    pub fn new(
-        header: &'a Header,
-        keeps_branches: Vec<bool>,
-        ignored_name: &'a [u8],
-        open: &'a mut Opener<'a>,
-        live: bool,
-    ) -> Self {
-        let columns = vec![Columns::default(); header.events.len()];
-        Collector {
-            header,
-            keeps_branches,
-            ignored_name,
-            collected: Collected {
-                events: columns,
-                ..Collected::default()
-            },
-            places: Places::new(open, live),
-            unwinder: Unwinder::default(),
-            throttling: Throttling::default(),
-            tasks: FxHashMap::default(),
-            stacks: FxHashMap::default(),
-            scratch: Stack::default(),
-            deferred: FxHashMap::default(),
-            counts: FxHashMap::default(),
-            watcher: None,
-            sampled_blocks: FxHashMap::default(),
-            dropped: 0,
-            exited: VecDeque::new(),
-        }
+impl Collector {
+    /// Since perf 6.1 a full buffer is reported both ways, so the two counts overlap.
+    pub fn lost(&self) -> u64 {
+        self.lost_records.max(self.lost_samples)
     }
 
-    /// Its hits become one more event, in which a sample's weight is the number of the hit.
-    pub fn link_to(&mut self, watcher: Link) {
-        self.watcher = Some(watcher);
-        self.collected.events.push(Columns::default());
+    /// For a sample of `perf script` text, whose stack perf has made.
+    pub fn add_printed(&mut self, stack: Stack, thread: Thread, cpu: i16, time: u64, weight: u64) {
+        let columns = self.events.entry(stack.event).or_default();
+        let (stack, thread) = (
+            number(&mut self.stacks, &stack),
+            number(&mut self.threads, &thread),
+        );
+        columns.push(stack, thread, cpu, time, weight);
     }
 
-    fn add_hits_until(&mut self, time: u64) -> io::Result<()> {
+    pub(crate) fn add_hits_until(&mut self, time: u64) -> io::Result<()> {
         while let Some((number, hit)) = self.watcher.as_ref().and_then(|w| w.next_hit_until(time)) {
             if let Some(sample) = Sample::parse(&hit, &HIT_LAYOUT) {
                 self.add_sample(self.header.events.len(), &HIT_LAYOUT, &sample, number)?;
@@ -172,62 +134,42 @@ impl<'a> Collector<'a> {
         Ok(())
     }
 
-    pub fn finish(mut self) -> io::Result<Collected> {
-        self.add_hits_until(u64::MAX)?;
-        let mut stacks: Vec<_> = self.stacks.into_iter().collect();
-        stacks.sort_unstable_by_key(|&(_, number)| number);
-        Ok(Collected {
-            files: self.places.files,
-            places: self.places.all,
-            stacks: stacks.into_iter().map(|(stack, _)| stack).collect(),
-            // Since perf 6.1 a full buffer is reported both ways, so these two overlap.
-            lost: self.collected.lost.max(self.dropped),
-            ..self.collected
-        })
-    }
-
-    pub fn add(&mut self, event: usize, record: &RawEventRecord) -> io::Result<()> {
+    pub(crate) fn add(&mut self, event: usize, record: &RawEventRecord) -> io::Result<()> {
         if self.watcher.is_some() {
             self.add_hits_until(record.timestamp().unwrap_or(0))?;
         }
         let bytes = record.data.as_slice();
         let word = |index| Words(&bytes).nth(index).ok_or(io::ErrorKind::UnexpectedEof);
-        let Event { layout, period, .. } = &self.header.events[event];
-        let columns = &mut self.collected.events[event];
+        let Event { layout, period, .. } = self.header.events[event];
+        let columns = self.events.entry(event).or_default();
         match record.record_type {
             RecordType::SAMPLE => {
-                let sample = Sample::parse(&bytes, layout).ok_or(io::ErrorKind::UnexpectedEof)?;
-                if sample.counts.is_empty() {
-                    let weight = sample.period.or(*period).unwrap_or(1);
-                    self.add_sample(event, layout, &sample, weight)?;
-                    // `record` puts the timer last.
-                    let is_timer = event + 1 == self.header.events.len();
-                    // A sample of the launcher would make its files count as the workload's.
-                    if self.watcher.is_some()
-                        && is_timer
-                        && self.thread(sample.pid, sample.tid).is_some()
-                    {
-                        self.places.enter(sample.pid, sample.time);
-                        self.show_watcher(&sample, weight)?;
-                    }
-                } else {
-                    self.add_counts(layout, &sample)?;
+                let sample = Sample::parse(&bytes, &layout).ok_or(io::ErrorKind::UnexpectedEof)?;
+                if !sample.counts.is_empty() {
+                    return self.add_counts(&layout, &sample);
+                }
+                let weight = sample.period.or(period).unwrap_or(1);
+                // `record` puts the timer last.
+                let is_timer = event + 1 == self.header.events.len();
+                let is_kept = self.add_sample(event, &layout, &sample, weight)?;
+                if is_kept && is_timer && self.watcher.is_some() {
+                    self.show_watcher(&sample, weight)?;
                 }
             }
             CALLCHAIN_DEFERRED => {
-                let chain = bytes
-                    .get(8..)
-                    .and_then(|rest| Chain::parse(&mut Words(rest)));
+                let chain = Chain::parse(&mut Words(bytes.get(8..).unwrap_or_default()));
                 let chain = chain.ok_or(io::ErrorKind::UnexpectedEof)?;
                 self.complete_deferred(record, word(0)?, &chain)?;
             }
-            RecordType::LOST => self.collected.lost = self.collected.lost.saturating_add(word(1)?),
-            RecordType::LOST_SAMPLES => self.dropped = self.dropped.saturating_add(word(0)?),
+            RecordType::LOST => self.lost_records = self.lost_records.saturating_add(word(1)?),
+            RecordType::LOST_SAMPLES => {
+                self.lost_samples = self.lost_samples.saturating_add(word(0)?);
+            }
             RecordType::THROTTLE => {
                 // The thread alone does not tell counters apart: each CPU's idle task is thread 0.
-                let (whose, threads) = (record.common_data()?, &self.collected.threads);
+                let (whose, threads) = (record.common_data()?, self.threads.keys());
                 let is_its = |row: usize| {
-                    Some(threads[columns.threads[row] as usize].tid) == whose.tid
+                    Some(threads[columns.threads[row] as usize].1) == whose.tid
                         && whose.cpu.is_none_or(|cpu| cpu as i16 == columns.cpus[row])
                 };
                 self.throttling.stop(word(2)?, word(0)?, columns, is_its);
@@ -243,9 +185,7 @@ impl<'a> Collector<'a> {
             | RecordType::FORK
             | RecordType::EXIT
             | RecordType::MMAP
-            | RecordType::MMAP2 => {
-                self.follow_processes(record)?;
-            }
+            | RecordType::MMAP2 => self.follow_processes(record)?,
             _ => {}
         }
         Ok(())
@@ -257,7 +197,7 @@ impl<'a> Collector<'a> {
         match record.parse()? {
             EventRecord::Comm(comm) => {
                 let task = self.tasks.entry(comm.tid).or_default();
-                (task.name, task.number) = (comm.name.as_slice().into_owned(), None);
+                (task.name, task.number) = (OsString::from_vec(comm.name.as_slice().into()), None);
                 if comm.is_execve {
                     self.places.forget(comm.pid);
                     let (pid, time) = (comm.pid, record.timestamp().unwrap_or(0));
@@ -266,15 +206,9 @@ impl<'a> Collector<'a> {
             }
             EventRecord::Fork(fork) => {
                 let name = self.tasks.get(&fork.ptid).map(|parent| parent.name.clone());
-                let (name, born) = (name.unwrap_or_default(), Some(fork.timestamp));
-                self.tasks.insert(
-                    fork.tid,
-                    Task {
-                        name,
-                        number: None,
-                        born,
-                    },
-                );
+                let task = self.tasks.entry(fork.tid).or_default();
+                (task.name, task.number) = (name.unwrap_or_default(), None);
+                task.born = Some(fork.timestamp);
                 // After a fork that it made up, perf lists the mappings in full.
                 if fork.pid != fork.ppid && !is_from_proc {
                     self.places.fork(fork.pid, fork.ppid);
@@ -288,12 +222,9 @@ impl<'a> Collector<'a> {
             }
             EventRecord::Exit(exit) => {
                 self.tell_watcher(News::Exit { thread: exit.tid });
-                let born = self
-                    .tasks
-                    .get_mut(&exit.tid)
-                    .and_then(|task| task.born.take());
+                let born = (self.tasks.get_mut(&exit.tid)).and_then(|task| task.born.take());
                 let is_short = born.is_some_and(|born| exit.timestamp.abs_diff(born) < SHORT_LIFE);
-                self.collected.short_threads += u64::from(is_short);
+                self.short_threads += u64::from(is_short);
                 if exit.tid == exit.pid {
                     self.exited.push_back(exit.pid);
                 }
@@ -305,39 +236,31 @@ impl<'a> Collector<'a> {
                 }
             }
             EventRecord::Mmap(map) if map.is_executable => {
-                let file = File {
-                    path: map.path.as_slice().into_owned(),
-                    ..File::default()
-                };
-                self.map(map.pid, [map.address, map.length, map.page_offset], file);
+                let span = [map.address, map.length, map.page_offset];
+                self.map(map.pid, span, map.path.as_slice().into(), File::default());
             }
-            EventRecord::Mmap2(map)
-                if map.protection & libc::PROT_EXEC as u32 != 0 || map.pid < 0 =>
-            {
-                let (build_id, inode) = match map.file_id {
-                    Mmap2FileId::BuildId(id) => (id, 0),
-                    Mmap2FileId::InodeAndVersion(found) => (Vec::new(), found.inode),
-                };
-                let path = map.path.as_slice().into_owned();
-                let file = File {
-                    path,
-                    build_id,
-                    inode,
-                    found_in: is_from_proc.then_some(map.pid),
-                };
-                self.map(map.pid, [map.address, map.length, map.page_offset], file);
+            EventRecord::Mmap2(map) if map.protection & PROT_EXEC != 0 || map.pid < 0 => {
+                let mut file = File::default();
+                match map.file_id {
+                    Mmap2FileId::BuildId(id) => file.build_id = id,
+                    Mmap2FileId::InodeAndVersion(found) => file.inode = found.inode,
+                }
+                file.found_in = is_from_proc.then_some(map.pid);
+                let span = [map.address, map.length, map.page_offset];
+                self.map(map.pid, span, map.path.as_slice().into(), file);
             }
             _ => {}
         }
         Ok(())
     }
 
-    fn map(&mut self, pid: i32, [start, size, offset]: [u64; 3], mut file: File) {
-        const KERNEL: &[u8] = b"[kernel.kallsyms]";
-        if file.path.starts_with(KERNEL) {
-            self.collected.kernel_anchor = Some((file.path.split_off(KERNEL.len()), offset));
+    /// `span` is the start, the size and the file offset.
+    pub fn map(&mut self, pid: i32, span: [u64; 3], mut path: Vec<u8>, mut file: File) {
+        if path.starts_with(KERNEL) {
+            self.kernel_anchor = Some((path.split_off(KERNEL.len()), span[2]));
         }
-        (self.places).map(pid, RuntimeAddress(start), size, FileOffset(offset), file);
+        file.path = OsString::from_vec(path);
+        self.places.map(pid, span, file);
     }
 
     /// As in `perf script`, each counter that has moved gets a sample, which weighs its advance.
@@ -365,69 +288,51 @@ impl<'a> Collector<'a> {
         let whose = record.common_data()?;
         let waiting = self.deferred.remove(&whose.tid.unwrap_or(-1));
         (self.places).enter(whose.pid.unwrap_or(-1), whose.timestamp.unwrap_or(0));
-        for Deferred { row, stack, .. } in
-            (waiting.into_iter().flatten()).filter(|sample| sample.cookie == cookie)
-        {
-            self.scratch = stack;
+        for (_, row, mut stack) in waiting.into_iter().flatten().filter(|s| s.0 == cookie) {
             for address in chain.addresses() {
-                self.scratch.chain.push(self.places.at(address)?);
+                stack.chain.push(self.places.at(address)?);
             }
-            if !self.scratch.chain.is_empty() {
-                self.collected.events[self.scratch.event].stacks[row] = self.number_of_stack();
+            if !stack.chain.is_empty() {
+                let columns = self.events.entry(stack.event).or_default();
+                columns.stacks[row] = number(&mut self.stacks, &stack);
             }
         }
         Ok(())
     }
 
-    fn number_of_stack(&mut self) -> u32 {
-        let next = self.stacks.len() as u32;
-        match self.stacks.get(&self.scratch) {
-            Some(&known) => known,
-            None => *self.stacks.entry(self.scratch.clone()).or_insert(next),
-        }
-    }
-
+    /// Returns whether it was kept.
     fn add_sample(
         &mut self,
         event: usize,
         layout: &Layout,
         sample: &Sample,
         weight: u64,
-    ) -> io::Result<()> {
-        let Some(thread) = self.thread(sample.pid, sample.tid) else {
-            return Ok(());
+    ) -> io::Result<bool> {
+        let task = self.tasks.entry(sample.tid).or_default();
+        task.born = None;
+        if task.name == self.ignored_name {
+            return Ok(false);
+        }
+        let new = || {
+            number(
+                &mut self.threads,
+                &(sample.pid, sample.tid, task.name.clone()),
+            )
         };
+        let thread = *task.number.get_or_insert_with(new);
         self.places.enter(sample.pid, sample.time);
         self.find_stack(event, layout, sample)?;
         self.places.read_block(self.scratch.chain[0]);
-        let stack = self.number_of_stack();
-        let columns = &mut self.collected.events[event];
+        let columns = self.events.entry(event).or_default();
         if let Some(cookie) = sample.chain.cookie() {
-            let (row, mut stack) = (columns.stacks.len(), self.scratch.clone());
+            let mut stack = self.scratch.clone();
             stack.chain.truncate(sample.chain.addresses().count());
             let waiting = self.deferred.entry(sample.tid).or_default();
-            waiting.push(Deferred { cookie, row, stack });
+            waiting.push((cookie, columns.stacks.len(), stack));
         }
+        let stack = number(&mut self.stacks, &self.scratch);
         columns.push(stack, thread, sample.cpu, sample.time, weight);
-        Ok(())
-    }
-
-    fn thread(&mut self, pid: i32, tid: i32) -> Option<u32> {
-        let (task, threads) = (
-            self.tasks.entry(tid).or_default(),
-            &mut self.collected.threads,
-        );
-        task.born = None;
-        (task.name != self.ignored_name).then(|| {
-            *task.number.get_or_insert_with(|| {
-                threads.push(Thread {
-                    pid,
-                    tid,
-                    name: task.name.clone(),
-                });
-                threads.len() as u32 - 1
-            })
-        })
+        Ok(true)
     }
 
     fn find_stack(&mut self, event: usize, layout: &Layout, sample: &Sample) -> io::Result<()> {
@@ -435,9 +340,12 @@ impl<'a> Collector<'a> {
         (stack.event, stack.ending) = (event, None);
         stack.chain.clear();
         stack.branches.clear();
-        let registers = sample
-            .registers
-            .filter(|found| found[IP] != 0 && layout.copies_stack());
+        let keeps_branches = (self.header.events.get(event)).is_some_and(|e| e.keeps_branches);
+        if self.hides_kernel && sample.ip.is_in_kernel() && !keeps_branches {
+            stack.chain.push(places.at(sample.ip)?);
+            return Ok(());
+        }
+        let registers = (sample.registers).filter(|found| found[IP] != 0 && layout.copies_stack());
         for address in sample.chain.addresses() {
             if registers.is_some() && !address.is_in_kernel() {
                 break;
@@ -456,16 +364,15 @@ impl<'a> Collector<'a> {
             // During an exec, the registers are still those of the old program.
             stack.ending = Some(Ending::default());
         } else if let Some(registers) = registers {
-            let ending = self
-                .unwinder
-                .unwind(places, registers, sample.stack, &mut stack.chain)?;
-            self.collected.too_deep += u64::from(ending.cut_short && sample.stack_is_full);
+            let ending =
+                (self.unwinder).unwind(places, registers, sample.stack, &mut stack.chain)?;
+            self.too_deep += u64::from(ending.cut_short && sample.stack_is_full);
             stack.ending = Some(ending);
         }
         for [source, target] in sample.branches() {
             if layout.branches_are_calls() {
                 stack.chain.push(places.at(source)?);
-            } else if self.keeps_branches[event] {
+            } else if keeps_branches {
                 let branch = [places.at(source)?, places.at(target)?];
                 if !stack.branches.contains(&branch) {
                     stack.branches.push(branch);
@@ -474,4 +381,9 @@ impl<'a> Collector<'a> {
         }
         Ok(())
     }
+}
+
+fn number<T: Clone + Eq + Hash>(known: &mut Numbered<T>, value: &T) -> u32 {
+    let index = known.get_index_of(value);
+    index.unwrap_or_else(|| known.insert_full(value.clone(), ()).0) as u32
 }

@@ -21,10 +21,8 @@ from avxkit.host.frequencies import PAPER_FREQUENCIES, PAPER_PAIR_NS, RECOVERY_S
 from avxkit.host.machine import local_host
 from avxkit.host.slowdown import SKYLAKE_SP, Slowdown
 from avxprof.analysis.event_meanings import main_event
-from avxsched.avx_cpus import last_cores
-from avxsched.backends import max_paying_rate
-from avxsched.runtime.marked_loop import pair_ns
-from avxsched.runtime.settings import Settings
+from avxsched.backends import last_cores, max_paying_rate
+from avxsched.runtime.settings import Settings, pair_ns
 from avxsched.scheduler import state
 
 Backend = Literal["scheduler", "affinity"]

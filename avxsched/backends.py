@@ -1,14 +1,15 @@
 """Which backend will serve a program's marks, and on which CPUs."""
 
 import os
-from dataclasses import dataclass
 
 from avxkit.console.errors import AvxkitError
-from avxkit.console.terminal import warn
-from avxkit.host.cpus import format_cpus, online_cpus, whole_cores
-from avxsched.avx_cpus import check_avx_cpus, last_cores
+from avxkit.console.terminal import tell, warn
+from avxkit.host.cpus import core_of, format_cpus, online_cpus, whole_cores
+from avxsched.runtime.settings import Settings
 from avxsched.scheduler import state
 
+# Gottschlag and Bellosa gave 2 of their 12 cores to AVX work.
+_CORES_PER_AVX_CORE = 6
 # Moves may take this share of a thread's time. Specialization gained Gottschlag and Bellosa 8% of
 # throughput, so beyond it little is left even on a CPU with the full penalty.
 _ADAPTIVE_BUDGET = 0.05
@@ -17,21 +18,43 @@ _ADAPTIVE_BUDGET = 0.05
 _LOWEST_MAX_RATE = 200
 
 
-@dataclass(frozen=True)
-class Backend:
-    name: str
-    """scx, affinity or, in `bench`, none."""
-    avx_cpus: frozenset[int]
-    """Empty under a scheduler that has none, or cannot be asked."""
-
-    def describe_cpus(self) -> str:
-        return f" (AVX CPUs {format_cpus(self.avx_cpus)})" if self.avx_cpus else ""
+def last_cores(usable: frozenset[int]) -> frozenset[int]:
+    """The default AVX CPUs: the last sixth of the physical cores, and at least one."""
+    cores = sorted({core_of(cpu) & usable for cpu in usable}, key=min)
+    return frozenset().union(*cores[-max(1, len(cores) // _CORES_PER_AVX_CORE) :])
 
 
-def choose_backend(wanted: str, avx_cpus: frozenset[int] | None) -> Backend:
+def _check_avx_cpus(cpus: frozenset[int], usable: frozenset[int]) -> None:
+    if outside := cpus - usable:
+        raise AvxkitError(
+            f"--avx-cpus names CPU {format_cpus(outside)}, which cannot be used here; "
+            f"choose among {format_cpus(usable)}"
+        )
+    if cpus == usable:
+        raise AvxkitError(
+            f"with AVX work on CPU {format_cpus(cpus)} no core is left for scalar work; "
+            "name fewer with --avx-cpus, or use at least two physical cores"
+        )
+
+
+def choose_avx_cpus(requested: frozenset[int] | None, usable: frozenset[int]) -> frozenset[int]:
+    """Widen a request to whole cores, and say so; with no request take the default.
+
+    A license belongs to the core, so a scalar thread on a sibling would pay for it too.
+    """
+    chosen = last_cores(usable) if requested is None else requested
+    _check_avx_cpus(chosen, usable)
+    whole = whole_cores(chosen) & usable
+    _check_avx_cpus(whole, usable)
+    if siblings := whole - chosen:
+        tell(f"Adding CPU {format_cpus(siblings)} to the AVX CPUs: SMT siblings share a license.")
+    return whole
+
+
+def choose_backend(wanted: str, avx_cpus: frozenset[int] | None) -> Settings:
     """Resolve `auto`, check the CPUs, and warn of anything that will blunt the marks."""
     if avx_cpus is not None:
-        check_avx_cpus(avx_cpus, online_cpus())
+        _check_avx_cpus(avx_cpus, online_cpus())
     if wanted != "affinity" and state.is_loaded():
         return _scheduler_backend(avx_cpus)
     if wanted == "scx":
@@ -46,7 +69,7 @@ def max_paying_rate(pair_ns: float) -> int:
     return max(_LOWEST_MAX_RATE, round(float(f"{_ADAPTIVE_BUDGET * 1e9 / pair_ns:.2g}")))
 
 
-def _scheduler_backend(requested: frozenset[int] | None) -> Backend:
+def _scheduler_backend(requested: frozenset[int] | None) -> Settings:
     try:
         avx_cpus = state.snapshot().avx_cpus
     except AvxkitError:
@@ -57,10 +80,10 @@ def _scheduler_backend(requested: frozenset[int] | None) -> Backend:
             "--avx-cpus has no effect while the scheduler is loaded; "
             "give it to `avxsched start`, or use --backend affinity"
         )
-    return Backend("scx", avx_cpus)
+    return Settings("scx", avx_cpus)
 
 
-def _affinity_backend(requested: frozenset[int] | None) -> Backend:
+def _affinity_backend(requested: frozenset[int] | None) -> Settings:
     usable = frozenset(os.sched_getaffinity(0))
     avx_cpus = requested or last_cores(usable)
     if usable <= avx_cpus or usable.isdisjoint(avx_cpus):
@@ -73,4 +96,4 @@ def _affinity_backend(requested: frozenset[int] | None) -> Backend:
             f"scalar work on CPU {format_cpus(siblings)} will share a core, and so a license, "
             "with AVX work; list SMT siblings together in --avx-cpus"
         )
-    return Backend("affinity", avx_cpus)
+    return Settings("affinity", avx_cpus)

@@ -36,7 +36,7 @@ def loop_rows(pair: float) -> list[list[str]]:
     workload = Workload(cpus, results.threads, cpus, cpus * LOOP_MARKED_SHARE, slowdown=0)
     return [
         row("avxsched bench", workload, pair, point.offered_rate / 2 * cpus, 1 - point.overhead)
-        for point in results.curves[0].points
+        for point in results.backends[0].points
     ]
 
 

@@ -33,8 +33,9 @@ from avxkit.console.terminal import tell
 from avxkit.host.cpus import CpuList, core_of, format_cpus
 from avxkit.host.perf import find_perf
 from avxkit.host.processes import process_tree
-from avxsched.backends import Backend, choose_backend
+from avxsched.backends import choose_backend
 from avxsched.bench.plot import Series, plot_svg
+from avxsched.runtime.settings import Settings
 from benchmarks.measure import Spread, print_table
 from fixtures.nginx import PAPER_CALLS, Site, make_site, serving
 
@@ -68,7 +69,7 @@ class Variant:
 
 @dataclass(frozen=True)
 class Machine:
-    backend: Backend
+    backend: Settings
     server_cpus: frozenset[int]
     client_cpus: frozenset[int]
 
@@ -109,7 +110,7 @@ def started(variant: Variant, machine: Machine, folder: Path) -> Iterator[Server
             "run",
             "--no-adaptive",
             "--backend",
-            machine.backend.name,
+            machine.backend.backend,
         ]
         command += ["--avx-cpus", format_cpus(machine.backend.avx_cpus)]
         command += ["--wrap", ",".join(PAPER_CALLS), "--"]
@@ -287,7 +288,7 @@ def command(avx_cpus: frozenset[int] | None, rounds: int, seconds: int, plots: P
                 take_reading(server, machine, seconds)
 
     setup = (
-        f"{machine.backend.name} backend, AVX CPUs {format_cpus(machine.backend.avx_cpus)}; "
+        f"{machine.backend.backend} backend, AVX CPUs {format_cpus(machine.backend.avx_cpus)}; "
         f"nginx on CPUs {format_cpus(machine.server_cpus)}, "
         f"wrk on {format_cpus(machine.client_cpus)}; {rounds} rounds of {seconds} s."
     )

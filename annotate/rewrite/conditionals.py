@@ -6,60 +6,52 @@ once goes wrong. Each call is parsed in a view of the file that has one branch o
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 
-from annotate.rewrite.source import Directive, Source
+from annotate.rewrite.source import DIRECTIVE_LINE, Directive, Source, word_at
 
 _OPENING = (b"if", b"ifdef", b"ifndef")
 _CONTINUING = (b"elif", b"elifdef", b"elifndef", b"else")
 _SIMPLE_TEST = re.compile(rb"(!?)\s*(?:defined\b)?[\s(]*(\w+)[\s)]*")
 
 
-@dataclass(eq=False)
-class Group:
-    """One `#if` ... `#endif`."""
-
-    parent: "IfBranch | None"
-    branches: list["IfBranch"] = field(default_factory=list)
-
-
-@dataclass(frozen=True, eq=False)
-class IfBranch:
-    group: Group
-    opening: Directive
-
-    @property
-    def test(self) -> tuple[bytes, bool]:
-        """The condition, and the truth value that selects this branch."""
-        if self.opening.keyword == b"else":
-            return b"1", True
-        wanted = not self.opening.keyword.endswith(b"ndef")
-        if simple := _SIMPLE_TEST.fullmatch(self.opening.argument):
-            return simple[2], wanted != bool(simple[1])
-        return self.opening.argument, wanted
-
-
-Choice = dict[Group, IfBranch]
+# A directive stands for the branch that it opens, and the first branch for the whole #if.
+Choice = dict[Directive, Directive]
 
 
 class Conditionals:
     def __init__(self, source: Source) -> None:
         self._source = source
-        # Entry n is the innermost branch that holds the text after n directives.
-        self._inside: list[IfBranch | None] = [None]
+        # Entry n has the branches around the text after n directives, outermost first.
+        self._inside: list[tuple[Directive, ...]] = [()]
+        self._branches: dict[Directive, list[Directive]] = {}
+        """For each branch, all those of its #if."""
         for directive in source.directives:
-            current = self._inside[-1]
-            if directive.keyword in _OPENING or (current and directive.keyword in _CONTINUING):
-                continues = directive.keyword in _CONTINUING
-                group = current.group if current and continues else Group(current)
-                current = IfBranch(group, directive)
-                group.branches.append(current)
-            elif current and directive.keyword == b"endif":
-                current = current.group.parent
-            self._inside.append(current)
+            inside, branches = self._inside[-1], []
+            if inside and directive.keyword in (*_CONTINUING, b"endif"):
+                inside, branches = inside[:-1], self._branches[inside[-1]]
+            if directive.keyword in _OPENING or (branches and directive.keyword in _CONTINUING):
+                branches.append(directive)
+                inside, self._branches[directive] = (*inside, directive), branches
+            self._inside.append(inside)
 
-    def branch_at(self, offset: int) -> IfBranch | None:
+    def branches_at(self, offset: int) -> tuple[Directive, ...]:
         return self._inside[self._source.directives_before(offset)]
+
+    def is_unconditional(self, offset: int) -> bool:
+        """Whether no #if is around it, but for an include guard that holds all the file's code."""
+        around, source = self.branches_at(offset), self._source
+        if len(around) != 1 or source.is_only_c or len(self._branches[around[0]]) > 1:
+            return not around
+        directives = [d for d in source.directives if d.keyword != b"pragma"]
+        return (
+            len(directives) > 2
+            and directives[0] is around[0]
+            and directives[1].keyword == b"define"
+            and _test(around[0]) == (word_at(directives[1].argument, 0), False)
+            and self.branches_at(directives[-1].start - 1) == around
+            and not DIRECTIVE_LINE.sub(b"", source.code[: directives[1].start]).strip()
+            and not source.code[directives[-1].end :].strip()
+        )
 
     def views(
         self, offsets: Iterable[int], most: int | None
@@ -71,7 +63,7 @@ class Conditionals:
         unshown = []
         plans: list[tuple[Choice, list[int]]] = []
         for offset in offsets:
-            needed = {branch.group: branch for branch in _outward(self.branch_at(offset))}
+            needed = {self._branches[branch][0]: branch for branch in self.branches_at(offset)}
             for choice, shown in plans:
                 if all(choice.get(group, branch) is branch for group, branch in needed.items()):
                     choice.update(needed)
@@ -90,24 +82,24 @@ class Conditionals:
         # Equal conditions get equal answers, so a brace opened under one is closed under its twin.
         truth = {b"0": False, b"1": True, b"__cplusplus": self._source.is_cpp}
         for chosen in choice.values():
-            for branch in chosen.group.branches[: chosen.group.branches.index(chosen) + 1]:
-                condition, wanted = branch.test
+            for branch in self._branches[chosen][: self._branches[chosen].index(chosen) + 1]:
+                condition, wanted = _test(branch)
                 truth.setdefault(condition, wanted == (branch is chosen))
 
-        def holds(branch: IfBranch) -> bool:
-            condition, wanted = branch.test
+        def holds(branch: Directive) -> bool:
+            condition, wanted = _test(branch)
             return truth.setdefault(condition, wanted) == wanted
 
-        shown: set[IfBranch | None] = {None}
+        taken: set[Directive | None] = set()
         view = bytearray(b" " * len(code))
         directives = self._source.directives
         starts = [0, *(directive.end for directive in directives)]
         ends = [*(directive.start for directive in directives), len(code)]
         for inside, start, end in zip(self._inside, starts, ends, strict=True):
-            if inside and inside is inside.group.branches[0] and inside.group.parent in shown:
-                group = inside.group
-                shown.add(choice.get(group) or next(filter(holds, group.branches), None))
-            if inside in shown:
+            branches = self._branches[inside[-1]] if inside else []
+            if inside and inside[-1] is branches[0] and taken.issuperset(inside[:-1]):
+                taken.add(choice.get(branches[0]) or next(filter(holds, branches), None))
+            if taken.issuperset(inside):
                 view[start:end] = code[start:end]
         return bytes(view)
 
@@ -132,11 +124,11 @@ class Conditionals:
             directive = source.directives[count - 1]
             before, after = self._inside[count - 1], self._inside[count]
             if after and directive.keyword in _OPENING + _CONTINUING:
-                pending.append(after.group.branches[0].opening.start)
+                pending.append(self._branches[after[-1]][0].start)
             elif before and directive.keyword == b"endif":
                 # Going back from the first branch's opening covers the case where none is taken.
-                branch_ends = [branch.opening.start for branch in before.group.branches]
-                has_else = before.opening.keyword == b"else"
+                branch_ends = [branch.start for branch in self._branches[before[-1]]]
+                has_else = before[-1].keyword == b"else"
                 pending += [*branch_ends[has_else:], directive.start]
             elif directive.keyword in (b"define", b"undef"):
                 pending.append(directive.start)
@@ -145,7 +137,11 @@ class Conditionals:
         return found
 
 
-def _outward(branch: IfBranch | None) -> Iterator[IfBranch]:
-    while branch:
-        yield branch
-        branch = branch.group.parent
+def _test(branch: Directive) -> tuple[bytes, bool]:
+    """The condition, and the truth value that selects this branch."""
+    if branch.keyword == b"else":
+        return b"1", True
+    wanted = not branch.keyword.endswith(b"ndef")
+    if simple := _SIMPLE_TEST.fullmatch(branch.argument):
+        return simple[2], wanted != bool(simple[1])
+    return branch.argument, wanted

@@ -10,6 +10,7 @@ from annotate.rewrite.macros import WORD
 from annotate.rewrite.source import any_word, outline
 
 _LITERAL = re.compile(rb"(?<![\w.])(?:\d+\.|\.\d|\d+[eE])")
+_ONLY_IN_CPP = re.compile(any_word([b"class", b"operator"]))
 _BUILT_IN = b"float double _Float16 __m128 __m128d __m256 __m256d __m512 __m512d __m512h".split()
 # No declaration that matters here has more text than this before its type.
 _REACH = 300
@@ -23,16 +24,16 @@ class Floats:
         self._macros = declarations.macros
         self._locals = cache(self._find_locals)
         self._has_any = cache(lambda body: self._mentions(body.head + body.code, ()))
+        self._is_cpp = cache(lambda code: b"::" in code or bool(_ONLY_IN_CPP.search(code)))
         new = set(_BUILT_IN)
         while new:
             self._types |= new
             known, pattern = set(self._types), re.compile(any_word(new))
             own = {code for word in new for code in declarations.own_code_with(word)}
             for code in {*own, *declarations.outside}:
-                is_cpp = bool(re.search(rb"\b(?:class|operator)\b|::", code))
                 for use in pattern.finditer(code):
                     if not declarations.bodies_in(code).around(use.start()):
-                        self._add_declared(code, use, is_cpp=is_cpp, is_own=code in own)
+                        self._add_declared(code, use, is_own=code in own)
             new = self._types - known
         self._local_type = re.compile(any_word({*self._types, b"auto"}))
 
@@ -58,10 +59,8 @@ class Floats:
                 found |= _declared(rest)
         return found
 
-    def _add_declared(
-        self, code: bytes, use: re.Match[bytes], *, is_cpp: bool, is_own: bool
-    ) -> None:
-        start = use.start()
+    def _add_declared(self, code: bytes, use: re.Match[bytes], *, is_own: bool) -> None:
+        start, is_cpp = use.start(), self._is_cpp(code)
         line = code[code.rfind(b"\n", 0, start) + 1 : start]
         is_indented = line[:1].isspace()
         # A library's members, such as `value_type` and `max`, would take in every name.

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Iterator
 from importlib.resources import files
 
-from annotate.rewrite.conditionals import Conditionals, IfBranch
+from annotate.rewrite.conditionals import Conditionals
 from annotate.rewrite.patch import Change, Edit
 from annotate.rewrite.source import HEADER, Source
 from annotate.rewrite.tree import SourceTree
@@ -21,7 +21,7 @@ _RELEASED_HEADERS = {
     "f91ad6566d68bdb2fa3a1fbc2208e9fc5010974a13aff213150c3dcfee431fb5",
     "6c7dbe2f94dea856eace03b8a373319b7181dad3a6be86b53eb7d15923dcebdc",
 }
-_NOT_SPACE = re.compile(rb"\S")
+_PREAMBLE = re.compile(rb"(?:\s*#.*)*\s*")
 _GLOBAL_MODULE_FRAGMENT = re.compile(rb"\s*module\s*;")
 
 
@@ -80,10 +80,8 @@ def has_include(source: Source, first_mark: int) -> bool:
 
 
 def _unconditional_includes(source: Source) -> Iterator[int]:
-    conditionals = Conditionals(source)
-    always = (None, _include_guard(source, conditionals))
     offsets = (include.start() for include in source.header_includes())
-    return (offset for offset in offsets if conditionals.branch_at(offset) in always)
+    return filter(Conditionals(source).is_unconditional, offsets)
 
 
 def include_edit(source: Source, header: str) -> Edit:
@@ -129,33 +127,23 @@ def _relative(header: str, path: str) -> str:
 
 
 def _include_offset(source: Source) -> int:
-    conditionals = Conditionals(source)
-    always = (None, _include_guard(source, conditionals))
-    first_code = _first_code(source)
+    conditionals, module = Conditionals(source), _GLOBAL_MODULE_FRAGMENT.match(source.code)
+    preamble = _PREAMBLE.match(source.code, module.end() if module else 0)
+    first_code = preamble.end() if preamble else 0
     after_includes = after_directives = None
     include_seen = False
     for directive in source.directives[: source.directives_before(first_code)]:
         include_seen |= directive.keyword == b"include"
         # A #pragma may govern the line after it.
         governs = directive.keyword == b"pragma" and directive.argument != b"once"
-        if conditionals.branch_at(directive.start) in always and not governs:
+        if not governs and conditionals.is_unconditional(directive.start):
             after_directives = directive.end
             if include_seen:
                 after_includes, include_seen = directive.end, False
-    if module := _GLOBAL_MODULE_FRAGMENT.match(source.code):
+    if module:
         return after_includes or source.line_end(module.end())
     opening = min([first_code, *(directive.start for directive in source.directives[:1])])
     return after_includes or after_directives or _above_comment(source, opening)
-
-
-def _first_code(source: Source) -> int:
-    module = _GLOBAL_MODULE_FRAGMENT.match(source.code)
-    offset = module.end() if module else 0
-    while found := _NOT_SPACE.search(source.code, offset):
-        if not (directive := source.directive_at(found.start())):
-            return found.start()
-        offset = directive.end
-    return len(source.code)
 
 
 def _above_comment(source: Source, offset: int) -> int:
@@ -168,22 +156,3 @@ def _above_comment(source: Source, offset: int) -> int:
         line = above
     # A comment that opens the file is its heading, and stays first.
     return start
-
-
-def _include_guard(source: Source, conditionals: Conditionals) -> IfBranch | None:
-    """The `#ifndef X`, `#define X` that holds all the file's code, if it has one."""
-    directives = [d for d in source.directives if d.keyword != b"pragma"]
-    if len(directives) < 3 or source.is_only_c:
-        return None
-    opening, define, closing = directives[0], directives[1], directives[-1]
-    guard = conditionals.branch_at(opening.start)
-    is_guard = (
-        guard is not None
-        and define.keyword == b"define"
-        and guard.test == (b"".join(define.argument.split()[:1]), False)
-        and len(guard.group.branches) == 1
-        and conditionals.branch_at(closing.start - 1) is guard
-        and _first_code(source) > define.start
-        and not source.code[closing.end :].strip()
-    )
-    return guard if is_guard else None

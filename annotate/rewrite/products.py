@@ -5,7 +5,7 @@ Such a result is a *product* until it is added to something, compared or made an
 
 import re
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 
 from tree_sitter import Node
 
@@ -21,13 +21,16 @@ from annotate.rewrite.syntax import holds_expressions, parse, text
 # How many levels of inlining are followed.
 MOST_LEVELS = 4
 
+_STATEMENT = re.compile(rb"[^;]+")
 # A sign between two operands, or a name.
 _TOKEN = re.compile(rb"(?<=[\w)\]}])\s*(\*=?(?!\s*sizeof)|[-+](?![-+>])=?)|([A-Za-z_]\w*)")
 _MULTIPLIES = re.compile(rb"_mul_[ps][sdh]\b|\bpow[fl]?\b")
 _ADDS = re.compile(rb"_(?:add|sub|fn?m(?:add|sub))_[ps][sdh]$")
 # A macro's body does not parse, so a pointer's star is told apart by the space on one side of it.
-_TIMES = re.compile(rb"[\w)](?:\*|\s+\*\s+)[-\w(*]|\*=|_mul_[ps][sdh]\b")
-_OPERATION = re.compile(rb"[\w)]\s*[-+](?![-+>])|" + _TIMES.pattern)
+_TIMES = re.compile(rb"[\w)](?:\*|\s+\*\s+)[-\w(*]|\*=")
+_PLUS = re.compile(rb"[\w)]\s*[-+](?![-+>])")
+# As in `&x`, `T &x` and `T &alias = x`.
+_LENT = re.compile(rb"&[\s(]*(?:\w+\s*=(?!=)\s*)?(\w+)")
 _TO_INTEGER = re.compile(rb"(?:static_cast<)?(?:unsigned|int|long|size_t|u?int\d+_t)\b[\w ]*>?")
 # What a pointer's star may be part of. But `T t(a * b);` and `(a) * b` are misread as these.
 _POINTERS = {"pointer_declarator", "abstract_pointer_declarator", "pointer_expression"}
@@ -61,80 +64,74 @@ class Products:
 
     def _follow(self, body: Body, generic: bool, levels: int = MOST_LEVELS) -> Arithmetic:
         """With `generic`, a template is taken to be used with floating point."""
-        found = Arithmetic()
-        if not self._floats.are_in(body.code, body, generic=generic):
-            return found
-        root, called = self._parsed(body), set(CALLED.findall(body.code))
-        is_floating = cache(lambda node: self._floats.are_in(text(node), body, generic=generic))
-        products = []
-        for token in _TOKEN.finditer(body.code):
+        found, macros, products = Arithmetic(), self._macros, []
+        is_floating = cache(partial(self._floats.are_in, body=body, generic=generic))
+        statements = _STATEMENT.finditer(body.code) if is_floating(body.code) else ()
+        spans = (statement.span() for statement in statements if is_floating(statement[0]))
+        for token in (token for span in spans for token in _TOKEN.finditer(body.code, *span)):
             sign, name = token.groups(b"")
-            callees = self._inlined(name, levels) if name in called else []
-            own = sign or _MULTIPLIES.search(name) or self._macros.may_expand_to(_OPERATION, name)
-            if not own and not any(each.sums or each.leaves_product for each in callees):
-                continue
-            node = _operation_at(root, token.end() - 1)
-            if _is_address(node) or not is_floating(whole := _full_expression(node)):
-                continue
-            found.has_any |= bool(own)
-            multiplies = (
-                b"*" in sign or _MULTIPLIES.search(name) or self._macros.may_expand_to(_TIMES, name)
+            is_called = levels and CALLED.match(body.code, token.start())
+            callees = (
+                [self.of(b, True, levels - 1) for b in self._inlined(name)] if is_called else []
             )
-            if multiplies or any(each.leaves_product for each in callees):
-                products.append(node)
-            if (own and b"*" not in sign) or any(each.sums for each in callees):
-                found.sums.append(whole.end_byte)
-        self._trace(products, body, found)
+            multiplies = (
+                b"*" in sign
+                or macros.finds(_MULTIPLIES, name)
+                or macros.may_expand_to(_TIMES, name)
+            )
+            adds = sign[:1] in (b"+", b"-") or macros.may_expand_to(_PLUS, name)
+            if not (multiplies or adds or callees):
+                continue
+            node = _operation_at(self._parsed(body), token.end() - 1)
+            if not _is_address(node) and is_floating(text(whole := _full_expression(node))):
+                found.has_any |= multiplies or adds
+                if multiplies or any(each.leaves_product for each in callees):
+                    products.append(node)
+                if adds or any(each.sums for each in callees):
+                    found.sums.append(whole.end_byte)
+        if products:
+            self._trace(products, body, found)
         return found
 
-    def _inlined(self, name: bytes, levels: int) -> list[Arithmetic]:
-        """That of each function which a call to this function or macro may bring in."""
-        names = {
-            *CALLED.findall(b" ".join(self._macros.bodies(name))),
-            *(self._macros.called_by(name) or ()),
-        }
-        bodies = (body for each in names for body in self._declarations.inlinable(each))
-        return [self.of(body, True, levels - 1) for body in bodies] if levels else []
+    def _inlined(self, name: bytes) -> list[Body]:
+        """The functions that a call to this function or macro may bring in."""
+        in_macro = CALLED.findall(b" ".join(self._macros.bodies(name)))
+        names = {*in_macro, *(self._macros.called_by(name) or ())}
+        return [body for each in names for body in self._declarations.inlinable(each)]
 
     def _trace(self, products: list[Node], body: Body, found: Arithmetic) -> None:
         """Follow each product, and each read of a variable that gets one."""
         pending = [(node, node.byte_range, _full_expression(node).start_byte) for node in products]
-        followed: set[bytes] = set()
+        lent, followed = set(_LENT.findall(body.head + body.code)), set[bytes]()
+        returned = set(WORD.findall(b" ".join(re.findall(rb"\breturn\b([^;]*)", body.code))))
         for node, made, born in pending:
-            whole = _full_expression(node)
+            whole, held = _full_expression(node), made[1]
             if (holders := self._holders(node, whole)) is None:
                 continue
             found.lives.append((made, (born, whole.end_byte)))
             for holder in holders:
+                name = text(holder)
                 if holder.type == "return_statement":
                     found.returns_product = True
-                    continue
-                names, held = set(WORD.findall(text(holder))), made[1]
-                is_private = holder.type == "identifier" and names.isdisjoint(self._floats.names)
-                if not is_private or b"&" in body.head:
+                elif holder.type != "identifier" or name in self._floats.names or name in lent:
+                    # What is in memory may be read under another name, so every later sum counts.
+                    later = (end for end in found.sums if end > whole.end_byte)
+                    found.lives += [((held, held), (held, end)) for end in later]
                     found.stores_product = True
-                # What is in memory may be read under another name.
-                if not is_private or re.search(
-                    rb"&[\s(]*(\w+\s*=\s*)?%b\b" % re.escape(text(holder)), body.code
-                ):
-                    found.lives += [
-                        ((held, held), (held, end)) for end in found.sums if end > whole.end_byte
-                    ]
-                for name in names - followed:
-                    reads = re.compile(any_word([name])).finditer(body.code, node.end_byte)
-                    pending += [
-                        (_node_at(self._parsed(body), r.start()), (held, held), held) for r in reads
-                    ]
-                followed |= names
+                    found.returns_product |= not returned.isdisjoint(WORD.findall(name))
+                elif name not in followed:
+                    followed.add(name)
+                    for read in re.compile(any_word([name])).finditer(body.code, node.end_byte):
+                        reader = _node_at(self._parsed(body), read.start())
+                        pending.append((reader, (held, held), held))
 
     def _holders(self, node: Node, whole: Node) -> list[Node] | None:
         """What gets a product: nothing if it is added at once, and None if it is never added."""
         holders: list[Node] = []
         while True:
             sign, callee = text(node, "operator"), text(node, "function")
-            if sign in (b"+", b"-", b"+=", b"-=") and node.type != "unary_expression":
-                return holders
-            if _ADDS.search(callee):
+            is_sum = sign in (b"+", b"-", b"+=", b"-=") and node.type != "unary_expression"
+            if is_sum or _ADDS.search(callee):
                 return holders
             if (node.type == "binary_expression" and sign not in b"*/") or self._uses_up(node):
                 return holders or None

@@ -116,7 +116,7 @@ def _blank(match: re.Match[bytes]) -> bytes:
     return opening + filler * (len(text) - 2 * len(opening)) + closing
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Directive:
     start: int
     end: int

@@ -39,7 +39,7 @@ def plain_statement_lines(
     safe = (
         alone
         and not _FALLS_THROUGH.search(source.data, end, last)
-        and conditionals.branch_at(start) is conditionals.branch_at(end - 1)
+        and conditionals.branches_at(start) == conditionals.branches_at(end - 1)
         and _starts_statement(conditionals.bytes_before(start))
         and not macros.may_expand_to(_ENDS_STATEMENT_EXPRESSION, word_at(source.code, end))
     )

@@ -1,20 +1,22 @@
-"""Figure 7 of Gottschlag and Bellosa: a scalar loop with 5% marked, at several loop lengths."""
+"""Figure 7 of Gottschlag and Bellosa: a scalar loop with 5% marked, at several loop lengths.
+
+The fields of the results are the keys of the JSON, which docs/avxsched.md describes.
+"""
 
 import math
 import os
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 from avxkit.host.frequencies import PAPER_PAIR_NS
-from avxsched.backends import Backend, max_paying_rate
-from avxsched.runtime.marked_loop import pair_ns, rounds_per_second
-from avxsched.runtime.settings import Settings
+from avxsched.backends import max_paying_rate
+from avxsched.runtime.settings import Settings, pair_ns, time_loop
 
 # Type changes a second on each CPU, were marks free. A round of the loop makes two.
 RATES = (1_000, 3_000, 10_000, 30_000, 100_000, 300_000)
-REPEATS = 3
+NO_RUNTIME = Settings("none")
+_REPEATS = 3
 # The paper ran 26 threads on 24 hardware threads.
 _THREADS_PER_CPU = 26 / 24
 _CALIBRATION_STEPS = 100_000
@@ -24,75 +26,68 @@ _CALIBRATION_STEPS = 100_000
 class Point:
     offered_rate: int
     achieved_rate: float
-    overheads: tuple[float, ...]
-    """For each repeat, the share of the unmarked loop's throughput that was lost."""
-
-    @property
-    def overhead(self) -> float:
-        return statistics.median(self.overheads)
-
-    @property
-    def pair_ns(self) -> float | None:
-        """The CPU time lost to a pair, idle time included. None if the loss is within the noise."""
-        if min(self.overheads) <= max(self.overheads) - min(self.overheads):
-            return None
-        return self.overhead / (self.achieved_rate / 2) * 1e9
+    overhead: float
+    overheads: list[float]
+    pair_ns: float | None
+    paper_overhead: float
 
 
 @dataclass(frozen=True)
 class Curve:
-    backend: Backend
+    name: str
+    avx_cpus: list[int]
     lone_pair_ns: float
-    points: tuple[Point, ...]
+    points: list[Point]
 
 
 @dataclass(frozen=True)
 class Results:
+    schema: int
     cpus: int
     threads: int
     adaptive: bool
-    curves: tuple[Curve, ...]
-
-
-def paper_overhead(offered_rate: int) -> float:
-    """What the paper's cost of a pair comes to at this rate."""
-    added_time = offered_rate / 2 * PAPER_PAIR_NS * 1e-9
-    return added_time / (1 + added_time)
+    backends: list[Curve]
 
 
 def measure(
-    backends: Sequence[Backend], *, threads: int | None, seconds: float, adaptive: bool
+    backends: Sequence[Settings], *, threads: int | None, seconds: float, adaptive: bool
 ) -> Results:
     """Spend about `seconds` in all. Each marked run is set against an unmarked one beside it."""
     cpus = len(os.sched_getaffinity(0))
     threads = threads or math.ceil(cpus * _THREADS_PER_CPU)
     busy_cpus = min(cpus, threads)
-    run_count = len(RATES) * REPEATS * (len(backends) + 1) + 1
-    loop = partial(rounds_per_second, threads=threads, seconds=seconds / run_count)
+    run_count = len(RATES) * _REPEATS * (len(backends) + 1) + 1
+    milliseconds = max(1, round(1000 * seconds / run_count))
 
-    prepared = [_prepare(backend, adaptive) for backend in backends]
-    steps_per_second = loop(None, steps=_CALIBRATION_STEPS, marked=False) * _CALIBRATION_STEPS
-    points: list[list[Point]] = [[] for _ in backends]
+    def throughput(settings: Settings, steps: int, variant: str) -> float:
+        return time_loop(settings, "throughput", threads, steps, milliseconds, variant) / busy_cpus
+
+    curves = [Curve(each.backend, sorted(each.avx_cpus), pair_ns(each), []) for each in backends]
+    if adaptive:
+        limits = (max_paying_rate(curve.lone_pair_ns) for curve in curves)
+        backends = [replace(each, max_rate=next(limits)) for each in backends]
+    trials = [(NO_RUNTIME, "plain"), *((each, "marked") for each in backends)]
+    steps_per_second = throughput(NO_RUNTIME, _CALIBRATION_STEPS, "plain") * _CALIBRATION_STEPS
     for rate in RATES:
-        steps = round(steps_per_second / busy_cpus / (rate / 2))
-        trials = [partial(loop, None, marked=False)]
-        trials += [partial(loop, settings, marked=True) for settings, _ in prepared]
-        repeats = [[trial(steps=steps) for trial in trials] for _ in range(REPEATS)]
+        steps = round(steps_per_second / (rate / 2))
+        repeats = [
+            [throughput(s, steps, variant) for s, variant in trials] for _ in range(_REPEATS)
+        ]
         plain, *marked = zip(*repeats, strict=True)
-        for curve, readings in zip(points, marked, strict=True):
-            overheads = tuple(1 - m / p for m, p in zip(readings, plain, strict=True))
-            curve.append(Point(rate, 2 * statistics.median(readings) / busy_cpus, overheads))
-    curves = (
-        Curve(backend, cost, tuple(curve))
-        for backend, (_, cost), curve in zip(backends, prepared, points, strict=True)
+        for curve, readings in zip(curves, marked, strict=True):
+            curve.points.append(_point(rate, plain, readings))
+    return Results(1, cpus, threads, adaptive, curves)
+
+
+def _point(rate: int, plain: Sequence[float], marked: Sequence[float]) -> Point:
+    """From each run's rounds a second on one CPU."""
+    overheads = [
+        1 - with_marks / without for with_marks, without in zip(marked, plain, strict=True)
+    ]
+    overhead, pairs = statistics.median(overheads), statistics.median(marked)
+    is_above_noise = min(overheads) > max(overheads) - min(overheads)
+    lost_ns = overhead / pairs * 1e9 if is_above_noise else None
+    added_in_paper = rate / 2 * PAPER_PAIR_NS * 1e-9
+    return Point(
+        rate, 2 * pairs, overhead, overheads, lost_ns, added_in_paper / (1 + added_in_paper)
     )
-    return Results(cpus, threads, adaptive, tuple(curves))
-
-
-def _prepare(backend: Backend, adaptive: bool) -> tuple[Settings | None, float]:
-    """The settings that select a backend, and what a lone thread's pair costs under them."""
-    settings = None if backend.name == "none" else Settings(backend.name, backend.avx_cpus)
-    cost = pair_ns(settings)
-    if settings and adaptive:
-        settings = replace(settings, max_rate=max_paying_rate(cost))
-    return settings, cost

@@ -1,12 +1,11 @@
-"""The results of `bench` as a table, as JSON and as a plot."""
-
-import json
+"""The results of `bench` as a table and as a plot."""
 
 from avxkit.console.tables import lay_out
 from avxkit.console.units import describe_duration
 from avxkit.host.frequencies import PAPER_PAIR_NS
-from avxsched.bench.experiment import RATES, Curve, Point, Results, paper_overhead
+from avxsched.bench.experiment import RATES, Curve, Point, Results
 from avxsched.bench.plot import Series, plot_svg
+from avxsched.runtime.settings import Settings
 
 _HEADER = ("changes/s", "achieved", "overhead", "range", "a pair", "paper")
 _NOTES = f"""\
@@ -22,37 +21,18 @@ _AFFINITY_NOTE = (
 
 
 def as_table(results: Results) -> str:
-    sections = [_setup(results), *map(_section, results.curves), _NOTES]
-    if any(curve.backend.name == "affinity" for curve in results.curves):
+    sections = [_setup(results), *map(_section, results.backends), _NOTES]
+    if any(curve.name == "affinity" for curve in results.backends):
         sections.append(_AFFINITY_NOTE)
     return "\n\n".join(sections)
 
 
-def as_json(results: Results) -> str:
-    document = {
-        "schema": 1,
-        "cpus": results.cpus,
-        "threads": results.threads,
-        "adaptive": results.adaptive,
-        "backends": [
-            {
-                "name": curve.backend.name,
-                "avx_cpus": sorted(curve.backend.avx_cpus),
-                "lone_pair_ns": curve.lone_pair_ns,
-                "points": [_json_point(point) for point in curve.points],
-            }
-            for curve in results.curves
-        ],
-    }
-    return json.dumps(document, indent=2)
-
-
 def as_svg(results: Results) -> str:
     measured = [
-        Series(curve.backend.name, [[100 * o for o in point.overheads] for point in curve.points])
-        for curve in results.curves
+        Series(curve.name, [[100 * o for o in point.overheads] for point in curve.points])
+        for curve in results.backends
     ]
-    paper = [[100 * paper_overhead(rate)] for rate in RATES]
+    paper = [[100 * point.paper_overhead] for point in results.backends[0].points]
     return plot_svg(
         title="Overhead against the rate of type changes",
         subtitle=f"{_setup(results)} Medians, with the range of the runs.",
@@ -71,7 +51,7 @@ def _setup(results: Results) -> str:
 
 
 def _section(curve: Curve) -> str:
-    name = curve.backend.name + curve.backend.describe_cpus()
+    name = Settings(curve.name, frozenset(curve.avx_cpus))
     cost = describe_duration(curve.lone_pair_ns)
     table = lay_out([_HEADER, *map(_row, curve.points)], ">" * len(_HEADER))
     return "\n".join([f"{name}: a lone thread's pair takes {cost}", *table])
@@ -84,16 +64,5 @@ def _row(point: Point) -> tuple[str, ...]:
         f"{point.overhead:.1%}",
         f"{min(point.overheads):.1%} to {max(point.overheads):.1%}",
         "-" if point.pair_ns is None else describe_duration(point.pair_ns),
-        f"{paper_overhead(point.offered_rate):.1%}",
+        f"{point.paper_overhead:.1%}",
     )
-
-
-def _json_point(point: Point) -> dict[str, object]:
-    return {
-        "offered_rate": point.offered_rate,
-        "achieved_rate": point.achieved_rate,
-        "overhead": point.overhead,
-        "overheads": point.overheads,
-        "pair_ns": point.pair_ns,
-        "paper_overhead": paper_overhead(point.offered_rate),
-    }

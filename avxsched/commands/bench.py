@@ -1,6 +1,8 @@
 """`avxsched bench`: what marks cost on this machine."""
 
+import json
 from contextlib import nullcontext
+from dataclasses import asdict
 from pathlib import Path
 
 import click
@@ -8,9 +10,9 @@ import click
 from avxkit.console.files import replacing
 from avxkit.console.terminal import tell
 from avxkit.host.cpus import MAX_CPUS, CpuList
-from avxsched.backends import Backend, choose_backend
+from avxsched.backends import choose_backend
 from avxsched.bench import reports
-from avxsched.bench.experiment import measure
+from avxsched.bench.experiment import NO_RUNTIME, measure
 from avxsched.scheduler import state
 
 
@@ -73,22 +75,18 @@ def command(
     This is Figure 7 of Gottschlag and Bellosa, whose figures are shown beside yours. It keeps
     every CPU busy, and wants an otherwise idle machine.
     """
-    backends = [_backend(name, avx_cpus) for name in dict.fromkeys(wanted or _available())]
+    if not wanted:
+        wanted = ("none", "affinity", "scx") if state.is_loaded() else ("none", "affinity")
+        if "scx" not in wanted:
+            tell("The scheduler is not loaded, so scx is left out; `sudo avxsched start` loads it.")
+    names = dict.fromkeys(wanted)
+    backends = [NO_RUNTIME if name == "none" else choose_backend(name, avx_cpus) for name in names]
     # A plot that cannot be written should fail before the wait.
     with replacing(plot) if plot else nullcontext() as draft:
         tell(f"Measuring for about {duration} s.")
         results = measure(backends, threads=threads, seconds=duration, adaptive=adaptive)
         if draft:
             draft.write_text(reports.as_svg(results), encoding="utf-8")
-    click.echo(reports.as_json(results) if form == "json" else reports.as_table(results))
-
-
-def _available() -> list[str]:
-    if state.is_loaded():
-        return ["none", "affinity", "scx"]
-    tell("The scheduler is not loaded, so scx is left out; `sudo avxsched start` loads it.")
-    return ["none", "affinity"]
-
-
-def _backend(name: str, avx_cpus: frozenset[int] | None) -> Backend:
-    return Backend(name, frozenset()) if name == "none" else choose_backend(name, avx_cpus)
+    click.echo(
+        json.dumps(asdict(results), indent=2) if form == "json" else reports.as_table(results)
+    )

@@ -10,9 +10,8 @@ from avxkit.console.units import describe_duration
 from avxkit.host.cpus import CpuList
 from avxkit.host.launch import become, cannot_run, find_program, inherited_environment
 from avxsched.backends import choose_backend, max_paying_rate
-from avxsched.runtime.marked_loop import pair_ns
 from avxsched.runtime.preload import check_preloadable, lacks_marks, with_asan_options
-from avxsched.runtime.settings import Settings
+from avxsched.runtime.settings import Settings, pair_ns
 from avxsched.runtime.wrap import parse_names
 
 
@@ -67,8 +66,7 @@ def command(
     cost_ns = pair_ns(settings)
     settings = replace(settings, wrap=names, max_rate=max_paying_rate(cost_ns) if adaptive else 0)
 
-    where, cost = backend.describe_cpus(), describe_duration(cost_ns)
-    tell(f"avxsched: {backend.name} backend{where}; a pair of marks costs {cost}")
+    tell(f"avxsched: {backend}; a pair of marks costs {describe_duration(cost_ns)}")
     if adaptive:
         tell(f"avxsched: a thread stops migrating above {settings.max_rate} pairs a second")
     if not names and lacks_marks(program):

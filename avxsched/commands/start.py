@@ -5,7 +5,7 @@ import click
 from avxkit.console.terminal import tell
 from avxkit.host.cpus import CpuList, format_cpus, online_cpus
 from avxkit.host.frequencies import PAPER_FREQUENCIES, Frequencies, parse_ghz
-from avxsched.avx_cpus import choose_avx_cpus
+from avxsched.backends import choose_avx_cpus
 from avxsched.scheduler.loader import MOVE_DELAY_US, Policy, become_loader, usable_loader
 
 _PLACEMENTS = {

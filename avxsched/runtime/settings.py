@@ -1,8 +1,10 @@
-"""The runtime's built files, what it is told, and the environment that tells it."""
+"""The runtime's built files, what it is told, and what marks cost under it."""
 
 import os
 import platform
 import re
+import signal
+import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,12 +16,16 @@ from avxkit.host.cpus import format_cpus
 @dataclass(frozen=True)
 class Settings:
     backend: str
-    """auto, scx or affinity."""
+    """auto, scx or affinity. In `bench`, none stands for no runtime."""
     avx_cpus: frozenset[int] = frozenset()
-    """For affinity. The scheduler has its own."""
+    """Only affinity takes them from here. Empty if the scheduler has none, or cannot be asked."""
     max_rate: int = 0
     """The pairs a second above which a thread stops migrating, or 0."""
     wrap: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        cpus = f" (AVX CPUs {format_cpus(self.avx_cpus)})" if self.avx_cpus else ""
+        return f"{self.backend} backend{cpus}"
 
     def environment(self, base: Mapping[str, str]) -> dict[str, str]:
         """`base`, with the runtime preloaded and these settings in place of any others."""
@@ -60,8 +66,27 @@ def linkable_object() -> Path:
 
 
 def marked_loop() -> Path:
-    """The program that `bench` times."""
     return _built("marked-loop")
+
+
+def time_loop(settings: Settings, *arguments: object) -> float:
+    """What the program of marked_loop.c prints for these arguments."""
+    environment = {} if settings.backend == "none" else settings.environment({})
+    command = [str(word) for word in (marked_loop(), *arguments)]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if result.returncode == -signal.SIGSYS:
+        raise AvxkitError(
+            "a seccomp filter kills programs that mark. In a systemd unit, add the line "
+            "SystemCallFilter=sched_getaffinity sched_setaffinity sched_yield"
+        )
+    if result.returncode:
+        raise AvxkitError(f"{command[0]} failed with status {result.returncode}: {result.stderr}")
+    return float(result.stdout)
+
+
+def pair_ns(settings: Settings) -> float:
+    """The median time of a lone thread's pair of marks."""
+    return time_loop(settings, "pair")
 
 
 def _built(name: str) -> Path:

@@ -84,12 +84,10 @@ def _how_to_build(program: str) -> str:
 
 
 def become_loader(loader: Path, policy: Policy) -> NoReturn:
-    """Replace this process, so that whatever ends it also unloads the scheduler."""
-    os.execv(loader, [_NAME, *loader_arguments(policy)])
+    """Replace this process, so that whatever ends it also unloads the scheduler.
 
-
-def loader_arguments(policy: Policy) -> list[str]:
-    """As scheduler/src/config.rs reads them."""
+    scheduler/src/config.rs reads the arguments.
+    """
     description = {
         "avx_cpus": sorted(policy.avx_cpus),
         "scalar_cpus": sorted(policy.cpus - policy.avx_cpus),
@@ -99,7 +97,7 @@ def loader_arguments(policy: Policy) -> list[str]:
     places = sorted(
         (_package_of(cpu), _cache_of(cpu), min(core_of(cpu)), cpu) for cpu in policy.cpus
     )
-    return [
+    arguments = [
         *(["--ignore-cpu-max"] if policy.ignore_cpu_max else []),
         VERSION,
         json.dumps(description),
@@ -108,6 +106,7 @@ def loader_arguments(policy: Policy) -> list[str]:
         str(MOVE_DELAY_US * 1000),
         *(f"{cpu}:{cache}:{core}:{cpu in policy.avx_cpus:d}" for _, cache, core, cpu in places),
     ]
+    os.execv(loader, [_NAME, *arguments])
 
 
 def _package_of(cpu: int) -> int:

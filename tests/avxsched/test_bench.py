@@ -3,8 +3,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from avxsched.backends import Backend
 from avxsched.bench import experiment, reports
+from avxsched.runtime.settings import Settings
 from benchmarks.nginx_specialization import frequency
 from tests.avxsched.programs import AVX_CPU
 from tests.commands import needs_two_cpus, run
@@ -16,28 +16,29 @@ SVG = "{http://www.w3.org/2000/svg}"
 def papers_machine(monkeypatch):
     """Results on 24 modelled CPUs, where a step takes 1 ns and a pair 450 ns."""
 
-    def rounds_per_second(settings, *, threads, steps, seconds, marked):
-        return min(threads, 24) * 1e9 / (steps + (450 if marked and settings else 0))
+    def time_loop(settings, _, threads, steps, milliseconds, variant):
+        is_marked = variant == "marked" and settings.backend != "none"
+        return min(threads, 24) * 1e9 / (steps + 450 * is_marked)
 
-    monkeypatch.setattr(experiment, "rounds_per_second", rounds_per_second)
-    monkeypatch.setattr(experiment, "pair_ns", lambda settings: 450 if settings else 1)
+    monkeypatch.setattr(experiment, "time_loop", time_loop)
+    monkeypatch.setattr(experiment, "pair_ns", lambda settings: 450)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(24)))
-    backends = [Backend("none", frozenset()), Backend("scx", frozenset({22, 23}))]
+    backends = [Settings("none"), Settings("scx", frozenset({22, 23}))]
     return experiment.measure(backends, threads=None, seconds=1, adaptive=False)
 
 
 def test_a_known_cost_is_recovered_at_every_rate(papers_machine):
-    free, scheduled = papers_machine.curves
+    free, scheduled = papers_machine.backends
     assert papers_machine.threads == 26
     assert [(point.overhead, point.pair_ns) for point in free.points] == [(0, None)] * 6
     for point in scheduled.points:
         assert point.pair_ns == pytest.approx(450)
-        assert point.overhead == pytest.approx(experiment.paper_overhead(point.offered_rate), 1e-3)
+        assert point.overhead == pytest.approx(point.paper_overhead, 1e-3)
 
 
 def test_the_table_sets_the_paper_beside_the_results(papers_machine):
     rows = [" ".join(line.split()) for line in reports.as_table(papers_machine).splitlines()]
-    assert "scx (AVX CPUs 22-23): a lone thread's pair takes 450 ns" in rows
+    assert "scx backend (AVX CPUs 22-23): a lone thread's pair takes 450 ns" in rows
     assert "100,000 97,800 2.2% 2.2% to 2.2% 450 ns 2.2%" in rows
 
 
@@ -47,6 +48,9 @@ def test_a_real_run_gives_json_and_a_plot(tmp_path):
     options = ("--duration", 1, "--avx-cpus", AVX_CPU, "--format", "json", "--plot", plot)
     backends = json.loads(run("avxsched", "bench", *options).stdout)["backends"]
     assert [backend["name"] for backend in backends][:2] == ["none", "affinity"]
+    keys = "offered_rate achieved_rate overhead overheads pair_ns paper_overhead"
+    assert list(backends[0]) == ["name", "avx_cpus", "lone_pair_ns", "points"]
+    assert list(backends[0]["points"][0]) == keys.split()
     assert all(len(backend["points"]) == len(experiment.RATES) for backend in backends)
     assert len(ElementTree.parse(plot).findall(f"{SVG}polyline")) == len(backends) + 1
 

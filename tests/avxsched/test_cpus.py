@@ -4,8 +4,7 @@ from hypothesis import strategies as st
 
 from avxkit.console.errors import AvxkitError
 from avxkit.host.cpus import format_cpus, parse_cpus
-from avxsched.avx_cpus import choose_avx_cpus
-from avxsched.backends import choose_backend
+from avxsched.backends import choose_avx_cpus, choose_backend
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeAlias, TypedDict, final
+from typing import Any, Literal, Protocol, TypeAlias, final
 
 def draw_flame_graph(folded: str, colors: list[tuple[str, bytes]], unit: str) -> str:
     """Draw folded stacks, which must have some weight, as inferno's interactive SVG.
@@ -161,32 +161,23 @@ class LiveClock:
     def stop(self) -> list[list[tuple[int, float, bool]]]:
         """For each CPU, the readings' monotonic times, their GHz, and which are baselines."""
 
-class Findings(TypedDict):
-    """For annotations only. native/trace/src/findings.rs documents the fields."""
-
-    objects: list[tuple[Path, str | None, int]]
-    reached: list[tuple[int, int, str, str | None, list[str], str | None, str, list[str]]]
-    """The index of its object, then the fields of `running.outcome.Reached`."""
-    lacking: list[tuple[tuple[int, int] | None, int, str, list[tuple[int, int, str | None]]]]
-    unchecked: list[tuple[tuple[str, str], int]]
-    processes: int
-    setup_seconds: float
-
 @final
 class Tracer:
     """Makes a process and all that it starts see another CPU. x86-64 only. May raise OSError."""
 
-    def __new__(
-        cls, pid: int, cpu: tuple[str, str, int, list[str]], cpuinfo: bytes, hashes_files: bool
-    ) -> Tracer:
-        """Attach to a process before its exec. `cpu` is a name, vendor, signature and flags."""
+    def __new__(cls, wants_sha256: bool) -> Tracer: ...
+    def attach(self, pid: int, cpu: tuple[str, str, int, list[str]], cpuinfo: bytes) -> None:
+        """To a process before its exec. `cpu` is a name, vendor, signature and flags."""
 
     @staticmethod
     def install_filter() -> None:
         """For that process to call, once the tracer has attached."""
 
-    def follow(self) -> Findings:
-        """Until the process has ended. It reaps every child, so call it where there is none."""
+    def follow(self, pid: int) -> dict[str, Any]:
+        """Until that process has ended. It reaps every child, so call it where there is none.
+
+        Returns the `Findings` of native/trace/src/findings.rs.
+        """
 
     def linger(self) -> None:
-        """Until all that the process left running has ended."""
+        """Until all that those processes left running has ended."""

@@ -1,10 +1,18 @@
-"""Counts, shares and durations as text."""
+"""Counts, lists, shares and durations as text."""
+
+from collections.abc import Iterable
 
 _TIME_UNITS = ((1e9, "s"), (1e6, "ms"), (1e3, "us"), (1, "ns"))
 
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def examples(names: Iterable[str], most: int = 3) -> str:
+    every = list(dict.fromkeys(names))
+    rest = len(every) - most
+    return ", ".join(every[:most]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
 def percent(share: float) -> str:

@@ -4,6 +4,8 @@ import os
 
 from avxkit.console.errors import AvxkitError
 
+SYSTEM_FOLDERS = r"^/(usr/)?(lib|lib64|libexec|bin|sbin)/"
+"""A pattern for the paths of files that come from the distribution."""
 _MAX_SYMLINKS = 40  # The kernel's own limit.
 
 

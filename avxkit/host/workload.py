@@ -3,6 +3,7 @@ and exit status stay its own."""
 
 import math
 import os
+import pickle
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from avxkit.console import signals
-from avxkit.console.errors import WRAPPER_FAILED
+from avxkit.console.errors import WRAPPER_FAILED, AvxkitError
 from avxkit.console.terminal import warn
 from avxkit.host import syscalls
 from avxkit.host.launch import become, cannot_run, find_program, inherited_environment
@@ -28,6 +29,7 @@ class Workload:
     """Forked at once, but held until `start`, so that perf can attach before it runs.
 
     Use it inside `signals.deferred()`. `prepare` runs in the new process, just before its exec.
+    If it raises AvxkitError, so does `start`.
     """
 
     def __init__(
@@ -57,8 +59,8 @@ class Workload:
     def start(self) -> None:
         self.deadline = time.monotonic() + (self._duration or math.inf)
         os.write(self._gate, b"x")
-        if failure := os.read(self._exec_failure, 16):
-            raise cannot_run(self._program, int(failure))
+        if failure := os.read(self._exec_failure, 1 << 16):
+            raise pickle.loads(failure)
         self._started = True
 
     def is_over(self) -> bool:
@@ -157,6 +159,8 @@ def _wait_and_become(
             prepare()
             become(program, command, environment)
     except OSError as error:
-        os.write(exec_failure, b"%d" % (error.errno or 0))
+        os.write(exec_failure, pickle.dumps(cannot_run(program, error.errno)))
+    except AvxkitError as error:
+        os.write(exec_failure, pickle.dumps(error))
     finally:
         os._exit(WRAPPER_FAILED)

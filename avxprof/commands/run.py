@@ -1,8 +1,8 @@
 """avxprof run"""
 
-import json
 import os
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import click
@@ -14,7 +14,7 @@ from avxkit.console.boundary import ANY_PATH
 from avxkit.console.files import refuse_other_kind, replacing
 from avxkit.console.terminal import tell, warn
 from avxprof.reports.run import as_json, as_sarif, as_text
-from avxprof.running.launch import trace
+from avxprof.running.launch import Tracer
 from avxprof.running.outcome import Outcome, outcome_of
 
 # As a shell reports a death by SIGILL.
@@ -36,13 +36,13 @@ _WOULD_CRASH = 132
     "--output",
     metavar="FILE",
     type=click.Path(path_type=Path, readable=False, dir_okay=False),
-    help="Save the result, as for `avxscan --tested`.",
+    help="Save the result: by default as JSON, which `avxscan --tested` reads.",
 )
 @click.option(
     "--format",
     "output_format",
     type=click.Choice(["json", "sarif"], case_sensitive=False),
-    help="Of the result, which without -o follows COMMAND's output.  [default: json]",
+    help="The result's format. Without -o, it is printed after COMMAND's output.",
 )
 @click.option(
     "--allow",
@@ -74,42 +74,31 @@ def command(
     """
     if str(output) == "-":
         output, output_format = None, output_format or "json"
-    host = cpu_spec.parse("host")
     cpus = [cpu_spec.parse(spec) for spec in specs]
     allowances = AllowanceIndex(read_allowances(allow_files))
-    with ExitStack() as stack:
-        if output:
-            refuse_other_kind(output, "the result of a run", (b'{\n  "schema"', b'{"$schema"'))
-        draft = stack.enter_context(replacing(output)) if output else None
-        outcomes = _run_each(workload, cpus, host, allowances, bool(output or output_format))
+    if output:
+        refuse_other_kind(output, "the result of a run", (b'{\n  "schema"', b'{"$schema"'))
+    is_saved = bool(output or output_format)
+    with replacing(output) if output else nullcontext() as draft:
+        outcomes = list(_run_each(workload, cpus, allowances, is_saved))
         tell(as_text(outcomes))
-        if output or output_format:
-            is_sarif = output_format == "sarif"
-            text = (
-                as_sarif(outcomes)
-                if is_sarif
-                else json.dumps(as_json(workload, outcomes), indent=2)
-            )
-            if draft:
-                draft.write_text(text + "\n")
-            else:
-                print(text)
+        text = as_sarif(outcomes) if output_format == "sarif" else as_json(workload, outcomes)
+        if draft:
+            draft.write_text(text + "\n")
+        elif is_saved:
+            print(text)
     if any(outcome.crashes for outcome in outcomes):
         return _WOULD_CRASH
     return next((outcome.status for outcome in outcomes if outcome.status), 0)
 
 
 def _run_each(
-    workload: tuple[str, ...],
-    cpus: list[Cpu],
-    host: Cpu,
-    allowances: AllowanceIndex,
-    is_saved: bool,
-) -> list[Outcome]:
-    start_of_input = None
+    workload: tuple[str, ...], cpus: list[Cpu], allowances: AllowanceIndex, is_saved: bool
+) -> Iterator[Outcome]:
+    host, start_of_input = cpu_spec.parse("host"), None
+    tracer = Tracer(host, wants_sha256=is_saved)
     with suppress(OSError):
         start_of_input = os.lseek(0, 0, os.SEEK_CUR)
-    outcomes = []
     for cpu in cpus:
         # Only kernels use `monitor`, and most virtual machines hide it.
         if missing := sorted(set(cpu.flags) - {*host.flags, "monitor"}):
@@ -119,8 +108,7 @@ def _run_each(
             )
         if start_of_input is not None:
             os.lseek(0, start_of_input, os.SEEK_SET)
-        traced = trace(workload, cpu, host, hashes_files=is_saved)
-        outcomes.append(outcome_of(cpu, missing, traced, allowances))
+        traced = tracer.trace(workload, cpu)
+        yield outcome_of(cpu, missing, traced, allowances)
         if traced.was_interrupted:
-            break
-    return outcomes
+            return

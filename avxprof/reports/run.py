@@ -1,18 +1,24 @@
 """What `avxprof run` prints: a summary for people, JSON, and SARIF."""
 
+import json
 import os
+import re
 import signal
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from avxkit.binary.native import outline
 from avxkit.console.sarif import Result, render_run
-from avxkit.console.units import counted
-from avxprof.running.outcome import Object, Outcome, Reached, Use
+from avxkit.console.units import counted, examples
+from avxkit.host.sysroot import SYSTEM_FOLDERS
+from avxprof.running.outcome import Function, Object, Outcome, Use
 
 SCHEMA = 1
 _CALLERS_SHOWN, _NAMES_SHOWN, _FILES_SHOWN = 5, 6, 12
+_CRASH = "illegal-instruction"
 _REMEDIES = {
-    "illegal-instruction": "run this code only after a CPU check, or compile it for an older CPU",
+    "probe": "add a CPU check, if it was a test harness that caught this SIGILL",
+    _CRASH: "run this code only after a CPU check, or compile it for an older CPU",
     "lzcnt": "check the CPU for abm, or compile this code without -mlzcnt",
     "unchecked": "test this part on the CPU itself, or in an emulator",
 }
@@ -33,9 +39,9 @@ def _summary(outcome: Outcome) -> Iterator[str]:
     else:
         subject = "nothing that was checked" if outcome.unchecked else "nothing"
         programs = counted(outcome.processes, "program")
-        allowed = f", but for {counted(len(outcome.allowed), 'allowed use')}" * bool(
-            outcome.allowed
-        )
+        kinds = ((outcome.allowed, "allowed use"), (outcome.probes, "probe"))
+        others = " and ".join(counted(len(uses), kind) for uses, kind in kinds if uses)
+        allowed = f", except for {others}" if others else ""
         yield f"{start} {subject} ran an instruction which that CPU lacks{allowed} ({programs})."
     if outcome.status:
         name = next((f" ({s.name})" for s in signal.Signals if s + 128 == outcome.status), "")
@@ -43,18 +49,21 @@ def _summary(outcome: Outcome) -> Iterator[str]:
     for path in dict.fromkeys(use.path for use in outcome.crashes):
         yield from _crashes_in([use for use in outcome.crashes if use.path == path])
     if outcome.lzcnt:
-        names = _some(f"{use.name} in {os.path.basename(use.path)}" for use in outcome.lzcnt)
+        names = _names(outcome.lzcnt)
         yield f"  lzcnt ran in {names}. That CPU runs it as bsr: no crash, but another result."
+    if outcome.probes:
+        names = _names(outcome.probes)
+        yield f"  {names} got SIGILL, as on that CPU, and the program's handler recovered."
+        if outcome.status:
+            yield "  If that handler belongs to a test harness, this is a crash, and no probe."
     for what, cause in outcome.unchecked:
         yield f"  Unchecked: {what}, because {cause}."
 
 
 def _by_function(uses: Iterable[Use]) -> list[list[Use]]:
-    groups: dict[tuple[str, int | None], list[Use]] = {}
+    groups = defaultdict(list)
     for use in uses:
-        groups.setdefault((use.path, use.function.address if use.function else None), []).append(
-            use
-        )
+        groups[use.path, use.function.address if use.function else None].append(use)
     return list(groups.values())
 
 
@@ -81,13 +90,11 @@ def _place(use: Use) -> str:
 
 
 def _source(use: Use) -> str | None:
-    return use.source and f"{use.source[0]}:{use.source[1]}"
+    return use.source and f"{use.source.path}:{use.source.line}"
 
 
-def _some(names: Iterable[str]) -> str:
-    every = list(dict.fromkeys(names))
-    rest = len(every) - _NAMES_SHOWN
-    return ", ".join(every[:_NAMES_SHOWN]) + f" and {rest:,} more" * (rest > 0)
+def _names(uses: Iterable[Use]) -> str:
+    return examples((f"{use.name} in {os.path.basename(use.path)}" for use in uses), _NAMES_SHOWN)
 
 
 def _coverage(outcomes: Sequence[Outcome]) -> Iterator[str]:
@@ -96,7 +103,7 @@ def _coverage(outcomes: Sequence[Outcome]) -> Iterator[str]:
         scanned: {}
         for outcome in outcomes
         for scanned in outcome.objects
-        if scanned.newer_functions and not scanned.is_the_systems
+        if scanned.newer_functions and not re.match(SYSTEM_FOLDERS, scanned.path)
     }
     for outcome in outcomes:
         for function in outcome.reached:
@@ -107,7 +114,7 @@ def _coverage(outcomes: Sequence[Outcome]) -> Iterator[str]:
         reached, total = sum(map(len, files.values())), sum(f.newer_functions for f in files)
         yield (
             f"  It reached {reached:,} of the {counted(total, 'function')} with newer instructions "
-            "outside the system's files. Add --cpu host to see which it covers."
+            "outside the system's files. Add --cpu host to see which of them the command can reach."
         )
         return
     yield "Functions with instructions past baseline x86-64, outside the system's files:"
@@ -117,12 +124,12 @@ def _coverage(outcomes: Sequence[Outcome]) -> Iterator[str]:
         never = scanned.newer_functions - len(names)
         yield f"  {scanned.path}: {len(names):,} reached, {never:,} never"
         if names:
-            yield f"    {_some(map(outline, names.values()))}"
+            yield f"    {examples(map(outline, names.values()), _NAMES_SHOWN)}"
     if rest := ranked[_FILES_SHOWN:]:
         yield f"  and {counted(len(rest), 'more file')}, which -o FILE lists."
 
 
-def as_json(command: Sequence[str], outcomes: Sequence[Outcome]) -> dict[str, object]:
+def as_json(command: Sequence[str], outcomes: Sequence[Outcome]) -> str:
     runs = [
         {
             "cpu": outcome.cpu.name,
@@ -133,13 +140,14 @@ def as_json(command: Sequence[str], outcomes: Sequence[Outcome]) -> dict[str, ob
             "crashes": [_use(use) for use in outcome.crashes],
             "allowed": [_use(use) for use in outcome.allowed],
             "lzcnt": [_use(use) for use in outcome.lzcnt],
+            "probes": [_use(use) for use in outcome.probes],
             "reached": [_reached(function) for function in outcome.reached],
             "unchecked": [{"what": what, "cause": cause} for what, cause in outcome.unchecked],
             "objects": [scanned._asdict() for scanned in outcome.objects],
         }
         for outcome in outcomes
     ]
-    return {"schema": SCHEMA, "command": list(command), "runs": runs}
+    return json.dumps({"schema": SCHEMA, "command": command, "runs": runs}, indent=2)
 
 
 def _use(use: Use) -> dict[str, object]:
@@ -156,13 +164,13 @@ def _use(use: Use) -> dict[str, object]:
     }
 
 
-def _reached(function: Reached) -> dict[str, object]:
+def _reached(function: Function) -> dict[str, object]:
     return {
         "object": function.object.path,
         "name": function.name,
         "function": hex(function.address),
         "fingerprint": function.fingerprint,
-        "features": function.features,
+        "features": sorted(function.features),
     }
 
 
@@ -170,11 +178,12 @@ def as_sarif(outcomes: Sequence[Outcome]) -> str:
     results = []
     for outcome in outcomes:
         cpu, grouped = outcome.cpu.name, set()
-        for use in (*outcome.crashes, *outcome.lzcnt):
-            if use.compiled_for and use.path in grouped:
-                continue
+        for use in outcome.crashes:
+            if not (use.compiled_for and use.path in grouped):
+                results.append(_result(cpu, use, _CRASH))
             grouped.add(use.path)
-            results.append(_result(cpu, use, is_crash=use not in outcome.lzcnt))
+        results += (_result(cpu, use, "lzcnt") for use in outcome.lzcnt)
+        results += (_result(cpu, use, "probe") for use in outcome.probes if outcome.status)
         program = outcome.objects[0].path if outcome.objects else "."
         for what, cause in outcome.unchecked:
             text = f"As {cpu}, {what} was not checked, because {cause}."
@@ -182,16 +191,16 @@ def as_sarif(outcomes: Sequence[Outcome]) -> str:
     return render_run("avxprof", _REMEDIES, sorted(results, key=lambda r: not r.is_error))
 
 
-def _result(cpu: str, use: Use, *, is_crash: bool) -> Result:
+def _result(cpu: str, use: Use, rule: str) -> Result:
     file = os.path.basename(use.path)
     text = f"{use.name} in {file} ran {use.feature}, which {cpu} lacks."
     if use.compiled_for:
         text = f"The whole of {file} was compiled for {use.compiled_for}. {text}"
     who = use.function.fingerprint if use.function and not use.function.symbol else use.name
-    path, line = use.source or (use.path, None)
+    path, line = use.source[:2] if use.source else (use.path, None)
     return Result(
-        "illegal-instruction" if is_crash else "lzcnt",
-        is_crash,
+        rule,
+        rule == _CRASH,
         f"{text} Stack: {' < '.join(use.stack)}.",
         (cpu, file.partition(".so")[0], who, use.feature),
         path,

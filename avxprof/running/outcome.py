@@ -2,15 +2,15 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from contextlib import suppress
+from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from avxkit.binary.allow_file import AllowanceIndex
-from avxkit.binary.debug_files import find_debug_file, with_debug_symbols
+from avxkit.binary.debug_files import find_debug_file
 from avxkit.binary.native import CodeFile, CodeFileError, Cpu, Lineup
-from avxkit.binary.source_lines import DebugInfo
+from avxkit.binary.source_lines import DebugInfo, Source
 from avxkit.host.sysroot import HOST
 from avxprof.running.launch import Traced
 
@@ -27,16 +27,9 @@ class Object(NamedTuple):
     newer_functions: int
     """How many of its functions use a feature past baseline x86-64."""
 
-    @property
-    def is_the_systems(self) -> bool:
-        folders = ("/usr/", "/lib/", "/lib64/", "/bin/", "/sbin/")
-        return self.path.startswith(folders) and not self.path.startswith(
-            ("/usr/local/", "/usr/src/")
-        )
 
-
-class Reached(NamedTuple):
-    """A function that ran an instruction past baseline x86-64."""
+class Function(NamedTuple):
+    """A function that came to an instruction past baseline x86-64."""
 
     object: Object
     address: int
@@ -45,20 +38,20 @@ class Reached(NamedTuple):
     aliases: Sequence[str]
     ifunc: str | None
     fingerprint: str
-    features: Sequence[str]
-    """Only those of the instructions that ran."""
+    features: set[str]
+    """Only those of the instructions that it came to."""
     member: None = None
 
 
 class Use(NamedTuple):
-    """A function's first instruction to run with a feature that the CPU lacks."""
+    """A function's first instruction with a feature that the CPU lacks."""
 
-    function: Reached | None
+    function: Function | None
     """None in generated code."""
     name: str
     address: int
     feature: str
-    source: tuple[str, int] | None
+    source: Source | None
     stack: Sequence[str]
     """Leaf first."""
     compiled_for: str | None
@@ -69,8 +62,7 @@ class Use(NamedTuple):
         return self.function.object.path if self.function else GENERATED
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     cpu: Cpu
     unavailable: Sequence[str]
     """The CPU's features that this machine lacks, and so could not show."""
@@ -78,82 +70,68 @@ class Outcome:
     seconds: float
     """The command's wall time, less the time that it waited for scans and traps."""
     processes: int
-    objects: Sequence[Object]
-    reached: Sequence[Reached]
-    crashes: Sequence[Use]
-    allowed: Sequence[Use]
-    lzcnt: Sequence[Use]
-    unchecked: Sequence[tuple[str, str]]
+    objects: list[Object]
+    reached: list[Function]
+    unchecked: list[tuple[str, str]]
     """What, and the cause."""
+    crashes: list[Use]
+    allowed: list[Use]
+    lzcnt: list[Use]
+    probes: list[Use]
+    """The program got SIGILL for these, and its handler recovered."""
 
 
 def outcome_of(
     cpu: Cpu, unavailable: Sequence[str], traced: Traced, allowances: AllowanceIndex
 ) -> Outcome:
     found = traced.findings
-    objects = [Object(str(path), digest, count) for path, digest, count in found["objects"]]
-    files = [_File(scanned.path, cpu) for scanned in objects]
-    reached = {(row[0], row[1]): Reached(objects[row[0]], *row[1:]) for row in found["reached"]}
-    crashes: list[Use] = []
-    allowed: list[Use] = []
-    lzcnt: list[Use] = []
-    for key, address, feature, frames in found["lacking"]:
-        stack = [files[number].name_at(at, name) for number, at, name in frames]
-        use = Use(None, GENERATED, address, feature, None, [GENERATED, *stack], None)
-        lines = allowances.for_path(GENERATED)
-        if key:
-            function, file = reached[key], files[key[0]]
-            name = stack[0] if stack else function.name
-            level = None if feature == _LZCNT else file.level
-            use = Use(function, name, address, feature, file.source(address), stack, level)
-            lines = allowances.for_function(file.path, file.soname, function)
-        is_allowed = any(line.excuses(feature) for line in lines)
-        (allowed if is_allowed else lzcnt if feature == _LZCNT else crashes).append(use)
+    objects = {number: Object(**row) for number, row in found["objects"].items()}
+    functions = {
+        (number, address): Function(objects[number], address, **row)
+        for (number, address), row in found["reached"].items()
+    }
+    file_of = cache(lambda number: _File(objects[number].path, cpu))
+    uses: dict[str, list[Use]] = {"crashes": [], "allowed": [], "lzcnt": [], "probes": []}
+    for row in found["lacking"]:
+        address, feature = row["address"], row["feature"]
+        stack = [file_of(number).name_at(at, name) for number, at, name in row["stack"]]
+        kind = "probes" if row["is_probe"] else "lzcnt" if feature == _LZCNT else "crashes"
+        if function := functions.get(row["function"]):
+            file, name = file_of(row["function"][0]), stack[0] if stack else function.name
+            level = file.level if kind == "crashes" else None
+            source = file.debug_info.source(address)
+            use = Use(function, name, address, feature, source, stack, level)
+            lines = allowances.for_function(use.path, file.soname, function)
+        else:
+            use = Use(None, GENERATED, address, feature, None, [GENERATED, *stack], None)
+            lines = allowances.for_path(GENERATED)
+        is_allowed = kind != "probes" and any(line.excuses(feature) for line in lines)
+        uses["allowed" if is_allowed else kind].append(use)
     return Outcome(
         cpu,
         unavailable,
         traced.status,
-        max(traced.seconds - found["setup_seconds"], 0),
+        found["seconds"],
         found["processes"],
-        objects,
-        list(reached.values()),
-        crashes,
-        allowed,
-        lzcnt,
-        [(f"{what} ({pid})", cause) for (what, cause), pid in found["unchecked"]],
+        list(objects.values()),
+        list(functions.values()),
+        [(f"{what} ({pid})", cause) for (what, cause), pid in found["unchecked"].items()],
+        **uses,
     )
 
 
 class _File:
-    """Opened only if something in it crashed. The command may have deleted it by then."""
+    """A file on the stack of a crash. The command may have deleted it by now."""
 
     def __init__(self, path: str, cpu: Cpu) -> None:
-        self.path, self._cpu = path, cpu
-
-    @cached_property
-    def _code(self) -> CodeFile | None:
-        try:
-            return CodeFile(self.path)
-        except (CodeFileError, OSError):
-            return None
-
-    @cached_property
-    def _debug_file(self) -> str | None:
-        return find_debug_file(self._code, self.path) if self._code else None
-
-    @cached_property
-    def _named(self) -> CodeFile | None:
-        return (
-            with_debug_symbols(self._code, self.path) if self._code and self._debug_file else None
-        )
-
-    @cached_property
-    def _debug_info(self) -> DebugInfo:
-        return DebugInfo(Path(self._debug_file or self.path), HOST)
-
-    @property
-    def soname(self) -> str | None:
-        return self._code.soname if self._code else None
+        self._path, self._cpu = path, cpu
+        self._code = self._named = self.soname = debug_file = None
+        with suppress(CodeFileError, OSError):
+            self._code = CodeFile(path)
+            self.soname = self._code.soname
+            if debug_file := find_debug_file(self._code, path):
+                self._named = self._code.with_debug_file(debug_file)
+        self.debug_info = DebugInfo(Path(debug_file or path), HOST, warns=bool(self._code))
 
     @cached_property
     def level(self) -> str | None:
@@ -168,9 +146,4 @@ class _File:
     def name_at(self, address: int, known: str | None) -> str:
         function = self._named.function_at(address) if self._named else None
         name = function.name if function else known
-        return name or f"{os.path.basename(self.path)}+{address:#x}"
-
-    def source(self, address: int) -> tuple[str, int] | None:
-        # An intrinsic's innermost line is in the compiler's header. The outermost is the user's.
-        chain = self._debug_info.positions(address) if self._code else ()
-        return (chain[-1].path, chain[-1].line) if chain else None
+        return name or f"{os.path.basename(self._path)}+{address:#x}"

@@ -6,8 +6,6 @@ mod clock;
 mod collector;
 mod flame;
 mod module;
-#[cfg(target_arch = "x86_64")]
-mod trace;
 
 #[pyo3::pymodule]
 mod native {
@@ -17,5 +15,5 @@ mod native {
     use crate::{bursts::BurstWatcher, flame::draw_flame_graph, module::Call, module::Module};
     #[cfg(target_arch = "x86_64")]
     #[pymodule_export]
-    use crate::{clock::ClockProbe, clock::LiveClock, trace::Tracer};
+    use {crate::clock::ClockProbe, crate::clock::LiveClock, avxkit_trace::Tracer};
 }

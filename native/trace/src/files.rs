@@ -1,128 +1,93 @@
-//! The files that processes map as code. Each is scanned once for all of them.
+//! The files that processes map as code. Each is scanned once, for all processes and all CPUs.
 
-use std::cell::RefCell;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use avxkit_core::{Binary, Checkpoint, Checkpoints, Effect, Error, FeatureSet, Format, Result};
+use avxkit_core::{Binary, Checkpoint, Checkpoints, Effect, Format, Function};
 use avxkit_perf::Module;
 use memchr::memmem;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
+use sha2::{Digest, Sha256};
+
+use crate::findings::Object;
 
 /// Past this many files, those that no process has mapped are closed.
 const MOST_KEPT: usize = 500;
 
-pub(crate) struct CodeFile {
-    /// Counts the files of a run from 0.
+pub struct CodeFile {
+    /// Files are numbered in the order in which they are first seen.
     pub number: usize,
-    pub path: PathBuf,
-    /// With its device.
+    pub object: Object,
+    /// Its device and inode.
     pub inode: (u64, u64),
     pub module: Arc<Module>,
     pub points: Checkpoints,
-    /// The features that each function has been seen to use. Those need no more traps.
-    pub seen: RefCell<FxHashMap<u64, FeatureSet>>,
     /// The addresses of a FIPS module, which hashes its own code and aborts if that has changed.
     pub hashed: Option<Range<u64>>,
-    /// It is Go's module, and is hashed only if the environment turns FIPS on.
+    /// The module is Go's, which hashes itself only if GODEBUG turns FIPS on.
     pub is_hashed_on_request: bool,
 }
 
 impl CodeFile {
-    fn scan(number: usize, readable: &Path, path: PathBuf, inode: (u64, u64)) -> Result<Self> {
-        let module = Arc::new(Module::open(readable, None)?);
-        let binary = module.binary()?;
-        if binary.facts.format != Format::Elf {
-            return Err(Error::Io(std::io::ErrorKind::Unsupported.into()));
-        }
-        let points = binary.checkpoints()?;
-        let (hashed, is_hashed_on_request) = fips_module(binary)?;
-        Ok(CodeFile {
-            number,
-            path,
-            inode,
-            module,
-            points,
-            seen: RefCell::default(),
-            hashed,
-            is_hashed_on_request,
-        })
-    }
-
     pub fn bytes(&self) -> &[u8] {
         self.module.binary().map_or(&[], Binary::bytes)
     }
 
-    pub fn holds(&self, text: &str) -> bool {
-        memmem::find(self.bytes(), text.as_bytes()).is_some()
+    pub fn name(&self) -> String {
+        let name = Path::new(&self.object.path).file_name();
+        name.unwrap_or_default().to_string_lossy().into()
     }
 
-    pub fn has_code_in(&self, offsets: &Range<u64>) -> bool {
-        let mut code = self.points.code.iter();
-        code.any(|code| code.start < offsets.end && offsets.start < code.end)
+    pub fn function_at(&self, address: u64) -> Option<Function> {
+        self.module.binary().ok()?.function_at(address).ok()?
     }
 
-    pub fn points_in(&self, offsets: &Range<u64>) -> &[Checkpoint] {
+    pub fn points_in(&self, offsets: Range<u64>) -> &[Checkpoint] {
         let all = &self.points.all;
         let index = |offset| all.partition_point(|point| point.offset.0 < offset);
         &all[index(offsets.start)..index(offsets.end)]
     }
 
-    /// The checkpoints of the function that holds one.
-    pub fn points_beside(&self, point: &Checkpoint) -> &[Checkpoint] {
-        let start = point.offset.0 - (point.address - point.function);
-        let rest = self.points_in(&(start..u64::MAX));
-        &rest[..rest.partition_point(|other| other.function == point.function)]
-    }
-
-    /// Whether a trap there could still tell something new.
-    pub fn is_worth_a_trap(&self, point: &Checkpoint) -> bool {
-        match (
-            point.effect,
-            self.seen.borrow().get(&point.function).copied(),
-        ) {
-            (Effect::Needs(features), Some(mut seen)) => !seen.add(features).is_empty(),
-            _ => true,
-        }
+    /// The bytes of a checkpoint's instruction.
+    pub fn instruction(&self, point: &Checkpoint) -> &[u8] {
+        &self.bytes()[point.offset.0 as usize..][..point.length.into()]
     }
 }
 
-/// BoringSSL's and AWS-LC's, or Go's. OpenSSL, libgcrypt and NSS hash the file, which is unchanged.
-fn fips_module(binary: &Binary) -> Result<(Option<Range<u64>>, bool)> {
-    let between = |start, end| -> Result<_> {
-        let (start, end) = (binary.label(start)?, binary.label(end)?);
-        Ok(start.zip(end).map(|(start, end)| start..end))
-    };
-    let bytes = binary.bytes();
-    if let Some(range) = between("BORINGSSL_bcm_text_start", "BORINGSSL_bcm_text_end")? {
-        return Ok((Some(range), false));
+/// Finds `hashed` and `is_hashed_on_request` for the FIPS modules of BoringSSL, AWS-LC and Go.
+/// OpenSSL, libgcrypt and NSS hash their file on disk, which traps do not change.
+fn fips_module(binary: &Binary) -> (Option<Range<u64>>, bool) {
+    let between = |start, end| Some(binary.label(start).ok()??..binary.label(end).ok()??);
+    if let Some(range) = between("BORINGSSL_bcm_text_start", "BORINGSSL_bcm_text_end") {
+        return (Some(range), false);
     }
-    // Spelled in parts, so that this library does not hold the text itself.
-    let failure = ["FIPS integrity", "test failed"].join(" ");
+    // A stripped BoringSSL has only this message. It is in parts so that our own library lacks it.
+    let (bytes, failure) = (binary.bytes(), ["FIPS integrity", "test failed"].join(" "));
     if memmem::find(bytes, failure.as_bytes()).is_some() {
-        return Ok((Some(0..u64::MAX), false));
+        return (Some(0..u64::MAX), false);
     }
-    let range = between("go:textfipsstart", "go:textfipsend")?;
-    let defaults = range
-        .as_ref()
-        .and(memmem::find(bytes, b"build\tDefaultGODEBUG="));
+    let Some(range) = between("go:textfipsstart", "go:textfipsend") else {
+        return (None, false);
+    };
+    let defaults = memmem::find(bytes, b"build\tDefaultGODEBUG=");
     let line = defaults.and_then(|at| bytes[at..].split(|&byte| byte == b'\n').next());
-    Ok((range, !line.is_some_and(turns_fips_on)))
+    (Some(range), !line.is_some_and(turns_fips_on))
 }
 
-pub(crate) fn turns_fips_on(go_settings: &[u8]) -> bool {
-    let has = |setting: &&str| memmem::find(go_settings, setting.as_bytes()).is_some();
-    ["fips140=on", "fips140=debug"].iter().any(has)
+pub fn turns_fips_on(go_settings: &[u8]) -> bool {
+    let has = |setting: &str| memmem::find(go_settings, setting.as_bytes()).is_some();
+    has("fips140=on") || has("fips140=debug")
 }
 
-/// The device and inode, then the size and the time of the last write.
-type Key = (u64, u64, u64, i64, i64);
+/// The device and inode, the size, and the time of the last write.
+type Key = ((u64, u64), u64, std::time::SystemTime);
 
 #[derive(Default)]
-pub(crate) struct Files {
+pub struct Files {
+    pub wants_sha256: bool,
     /// None for a file that the core cannot read.
     known: FxHashMap<Key, Option<Rc<CodeFile>>>,
     count: usize,
@@ -130,25 +95,44 @@ pub(crate) struct Files {
 
 impl Files {
     /// `readable` opens the file even if it has been deleted, and `path` is its name.
-    pub fn get(&mut self, readable: &Path, path: PathBuf) -> Option<Rc<CodeFile>> {
+    pub fn get(&mut self, readable: &Path, path: &Path) -> Option<Rc<CodeFile>> {
         let about = readable.metadata().ok()?;
-        let key = (
-            about.dev(),
-            about.ino(),
-            about.len(),
-            about.mtime(),
-            about.mtime_nsec(),
-        );
+        let inode = (about.dev(), about.ino());
+        let key = (inode, about.len(), about.modified().ok()?);
         if self.known.len() > MOST_KEPT {
             let is_mapped = |file: &Rc<CodeFile>| Rc::strong_count(file) > 1;
-            self.known
-                .retain(|_, file| file.as_ref().is_some_and(is_mapped));
+            (self.known).retain(|_, file| file.as_ref().is_some_and(is_mapped));
         }
-        let file = self.known.entry(key).or_insert_with(|| {
-            let file = CodeFile::scan(self.count, readable, path, (key.0, key.1)).ok()?;
-            self.count += 1;
-            Some(Rc::new(file))
-        });
-        file.clone()
+        if !self.known.contains_key(&key) {
+            let file = self.scan(readable, path, inode);
+            self.known.insert(key, file.map(Rc::new));
+        }
+        self.known[&key].clone()
+    }
+
+    fn scan(&mut self, readable: &Path, path: &Path, inode: (u64, u64)) -> Option<CodeFile> {
+        let module = Arc::new(Module::open(readable, None).ok()?);
+        let is_elf = |binary: &&Binary| binary.facts.format == Format::Elf;
+        let binary = module.binary().ok().filter(is_elf)?;
+        let points = binary.checkpoints().ok()?;
+        let (hashed, is_hashed_on_request) = fips_module(binary);
+        let is_newer = |p: &&Checkpoint| p.is_sure && matches!(p.effect, Effect::Needs(_));
+        let newer = points.all.iter().filter(is_newer).map(|p| p.function);
+        let sha256 = || format!("{:x}", Sha256::digest(binary.bytes()));
+        let object = Object {
+            path: path.into(),
+            sha256: self.wants_sha256.then(sha256),
+            newer_functions: newer.collect::<FxHashSet<_>>().len(),
+        };
+        self.count += 1;
+        Some(CodeFile {
+            number: self.count,
+            object,
+            inode,
+            module,
+            points,
+            hashed,
+            is_hashed_on_request,
+        })
     }
 }

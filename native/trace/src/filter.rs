@@ -7,14 +7,14 @@ use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, sock_fil
 use crate::tracee::checked;
 
 const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
+const SET_FILTER: i32 = libc::SECCOMP_SET_MODE_FILTER as i32;
 const SHM_EXEC: i32 = 0o100000;
 const PR_SET_MDWE: i32 = 65;
 const ARCH_REQ_XCOMP_PERM: i32 = 0x1023;
 /// With any of these flags, a file is not opened just to be read.
-pub(crate) const NOT_FOR_READING: i32 =
-    libc::O_ACCMODE | libc::O_CREAT | libc::O_DIRECTORY | libc::O_PATH;
+pub const NOT_FOR_READING: i32 = libc::O_ACCMODE | libc::O_CREAT | libc::O_DIRECTORY | libc::O_PATH;
 
-/// A test of the low half of an argument, which is given by its index.
+/// A test of a system call's argument: its index, and what its low 32 bits are compared with.
 #[derive(Clone, Copy)]
 enum When {
     Always,
@@ -29,10 +29,7 @@ const RULES: &[(i64, When)] = &[
     (libc::SYS_pkey_mprotect, When::HasAny(2, libc::PROT_EXEC)),
     (libc::SYS_mremap, When::Always),
     (libc::SYS_shmat, When::HasAny(2, SHM_EXEC)),
-    (
-        libc::SYS_seccomp,
-        When::Is(0, libc::SECCOMP_SET_MODE_FILTER as i32),
-    ),
+    (libc::SYS_seccomp, When::Is(0, SET_FILTER)),
     (libc::SYS_prctl, When::Is(0, libc::PR_SET_SECCOMP)),
     (libc::SYS_prctl, When::Is(0, PR_SET_MDWE)),
     (libc::SYS_open, When::HasNone(1, NOT_FOR_READING)),
@@ -40,13 +37,14 @@ const RULES: &[(i64, When)] = &[
     (libc::SYS_openat2, When::Always),
     (libc::SYS_rt_sigaction, When::Is(0, libc::SIGTRAP)),
     (libc::SYS_rt_sigaction, When::Is(0, libc::SIGSEGV)),
+    (libc::SYS_rt_sigaction, When::Is(0, libc::SIGILL)),
     (libc::SYS_rt_sigprocmask, When::HasAny(1, -1)),
     (libc::SYS_ptrace, When::Always),
     (libc::SYS_pkey_alloc, When::Always),
     (libc::SYS_arch_prctl, When::Is(0, ARCH_REQ_XCOMP_PERM)),
 ];
 
-/// For this process and all that it starts. With no tracer, the calls in `RULES` then fail.
+/// Has the calls in `RULES` stop this process and all that it starts. With no tracer, they fail.
 pub fn install_filter() -> io::Result<()> {
     let step = |code: u32, k, jt, jf| sock_filter {
         code: code as u16,
@@ -54,14 +52,11 @@ pub fn install_filter() -> io::Result<()> {
         jf,
         k,
     };
-    // The offsets are those of struct seccomp_data.
+    // In struct seccomp_data, the call's number is at 0, the ABI at 4, and the arguments from 16.
     let load = |offset| step(BPF_LD | BPF_W | BPF_ABS, offset, 0, 0);
     let allow = step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0, 0);
-    let mut program = vec![
-        load(4),
-        step(BPF_JMP | BPF_JEQ, AUDIT_ARCH_X86_64, 1, 0),
-        allow,
-    ];
+    let skip_if_64_bit = step(BPF_JMP | BPF_JEQ, AUDIT_ARCH_X86_64, 1, 0);
+    let mut program = vec![load(4), skip_if_64_bit, allow];
     for &(number, when) in RULES {
         let (argument, test) = match when {
             When::Always => (0, step(BPF_JMP | BPF_JEQ, 0, 0, 0)),
@@ -82,19 +77,15 @@ pub fn install_filter() -> io::Result<()> {
         len: program.len() as u16,
         filter: program.as_mut_ptr(),
     };
-    // Without this flag, some kernels turn off store bypass, which slows all code.
-    let (mode, flags) = (
-        libc::SECCOMP_SET_MODE_FILTER,
-        libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW,
-    );
+    // Without this flag, some kernels turn off speculative store bypass, which slows all code.
+    let (mode, flags) = (SET_FILTER as u64, libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW);
     // SAFETY: the kernel copies the program.
     let install = || checked(unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, &program) });
-    // Only root may set a filter and still gain privileges through setuid programs.
-    install().map(drop).or_else(|_| {
+    // Unless we are root, the kernel first wants us to give up gaining privileges through setuid.
+    if install().is_err() {
         // SAFETY: no memory is passed.
-        checked(
-            unsafe { libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1_u64, 0_u64, 0_u64, 0_u64) }.into(),
-        )?;
-        install().map(drop)
-    })
+        unsafe { libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1_u64, 0_u64, 0_u64, 0_u64) };
+        install()?;
+    }
+    Ok(())
 }

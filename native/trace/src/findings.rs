@@ -1,67 +1,56 @@
-//! What a run has seen.
+//! What a run has seen. Python gets each of these structures as a dictionary.
 
-use std::collections::BTreeMap;
-use std::path::PathBuf;
-use std::time::Duration;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
 
-use avxkit_core::{Effect, FeatureSet, Function};
-use sha2::{Digest, Sha256};
+use pyo3::IntoPyObject;
 
-use crate::files::CodeFile;
+/// The number of a file, and the address of a function in it.
+pub type FunctionId = (usize, u64);
 
 /// A file that was mapped as code.
+#[derive(Clone, IntoPyObject)]
 pub struct Object {
-    pub path: PathBuf,
+    pub path: OsString,
     pub sha256: Option<String>,
     /// How many of its functions use a feature past baseline x86-64.
     pub newer_functions: usize,
 }
 
-/// A function that ran an instruction past baseline x86-64.
-pub struct Reached {
-    pub function: Function,
-    /// Only those of the instructions that ran.
-    pub features: FeatureSet,
+/// A function that came to an instruction past baseline x86-64.
+#[derive(IntoPyObject)]
+pub struct Function {
+    pub name: String,
+    pub symbol: Option<String>,
+    pub aliases: Vec<String>,
+    pub ifunc: Option<String>,
+    pub fingerprint: String,
+    /// Only those of the instructions that it came to.
+    pub features: BTreeSet<&'static str>,
 }
 
-/// A function's first instruction to run with a feature that the CPU lacks.
+/// A function's first instruction with a feature that the CPU lacks.
+#[derive(IntoPyObject)]
 pub struct Lacking {
-    /// The number of its object and its function's address. None for generated code.
-    pub function: Option<(usize, u64)>,
+    /// None in generated code.
+    pub function: Option<FunctionId>,
     pub address: u64,
     pub feature: &'static str,
-    /// Leaf first: an object's number, an address in it, and the name of the function there.
+    /// The instruction did not run: the program got SIGILL, and its handler recovered.
+    pub is_probe: bool,
+    /// Leaf first: a file's number, an address in it, and the name of the function there.
     pub stack: Vec<(usize, u64, Option<String>)>,
 }
 
-#[derive(Default)]
+#[derive(Default, IntoPyObject)]
 pub struct Findings {
-    pub objects: Vec<Object>,
-    /// By the number of the object and the function's address.
-    pub reached: BTreeMap<(usize, u64), Reached>,
+    /// By the file's number.
+    pub objects: BTreeMap<usize, Object>,
+    pub reached: BTreeMap<FunctionId, Function>,
     pub lacking: Vec<Lacking>,
     /// By what could not be checked and why: the first process in which that happened.
     pub unchecked: BTreeMap<(String, String), i32>,
     pub processes: usize,
-    /// For how long the command waited while files were scanned and traps were set.
-    pub setup: Duration,
-}
-
-impl Findings {
-    /// Files are numbered as they are first seen, so a new one is the next.
-    pub(crate) fn add_object(&mut self, file: &CodeFile, with_hash: bool) {
-        if file.number < self.objects.len() {
-            return;
-        }
-        let points = file.points.all.iter();
-        let newer =
-            points.filter(|point| point.is_sure && matches!(point.effect, Effect::Needs(_)));
-        let mut functions: Vec<_> = newer.map(|point| point.function).collect();
-        functions.dedup();
-        self.objects.push(Object {
-            path: file.path.clone(),
-            sha256: with_hash.then(|| format!("{:x}", Sha256::digest(file.bytes()))),
-            newer_functions: functions.len(),
-        });
-    }
+    /// The command's wall time, less the time that it waited for scans and for traps to be set.
+    pub seconds: f64,
 }

@@ -1,83 +1,85 @@
 //! Follows code that is in no file's code: that of JIT compilers, and code mapped from data.
 //!
-//! Such code can be rewritten or moved at any time, so it gets no traps. Its memory is mapped
-//! without the right to run. When a thread faults there, the page may run for as long as the tracer
-//! steps through it. Stepping is slow, but code that asks the CPU is short and runs first: after an
-//! allowance of steps the memory gets its right for good, and is reported as unchecked.
+//! Such code can be rewritten or moved at any time, so it gets no traps. Instead PROT_EXEC is
+//! *withheld* from its memory. When a thread faults there, that page is *granted* PROT_EXEC for as
+//! long as the tracer single-steps the thread through it. Stepping is slow, but code that asks the
+//! CPU is short and runs first. So after an allowance of steps, the memory gets PROT_EXEC for good,
+//! and is reported as unchecked.
 
 use std::io;
 use std::ops::Range;
 
 use avxkit_core::Effect;
 use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic};
-use libc::PROT_EXEC;
+use libc::{PROT_EXEC, SIGSEGV};
 use memchr::memmem;
 
-use crate::procfs::{self, PAGE, Status};
+use crate::procfs::{self, PAGE};
 use crate::stop::Stop;
-use crate::tracee::Registers;
-use crate::{signals, traps};
+use crate::{instructions, signals};
 
-/// For a process, renewed at each `cpuid`. It is enough for HotSpot to get to its first.
+/// The steps that a process gets, and gets again after each `cpuid`. HotSpot reaches its first.
 const ALLOWANCE: usize = 3000;
 /// Granting a page and taking it back costs as much as this many steps.
 const VISIT: usize = 10;
-/// What a page that holds a `cpuid` still gets, once the allowance is spent.
+/// The steps that a page with a `cpuid` in it still gets, once the allowance is spent.
 const LATE_ALLOWANCE: usize = 100;
 const LONGEST_INSTRUCTION: u64 = 15;
+const CPUID: &[u8] = &[0x0f, 0xa2];
+/// The bit of rflags that makes the CPU single-step.
 const TRAP_FLAG: u64 = 1 << 8;
 
-/// Whether new executable memory of this size is to be withheld. If not, it is unchecked.
-pub(crate) fn is_followed(stop: &mut Stop, size: u64) -> bool {
-    // Libraries that ask the CPU from a buffer do so in a page of their own, at any time.
-    let is_followed =
-        !stop.process.is_sandboxed && (stop.process.steps < ALLOWANCE || size <= PAGE);
+/// Whether to withhold PROT_EXEC from new memory of this size. If not, it is noted as unchecked.
+pub fn is_followed(stop: &mut Stop, size: u64) -> bool {
+    // A single page is always followed, since libraries put a `cpuid` stub in one at any time.
+    let is_affordable = stop.process.steps < ALLOWANCE || size <= PAGE;
+    let is_followed = is_affordable && !stop.process.is_sandboxed;
     if !is_followed {
         note_unchecked(stop);
     }
     is_followed
 }
 
-pub(crate) fn note_withheld(stop: &mut Stop, range: Range<u64>, protection: i32) {
-    let withheld = &mut stop.process.withheld;
-    withheld.retain(|(old, _)| old.start < range.start || range.end < old.end);
-    withheld.push((range, protection));
+pub fn note_withheld(stop: &mut Stop, start: u64, size: u64, protection: i32) {
+    let (withheld, end) = (
+        &mut stop.process.withheld,
+        start + size.next_multiple_of(PAGE),
+    );
+    withheld.retain(|(old, _)| old.start < start || end < old.end);
+    withheld.push((start..end, protection));
 }
 
-/// Handles a fault on the rights of an address. Returns whether the tracer caused it.
-pub(crate) fn fault(stop: &mut Stop, address: u64) -> io::Result<bool> {
-    let registers = stop.tracee.registers()?;
-    let is_fetch = address.wrapping_sub(registers.rip) < LONGEST_INSTRUCTION;
-    let mut withheld = stop.process.withheld.iter().rev();
-    let Some((range, protection)) = withheld
-        .find(|(r, _)| is_fetch && r.contains(&address))
-        .cloned()
-    else {
+/// The withheld memory that holds an address, and the protection that the program asked for.
+pub fn withheld_at(stop: &Stop, address: u64) -> Option<(Range<u64>, i32)> {
+    let mut all = stop.process.withheld.iter();
+    all.rfind(|(range, _)| range.contains(&address)).cloned()
+}
+
+/// Handles a SIGSEGV for the protection at `address`. Returns whether the tracer caused it.
+pub fn fault(stop: &mut Stop, address: u64) -> io::Result<bool> {
+    let is_fetch = address.wrapping_sub(stop.tracee.registers()?.rip) < LONGEST_INSTRUCTION;
+    let Some((range, protection)) = withheld_at(stop, address).filter(|_| is_fetch) else {
         return Ok(false);
     };
     let page = address & !(PAGE - 1);
-    // The program may have unmapped parts of the range since, or changed their rights.
-    let areas = procfs::areas(stop.tracee.0).unwrap_or_default();
+    // The program may have unmapped parts of the range since, or changed their protection.
+    let areas = procfs::areas(stop.tracee.0);
     let intact = match areas.iter().find(|area| area.range.contains(&address)) {
         Some(area) if area.protection == protection & !PROT_EXEC => {
             area.range.start.max(range.start)..area.range.end.min(range.end)
         }
-        Some(area) => {
-            // Another thread may have been granted the page since this one faulted.
-            let may_run = area.protection & PROT_EXEC != 0;
-            let is_ours = may_run && stop.thread.retried.replace(address) != Some(address);
-            return if is_ours {
-                signals::restore(stop, libc::SIGSEGV).map(|()| true)
-            } else {
-                Ok(false)
-            };
+        // Another thread may have been granted the page since this one faulted. Try once more.
+        Some(area) if area.protection & PROT_EXEC != 0 && stop.thread.retried != Some(address) => {
+            stop.thread.retried = Some(address);
+            return signals::restore(stop, SIGSEGV).map(|()| true);
         }
+        Some(_) => return Ok(false),
         None => page..page + PAGE,
     };
     stop.thread.retried = None;
-    signals::restore(stop, libc::SIGSEGV)?;
-    let is_single_page = range.end - range.start == PAGE;
-    if stop.process.steps >= ALLOWANCE && is_single_page && asks_cpu(stop, page) {
+    signals::restore(stop, SIGSEGV)?;
+    let has_cpuid = || memmem::find(&stop.process.memory.read(page, PAGE as usize), CPUID);
+    if stop.process.steps >= ALLOWANCE && range == (page..page + PAGE) && has_cpuid().is_some() {
         stop.process.steps = ALLOWANCE - LATE_ALLOWANCE;
     }
     if stop.process.steps >= ALLOWANCE || stop.run.is_over {
@@ -85,123 +87,96 @@ pub(crate) fn fault(stop: &mut Stop, address: u64) -> io::Result<bool> {
         return Ok(protect(stop, intact, protection).is_ok());
     }
     if let Err(error) = protect(stop, page..page + PAGE, protection) {
-        stop.unchecked(
-            "the rest of",
-            &format!("its code could not be made to run: {error}"),
-        );
+        let cause = format!("its generated code could not be made executable ({error})");
+        stop.unchecked("the rest of", &cause);
         return Ok(false);
     }
     // Another thread could run the page unseen while it is granted.
-    if Status::of(stop.tracee.0)?.field("Threads") != "1" {
+    if stop.has_other_threads() {
         note_unchecked(stop);
     }
     stop.process.steps += VISIT;
     stop.thread.granted.push((page, protection));
-    prepare_step(stop, registers).map(|()| true)
+    prepare_step(stop).map(|()| true)
 }
 
-fn asks_cpu(stop: &Stop, page: u64) -> bool {
-    memmem::find(
-        &stop.process.memory.read(page, PAGE as usize),
-        &[0x0f, 0xa2],
-    )
-    .is_some()
-}
-
-/// After a single step. The flag that makes the CPU step must stay hidden from the program.
-pub(crate) fn stepped(stop: &mut Stop) -> io::Result<()> {
+/// Handles the SIGTRAP after a single step, and hides the trap flag from the program.
+pub fn stepped(stop: &mut Stop) -> io::Result<()> {
     signals::restore(stop, libc::SIGTRAP)?;
     stop.process.steps += 1;
-    let mut registers = stop.tracee.registers()?;
-    match (
-        stop.thread.step.take(),
-        stop.process.memory.word(registers.rsp),
-    ) {
+    let (mut registers, memory) = (stop.tracee.registers()?, &stop.process.memory);
+    match (stop.thread.step.take(), memory.word(registers.rsp)) {
         (Some(Mnemonic::Pushfq), Some(flags)) => {
-            (stop.process.memory).write(registers.rsp, &(flags & !TRAP_FLAG).to_le_bytes())?;
+            memory.write(registers.rsp, &(flags & !TRAP_FLAG).to_le_bytes())?;
         }
-        // From here on the kernel would take the flag for the program's own, so start anew.
+        // After `popf`, the kernel takes the flag for the program's own and never clears it. Clear
+        // it and stop stepping. The next instruction faults, and stepping starts anew.
         (Some(Mnemonic::Popfq), _) => {
             registers.eflags &= !TRAP_FLAG;
             stop.tracee.set_registers(&registers)?;
-            return end_visit(stop);
+            return withhold_again(stop);
         }
         _ => {}
     }
-    prepare_step(stop, registers)
+    prepare_step(stop)
 }
 
-fn end_visit(stop: &mut Stop) -> io::Result<()> {
+fn withhold_again(stop: &mut Stop) -> io::Result<()> {
     for (page, protection) in std::mem::take(&mut stop.thread.granted) {
         protect(stop, page..page + PAGE, protection & !PROT_EXEC)?;
     }
     Ok(())
 }
 
-/// Checks the next instruction, or ends the visit.
-fn prepare_step(stop: &mut Stop, mut registers: Registers) -> io::Result<()> {
-    loop {
-        let page = registers.rip & !(PAGE - 1);
-        if !stop.thread.granted.iter().any(|granted| granted.0 == page) {
-            return end_visit(stop);
-        }
-        let instruction = instruction_at(stop, registers.rip);
-        // A system call could start a thread or a program that goes on stepping.
-        let is_hard = matches!(
-            instruction.mnemonic(),
-            Mnemonic::Syscall | Mnemonic::INVALID
-        );
-        if is_hard || stop.process.steps >= ALLOWANCE {
-            give_up(stop);
-            return Ok(());
-        }
-        stop.thread.step = Some(instruction.mnemonic());
-        if !check(stop, &instruction, &mut registers)? {
-            return Ok(());
-        }
+/// Checks the thread's next instruction, or stops stepping if that lies outside its granted pages.
+fn prepare_step(stop: &mut Stop) -> io::Result<()> {
+    let rip = stop.tracee.registers()?.rip;
+    if !(stop.thread.granted.iter()).any(|&(page, _)| page == rip & !(PAGE - 1)) {
+        return withhold_again(stop);
     }
-}
-
-/// Notes what an instruction with no trap needs. Returns whether it was answered, and passed.
-pub(crate) fn check(
-    stop: &mut Stop,
-    instruction: &Instruction,
-    registers: &mut Registers,
-) -> io::Result<bool> {
-    let (Some(effect), before) = (Effect::of(instruction), *registers) else {
-        return Ok(false);
-    };
-    let needed = traps::act(stop, effect, registers, instruction.len() as u64);
-    let new = stop.run.seen_in_generated.add(needed);
-    traps::note_lacking(stop, None, before.rip, new, &before);
-    if effect == Effect::Cpuid && !stop.thread.granted.is_empty() {
+    let instruction = instruction_at(stop, rip);
+    let mnemonic = instruction.mnemonic();
+    // A system call could start a thread or a program that inherits the trap flag.
+    if matches!(mnemonic, Mnemonic::Syscall | Mnemonic::INVALID) || stop.process.steps >= ALLOWANCE
+    {
+        give_up(stop);
+        return Ok(());
+    }
+    stop.thread.step = Some(mnemonic);
+    check(stop, &instruction)?;
+    if mnemonic == Mnemonic::Cpuid {
         stop.process.steps = 0;
     }
-    stop.tracee.set_registers(registers)?;
-    Ok(registers.rip != before.rip)
+    // If the instruction was answered in place of being run, the next one needs its check too.
+    match stop.tracee.registers()?.rip == rip {
+        true => Ok(()),
+        false => prepare_step(stop),
+    }
 }
 
-pub(crate) fn instruction_at(stop: &Stop, address: u64) -> Instruction {
-    let bytes = stop
-        .process
-        .memory
-        .read(address, LONGEST_INSTRUCTION as usize);
+/// Acts as the CPU that is shown would, at an instruction that has no trap.
+pub fn check(stop: &mut Stop, instruction: &Instruction) -> io::Result<()> {
+    let meet = |effect| instructions::meet(stop, effect, instruction.len(), None);
+    Effect::of(instruction).map_or(Ok(()), meet)
+}
+
+pub fn instruction_at(stop: &Stop, address: u64) -> Instruction {
+    let bytes = (stop.process.memory).read(address, LONGEST_INSTRUCTION as usize);
     Decoder::with_ip(64, &bytes, address, DecoderOptions::NONE).decode()
 }
 
+/// Stops stepping, and leaves the granted pages executable.
 fn give_up(stop: &mut Stop) {
     stop.thread.granted.clear();
     note_unchecked(stop);
 }
 
-pub(crate) fn note_unchecked(stop: &mut Stop) {
-    let cause = "it is followed only for its first steps, which is where runtimes ask the CPU";
+pub fn note_unchecked(stop: &mut Stop) {
+    let cause = "only the first instructions of such code are checked, where runtimes ask the CPU";
     stop.unchecked("generated code in", cause);
 }
 
 fn protect(stop: &mut Stop, range: Range<u64>, protection: i32) -> io::Result<()> {
-    stop.call(
-        libc::SYS_mprotect,
-        [range.start, range.end - range.start, protection as u64, 0],
-    )
+    let arguments = [range.start, range.end - range.start, protection as u64, 0];
+    stop.call(libc::SYS_mprotect, arguments).map(drop)
 }

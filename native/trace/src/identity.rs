@@ -11,11 +11,11 @@ const ADDRESS_SIZES: u32 = 0x8000_0008;
 const AMD_CACHES: u32 = 0x8000_001d;
 const HWCAP2_FSGSBASE: u64 = 2;
 
-pub(crate) struct Identity {
+pub struct Identity {
     /// The CPU that was asked for, less what this machine lacks.
     pub shown: Cpu,
     host: Cpu,
-    /// The machine's own answers by CPU, leaf and subleaf. In a VM each traps to the hypervisor.
+    /// This machine's answers by core, leaf and subleaf. They are kept since in a VM `cpuid` is slow.
     real: FxHashMap<(usize, u32, u32), [u32; 4]>,
 }
 
@@ -27,18 +27,14 @@ impl Identity {
         Identity { shown, host, real }
     }
 
-    /// Whether it is this machine's model, perhaps with fewer features.
-    fn is_host_model(&self) -> bool {
-        (self.shown.vendor, self.shown.signature) == (self.host.vendor, self.host.signature)
-    }
-
-    /// eax, ebx, ecx and edx, for a thread.
+    /// What `cpuid` leaves in eax, ebx, ecx and edx, when the thread `tid` runs it.
     pub fn cpuid(&mut self, tid: i32, leaf: u32, subleaf: u32) -> [u32; 4] {
-        // Programs leave ecx as it was for the leaves that do not read it.
+        // These leaves ignore ecx, so programs leave anything in it.
         let has_no_subleaves = matches!(leaf, 0..=3 | 0x19 | EXTENDED..=ADDRESS_SIZES);
         let subleaf = if has_no_subleaves { 0 } else { subleaf };
         let cpu = first_cpu(tid);
-        let mut answer = match self.is_host_model() {
+        let model = |cpu: &Cpu| (cpu.vendor, cpu.signature);
+        let mut answer = match model(&self.shown) == model(&self.host) {
             true => self.real(cpu, leaf, subleaf),
             false => self.as_other_model(cpu, leaf, subleaf),
         };
@@ -47,7 +43,7 @@ impl Identity {
                 answer[row.register] = self.narrowed(row, answer[row.register]);
             }
         }
-        // Leaf 0xd keeps the real sizes and offsets, since `xsave` still writes that much.
+        // With `xsave`, leaf 0xd keeps this machine's sizes: the instruction still writes that much.
         let is_absent = match leaf {
             0xd => !self.shown.shows("xsave"),
             0x1d | 0x1e => !self.shown.shows("amx_tile"),
@@ -58,13 +54,13 @@ impl Identity {
     }
 
     pub fn xgetbv(&self) -> u64 {
-        // SAFETY: it runs only if the system has turned it on.
+        // SAFETY: `xgetbv` is run only if the system has turned on `xsave`.
         let real = || unsafe { std::arch::x86_64::_xgetbv(0) } as u32;
         let saved = if self.host.shows("xsave") { real() } else { 0 };
         self.narrowed(&XCR0_BITS, saved).into()
     }
 
-    /// An entry of the auxiliary vector. AT_HWCAP holds only baseline features.
+    /// The value for an entry of the auxiliary vector. AT_HWCAP stays: it has only baseline features.
     pub fn auxiliary(&self, key: u64, value: u64) -> u64 {
         match key {
             libc::AT_HWCAP2 if !self.shown.shows("fsgsbase") => value & !HWCAP2_FSGSBASE,
@@ -72,18 +68,17 @@ impl Identity {
         }
     }
 
+    /// `value` with the feature bits that `row` lists replaced by those of the CPU that is shown.
     fn narrowed(&self, row: &FeatureRegister, value: u32) -> u32 {
         let listed: u32 = row.bits().map(|(bit, _)| 1 << bit).sum();
         value & !listed | self.shown.answer(row)
     }
 
-    /// Libraries choose code by the model's number too, so that must fit the features. Each vendor
-    /// tells of caches in its own leaves, which are filled in from this machine's.
+    /// A `cpuid` answer with the vendor and model of the CPU that is shown, by which libraries choose
+    /// code too. Intel and AMD describe caches in different leaves, so this machine's are translated.
     fn as_other_model(&mut self, cpu: usize, leaf: u32, subleaf: u32) -> [u32; 4] {
-        let (is_amd, on_amd) = (
-            self.shown.vendor == Vendor::Amd,
-            self.host.vendor == Vendor::Amd,
-        );
+        let is_amd = self.shown.vendor == Vendor::Amd;
+        let on_amd = self.host.vendor == Vendor::Amd;
         let [eax, ebx, ecx, edx] = self.real(cpu, leaf, subleaf);
         let last_leaf = self.last_leaf();
         let last_extended = match is_amd && on_amd {
@@ -95,19 +90,15 @@ impl Identity {
             0 => [last_leaf, first, third, second],
             1 => [self.shown.signature, ebx, ecx, edx],
             2 | 4 if is_amd => [0; 4],
-            // The descriptor 0xff refers to leaf 4.
+            // The descriptor 0xff tells the program to read the caches from leaf 4.
             2 => [0xff01, 0, 0, 0],
             4 if on_amd => {
                 let [eax, ebx, ecx, edx] = self.real(cpu, AMD_CACHES, subleaf);
                 let other_cores = self.real(cpu, ADDRESS_SIZES, 0)[2] & 0x3f;
-                [
-                    if eax == 0 { 0 } else { eax | other_cores << 26 },
-                    ebx,
-                    ecx,
-                    edx,
-                ]
+                let eax = if eax == 0 { 0 } else { eax | other_cores << 26 };
+                [eax, ebx, ecx, edx]
             }
-            // Bits that our table does not know may be newer features. Fast `rep movsb` is none.
+            // Bits that our table lacks may be newer features. ERMS and FSRM are only about speed.
             7 if subleaf == 0 && leaf <= last_leaf => [1, ebx & 1 << 9, 0, edx & 1 << 4],
             7 => [0; 4],
             0x4000_0000..0x5000_0000 => [eax, ebx, ecx, edx],
@@ -118,12 +109,8 @@ impl Identity {
             0x8000_0001 => [0, 0, ecx & 1 << 8, edx & (1 << 20 | 1 << 26)],
             0x8000_0002..=0x8000_0004 => {
                 let brand = format!("{:.47}", self.shown.name);
-                words(
-                    brand
-                        .as_bytes()
-                        .get(16 * (leaf as usize - 0x8000_0002)..)
-                        .unwrap_or_default(),
-                )
+                let start = 16 * (leaf as usize - 0x8000_0002);
+                words(brand.as_bytes().get(start..).unwrap_or_default())
             }
             0x8000_0005 if is_amd && !on_amd => {
                 [0, 0, self.first_cache(cpu, 0), self.first_cache(cpu, 1)]
@@ -142,14 +129,14 @@ impl Identity {
         used.map(|row| row.leaf).fold(least, u32::max)
     }
 
-    /// A first-level cache of Intel's leaf 4, as AMD gives it: KiB, ways, lines a tag, line size.
+    /// Turns an L1 cache of Intel's leaf 4 into AMD's format: KiB, ways, lines per tag, line size.
     fn first_cache(&mut self, cpu: usize, index: u32) -> u32 {
         let [_, ebx, ecx, _] = self.real(cpu, 4, index);
         let (ways, line, sets) = ((ebx >> 22) + 1, (ebx & 0xfff) + 1, ecx + 1);
         (ways * line * sets / 1024) << 24 | ways << 16 | 1 << 8 | line
     }
 
-    /// Asks on the given CPU, since programs map the cores by moving to each and reading its id.
+    /// Runs `cpuid` on the core `cpu`, since programs learn the topology by asking on each core.
     fn real(&mut self, cpu: usize, leaf: u32, subleaf: u32) -> [u32; 4] {
         *self.real.entry((cpu, leaf, subleaf)).or_insert_with(|| {
             let before = affinity(0);

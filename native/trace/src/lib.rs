@@ -1,15 +1,16 @@
 //! Runs a command under ptrace, so that it and all that it starts see another CPU.
 //!
 //! The command runs natively. When a file is mapped as code, the process's private copy gets an
-//! `int3`, a *trap*, on each `cpuid` and on the instructions past baseline x86-64. Each module uses
-//! only those listed before it:
+//! `int3`, a *trap*, on each of the file's *checkpoints*: its `cpuid` and `xgetbv` instructions, and
+//! those past baseline x86-64. Each module uses only those listed before it:
 //!
 //! - `procfs` and `tracee` read and steer a thread, and `filter` picks the system calls that stop it.
 //! - `identity` answers `cpuid` and `xgetbv`.
 //! - `files` scans each file once, and `findings` keeps what was seen.
 //! - `stop` is all that is known when a thread has stopped.
 //! - `signals` hides the side effects of tracing on the program's own signals.
-//! - `traps` handles code in files, `undecided` what may be code there, and `generated` all other code.
+//! - `probes` tells whether a program expects SIGILL, and `instructions` acts as the CPU would.
+//! - `traps` handles code in files, `undecided` what may be code there, and `generated` other code.
 //! - `syscalls` handles system calls.
 //! - `tracer` follows threads and processes, and passes each stop to one of those.
 
@@ -20,6 +21,8 @@ mod filter;
 mod findings;
 mod generated;
 mod identity;
+mod instructions;
+mod probes;
 mod procfs;
 mod signals;
 mod stop;
@@ -29,6 +32,4 @@ mod tracer;
 mod traps;
 mod undecided;
 
-pub use filter::install_filter;
-pub use findings::{Findings, Lacking, Object, Reached};
 pub use tracer::Tracer;

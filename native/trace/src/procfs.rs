@@ -1,20 +1,19 @@
 //! What /proc says of a thread.
 
 use std::ffi::OsStr;
-use std::fs;
-use std::io;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::{fs, io};
 
-pub(crate) const PAGE: u64 = 4096;
+pub const PAGE: u64 = 4096;
 
-pub(crate) fn path(tid: i32, entry: impl std::fmt::Display) -> PathBuf {
+pub fn path(tid: i32, entry: impl std::fmt::Display) -> PathBuf {
     format!("/proc/{tid}/{entry}").into()
 }
 
 /// A line of /proc/PID/maps.
-pub(crate) struct Area {
+pub struct Area {
     pub range: Range<u64>,
     pub protection: i32,
     pub offset: u64,
@@ -22,9 +21,10 @@ pub(crate) struct Area {
     pub file: Option<PathBuf>,
 }
 
-pub(crate) fn areas(tid: i32) -> io::Result<Vec<Area>> {
-    let text = fs::read(path(tid, "maps"))?;
-    Ok(text.split(|&byte| byte == b'\n').filter_map(area).collect())
+/// Empty where the kernel keeps us out.
+pub fn areas(tid: i32) -> Vec<Area> {
+    let text = fs::read(path(tid, "maps")).unwrap_or_default();
+    text.split(|&byte| byte == b'\n').filter_map(area).collect()
 }
 
 fn area(line: &[u8]) -> Option<Area> {
@@ -45,7 +45,7 @@ fn area(line: &[u8]) -> Option<Area> {
 }
 
 /// /proc/PID/status.
-pub(crate) struct Status(String);
+pub struct Status(String);
 
 impl Status {
     pub fn of(tid: i32) -> io::Result<Self> {
@@ -59,7 +59,7 @@ impl Status {
         value.unwrap_or_default().trim()
     }
 
-    /// Whether a set of signals, such as SigIgn, holds one.
+    /// Whether the signal is in the set that the field `name` gives, such as SigIgn or SigCgt.
     pub fn lists(&self, name: &str, signal: i32) -> bool {
         u64::from_str_radix(self.field(name), 16).is_ok_and(|set| set >> (signal - 1) & 1 != 0)
     }

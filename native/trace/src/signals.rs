@@ -1,8 +1,8 @@
 //! Keeps a program's own signals as they would be without a tracer.
 //!
-//! A trap raises SIGTRAP, and withheld code or a faulting `cpuid` raises SIGSEGV. If the thread has
-//! blocked or ignored that signal, the kernel unblocks it and resets its handler before the tracer
-//! hears of it. So the tracer follows what the program sets, and puts it back.
+//! A trap raises SIGTRAP, and generated code or a faulting `cpuid` raises SIGSEGV. If the thread has
+//! blocked or ignored that signal, the kernel unblocks it and resets its handler to the default,
+//! before the tracer hears of it. So the tracer notes what the program sets, and puts that back.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -13,6 +13,7 @@ use crate::procfs::Status;
 use crate::stop::{Action, Pending, Stop};
 use crate::tracee::Registers;
 
+/// The signals that the tracer causes.
 const FORCED: [i32; 2] = [SIGTRAP, SIGSEGV];
 /// A function may keep data this far below the stack pointer.
 const RED_ZONE: u64 = 128;
@@ -20,64 +21,53 @@ const RED_ZONE: u64 = 128;
 const ERESTARTNOHAND: i64 = 514;
 const INTERRUPTED: u64 = -libc::EINTR as u64;
 
-pub(crate) fn action<'a>(stop: &'a mut Stop, signal: i32) -> &'a mut Action {
+pub fn action<'a>(stop: &'a mut Stop, signal: i32) -> &'a mut Action {
     &mut stop.process.actions[usize::from(signal == SIGSEGV)]
 }
 
-/// A new program inherits its mask, and which signals are ignored.
-pub(crate) fn note_inherited(stop: &mut Stop, status: &Status) -> io::Result<()> {
+/// After `exec`, notes what the new program inherits: its mask, and which signals are ignored.
+pub fn note_inherited(stop: &mut Stop, status: &Status) -> io::Result<()> {
     stop.thread.mask = stop.tracee.mask()?;
-    for signal in FORCED {
-        action(stop, signal)[0] = if status.lists("SigIgn", signal) {
-            SIG_IGN
-        } else {
-            SIG_DFL
-        } as u8;
+    for signal in FORCED
+        .into_iter()
+        .filter(|&signal| status.lists("SigIgn", signal))
+    {
+        action(stop, signal)[0] = SIG_IGN as u64;
     }
     Ok(())
 }
 
-/// At the entry of `rt_sigprocmask`.
-pub(crate) fn note_mask(stop: &mut Stop, call: &Registers) -> io::Result<()> {
+/// At the entry of `rt_sigprocmask`, notes the mask that the call will set.
+pub fn note_mask(stop: &mut Stop, call: &Registers) -> io::Result<()> {
     let Some(set) = stop.process.memory.word(call.rsi) else {
         return Ok(());
     };
-    let unblockable = bit(libc::SIGKILL) | bit(libc::SIGSTOP);
-    stop.thread.mask = !unblockable
-        & match call.rdi as i32 {
-            libc::SIG_BLOCK => stop.tracee.mask()? | set,
-            libc::SIG_UNBLOCK => stop.tracee.mask()? & !set,
-            libc::SIG_SETMASK => set,
-            _ => stop.thread.mask,
-        };
+    let mask = match call.rdi as i32 {
+        libc::SIG_BLOCK => stop.tracee.mask()? | set,
+        libc::SIG_UNBLOCK => stop.tracee.mask()? & !set,
+        libc::SIG_SETMASK => set,
+        _ => stop.thread.mask,
+    };
+    stop.thread.mask = mask & !(bit(libc::SIGKILL) | bit(libc::SIGSTOP));
     Ok(())
 }
 
-/// Undoes what the kernel did to raise a signal that the tracer caused.
-pub(crate) fn restore(stop: &mut Stop, signal: i32) -> io::Result<()> {
-    let wanted = *action(stop, signal);
-    let handler = usize::from_le_bytes(*wanted.first_chunk().expect("it has four words"));
-    // A handler blocks signals with no system call, and unblocks them as it returns. So the mask
-    // that the program set counts only while its other signals are still blocked.
-    let mask = stop.tracee.mask()?;
-    let mut was_blocked = stop.thread.mask & !mask == bit(signal);
-    let was_reset = match handler {
-        SIG_DFL => false,
-        SIG_IGN => true,
-        _ => {
-            let is_gone = !Status::of(stop.tracee.0)?.lists("SigCgt", signal);
-            was_blocked |= is_gone;
-            is_gone
-        }
-    };
-    if was_blocked {
+/// After a signal that the tracer caused: blocks it again and sets its action again, if the kernel
+/// undid either in order to raise it.
+pub fn restore(stop: &mut Stop, signal: i32) -> io::Result<()> {
+    let (wanted, mask) = (*action(stop, signal), stop.tracee.mask()?);
+    let is_handler = !matches!(wanted[0] as usize, SIG_DFL | SIG_IGN);
+    let lost_handler = is_handler && !stop.status()?.lists("SigCgt", signal);
+    // Entering and leaving a handler changes the mask unseen. So trust the mask that we noted only
+    // if this signal is all that it has lost. A lost handler shows that the signal was blocked too.
+    if lost_handler || stop.thread.mask & !mask == bit(signal) {
         stop.tracee.set_mask(mask | bit(signal))?;
     }
-    if was_reset {
-        let (memory, size) = (stop.process.memory.clone(), wanted.len());
+    if lost_handler || wanted[0] as usize == SIG_IGN {
+        let (memory, size) = (stop.process.memory.clone(), size_of::<Action>());
         let at = stop.tracee.registers()?.rsp - RED_ZONE - size as u64;
         let before = memory.read(at, size);
-        memory.write(at, &wanted)?;
+        memory.write(at, wanted.map(u64::to_le_bytes).as_flattened())?;
         stop.call(libc::SYS_rt_sigaction, [signal as u64, at, 0, 8])?;
         memory.write(at, &before)?;
     }
@@ -85,71 +75,54 @@ pub(crate) fn restore(stop: &mut Stop, signal: i32) -> io::Result<()> {
 }
 
 /// Before a signal of the program's own is passed on to it.
-pub(crate) fn pass_on(stop: &mut Stop, signal: i32) -> io::Result<()> {
-    if FORCED.contains(&signal) {
-        let action = action(stop, signal);
-        let flags = i32::from_le_bytes(*action[8..].first_chunk().expect("it has four words"));
-        if flags & libc::SA_RESETHAND != 0 {
-            action[..8].fill(0);
-        }
+pub fn pass_on(stop: &mut Stop, signal: i32) -> io::Result<()> {
+    if FORCED.contains(&signal) && action(stop, signal)[1] as i32 & libc::SA_RESETHAND != 0 {
+        action(stop, signal)[0] = SIG_DFL as u64;
     }
-    let mut registers = stop.tracee.registers()?;
-    // A second signal can come before a wait that was to start again has done so.
-    if let Some((Pending::Wait, call)) = stop
-        .thread
-        .pending
-        .take_if(|p| matches!(p.0, Pending::Wait))
-    {
-        (registers.rax, registers.r10) = (INTERRUPTED, call.r10);
-        stop.tracee.set_registers(&registers)?;
+    let mut call = stop.tracee.registers()?;
+    // If an `epoll_wait` that we meant to restart has not begun yet, take the restart back.
+    let is_restart = |pending: &mut (Pending, _)| matches!(pending.0, Pending::Wait);
+    if let Some((_, original)) = stop.thread.pending.take_if(is_restart) {
+        (call.rax, call.r10) = (INTERRUPTED, original.r10);
+        stop.tracee.set_registers(&call)?;
     }
     let deadline = stop.thread.deadline.take();
-    let is_wait = matches!(
-        registers.orig_rax as i64,
-        libc::SYS_epoll_wait | libc::SYS_epoll_pwait
-    );
-    if is_wait && registers.rax == INTERRUPTED {
-        let status = Status::of(stop.tracee.0)?;
+    let is_wait = [libc::SYS_epoll_wait, libc::SYS_epoll_pwait].contains(&(call.orig_rax as i64));
+    if is_wait && call.rax == INTERRUPTED {
+        let status = stop.status()?;
         let by_default = matches!(signal, libc::SIGCHLD | libc::SIGURG | libc::SIGWINCH);
         if status.lists("SigIgn", signal) || (by_default && !status.lists("SigCgt", signal)) {
-            return wait_again(stop, registers, deadline);
+            return wait_again(stop, call, deadline);
         }
     }
     Ok(())
 }
 
-/// An ignored signal wakes only a thread that is traced, and `epoll_wait` then fails with EINTR.
-/// When the wait began is not known, so its timeout counts from the first such signal.
+/// Restarts an `epoll_wait` that an ignored signal has cut short, which happens only under ptrace.
+/// We did not see the wait begin, so its timeout, in r10, counts from the first such signal.
 fn wait_again(stop: &mut Stop, call: Registers, deadline: Option<Instant>) -> io::Result<()> {
-    let mut again = Registers {
-        rax: -ERESTARTNOHAND as u64,
-        ..call
-    };
-    if let Ok(timeout) = u64::try_from(call.r10 as i32) {
-        let deadline = deadline.unwrap_or_else(|| Instant::now() + Duration::from_millis(timeout));
-        again.r10 = deadline
-            .saturating_duration_since(Instant::now())
-            .as_millis() as u64;
-        (stop.thread.deadline, stop.thread.pending) = (Some(deadline), Some((Pending::Wait, call)));
+    let (rax, mut r10, now) = (-ERESTARTNOHAND as u64, call.r10, Instant::now());
+    if let Ok(timeout) = u64::try_from(r10 as i32) {
+        let deadline = deadline.unwrap_or(now + Duration::from_millis(timeout));
+        r10 = deadline.saturating_duration_since(now).as_millis() as u64;
+        stop.thread.deadline = Some(deadline);
+        stop.thread.pending = Some((Pending::Wait, call));
     }
-    stop.tracee.set_registers(&again)
+    stop.tracee.set_registers(&Registers { rax, r10, ..call })
 }
 
-/// At the entry and at the exit of a wait that was started again.
-pub(crate) fn end_wait(stop: &mut Stop, call: Registers, registers: Registers) -> io::Result<()> {
-    if registers.rax as i64 == -i64::from(libc::ENOSYS) {
+/// At the exit of an `epoll_wait` that we restarted, puts back the timeout that the program passed.
+/// This is called at the entry too, which shows by ENOSYS in rax.
+pub fn end_wait(stop: &mut Stop, call: Registers, mut now: Registers) -> io::Result<()> {
+    if now.rax as i64 == -i64::from(libc::ENOSYS) {
         stop.thread.pending = Some((Pending::Wait, call));
         return Ok(());
     }
-    stop.thread
-        .deadline
-        .take_if(|_| registers.rax != INTERRUPTED);
-    stop.tracee.set_registers(&Registers {
-        r10: call.r10,
-        ..registers
-    })
+    stop.thread.deadline.take_if(|_| now.rax != INTERRUPTED);
+    now.r10 = call.r10;
+    stop.tracee.set_registers(&now)
 }
 
-fn bit(signal: i32) -> u64 {
+pub fn bit(signal: i32) -> u64 {
     1 << (signal - 1)
 }

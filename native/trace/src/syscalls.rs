@@ -1,38 +1,38 @@
 //! The system calls that map code, start programs, or could tell a program about the real CPU.
 
-use std::ffi::{CString, OsStr};
-use std::fs;
-use std::io;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::MetadataExt;
+use std::ffi::{CStr, CString, OsStr};
+use std::os::unix::{ffi::OsStrExt, fs::MetadataExt};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use libc::PROT_EXEC;
 use memchr::memmem;
 
 use crate::filter::NOT_FOR_READING;
-use crate::procfs::{self, Area, PAGE, Status};
+use crate::procfs::{self, Area, PAGE};
 use crate::stop::{Mapping, Memory, Pending, Process, Stop};
 use crate::tracee::Registers;
 use crate::{generated, signals, traps, undecided};
 
-pub(crate) const ARCH_SET_CPUID: u64 = 0x1012;
+pub const ARCH_SET_CPUID: u64 = 0x1012;
+const SYSCALL: &[u8] = &[0x0f, 0x05];
 const CODE_SEGMENT_64: u64 = 0x33;
 
-/// At the entry of a call that the filter stops.
-pub(crate) fn enter(stop: &mut Stop) -> io::Result<()> {
+/// At the entry of a call that the filter has stopped. It may leave work pending for the exit.
+pub fn enter(stop: &mut Stop) -> io::Result<()> {
     let call = stop.tracee.registers()?;
     let pending = match call.orig_rax as i64 {
         libc::SYS_rt_sigprocmask => return signals::note_mask(stop, &call),
+        libc::SYS_rt_sigaction if call.rdi as i32 == libc::SIGILL => {
+            stop.process.may_probe |= call.rsi != 0;
+            None
+        }
         libc::SYS_rt_sigaction => {
-            let action = stop.process.memory.read(call.rsi, 32);
-            action.try_into().ok().map(Pending::Action)
+            let word = |index: u64| stop.process.memory.word(call.rsi.wrapping_add(8 * index));
+            let action: Option<Vec<_>> = (0..4).map(word).collect();
+            action.and_then(|words| words.try_into().ok().map(Pending::Action))
         }
-        libc::SYS_mremap => {
-            let mut withheld = stop.process.withheld.iter().rev();
-            let found = withheld.find(|(range, _)| range.contains(&call.rdi));
-            found.map(|&(_, protection)| Pending::Move(protection))
-        }
+        libc::SYS_mremap => generated::withheld_at(stop, call.rdi).map(|old| Pending::Move(old.1)),
         _ if stop.run.is_over => None,
         libc::SYS_seccomp | libc::SYS_prctl => {
             stop.process.is_sandboxed = true;
@@ -56,8 +56,8 @@ pub(crate) fn enter(stop: &mut Stop) -> io::Result<()> {
             return fail(stop, call, libc::EOPNOTSUPP);
         }
         libc::SYS_ptrace => {
-            let cause = "a process can have only one tracer, so it could not trace its own. \
-                         Run the debugger's program directly, or leave that test out";
+            let cause = "a process can have only one tracer, so it could not trace another. \
+                         Run the program that it debugs directly, or leave that test out";
             stop.unchecked("the use of ptrace by", cause);
             None
         }
@@ -68,17 +68,13 @@ pub(crate) fn enter(stop: &mut Stop) -> io::Result<()> {
 }
 
 /// Skips a call, and has it return an error.
-fn fail(stop: &Stop, call: Registers, error: i32) -> io::Result<()> {
-    let (orig_rax, rax) = (u64::MAX, -i64::from(error) as u64);
-    stop.tracee.set_registers(&Registers {
-        orig_rax,
-        rax,
-        ..call
-    })
+fn fail(stop: &Stop, mut call: Registers, error: i32) -> io::Result<()> {
+    (call.orig_rax, call.rax) = (u64::MAX, -i64::from(error) as u64);
+    stop.tracee.set_registers(&call)
 }
 
 /// At the exit of a call that left something pending.
-pub(crate) fn exit(stop: &mut Stop) -> io::Result<()> {
+pub fn exit(stop: &mut Stop) -> io::Result<()> {
     let Some((pending, call)) = stop.thread.pending.take() else {
         return Ok(());
     };
@@ -88,6 +84,7 @@ pub(crate) fn exit(stop: &mut Stop) -> io::Result<()> {
         return signals::end_wait(stop, call, registers);
     }
     if matches!(pending, Pending::Withhold | Pending::Serve(_)) {
+        // We changed the call's arguments, and the program counts on their registers being kept.
         (registers.rdi, registers.rsi, registers.rdx) = (call.rdi, call.rsi, call.rdx);
         registers.orig_rax = call.orig_rax;
         stop.tracee.set_registers(&registers)?;
@@ -95,18 +92,14 @@ pub(crate) fn exit(stop: &mut Stop) -> io::Result<()> {
     let is_mmap = call.orig_rax == libc::SYS_mmap as u64;
     match pending {
         _ if (result as i64) < 0 => {}
-        Pending::Exec => stop.call(libc::SYS_arch_prctl, [ARCH_SET_CPUID, 0, 0, 0])?,
+        Pending::Exec => drop(stop.call(libc::SYS_arch_prctl, [ARCH_SET_CPUID, 0, 0, 0])?),
         Pending::Action(action) => *signals::action(stop, call.rdi as i32) = action,
         Pending::Serve(text) => fs::write(stop.proc(format!("fd/{result}")), text)?,
         Pending::Withhold => {
             let start = if is_mmap { result } else { call.rdi };
-            let range = start..start + call.rsi.next_multiple_of(PAGE);
-            generated::note_withheld(stop, range, call.rdx as i32);
+            generated::note_withheld(stop, start, call.rsi, call.rdx as i32);
         }
-        Pending::Move(protection) => {
-            let range = result..result + call.rdx.next_multiple_of(PAGE);
-            generated::note_withheld(stop, range, protection);
-        }
+        Pending::Move(protection) => generated::note_withheld(stop, result, call.rdx, protection),
         Pending::Wait => {}
         Pending::Code(_) if stop.run.is_over => {}
         Pending::Code(mappings) => {
@@ -124,43 +117,32 @@ fn arm(stop: &mut Stop, mapping: Mapping) {
     traps::arm(stop, mapping);
 }
 
+/// At the entry of `mmap` with PROT_EXEC.
 fn map(stop: &mut Stop, call: &Registers) -> io::Result<Option<Pending>> {
     let flags = call.r10 as i32;
     if flags & libc::MAP_ANONYMOUS == 0 {
         let readable = stop.proc(format!("fd/{}", call.r8 as i32));
         let Ok(path) = fs::read_link(&readable) else {
-            stop.unchecked(
-                "a file mapped by",
-                "the kernel does not let tracers see its files",
-            );
+            let cause = "the kernel does not let tracers see that process's files";
+            stop.unchecked("a file mapped by", cause);
             return Ok(None);
         };
+        // Let the call fail as it would have, so that the program can try another folder.
         if is_noexec(&readable) {
             return Ok(None);
         }
-        let is_private = flags & libc::MAP_TYPE == libc::MAP_PRIVATE;
-        if let Some(file) = is_private
-            .then(|| stop.code_file(&readable, path))
-            .flatten()
+        // The kernel refuses an offset with its top bit set, and our sums would overflow.
+        let offset = call.r9 & !(1 << 63);
+        if flags & libc::MAP_TYPE == libc::MAP_PRIVATE
+            && let Some(mapping) = stop.mapping(&readable, &path, offset, 0..call.rsi)
         {
-            let (range, offset) = (
-                0..call.rsi.min(file.bytes().len() as u64),
-                call.r9 & !(1 << 63),
-            );
-            let mapping = Mapping {
-                range,
-                offset,
-                file,
-            };
-            if mapping.file.has_code_in(&mapping.offsets()) {
-                return Ok(Some(Pending::Code(vec![mapping])));
-            }
+            return Ok(Some(Pending::Code(vec![mapping])));
         }
     }
     withhold(stop, call)
 }
 
-/// The call must then fail as it would have, so that the program can try another place.
+/// Whether the file lies on a file system that is mounted `noexec`.
 fn is_noexec(path: &Path) -> bool {
     let path = CString::new(path.as_os_str().as_bytes()).unwrap_or_default();
     // SAFETY: the kernel fills in the structure, which is plain numbers.
@@ -170,17 +152,15 @@ fn is_noexec(path: &Path) -> bool {
     }
 }
 
+/// At the entry of `mprotect` with PROT_EXEC.
 fn protect(stop: &mut Stop, call: &Registers) -> io::Result<Option<Pending>> {
     if call.rdx as i32 & libc::PROT_GROWSDOWN != 0 || !generated::is_followed(stop, call.rsi) {
         return Ok(None);
     }
-    let range = call.rdi..call.rdi.saturating_add(call.rsi);
     let mut mappings = Vec::new();
-    for mut area in procfs::areas(stop.tracee.0).unwrap_or_default() {
-        let (start, end) = (
-            area.range.start.max(range.start),
-            area.range.end.min(range.end),
-        );
+    for mut area in procfs::areas(stop.tracee.0) {
+        let start = area.range.start.max(call.rdi);
+        let end = area.range.end.min(call.rdi.saturating_add(call.rsi));
         if start < end {
             (area.offset, area.range) = (area.offset + (start - area.range.start), start..end);
             mappings.extend(mapping_of(stop, &area));
@@ -189,27 +169,20 @@ fn protect(stop: &mut Stop, call: &Registers) -> io::Result<Option<Pending>> {
     if mappings.is_empty() {
         return withhold(stop, call);
     }
-    let known = &stop.process.mappings;
-    let is_armed = |new: &Mapping| {
-        let covers = |old: &Mapping| {
-            old.range.start <= new.range.start
-                && new.range.end <= old.range.end.next_multiple_of(PAGE)
-        };
-        known
-            .iter()
-            .any(|old| old.file.number == new.file.number && covers(old))
+    let covers = |old: &Mapping, new: &Mapping| {
+        let (start, end) = (old.range.start, old.range.end.next_multiple_of(PAGE));
+        old.file.number == new.file.number && start <= new.range.start && new.range.end <= end
     };
     let count = mappings.len();
-    mappings.retain(|new| !is_armed(new));
+    mappings.retain(|new| !stop.process.mappings.iter().any(|old| covers(old, new)));
     if mappings.len() < count {
-        stop.unchecked(
-            "changed code in",
-            "it changed the rights of code that had its traps",
-        );
+        let cause = "it called mprotect on a file's code, and may have rewritten that";
+        stop.unchecked("changed code in", cause);
     }
     Ok(Some(Pending::Code(mappings)))
 }
 
+/// Takes PROT_EXEC out of a call to `mmap` or `mprotect`, so that the code faults when it runs.
 fn withhold(stop: &mut Stop, call: &Registers) -> io::Result<Option<Pending>> {
     if !generated::is_followed(stop, call.rsi) {
         return Ok(None);
@@ -221,27 +194,18 @@ fn withhold(stop: &mut Stop, call: &Registers) -> io::Result<Option<Pending>> {
 
 /// None unless the area holds code of a file that the core reads.
 fn mapping_of(stop: &mut Stop, area: &Area) -> Option<Mapping> {
-    let (path, program) = (area.file.clone()?, stop.proc("exe"));
+    let (path, program) = (area.file.as_ref()?, stop.proc("exe"));
     let in_its_root = stop.proc("root").join(path.strip_prefix("/").ok()?);
     let readable = match fs::read_link(&program) {
-        Ok(name) if name == path => program,
-        _ if in_its_root.exists() => in_its_root,
-        _ => path.clone(),
+        Ok(name) if name == *path => &program,
+        _ if in_its_root.exists() => &in_its_root,
+        _ => path,
     };
-    let (range, offset, file) = (
-        area.range.clone(),
-        area.offset,
-        stop.code_file(&readable, path)?,
-    );
-    Some(Mapping {
-        range,
-        offset,
-        file,
-    })
-    .filter(|m| m.file.has_code_in(&m.offsets()))
+    stop.mapping(readable, path, area.offset, area.range.clone())
 }
 
-/// Turns the opening of a file that tells of the CPU into `memfd_create`, whose file we then fill.
+/// If the program opens a file in /proc that we must rewrite, turns the call into `memfd_create`.
+/// `exit` then writes our text into that file.
 fn open(
     stop: &mut Stop,
     call: &Registers,
@@ -249,17 +213,14 @@ fn open(
     name: u64,
     flags: u64,
 ) -> io::Result<Option<Pending>> {
-    // The longest name that `memfd_create` takes.
+    // The path becomes the name for `memfd_create`, which takes no longer one.
     let bytes = stop.process.memory.read(name, 250);
-    let Some(length) = memchr::memchr(0, &bytes).filter(|_| flags as i32 & NOT_FOR_READING == 0)
-    else {
+    let path = CStr::from_bytes_until_nul(&bytes).unwrap_or_default();
+    let path = Path::new(OsStr::from_bytes(path.to_bytes()));
+    let entry = path.file_name().and_then(OsStr::to_str).unwrap_or_default();
+    if flags as i32 & NOT_FOR_READING != 0 || !matches!(entry, "cpuinfo" | "auxv" | "environ") {
         return Ok(None);
-    };
-    let path = Path::new(OsStr::from_bytes(&bytes[..length]));
-    let Some(entry @ ("cpuinfo" | "auxv" | "environ")) = path.file_name().and_then(OsStr::to_str)
-    else {
-        return Ok(None);
-    };
+    }
     let folder = match folder {
         libc::AT_FDCWD => stop.proc("cwd"),
         _ => stop.proc(format!("fd/{folder}")),
@@ -267,20 +228,14 @@ fn open(
     let path = fs::read_link(folder).unwrap_or_default().join(path);
     let is_own = |pid: &str| path == PathBuf::from_iter(["/proc", pid, entry]);
     let is_own = is_own("self") || is_own("thread-self") || is_own(&stop.thread.pid.to_string());
+    let is_cpuinfo = (path.canonicalize()).is_ok_and(|real| real == Path::new("/proc/cpuinfo"));
     let text = match entry {
-        "cpuinfo"
-            if path
-                .canonicalize()
-                .is_ok_and(|real| real == Path::new("/proc/cpuinfo")) =>
-        {
-            Some(stop.run.cpuinfo.clone())
-        }
-        "auxv" if is_own => fs::read(stop.proc("auxv"))
-            .ok()
-            .map(|real| auxiliary_vector(stop, &real)),
+        "cpuinfo" if is_cpuinfo => Some(stop.run.cpuinfo.clone()),
+        "auxv" if is_own => auxiliary_vector(stop).ok(),
         "environ" if is_own => without_leak_check(stop),
         _ => None,
     };
+    // Without access to its descriptors, we could not fill the new file.
     let Some(text) = text.filter(|_| fs::read_dir(stop.proc("fd")).is_ok()) else {
         return Ok(None);
     };
@@ -294,39 +249,40 @@ fn open(
     Ok(Some(Pending::Serve(text)))
 }
 
-/// LeakSanitizer needs ptrace itself, and aborts without. It reads its options from this file.
+/// The text for /proc/self/environ, if the process has LeakSanitizer. That aborts when it cannot use
+/// ptrace, and reads its options from this file, so turn it off there.
 fn without_leak_check(stop: &mut Stop) -> Option<Vec<u8>> {
     const NAME: &[u8] = b"LSAN_OPTIONS=";
-    // Spelled in parts, so that this library does not hold the text itself.
+    // One of its messages. It is in parts so that our own library lacks it.
     let sign = ["LeakSanitizer has", "encountered"].join(" ");
-    stop.process
-        .mappings
-        .iter()
-        .find(|mapping| mapping.file.holds(&sign))?;
-    let cause = "LeakSanitizer needs ptrace itself, so it was turned off. Run it apart";
+    let mut mappings = stop.process.mappings.iter();
+    mappings.find_map(|mapping| memmem::find(mapping.file.bytes(), sign.as_bytes()))?;
+    let cause = "LeakSanitizer needs ptrace itself, so it was turned off. Check leaks without run";
     stop.unchecked("memory leaks in", cause);
     let all = fs::read(stop.proc("environ")).ok()?;
-    let given = all
-        .split(|&byte| byte == 0)
-        .find_map(|entry| entry.strip_prefix(NAME));
+    let mut variables = all.split(|&byte| byte == 0);
+    let given = variables.find_map(|entry| entry.strip_prefix(NAME));
     Some([NAME, given.unwrap_or_default(), b":detect_leaks=0\0", &all].concat())
 }
 
+/// The keys and values of an auxiliary vector.
 fn entries(vector: &[u8]) -> impl Iterator<Item = (u64, u64)> {
     let words = vector.as_chunks().0.as_chunks().0.iter();
     words.map(|&[key, value]| (u64::from_le_bytes(key), u64::from_le_bytes(value)))
 }
 
-fn auxiliary_vector(stop: &Stop, real: &[u8]) -> Vec<u8> {
-    let changed =
-        entries(real).flat_map(|(key, value)| [key, stop.run.identity.auxiliary(key, value)]);
-    changed.flat_map(u64::to_le_bytes).collect()
+/// The process's auxiliary vector, as it would be on the CPU that is shown.
+fn auxiliary_vector(stop: &Stop) -> io::Result<Vec<u8>> {
+    let (real, identity) = (fs::read(stop.proc("auxv"))?, &stop.run.identity);
+    let changed = entries(&real).flat_map(|(key, value)| [key, identity.auxiliary(key, value)]);
+    Ok(changed.flat_map(u64::to_le_bytes).collect())
 }
 
 /// When the kernel has loaded a new program, and before its first instruction.
-pub(crate) fn exec(stop: &mut Stop) -> io::Result<()> {
+pub fn exec(stop: &mut Stop) -> io::Result<()> {
     let memory = Memory::of(stop.tracee.0);
     *stop.process = Process {
+        run: stop.process.run,
         memory: memory.clone(),
         is_sandboxed: stop.process.is_sandboxed,
         ..Process::default()
@@ -334,7 +290,7 @@ pub(crate) fn exec(stop: &mut Stop) -> io::Result<()> {
     if stop.run.is_over {
         return Ok(());
     }
-    let (status, registers) = (Status::of(stop.tracee.0)?, stop.tracee.registers()?);
+    let (status, registers) = (stop.status()?, stop.tracee.registers()?);
     signals::note_inherited(stop, &status)?;
     stop.run.findings.processes += 1;
     if registers.cs != CODE_SEGMENT_64 {
@@ -342,7 +298,7 @@ pub(crate) fn exec(stop: &mut Stop) -> io::Result<()> {
         return Ok(());
     }
     if !memory.is_open() {
-        let cause = "the kernel keeps tracers out of a program that is setuid or cannot be read. Run it as root";
+        let cause = "it is setuid or unreadable, so the kernel keeps tracers out. Run it as root";
         stop.unchecked("all of", cause);
         return Ok(());
     }
@@ -351,51 +307,33 @@ pub(crate) fn exec(stop: &mut Stop) -> io::Result<()> {
     if (program.mode() & libc::S_ISUID != 0 && effective("Uid") != Some(program.uid()))
         || (program.mode() & libc::S_ISGID != 0 && effective("Gid") != Some(program.gid()))
     {
-        let cause =
-            "a setuid or setgid program gets no privileges under a tracer. Run the command as root";
+        let cause = "setuid and setgid give no privileges under a tracer. Run the command as root";
         stop.unchecked("the privileged work of", cause);
     }
 
-    let real = fs::read(stop.proc("auxv"))?;
-    let changed = auxiliary_vector(stop, &real);
-    if changed != real {
-        // It follows the arguments and the environment, each a list that ends in 0.
-        let count = memory.word(registers.rsp).unwrap_or(0);
-        let mut at = registers.rsp + 8 * (count + 2);
-        while memory.word(at).is_some_and(|pointer| pointer != 0) {
-            at += 8;
-        }
-        memory.write(at + 8, &changed)?;
+    // On the new stack, the auxiliary vector follows argc, argv and envp. Both lists end in 0.
+    let mut at = registers.rsp + 8 * (memory.word(registers.rsp).unwrap_or(0) + 2);
+    while memory.word(at).is_some_and(|pointer| pointer != 0) {
+        at += 8;
     }
-    if let Some((_, vdso)) = entries(&real).find(|&(key, _)| key == libc::AT_SYSINFO_EHDR) {
-        let found = memmem::find(&memory.read(vdso, 2 * PAGE as usize), &[0x0f, 0x05]);
+    let vector = auxiliary_vector(stop)?;
+    memory.write(at + 8, &vector)?;
+    if let Some((_, vdso)) = entries(&vector).find(|&(key, _)| key == libc::AT_SYSINFO_EHDR) {
+        let found = memmem::find(&memory.read(vdso, 2 * PAGE as usize), SYSCALL);
         stop.process.gadget = found.map(|at| vdso + at as u64);
     }
-    for area in procfs::areas(stop.tracee.0)? {
+    let areas = procfs::areas(stop.tracee.0);
+    for area in areas.iter().filter(|area| area.protection & PROT_EXEC != 0) {
         let is_writable = area.protection & libc::PROT_WRITE != 0;
-        if is_writable && area.protection & PROT_EXEC != 0 {
-            stop.unchecked(
-                "code on the stack or among the data of",
-                "it was linked so that those can run",
-            );
+        if is_writable {
+            let cause = "it was linked with an executable stack or with writable code";
+            stop.unchecked("code on the stack or among the data of", cause);
         }
-        let Some(path) = area
-            .file
-            .clone()
-            .filter(|_| area.protection & PROT_EXEC != 0)
-        else {
-            continue;
-        };
-        match mapping_of(stop, &area) {
-            Some(mapping) => arm(stop, mapping),
-            None if is_writable => {}
-            None => {
-                let path = String::from_utf8_lossy(&path.into_os_string().into_vec()).into_owned();
-                stop.unchecked(
-                    &format!("{path} in"),
-                    "it could not be scanned. `avxscan` on it says why",
-                );
-            }
+        if let Some(mapping) = mapping_of(stop, area) {
+            arm(stop, mapping);
+        } else if let Some(path) = area.file.as_ref().filter(|_| !is_writable) {
+            let cause = "it could not be scanned. `avxscan` on it says why";
+            stop.unchecked(&format!("{} in", path.display()), cause);
         }
     }
     if stop.run.can_fault_cpuid && stop.process.gadget.is_some() {

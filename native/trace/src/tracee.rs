@@ -6,14 +6,14 @@ use std::mem::MaybeUninit;
 
 use libc::{c_uint, siginfo_t, user_regs_struct};
 
-pub(crate) type Registers = user_regs_struct;
+pub type Registers = user_regs_struct;
 
 /// The signal that reports a stop at a system call's entry or exit.
-pub(crate) const SYSCALL_STOP: i32 = libc::SIGTRAP | 0x80;
+pub const SYSCALL_STOP: i32 = libc::SIGTRAP | 0x80;
 
-/// The changes of state of all traced threads, each as a thread's id and a status of `waitpid`.
+/// Results of `waitpid`, as a thread's id and status, that came while we waited for another thread.
 #[derive(Default)]
-pub(crate) struct Events(VecDeque<(i32, i32)>);
+pub struct Events(VecDeque<(i32, i32)>);
 
 impl Events {
     pub fn next(&mut self) -> io::Result<(i32, i32)> {
@@ -36,7 +36,7 @@ fn wait() -> io::Result<(i32, i32)> {
     }
 }
 
-pub(crate) fn checked(result: i64) -> io::Result<i64> {
+pub fn checked(result: i64) -> io::Result<i64> {
     match result {
         -1 => Err(io::Error::last_os_error()),
         _ => Ok(result),
@@ -44,7 +44,7 @@ pub(crate) fn checked(result: i64) -> io::Result<i64> {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Tracee(pub i32);
+pub struct Tracee(pub i32);
 
 impl Tracee {
     /// For the requests that take no pointer.
@@ -80,10 +80,13 @@ impl Tracee {
         self.get(libc::PTRACE_GETSIGINFO, 0)
     }
 
-    /// The id of a new thread, or the one that a thread had before it called `exec`.
+    pub fn set_signal_info(self, info: &[u64; 16]) -> io::Result<()> {
+        self.set(libc::PTRACE_SETSIGINFO, 0, info)
+    }
+
+    /// After `clone` or `fork`, the id of the new thread. After `exec`, the thread's former id.
     pub fn other_id(self) -> io::Result<i32> {
-        self.get::<u64>(libc::PTRACE_GETEVENTMSG, 0)
-            .map(|id| id as i32)
+        Ok(self.get::<u64>(libc::PTRACE_GETEVENTMSG, 0)? as i32)
     }
 
     pub fn mask(self) -> io::Result<u64> {
@@ -94,7 +97,7 @@ impl Tracee {
         self.set(libc::PTRACE_SETSIGMASK, size_of::<u64>(), &mask)
     }
 
-    /// Sets the hardware breakpoints on instructions, of which there can be four.
+    /// Puts up to four addresses in the debug registers, and turns on just those in DR7.
     pub fn set_breakpoints(self, addresses: &[u64]) -> io::Result<()> {
         const CONTROL: usize = 7;
         let poke = |register: usize, value: u64| {
@@ -108,7 +111,7 @@ impl Tracee {
         poke(CONTROL, (0..addresses.len()).map(|at| 1 << (2 * at)).sum()).map(drop)
     }
 
-    /// Fails with ESRCH if this is no thread of that process. Signal 0 only checks.
+    /// Sends it a signal, or with 0 none. Fails with ESRCH unless it is a thread of process `pid`.
     pub fn send(self, pid: i32, signal: i32) -> io::Result<()> {
         // SAFETY: no memory is passed.
         checked(unsafe { libc::syscall(libc::SYS_tgkill, pid, self.0, signal) }).map(drop)
@@ -116,27 +119,30 @@ impl Tracee {
 
     /// Has the thread make a system call, with the `syscall` instruction at `gadget`.
     ///
-    /// It is then as it was, except that it can no longer be given the signal that it stopped for.
+    /// Returns the result, and the thread that the call has made, if any. Registers and mask are
+    /// put back, but if the thread had stopped for a signal, that can no longer be passed on.
     pub fn call(
         self,
         events: &mut Events,
         gadget: u64,
         number: i64,
         arguments: [u64; 4],
-    ) -> io::Result<()> {
+    ) -> io::Result<(u64, Option<Tracee>)> {
         let (before, mask) = (self.registers()?, self.mask()?);
         let mut registers = before;
         [registers.rdi, registers.rsi, registers.rdx, registers.r10] = arguments;
         (registers.rip, registers.rax, registers.orig_rax) = (gadget, number as u64, u64::MAX);
         self.set_mask(u64::MAX)?;
         self.set_registers(&registers)?;
-        let (mut stops, mut signal, mut was_stopped) = (0, 0, false);
+        let (mut stops, mut signal, mut was_stopped, mut child) = (0, 0, false, None);
+        // It stops once at the call's entry, and once at its exit.
         while stops < 2 {
             self.request(libc::PTRACE_SYSCALL, std::mem::take(&mut signal))?;
             let status = self.wait(events)?;
             match (status >> 16, libc::WSTOPSIG(status)) {
                 (0, SYSCALL_STOP) => stops += 1,
                 (0, other) => signal = other,
+                (libc::PTRACE_EVENT_CLONE, _) => child = Some(Tracee(self.other_id()?)),
                 (event, _) => was_stopped |= event == libc::PTRACE_EVENT_STOP,
             }
         }
@@ -149,14 +155,19 @@ impl Tracee {
         }
         match result {
             ..0 => Err(io::Error::from_raw_os_error(-result as i32)),
-            _ => Ok(()),
+            _ => Ok((result as u64, child)),
         }
     }
 
-    /// Waits for any thread, since a main thread's death is told only after that of the others.
-    fn wait(self, events: &mut Events) -> io::Result<i32> {
+    /// The status of its next stop. If it ends or is replaced by `exec`, this fails with ESRCH.
+    ///
+    /// It waits for any thread, since a main thread's death is reported only after the others'.
+    pub fn wait(self, events: &mut Events) -> io::Result<i32> {
         loop {
-            let (tid, status) = wait()?;
+            let queued = events.0.iter().position(|event| event.0 == self.0);
+            let (tid, status) = queued
+                .and_then(|at| events.0.remove(at))
+                .map_or_else(wait, Ok)?;
             let is_gone = !libc::WIFSTOPPED(status) || status >> 16 == libc::PTRACE_EVENT_EXEC;
             if tid == self.0 && !is_gone {
                 return Ok(status);

@@ -141,6 +141,55 @@ def test_allow_files_and_sarif(kernels, tmp_path):
     assert [result["level"] for result in results] == ["error", "error", "warning"]
 
 
+@pytest.fixture(scope="module")
+def probes(tmp_path_factory):
+    program = tmp_path_factory.mktemp("probes") / "probes"
+    return build(program, FIXTURES / "running/probes.c", "-O1", "-Wno-unused-parameter")
+
+
+def in_qemu(program, *arguments):
+    command = ["qemu-x86_64", "-cpu", "IvyBridge", program, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, cwd=program.parent)
+
+
+@pytest.mark.parametrize("way", ["jump", "skip", "jump,stack,masked", "jump,generated"])
+def test_a_probe_gets_its_sigill_each_time(probes, way):
+    result, outcome = run_as("ivybridge", probes, way)
+    assert result.stdout == in_qemu(probes, way).stdout
+    assert result.stdout == "2 signals, as from the CPU: 1, child: 0\n"
+    assert [use["feature"] for use in outcome["probes"]] == ["avx2"]
+    assert outcome["crashes"] == outcome["unchecked"] == []
+    assert "handler recovered" in result.stderr
+
+
+@pytest.mark.parametrize("way", ["report", "report,stack", "give-up"])
+def test_a_handler_that_does_not_recover_hides_no_crash(probes, way):
+    assert in_qemu(probes, way).returncode in (70, -signal.SIGILL)
+    result, outcome = run_as("ivybridge", probes, f"{way},then-crash", status=132)
+    assert result.stdout == "0 signals, as from the CPU: 1, child: 0\n"
+    assert crashed(outcome) == {("attempt", "avx2"), ("unguarded", "bmi2")}
+
+
+def test_a_crash_after_a_probe_is_reported(probes):
+    assert in_qemu(probes, "jump,then-crash").returncode == -signal.SIGILL
+    _, outcome = run_as("ivybridge", probes, "jump,then-crash", status=132)
+    assert crashed(outcome) == {("unguarded", "bmi2")}
+
+
+def test_a_command_that_fails_after_a_probe_may_be_a_test_harness(probes):
+    result, outcome = run_as("ivybridge", "sh", "-c", f"{probes} jump; exit 9", status=9)
+    assert "attempt in probes" in result.stderr and "test harness" in result.stderr
+    # So that `avxscan --tested` does not take the run to have kept clear of it.
+    assert ["avx2"] in [f["features"] for f in outcome["reached"] if f["name"] == "attempt"]
+
+
+def test_pythons_fault_handler_is_no_probe():
+    command = (sys.executable, "-X", "faulthandler", "-c", GENERATOR, VPADDD_AND_RETURN)
+    result, outcome = run_as("ivybridge", *command, status=132)
+    assert (outcome["status"], outcome["probes"]) == (0, [])
+    assert "Fatal" not in result.stderr
+
+
 def test_xgetbv_crashes_where_the_system_left_it_off(tmp_path):
     source = 'int main(void) { __asm__("xgetbv" : : "c"(0) : "eax", "edx"); return 0; }'
     program = build_text(tmp_path / "asks", source)

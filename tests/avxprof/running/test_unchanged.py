@@ -226,8 +226,9 @@ def test_a_daemon_runs_on_without_traps(tmp_path):
                     code = os.pread(os.open(path, 0), end - start, int(offset, 16))
                     changed += code != os.pread(os.open("/proc/self/mem", 0), len(code), start)
             subprocess.run(f"echo {changed} > draft; mv draft changed", shell=True)"""
-    result = run("avxprof", *AS_NEHALEM[1:], sys.executable, "-c", script, cwd=tmp_path)
-    assert "still running when the command ended" in result.stderr
+    words = ("run", "--cpu=nehalem", "--cpu=core2", "sh", "-c", 'mkdir once || exit 0; "$@"', "sh")
+    result = run("avxprof", *words, sys.executable, "-c", script, cwd=tmp_path)
+    assert result.stderr.count("still running when the command ended") == 1
     (tmp_path / "go").touch()
     wait_until((tmp_path / "changed").exists)
     assert (tmp_path / "changed").read_text() == "0\n"

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from avxkit.binary.allow_file import Allowance
 from avxkit.console.errors import BAD_INPUT, AvxkitError
-from avxscan.baseline.known import mark_known
 from avxscan.baseline.side import Side
 from avxscan.gate.limits import Limits
 from avxscan.gate.policy import Verdict, judge
@@ -47,7 +46,7 @@ class Check(NamedTuple):
         verdict = judge(
             scan, allowances, self.limits, lint=self.lint, only_unguarded=self.only_unguarded
         )
-        return verdict._replace(scan=mark_known(verdict.scan, known)) if known else verdict
+        return verdict._replace(scan=known.mark_known(verdict.scan)) if known else verdict
 
     def exit_status(self, verdict: Verdict) -> int:
         if self.limits.cpus and not verdict.scan.is_complete:

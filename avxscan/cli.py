@@ -2,7 +2,9 @@
 
 import sys
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import partial
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -17,10 +19,8 @@ from avxscan.scanner import Hinter, run_scan
 from avxscan.targets.inventory import ScanRequest
 
 if TYPE_CHECKING:
-    from avxscan.baseline.changes import Change, Comparison
+    from avxscan.baseline.changes import Comparison
     from avxscan.baseline.side import Side
-
-__all__ = ["main"]
 
 _DEFAULT_TOP = 20
 _LEVELS = {"x86-64": 1} | {f"{p}v{n}": n for p in ("x86-64-", "") for n in range(1, 5)}
@@ -31,7 +31,7 @@ _SORT_KEYS: dict[str, Callable[[Function], float]] = {
 }
 
 
-class _Options(NamedTuple):
+class _Options(SimpleNamespace):
     targets: tuple[str, ...]
     pid: int | None
     no_deps: bool
@@ -59,18 +59,24 @@ class _Options(NamedTuple):
     def check(self) -> bool:
         return self.gate or self.lint
 
+    @property
+    def rows(self) -> int | None:
+        """How many functions to show. None for all."""
+        return _DEFAULT_TOP if self.top is None and self.format == "table" else self.top or None
+
 
 def _choice(choices: Iterable[str]) -> click.Choice[str]:
     return click.Choice(tuple(choices), case_sensitive=False)
+
+
+_file_option = partial(click.option, type=ANY_PATH, metavar="FILE")
 
 
 @click.command("avxscan", context_settings=CONTEXT_SETTINGS)
 @click.argument("targets", nargs=-1, type=ANY_PATH, metavar="TARGET...")
 @click.option("--pid", type=click.IntRange(min=1), metavar="PID", help="Scan a running process.")
 @click.option("--no-deps", is_flag=True, help="Leave out the libraries that a target needs.")
-@click.option(
-    "--sysroot", type=ANY_PATH, metavar="DIR", help="Find targets and libraries under this root."
-)
+@_file_option("--sysroot", metavar="DIR", help="Find targets and libraries under this root.")
 @click.option(
     "--top",
     type=click.IntRange(min=0),
@@ -85,9 +91,7 @@ def _choice(choices: Iterable[str]) -> click.Choice[str]:
     help="How to print the result.",
 )
 @click.option("--disasm", metavar="NAME_OR_ADDRESS", help="List one function's instructions.")
-@click.option(
-    "--baseline", type=ANY_PATH, metavar="OLD", help="Compare with an older build or scan."
-)
+@_file_option("--baseline", metavar="OLD", help="Compare with an older build, or a saved scan.")
 @click.option("--lint", is_flag=True, help="Check for missing vzeroupper and wasteful spin loops.")
 @click.option(
     "--cpu",
@@ -96,12 +100,8 @@ def _choice(choices: Iterable[str]) -> click.Choice[str]:
     help="Ask whether it runs on this CPU: a model (nehalem), a level (x86-64-v2), host, "
     "haswell,-bmi2, or @FILE with lscpu's output.",
 )
-@click.option(
-    "--tested",
-    multiple=True,
-    type=ANY_PATH,
-    metavar="RUN.json",
-    help="Settle unknown findings with what `avxprof run` saw. Repeatable.",
+@_file_option(
+    "--tested", multiple=True, help="Settle unknown findings by an `avxprof run -o` FILE."
 )
 @click.option(
     "--max-level",
@@ -117,16 +117,8 @@ def _choice(choices: Iterable[str]) -> click.Choice[str]:
 )
 @click.option("--unguarded", is_flag=True, help="Fail only on code that runs with no CPU check.")
 @click.option("--new-only", is_flag=True, help="Fail only on findings that --baseline lacks.")
-@click.option(
-    "--allow",
-    multiple=True,
-    type=ANY_PATH,
-    metavar="FILE",
-    help="Excuse the findings that this allow file lists.",
-)
-@click.option(
-    "--write-allow", type=ANY_PATH, metavar="FILE", help="Add every finding to this allow file."
-)
+@_file_option("--allow", multiple=True, help="Excuse the findings that this allow file lists.")
+@_file_option("--write-allow", help="Add every finding to this allow file.")
 @version_option
 def command(**arguments: Any) -> int:
     """Find wide (ymm and zmm) vector code, and code that crashes older CPUs.
@@ -146,61 +138,57 @@ def command(**arguments: Any) -> int:
     options = _Options(**arguments)
     _check_usage(options)
     targets = options.targets or ("/",)
-    request = ScanRequest(
-        targets, options.pid, not options.no_deps, options.sysroot, shows_progress=True
-    )
+    deps = not options.no_deps
+    request = ScanRequest(targets, options.pid, deps, options.sysroot, shows_progress=True)
     if options.disasm is not None:
         return _disassemble(request, options.disasm, options.cpu)
     if options.check:
         return _check(request, options)
-    old = None if options.baseline is None else _read_baseline(request, options.baseline, _scan)
-    _report(_scan(request, _hinter(options)), options, old)
+    old = _old_side(request, options, partial(run_scan, hinter=Hinter(0)))
+    _report(run_scan(request, hinter=_hinter(options)), options, old)
     return 0
 
 
-def _scan(request: ScanRequest, hinter: Hinter | None = None) -> Scan:
-    return run_scan(request, hinter=hinter or Hinter(0))
-
-
 def _check_usage(options: _Options) -> None:
+    checks, gates = "--cpu, --max-level, --forbid or --lint", "--cpu, --max-level or --forbid"
+    has_limits, has_allow_file = (
+        options.max_level or options.forbid,
+        options.allow or options.write_allow,
+    )
+    asks_more = has_limits or has_allow_file or options.lint or options.tested or options.baseline
     if options.pid and (options.targets or options.sysroot is not None):
-        raise click.UsageError(
-            "--pid scans what the process has loaded: drop TARGET and --sysroot."
-        )
-    if not (options.targets or options.pid or options.sysroot):
-        raise click.UsageError("Give a TARGET, such as /usr/sbin/nginx, or --pid PID.")
-    checks = "--cpu, --max-level, --forbid or --lint"
-    if len(options.cpu) > 1:
-        raise click.UsageError("Give one --cpu. A level, such as x86-64-v2, covers many CPUs.")
-    if options.cpu and (options.max_level or options.forbid):
-        raise click.UsageError(
+        mistake = "--pid scans what the process has loaded: drop TARGET and --sysroot."
+    elif not (options.targets or options.pid or options.sysroot):
+        mistake = "Give a TARGET, such as /usr/sbin/nginx, or --pid PID."
+    elif len(options.cpu) > 1:
+        mistake = "Give one --cpu. A level, such as x86-64-v2, covers many CPUs."
+    elif options.cpu and has_limits:
+        mistake = (
             "--cpu asks whether a build runs, and --max-level and --forbid limit what it holds. "
             "Check each in a command of its own."
         )
-    if options.tested and not options.cpu:
-        raise click.UsageError("--tested needs --cpu.")
-    if (options.allow or options.write_allow) and not options.check:
-        raise click.UsageError(f"An allow file needs a check: add {checks}.")
-    if options.unguarded and not options.gate:
-        raise click.UsageError("--unguarded needs the gate: add --cpu, --max-level or --forbid.")
-    if options.new_only and not (options.check and options.baseline):
-        raise click.UsageError(f"--new-only needs --baseline, and {checks}.")
-    if options.format == "sarif" and not options.check:
-        raise click.UsageError(f"SARIF holds findings: add {checks}.")
-    asks_more = (
-        options._replace(cpu=()).check or options.tested or options.allow or options.write_allow
-    )
-    if options.disasm is not None and (asks_more or options.baseline or options.format != "table"):
-        raise click.UsageError("--disasm prints only a listing: drop checks, --baseline, --format.")
+    elif options.tested and not options.cpu:
+        mistake = "--tested needs --cpu."
+    elif has_allow_file and not options.check:
+        mistake = f"An allow file needs a check: add {checks}."
+    elif options.unguarded and not options.gate:
+        mistake = f"--unguarded needs {gates}."
+    elif options.new_only and not (options.check and options.baseline):
+        mistake = f"--new-only needs --baseline, and {checks}."
+    elif options.format == "sarif" and not options.check:
+        mistake = f"SARIF holds only a check's findings: add {checks}."
+    elif options.disasm is not None and (asks_more or options.format != "table"):
+        mistake = "--disasm prints only a listing: drop the checks, --baseline and --format."
+    else:
+        return
+    raise click.UsageError(mistake)
 
 
 def _hinter(options: _Options) -> Hinter:
     if options.format == "json" or options.baseline is not None:
         return Hinter()
-    if options.format == "csv":
-        return Hinter(options.top or None, _SORT_KEYS[options.sort])
-    top = _DEFAULT_TOP if options.top is None else options.top or None
-    return Hinter(0 if options.check else top, _SORT_KEYS[options.sort])
+    shows_functions = options.format == "csv" or not options.check
+    return Hinter(options.rows if shows_functions else 0, _SORT_KEYS[options.sort])
 
 
 def _disassemble(request: ScanRequest, wanted: str, specs: tuple[str, ...]) -> int:
@@ -214,17 +202,19 @@ def _disassemble(request: ScanRequest, wanted: str, specs: tuple[str, ...]) -> i
     return 0
 
 
-def _read_baseline(
-    request: ScanRequest, baseline: str, scanner: Callable[[ScanRequest], Scan]
-) -> "Side":
-    from avxscan.baseline.saved import is_saved_scan, read_saved_scan
-    from avxscan.baseline.side import old_request, side_of
+def _old_side(
+    request: ScanRequest, options: _Options, scanner: Callable[[ScanRequest], Scan]
+) -> "Side | None":
+    if options.baseline is None:
+        return None
+    from avxscan.baseline.old import old_side
 
-    if is_saved_scan(baseline):
-        return read_saved_scan(baseline)
-    scan = scanner(old_request(request, baseline))
-    _tell(f"baseline: {note}" for note in gap_notes(scan))
-    return side_of(scan, deps=request.deps)
+    def scan(old_request: ScanRequest) -> Scan:
+        found = scanner(old_request)
+        _tell(f"baseline: {note}" for note in gap_notes(found))
+        return found
+
+    return old_side(request, options.baseline, scan)
 
 
 def _check(request: ScanRequest, options: _Options) -> int:
@@ -244,10 +234,10 @@ def _check(request: ScanRequest, options: _Options) -> int:
     extended = options.write_allow
     existing = [extended] if extended and can_extend(extended) else []
     allowances = read_allowances([*options.allow, *existing])
-    old = None
-    if options.baseline is not None:
-        scanner = (lambda old: check.scan(old, Hinter(0))[0]) if options.new_only else _scan
-        old = _read_baseline(request, options.baseline, scanner)
+    plain = partial(run_scan, hinter=Hinter(0))
+    old = _old_side(
+        request, options, (lambda old: check.scan(old, Hinter(0))[0]) if options.new_only else plain
+    )
     known = old if options.new_only else None
     scan, examiner = check.scan(request, _hinter(options), runs)
     verdict = check.verdict(scan, allowances, known)
@@ -271,61 +261,45 @@ def _report(scan: Scan, options: _Options, old: "Side | None") -> None:
     comparison, notes = None, [*gap_notes(scan)]
     if old is not None:
         from avxscan.baseline.changes import compare
-        from avxscan.baseline.side import side_of
+        from avxscan.baseline.side import Side
 
-        new = side_of(scan, deps=not options.no_deps)
-        comparison = compare(old, new)
+        comparison = compare(old, new := Side(scan, deps=not options.no_deps))
         notes += comparison_notes(old, new, comparison)
-    changes = None if comparison is None else comparison.changes
-    if options.format == "json":
-        from avxscan.reports.json import render_json
-
-        _print(render_json(scan, ranked, comparison))
-    elif options.format == "sarif":
-        from avxscan.reports.sarif import render_sarif
-
-        _print([render_sarif(scan)])
-    elif options.format == "csv":
-        _print_csv(scan, ranked, changes, options.top or None)
-    else:
-        _print_tables(scan, ranked, comparison, options)
-    _tell(notes)
-    shown = [finding.function for finding in scan.findings] if options.check else scan.functions
-    _tell(naming_notes(scan, shown, Sysroot(options.sysroot)))
-
-
-def _print_csv(
-    scan: Scan, ranked: list[Function], changes: "list[Change] | None", top: int | None
-) -> None:
-    from avxscan.reports.csv import render_changes_csv, render_functions_csv
-    from avxscan.reports.findings import render_findings
-
-    text = (
-        render_functions_csv(ranked[:top]) if changes is None else render_changes_csv(changes[:top])
-    )
-    _print([text])
-    _tell(render_findings(scan, PIPE))
-
-
-def _print_tables(
-    scan: Scan, ranked: list[Function], comparison: "Comparison | None", options: _Options
-) -> None:
-    screen = stdout_screen()
-    if comparison is not None:
-        from avxscan.reports.changes import render_changes
-
-        _print(render_changes(comparison, options.top or None, screen))
-    if options.check:
+    _print(_rendered(scan, ranked, comparison, options))
+    if options.check and options.format in ("table", "csv"):
         from avxscan.reports.findings import render_findings
 
         # With nothing found, stdout stays empty: it may be closed, or hold an allow file.
-        if scan.findings:
-            _print(render_findings(scan, screen))
+        if scan.findings and options.format == "table":
+            _print(render_findings(scan, stdout_screen()))
         else:
             _tell(filter(None, render_findings(scan, PIPE)))
-    elif comparison is None:
-        top = _DEFAULT_TOP if options.top is None else options.top
-        _print(render_table(scan, ranked[: top or None], screen))
+    shown = [finding.function for finding in scan.findings] if options.check else scan.functions
+    _tell([*notes, *naming_notes(scan, shown, Sysroot(options.sysroot))])
+
+
+def _rendered(
+    scan: Scan, ranked: list[Function], comparison: "Comparison | None", options: _Options
+) -> Iterable[str]:
+    if options.format == "json":
+        from avxscan.reports.json import render_json
+
+        return render_json(scan, ranked, comparison)
+    if options.format == "sarif":
+        from avxscan.reports.sarif import render_sarif
+
+        return [render_sarif(scan)]
+    if options.format == "csv":
+        from avxscan.reports.csv import render_changes_csv, render_functions_csv
+
+        if comparison:
+            return [render_changes_csv(comparison.changes[: options.rows])]
+        return [render_functions_csv(ranked[: options.rows])]
+    if comparison:
+        from avxscan.reports.changes import render_changes
+
+        return render_changes(comparison, options.top or None, stdout_screen())
+    return [] if options.check else render_table(scan, ranked[: options.rows], stdout_screen())
 
 
 def _print(lines: Iterable[str]) -> None:

@@ -6,7 +6,10 @@ These are named tuples because a dataclass takes over a millisecond to define, a
 import os
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from avxkit.binary.source_lines import Source
 
 SCHEMA = 1
 """The version of a Scan as JSON."""
@@ -17,22 +20,22 @@ class Object(NamedTuple):
 
     path: str
     """A file inside an archive is ARCHIVE/MEMBER."""
-    format: str
+    format: str = "elf"
     """elf, pe or macho."""
-    build_id: str | None
-    soname: str | None
-    needed_by: str | None
+    build_id: str | None = None
+    soname: str | None = None
+    needed_by: str | None = None
     """The path of the object that first asked for it. None for a target or a plugin."""
-    function_count: int
-    instructions: int
-    undecoded_bytes: int
-    has_debug_file: bool
+    function_count: int = 0
+    instructions: int = 0
+    undecoded_bytes: int = 0
+    has_debug_file: bool = False
     """Its names came from a separate file, which another machine may lack."""
-    is_system_runtime: bool
+    is_system_runtime: bool = False
     """It is the system's own copy of a C or C++ runtime library."""
-    needed_level: int | None
+    needed_level: int | None = None
     """The x86-64 level below which ld.so refuses it, by its ISA-needed note."""
-    lowest_level: int
+    lowest_level: int = 1
     """Above 1 if only CPUs of that level or more load it: a library in glibc-hwcaps, a file of an
     amd64/v3 image, or the x86_64h part of a universal file."""
     features: tuple[str, ...] = ()
@@ -80,16 +83,6 @@ class Function(NamedTuple):
         return (self.ymm + self.zmm) / max(self.instructions, 1)
 
 
-class Source(NamedTuple):
-    """Where an instruction comes from, by the debug information."""
-
-    path: str
-    line: int
-    unit: str | None
-    producer: str | None
-    """The compiler of that compile unit. gcc adds its flags."""
-
-
 class Finding(NamedTuple):
     """A broken rule, at the address of an instruction."""
 
@@ -102,7 +95,7 @@ class Finding(NamedTuple):
     path: tuple[str, ...] | None = None
     """The functions from an entry to this one, as far as they were found."""
     why: str | None = None
-    source: Source | None = None
+    source: "Source | None" = None
     fails: bool = True
     """False where --cpu, --unguarded or --new-only lets it pass."""
     is_known: bool = False

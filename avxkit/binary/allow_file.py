@@ -24,8 +24,6 @@ LINT_RULES = (
 )
 CODE_FROM_DATA = "code-from-data"
 _ONLY_BY_NAME = (*LINT_RULES, *LEVELS, UNSCANNED, CODE_FROM_DATA)
-
-
 _FINGERPRINT = re.compile(r"[0-9a-fA-F]{16}")
 LINE_END = re.compile(r"\r\n|\r|\n")
 _WORD = re.compile(r""""([^"]*)"|'([^']*)'|#.*|([^\s#]+)""")
@@ -69,12 +67,8 @@ class AllowanceIndex:
         self._lines: dict[str, dict[str, list[Allowance]]] = {}
         for line in allowances:
             by_function = self._lines.setdefault(line.object_glob, {})
-            is_fingerprint = _FINGERPRINT.fullmatch(line.function_glob)
-            for key in (
-                {line.function_glob, line.function_glob.lower()}
-                if is_fingerprint
-                else {line.function_glob}
-            ):
+            glob = line.function_glob
+            for key in {glob, glob.lower() if _FINGERPRINT.fullmatch(glob) else glob}:
                 by_function.setdefault(key, []).append(line)
         self._objects = Globs(self._lines)
         self._by_object: dict[tuple[str, str | None], set[str]] = {}
@@ -112,22 +106,15 @@ def _names(function: Named) -> tuple[str | None, ...]:
 
 
 def read_allowances(paths: Iterable[str]) -> list[Allowance]:
-    return [
-        line for path in dict.fromkeys(paths) for line in parse_allowances(path, read_text(path))
-    ]
+    return [line for p in dict.fromkeys(paths) for line in parse_allowances(p, read_text(p))]
 
 
 def parse_allowances(path: str, text: str) -> list[Allowance]:
-    lines = LINE_END.split(text.removeprefix("\ufeff"))
-    return [
-        _parse(f"{path}:{number}", words)
-        for number, line in enumerate(lines, 1)
-        if (words := _words(line))
-    ]
-
-
-def _words(line: str) -> list[str]:
-    return [word for groups in _WORD.findall(line) if (word := "".join(groups))]
+    allowances = []
+    for number, line in enumerate(LINE_END.split(text.removeprefix("\ufeff")), 1):
+        if words := list(filter(None, map("".join, _WORD.findall(line)))):
+            allowances.append(_parse(f"{path}:{number}", words))
+    return allowances
 
 
 def read_text(path: str) -> str:

@@ -28,39 +28,21 @@ class CodeMap:
     """
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        with self._reading():
-            code_file = native.CodeFile(path)
-            self.debug_file = find_debug_file(code_file, str(path))
-            self._code_file = (
-                code_file.with_debug_file(self.debug_file) if self.debug_file else code_file
-            )
-
-    @property
-    def build_id(self) -> str | None:
-        return self._code_file.build_id
+        self.path, reading = path, _reading(path)
+        with _reading(path):
+            code = native.CodeFile(path)
+            self.debug_file = find_debug_file(code, str(path))
+            self._code = code = code.with_debug_file(self.debug_file) if self.debug_file else code
+        self.build_id = code.build_id
+        self.defines = reading(code.defines)
+        self.function_at = reading(code.function_at)
+        self.code_between = reading(code.code_between)
+        self.call_ending_at = reading(code.call_ending_at)
 
     @cached_property
     def imports(self) -> frozenset[str]:
-        with self._reading():
-            return frozenset(self._code_file.imports())
-
-    def defines(self, symbol: str) -> bool:
-        with self._reading():
-            return self._code_file.defines(symbol)
-
-    def function_at(self, address: int) -> Function | None:
-        with self._reading():
-            return self._code_file.function_at(address)
-
-    def code_between(self, start: int, end: int) -> bytes:
-        with self._reading():
-            return self._code_file.code_between(start, end)
-
-    def call_ending_at(self, address: int) -> CallInstruction | None:
-        """The call instruction whose return address is this ELF address."""
-        with self._reading():
-            return self._code_file.call_ending_at(address)
+        with _reading(self.path):
+            return frozenset(self._code.imports())
 
     def route(
         self,
@@ -69,17 +51,18 @@ class CodeMap:
         goal: tuple[int | None, int | None, str | None],
     ) -> Route | None:
         """How a call in this file, which is one of `files`, reaches `goal`. See `native.route`."""
-        with self._reading():
-            return native.route([file._code_file for file in files], files.index(self), call, goal)
+        with _reading(self.path):
+            return native.route([file._code for file in files], files.index(self), call, goal)
 
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise AvxkitError(f"cannot read {self.path}: {error.strerror}") from error
-        except native.CodeFileError as error:
-            raise AvxkitError(f"cannot scan {self.path}: {error}") from error
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise AvxkitError(f"cannot read {path}: {error.strerror}") from error
+    except native.CodeFileError as error:
+        raise AvxkitError(f"cannot scan {path}: {error}") from error
 
 
 def open_recorded(path: str, build_id: str | None, root: Sysroot = HOST) -> CodeMap | None:

@@ -1,6 +1,6 @@
 """CPU features as users name them, and the x86-64 levels that bring them in."""
 
-import re
+from functools import cache
 
 from avxkit.binary.native import FEATURES
 from avxkit.console.errors import AvxkitError
@@ -49,8 +49,13 @@ def family(word: str) -> frozenset[str]:
 
 def feature(word: str) -> frozenset[str]:
     """The one feature or register width that `word` names, or none."""
-    wanted = squash(_COMPILER_NAMES.get(squash(word), word))
-    return frozenset(name for name in (*FEATURES, *WIDTHS) if squash(name) == wanted)
+    name = _by_spelling().get(squash(word))
+    return frozenset([name] if name else [])
+
+
+@cache
+def _by_spelling() -> dict[str, str]:
+    return {squash(name): name for name in (*FEATURES, *WIDTHS)} | _COMPILER_NAMES
 
 
 def unknown_feature(word: str) -> AvxkitError:
@@ -64,4 +69,4 @@ def unknown_feature(word: str) -> AvxkitError:
 
 def squash(word: str) -> str:
     """AVX-512_VNNI, avx512vnni and avx512_vnni are one name."""
-    return re.sub(r"[-_.]", "", word.lower())
+    return word.lower().replace("-", "").replace("_", "").replace(".", "")

@@ -8,9 +8,9 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import NamedTuple, NoReturn
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import NoReturn
 
 from avxkit.console.terminal import tell
 
@@ -22,30 +22,15 @@ _POLL_SECONDS = 0.1
 # A handler becomes the default again at exec, so only signals that we ignore, or no longer ignore,
 # need restoring. Python ignores the first two.
 _OVERRIDDEN = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGCHLD)
-_given_ignored: set[int] = set()
-_given_mask = frozenset(signal.pthread_sigmask(signal.SIG_BLOCK, ()))
-
-
-class Given(NamedTuple):
-    """The signal state that this command was started with."""
-
-    ignored: frozenset[int]
-    """Of SIGPIPE, SIGXFSZ and SIGCHLD. Any other that was ignored still is."""
-    blocked: frozenset[int]
-
-
-def given() -> Given:
-    return Given(frozenset(_given_ignored), _given_mask)
-
-
-def note_ignored(numbers: Iterable[int]) -> None:
-    _given_ignored.update(numbers)
+given_ignored: set[int] = set()
+"""Those of these three that were ignored when this command started."""
+_given_mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
 
 
 def restore_given() -> None:
     """For a process that is about to become the user's command."""
     for number in _OVERRIDDEN:
-        signal.signal(number, signal.SIG_IGN if number in _given_ignored else signal.SIG_DFL)
+        signal.signal(number, signal.SIG_IGN if number in given_ignored else signal.SIG_DFL)
     # A stop signal that has been waiting must act on the command, and not on our handler.
     for number in stop_signals():
         signal.signal(number, signal.SIG_DFL)
@@ -55,7 +40,7 @@ def restore_given() -> None:
 def keep_exit_statuses() -> None:
     """While SIGCHLD is ignored, the kernel drops the status of every child."""
     if signal.signal(signal.SIGCHLD, signal.SIG_DFL) == signal.SIG_IGN:
-        note_ignored([signal.SIGCHLD])
+        given_ignored.add(signal.SIGCHLD)
 
 
 class Stopped(KeyboardInterrupt):
@@ -92,17 +77,20 @@ def raise_on_stop_signals() -> None:
 def uninterrupted() -> Iterator[None]:
     """Hold stop signals until the block ends. A signal mask would cover only this thread."""
     arrived: list[int] = []
-    handlers = {
-        number: signal.signal(number, lambda number, _: arrived.append(number))
-        for number in stop_signals()
-    }
     try:
-        yield
+        with _handled_by(lambda number, _: arrived.append(number)):
+            yield
     finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
         if arrived:
             signal.raise_signal(arrived[0])
+
+
+@contextmanager
+def _handled_by(handler: Callable[[int, object], None]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for number in stop_signals():
+            stack.callback(signal.signal, number, signal.signal(number, handler))
+        yield
 
 
 def die_of(signal_number: int) -> NoReturn:
@@ -150,14 +138,12 @@ def asking_twice(notice: str) -> Iterator[None]:
 
     # timeout(1) and some shells deliver one request twice.
     _discard_pending()
-    before = {number: signal.signal(number, handle) for number in stop_signals()}
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, before)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_BLOCK, before)
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    with _handled_by(handle):
+        mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())
+        try:
+            yield
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _discard_pending() -> None:

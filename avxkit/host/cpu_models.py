@@ -5,9 +5,9 @@ Event 0x28 counts cache or prefetch activity on some older cores and Atoms, and 
 Alder and Raptor Lake is undocumented, so only the models given umasks here may use it.
 """
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from avxkit.host.machine import Host
 
@@ -18,39 +18,30 @@ LEVEL_UMASKS = {"lvl0": 0x07, "lvl1": 0x18, "lvl2": 0x20}
 LICENSE_UMASKS = {"throttle": 0x40, **LEVEL_UMASKS}
 
 
-@dataclass(frozen=True)
-class CpuModel:
+class CpuModel(NamedTuple):
     name: str
     penalty: Penalty
     """How much frequency wide code is reported to cost. "none" means no clear loss."""
-    umasks: Mapping[str, int] = field(default_factory=dict)
+    umasks: Mapping[str, int] = {}
     """The CORE_POWER events it has, by avxprof's name for them."""
 
 
-_INTEL_FAMILY_6 = {
-    (0x55,): CpuModel("Skylake-SP or Cascade Lake", "large", LICENSE_UMASKS),
-    (0x6A, 0x6C, 0x7D, 0x7E): CpuModel("Ice Lake", "small", LEVEL_UMASKS),
-    (0x8C, 0x8D): CpuModel("Tiger Lake", "unknown", LEVEL_UMASKS),
-    (0xA7,): CpuModel("Rocket Lake", "none", LEVEL_UMASKS),
-    (0x8F,): CpuModel("Sapphire Rapids", "none"),
+# By a pattern for the start of perf's id: the vendor, the decimal family, the hexadecimal model.
+_MODELS = {
+    "GenuineIntel-6-55": CpuModel("Skylake-SP or Cascade Lake", "large", LICENSE_UMASKS),
+    "GenuineIntel-6-(6A|6C|7D|7E)": CpuModel("Ice Lake", "small", LEVEL_UMASKS),
+    "GenuineIntel-6-(8C|8D)": CpuModel("Tiger Lake", "unknown", LEVEL_UMASKS),
+    "GenuineIntel-6-A7": CpuModel("Rocket Lake", "none", LEVEL_UMASKS),
+    "GenuineIntel-6-8F": CpuModel("Sapphire Rapids", "none"),
+    "AuthenticAMD-25-[167A][0-9A-F]": CpuModel("Zen 4", "none"),
 }
-_AMD_FAMILY_25 = {
-    (*range(0x10, 0x20), *range(0x60, 0x80), *range(0xA0, 0xB0)): CpuModel("Zen 4", "none"),
-}
-_FAMILIES = {("GenuineIntel", "6"): _INTEL_FAMILY_6, ("AuthenticAMD", "25"): _AMD_FAMILY_25}
-
-UNLISTED = CpuModel("unlisted", "unknown")
+_UNLISTED = CpuModel("", "unknown")
 
 
 def cpu_model(cpu_id: str) -> CpuModel:
-    """Look up an id such as GenuineIntel-6-55-4: decimal family, then hexadecimal model."""
-    try:
-        vendor, family, model, *_stepping = cpu_id.split("-")
-        number = int(model, 16)
-    except ValueError:
-        return UNLISTED
-    models = _FAMILIES.get((vendor, family), {})
-    return next((found for numbers, found in models.items() if number in numbers), UNLISTED)
+    """Look up an id such as GenuineIntel-6-55-4."""
+    found = (_MODELS[start] for start in _MODELS if re.match(rf"(?i){start}\b", cpu_id))
+    return next(found, _UNLISTED)
 
 
 _SENTENCES: dict[Penalty, str] = {
@@ -62,8 +53,7 @@ _SENTENCES: dict[Penalty, str] = {
 
 
 def cpu_name(host: Host) -> str:
-    model = cpu_model(host.cpu_id)
-    return (host.cpu_name or "the recorded CPU") if model is UNLISTED else model.name
+    return cpu_model(host.cpu_id).name or host.cpu_name or "the recorded CPU"
 
 
 def cpu_advice(host: Host) -> str:

@@ -7,29 +7,21 @@ process stands between us. It adopts the command's orphans, and ends them all if
 import mmap
 import os
 import signal
-import struct
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, NamedTuple, NoReturn
+from typing import IO, Any
 
 from avxkit.console import signals
 from avxkit.host import syscalls
 from avxkit.host.processes import descendants
 
 _GRACE_SECONDS = 5
-# What the keeper leaves in shared memory: errno, the exit status, and when the command ended.
-_RESULT = struct.Struct("iid")
-_START = struct.Struct("d")
 _AWAITED = {signal.SIGTERM, signal.SIGCHLD}
-
-
-class Ended(NamedTuple):
-    status: int
-    """Negative for a signal."""
-    seconds: float
+# What the keeper leaves in shared memory, each as a double.
+_ERRNO, _STATUS, _START, _END = range(4)
 
 
 def run_tethered(
@@ -38,74 +30,62 @@ def run_tethered(
     stdout: IO[Any] | int,
     stderr: IO[Any] | int,
     folder: Path | None = None,
-) -> Ended:
-    """Run it with no input, and with the signals that we were given. May raise OSError."""
-    with mmap.mmap(-1, _RESULT.size) as result, mmap.mmap(-1, _START.size) as start:
+) -> tuple[int, float]:
+    """Run it with no input, and with the signals that we were given. May raise OSError.
 
-        def before_exec() -> None:
-            signals.restore_given()
-            # Here, so that the time leaves out the two forks.
-            _START.pack_into(start, 0, time.perf_counter())
+    Returns its exit status, which is negative for a signal, and the seconds that it took.
+    """
+    parent, keeper, shared = os.getpid(), 0, memoryview(mmap.mmap(-1, 32)).cast("d")
 
-        def spawn() -> "subprocess.Popen[bytes]":
-            return subprocess.Popen(
-                command,
-                env=environment,
-                cwd=folder,
-                stdin=subprocess.DEVNULL,
-                stdout=stdout,
-                stderr=stderr,
-                start_new_session=True,
-                preexec_fn=before_exec,
-            )
+    def before_exec() -> None:
+        signals.restore_given()
+        shared[_START] = time.perf_counter()  # Here, so that the time leaves out the two forks.
 
-        if keeper_status := _run_keeper(spawn, result):
-            return Ended(keeper_status, 0.0)
-        error, status, end = _RESULT.unpack(result)
-        if error:
-            raise OSError(error, os.strerror(error), command[0])
-        return Ended(status, end - _START.unpack(start)[0])
+    def keep() -> None:
+        """All signals are blocked. SIGTERM comes when the parent is interrupted, or has died."""
+        # Out of reach of a signal to our process group, or to all that have our name.
+        os.setsid()
+        syscalls.name_this_process("command-keeper")
+        syscalls.adopt_orphans()
+        syscalls.signal_when_orphaned(signal.SIGTERM)
+        if os.getppid() != parent:
+            return
+        child = subprocess.Popen(
+            command,
+            env=environment,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=stdout,
+            stderr=stderr,
+            start_new_session=True,
+            preexec_fn=before_exec,
+        )
+        while child.poll() is None:
+            if signal.sigwait(_AWAITED) == signal.SIGTERM:
+                return _end_descendants(gently=os.getppid() == parent)
+        shared[_STATUS], shared[_END] = child.returncode, time.perf_counter()
 
-
-def _run_keeper(spawn: "Callable[[], subprocess.Popen[bytes]]", result: mmap.mmap) -> int:
-    parent, keeper = os.getpid(), 0
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
         if (keeper := os.fork()) == 0:
-            _keep(parent, spawn, result)
+            try:
+                keep()
+            except OSError as error:
+                shared[_ERRNO] = error.errno or 0
+            finally:
+                os._exit(1)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         os.waitid(os.P_PID, keeper, os.WEXITED | os.WNOWAIT)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         if keeper:
             os.kill(keeper, signal.SIGTERM)
-            status = os.waitpid(keeper, 0)[1]
-    return os.waitstatus_to_exitcode(status)
-
-
-def _keep(
-    parent: int, spawn: "Callable[[], subprocess.Popen[bytes]]", result: mmap.mmap
-) -> NoReturn:
-    """All signals are blocked. SIGTERM comes when the parent is interrupted, or has died."""
-    try:
-        # Out of reach of a signal to our process group, or to all that have our name.
-        os.setsid()
-        syscalls.name_this_process("command-keeper")
-        syscalls.adopt_orphans()
-        syscalls.signal_when_orphaned(signal.SIGTERM)
-        if os.getppid() == parent:
-            child = spawn()
-            while child.poll() is None:
-                if signal.sigwait(_AWAITED) == signal.SIGTERM:
-                    _end_descendants(gently=os.getppid() == parent)
-                    os._exit(1)
-            _RESULT.pack_into(result, 0, 0, child.returncode, time.perf_counter())
-    except OSError as error:
-        _RESULT.pack_into(result, 0, error.errno, 0, 0)
-    except BaseException:
-        os._exit(1)
-    finally:
-        os._exit(0)
+            keeper_status = os.waitstatus_to_exitcode(os.waitpid(keeper, 0)[1])
+    if number := int(shared[_ERRNO]):
+        raise OSError(number, os.strerror(number), command[0])
+    if not shared[_END]:  # The keeper was stopped or killed before the command ended.
+        return keeper_status, 0.0
+    return int(shared[_STATUS]), shared[_END] - shared[_START]
 
 
 def _end_descendants(*, gently: bool) -> None:

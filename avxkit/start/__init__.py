@@ -19,7 +19,7 @@ def main() -> None:
         sys.exit("avxkit-start is a part of avxprof and avxsched. Run one of those.")
     script, option, command, *arguments = sys.argv
     names = option.removeprefix(_OPTION).split(",")
-    signals.note_ignored(signal.Signals[name] for name in names if name)
+    signals.given_ignored.update(signal.Signals[name] for name in names if name)
     sys.argv = [os.path.join(os.path.dirname(script), command), *arguments]
     # The name that top and killall go by.
     with suppress(OSError), open("/proc/self/comm", "w") as name:
@@ -29,5 +29,5 @@ def main() -> None:
 
 def command_line(command: str) -> list[str]:
     """Runs avxprof or avxsched from this installation, with the signals that we were given."""
-    names = ",".join(signal.Signals(number).name for number in signals.given().ignored)
+    names = ",".join(signal.Signals(number).name for number in signals.given_ignored)
     return [sys.executable, "-c", _SCRIPT, _OPTION + names, command]

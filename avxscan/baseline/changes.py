@@ -2,17 +2,16 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from avxscan.baseline.side import Side
 from avxscan.model import Function, library_name
 
-ChangeKind = Literal["added", "widened", "changed", "narrowed", "removed"]
-CHANGE_KINDS: tuple[ChangeKind, ...] = ("added", "widened", "changed", "narrowed", "removed")
+_KINDS = ("added", "widened", "changed", "narrowed", "removed")
 
 
 class Change(NamedTuple):
-    kind: ChangeKind
+    kind: str
     old: Function | None
     new: Function | None
 
@@ -58,9 +57,11 @@ def compare(old: Side, new: Side) -> Comparison:
     uncompared = [
         path
         for side, other in ((old, new), (new, old))
-        for path in side.unseen_by(other, (function.object for function in side.functions))
+        for path in side.unseen_by(other, (function.object for function in side.scan.functions))
     ]
-    before, after = ([f for f in s.functions if f.object not in uncompared] for s in (old, new))
+    before, after = (
+        [f for f in s.scan.functions if f.object not in uncompared] for s in (old, new)
+    )
     return Comparison(_changes(before, after), uncompared, _new_features(old, new))
 
 
@@ -71,9 +72,8 @@ def _new_features(old: Side, new: Side) -> dict[str, list[str]]:
     by_library: defaultdict[str, set[str]] = defaultdict(set)
     for path, names in old.features.items():
         by_library[library_name(path)].update(names)
-    in_targets = {
-        n for path, names in old.features.items() if not old.needed_by[path] for n in names
-    }
+    targets = (path for path, user in old.needed_by.items() if not user)
+    in_targets = {name for path in targets for name in old.features[path]}
     unseen = set(new.unseen_by(old, new.features))
     added = {
         path: sorted(set(names) - by_library.get(library_name(path), in_targets))
@@ -87,32 +87,22 @@ def _changes(old: Sequence[Function], new: Sequence[Function]) -> list[Change]:
     """The functions whose wide code differs. A nameless one is known only by its fingerprint."""
     changes = []
     for key in _KEYS:
-        pairs, old, new = _pair(old, new, key)
-        changes += [Change(kind, *pair) for pair in pairs if (kind := _difference(*pair))]
+        waiting: defaultdict[Hashable, deque[Function]] = defaultdict(deque)
+        for function in old:
+            waiting[key(function)].append(function)
+        unpaired = []
+        for function in new:
+            if None in (its_key := key(function)) or not waiting[its_key]:
+                unpaired.append(function)
+            elif kind := _difference(before := waiting[its_key].popleft(), function):
+                changes.append(Change(kind, before, function))
+        old, new = [function for queue in waiting.values() for function in queue], unpaired
     changes += [Change("added", None, function) for function in new]
     changes += [Change("removed", function, None) for function in old]
-    return sorted(changes, key=lambda c: (CHANGE_KINDS.index(c.kind), -c.function.ratio))
+    return sorted(changes, key=lambda c: (_KINDS.index(c.kind), -c.function.ratio))
 
 
-def _pair(
-    old: Sequence[Function],
-    new: Sequence[Function],
-    key: Callable[[Function], tuple[Hashable, ...]],
-) -> tuple[list[tuple[Function, Function]], list[Function], list[Function]]:
-    """The pairs with equal keys, then what is left of `old` and of `new`."""
-    waiting: defaultdict[Hashable, deque[Function]] = defaultdict(deque)
-    for function in old:
-        waiting[key(function)].append(function)
-    pairs, unpaired = [], []
-    for function in new:
-        if None not in (its_key := key(function)) and waiting[its_key]:
-            pairs.append((waiting[its_key].popleft(), function))
-        else:
-            unpaired.append(function)
-    return pairs, [function for queue in waiting.values() for function in queue], unpaired
-
-
-def _difference(old: Function, new: Function) -> ChangeKind | None:
+def _difference(old: Function, new: Function) -> str | None:
     before, after = ((bool(f.zmm), bool(f.ymm) and not f.zmm, f.license) for f in (old, new))
     if before != after:
         return "widened" if after > before else "narrowed"

@@ -1,121 +1,87 @@
-"""One side of a comparison: what to scan for it, its functions, and which files it covers."""
+"""One side of a comparison: its scan, the files that it covers, and the findings that it had."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
 
-from avxkit.host.sysroot import Sysroot
-from avxscan.model import Finding, Function, Scan, library_name
-from avxscan.targets.inventory import ScanRequest
-from avxscan.targets.listing import is_image
+from avxscan.model import Finding, Scan, library_name
 
-
-class OldFinding(NamedTuple):
-    """As much of a finding as every saved scan holds."""
-
-    object: str
-    name: str
-    fingerprint: str
-    subject: str
-    """The feature, or else the rule."""
-    reach: str | None
-
-    @staticmethod
-    def of(finding: Finding) -> "OldFinding":
-        function, subject = finding.function, finding.feature or finding.rule
-        return OldFinding(
-            function.object, function.name, function.fingerprint, subject, finding.reach
-        )
+# A baseline that was saved with no gate has no verdicts. Its findings count as unknown.
+_DANGER = {"guarded": 0, "tested": 0, None: 1, "unknown": 1, "unguarded": 2}
 
 
-class Side(NamedTuple):
-    functions: Sequence[Function]
-    needed_by: Mapping[str, str]
-    """For each scanned file, the one that asked for it. Empty for a target."""
-    omitted: Sequence[str]
-    """The files that were missing or unreadable."""
-    features: Mapping[str, Sequence[str]]
-    """What each file uses. Scans that were saved by release 0.1 lack this."""
-    findings: Sequence[OldFinding]
-    has_levels: bool
-    """It says what level some file needs."""
-    deps: bool = True
-    files: frozenset[str] = frozenset()
-    """The real paths that were scanned just now. None are, for a saved scan."""
+class Side:
+    def __init__(self, scan: Scan, *, deps: bool = True, is_saved: bool = False) -> None:
+        self.scan, self._deps, self._is_saved = scan, deps, is_saved
+        self.needed_by = {scanned.path: scanned.needed_by for scanned in scan.objects}
+        self.features = {scanned.path: scanned.features for scanned in scan.objects}
+        """What each file uses. Empty for a scan that release 0.1 saved."""
+        self._libraries = set(map(library_name, self.needed_by))
+        self._omitted = set(map(library_name, (*scan.missing, *scan.unscanned)))
 
     @property
     def was_gated(self) -> bool:
         """The gate has judged it, so that its findings are all there and have verdicts."""
-        return self.has_levels or any(finding.reach for finding in self.findings)
+        return any(o.needs for o in self.scan.objects) or any(f.reach for f in self.scan.findings)
 
     def lacks_the_libraries_of(self, other: "Side") -> bool:
         """Whether this looks like a scan that was saved with --no-deps."""
-        if self.files or self.omitted or any(self.needed_by.values()):
+        if not self._is_saved or self._omitted or any(self.needed_by.values()):
             return False
         libraries = {library_name(path) for path, user in other.needed_by.items() if user}
-        return bool(libraries) and libraries.isdisjoint(map(library_name, self.needed_by))
+        return bool(libraries) and libraries.isdisjoint(self._libraries)
 
     def unjudged(self, findings: Iterable[Finding]) -> list[str]:
         """The features of these findings that a saved scan has, but gave no verdict on."""
         had = {feature for features in self.features.values() for feature in features}
-        judged = {old.subject for old in self.findings if old.reach}
+        judged = {old.feature for old in self.scan.findings if old.reach}
         wanted = {finding.feature for finding in findings if finding.fails}
-        return [] if self.files else sorted(had.intersection(wanted) - judged)
+        return sorted(had & (wanted - judged)) if self._is_saved else []
 
     def shared_with(self, other: "Side") -> list[str]:
-        """The files on both sides, in which no change can show."""
-        return [path for path in self.needed_by if os.path.realpath(path) in other.files]
+        """The files that both sides have just scanned, in which no change can show."""
+        files = () if other._is_saved else set(map(os.path.realpath, other.needed_by))
+        return [path for path in self.needed_by if os.path.realpath(path) in files]
 
     def unseen_by(self, other: "Side", paths: Iterable[str]) -> list[str]:
         """Those of its files that `other` may have, but did not scan."""
-        scanned = set(map(library_name, other.needed_by))
-        omitted = set(map(library_name, other.omitted))
         return [
             path
             for path in dict.fromkeys(paths)
-            if library_name(path) not in scanned
-            and (omitted & self._chain(path) or (self.needed_by.get(path) and not other.deps))
+            if library_name(path) not in other._libraries
+            and (
+                other._omitted & self._chain(path) or (self.needed_by.get(path) and not other._deps)
+            )
         ]
 
     def _chain(self, path: str) -> set[str]:
         """A library, and those that bring it in."""
-        paths = []
-        while path and path not in paths:
-            paths.append(path)
-            path = self.needed_by.get(path, "")
+        paths = [path]
+        while (user := self.needed_by.get(paths[-1])) and user not in paths:
+            paths.append(user)
         return set(map(library_name, paths))
 
+    def mark_known(self, new: Scan) -> Scan:
+        """For --new-only: a finding that this side had passes, unless its verdict has got worse."""
+        worst: defaultdict[Hashable, int] = defaultdict(int)
+        for known in self.scan.findings:
+            for library in (library_name(known.function.object), None):
+                for key in _keys(known, library):
+                    worst[key] = max(worst[key], _DANGER.get(known.reach, 0))
 
-def side_of(scan: Scan, *, deps: bool) -> Side:
-    return Side(
-        scan.functions,
-        {scanned.path: scanned.needed_by or "" for scanned in scan.objects},
-        [*scan.missing, *scan.unscanned],
-        {scanned.path: scanned.features for scanned in scan.objects},
-        list(map(OldFinding.of, scan.findings)),
-        any(scanned.needs for scanned in scan.objects),
-        deps,
-        frozenset(os.path.realpath(scanned.path) for scanned in scan.objects),
-    )
+        def marked(finding: Finding) -> Finding:
+            # A file may have been renamed, and then its findings are looked for in every old one.
+            library = library_name(finding.function.object)
+            keys = _keys(finding, library if library in self._libraries else None)
+            before = next((worst[key] for key in keys if key in worst), -1)
+            is_known = _DANGER[finding.reach] <= before
+            return finding._replace(fails=False, is_known=True) if is_known else finding
 
-
-def old_request(new: ScanRequest, baseline: str) -> ScanRequest:
-    """An old image is its own root: the new one's libraries would hide what changed."""
-    old, root = new._replace(targets=[baseline], pid=None), Sysroot(new.sysroot)
-    if root.is_host or not _lies_outside(baseline, root):
-        return old
-    whole_image = all(_inner(target, root) == "/" for target in new.targets)
-    if os.path.isdir(baseline) and (whole_image or is_image(baseline)):
-        return old._replace(targets=[_inner(t, root) for t in new.targets], sysroot=baseline)
-    folders = map(str, Path(os.path.abspath(baseline)).parents)
-    return old._replace(sysroot=next(filter(is_image, folders), new.sysroot))
+        return new._replace(findings=tuple(map(marked, new.findings)))
 
 
-def _lies_outside(path: str, root: Sysroot) -> bool:
-    inside = root.inner_path(path) or (os.path.isabs(path) and root.real_path(path))
-    return os.path.exists(path) and not inside
-
-
-def _inner(target: str, root: Sysroot) -> str:
-    return root.inner_path(target) or target
+def _keys(finding: Finding, library: str | None) -> list[Hashable]:
+    """What may identify a finding, the surer first. The address in `sub_1a2b0` is no name."""
+    function, subject = finding.function, finding.feature or finding.rule
+    names = [] if function.name.startswith("sub_") else [function.name]
+    return [(library, subject, who) for who in (*names, function.fingerprint)]

@@ -157,24 +157,7 @@ def _is_meant_for(feature: str, level: int | None) -> bool:
 
 def _stand_in(scanned: Object, member: str | None, name: str, address: int = 0) -> Function:
     """For a finding that is about no function of the scan. Reports and allow files use its name."""
-    return Function(
-        object=scanned.path,
-        member=member,
-        section=name,
-        name=name,
-        symbol=name,
-        aliases=(),
-        ifunc=None,
-        address=address,
-        size=0,
-        fingerprint="0" * 16,
-        instructions=0,
-        ymm=0,
-        zmm=0,
-        heavy=0,
-        license=0,
-        features=(),
-    )
+    return Function(scanned.path, name, "0" * 16, address, member=member, section=name, symbol=name)
 
 
 def _mapping(

@@ -10,11 +10,11 @@ _COUNTS = ("ymm", "zmm", "heavy", "license")
 
 
 def render_changes(comparison: Comparison, top: int | None, screen: Screen) -> list[str]:
-    features = [
+    lines = [
         printable(f"{path} now uses CPU features that the baseline did not: {' '.join(names)}")
         for path, names in comparison.new_features.items()
     ]
-    return [*features, *[""][: len(features)], *_wide_changes(comparison, top, screen)]
+    return [*lines, *[""][: len(lines)], *_wide_changes(comparison, top, screen)]
 
 
 def _wide_changes(comparison: Comparison, top: int | None, screen: Screen) -> list[str]:
@@ -36,16 +36,9 @@ def _wide_changes(comparison: Comparison, top: int | None, screen: Screen) -> li
     ]
     features = "features" if any(change.new_features for change in shown) else ""
     totals = Counter(change.kind for change in changes)
-    return [
-        *with_header(
-            [("change", *_COUNTS, "name", "library", features), *rows],
-            "<>>>>npn",
-            screen,
-            spare=(7, 3, 4, 6),
-        ),
-        "",
-        ", ".join(f"{count:,} {kind}" for kind, count in totals.items()),
-    ]
+    titles = ("change", *_COUNTS, "name", "library", features)
+    table = with_header([titles, *rows], "<>>>>npn", screen, spare=(7, 3, 4, 6))
+    return [*table, "", ", ".join(f"{count:,} {kind}" for kind, count in totals.items())]
 
 
 def _before_and_after(change: Change, count: str) -> str:

@@ -7,12 +7,9 @@ from collections.abc import Iterable, Sequence
 from avxkit.console.terminal import printable
 from avxscan.baseline.changes import Change
 from avxscan.model import Function
-from avxscan.reports.json import function_fields
+from avxscan.reports.json import FUNCTION_KEYS, function_fields
 
-_COLUMNS = (
-    *("object", "member", "section", "name", "symbol", "address", "size", "fingerprint"),
-    *("instructions", "ymm", "zmm", "heavy", "ratio", "license", "features", "ifunc", "hint"),
-)
+_COLUMNS = [key for key in FUNCTION_KEYS if key != "aliases"]
 _COMPARED = ("ymm", "zmm", "heavy", "license")
 
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from avxkit.binary.features import is_compiled_in
 from avxkit.binary.native import FEATURES
+from avxkit.binary.source_lines import Source
 from avxkit.console.tables import lay_out
 from avxkit.console.terminal import Screen, printable
-from avxkit.console.units import counted
-from avxscan.model import Finding, Object, Scan, Source
-from avxscan.reports.notes import examples
+from avxkit.console.units import counted, examples
+from avxscan.model import Finding, Object, Scan
 from avxscan.reports.table import archive_member, function_label
 
 REMEDIES = {

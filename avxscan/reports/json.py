@@ -4,10 +4,20 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from avxscan.model import SCHEMA, Finding, Function, Object, Scan
+from avxscan.model import SCHEMA, Finding, Function, Scan
 
 if TYPE_CHECKING:
     from avxscan.baseline.changes import Change, Comparison
+
+_OBJECT_KEYS = (
+    *("path", "format", "build_id", "needed_by", "undecoded_bytes", "features"),
+    *("needs", "compiled_for", "answer"),
+)
+FUNCTION_KEYS = (
+    *("object", "member", "section", "name", "symbol", "address", "size", "fingerprint"),
+    *("instructions", "ymm", "zmm", "heavy", "ratio", "license", "features", "aliases"),
+    *("ifunc", "hint"),
+)
 
 
 def render_json(
@@ -18,7 +28,7 @@ def render_json(
         "schema": SCHEMA,
         "cpu": scan.cpu,
         "answer": scan.answer,
-        "objects": map(_object, scan.objects),
+        "objects": (_fields(scanned, _OBJECT_KEYS) for scanned in scan.objects),
         "functions": map(function_fields, functions),
         "missing": iter(scan.missing),
         "findings": map(_finding, scan.findings),
@@ -49,60 +59,20 @@ def _member(key: str, value: object, comma: str) -> Iterator[str]:
         yield from (f"    {json.dumps(record)}", f"  ]{comma}")
 
 
-def _object(scanned: Object) -> dict[str, object]:
-    return {
-        "path": scanned.path,
-        "format": scanned.format,
-        "build_id": scanned.build_id,
-        "needed_by": scanned.needed_by,
-        "undecoded_bytes": scanned.undecoded_bytes,
-        "features": scanned.features,
-        "needs": scanned.needs,
-        "compiled_for": scanned.compiled_for,
-        "answer": scanned.answer,
-    }
-
-
 def function_fields(function: Function) -> dict[str, object]:
-    return {
-        "object": function.object,
-        "member": function.member,
-        "section": function.section,
-        "name": function.name,
-        "symbol": function.symbol,
-        "address": hex(function.address),
-        "size": function.size,
-        "fingerprint": function.fingerprint,
-        "instructions": function.instructions,
-        "ymm": function.ymm,
-        "zmm": function.zmm,
-        "heavy": function.heavy,
-        "ratio": function.ratio,
-        "license": function.license,
-        "features": function.features,
-        "aliases": function.aliases,
-        "ifunc": function.ifunc,
-        "hint": function.hint,
-    }
+    return _fields(function, FUNCTION_KEYS) | {"address": hex(function.address)}
 
 
 def _finding(finding: Finding) -> dict[str, object]:
-    return {
-        "rule": finding.rule,
-        "object": finding.function.object,
-        "member": finding.function.member,
-        "name": finding.function.name,
-        "address": hex(finding.address),
-        "feature": finding.feature,
-        "fingerprint": finding.function.fingerprint,
-        "hint": finding.function.hint,
-        "reach": finding.reach,
-        "path": finding.path,
-        "why": finding.why,
-        "cause": finding.cause,
-        "source": finding.source and finding.source._asdict(),
-        "fails": finding.fails,
-    }
+    return (
+        _fields(finding, ("rule", "feature", "reach", "path", "why", "cause", "fails"))
+        | _fields(finding.function, ("object", "member", "name", "fingerprint", "hint"))
+        | {"address": hex(finding.address), "source": finding.source and finding.source._asdict()}
+    )
+
+
+def _fields(record: object, keys: Sequence[str]) -> dict[str, object]:
+    return {key: getattr(record, key) for key in keys}
 
 
 def _change(change: "Change") -> dict[str, object]:

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from avxkit.console.units import counted
+from avxkit.console.units import counted, examples
 from avxkit.host.sysroot import Sysroot
 from avxscan.model import Function, Scan
 
@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from avxscan.baseline.changes import Comparison
     from avxscan.baseline.side import Side
 
-_MOST_EXAMPLES = 3
 # By the ID in /etc/os-release.
 _DEBUGINFOD_DOMAINS = {
     "debian": "debian.net",
@@ -87,8 +86,3 @@ def naming_notes(scan: Scan, shown: Iterable[Function], root: Sysroot) -> Iterat
 
 def _file_names(paths: list[str]) -> str:
     return examples([os.path.basename(path) for path in paths])
-
-
-def examples(names: list[str]) -> str:
-    rest = len(names) - _MOST_EXAMPLES
-    return ", ".join(names[:_MOST_EXAMPLES]) + (f" and {rest:,} more" if rest > 0 else "")

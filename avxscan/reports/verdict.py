@@ -5,12 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from shlex import join
 
 from avxkit.binary.native import Cpu
-from avxkit.console.units import counted
+from avxkit.console.units import counted, examples
 from avxscan.gate.limits import Limits
 from avxscan.gate.policy import Verdict
 from avxscan.gate.tested import Run, cpus_to_test
 from avxscan.model import Finding, Scan
-from avxscan.reports.notes import examples
 
 
 def verdict_notes(verdict: Verdict, limits: Limits, runs: Sequence[Run]) -> Iterator[str]:

@@ -172,17 +172,17 @@ class Inventory:
             except RecursionError:
                 problem = AvxkitError(f"its folders nest too deep. {kinds.UNPACK}")
                 return self.omissions.fail(archive, problem)
-            members = [member._replace(binary=_placed(member.binary)) for member in members]
-            members = [member for member in members if self._is_new(member.binary)]
-            supplied = self._library_names(member.binary for member in members)
-            level = self._request.level
+            placed = {_placed(binary): image for binary, image in members.items()}
+            members = {binary: image for binary, image in placed.items() if self._is_new(binary)}
+            supplied, level = self._library_names(members), self._request.level
             loaders = {
                 image: Loader(image, level and max(level, image.level), image.environment)
-                for image in {member.image for member in members if member.image}
+                for image in filter(None, set(members.values()))
             }
-            for binary, image in members:
-                loader = loaders[image] if image else self._loader
-                self._visit_with_libraries(binary, loader, supplied)
+            for binary, image in members.items():
+                self._visit_with_libraries(
+                    binary, loaders[image] if image else self._loader, supplied
+                )
             # Other files will get the inode numbers of those that are about to be deleted.
             for file in written:
                 self._seen.pop(identity(file), None)

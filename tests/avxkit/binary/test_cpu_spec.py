@@ -2,6 +2,7 @@ import os
 import re
 import subprocess
 import textwrap
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,7 @@ def output(*command):
     return "" if result.stderr else result.stdout
 
 
+@cache
 def by_gcc(model):
     if not output("gcc", f"-march={model}", "-E", "-xc", "/dev/null"):
         return None

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-from contextlib import suppress
 from typing import NamedTuple
 
 SUBFOLDER_ROOTS = ("glibc-hwcaps", "tls", "haswell", "xeon_phi", "avx512_1", "x86_64")
@@ -19,7 +18,6 @@ _MODELS = (
     (4, "haswell", ("avx512_1",)),
 )
 _LAST_WITH_LEGACY_FOLDERS = 36
-_MOST_LD_SO_BYTES = 4 << 20
 
 
 class Cpu(NamedTuple):
@@ -38,8 +36,8 @@ class Cpu(NamedTuple):
         return [*(f"glibc-hwcaps/{name}/" for name in self.hwcaps), *map("".join, nested)]
 
 
-def cpus_of(ld_so: str | None) -> list[Cpu]:
-    """By rising level. If the file `ld_so` cannot be read, it may be of any release."""
+def cpus_of(ld_so: bytes) -> list[Cpu]:
+    """By rising level, for the ld.so with this content."""
     schemes = _schemes(ld_so)
     return [
         Cpu(
@@ -59,12 +57,8 @@ def level_of_folder(path: str) -> int:
     return int(level) if hwcaps and level in ("2", "3", "4") else 1
 
 
-def _schemes(ld_so: str | None) -> list[tuple[bool, bool]]:
-    """Whether it searches glibc-hwcaps, and whether the legacy folders."""
-    content = b""
-    if ld_so:
-        with suppress(OSError), open(ld_so, "rb") as stream:
-            content = stream.read(_MOST_LD_SO_BYTES)
+def _schemes(content: bytes) -> list[tuple[bool, bool]]:
+    """Whether an ld.so searches glibc-hwcaps, and whether the legacy folders. All, if unknown."""
     if release := re.search(rb"release version 2\.(\d{1,3})", content):
         return [(True, int(release[1]) <= _LAST_WITH_LEGACY_FOLDERS)]
     # Before 2.33 it does not state its release, and only some distributions added glibc-hwcaps.

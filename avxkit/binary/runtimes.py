@@ -5,7 +5,7 @@ import re
 from functools import cache
 
 from avxkit.binary.hwcaps import SUBFOLDER_ROOTS
-from avxkit.binary.ld_cache import read_ld_cache
+from avxkit.binary.ld_cache import cache_entries
 from avxkit.binary.loader import GLIBC_FOLDERS, MUSL_LOADER, Binary, Links, identity
 from avxkit.host.sysroot import Sysroot
 
@@ -63,13 +63,11 @@ def is_system_runtime(binary: Binary, soname: str | None) -> bool:
 
 def _system_paths(name: str, root: Sysroot) -> list[str]:
     """The cache adds hwcaps folders and Gentoo's /usr/lib/gcc, but lists applications' too."""
-    cache = root.locate("/etc/ld.so.cache")
-    entries = read_ld_cache(cache).get(os.fsencode(name), []) if cache else []
+    entries = cache_entries(root.read("/etc/ld.so.cache") or b"", name)
     folders, subfolders = "|".join(GLIBC_FOLDERS), "|".join(SUBFOLDER_ROOTS)
     own = rf"({folders})/({subfolders}|gcc|llvm[-\d]*)/"
-    cached = [os.fsdecode(path) for path, _, _ in entries]
     return [
         MUSL_LOADER,
         *(f"{folder}/{name}" for folder in GLIBC_FOLDERS),
-        *(path for path in cached if re.match(own, path)),
+        *(path for path, _, _ in entries if re.match(own, path)),
     ]

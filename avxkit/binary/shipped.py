@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from avxkit.binary.loader import Binary, Links, Loader, Missing, identity
+from avxkit.binary.loader import Binary, Chain, Loader, Missing, identity
 
 # What comes with Windows, with Microsoft's compiler, or with the program that loads a plugin.
 _WINDOWS_OWN = re.compile(
@@ -33,15 +33,14 @@ _MACOS_OWN = re.compile(r"/usr/lib/|/System/|@rpath/libswift")
 def shipped_libraries(target: Binary, loader: Loader) -> Iterator[Binary | Missing]:
     """What loading `target` brings in from beside it, in the order of loading."""
     seen = {identity(target.file)}
-    chains: list[tuple[Binary, ...]] = [(target,)]
+    chains: list[Chain] = [(target,)]
     for chain in chains:
         user, links = chain[0], loader.links(chain[0])
         for name in (*links.needed, *links.auxiliaries):
             if links.format == "pe":
                 places, is_own = _beside(name, chain), _WINDOWS_OWN.fullmatch(name)
             else:
-                places = _dyld_places(name, [(each, loader.links(each)) for each in chain])
-                is_own = _MACOS_OWN.match(name)
+                places, is_own = _dyld_places(name, chain, loader), _MACOS_OWN.match(name)
             for place in places:
                 if file := user.root.locate(place):
                     library = Binary(user.root.label(place), file, user.root, place)
@@ -59,7 +58,7 @@ def _folder(binary: Binary) -> str:
     return os.path.dirname(binary.root.real_path(binary.inner_path) or binary.inner_path)
 
 
-def _beside(name: str, chain: tuple[Binary, ...]) -> Iterator[str]:
+def _beside(name: str, chain: Chain) -> Iterator[str]:
     """Windows looks in the program's folder, and ignores case."""
     for binary in (chain[-1], chain[0]):
         folder = _folder(binary)
@@ -67,19 +66,19 @@ def _beside(name: str, chain: tuple[Binary, ...]) -> Iterator[str]:
         yield from (f"{folder}/{each}" for each in names if each.lower() == name.lower())
 
 
-def _dyld_places(name: str, chain: list[tuple[Binary, Links]]) -> Iterator[str]:
+def _dyld_places(name: str, chain: Chain, loader: Loader) -> Iterator[str]:
     def expand(path: str, owner: Binary) -> Iterator[str]:
         start, _, rest = path.partition("/")
         if start in ("@loader_path", "@executable_path"):
-            yield f"{_folder(owner if start == '@loader_path' else chain[-1][0])}/{rest}"
+            yield f"{_folder(owner if start == '@loader_path' else chain[-1])}/{rest}"
         elif not start and not owner.root.is_host:  # This machine is no Mac.
             yield path
 
     if name.startswith("@rpath/"):
-        for owner, links in chain:
-            for folder in filter(None, (links.rpath or "").split(":")):
+        for owner in chain:
+            for folder in filter(None, (loader.links(owner).rpath or "").split(":")):
                 yield from expand(folder + name.removeprefix("@rpath"), owner)
-    yield from expand(name, chain[0][0])
+    yield from expand(name, chain[0])
     # A program that loads a plugin may have search paths of its own.
     if not _MACOS_OWN.match(name):
-        yield f"{_folder(chain[0][0])}/{os.path.basename(name)}"
+        yield f"{_folder(chain[0])}/{os.path.basename(name)}"

@@ -1,6 +1,7 @@
 """Paths as a program inside another root folder would see them."""
 
 import os
+from contextlib import suppress
 
 from avxkit.console.errors import AvxkitError
 
@@ -48,6 +49,13 @@ class Sysroot:
         if real is None or not os.path.isfile(self._prefix + real):
             return None
         return self._prefix + real
+
+    def read(self, inner: str) -> bytes | None:
+        """The first 64 MiB of a file, such as one of ld.so's. None if it cannot be read."""
+        if file := self.locate(inner):
+            with suppress(OSError), open(file, "rb") as stream:
+                return stream.read(min(os.path.getsize(file), 64 << 20))
+        return None
 
     def exists(self, inner: str) -> bool:
         return self._exists(inner) if self.is_host else self.real_path(inner) is not None

@@ -76,11 +76,10 @@ def naming_notes(scan: Scan, shown: Iterable[Function], root: Sysroot) -> Iterat
     paths = [path for path, _ in counts.most_common()]
     yield f"sub_ADDRESS is a function with no symbol, in {_file_names(paths)}."
     ways = "scan an unstripped build, or install its debug package (-dbgsym or -debuginfo)"
-    if not os.environ.get("DEBUGINFOD_URLS") and (release := root.locate("/etc/os-release")):
-        with open(release, errors="replace") as lines:
-            system = re.search(r"(?m)^ID=\W?([\w-]+)", lines.read(4096))
-        if system and (domain := _DEBUGINFOD_DOMAINS.get(system[1])):
-            ways += f", or set DEBUGINFOD_URLS=https://debuginfod.{domain}"
+    system = re.search(rb"(?m)^ID=\W?([\w-]+)", root.read("/etc/os-release") or b"")
+    domain = system and _DEBUGINFOD_DOMAINS.get(system[1].decode())
+    if domain and not os.environ.get("DEBUGINFOD_URLS"):
+        ways += f", or set DEBUGINFOD_URLS=https://debuginfod.{domain}"
     yield f"For names, {ways}."
 
 

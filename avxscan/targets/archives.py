@@ -17,6 +17,11 @@ from typing import IO, Any, Protocol, cast
 
 from avxkit.console.errors import AvxkitError
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 MIB = 1 << 20
 _MOST_ZIP_LIST_BYTES = 128 * MIB
 _MOST_HEADER_BYTES = MIB
@@ -29,6 +34,7 @@ DAMAGE = (
     tarfile.TarError,
     zlib.error,
     lzma.LZMAError,
+    zstd.ZstdError,
     struct.error,
     EOFError,
     LookupError,
@@ -108,27 +114,12 @@ class Source:
 def decompressed(source: Source) -> Readable:
     head, stream = source.peek(4), cast(IO[bytes], source)
     if head[1:] in (b"\xb5\x2f\xfd", b"\x2a\x4d\x18"):
-        return _Zstd(stream)
+        # zstd's own default refuses what `--long` writes. Memory is touched only as data comes.
+        largest_window: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
+        return zstd.ZstdFile(stream, options=largest_window)
     if head.startswith(b"\x1f\x8b"):
         return gzip.GzipFile(fileobj=stream, mode="rb")
     return bz2.BZ2File(stream) if head.startswith(b"BZh") else lzma.LZMAFile(stream)
-
-
-class _Zstd:
-    def __init__(self, stream: IO[bytes]) -> None:
-        if sys.version_info >= (3, 14):
-            from compression import zstd
-        else:
-            from backports import zstd
-        # zstd's own default refuses what `--long` writes. Memory is touched only as data comes.
-        largest_window: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
-        self._file, self._error = zstd.ZstdFile(stream, options=largest_window), zstd.ZstdError
-
-    def read(self, size: int, /) -> bytes:
-        try:
-            return self._file.read(size)
-        except self._error as error:
-            raise ValueError(error) from None
 
 
 def read_tar(source: Source, visitor: Visitor) -> bool:

@@ -12,7 +12,7 @@ from avxkit.binary import kinds
 from avxkit.binary.kinds import HEAD_BYTES, ISO_9660_BYTES, Kind
 from avxkit.console.errors import AvxkitError
 from avxkit.console.scratch import temporary_folder
-from avxscan.targets import archives
+from avxscan.targets import archives, native
 from avxscan.targets.archives import DAMAGE, MIB, Readable, Source
 from avxscan.targets.tree import Document, Folder, Link, Node, Stored, Tree, Unread
 
@@ -24,7 +24,7 @@ _LAYERS = re.compile(r"(^|/)[0-9a-f]{64}(\.tar|/layer\.tar)?$")
 _INSTALLER = Kind("a script with binary data after its text", kinds.UNPACK, hides_code=True)
 
 
-class _OverLimit(AvxkitError):
+class _OverLimit(Exception):
     """Ends the unpacking of the outermost archive."""
 
 
@@ -93,8 +93,6 @@ class _Unpacker:
     def open(self, source: Source, name: str, depth: int, on_disk: str | None = None) -> Node:
         try:
             return self._open(source, name, depth, on_disk)
-        except _OverLimit:
-            raise
         except AvxkitError as error:
             return Unread(str(error))
         except (*DAMAGE, OSError) as error:
@@ -112,13 +110,12 @@ class _Unpacker:
         if kind == kinds.NATIVE:
             return self._open_program(on_disk or self.write_out(source), depth)
         if kind == kinds.SCRIPT:
-            return _INSTALLER if any(b"\0" in chunk for chunk in _chunks(source)) else kind
+            chunks = iter(lambda: source.read(MIB), b"")
+            return _INSTALLER if any(b"\0" in chunk for chunk in chunks) else kind
         if kind in (kinds.OTHER, kinds.BLANK) and kinds.is_iso_9660(source.peek(ISO_9660_BYTES)):
             return kinds.ISO_9660
         if kind not in kinds.CONTAINERS:
             return kind
-        if depth >= _MOST_NESTING:
-            raise AvxkitError(f"nested more than {_MOST_NESTING} deep. {kinds.UNPACK}")
         builder = _Builder(self, depth + 1)
         if kind == kinds.TAR:
             digest = source.start_digest() if _LAYERS.search(name) and not is_compressed else None
@@ -137,10 +134,8 @@ class _Unpacker:
     def _read_file(self, kind: Kind, file: str, builder: "_Builder") -> None:
         """These kinds are not read in order, and so must be on disk."""
         if kind == kinds.ZIP:
-            return archives.read_zip(file, builder)
-        from avxscan.targets import native
-
-        if kind == kinds.SQUASHFS:
+            archives.read_zip(file, builder)
+        elif kind == kinds.SQUASHFS:
             native.read_squashfs(file, 0, builder)
         elif kind == kinds.DEB:
             native.read_deb(file, builder)
@@ -158,10 +153,6 @@ class _Unpacker:
     def _open_program(self, file: str, depth: int) -> Node:
         if (offset := kinds.appimage_offset(file)) is None:
             return Stored(file, kinds.NATIVE)
-        if depth >= _MOST_NESTING:
-            raise AvxkitError(f"nested more than {_MOST_NESTING} deep. {kinds.UNPACK}")
-        from avxscan.targets import native
-
         native.read_squashfs(file, offset, builder := _Builder(self, depth + 1))
         with open(file, "rb") as stream:
             builder.tree.appendix = Stored(self.write_out(stream, offset), kinds.NATIVE)
@@ -189,14 +180,12 @@ class _Unpacker:
         self.tick()
 
 
-def _chunks(source: Source) -> Iterator[bytes]:
-    return iter(lambda: source.read(MIB), b"")
-
-
 class _Builder:
     """The Visitor that makes a Tree of one archive."""
 
     def __init__(self, unpacker: _Unpacker, depth: int) -> None:
+        if depth > _MOST_NESTING:
+            raise AvxkitError(f"nested more than {_MOST_NESTING} deep. {kinds.UNPACK}")
         self.tree = Tree()
         self._unpacker, self._depth = unpacker, depth
 

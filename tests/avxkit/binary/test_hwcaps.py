@@ -9,6 +9,7 @@ import pytest
 
 import avxscan
 from avxkit.binary.hwcaps import cpus_of
+from avxkit.host.sysroot import HOST
 from tests.avxscan.samples import YMM, ZMM, library, names, program, scan_json
 
 LD_SO = "/lib64/ld-linux-x86-64.so.2"
@@ -38,7 +39,8 @@ def test_the_order_of_subfolders_is_that_of_ld_so(tmp_path):
     app = program(tmp_path / "app", "-Wl,-rpath,/nowhere")
     log = subprocess.run([app], env={"LD_DEBUG": "libs"}, capture_output=True, text=True).stderr
     searched = re.search(r"search path=(\S+)", log)[1].split(":")
-    orders = [[f"/nowhere/{sub}".rstrip("/") for sub in cpu.subfolders()] for cpu in cpus_of(LD_SO)]
+    cpus = cpus_of(HOST.read(LD_SO))
+    orders = [[f"/nowhere/{sub}".rstrip("/") for sub in cpu.subfolders()] for cpu in cpus]
     assert searched in orders
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import avxscan
 from avxkit.binary.hwcaps import Cpu
-from avxkit.binary.ld_cache import cached_path, read_ld_cache
+from avxkit.binary.ld_cache import cache_entries, cached_path
 from tests.avxscan.samples import ZMM, library, names, program, scan_json
 from tests.commands import run
 
@@ -181,14 +181,14 @@ def test_the_cache_reads_as_ldconfig_prints_it(tmp_path, layout):
     tuned = library(tmp_path / "lib/glibc-hwcaps/x86-64-v3/libx.so.1")
     cache = tmp_path / "cache"
     subprocess.run(["ldconfig", "-X", "-i", "-c", layout, "-C", cache, plain.parent], check=True)
-    read, v3 = read_ld_cache(cache), Cpu(3, "x86_64", ("x86-64-v3", "x86-64-v2"), ())
-    assert cached_path(read[b"libx.so.1"], v3) == str(tuned)
+    read, v3 = cache.read_bytes(), Cpu(3, "x86_64", ("x86-64-v3", "x86-64-v2"), ())
+    assert cached_path(cache_entries(read, "libx.so.1"), v3) == str(tuned)
     printed = subprocess.check_output(["ldconfig", "-p", "-C", cache], text=True)
     entries = re.findall(r"\t(\S+) \(libc6,x86-64(?:, OS ABI[^)]*)?\) => (\S+)", printed)
-    paths = {name.decode(): cached_path(read[name], Cpu(1, "x86_64", (), ())) for name in read}
+    v1 = Cpu(1, "x86_64", (), ())
+    paths = {name: cached_path(cache_entries(read, name), v1) for name, _ in entries}
     assert paths == dict(reversed(entries))
-    cache.write_bytes(cache.read_bytes()[:100])
-    assert read_ld_cache(cache) == {}
+    assert cache_entries(read[:100], "libx.so.1") == cache_entries(read, "x.so.1") == []
 
 
 class TestSysroot:

@@ -74,14 +74,16 @@ def against_samply(data: Path, samples: int) -> list[object]:
     trials = {
         "samply": cpu_time(["samply", "import", "--save-only", "-o", output, data]),
         "ours": cpu_time([AVXPROF, "flame", "-i", data]),
+        "all": cpu_time([AVXPROF, "flame", "--keep", "all", "-i", data]),
     }
-    theirs, ours = interleaved(trials, 5).values()
+    theirs, ours, unfiltered = interleaved(trials, 5).values()
     return [
         f"{samples:,}",
         f"{theirs:.2f}",
         f"{ours:.2f}",
         f"{ours.median / theirs.median:.2f}",
-        f"{samples / ours.median:,.0f}",
+        f"{unfiltered:.2f}",
+        f"{samples / unfiltered.median:,.0f}",
     ]
 
 
@@ -139,7 +141,7 @@ def main() -> None:
         per_sample = bytes_per_repeated_sample(next(iter(recordings)))
     print("CPU seconds, median (least-most).\n")
     columns = ["Samples", "samply import", "flame -i perf.data", "Times as long"]
-    print_table([*columns, "Samples a CPU second"], cpu_rows)
+    print_table([*columns, "With --keep all", "Samples a CPU second"], cpu_rows)
     print(f"Wall seconds to an SVG, median (least-most). inferno {VERSION}.\n")
     speed = ["Samples", "perf script and inferno", "flame -i perf.data", "Times as long"]
     print_table([*speed, "flame -i PROFILE", "Times as fast"], (row for row, _ in rows))

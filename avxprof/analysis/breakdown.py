@@ -71,9 +71,8 @@ class Breakdown:
         self.unit, self.knows_packed = samples.unit, profile.inspection is not None
         stacks = weighed(profile, samples)
         self.classes = Split(regroup((stack.code_class, amount) for stack, amount in stacks))
-        self.licenses = regroup(
-            (license_of(s), a) for s, a in stacks if s.code_class != "unscanned"
-        )
+        scanned = (pair for pair in stacks if pair[0].code_class != "unscanned")
+        self.licenses = regroup((license_of(stack), amount) for stack, amount in scanned)
         """Scanned samples, by the highest license that their code can ask for."""
         parts = grouped(
             (FunctionPart(s.frames[0].function, s.code_class), (s, a)) for s, a in stacks

@@ -11,7 +11,7 @@ LEVELS = ("lvl0", "lvl1", "lvl2")
 LOWERED_LEVELS = ("lvl2", "lvl1")
 SLOWDOWNS = ("throttle", *LOWERED_LEVELS)
 BURSTS = "bursts"
-_NOT_OUR_RECORDING = "that takes `avxprof record`, and perf or an older avxprof made this recording"
+_NOT_OUR_RECORDING = "perf or an older avxprof made this recording. `avxprof record` watches them"
 CAUSE_NAMES = {
     "kernel": "kernel code",
     "jit": "JIT code",

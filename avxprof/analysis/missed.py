@@ -281,7 +281,7 @@ def _own_line(loop: Loop) -> model.SourceLine | None:
 
 def _built(loop: Loop) -> str:
     if not loop.producer:
-        return " Build with -g to have its line and flags."
+        return " Build with -g to see its line and flags here."
     compiler = re.sub(r"clang LLVM \(|version | \(.*| \d{8}|;.*", "", loop.producer.split(" -")[0])
     flags = re.findall(r" -(?:O|m(?!tune)|f[\w-]*(?:math|vector))\S*", loop.producer)
     return f" Built by {compiler}{''.join(flags)}."

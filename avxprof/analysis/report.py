@@ -88,8 +88,8 @@ def _widths(findings: Findings) -> Iterator[str]:
     elif samples := split.amount("scalar").samples:
         judged = split.share("scalar") * (1 - (findings.caveats.unseen or 0))
         yield (
-            f"No sample landed in wide code, in the {percent(judged)} of the {whole} that was "
-            f"judged; {counted(samples, 'sample')} could miss a share of up to "
+            f"No sample landed in wide code. Scanned code had {counted(samples, 'sample')}, for "
+            f"{percent(judged)} of the {whole}, and that many could miss a share of up to "
             f"{percent(min(1, _RULE_OF_THREE / samples))}."
         )
     if main.xmm_share:
@@ -144,7 +144,7 @@ def _suspect(findings: Findings, verdict: Verdict) -> Iterator[str]:
             "code, or another process on the same core, which `avxprof record -a` would show."
         )
     elif findings.culprits:
-        yield "All that was sampled is light 256-bit code, which lowers no license."
+        yield "All the wide code that was sampled is light 256-bit code, which lowers no license."
 
 
 def _remarks(findings: Findings, verdict: Verdict) -> Iterator[str]:

@@ -19,7 +19,7 @@ from avxprof.native import Module
 
 VDSO = "[vdso]"
 
-MISSING = "not found here. --sysroot says where the recorded files are"
+MISSING = "not found here. Pass --sysroot with the folder that holds the recorded files"
 CHANGED = "changed since the recording (another build id). Record again, or pass --sysroot"
 UNIDENTIFIED = (
     "recorded with no build id, so a local file may be another build. "

@@ -135,7 +135,7 @@ class Join:
             self._add_unscanned(recorded, [index for index in own if index not in self.spots])
         for reason, paths in unscanned.items():
             more = f" and {len(paths) - _PATHS_SHOWN} more" * (len(paths) > _PATHS_SHOWN)
-            warn(f"samples in {', '.join(paths[:_PATHS_SHOWN])}{more} are unscanned: {reason}")
+            warn(f"the code in {', '.join(paths[:_PATHS_SHOWN])}{more} is unscanned: {reason}")
 
     def call_site(self, index: int) -> CallSite:
         file = self._holders.get(index)

@@ -36,9 +36,14 @@ class StackBuilder:
         stacks: list[Stack] = []
         numbers: dict[object, int] = {}
         indexes = []
-        for stack in map(self._build, raws):
-            key = (*map(id, stack.frames), stack.code_class, stack.uncertain, stack.block)
-            indexes.append(numbers.setdefault((key, stack.is_packed), len(stacks)))
+        places_differ = len(self._distinct) == len(self._frames)
+        for raw in raws:
+            stack, (_, chain, branches, ending) = self._build(raw), raw
+            # Usually the chain tells stacks apart as well as their frames do, and it costs nothing.
+            is_as_unwound = places_differ and ending and not branches
+            frames = (chain, len(stack.frames)) if is_as_unwound else (*map(id, stack.frames),)
+            key = (frames, stack.code_class, stack.uncertain, stack.block, stack.is_packed)
+            indexes.append(numbers.setdefault(key, len(stacks)))
             if len(numbers) > len(stacks):
                 stacks.append(stack)
         return self._with_lines(stacks), indexes
@@ -55,9 +60,10 @@ class StackBuilder:
     def _build(self, raw: RawStack) -> Stack:
         event, chain, branches, ending = raw
         # Our own unwinder says how a stack ended. Others' stacks are checked here.
-        frames, uncertain, cut_short = (
-            ((*map(self._frames.__getitem__, chain),), *ending) if ending else self._checked(chain)
-        )
+        if ending:
+            frames, (uncertain, cut_short) = tuple(map(self._frames.__getitem__, chain)), ending
+        else:
+            frames, uncertain, cut_short = self._checked(chain)
         if cut_short and frames[-1].function.name not in _ROOTS:
             frames += (MISSING_CALLERS,)
         leaf, _, code_class, block, is_packed = self._join.spots[chain[0]]
@@ -86,9 +92,8 @@ class StackBuilder:
         callers, are_linked, stop_early = self._callers(chain[user + 1 :])
         is_sure = user == len(chain)
         if callers and are_linked:
-            is_sure = _leads_to(
-                self._call_site(chain[user + 1]), self._join.spots[chain[user]], True
-            )
+            caller, leaf = self._call_site(chain[user + 1]), self._join.spots[chain[user]]
+            is_sure = _leads_to(caller, leaf, is_leaf=True)
         frames = (*map(self._frames.__getitem__, chain[: user + 1]), *callers)
         return frames, not is_sure, cut_short or stop_early
 
@@ -108,14 +113,11 @@ class StackBuilder:
             and frames[-1].function.name not in _ROOTS
             and not any(_starts_threads(frame.function.object.path) for frame in frames[-2:])
         )
-        return (
-            frames,
-            all(_leads_to(outer, inner.spot, False) for inner, outer in links),
-            stop_early,
-        )
+        are_linked = all(_leads_to(outer, inner.spot, is_leaf=False) for inner, outer in links)
+        return frames, are_linked, stop_early
 
 
-def _leads_to(caller: CallSite, callee: Spot, is_leaf: bool) -> bool:
+def _leads_to(caller: CallSite, callee: Spot, *, is_leaf: bool) -> bool:
     call, file, function = caller.call, caller.spot.frame.function.object, callee.frame.function
     if call and call.enters(function.symbol, function.address if file == function.object else None):
         return True

@@ -43,8 +43,13 @@ class Comparison(NamedTuple):
             "higher_is_better": self.higher_is_better,
             "confidence": CONFIDENCE,
             "variants": [
-                {"prefix": variant.prefix, "values": values, **change._asdict()}
-                | {"verdict": verdict, "removed": variant.removed}
+                {
+                    "prefix": variant.prefix,
+                    "values": values,
+                    **change._asdict(),
+                    "verdict": verdict,
+                    "removed": variant.removed,
+                }
                 for variant, values, change, verdict in self.outcomes
             ],
             "use": best and best.variant.prefix,

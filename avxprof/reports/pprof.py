@@ -3,7 +3,7 @@
 import gzip
 import zlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -37,45 +37,39 @@ def to_pprof(profile: Profile) -> bytes:
         path = (leaf, *[_UNCERTAIN] * stack.uncertain, *callers)
         return b"".join(_varint(frames[frame] + 1) for frame in path)
 
-    def sample(event: str, stack: int, thread: int, cpu: int, weight: int) -> dict[int, object]:
-        labels = {
-            "class": profile.stacks[stack].code_class,
-            "host": profile.processes[thread].host.name,
-            "cpu": str(cpu) if cpu >= 0 else "",
-            "process": profile.processes[thread].name,
-            # Servers that store profiles drop comments, but keep labels.
-            "simulated": "true" * profile.simulated,
-        }
-        values = b"".join(_varint(weight * (name == event)) for name in events)
-        return {1: locations(stack), 2: values, 3: [{1: k, 2: v} for k, v in labels.items() if v]}
+    def samples() -> Iterator[dict[int, object]]:
+        for event, own in events.items():
+            keys = zip(own.stacks, own.processes, own.cpus, strict=True)
+            for (stack, thread, cpu), amount in tally(keys, own.weights).items():
+                labels = {
+                    "class": profile.stacks[stack].code_class,
+                    "host": profile.processes[thread].host.name,
+                    "cpu": str(cpu) if cpu >= 0 else "",
+                    "process": profile.processes[thread].name,
+                    # Servers that store profiles drop comments, but keep labels.
+                    "simulated": "true" * profile.simulated,
+                }
+                pairs = [{1: key, 2: value} for key, value in labels.items() if value]
+                values = b"".join(_varint(amount.weight * (name == event)) for name in events)
+                yield {1: locations(stack), 2: values, 3: pairs}
 
     def lines(frame: Frame) -> list[dict[int, int]]:
         """The functions that were inlined come first, and the frame's own last."""
         *inlined, own = own_lines(frame) or (model.SourceLine(None, "", 0),)
-        names = [(at.function or UNKNOWN, "") for at in inlined]
-        names.append((model.display_name(frame.function), frame.function.symbol or ""))
-        pairs = zip(names, (*inlined, own), strict=True)
-        return [
-            {1: functions[name, symbol, at.file] + 1, 2: at.line} for (name, symbol), at in pairs
-        ]
+        found = [((at.function or UNKNOWN, "", at.file), at.line) for at in inlined]
+        name, symbol = model.display_name(frame.function), frame.function.symbol or ""
+        found.append(((name, symbol, own.file), own.line))
+        return [{1: functions[function] + 1, 2: line} for function, line in found]
 
     # Each table is listed only after all that refers to it.
     message = {
         1: [{1: e, 2: "nanoseconds" if s.unit == "ns" else "count"} for e, s in events.items()],
-        2: [
-            sample(event, *key, amount.weight)
-            for event, s in events.items()
-            for key, amount in tally(
-                zip(s.stacks, s.processes, s.cpus, strict=True), s.weights
-            ).items()
-        ],
+        2: list(samples()),
         4: [
             {1: index + 1, 2: objects[frame.function.object] + 1, 3: frame.address, 4: lines(frame)}
             for frame, index in frames.items()
         ],
-        5: [
-            {1: i + 1, 2: name, 3: symbol, 4: file} for (name, symbol, file), i in functions.items()
-        ],
+        5: [{1: i + 1, 2: name, 3: raw, 4: file} for (name, raw, file), i in functions.items()],
         3: [{1: i + 1, 5: o.path, 6: o.build_id or "", **_RESOLVED} for o, i in objects.items()],
         10: round(profile.seconds * 1e9),
         13: [*caveats.sentences, *caveats.notes],

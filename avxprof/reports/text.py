@@ -18,7 +18,7 @@ from avxprof.reports.bursts import exposure_text, rate_heading, rate_text
 from avxprof.reports.whereabouts import in_your_code
 
 Row = Mapping[str, object]
-"""Its cells, by their columns' headings."""
+"""Its cells by their columns' headings. A float is a share, and None is unknown."""
 
 _EXAMPLES = 2
 _MOST_LINES, _ROWS, _FEWEST_ROWS = 50, 10, 3
@@ -30,7 +30,7 @@ _LEGEND = (
     "At license 1 a Skylake-SP slows down, and at 2 more so. Density is the share of the "
     "instructions that ran there that are wide."
 )
-_WIDTHS = {0: "scalar", "scalar": "<256"}
+_UNKNOWN_WIDTHS = {"scalar": "<256", "unscanned": "unscanned"}
 _MORE = "--all adds callers and lines, shares by process, CPU and license, and unsampled wide code."
 # As `lay_out` spells it, by heading. Other columns hold numbers.
 _ALIGNMENT = {
@@ -60,7 +60,8 @@ def _joined(sections: Iterable[list[str]]) -> str:
 def _main_sections(report: Report, top: int, detail: int) -> Iterator[list[str]]:
     """With less `detail`, the lines and callers go, and then the lesser reasons and remedies."""
     findings = report.findings
-    yield from _opening(report, top, _LEAST_SHARE if top <= _ROWS else 0)
+    yield from _opening(report, top)
+    yield _hot_code(report, top, _LEAST_SHARE if top <= _ROWS else 0)
     yield _reasons(report, None if detail else top)
     if report.verdict.answer != "nothing":
         yield _remedies(report, None if detail else 1)
@@ -75,103 +76,39 @@ def _main_sections(report: Report, top: int, detail: int) -> Iterator[list[str]]
 
 
 def _all_sections(report: Report, top: int) -> Iterator[list[str]]:
-    findings, main = report.findings, report.findings.main
-    yield from _opening(report, top, 0)
-    yield from (_reasons(report, None), _remedies(report, None), _hosts(findings, top))
-    yield from (_culprits(findings, top), _bursts(findings, top), in_your_code(findings, top))
-    rows: list[Row]
-    if clock := findings.clock:
-        spreads = {"just after wide code": clock.after_wide, "otherwise": clock.otherwise}
-        spreads |= {"all readings": clock.overall} | {f"CPU {c}": s for c, s in clock.cpus.items()}
-        rows = [
-            {
-                "readings": name,
-                "median (quartiles)": f"{s.median:.2f} ({s.low:.2f}-{s.high:.2f}) GHz",
-            }
-            for name, s in spreads.items()
-            if s
-        ]
-        yield _table(f"Frequency, from {counted(clock.readings, 'reading')}", rows)
-
-    rows = [
-        {"event": name, **_total(event.classes.whole, event.unit), **_shares(event.classes)}
-        for name, event in findings.events.items()
-    ]
-    yield _table("By class", rows)
-
-    title = "By the highest license that the code can ask of a Skylake-SP (from the scan)"
-    unit, whole = main.unit, main.classes.whole
-    amounts = [main.licenses.get(level, NOTHING) for level in range(3) if main.licenses]
-    if findings.cycles:
-        title, unit, whole = "By license, as counted", findings.events["lvl0"].unit, findings.cycles
-        amounts = list(map(findings.weight_of, LEVELS))
-    rows = [
-        {"license": level, **_total(amount, unit), "share": percent(amount.share_of(whole))}
-        for level, amount in enumerate(amounts)
-    ]
-    yield _table(title, rows)
-
-    events = [name for name in findings.slowdowns if name in LOWERED_LEVELS]
-    rows = [_code(findings, code, events) for code in findings.victims]
-    yield _table("Victims: scalar code at a lowered license", rows, top)
-
-    rows = [
-        {
-            findings.main_event: percent(main.share(amount)),
-            **_total(amount, main.unit),
-            "rule": rule,
-        }
-        | {"function": short(function.name), "file": file_name(function)}
-        for (function, rule), amount in main.spin_loops.items()
-    ]
-    yield _table("Spin loops (`avxscan --lint` finds them)", rows, top)
-
-    has_hosts = len({host for host, _ in main.cpus}) > 1
-    rows = [
-        {"host": has_hosts and host, "process": f"{name} ({_number(pid)})", **_shares(split)}
-        for (host, pid, name), split in main.processes.items()
-    ]
-    yield _table(f"By process ({findings.main_event})", rows, top)
-    rows = [
-        {"host": has_hosts and key[0], "CPU": _number(key[1]), **_shares(split)}
-        | {
-            "cycles at license 1 or 2": bool(findings.cycles)
-            and percent(findings.lowered_share(key))
-        }
-        for key, split in main.cpus.items()
-    ]
-    yield _table(f"By CPU ({findings.main_event})", rows, top if findings.fleet else None)
-
-    rows = [
-        {"file": file_name(group[0])}
-        | {name: sum(function.code_class == name for function in group) for name in WIDE_CLASSES}
-        | {"such as": ", ".join(short(function.name) for function in group[:_EXAMPLES])}
-        for group in grouped((f.object.path, f) for f in findings.never_sampled).values()
-    ]
-    yield _table("Wide functions that were present but never sampled", rows, top)
+    findings = report.findings
+    yield from _opening(report, top)
+    yield _hot_code(report, top, 0)
+    yield _reasons(report, None)
+    yield _remedies(report, None)
+    for section in (_hosts, _culprits, _bursts, in_your_code, _victims, _spin_loops):
+        yield section(findings, top)
+    yield from _totals(findings)
+    yield from _places(findings, top)
+    yield _never_sampled(findings, top)
     if report.notes:
         yield ["Notes", *(line for note in report.notes for line in paragraph(note, 2))]
 
 
-def _opening(report: Report, top: int, least_share: float) -> Iterator[list[str]]:
-    findings, main = report.findings, report.findings.main
-    sentences = (report.scope, report.evidence, *findings.caveats.sentences)
+def _opening(report: Report, top: int) -> Iterator[list[str]]:
+    sentences = (report.scope, report.evidence, *report.findings.caveats.sentences)
     yield paragraph(report.verdict.text)
     yield [line for sentence in sentences for line in paragraph(sentence)]
     if report.changes:
         yield paragraph(report.changes.conclusion)
         yield _changes(report.changes, top)
+
+
+def _hot_code(report: Report, top: int, least_share: float) -> list[str]:
+    findings, main, rows = report.findings, report.findings.main, []
     kinds = {f: m.kind for m in reversed(report.missed or ()) for f in (m.function, *m.others)}
     parts = regroup(((c, w), a) for c in main.functions for w, a in main.sampled[c].widths.items())
-    rows = [
-        {findings.main_event: percent(main.share(amount))}
-        | {"width": _WIDTHS.get(code.code_class if width is None else width, width or "unscanned")}
-        | _code(findings, code)
-        | {"why": kinds.get(code.function, "") if kinds else False}
-        for rank, ((code, width), amount) in enumerate(parts.items())
-        if main.share(amount) >= least_share or rank < _FEWEST_ROWS
-    ]
-    yield _table("Hot code", rows, top, spare=[4])
+    for rank, ((code, bits), amount) in enumerate(parts.items()):
+        if main.share(amount) >= least_share or rank < _FEWEST_ROWS:
+            width = _UNKNOWN_WIDTHS[code.code_class] if bits is None else bits or "scalar"
+            row = {findings.main_event: main.share(amount), **_code(findings, code, width=width)}
+            rows.append(row | ({"why": kinds.get(code.function, "")} if kinds else {}))
+    return _table("Hot code", rows, top, spare=[4])
 
 
 def _reasons(report: Report, most: int | None) -> list[str]:
@@ -205,24 +142,19 @@ def _remedies(report: Report, most: int | None) -> list[str]:
 
 
 def _changes(changes: Changes, top: int) -> list[str]:
-    def shares(side: Side) -> str:
-        least = sum(side.shares.values()) / 20
-        shown = (
-            f"{percent(share)} {name}" for name, share in side.shares.items() if share >= least
-        )
-        return ", ".join(shown) or "none"
-
-    def rate(side: Side) -> str | bool:
-        return (n := side.per_second) is not None and f"{n:,.{1 if 0 < n < 10 else 0}f}"
-
-    rows = [
-        {"before": shares(old), "now": shares(new)}
-        | {"bursts/s before": rate(old), "bursts/s now": rate(new)}
-        | {"function": short(name), "file": file}
-        for file, name, old, new, is_clear in changes.functions
-        if is_clear
-    ]
+    rows = []
+    for file, name, old, new, _ in filter(lambda change: change.is_clear, changes.functions):
+        row = {"before": _classes_of(old), "now": _classes_of(new)}
+        for when, rate in (("before", old.per_second), ("now", new.per_second)):
+            if rate is not None:
+                row[f"bursts/s {when}"] = f"{rate:,.{1 if 0 < rate < 10 else 0}f}"
+        rows.append({**row, "function": short(name), "file": file})
     return _table("Functions that clearly changed", rows, top)
+
+
+def _classes_of(side: Side) -> str:
+    shown = (name for name, share in side.shares.items() if share >= sum(side.shares.values()) / 20)
+    return ", ".join(f"{percent(side.shares[name])} {name}" for name in shown) or "none"
 
 
 def _bursts(findings: Findings, top: int) -> list[str]:
@@ -233,15 +165,14 @@ def _bursts(findings: Findings, top: int) -> list[str]:
         for code, row in bursts.functions
     ]
     table = _table("Bursts: entries into code that can lower a license", rows, top)
-    return (table or ["Bursts: none were seen"]) + paragraph(
-        exposure_text(bursts, findings.whole), 2
-    )
+    exposure = paragraph(exposure_text(bursts, findings.whole), indent=2)
+    return [*(table or ["Bursts: none were seen"]), *exposure]
 
 
 def _culprits(findings: Findings, top: int) -> list[str]:
     rows = []
     for code in findings.culprits:
-        density, timed = "unknown", findings.main.sampled.get(code)
+        density, timed = None, findings.main.sampled.get(code)
         if timed and timed.density:
             density = f"{timed.density:.0%}" + " (low)" * timed.is_sparse
         license = findings.sampled(code)[0].license
@@ -258,31 +189,89 @@ def _culprits(findings: Findings, top: int) -> list[str]:
     return lines
 
 
-def _hosts(findings: Findings, top: int) -> list[str]:
+def _victims(findings: Findings, top: int) -> list[str]:
+    events = [name for name in findings.slowdowns if name in LOWERED_LEVELS]
+    rows = [_code(findings, code, events) for code in findings.victims]
+    return _table("Victims: scalar code at a lowered license", rows, top)
+
+
+def _spin_loops(findings: Findings, top: int) -> list[str]:
+    main, rows = findings.main, []
+    for (function, rule), amount in main.spin_loops.items():
+        time = {findings.main_event: main.share(amount), "total": _weight(amount, main.unit)}
+        where = {"rule": rule, "function": short(function.name), "file": file_name(function)}
+        rows.append({**time, **where})
+    return _table("Spin loops (`avxscan --lint` finds them)", rows, top)
+
+
+def _totals(findings: Findings) -> Iterator[list[str]]:
     rows = [
-        {"host": row.host.name, **_shares(row.classes)}
-        | {"exposed": "unknown" if row.exposed is None else percent(row.exposed)}
-        | {"estimated loss": "unknown" if row.loss is None else percent(row.loss)}
-        | {"stands out in": ", ".join(row.oddities)}
-        for row in findings.fleet
+        {"event": name, "total": _weight(event.classes.whole, event.unit), **_shares(event.classes)}
+        for name, event in findings.events.items()
     ]
+    yield _table("By class", rows)
+    title = "By the highest license that the code can ask of a Skylake-SP (from the scan)"
+    unit, whole, scanned = findings.main.unit, findings.main.classes.whole, findings.main.licenses
+    amounts = [scanned.get(level, NOTHING) for level in range(3) if scanned]
+    if findings.cycles:
+        title, unit, whole = "By license, as counted", findings.events["lvl0"].unit, findings.cycles
+        amounts = list(map(findings.weight_of, LEVELS))
+    rows = [
+        {"license": level, "total": _weight(amount, unit), "share": amount.share_of(whole)}
+        for level, amount in enumerate(amounts)
+    ]
+    yield _table(title, rows)
+
+
+def _hosts(findings: Findings, top: int) -> list[str]:
+    rows = []
+    for row in findings.fleet:
+        cost, odd = {"exposed": row.exposed, "estimated loss": row.loss}, ", ".join(row.oddities)
+        rows.append({"host": row.host.name, **_shares(row.classes), **cost, "stands out in": odd})
     return _table(f"By host ({findings.main_event})", rows, top)
+
+
+def _places(findings: Findings, top: int) -> Iterator[list[str]]:
+    processes, cpus = [], []
+    for (host, pid, name), split in findings.main.processes.items():
+        process = {"process": f"{name} ({pid if pid >= 0 else 'unknown'})", **_shares(split)}
+        processes.append({"host": host, **process} if findings.fleet else process)
+    for (host, number), split in findings.main.cpus.items():
+        cpu = {"CPU": number if number >= 0 else None, **_shares(split)}
+        if findings.cycles:
+            cpu["cycles at license 1 or 2"] = findings.lowered_share((host, number))
+        cpus.append({"host": host, **cpu} if findings.fleet else cpu)
+    yield _table(f"By process ({findings.main_event})", processes, top)
+    yield _table(f"By CPU ({findings.main_event})", cpus, top if findings.fleet else None)
+
+
+def _never_sampled(findings: Findings, top: int) -> list[str]:
+    rows = []
+    for group in grouped((f.object.path, f) for f in findings.never_sampled).values():
+        counts: Row = {name: sum(f.code_class == name for f in group) for name in WIDE_CLASSES}
+        examples = ", ".join(short(function.name) for function in group[:_EXAMPLES])
+        rows.append({"file": file_name(group[0]), **counts, "such as": examples})
+    return _table("Wide functions that were present but never sampled", rows, top)
 
 
 def _table(
     title: str, rows: Sequence[Row], top: int | None = None, spare: Sequence[int] = ()
 ) -> list[str]:
-    """A column whose cells are False is left out."""
     if not rows:
         return []
-    headings = [heading for heading, cell in rows[0].items() if cell is not False]
-    alignment = "".join(_ALIGNMENT.get(heading, ">") for heading in headings)
+    alignment = "".join(_ALIGNMENT.get(heading, ">") for heading in rows[0])
     screen = Screen((stdout_screen().width or _PIPE_WIDTH) - 2, color=False)
-    cells = ([row[heading] for heading in headings] for row in rows[:top])
-    lines = lay_out([headings, *cells], alignment, screen if "n" in alignment else PIPE, spare)
+    cells = (list(map(_cell, row.values())) for row in rows[:top])
+    lines = lay_out([list(rows[0]), *cells], alignment, screen if "n" in alignment else PIPE, spare)
     if top is not None and len(rows) > top:
         lines.append(f"and {len(rows) - top:,} more, which --top shows")
     return [title, *(f"  {line}" for line in lines)]
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, float):
+        return percent(value)
+    return "unknown" if value is None else f"{value:,}" if isinstance(value, int) else value
 
 
 def _code(
@@ -291,28 +280,19 @@ def _code(
     """Its share of each event, the other cells, and then where it is."""
     function, caller = code.function, findings.caller_of(code)
     length = max(_SHORTEST_CALLER, (stdout_screen().width or _PIPE_WIDTH) // 4)
+    called_from = short(caller.name, length) + " (uncertain)" * caller.uncertain if caller else ""
     return {
-        **{event: percent(findings.events[event].share_in(code)) for event in events},
+        **{event: findings.events[event].share_in(code) for event in events},
         **cells,
         "function": brief(function.name) + f" ({function.hint}?)" * bool(function.hint),
         "file": file_name(function),
-        "called from": short(caller.name, length) + " (uncertain)" * caller.uncertain
-        if caller
-        else "",
+        "called from": called_from,
     }
 
 
 def _shares(split: Split) -> Row:
-    return {"samples": f"{split.whole.samples:,}"} | {
-        c: percent(split.share(c)) for c in CODE_CLASSES
-    }
+    return {"samples": split.whole.samples, **{name: split.share(name) for name in CODE_CLASSES}}
 
 
-def _total(amount: Amount, unit: str) -> Row:
-    return {
-        "total": f"{amount.weight / 1e9:,.3f} s" if unit == "ns" else f"{amount.weight:,} {unit}"
-    }
-
-
-def _number(number: int) -> str:
-    return str(number) if number >= 0 else "unknown"
+def _weight(amount: Amount, unit: str) -> str:
+    return f"{amount.weight / 1e9:,.3f} s" if unit == "ns" else f"{amount.weight:,} {unit}"

@@ -31,7 +31,8 @@ def change_of(values: Sequence[float], plain: Sequence[float], variants: int = 1
     cut = int(count * _TRIMMED_SHARE)
     kept = ratios[cut : count - cut]
     winsorized = [kept[0]] * cut + kept + [kept[-1]] * cut
-    error = statistics.stdev(winsorized) * math.sqrt((count - 1) / (len(kept) * (len(kept) - 1)))
+    deviation = math.dist(winsorized, [statistics.fmean(winsorized)] * count)
+    error = deviation / math.sqrt(len(kept) * (len(kept) - 1))
     margin = error * t_quantile(1 - (1 - CONFIDENCE) / variants, len(kept) - 1)
     middle = statistics.fmean(kept)
     # Two rounds can give an interval too wide for a float.

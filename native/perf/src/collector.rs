@@ -52,7 +52,7 @@ pub struct Collector {
     pub header: Header,
     /// Samples of threads with this name are left out.
     pub ignored_name: OsString,
-    /// A sample in the kernel gets no callers, which saves time if it will not be shown.
+    /// All samples in the kernel get one place and no callers, since they will not be shown.
     pub hides_kernel: bool,
     /// Its hits become one more event, in which a sample's weight is the number of the hit.
     pub watcher: Option<Link>,
@@ -93,10 +93,8 @@ impl Collector {
     /// For a sample of `perf script` text, whose stack perf has made.
     pub fn add_printed(&mut self, stack: Stack, thread: Thread, cpu: i16, time: u64, weight: u64) {
         let columns = self.events.entry(stack.event).or_default();
-        let (stack, thread) = (
-            number(&mut self.stacks, &stack),
-            number(&mut self.threads, &thread),
-        );
+        let stack = number(&mut self.stacks, &stack);
+        let thread = number(&mut self.threads, &thread);
         columns.push(stack, thread, cpu, time, weight);
     }
 
@@ -313,13 +311,8 @@ impl Collector {
         if task.name == self.ignored_name {
             return Ok(false);
         }
-        let new = || {
-            number(
-                &mut self.threads,
-                &(sample.pid, sample.tid, task.name.clone()),
-            )
-        };
-        let thread = *task.number.get_or_insert_with(new);
+        let whose = || (sample.pid, sample.tid, task.name.clone());
+        let thread = *(task.number).get_or_insert_with(|| number(&mut self.threads, &whose()));
         self.places.enter(sample.pid, sample.time);
         self.find_stack(event, layout, sample)?;
         self.places.read_block(self.scratch.chain[0]);
@@ -342,7 +335,7 @@ impl Collector {
         stack.branches.clear();
         let keeps_branches = (self.header.events.get(event)).is_some_and(|e| e.keeps_branches);
         if self.hides_kernel && sample.ip.is_in_kernel() && !keeps_branches {
-            stack.chain.push(places.at(sample.ip)?);
+            stack.chain.push(places.at(RuntimeAddress(u64::MAX))?);
             return Ok(());
         }
         let registers = (sample.registers).filter(|found| found[IP] != 0 && layout.copies_stack());

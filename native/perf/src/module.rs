@@ -1,13 +1,11 @@
 //! An executable or shared library that ran.
 
-use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::OnceLock;
 
 use avxkit_core::{Binary, FileOffset, Function, Location, Result, Width};
-use memmap2::Mmap;
 use object::read::elf::ElfFile64;
 use object::{LittleEndian, Object, ObjectSection, ObjectSegment};
 
@@ -24,7 +22,6 @@ pub struct Module {
     binary: Binary,
     scanned: OnceLock<()>,
     wide: OnceLock<Vec<Function>>,
-    bytes: Mmap,
     /// The address of each loaded segment, and where it lies in the file.
     segments: Vec<(u64, Range<u64>)>,
     eh_frame: Option<(u64, Range<u64>)>,
@@ -37,10 +34,8 @@ impl Module {
         if let Some(debug_file) = debug_file {
             binary = binary.with_debug_file(debug_file)?;
         }
-        // SAFETY: as with ld.so, the file must not be rewritten in place while it is mapped.
-        let bytes = unsafe { Mmap::map(&File::open(path)?)? };
         let (mut segments, mut eh_frame, mut has_lines) = (Vec::new(), None, false);
-        if let Ok(elf) = ElfFile64::<LittleEndian>::parse(&*bytes) {
+        if let Ok(elf) = ElfFile64::<LittleEndian>::parse(binary.bytes()) {
             let span = |(offset, size): (u64, u64)| offset..offset.saturating_add(size);
             segments.extend(elf.segments().map(|s| (s.address(), span(s.file_range()))));
             has_lines = elf.section_by_name(".debug_line").is_some();
@@ -52,7 +47,6 @@ impl Module {
             binary,
             scanned: OnceLock::new(),
             wide: OnceLock::new(),
-            bytes,
             segments,
             eh_frame,
             unwind_index: OnceLock::new(),
@@ -130,14 +124,16 @@ impl Module {
     /// Up to `reach` bytes on each side of an address, and its index among them.
     pub(crate) fn bytes_around(&self, at: ImageAddress, reach: usize) -> Option<(&[u8], usize)> {
         let offset = self.offset_of(at)?.0 as usize;
-        let span = offset.saturating_sub(reach)..self.bytes.len().min(offset + reach);
-        Some((self.bytes.get(span.clone())?, offset - span.start))
+        let span = offset.saturating_sub(reach)..self.binary.bytes().len().min(offset + reach);
+        Some((self.binary.bytes().get(span.clone())?, offset - span.start))
     }
 
     /// From an address to the end of the file.
     pub(crate) fn bytes_from(&self, address: ImageAddress) -> &[u8] {
-        let rest = (self.offset_of(address)).and_then(|offset| self.bytes.get(offset.0 as usize..));
-        rest.unwrap_or_default()
+        let offset = self
+            .offset_of(address)
+            .map_or(usize::MAX, |at| at.0 as usize);
+        self.binary.bytes().get(offset..).unwrap_or_default()
     }
 
     pub(crate) fn function_extent(&self, address: ImageAddress) -> Option<Range<u64>> {
@@ -146,7 +142,10 @@ impl Module {
 
     pub(crate) fn unwind_rule(&self, address: ImageAddress) -> Option<cfi::Rule> {
         let (start, span) = self.eh_frame.clone()?;
-        let bytes = self.bytes.get(span.start as usize..span.end as usize)?;
+        let bytes = self
+            .binary
+            .bytes()
+            .get(span.start as usize..span.end as usize)?;
         let table = cfi::Table::new(ImageAddress(start), bytes);
         table.rule(self.unwind_index.get_or_init(|| table.index()), address)
     }

@@ -73,7 +73,8 @@ def test_a_file_of_another_kind_is_named(content, kind):
 @pytest.fixture(scope="module")
 def small_recording(tmp_path_factory, workload):
     path = tmp_path_factory.mktemp("small") / "perf.data"
-    perf_record("-o", path, "--call-graph", "dwarf,64", "-F", 997, workload, 5, "wide")
+    options = ("--all-user", "--call-graph", "dwarf,64", "-F", 997)
+    perf_record("-o", path, *options, workload, 5, "wide")
     return path.read_bytes()
 
 

@@ -3,6 +3,8 @@
 import json
 import zipfile
 from dataclasses import replace
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,7 @@ from avxkit.console.errors import AvxkitError
 from avxkit.host.frequencies import Frequencies
 from avxkit.host.machine import Host
 from avxkit.host.slowdown import Slowdown
+from avxprof.analysis.report import report_on
 from avxprof.profile.file import VERSION, save_profile
 from avxprof.profile.model import (
     Block,
@@ -23,14 +26,19 @@ from avxprof.profile.model import (
     Exposure,
     Frame,
     Function,
+    HotFunction,
+    Loop,
     Object,
     Process,
+    Sibling,
     SourceLine,
     exposure_at,
 )
+from avxprof.reports.json import as_json
+from avxprof.reports.text import as_text
 from fixtures.profiling import released_profile
 from tests.avxprof.analysis.simulated_trials import trial, with_trials
-from tests.avxprof.constructed import CHACHA, MAIN, profile, sample, saved
+from tests.avxprof.constructed import CHACHA, MAIN, inspected, profile, sample, saved
 from tests.avxprof.recording.runs import names, perf_record, sample_counts, sampled_stacks
 from tests.commands import run
 
@@ -222,6 +230,33 @@ def test_bursts_lines_and_the_clock_are_saved(tmp_path):
     assert list(after.bursts.samples.stacks) == [0, 0]
     assert (list(after.clock.ghz), list(after.clock.since_wide)) == ([2.5], [-1])
     assert exposure_at(after.bursts.exposures, 750) == pytest.approx((750, 0.3, 0.05))
+
+
+def paths_in(node):
+    items = node.items() if isinstance(node, dict) else enumerate(node)
+    for key, value in items:
+        yield (key,)
+        if isinstance(value, dict | list):
+            yield from ((key, *rest) for rest in paths_in(value))
+
+
+@pytest.mark.parametrize("wrong", [None, 7, "x", []], ids=repr)
+def test_any_wrong_value_is_damage_or_else_gives_a_report(tmp_path, wrong):
+    sibling, loop = Sibling(CHACHA, MAIN, 512, ("avx",), "name"), Loop(((1, 9),), False, True)
+    whole = inspected(with_every_part(), HotFunction(CHACHA, ("sse2",), (sibling,), (), (loop,)))
+    path = saved(tmp_path, whole)
+    assert list(avxprof.load(path).inspection.hot) == list(whole.inspection.hot)
+    for *route, last in paths_in(dict(members(path))["profile.json"]):
+
+        def damage(tables, route=route, last=last):
+            reduce(getitem, route, tables)[last] = wrong
+
+        try:
+            report = report_on(avxprof.load(edited(path, damage)))
+        except AvxkitError as error:
+            assert "damaged" in str(error) or last in ("version", "events"), (route, last)
+        else:
+            assert as_text(report, everything=True) and json.dumps(as_json(report))
 
 
 def test_bursts_merge_only_if_every_input_watched(tmp_path):

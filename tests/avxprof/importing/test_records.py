@@ -6,7 +6,9 @@ import subprocess
 
 import pytest
 
+import avxprof
 from avxkit.binary.code_map import CodeMap
+from avxprof.analysis.call_paths import flame_graph
 from avxprof.importing.memory_names import JitNames
 from tests.avxprof.importing.perf_stream import (
     CPU_CLOCK,
@@ -65,6 +67,36 @@ def test_a_throttle_phase_is_blamed_by_its_branches_and_stands_for_two(workload)
     profile = stream.load()
     assert [names(stack) for stack in sampled_stacks(profile, "throttle")] == [["wide_loop"]]
     assert list(profile.events["throttle"].weights) == [2]
+
+
+def test_a_picture_of_wide_code_counts_the_kernel_and_still_blames_its_branches(workload):
+    base = 0x5555_0000_0000
+    at = {name: base + address + 1 for name, address in function_addresses(workload).items()}
+    stream = PerfStream(CPU_CLOCK, ("throttle", 4, 0x4028))
+    stream.map(workload, base, CodeMap(workload).build_id)
+    in_kernel = [KERNEL_CODE, at["main"]]
+    stream.sample(2, [at["wide_loop"]])
+    stream.sample(3, in_kernel, period=3 * MS)
+    stream.sample(4, in_kernel, event=1, branches=[(at["wide_loop"], at["main"])])
+    whole = stream.load()
+    quick = avxprof.load("stream", wanted="wide stacks")
+    assert [len(stack.frames) for stack in sampled_stacks(quick)] == [1, 1]
+    assert names(*sampled_stacks(quick, "throttle")) == ["wide_loop", "main"]
+    for event in ("time", "throttle"):
+        assert flame_graph(quick, event) == flame_graph(whole, event)
+    assert "75.0% unscanned kernel code" in flame_graph(quick, "time").summary
+
+
+def test_a_new_mapping_replaces_only_the_part_of_an_old_one_that_it_covers():
+    stream, size = PerfStream(CPU_CLOCK), 1 << 24
+    stream.map("/absent/old", size)
+    stream.map("/absent/new", size // 2)
+    stream.sample(2, [size + 16, 2 * size - 16])
+    (stack,) = sampled_stacks(stream.load())
+    assert [(frame.function.name, frame.address) for frame in stack.frames] == [
+        ("[new]", size // 2 + 16),
+        ("[old]", size - 16),
+    ]
 
 
 def test_throttled_time_is_made_up_on_its_own_cpu():

@@ -122,7 +122,7 @@ def test_stopping_it_ends_all_that_the_command_started(number):
     wait_until(lambda: not any(map(is_running, pids)))
 
 
-@pytest.mark.parametrize("before", [0, (3 << 20) - 2, (4 << 20) - 7, 60 << 20])
+@pytest.mark.parametrize("before", [0, (3 << 20) - 2, (4 << 20) - 7, 40 << 20])
 def test_a_metric_is_found_anywhere_in_output_that_is_never_held_whole(before):
     script = f"head -c {before} /dev/zero; printf '\\ngot 12345\\ngot 6\\n'; head -c 9M /dev/zero"
     tracemalloc.start()

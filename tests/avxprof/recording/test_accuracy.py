@@ -120,7 +120,7 @@ def test_a_changed_build_id_is_unscanned_with_a_warning(tmp_path, capsys, each_p
     leaves = [stack.frames[0].function for stack in sampled_stacks(avxprof.load(data))]
     in_app = {(f.name, f.code_class) for f in leaves if f.object.path == str(program)}
     assert in_app == {("[app]", "unscanned")}
-    assert f"{program} are unscanned: changed since the recording" in capsys.readouterr().err
+    assert f"{program} is unscanned: changed since the recording" in capsys.readouterr().err
     assert stacks_in(avxprof.load(data, sysroot="root"), "wide_loop")[0].code_class == "ymm"
 
 

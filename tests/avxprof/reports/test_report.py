@@ -150,8 +150,8 @@ def test_throttle_phases_are_not_taken_for_cycles():
     ("samples", "expected"),
     [
         ([sample(KERNEL)], "every sample is in code that was not scanned"),
-        ([sample(PARSE, count=300)], "300 samples could miss a share of up to 1.0%."),
-        ([sample(PARSE), sample(KERNEL, count=3)], "in the 25.0% of the CPU time that was judged"),
+        ([sample(PARSE, count=300)], "that many could miss a share of up to 1.0%."),
+        ([sample(PARSE), sample(KERNEL, count=3)], "1 sample, for 25.0% of the CPU time"),
         ([sample(PARSE), sample(KERNEL)], "50.0% of the CPU time went to unscanned code"),
         ([sample(MEMMOVE)], "light 256-bit code, which lowers no license"),
         ([sample(CHACHA, event="cycles")], "100.0% of the cycles samples"),

@@ -71,12 +71,14 @@ class Breakdown:
         self.unit, self.knows_packed = samples.unit, profile.inspection is not None
         stacks = weighed(profile, samples)
         self.classes = Split(regroup((stack.code_class, amount) for stack, amount in stacks))
+        squares = sum(weight * weight for weight in samples.weights) * len(samples.weights)
+        self.worth = self.classes.whole.weight**2 / squares if squares else 1.0
+        """What a sample is worth as evidence, by Kish: 1 if all weigh the same, and else less."""
         scanned = (pair for pair in stacks if pair[0].code_class != "unscanned")
         self.licenses = regroup((license_of(stack), amount) for stack, amount in scanned)
         """Scanned samples, by the highest license that their code can ask for."""
-        parts = grouped(
-            (FunctionPart(s.frames[0].function, s.code_class), (s, a)) for s, a in stacks
-        )
+        leaves = (FunctionPart(stack.frames[0].function, stack.code_class) for stack, _ in stacks)
+        parts = grouped(zip(leaves, stacks, strict=True))
         self.sampled = {c: Sampled(own, knows_packed=self.knows_packed) for c, own in parts.items()}
         self.functions = regroup((code, own.amount) for code, own in self.sampled.items())
         self.unscanned = regroup(

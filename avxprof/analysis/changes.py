@@ -107,7 +107,7 @@ class Changes:
         return high > max(_LOWEST_RATE, _RATE_FACTOR * low) or any(starmap(self._differ, pairs))
 
     def _differ(self, was: float, now: float) -> bool:
-        first, second = (each.main.classes.whole.samples for each in (self.old, self._new))
+        first, second = (m.classes.whole.samples * m.worth for m in (self.old.main, self._new.main))
         pooled = min(1.0, (was * first + now * second) / (first + second))
         error = math.sqrt(pooled * (1 - pooled) * (1 / first + 1 / second))
         return abs(now - was) > max(_SMALLEST_CHANGE, _STANDARD_ERRORS * error)

@@ -53,7 +53,7 @@ def fleet_of(profile: Profile, main: Breakdown) -> list[HostSummary]:
         # A host must differ by more than the fleet's spread, and than its own sampling error.
         for row, value in values:
             variance = max(value * (1 - value), typical * (1 - typical), 0)
-            error = math.sqrt((variance or 0.25) / row.classes.whole.samples)
+            error = math.sqrt((variance or 0.25) / row.classes.whole.samples / main.worth)
             if abs(value - typical) > max(_SMALLEST_DIFFERENCE, _DEVIATIONS * max(spread, error)):
                 row.oddities[measure] = value, typical
     return sorted(

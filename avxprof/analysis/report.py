@@ -90,7 +90,7 @@ def _widths(findings: Findings) -> Iterator[str]:
         yield (
             f"No sample landed in wide code. Scanned code had {counted(samples, 'sample')}, for "
             f"{percent(judged)} of the {whole}, and that many could miss a share of up to "
-            f"{percent(min(1, _RULE_OF_THREE / samples))}."
+            f"{percent(min(1, _RULE_OF_THREE / samples / main.worth))}."
         )
     if main.xmm_share:
         yield f"Packed 128-bit code took {percent(main.xmm_share)}."

@@ -6,21 +6,11 @@ import click
 
 from avxkit.console.boundary import ANY_PATH
 from avxkit.console.terminal import tell
-from avxprof.commands.options import format_option, print_json
+from avxprof.commands.options import format_option, pattern, print_json
 from avxprof.measure.compare.rounds import FEWEST_ROUNDS, MOST_ROUNDS, judge, run_rounds
 from avxprof.measure.compare.runs import Runner, variant_of
 from avxprof.measure.compare.trials import Trials, try_remedies
 from avxprof.reports.compare import Comparison, progress_line
-
-
-def _pattern(text: str) -> re.Pattern[str]:
-    try:
-        pattern = re.compile(text, re.MULTILINE)
-    except (re.error, OverflowError) as error:
-        raise click.BadParameter(f"{text!r} is not a regular expression: {error}.") from None
-    if not pattern.groups:
-        raise click.BadParameter("put the number in parentheses, as in 'Requests/sec: +([0-9.]+)'.")
-    return pattern
 
 
 @click.command("compare", context_settings={"allow_interspersed_args": False})
@@ -34,7 +24,7 @@ def _pattern(text: str) -> re.Pattern[str]:
 @click.option("--remedies", is_flag=True, help="Profile COMMAND, and try the remedies that fit.")
 @click.option(
     "--metric",
-    type=_pattern,
+    type=pattern,
     metavar="REGEX",
     help="Compare the number that its first group finds in the output.  [default: wall time]",
 )
@@ -68,6 +58,8 @@ def command(
 
     COMMAND runs many times, with no input. Its output is shown only if it fails.
     """
+    if metric and not metric.groups:
+        raise click.UsageError("Put --metric's number in parentheses, as in 'Total: +([0-9.]+)'.")
     if higher_is_better and not metric:
         raise click.UsageError("--higher-is-better goes with --metric. Wall time is better lower.")
     variants = [variant_of(prefix) for prefix in ("", *prefixes)]

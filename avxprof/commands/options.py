@@ -49,7 +49,7 @@ def selection_options(callback: Callback) -> Callback:
     focus = click.option(
         "--focus",
         metavar="REGEX",
-        type=_pattern,
+        type=pattern,
         help="Keep the stacks that pass through a function whose name matches.",
     )
     start, end = (
@@ -62,11 +62,11 @@ def selection_options(callback: Callback) -> Callback:
     return baseline(focus(start(end(callback))))
 
 
-def _pattern(text: str) -> re.Pattern[str]:
+def pattern(text: str) -> re.Pattern[str]:
     try:
-        return re.compile(text)
-    except re.error as error:
-        raise ValueError(f"{error}. Put a backslash before a ( [ or * in a name.") from None
+        return re.compile(text, re.MULTILINE)
+    except (re.error, OverflowError) as error:
+        raise ValueError(f"{error}. Put a backslash before a plain ( [ or *.") from None
 
 
 def _seconds(text: str) -> float:

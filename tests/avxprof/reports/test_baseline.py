@@ -59,6 +59,18 @@ def test_sampling_noise_is_no_change():
     assert not any(function.is_clear for function in changes.functions)
 
 
+@pytest.mark.parametrize(("heavy", "is_clear"), [(1, True), (9, False)])
+def test_samples_of_unequal_weight_are_less_evidence(heavy, is_clear):
+    """30% against 39% is 4.2 standard errors in 1,000 samples, and 2.5 in what these are worth."""
+
+    def recorded(wide):
+        parts = ((CHACHA, wide), (PARSE, 100 - wide))
+        rates = ((9, 1), (1, heavy))
+        return profile(*(sample(f, count=n * k, weight=w) for f, n in parts for k, w in rates))
+
+    assert report_on(recorded(39), recorded(30)).changes.functions[0].is_clear == is_clear
+
+
 def test_bursts_that_have_gone_are_a_change():
     scalar, entries = sample(MAIN, count=100), sample(MAIN, CHACHA, event="bursts", weight=2500)
     old, new = with_bursts(profile(scalar, entries), 0.9), with_bursts(profile(scalar), 0.0)

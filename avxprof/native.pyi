@@ -117,6 +117,7 @@ def read_perf_data(
     ignored_name: bytes,
     live: bool,
     watcher: BurstWatcher | None,
+    only_pids: Sequence[int] | None,
 ) -> Tables:
     """Read and unwind a recording. Damage raises ValueError.
 
@@ -161,9 +162,9 @@ class BurstWatcher:
 
 @final
 class LiveClock:
-    """Reads the frequency of each CPU every 7 ms. x86-64 only.
+    """Reads the frequency of each CPU every 20 ms. x86-64 only.
 
-    Now and then it first keeps the CPU scalar for `hold_ns`, which makes that reading a baseline.
+    Now and then it first keeps a busy CPU scalar for `hold_ns`. That reading is a baseline.
     """
 
     def __new__(cls, cpus: Sequence[int], hold_ns: int) -> LiveClock: ...

@@ -1,6 +1,7 @@
 """What /proc says of processes: who descends from whom, and what code each has mapped."""
 
 import os
+import resource
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -56,6 +57,12 @@ def _mappings_of(pid: int, tid: int) -> list[Mapping]:
                     )
                 )
     return mappings
+
+
+def raise_file_limit() -> None:
+    """Lets this process, and those that it starts from now on, open all the files that they may."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def all_processes() -> list[int]:

@@ -6,20 +6,23 @@ by the many trials that begin among them, and the rate is then only a lower boun
 """
 
 import math
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from avxprof.analysis.exposure import STANDARD_ERRORS, is_near_sleep, lasting
+from avxprof.analysis.trials import STANDARD_ERRORS, gaps, is_near_sleep, lasting
 from avxprof.profile.model import Function, Trial, Trials
 
-# A hit this early means that the trial began in wide code, or all but.
+# A hit this early means that the trial began in wide code, or just before it.
 _AT_ONCE_NS = 30_000
-# The shorter the time that hits are counted in, the fewer close bursts pass for one.
+# Only the earliest hits are counted, since bursts that lie closer than that time pass for one.
 _HITS_WANTED, _FEWEST_HITS = 100, 30
 _MOST_TRIALS_HIT = 0.5
 _MOST_ERROR = 1.5
+# A rate is too low by the share of the time in which its place was not watched.
+_MOST_UNWATCHED = 0.15
 
 
 class Rate(NamedTuple):
@@ -31,11 +34,11 @@ class Rate(NamedTuple):
 
 
 class _Turn(NamedTuple):
-    """One place in one trial."""
+    """One hit of one place."""
 
     trial: Trial
     scale: float
-    """It was watched in one of so many trials."""
+    """The place had a breakpoint in one trial out of so many."""
     when: float
 
 
@@ -59,12 +62,23 @@ def burst_rates(trials: Trials) -> dict[Function, Rate]:
         for place, when, license in zip(trial.places, trial.hits, trial.licenses, strict=True)
         if (when is not None and not license) or trials.places[place].slowing > _MOST_ERROR
     }
+    doubtful |= _found_late(trials, horizon)
     by_function = defaultdict(list)
     for number, (function, *_) in enumerate(trials.places):
         if function:
             rate = _rate(turns[number], horizon, cpu_time, near_sleep / after_waking)
             by_function[function].append(_unsure(rate) if number in doubtful else rate)
     return {function: _of_function(rates) for function, rates in by_function.items()}
+
+
+def _found_late(trials: Trials, horizon: int) -> set[int]:
+    """The places that may have run for much of the recording with no trial to watch them."""
+    times = [trial.time for trial in trials.rows]
+    used = [0, *accumulate(trial.weight for trial in trials.rows)]
+    unwatched: dict[int, int] = defaultdict(int)
+    for place, start, end, _, _ in gaps(trials, horizon):
+        unwatched[place] += used[bisect_left(times, end)] - used[bisect_left(times, start)]
+    return {place for place, time in unwatched.items() if time > _MOST_UNWATCHED * used[-1]}
 
 
 def _rate(turns: Sequence[_Turn], horizon: int, cpu_time: int, per_waking: float) -> Rate:
@@ -102,6 +116,7 @@ def _unsure(rate: Rate) -> Rate:
 
 
 def _of_function(rates: Sequence[Rate]) -> Rate:
-    """One call may run several of a function's places, or only one."""
+    """The rate of its busiest place. That is unsure if the others add much, since we cannot tell
+    whether they ran in the same calls."""
     most = max(rates, key=lambda rate: rate.figure)
     return _unsure(most) if sum(rate.figure for rate in rates) > _MOST_ERROR * most.figure else most

@@ -1,20 +1,32 @@
 """From trials to the exposed share of CPU time, with a range that holds the truth 19 times in 20.
 
 A trial notes how long a thread runs, from a random moment, until it next runs code that can lower a
-license. A gap between bursts has as much time within the recovery time of its end as of its start.
-So the share of trials that are hit within the recovery time is the share of CPU time that is either
-in such code or exposed, here called *covered*. The timer says how much of it is in such code.
+license. A gap between two bursts has as much time within the recovery time of its end as of its
+start. So the share of trials that are hit within the recovery time is the share of CPU time that
+is either in such code or exposed. That share is here called *covered*, and the recovery time in
+nanoseconds the *horizon*. The timer says how much of the covered time is in such code.
 """
 
 import math
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, groupby
+from itertools import accumulate
 from typing import NamedTuple
 
+from avxprof.analysis.trials import (
+    HITS_TO_BE_SURE,
+    STANDARD_ERRORS,
+    gaps,
+    is_near_sleep,
+    is_within,
+    lasting,
+    time_shares,
+    watched_time,
+)
 from avxprof.profile.model import (
     WIDE_CLASSES,
+    BurstFunction,
     Bursts,
     Exposure,
     Profile,
@@ -24,9 +36,6 @@ from avxprof.profile.model import (
     exposure_at,
 )
 
-STANDARD_ERRORS = 2
-# A time in which this many hits were due has none only one time in twenty.
-HITS_TO_BE_SURE = 3
 # A trial's own interrupts blur its times and the timer's shares by about this much.
 _DISTURBANCE = 0.005
 # Its multiples, less their whole part, spread evenly between 0 and 1.
@@ -50,7 +59,7 @@ class Share(NamedTuple):
 
 
 class _Draw(NamedTuple):
-    """So many places were hit, of those drawn at random from a pool."""
+    """A trial drew `drawn` places at random from a pool of `pool`, and `hit` of them were hit."""
 
     hit: int
     drawn: int
@@ -68,6 +77,11 @@ def exposure_of(profile: Profile, bursts: Bursts, recovery_us: float) -> Exposur
     return ExposureRange(exposure_at(bursts.exposures, recovery_us), low, high)
 
 
+def exposing_bursts(row: BurstFunction, recovery_us: float) -> float:
+    """Its bursts, but at most one for each recovery time, since that already exposes all time."""
+    return row.count / max((row.per_cpu_second or 0) * recovery_us / 1e6, 1)
+
+
 def block_license(stack: Stack) -> int:
     return stack.block.license if stack.block else 0
 
@@ -83,12 +97,13 @@ def _from_trials(
     high_error = math.hypot(
         covered.high_error, _too_rare_to_find(trials, horizon) / STANDARD_ERRORS
     )
-    # Hits get no denser as a trial goes on, so a longer time adds at most in proportion.
+    # If the recovery time is longer than any trial, the covered share grows at most in proportion.
+    # If breakpoints slowed the workload, the hits came later by up to that factor.
     high *= recovery_us * 1000 / horizon * max((p.slowing for p in trials.places), default=1)
     low, high = covered.low * (1 - trials.missed), high + trials.missed * max(1 - high, 0)
 
     costly, wide, timer_error = _timer_shares(profile)
-    # Light 256-bit code is taken to be covered as often as scalar code, but it is not exposed.
+    # Light 256-bit code is wide, so it is not exposed. Assume it is covered as often as the rest.
     scalar_part = (1 - wide) / (1 - costly) if costly < 1 else 0
 
     def exposed(share: float, error: float, sign: int) -> float:
@@ -108,16 +123,16 @@ def _from_trials(
 
 def _timer_shares(profile: Profile) -> tuple[float, float, float]:
     """The shares of code that can lower a license and of all wide code, and the second's error."""
-    counts = Counter(profile.events["time"].stacks)
-    samples = counts.total() or 1
-    stacks = [(profile.stacks[index], count / samples) for index, count in counts.items()]
-    costly = sum(share for stack, share in stacks if block_license(stack))
-    wide = min(sum(share for stack, share in stacks if stack.code_class in WIDE_CLASSES), 1)
-    return min(costly, wide), wide, math.sqrt(wide * (1 - wide) / samples)
+    costly = time_shares(profile, lambda stack: block_license(stack) > 0)[True]
+    wide = min(time_shares(profile, lambda stack: stack.code_class in WIDE_CLASSES)[True], 1)
+    # Samples of unequal weight tell as much as a smaller number of equal ones.
+    weights = profile.events["time"].weights
+    one_in = sum(weight * weight for weight in weights) / (sum(weights) or 1) ** 2
+    return min(costly, wide), wide, math.sqrt(wide * (1 - wide) * one_in)
 
 
 def _covered(trials: Trials, horizon: float, license: int) -> Share:
-    """`horizon` is the recovery time in nanoseconds."""
+    """The share of the time that code of at least this license covers."""
     views = list(_views(trials.rows, horizon))
     if not any(weight for _, _, weight in views):
         return Share(0, 1, 0, 0)
@@ -129,7 +144,8 @@ def _covered(trials: Trials, horizon: float, license: int) -> Share:
         ]
 
     largest = max(trial.drawn_from for trial in trials.rows if not trial.is_sweep)
-    # The bounds hold for any whole number, and are best if that many places often fire together.
+    # A trial that watched only some places gives bounds. They hold for any value of `together`, and
+    # are tightest if that many places tend to be hit together, so try many and keep the best.
     together = [n for n in range(1, largest + 1) if n <= 16 or n % 4 == 0] or [1]
     lows = _means(draws(if_unknown=False), _at_least, [0, *together])
     highs = _means(draws(if_unknown=True), _at_most, [0, *together])
@@ -143,10 +159,11 @@ def _covered(trials: Trials, horizon: float, license: int) -> Share:
 def _views(rows: Sequence[Trial], horizon: float) -> Iterator[tuple[Trial | None, float, float]]:
     """Each trial, the time by which it must have been hit, and its weight.
 
-    A core recovers while its thread sleeps. So the first stretch after a long sleep is covered only
-    from its first hit on, and trials that began asleep are asked about a moment in that stretch.
-    There is as much time just after long sleeps as just before them, so those trials get the weight
-    of the ones that a sleep cut short.
+    A core recovers during a long sleep. So a moment in the first `horizon` after waking is covered
+    only if a hit came between waking and that moment. A trial that began asleep shows that, for a
+    moment that we pick. A thread spends as much time just after long sleeps as just before them, so
+    such trials replace those that a sleep cut short, and share their weight. If there is no such
+    trial, that weight goes to None, which stands for an unknown outcome.
     """
     usable = list(lasting(rows, horizon))
     near_sleep = sum(trial.weight for trial in usable if is_near_sleep(trial, horizon))
@@ -160,27 +177,13 @@ def _views(rows: Sequence[Trial], horizon: float) -> Iterator[tuple[Trial | None
             yield trial, stretch * (number * _GOLDEN_RATIO % 1), near_sleep * stretch / total
 
 
-def lasting(rows: Sequence[Trial], horizon: float) -> Iterator[Trial]:
-    """The trials that watched their thread for this long, or until it slept."""
-    for trial in rows:
-        has_lasted = trial.length >= horizon or trial.fell_asleep
-        counts = trial.weight or (trial.began_asleep and not trial.is_sweep)
-        if counts and trial.planned >= horizon and has_lasted:
-            yield trial
-
-
-def is_near_sleep(trial: Trial, horizon: float) -> bool:
-    return trial.began_asleep or trial.length < horizon
-
-
 def _draw(trial: Trial | None, time: float, license: int, *, if_unknown: bool) -> _Draw:
-    """`if_unknown` says whether a breakpoint that other code used up counts as hit."""
+    """`if_unknown` says whether an unknown outcome counts as a hit. A breakpoint has one if other
+    code used it up."""
     if trial is None:
         return _SURE_HIT if if_unknown else _SURE_MISS
     hit = [
-        when is not None
-        and when <= time
-        and (its_license >= license if its_license else if_unknown)
+        is_within(when, time) and (its_license >= license if its_license else if_unknown)
         for when, its_license in zip(trial.hits, trial.licenses, strict=True)
     ]
     drawn = hit[trial.anchors :]
@@ -195,7 +198,7 @@ def _sets_hit(draw: _Draw, size: int) -> float:
 
 
 def _at_least(draw: _Draw, together: int) -> float:
-    """On average no more than the chance that any place of the pool was hit.
+    """A value whose mean over the trials is at most the chance that any place in the pool is hit.
 
     This is Dawson and Sankoff's bound. It is exact if places are hit `together` at a time.
     """
@@ -205,7 +208,7 @@ def _at_least(draw: _Draw, together: int) -> float:
 
 
 def _at_most(draw: _Draw, together: int) -> float:
-    """On average no less than that chance. These are Kwerel's bounds."""
+    """A value whose mean is at least the chance that any place in the pool is hit, after Kwerel."""
     singles = _sets_hit(draw, 1)
     if draw.drawn < 2:
         return singles
@@ -238,56 +241,19 @@ def _before_discovery(trials: Trials, horizon: float) -> tuple[float, float]:
     weighted = [trial for trial in trials.rows if trial.weight]
     times = [trial.time for trial in weighted]
     likely, most = [0.0] * (len(times) + 1), [0.0] * (len(times) + 1)
-    for start, end, chance, was_idle in _unwatched_spells(trials, horizon):
-        # A place that was idle at the start of its spell began halfway, for all we know.
-        for steps, step in ((most, chance), (likely, chance / 2 if was_idle else chance)):
+    for _, start, end, chance, began_idle in gaps(trials, horizon):
+        # A place that was idle at the start of its gap most likely began halfway through it.
+        for steps, step in ((most, chance), (likely, chance / 2 if began_idle else chance)):
             steps[bisect_left(times, start)] += step
             steps[bisect_left(times, end)] -= step
-    open_weights = [0 if _is_hit(t, horizon) else t.weight for t in weighted]
+    # Only a trial with no hit can gain from a place that it did not watch.
+    open_weights = [t.weight * (not any(is_within(h, horizon) for h in t.hits)) for t in weighted]
     total = sum(trial.weight for trial in weighted)
     likely_share, most_share = (
         sum(w * min(c, 1) for w, c in zip(open_weights, accumulate(steps), strict=False)) / total
         for steps in (likely, most)
     )
     return likely_share, most_share
-
-
-def _is_hit(trial: Trial, horizon: float) -> bool:
-    return any(when is not None and when <= horizon for when in trial.hits)
-
-
-def _unwatched_spells(trials: Trials, horizon: float) -> Iterator[tuple[int, int, float, bool]]:
-    """Each time before a place joined the trials in which it may have run: its start and end, the
-    share that the place covered afterwards, and whether sweeps show it idle at the start."""
-    turns: dict[int, list[tuple[Trial, int | None]]] = defaultdict(list)
-    for trial in trials.rows:
-        for place, when in zip(trial.places, trial.hits, strict=True):
-            turns[place].append((trial, when))
-    for place, its_turns in turns.items():
-        start, sweeps = trials.places[place].since, []
-        for is_sweep, group in groupby(its_turns, lambda turn: turn[0].is_sweep):
-            spell = list(group)
-            if is_sweep:
-                sweeps = [trial for trial, when in spell if when is None]
-                continue
-            chance = sum(when is not None and when <= horizon for _, when in spell) / len(spell)
-            # Sweeps that met nothing show it idle, once they are long enough to have met it.
-            silence = zip(
-                reversed(sweeps), accumulate(s.length for s in reversed(sweeps)), strict=True
-            )
-            idle = [s.time for s, length in silence if chance * length >= HITS_TO_BE_SURE * horizon]
-            joined = spell[0][0].time
-            yield min(idle[0] if idle else start, joined), joined, chance, bool(idle)
-            start = spell[-1][0].time
-
-
-def watched_time(trials: Trials) -> dict[int, int]:
-    """For each place that was never hit, the CPU time for which it was watched."""
-    watched = dict.fromkeys(range(len(trials.places)), 0)
-    for trial in trials.rows:
-        for place in trial.places:
-            watched[place] += trial.length
-    return {place: time for place, time in watched.items() if not trials.places[place].function}
 
 
 def _too_rare_to_find(trials: Trials, horizon: float) -> float:

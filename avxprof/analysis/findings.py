@@ -21,7 +21,7 @@ from avxprof.analysis.event_meanings import (
     whole_of,
     why_no_bursts,
 )
-from avxprof.analysis.exposure import exposure_of
+from avxprof.analysis.exposure import exposing_bursts, exposure_of
 from avxprof.analysis.fleet import HostSummary, fleet_of
 from avxprof.analysis.live_clock import LiveClock, live_clock
 from avxprof.analysis.whereabouts import Whereabouts
@@ -148,9 +148,13 @@ class Findings:
         if self.slowdowns or is_notable(self.costly, self.main.classes.whole):
             shares = {code: amount.share_of(sampled) for code, amount in costly.items()}
         if self.bursts and self.bursts.exposure.after_any >= NOTABLE_SHARE:
-            entries = sum(row.count for row in self.bursts.recorded.functions) or 1
-            for code, row in self.bursts.functions:
-                shares[code] = max(shares.get(code, 0), row.count / entries)
+            recovery_us = self.bursts.exposure.recovery_us
+            counts = [
+                (code, exposing_bursts(row, recovery_us)) for code, row in self.bursts.functions
+            ]
+            entries = sum(count for _, count in counts) or 1
+            for code, count in counts:
+                shares[code] = max(shares.get(code, 0), count / entries)
         # Code that also takes time comes before a short helper that is merely entered more often.
         order = {
             c: share + self.main.share(self.main.functions.get(c, NOTHING))

@@ -14,9 +14,10 @@ from avxkit.host.cpu_models import cpu_model, cpu_name
 from avxkit.host.frequencies import Frequencies
 from avxkit.host.slowdown import SKYLAKE_SP, Slowdown
 from avxprof.analysis.event_meanings import LEVELS, LOWERED_LEVELS, NOTABLE_SHARE
-from avxprof.analysis.exposure import HITS_TO_BE_SURE, STANDARD_ERRORS, ExposureRange
+from avxprof.analysis.exposure import ExposureRange
 from avxprof.analysis.findings import BurstFindings, Findings, findings_of
 from avxprof.analysis.live_clock import ClockLoss
+from avxprof.analysis.trials import HITS_TO_BE_SURE, STANDARD_ERRORS
 from avxprof.profile.model import Exposure, Profile
 
 Origin = Literal["counters", "clock", "estimate"]
@@ -85,7 +86,7 @@ def verdict_from(findings: Findings) -> Verdict:
 
 
 def _best_known(findings: Findings) -> Slowdown | None:
-    """A trace with too few baselines for a loss may still show the drop just after wide code."""
+    """The host's frequencies. Readings just after wide code may show its drop, with no baseline."""
     clock, known = findings.clock, findings.slowdown
     if not (clock and clock.drop and clock.otherwise) or (known and known.origin == "given"):
         return known
@@ -95,7 +96,7 @@ def _best_known(findings: Findings) -> Slowdown | None:
 
 
 def span(low: float | None, high: float | None) -> str:
-    """A range to follow its figure, rounded outwards."""
+    """A range in percent, rounded outwards, as it is printed after its figure."""
     if low is None or high is None:
         return ""
     return f" ({math.floor(low * 100)} to {min(math.ceil(high * 100), 100)}%)"
@@ -148,7 +149,7 @@ def _across_hosts(findings: Findings, worst: Verdict) -> Verdict:
         f"exposed share of its CPU time, at its own drop in frequency. {name} loses most, "
         f"{percent(known[name][0])}."
     )
-    # The mean loss is to its range as the worst host's is to that one's.
+    # Scale the worst host's range down to the mean loss.
     part = loss / (worst.loss or 1)
     low, high = (bound and bound * part for bound in (worst.loss_low, worst.loss_high))
     return Verdict("costs", text, loss, low, high, "estimate")

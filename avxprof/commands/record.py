@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -52,11 +53,13 @@ class _ProcessId(click.IntRange):
     type=click.IntRange(1, 50_000),
     metavar="HZ",
     help="The timer's samples a second on each busy CPU. "
-    "[default: 997 for a command, down to 199 with -p, -a or --duration]",
+    "[default: 199, but 997 for a short --duration and a command's first two CPU seconds]",
 )
 @click.option(
     "--no-bursts",
-    is_flag=True,
+    "bursts",
+    flag_value=False,
+    default=True,
     help="Do not watch for short bursts of wide code with the CPU's breakpoints.",
 )
 @click.option(
@@ -98,23 +101,8 @@ class _ProcessId(click.IntRange):
     metavar="FILE",
     help="Keep perf's raw file. It holds stack memory, which may hold secrets.",
 )
-@click.argument("workload", nargs=-1, type=ANY_PATH, metavar="(-p PID | -a | -- COMMAND...)")
-def command(
-    output: Path,
-    pid: int | None,
-    whole_system: bool,
-    source: str,
-    duration: float | None,
-    rate: int | None,
-    no_bursts: bool,
-    clock: bool | None,
-    count: tuple[str, ...],
-    lbr: bool,
-    stack_bytes: int,
-    max_megabytes: int | None,
-    keep_perf_data: Path | None,
-    workload: tuple[str, ...],
-) -> int:
+@click.argument("command", nargs=-1, type=ANY_PATH, metavar="(-p PID | -a | -- COMMAND...)")
+def command(whole_system: bool, count: tuple[str, ...], **options: Any) -> int:
     """Sample a workload with perf, and save a profile that needs no other file.
 
     \b
@@ -127,28 +115,13 @@ def command(
     Exits with COMMAND's status: 125 if recording failed, 126 if COMMAND cannot be run, 127 if it
     is not found.
     """
-    if (pid is not None) + whole_system + bool(workload) != 1:
+    names = [name.strip() for names in count for name in names.split(",") if name.strip()]
+    request = RecordRequest(count=names, **options)
+    if (request.pid is not None) + whole_system + bool(request.command) != 1:
         raise click.UsageError(
             "say what to record with exactly one of -p PID, -a and -- COMMAND. "
             "--duration SECONDS limits the time."
         )
-    if duration is not None and math.isnan(duration):
+    if math.isnan(request.duration or 0):
         raise click.BadParameter("not a number", param_hint="--duration")
-    names = [name.strip() for names in count for name in names.split(",") if name.strip()]
-    return record(
-        RecordRequest(
-            output=output,
-            command=workload,
-            pid=pid,
-            source=source,
-            duration=duration,
-            rate=rate,
-            bursts=not no_bursts,
-            clock=clock,
-            count=names,
-            lbr=lbr,
-            stack_bytes=stack_bytes,
-            max_megabytes=max_megabytes,
-            keep_perf_data=keep_perf_data,
-        )
-    )
+    return record(request)

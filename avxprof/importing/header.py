@@ -12,6 +12,8 @@ _EDGE_DETECT = 1 << 18
 _USER_MODIFIER = re.compile(r"[:/][hIGHpPSDW]*u[hIGHpPSDW]*$")
 _HYBRID = re.compile(r"cpu_(?:core|atom|lowpower)/(.*)/(\w*)")
 _TIMERS = ("cpu-clock", "task-clock")
+# `record` switches from the first to the second, so each has a part of the time.
+FAST_TIMER, SLOW_TIMER = "cpu-clock-fast", "cpu-clock-slow"
 _LICENSE_NAMES = {
     **{name: name for name in LICENSE_UMASKS},
     "core_power.throttle": "throttle",
@@ -32,7 +34,7 @@ class Event:
     """Of its period."""
     simulated: bool = False
     is_hybrid: bool = False
-    """It is one kind of core's part of the event."""
+    """It is a part of the event: that of one kind of core, or of one of `record`'s timers."""
 
     @property
     def counts_every_second(self) -> bool:
@@ -88,6 +90,8 @@ class Header:
         bare = re.split("[/:]", perf_name.lower().removeprefix("cpu/"))[0]
         if bare in _TIMERS:
             return Event("time", "ns")
+        if bare in (FAST_TIMER, SLOW_TIMER):
+            return Event("time", "ns", is_hybrid=True)
         if name := _LICENSE_NAMES.get(bare.split(",")[0]) or self._license_encoded_by(bare):
             is_software, config, _ = self._attributes.get(perf_name, Attributes())
             return Event(name, "events" if config & _EDGE_DETECT else "cycles", is_software)

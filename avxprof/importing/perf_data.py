@@ -45,6 +45,8 @@ class PerfData:
     ) -> None:
         self.binaries = binaries
         self.watcher: BurstWatcher | None = None
+        self.only_pids: list[int] | None = None
+        """Records of all but these processes and their descendants are dropped."""
         self._identify = identify
         self._header = Header()
         self._event_names: list[str] = []
@@ -55,7 +57,7 @@ class PerfData:
         """A source may be a descriptor, of a file that can be mapped."""
         try:
             tables = read_perf_data(
-                sources, self, LAUNCHER_NAME.encode(), self._is_live, self.watcher
+                sources, self, LAUNCHER_NAME.encode(), self._is_live, self.watcher, self.only_pids
             )
         except ValueError as error:
             raise AvxkitError(

@@ -9,7 +9,8 @@ from itertools import compress
 from typing import NamedTuple
 
 from avxprof.analysis.burst_rates import burst_rates
-from avxprof.analysis.exposure import HITS_TO_BE_SURE, block_license, exposure_of, watched_time
+from avxprof.analysis.exposure import block_license, exposure_of
+from avxprof.analysis.trials import HITS_TO_BE_SURE, time_shares, watched_time
 from avxprof.importing.perf_data import BURST_HITS
 from avxprof.profile.columns import COLUMN_TYPES, Numbering, SampleColumns
 from avxprof.profile.model import (
@@ -26,10 +27,10 @@ from avxprof.profile.model import (
 )
 from avxprof.recording.burst_watch import Watched, cause_of
 
-# Merged profiles and older readers have no use for trials, so figures are saved for these.
+# A merged profile keeps no trials, so the exposure is also saved for each of these.
 _RECOVERY_TIMES_US = (100, 250, 500, 680, 800, 1000, 1250, 1500, 2000, 3000)
 _SLOTS = 4
-# A timer sample this close to a hit on its CPU is the cost of that hit.
+# A timer sample this close to a hit on the same CPU landed in the kernel's handling of that hit.
 _HIT_NS = 15_000
 _NOTABLE_SHARE = 0.01
 # An AMD Zen runs a loop up to 30 times slower while a breakpoint lies in the same cache line.
@@ -48,7 +49,7 @@ class _Hit(NamedTuple):
 
 
 def with_bursts(profile: Profile, watched: Watched) -> Profile:
-    """The reader left the hits among the events."""
+    """The reader of perf's stream has unwound the hits, and left them as one of the events."""
     events = dict(profile.events)
     hits = _hits(profile, events.pop(BURST_HITS, _NO_SAMPLES), watched)
     if "time" in events:
@@ -65,15 +66,14 @@ def with_bursts(profile: Profile, watched: Watched) -> Profile:
     sampled = _costly_samples(profile)
     trials = Trials(rows, _places(profile, watched, real, sampled), missed / (seen + missed))
     functions = _functions(profile, trials, real)
-    silent = watched_time(trials)
-    unswept = (watched.places[place] for place, time in silent.items() if not time)
-    waiting = (watched.sites.get(at) for at, known in unswept if known > _NOTABLE_SHARE * seen)
     candidates = {(f.object.path, f.address) for f in profile.wide_functions if f.license}
     unsearched = {function for function in candidates if function[0] not in watched.searched}
+    silent = watched_time(trials)
+    # A place whose process hardly ran could not have mattered, even if its turn never came.
+    unswept = (watched.places[place] for place, time in silent.items() if not time)
+    waiting = (watched.sites.get(at) for at, known in unswept if known > _NOTABLE_SHARE * seen)
     unwatched = unsearched | (candidates & {site.function for site in waiting if site})
-    undercount = cause if missed > seen else _blind_spot(profile, functions, sampled)
-    if any(place.slowing > _MOST_SLOWING_IGNORED for place in trials.places):
-        undercount = "this CPU runs a scalar loop slower while a breakpoint lies beside it"
+    undercount = cause if missed > seen else _blind_spot(profile, trials, sampled)
     if unsearched and not undercount:
         undercount = "the recording ended before all of the workload's files were searched"
     least = min(filter(None, silent.values()), default=0)
@@ -107,8 +107,10 @@ def _hits(profile: Profile, samples: Samples, watched: Watched) -> dict[int, _Hi
 def _trials(watched: Watched, hits: Mapping[int, _Hit]) -> list[Trial]:
     """In time order.
 
-    A hit on other code leaves open whether the place would have been hit too. That matters only
-    between the place's real hits: at other times its library is taken to be gone.
+    If a library is unloaded, other code may take a place's address and use up its breakpoint. The
+    place may or may not have run later in that trial, so such a hit is kept, with a license of 0.
+    Before the place's first real hit and after its last, its library is taken to be absent, and
+    such a hit counts as no hit.
     """
     real_times = defaultdict(list)
     for hit in hits.values():
@@ -127,7 +129,7 @@ def _trials(watched: Watched, hits: Mapping[int, _Hit]) -> list[Trial]:
 
 
 def _without_cost_of_hits(timer: Samples, hits: Sequence[_Hit]) -> Samples:
-    """Those samples would pass for time in the wide code."""
+    """Drops the samples that landed in the handling of a hit. They would pass for wide code."""
     moments = [*sorted((hit.cpu, hit.time) for hit in hits), (1 << 16, 0)]
     kept = [
         moments[bisect_left(moments, (cpu, time - _HIT_NS))] > (cpu, time + _HIT_NS)
@@ -149,7 +151,9 @@ def _costly_samples(profile: Profile) -> dict[Function, list[int]]:
 def _places(
     profile: Profile, watched: Watched, hits: Sequence[_Hit], sampled: Mapping[Function, list[int]]
 ) -> list[Place]:
-    timer, crowded = profile.events["time"], _scalar_samples_by_line(profile)
+    scalar_time = _scalar_time_by_line(profile)
+    wide_time = time_shares(profile, lambda s: s.frames[0].function if block_license(s) else None)
+    two_samples = 2 / len(profile.events["time"].stacks or [0])
     leaves = {hit.place: hit.leaf for hit in hits}
     places = []
     for number, (address, known_for) in enumerate(watched.places):
@@ -158,24 +162,25 @@ def _places(
         if not leaf:
             places.append(Place(None, since, known_for))
             continue
-        # The timer would have seen the function earlier, had it run then as it did later.
+        # Had the function run as often before its first sample as after it, the timer would have
+        # caught it within three of its usual intervals. So it began no earlier than that.
         if len(times := sampled.get(leaf.function, [])) > 1:
             spacing = (times[-1] - times[0]) // (len(times) - 1)
             since = max(since, times[0] - HITS_TO_BE_SURE * spacing)
-        # About as much as the wide code takes is its own set-up and return, and no scalar loop.
-        beside = max(crowded[_cache_line(leaf)] - 2 * (len(times) + 2), 0) / len(timer.stacks)
+        # Scalar time in the place's cache line is a loop that its breakpoint may slow down. But
+        # up to twice the wide code's own time is just the function's set-up and return.
+        allowed = 2 * (wide_time[leaf.function] + two_samples)
+        beside = max(scalar_time[_cache_line(leaf)] - allowed, 0)
         places.append(Place(leaf.function, since, known_for, 1 + (_MOST_SLOWING - 1) * beside))
     return places
 
 
-def _scalar_samples_by_line(profile: Profile) -> Counter[tuple[str, int]]:
-    """Empty on a CPU where a breakpoint does not slow the rest of its cache line."""
-    lines: Counter[tuple[str, int]] = Counter()
-    if profile.processes[0].host.cpu_id.startswith("AuthenticAMD"):
-        for index, count in Counter(profile.events["time"].stacks).items():
-            if not block_license(stack := profile.stacks[index]):
-                lines[_cache_line(stack.frames[0])] += count
-    return lines
+def _scalar_time_by_line(profile: Profile) -> Mapping[tuple[str, int] | None, float]:
+    """Shares of the time. All are 0 on a CPU where a breakpoint does not slow its cache line."""
+    is_slowed = profile.processes[0].host.cpu_id.startswith("AuthenticAMD")
+    return time_shares(
+        profile, lambda s: _cache_line(s.frames[0]) if is_slowed and not block_license(s) else None
+    )
 
 
 def _cache_line(frame: Frame) -> tuple[str, int]:
@@ -194,20 +199,19 @@ def _functions(profile: Profile, trials: Trials, hits: Sequence[_Hit]) -> list[B
     return sorted(rows, key=lambda row: -row.count)
 
 
-def _blind_spot(
-    profile: Profile, functions: Sequence[BurstFunction], sampled: Mapping[Function, list[int]]
-) -> str:
+def _blind_spot(profile: Profile, trials: Trials, sampled: Mapping[Function, list[int]]) -> str:
     """Why bursts may have gone on all the time where no trial could see them, as a clause."""
-    timer, found = profile.events["time"], {row.function for row in functions}
-    unseen = [function for function in sampled if function not in found]
-    # A single sample may be of code that ran once, before a trial could follow.
-    if any(len(sampled[function]) > 1 for function in unseen if not function.object.scanned) or (
-        sum(len(sampled[function]) for function in unseen) > _NOTABLE_SHARE * len(timer.stacks)
-    ):
+    if any(place.slowing > _MOST_SLOWING_IGNORED for place in trials.places):
+        return "this CPU runs a scalar loop slower while a breakpoint lies beside it"
+    found = {place.function for place in trials.places if place.function}
+    unseen = sampled.keys() - found
+    shares = time_shares(profile, lambda s: block_license(s) and s.frames[0].function in unseen)
+    # Sweeps cannot reach code that is in no scanned file, so even two samples of it matter. A
+    # single one may be of code that ran once, before a trial could follow.
+    if shares[True] > _NOTABLE_SHARE or any(sampled[f][1:] for f in unseen if not f.object.scanned):
         return "the timer saw code that can lower a license, and no trial could watch it"
-    in_jit = sum(profile.stacks[i].frames[0].function.object.path == JIT for i in timer.stacks)
-    has_jit_bursts = any(function.object.path == JIT for function in found)
-    if in_jit > _NOTABLE_SHARE * len(timer.stacks) and not has_jit_bursts:
+    in_jit = time_shares(profile, lambda stack: stack.frames[0].function.object.path)[JIT]
+    if in_jit > _NOTABLE_SHARE and not any(function.object.path == JIT for function in found):
         return "JIT code ran, in which bursts are found only if the timer lands on one"
     return ""
 

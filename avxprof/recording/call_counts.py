@@ -2,7 +2,6 @@
 
 import errno
 import os
-import resource
 import shlex
 import shutil
 import sys
@@ -16,7 +15,7 @@ from avxkit.binary.loader import program_files
 from avxkit.console.errors import AvxkitError
 from avxkit.console.terminal import warn
 from avxkit.host import syscalls
-from avxkit.host.processes import threads_of
+from avxkit.host.processes import all_processes, threads_of
 from avxprof.native import Module
 from avxprof.recording.mapped_files import file_mappings
 from avxprof.recording.uprobes import Uprobes
@@ -37,16 +36,22 @@ class Probe:
     offset: int
 
 
-def files_of_command(command: Sequence[str]) -> Iterator[Path]:
+def probes_for(
+    requests: Sequence[str], command: Sequence[str], pids: list[int] | None
+) -> list[Probe]:
+    """In the command's files or, with no command, in those that the processes have mapped."""
+    if command:
+        return find_probes(requests, _files_of_command(command))
+    routes = (mapping.reach() for mapping in file_mappings(pids or all_processes()))
+    return find_probes(requests, map(Path, filter(None, routes)))
+
+
+def _files_of_command(command: Sequence[str]) -> Iterator[Path]:
     """The programs named anywhere in a command, as after `env` or `sh -c`, and their libraries."""
     words = dict.fromkeys(word for argument in command for word in (argument, *argument.split()))
     for program in filter(None, map(shutil.which, words)):
         with suppress(OSError):
             yield from map(Path, program_files(program))
-
-
-def files_of_processes(pids: Iterable[int]) -> Iterator[Path]:
-    return (Path(route) for mapping in file_mappings(pids) if (route := mapping.reach()))
 
 
 def find_probes(requests: Sequence[str], files: Iterable[Path]) -> list[Probe]:
@@ -101,15 +106,13 @@ class CallCounter:
         self._calls: dict[str, list[int]] = {probe.name: [] for probe in probes}
         self._own_starts: list[int] = []
         self._all_starts: list[int] = []
-        # Each probe takes a descriptor for each thread. A command is forked by now, with its limit.
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         try:
             uprobes = Uprobes(cleanup)
             self.helper = uprobes.remover
             if pids is not None and syscalls.trades_counters():
-                # A thread with a counter that is not inherited never trades with its children.
-                # They may trade with theirs, so count whether they have any.
+                # This kernel can lose calls when a parent and its child swap their counters. A
+                # counter that is not inherited stops the first threads from swapping. Their
+                # children still may, so count the threads and processes that those start.
                 new_task = uprobes.id_of("task/task_newtask")
                 self._all_starts = self._open(new_task)
                 self._own_starts = self._open(new_task, inherited=False)

@@ -1,13 +1,13 @@
 """`record --clock`: the frequency of the CPUs while the workload ran on them."""
 
-import math
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from avxkit.host.cpu_models import cpu_model
 from avxkit.host.machine import Host
 from avxkit.host.slowdown import Slowdown, slowdown_of
+from avxprof import native
 from avxprof.analysis.exposure import block_license
 from avxprof.profile.model import ClockTrace, Profile
 
@@ -15,8 +15,11 @@ from avxprof.profile.model import ClockTrace, Profile
 _LONGEST_HOLD_NS = 2_100_000
 _HOLD_PER_RECOVERY = 1.3
 _JUST_AFTER_NS, _LONG_AGO_NS = 1_000_000, 10_000_000
-# A busy CPU has a timer sample in every period. Switching between threads makes them uneven.
+# A busy CPU has one timer sample in each period, or a little later when it switches threads.
 _PERIODS_STILL_BUSY = 1.5
+
+# Each has its time, its GHz, and whether it is a baseline.
+_Readings = Sequence[tuple[int, float, bool]]
 
 
 def is_worth_following(host: Host, kept: Slowdown | None) -> bool:
@@ -27,42 +30,54 @@ def is_worth_following(host: Host, kept: Slowdown | None) -> bool:
     return host.cpu_id.startswith("GenuineIntel")
 
 
-def hold_ns(kept: Slowdown | None) -> int:
-    """How long a core must stay scalar to be sure of its full frequency."""
-    if kept and kept.drops:
-        return round(kept.recovery_seconds * _HOLD_PER_RECOVERY * 1e9)
-    return _LONGEST_HOLD_NS
+class ClockWatch:
+    """Reads the frequency of these CPUs from now on."""
+
+    def __init__(self, cpus: Sequence[int], kept: Slowdown | None) -> None:
+        self.hold_ns = _LONGEST_HOLD_NS
+        """How long a core is kept scalar before a baseline is read."""
+        if kept and kept.drops:
+            self.hold_ns = round(kept.recovery_seconds * _HOLD_PER_RECOVERY * 1e9)
+        self.readings: dict[int, _Readings] = {}
+        """By CPU, once it has stopped."""
+        self._cpus, self._clock = cpus, native.LiveClock(cpus, self.hold_ns)
+
+    def stop(self) -> None:
+        self.readings.update(zip(self._cpus, self._clock.stop(), strict=False))
 
 
-def clock_trace(
-    profile: Profile,
-    cpus: Sequence[int],
-    readings: Sequence[Sequence[tuple[int, float, bool]]],
-    hold: int,
-) -> ClockTrace:
-    """Leaves out the readings of a CPU that was idle, or ran something else."""
-    timer = profile.events["time"]
-    sampled, wide = defaultdict(list), defaultdict(list)
-    for samples in (timer, *([profile.bursts.samples] if profile.bursts else [])):
-        for index, cpu, time in zip(samples.stacks, samples.cpus, samples.times, strict=True):
-            if samples is timer:
-                sampled[cpu].append(time)
-            if block_license(profile.stacks[index]):
-                wide[cpu].append(time)
+def clock_trace(profile: Profile, by_cpu: Mapping[int, _Readings], hold_ns: int) -> ClockTrace:
+    """Leaves out the readings that were taken while their CPU was idle or ran other work."""
+    timer, sampled = profile.events["time"], defaultdict(list)
+    for cpu, time, period in zip(timer.cpus, timer.times, timer.weights, strict=True):
+        sampled[cpu].append((time, period))
+    wide = _times_of_wide_code(profile)
     rows: list[tuple[int, int, float, int, bool]] = []
-    for cpu, its_readings in zip(cpus, readings, strict=True):
-        busy, wide_times = sorted(sampled[cpu]), sorted(wide[cpu])
-        holds = [time for time, _, is_baseline in its_readings if is_baseline]
-        for time, ghz, is_baseline in its_readings:
-            if not 0 < (after := bisect_right(busy, time)) < len(busy):
+    for cpu, readings in by_cpu.items():
+        samples, wide_times = sorted(sampled[cpu]), sorted(wide[cpu])
+        holds = [time for time, _, is_baseline in readings if is_baseline]
+        for time, ghz, is_baseline in readings:
+            if not 0 < (after := bisect_right(samples, (time,))) < len(samples):
                 continue
-            start, end = busy[after - 1], busy[after]
-            held = hold * (bisect_right(holds, end) - bisect_right(holds, start))
-            if end - start - held > _PERIODS_STILL_BUSY * timer.weights[-1]:
-                continue
-            last = bisect_right(wide_times, time)
-            since = time - wide_times[last - 1] if last else math.inf
-            # Most bursts pass unseen, so only a hold shows that none came for a while.
-            known = _LONG_AGO_NS if is_baseline else int(since) if since <= _JUST_AFTER_NS else -1
-            rows.append((cpu, time, ghz, known, is_baseline))
+            (start, _), (end, period) = samples[after - 1], samples[after]
+            held = hold_ns * (bisect_right(holds, end) - bisect_right(holds, start))
+            if end - start - held <= _PERIODS_STILL_BUSY * period:
+                since = _LONG_AGO_NS if is_baseline else _time_since(wide_times, time)
+                rows.append((cpu, time, ghz, since, is_baseline))
     return ClockTrace("probe", *(list(zip(*rows, strict=True)) or [()] * 5))
+
+
+def _times_of_wide_code(profile: Profile) -> dict[int, list[int]]:
+    """By CPU: when the timer or a trial caught code that can lower a license."""
+    times = defaultdict(list)
+    for samples in (profile.events["time"], *([profile.bursts.samples] if profile.bursts else [])):
+        for index, cpu, time in zip(samples.stacks, samples.cpus, samples.times, strict=True):
+            if block_license(profile.stacks[index]):
+                times[cpu].append(time)
+    return times
+
+
+def _time_since(wide_times: Sequence[int], time: int) -> int:
+    """-1 unless wide code was caught just before, because most bursts pass unseen."""
+    last = bisect_right(wide_times, time)
+    return since if last and (since := time - wide_times[last - 1]) <= _JUST_AFTER_NS else -1

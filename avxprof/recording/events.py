@@ -35,9 +35,9 @@ def license_event(name: str, umask: int, *terms: str) -> str:
     return f"cpu/{','.join(all_terms)}/"
 
 
-def timer_event(period_ns: int) -> str:
+def timer_event(period_ns: int, *terms: str) -> str:
     # The modifier I leaves out idle CPUs.
-    return f"cpu-clock/period={period_ns}/I"
+    return f"cpu-clock/{','.join((f'period={period_ns}', *terms))}/I"
 
 
 def prime_from(number: int) -> int:

@@ -40,7 +40,8 @@ class Intake:
         return self
 
     def __exit__(self, failure: object, *_details: object) -> None:
-        """Leave it once perf has ended. Python must not exit while the reader is in native code."""
+        """perf must have ended. After a failure this waits for the reader, because Python must not
+        exit while that thread is in native code."""
         self.inlet.close()
         if failure:
             wait([self._reading])
@@ -63,7 +64,7 @@ class Intake:
         try:
             return recording.read("perf's output", [self])
         except BaseException:
-            # Or perf would block on the pipe, and never stop.
+            # Keep emptying the pipe, or perf would block on it and never stop.
             _in_background(lambda: all(iter(lambda: self.read(0), b"")))
             raise
 
@@ -94,7 +95,7 @@ def _drop_last_part(copy: BinaryIO, size: int) -> None:
 
 
 def _in_background(work: Callable[[], T]) -> "Future[T]":
-    """Not in an executor, which would keep an interrupted command from ending."""
+    """Uses a daemon thread. An executor's would keep an interrupted command from ending."""
     future: Future[T] = Future()
 
     def run() -> None:

@@ -34,46 +34,45 @@ class HeldFiles:
         self._cleanup = cleanup
         self._lock = Lock()
         self._build_ids: dict[tuple[str, int], str | None] = {}
-        self._seen: set[tuple[int, tuple[str, int]]] = set()
+        self._seen: set[tuple[int, str, int]] = set()
         self._identified: set[int] = set()
         self._count = 0
 
-    def look_at(self, pids: Iterable[int]) -> None:
-        self.hold(file_mappings(pids))
-
     def hold(self, mappings: Iterable[Mapping]) -> None:
         with self._lock:
-            self._hold_new(mappings)
+            for mapping in mappings:
+                key = (mapping.pid, mapping.device, mapping.inode)
+                if key not in self._seen and (route := mapping.reach()):
+                    self._seen.add(key)
+                    self._hold_new(mapping, route)
 
     def file_of(self, mapping: Mapping) -> MappedFile:
-        """As perf will name it, once it is held."""
+        """The file as perf's records will name it. Hold the mapping first."""
         build_id = self._build_ids.get((mapping.device, mapping.inode))
         return MappedFile(mapping.path, build_id, None if build_id else mapping.inode)
 
     def identify(self, pid: int, file: MappedFile) -> MappedFile:
-        """For what was mapped before it attached, perf looks the build id up by path. Without the
-        privilege to enter a container, it finds that of the host's file."""
+        """Corrects perf's idea of a file that was mapped before it attached.
+
+        perf looks up the build id of such a file by its path. If perf may not enter the process's
+        container, it finds the build id of the host's file at that path.
+        """
         if pid not in self._identified:
             self._identified.add(pid)
-            self.look_at([pid])
+            self.hold(file_mappings([pid]))
         return self._shadowed.get((pid, file.path), file)
 
-    def _hold_new(self, mappings: Iterable[Mapping]) -> None:
-        for mapping in mappings:
-            identity = (mapping.device, mapping.inode)
-            if (mapping.pid, identity) in self._seen or not (route := mapping.reach()):
-                continue
-            self._seen.add((mapping.pid, identity))
-            elsewhere = route != mapping.path
-            if identity not in self._build_ids:
-                self._build_ids[identity] = None
-                # The second half of the room is for files that their paths do not lead to even now.
-                if self._count < (_MOST_FILES_HELD if elsewhere else _MOST_FILES_HELD // 2):
-                    with suppress(OSError, AvxkitError):
-                        self._build_ids[identity] = self._hold(Path(route), mapping.inode)
-            if elsewhere and os.path.exists(mapping.path):
-                file = MappedFile(mapping.path, self._build_ids[identity], mapping.inode)
-                self._shadowed.setdefault((mapping.pid, mapping.path), file)
+    def _hold_new(self, mapping: Mapping, route: str) -> None:
+        identity, is_elsewhere = (mapping.device, mapping.inode), route != mapping.path
+        if identity not in self._build_ids:
+            self._build_ids[identity] = None
+            # Keep half of the room for files that cannot be opened by their own path even now.
+            if self._count < (_MOST_FILES_HELD if is_elsewhere else _MOST_FILES_HELD // 2):
+                with suppress(OSError, AvxkitError):
+                    self._build_ids[identity] = self._hold(Path(route), mapping.inode)
+        if is_elsewhere and os.path.exists(mapping.path):
+            file = MappedFile(mapping.path, self._build_ids[identity], mapping.inode)
+            self._shadowed.setdefault((mapping.pid, mapping.path), file)
 
     def _hold(self, route: Path, inode: int) -> str | None:
         """Returns its build id."""

@@ -8,19 +8,12 @@ from avxkit.console.units import counted
 from avxprof.analysis.caveats import caveats_of
 from avxprof.importing.records import UPROBES
 from avxprof.profile.model import JIT, Profile
-from avxprof.recording.events import LicenseCounters
-from avxprof.recording.plan import (
-    MOST_STACK_BYTES,
-    RecordRequest,
-    needed_period,
-    timer_period,
-    usable_cpus,
-)
+from avxprof.recording.plan import MOST_STACK_BYTES, Plan, RecordRequest
 from avxprof.recording.storage import MEGABYTE
 
 # A few stacks break in every recording, in start-up code for one. They need no remedy.
-_SHARE_WORTH_A_WARNING, _FEW_SAMPLES = 0.05, 10
-# By a file that the runtime loads.
+_SHARE_WORTH_A_WARNING, _FEW_SAMPLES, _FEW_SECONDS = 0.05, 10, 0.05
+# How to make a runtime name its JIT code, by a pattern for a file that the runtime loads.
 _FLAGS_FOR_NAMES = {
     r"/libjvm\.so": "java -XX:+UnlockDiagnosticVMOptions -XX:+DumpPerfMapAtExit (or, while it "
     "runs, jcmd PID Compiler.perfmap)",
@@ -32,28 +25,32 @@ _FLAGS_FOR_NAMES = {
 _PYTHON_WITH_PERF = re.compile(r"/(lib)?python3\.(1[2-9]|[2-9]\d)[^/]*$")
 
 
-def announce(request: RecordRequest, counters: LicenseCounters) -> None:
+def announce(plan: Plan) -> None:
+    request, counters = plan.request, plan.counters
     if counters.umasks:
         simulated = " on a SIMULATED PMU" if counters.simulated else ""
         tell(f"Sampling {', '.join(counters.umasks)} and time{simulated}.")
     else:
         tell(f"Sampling time in wide code on a timer: {counters.obstacle}.")
-    if not request.rate and (period := timer_period(request, counters)) > 1.01 * needed_period(
-        request
-    ):
+    if plan.is_limited_by_reader:
         tell(
-            f"The timer runs at only {1e9 / period:.0f} Hz, so that one core can keep up with "
-            f"{usable_cpus(request)} busy CPUs. --rate sets it."
+            f"The timer runs at only {1e9 / plan.period:.0f} Hz, so that one core can unwind the "
+            f"samples of {len(plan.cpus)} busy CPUs. --rate sets it."
         )
     if not request.command and request.duration is None:
         tell("Press Ctrl-C to stop.")
 
 
-def warn_of_many_threads() -> None:
-    warn(
-        "with this many threads and CPUs, perf samples only the threads that exist now. The report "
-        "gives the time of later ones as unseen."
-    )
+def explain_many_threads(*, misses_new_ones: bool) -> None:
+    if misses_new_ones:
+        warn(
+            "with this many threads and CPUs, perf samples only the threads that exist now. To "
+            "sample later ones too, record as root and without --keep-perf-data."
+        )
+    else:
+        tell(
+            "With this many threads, perf samples every CPU. Other processes' samples are dropped."
+        )
 
 
 def warn_of_full_file(request: RecordRequest, limit: int) -> None:
@@ -97,16 +94,19 @@ def summarize(request: RecordRequest, profile: Profile, too_deep: int) -> None:
             f"at least {probing / total:.0%} of the samples are the cost of --count itself. "
             "For true shares, record again without it."
         )
-    _warn_of_unseen_time(profile)
+    _warn_of_unseen_time(profile, caveats.unseen or 0)
     _say_how_to_get_names(profile, total)
     if profile.user_only:
         tell(
             "Time in the kernel was not sampled, so shares are of user-mode time. To include it, "
             "run as root or set kernel.perf_event_paranoid=1."
         )
-    if profile.bursts and profile.bursts.functions:
-        tell(f"Found bursts of wide code in {counted(len(profile.bursts.functions), 'function')}.")
-    elif profile.bursts_obstacle and request.bursts:
+    if bursts := profile.bursts:
+        if bursts.functions:
+            tell(f"Found bursts of wide code in {counted(len(bursts.functions), 'function')}.")
+        if bursts.undercount:
+            tell(f"Bursts may have been missed, because {bursts.undercount}.")
+    elif request.bursts:
         tell(f"Bursts of wide code were not watched, because {profile.bursts_obstacle}.")
     for name, calls in profile.call_counts.items():
         tell(f"{name}: {counted(calls, 'call')}, {calls / profile.seconds:,.0f} a second")
@@ -117,14 +117,16 @@ def summarize(request: RecordRequest, profile: Profile, too_deep: int) -> None:
     )
 
 
-def _warn_of_unseen_time(profile: Profile) -> None:
-    sampled = sum(profile.events["time"].weights) / 1e9 if "time" in profile.events else 0
-    used = profile.cpu_seconds or 0
-    if profile.short_threads and used - sampled > used * _SHARE_WORTH_A_WARNING > 0.01:
+def _warn_of_unseen_time(profile: Profile, unseen: float) -> None:
+    # Lost samples have a warning of their own.
+    seconds = unseen * (profile.cpu_seconds or 0)
+    if not profile.lost and unseen > _SHARE_WORTH_A_WARNING and seconds > _FEW_SECONDS:
+        short = counted(profile.short_threads or 0, "short-lived thread")
         warn(
-            f"{1 - sampled / used:.0%} of the workload's CPU time went unseen. "
-            f"{counted(profile.short_threads, 'short-lived thread')} ended before the timer "
-            "first fired in them. To sample those, record with --rate 10000, or as root with -a."
+            f"{unseen:.0%} of the workload's CPU time went unseen, since a thread that runs for "
+            f"less than the timer's period is never sampled."
+            + f" {short} ended within 2 ms." * bool(profile.short_threads)
+            + " To sample such threads, record with --rate 10000, or as root with -a."
         )
 
 

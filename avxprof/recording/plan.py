@@ -1,12 +1,12 @@
 """What to record, and the perf options that follow from it."""
 
-import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from avxkit.console.errors import AvxkitError
+from avxprof.importing.header import FAST_TIMER, SLOW_TIMER
 from avxprof.recording.events import (
     TIMER_PERIOD_NS,
     LicenseCounters,
@@ -29,6 +29,8 @@ _MOST_SAMPLES_A_SECOND = 32_000
 # A sample costs its thread some 20 us, whatever the size of the stack copy. At 199 Hz that is half
 # a percent, and eight seconds give a share within 2.5 points.
 _LONGEST_PERIOD_NS, _SAMPLES_WANTED = 5_025_000, 500
+# A command may end at any moment, so it starts at the full rate, and slows down after this long.
+CPU_SECONDS_AT_FULL_RATE = 2
 
 
 @dataclass(frozen=True)
@@ -74,43 +76,67 @@ def _obstacle_to_lbr(counters: LicenseCounters) -> str:
     return "a simulated PMU has no branch records" if counters.simulated else counters.obstacle
 
 
-def usable_cpus(request: RecordRequest) -> int:
-    """How many CPUs the workload could keep busy."""
-    return len(os.sched_getaffinity(0)) if request.command else os.cpu_count() or 1
+class Plan:
+    """The events to sample, and the timer's periods in nanoseconds."""
+
+    def __init__(self, request: RecordRequest, counters: LicenseCounters) -> None:
+        self.request, self.counters = request, counters
+        every_cpu = range(os.cpu_count() or 1)
+        self.cpus = sorted(os.sched_getaffinity(0)) if request.command else list(every_cpu)
+        """Those that the workload could keep busy."""
+        # The license levels together fire about as often as the timer.
+        self._samples_per_period = 2 if counters.umasks else 1
+        timers = len(self.cpus) * self._samples_per_period
+        affordable = timers * TIMER_PERIOD_NS * 1000 // _MOST_SAMPLES_A_SECOND
+        wanted = _wanted_period(request)
+        self.is_limited_by_reader = not request.rate and affordable > 1.01 * wanted
+        self.period = self.later_period = prime_from(
+            wanted if request.rate else max(wanted, affordable)
+        )
+        # perf can switch from one timer to another, but cannot change the period of an event. So
+        # the license events keep theirs, and the timer keeps in step with them.
+        if not (request.rate or request.duration or counters.umasks):
+            self.later_period = max(self.period, prime_from(_LONGEST_PERIOD_NS))
+
+    @property
+    def has_two_timers(self) -> bool:
+        return self.period != self.later_period
+
+    @property
+    def flow(self) -> float:
+        """About how many bytes a second perf gets from one busy CPU."""
+        return self._samples_per_period * self.request.stack_bytes * 1e9 / self.period
+
+    @property
+    def events(self) -> list[str]:
+        if self.has_two_timers:
+            return [
+                # perf's first event also reports mappings and forks, so it must never be disabled.
+                "dummy",
+                timer_event(self.period, f"name={FAST_TIMER}"),
+                timer_event(self.later_period, f"name={SLOW_TIMER}"),
+            ]
+        licenses = (
+            license_event(name, umask, *_THROTTLE_START_TERMS)
+            if self.request.lbr and name == "throttle"
+            else sampled_license_event(name, umask, self.period)
+            for name, umask in self.counters.umasks.items()
+        )
+        return [*licenses, timer_event(self.period)]
 
 
-def timer_period(request: RecordRequest, counters: LicenseCounters) -> int:
+def _wanted_period(request: RecordRequest) -> int:
     if request.rate:
-        return prime_from(round(1e9 / request.rate))
-    # The license levels together fire about as often as the timer.
-    timers = usable_cpus(request) * (2 if counters.umasks else 1)
-    affordable = timers * TIMER_PERIOD_NS * 1000 // _MOST_SAMPLES_A_SECOND
-    return prime_from(max(needed_period(request), affordable))
-
-
-def needed_period(request: RecordRequest) -> int:
-    """A command may end at any moment, so it gets the full rate. A longer recording needs less."""
-    seconds = request.duration or (0 if request.command else math.inf)
-    period = min(seconds * 1e9 / _SAMPLES_WANTED, _LONGEST_PERIOD_NS)
+        return round(1e9 / request.rate)
+    if not request.duration:
+        return TIMER_PERIOD_NS if request.command else _LONGEST_PERIOD_NS
+    period = min(request.duration * 1e9 / _SAMPLES_WANTED, _LONGEST_PERIOD_NS)
     return max(round(period), TIMER_PERIOD_NS)
 
 
-def flow(request: RecordRequest, counters: LicenseCounters) -> float:
-    """About how many bytes a second perf gets from one busy CPU."""
-    timers = 2 if counters.umasks else 1
-    return timers * request.stack_bytes * 1e9 / timer_period(request, counters)
-
-
 def perf_options(request: RecordRequest, counters: LicenseCounters) -> list[str]:
-    period = timer_period(request, counters)
-    events = [
-        license_event(name, umask, *_THROTTLE_START_TERMS)
-        if request.lbr and name == "throttle"
-        else sampled_license_event(name, umask, period)
-        for name, umask in counters.umasks.items()
-    ]
     return [
-        *(part for event in (*events, timer_event(period)) for part in ("-e", event)),
+        *(part for event in Plan(request, counters).events for part in ("-e", event)),
         # Distributions build without frame pointers.
         *("--call-graph", f"dwarf,{request.stack_bytes}"),
         "--sample-cpu",

@@ -5,6 +5,7 @@ import mmap
 import os
 import signal
 import tempfile
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from threading import Event, Thread
@@ -12,45 +13,45 @@ from typing import BinaryIO
 
 from avxkit.console.errors import AvxkitError
 from avxkit.host.perf import perf_failure, running_perf
-from avxkit.host.processes import threads_of
+from avxprof.importing.header import FAST_TIMER, SLOW_TIMER
+from avxprof.recording.plan import Plan, perf_options
 
 # Each CPU's buffer. perf's default of 512 KB overflows at the first hiccup of its reader.
 _BUFFER_KILOBYTES = (4096, 2048, 1024, 512, 128)
 _THREAD_BUFFER_KILOBYTES = (128, 64, 32)
 # perf opens an event for each thread on each CPU, and lists them all in a record of at most 64 KB.
-_MOST_EVENTS = 8000
+MOST_EVENTS = 8000
 _ATTACH_ATTEMPTS = 3
 # perf empties its buffers this often or more, so that JIT code is read while it is still there.
 _LONGEST_PAUSE = 0.03
-_PING = b"ping\n"
+_PING, _PINGS_AHEAD = b"ping\n", 3
 
 
 class Sampler:
-    """Is sampling by the time its constructor returns.
+    """perf is sampling by the time that the constructor returns.
 
-    `find_pids` gives the processes to attach to, or None for the whole system. `flow` is the bytes
-    a second that one CPU may produce.
+    `find_pids` gives the processes to attach to, or None for the whole system. With
+    `is_per_thread`, each thread gets one event for all CPUs, which new threads cannot inherit.
     """
 
     def __init__(
         self,
-        options: Sequence[str],
+        plan: Plan,
         output: BinaryIO,
         find_pids: Callable[[], list[int] | None],
-        flow: float,
+        *,
+        is_per_thread: bool = False,
     ) -> None:
-        fixed = [*options, "--output", "-"]
+        self.is_per_thread, self.can_slow_down = is_per_thread, plan.has_two_timers
         self._output = output
         self._cleanup = ExitStack()
         self._stopping = Event()
+        self._waiting: deque[bytes] = deque()
+        """Commands for perf, which the pacer sends in place of pings."""
+        fixed = [*perf_options(plan.request, plan.counters), "--output", "-"]
+        fixed += ["--per-thread", "--timestamp"] * is_per_thread
+        choices = _choices(_THREAD_BUFFER_KILOBYTES if is_per_thread else _BUFFER_KILOBYTES)
         attempts, pids = _ATTACH_ATTEMPTS, find_pids()
-        threads = sum(len(threads_of(pid)) for pid in pids or ())
-        self.misses_new_threads = threads * (os.cpu_count() or 1) > _MOST_EVENTS
-        # One event for each thread follows it to any CPU, but no new thread can inherit it.
-        fixed += ["--per-thread", "--timestamp"] * self.misses_new_threads
-        choices = _choices(
-            _THREAD_BUFFER_KILOBYTES if self.misses_new_threads else _BUFFER_KILOBYTES
-        )
         while True:
             target = ["--all-cpus"] if pids is None else ["--pid", ",".join(map(str, pids))]
             best = [option for ranked in choices.values() for option in ranked[0]]
@@ -60,11 +61,15 @@ class Sampler:
             self._cleanup.close()
             if ranked := next((r for c, r in choices.items() if c in message and r[1:]), None):
                 del ranked[0]
-            # One process of the tree may have exited just then.
+            # A process may have exited just as perf attached, so try again if the list has changed.
             elif not (attempts := attempts - 1) or pids == (pids := find_pids()):
                 raise _refusal(message, system_wide=pids is None)
         buffer_bytes = int(best[best.index("--mmap-pages") + 1].removesuffix("K")) << 10
-        self._pause = min(buffer_bytes / flow / 8, _LONGEST_PAUSE)
+        self._pause = min(buffer_bytes / plan.flow / 8, _LONGEST_PAUSE)
+        if plan.has_two_timers:
+            for command in _commands("disable", SLOW_TIMER):
+                os.write(self._commands, command)
+                os.read(self._answers, 16)
         self._pacer = Thread(target=self._pace, daemon=True)
         self._pacer.start()
 
@@ -76,6 +81,11 @@ class Sampler:
     def running(self) -> bool:
         """It stops by itself when all that it watched has exited."""
         return self._perf.poll() is None
+
+    def slow_down(self) -> None:
+        """Switch to the slow timer."""
+        self.can_slow_down = False
+        self._waiting += [*_commands("enable", SLOW_TIMER), *_commands("disable", FAST_TIMER)]
 
     def stop(self) -> None:
         """Have perf finish its stream. Raises if it failed."""
@@ -94,20 +104,27 @@ class Sampler:
     def _pace(self) -> None:
         """Let perf go round its main loop once after each pause, and no more often.
 
-        Once a thread that perf attached to has exited, its poll(2) returns at once, forever, and
-        perf would keep a CPU busy. But in each round it also answers one ping, and the pipe for
-        answers holds only one. So with pings always waiting, perf sleeps until we take an answer.
+        Once a thread that perf attached to has exited, perf's poll(2) returns at once, forever, and
+        perf would keep a CPU busy. But in each round it also answers one command, such as a ping,
+        and the pipe for answers holds only one. So as long as commands are waiting, perf blocks
+        until we take an answer.
         """
         with suppress(BrokenPipeError):
-            os.write(self._commands, 3 * _PING)
+            os.write(self._commands, _PINGS_AHEAD * _PING)
+            rounds_to_hurry = 0
             while os.read(self._answers, 16):
-                if not self._stopping.wait(self._pause):
+                if self._waiting:
+                    # Both timers run between two of these commands, so get through them at once.
+                    os.write(self._commands, self._waiting.popleft())
+                    rounds_to_hurry = _PINGS_AHEAD
+                elif not self._stopping.wait(0 if rounds_to_hurry > 0 else self._pause):
                     os.write(self._commands, _PING)
+                    rounds_to_hurry -= 1
 
     def _launch(self, arguments: Sequence[str]) -> bool:
         control, self._commands = os.pipe()
         self._cleanup.callback(os.close, self._commands)
-        # With O_DIRECT, each message takes a page of the pipe to itself.
+        # With O_DIRECT each answer takes a whole page, so a pipe of one page holds only one.
         self._answers, acknowledge = os.pipe2(os.O_DIRECT | os.O_CLOEXEC)
         fcntl.fcntl(acknowledge, fcntl.F_SETPIPE_SZ, mmap.PAGESIZE)
         self._cleanup.callback(os.close, self._answers)
@@ -131,8 +148,13 @@ class Sampler:
         return os.pread(log, os.fstat(log).st_size, 0).decode(errors="backslashreplace")
 
 
+def _commands(verb: str, event: str) -> list[bytes]:
+    """perf adds :u to the name if it may sample only user mode. It ignores an unknown name."""
+    return [f"{verb} {name}\n".encode() for name in (event, f"{event}:u")]
+
+
 def _choices(buffer_kilobytes: Sequence[int]) -> dict[str, list[list[str]]]:
-    """Options to try, best first, under the complaint with which perf turns one down."""
+    """By a complaint of perf's: the options to try in turn for as long as perf makes it."""
     return {
         "error mapping pages": [["--mmap-pages", f"{size}K"] for size in buffer_kilobytes],
         # Before Linux 5.12, files are known by their inodes alone.
@@ -146,5 +168,5 @@ def _refusal(message: str, *, system_wide: bool) -> AvxkitError:
     if "unknown option" in message:
         return AvxkitError("this perf is too old. avxprof record needs perf 5.12 or later.")
     if "synthesize attrs" in message:
-        return AvxkitError(f"perf cannot attach to over {_MOST_EVENTS:,} threads. Record with -a.")
+        return AvxkitError(f"perf cannot attach to over {MOST_EVENTS:,} threads. Record with -a.")
     return perf_failure(message, system_wide=system_wide)

@@ -90,7 +90,7 @@ def save_keeping_previous(profile: Profile, path: Path) -> None:
 
 
 def _copy_as_previous(path: Path) -> None:
-    """Not a rename, so that `path` is never missing and passes its mode and owner on."""
+    """A copy and no rename, so that `path` is never missing and keeps its mode and owner."""
     previous, status = _previous(path), path.stat()
     with replacing(previous, mode=0o600) as copy:
         shutil.copyfile(path, copy)
@@ -116,7 +116,7 @@ def _has_content(path: Path) -> bool:
 
 
 def _folder_for(path: Path) -> Path:
-    """Where what is bound for `path` lies until it is whole."""
+    """The folder that holds the draft of `path` while it is being written."""
     return Path(tempfile.gettempdir()) if is_stream(path) else Path(os.path.realpath(path)).parent
 
 

@@ -21,7 +21,7 @@ _REMOVAL_SECONDS = 5
 
 
 class Uprobes:
-    """A definition outlives its maker, so a child waits to remove them: even after SIGKILL.
+    """A definition outlives its maker, so a child process removes them all, even after SIGKILL.
 
     Use it inside `signals.deferred()`.
     """
@@ -68,7 +68,8 @@ class Uprobes:
         return int((self._tracefs / "events" / event / "id").read_text())
 
     def _clear_leftovers(self, cleanup: ExitStack) -> None:
-        """From runs whose remover was killed with them. Each living run holds a shared lock."""
+        """Removes the probes of earlier runs whose remover was killed too. That is safe only if no
+        other run is alive, which shows in that each holds a shared lock."""
         lock = cleanup.enter_context((self._tracefs / "uprobe_events").open("rb"))
         with suppress(BlockingIOError):
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

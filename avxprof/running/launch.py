@@ -7,7 +7,6 @@ second child, in a session of its own, where job control and Ctrl-C do not reach
 import errno
 import os
 import pickle
-import resource
 import signal
 import socket
 import time
@@ -20,6 +19,7 @@ from avxkit.binary.native import Cpu
 from avxkit.console import signals
 from avxkit.console.errors import WRAPPER_FAILED, AvxkitError
 from avxkit.host import syscalls
+from avxkit.host.processes import raise_file_limit
 from avxkit.host.workload import Workload
 from avxprof import native
 from avxprof.running.cpuinfo import rewritten
@@ -116,8 +116,7 @@ def _keep_only(*kept: int) -> None:
         if descriptor not in kept:
             os.dup2(null, descriptor)
     # It holds each process's memory open.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    raise_file_limit()
 
 
 def _follow(

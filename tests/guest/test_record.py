@@ -38,6 +38,26 @@ def test_the_whole_system_is_reported_per_process(guest, tmp_path):
     assert profile.call_counts == {"counted": 3000}
 
 
+def test_with_too_many_threads_later_children_are_sampled_and_strangers_are_not(guest, tmp_path):
+    program = guest.put(build_workload(tmp_path / "app"))
+    any_is_many = "from avxprof.recording import session; session.MOST_EVENTS = 0"
+    record = ("python3", "-c", f"{any_is_many}; from avxprof.cli import main; main()", "record")
+    options = ("-o", "many.profile", "--stack-bytes", 2048, "--no-bursts")
+    script = f"echo; kill -STOP $$; {program} 100 wide; :"
+    with guest.running("sh", "-c", script) as target:
+        target.wait_for("\n")
+        with guest.running(*record, *options, "-p", target.pid, root=True) as recorder:
+            recorder.wait_for("samples every CPU")
+            guest.run(program, 100, "scalar")
+            guest.ask("send_signal", target.pid, signal.SIGCONT)
+            assert recorder.wait().returncode == 0
+        child = int(target.wait().stdout)
+    (tmp_path / "many.profile").write_bytes(guest.read("/tmp/many.profile"))
+    profile = avxprof.load(tmp_path / "many.profile")
+    assert {process.pid for process in profile.processes} - {target.pid} == {child}
+    assert ["wide_loop", "calls_wide", "main"] in [names(s)[:3] for s in sampled_stacks(profile)]
+
+
 def test_counting_functions_that_start_with_vex_leaves_their_results_right(guest, tmp_path):
     """A uprobe on the first instruction of `straight` makes all its results wrong on Linux 6.16."""
     program = guest.put(build_awkward_entries(tmp_path / "awkward"))

@@ -6,7 +6,8 @@
 //! - `unwind` finds the callers.
 //! - `collector` keeps each distinct stack once, and a row in `columns` for each sample.
 //!
-//! `bursts` takes samples of its own, which join perf's in the collector.
+//! `bursts` takes samples of its own, which join perf's in the collector. `family` keeps the records
+//! of other processes from it.
 
 mod address;
 mod backtrace;
@@ -14,6 +15,7 @@ mod block;
 mod bursts;
 mod collector;
 mod columns;
+mod family;
 mod header;
 mod input;
 mod live_code;
@@ -26,10 +28,11 @@ mod unwind;
 pub use address::{ImageAddress, Position, RuntimeAddress};
 pub use backtrace::backtrace;
 pub use block::Block;
-pub use bursts::{Link, News, Watched, Watcher};
+pub use bursts::{Link, News, Watcher};
 pub use collector::printed::{PrintedFrame, PrintedSample, TextCollector};
 pub use collector::{Collected, Collector, Stack, Thread};
 pub use columns::Columns;
+pub use family::Family;
 pub use header::{Event, Header};
 pub use input::Input;
 pub use live_code::now;

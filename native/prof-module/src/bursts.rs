@@ -1,26 +1,11 @@
 //! The burst watcher, for Python.
 
-use std::collections::BTreeMap;
 use std::io;
 
-use avxkit_perf::{News, Watched, Watcher};
+use avxkit_perf::{News, Watcher};
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
-
-type TrialRow = (
-    u64,
-    u64,
-    bool,
-    u64,
-    u64,
-    bool,
-    bool,
-    usize,
-    usize,
-    Vec<usize>,
-    Vec<Option<u64>>,
-);
-type Tables = (Vec<TrialRow>, Vec<(u64, u64)>, BTreeMap<i32, u64>);
+use pyo3::types::PyTuple;
 
 #[pyclass(frozen, module = "avxprof.native")]
 pub struct BurstWatcher(pub Watcher);
@@ -45,13 +30,9 @@ impl BurstWatcher {
         self.0.link.tell(News::Places { pid, addresses });
     }
 
-    fn stop(&self, py: Python) -> PyResult<Tables> {
-        let Watched {
-            trials,
-            places,
-            missed,
-        } = py.detach(|| self.0.stop()).map_err(os_error)?;
-        let rows = trials.into_iter().map(|trial| {
+    fn stop<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        let watched = py.detach(|| self.0.stop()).map_err(os_error)?;
+        let rows = watched.trials.into_iter().map(|trial| {
             let (draw, outcome) = (trial.draw, trial.outcome);
             (
                 trial.time,
@@ -67,7 +48,7 @@ impl BurstWatcher {
                 outcome.hits,
             )
         });
-        Ok((rows.collect(), places, missed))
+        (Vec::from_iter(rows), watched.places, watched.missed).into_pyobject(py)
     }
 }
 

@@ -5,7 +5,8 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::panic::{self, AssertUnwindSafe};
 
 use avxkit_perf::{
-    Code, Collected, Collector, Columns, File, Header, Input, Mmap, MmapOptions, Position, Stream,
+    Code, Collected, Collector, Columns, Family, File, Header, Input, Mmap, MmapOptions, Position,
+    Stream,
 };
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -91,6 +92,7 @@ pub fn read_perf_data(
     ignored_name: Vec<u8>,
     live: bool,
     watcher: Option<Py<BurstWatcher>>,
+    only_pids: Option<Vec<i32>>,
 ) -> PyResult<Py<PyAny>> {
     let collected = py.detach(|| {
         let failure = &Failure::default();
@@ -117,7 +119,13 @@ pub fn read_perf_data(
             if let Some(watcher) = &watcher {
                 collector.link_to(watcher.get().0.link.clone());
             }
-            let is_cut = stream.each(&header, |event, record| collector.add(event, record))?;
+            let mut family = only_pids.map(Family::of);
+            let is_cut = stream.each(&header, |event, record| {
+                match family.as_mut().is_none_or(|family| family.owns(record)) {
+                    true => collector.add(event, record),
+                    false => Ok(()),
+                }
+            })?;
             collector.finish().map(|collected| Collected {
                 is_cut,
                 ..collected

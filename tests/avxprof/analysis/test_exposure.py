@@ -47,6 +47,11 @@ def test_wide_and_exposed_time_never_exceed_the_whole():
     assert exposed(with_trials(one_place([5] * 500), light, wide=200, scalar=500))[0] == approx(0.5)
 
 
+def test_timer_samples_count_by_their_period():
+    slow = sample(MEMMOVE, count=100, weight=5000 * US, block=Block(1, 4, 4))
+    assert exposed(with_trials(one_place([5] * 500), slow, scalar=1500))[0] == approx(0.75)
+
+
 def test_trials_count_by_the_cpu_time_that_they_stand_for():
     rows = one_place([300] * 100, weight=3000 * US) + one_place([None] * 100, weight=9000 * US)
     assert exposed(with_trials(rows))[0] == approx(0.25)
@@ -130,6 +135,19 @@ def test_a_rate_is_within_a_factor_or_else_a_lower_bound(places, wide_us, scalar
     rate, truth = burst_rates(recorded.bursts.trials)[wide_function(0)], 1e6 / (wide_us + scalar_us)
     assert (rate.at_least is None) == is_sure
     assert 1 / 1.5 < rate.figure * places / truth < 1.5 if is_sure else rate.at_least <= truth
+
+
+@pytest.mark.parametrize(("ran_since", "is_sure"), [(0, False), (4 * 10**9, True)])
+def test_the_rate_of_a_place_that_ran_before_it_was_found_is_a_lower_bound(ran_since, is_sure):
+    (chance,) = seeded(1)
+    trials = Thread.of(1, 1, 1500, chance).recorded(chance, 200).bursts.trials
+    rows = [
+        row if row.time > 4e9 else trial([], [], time=row.time, weight=row.weight)
+        for row in trials.rows
+    ]
+    places = [trials.places[0]._replace(since=ran_since)]
+    rate = burst_rates(trials._replace(rows=rows, places=places))[wide_function(0)]
+    assert (rate.at_least is None) == is_sure
 
 
 def test_a_rate_from_few_trials_that_are_all_hit():

@@ -12,8 +12,8 @@ from avxkit.host.slowdown import Slowdown, keep_slowdown
 from avxprof.analysis.report import report_on
 from avxprof.analysis.verdict import verdict_on
 from avxprof.importing.load import with_kept_clocks
-from avxprof.profile.model import JIT, ClockTrace, Exposure
-from avxprof.recording.clock_trace import is_worth_following
+from avxprof.profile.model import JIT, Block, ClockTrace, Exposure
+from avxprof.recording.clock_trace import clock_trace, is_worth_following
 from avxprof.reports.json import as_json
 from tests.avxprof.constructed import (
     CHACHA,
@@ -21,6 +21,7 @@ from tests.avxprof.constructed import (
     KERNEL,
     MAIN,
     PARSE,
+    POLY,
     SERVER,
     function,
     profile,
@@ -234,6 +235,37 @@ def test_too_few_baselines_leave_the_estimate():
 )
 def test_where_record_follows_the_clock_by_default(host, ghz, follows):
     assert is_worth_following(host, ghz and Slowdown("measured", Frequencies(*ghz))) == follows
+
+
+def test_a_reading_counts_only_between_close_samples_on_its_cpu():
+    ms = 1_000_000
+    sampled = profile(
+        sample(CHACHA, time=10 * ms, block=Block(1, 4, 4)),
+        *(sample(PARSE, time=time * ms) for time in (11, 14, 20)),
+        sample(PARSE, time=25 * ms, weight=5 * ms),
+    )
+    # Before any sample, just after wide code, after a hold, while idle, and on the slow timer.
+    readings = [
+        (time, 2.8, time == 13 * ms) for time in (ms, 10_300_000, 13 * ms, 17 * ms, 22 * ms)
+    ]
+    trace = clock_trace(sampled, {0: readings, 1: readings}, hold_ns=2 * ms)
+    assert list(zip(trace.cpus, trace.times, trace.since_wide, trace.baselines, strict=True)) == [
+        (0, 10_300_000, 300_000, False),
+        (0, 13 * ms, 10 * ms, True),
+        (0, 22 * ms, -1, False),
+    ]
+
+
+def test_calls_beyond_one_in_each_recovery_time_add_no_blame():
+    """One is entered 20 times as often, but both keep the core slow, and the other takes time."""
+    entries = [
+        sample(MAIN, f, event="bursts", weight=n) for f, n in ((POLY, 40_000), (CHACHA, 2000))
+    ]
+    times = sample(MAIN, PARSE, count=1000), sample(MAIN, CHACHA, count=3, block=Block(1, 4, 4))
+    whole = with_bursts(profile(*times, *entries), 0.9)
+    rows = [replace(row, per_cpu_second=row.count) for row in whole.bursts.functions]
+    report = report_on(replace(whole, bursts=replace(whole.bursts, functions=rows)))
+    assert "The main suspect is sub_1000" in report.conclusion
 
 
 def test_a_recording_without_bursts_says_why():

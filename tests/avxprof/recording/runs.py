@@ -9,6 +9,9 @@ from pathlib import Path
 import avxprof
 from tests.commands import BIN, run
 
+# Root with no capabilities is any user to perf_event_open, and can still read the checkout.
+WITHOUT_PRIVILEGES = ("setpriv", "--bounding-set=-all", "--inh-caps=-all") * (os.geteuid() == 0)
+
 
 def record(*arguments, **options):
     """Run `avxprof record` in the current folder. Returns the profile and stderr."""

@@ -15,6 +15,7 @@ from fixtures import nginx
 from fixtures.profiling import build_workload
 from fixtures.toolchain import build_text
 from tests.avxprof.recording.runs import (
+    WITHOUT_PRIVILEGES,
     cpu_ticks,
     is_running,
     names,
@@ -103,7 +104,10 @@ def test_more_threads_than_perf_can_open_on_every_cpu(tmp_path):
         pytest.skip("it takes two CPUs, and root for the locked memory")
     with started(build_text(tmp_path / "threads", source, "-pthread", "-w")) as process:
         process.stdout.readline()
-        profile, stderr = record("--source=timer", "--duration", 1, "-p", process.pid)
+        # Without a kept file, root would sample every CPU, which only a guest's test may do.
+        profile, stderr = record(
+            "--source=timer", "--keep-perf-data=/dev/null", "--duration", 1, "-p", process.pid
+        )
     assert stacks_in(profile, "main") and "only the threads that exist now" in stderr
 
 
@@ -185,9 +189,15 @@ def test_a_program_that_is_deleted_before_the_recording_ends(workload):
 
 
 def test_without_privileges(workload, each_perf):
-    # Root with no capabilities is any user to perf_event_open, and can still read the checkout.
-    drop = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if os.geteuid() == 0 else []
-    command = [*drop, BIN / "avxprof", "record", "--source", "timer", workload, 30, "wide"]
+    command = [
+        *WITHOUT_PRIVILEGES,
+        BIN / "avxprof",
+        "record",
+        "--source=timer",
+        workload,
+        30,
+        "wide",
+    ]
     stderr = run(shutil.which("env"), *command).stderr
     profile = avxprof.load()
     assert profile.user_only == ("user-mode time" in stderr) == (paranoid_level() >= 2)

@@ -4,13 +4,18 @@ import json
 import subprocess
 from collections import Counter
 from pathlib import Path
+from statistics import median
 
 import pytest
 
+import avxprof
+from avxkit.host.workload import LAUNCHER_NAME
+from avxprof.analysis.trials import is_within, lasting
 from avxprof.native import BurstWatcher, Module
+from avxprof.profile.model import JIT
 from fixtures.profiling import build_sipping
 from fixtures.toolchain import build_text
-from tests.avxprof.recording.runs import function_addresses, names, record
+from tests.avxprof.recording.runs import function_addresses, names, perf, record
 from tests.commands import needs_cpu, run
 
 TIMER = ("--source", "timer")
@@ -44,18 +49,14 @@ def record_truth(command):
     return profile, *map(float, Path("truth").read_text().split())
 
 
-def assert_holds(bursts, truth, widest):
-    figure, low, high = (bursts[f"exposed{end}"] for end in ("", "_low", "_high"))
-    assert figure - MARGINS * (figure - low) <= truth <= figure + MARGINS * (high - figure) + 0.005
-    assert high - low < widest
-
-
 @needs_cpu("fma")
 @needs_breakpoints
 def test_exposure_rate_and_callers_in_a_thread_of_a_child(sipping):
     profile, exposed, rate = record_truth(f"{sipping} 1500 3")
     bursts = report()["bursts"]
-    assert_holds(bursts, exposed, widest=0.25)
+    figure, low, high = (bursts[f"exposed{end}"] for end in ("", "_low", "_high"))
+    assert figure - MARGINS * (figure - low) <= exposed <= figure + MARGINS * (high - figure)
+    assert high - low < 0.25
     (row,) = bursts["functions"]
     assert (row["name"], row["license"]) == ("sip", 1)
     assert 1 / 1.5 < row["per_cpu_second"] / rate < 1.5
@@ -67,18 +68,37 @@ def test_exposure_rate_and_callers_in_a_thread_of_a_child(sipping):
 
 @needs_cpu("fma")
 @needs_breakpoints
-@pytest.mark.parametrize(
-    "arguments", ["3000 2 calls=2000 rounds=300", "3000 2 rounds=200000 jit=1", "400 1 sleep=1500"]
-)
-def test_exposure_of_clustered_calls_of_jit_code_and_before_a_sleep(sipping, arguments):
-    _, exposed, rate = record_truth(f"{sipping} {arguments}")
-    bursts = report()["bursts"]
-    assert_holds(bursts, exposed, widest=0.4)
-    row = bursts["functions"][0]
-    if row["per_cpu_second"]:
-        assert 1 / 1.5 < row["per_cpu_second"] / rate < 1.5
-    else:
-        assert row["per_cpu_second_at_least"] < 1.5 * rate
+@pytest.mark.parametrize("kind", ["calls=300", "rounds=50000 jit=1"])
+def test_a_trial_is_hit_in_time_if_bursts_never_pause_for_long(sipping, kind):
+    """The program pauses for at most 300 us of its CPU time."""
+    profile, _ = record(*TIMER, "--rate=997", sipping, 200, 0.6, *kind.split())
+    trials = [t for t in lasting(profile.bursts.trials.rows, 680_000) if t.places and t.weight]
+    missed = [trial for trial in trials if not any(is_within(h, 680_000) for h in trial.hits)]
+    # A hypervisor's pause counts as CPU time, and can spoil a trial.
+    assert len(trials) > 5 and len(missed) <= 1
+    (row,) = profile.bursts.functions
+    assert row.function.name == (JIT if "jit" in kind else "sip")
+
+
+@needs_cpu("fma")
+@needs_breakpoints
+def test_a_trial_ends_at_a_long_sleep_and_another_waits_for_the_thread_to_wake(sipping):
+    """The program runs for 200 to 600 us, makes a burst, and sleeps."""
+    profile, _ = record(*TIMER, sipping, 400, 0.3, "sleep=1500")
+    trials = [trial for trial in profile.bursts.trials.rows if trial.places and not trial.is_sweep]
+    woken = [trial for trial in trials if trial.began_asleep and trial.fell_asleep]
+    assert woken and any(trial.fell_asleep and not trial.began_asleep for trial in trials)
+    assert 200_000 < median(trial.hits[0] for trial in woken) < 700_000
+
+
+@needs_breakpoints
+def test_the_launchers_files_are_not_the_workloads(workload):
+    """At this rate, the timer also samples the Python process that then becomes the command."""
+    options = ("--rate=20000", "--stack-bytes=512", "--keep-perf-data=raw")
+    profile, _ = record(*TIMER, *options, workload, 100, "scalar")
+    assert LAUNCHER_NAME in perf("script", "-i", "raw", "-G", "-F", "comm")
+    files = {Path(function.object.path).name for function in profile.wide_functions}
+    assert files <= {workload.name, "libc.so.6", "ld-linux-x86-64.so.2"}
 
 
 @needs_cpu("avx")
@@ -92,7 +112,7 @@ def test_bursts_belong_to_the_library_that_was_mapped_at_the_time(tmp_path):
         #include <dlfcn.h>
         #include <time.h>
         int main(void) {
-            for (int round = 0; clock() < 2 * CLOCKS_PER_SEC; round++) {
+            for (int round = 0; clock() < CLOCKS_PER_SEC; round++) {
                 void *library = dlopen(round % 4 ? "./wide.so" : "./plain.so", RTLD_NOW);
                 for (int call = 0; call < 20; call++) {
                     ((void (*)(void))dlsym(library, "f"))();
@@ -105,6 +125,33 @@ def test_bursts_belong_to_the_library_that_was_mapped_at_the_time(tmp_path):
     profile, _ = record(*TIMER, build_text(tmp_path / "app", source), cwd=tmp_path)
     assert {Path(row.function.object.path).name for row in profile.bursts.functions} == {"wide.so"}
     assert report("--ghz=2.8,2.4,1.9")["verdict"]["answer"] == "costs"
+
+
+@needs_cpu("avx")
+@needs_breakpoints
+def test_a_page_that_is_first_used_late_is_watched_without_another_look(tmp_path):
+    source = """
+        #include <time.h>
+        void sip(void);
+        __asm__(".p2align 18; .type sip, @function; sip: vmulps %ymm0, %ymm0, %ymm0; vzeroupper;"
+                "ret; .size sip, . - sip; .p2align 18");
+        int main(void) {
+            for (clock_t used; (used = clock()) < CLOCKS_PER_SEC;) {
+                if (used > CLOCKS_PER_SEC / 4) sip();
+                for (volatile int i = 0; i < 50000; i++);
+            }
+        }
+    """
+    look_once = "from avxprof.recording import survey as s; s._FIRST_PAUSE=60; s._USUAL_PAUSE=99"
+    run(
+        "python",
+        "-c",
+        f"{look_once}; from avxprof.cli import main; main()",
+        "record",
+        *TIMER,
+        build_text(tmp_path / "app", source),
+    )
+    assert [row.function.name for row in avxprof.load().bursts.functions] == ["sip"]
 
 
 @needs_cpu("fma")
@@ -148,7 +195,7 @@ def test_no_bursts(workload):
 
 
 def test_the_clock_finds_no_loss_in_a_scalar_workload(workload):
-    profile, _ = record(*TIMER, "--clock", workload, 2000, "scalar")
+    profile, _ = record(*TIMER, "--clock", workload, 1500, "scalar")
     assert set(profile.clock.cpus) <= set(profile.events["time"].cpus)
     document = report()
     assert 0.4 < document["clock"]["ghz"] < 7 and document["verdict"]["answer"] != "costs"

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -11,8 +12,9 @@ import pytest
 import avxprof
 from avxprof.recording.events import LicenseCounters
 from avxprof.recording.notices import announce
-from avxprof.recording.plan import RecordRequest, needed_period, timer_period
+from avxprof.recording.plan import Plan, RecordRequest
 from tests.avxprof.recording.runs import (
+    WITHOUT_PRIVILEGES,
     cpu_ticks,
     is_running,
     names,
@@ -144,15 +146,41 @@ def test_the_rate(workload):
 @pytest.mark.parametrize(("cpus", "rate"), [(32, 997), (64, 499), (256, 125)])
 def test_the_default_rate_falls_with_many_cpus(monkeypatch, capsys, cpus, rate):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _pid: range(cpus))
-    request, counters = RecordRequest(PROFILE, ["true"]), LicenseCounters({})
-    assert round(1e9 / timer_period(request, counters)) == rate
-    announce(request, counters)
+    plan = Plan(RecordRequest(PROFILE, ["true"]), LicenseCounters({}))
+    assert round(1e9 / plan.period) == rate
+    announce(plan)
     assert (f"only {rate} Hz" in capsys.readouterr().err) == (cpus > 32)
 
 
 @pytest.mark.parametrize(
-    ("target", "rate"),
-    [({"pid": 1}, 199), ({"pid": 1, "duration": 0.2}, 997), ({"command": "x", "duration": 2}, 250)],
+    ("target", "rates"),
+    [
+        ({"pid": 1}, [199, 199]),
+        ({"pid": 1, "duration": 0.2}, [997, 997]),
+        ({"command": "x", "duration": 2}, [250, 250]),
+        ({"command": "x"}, [997, 199]),
+        ({"command": "x", "rate": 500}, [500, 500]),
+    ],
 )
-def test_a_longer_recording_takes_fewer_samples_a_second(target, rate):
-    assert round(1e9 / needed_period(RecordRequest(Path("out"), **target))) == rate
+def test_a_longer_recording_takes_fewer_samples_a_second(monkeypatch, target, rates):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _pid: {0})
+    monkeypatch.setattr(os, "cpu_count", lambda: 1)
+    plan = Plan(RecordRequest(PROFILE, **target), LicenseCounters({}))
+    assert [round(1e9 / period) for period in (plan.period, plan.later_period)] == rates
+
+
+@pytest.mark.parametrize("prefix", [(), WITHOUT_PRIVILEGES])
+def test_a_command_moves_to_the_slow_timer_with_no_time_lost_or_doubled(
+    workload, each_perf, prefix
+):
+    sooner = "from avxprof.recording import session; session.CPU_SECONDS_AT_FULL_RATE = 0.1"
+    avxprof_sooner = (BIN / "python", "-c", f"{sooner}; from avxprof.cli import main; main()")
+    # The second program starts after the switch, so its mappings must still be reported then.
+    script = f"{workload} 600 scalar; {workload} 200 wide"
+    options = ("--source=timer", "--no-bursts", "--keep-perf-data=raw")
+    run(shutil.which("env"), *prefix, *avxprof_sooner, "record", *options, "sh", "-c", script)
+    for profile in avxprof.load(), avxprof.load("raw"):
+        (timer,) = profile.events.values()
+        assert {round(1e9 / weight) for weight in timer.weights} == {997, 199}
+        assert sum(timer.weights) == pytest.approx(0.8e9, rel=0.1)
+        assert names(stacks_in(profile, "wide_loop")[0])[1] == "calls_wide"

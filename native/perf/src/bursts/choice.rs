@@ -1,20 +1,19 @@
-//! Which addresses get the four breakpoints.
+//! Which places get the four breakpoints.
 //!
-//! A *place* is the address of an instruction that can lower a license. Places that were hit or
-//! sampled lately form the *pool*, from which trials draw. All others take turns in *sweeps*,
-//! which only look for places that belong in the pool.
+//! Places that were hit or sampled lately form the *pool*, from which trials draw. All others take
+//! turns in sweeps, and join the pool at their first hit.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
+use super::MILLISECOND;
+use super::sites::SampledBlock;
 use super::trial::{Outcome, SLOTS};
 
-const MILLISECOND: u64 = 1_000_000;
-/// A place leaves a crowded pool after this much watched CPU time with no hit.
+/// If the pool has over four places, one leaves it once it was watched for this long with no hit.
 const LONGEST_SILENCE: u64 = 400 * MILLISECOND;
-/// Sweeps run without a pause until each place has been watched for this long.
+/// A sweep follows every trial until each place has been watched for this long.
 const FIRST_SWEEPS: u64 = 10 * MILLISECOND;
 const TRIALS_REMEMBERED: usize = 1000;
 const TRIALS_PER_ANCHORING: usize = 32;
@@ -23,9 +22,10 @@ const TRIALS_PER_ANCHORING: usize = 32;
 struct Place {
     address: u64,
     is_in_pool: bool,
-    /// The watched CPU time since its last hit.
+    /// The CPU time for which it was watched: since its last hit, and in all.
     silence: u64,
-    swept: u64,
+    watched: u64,
+    /// The number of the last sweep that watched it.
     last_sweep: u64,
     /// The CPU time of the processes that were known to have it.
     known_for: u64,
@@ -42,16 +42,16 @@ struct Process {
 }
 
 /// The places of one trial.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Draw {
     pub places: Vec<usize>,
-    /// The first so many are *anchors*, which every trial watches because they are hit most.
+    /// The first so many places are *anchors*: every trial watches them, as they are hit most.
     pub anchors: usize,
-    /// The others were drawn at random from so many.
+    /// The rest were drawn at random from so many places.
     pub drawn_from: usize,
 }
 
-/// Forked processes have the same code at the same addresses, so they share what is learned.
+/// Forked processes have the same code at the same addresses, so all share one list of places.
 #[derive(Default)]
 pub(super) struct Choice {
     places: Vec<Place>,
@@ -60,28 +60,28 @@ pub(super) struct Choice {
     /// The places of the latest trials, each with whether it was hit.
     history: VecDeque<Vec<(usize, bool)>>,
     sweeps: u64,
-    pub random: fastrand::Rng,
 }
 
 impl Choice {
-    pub fn add_all(&mut self, pid: i32, addresses: Vec<u64>, time: u64) {
+    pub fn add_searched(&mut self, pid: i32, addresses: Vec<u64>, time: u64) {
         self.processes.entry(pid).or_default().searched = time;
         addresses.into_iter().for_each(|at| _ = self.add(pid, at));
     }
 
-    pub fn knows(&self, pid: i32) -> bool {
+    pub fn was_searched(&self, pid: i32) -> bool {
         self.processes.get(&pid).is_some_and(|p| p.searched > 0)
     }
 
     pub fn fork(&mut self, pid: i32, parent: i32) {
-        if !self.knows(pid)
+        if !self.was_searched(pid)
             && let Some(process) = self.processes.get(&parent)
         {
             self.processes.insert(pid, process.clone());
         }
     }
 
-    /// For an exec or an exit. That news comes late, so a new program may have been searched since.
+    /// Drops the places of a process that made an exec or exited at `time`. We hear of that late,
+    /// so if its files were searched since, the places are those of the new program, and stay.
     pub fn forget(&mut self, pid: i32, time: u64) {
         if self.processes.get(&pid).is_some_and(|p| p.searched < time) {
             self.processes.remove(&pid);
@@ -105,11 +105,11 @@ impl Choice {
         number
     }
 
-    /// The timer caught the process in this block, so the pool needs one place in it.
-    pub fn add_sampled(&mut self, pid: i32, block: Range<u64>, address: u64) {
-        let known = (self.processes.get(&pid)).and_then(|p| p.places.range(block).next());
+    /// Puts one place of a block that the timer sampled into the pool: a known one, if it has any.
+    pub fn add_sampled(&mut self, pid: i32, block: SampledBlock) {
+        let known = (self.processes.get(&pid)).and_then(|p| p.places.range(block.extent).next());
         let number = known.map(|(_, &number)| number);
-        let number = number.unwrap_or_else(|| self.add(pid, address));
+        let number = number.unwrap_or_else(|| self.add(pid, block.site));
         let place = &mut self.places[number];
         (place.is_in_pool, place.silence) = (true, 0);
     }
@@ -138,7 +138,7 @@ impl Choice {
             (places, pool) = pool.iter().partition(|n| process.anchors.contains(n));
         }
         let (anchors, drawn_from) = (places.len(), pool.len());
-        places.extend(self.random.choose_multiple(pool, SLOTS - anchors));
+        places.extend(fastrand::choose_multiple(pool, SLOTS - anchors));
         Draw {
             places,
             anchors,
@@ -146,11 +146,12 @@ impl Choice {
         }
     }
 
-    /// The places outside the pool that have waited longest. None if no sweep is due.
+    /// The places outside the pool that have waited longest for a sweep. Unless one `is_due`, it
+    /// takes only those that have hardly been watched yet.
     pub fn for_sweep(&mut self, pid: i32, is_due: bool) -> Option<Draw> {
         let mut places = self.places_of(pid, false);
         if !is_due {
-            places.retain(|&number| self.places[number].swept < FIRST_SWEEPS);
+            places.retain(|&number| self.places[number].watched < FIRST_SWEEPS);
         }
         let drawn_from = places.len();
         places.sort_by_key(|&number| self.places[number].last_sweep);
@@ -168,7 +169,7 @@ impl Choice {
         let mut row = Vec::new();
         for (&number, hit) in draw.places.iter().zip(&outcome.hits) {
             let place = &mut self.places[number];
-            place.swept += outcome.length;
+            place.watched += outcome.length;
             place.silence = hit.map_or(place.silence + outcome.length, |_| 0);
             place.is_in_pool |= hit.is_some();
             row.push((number, hit.is_some_and(|time| time < MILLISECOND)));
@@ -187,9 +188,10 @@ impl Choice {
     }
 }
 
-/// Picks the place that is hit most, then the one that is hit most in the trials that the first
-/// misses, and so on. Places that fire together thus get one anchor between them. It stops when no
-/// place stands out, since random draws then tell more, and always leaves a slot for those.
+/// Picks the places that every trial should watch: the one that is hit most, then the one that is
+/// hit most in the trials where the first is not, and so on. So of places that fire together, only
+/// one is picked. It stops when no place stands out, since random draws then tell more, and it
+/// always leaves one breakpoint for those.
 fn anchors(history: &VecDeque<Vec<(usize, bool)>>, pool: &[usize]) -> Vec<usize> {
     let mut anchors: Vec<usize> = Vec::new();
     while anchors.len() < SLOTS - 1 {
@@ -197,11 +199,11 @@ fn anchors(history: &VecDeque<Vec<(usize, bool)>>, pool: &[usize]) -> Vec<usize>
         let misses_all = |row: &&Vec<_>| anchors.iter().all(|&at| row.contains(&(at, false)));
         for &(number, is_hit) in history.iter().filter(misses_all).flatten() {
             let (hits, turns) = counts.entry(number).or_default();
-            (*hits, *turns) = (*hits + f64::from(u8::from(is_hit)), *turns + 1.0);
+            (*hits, *turns) = (*hits + f64::from(is_hit), *turns + 1.0);
         }
         let counted = || (pool.iter()).filter_map(|number| Some((*number, *counts.get(number)?)));
         let mean = counted().map(|(_, (h, turns))| h / turns).sum::<f64>() / pool.len() as f64;
-        // One standard error less, so that a few lucky hits make no anchor.
+        // Take a standard error off the hits, so that a few lucky ones make no anchor.
         let chances = counted().map(|(n, (hits, turns))| (n, (hits - hits.sqrt()) / turns));
         match chances.max_by(|a, b| a.1.total_cmp(&b.1)) {
             Some((number, chance)) if chance > (2.0 * mean).min(0.5) => anchors.push(number),

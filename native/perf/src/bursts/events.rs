@@ -5,95 +5,63 @@ use std::io;
 use std::os::fd::{AsRawFd, FromRawFd};
 
 use linux_perf_event_reader::SampleFormat as Has;
+use perf_event_open_sys::bindings::{self as sys, perf_event_attr};
 
 use crate::sample::Layout;
-
-const SOFTWARE: u32 = 1;
-const TASK_CLOCK: u64 = 1;
-const BREAKPOINT: u32 = 5;
-const ON_EXECUTION: u32 = 4;
-const TOTAL_TIME_RUNNING: u64 = 2;
-const GENERAL_REGISTERS: u64 = 0xff_01ff;
-
-const DISABLED: u64 = 1;
-const EXCLUDE_KERNEL_AND_HYPERVISOR: u64 = 3 << 5;
-const SAMPLE_ID_ALL: u64 = 1 << 18;
-const USE_CLOCKID: u64 = 1 << 25;
-const CONTEXT_SWITCH: u64 = 1 << 26;
-const IN_A_TRIAL: u64 = DISABLED | EXCLUDE_KERNEL_AND_HYPERVISOR | USE_CLOCKID;
-
-const ENABLE: libc::Ioctl = 0x2400;
-const REFRESH: libc::Ioctl = 0x2402;
-const PERIOD: libc::Ioctl = 0x4008_2404;
-const SET_OUTPUT: libc::Ioctl = 0x2405;
-const F_SETSIG: i32 = 10;
-const F_SETOWN_EX: i32 = 15;
-const F_OWNER_TID: i32 = 0;
 
 pub(crate) const HIT_LAYOUT: Layout = Layout {
     fields: (Has::IP.union(Has::TID).union(Has::TIME).union(Has::CPU))
         .union(Has::READ.union(Has::REGS_USER).union(Has::STACK_USER)),
-    read_format: TOTAL_TIME_RUNNING,
+    read_format: sys::PERF_FORMAT_TOTAL_TIME_RUNNING as u64,
     branch_format: 0,
-    registers: GENERAL_REGISTERS,
+    // The general registers and the instruction pointer.
+    registers: 0xff_01ff,
 };
 
-/// A perf_event_attr.
-#[derive(Default)]
-#[repr(C)]
-struct Attributes {
-    kind: u32,
-    size: u32,
-    config: u64,
-    period: u64,
-    fields: u64,
-    read_format: u64,
-    flags: u64,
-    wakeup: u32,
-    breakpoint_kind: u32,
-    address: u64,
-    length: u64,
-    branch_format: u64,
-    registers: u64,
-    stack_bytes: u32,
-    clock: i32,
-}
-
-fn open(attributes: Attributes, thread: i32, leader: Option<&File>) -> io::Result<File> {
+/// Opens a disabled task clock for user mode, or whatever `change` makes of that.
+fn open(
+    thread: i32,
+    leader: Option<&File>,
+    change: impl Fn(&mut perf_event_attr),
+) -> io::Result<File> {
     const ANY_CPU: i32 = -1;
-    const CLOSE_ON_EXEC: u64 = 8;
-    let attributes = Attributes {
-        size: size_of::<Attributes>() as u32,
-        clock: libc::CLOCK_MONOTONIC,
-        ..attributes
-    };
-    let (call, leader) = (
-        libc::SYS_perf_event_open,
-        leader.map_or(-1, File::as_raw_fd),
-    );
+    let mut attributes = perf_event_attr::default();
+    attributes.size = size_of_val(&attributes) as u32;
+    attributes.type_ = sys::PERF_TYPE_SOFTWARE;
+    attributes.config = sys::PERF_COUNT_SW_TASK_CLOCK.into();
+    attributes.clockid = libc::CLOCK_MONOTONIC;
+    attributes.set_use_clockid(1);
+    attributes.set_disabled(1);
+    attributes.set_exclude_kernel(1);
+    change(&mut attributes);
+    let leader = leader.map_or(-1, File::as_raw_fd);
+    let flags = sys::PERF_FLAG_FD_CLOEXEC.into();
     // SAFETY: the attributes are as long as they say, and the descriptor is new.
     unsafe {
-        let result = libc::syscall(call, &attributes, thread, ANY_CPU, leader, CLOSE_ON_EXEC);
-        Ok(File::from_raw_fd(checked(result as i32)?))
+        let fd =
+            perf_event_open_sys::perf_event_open(&mut attributes, thread, ANY_CPU, leader, flags);
+        Ok(File::from_raw_fd(checked(fd)?))
     }
 }
 
 /// Sends `signal` to the calling thread each time that `thread` has used `period` ns of CPU time.
 pub(super) fn alarm(thread: i32, period: u64, signal: i32) -> io::Result<File> {
-    let attributes = |flags| Attributes {
-        kind: SOFTWARE,
-        config: TASK_CLOCK,
-        period,
-        flags: DISABLED | flags,
-        ..Attributes::default()
+    // The libc crate lacks these.
+    const F_SETSIG: i32 = 10;
+    const F_SETOWN_EX: i32 = 15;
+    const F_OWNER_TID: i32 = 0;
+    let task_clock = |excludes_kernel: bool| {
+        open(thread, None, |attributes| {
+            attributes.sample_period = period;
+            attributes.set_exclude_kernel(excludes_kernel.into());
+        })
     };
     // As with perf's timer, time in the kernel counts only for a user who may sample it.
-    let event = open(attributes(0), thread, None)
-        .or_else(|_| open(attributes(EXCLUDE_KERNEL_AND_HYPERVISOR), thread, None))?;
+    let event = task_clock(false).or_else(|_| task_clock(true))?;
     let fd = event.as_raw_fd();
     // SAFETY: the only pointer is to two integers, as in a struct f_owner_ex.
     unsafe {
-        let owner = [F_OWNER_TID, libc::syscall(libc::SYS_gettid) as i32];
+        let owner = [F_OWNER_TID, own_thread()];
         checked(libc::fcntl(fd, F_SETOWN_EX, &owner))?;
         checked(libc::fcntl(fd, F_SETSIG, signal))?;
         checked(libc::fcntl(fd, libc::F_SETFL, libc::O_ASYNC))?;
@@ -103,19 +71,16 @@ pub(super) fn alarm(thread: i32, period: u64, signal: i32) -> io::Result<File> {
 }
 
 pub(super) fn set_period(alarm: &File, period: u64) -> io::Result<()> {
-    control(alarm, PERIOD, &raw const period as usize)
+    control(alarm, sys::PERIOD, &raw const period as usize)
 }
 
 /// Counts a thread's CPU time once it is enabled, and writes a record at each context switch.
 pub(super) fn stopwatch(thread: i32) -> io::Result<File> {
-    let attributes = Attributes {
-        kind: SOFTWARE,
-        config: TASK_CLOCK,
-        fields: Has::TIME.bits(),
-        flags: IN_A_TRIAL | CONTEXT_SWITCH | SAMPLE_ID_ALL,
-        ..Attributes::default()
-    };
-    open(attributes, thread, None)
+    open(thread, None, |attributes| {
+        attributes.sample_type = Has::TIME.bits();
+        attributes.set_context_switch(1);
+        attributes.set_sample_id_all(1);
+    })
 }
 
 /// It is set when the stopwatch is enabled, and writes its one hit to the stopwatch's buffer.
@@ -125,38 +90,39 @@ pub(super) fn one_shot_breakpoint(
     stack_bytes: u32,
     stopwatch: &File,
 ) -> io::Result<File> {
-    let attributes = Attributes {
-        kind: BREAKPOINT,
-        period: 1,
-        fields: HIT_LAYOUT.fields.bits(),
-        read_format: HIT_LAYOUT.read_format,
-        flags: IN_A_TRIAL,
-        breakpoint_kind: ON_EXECUTION,
-        address,
-        length: size_of::<usize>() as u64,
-        registers: HIT_LAYOUT.registers,
-        stack_bytes,
-        ..Attributes::default()
-    };
-    let event = open(attributes, thread, Some(stopwatch))?;
-    control(&event, SET_OUTPUT, stopwatch.as_raw_fd() as usize)?;
-    control(&event, REFRESH, 1)?;
+    let event = open(thread, Some(stopwatch), |attributes| {
+        (attributes.type_, attributes.config) = (sys::PERF_TYPE_BREAKPOINT, 0);
+        attributes.bp_type = sys::HW_BREAKPOINT_X;
+        attributes.bp_addr = address;
+        attributes.bp_len = size_of::<usize>() as u64;
+        attributes.sample_period = 1;
+        attributes.sample_type = HIT_LAYOUT.fields.bits();
+        attributes.read_format = HIT_LAYOUT.read_format;
+        attributes.sample_regs_user = HIT_LAYOUT.registers;
+        attributes.sample_stack_user = stack_bytes;
+    })?;
+    control(&event, sys::SET_OUTPUT, stopwatch.as_raw_fd() as usize)?;
+    control(&event, sys::REFRESH, 1)?;
     Ok(event)
 }
 
 pub(super) fn enable(event: &File) -> io::Result<()> {
-    control(event, ENABLE, 0)
+    control(event, sys::ENABLE, 0)
 }
 
-fn control(event: &File, request: libc::Ioctl, argument: usize) -> io::Result<()> {
+fn control(event: &File, request: u32, argument: usize) -> io::Result<()> {
     // SAFETY: each request above takes a number, or reads one through a pointer that is valid.
-    checked(unsafe { libc::ioctl(event.as_raw_fd(), request, argument) }).map(drop)
+    checked(unsafe { libc::ioctl(event.as_raw_fd(), request as _, argument) }).map(drop)
+}
+
+pub(super) fn own_thread() -> i32 {
+    // SAFETY: it takes no argument.
+    unsafe { libc::syscall(libc::SYS_gettid) as i32 }
 }
 
 pub(super) fn checked(result: i32) -> io::Result<i32> {
-    if result < 0 {
-        Err(io::Error::last_os_error())
-    } else {
-        Ok(result)
+    match result {
+        ..0 => Err(io::Error::last_os_error()),
+        _ => Ok(result),
     }
 }

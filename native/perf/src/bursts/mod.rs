@@ -1,22 +1,26 @@
 //! Finds out how often a thread runs code that can lower a license, without changing that code.
 //!
-//! A *trial* sets up to four execute breakpoints in one thread, at a moment that has nothing to do
-//! with what the thread is doing, and notes the thread's CPU time until each is first hit. The
-//! kernel turns a breakpoint off at its first hit, so a trial is cheap however hot the code is.
+//! A *place* is the address of an instruction that can lower a license. A *trial* sets execute
+//! breakpoints on up to four places in one thread, at a moment that has nothing to do with what the
+//! thread is doing, and notes the thread's CPU time until each is first hit. The kernel turns a
+//! breakpoint off at its first hit, so a trial is cheap however hot the code is.
 //!
-//! - `sites` finds the instructions of a function that are worth a breakpoint.
+//! - `sites` finds the places in a function, and `choice` picks those of each trial.
 //! - `events` opens the kernel's events, and `trial` runs one trial with them.
-//! - `choice` picks the four addresses of each trial, and `pace` says how often they run.
-//! - `watcher` starts and ends the trials, on a thread of its own, which sleeps in `rings`.
+//! - `pace` says how often trials run, and `alarms` says when a thread is due for one.
+//! - `schedule` starts and ends the trials, on a thread that `watcher` owns.
 
+mod alarms;
 mod choice;
 mod events;
 mod pace;
-mod rings;
+mod schedule;
 mod sites;
 mod trial;
 mod watcher;
 
 pub(crate) use events::HIT_LAYOUT;
 pub(crate) use sites::{SampledBlock, sites};
-pub use watcher::{Link, News, Watched, Watcher};
+pub use watcher::{Link, News, Watcher};
+
+const MILLISECOND: u64 = 1_000_000;

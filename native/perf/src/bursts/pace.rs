@@ -3,31 +3,33 @@
 use crate::live_code::now;
 
 const SECOND: f64 = 1e9;
-/// Trials a second. The error of a share p grows with p(1 - p), and so does the number that it takes
-/// to keep that error within 3.5 points in eight seconds.
+/// If the share p of the trials is hit, it takes 640 p (1 - p) trials a second to know p within 3.5
+/// points after eight seconds. That rate is then kept between the two limits.
 const PER_VARIANCE: f64 = 640.0;
 const FEWEST: f64 = 42.0;
 const MOST: f64 = 130.0;
-/// A trial that leaves places out and hits no anchor says less, so up to this many more are run.
+/// A partial trial tells less, so this many more trials a second run if all are partial.
 const MORE_IF_PARTIAL: f64 = 320.0;
 /// A long recording has trials enough, so after this long they get rarer, down to a quarter.
 const SECONDS_AT_FULL_RATE: f64 = 10.0;
 const SHORTEST_PERIOD: u64 = 2_500_000;
-/// The shares below are running means over about so many trials.
+/// The shares in `Pace` are running means over about so many trials.
 const MEMORY: f64 = 50.0;
 
 pub(super) struct Pace {
     /// The CPU time between a thread's trials.
     pub period: u64,
     began: u64,
-    /// When the period was set, and the CPU time and the rings since then.
+    /// When the period was set, and the workload's CPU time and the alarms' rings since then.
     set_at: u64,
     cpu_time: u64,
     rings: u32,
-    /// Of the trials: those that were hit, those that were partial, and those that counted.
+    /// The share of the trials that were hit.
     hit: f64,
+    /// The share that were partial: a busy place that they had no breakpoint for may have run.
     partial: f64,
-    useful: f64,
+    /// The share that began on time. The others do not count.
+    on_time: f64,
 }
 
 impl Default for Pace {
@@ -40,13 +42,13 @@ impl Default for Pace {
             rings: 0,
             hit: 0.5,
             partial: 0.0,
-            useful: 1.0,
+            on_time: 1.0,
         }
     }
 }
 
 impl Pace {
-    /// Spaces the trials so that all threads together get as many as are wanted.
+    /// Now and then, sets the period so that all threads together get the trials that are needed.
     pub fn note_ring(&mut self, cpu_time: u64) {
         (self.cpu_time, self.rings) = (self.cpu_time + cpu_time, self.rings + 1);
         let seconds = (now() - self.set_at) as f64 / SECOND;
@@ -56,15 +58,15 @@ impl Pace {
         let needed = (PER_VARIANCE * self.hit * (1.0 - self.hit)).clamp(FEWEST, MOST)
             + MORE_IF_PARTIAL * self.partial;
         let age = (now() - self.began) as f64 / SECOND;
-        let rate = needed / self.useful * (SECONDS_AT_FULL_RATE / age).clamp(0.25, 1.0);
+        let rate = needed / self.on_time * (SECONDS_AT_FULL_RATE / age).clamp(0.25, 1.0);
         self.period = ((self.cpu_time as f64 / seconds / rate) as u64).max(SHORTEST_PERIOD);
         (self.set_at, self.cpu_time, self.rings) = (now(), 0, 0);
     }
 
-    pub fn note_trial(&mut self, is_hit: bool, is_partial: bool, is_useful: bool) {
-        let means = [&mut self.hit, &mut self.partial, &mut self.useful];
-        for (mean, value) in means.into_iter().zip([is_hit, is_partial, is_useful]) {
-            *mean += (f64::from(u8::from(value)) - *mean) / MEMORY;
+    pub fn note_trial(&mut self, is_hit: bool, is_partial: bool, is_on_time: bool) {
+        let means = [&mut self.hit, &mut self.partial, &mut self.on_time];
+        for (mean, value) in means.into_iter().zip([is_hit, is_partial, is_on_time]) {
+            *mean += (f64::from(value) - *mean) / MEMORY;
         }
     }
 }

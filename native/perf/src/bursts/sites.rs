@@ -1,4 +1,4 @@
-//! Which instructions get a breakpoint. Each is one that can lower a license.
+//! Finds places: the instructions that can lower a license, and at which a burst can begin.
 
 use std::ops::Range;
 
@@ -39,8 +39,8 @@ fn has_license(instruction: &Instruction) -> bool {
     Block::of(std::slice::from_ref(instruction)).license > 0
 }
 
-/// Where a burst can begin: the first instruction with a license on each way from the function's
-/// entry, from a call, or from a scalar loop. Any time at all may have passed in those three.
+/// Where a burst can begin in a function: at the first instruction with a license after a *pause*.
+/// A pause is the function's entry, a call or a scalar loop, since each can take any length of time.
 pub(crate) fn sites(flow: &ControlFlow) -> Vec<ImageAddress> {
     let count = flow.blocks.len();
     let code = |block: usize| &flow.instructions[flow.blocks[block].0.clone()];
@@ -53,10 +53,10 @@ pub(crate) fn sites(flow: &ControlFlow) -> Vec<ImageAddress> {
         (next(block).iter().filter(|&&start| start <= block)).any(is_scalar_from)
     };
     let is_padding = |i: &Instruction| matches!(i.mnemonic(), Mnemonic::Nop | Mnemonic::Int3);
-    // For each block, whether it was entered straight after wide code, and whether after a pause.
+    // Each block is visited at most twice: once straight after wide code, and once after a pause.
     let mut seen = vec![[false; 2]; count];
     let mut found = Vec::new();
-    // A block that nothing leads to is a case of a jump table that was not found.
+    // Start at unreached blocks too. They are the cases of a jump table that was not found.
     for start in 0..count {
         let is_entry = seen[start] == [false; 2] && !code(start).iter().all(is_padding);
         let mut waiting = Vec::from_iter(is_entry.then_some((start, true)));

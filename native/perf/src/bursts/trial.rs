@@ -3,9 +3,11 @@
 use std::fs::File;
 use std::hint::black_box;
 use std::io::{self, Read};
+use std::mem::offset_of;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use memmap2::{MmapOptions, MmapRaw};
+use perf_event_open_sys::bindings as sys;
 
 use super::events;
 use crate::live_code::{PAGE, now};
@@ -16,16 +18,14 @@ pub(super) const SLOTS: usize = 4;
 /// A core has all but recovered from wide code after a sleep of this many nanoseconds.
 pub(super) const LONG_SLEEP: u64 = 500_000;
 
-/// Where the buffer's first page says how much has been written.
-const HEAD_AT: usize = 1024;
-const RECORD_SAMPLE: u32 = 9;
-const RECORD_SWITCH: u32 = 14;
-const SWITCH_OUT: u64 = 1 << 45;
-const SWITCH_OUT_PREEMPTED: u64 = 1 << 46;
-/// Among the words of a hit, after its address, thread, time, CPU and count.
+/// These flags of a context switch are in `misc`, which is the upper half of a record's first word.
+const SWITCH_OUT: u64 = (sys::PERF_RECORD_MISC_SWITCH_OUT as u64) << 32;
+const PREEMPTED: u64 = (sys::PERF_RECORD_MISC_SWITCH_OUT_PREEMPT as u64) << 32;
+/// The words of a hit are its address, thread, time, CPU, count and running time.
+const TIME_AT: usize = 2;
 const TIME_RUNNING_AT: usize = 5;
 
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Outcome {
     /// The CPU time for which the thread was watched, in nanoseconds.
     pub length: u64,
@@ -39,16 +39,12 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    /// The time noted for a hit includes taking that hit, and all earlier ones.
+    /// Each hit takes `hit_time`, which the kernel counts into its time and those of later hits.
     pub(super) fn leave_out_hits(&mut self, hit_time: u64) {
-        let noted = self.hits.clone();
+        let noted = Vec::from_iter(self.hits.iter().flatten().copied());
         for time in self.hits.iter_mut().flatten() {
-            let taken = noted
-                .iter()
-                .flatten()
-                .filter(|other| *other <= time)
-                .count();
-            *time = time.saturating_sub(taken as u64 * hit_time);
+            let so_far = noted.iter().filter(|&other| other <= time).count();
+            *time = time.saturating_sub(so_far as u64 * hit_time);
         }
     }
 }
@@ -75,7 +71,7 @@ impl RunningTrial {
     ) -> io::Result<Self> {
         let stopwatch = events::stopwatch(thread)?;
         let map = |stack_bytes: u32| {
-            // The extra page is for the rest of each hit, and for the context switches.
+            // Each hit gets a page beyond its stack, for its other fields and for context switches.
             let size = (SLOTS as u64 * (u64::from(stack_bytes) + PAGE)).next_power_of_two();
             let buffer = (MmapOptions::new().len((PAGE + size) as usize)).map_raw(&stopwatch);
             buffer.map(|buffer| (buffer, stack_bytes))
@@ -110,16 +106,17 @@ impl RunningTrial {
             hits: vec![None; self.addresses.len()],
             ..Outcome::default()
         };
+        // Go through the context switches, to find how long it ran before its first long sleep.
         let (mut ran, mut running_since) = (0, self.started);
         let (mut asleep_since, mut ran_before_sleep) = (self.asleep_at_start, None);
         let is_long = |since: u64, until: u64| until.saturating_sub(since) >= LONG_SLEEP;
-        let mut switches = self.records(RECORD_SWITCH).peekable();
+        let mut switches = self.records(sys::PERF_RECORD_SWITCH).peekable();
         let first_is_out = switches.peek().map(|(header, _)| header & SWITCH_OUT != 0);
         outcome.began_running = first_is_out.unwrap_or(outcome.length > 0);
         for (header, time) in switches.filter_map(|(h, body)| Some((h, Words(body).next()?))) {
             if header & SWITCH_OUT != 0 {
                 ran += time.saturating_sub(running_since).max(1);
-                asleep_since = (header & SWITCH_OUT_PREEMPTED == 0).then_some(time);
+                asleep_since = (header & PREEMPTED == 0).then_some(time);
                 continue;
             }
             running_since = time;
@@ -129,7 +126,7 @@ impl RunningTrial {
                 None => {}
             }
         }
-        // A thread that woke just before the start has run with no record of waking.
+        // If it woke just before the start, it has run although no record shows it waking.
         asleep_since = asleep_since.filter(|_| ran > 0 || outcome.length == 0);
         match asleep_since.filter(|&since| is_long(since, now())) {
             Some(_) if ran == 0 => outcome.began_asleep = true,
@@ -139,22 +136,25 @@ impl RunningTrial {
         if let Some(ran) = ran_before_sleep.filter(|_| ends_at_sleep) {
             (outcome.length, outcome.fell_asleep) = (ran.min(outcome.length), true);
         }
-        for (slot, hit) in self.hits() {
+        for (slot, _, hit) in self.hits() {
             outcome.hits[slot] = Words(hit).nth(TIME_RUNNING_AT);
         }
         (outcome, asleep_since)
     }
 
-    /// Each hit's breakpoint, and its sample.
-    pub fn hits(&self) -> impl Iterator<Item = (usize, &[u8])> {
-        self.records(RECORD_SAMPLE).filter_map(|(_, sample)| {
-            let ip = Words(sample).next()?;
-            Some((self.addresses.iter().position(|&at| at == ip)?, sample))
-        })
+    /// Each hit's slot among the breakpoints, its time and its sample.
+    pub fn hits(&self) -> impl Iterator<Item = (usize, u64, &[u8])> {
+        self.records(sys::PERF_RECORD_SAMPLE)
+            .filter_map(|(_, sample)| {
+                let ip = Words(sample).next()?;
+                let slot = self.addresses.iter().position(|&at| at == ip)?;
+                Some((slot, Words(sample).nth(TIME_AT)?, sample))
+            })
     }
 
     /// The header and body of each record of one kind.
     fn records(&self, kind: u32) -> impl Iterator<Item = (u64, &[u8])> {
+        const HEAD_AT: usize = offset_of!(sys::perf_event_mmap_page, data_head);
         let start = self.buffer.as_ptr();
         // SAFETY: the kernel writes only past the head. Since we never move the tail, it stops
         // when the buffer is full, and never wraps around.
@@ -170,14 +170,13 @@ impl RunningTrial {
     }
 }
 
-/// What a trial notes for a hit that comes at once. It is 20 us in some virtual machines.
+/// The CPU time that a hit itself takes, measured in this thread. Some virtual machines need 20 us.
 pub(super) fn time_of_a_hit() -> io::Result<u64> {
     #[inline(never)]
     extern "C" fn target() -> u64 {
         black_box(PAGE)
     }
-    // SAFETY: it takes no argument.
-    let thread = unsafe { libc::syscall(libc::SYS_gettid) } as i32;
+    let thread = events::own_thread();
     let mut times = Vec::new();
     for _ in 0..7 {
         let trial = RunningTrial::start(thread, vec![target as *const () as u64], 0, None)?;
@@ -190,8 +189,8 @@ pub(super) fn time_of_a_hit() -> io::Result<u64> {
     Ok(times[times.len() / 2])
 }
 
-/// A debugger needs the thread's breakpoints for its watchpoints, at a moment that we cannot
-/// foresee. `avxprof run` traces threads too, but never uses them.
+/// A debugger may set a watchpoint at any moment, and would fail if a trial held the breakpoints.
+/// `avxprof run` traces threads too, but sets none.
 pub(super) fn has_debugger(thread: i32) -> bool {
     let status = about(thread, "status");
     let tracer = status

@@ -200,8 +200,8 @@ impl<'a> Collector<'a> {
                 if sample.counts.is_empty() {
                     let weight = sample.period.or(*period).unwrap_or(1);
                     self.add_sample(event, layout, &sample, weight)?;
-                    // `record` puts the timer last.
-                    let is_timer = event + 1 == self.header.events.len();
+                    let name = self.header.events[event].name.as_deref();
+                    let is_timer = name.is_some_and(|name| name.starts_with("cpu-clock"));
                     // A sample of the launcher would make its files count as the workload's.
                     if self.watcher.is_some()
                         && is_timer

@@ -1,8 +1,11 @@
 //! Reads the frequency of each CPU every few milliseconds, in between the workload's turns.
 //!
 //! Now and then the reader also *holds* its CPU: it runs scalar code until the core must have
-//! recovered from any wide code, and then reads the frequency. That reading is a baseline.
+//! recovered from any wide code, and then reads the frequency. That reading is a *baseline*.
+//! A hold delays whatever else wants the CPU, so only a CPU that is all but never idle gets one.
+//! Requests already queue there.
 
+use std::fs;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
@@ -13,11 +16,15 @@ use pyo3::prelude::*;
 
 use super::probe::Probe;
 
-/// A reading takes some 30 us, most of it to wake up.
-const PAUSE: Duration = Duration::from_micros(7001);
-/// A hold takes about one part in so many of its CPU's time.
-const TIME_PER_HOLD: u64 = 200;
-/// A longer gap between two readings of a hold may be the workload's turn, which spoils the hold.
+/// A reading takes some 30 us of its CPU, most of it to wake up.
+const PAUSE: Duration = Duration::from_micros(19_997);
+/// The time between holds, in lengths of a hold. It grows by the first number with each hold, up to
+/// the second, so that a short recording has enough baselines and a long one pays little for them.
+const SPACING_STEP: u64 = 25;
+const WIDEST_SPACING: u64 = 500;
+/// The kernel gives a CPU's idle time in ticks of 10 ms. None in this long means it is 90% busy.
+const BUSY_FOR: u64 = 100_000_000;
+/// If a hold is interrupted for longer, the workload may have run, and the hold is given up.
 const LONGEST_INTERRUPT: u64 = 50_000;
 
 /// Each has its time, its GHz, and whether it is a baseline.
@@ -60,21 +67,38 @@ fn follow(cpu: usize, hold_ns: u64, probe: &Probe, stop: &AtomicBool) -> Reading
             libc::CPU_SET(cpu, &mut only);
             libc::sched_setaffinity(0, size_of_val(&only), &only) == 0
         };
-    let (mut readings, mut next_hold) = (Vec::new(), 0);
+    let (mut readings, mut spacing) = (Vec::new(), 0);
+    let (mut next_check, mut idle_before) = (0, None);
     while is_pinned && !stop.load(Ordering::Relaxed) {
         thread::sleep(PAUSE);
-        let start = now();
-        readings.push((start, probe.ghz(), false));
-        if start >= next_hold {
+        readings.push((now(), probe.ghz(), false));
+        if now() < next_check {
+            continue;
+        }
+        let idle = idle_ticks(cpu);
+        next_check = now() + BUSY_FOR;
+        if idle_before.replace(idle) == Some(idle) {
             let (held, baseline) = hold(hold_ns, probe);
             readings.extend(baseline.map(|ghz| (now(), ghz, true)));
-            next_hold = now() + held * TIME_PER_HOLD;
+            spacing = WIDEST_SPACING.min(spacing + SPACING_STEP);
+            if held * spacing > 2 * BUSY_FOR {
+                // Start to watch for idle time again just before the next hold is due.
+                (next_check, idle_before) = (now() + held * spacing - BUSY_FOR, None);
+            }
         }
     }
     readings
 }
 
-/// For how long it had the CPU, and the frequency at the end, unless it lost the CPU before that.
+/// The CPU's time so far with nothing to run, whether or not a task was waiting for I/O.
+fn idle_ticks(cpu: usize) -> Option<u64> {
+    let (stat, name) = (fs::read_to_string("/proc/stat").ok()?, format!("cpu{cpu} "));
+    let line = stat.lines().find_map(|line| line.strip_prefix(&name))?;
+    let idle_and_iowait = line.split(' ').skip(3).take(2);
+    idle_and_iowait.map(|ticks| ticks.parse::<u64>().ok()).sum()
+}
+
+/// Returns how long it kept the CPU, and the frequency at the end unless it lost the CPU early.
 fn hold(length: u64, probe: &Probe) -> (u64, Option<f64>) {
     let (start, mut held) = (now(), 0);
     loop {

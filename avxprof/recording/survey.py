@@ -1,0 +1,116 @@
+"""What `record` must learn of the processes while they live: their files, switches and CPU time."""
+
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from avxkit.host import syscalls
+from avxkit.host.processes import Mapping, cpu_ticks, threads_of
+from avxprof.importing.inspection import SWITCHES
+from avxprof.profile.model import Profile
+from avxprof.recording.mapped_files import HeldFiles, file_mappings
+
+# Libraries load early, so look often at first. After that, looks take at most 1/100 of a CPU.
+_FIRST_PAUSE, _USUAL_PAUSE, _LONGEST_PAUSE, _PAUSE_PER_COST = 0.02, 0.25, 2.0, 100
+
+
+class Look(NamedTuple):
+    began_ns: int
+    pids: list[int]
+    mappings: list[Mapping]
+
+
+class Survey:
+    def __init__(self, cleanup: ExitStack) -> None:
+        self.files = HeldFiles(cleanup)
+        self.next_look = 0.0
+        """When the next one is due, by `time.monotonic`."""
+        self._pause = _FIRST_PAUSE
+        self._switches: dict[int, set[str]] = {}
+
+    def look(self, find_pids: Callable[[], list[int]]) -> Look:
+        began, cpu_before = time.monotonic_ns(), time.thread_time()
+        pids = find_pids()
+        mappings = list(file_mappings(pids))
+        self.files.hold(mappings)
+        for pid in pids:
+            with suppress(OSError):
+                # A process that is exiting shows an empty environment.
+                if environment := os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()):
+                    self._switches[pid] = _switches_in(environment)
+        if self._pause < _USUAL_PAUSE:
+            self.next_look = time.monotonic() + self._pause
+            self._pause *= 1.5
+        else:
+            affordable = (time.thread_time() - cpu_before) * _PAUSE_PER_COST
+            self.next_look = time.monotonic() + min(max(affordable, _USUAL_PAUSE), _LONGEST_PAUSE)
+        return Look(began, pids, mappings)
+
+    def with_switches(self, profile: Profile) -> Profile:
+        """Notes which variables that force narrower code were set for the sampled processes."""
+        names = frozenset(name for p in profile.processes for name in self._switches.get(p.pid, ()))
+        inspection = profile.inspection and replace(profile.inspection, variables=names)
+        return replace(profile, inspection=inspection)
+
+
+def _switches_in(environment: str) -> set[str]:
+    pairs = (entry.partition("=") for entry in environment.split("\0"))
+    return {name for name, _, value in pairs if value and SWITCHES.get(name, "\0") in value}
+
+
+class CpuTime:
+    """The CPU time that the processes really use, which shows how much of it the timer missed.
+
+    It counts from now, or from their next exec. With None for `pids`, it counts the whole system.
+    """
+
+    def __init__(self, pids: list[int] | None, cleanup: ExitStack, *, from_exec: bool) -> None:
+        self._system_before = _system_seconds() if pids is None else None
+        self._counters: list[int] | None = []
+        self._ticks_before = {pid: cpu_ticks(pid) or (0, 0) for pid in pids or ()}
+        self._ticks = dict(self._ticks_before)
+        self._reaped_before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        try:
+            for thread in (thread for pid in pids or () for thread in threads_of(pid)):
+                with suppress(ProcessLookupError):
+                    self._counters.append(syscalls.open_task_clock(thread, from_exec=from_exec))
+                    cleanup.callback(os.close, self._counters[-1])
+        except OSError:
+            self._counters = None
+
+    def look_at(self, pids: Iterable[int]) -> None:
+        """The counters cannot tell user mode from the kernel, so that split comes from /proc."""
+        self._ticks |= {pid: ticks for pid in pids if (ticks := cpu_ticks(pid))}
+
+    def total(self) -> float:
+        """The processes' seconds so far, or 0 if they could not be counted."""
+        return sum(int.from_bytes(os.read(c, 8), sys.byteorder) for c in self._counters or ()) / 1e9
+
+    def seconds(self) -> tuple[float, float] | None:
+        """In user mode, and in all. None if it could not be counted."""
+        if self._system_before:
+            user, busy = _system_seconds()
+            return user - self._system_before[0], busy - self._system_before[1]
+        if self._counters is None:
+            return None
+        total = self.total()
+        before, now = self._reaped_before, resource.getrusage(resource.RUSAGE_CHILDREN)
+        user, system = now.ru_utime - before.ru_utime, now.ru_stime - before.ru_stime
+        for pid, ticks in self._ticks.items():
+            earlier = self._ticks_before.get(pid, (0, 0))
+            user += max(ticks[0] - earlier[0], 0) / os.sysconf("SC_CLK_TCK")
+            system += max(ticks[1] - earlier[1], 0) / os.sysconf("SC_CLK_TCK")
+        return total * user / (user + system) if user else total, total
+
+
+def _system_seconds() -> tuple[float, float]:
+    """Interrupts are left out, because those of an idle CPU are not sampled."""
+    user, nice, system = map(int, Path("/proc/stat").read_text().split()[1:4])
+    tick = os.sysconf("SC_CLK_TCK")
+    return (user + nice) / tick, (user + nice + system) / tick

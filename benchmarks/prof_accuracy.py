@@ -19,7 +19,17 @@ SECONDS = "10.05"
 
 def compare(program: Path, shape: str) -> list[str]:
     output = program.with_name(f"{shape}.profile")
-    command = [AVXPROF, "record", "--source", "timer", "-o", output, "--", program, shape, SECONDS]
+    command = [
+        AVXPROF,
+        "record",
+        "--source=timer",
+        "--rate=997",
+        "-o",
+        output,
+        program,
+        shape,
+        SECONDS,
+    ]
     seconds = json.loads(subprocess.check_output(command))
     profile = avxprof.load(output)
     counts = Counter(profile.stacks[index].code_class for index in profile.events["time"].stacks)

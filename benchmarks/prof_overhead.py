@@ -1,6 +1,9 @@
-"""What `avxprof record -p` adds to the CPU time that nginx spends on a request.
+"""What `avxprof record` adds to the CPU time that nginx spends on a request.
 
 Usage: python -m benchmarks.prof_overhead [ROUNDS [OPTION...]]
+
+It attaches with -p. If the last option is `--`, it starts nginx as its command instead, and the
+measurement begins once the timer has slowed down.
 
 Two like servers share one CPU and are loaded at once, and they take turns to be recorded. So the
 machine's changes of speed, which are far larger than the cost, hit both alike. Each has half a CPU,
@@ -13,7 +16,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack
 from pathlib import Path
 
 from avxkit.host.processes import process_tree
@@ -37,29 +39,40 @@ def ns_per_request(sites: Sequence[nginx.Site], masters: Sequence[int]) -> list[
     return [(cpu_ns(m) - ns) / count for m, ns, count in zip(masters, before, counts, strict=True)]
 
 
+def one_round(sites: Sequence[nginx.Site], record: Sequence[str]) -> list[float]:
+    """The first site is recorded."""
+    first, second = (["taskset", "-c", "0", *site.command()] for site in sites)
+    is_command = record[-1] == "--"
+    with (
+        nginx.serving(sites[0], [*record, *first] if is_command else first) as started,
+        nginx.serving(sites[1], second) as other,
+    ):
+        if is_command:
+            masters = [int((sites[0].folder / "nginx.pid").read_text()), other.pid]
+            ns_per_request(sites, masters)
+            return ns_per_request(sites, masters)
+        with subprocess.Popen(
+            [*record, "-p", str(started.pid)], stderr=subprocess.PIPE
+        ) as recorder:
+            assert recorder.stderr
+            recorder.stderr.readline()
+            try:
+                costs = ns_per_request(sites, [started.pid, other.pid])
+            finally:
+                recorder.send_signal(signal.SIGINT)
+            messages = recorder.stderr.read().decode()
+        if recorder.returncode:
+            raise RuntimeError(messages)
+        return costs
+
+
 def main() -> None:
     rounds, options = int(sys.argv[1]) if sys.argv[1:] else 10, sys.argv[2:]
-    recorded, plain = [], []
-    with tempfile.TemporaryDirectory() as scratch, ExitStack() as servers:
+    with tempfile.TemporaryDirectory() as scratch:
         sites = [nginx.make_site(Path(scratch, name), workers=1) for name in "ab"]
-        serving = (nginx.serving(site, ["taskset", "-c", "0", *site.command()]) for site in sites)
-        masters = [servers.enter_context(each).pid for each in serving]
-        record = [AVXPROF, "record", "-o", Path(scratch, "profile"), *options, "-p"]
-        for turn in (number % 2 for number in range(rounds)):
-            with subprocess.Popen(
-                [*record, str(masters[turn])], stderr=subprocess.PIPE
-            ) as recorder:
-                assert recorder.stderr
-                recorder.stderr.readline()
-                try:
-                    costs = ns_per_request(sites, masters)
-                finally:
-                    recorder.send_signal(signal.SIGINT)
-                messages = recorder.stderr.read().decode()
-            if recorder.returncode:
-                raise RuntimeError(messages)
-            recorded.append(costs[turn])
-            plain.append(costs[1 - turn])
+        record = [str(AVXPROF), "record", f"-o{scratch}/profile", *options]
+        costs = [one_round(sites[:: (-1) ** turn], record) for turn in range(rounds)]
+    recorded, plain = zip(*costs, strict=True)
     change, low, high = change_of(recorded, plain)
     print(
         f"CPU time for each request: {change:+.1%} ({low:+.1%} to {high:+.1%} at {CONFIDENCE:.0%})"

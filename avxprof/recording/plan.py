@@ -29,7 +29,8 @@ _MOST_SAMPLES_A_SECOND = 32_000
 # A sample costs its thread some 20 us, whatever the size of the stack copy. At 199 Hz that is half
 # a percent, and eight seconds give a share within 2.5 points.
 _LONGEST_PERIOD_NS, _SAMPLES_WANTED = 5_025_000, 500
-# A command may end at any moment, so it starts at the full rate, and slows down after this long.
+# A command may end at any moment, so it starts at the full rate. That lasts until its living
+# processes have used this much, since a slow timer would miss processes that are all short-lived.
 CPU_SECONDS_AT_FULL_RATE = 2
 
 

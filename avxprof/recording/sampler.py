@@ -42,7 +42,7 @@ class Sampler:
         *,
         is_per_thread: bool = False,
     ) -> None:
-        self.is_per_thread, self.can_slow_down = is_per_thread, plan.has_two_timers
+        self.is_per_thread, self._can_slow_down = is_per_thread, plan.has_two_timers
         self._output = output
         self._cleanup = ExitStack()
         self._stopping = Event()
@@ -83,9 +83,10 @@ class Sampler:
         return self._perf.poll() is None
 
     def slow_down(self) -> None:
-        """Switch to the slow timer."""
-        self.can_slow_down = False
-        self._waiting += [*_commands("enable", SLOW_TIMER), *_commands("disable", FAST_TIMER)]
+        """Switch to the slow timer, if there is one and it does not run yet."""
+        if self._can_slow_down:
+            self._waiting += [*_commands("enable", SLOW_TIMER), *_commands("disable", FAST_TIMER)]
+            self._can_slow_down = False
 
     def stop(self) -> None:
         """Have perf finish its stream. Raises if it failed."""

@@ -179,14 +179,13 @@ class _Session:
                 break
             if now >= survey.next_look:
                 look = survey.look(self._living_pids)
-                cpu_time.look_at(look.pids)
+                if cpu_time.look_at(look.pids) >= CPU_SECONDS_AT_FULL_RATE:
+                    sampler.slow_down()
                 if self._bursts:
                     self._bursts.search(look)
                 # A perf that samples every CPU does not stop when the processes have exited.
                 if self._recording.only_pids and not processes.any_alive(look.pids):
                     break
-            if sampler.can_slow_down and cpu_time.total() >= CPU_SECONDS_AT_FULL_RATE:
-                sampler.slow_down()
             wake = min(survey.next_look, deadline, now + _POLL_SECONDS)
             if arrived := signals.next_stop_signal(wake - time.monotonic()):
                 return arrived

@@ -18,6 +18,7 @@ from avxprof.recording.mapped_files import HeldFiles, file_mappings
 
 # Libraries load early, so look often at first. After that, looks take at most 1/100 of a CPU.
 _FIRST_PAUSE, _USUAL_PAUSE, _LONGEST_PAUSE, _PAUSE_PER_COST = 0.02, 0.25, 2.0, 100
+_TICK = 1 / os.sysconf("SC_CLK_TCK")
 
 
 class Look(NamedTuple):
@@ -84,13 +85,14 @@ class CpuTime:
         except OSError:
             self._counters = None
 
-    def look_at(self, pids: Iterable[int]) -> None:
-        """The counters cannot tell user mode from the kernel, so that split comes from /proc."""
-        self._ticks |= {pid: ticks for pid in pids if (ticks := cpu_ticks(pid))}
+    def look_at(self, pids: Iterable[int]) -> float:
+        """Notes their time in user mode and in the kernel, which the counters cannot tell apart.
 
-    def total(self) -> float:
-        """The processes' seconds so far, or 0 if they could not be counted."""
-        return sum(int.from_bytes(os.read(c, 8), sys.byteorder) for c in self._counters or ()) / 1e9
+        Returns the CPU seconds that these processes have used in their lives.
+        """
+        living = {pid: ticks for pid in pids if (ticks := cpu_ticks(pid))}
+        self._ticks |= living
+        return sum(map(sum, living.values())) * _TICK
 
     def seconds(self) -> tuple[float, float] | None:
         """In user mode, and in all. None if it could not be counted."""
@@ -99,18 +101,17 @@ class CpuTime:
             return user - self._system_before[0], busy - self._system_before[1]
         if self._counters is None:
             return None
-        total = self.total()
+        total = sum(int.from_bytes(os.read(c, 8), sys.byteorder) for c in self._counters) / 1e9
         before, now = self._reaped_before, resource.getrusage(resource.RUSAGE_CHILDREN)
         user, system = now.ru_utime - before.ru_utime, now.ru_stime - before.ru_stime
         for pid, ticks in self._ticks.items():
             earlier = self._ticks_before.get(pid, (0, 0))
-            user += max(ticks[0] - earlier[0], 0) / os.sysconf("SC_CLK_TCK")
-            system += max(ticks[1] - earlier[1], 0) / os.sysconf("SC_CLK_TCK")
+            user += max(ticks[0] - earlier[0], 0) * _TICK
+            system += max(ticks[1] - earlier[1], 0) * _TICK
         return total * user / (user + system) if user else total, total
 
 
 def _system_seconds() -> tuple[float, float]:
     """Interrupts are left out, because those of an idle CPU are not sampled."""
     user, nice, system = map(int, Path("/proc/stat").read_text().split()[1:4])
-    tick = os.sysconf("SC_CLK_TCK")
-    return (user + nice) / tick, (user + nice + system) / tick
+    return (user + nice) * _TICK, (user + nice + system) * _TICK

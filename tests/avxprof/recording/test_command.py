@@ -173,7 +173,7 @@ def test_a_longer_recording_takes_fewer_samples_a_second(monkeypatch, target, ra
 def test_a_command_moves_to_the_slow_timer_with_no_time_lost_or_doubled(
     workload, each_perf, prefix
 ):
-    sooner = "from avxprof.recording import session; session.CPU_SECONDS_AT_FULL_RATE = 0.1"
+    sooner = "from avxprof.recording import session; session.CPU_SECONDS_AT_FULL_RATE = 0.03"
     avxprof_sooner = (BIN / "python", "-c", f"{sooner}; from avxprof.cli import main; main()")
     # The second program starts after the switch, so its mappings must still be reported then.
     script = f"{workload} 600 scalar; {workload} 200 wide"

@@ -92,6 +92,8 @@ pub(super) fn one_shot_breakpoint(
 ) -> io::Result<File> {
     let event = open(thread, Some(stopwatch), |attributes| {
         (attributes.type_, attributes.config) = (sys::PERF_TYPE_BREAKPOINT, 0);
+        // The disabled stopwatch holds it back. Enabling it later would interrupt the thread.
+        attributes.set_disabled(0);
         attributes.bp_type = sys::HW_BREAKPOINT_X;
         attributes.bp_addr = address;
         attributes.bp_len = size_of::<usize>() as u64;

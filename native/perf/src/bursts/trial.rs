@@ -51,9 +51,10 @@ impl Outcome {
 
 pub(super) struct RunningTrial {
     addresses: Vec<u64>,
+    /// These are closed before the stopwatch, or the kernel would set each again on its own.
+    _breakpoints: Vec<File>,
     stopwatch: File,
     buffer: MmapRaw,
-    _breakpoints: Vec<File>,
     started: u64,
     /// Where the thread last ran before the start.
     pub cpu: usize,

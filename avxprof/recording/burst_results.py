@@ -68,15 +68,11 @@ def with_bursts(profile: Profile, watched: Watched) -> Profile:
     functions = _functions(profile, trials, real)
     candidates = {(f.object.path, f.address) for f in profile.wide_functions if f.license}
     unsearched = {function for function in candidates if function[0] not in watched.searched}
-    silent = watched_time(trials)
-    # A place whose process hardly ran could not have mattered, even if its turn never came.
-    unswept = (watched.places[place] for place, time in silent.items() if not time)
-    waiting = (watched.sites.get(at) for at, known in unswept if known > _NOTABLE_SHARE * seen)
-    unwatched = unsearched | (candidates & {site.function for site in waiting if site})
+    unwatched = unsearched | (candidates & _never_swept(trials, watched))
     undercount = cause if missed > seen else _blind_spot(profile, trials, sampled)
     if unsearched and not undercount:
         undercount = "the recording ended before all of the workload's files were searched"
-    least = min(filter(None, silent.values()), default=0)
+    least = min(filter(None, watched_time(trials).values()), default=0)
     bursts = Bursts(
         functions,
         _callers(real, functions),
@@ -197,6 +193,14 @@ def _functions(profile: Profile, trials: Trials, hits: Sequence[_Hit]) -> list[B
         per_second = count / profile.seconds
         rows.append(BurstFunction(function, licenses[function], count, per_second, *rate))
     return sorted(rows, key=lambda row: -row.count)
+
+
+def _never_swept(trials: Trials, watched: Watched) -> set[tuple[str, int]]:
+    """The functions with a place that never had a breakpoint, unless its process hardly ran."""
+    notable = _NOTABLE_SHARE * sum(trial.weight for trial in trials.rows)
+    unswept = (watched.places[place] for place, time in watched_time(trials).items() if not time)
+    sites = (watched.sites.get(address) for address, known_for in unswept if known_for > notable)
+    return {site.function for site in sites if site}
 
 
 def _blind_spot(profile: Profile, trials: Trials, sampled: Mapping[Function, list[int]]) -> str:

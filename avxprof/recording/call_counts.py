@@ -4,7 +4,6 @@ import errno
 import os
 import shlex
 import shutil
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from avxkit.host import syscalls
 from avxkit.host.processes import all_processes, threads_of
 from avxprof.native import Module
 from avxprof.recording.mapped_files import file_mappings
+from avxprof.recording.survey import total_of
 from avxprof.recording.uprobes import Uprobes
 
 _NEEDS = "It takes root (in a container, CAP_SYS_ADMIN) and a kernel with CONFIG_UPROBE_EVENTS."
@@ -126,12 +126,12 @@ class CallCounter:
         self.restart()
 
     def restart(self) -> None:
-        self._before = {name: _total(counters) for name, counters in self._calls.items()}
+        self._before = {name: total_of(counters) for name, counters in self._calls.items()}
 
     def calls(self) -> dict[str, int]:
         """Since `restart`. Empty, with a warning, if some may have been lost."""
-        calls = {name: _total(some) - self._before[name] for name, some in self._calls.items()}
-        if _total(self._all_starts) > _total(self._own_starts):
+        calls = {name: total_of(some) - self._before[name] for name, some in self._calls.items()}
+        if total_of(self._all_starts) > total_of(self._own_starts):
             warn(_MAY_BE_LOW)
             return {}
         return calls
@@ -151,7 +151,3 @@ class CallCounter:
                 self._cleanup.callback(os.close, counter)
                 counters.append(counter)
         return counters
-
-
-def _total(counters: Iterable[int]) -> int:
-    return sum(int.from_bytes(os.read(counter, 8), sys.byteorder) for counter in counters)

@@ -101,7 +101,7 @@ class CpuTime:
             return user - self._system_before[0], busy - self._system_before[1]
         if self._counters is None:
             return None
-        total = sum(int.from_bytes(os.read(c, 8), sys.byteorder) for c in self._counters) / 1e9
+        total = total_of(self._counters) / 1e9
         before, now = self._reaped_before, resource.getrusage(resource.RUSAGE_CHILDREN)
         user, system = now.ru_utime - before.ru_utime, now.ru_stime - before.ru_stime
         for pid, ticks in self._ticks.items():
@@ -109,6 +109,11 @@ class CpuTime:
             user += max(ticks[0] - earlier[0], 0) * _TICK
             system += max(ticks[1] - earlier[1], 0) * _TICK
         return total * user / (user + system) if user else total, total
+
+
+def total_of(counters: Iterable[int]) -> int:
+    """Reads perf counters, by their descriptors."""
+    return sum(int.from_bytes(os.read(counter, 8), sys.byteorder) for counter in counters)
 
 
 def _system_seconds() -> tuple[float, float]:

@@ -10,7 +10,7 @@ from avxprof.analysis.amounts import Amount, regroup, total
 from avxprof.analysis.breakdown import Breakdown, Caller, FunctionPart, Sampled
 from avxprof.analysis.caveats import caveats_of
 from avxprof.analysis.event_meanings import LEVELS, LOWERED_LEVELS, NOTABLE_SHARE
-from avxprof.analysis.exposure import exposure_of
+from avxprof.analysis.exposure import exposing_bursts, exposure_of
 from avxprof.analysis.fleet import fleet_of
 from avxprof.analysis.live_clock import live_clock
 from avxprof.profile.model import WIDE_CLASSES, BurstFunction, Bursts, Exposure, Function, Profile
@@ -106,9 +106,11 @@ class Findings:
         if self.slowdowns or meanings.is_notable(self.costly, self.main.classes.whole):
             shares = {code: amount.share_of(sampled) for code, amount in costly.items()}
         if self.bursts and self.bursts.exposure.after_any >= NOTABLE_SHARE:
-            entries = sum(row.count for row in self.bursts.recorded.functions) or 1
-            for code, row in self.bursts.functions:
-                shares[code] = max(shares.get(code, 0), row.count / entries)
+            recovery_us = self.bursts.exposure.recovery_us
+            counts = [(c, exposing_bursts(row, recovery_us)) for c, row in self.bursts.functions]
+            entries = sum(count for _, count in counts) or 1
+            for code, count in counts:
+                shares[code] = max(shares.get(code, 0), count / entries)
         # Code that also takes time comes before a short helper that is merely entered more often.
         return dict(sorted(shares.items(), key=lambda item: -item[1] - self.main.share_in(item[0])))
 

@@ -44,7 +44,7 @@ def assemble(collected: Collected, binaries: Binaries) -> Profile:
     parts: dict[str, list[Samples]] = {}
     for event, samples in sampled:
         # A second timer beside the first would count the same time twice.
-        name = event.perf_name if event.name in parts and not event.is_hybrid else event.name
+        name = event.perf_name if event.name in parts and not event.is_part else event.name
         parts.setdefault(name, []).append(samples)
     events = {name: joined(name, some) if some[1:] else some[0] for name, some in parts.items()}
     main = events.get("time") or next((s for s in events.values() if s.stacks), None)

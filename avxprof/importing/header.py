@@ -9,8 +9,10 @@ from avxkit.host.machine import Host
 
 _EDGE_DETECT = 1 << 18
 _HYBRID = re.compile(r"cpu_(?:core|atom|lowpower)/(.*)/(\w*)")
+# `record` switches from the first to the second, so each has a part of the time.
+FAST_TIMER, SLOW_TIMER = "cpu-clock-fast", "cpu-clock-slow"
 _NAMES = {
-    **dict.fromkeys(("cpu-clock", "task-clock"), "time"),
+    **dict.fromkeys(("cpu-clock", "task-clock", FAST_TIMER, SLOW_TIMER), "time"),
     **{name: name for name in LICENSE_UMASKS},
     "core_power.throttle": "throttle",
     **{f"core_power.lvl{level}_turbo_license": f"lvl{level}" for level in range(3)},
@@ -26,8 +28,8 @@ class Event(NamedTuple):
     is_license: bool
     simulated: bool
     counts_phases: bool
-    is_hybrid: bool
-    """It is one kind of core's part of the event."""
+    is_part: bool
+    """Of the event: that of one kind of core, or of one of `record`'s timers."""
 
 
 class Header:
@@ -61,7 +63,8 @@ class Header:
         unit = "ns" if name == "time" else "cycles" if is_cycles else "events"
         if hybrid := _HYBRID.fullmatch(perf_name):
             name = ":".join(filter(None, hybrid.groups()))
-        flags = user_only, is_license, is_license and is_software, phases, bool(hybrid)
+        is_part = bool(hybrid) or terms in (FAST_TIMER, SLOW_TIMER)
+        flags = user_only, is_license, is_license and is_software, phases, is_part
         self.events.append(Event(perf_name, name or perf_name or "samples", unit, *flags))
         return self.events[-1]
 

@@ -40,15 +40,16 @@ class PerfData:
     ) -> None:
         self.binaries, self._identify, self._header = binaries, identify, Header()
         self.watcher: BurstWatcher | None = None
+        self.only_pids: list[int] | None = None
+        """Records of all but these processes and their descendants are dropped."""
         self._is_live = binaries.recorded_at_ns is not None
         self._hides_kernel = binaries.wanted == "wide stacks"
         self._file = cache(self._new_file)
 
     def read(self, name: str, sources: "Sequence[Source]") -> Collected:
+        options = LAUNCHER_NAME, self._is_live, self._hides_kernel, self.watcher, self.only_pids
         try:
-            files, places, rest, anchor, is_cut = read_perf_data(
-                sources, self, LAUNCHER_NAME, self._is_live, self._hides_kernel, self.watcher
-            )
+            files, places, rest, anchor, is_cut = read_perf_data(sources, self, *options)
         except ValueError as error:
             raise AvxkitError(
                 f"cannot read {name}: it is damaged or cut short ({error}). Copy it again."

@@ -12,6 +12,7 @@ use rustc_hash::FxHashMap;
 use crate::address::RuntimeAddress;
 use crate::bursts::{HIT_LAYOUT, Link, News, SampledBlock};
 use crate::columns::{Columns, Throttling};
+use crate::family::Family;
 use crate::header::{Event, Header};
 use crate::places::{File, Numbered, Places};
 use crate::sample::{Chain, Layout, Sample, Words};
@@ -56,6 +57,8 @@ pub struct Collector {
     pub hides_kernel: bool,
     /// Its hits become one more event, in which a sample's weight is the number of the hit.
     pub watcher: Option<Link>,
+    /// If there is one, the records of other processes are left out.
+    pub family: Option<Family>,
     pub places: Places,
     pub stacks: Numbered<Stack>,
     pub threads: Numbered<Thread>,
@@ -133,6 +136,9 @@ impl Collector {
     }
 
     pub(crate) fn add(&mut self, event: usize, record: &RawEventRecord) -> io::Result<()> {
+        if self.family.as_mut().is_some_and(|own| !own.owns(record)) {
+            return Ok(());
+        }
         if self.watcher.is_some() {
             self.add_hits_until(record.timestamp().unwrap_or(0))?;
         }
@@ -147,8 +153,8 @@ impl Collector {
                     return self.add_counts(&layout, &sample);
                 }
                 let weight = sample.period.or(period).unwrap_or(1);
-                // `record` puts the timer last.
-                let is_timer = event + 1 == self.header.events.len();
+                let name = self.header.events[event].name.as_deref();
+                let is_timer = name.is_some_and(|name| name.starts_with("cpu-clock"));
                 let is_kept = self.add_sample(event, &layout, &sample, weight)?;
                 if is_kept && is_timer && self.watcher.is_some() {
                     self.show_watcher(&sample, weight)?;

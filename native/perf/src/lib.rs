@@ -6,7 +6,8 @@
 //! - `unwind` finds the callers.
 //! - `collector` keeps each distinct stack once, and a row in `columns` for each sample.
 //!
-//! `bursts` takes samples of its own, which join perf's in the collector.
+//! `bursts` takes samples of its own, which join perf's in the collector. `family` keeps the records
+//! of other processes from it.
 
 mod address;
 mod backtrace;
@@ -14,6 +15,7 @@ mod block;
 mod bursts;
 mod collector;
 mod columns;
+mod family;
 mod header;
 mod live_code;
 mod module;
@@ -25,8 +27,9 @@ mod unwind;
 pub use address::Position;
 pub use backtrace::backtrace;
 pub use block::Block;
-pub use bursts::{Link, News, Watched, Watcher};
+pub use bursts::{Link, News, Watcher};
 pub use collector::{Collector, Stack, Thread};
+pub use family::Family;
 pub use header::Header;
 pub use live_code::now;
 pub use memmap2::MmapOptions;

@@ -45,10 +45,12 @@ pub fn read_perf_data<'py>(
     live: bool,
     hides_kernel: bool,
     watcher: Option<Py<BurstWatcher>>,
+    only_pids: Option<Vec<i32>>,
 ) -> PyResult<Bound<'py, PyTuple>> {
     let (py, opener, guide) = (guide.py(), guide.clone().unbind(), guide.unbind());
     let mut collector = Collector::default();
     (collector.ignored_name, collector.hides_kernel) = (ignored_name, hides_kernel);
+    collector.family = only_pids.map(perf::Family::of);
     collector.watcher = watcher.map(|watcher| watcher.get().0.link.clone());
     let open = move |file: &File| in_python(|py| open(opener.bind(py), file));
     collector.places.open = Some(Box::new(open));

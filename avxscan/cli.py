@@ -115,7 +115,7 @@ _file_option = partial(click.option, type=ANY_PATH, metavar="FILE")
     metavar="FEATURE",
     help="Fail on a feature (avx2), a family (avx512, amx) or a width (zmm). Repeatable.",
 )
-@click.option("--unguarded", is_flag=True, help="Fail only on code that runs with no CPU check.")
+@click.option("--unguarded", is_flag=True, help="Fail only on code that no CPU check guards.")
 @click.option("--new-only", is_flag=True, help="Fail only on findings that --baseline lacks.")
 @_file_option("--allow", multiple=True, help="Excuse the findings that this allow file lists.")
 @_file_option("--write-allow", help="Add every finding to this allow file.")
@@ -249,9 +249,9 @@ def _check(request: ScanRequest, options: _Options) -> int:
     is_for_people = options.format in ("table", "csv")
     _report(examiner.with_sources(verdict.scan, only_failing=is_for_people), options, old)
     if known and options.gate and not known.was_gated:
-        tell("The baseline was saved without verdicts, so old findings may count as new.")
+        tell("The baseline was saved without this check, so its findings may count as new.")
     elif known and (features := known.unjudged(verdict.scan.findings)):
-        tell(f"The baseline's gate let {', '.join(features)} pass, so old uses count as new.")
+        tell(f"The baseline was not checked for {', '.join(features)}, so old uses count as new.")
     _tell(verdict_notes(verdict, limits, runs))
     return check.exit_status(verdict)
 

@@ -56,12 +56,11 @@ def _home_in(place: str) -> str:
 
 
 def _is_ours(home: str) -> bool:
-    try:
+    with suppress(OSError):
         status = os.lstat(home)
-    except OSError:
-        return False
-    is_private = not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and is_private
+        is_private = not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+        return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and is_private
+    return False
 
 
 def _claim_in(home: str) -> tuple[str, int] | None:

@@ -3,7 +3,7 @@
 import io
 import os
 import sys
-from typing import Any, NamedTuple, TextIO
+from typing import Any, TextIO
 
 import click
 
@@ -76,10 +76,10 @@ def paragraph(text: str, indent: int = 0) -> list[str]:
     )
 
 
-class Screen(NamedTuple):
-    width: int | None
-    """None for a file or a pipe, where nothing is cut."""
-    color: bool
+class Screen:
+    def __init__(self, width: int | None, color: bool) -> None:
+        """`width` is None for a file or a pipe, where nothing is cut."""
+        self.width, self.color = width, color
 
     def paint(self, text: str, color: str | None = None, *, bold: bool = False) -> str:
         wanted = self.color and (color or bold)

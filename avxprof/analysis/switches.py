@@ -6,6 +6,7 @@ tests/e2e/test_remedies.py and benchmarks/remedies.py run them. docs/avxprof.md 
 import re
 from typing import Literal, NamedTuple
 
+from avxkit.host.sysroot import SYSTEM_FOLDERS
 from avxprof.profile.model import CodeClass, Function, Profile, file_name, is_made_at_run_time
 
 _NEVER = "(?!)"
@@ -32,7 +33,7 @@ class Switch(NamedTuple):
 _OPENSSL_FILES = r"/libcrypto[-.][^/]*$"
 _OPENSSL_FUNCTIONS = "ChaCha20_|poly1305_blocks_|ossl_|rsaz_"
 PACKAGED = r"/(site|dist)-packages/|/node_modules/"
-PREBUILT = PACKAGED + r"|^/(usr/)?(lib|lib64|bin|sbin)/|conda\d?/|/nix/store/"
+PREBUILT = rf"{PACKAGED}|{SYSTEM_FOLDERS}|conda\d?/|/nix/store/"
 
 # The first that fits is the culprit's.
 SWITCHES = (

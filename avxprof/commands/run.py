@@ -13,6 +13,7 @@ from avxkit.binary.native import Cpu
 from avxkit.console.boundary import ANY_PATH
 from avxkit.console.files import refuse_other_kind, replacing
 from avxkit.console.terminal import tell, warn
+from avxprof.commands.options import format_option
 from avxprof.reports.run import as_json, as_sarif, as_text
 from avxprof.running.launch import Tracer
 from avxprof.running.outcome import Outcome, outcome_of
@@ -36,14 +37,9 @@ _WOULD_CRASH = 132
     "--output",
     metavar="FILE",
     type=click.Path(path_type=Path, readable=False, dir_okay=False),
-    help="Save the result: by default as JSON, which `avxscan --tested` reads.",
+    help="Save the result: as JSON for `avxscan --tested`, unless --format is sarif.",
 )
-@click.option(
-    "--format",
-    "output_format",
-    type=click.Choice(["json", "sarif"], case_sensitive=False),
-    help="The result's format. Without -o, it is printed after COMMAND's output.",
-)
+@format_option("summary", "json", "sarif")
 @click.option(
     "--allow",
     "allow_files",
@@ -56,7 +52,7 @@ _WOULD_CRASH = 132
 def command(
     specs: tuple[str, ...],
     output: Path | None,
-    output_format: str | None,
+    output_format: str,
     allow_files: tuple[str, ...],
     workload: tuple[str, ...],
 ) -> int:
@@ -72,13 +68,12 @@ def command(
     132 if an instruction ran that a CPU lacks, or else with COMMAND's first failure: 125 if
     tracing failed, 126 if COMMAND cannot be run, 127 if it is not found.
     """
-    if str(output) == "-":
-        output, output_format = None, output_format or "json"
+    is_saved = bool(output) or output_format != "summary"
+    output = None if str(output) == "-" else output
     cpus = [cpu_spec.parse(spec) for spec in specs]
     allowances = AllowanceIndex(read_allowances(allow_files))
     if output:
         refuse_other_kind(output, "the result of a run", (b'{\n  "schema"', b'{"$schema"'))
-    is_saved = bool(output or output_format)
     with replacing(output) if output else nullcontext() as draft:
         outcomes = list(_run_each(workload, cpus, allowances, is_saved))
         tell(as_text(outcomes))

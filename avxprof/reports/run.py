@@ -11,7 +11,7 @@ from avxkit.binary.native import outline
 from avxkit.console.sarif import Result, render_run
 from avxkit.console.units import counted, examples
 from avxkit.host.sysroot import SYSTEM_FOLDERS
-from avxprof.running.outcome import Function, Object, Outcome, Use
+from avxprof.running.outcome import Object, Outcome, Use
 
 SCHEMA = 1
 _CALLERS_SHOWN, _NAMES_SHOWN, _FILES_SHOWN = 5, 6, 12
@@ -46,8 +46,8 @@ def _summary(outcome: Outcome) -> Iterator[str]:
     if outcome.status:
         name = next((f" ({s.name})" for s in signal.Signals if s + 128 == outcome.status), "")
         yield f"  The command exited with status {outcome.status}{name}."
-    for path in dict.fromkeys(use.path for use in outcome.crashes):
-        yield from _crashes_in([use for use in outcome.crashes if use.path == path])
+    for path in dict.fromkeys(use.object for use in outcome.crashes):
+        yield from _crashes_in([use for use in outcome.crashes if use.object == path])
     if outcome.lzcnt:
         names = _names(outcome.lzcnt)
         yield f"  lzcnt ran in {names}. That CPU runs it as bsr: no crash, but another result."
@@ -63,7 +63,7 @@ def _summary(outcome: Outcome) -> Iterator[str]:
 def _by_function(uses: Iterable[Use]) -> list[list[Use]]:
     groups = defaultdict(list)
     for use in uses:
-        groups[use.path, use.function.address if use.function else None].append(use)
+        groups[use.object, use.function].append(use)
     return list(groups.values())
 
 
@@ -72,11 +72,11 @@ def _crashes_in(uses: Sequence[Use]) -> Iterator[str]:
     if first.compiled_for and len(functions) > 1:
         features = ", ".join(dict.fromkeys(use.feature for use in uses))
         yield (
-            f"  {first.path} was compiled for {first.compiled_for}: {len(functions):,} functions "
+            f"  {first.object} was compiled for {first.compiled_for}: {len(functions):,} functions "
             f"ran {features}, the first {first.name} at {_place(first)}."
         )
         return
-    yield f"  {first.path}"
+    yield f"  {first.object}"
     for group in functions:
         use, features = group[0], ", ".join(use.feature for use in group)
         yield f"    {use.name} ran {features} at {_place(use)}"
@@ -86,7 +86,7 @@ def _crashes_in(uses: Sequence[Use]) -> Iterator[str]:
 
 
 def _place(use: Use) -> str:
-    return f"{use.address:#x}" + (f", {_source(use)}" if use.source else "")
+    return f"{use.address}, {_source(use)}" if use.source else use.address
 
 
 def _source(use: Use) -> str | None:
@@ -94,12 +94,12 @@ def _source(use: Use) -> str | None:
 
 
 def _names(uses: Iterable[Use]) -> str:
-    return examples((f"{use.name} in {os.path.basename(use.path)}" for use in uses), _NAMES_SHOWN)
+    return examples((f"{use.name} in {os.path.basename(use.object)}" for use in uses), _NAMES_SHOWN)
 
 
 def _coverage(outcomes: Sequence[Outcome]) -> Iterator[str]:
     """A run says nothing of the code that it did not reach, so say how much that is."""
-    files: dict[Object, dict[int, str]] = {
+    files: dict[Object, dict[str, str]] = {
         scanned: {}
         for outcome in outcomes
         for scanned in outcome.objects
@@ -107,7 +107,7 @@ def _coverage(outcomes: Sequence[Outcome]) -> Iterator[str]:
     }
     for outcome in outcomes:
         for function in outcome.reached:
-            files.get(function.object, {})[function.address] = function.name
+            files.get(function.object, {})[function.function] = function.name
     if not files:
         return
     if not any(outcome.cpu.name == "host" for outcome in outcomes):
@@ -137,11 +137,11 @@ def as_json(command: Sequence[str], outcomes: Sequence[Outcome]) -> str:
             "unavailable": outcome.unavailable,
             "status": outcome.status,
             "seconds": outcome.seconds,
-            "crashes": [_use(use) for use in outcome.crashes],
-            "allowed": [_use(use) for use in outcome.allowed],
-            "lzcnt": [_use(use) for use in outcome.lzcnt],
-            "probes": [_use(use) for use in outcome.probes],
-            "reached": [_reached(function) for function in outcome.reached],
+            "crashes": _rows(outcome.crashes),
+            "allowed": _rows(outcome.allowed),
+            "lzcnt": _rows(outcome.lzcnt),
+            "probes": _rows(outcome.probes),
+            "reached": [f._asdict() | {"object": f.object.path} for f in outcome.reached],
             "unchecked": [{"what": what, "cause": cause} for what, cause in outcome.unchecked],
             "objects": [scanned._asdict() for scanned in outcome.objects],
         }
@@ -150,28 +150,8 @@ def as_json(command: Sequence[str], outcomes: Sequence[Outcome]) -> str:
     return json.dumps({"schema": SCHEMA, "command": command, "runs": runs}, indent=2)
 
 
-def _use(use: Use) -> dict[str, object]:
-    return {
-        "object": use.path,
-        "name": use.name,
-        "function": hex(use.function.address) if use.function else None,
-        "fingerprint": use.function.fingerprint if use.function else None,
-        "address": hex(use.address),
-        "feature": use.feature,
-        "source": _source(use),
-        "stack": use.stack,
-        "compiled_for": use.compiled_for,
-    }
-
-
-def _reached(function: Function) -> dict[str, object]:
-    return {
-        "object": function.object.path,
-        "name": function.name,
-        "function": hex(function.address),
-        "fingerprint": function.fingerprint,
-        "features": sorted(function.features),
-    }
+def _rows(uses: Iterable[Use]) -> list[dict[str, object]]:
+    return [use._asdict() | {"source": _source(use)} for use in uses]
 
 
 def as_sarif(outcomes: Sequence[Outcome]) -> str:
@@ -179,9 +159,9 @@ def as_sarif(outcomes: Sequence[Outcome]) -> str:
     for outcome in outcomes:
         cpu, grouped = outcome.cpu.name, set()
         for use in outcome.crashes:
-            if not (use.compiled_for and use.path in grouped):
+            if not (use.compiled_for and use.object in grouped):
                 results.append(_result(cpu, use, _CRASH))
-            grouped.add(use.path)
+            grouped.add(use.object)
         results += (_result(cpu, use, "lzcnt") for use in outcome.lzcnt)
         results += (_result(cpu, use, "probe") for use in outcome.probes if outcome.status)
         program = outcome.objects[0].path if outcome.objects else "."
@@ -192,12 +172,12 @@ def as_sarif(outcomes: Sequence[Outcome]) -> str:
 
 
 def _result(cpu: str, use: Use, rule: str) -> Result:
-    file = os.path.basename(use.path)
+    file = os.path.basename(use.object)
     text = f"{use.name} in {file} ran {use.feature}, which {cpu} lacks."
     if use.compiled_for:
         text = f"The whole of {file} was compiled for {use.compiled_for}. {text}"
-    who = use.function.fingerprint if use.function and not use.function.symbol else use.name
-    path, line = use.source[:2] if use.source else (use.path, None)
+    who = use.fingerprint if use.fingerprint and use.name.startswith("sub_") else use.name
+    path, line = use.source[:2] if use.source else (use.object, None)
     return Result(
         rule,
         rule == _CRASH,
@@ -205,6 +185,6 @@ def _result(cpu: str, use: Use, rule: str) -> Result:
         (cpu, file.partition(".so")[0], who, use.feature),
         path,
         line,
-        address=None if use.source else use.address,
+        address=None if use.source else int(use.address, 16),
         function=use.name,
     )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 from avxkit.binary.allow_file import AllowanceIndex
@@ -28,38 +29,31 @@ class Object(NamedTuple):
     """How many of its functions use a feature past baseline x86-64."""
 
 
-class Function(NamedTuple):
-    """A function that came to an instruction past baseline x86-64."""
-
-    object: Object
-    address: int
-    name: str
-    symbol: str | None
-    aliases: Sequence[str]
-    ifunc: str | None
-    fingerprint: str
-    features: set[str]
-    """Only those of the instructions that it came to."""
-    member: None = None
-
-
 class Use(NamedTuple):
     """A function's first instruction with a feature that the CPU lacks."""
 
-    function: Function | None
-    """None in generated code."""
+    object: str
     name: str
-    address: int
+    function: str | None
+    """Its address in hex. None in generated code."""
+    fingerprint: str | None
+    address: str
     feature: str
-    source: Source | None
     stack: Sequence[str]
     """Leaf first."""
-    compiled_for: str | None
+    source: Source | None = None
+    compiled_for: str | None = None
     """The level that all of its file was compiled for, if that shows."""
 
-    @property
-    def path(self) -> str:
-        return self.function.object.path if self.function else GENERATED
+
+class Reached(NamedTuple):
+    """A function that came to an instruction past baseline x86-64."""
+
+    object: Object
+    name: str
+    function: str
+    fingerprint: str
+    features: list[str]
 
 
 class Outcome(NamedTuple):
@@ -71,7 +65,7 @@ class Outcome(NamedTuple):
     """The command's wall time, less the time that it waited for scans and traps."""
     processes: int
     objects: list[Object]
-    reached: list[Function]
+    reached: list[Reached]
     unchecked: list[tuple[str, str]]
     """What, and the cause."""
     crashes: list[Use]
@@ -86,9 +80,11 @@ def outcome_of(
 ) -> Outcome:
     found = traced.findings
     objects = {number: Object(**row) for number, row in found["objects"].items()}
-    functions = {
-        (number, address): Function(objects[number], address, **row)
-        for (number, address), row in found["reached"].items()
+    reached = {
+        (number, at): Reached(
+            objects[number], row["name"], hex(at), row["fingerprint"], sorted(row["features"])
+        )
+        for (number, at), row in found["reached"].items()
     }
     file_of = cache(lambda number: _File(objects[number].path, cpu))
     uses: dict[str, list[Use]] = {"crashes": [], "allowed": [], "lzcnt": [], "probes": []}
@@ -96,15 +92,17 @@ def outcome_of(
         address, feature = row["address"], row["feature"]
         stack = [file_of(number).name_at(at, name) for number, at, name in row["stack"]]
         kind = "probes" if row["is_probe"] else "lzcnt" if feature == _LZCNT else "crashes"
-        if function := functions.get(row["function"]):
-            file, name = file_of(row["function"][0]), stack[0] if stack else function.name
+        use = Use(GENERATED, GENERATED, None, None, hex(address), feature, [GENERATED, *stack])
+        lines = allowances.for_path(GENERATED)
+        if function := reached.get(key := row["function"]):
+            file, path, name = file_of(key[0]), function.object.path, [*stack, function.name][0]
+            use = Use(
+                path, name, function.function, function.fingerprint, hex(address), feature, stack
+            )
             level = file.level if kind == "crashes" else None
-            source = file.debug_info.source(address)
-            use = Use(function, name, address, feature, source, stack, level)
-            lines = allowances.for_function(use.path, file.soname, function)
-        else:
-            use = Use(None, GENERATED, address, feature, None, [GENERATED, *stack], None)
-            lines = allowances.for_path(GENERATED)
+            use = use._replace(source=file.debug_info.source(address), compiled_for=level)
+            names = SimpleNamespace(member=None, **found["reached"][key])
+            lines = allowances.for_function(path, file.soname, names)
         is_allowed = kind != "probes" and any(line.excuses(feature) for line in lines)
         uses["allowed" if is_allowed else kind].append(use)
     return Outcome(
@@ -114,7 +112,7 @@ def outcome_of(
         found["seconds"],
         found["processes"],
         list(objects.values()),
-        list(functions.values()),
+        list(reached.values()),
         [(f"{what} ({pid})", cause) for (what, cause), pid in found["unchecked"].items()],
         **uses,
     )

@@ -59,7 +59,7 @@ def comparison_notes(old: "Side", new: "Side", comparison: "Comparison") -> Iter
         yield f"Not compared, as only one side scanned them: {_file_names(comparison.uncompared)}"
     if shared := new.shared_with(old):
         yield (
-            f"Both sides use the very same {_file_names(shared)}. "
+            f"Both builds load the very same {_file_names(shared)}, so no change can show there. "
             "To compare libraries too, give --baseline a --format json scan of the old system."
         )
     if not old.features:

@@ -128,7 +128,7 @@ class Inventory:
                     kind == kinds.SCRIPT and binary.named
                 )
                 if binary.member and not is_archive:
-                    raise AvxkitError(f"{binary.path} is {kind.name}, and has no members to name.")
+                    raise AvxkitError(f"{binary.path} is {kind.name}, so no path leads into it.")
                 if kind == kinds.THIN_ARCHIVE:
                     members += self._thin_members(binary)
                 elif kind != NATIVE and not (is_archive and self._request.pid is None):

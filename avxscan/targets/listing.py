@@ -44,10 +44,8 @@ class Omissions:
 
 
 def _explain(error: Exception) -> str:
-    if isinstance(error, CodeFileError) and error.cause == "Damaged":
-        return f"{error}. Build, copy or install it again."
     if isinstance(error, CodeFileError):
-        return f"{error}."
+        return f"{error}." + " Build, copy or install it again." * (error.cause == "Damaged")
     if isinstance(error, PermissionError):
         return "permission denied. Run as a user who may read it."
     if isinstance(error, OSError):
@@ -186,7 +184,7 @@ def _follow(link: Binary, omissions: Omissions) -> Binary | None:
         if error.errno not in _LEADS_NOWHERE:
             omissions.fail(link, error)
             return None
-    omissions.pass_over(link, Kind("a link to nothing, or to the kernel's state"))
+    omissions.pass_over(link, Kind("a broken link, or one into /proc or /sys"))
     return None
 
 

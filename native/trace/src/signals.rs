@@ -3,6 +3,8 @@
 //! A trap raises SIGTRAP, and generated code or a faulting `cpuid` raises SIGSEGV. If the thread has
 //! blocked or ignored that signal, the kernel unblocks it and resets its handler to the default,
 //! before the tracer hears of it. So the tracer notes what the program sets, and puts that back.
+//! Another thread that gets the signal in between finds the default. Closing that gap would take
+//! stopping all threads, which makes their waits fail, or faking every signal mask.
 
 use std::io;
 use std::time::{Duration, Instant};

@@ -116,10 +116,10 @@ def test_a_baseline_from_a_laxer_gate_is_named_as_the_cause(tmp_path):
     app = library(tmp_path / "lib.so", {"count": "popcnt %rax, %rax"})
     baseline = saved(tmp_path, app, "--max-level=v3")
     result = run("avxscan", app, "--max-level=v1", "--baseline", baseline, "--new-only", status=1)
-    assert "The baseline's gate let popcnt pass" in result.stderr
+    assert "The baseline was not checked for popcnt" in result.stderr
 
 
 def test_an_exempt_runtime_does_not_make_the_same_gate_seem_laxer(tmp_path):
     app = program(tmp_path / "app")
     result = run("avxscan", app, GATE, "--baseline", saved(tmp_path, app, GATE), "--new-only")
-    assert "The baseline's gate" not in result.stderr
+    assert "was not checked for" not in result.stderr

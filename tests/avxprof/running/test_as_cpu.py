@@ -113,6 +113,16 @@ def test_the_host_beside_an_older_cpu_gives_the_coverage(kernels):
     assert "libc.so" not in result.stderr
 
 
+def test_each_cpu_gets_its_own_traps_from_the_one_scan(kernels):
+    words = ("--cpu=host", "--cpu=ivybridge", "--cpu=haswell,-bmi2", "-o", "-", kernels)
+    output = run("avxprof", "run", *words, status=132).stdout
+    runs = json.loads(output[output.index("{") :])["runs"]
+    both = {("doubled", "avx2"), ("spread", "bmi2")}
+    assert list(map(crashed, runs)) == [set(), both, {("spread", "bmi2")}]
+    assert runs[0]["objects"] == runs[2]["objects"]
+    assert all(outcome["seconds"] > 0 for outcome in runs)
+
+
 def test_a_file_that_was_compiled_for_a_level_takes_one_line(tmp_path):
     steps = [
         f"__attribute__((noipa)) float f{n}(float x) {{ return x * x + {n}; }}" for n in range(30)

@@ -176,10 +176,8 @@ def command(
     if check and (failure := patch_report.check_failure(plan)):
         tell(failure)
         return 1
-    dropped_all = (
-        plan.verification and plan.verification.dropped and plan.patch and not plan.patch.wrapped
-    )
-    return 1 if dropped_all else 0
+    dropped = plan.verification and plan.verification.dropped
+    return 1 if dropped and plan.patch and not plan.patch.wrapped else 0
 
 
 def _mark_binary(program: Path, copy: Path, selection: Selection) -> int:

@@ -14,7 +14,7 @@ from avxkit.host.frequencies import Frequencies
 from avxkit.host.sysroot import HOST, Sysroot
 
 if TYPE_CHECKING:
-    from annotate.sites.model import Site, Sites
+    from annotate.sites.model import Decision, Site, Sites
     from annotate.verify import Verification
     from avxprof import Profile
 
@@ -115,11 +115,12 @@ def _sites(subject: SourceTree | Path, selection: Selection) -> "Sites | None":
         return None
     # Capstone takes longer to import than --call takes to finish.
     from annotate.cost import without_gainless
-    from annotate.sites.choose import choose_sites
+    from annotate.sites.choose import SiteChooser
 
     forced = {target.name for target in selection.named}
-    profile, sysroot, skipped = selection.profile, selection.sysroot, selection.skipped
-    sites = choose_sites(profile, subject, sysroot, selection.ghz, forced=forced, skipped=skipped)
+    ruled: dict[str | None, Decision] = dict.fromkeys(forced, "wrap")
+    ruled |= dict.fromkeys(selection.skipped, "skipped")
+    sites = SiteChooser(selection.profile, subject, selection.sysroot).sites(ruled, selection.ghz)
     return without_gainless(sites, selection.pair_seconds, forced)
 
 

@@ -14,25 +14,15 @@ from avxprof.profile.model import is_program
 if TYPE_CHECKING:
     from annotate.cost import Estimate
 
-SourcePosition = tuple[str, int, int]
 
-
-def place(call: Call) -> SourcePosition:
-    return call.path, call.line, call.column
-
-
-def outcomes(patch: Patch | None) -> dict[SourcePosition, str]:
-    """A line for each call that the patch was asked to wrap."""
-    if patch is None:
-        return {}
-    words = {
-        **dict.fromkeys(patch.wrapped, "wrap"),
-        **dict.fromkeys(patch.already_marked, "already marked"),
-        **{call: f"refused: {call.refusal}" for call in patch.refused},
-    }
-    return {
-        place(c): printable(f"{c.path}:{c.line}:{c.column}: {word}") for c, word in words.items()
-    }
+def outcomes(patch: Patch | None) -> dict[str, str]:
+    """A line for each call that the patch was asked to wrap, by its place."""
+    lines = {}
+    for call in patch.calls if patch else ():
+        refused = call.refusal and f"refused: {call.refusal}"
+        word = "already marked" if call.marked else refused or "wrap"
+        lines[call.place] = printable(f"{call.place}: {word}")
+    return lines
 
 
 def named_calls(plan: Plan) -> Iterator[str]:
@@ -40,14 +30,13 @@ def named_calls(plan: Plan) -> Iterator[str]:
     patch = plan.patch
     if patch is None:
         return
-    lines, shown = outcomes(patch), {place(call) for site in plan.chosen for call in site.calls}
-    calls = sorted((*patch.wrapped, *patch.already_marked, *patch.refused), key=place)
+    lines, shown = outcomes(patch), {call.place for site in plan.chosen for call in site.calls}
     for target in plan.named:
         if target in patch.unmatched:
             yield f"warning: the source tree has no call to {target.callee}"
-        elif own := [call for call in calls if target.matches(call) and place(call) not in shown]:
+        elif own := [c for c in patch.calls if target.matches(c) and c.place not in shown]:
             yield f"{target.callee}, named by --call"
-            yield from (f"  {lines[place(call)]}{_surroundings(call)}" for call in own)
+            yield from (f"  {lines[call.place]}{_surroundings(call)}" for call in own)
 
 
 def conclusion(

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 
 from annotate.cost import BackendEstimate, Estimate, call_rate, counted_rate
-from annotate.reports.patch import outcomes, place
+from annotate.reports.patch import outcomes
 from annotate.rewrite import Patch
 from annotate.sites.calls import call_flag
 from annotate.sites.model import Site, Sites
@@ -73,7 +73,7 @@ def site_lines(sites: Sites, estimate: Estimate, patch: Patch | None) -> Iterato
         facts = [_share(site.wide, sites)] if site.wide else []
         facts += [_rate(site, sites)] if site in estimate.rates else []
         details = f"{_title(site)}; {printable('; '.join([', '.join(facts), *site.notes]))}"
-        yield from (f"{lines[place(call)]} ({details})" for call in site.calls)
+        yield from (f"{lines[call.place]} ({details})" for call in site.calls)
         if not site.calls:
             yield f"Chosen: {details}"
     rare = [site for site in sites.sites if site.decision == "rare"]

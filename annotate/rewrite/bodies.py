@@ -3,12 +3,15 @@
 import re
 from bisect import bisect_right
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from annotate.rewrite.source import BRACE, DIRECTIVE_LINE, outline
 
 CALLED = re.compile(rb"\b(\w+)\s*(?:<[\w\s:,*]*>\s*)?\(")
+LOOP = re.compile(rb"\bfor\s*\(|\bwhile\s*\((?!\s*0\s*\))")
+BRANCH = re.compile(rb"\b(?:if|switch)\b|" + LOOP.pattern)
 NOINLINE = re.compile(rb"noinline|noipa|target_clones")
 
 # The outline of a function's head: its name and parameters, and then no initializer.
@@ -23,6 +26,8 @@ class Body:
     code: bytes
     """With its braces."""
     start: int
+    neighbors: Mapping[bytes, list["Body"]] = field(default_factory=dict)
+    """The functions of its file, by name."""
 
     @property
     def end(self) -> int:
@@ -55,8 +60,9 @@ class Bodies:
             shape, done = outline(head), start + 1
             if (found := _HEAD.search(shape)) and not _CLASS.search(shape):
                 done = max(ends[start], done)
-                self.all.append(Body(found[1].strip(), head, code[start:done], start))
-                self.by_name.setdefault(self.all[-1].name, []).append(self.all[-1])
+                body = Body(found[1].strip(), head, code[start:done], start, self.by_name)
+                self.all.append(body)
+                self.by_name.setdefault(body.name, []).append(body)
 
     @cached_property
     def calls(self) -> dict[bytes, list[tuple[Body, int]]]:

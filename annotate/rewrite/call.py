@@ -31,6 +31,10 @@ class Call:
     """Where its function or lambda starts. Marks that open before this do not cover the call."""
 
     @property
+    def place(self) -> str:
+        return f"{self.path}:{self.line}:{self.column}"
+
+    @property
     def extent(self) -> Span:
         """The bytes that its marks go around."""
         return self.statement if self.statement and self.gets_lines else self.span

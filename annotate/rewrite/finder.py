@@ -17,7 +17,7 @@ from annotate.rewrite.macros import Macros, is_spelled_like_macro
 from annotate.rewrite.simplify import simplified
 from annotate.rewrite.source import Directive, Source, any_word
 from annotate.rewrite.statements import plain_statement_lines
-from annotate.rewrite.syntax import FUNCTIONS, Use, text, uses_at
+from annotate.rewrite.syntax import FUNCTIONS, Use, Uses, text, uses_at
 
 _ANY_NAME = re.compile(rb"(?<![\w\x80-\xff])[A-Za-z_][\w\x80-\xff]*")
 _ARGUMENTS_NEXT = re.compile(rb"\s*(?:<[^;{}]{0,400}>\s*)?\(")
@@ -59,9 +59,8 @@ class Finder:
 
     def calls_within(self, spans: Iterable[Span]) -> Iterator[Call]:
         """No limit holds here: a mark that an earlier release wrote must come out again."""
-        hits = {
-            h.start(): h for span in spans for h in _ANY_NAME.finditer(self._source.code, *span)
-        }
+        code = self._source.code
+        hits = {hit.start(): hit for span in spans for hit in _ANY_NAME.finditer(code, *span)}
         return self._find((hits[offset] for offset in sorted(hits)), wanted=True, limited=False)
 
     def _find(self, names: Iterable[_Hit], *, wanted: bool, limited: bool) -> Iterator[Call]:
@@ -83,22 +82,15 @@ class Finder:
                 continue
             parentheses = Parentheses(conditionals.view(source.code, choice))
             for offset, use in self._uses(conditionals.view(code, choice), offsets, limited):
+                if isinstance(use, str):
+                    yield self._refused(hits[offset], use)
+                    continue
                 try:
-                    found = (
-                        use if isinstance(use, str) else self._judge(hits[offset], use, parentheses)
-                    )
+                    yield from self._judge(hits[offset], use, parentheses)
                 except RecursionError:
-                    found = _TOO_INTRICATE
-                if isinstance(found, str):
-                    yield self._refused(
-                        hits[offset], found, None if isinstance(use, str) else use.caller
-                    )
-                elif found:
-                    yield found
+                    yield self._refused(hits[offset], _TOO_INTRICATE)
 
-    def _uses(
-        self, view: bytes, offsets: list[int], limited: bool
-    ) -> Iterator[tuple[int, Use | str]]:
+    def _uses(self, view: bytes, offsets: list[int], limited: bool) -> Uses:
         """In a block, `Widget w(f(x));` declares no function. With braces, the parser agrees."""
         braced, again = bytearray(view), []
         for offset, use in uses_at(view, offsets, self._source.is_cpp, limited=limited):
@@ -128,19 +120,20 @@ class Finder:
             marked = self._opens_mark(directive.start, hit.start()) or b"AVXSCHED_CALL" in opened
             yield self._refused(hit, _IN_MACRO_BODY, marked=marked)
 
-    def _judge(self, hit: _Hit, use: Use, parentheses: Parentheses) -> Call | str | None:
-        """The call, or why there may be one that cannot be marked, or None if there is none."""
+    def _judge(self, hit: _Hit, use: Use, parentheses: Parentheses) -> Iterator[Call]:
+        """The call, if the name is or may be one."""
         if use.is_keyword or hit[0] == b"AVXSCHED_CALL" or hazards.is_unevaluated(use):
-            return None
-        if use.is_call:
-            return self._call(hit, use, parentheses)
+            return
         if use.is_declaration and not hazards.may_be_misread_call(use):
-            return None
-        if _ARGUMENTS_NEXT.match(self._source.code, hit.end()):
+            return
+        if use.is_call:
+            yield self._call(hit, use, parentheses)
+        elif _ARGUMENTS_NEXT.match(self._source.code, hit.end()):
             has_error = use.owner.has_error or "ERROR" in use.kinds
-            return hazards.NOT_PARSED if has_error else hazards.AMBIGUOUS
-        checks = self._hazards
-        return checks.called_by_macro(parentheses.open_at(hit.start())) if checks else None
+            reason = hazards.NOT_PARSED if has_error else hazards.AMBIGUOUS
+            yield self._refused(hit, reason, use.caller)
+        elif self._hazards and (why := self._hazards.called_by_macro(parentheses, hit.start())):
+            yield self._refused(hit, why, use.caller)
 
     def _call(self, hit: _Hit, use: Use, parentheses: Parentheses) -> Call:
         source, statement, gets_lines = self._source, None, False

@@ -64,7 +64,7 @@ class Floats:
         line = code[code.rfind(b"\n", 0, start) + 1 : start]
         is_indented = line[:1].isspace()
         # A library's members, such as `value_type` and `max`, would take in every name.
-        if is_cpp and is_indented and not is_own:
+        if is_cpp and is_indented and not is_own and b"extern" not in line:
             return
         near = code[max(start - _REACH, 0) : start]
         before = near[max(map(near.rfind, b";{}")) + 1 :]
@@ -86,7 +86,9 @@ class Floats:
 
 def _declared(after_type: bytes) -> set[bytes]:
     """The name of each declarator, up to the next parameter."""
-    shape = outline(re.sub(rb"\(\s*\*\s*(\w+)\s*\)|__attribute__", rb" \1", after_type))
+    shape = outline(
+        re.sub(rb"\(\s*\*\s*(?:const\b\s*)?(\w+)\s*\)|__attribute__", rb" \1", after_type)
+    )
     own = re.split(rb"\)|,\s*[\w:<>]+[\s*&]+\w", shape, maxsplit=1)[0]
     declarators = (re.split(rb"[=$]|\s:\s", part)[0] for part in own.split(b","))
     return {name for declarator in declarators for name in WORD.findall(declarator)[-1:]}

@@ -1,14 +1,13 @@
 """Whether a call is shown to be safe to mark: a run-time call of a function, used as a value."""
 
 import re
-from functools import partial
 
 from annotate.rewrite.assignments import may_move_its_destination
 from annotate.rewrite.call import Span
 from annotate.rewrite.conditionals import Conditionals
 from annotate.rewrite.constants import CONSTEXPR, is_only_run, needs_constant
 from annotate.rewrite.declarations import Declarations
-from annotate.rewrite.macro_arguments import CALLS_IT, MacroArguments, Opening
+from annotate.rewrite.macro_arguments import CALLS_IT, MacroArguments, Opening, Parentheses
 from annotate.rewrite.macros import is_spelled_like_macro
 from annotate.rewrite.rounding import Rounding
 from annotate.rewrite.source import Source, is_one_call, outline, word_at
@@ -118,14 +117,12 @@ class Hazards:
         in_macro = any(opening.name in self._macros for opening in opened)
         if reason := None if gets_lines else self._expression_refusal(use, in_macro):
             return reason
-        rounding = partial(
-            self._rounding.refusal, self._source, use.owner.byte_range, in_loop=use.in_loop
-        )
-        return next(filter(None, map(rounding, sorted(functions))), None)
+        reasons = (self._rounding.refusal(self._source, use, name) for name in sorted(functions))
+        return next(filter(None, reasons), None)
 
-    def called_by_macro(self, opened: list[Opening]) -> str | None:
+    def called_by_macro(self, parentheses: Parentheses, offset: int) -> str | None:
         """What to say of a bare name that is handed to a macro which calls it."""
-        for opening in opened[-1:]:
+        for opening in parentheses.open_at(offset)[-1:]:
             if opening.name in self._macros and CALLS_IT in self._arguments.doubts(opening):
                 return f"the macro {opening.name.decode()} calls it; mark it there by hand"
         return None
@@ -166,9 +163,8 @@ class Hazards:
         around = [opening.name for opening in opened]
         has_variable = re.search(rb"\b[a-z_]", text(use.owner, "arguments"))
         if self._source.is_only_c:
-            return not has_variable and self._macros.may_expand_to(
-                _MAKES_CONSTANTS, b" ".join(around)
-            )
+            makes_constant = self._macros.may_expand_to(_MAKES_CONSTANTS, b" ".join(around))
+            return makes_constant and not has_variable
         if declarations.says(name, CONSTEXPR):
             # Compilers warn less of a constant: it is known to fit, or to keep a loop going.
             if not has_variable and use.kinds[0] in _WARNED_OF:

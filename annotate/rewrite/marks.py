@@ -27,37 +27,27 @@ def plan_marks(
         path: list(_mark_edits(tree.source(path), in_file))
         for path, in_file in groupby(wrapped, key=lambda call: call.path)
     }
-    return Patch(
-        tree.root,
-        tuple(_with_header(tree, edits, {call.path for call in calls if call.marked})),
-        tree.leftovers,
-        wrapped=tuple(wrapped),
-        already_marked=tuple(call for call in calls if call.marked),
-        refused=tuple(call for call in calls if call.refusal and not call.marked),
-        unmatched=tuple(unmatched),
-    )
+    changes = _with_header(tree, edits, {call.path for call in calls if call.marked})
+    return Patch(tree.root, tuple(changes), tree.leftovers, calls, tuple(unmatched))
 
 
 def _match(tree: SourceTree, targets: list[Target]) -> tuple[list[Call], list[Target]]:
     candidates = tree.calls_to({target.name for target in targets})
-    by_name = defaultdict(list)
-    for index, call in enumerate(candidates):
-        by_name[call.callee].append(index)
-    chosen: dict[int, Call] = {}
-    unmatched = []
+    by_name, refusals, unmatched = defaultdict(list), dict[Call, str | None](), []
+    for call in candidates:
+        by_name[call.callee].append(call)
     for target in targets:
-        matches = {i: candidates[i] for i in by_name[target.name] if target.matches(candidates[i])}
-        if not matches:
+        if not (matches := list(filter(target.matches, by_name[target.name]))):
             unmatched.append(target)
         # In C, `ops->read()` is no call to read(), unless the name can mean nothing else.
-        names_function = any(c.span[1] and not c.through_c_member for c in matches.values())
-        for index, call in matches.items():
+        names_function = any(call.span[1] and not call.through_c_member for call in matches)
+        for call in matches:
             if call.through_c_member and names_function:
-                reason = "it calls a struct member that has the function's name"
-                chosen.setdefault(index, replace(call, refusal=call.refusal or reason))
+                refusals.setdefault(call, "it calls a struct member that has the function's name")
             else:
-                chosen[index] = call
-    return [chosen[index] for index in sorted(chosen)], unmatched
+                refusals[call] = None
+    chosen = (call for call in candidates if call in refusals)
+    return [replace(c, refusal=c.refusal or refusals[c]) for c in chosen], unmatched
 
 
 def _mark_edits(source: Source, calls: Iterable[Call]) -> Iterator[Edit]:

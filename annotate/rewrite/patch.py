@@ -107,12 +107,19 @@ class Patch:
     """In an order that lets another run finish the job, wherever SIGKILL ends this one."""
     leftovers: Sequence[Path]
     """The spare files of a run that was killed."""
-    wrapped: tuple[Call, ...] = ()
-    already_marked: tuple[Call, ...] = ()
-    refused: tuple[Call, ...] = ()
+    calls: Sequence[Call] = ()
+    """Those that were asked for."""
     unmatched: tuple[Target, ...] = ()
     kept: tuple[tuple[str, str], ...] = ()
     """The place of each mark or header that a revert leaves, and why."""
+
+    @property
+    def wrapped(self) -> list[Call]:
+        return [call for call in self.calls if not call.marked and not call.refusal]
+
+    @property
+    def refused(self) -> list[Call]:
+        return [call for call in self.calls if not call.marked and call.refusal]
 
     def diff(self) -> bytes:
         """The user's lines come first, and the long header last."""

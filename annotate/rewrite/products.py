@@ -4,12 +4,13 @@ Such a result is a *product* until it is added to something, compared or made an
 """
 
 import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
 
 from tree_sitter import Node
 
-from annotate.rewrite.bodies import CALLED, Body
+from annotate.rewrite.bodies import BRANCH, CALLED, Body
 from annotate.rewrite.call import Span
 from annotate.rewrite.declarations import Declarations
 from annotate.rewrite.floats import Floats
@@ -24,10 +25,11 @@ MOST_LEVELS = 4
 _STATEMENT = re.compile(rb"[^;]+")
 # A sign between two operands, or a name.
 _TOKEN = re.compile(rb"(?<=[\w)\]}])\s*(\*=?(?!\s*sizeof)|[-+](?![-+>])=?)|([A-Za-z_]\w*)")
-_MULTIPLIES = re.compile(rb"_mul_[ps][sdh]\b|\bpow[fl]?\b")
 _ADDS = re.compile(rb"_(?:add|sub|fn?m(?:add|sub))_[ps][sdh]$")
 # A macro's body does not parse, so a pointer's star is told apart by the space on one side of it.
-_TIMES = re.compile(rb"[\w)](?:\*|\s+\*\s+)[-\w(*]|\*=")
+_MULTIPLIES = re.compile(
+    rb"[\w)](?:\*|\s+\*\s+)(?!sizeof)[-\w(*]|\*=|_mul_[ps][sdh]\b|\bpow[fl]?\b"
+)
 _PLUS = re.compile(rb"[\w)]\s*[-+](?![-+>])")
 # As in `&x`, `T &x` and `T &alias = x`.
 _LENT = re.compile(rb"&[\s(]*(?:\w+\s*=(?!=)\s*)?(\w+)")
@@ -60,44 +62,64 @@ class Products:
         self._macros = declarations.macros
         self._floats = floats
         self._parsed = cache(lambda body: parse(simplified(body.code, self._macros)))
+        self._is_straight_arithmetic = cache(
+            lambda body: not BRANCH.search(body.code) and floats.are_in(body.code, body)
+        )
         self.of = cache(self._follow)
 
     def _follow(self, body: Body, generic: bool, levels: int = MOST_LEVELS) -> Arithmetic:
         """With `generic`, a template is taken to be used with floating point."""
         found, macros, products = Arithmetic(), self._macros, []
         is_floating = cache(partial(self._floats.are_in, body=body, generic=generic))
-        statements = _STATEMENT.finditer(body.code) if is_floating(body.code) else ()
-        spans = (statement.span() for statement in statements if is_floating(statement[0]))
-        for token in (token for span in spans for token in _TOKEN.finditer(body.code, *span)):
+        for token in self._tokens(body, is_floating):
             sign, name = token.groups(b"")
-            is_called = levels and CALLED.match(body.code, token.start())
-            callees = (
-                [self.of(b, True, levels - 1) for b in self._inlined(name)] if is_called else []
-            )
-            multiplies = (
-                b"*" in sign
-                or macros.finds(_MULTIPLIES, name)
-                or macros.may_expand_to(_TIMES, name)
-            )
+            is_called = CALLED.match(body.code, token.start())
+            if name and not is_called and not is_floating(b" ".join(macros.bodies(name))):
+                continue
+            callees = self._inlined(name, body, levels - 1) if is_called and levels else []
+            multiplies = b"*" in sign or macros.finds(_MULTIPLIES, name)
             adds = sign[:1] in (b"+", b"-") or macros.may_expand_to(_PLUS, name)
-            if not (multiplies or adds or callees):
+            if not (multiplies or adds or any(c.sums or c.leaves_product for c in callees)):
                 continue
             node = _operation_at(self._parsed(body), token.end() - 1)
-            if not _is_address(node) and is_floating(text(whole := _full_expression(node))):
-                found.has_any |= multiplies or adds
-                if multiplies or any(each.leaves_product for each in callees):
-                    products.append(node)
-                if adds or any(each.sums for each in callees):
-                    found.sums.append(whole.end_byte)
+            whole = _full_expression(node)
+            if _is_address(node) or not (callees or is_floating(text(whole))):
+                continue
+            found.has_any |= multiplies or adds
+            if multiplies or any(each.leaves_product for each in callees):
+                products.append(node)
+            if adds or any(each.sums for each in callees):
+                found.sums.append(whole.end_byte)
         if products:
             self._trace(products, body, found)
         return found
 
-    def _inlined(self, name: bytes) -> list[Body]:
-        """The functions that a call to this function or macro may bring in."""
+    def _tokens(
+        self, body: Body, is_floating: Callable[[bytes], bool]
+    ) -> Iterator[re.Match[bytes]]:
+        """The signs and names that may stand for floating-point arithmetic."""
+        for statement in _STATEMENT.finditer(body.code):
+            if is_floating(body.code) and is_floating(statement[0]):
+                yield from _TOKEN.finditer(body.code, *statement.span())
+                continue
+            # A function of the same file may compute in what its arguments point to.
+            for call in CALLED.finditer(body.code, *statement.span()):
+                if any(map(self._is_straight_arithmetic, body.neighbors.get(call[1], ()))):
+                    yield from _TOKEN.finditer(body.code, *call.span(1))
+
+    def _inlined(self, name: bytes, caller: Body, levels: int) -> list[Arithmetic]:
+        """That of each function which a call to this function or macro may bring in."""
         in_macro = CALLED.findall(b" ".join(self._macros.bodies(name)))
         names = {*in_macro, *(self._macros.called_by(name) or ())}
-        return [body for each in names for body in self._declarations.inlinable(each)]
+        bodies = [body for each in names for body in self._declarations.inlinable(each)]
+        # A pointer or a lambda with a floating-point result may lead to anything.
+        if (
+            not bodies
+            and self._floats.are_in(b"." + name, caller)
+            and self._declarations.of(name).is_variable
+        ):
+            return [Arithmetic(returns_product=True)]
+        return [self.of(body, True, levels) for body in bodies]
 
     def _trace(self, products: list[Node], body: Body, found: Arithmetic) -> None:
         """Follow each product, and each read of a variable that gets one."""

@@ -8,12 +8,13 @@ result. So no product may be on its way to an addition where a mark goes.
 import re
 from functools import cache
 
-from annotate.rewrite.bodies import CALLED, NOINLINE, Body
+from annotate.rewrite.bodies import BRANCH, CALLED, LOOP, NOINLINE, Body
 from annotate.rewrite.call import Span
 from annotate.rewrite.declarations import Declarations
 from annotate.rewrite.floats import Floats
 from annotate.rewrite.products import MOST_LEVELS, Products
 from annotate.rewrite.source import Source, past_parentheses
+from annotate.rewrite.syntax import Use
 
 _INLINED = (
     "it may be inlined, and marks would then change how floating-point results are rounded; "
@@ -24,10 +25,8 @@ _IN_BETWEEN = (
     "move the call before both, or into a noinline function"
 )
 _KNOWN_TO_COMPILER = re.compile(rb"\bextern\b.*(?:__nothrow__|noexcept)", re.DOTALL)
-_LOOP = re.compile(rb"\bfor\s*\(|\bwhile\s*\((?!\s*0\s*\))")
 # Nothing is fused across a `case` label, or a loop that runs up to a variable and is not unrolled.
 _BARRIER = re.compile(rb"\bcase\b[^:;]*:|\bfor\s*\([^;]*;[^;]*[<=]\s*[a-z][^;]*;")
-_BRANCH = re.compile(rb"\b(?:if|switch)\b|" + _LOOP.pattern)
 _SUM = re.compile(rb"((?:\.|->|\b)\w+)\s*(?:\[[^;=]*\]\s*)?(?:[-+*]=|=\s*\1\b)")
 _AS_VALUE = re.compile(rb"[=,(&{?:]\s*(\w+)\s*(?=[;,)}:])")
 
@@ -43,8 +42,9 @@ class Rounding:
         self._has_sum_in_loop = cache(self._find_sum_in_loop)
         self._is_crossed = cache(self._find_crossing)
 
-    def refusal(self, source: Source, call: Span, callee: bytes, *, in_loop: bool) -> str | None:
-        (start, end), in_file, declarations = call, self._bodies_in(source.code), self._declarations
+    def refusal(self, source: Source, use: Use, callee: bytes) -> str | None:
+        start, end = use.owner.byte_range
+        in_file, declarations = self._bodies_in(source.code), self._declarations
         caller = in_file.around(start) or Body(b"", b"", source.code[start:end], start)
         statement = source.code[source.statement_start(start) : source.code.find(b";", end)]
         is_floating = self._floats.are_in(statement, caller)
@@ -62,11 +62,11 @@ class Rounding:
             is_near = body.is_local or in_file.around(body.start) is body
             merged = self._with_callees(body)
             # Arithmetic in a loop is in blocks of its own, so only what leaves the loop matters.
-            if any(_LOOP.search(each.code) for each in merged):
+            if any(LOOP.search(each.code) for each in merged):
                 own = self._arithmetic(body, is_floating)
                 if own.returns_product or (own.stores_product and is_near):
                     return _INLINED
-            elif (is_near and in_loop and self._has_sum_in_loop(caller)) or any(
+            elif (is_near and use.in_loop and self._has_sum_in_loop(caller)) or any(
                 self._arithmetic(each, is_floating).has_any for each in merged
             ):
                 return _INLINED
@@ -81,7 +81,7 @@ class Rounding:
 
     def _find_sum_in_loop(self, body: Body) -> bool:
         """-ffast-math vectorizes such a sum, in another order, until a mark prevents it."""
-        loop = _LOOP.search(body.code)
+        loop = LOOP.search(body.code)
         sums = _SUM.finditer(body.code, loop.end()) if loop else ()
         return any(self._floats.are_in(found[1], body) for found in sums)
 
@@ -89,7 +89,7 @@ class Rounding:
         """It, and what is inlined into it, down to the first loop. Overloads are left out."""
         merged, level = [body], [body]
         for _ in range(MOST_LEVELS):
-            if any(_LOOP.search(each.code) for each in level):
+            if any(LOOP.search(each.code) for each in level):
                 break
             names = {name for each in level for name in CALLED.findall(each.code)}
             choices = map(self._declarations.inlinable, names - {each.name for each in merged})
@@ -112,13 +112,9 @@ class Rounding:
     def _find_crossing(self, body: Body, levels: int) -> bool:
         """Whether marks in `body` would matter to a function that it is inlined into."""
         # Past one level, a branch is taken to end the basic block as it stands.
-        ends_block = (_LOOP if levels == MOST_LEVELS else _BRANCH).search(body.code)
-        if (
-            not levels
-            or not body.name
-            or ends_block
-            or self._declarations.macros.finds(NOINLINE, body.head)
-        ):
+        ends_block = (LOOP if levels == MOST_LEVELS else BRANCH).search(body.code)
+        is_kept_apart = ends_block or self._declarations.macros.finds(NOINLINE, body.head)
+        if not levels or not body.name or is_kept_apart:
             return False
         for file in map(self._bodies_in, self._declarations.own_code_with(body.name)):
             for caller, start in file.calls.get(body.name, ()):

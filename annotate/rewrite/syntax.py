@@ -142,13 +142,14 @@ class Use:
                 yield text(node, "function"), node
 
 
-def uses_at(
-    view: bytes, offsets: Iterable[int], cpp: bool, *, limited: bool
-) -> Iterator[tuple[int, Use | str]]:
+Uses = Iterator[tuple[int, Use | str]]
+"""For each offset, the use of the name there, or else the limit that it is past."""
+
+
+def uses_at(view: bytes, offsets: Iterable[int], cpp: bool, *, limited: bool) -> Uses:
     """Parse only the top-level pieces that hold `offsets`, which must be in order.
 
     That is quicker, and an error in one function cannot spread to the next.
-    In place of a use that is past a limit comes the reason.
     """
     parser, cuts = _parser(cpp), _top_level_cuts(view)
     for piece, in_piece in groupby(offsets, key=lambda offset: bisect_right(cuts, offset)):

@@ -29,36 +29,12 @@ _LEAST_SAMPLES, _LEAST_SHARE_OF_WIDE = 5, 0.01
 _MOST_MOVED_WITH_BURSTS = 0.1
 
 
-def choose_sites(
-    profile: Profile,
-    subject: SourceTree | Path,
-    sysroot: Sysroot,
-    ghz: Frequencies | None,
-    *,
-    forced: Collection[str],
-    skipped: Collection[str],
-) -> Sites:
-    """The sites in a source tree, or else in one program.
+class SiteChooser:
+    """Of the sites in a source tree, or else in one program."""
 
-    `forced` and `skipped` name the callees that are wrapped, or not, whatever their samples.
-    """
-    profile = replace(profile, stacks=list(map(_without_lines, profile.stacks)))
-    return _Chooser(profile, subject, RecordedBinaries(profile, sysroot), forced, skipped).sites(
-        ghz
-    )
-
-
-class _Chooser:
-    def __init__(
-        self,
-        profile: Profile,
-        subject: SourceTree | Path,
-        binaries: RecordedBinaries,
-        forced: Collection[str],
-        skipped: Collection[str],
-    ) -> None:
-        self._profile, self._binaries = profile, binaries
-        self._forced, self._skipped = forced, skipped
+    def __init__(self, profile: Profile, subject: SourceTree | Path, sysroot: Sysroot) -> None:
+        self._profile = profile = replace(profile, stacks=list(map(_without_lines, profile.stacks)))
+        self._binaries = binaries = RecordedBinaries(profile, sysroot)
         self._samples = profile.events[main_event(profile)]
         amounts = _by_stack(profile, self._samples)
         probes = [stack for stack in amounts if profile.call_counts and is_probe_cost(stack)]
@@ -66,33 +42,30 @@ class _Chooser:
         self._wide = {s: a for s, a in amounts.items() if a.weight and s.code_class in WIDE_CLASSES}
         self._bursts = _by_stack(profile, profile.bursts.samples) if profile.bursts else {}
         self._all, self._all_wide = total(amounts.values()), total(self._wide.values())
-        self._matcher = (
-            SourceMatcher(subject, binaries)
-            if isinstance(subject, SourceTree) and subject.paths
-            else None
-        )
+        self._matcher = None
         if isinstance(subject, Path):
             self._own = recorded_copies(binaries.objects, subject)
         else:
+            self._matcher = SourceMatcher(subject, binaries) if subject.paths else None
             self._own = own_objects(profile, self._matcher, binaries)
         weights = {stack: amount.weight for stack, amount in amounts.items() if amount.weight}
         # A burst takes no time that could be measured, but shows where the wide code is.
         self._index = StackIndex(dict.fromkeys(self._bursts, 1) | weights)
 
-    def sites(self, ghz: Frequencies | None) -> Sites:
+    def sites(self, ruled: Mapping[str | None, Decision], ghz: Frequencies | None) -> Sites:
+        """`ruled` has the callees that are wrapped or skipped whatever their samples."""
         walker = StackWalker(self._profile, self._binaries, self._matcher, self._own, self._index)
         groups: dict[object, dict[Stack, Origin]] = defaultdict(dict)
         libc = Counter[str]()
         for stack in {**self._wide, **self._bursts}:
             is_string = is_string_code(stack.frames[0].function)
-            if not is_string or (routine := walker.string_routine(stack)) in self._forced:
+            if not is_string or ruled.get(routine := walker.string_routine(stack)) == "wrap":
                 origin = walker.origin(stack)
                 groups[origin.identity][stack] = origin
             elif stack in self._wide:
                 libc[routine or ""] += self._wide[stack].weight
-        sites = sorted(
-            map(self._site, groups.values()), key=lambda site: (-site.wide, -site.bursts)
-        )
+        sites = [self._site(group, ruled) for group in groups.values()]
+        sites.sort(key=lambda site: (-site.wide, -site.bursts))
         marked = (origin for group in groups.values() for origin in group.values() if origin.marked)
         imports = (b.code.imports for b in map(self._binaries.open_quietly, self._own) if b)
         called = [(site.callee, site.call) for site in sites if site.callee and site.call]
@@ -101,7 +74,7 @@ class _Chooser:
             self._profile,
             sites=tuple(sites),
             libc=dict(libc.most_common()),
-            suggestions=tuple(self._suggestions(sites)),
+            suggestions=tuple(self._suggestions(sites, ruled)),
             all_samples=self._all,
             wide_samples=self._all_wide,
             marked_weight=self._index.under(e for origin in marked for e in origin.edges).total(),
@@ -111,7 +84,7 @@ class _Chooser:
             | {name: name in inlined for name, _ in called},
         )
 
-    def _site(self, group: Mapping[Stack, Origin]) -> Site:
+    def _site(self, group: Mapping[Stack, Origin], ruled: Mapping[str | None, Decision]) -> Site:
         wide, bursts, entries = [0, 0, 0], [0, 0, 0], Counter[Function]()
         for stack in group.keys() & self._wide.keys():
             wide[license_of(stack)] += self._wide[stack].weight
@@ -143,13 +116,12 @@ class _Chooser:
             if binary and is_in_tight_loop(binary.code, call.instruction):
                 advice = "in a tight loop: if it does little else, mark the whole loop by hand"
                 site = replace(site, notes=(*site.notes, advice))
-        return replace(site, decision="marked" if origin.marked else self._decide(site, group))
+        ruling = "marked" if origin.marked else ruled.get(site.callee)
+        if ruling is None or (ruling == "wrap" and not site.call):
+            ruling = self._decide(site, group)
+        return replace(site, decision=ruling)
 
     def _decide(self, site: Site, stacks: Collection[Stack]) -> Decision:
-        if site.callee in self._skipped:
-            return "skipped"
-        if site.call and site.callee in self._forced:
-            return "wrap"
         has_samples, has_bursts = (
             sum(amounts[stack].samples for stack in stacks if stack in amounts) >= _LEAST_SAMPLES
             for amounts in (self._wide, self._bursts)
@@ -166,9 +138,9 @@ class _Chooser:
             return "rare"
         return "wrap" if site.call and site.call.agrees and site.callee else "unresolved"
 
-    def _suggestions(self, sites: list[Site]) -> Iterator[str]:
+    def _suggestions(self, sites: list[Site], ruled: Collection[str | None]) -> Iterator[str]:
         chosen = [site.callee for site in sites if site.callee and site.decision == "wrap"]
-        settled = {*self._forced, *self._skipped, *(site.callee for site in sites)}
+        settled = {*ruled, *(site.callee for site in sites)}
         unmatched = (site.call.object for site in sites if site.call and not site.calls)
         imports = {
             name for b in map(self._binaries.open, unmatched) if b for name in b.code.imports

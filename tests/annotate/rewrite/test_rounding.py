@@ -18,6 +18,7 @@ BUILDS = {
 PRODUCTS = [
     *("a * b", "(a) * (b)", "(real)(a * b)", "-(-a * b)", "*&a * *&b", "a * kept_product(b, 1)"),
     *("TIMES(a, b)", "PRODUCT(a, b)", "forwarded(a, b)", "same(a * b)", "both(a, b).x"),
+    *("chosen(a, b)", "powf(a, 2)"),
 ]
 STORES = [
     ("real z = 0, t = %s;", "t"),

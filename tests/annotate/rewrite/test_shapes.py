@@ -89,7 +89,7 @@ def test_other_sites_get_the_macro(tmp_path, name, shape):
 )
 def test_what_is_no_unmarked_call_is_left_alone(tmp_path, name, source):
     patch = plan(write(tmp_path, {name: source}))
-    assert (patch.changes, patch.refused) == ((), ())
+    assert not patch.changes and not patch.refused
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,10 @@ pub(crate) fn damaged(how: impl fmt::Display) -> Error {
     Error::Refused(Cause::Damaged, format!("truncated or damaged ({how})"))
 }
 
+pub(crate) fn sound_if(is_sound: bool, damage: &str) -> Result<()> {
+    is_sound.then_some(()).ok_or_else(|| damaged(damage))
+}
+
 /// A sound file that cannot be used, for a reason that no caller tells from others.
 pub(crate) fn foreign(what: &str) -> Error {
     Error::Refused(Cause::Other, what.into())

@@ -24,9 +24,8 @@ mod reach;
 mod recover;
 mod siblings;
 
-pub use decode::xmm::is_packed;
 pub use decode::{FEATURES, FeatureSet, Width};
-pub use decode::{is_heavy_operation, license, operand, width};
+pub use decode::{is_heavy_operation, is_packed, license, operand, width};
 pub use error::{Cause, Error, Result};
 pub use formats::archive::thin_members;
 pub use formats::{Facts, FileOffset, Format, Kind, identify, supplementary_file};

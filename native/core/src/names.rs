@@ -1,8 +1,9 @@
 //! Symbol names: as stored, and as people read them.
 
 use std::borrow::Cow;
-use std::ffi::CStr;
+use std::ffi::{CStr, OsStr, OsString};
 use std::fmt;
+use std::os::unix::ffi::OsStrExt;
 
 /// Longer names are cut, or left mangled. A short mangled name can expand exponentially.
 const LONGEST_NAME: usize = 16 << 10;
@@ -12,9 +13,9 @@ const LONGEST_NAME: usize = 16 << 10;
 pub(crate) struct Name<'a>(&'a [u8]);
 
 impl<'a> Name<'a> {
-    pub fn at(table: &'a [u8], offset: u64) -> Self {
-        let rest = table.get(offset as usize..).unwrap_or_default();
-        Name(&rest[..rest.len().min(LONGEST_NAME)])
+    /// The name that the bytes start with.
+    pub fn new(bytes: &'a [u8]) -> Self {
+        Name(&bytes[..bytes.len().min(LONGEST_NAME)])
     }
 
     /// Whether it is this name, of any symbol version.
@@ -40,9 +41,23 @@ impl<'a> Name<'a> {
         at.map_or(bytes, |at| &bytes[..=at])
     }
 
+    pub fn path(self) -> OsString {
+        OsStr::from_bytes(self.bytes()).to_owned()
+    }
+
     pub fn text(self) -> Cow<'a, str> {
         String::from_utf8_lossy(self.bytes())
     }
+}
+
+/// A string table from an offset on. Empty if the table is shorter.
+pub(crate) fn tail(table: &[u8], offset: u64) -> &[u8] {
+    table.get(offset as usize..).unwrap_or_default()
+}
+
+/// Without the prefixes of glibc's internal aliases.
+pub(crate) fn plain(symbol: &str) -> &str {
+    symbol.trim_start_matches("__GI_").trim_start_matches('_')
 }
 
 /// A C++ or Rust symbol as its source spells it. Any other name is returned as it is.

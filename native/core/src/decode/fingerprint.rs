@@ -39,15 +39,9 @@ impl Fingerprint {
         let copy = &mut copy[..bytes.len()];
         copy.copy_from_slice(bytes);
         let at = decoder.get_constant_offsets(instruction);
-        let fields = [
-            (
-                at.displacement_offset(),
-                at.displacement_size(),
-                is_relative,
-            ),
-            (at.immediate_offset(), at.immediate_size(), is_branch),
-        ];
-        for (offset, size, is_address) in fields {
+        let displacement = (at.displacement_offset(), at.displacement_size());
+        let immediate = (at.immediate_offset(), at.immediate_size());
+        for ((offset, size), is_address) in [(displacement, is_relative), (immediate, is_branch)] {
             let field = &mut copy[offset..offset + size];
             if is_address || is_absolute_address(image, field) {
                 field.fill(0);
@@ -68,12 +62,8 @@ impl Fingerprint {
 }
 
 fn is_absolute_address(image: &Image, field: &[u8]) -> bool {
-    let value = match *field {
-        [a, b, c, d] => i32::from_le_bytes([a, b, c, d]) as u64,
-        _ => match field.try_into() {
-            Ok(bytes) => u64::from_le_bytes(bytes),
-            Err(_) => return false,
-        },
-    };
-    (image.fixed_span.as_ref()).is_some_and(|span| span.contains(&value))
+    match *field {
+        [a, b, c, d] => image.is_fixed_address(i32::from_le_bytes([a, b, c, d]) as u64),
+        _ => (field.try_into()).is_ok_and(|word| image.is_fixed_address(u64::from_le_bytes(word))),
+    }
 }

@@ -2,24 +2,22 @@
 
 mod features;
 mod fingerprint;
-mod heavy;
 pub(crate) mod newer;
 pub mod operand;
 pub(crate) mod padding;
 mod reference;
 mod shape;
 mod skim;
-pub(crate) mod unknown;
-pub(crate) mod xmm;
+pub(crate) mod work;
 
 use iced_x86::{EncodingKind, Instruction, Register};
 
 pub(crate) use features::features;
 pub use features::{FEATURES, FeatureSet};
 pub(crate) use fingerprint::Fingerprint;
-pub use heavy::is_heavy_operation;
 pub(crate) use reference::{Reference, Use};
 pub(crate) use skim::{functions_per_task, skim};
+pub use work::{is_heavy_operation, is_packed};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Width {
@@ -37,6 +35,15 @@ impl Width {
             Width::Zmm => "zmm",
         }
     }
+
+    /// 0 unless it is wide.
+    pub(crate) fn bits(self) -> u32 {
+        256 * self as u32
+    }
+}
+
+pub(crate) fn widest(instructions: &[Instruction]) -> Width {
+    instructions.iter().map(width).max().unwrap_or_default()
 }
 
 /// By its widest vector register, the index of a gather or scatter included.

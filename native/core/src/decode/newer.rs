@@ -3,10 +3,11 @@
 //! Each such instruction gets a stand-in that the decoder does know, with the same length, vector
 //! width, control flow and reference. The encodings are those of Intel's APX and AVX10.2
 //! specifications. A stand-in takes r16 to r31 for the first 16 registers.
+//!
+//! Even where the operation is not known, the encoding rules give the length. Stepping over such an
+//! instruction whole keeps those after it in step.
 
 use iced_x86::{Code, Decoder, DecoderOptions, Instruction, OpKind, Register};
-
-use super::unknown;
 
 /// A stand-in keeps these bits in the field that gives the length of a `db`.
 pub(super) const APX: usize = 1;
@@ -25,16 +26,13 @@ pub(crate) fn is_stand_in(instruction: &Instruction) -> bool {
 /// For the bytes at `address`, which the decoder has refused.
 #[cold]
 pub(crate) fn stand_in(bytes: &[u8], address: u64) -> Option<Instruction> {
-    let length = unknown::length(bytes).filter(|&length| length <= 15)?;
+    let length = length(bytes).filter(|&length| length <= 15)?;
     let (bytes, end) = (&bytes[..length], address + length as u64);
-    let (prefixes, rest) = bytes.split_at(unknown::prefix_count(bytes));
+    let (prefixes, rest) = split_prefixes(bytes);
     let (mut instruction, marks) = match *rest {
         // `jmpabs` stands as `jmp rax`.
         [0xd5, 0..0x80, 0xa1, ..] => (decode_ending_at(&[0xff, 0xe0], end)?, APX),
-        [0xd5, payload, ref rest @ ..] => (
-            decode_ending_at(&unknown::under_rex(prefixes, payload, rest), end)?,
-            APX,
-        ),
+        [0xd5, ref rest @ ..] => (decode_ending_at(&under_rex(prefixes, rest)?, end)?, APX),
         [0x62, ..] => evex(prefixes, rest, end)?,
         _ => return None,
     };
@@ -63,17 +61,14 @@ fn evex(prefixes: &[u8], bytes: &[u8], end: u64) -> Option<(Instruction, usize)>
         if let Some(&field) = bytes[6..].first_chunk().filter(|_| modrm & 0xc7 == 5) {
             instruction.set_op_kind(instruction.op_count() - 1, OpKind::Memory);
             instruction.set_memory_base(Register::RIP);
-            instruction.set_memory_displacement64(
-                end.wrapping_add_signed(i32::from_le_bytes(field).into()),
-            );
+            let target = end.wrapping_add_signed(i32::from_le_bytes(field).into());
+            instruction.set_memory_displacement64(target);
         }
         instruction
     };
     if third & 0xe0 == 0 && is_promoted(map, opcode) {
-        return Some((
-            substitute(Code::Add_r64_rm64, Register::RAX + register),
-            APX | IS_SUBSTITUTE,
-        ));
+        let add = substitute(Code::Add_r64_rm64, Register::RAX + register);
+        return Some((add, APX | IS_SUBSTITUTE));
     }
     // Two bits that AVX-512 reserves make r16 to r31 the base or the index.
     let (high_base, high_index) = (first & 8 != 0, second & 4 == 0);
@@ -154,4 +149,86 @@ fn avx10_2(map: u8, prefix: u8, opcode: u8, w: bool) -> Option<Form> {
         (1, F3, 0x7e) | (1, P66, 0xd6) | (5, F3, 0x6e | 0x7e) => Form::Scalar,
         _ => return None,
     })
+}
+
+fn split_prefixes(bytes: &[u8]) -> (&[u8], &[u8]) {
+    let is_prefix = |byte: &&u8| matches!(byte, 0x64..=0x67 | 0x2e | 0x3e | 0xf0 | 0xf2 | 0xf3);
+    bytes.split_at(bytes.iter().take(4).take_while(is_prefix).count())
+}
+
+/// Of an instruction with a REX2, VEX or EVEX prefix.
+pub(crate) fn length(bytes: &[u8]) -> Option<usize> {
+    let (prefixes, rest) = split_prefixes(bytes);
+    let length = match *rest {
+        [0xd5, payload, ..] => {
+            let legacy = under_rex(prefixes, &rest[1..rest.len().min(15)])?;
+            let instruction = Decoder::new(64, &legacy, DecoderOptions::NONE).decode();
+            // REX2 is a byte longer than REX, and has a bit in place of the escape.
+            let length = (!instruction.is_invalid()).then(|| instruction.len() - prefixes.len());
+            length? + 1 - usize::from(payload >> 7)
+        }
+        [0x62, first, second, third, opcode, ref rest @ ..] => {
+            let immediate = match first & 7 {
+                // Integer instructions have no vector length and no zeroing.
+                4 if third & 0xe0 != 0 => return None,
+                4 => promoted_immediate(opcode, *rest.first()?, second & 3 == 1),
+                map => vector_immediate(map, opcode)?,
+            };
+            5 + operand(rest)? + immediate
+        }
+        [0xc4, first, _, opcode, ref rest @ ..] => {
+            4 + operand(rest)? + vector_immediate(first & 31, opcode)?
+        }
+        _ => return None,
+    };
+    (length <= rest.len()).then_some(prefixes.len() + length)
+}
+
+/// What follows REX2's payload is a legacy instruction, which the decoder can read under REX.
+fn under_rex(prefixes: &[u8], from_payload: &[u8]) -> Option<Vec<u8>> {
+    let (payload, rest) = from_payload.split_first()?;
+    // These rows of the opcode maps take no REX2, but for `jmpabs`.
+    let escape: &[u8] = match (payload >> 7, *rest.first()?) {
+        (0, 0xa1) => &[],
+        (0, 0x0f | 0x40..=0x4f | 0x70..=0x7f | 0xa0..=0xaf | 0xe0..=0xef) => return None,
+        (1, 0x30..=0x3f | 0x80..=0x8f) => return None,
+        (0, _) => &[],
+        _ => &[0x0f],
+    };
+    Some([prefixes, &[0x40 | payload & 15], escape, rest].concat())
+}
+
+/// The length of a ModRM byte with its SIB byte and displacement.
+fn operand(bytes: &[u8]) -> Option<usize> {
+    let modrm = *bytes.first()?;
+    let has_sib = modrm < 0xc0 && modrm & 7 == 4;
+    let base = if has_sib { *bytes.get(1)? } else { modrm } & 7;
+    let displacement = match modrm >> 6 {
+        0 if base == 5 => 4,
+        1 => 1,
+        2 => 4,
+        _ => 0,
+    };
+    Some(1 + usize::from(has_sib) + displacement)
+}
+
+fn vector_immediate(map: u8, opcode: u8) -> Option<usize> {
+    match (map, opcode) {
+        (1, 0x70..=0x73 | 0xc2 | 0xc4..=0xc6) | (3, _) => Some(1),
+        (1 | 2 | 5 | 6, _) => Some(0),
+        _ => None,
+    }
+}
+
+/// EVEX map 4 holds APX's forms of the legacy integer instructions.
+fn promoted_immediate(opcode: u8, modrm: u8, is_16_bit: bool) -> usize {
+    let full = if is_16_bit { 2 } else { 4 };
+    let is_test = modrm & 0x30 == 0;
+    match opcode {
+        0x24 | 0x2c | 0x6b | 0x80 | 0x83 | 0xc0 | 0xc1 => 1,
+        0x69 | 0x81 => full,
+        0xf6 if is_test => 1,
+        0xf7 if is_test => full,
+        _ => 0,
+    }
 }

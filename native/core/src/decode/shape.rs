@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use iced_x86::{EncodingKind, Instruction, OpKind, Register};
 
-use super::reference::{Reference, Use};
+use super::reference::Reference;
+use super::reference::Use::{self, *};
 
 /// By an SSE prefix, REX.W, the 0F escape, the opcode and the byte after it. Zero where unknown.
 static SHAPES: [AtomicU8; KEYS] = [const { AtomicU8::new(0) }; KEYS];
@@ -57,7 +58,7 @@ const LENGTH: u8 = 0x0f;
 const SIB_DECIDES: u8 = 0x10;
 /// 1 + the index in `USES` of the reference in its last four bytes, or 0.
 const USE_SHIFT: u8 = 5;
-const USES: [Use; 5] = [Use::Load, Use::Label, Use::Address, Use::Jump, Use::Call];
+const USES: [Use; 7] = [Load, Store, Through, Label, Address, Jump, Call];
 
 impl Shape {
     pub fn has_reference(self) -> bool {
@@ -67,7 +68,7 @@ impl Shape {
     /// The reference of an instruction that ends with `field`, at the address `end`.
     pub fn reference(self, field: [u8; 4], end: u64) -> Reference {
         let how = USES[usize::from(self.0 >> USE_SHIFT) - 1];
-        let base = if how == Use::Label { 0 } else { end };
+        let base = if how == Label { 0 } else { end };
         let distance = i32::from_le_bytes(field).into();
         Reference::new(base.wrapping_add_signed(distance), how)
     }

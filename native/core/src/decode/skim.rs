@@ -140,10 +140,8 @@ impl<Note: FnMut(usize, Reference)> Skimmer<'_, Note> {
                 for cursor in &mut cursors {
                     let at = cursor.next.offset();
                     if cursor.next.0 < cursor.end.0
-                        && let Some(head) = code
-                            .get(at..at + 8)
-                            .and_then(<[u8]>::first_chunk)
-                            .map(Head::new)
+                        && let Some(bytes) = code.get(at..at + 8).and_then(<[u8]>::first_chunk)
+                        && let head = Head::new(bytes)
                         && let Some(shape) = head.shape()
                     {
                         cursor.next = cursor.next.after(head.length(shape));
@@ -174,22 +172,14 @@ impl<Note: FnMut(usize, Reference)> Skimmer<'_, Note> {
     /// Take an instruction of unknown shape, or go on to the next function.
     #[cold]
     fn step_slowly(&mut self, cursor: Cursor) -> Cursor {
+        // There is no rest if the last instruction runs past the function's end.
         let rest = self.code.get(cursor.next.offset()..cursor.end.offset());
-        match rest {
-            Some([]) => {
-                if let Some(count) = self.counts.get_mut(cursor.next.function()) {
-                    *count = Some(self.round.wrapping_sub(cursor.since) - 1);
-                }
-            }
-            Some(rest) => {
-                if let Some(next) = self.step(cursor.next, rest) {
-                    return Cursor { next, ..cursor };
-                }
-            }
-            // Its last instruction runs past its end.
-            None => {}
+        if let (Some([]), Some(count)) = (rest, self.counts.get_mut(cursor.next.function())) {
+            *count = Some(self.round.wrapping_sub(cursor.since) - 1);
         }
-        self.next_cursor()
+        let next =
+            (rest.filter(|rest| !rest.is_empty())).and_then(|rest| self.step(cursor.next, rest));
+        next.map_or_else(|| self.next_cursor(), |next| Cursor { next, ..cursor })
     }
 
     fn step(&mut self, at: Place, rest: &[u8]) -> Option<Place> {
@@ -200,10 +190,8 @@ impl<Note: FnMut(usize, Reference)> Skimmer<'_, Note> {
             self.decoder.set_ip(self.address + at.offset() as u64);
             let instruction = self.decoder.decode();
             // Zeros decode, but are more likely data, or code that has been wiped out.
-            if instruction.is_invalid()
-                || rest.starts_with(&[0, 0])
-                || !features(&instruction).is_empty()
-            {
+            let is_sound = !instruction.is_invalid() && !rest.starts_with(&[0, 0]);
+            if !is_sound || !features(&instruction).is_empty() {
                 return None;
             }
             // A new shape is read back from the table, so that its first use acts like later ones.

@@ -2,6 +2,7 @@
 
 use iced_x86::{Code, Decoder, DecoderOptions, Instruction, Mnemonic, OpKind};
 
+use crate::names::plain;
 use crate::recover::Program;
 
 pub(crate) struct Callee<'a> {
@@ -41,70 +42,56 @@ impl<'a> Program<'a> {
         if let Some(import) = self.imported(slot) {
             return import.symbol;
         }
-        let pointers = self.function_pointers.get_or_init(|| {
-            let pointers = self.image.tables.pointers();
-            (pointers.filter(|&(_, target)| self.function_at(target).is_some())).collect()
-        });
-        self.symbol_at(*pointers.get(&slot)?)
+        self.symbol_at(self.pointers().at(slot)?)
     }
 
     fn imported(&self, slot: u64) -> Option<Callee<'a>> {
         let import = self.image.slots.get(&slot)?;
-        let (address, symbol) = match import.name.is_empty() {
-            true => (None, import.address.and_then(|at| self.symbol_at(at))),
-            false => (
-                import.address,
-                str::from_utf8(import.name.unversioned()).ok(),
-            ),
+        let symbol = match import.name.is_empty() {
+            true => import.address.and_then(|at| self.symbol_at(at)),
+            false => str::from_utf8(import.name.unversioned()).ok(),
         };
         Some(Callee {
-            address,
+            address: import.address.filter(|_| !import.name.is_empty()),
             symbol,
             imported: true,
         })
     }
 
+    /// The function of this file that a PLT stub leads to. Any other address stays as it is.
+    pub(crate) fn past_stub(&self, address: u64) -> u64 {
+        let target = |slot| self.image.slots.get(&slot)?.address;
+        (self.slot_of_stub(address).and_then(target)).unwrap_or(address)
+    }
+
     /// A stub jumps through its slot, perhaps after `endbr64` and a move of its number to r11.
     pub(crate) fn slot_of_stub(&self, stub: u64) -> Option<u64> {
         let code = self.image.code_between(stub, stub.saturating_add(16));
-        if !matches!(
-            code,
-            [0xff | 0xf2 | 0xf3, ..] | [0x41, 0xbb, ..] | [0x48, 0xff, ..]
-        ) {
+        let ([0xff | 0xf2 | 0xf3, ..] | [0x41, 0xbb, ..] | [0x48, 0xff, ..]) = code else {
             return None;
-        }
+        };
         let is_preamble = |instruction: &Instruction| match instruction.code() {
             Code::Mov_r32_imm32 => instruction.op0_register() == iced_x86::Register::R11D,
             code => code == Code::Endbr64,
         };
         let mut decoder = Decoder::with_ip(64, code, stub, DecoderOptions::NONE);
-        let jump = decoder
-            .iter()
-            .find(|instruction| !is_preamble(instruction))?;
+        let jump = decoder.iter().find(|next| !is_preamble(next))?;
         slot_used_by(&jump).filter(|_| jump.mnemonic() == Mnemonic::Jmp)
     }
 }
 
 pub(crate) fn never_returns(symbol: &str) -> bool {
-    let name = symbol.trim_start_matches("__GI_").trim_start_matches('_');
-    let is_c = matches!(
-        name,
-        "abort" | "exit" | "Exit" | "quick_exit" | "pthread_exit" | "err" | "errx" | "ExitProcess"
-    ) || matches!(
-        name,
-        "assert_fail" | "stack_chk_fail" | "chk_fail" | "fortify_fail" | "longjmp" | "longjmp_chk"
-    );
-    let is_cpp = matches!(
-        name,
-        "cxa_throw" | "cxa_rethrow" | "Unwind_Resume" | "ZSt9terminatev"
-    ) || symbol.contains("__throw_");
-    let is_go = matches!(
-        name,
-        "os.Exit" | "log.Fatal" | "log.Fatalf" | "runtime.gopanic" | "runtime.throw"
-    );
+    #[rustfmt::skip]
+    const NAMES: &[&str] = &[
+        "abort", "exit", "Exit", "quick_exit", "pthread_exit", "err", "errx", "ExitProcess",
+        "assert_fail", "stack_chk_fail", "chk_fail", "fortify_fail", "longjmp", "longjmp_chk",
+        "cxa_throw", "cxa_rethrow", "Unwind_Resume", "ZSt9terminatev",
+        "os.Exit", "log.Fatal", "log.Fatalf", "runtime.gopanic", "runtime.throw",
+    ];
+    let name = plain(symbol);
     let is_go_panic = name.starts_with("runtime.goPanic")
         || name.starts_with("runtime.panic") && !name.starts_with("runtime.panicCheck");
-    is_c || is_cpp || is_go || is_go_panic
+    is_go_panic || symbol.contains("__throw_") || NAMES.contains(&name)
 }
 
 fn slot_used_by(instruction: &Instruction) -> Option<u64> {

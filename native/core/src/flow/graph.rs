@@ -22,7 +22,7 @@ pub(crate) struct Block {
 
 pub(crate) struct Graph<'p> {
     pub program: &'p Program<'p>,
-    extent: Extent,
+    pub extent: Extent,
     /// In address order.
     pub instructions: Vec<Instruction>,
     /// In address order, so the first is the entry. A call does not end a block.
@@ -31,12 +31,10 @@ pub(crate) struct Graph<'p> {
 
 impl<'p> Graph<'p> {
     pub fn new(program: &'p Program<'p>, function: &Extent) -> Self {
-        let mut instructions = Vec::new();
-        program.decode(function, |instruction, _| instructions.push(*instruction));
         let mut graph = Graph {
             program,
             extent: function.clone(),
-            instructions,
+            instructions: program.instructions(function),
             blocks: Vec::new(),
         };
         graph.blocks = graph.find_blocks();
@@ -89,9 +87,7 @@ impl<'p> Graph<'p> {
 
     /// The index of the instruction that holds an address.
     pub fn index_at(&self, address: u64) -> Option<usize> {
-        let index = self
-            .instructions
-            .partition_point(|i| i.next_ip() <= address);
+        let index = (self.instructions).partition_point(|i| i.next_ip() <= address);
         (self.instructions.get(index)?.ip() <= address).then_some(index)
     }
 
@@ -102,6 +98,10 @@ impl<'p> Graph<'p> {
 
     pub fn block(&self, index: usize) -> &[Instruction] {
         &self.instructions[self.blocks[index].instructions.clone()]
+    }
+
+    pub fn blocks_of<'b>(&'b self, blocks: &'b [usize]) -> impl Iterator<Item = &'b Instruction> {
+        blocks.iter().flat_map(|&block| self.block(block))
     }
 
     /// Where a call, or a jump out of the function, goes. None where a register decides.
@@ -119,17 +119,15 @@ impl<'p> Graph<'p> {
 /// Indirect jumps aside.
 pub(crate) fn is_jump(instruction: &Instruction) -> bool {
     use FlowControl::{ConditionalBranch, UnconditionalBranch};
-    matches!(
-        instruction.flow_control(),
-        ConditionalBranch | UnconditionalBranch
-    ) || instruction.mnemonic() == Mnemonic::Xbegin
+    let flow = instruction.flow_control();
+    matches!(flow, ConditionalBranch | UnconditionalBranch)
+        || instruction.mnemonic() == Mnemonic::Xbegin
 }
 
 pub(crate) fn falls_through(instruction: &Instruction) -> bool {
     use FlowControl::{Exception, IndirectBranch, Return, UnconditionalBranch};
-    let flow = instruction.flow_control();
-    !matches!(
-        flow,
-        UnconditionalBranch | IndirectBranch | Return | Exception
-    ) && !matches!(instruction.mnemonic(), Mnemonic::Int3 | Mnemonic::Hlt)
+    match instruction.flow_control() {
+        UnconditionalBranch | IndirectBranch | Return | Exception => false,
+        _ => !matches!(instruction.mnemonic(), Mnemonic::Int3 | Mnemonic::Hlt),
+    }
 }

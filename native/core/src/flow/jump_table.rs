@@ -35,17 +35,12 @@ pub(super) fn cases(image: &Image, code: &[Instruction]) -> Option<Vec<u64>> {
         4 if dispatch[at..].iter().any(adds) => (entries.as_chunks().0.iter())
             .map(|&entry| base.wrapping_add_signed(i32::from_le_bytes(entry).into()))
             .collect(),
-        8 if load == jump || load.op0_register() == jump.op0_register() => (entries
-            .as_chunks()
-            .0
-            .iter()
-            .copied()
-            .map(u64::from_le_bytes))
-        .collect(),
+        8 if load == jump || load.op0_register() == jump.op0_register() => {
+            image.memory.words_from(table).take(length).collect()
+        }
         _ => return None,
     };
-    let is_code = |&case: &u64| image.region_at(case).is_some();
-    cases.iter().all(is_code).then_some(cases)
+    (cases.iter().all(|&case| image.is_code(case))).then_some(cases)
 }
 
 /// From the `cmp index, last; ja default` that ends `checked`. `moves` may copy the index after it.

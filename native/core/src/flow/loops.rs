@@ -1,4 +1,4 @@
-//! The loops among a function's basic blocks.
+//! The order of a function's basic blocks, and the loops among them.
 
 use std::ops::Range;
 
@@ -12,16 +12,10 @@ impl Graph<'_> {
     /// through one header.
     pub fn loops(&self) -> Vec<Vec<usize>> {
         let blocks = &self.blocks;
-        let subtrees = depth_first(blocks);
+        let (subtrees, _) = depth_first(blocks);
         let is_under =
             |block: usize, header: usize| subtrees[header].contains(&subtrees[block].start);
-        let mut predecessors = vec![Vec::new(); blocks.len()];
-        for (index, block) in blocks.iter().enumerate() {
-            for &successor in &block.successors {
-                predecessors[successor].push(index);
-            }
-        }
-        let mut loops = Vec::new();
+        let (predecessors, mut loops) = (self.predecessors(), Vec::new());
         let mut last_header = vec![usize::MAX; blocks.len()];
         let mut room = DEEPEST * blocks.len();
         for header in 0..blocks.len() {
@@ -49,37 +43,50 @@ impl Graph<'_> {
     /// The blocks in reverse postorder, so each before those it leads to, but for loops. Those
     /// that the entry does not lead to come last. Also gives, by block, whether it does.
     pub fn forward_order(&self) -> (Vec<usize>, Vec<bool>) {
-        let mut has_way = vec![false; self.blocks.len()];
-        let mut order = Vec::new();
-        let mut stack = Vec::from_iter(self.blocks.first().map(|_| (0, false)));
-        while let Some((block, is_leaving)) = stack.pop() {
-            if is_leaving {
-                order.push(block);
-            } else if !std::mem::replace(&mut has_way[block], true) {
-                stack.push((block, true));
-                stack.extend(
-                    self.blocks[block]
-                        .successors
-                        .iter()
-                        .map(|&next| (next, false)),
-                );
-            }
-        }
+        let (subtrees, mut order) = depth_first(&self.blocks);
+        let has_way: Vec<_> = (subtrees.iter().map(|tree| tree.start < subtrees[0].end)).collect();
+        order.retain(|&block| has_way[block]);
         order.reverse();
         order.extend((0..self.blocks.len()).filter(|&block| !has_way[block]));
         (order, has_way)
     }
+
+    pub fn predecessors(&self) -> Vec<Vec<usize>> {
+        let mut predecessors = vec![Vec::new(); self.blocks.len()];
+        for (index, block) in self.blocks.iter().enumerate() {
+            (block.successors.iter()).for_each(|&next| predecessors[next].push(index));
+        }
+        predecessors
+    }
+
+    /// By block, whether it is one of `blocks`, or edges that `passes` allows lead to it from one.
+    pub fn reached_from(
+        &self,
+        mut blocks: Vec<usize>,
+        passes: impl Fn(usize, usize) -> bool,
+    ) -> Vec<bool> {
+        let mut reached = vec![false; self.blocks.len()];
+        while let Some(block) = blocks.pop() {
+            if !std::mem::replace(&mut reached[block], true) {
+                let successors = self.blocks[block].successors.iter();
+                blocks.extend(successors.filter(|&&next| passes(block, next)));
+            }
+        }
+        reached
+    }
 }
 
 /// For each block, the visiting numbers of itself and of all that was first reached through it.
-fn depth_first(blocks: &[Block]) -> Vec<Range<usize>> {
+/// Also the blocks in postorder.
+fn depth_first(blocks: &[Block]) -> (Vec<Range<usize>>, Vec<usize>) {
     let mut subtrees = vec![0..0; blocks.len()];
-    let mut visited = 0;
+    let (mut visited, mut postorder) = (0, Vec::new());
     // Every block is a root in turn, since landing pads and some cases have no known predecessor.
     let mut stack: Vec<_> = (0..blocks.len()).rev().map(|root| (root, false)).collect();
     while let Some((block, is_leaving)) = stack.pop() {
         if is_leaving {
             subtrees[block].end = visited;
+            postorder.push(block);
         } else if subtrees[block].is_empty() {
             subtrees[block] = visited..usize::MAX;
             visited += 1;
@@ -87,5 +94,5 @@ fn depth_first(blocks: &[Block]) -> Vec<Range<usize>> {
             stack.extend(blocks[block].successors.iter().map(|&next| (next, false)));
         }
     }
-    subtrees
+    (subtrees, postorder)
 }

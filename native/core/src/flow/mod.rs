@@ -1,11 +1,15 @@
-//! Where control goes: within a function, and through its calls.
+//! Where control and values go: within a function, and through its calls.
 
 mod callee;
 mod graph;
 mod jump_table;
 mod loops;
+mod mentions;
 mod pointer_use;
+mod transfer;
 
 pub(crate) use callee::never_returns;
 pub(crate) use graph::{Graph, falls_through, is_jump};
+pub(crate) use mentions::{Mention, Mentions, Reading, addresses_in};
 pub(crate) use pointer_use::{PointerUse, pointer_use};
+pub(crate) use transfer::{ARGUMENTS, Place, SCRATCH, Transfer};

@@ -1,11 +1,11 @@
 //! Static libraries.
 
-use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::OsString;
 
 use object::read::archive::ArchiveFile;
 
-use crate::error::{Result, damaged, foreign};
+use crate::error::{Result, foreign, sound_if};
+use crate::names::Name;
 
 pub(crate) fn is_archive(data: &[u8]) -> bool {
     data.starts_with(b"!<arch>\n") || data.starts_with(b"!<thin>\n")
@@ -14,18 +14,12 @@ pub(crate) fn is_archive(data: &[u8]) -> bool {
 /// The paths that a thin archive lists. Relative ones start from the archive's folder.
 pub fn thin_members(data: &[u8]) -> Result<Vec<OsString>> {
     let members = ArchiveFile::parse(data)?.members();
-    let paths = members.map(|member| Ok(OsStr::from_bytes(member?.name()).to_owned()));
-    paths.collect()
+    (members.map(|member| Ok(Name::new(member?.name()).path()))).collect()
 }
 
 pub(super) fn first_member(data: &[u8]) -> Option<&[u8]> {
-    ArchiveFile::parse(data)
-        .ok()?
-        .members()
-        .next()?
-        .ok()?
-        .data(data)
-        .ok()
+    let first = ArchiveFile::parse(data).ok()?.members().next()?;
+    first.ok()?.data(data).ok()
 }
 
 /// The name and contents of each member.
@@ -33,15 +27,13 @@ pub(crate) fn members(data: &[u8]) -> Result<Vec<(String, &[u8])>> {
     let data = super::macho::slice(data)?;
     let archive = ArchiveFile::parse(data)?;
     if archive.is_thin() {
-        return Err(foreign(
-            "a thin archive, which only lists files; scan those",
-        ));
+        let what = "a thin archive, which only lists files; scan those";
+        return Err(foreign(what));
     }
     // Only the index shows that an archive was cut between two members.
     for symbol in archive.symbols()?.into_iter().flatten() {
-        if symbol?.offset().0 >= data.len() as u64 {
-            return Err(damaged("its index lists members that it lacks"));
-        }
+        let is_there = symbol?.offset().0 < data.len() as u64;
+        sound_if(is_there, "its index lists members that it lacks")?;
     }
     let members = archive.members().map(|member| {
         let member = member?;

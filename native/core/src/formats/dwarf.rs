@@ -1,9 +1,7 @@
 //! Loads the DWARF sections of a file, compressed or not.
 
 use std::borrow::Cow;
-use std::ffi::OsStr;
 use std::ops::Deref;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -57,8 +55,8 @@ pub fn supplementary_file(path: &Path) -> Result<Option<PathBuf>> {
     // In DWARF 5's section, a version and a flag come before the name.
     let mut links = [(".gnu_debugaltlink", 0), (".debug_sup", 3)].into_iter();
     let name = links.find_map(|(section, offset)| {
-        let name = Name::at(file.section_by_name(section)?.data().ok()?, offset);
-        (!name.is_empty()).then(|| OsStr::from_bytes(name.bytes()).into())
+        let name = Name::new(file.section_by_name(section)?.data().ok()?.get(offset..)?);
+        (!name.is_empty()).then(|| name.path().into())
     });
     Ok(name)
 }

@@ -46,3 +46,13 @@ pub struct Facts {
     /// The x86-64 level (1 to 4) below which ld.so refuses the file, by its ISA-needed note.
     pub needed_level: Option<u32>,
 }
+
+impl Facts {
+    pub(super) fn new(format: Format, kind: Kind) -> Self {
+        Facts {
+            format,
+            kind,
+            ..Facts::default()
+        }
+    }
+}

@@ -2,6 +2,7 @@
 
 use super::facts::Format;
 use crate::error::Cause::{self, *};
+use crate::error::{Error, foreign};
 
 const ELF: &[u8] = b"\x7fELF";
 const X86_64: u16 = 62;
@@ -58,6 +59,10 @@ pub fn identify(data: &[u8]) -> Option<(Cause, String)> {
     Some((cause, what.into()))
 }
 
+pub(super) fn packed_with_upx() -> Error {
+    foreign("packed with UPX; unpack it with `upx -d`")
+}
+
 pub(super) fn format_of(data: &[u8]) -> Format {
     match &data[..data.len().min(HEAD_BYTES)] {
         head if is_x86_64_pe(head) => Format::Pe,
@@ -91,41 +96,26 @@ fn is_x86_64_pe(head: &[u8]) -> bool {
         }
         _ => false,
     };
-    match (head, head.get(16..22)) {
-        ([b'M', b'Z', ..], _) => match head.get(60..).and_then(<[u8]>::first_chunk) {
-            Some(&[low, high, 0, 0]) => {
-                let at = usize::from(u16::from_le_bytes([low, high]));
-                // A file that ends before its header is cut short.
-                head.get(at..at + 6)
-                    .map_or(head.len() < HEAD_BYTES && at < 1024, is_header)
-            }
-            _ => false,
-        },
+    match (head, head.get(16..22), head.get(60..64)) {
+        ([b'M', b'Z', ..], _, Some(&[low, high, 0, 0])) => {
+            let at = usize::from(u16::from_le_bytes([low, high]));
+            let is_cut_short = head.len() < HEAD_BYTES && at < 1024;
+            head.get(at..at + 6).map_or(is_cut_short, is_header)
+        }
         // A member of an import library, or an object with more than 65,535 sections.
-        ([0, 0, 0xff, 0xff, 0 | 2, 0, 0x64, 0x86, ..], _) => true,
+        ([0, 0, 0xff, 0xff, 0 | 2, 0, 0x64, 0x86, ..], ..) => true,
         // A COFF object has no magic: only its machine, no optional header, and a section's name.
-        ([0x64, 0x86, ..], Some([0, 0, _, _, b'.' | b'/', b'!'..=b'~'])) => true,
+        ([0x64, 0x86, ..], Some([0, 0, _, _, b'.' | b'/', b'!'..=b'~']), _) => true,
         _ => false,
     }
 }
 
 fn is_x86_64_mach_o(head: &[u8]) -> bool {
-    // A universal file has an entry of 20 or 32 bytes for each CPU.
-    match head {
-        [
-            0xca,
-            0xfe,
-            0xba,
-            magic @ (0xbe | 0xbf),
-            0,
-            0,
-            0,
-            0..32,
-            entries @ ..,
-        ] => {
-            let entries = entries.chunks(if *magic == 0xbe { 20 } else { 32 });
-            entries.take(9).any(|cpu| cpu.starts_with(b"\x01\0\0\x07"))
-        }
-        _ => head.starts_with(b"\xcf\xfa\xed\xfe\x07\0\0\x01"),
-    }
+    let size = match head {
+        // A universal file has an entry of this size for each CPU.
+        [0xca, 0xfe, 0xba, 0xbe, 0, 0, 0, 0..32, ..] => 20,
+        [0xca, 0xfe, 0xba, 0xbf, 0, 0, 0, 0..32, ..] => 32,
+        _ => return head.starts_with(b"\xcf\xfa\xed\xfe\x07\0\0\x01"),
+    };
+    (head[8..].chunks(size).take(9)).any(|cpu| cpu.starts_with(b"\x01\0\0\x07"))
 }

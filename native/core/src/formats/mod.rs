@@ -9,7 +9,6 @@ mod facts;
 mod identify;
 mod image;
 mod jump_tables;
-mod listed;
 mod macho;
 mod pe;
 mod unlinked;
@@ -30,7 +29,7 @@ use pe::Pe;
 const MH_OBJECT: u8 = 1;
 
 enum File<'a> {
-    Elf(Elf<'a>),
+    Elf(Box<Elf<'a>>),
     Pe(Pe<'a>),
     Macho(MachO<'a>),
     Unlinked(Format, &'a [u8]),
@@ -43,28 +42,12 @@ pub(crate) fn facts(data: &[u8]) -> Result<Facts> {
         File::Elf(file) => file.facts(),
         File::Pe(file) => file.facts(),
         File::Macho(file) => file.facts(),
-        File::Unlinked(format, _) => Ok(Facts {
-            format,
-            kind: Kind::Relocatable,
-            ..Facts::default()
-        }),
+        File::Unlinked(format, _) => Ok(Facts::new(format, Kind::Relocatable)),
         File::Archive => {
             let first = archive::first_member(macho::slice(data)?).unwrap_or_default();
-            Ok(Facts {
-                format: identify::format_of(first),
-                ..Facts::default()
-            })
+            Ok(Facts::new(identify::format_of(first), Kind::Archive))
         }
     }
-}
-
-/// The facts of a separate debug file, whose symbols must be readable.
-pub(crate) fn debug_file_facts(data: &[u8]) -> Result<Facts> {
-    let File::Elf(elf) = parse(data)? else {
-        return Err(damaged("it is not ELF"));
-    };
-    elf.symtab()?;
-    elf.facts()
 }
 
 pub(crate) fn load<'a>(data: &'a [u8], debug: &'a DebugFile) -> Result<Image<'a>> {
@@ -84,7 +67,7 @@ fn parse(data: &[u8]) -> Result<File<'_>> {
     let data = macho::slice(data)?;
     Ok(match identify::format_of(data) {
         _ if archive::is_archive(data) => File::Archive,
-        Format::Elf => File::Elf(Elf::parse(data)?),
+        Format::Elf => File::Elf(Box::new(Elf::parse(data)?)),
         Format::Pe if data.starts_with(b"MZ") => File::Pe(Pe::parse(data)?),
         Format::Macho if data.get(12) != Some(&MH_OBJECT) => File::Macho(MachO::parse(data)?),
         format => File::Unlinked(format, data),

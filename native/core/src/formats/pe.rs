@@ -1,18 +1,17 @@
 //! Windows programs and libraries: exe, dll and pyd.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::mem::offset_of;
-use std::os::unix::ffi::OsStrExt;
 
 use object::read::pe::{ExportTarget, ImageNtHeaders, ImageOptionalHeader, PeFile64};
 use object::{LittleEndian as LE, Object, ObjectSymbol, Pod, ReadRef, SymbolKind, pe};
 
 use super::facts::{Facts, Format, Kind};
-use super::image::{Binding, Extent, Image, Memory, Region, Role};
+use super::identify::packed_with_upx;
+use super::image::{Binding, Extent, Image, Region, Role, Symbol, checked_extent};
 use super::jump_tables;
-use super::listed::{Listed, checked_address, region, symbol};
-use crate::error::{Cause, Error, Result, damaged, foreign};
-use crate::names::Name;
+use crate::error::{Cause, Error, Result, damaged, foreign, sound_if};
+use crate::names::{Name, tail};
 
 /// Windows itself loads no more.
 const MOST_SECTIONS: usize = 96;
@@ -27,14 +26,12 @@ pub(super) struct Pe<'a> {
 impl<'a> Pe<'a> {
     pub fn parse(data: &'a [u8]) -> Result<Self> {
         let file = PeFile64::parse(data)?;
-        let base = checked_address(file.relative_address_base(), 0)?;
+        let base = checked_extent(file.relative_address_base(), 0)?.start;
         let pe = Pe { file, data, base };
-        if pe.file.section_table().len() > MOST_SECTIONS {
-            return Err(damaged("it has more than 96 sections"));
-        }
-        if pe.end_of_sections() > data.len() as u64 {
-            return Err(damaged("a section ends past the end of the file"));
-        }
+        let count = pe.file.section_table().len();
+        sound_if(count <= MOST_SECTIONS, "it has more than 96 sections")?;
+        let all_fit = pe.end_of_sections() <= data.len() as u64;
+        sound_if(all_fit, "a section ends past the end of the file")?;
         if pe.is_arm64ec() {
             let what = "a Windows PE file for ARM64EC".into();
             return Err(Error::Refused(Cause::OtherPlatform, what));
@@ -54,17 +51,12 @@ impl<'a> Pe<'a> {
     }
 
     pub fn facts(&self) -> Result<Facts> {
-        let mut facts = Facts {
-            format: Format::Pe,
-            kind: if self.is_library() {
-                Kind::Shared
-            } else {
-                Kind::Executable
-            },
-            has_symtab: self.file.symbols().next().is_some(),
-            appended_at: Some(self.end_of_sections()),
-            ..Facts::default()
+        let mut facts = match self.is_library() {
+            true => Facts::new(Format::Pe, Kind::Shared),
+            false => Facts::new(Format::Pe, Kind::Executable),
         };
+        facts.has_symtab = self.file.symbols().next().is_some();
+        facts.appended_at = Some(self.end_of_sections());
         if let Some(table) = self.file.import_table()? {
             for library in table.descriptors()?.take(MOST_LIBRARIES) {
                 facts.needed.push(self.library_name(library?.name.get(LE))?);
@@ -72,43 +64,34 @@ impl<'a> Pe<'a> {
         }
         if let Some(table) = self.file.delay_load_import_table()? {
             for library in table.descriptors()?.take(MOST_LIBRARIES) {
-                facts
-                    .auxiliaries
-                    .push(self.library_name(library?.dll_name_rva.get(LE))?);
+                let name = self.library_name(library?.dll_name_rva.get(LE))?;
+                facts.auxiliaries.push(name);
             }
         }
         Ok(facts)
     }
 
     pub fn load(self) -> Result<Image<'a>> {
-        let mut listed = Listed {
-            unwind_ranges: self.functions()?,
-            ..Listed::default()
-        };
-        self.read_sections(&mut listed)?;
-        let memory = Memory(listed.memory.clone());
-        jump_tables::set_apart(&mut listed, self.base, Vec::new());
-        self.read_symbols(&mut listed)?;
-        self.read_imports(&mut listed)?;
+        let mut image = Image::default();
+        self.read_functions(&mut image.unwind_ranges)?;
+        self.read_sections(&mut image)?;
+        jump_tables::set_apart(&mut image, self.base, Vec::new());
+        self.read_symbols(&mut image)?;
+        self.read_imports(&mut image)?;
         let directories = self.file.data_directories();
         let blocks = directories.relocation_blocks(self.data, &self.file.section_table())?;
         for block in blocks.into_iter().flatten() {
-            for relocation in block?.filter(|r| r.typ == pe::IMAGE_REL_BASED_DIR64) {
-                let at = self.address(relocation.virtual_address);
-                let pointer = memory
-                    .word_at(at)
-                    .filter(|_| !listed.slots.contains_key(&at));
-                listed.pointers.extend(pointer.map(|pointer| (at, pointer)));
-            }
+            let words = block?.filter(|r| r.typ == pe::IMAGE_REL_BASED_DIR64);
+            let places = words.map(|relocation| self.address(relocation.virtual_address));
+            let own = places.filter(|at| !image.slots.contains_key(at));
+            let pointers = own.filter_map(|at| Some((at, image.memory.word_at(at)?)));
+            image.tables.pointers.extend(pointers);
         }
-        self.read_entries(&mut listed, &memory)?;
+        self.read_entries(&mut image)?;
         let size = self.file.nt_headers().optional_header().size_of_image();
         let is_fixed = blocks.is_none() && !self.is_library();
-        let fixed_span = is_fixed.then_some(self.base..=self.address(size));
-        Ok(Image {
-            fixed_span,
-            ..listed.into_image()
-        })
+        image.fixed_span = is_fixed.then_some(self.base..=self.address(size));
+        Ok(image.completed())
     }
 
     fn is_library(&self) -> bool {
@@ -130,10 +113,8 @@ impl<'a> Pe<'a> {
 
     /// Tools that rename a wheel's libraries put the new names in a section of their own.
     fn library_name(&self, relative: u32) -> Result<OsString> {
-        match Name::at(self.bytes_at(relative), 0).bytes() {
-            [] => Err(damaged("it imports from a library with no name")),
-            name => Ok(OsStr::from_bytes(name).into()),
-        }
+        let name = Name::new(self.bytes_at(relative));
+        sound_if(!name.is_empty(), "it imports from a library with no name").map(|()| name.path())
     }
 
     fn directory<T: Pod>(&self, index: usize) -> Result<&'a [T]> {
@@ -141,18 +122,15 @@ impl<'a> Pe<'a> {
             return Ok(&[]);
         };
         let (start, size) = directory.address_range();
-        let entries = self
-            .bytes_at(start)
-            .read_slice_at(0, size as usize / size_of::<T>());
+        let entries = (self.bytes_at(start)).read_slice_at(0, size as usize / size_of::<T>());
         entries.map_err(|()| damaged("one of its tables is cut off"))
     }
 
     /// From `.pdata`. A function that saves registers late has chained entries, which are joined.
-    fn functions(&self) -> Result<Vec<Extent>> {
+    fn read_functions(&self, functions: &mut Vec<Extent>) -> Result<()> {
         const IS_CHAINED: u8 = 4 << 3;
         let entries: &[pe::ImageRuntimeFunctionEntry] =
             self.directory(pe::IMAGE_DIRECTORY_ENTRY_EXCEPTION)?;
-        let mut functions: Vec<Extent> = Vec::new();
         for entry in entries {
             let [start, end] =
                 [entry.begin_address, entry.end_address].map(|a| self.address(a.get(LE)));
@@ -164,19 +142,17 @@ impl<'a> Pe<'a> {
                 _ => functions.push(start..end),
             }
         }
-        Ok(functions)
+        Ok(())
     }
 
-    fn read_sections(&self, listed: &mut Listed<'a>) -> Result<()> {
+    fn read_sections(&self, image: &mut Image<'a>) -> Result<()> {
         // .NET keeps bytecode and metadata in its code section.
         const IL_ONLY_OR_PRECOMPILED: u8 = 1 | 4;
         let managed: &[u8] = self.directory(pe::IMAGE_DIRECTORY_ENTRY_COM_DESCRIPTOR)?;
-        let has_only_listed_code = managed
-            .get(16)
-            .is_some_and(|f| f & IL_ONLY_OR_PRECOMPILED != 0);
+        let has_only_listed_code = managed.get(16).unwrap_or(&0) & IL_ONLY_OR_PRECOMPILED != 0;
         for section in self.file.section_table().iter() {
             if section.name.starts_with(b"UPX") {
-                return Err(foreign("packed with UPX; unpack it with `upx -d`"));
+                return Err(packed_with_upx());
             }
             let (start, size) = section.pe_address_range();
             let (address, bytes) = (self.address(start), section.pe_data(self.data)?);
@@ -185,162 +161,110 @@ impl<'a> Pe<'a> {
             if is_code && bytes.is_empty() && size > 0 && !section.name.starts_with(b".textbss") {
                 return Err(foreign("packed: its code is written only when it runs"));
             }
-            listed.memory.push((address, bytes));
+            image.memory.0.push((address, bytes));
+            let region = |address, code| Region {
+                may_hold_any_data: !managed.is_empty() && !has_only_listed_code,
+                ..Region::new(self.data, address, code, Some(&section.name))
+            };
             if !is_code {
                 let extent = address..address + u64::from(size);
-                listed.data.push((extent, has(pe::IMAGE_SCN_MEM_WRITE)));
+                image.add_data(extent, has(pe::IMAGE_SCN_MEM_WRITE));
             } else if has_only_listed_code {
-                let inside = listed.unwind_ranges.iter().filter_map(|function| {
+                let inside = image.unwind_ranges.iter().filter_map(|function| {
                     let offset = function.start.checked_sub(address)? as usize;
                     let code = bytes.get(offset..(function.end - address) as usize)?;
-                    Some(region(self.data, function.start, code, &section.name))
+                    Some(region(function.start, code))
                 });
-                listed.code.extend(inside);
+                image.code.extend(inside);
             } else {
-                let code = region(self.data, address, bytes, &section.name);
-                listed.code.push(Region {
-                    may_hold_any_data: !managed.is_empty(),
-                    ..code
-                });
+                image.code.push(region(address, bytes));
             }
         }
-        listed.sort_code(self.data.len())?;
-        match listed.unwind_ranges.iter().all(|f| listed.is_code(f.start)) {
-            true => Ok(()),
-            false => Err(damaged("some of its code is missing")),
-        }
+        image.sort_code(self.data.len())?;
+        let has_all = image.unwind_ranges.iter().all(|f| image.is_code(f.start));
+        sound_if(has_all, "some of its code is missing")
     }
 
-    fn read_symbols(&self, listed: &mut Listed<'a>) -> Result<()> {
+    fn read_symbols(&self, image: &mut Image<'a>) -> Result<()> {
         // MinGW leaves a symbol table, in which `.text` marks where each object's code starts.
         for found in self.file.symbols().filter(|s| s.is_definition()) {
-            let role = if found.kind() == SymbolKind::Text {
-                Role::Function
-            } else {
-                Role::Label
+            let (name, address) = (found.name_bytes()?, found.address());
+            let role = match found.kind() {
+                SymbolKind::Text => Role::Function,
+                _ if name.starts_with(b".") || name.starts_with(b"__") => continue,
+                _ => Role::Label,
             };
-            let name = found.name_bytes()?;
-            if role == Role::Function || !(name.starts_with(b".") || name.starts_with(b"__")) {
-                listed
-                    .symbols
-                    .push(symbol(name, found.address(), role, found.is_global()));
-            }
+            (image.symbols).push(Symbol::new(name, address, 0, role, found.is_global()));
         }
         let exports = self.file.export_table()?.map(|table| table.exports());
         for export in exports.transpose()?.unwrap_or_default() {
             if let ExportTarget::Address(relative @ 1..) = export.target {
-                let address = self.address(relative);
-                let role = if listed.is_code(address) {
-                    Role::Function
-                } else {
-                    Role::Data
-                };
-                listed
-                    .exports
-                    .push(symbol(export.name.unwrap_or_default(), address, role, true));
+                image.add_export(export.name.unwrap_or_default(), self.address(relative));
             }
         }
-        listed.symbols.extend(&listed.exports);
+        image.symbols.extend(&image.tables.linkage.exports);
         Ok(())
     }
 
-    fn read_imports(&self, listed: &mut Listed<'a>) -> Result<()> {
+    fn read_imports(&self, image: &mut Image<'a>) -> Result<()> {
         let Some(table) = self.file.import_table()? else {
             return Ok(());
         };
         for library in table.descriptors()?.take(MOST_LIBRARIES) {
             let library = library?;
-            let (slots, names) = (
-                library.first_thunk.get(LE),
-                library.original_first_thunk.get(LE),
-            );
+            let slots = library.first_thunk.get(LE);
+            let names = library.original_first_thunk.get(LE);
             // Tools that rewrite imports leave their parts in different sections.
-            let thunks = self
-                .bytes_at(if names == 0 { slots } else { names })
-                .as_chunks()
-                .0;
-            let thunks = thunks.iter().map(|&thunk| u64::from_le_bytes(thunk));
-            let mut slot = self.address(slots);
-            for thunk in thunks.take_while(|&thunk| thunk != 0) {
+            let names = self.address(if names == 0 { slots } else { names });
+            let thunks = image.memory.words_from(names).take_while(|&t| t != 0);
+            for (thunk, slot) in thunks.zip((self.address(slots)..).step_by(8)) {
                 // A name follows a two-byte hint. An import by number goes by its library's name.
                 let name = match u32::try_from(thunk) {
-                    Ok(hint) => Name::at(self.bytes_at(hint), 2),
-                    Err(_) => Name::at(self.bytes_at(library.name.get(LE)), 0),
+                    Ok(hint) => tail(self.bytes_at(hint), 2),
+                    Err(_) => self.bytes_at(library.name.get(LE)),
                 };
-                listed.imports.push(name);
-                listed.slots.insert(
-                    slot,
-                    Binding {
-                        name,
-                        address: None,
-                    },
-                );
-                slot += 8;
-                if listed.imports.len() > self.data.len() / 8 {
-                    return Err(damaged("its imports overlap"));
-                }
+                image.imports.push(Name::new(name));
+                image.slots.insert(slot, Binding::new(name, None));
+                let all_fit = image.imports.len() <= self.data.len() / 8;
+                sound_if(all_fit, "its imports overlap")?;
             }
         }
         Ok(())
     }
 
-    fn read_entries(&self, listed: &mut Listed<'a>, memory: &Memory) -> Result<()> {
-        let entry = Some(self.file.entry()).filter(|&entry| listed.is_code(entry));
-        let is_managed = self
-            .file
-            .data_directory(pe::IMAGE_DIRECTORY_ENTRY_COM_DESCRIPTOR)
-            .is_some();
-        if entry.is_none() && self.file.entry() > self.base && !is_managed {
-            return Err(damaged("its entry point is outside its code"));
-        }
-        let mut initializers = constructors(listed, memory);
+    fn read_entries(&self, image: &mut Image<'a>) -> Result<()> {
+        let entry = Some(self.file.entry()).filter(|&entry| image.is_code(entry));
+        let managed = (self.file).data_directory(pe::IMAGE_DIRECTORY_ENTRY_COM_DESCRIPTOR);
+        let is_found = entry.is_some() || self.file.entry() <= self.base || managed.is_some();
+        sound_if(is_found, "its entry point is outside its code")?;
+        let mut initializers = constructors(image);
         let tls: &[pe::ImageTlsDirectory64] = self.directory(pe::IMAGE_DIRECTORY_ENTRY_TLS)?;
         if let Some(tls) = tls.first() {
-            let callbacks = words(memory, tls.address_of_call_backs.get(LE));
-            initializers.extend(callbacks.take_while(|&callback| listed.is_code(callback)));
+            let callbacks = image.memory.words_from(tls.address_of_call_backs.get(LE));
+            initializers.extend(callbacks.take_while(|&callback| image.is_code(callback)));
         }
         match self.is_library() {
             true => initializers.extend(entry),
-            false => listed.program_entry = entry,
+            false => image.tables.linkage.program_entry = entry,
         }
-        listed.initializers = initializers;
+        image.tables.linkage.initializers = initializers;
         Ok(())
     }
 }
 
-fn words<'a>(memory: &Memory<'a>, start: u64) -> impl Iterator<Item = u64> + use<'a> {
-    let words = memory.bytes_from(start).unwrap_or_default().as_chunks().0;
-    words.iter().map(|&word| u64::from_le_bytes(word))
-}
-
 /// No header lists the static constructors, so their tables are told by what surrounds them.
-fn constructors(listed: &mut Listed, memory: &Memory) -> Vec<u64> {
-    let mut tables = Vec::new();
+fn constructors(image: &mut Image) -> Vec<u64> {
+    let (memory, mut tables) = (&image.memory, Vec::new());
     // Microsoft's runtime gives `_initterm` a range that starts and ends with a null pointer:
     // `lea rdx, [end]; lea rcx, [start]; call`.
-    for region in &listed.code {
-        for (at, code) in region.bytes.windows(15).enumerate() {
-            if let &[
-                0x48,
-                0x8d,
-                0x15,
-                a,
-                b,
-                c,
-                d,
-                0x48,
-                0x8d,
-                0x0d,
-                e,
-                f,
-                g,
-                h,
-                0xe8 | 0xff,
-            ] = code
+    for region in &image.code {
+        for at in memchr::memmem::find_iter(&region.bytes, b"\x48\x8d\x15") {
+            if let [a, b, c, d, 0x48, 0x8d, 0x0d, e, f, g, h, 0xe8 | 0xff, ..] =
+                region.bytes[at + 3..]
             {
                 let target = |end: usize, field| {
-                    (region.address + (at + end) as u64)
-                        .wrapping_add_signed(i32::from_le_bytes(field).into())
+                    let distance = i32::from_le_bytes(field).into();
+                    (region.address + (at + end) as u64).wrapping_add_signed(distance)
                 };
                 tables.push(target(14, [e, f, g, h])..target(7, [a, b, c, d]));
             }
@@ -348,25 +272,19 @@ fn constructors(listed: &mut Listed, memory: &Memory) -> Vec<u64> {
     }
     tables.retain(|table| [table.start, table.end].map(|at| memory.word_at(at)) == [Some(0); 2]);
     // MinGW's list lies between -1 and a null pointer, and the destructors' -1 follows.
-    let mingw = listed.pointers.iter().find_map(|&(at, _)| {
-        memory
-            .word_at(at.wrapping_sub(8))
-            .filter(|&word| word == u64::MAX)?;
-        let count = words(memory, at)
-            .take_while(|&word| listed.is_code(word))
-            .count();
-        let end = at + 8 * count as u64;
-        words(memory, end)
-            .take(2)
-            .eq([0, u64::MAX])
-            .then_some(at..end)
+    let places = image.tables.pointers.iter().map(|&(at, _)| at);
+    let mut starts = places.filter(|at| memory.word_at(at.wrapping_sub(8)) == Some(u64::MAX));
+    let mingw = starts.find_map(|at| {
+        let functions = memory.words_from(at).take_while(|&to| image.is_code(to));
+        let end = at + 8 * functions.count() as u64;
+        (memory.words_from(end).take(2).eq([0, u64::MAX])).then_some(at..end)
     });
     if let Some(list) = mingw {
         // GNU ld puts both lists at the end of the code.
         let is_at_end = |r: &&mut Region| {
             r.address + 8 < list.start && (list.end..list.end + 64).contains(&r.end())
         };
-        if let Some(code) = listed.code.iter_mut().find(is_at_end) {
+        if let Some(code) = image.code.iter_mut().find(is_at_end) {
             code.stored = code.stored_between(code.address, list.start - 8);
             code.bytes = code.stored.into();
         }
@@ -374,13 +292,10 @@ fn constructors(listed: &mut Listed, memory: &Memory) -> Vec<u64> {
     }
     tables.sort_by_key(|table| table.start);
     tables.dedup_by(|next, kept| next.start < kept.end);
-    let entries = |table: &Extent| {
-        let all =
-            words(memory, table.start).take((table.end.saturating_sub(table.start) / 8) as usize);
-        let pointers = all.filter(|&word| word != 0);
-        pointers
-            .map(|word| listed.is_code(word).then_some(word))
-            .collect::<Option<Vec<_>>>()
+    let entries = |table: &Extent| -> Option<Vec<_>> {
+        let count = table.end.saturating_sub(table.start) as usize / 8;
+        let pointers = (memory.words_from(table.start).take(count)).filter(|&word| word != 0);
+        pointers.map(|to| image.is_code(to).then_some(to)).collect()
     };
     tables.iter().filter_map(entries).flatten().collect()
 }

@@ -7,11 +7,9 @@ use object::{
     RelocationTarget, SectionIndex, SectionKind, SymbolKind,
 };
 
-use super::image::{Binding, Image, Region, Role};
-use super::listed::{Listed, region, symbol};
+use super::image::{Binding, Image, Region, Role, Symbol};
 use super::{jump_tables, macho};
-use crate::error::{Result, damaged};
-use crate::names::Name;
+use crate::error::{Result, damaged, sound_if};
 
 /// Code is laid out from here, well clear of the small numbers that instructions hold.
 const FIRST_CODE: u64 = 1 << 28;
@@ -20,15 +18,15 @@ const ANY_DATA: u64 = 1 << 20;
 const FIRST_UNDEFINED: u64 = 3 << 29;
 
 pub(super) fn load(data: &[u8]) -> Result<Image<'_>> {
-    let mut listed = Listed::default();
+    let mut image = Image::default();
     // A member of an import library names one function of a DLL, and has no code.
     if data.starts_with(b"\0\0\xff\xff\0\0") {
-        return Ok(listed.into_image());
+        return Ok(image);
     }
     let file = File::parse(data)?;
     let is_mach_o = file.format() == BinaryFormat::MachO;
     let is_code = |section: &object::Section| match section.flags() {
-        object::SectionFlags::MachO { flags, .. } => flags.0 & 0x8000_0400 != 0,
+        object::SectionFlags::MachO { flags, .. } => flags.0 & macho::CODE_FLAGS != 0,
         _ => section.kind() == SectionKind::Text,
     };
     // What to add to an address in each section of code.
@@ -38,45 +36,29 @@ pub(super) fn load(data: &[u8]) -> Result<Image<'_>> {
         let bytes = section.data()?;
         if is_code(&section) {
             shifts.insert(section.index(), next.wrapping_sub(section.address()));
-            let code = region(data, next, bytes, section.name_bytes()?);
-            listed.code.push(Region { bias: next, ..code });
+            let code = Region::new(data, next, bytes, Some(section.name_bytes()?));
+            image.code.push(Region { bias: next, ..code });
             next += bytes.len().next_multiple_of(64) as u64 + 64;
         }
-        if next >= FIRST_UNDEFINED || next - FIRST_CODE > 8 * data.len() as u64 {
-            return Err(damaged("its sections overlap"));
-        }
+        let all_fit = next < FIRST_UNDEFINED && next - FIRST_CODE <= 8 * data.len() as u64;
+        sound_if(all_fit, "its sections overlap")?;
     }
     let place = |found: &object::Symbol| {
         let shift = shifts.get(&found.section_index()?)?;
         Some(found.address().wrapping_add(*shift))
     };
     let undefined = |index: usize| FIRST_UNDEFINED + 16 * index as u64;
-    for found in file
-        .symbols()
-        .filter(|found| found.kind() != SymbolKind::Section)
-    {
+    for found in file.symbols().filter(|s| s.kind() != SymbolKind::Section) {
         let name = found.name_bytes().unwrap_or_default();
-        let name = if is_mach_o {
-            macho::source_name(name)
-        } else {
-            name
-        };
-        let is_function = !is_mach_o && found.kind() == SymbolKind::Text;
-        let role = if is_function {
-            Role::Function
-        } else {
-            Role::Label
+        let (name, role, global) = match found.kind() {
+            _ if is_mach_o => (macho::source_name(name), Role::Label, true),
+            SymbolKind::Text => (name, Role::Function, found.is_global()),
+            _ => (name, Role::Label, found.is_global()),
         };
         if found.is_undefined() {
-            let binding = Binding {
-                name: Name::at(name, 0),
-                address: None,
-            };
-            listed.slots.insert(undefined(found.index().0), binding);
+            (image.slots).insert(undefined(found.index().0), Binding::new(name, None));
         } else if let Some(address) = place(&found).filter(|_| !name.starts_with(b"$")) {
-            listed
-                .symbols
-                .push(symbol(name, address, role, found.is_global() || is_mach_o));
+            (image.symbols).push(Symbol::new(name, address, 0, role, global));
         }
     }
     let target = |relocation: &Relocation| match relocation.target() {
@@ -86,7 +68,7 @@ pub(super) fn load(data: &[u8]) -> Result<Image<'_>> {
         },
         _ => None,
     };
-    for (section, code) in file.sections().filter(is_code).zip(&mut listed.code) {
+    for (section, code) in file.sections().filter(is_code).zip(&mut image.code) {
         for (offset, relocation) in section.relocations().filter(|(_, r)| r.size() == 32) {
             let bytes = code.bytes.to_mut().get_mut(offset as usize..);
             let field = bytes.and_then(<[u8]>::first_chunk_mut::<4>);
@@ -101,10 +83,8 @@ pub(super) fn load(data: &[u8]) -> Result<Image<'_>> {
             *field = (value as u32).to_le_bytes();
         }
     }
-    listed.sort_code(data.len())?;
-    jump_tables::set_apart(&mut listed, 0, Vec::new());
-    Ok(Image {
-        first_undefined: Some(FIRST_UNDEFINED),
-        ..listed.into_image()
-    })
+    image.sort_code(data.len())?;
+    jump_tables::set_apart(&mut image, 0, Vec::new());
+    image.first_undefined = Some(FIRST_UNDEFINED);
+    Ok(image)
 }

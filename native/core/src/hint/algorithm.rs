@@ -5,7 +5,7 @@
 use iced_x86::{Instruction, Mnemonic, Mnemonic::*, OpKind};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::decode::Reference;
+use crate::decode::Use;
 use crate::formats::{Extent, Image};
 use crate::recover::Program;
 
@@ -31,7 +31,7 @@ const RULES: &[Rule] = &[
     ("SM3", |m| m.count(&[Vsm3rnds2]) > 0 || (m.mixes_bits() && m.has(0x79cc_4519))),
     ("xxHash", |m| m.count(MULTIPLIES) > 0 && m.has(0x9e37_79b1) && m.count(XORS) > 0),
     ("GHASH (AES-GCM)", |m| m.has_carryless() && (m.has_pair(0xc2 << 56) || m.shifts_by(&[57]))),
-    ("CRC", |m| m.count(&[Crc32]) >= 3 || (m.has_carryless() && CRC_POLYNOMIALS.iter().any(|&p| m.has(p)))),
+    ("CRC", |m| m.count(&[Crc32]) >= 3 || (m.has_carryless() && CRC_32.iter().chain(&CRC_32C).any(|&p| m.has(p)))),
     ("carry-less multiplication, as in CRC or GHASH", |m| m.has_carryless()),
     // The limbs are of 44 bits with IFMA, and else of 26. Curve25519's alternate with 25.
     ("Poly1305", |m| m.count(IFMA) >= 8 && m.shifts_by(&[44, 42])),
@@ -44,13 +44,8 @@ const RULES: &[Rule] = &[
 ];
 
 /// CRC-32 and CRC-32C, reflected, as their Barrett reductions and first folds hold them.
-const CRC_POLYNOMIALS: &[u32] = &[
-    0xdb71_0641,
-    0xdb71_0640,
-    0x5444_2bd4,
-    0x05ec_76f1,
-    0x740e_ef02,
-];
+const CRC_32: [u32; 3] = [0xdb71_0641, 0xdb71_0640, 0x5444_2bd4];
+const CRC_32C: [u32; 2] = [0x05ec_76f1, 0x740e_ef02];
 const XORS: &[Mnemonic] = &[Xor, Pxor, Vpxor, Vpxord, Vpxorq, Vpternlogd, Vpternlogq];
 const IFMA: &[Mnemonic] = &[Vpmadd52luq, Vpmadd52huq];
 const WIDENING: &[Mnemonic] = &[Pmuludq, Vpmuludq];
@@ -64,13 +59,8 @@ const SHIFTS: &[Mnemonic] = &[
 
 pub(super) fn recognize(program: &Program, function: &Extent) -> Option<&'static str> {
     let mut mix = Mix::default();
-    program.decode(function, |instruction, _| {
-        mix.add(&program.image, instruction)
-    });
-    RULES
-        .iter()
-        .find(|(_, fits)| fits(&mix))
-        .map(|&(name, _)| name)
+    program.decode(function, |next, _| mix.add(&program.image, next));
+    Some(RULES.iter().find(|(_, fits)| fits(&mix))?.0)
 }
 
 #[derive(Default)]
@@ -114,15 +104,12 @@ impl Mix {
             let is_zeroed = XORS.contains(&mnemonic) && register(last - 1) == register(last);
             self.zeroed = self.zeroed & !(1 << written) | u32::from(is_zeroed) << written;
         }
-        if let Some(Reference { target, .. }) = Reference::made_by(instruction)
-            && instruction.is_ip_rel_memory_operand()
-            && self.targets.insert(target)
-        {
+        let (target, how) = (instruction.ip_rel_memory_address(), Use::of(instruction));
+        if instruction.is_ip_rel_memory_operand() && how.is_some() && self.targets.insert(target) {
             // Only the start of a table: what follows may be another function's.
-            let size = if mnemonic == Lea {
-                32
-            } else {
-                instruction.memory_size().size()
+            let size = match mnemonic {
+                Lea => 32,
+                _ => instruction.memory_size().size(),
             };
             let bytes = image.memory.bytes_from(target).unwrap_or_default();
             self.add_data(&bytes[..bytes.len().min(size)]);
@@ -130,27 +117,13 @@ impl Mix {
     }
 
     fn add_data(&mut self, bytes: &[u8]) {
-        self.words.extend(
-            bytes
-                .as_chunks()
-                .0
-                .iter()
-                .map(|&word| u32::from_le_bytes(word)),
-        );
-        self.pairs.extend(
-            bytes
-                .as_chunks()
-                .0
-                .iter()
-                .map(|&pair| u64::from_le_bytes(pair)),
-        );
+        let (words, pairs) = (bytes.as_chunks().0.iter(), bytes.as_chunks().0.iter());
+        self.words.extend(words.copied().map(u32::from_le_bytes));
+        self.pairs.extend(pairs.copied().map(u64::from_le_bytes));
     }
 
     fn count(&self, mnemonics: &[Mnemonic]) -> usize {
-        mnemonics
-            .iter()
-            .filter_map(|mnemonic| self.mnemonics.get(mnemonic))
-            .sum()
+        mnemonics.iter().filter_map(|m| self.mnemonics.get(m)).sum()
     }
 
     fn has(&self, word: u32) -> bool {

@@ -1,64 +1,149 @@
 //! What a nameless function probably is, from evidence in its file.
 //!
 //! `algorithm` knows well-known constants and instruction mixes. Failing that, a hint states a
-//! fact: what leads to the function, which `referrers` finds, or a string that it uses.
+//! fact: what leads to the function, or a string that it uses.
 
 mod algorithm;
-mod referrers;
-mod text;
 
-use std::sync::OnceLock;
+use std::cell::LazyCell;
+use std::collections::HashSet;
 
 use rayon::prelude::*;
 
 use crate::decode::{Reference, Use};
-use crate::formats::{Extent, Image};
+use crate::flow::{Mention, Mentions, Reading};
+use crate::formats::{Extent, Image, Role, Symbol};
+use crate::names::{demangle, outline};
 use crate::recover::Program;
-use referrers::Referrers;
-use text::{is_identifier, short, string_at};
+
+/// With more ways to it, a function is shared, and no one of them says what it is.
+const MOST_REFERRERS: usize = 64;
 
 /// For the function that holds each address. None for one that has a name, or gives no evidence.
 pub(crate) fn hints(program: &Program, addresses: &[u64]) -> Vec<Option<String>> {
-    let nameless = |&address: &u64| {
-        let function = program.function_at(address)?;
-        (program.symbols.first_name(function.start).is_none()).then_some(function)
-    };
+    let is_nameless = |function: &&Extent| program.symbols.first_name(function.start).is_none();
+    let nameless = |&address: &u64| program.function_at(address).filter(is_nameless);
     let functions: Vec<_> = addresses.iter().map(nameless).collect();
-    let own = |function: &Option<&Extent>| own_hint(program, (*function)?);
+    let own = |&function: &Option<&Extent>| match program.ifunc_names(function?.start).first() {
+        Some(name) => Some(format!("variant of {}", short(name))),
+        None => algorithm::recognize(program, function?).map(str::to_owned),
+    };
     let mut hints: Vec<_> = functions.par_iter().map(own).collect();
-    // This takes a pass over all the code, which is saved if no function needs it.
-    let referrers = OnceLock::new();
+    // These take a pass over all the code or symbols, which is saved if no function needs it.
+    let (starts, hull) = (&program.functions, program.image.code_hull());
+    let is_start =
+        |at: &u64| hull.contains(at) && starts.binary_search_by_key(at, |f| f.start).is_ok();
+    let mentions =
+        LazyCell::new(|| Mentions::new(program, Reading::Quick, |at| Some(at).filter(is_start)));
+    let variables = LazyCell::new(|| {
+        let mut exports = program.image.tables.linkage().exports;
+        exports.retain(|symbol| symbol.role == Role::Data);
+        exports.sort_by_key(|symbol| symbol.address);
+        exports
+    });
     for (hint, function) in hints.iter_mut().zip(functions) {
         if let (None, Some(function)) = (&hint, function) {
-            let referrers = referrers.get_or_init(|| Referrers::new(program));
-            *hint = (referrers.table(function))
-                .or_else(|| referrers.named(function, 1))
-                .or_else(|| string_used(program, function).map(|text| format!("uses \"{text}\"")))
-                .or_else(|| referrers.algorithm(function))
-                .or_else(|| referrers.named(function, 6));
+            let place = program.pointers().places_of(function.start).next();
+            *hint = (place.and_then(|at| listed_as(program, at).or_else(|| table(&variables, at))))
+                .or_else(|| named_referrer(program, &mentions, function.start, 1))
+                .or_else(|| string_used(program, function))
+                .or_else(|| callers_algorithm(program, mentions.of(function.start)))
+                .or_else(|| named_referrer(program, &mentions, function.start, 6));
         }
     }
     hints
 }
 
-fn own_hint(program: &Program, function: &Extent) -> Option<String> {
-    match program.ifunc_names(function.start).first() {
-        Some(name) => Some(format!("variant of {}", short(name))),
-        None => algorithm::recognize(program, function).map(str::to_owned),
+/// The name before a stored pointer, as in Python's method tables.
+fn listed_as(program: &Program, place: u64) -> Option<String> {
+    let beside = |bytes| program.pointers().at(place.wrapping_add_signed(bytes));
+    let string = |bytes| string_at(&program.image, beside(bytes)?);
+    // With a function before the string or a string after it, the name may be another entry's.
+    let is_own =
+        string(8).is_none() && beside(-16).is_none_or(|at| program.function_at(at).is_none());
+    let name = string(-8).filter(|name| is_own && is_identifier(name))?;
+    Some(format!("listed as \"{name}\""))
+}
+
+fn table(variables: &[Symbol], place: u64) -> Option<String> {
+    let table = variables[..variables.partition_point(|s| s.address <= place)].last()?;
+    (place - table.address < table.size).then(|| format!("in table {}", short(&table.name.text())))
+}
+
+/// The nearest function with a name that leads to an address, within so many steps.
+fn named_referrer(
+    program: &Program,
+    mentions: &Mentions,
+    start: u64,
+    steps: usize,
+) -> Option<String> {
+    let (mut level, mut seen) = (vec![start], HashSet::from([start]));
+    let source = |mention: &Mention| program.functions[mention.function()].start;
+    for step in 0..steps {
+        let edges = level.iter().flat_map(|&at| mentions.of(at));
+        let edges = edges.filter(|edge| edge.how >= Use::Address);
+        let mut edges: Vec<_> = edges.take(MOST_REFERRERS + 1).collect();
+        let is_shared = edges.len() > MOST_REFERRERS;
+        edges.retain(|edge| seen.insert(source(edge)));
+        let named =
+            |edge: &&Mention| Some((edge.how < Use::Jump, program.symbol_at(source(edge))?));
+        if let Some((is_taken, name)) = edges.iter().filter_map(named).min() {
+            let how = match (step, is_taken) {
+                (0, false) => "called by",
+                (0, true) => "picked by",
+                _ => "reached from",
+            };
+            let others = if edges.len() > 1 { " and others" } else { "" };
+            return Some(format!("{how} {}{others}", short(name)));
+        }
+        level = (!is_shared).then(|| edges.into_iter().map(source).collect())?;
     }
+    None
+}
+
+/// If all the callers have the same one.
+fn callers_algorithm(program: &Program, mentions: &[Mention]) -> Option<String> {
+    const LARGEST_KERNEL: u64 = 64 << 10;
+    let calls = mentions.iter().filter(|mention| mention.how >= Use::Jump);
+    let mut found = calls.take(8).map(|call| {
+        let caller = &program.functions[call.function()];
+        (caller.end - caller.start < LARGEST_KERNEL)
+            .then(|| algorithm::recognize(program, caller))?
+    });
+    let first = found.next()??;
+    (found.all(|other| other == Some(first))).then(|| format!("part of {first}"))
 }
 
 /// An identifier is the best, since an assertion passes its function's name.
-fn string_used<'a>(program: &Program<'a>, function: &Extent) -> Option<&'a str> {
-    let mut strings = Vec::new();
+fn string_used(program: &Program, function: &Extent) -> Option<String> {
+    let (image, mut strings) = (&program.image, Vec::new());
     program.decode(function, |instruction, _| {
-        let reference = Reference::made_by(instruction).filter(|r| is_address(&program.image, r));
-        strings.extend(reference.and_then(|r| string_at(&program.image, r.target)));
+        let address = Reference::made_by(instruction).and_then(|made| made.taken_address(image));
+        strings.extend(address.and_then(|address| string_at(image, address)));
     });
     let identifier = strings.iter().find(|text| is_identifier(text));
-    identifier.or(strings.first()).copied()
+    Some(format!("uses \"{}\"", identifier.or(strings.first())?))
 }
 
-fn is_address(image: &Image, reference: &Reference) -> bool {
-    reference.how == Use::Address || (reference.how == Use::Label && image.is_position_dependent())
+fn short(symbol: &str) -> String {
+    outline(&demangle(symbol))
+}
+
+fn is_identifier(text: &str) -> bool {
+    text.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_')
+}
+
+/// A C string that reads as words. Tables of small numbers are often printable too.
+fn string_at<'a>(image: &Image<'a>, address: u64) -> Option<&'a str> {
+    const LENGTHS: std::ops::Range<usize> = 4..80;
+    let bytes = image.memory.bytes_from(address)?;
+    let length = bytes.iter().take(LENGTHS.end).position(|&byte| byte == 0)?;
+    let text = str::from_utf8(&bytes[..length]).ok()?.trim();
+    let letters = text.bytes().filter(u8::is_ascii_alphabetic).count();
+    let is_words = LENGTHS.contains(&text.len())
+        && text.bytes().all(|byte| matches!(byte, b' '..=b'~'))
+        && 3 * letters >= 2 * text.len()
+        && text.contains(['a', 'e', 'i', 'o', 'u', 'A', 'E', 'I', 'O', 'U'])
+        && (text.as_bytes().windows(2)).any(|two| two[0].abs_diff(two[1]) > 4);
+    is_words.then_some(text)
 }

@@ -2,7 +2,9 @@
 
 use iced_x86::Instruction;
 
+use crate::decode::{Reference, Use};
 use crate::flow::Graph;
+use crate::names::plain;
 
 /// Enough for an accessor, a wrapper or a loop of `pause`.
 const SMALL_BYTES: u64 = 96;
@@ -37,11 +39,8 @@ pub(super) fn small_callee<'p>(caller: &Graph<'p>, call: &Instruction) -> Option
 pub(super) fn wait_of(symbol: &str) -> Option<Wait> {
     let has = |parts: &[&str]| parts.iter().any(|part| symbol.contains(part));
     Some(match plain(symbol) {
-        "sched_yield"
-        | "pthread_yield"
-        | "thrd_yield"
-        | "runtime.osyield"
-        | "runtime.osyield.abi0" => Wait::Yield,
+        "sched_yield" | "pthread_yield" | "thrd_yield" => Wait::Yield,
+        "runtime.osyield" | "runtime.osyield.abi0" => Wait::Yield,
         "sleep" | "usleep" => Wait::SleepFor,
         "nanosleep" | "thrd_sleep" => Wait::SleepSpec(0),
         "clock_nanosleep" => Wait::SleepSpec(2),
@@ -70,14 +69,32 @@ pub(super) fn takes_no_vectors(symbol: &str) -> bool {
     const NAMES: &str = "malloc calloc realloc free memcpy memmove memset memcmp strlen strcmp \
         puts putchar printf fprintf snprintf read write getpid \
         sin cos tan exp log pow sqrt sinf cosf tanf expf logf powf sqrtf";
-    is_among(NAMES, symbol)
+    NAMES.split(' ').any(|name| name == plain(symbol))
 }
 
-fn is_among(names: &str, symbol: &str) -> bool {
-    names.split(' ').any(|name| name == plain(symbol))
+/// `core::core_arch`, as both of rustc's manglings spell it.
+const CORE_ARCH: &str = "4core9core_arch";
+
+/// rustc inlines an intrinsic only into a function that enables its target feature. Elsewhere each
+/// one is a call, with its vectors passed through memory.
+pub(super) fn is_intrinsic(symbol: &str) -> bool {
+    symbol.contains(CORE_ARCH) && symbol.contains("_mm")
 }
 
-/// Without the prefixes of glibc's internal aliases.
-fn plain(symbol: &str) -> &str {
-    symbol.trim_start_matches("__GI_").trim_start_matches('_')
+/// The first instruction that calls an intrinsic, or that loads its address for later calls.
+pub(super) fn first_intrinsic(graph: &Graph) -> Option<u64> {
+    let symbol = |Reference { target, how }| match how {
+        Use::Load | Use::Through => graph.program.symbol_in_slot(target),
+        Use::Label | Use::Store => None,
+        _ => graph.program.symbol_at(target),
+    };
+    let names_one = |i: &&Instruction| {
+        Reference::made_by(i)
+            .and_then(symbol)
+            .is_some_and(is_intrinsic)
+    };
+    // One intrinsic may call another, which is not the user's doing.
+    let own_name = graph.program.symbol_at(graph.extent.start);
+    let first = graph.instructions.iter().find(names_one)?;
+    (!own_name.is_some_and(|name| name.contains(CORE_ARCH))).then(|| first.ip())
 }

@@ -1,13 +1,12 @@
 //! Interprets one path around a loop, and notes what it does.
 
-use std::collections::HashMap;
-
 use iced_x86::{ConditionCode, FlowControl, Instruction, Mnemonic, OpKind, Register};
+use rustc_hash::FxHashMap;
 
 use super::calls::{SYS_SCHED_YIELD, Wait, small_callee, wait_of};
-use super::iteration::{Condition, Iteration, LoopTraits, Observations, inspects, keeps_count};
-use super::values::{Known, Machine, Storage, Value};
-use crate::flow::Graph;
+use super::iteration::{Condition, Iteration, Observations, inspects, keeps_count};
+use super::values::{ANSWERED, CARRIED, GIVEN, Known, Machine, POLLED, STALE, Value};
+use crate::flow::{ARGUMENTS, Graph, Place};
 
 /// How often a path is run, so that the values which one iteration hands to the next settle.
 const ITERATIONS: usize = 3;
@@ -19,7 +18,7 @@ pub(super) struct LoopRunner<'r> {
     blocks: &'r [usize],
     machine: Machine,
     /// The constants in place when the loop is entered.
-    given: HashMap<Storage, Value>,
+    given: FxHashMap<Place, Value>,
 }
 
 impl<'r> LoopRunner<'r> {
@@ -30,15 +29,12 @@ impl<'r> LoopRunner<'r> {
                 == (Mnemonic::Mov, Register::RBP, Register::RSP)
         };
         let mut machine = Machine::new(graph.instructions.iter().take(8).any(sets_frame_pointer));
-        let mut given = HashMap::new();
+        let mut given = FxHashMap::default();
         // Constants matter only as the arguments of calls.
-        if blocks
-            .iter()
-            .any(|&block| graph.block(block).iter().any(is_call))
-        {
+        if graph.blocks_of(blocks).any(is_call) {
             let start = graph.blocks[blocks[0]].instructions.start;
             let setup = &graph.instructions[start.saturating_sub(MOST_SETUP)..start];
-            given = machine.constants(setup, |slot| graph.program.symbol_in_slot(slot).is_some());
+            given = machine.constants(graph.program, setup);
         }
         LoopRunner {
             graph,
@@ -53,33 +49,30 @@ impl<'r> LoopRunner<'r> {
         let branches = cycle.iter().filter(|&&block| self.branches(block));
         self.machine.shares_stack = branches.count() == 1;
         let changed = self.changed_storage(cycle);
-        self.machine.places.clone_from(&self.given);
-        for (place, value) in &mut self.machine.places {
-            value.given = true;
-            value.polled = matches!(place, Storage::Stack(_)) && self.machine.shares_stack;
+        for (&place, value) in &self.given {
+            let value = Value::new(
+                value.origins | self.machine.origins_on_entry(place),
+                value.known,
+            );
+            self.machine.places.insert(place, value);
         }
-        (self.machine.places).extend(changed.into_iter().map(|place| (place, Value::CARRIED)));
+        let carried = Value::new(CARRIED, None);
+        (self.machine.places).extend(changed.into_iter().map(|place| (place, carried)));
         for _ in 1..ITERATIONS {
             self.iteration(cycle);
         }
         let seen = self.iteration(cycle);
-        let mut all = self
-            .blocks
-            .iter()
-            .flat_map(|&block| self.graph.block(block));
-        let traits = LoopTraits {
-            may_lock: all.any(is_atomic),
-            has_delay: self.blocks.iter().any(|&block| self.is_delay(block)),
-        };
+        let may_lock = self.graph.blocks_of(self.blocks).any(is_atomic);
+        let has_delay = self.blocks.iter().any(|&block| self.is_delay(block));
         Iteration {
-            polls: seen.polls(traits),
+            polls: seen.polls(may_lock, has_delay),
             rereads: seen.loads.len() > 1 && seen.conditions.iter().any(|test| test.is_ordered),
             ..seen.iteration
         }
     }
 
     /// Those that an iteration writes, but for registers that it only saves and restores.
-    fn changed_storage(&mut self, cycle: &[usize]) -> Vec<Storage> {
+    fn changed_storage(&mut self, cycle: &[usize]) -> Vec<Place> {
         self.machine.places.clear();
         self.iteration(cycle);
         let written = self.machine.places.iter_mut();
@@ -119,17 +112,15 @@ impl<'r> LoopRunner<'r> {
             }
         }
         for value in self.machine.places.values_mut() {
-            value.stale = value.polled;
+            value.origins = (value.origins & !STALE) | (STALE * u8::from(value.is(POLLED)));
         }
         seen
     }
 
     fn branch(&self, block: usize, next: usize, seen: &mut Observations) {
         use ConditionCode::{a, ae, b, be, e, g, ge, l, le, ne};
-        let (successors, flags) = (
-            &self.graph.blocks[block].successors,
-            self.machine.get(Storage::Flags),
-        );
+        let successors = &self.graph.blocks[block].successors;
+        let flags = self.machine.get(Place::Flags);
         let instructions = self.graph.block(block);
         let condition = instructions[instructions.len() - 1].condition_code();
         let setter = instructions.iter().rfind(|i| i.rflags_modified() != 0);
@@ -144,13 +135,10 @@ impl<'r> LoopRunner<'r> {
         // In `for (;;) switch (state)`, a state with no case leaves a loop that looks like a wait.
         seen.iteration.works |= is_ordered && successors.iter().any(jumps_by_table);
         seen.swapped |= flags.known == Some(Known::Swapped) && needs_zero;
+        let staying = successors.iter().filter(|s| self.blocks.contains(s));
         seen.conditions.push(Condition {
             flags,
-            leaves: successors
-                .iter()
-                .filter(|s| self.blocks.contains(s))
-                .count()
-                < 2,
+            leaves: staying.count() < 2,
             is_ordered,
             // Every boolean is tested with the mask 1.
             bits: mask.filter(|&mask| mask > 1).map(|mask| (mask, needs_zero)),
@@ -184,18 +172,15 @@ impl<'r> LoopRunner<'r> {
                 }
             }
         }
-        seen.iteration.computes |= match step.input {
-            Value { carried: true, .. } => !keeps_count(instruction),
-            Value { polled: true, .. } => !inspects(instruction, operand),
-            _ => false,
+        let is_carried = step.input.is(CARRIED);
+        seen.iteration.computes |= match is_carried {
+            true => !keeps_count(instruction),
+            false => step.input.is(POLLED) && !inspects(instruction, operand),
         };
-        seen.strides |= step.input.carried
-            && instruction.mnemonic() == Mnemonic::Add
-            && instruction
-                .try_immediate(1)
-                .is_ok_and(|size| (8..=4096).contains(&size));
-        seen.iteration.counts |= step.input.carried;
-        seen.iteration.works |= stores || step.pointer.is_some_and(|p| p.carried);
+        let is_stride = matches!(instruction.try_immediate(1), Ok(8..=4096));
+        seen.strides |= is_carried && instruction.mnemonic() == Mnemonic::Add && is_stride;
+        seen.iteration.counts |= is_carried;
+        seen.iteration.works |= stores || step.walks;
     }
 
     fn call(&mut self, call: &Instruction, seen: &mut Observations) {
@@ -222,48 +207,36 @@ impl<'r> LoopRunner<'r> {
     }
 
     fn wait_at(&self, graph: &Graph, call: &Instruction) -> Option<Wait> {
-        match self.machine.register(call.op0_register()).known {
-            _ if call.mnemonic() == Mnemonic::Syscall => Some(Wait::Block),
-            Some(Known::Import(slot)) => wait_of(self.graph.program.symbol_in_slot(slot)?),
-            Some(Known::Number(address)) => wait_of(self.graph.program.symbol_at(address)?),
-            _ if call.is_ip_rel_memory_operand()
-                && (is_call(call) || call.is_jmp_near_indirect()) =>
-            {
-                wait_of(
-                    self.graph
-                        .program
-                        .symbol_in_slot(call.ip_rel_memory_address())?,
-                )
-            }
-            _ => wait_of(graph.callee(call)?.symbol?),
-        }
+        let is_through_slot =
+            call.is_ip_rel_memory_operand() && (is_call(call) || call.is_jmp_near_indirect());
+        wait_of(match self.machine.register(call.op0_register()).known {
+            _ if call.mnemonic() == Mnemonic::Syscall => return Some(Wait::Block),
+            Some(Known::Import(slot)) => graph.program.symbol_in_slot(slot)?,
+            Some(Known::Number(address)) => graph.program.symbol_at(address)?,
+            _ if is_through_slot => graph.program.symbol_in_slot(call.ip_rel_memory_address())?,
+            _ => graph.callee(call)?.symbol?,
+        })
     }
 
     /// The effect of a call that is not followed.
     fn wait(&mut self, call: &Instruction, wait: Option<Wait>, iteration: &mut Iteration) {
-        let number = |register| self.machine.register(register).known;
-        let yields = Some(Known::Number(SYS_SCHED_YIELD));
-        let wait = match wait {
-            _ if call.mnemonic() == Mnemonic::Syscall && number(Register::RAX) == yields => {
-                Some(Wait::Yield)
-            }
-            Some(Wait::Syscall) if number(Register::RDI) == yields => Some(Wait::Yield),
-            Some(Wait::SleepFor) if number(Register::RDI) == Some(Known::Number(0)) => {
-                Some(Wait::Yield)
-            }
-            Some(Wait::SleepSpec(argument)) if self.is_zero_timespec(argument) => Some(Wait::Yield),
-            other => other,
+        let holds = |register, n| self.machine.register(register).known == Some(Known::Number(n));
+        let yields = match wait {
+            _ if call.mnemonic() == Mnemonic::Syscall => holds(Register::RAX, SYS_SCHED_YIELD),
+            Some(Wait::Syscall) => holds(Register::RDI, SYS_SCHED_YIELD),
+            Some(Wait::SleepFor) => holds(Register::RDI, 0),
+            Some(Wait::SleepSpec(argument)) => self.is_zero_timespec(ARGUMENTS[argument]),
+            _ => false,
         };
-        let result = match wait {
-            Some(Wait::Yield | Wait::Identity) => Value::GIVEN,
-            Some(Wait::TryLock) => Value::POLLED,
-            None => Value {
-                answered: true,
-                ..Value::POLLED
-            },
-            Some(_) => Value::CARRIED,
+        let wait = if yields { Some(Wait::Yield) } else { wait };
+        let origins = match wait {
+            Some(Wait::Yield | Wait::Identity) => GIVEN,
+            Some(Wait::TryLock) => POLLED,
+            None => POLLED | ANSWERED,
+            Some(_) => CARRIED,
         };
-        let moves_on = self.machine.register(Register::RDI).carried;
+        let result = Value::new(origins, None);
+        let moves_on = self.machine.register(Register::RDI).is(CARRIED);
         iteration.yields |= wait == Some(Wait::Yield);
         iteration.other_calls += usize::from(wait.is_none());
         match wait {
@@ -272,18 +245,16 @@ impl<'r> LoopRunner<'r> {
             Some(_) => iteration.blocks = true,
         }
         if call.mnemonic() == Mnemonic::Syscall {
-            (self.machine.places).insert(Storage::Register(Register::RAX), result);
+            (self.machine.places).insert(Place::Register(Register::RAX), result);
         } else {
             self.machine.finish_call(result);
         }
     }
 
-    fn is_zero_timespec(&self, argument: usize) -> bool {
-        let register = [Register::RDI, Register::RSI, Register::RDX][argument];
+    fn is_zero_timespec(&self, register: Register) -> bool {
+        let is_zero = |slot| self.machine.get(Place::Stack(slot)).known == Some(Known::Number(0));
         match self.machine.register(register).known {
-            Some(Known::StackPointer(slot)) => [slot, slot.plus(8)].iter().all(|&field| {
-                self.machine.get(Storage::Stack(field)).known == Some(Known::Number(0))
-            }),
+            Some(Known::StackPointer(slot)) => is_zero(slot) && is_zero(slot.plus(8)),
             Some(Known::Number(address)) => (self.graph.program.image.memory.bytes_from(address))
                 .is_some_and(|bytes| bytes.starts_with(&[0; 16])),
             _ => false,

@@ -2,7 +2,7 @@
 
 use iced_x86::{ConditionCode, FlowControl, Instruction, Mnemonic};
 
-use super::values::{Cell, Value};
+use super::values::{ANSWERED, CARRIED, Cell, GIVEN, POLLED, Value};
 
 /// A wait reads a word or two, and perhaps the pointers to them.
 const MOST_CELLS: usize = 4;
@@ -24,13 +24,6 @@ pub(super) struct Iteration {
     pub rereads: bool,
     /// Calls to functions of which nothing is known.
     pub other_calls: usize,
-}
-
-/// What the loop holds on any of its paths.
-#[derive(Clone, Copy)]
-pub(super) struct LoopTraits {
-    pub may_lock: bool,
-    pub has_delay: bool,
 }
 
 /// A conditional branch on the path.
@@ -60,37 +53,32 @@ pub(super) struct Observations {
 }
 
 impl Observations {
-    pub fn polls(&self, traits: LoopTraits) -> bool {
+    /// The flags say whether any path of the loop has an atomic instruction, or a delay loop.
+    pub fn polls(&self, may_lock: bool, has_delay: bool) -> bool {
         // A test that never changes would have been hoisted out of a loop that is meant to
         // repeat. The compiler has merged paths here, and this path is never taken twice.
         // The first test of a delay's counter is the exception.
         let never_changes = (self.conditions.iter())
-            .any(|test| test.flags.is_invariant() && (test.flags.given || !traits.has_delay));
+            .any(|test| test.flags.is_invariant() && (test.flags.is(GIVEN) || !has_delay));
         let bits = || self.conditions.iter().filter_map(|test| test.bits);
         let is_unreal =
             never_changes || bits().any(|(mask, clear)| bits().any(|b| b == (mask, !clear)));
         // One count limits the tries, and a second may decide when to yield.
-        let limits = self
-            .conditions
-            .iter()
-            .filter(|test| test.flags.carried)
-            .count();
+        let limits = (self.conditions.iter()).filter(|test| test.flags.is(CARRIED));
         let is_busy = self.iteration.blocks
             || self.strides
             || self.loads.len() > MOST_CELLS
-            || limits > 1 + usize::from(self.iteration.yields);
+            || limits.count() > 1 + usize::from(self.iteration.yields);
         // If it reads the lock before trying to take it, this path runs only after a lost race.
         let lost_a_race = self.lock.is_some_and(|lock| self.loads.contains(&lock));
         // Clang takes a bit lock by swapping the bit in, and then testing the old word.
-        let updates = self
-            .update
-            .is_some_and(|sets_bits| !(sets_bits && self.swapped));
+        let updates = (self.update).is_some_and(|sets_bits| !(sets_bits && self.swapped));
         let waits_for = |test: &Condition| {
-            test.flags.polled && !test.flags.carried
+            test.flags.is(POLLED) && !test.flags.is(CARRIED)
                 // A counted loop that merely consults memory on its way is not waiting for it.
-                && (!self.iteration.counts || (test.leaves || traits.may_lock) && !test.is_ordered)
+                && (!self.iteration.counts || (test.leaves || may_lock) && !test.is_ordered)
                 // A call whose answer is not what the loop waits for is work.
-                && (test.flags.answered || self.iteration.other_calls == 0)
+                && (test.flags.is(ANSWERED) || self.iteration.other_calls == 0)
         };
         !(is_unreal || lost_a_race || updates || is_busy) && self.conditions.iter().any(waits_for)
     }
@@ -99,26 +87,12 @@ impl Observations {
 /// What a retry count or a deadline needs. Anything else done to a carried value is real work.
 pub(super) fn keeps_count(instruction: &Instruction) -> bool {
     use Mnemonic::*;
-    instruction.flow_control() != FlowControl::Next
-        || matches!(
-            instruction.mnemonic(),
-            Add | Sub
-                | Inc
-                | Dec
-                | Lea
-                | Mov
-                | Movsxd
-                | Movzx
-                | Cdqe
-                | Cmp
-                | Test
-                | Shl
-                | Or
-                | And
-                | Xchg
-                | Cmpxchg
-        )
-        || instruction.condition_code() != ConditionCode::None
+    match instruction.mnemonic() {
+        Add | Sub | Inc | Dec | Lea | Shl | Or | And | Cmp | Test => true,
+        Mov | Movsxd | Movzx | Cdqe | Xchg | Cmpxchg => true,
+        _ if instruction.flow_control() != FlowControl::Next => true,
+        _ => instruction.condition_code() != ConditionCode::None,
+    }
 }
 
 /// What it takes to test a polled word, or to make the next one. `operand` is the second.

@@ -2,7 +2,6 @@
 
 mod calls;
 mod cycle;
-mod intrinsics;
 mod iteration;
 mod spin;
 mod upper_flow;
@@ -17,6 +16,7 @@ use crate::flow::Graph;
 use crate::formats::Extent;
 use crate::recover::Program;
 
+use calls::{first_intrinsic, is_intrinsic};
 pub(crate) use spin::spin_loops;
 use upper_flow::{Fault, Report};
 pub(crate) use upper_state::cleans;
@@ -27,15 +27,15 @@ type Hit = (u64, &'static str);
 /// The functions that break a rule, in address order.
 pub(crate) fn check<'p>(program: &'p Program) -> Vec<(&'p Extent, Vec<Hit>)> {
     let is_go = program.symbols.function_named("runtime.main").is_some();
-    let has_intrinsics = intrinsics::has_any(program);
+    let has_intrinsics = (program.symbols.all().iter()).any(|s| is_intrinsic(&s.name.text()));
     let examined: Vec<_> = (program.functions.par_iter().enumerate())
         .filter(|&(index, _)| !(is_go && is_in_go_runtime(program, index)))
         .map(|(_, extent)| {
             let graph = Graph::new(program, extent);
             let spins = spin_loops(&graph).into_iter();
             let mut hits: Vec<_> = spins.map(|spin| (spin.address, spin.rule)).collect();
-            let call = has_intrinsics.then(|| intrinsics::first_call(&graph));
-            hits.extend(call.flatten().map(|address| (address, intrinsics::RULE)));
+            let call = has_intrinsics.then(|| first_intrinsic(&graph));
+            hits.extend(call.flatten().map(|at| (at, "intrinsic-not-inlined")));
             (extent, upper_flow::check(&graph), hits)
         })
         .filter(|(_, report, hits)| !(report.is_empty() && hits.is_empty()))
@@ -57,11 +57,7 @@ pub(crate) fn check<'p>(program: &'p Program) -> Vec<(&'p Extent, Vec<Hit>)> {
 /// Whether it can return with dirty upper halves, and no vector as its result.
 pub(crate) fn returns_dirty(graph: &Graph) -> bool {
     let report = upper_flow::check(graph);
-    !report.reads_callers_vectors
-        && report
-            .faults
-            .iter()
-            .any(|(_, fault)| *fault == Fault::Return)
+    !report.reads_callers_vectors && report.faults.iter().any(|found| found.1 == Fault::Return)
 }
 
 /// A private helper may return dirty: its callers were checked with that in mind.

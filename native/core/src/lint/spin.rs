@@ -1,5 +1,7 @@
 //! `spin-without-pause` and `yield-loop`: loops that wait for another thread at full power.
 
+use std::cell::LazyCell;
+
 use iced_x86::{FlowControl, Instruction, Mnemonic};
 
 use super::calls::small_callee;
@@ -22,27 +24,27 @@ pub(crate) struct SpinLoop {
 pub(crate) fn spin_loops(graph: &Graph) -> Vec<SpinLoop> {
     let mut found = Vec::new();
     let mut settled = vec![false; graph.blocks.len()];
-    let mut after_pause = None;
+    let after_pause = LazyCell::new(|| {
+        let has_pause = |block: &usize| graph.block(*block).iter().any(|i| pauses(graph, i));
+        let pausing = (0..graph.blocks.len()).filter(has_pause);
+        graph.reached_from(pausing.collect(), |_, _| true)
+    });
     for blocks in candidates(graph) {
-        if blocks.iter().any(|&block| settled[block]) {
+        if blocks.iter().any(|&block| settled[block])
+            || graph.blocks_of(&blocks).any(rules_out_waiting)
+        {
             continue;
         }
-        if is_retry(graph, &blocks) {
-            blocks.iter().for_each(|&block| settled[block] = true);
-            continue;
-        }
-        let Some(wait) = as_wait(graph, &blocks) else {
-            continue;
-        };
-        // The loops inside a wait are parts of it, whether it is well written or not.
-        blocks.iter().for_each(|&block| settled[block] = true);
-        let rule = match wait.yields {
-            _ if instructions(graph, &blocks).any(|i| pauses(graph, i)) => continue,
-            true if after_pause.get_or_insert_with(|| reached_from_pause(graph))[blocks[0]] => {
-                continue;
-            }
-            true => "yield-loop",
-            false => "spin-without-pause",
+        let is_retry = is_retry(graph, &blocks);
+        let wait = (!is_retry).then(|| as_wait(graph, &blocks)).flatten();
+        // The loops inside a retry or a wait are parts of it, whether it is well written or not.
+        (blocks.iter()).for_each(|&block| settled[block] = is_retry || wait.is_some());
+        let rule = match wait.map(|wait| wait.yields) {
+            None => continue,
+            _ if graph.blocks_of(&blocks).any(|i| pauses(graph, i)) => continue,
+            Some(true) if after_pause[blocks[0]] => continue,
+            Some(true) => "yield-loop",
+            Some(false) => "spin-without-pause",
         };
         let address = graph.block(blocks[0])[0].ip();
         found.push(SpinLoop {
@@ -59,11 +61,8 @@ fn candidates(graph: &Graph) -> Vec<Vec<usize>> {
     let mut loops = graph.loops();
     // In `for (;;) { while (!ready); work(); }` the two loops share a header, and come as one.
     let repeats = |block: &usize| graph.blocks[*block].successors.contains(block);
-    loops.extend(
-        (0..graph.blocks.len())
-            .filter(repeats)
-            .map(|block| vec![block]),
-    );
+    let alone = (0..graph.blocks.len()).filter(repeats);
+    loops.extend(alone.map(|block| vec![block]));
     loops.retain(|blocks| {
         let size = |&block: &usize| graph.blocks[block].instructions.len();
         blocks.len() <= MOST_BLOCKS && blocks.iter().map(size).sum::<usize>() <= MOST_INSTRUCTIONS
@@ -75,9 +74,9 @@ fn candidates(graph: &Graph) -> Vec<Vec<usize>> {
 
 /// A compare-and-swap whose loop also starts over when the values that it has read disagree.
 fn is_retry(graph: &Graph, blocks: &[usize]) -> bool {
-    let swaps =
-        |blocks: &[usize]| instructions(graph, blocks).any(|i| i.mnemonic() == Mnemonic::Cmpxchg);
-    if !swaps(blocks) || instructions(graph, blocks).any(rules_out_waiting) {
+    let is_swap = |instruction: &Instruction| instruction.mnemonic() == Mnemonic::Cmpxchg;
+    let swaps = |blocks: &[usize]| graph.blocks_of(blocks).any(is_swap);
+    if !swaps(blocks) {
         return false;
     }
     let mut restarts = cycles(graph, blocks).unwrap_or_default();
@@ -88,9 +87,6 @@ fn is_retry(graph: &Graph, blocks: &[usize]) -> bool {
 
 /// If the loop does nothing but wait, what its iterations do.
 fn as_wait(graph: &Graph, blocks: &[usize]) -> Option<Iteration> {
-    if instructions(graph, blocks).any(rules_out_waiting) {
-        return None;
-    }
     let mut runner = LoopRunner::new(graph, blocks);
     let mut all = Iteration::default();
     let mut counts_its_polls = false;
@@ -127,25 +123,6 @@ fn cycles(graph: &Graph, blocks: &[usize]) -> Option<Vec<Vec<usize>>> {
     (cycles.len() <= MOST_CYCLES).then_some(cycles)
 }
 
-fn reached_from_pause(graph: &Graph) -> Vec<bool> {
-    let mut reached = vec![false; graph.blocks.len()];
-    let has_pause = |block: &usize| graph.block(*block).iter().any(|i| pauses(graph, i));
-    let mut pending: Vec<_> = (0..graph.blocks.len()).filter(has_pause).collect();
-    while let Some(block) = pending.pop() {
-        if !std::mem::replace(&mut reached[block], true) {
-            pending.extend(&graph.blocks[block].successors);
-        }
-    }
-    reached
-}
-
-fn instructions<'b>(
-    graph: &'b Graph,
-    blocks: &'b [usize],
-) -> impl Iterator<Item = &'b Instruction> {
-    blocks.iter().flat_map(|&block| graph.block(block))
-}
-
 /// Itself, or by calling something like `cpu_relax`.
 fn pauses(graph: &Graph, instruction: &Instruction) -> bool {
     is_pause(instruction)
@@ -155,19 +132,14 @@ fn pauses(graph: &Graph, instruction: &Instruction) -> bool {
 
 fn is_pause(instruction: &Instruction) -> bool {
     use Mnemonic::{Mwait, Mwaitx, Pause, Tpause, Umwait};
-    matches!(
-        instruction.mnemonic(),
-        Pause | Tpause | Umwait | Mwait | Mwaitx
-    )
+    [Pause, Tpause, Umwait, Mwait, Mwaitx].contains(&instruction.mnemonic())
 }
 
 /// Effects that the interpreter does not follow.
 fn rules_out_waiting(instruction: &Instruction) -> bool {
+    use FlowControl::{IndirectBranch, Interrupt, XbeginXabortXend};
     use Mnemonic::{Cmpxchg8b, Cmpxchg16b, Pop, Push};
     instruction.is_string_instruction()
         || matches!(instruction.mnemonic(), Push | Pop | Cmpxchg8b | Cmpxchg16b)
-        || matches!(
-            instruction.flow_control(),
-            FlowControl::Interrupt | FlowControl::IndirectBranch | FlowControl::XbeginXabortXend
-        )
+        || [Interrupt, IndirectBranch, XbeginXabortXend].contains(&instruction.flow_control())
 }

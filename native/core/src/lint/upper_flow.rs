@@ -6,8 +6,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic};
 
 use super::calls;
-use super::upper_state::{ARGUMENT_REGISTERS, RETURN_REGISTER, Registers, Upper, Usage, cleans};
-use crate::decode::{Width, width};
+use super::upper_state::{ARGUMENT_REGISTERS, RETURN_REGISTER, Registers, Upper, cleans};
+use crate::decode::{Width, widest, work};
 use crate::flow::{Graph, never_returns};
 
 /// How deep, and into how many callees, the check of one function looks.
@@ -38,7 +38,7 @@ impl Report {
 }
 
 pub(super) fn check(graph: &Graph) -> Report {
-    if !(is_wide(graph) || graph.instructions.iter().any(cleans)) {
+    if widest(&graph.instructions) == Width::Scalar && !graph.instructions.iter().any(cleans) {
         return Report::default();
     }
     let mut checker = Checker {
@@ -46,18 +46,13 @@ pub(super) fn check(graph: &Graph) -> Report {
         callees: HashMap::new(),
         depth: 0,
     };
-    let mut effects = checker.run(graph, 0, Upper::ON_ENTRY);
+    let mut entry = Upper::default();
+    let mut effects = checker.run(graph, 0, entry);
     let takes_vectors = effects.takes_vectors();
     if effects.inputs & RETURN_REGISTER != 0 {
         // Whoever put an argument in ymm0 has made the state dirty.
-        effects = checker.run(
-            graph,
-            0,
-            Upper {
-                dirty: true,
-                ..Upper::ON_ENTRY
-            },
-        );
+        entry.dirty = true;
+        effects = checker.run(graph, 0, entry);
     }
     let mut report = effects.report;
     report.reads_callers_vectors = effects.inputs != 0;
@@ -68,10 +63,6 @@ pub(super) fn check(graph: &Graph) -> Report {
         _ => !takes_vectors,
     });
     report
-}
-
-fn is_wide(graph: &Graph) -> bool {
-    (graph.instructions.iter()).any(|instruction| width(instruction) != Width::Scalar)
 }
 
 #[derive(Default)]
@@ -105,20 +96,10 @@ impl Effects {
     }
 }
 
-/// What comes of entering a callee in some state.
-#[derive(Clone, Copy)]
-struct Outcome {
-    exit: Option<Upper>,
-    /// The callee expects a clean state and did not get one.
-    is_harmed: bool,
-}
-
-impl Outcome {
-    const UNKNOWN: Outcome = Outcome {
-        exit: Some(Upper::CLEAN),
-        is_harmed: false,
-    };
-}
+/// What comes of entering a callee in some state: the state in which it returns, and whether it
+/// expects a clean one and did not get it.
+type Outcome = (Option<Upper>, bool);
+const UNKNOWN: Outcome = (Some(Upper::CLEAN), false);
 
 struct Checker {
     factory: InstructionInfoFactory,
@@ -129,35 +110,16 @@ struct Checker {
 impl Checker {
     /// Run from the instruction with index `start` until the states settle, then take notes.
     fn run(&mut self, graph: &Graph, start: usize, entry: Upper) -> Effects {
-        let mut states = BTreeMap::new();
-        self.settle(graph, &mut states, start, entry);
-        if self.depth == 0 {
-            // Landing pads, and the cases of a table that was not found, have no predecessor.
-            for first in graph.blocks.iter().map(|block| block.instructions.start) {
-                if !states.contains_key(&first) {
-                    self.settle(graph, &mut states, first, Upper::CLEAN);
-                }
-            }
-        }
-        let mut effects = Effects::default();
-        for (first, state) in states {
-            self.run_block(graph, first, state, &mut effects);
-        }
-        effects
-    }
-
-    fn settle(
-        &mut self,
-        graph: &Graph,
-        states: &mut BTreeMap<usize, Upper>,
-        start: usize,
-        entry: Upper,
-    ) {
-        states.insert(start, entry);
-        let mut pending = BTreeSet::from([start]);
-        while let Some(first) = pending.pop_first() {
-            let Some(state) = self.run_block(graph, first, states[&first], &mut Effects::default())
-            else {
+        // Landing pads, and the cases of a table that was not found, have no predecessor.
+        let firsts = graph.blocks.iter().map(|block| block.instructions.start);
+        let mut roots = firsts.take(if self.depth == 0 { usize::MAX } else { 0 });
+        let (mut states, mut pending) = (BTreeMap::from([(start, entry)]), BTreeSet::from([start]));
+        while let Some(first) = pending
+            .pop_first()
+            .or_else(|| roots.find(|at| !states.contains_key(at)))
+        {
+            let state = *states.entry(first).or_insert(Upper::CLEAN);
+            let Some(state) = self.run_block(graph, first, state, &mut Effects::default()) else {
                 continue;
             };
             for &successor in &graph.blocks[graph.block_of(first)].successors {
@@ -168,6 +130,11 @@ impl Checker {
                 }
             }
         }
+        let mut effects = Effects::default();
+        for (first, state) in states {
+            self.run_block(graph, first, state, &mut effects);
+        }
+        effects
     }
 
     /// The state at the end of the block, or None if a call in it never returns.
@@ -180,15 +147,10 @@ impl Checker {
     ) -> Option<Upper> {
         let block = &graph.blocks[graph.block_of(first)];
         for instruction in &graph.instructions[first..block.instructions.end] {
-            let usage = Usage::of(instruction, &mut self.factory);
-            effects.inputs |= usage.reads_wide & !state.written;
-            if usage.is_legacy_sse && state.dirty {
-                effects
-                    .report
-                    .faults
-                    .push((instruction.ip(), Fault::LegacySse));
+            if work::is_legacy_sse(instruction) && state.dirty {
+                (effects.report.faults).push((instruction.ip(), Fault::LegacySse));
             }
-            state = state.after(&usage);
+            effects.inputs |= state.step(instruction, &mut self.factory);
             match instruction.flow_control() {
                 FlowControl::Return => effects.leave_at(instruction, state),
                 _ if instruction.mnemonic() == Mnemonic::Call => {
@@ -223,29 +185,15 @@ impl Checker {
         effects: &mut Effects,
     ) -> Option<Upper> {
         let callee = graph.callee(call);
-        let symbol = callee
-            .as_ref()
-            .and_then(|callee| callee.symbol)
-            .unwrap_or("");
+        let symbol = callee.as_ref().and_then(|to| to.symbol).unwrap_or("");
         if never_returns(symbol) {
             return None;
         }
-        let outcome = match callee
-            .filter(|callee| !callee.imported)
-            .and_then(|callee| callee.address)
-        {
-            Some(address) => {
-                let entry = Upper {
-                    unread: state.unread & RETURN_REGISTER,
-                    written: Registers::MAX,
-                    ..state
-                };
-                self.outcome(graph, address, entry)
-            }
-            None => Outcome {
-                is_harmed: state.dirty,
-                ..Outcome::UNKNOWN
-            },
+        let mut entry = state;
+        (entry.unread, entry.written) = (state.unread & RETURN_REGISTER, Registers::MAX);
+        let (exit, is_harmed) = match callee.filter(|to| !to.imported).and_then(|to| to.address) {
+            Some(address) => self.outcome(graph, address, entry),
+            None => (Some(Upper::CLEAN), state.dirty),
         };
         // Assembly calls its own routines through tables, with vectors in any register.
         let arguments = match symbol {
@@ -254,10 +202,10 @@ impl Checker {
         };
         let passes_vectors = calls::takes_vectors(symbol)
             || state.unread & arguments != 0 && !calls::takes_no_vectors(symbol);
-        if outcome.is_harmed && !passes_vectors {
+        if is_harmed && !passes_vectors {
             effects.report.faults.push((call.ip(), Fault::Call));
         }
-        outcome.exit
+        exit
     }
 
     fn outcome(&mut self, caller: &Graph, address: u64, entry: Upper) -> Outcome {
@@ -265,21 +213,21 @@ impl Checker {
             return known;
         }
         if self.depth == MOST_DEPTH || self.callees.len() >= MOST_CALLEES {
-            return Outcome::UNKNOWN;
+            return UNKNOWN;
         }
         // Also the answer if the callee turns out to call itself.
-        self.callees.insert((address, entry), Outcome::UNKNOWN);
+        self.callees.insert((address, entry), UNKNOWN);
         self.depth += 1;
         let outcome = (caller.graph_at(address))
             .and_then(|graph| self.run_callee(&graph, address, entry))
-            .unwrap_or(Outcome::UNKNOWN);
+            .unwrap_or(UNKNOWN);
         self.depth -= 1;
         self.callees.insert((address, entry), outcome);
         outcome
     }
 
     fn run_callee(&mut self, graph: &Graph, address: u64, entry: Upper) -> Option<Outcome> {
-        let is_wide = is_wide(graph);
+        let is_wide = widest(&graph.instructions) != Width::Scalar;
         if !(is_wide || entry.dirty) {
             return None;
         }
@@ -288,6 +236,6 @@ impl Checker {
         let harms = |(_, fault): &(u64, Fault)| matches!(fault, Fault::Call | Fault::LegacySse);
         let is_harmed = !is_wide && effects.report.faults.iter().any(harms);
         let exit = (effects.exit).map(|exit| if is_harmed { Upper::CLEAN } else { exit });
-        Some(Outcome { exit, is_harmed })
+        Some((exit, is_harmed))
     }
 }

@@ -2,16 +2,17 @@
 //!
 //! Registers 16 to 31 are out of SSE's reach, so they never make the state dirty.
 
-use iced_x86::{
-    EncodingKind, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
-};
+use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register};
+
+use crate::decode::operand::{is_read, is_write};
 
 /// A bit for each of the vector registers 0 to 15.
 pub(super) type Registers = u16;
 pub(super) const ARGUMENT_REGISTERS: Registers = 0xff;
 pub(super) const RETURN_REGISTER: Registers = 1;
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+/// The default is the state on entry.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(super) struct Upper {
     /// On some path, a wide write has had no `vzeroupper` after it.
     pub dirty: bool,
@@ -26,10 +27,6 @@ pub(super) struct Upper {
 }
 
 impl Upper {
-    pub const ON_ENTRY: Upper = Upper {
-        written: 0,
-        ..Upper::CLEAN
-    };
     pub const CLEAN: Upper = Upper {
         dirty: false,
         unread: 0,
@@ -53,76 +50,49 @@ impl Upper {
         }
     }
 
-    pub fn after(self, usage: &Usage) -> Upper {
-        if usage.cleans {
-            return Upper::CLEAN;
+    /// Go past an instruction. Returns the caller's vectors that it reads.
+    pub fn step(
+        &mut self,
+        instruction: &Instruction,
+        factory: &mut InstructionInfoFactory,
+    ) -> Registers {
+        if cleans(instruction) {
+            *self = Upper::CLEAN;
+            return 0;
         }
-        Upper {
-            dirty: self.dirty || usage.writes_wide != 0,
-            unread: self.unread & !(usage.reads | usage.writes) | usage.writes_wide | usage.zeroes,
-            written: self.written | usage.writes,
-            is_loaded: match usage.writes & RETURN_REGISTER {
-                0 => self.is_loaded,
-                _ => usage.loads,
-            },
-            has_stored: self.has_stored || usage.stores,
+        let info = factory.info(instruction);
+        let (mut reads, mut reads_wide, mut writes) = (bit(instruction.memory_index()), 0, 0);
+        let is_constant = makes_constant(instruction);
+        for operand in 0..instruction.op_count() {
+            let (register, access) = (instruction.op_register(operand), info.op_access(operand));
+            let is_input = !(register.is_xmm() || is_constant || instruction.is_vsib());
+            reads |= bit(register) * u16::from(is_read(access));
+            reads_wide |= bit(register) * u16::from(is_read(access) && is_input);
+            writes |= bit(register) * u16::from(is_write(access));
         }
+        // A gather writes its mask register too, but only to clear it.
+        let first = instruction.op0_register();
+        let writes_wide = bit(first) * u16::from(is_write(info.op0_access()) && !first.is_xmm());
+        // Compilers make a zero vector of any width with an xmm instruction.
+        let zeroes = is_constant && is_xor(instruction);
+        let inputs = reads_wide & !self.written;
+        self.dirty |= writes_wide != 0;
+        self.unread = self.unread & !(reads | writes) | writes_wide;
+        self.written |= writes;
+        if writes & RETURN_REGISTER != 0 {
+            self.unread |= RETURN_REGISTER * u16::from(zeroes);
+            self.is_loaded =
+                instruction.op_count() == 2 && instruction.op1_kind() == OpKind::Memory;
+        }
+        self.has_stored |= instruction.op0_kind() == OpKind::Memory
+            && reads_wide != 0
+            && !matches!(instruction.memory_base(), Register::RSP | Register::RBP);
+        inputs
     }
 
     /// Whether ymm0 holds a result, as opposed to a load that turned out not to be needed.
     pub fn returns_vector(self) -> bool {
         self.unread & RETURN_REGISTER != 0 && !(self.is_loaded && self.has_stored)
-    }
-}
-
-/// What one instruction does with the vector registers.
-#[derive(Default)]
-pub(super) struct Usage {
-    pub reads: Registers,
-    pub reads_wide: Registers,
-    pub writes: Registers,
-    pub writes_wide: Registers,
-    /// Compilers make a zero vector of any width with an xmm instruction.
-    pub zeroes: Registers,
-    pub cleans: bool,
-    pub loads: bool,
-    pub stores: bool,
-    pub is_legacy_sse: bool,
-}
-
-impl Usage {
-    pub fn of(instruction: &Instruction, factory: &mut InstructionInfoFactory) -> Usage {
-        let mut usage = Usage {
-            cleans: cleans(instruction),
-            reads: bit(instruction.memory_index()),
-            ..Usage::default()
-        };
-        let info = factory.info(instruction);
-        let is_legacy = instruction.encoding() == EncodingKind::Legacy;
-        let ignores_inputs = makes_constant(instruction) || instruction.is_vsib();
-        for operand in 0..instruction.op_count() {
-            let register = instruction.op_register(operand);
-            let access = info.op_access(operand);
-            let (any, wide) = (bit(register), bit(register) * u16::from(!register.is_xmm()));
-            usage.is_legacy_sse |= is_legacy && register.is_xmm();
-            if !matches!(access, OpAccess::Write | OpAccess::None) {
-                usage.reads |= any;
-                usage.reads_wide |= if ignores_inputs { 0 } else { wide };
-            }
-            if !matches!(access, OpAccess::Read | OpAccess::CondRead | OpAccess::None) {
-                usage.writes |= any;
-                // A gather writes its mask register too, but only to clear it.
-                usage.writes_wide |= if operand == 0 { wide } else { 0 };
-            }
-        }
-        usage.loads = instruction.op_count() == 2 && instruction.op1_kind() == OpKind::Memory;
-        usage.stores = instruction.op0_kind() == OpKind::Memory
-            && usage.reads_wide != 0
-            && !matches!(instruction.memory_base(), Register::RSP | Register::RBP);
-        if !is_legacy && is_xor(instruction) && makes_constant(instruction) {
-            usage.zeroes = usage.writes & RETURN_REGISTER;
-        }
-        usage
     }
 }
 
@@ -140,17 +110,12 @@ fn bit(register: Register) -> Registers {
 
 fn is_xor(instruction: &Instruction) -> bool {
     use Mnemonic::{Vpxor, Vpxord, Vpxorq, Vxorpd, Vxorps};
-    matches!(
-        instruction.mnemonic(),
-        Vpxor | Vpxord | Vpxorq | Vxorps | Vxorpd
-    )
+    [Vpxor, Vpxord, Vpxorq, Vxorps, Vxorpd].contains(&instruction.mnemonic())
 }
 
 /// The idioms for all zeros and all ones, whose inputs may hold anything.
 fn makes_constant(instruction: &Instruction) -> bool {
-    use Mnemonic::{
-        Vcmppd, Vcmpps, Vpcmpeqb, Vpcmpeqd, Vpcmpeqq, Vpcmpeqw, Vpternlogd, Vpternlogq,
-    };
+    use Mnemonic::*;
     const ALWAYS_TRUE: u8 = 0x0f;
     let same_inputs = instruction.op2_kind() == OpKind::Register
         && instruction.op1_register() == instruction.op2_register();

@@ -5,8 +5,8 @@ use std::sync::{Arc, OnceLock};
 
 use rayon::prelude::*;
 
-use crate::error::{Cause, Error, Result, foreign};
-use crate::formats::{self, Contents, DebugFile, Facts, Kind, archive};
+use crate::error::{Cause, Error, Result, foreign, sound_if};
+use crate::formats::{self, Contents, DebugFile, Facts, Format, Kind, archive};
 use crate::recover::Program;
 
 struct Files {
@@ -55,7 +55,12 @@ impl Binary {
 
     pub fn with_debug_file(&self, path: &Path) -> Result<Self> {
         let file = Contents::map(path)?;
-        if formats::debug_file_facts(&file)?.build_id != self.facts.build_id {
+        let facts = formats::facts(&file)?;
+        sound_if(
+            facts.format == Format::Elf && facts.kind != Kind::Archive,
+            "it is not ELF",
+        )?;
+        if facts.build_id != self.facts.build_id {
             return Err(foreign("the debug file of another build"));
         }
         let contents = Arc::clone(&self.open.borrow_owner().contents);
@@ -84,10 +89,8 @@ impl Binary {
     /// The same file, without the memory that its analysis takes.
     pub(super) fn unanalyzed(&self) -> Self {
         let open = Open::new(Arc::clone(self.open.borrow_owner()), |_| OnceLock::new());
-        Binary {
-            open,
-            facts: self.facts.clone(),
-        }
+        let facts = self.facts.clone();
+        Binary { open, facts }
     }
 
     pub(super) fn contents(&self) -> &Contents {
@@ -114,9 +117,7 @@ impl Binary {
             let answers = files.contents.read_in_passing(|| match kept.get() {
                 Some(program) => Ok((vec![ask(program)], Vec::new())),
                 None if self.facts.kind == Kind::Archive => each_member(&files.contents, &ask),
-                None => files
-                    .program()
-                    .map(|program| (vec![ask(&program)], Vec::new())),
+                None => Ok((vec![ask(&files.program()?)], Vec::new())),
             });
             files.contents.release();
             answers

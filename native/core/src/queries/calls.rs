@@ -43,22 +43,14 @@ impl CallInstruction {
 impl Binary {
     pub fn call_ending_at(&self, address: u64) -> Result<Option<CallInstruction>> {
         self.with_kept_program(|program| {
-            let mut call = None;
-            let function = program.function_at(address.checked_sub(1)?)?;
-            program.decode(function, |instruction, _| {
-                if instruction.next_ip() == address && instruction.mnemonic() == Mnemonic::Call {
-                    call = Some(CallInstruction::new(program, instruction));
-                }
-            });
-            call
+            let code = program.instructions(program.function_at(address.checked_sub(1)?)?);
+            let is_it = |i: &&Instruction| i.next_ip() == address && i.mnemonic() == Mnemonic::Call;
+            Some(CallInstruction::new(program, code.iter().find(is_it)?))
         })
     }
 
     pub fn imports(&self) -> Result<Vec<String>> {
-        self.with_kept_program(|program| {
-            let names = program.image.tables.imports().into_iter();
-            names.map(|name| name.text().into()).collect()
-        })
+        self.with_kept_program(|p| p.image.imports.iter().map(|s| s.text().into()).collect())
     }
 
     pub fn defines(&self, name: &str) -> Result<bool> {

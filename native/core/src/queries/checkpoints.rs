@@ -3,6 +3,8 @@
 //! A tracer overwrites them, so a guess will not do. The scan takes bytes for code if they look like
 //! code. Here something must also lead to them, and nothing may read them.
 
+use std::cell::LazyCell;
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use iced_x86::{FlowControl, Instruction, Mnemonic};
@@ -11,11 +13,12 @@ use rayon::prelude::*;
 use rustc_hash::FxHashSet;
 
 use super::binary::Binary;
-use crate::decode::{FeatureSet, Reference, Use, features, padding, skim};
+use crate::decode::{FeatureSet, Reference, Use, features, padding};
 use crate::error::Result;
-use crate::flow::{PointerUse, pointer_use};
+use crate::flow::{Mentions, PointerUse, Reading, falls_through, pointer_use};
 use crate::formats::{Extent, FileOffset, Role};
-use crate::recover::{Program, holder};
+use crate::recover::{Program, between, holder};
+use Evidence::{Exported, Passed, PointedTo, Read, Run};
 
 const CPUID: &[u8] = &[0x0f, 0xa2];
 const XGETBV: &[u8] = &[0x0f, 0x01, 0xd0];
@@ -33,9 +36,8 @@ impl Effect {
         match instruction.mnemonic() {
             Mnemonic::Cpuid => Some(Effect::Cpuid),
             Mnemonic::Xgetbv => Some(Effect::Xgetbv),
-            _ => {
-                (Some(features(instruction)).filter(|needed| !needed.is_empty())).map(Effect::Needs)
-            }
+            _ if features(instruction).is_empty() => None,
+            _ => Some(Effect::Needs(features(instruction))),
         }
     }
 }
@@ -66,363 +68,256 @@ impl Binary {
     pub fn checkpoints(&self) -> Result<Checkpoints> {
         self.with_kept_program(checkpoints)
     }
-
-    /// The address of a symbol in the code, whatever its type.
-    pub fn label(&self, name: &str) -> Result<Option<u64>> {
-        self.with_kept_program(|program| {
-            let mut symbols = program.symbols.all().iter();
-            symbols.find(|s| s.name.is(name)).map(|s| s.address)
-        })
-    }
 }
 
-/// Instructions that run into each other, up to a jump or a return.
-#[derive(Default)]
-struct Piece {
-    extent: Extent,
-    points: Vec<Checkpoint>,
-    targets: Vec<u64>,
-    /// The first address in it that control is known to reach.
-    entered: Option<u64>,
-}
-
-#[derive(Default)]
-struct Survey {
-    sure: Vec<Checkpoint>,
-    /// Code that only other functions could vouch for.
-    doubtful: Vec<(Extent, Vec<Checkpoint>)>,
-    /// Those that lead to code, each with the index of the function that makes it.
-    references: Vec<(usize, Reference)>,
-    /// Nothing declares it, and it jumps to an address that it has added up. The cases of that
-    /// switch lie after it, and may have been cut off as functions of their own.
-    has_loose_cases: bool,
-    extent: Extent,
-}
-
-fn checkpoints(program: &Program) -> Checkpoints {
-    let finders = [CPUID, XGETBV].map(memmem::Finder::new);
-    let may_have_effects = |&index: &usize| {
-        let Extent { start, end } = program.functions[index];
-        let code = program.image.code_between(start, end);
-        program.baseline[index].is_none() || finders.iter().any(|f| f.find(code).is_some())
-    };
-    let indexes = (0..program.functions.len()).into_par_iter();
-    let surveys: Vec<_> = (indexes.with_max_len(64).filter(may_have_effects))
-        .map(|index| survey(program, index))
-        .collect();
-    let mut found = Checkpoints::default();
-    let (mut doubtful, mut references) = (Vec::new(), Vec::new());
-    let mut loose_cases: Vec<Extent> = Vec::new();
-    for survey in surveys {
-        let Extent { start, end } = survey.extent;
-        let is_next = |last: &&mut Extent| {
-            !program.has_unwind_data(&survey.extent)
-                && padding::is_all_instructions(program.image.code_between(last.end, start))
-        };
-        match loose_cases.last_mut().filter(is_next) {
-            Some(last) => last.end = end,
-            None => loose_cases.extend(survey.has_loose_cases.then_some(start..end)),
-        }
-        found.all.extend(survey.sure);
-        doubtful.extend(survey.doubtful);
-        references.extend(survey.references);
-    }
-    let extents: Vec<_> = doubtful.iter().map(|(extent, _)| extent.clone()).collect();
-    let evidence = gather_evidence(program, &extents, references);
-    let refers: Vec<_> = extents
-        .iter()
-        .map(|extent| refers_to_the_file(program, extent))
-        .collect();
-    // Libraries with much assembly store pointers to thousands of kernels, too many to wait for.
-    let mut pairs = evidence.iter().zip(&refers);
-    let has_dispatch_tables = pairs.any(|(&kind, &refers)| kind == Evidence::PointedTo && refers);
-    for (((extent, points), evidence), refers) in doubtful.into_iter().zip(evidence).zip(refers) {
-        let is_sure = match evidence {
-            Evidence::Read => continue,
-            Evidence::Run => true,
-            _ if refers || holder(&loose_cases, extent.start).is_some() => true,
-            Evidence::None => continue,
-            Evidence::PointedTo => has_dispatch_tables,
-            Evidence::Passed => false,
-        };
-        if !is_sure {
-            let start = points[0].offset.0 - (points[0].address - extent.start);
-            found
-                .undecided
-                .push(start..start + (extent.end - extent.start));
-        }
-        found.all.extend(
-            points
-                .into_iter()
-                .map(|point| Checkpoint { is_sure, ..point }),
-        );
-    }
-    found.all.sort_by_key(|point| point.offset.0);
-    let regions = program.image.code.iter();
-    found.code = (regions.map(|r| r.offset.0..r.offset.0 + r.bytes.len() as u64)).collect();
-    found
-}
-
-/// Whether an instruction's 32-bit distance leads to another part of the file. In a table that
-/// happens to decode, it would lead anywhere.
-fn refers_to_the_file(program: &Program, extent: &Extent) -> bool {
-    let mut refers = false;
-    program.decode(extent, |instruction, _| {
-        refers |= Reference::made_by(instruction).is_some_and(|Reference { target, how }| {
-            let is_distance =
-                how != Use::Label && !instruction.is_jcc_short() && !instruction.is_jmp_short();
-            is_distance
-                && !extent.contains(&target)
-                && program.image.memory.bytes_from(target).is_some()
-        });
-    });
-    refers
-}
-
-fn survey(program: &Program, index: usize) -> Survey {
-    let function = &program.functions[index];
-    let mut survey = Survey {
-        extent: function.clone(),
-        ..Survey::default()
-    };
-    let mut sums = FxHashSet::default();
-    let mut pieces: Vec<Piece> = Vec::new();
-    let (mut has_stopped, mut has_switch, mut has_call) = (true, false, false);
-    // Control may join a straight run at any place, but then goes on to its end. So a run's last
-    // instruction with an effect is enough, and the first is added to name the one that would crash.
-    let mut in_run: Vec<(Effect, Option<usize>)> = Vec::new();
-    let region = program.region_of(function);
-    program.decode(function, |instruction, _| {
-        let address = instruction.ip();
-        if has_stopped || pieces.last().is_some_and(|last| last.extent.end != address) {
-            pieces.push(Piece::default());
-            in_run.clear();
-        }
-        let piece = pieces.last_mut().expect("one was just added");
-        if piece.extent.is_empty() {
-            piece.extent.start = address;
-        }
-        piece.extent.end = instruction.next_ip();
-        if let Some(effect) = Effect::of(instruction) {
-            let point = Checkpoint {
-                offset: FileOffset(region.offset.0 + (address - region.address)),
-                address,
-                length: instruction.len() as u8,
-                function: function.start,
-                effect,
-                is_sure: true,
-            };
-            let is_repeat = |seen| seen == effect && matches!(effect, Effect::Needs(_));
-            match in_run.iter_mut().find(|(seen, _)| is_repeat(*seen)) {
-                Some((_, Some(last))) => piece.points[*last] = point,
-                Some((_, last)) => {
-                    *last = Some(piece.points.len());
-                    piece.points.push(point);
-                }
-                None => {
-                    in_run.push((effect, None));
-                    piece.points.push(point);
-                }
-            }
-        }
-        if let Some(reference) = Reference::made_by(instruction) {
-            if reference.how >= Use::Jump && function.contains(&reference.target) {
-                piece.targets.push(reference.target);
-            } else if program.image.region_at(reference.target).is_some() {
-                survey.references.push((index, reference));
-            }
-        }
-        let flow = instruction.flow_control();
-        if flow != FlowControl::Next {
-            in_run.clear();
-        }
-        has_switch |= flow == FlowControl::IndirectBranch;
-        let register = Some(instruction.op0_register()).filter(|register| register.is_gpr64());
-        match instruction.mnemonic() {
-            Mnemonic::Add | Mnemonic::Lea if !instruction.is_ip_rel_memory_operand() => {
-                sums.extend(register)
-            }
-            Mnemonic::Jmp => survey.has_loose_cases |= register.is_some_and(|r| sums.contains(&r)),
-            _ => {}
-        }
-        has_call |= instruction.mnemonic() == Mnemonic::Call;
-        // A call to a `pop` does not return. It takes the address of the data that follows it.
-        let target = instruction.near_branch_target();
-        let skips_data = flow == FlowControl::Call
-            && (instruction.next_ip() + 1..function.end).contains(&target)
-            && matches!(
-                program.image.code_between(target, target + 2),
-                [0x58..=0x5f, ..] | [0x41, 0x58..=0x5f]
-            );
-        if skips_data {
-            survey
-                .references
-                .push((index, Reference::new(instruction.next_ip(), Use::Load)));
-        }
-        has_stopped = skips_data
-            || matches!(
-                flow,
-                FlowControl::UnconditionalBranch
-                    | FlowControl::IndirectBranch
-                    | FlowControl::Return
-                    | FlowControl::Exception
-            );
-    });
-    enter(&mut pieces, function.start);
-
-    let has_unwind_data = program.has_unwind_data(function);
-    let symbols = program
-        .symbols
-        .within(&(function.start..function.start + 1));
-    let is_declared = has_unwind_data || symbols.iter().any(|symbol| symbol.is_function());
-    // Nothing that can be followed leads to the cases of a switch, or to exception handlers.
-    let has_hidden_entries = has_switch || (has_call && has_unwind_data);
-    let mut whole = Vec::new();
-    let mut unreached = Vec::new();
-    for piece in pieces {
-        let entered = piece.entered.unwrap_or(piece.extent.end);
-        let (reached, rest): (Vec<_>, Vec<_>) =
-            (piece.points.into_iter()).partition(|point| point.address >= entered);
-        whole.extend(reached);
-        unreached.extend((!rest.is_empty()).then_some((piece.extent.start..entered, rest)));
-    }
-    if has_hidden_entries || !is_declared {
-        let extents: Vec<_> = unreached.iter().map(|(extent, _)| extent.clone()).collect();
-        let own = weigh(program, &extents, &survey.references);
-        let unread = (unreached.drain(..).zip(own)).filter(|(_, own)| *own != Evidence::Read);
-        whole.extend(unread.flat_map(|((_, points), _)| points));
-    }
-    survey.doubtful = unreached;
-    survey.has_loose_cases &= !is_declared;
-    match is_declared {
-        true => survey.sure = whole,
-        false if whole.is_empty() => {}
-        false => survey.doubtful.push((function.clone(), whole)),
-    }
-    survey
-}
-
-/// Marks what direct jumps and calls lead to from an address.
-fn enter(pieces: &mut [Piece], start: u64) {
-    let mut pending = vec![start];
-    while let Some(address) = pending.pop() {
-        let index = pieces.partition_point(|piece| piece.extent.end <= address);
-        if let Some(piece) = pieces.get_mut(index).filter(|p| p.extent.start <= address) {
-            piece.entered = Some(piece.entered.map_or(address, |known| known.min(address)));
-            pending.append(&mut piece.targets);
-        }
-    }
-}
-
-/// What the rest of a file does with some bytes. A later kind overrules an earlier one.
+/// What a file does with some of its bytes. A later kind overrules an earlier one.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Evidence {
-    None,
+    /// A global symbol with no type, which assembly often leaves out. Other files may call it.
+    Exported,
     Passed,
     PointedTo,
     Read,
     Run,
 }
 
-fn gather_evidence(
-    program: &Program,
-    extents: &[Extent],
-    mut references: Vec<(usize, Reference)>,
-) -> Vec<Evidence> {
-    if extents.is_empty() {
-        return Vec::new();
+/// Each address that there is evidence about. Sorted.
+struct Facts(Vec<(u64, Evidence)>);
+
+impl Facts {
+    fn about(&self, extent: &Extent) -> Option<Evidence> {
+        let facts = between(&self.0, extent, |&(at, _)| at).iter();
+        facts.map(|&(_, evidence)| evidence).max()
     }
-    let image = &program.image;
-    let baseline = (0..program.functions.len()).filter(|&index| program.baseline[index].is_some());
-    let (indexes, functions): (Vec<_>, Vec<_>) =
-        (baseline.map(|index| (index, program.functions[index].clone()))).unzip();
-    skim(image, &functions, |at, reference| {
-        if holder(extents, reference.target).is_some() {
-            references.push((indexes[at], reference));
-        }
-    });
-    let mut evidence = weigh(program, extents, &references);
-    let mut point_to = |address, kind: Evidence| {
-        if let Some(index) = holder(extents, address) {
-            evidence[index] = kind.max(evidence[index]);
-        }
-    };
-    image
-        .entries
-        .iter()
-        .for_each(|&entry| point_to(entry, Evidence::Run));
-    (image.tables.pointers()).for_each(|(_, pointer)| point_to(pointer, Evidence::PointedTo));
-    if image.is_position_dependent() {
-        let words = image
-            .memory
-            .words()
-            .filter(|&(at, _)| image.region_at(at).is_none());
-        words.for_each(|(_, word)| point_to(word, Evidence::PointedTo));
-    }
-    // Assembly often leaves out a function's type. Other files may call one that it exports.
-    for symbol in program.symbols.all() {
-        if symbol.role == Role::Label && symbol.global {
-            let is_unused =
-                holder(extents, symbol.address).filter(|&i| evidence[i] == Evidence::None);
-            is_unused
-                .into_iter()
-                .for_each(|index| evidence[index] = Evidence::PointedTo);
-        }
-    }
-    evidence
 }
 
-/// The evidence that instructions give about each extent.
-fn weigh(
-    program: &Program,
-    extents: &[Extent],
-    references: &[(usize, Reference)],
-) -> Vec<Evidence> {
-    let mut evidence = vec![Evidence::None; extents.len()];
-    let mut add = |address, kind: Evidence| {
-        if let Some(index) = holder(extents, address) {
-            evidence[index] = kind.max(evidence[index]);
+/// Of one function.
+#[derive(Default)]
+struct Survey {
+    sure: Vec<Checkpoint>,
+    /// Code that only other functions could vouch for.
+    doubtful: Vec<(Extent, Vec<Checkpoint>)>,
+    /// Nothing declares it, and it jumps to an address that it has added up. The cases of that
+    /// switch lie after it, and may have been cut off as functions of their own.
+    has_loose_cases: bool,
+}
+
+fn checkpoints(program: &Program) -> Checkpoints {
+    let (image, finders) = (&program.image, [CPUID, XGETBV].map(memmem::Finder::new));
+    let may_have_effects = |(function, baseline): &(&Extent, &Option<u32>)| {
+        baseline.is_none() || (finders.iter()).any(|f| f.find(image.code_of(function)).is_some())
+    };
+    let functions = program.functions.par_iter().zip(&program.baseline);
+    let surveys: Vec<_> = (functions.with_max_len(64).filter(may_have_effects))
+        .map(|(function, _)| (function, survey(program, function)))
+        .collect();
+    let mut found = Checkpoints::default();
+    let (mut doubtful, mut loose_cases) = (Vec::new(), Vec::new());
+    for (function, survey) in surveys {
+        let is_next = |last: &&mut Extent| {
+            !program.has_unwind_data(function)
+                && padding::is_all_instructions(image.code_between(last.end, function.start))
+        };
+        match loose_cases.last_mut().filter(is_next) {
+            Some(last) => last.end = function.end,
+            None => loose_cases.extend(survey.has_loose_cases.then(|| function.clone())),
         }
+        found.all.extend(survey.sure);
+        doubtful.extend(survey.doubtful);
+    }
+    let extents: Vec<_> = doubtful.iter().map(|(extent, _)| extent.clone()).collect();
+    let facts = LazyCell::new(|| gather_facts(program, &extents));
+    let refers = |extent: &Extent| refers_to_the_file(program, extent);
+    // Libraries with much assembly store pointers to thousands of kernels, too many to wait for.
+    let is_kernel = |at| matches!(facts.about(at), Some(Exported | PointedTo)) && refers(at);
+    let has_dispatch_tables = extents.iter().any(is_kernel);
+    for (extent, points) in doubtful {
+        let is_sure = match facts.about(&extent) {
+            Some(Read) => continue,
+            Some(Run) => true,
+            _ if refers(&extent) || holder(&loose_cases, extent.start).is_some() => true,
+            None => continue,
+            Some(Exported | PointedTo) => has_dispatch_tables,
+            Some(Passed) => false,
+        };
+        let offset = |address| program.region_of(&extent).offset_of(address).0;
+        (found.undecided).extend((!is_sure).then(|| offset(extent.start)..offset(extent.end)));
+        (found.all).extend(points.into_iter().map(|p| Checkpoint { is_sure, ..p }));
+    }
+    found.all.sort_by_key(|point| point.offset.0);
+    found.code = (image
+        .code
+        .iter()
+        .map(|r| r.offset.0..r.offset_of(r.end()).0))
+    .collect();
+    found
+}
+
+/// Whether an instruction's 32-bit distance leads to another part of the file. In a table that
+/// happens to decode, it would lead anywhere.
+fn refers_to_the_file(program: &Program, extent: &Extent) -> bool {
+    let mut code = program.instructions(extent);
+    code.retain(|instruction| !instruction.is_jcc_short() && !instruction.is_jmp_short());
+    (code.iter().filter_map(Reference::made_by)).any(|Reference { target, how }| {
+        let is_loaded = program.image.memory.bytes_from(target).is_some();
+        how != Use::Label && !extent.contains(&target) && is_loaded
+    })
+}
+
+fn survey(program: &Program, function: &Extent) -> Survey {
+    let (code, mut survey) = (program.instructions(function), Survey::default());
+    // A call to a `pop` does not return. It takes the address of the data that follows it.
+    let skips_data = |call: &Instruction| {
+        let target = call.near_branch_target();
+        let callee = || program.image.code_between(target, function.end);
+        call.is_call_near()
+            && target > call.next_ip()
+            && matches!(callee(), [0x58..=0x5f, ..] | [0x41, 0x58..=0x5f, ..])
     };
-    let takes_address = |reference: &Reference| {
-        holder(extents, reference.target).is_some()
-            && (reference.how == Use::Address
-                || (reference.how == Use::Label && program.image.is_position_dependent()))
+    // A debugger can resume a program after `int3`.
+    let runs_into = |first: &Instruction, next: &Instruction| {
+        let goes_on = falls_through(first) || first.mnemonic() == Mnemonic::Int3;
+        goes_on && first.next_ip() == next.ip() && !skips_data(first)
     };
-    let mut takers = Vec::new();
-    for (function, reference) in references {
-        match reference.how {
-            Use::Load => add(reference.target, Evidence::Read),
-            Use::Jump | Use::Call => add(reference.target, Evidence::Run),
-            _ => takers.extend(takes_address(reference).then_some(*function)),
+    let mut reached = vec![false; code.len()];
+    let mut pending = vec![function.start];
+    while let Some(address) = pending.pop() {
+        let first = code.partition_point(|instruction| instruction.next_ip() <= address);
+        for (index, instruction) in code.iter().enumerate().skip(first) {
+            let is_entered = match index == first {
+                true => instruction.ip() <= address,
+                false => runs_into(&code[index - 1], instruction),
+            };
+            if !is_entered || std::mem::replace(&mut reached[index], true) {
+                break;
+            }
+            pending
+                .extend(Some(instruction.near_branch_target()).filter(|at| function.contains(at)));
         }
     }
-    takers.sort_unstable();
-    takers.dedup();
-    for function in takers {
-        let mut instructions = Vec::new();
-        program.decode(&program.functions[function], |i, _| instructions.push(*i));
-        for (at, instruction) in instructions.iter().enumerate() {
-            let Some(Reference { target, .. }) =
-                Reference::made_by(instruction).filter(takes_address)
-            else {
-                continue;
-            };
-            match pointer_use(program, &instructions, at) {
+
+    let has_unwind_data = program.has_unwind_data(function);
+    let symbols = (program.symbols).within(&(function.start..function.start + 1));
+    let is_declared = has_unwind_data || symbols.iter().any(|symbol| symbol.is_function());
+    // Nothing that can be followed leads to the cases of a switch, or to exception handlers.
+    let hides_entries = |instruction: &Instruction| {
+        instruction.flow_control() == FlowControl::IndirectBranch
+            || has_unwind_data && instruction.mnemonic() == Mnemonic::Call
+    };
+    let has_hidden_entries = !is_declared || code.iter().any(hides_entries);
+    let own_facts = LazyCell::new(|| {
+        let mut facts = uses_by(program, &code, |at| function.contains(&at));
+        facts.sort_unstable();
+        Facts(facts)
+    });
+    let mut first = 0;
+    for piece in code.chunk_by(runs_into) {
+        let skipped = reached[first..][..piece.len()].partition_point(|&is_reached| !is_reached);
+        let is_data = first > 0 && skips_data(&code[first - 1]);
+        first += piece.len();
+        let entered = piece.get(skipped).map(Instruction::ip);
+        let unreached = piece[0].ip()..entered.unwrap_or(piece[piece.len() - 1].next_ip());
+        let mut points = points_in(program, function, piece);
+        let count = points.partition_point(|point| point.address < unreached.end);
+        survey.sure.extend(points.drain(count..));
+        match has_hidden_entries {
+            _ if points.is_empty() || is_data => {}
+            true if own_facts.about(&unreached) == Some(Read) => {}
+            true => survey.sure.extend(points),
+            false => survey.doubtful.push((unreached, points)),
+        }
+    }
+    if !is_declared {
+        survey.has_loose_cases = jumps_to_a_sum(&code);
+        let points = std::mem::take(&mut survey.sure);
+        (survey.doubtful).extend((!points.is_empty()).then(|| (function.clone(), points)));
+    }
+    survey
+}
+
+/// Control may join a straight run at any place, but then goes on to its end. So a run's last
+/// instruction with some needs is enough, and the first is added to name the one that would crash.
+fn points_in(program: &Program, function: &Extent, code: &[Instruction]) -> Vec<Checkpoint> {
+    let mut points = Vec::new();
+    for run in code.split_inclusive(|last| last.flow_control() != FlowControl::Next) {
+        let mut ends: Vec<(Effect, [&Instruction; 2])> = Vec::new();
+        for (effect, instruction) in run.iter().filter_map(|i| Some((Effect::of(i)?, i))) {
+            match ends.iter_mut().find(|(seen, _)| *seen == effect) {
+                Some((Effect::Needs(_), [_, last])) => *last = instruction,
+                _ => ends.push((effect, [instruction; 2])),
+            }
+        }
+        for (effect, instructions) in ends {
+            points.extend(instructions.map(|instruction| Checkpoint {
+                offset: program.region_of(function).offset_of(instruction.ip()),
+                address: instruction.ip(),
+                length: instruction.len() as u8,
+                function: function.start,
+                effect,
+                is_sure: true,
+            }));
+        }
+    }
+    points.sort_unstable_by_key(|point| point.address);
+    points.dedup_by_key(|point| point.address);
+    points
+}
+
+fn jumps_to_a_sum(code: &[Instruction]) -> bool {
+    let mut sums = FxHashSet::default();
+    (code.iter().filter(|i| i.op0_register().is_gpr64())).any(|i| {
+        if matches!(i.mnemonic(), Mnemonic::Add | Mnemonic::Lea) && !i.is_ip_rel_memory_operand() {
+            sums.insert(i.op0_register());
+        }
+        i.mnemonic() == Mnemonic::Jmp && sums.contains(&i.op0_register())
+    })
+}
+
+/// From the whole file, about these sorted ranges.
+fn gather_facts(program: &Program, extents: &[Extent]) -> Facts {
+    let (image, is_wanted) = (&program.image, |at| holder(extents, at).is_some());
+    let mentions = Mentions::new(program, Reading::Quick, |at| is_wanted(at).then_some(at));
+    let mut facts: Vec<_> = image.entries.iter().map(|&entry| (entry, Run)).collect();
+    let mut users = BTreeSet::new();
+    for mention in mentions.within(0..u64::MAX) {
+        match mention.how >= Use::Jump {
+            true => facts.push((mention.address, Run)),
+            false => drop(users.insert(mention.function())),
+        }
+    }
+    for user in users {
+        let code = program.instructions(&program.functions[user]);
+        facts.extend(uses_by(program, &code, is_wanted));
+    }
+    facts.extend((program.pointers().within(0..u64::MAX)).map(|target| (target, PointedTo)));
+    let labels = (program.symbols.all().iter()).filter(|s| s.role == Role::Label && s.global);
+    facts.extend(labels.map(|label| (label.address, Exported)));
+    facts.retain(|&(at, _)| is_wanted(at));
+    facts.sort_unstable();
+    Facts(facts)
+}
+
+/// What a function does with the wanted addresses that it reads or takes.
+fn uses_by(
+    program: &Program,
+    code: &[Instruction],
+    is_wanted: impl Fn(u64) -> bool,
+) -> Vec<(u64, Evidence)> {
+    let (image, mut facts) = (&program.image, Vec::new());
+    for (index, instruction) in code.iter().enumerate() {
+        let made = Reference::made_by(instruction).filter(|made| is_wanted(made.target));
+        facts
+            .extend((made.filter(|made| made.how <= Use::Through)).map(|made| (made.target, Read)));
+        if let Some(target) = made.and_then(|made| made.taken_address(image)) {
+            match pointer_use(program, code, index) {
                 // Assembly also takes a label in its code as the base for constants elsewhere.
-                PointerUse::Read(distance)
-                    if program
-                        .image
-                        .region_at(target.wrapping_add(distance))
-                        .is_some() =>
-                {
-                    add(target, Evidence::Read);
-                    add(target.wrapping_add(distance), Evidence::Read);
+                PointerUse::Read(distance) if image.is_code(target.wrapping_add(distance)) => {
+                    facts.extend([(target, Read), (target.wrapping_add(distance), Read)]);
                 }
-                PointerUse::Passed => add(target, Evidence::Passed),
-                PointerUse::Read(_) | PointerUse::Kept => add(target, Evidence::PointedTo),
+                PointerUse::Passed => facts.push((target, Passed)),
+                PointerUse::Read(_) | PointerUse::Kept => facts.push((target, PointedTo)),
             }
         }
     }
-    evidence
+    facts
 }

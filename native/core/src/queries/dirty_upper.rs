@@ -6,10 +6,11 @@ use iced_x86::{FlowControl, Instruction, Mnemonic};
 
 use super::binary::Binary;
 use super::function::Function;
-use crate::decode::xmm;
+use crate::decode::work;
 use crate::error::Result;
 use crate::flow::Graph;
 use crate::lint;
+use crate::recover::Program;
 
 /// How many calls deep, and in how many functions, to look for a missing `vzeroupper`.
 const MOST_DEPTH: usize = 3;
@@ -28,10 +29,7 @@ impl Binary {
     pub fn upper_halves(&self, address: u64) -> Result<UpperHalves> {
         self.with_graph_at(address, |graph| UpperHalves {
             has_legacy_sse: (graph.index_at(address)).is_some_and(|at| {
-                graph
-                    .block(graph.block_of(at))
-                    .iter()
-                    .any(xmm::is_legacy_sse)
+                (graph.block(graph.block_of(at)).iter()).any(work::is_legacy_sse)
             }),
             has_vzeroupper: graph.instructions.iter().any(lint::cleans),
             returns_dirty: lint::returns_dirty(graph),
@@ -58,38 +56,32 @@ pub fn dirty_before(
                 if seen.len() == MOST_CALLEES || !seen.insert((file, start)) {
                     continue;
                 }
-                let (is_dirty, calls) = files[file].with_graph_at(start, |graph| {
-                    let is_exit = |&at: &usize| {
-                        graph.instructions[at].flow_control() == FlowControl::Return
-                            || graph.instructions[at].mnemonic() != Mnemonic::Call
-                                && graph.callee(&graph.instructions[at]).is_some()
-                    };
-                    let exits: Vec<_> = (0..graph.instructions.len()).filter(is_exit).collect();
-                    let mut calls: Vec<_> =
-                        exits.iter().map(|&at| graph.instructions[at]).collect();
-                    calls.extend(calls_before(graph, exits));
-                    (lint::returns_dirty(graph), calls)
-                })?;
-                if is_dirty {
-                    return Ok(files[file]
-                        .function_at(start)?
-                        .map(|function| (file, function)));
+                if files[file].with_graph_at(start, lint::returns_dirty)? {
+                    return Ok(files[file].function_at(start)?.map(|found| (file, found)));
                 }
-                level.push((file, calls));
+                level.push((file, files[file].with_graph_at(start, last_calls)?));
             }
         }
     }
     Ok(None)
 }
 
+/// Its tail calls, and the calls from which it can return with no `vzeroupper`.
+fn last_calls(graph: &Graph) -> Vec<Instruction> {
+    let is_exit = |exit: &Instruction| {
+        exit.flow_control() == FlowControl::Return
+            || exit.mnemonic() != Mnemonic::Call && graph.callee(exit).is_some()
+    };
+    let exits = (graph.instructions.iter().enumerate()).filter(|(_, exit)| is_exit(exit));
+    let (indexes, mut calls): (Vec<_>, Vec<Instruction>) = exits.unzip();
+    calls.extend(calls_before(graph, indexes));
+    calls
+}
+
 /// The file and the address that a call leads to.
 fn callee(files: &[&Binary], caller: usize, call: &Instruction) -> Result<Option<(usize, u64)>> {
-    let (address, symbol) = files[caller].with_kept_program(|program| {
-        let callee = program.callee(call);
-        callee.map_or((None, None), |to| {
-            (to.address, to.symbol.map(str::to_owned))
-        })
-    })?;
+    let named = |p: &Program| (p.callee(call)).map(|to| (to.address, to.symbol.map(str::to_owned)));
+    let (address, symbol) = files[caller].with_kept_program(named)?.unwrap_or_default();
     let defined = |(index, file): (usize, &&Binary)| {
         let symbol = symbol.as_deref()?;
         let found = file.with_kept_program(|p| Some(p.symbols.function_named(symbol)?.address));
@@ -101,38 +93,22 @@ fn callee(files: &[&Binary], caller: usize, call: &Instruction) -> Result<Option
 
 /// The calls from which a way leads to one of these instructions, with no `vzeroupper` on it.
 fn calls_before(graph: &Graph, ends: Vec<usize>) -> Vec<Instruction> {
-    let mut predecessors = vec![Vec::new(); graph.blocks.len()];
-    for block in &graph.blocks {
-        block
-            .successors
-            .iter()
-            .for_each(|&next| predecessors[next].push(block.instructions.end));
-    }
     let cleans = |instruction: &Instruction| {
-        let callee = graph
-            .callee(instruction)
-            .and_then(|callee| graph.graph_at(callee.address?));
-        lint::cleans(instruction)
-            || callee.is_some_and(|to| {
-                to.instructions.iter().any(lint::cleans) && !lint::returns_dirty(&to)
-            })
+        let callee = (graph.callee(instruction)).and_then(|callee| graph.graph_at(callee.address?));
+        let does =
+            |to: Graph| to.instructions.iter().any(lint::cleans) && !lint::returns_dirty(&to);
+        lint::cleans(instruction) || callee.is_some_and(does)
     };
-    let (mut calls, mut seen) = (Vec::new(), HashSet::new());
-    let mut pending: Vec<_> = ends
-        .into_iter()
-        .map(|at| (graph.block_of(at), at))
-        .collect();
+    let (predecessors, mut calls, mut seen) = (graph.predecessors(), Vec::new(), HashSet::new());
+    let mut pending: Vec<_> = ends.iter().map(|&at| (graph.block_of(at), at)).collect();
     while let Some((block, end)) = pending.pop() {
         let before = &graph.instructions[graph.blocks[block].instructions.start..end];
         let cleaned = before.iter().rposition(cleans);
         let after = before[cleaned.map_or(0, |at| at + 1)..].iter();
         calls.extend(after.filter(|instruction| instruction.mnemonic() == Mnemonic::Call));
         if cleaned.is_none() && seen.insert(block) {
-            pending.extend(
-                predecessors[block]
-                    .iter()
-                    .map(|&end| (graph.block_of(end - 1), end)),
-            );
+            let whole = |&block: &usize| (block, graph.blocks[block].instructions.end);
+            pending.extend(predecessors[block].iter().map(whole));
         }
     }
     calls

@@ -1,10 +1,11 @@
 //! A function as it is reported: its names, and the tally of its instructions.
 
 use iced_x86::Instruction;
+use rayon::prelude::*;
 
 use crate::decode::{self, FeatureSet, Fingerprint, Width};
 use crate::formats::Extent;
-use crate::names::demangle;
+use crate::names::{demangle, short_names};
 use crate::recover::Program;
 
 #[derive(Clone, Debug)]
@@ -58,8 +59,7 @@ impl Tally {
         self.instructions += 1;
         let new = self.features.add(decode::features(instruction));
         if !new.is_empty() {
-            self.first_use
-                .extend(new.names().map(|name| (name, address)));
+            (self.first_use).extend(new.names().map(|name| (name, address)));
         }
         let width = decode::width(instruction);
         let count = match width {
@@ -105,4 +105,43 @@ impl Function {
             tally,
         }
     }
+}
+
+/// Finds functions by what a user calls them.
+pub enum Selector {
+    /// A raw, demangled or short name of a symbol, or an IFUNC's public name.
+    Name(String),
+    Address(u64),
+}
+
+impl Selector {
+    pub(super) fn functions<'p>(&self, program: &'p Program) -> Vec<&'p Extent> {
+        (program
+            .functions
+            .par_iter()
+            .filter(|f| self.matches(program, f)))
+        .collect()
+    }
+
+    fn matches(&self, program: &Program, function: &Extent) -> bool {
+        let bias = program.region_of(function).bias;
+        match self {
+            Selector::Address(address) => {
+                (function.start - bias..function.end - bias).contains(address)
+            }
+            Selector::Name(name) => {
+                let mut symbols = program.names(function.start);
+                symbols.extend(program.ifunc_names(function.start));
+                *name == format!("sub_{:x}", function.start - bias)
+                    || symbols.iter().any(|symbol| is_spelled(symbol, name))
+            }
+        }
+    }
+}
+
+fn is_spelled(symbol: &str, name: &str) -> bool {
+    // The cold part of a C++ function demangles to the function's own name.
+    symbol == name
+        || demangle(symbol) == name
+        || (!symbol.contains(".cold") && short_names(symbol).iter().any(|short| short == name))
 }

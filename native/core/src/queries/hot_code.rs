@@ -1,13 +1,13 @@
 //! What a profiler asks about code that took much time: why it is no wider.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register};
 
 use super::binary::Binary;
 use super::function::Function;
 use crate::decode::operand::written_registers;
-use crate::decode::{self, Width, xmm};
+use crate::decode::{self, Width, work};
 use crate::error::Result;
 use crate::flow::Graph;
 use crate::siblings::{Evidence, siblings};
@@ -33,20 +33,18 @@ impl Binary {
     /// For the code at each address. Ask for all at once, since it takes a pass over the file.
     pub fn siblings(&self, addresses: &[u64]) -> Result<Vec<Vec<Sibling>>> {
         self.with_kept_program(|program| {
-            let sibling = |found: crate::siblings::Found| {
-                let function = Function::new(program, &program.functions[found.function]);
-                let features = found.path_features.unwrap_or(function.tally.features);
+            let sibling = |(index, (evidence, bits, path)): (usize, crate::siblings::Sibling)| {
+                let function = Function::new(program, &program.functions[index]);
+                let features = path.unwrap_or(function.tally.features).names().collect();
                 Sibling {
                     function,
-                    bits: found.bits,
-                    features: features.names().collect(),
-                    evidence: found.evidence,
+                    bits,
+                    features,
+                    evidence,
                 }
             };
-            let found = siblings(program, addresses).into_iter();
-            found
-                .map(|some| some.into_iter().map(sibling).collect())
-                .collect()
+            let convert = |some: BTreeMap<_, _>| some.into_iter().map(sibling).collect();
+            Vec::from_iter(siblings(program, addresses).into_iter().map(convert))
         })
     }
 
@@ -57,48 +55,27 @@ impl Binary {
             let holds = |outer: &Vec<usize>, inner: &Vec<usize>| {
                 inner.len() < outer.len() && outer.binary_search(&inner[0]).is_ok()
             };
-            let innermost = loops
-                .iter()
-                .filter(|outer| !loops.iter().any(|inner| holds(outer, inner)));
-            innermost
-                .filter_map(|blocks| narrow_loop(graph, blocks))
-                .collect()
+            let innermost = (loops.iter()).filter(|outer| !loops.iter().any(|l| holds(outer, l)));
+            innermost.filter_map(|l| narrow_loop(graph, l)).collect()
         })
     }
 
     pub(super) fn with_graph_at<T: Default>(
         &self,
-        address: u64,
-        ask: impl FnOnce(&Graph) -> T,
+        at: u64,
+        ask: impl Fn(&Graph) -> T,
     ) -> Result<T> {
-        self.with_kept_program(|program| {
-            let graph = program
-                .function_at(address)
-                .map(|extent| Graph::new(program, extent));
-            graph.as_ref().map(ask).unwrap_or_default()
-        })
+        let answer = self.with_kept_program(|p| Some(ask(&Graph::new(p, p.function_at(at)?))));
+        answer.map(Option::unwrap_or_default)
     }
 }
 
 fn narrow_loop(graph: &Graph, blocks: &[usize]) -> Option<NarrowLoop> {
-    let all: Vec<_> = blocks
-        .iter()
-        .flat_map(|&block| graph.block(block))
-        .copied()
-        .collect();
-    let (is_packed, is_float) = (
-        xmm::is_packed(&all),
-        all.iter().any(xmm::is_scalar_arithmetic),
-    );
-    let is_narrow = all
-        .iter()
-        .all(|instruction| decode::width(instruction) == Width::Scalar);
-    let bounds = |&block: &usize| {
-        Some((
-            graph.block(block).first()?.ip(),
-            graph.block(block).last()?.next_ip(),
-        ))
-    };
+    let all: Vec<_> = graph.blocks_of(blocks).copied().collect();
+    let is_packed = work::is_packed(&all);
+    let is_float = all.iter().any(work::is_scalar_arithmetic);
+    let is_narrow = decode::widest(&all) == Width::Scalar;
+    let bounds = |&at: &usize| Some((graph.block(at)[0].ip(), graph.block(at).last()?.next_ip()));
     (is_narrow && (is_packed || is_float || computes_on_arrays(&all))).then(|| NarrowLoop {
         blocks: blocks.iter().filter_map(bounds).collect(),
         is_packed,
@@ -120,13 +97,11 @@ fn computes_on_arrays(body: &[Instruction]) -> bool {
     let mut factory = InstructionInfoFactory::new();
     let (mut stepped, mut computed) = (HashSet::new(), HashSet::new());
     for instruction in body {
-        let written = written_registers(factory.info(instruction));
-        let set = if is_step(instruction) {
-            &mut stepped
-        } else {
-            &mut computed
-        };
-        set.extend(written.map(Register::full_register));
+        let written = written_registers(factory.info(instruction)).map(Register::full_register);
+        match is_step(instruction) {
+            true => stepped.extend(written),
+            false => computed.extend(written),
+        }
     }
     let walks = |instruction: &Instruction| {
         let registers = [instruction.memory_base(), instruction.memory_index()];
@@ -134,13 +109,8 @@ fn computes_on_arrays(body: &[Instruction]) -> bool {
             && registers.iter().any(|register| stepped.contains(register))
             && !registers.iter().any(|register| computed.contains(register))
     };
-    let computes = |instruction: &Instruction| {
-        matches!(
-            instruction.mnemonic(),
-            Add | Sub | Imul | And | Or | Xor | Shl | Shr | Sar
-        ) && !is_step(instruction)
-    };
-    body.iter().any(walks)
-        && body.iter().any(computes)
-        && !body.iter().any(|i| i.mnemonic() == Call)
+    let arithmetic = [Add, Sub, Imul, And, Or, Xor, Shl, Shr, Sar];
+    let computes = |i: &Instruction| arithmetic.contains(&i.mnemonic()) && !is_step(i);
+    let has_call = body.iter().any(|i| i.mnemonic() == Call);
+    body.iter().any(walks) && body.iter().any(computes) && !has_call
 }

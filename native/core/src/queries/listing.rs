@@ -4,8 +4,7 @@ use iced_x86::{Decoder, DecoderOptions, Formatter, Instruction, IntelFormatter};
 use rayon::prelude::*;
 
 use super::binary::Binary;
-use super::function::Function;
-use super::selector::Selector;
+use super::function::{Function, Selector};
 use crate::decode::{self, Width};
 use crate::error::Result;
 use crate::flow::Graph;
@@ -37,7 +36,7 @@ pub struct Listing {
 impl Binary {
     pub fn listings(&self, selector: &Selector) -> Result<Vec<Listing>> {
         let (listings, _) = self.each_program(|program| -> Vec<_> {
-            let functions = selector.functions(program);
+            let functions = selector.functions(program).into_par_iter();
             functions.map(|found| listing(program, found)).collect()
         })?;
         Ok(listings.into_iter().flatten().collect())
@@ -48,20 +47,15 @@ fn listing(program: &Program, function: &Extent) -> Listing {
     let region = program.region_of(function);
     let graph = Graph::new(program, function);
     let mut formatter = formatter();
-    let mut lines: Vec<_> = (graph.instructions.iter())
-        .map(|instruction| instruction_line(&graph, region, instruction, &mut formatter))
-        .collect();
+    let line = |instruction| instruction_line(&graph, instruction, &mut formatter);
+    let mut lines: Vec<_> = graph.instructions.iter().map(line).collect();
     let mut loops = Vec::new();
     for found in graph.loops() {
-        let blocks = found.iter().map(|&block| &graph.blocks[block]);
-        let members: Vec<_> = blocks
-            .flat_map(|block| block.instructions.clone())
-            .collect();
+        let members = |&block: &usize| graph.blocks[block].instructions.clone();
+        let members: Vec<_> = found.iter().flat_map(members).collect();
         members.iter().for_each(|&line| lines[line].loop_depth += 1);
-        loops.push((
-            lines[members[0]].address,
-            lines[members[members.len() - 1]].address,
-        ));
+        let (first, last) = (members[0], members[members.len() - 1]);
+        loops.push((lines[first].address, lines[last].address));
     }
     for hole in program.holes(function) {
         lines.extend(hole_lines(region, hole));
@@ -87,12 +81,8 @@ fn formatter() -> IntelFormatter {
     formatter
 }
 
-fn instruction_line(
-    graph: &Graph,
-    region: &Region,
-    instruction: &Instruction,
-    formatter: &mut IntelFormatter,
-) -> Line {
+fn instruction_line(graph: &Graph, instruction: &Instruction, style: &mut IntelFormatter) -> Line {
+    let region = graph.program.region_of(&graph.extent);
     // Show a relocatable file as it is stored, without the addresses made up for it.
     let address = instruction.ip() - region.bias;
     let encoding = region.stored_between(instruction.ip(), instruction.next_ip());
@@ -102,7 +92,7 @@ fn instruction_line(
     if decode::newer::is_stand_in(instruction) {
         text = format!("({} instruction)", features.join(" "));
     } else {
-        formatter.format(&shown, &mut text);
+        style.format(&shown, &mut text);
     }
     let width = decode::width(instruction);
     Line {

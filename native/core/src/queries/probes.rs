@@ -3,9 +3,9 @@
 use iced_x86::{FlowControl, Instruction, Mnemonic};
 
 use super::binary::Binary;
-use crate::decode::{Reference, Use};
+use crate::decode::Use;
 use crate::error::Result;
-use crate::flow::{Graph, falls_through, is_jump};
+use crate::flow::{Graph, Mentions, Reading, falls_through, is_jump};
 use crate::formats::{Extent, FileOffset};
 use crate::recover::Program;
 
@@ -43,10 +43,7 @@ fn sites(graph: &Graph, function: &Extent) -> Option<Vec<Instruction>> {
         }
     }
     let exits = exits(graph, function).filter(|_| side_entry.is_none())?;
-    exits
-        .iter()
-        .all(|exit| is_safe(program, exit))
-        .then_some(exits)
+    (exits.iter().all(|exit| is_safe(program, exit))).then_some(exits)
 }
 
 /// The returns and tail calls. None if there may be another way out.
@@ -79,15 +76,12 @@ fn exits(graph: &Graph, function: &Extent) -> Option<Vec<Instruction>> {
 
 /// Where other functions jump into the middle of this one, as glibc's assembly often does.
 fn first_side_entry(program: &Program, function: &Extent) -> Option<u64> {
-    let mut entries = Vec::new();
-    for other in program.functions.iter().filter(|&other| other != function) {
-        program.decode(other, |instruction, _| {
-            let branch = Reference::made_by(instruction).filter(|made| made.how >= Use::Jump);
-            let target = branch.map(|branch| branch.target);
-            entries.extend(target.filter(|&at| function.start < at && at < function.end));
-        });
-    }
-    entries.into_iter().min()
+    let inside = function.start + 1..function.end;
+    let mentions = Mentions::new(program, Reading::Exact, |at| {
+        inside.contains(&at).then_some(at)
+    });
+    let first = mentions.within(inside).iter().find(|m| m.how >= Use::Jump);
+    Some(first?.address)
 }
 
 /// Linux 6.1 and 6.16 take some VEX instructions for the jump or nop with the same opcode byte,

@@ -14,10 +14,8 @@ impl Binary {
     /// A function is listed if it is wide, needs AVX-512 or AMX, or uses a feature in `watch`.
     pub fn scan(&self, watch: &[String], lint: bool) -> Result<Scan> {
         let listed = FeatureSet::matching(|name| {
-            ["avx512", "avx10", "amx"]
-                .iter()
-                .any(|family| name.starts_with(family))
-                || watch.iter().any(|w| w == name)
+            let is_of = |family| name.starts_with(family);
+            ["avx512", "avx10", "amx"].into_iter().any(is_of) || watch.iter().any(|w| w == name)
         });
         let (scans, foreign_members) = self.each_program(|program| scan(program, listed, lint))?;
         Ok(Scan {

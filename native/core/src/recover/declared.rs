@@ -10,66 +10,40 @@ use super::symbols::Symbols;
 use super::trace::is_odd;
 use super::{gaps, int3_bounds};
 use crate::decode::padding;
-use crate::formats::{Extent, Image, Symbol};
+use crate::formats::{Extent, Image};
 
-/// What the file shows of its functions, before any tracing.
-pub(super) struct Declared<'a> {
-    pub symbols: Symbols<'a>,
-    /// The ranges that have unwind data, sorted and disjoint.
-    pub unwound: Vec<Extent>,
-    /// Sorted and disjoint, and each within one region of code.
-    pub functions: Vec<Extent>,
-    /// The rest of the code, padding aside.
-    pub gaps: Vec<Extent>,
-}
-
-pub(super) fn declared<'a>(image: &Image<'a>, symbols: Vec<Symbol<'a>>) -> Declared<'a> {
-    let (symbols, unwound) = rayon::join(
-        || Symbols::new(image, symbols),
-        || disjoint(image, image.tables.unwind_ranges()),
-    );
+/// The functions that the file shows before any tracing: sorted, disjoint, and each within one
+/// region of code. Also the rest of the code, padding aside. `unwound` is sorted and disjoint.
+pub(super) fn declared(image: &Image, symbols: &Symbols, unwound: &[Extent]) -> [Vec<Extent>; 2] {
     let mut functions = disjoint(image, symbols.sized_functions().collect());
     let mut entries = unwound.iter().peekable();
-    let unnamed = uncovered(&unwound, &functions).into_iter().map(|range| {
+    let unnamed = uncovered(unwound, &functions).into_iter().map(|range| {
         while entries.next_if(|entry| entry.end <= range.start).is_some() {}
         let skipped = match entries.peek() == Some(&&range) {
             true => 0,
-            false => padding::length(image.code_between(range.start, range.end)),
+            false => padding::length(image.code_of(&range)),
         };
         range.start + skipped as u64..range.end
     });
     functions.extend(symbols.split(unnamed));
     functions.sort_by_key(|function| function.start);
-    let likely = uncovered(
-        &disjoint(image, image.tables.likely_functions()),
-        &functions,
-    );
-    if !likely.is_empty() {
-        functions.par_extend(
-            likely
-                .into_par_iter()
-                .filter_map(|range| if_all_code(image, range)),
-        );
-        functions.sort_by_key(|function| function.start);
-    }
+    let likely = disjoint(image, image.likely_functions.clone());
+    let likely = uncovered(&likely, &functions).into_par_iter();
+    functions.par_extend(likely.filter_map(|range| if_all_code(image, range)));
+    functions.sort_by_key(|function| function.start);
     let mut gaps = gaps::find(image, &functions);
-    let padded = int3_bounds::functions(image, &symbols, &gaps);
+    let padded = int3_bounds::functions(image, symbols, &gaps);
     if !padded.is_empty() {
         functions.extend(padded);
         functions.sort_by_key(|function| function.start);
         gaps = gaps::find(image, &functions);
     }
-    Declared {
-        symbols,
-        unwound,
-        functions,
-        gaps,
-    }
+    [functions, gaps]
 }
 
 /// The range without its padding, if it decodes whole and does not run on. Others are traced.
 fn if_all_code(image: &Image, range: Extent) -> Option<Extent> {
-    let code = image.code_between(range.start, range.end);
+    let code = image.code_of(&range);
     let mut last = Instruction::default();
     for instruction in Decoder::with_ip(64, code, range.start, DecoderOptions::NONE) {
         let rest = &code[(instruction.ip() - range.start) as usize..];
@@ -80,15 +54,13 @@ fn if_all_code(image: &Image, range: Extent) -> Option<Extent> {
             _ => last = instruction,
         }
     }
-    let runs_on = matches!(
-        last.flow_control(),
-        FlowControl::Next | FlowControl::ConditionalBranch
-    );
+    let flow = last.flow_control();
+    let runs_on = matches!(flow, FlowControl::Next | FlowControl::ConditionalBranch);
     (!runs_on && !last.is_invalid()).then(|| range.start..last.next_ip())
 }
 
 /// Keep what is in code. A range inside another is dropped; one that overlaps the next is cut.
-fn disjoint(image: &Image, mut ranges: Vec<Extent>) -> Vec<Extent> {
+pub(super) fn disjoint(image: &Image, mut ranges: Vec<Extent>) -> Vec<Extent> {
     ranges.par_sort_unstable_by_key(|range| (range.start, !range.end));
     let mut kept: Vec<Extent> = Vec::with_capacity(ranges.len());
     for Range { start, end } in ranges {

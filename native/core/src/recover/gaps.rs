@@ -6,17 +6,16 @@ use rayon::prelude::*;
 
 use super::ranges::{holder, uncovered};
 use super::symbols::Symbols;
-use super::trace::{Hole, Jump, Traced, Tracer};
+use super::trace::{Hole, Traced, Tracer};
 use crate::decode::{Reference, Use, padding};
 use crate::formats::{Extent, Image};
 
 /// The stretches of code outside all `functions` that hold more than padding.
 pub(super) fn find(image: &Image, functions: &[Extent]) -> Vec<Extent> {
     let regions: Vec<_> = image.code.iter().map(|r| r.address..r.end()).collect();
-    let code = |gap: &Extent| image.code_between(gap.start, gap.end);
     let gaps = uncovered(&regions, functions);
     let kept = gaps.par_chunks(256).flat_map_iter(|gaps| {
-        let contents: Vec<_> = gaps.iter().map(code).collect();
+        let contents: Vec<_> = gaps.iter().map(|gap| image.code_of(gap)).collect();
         // Each gap is a cache miss. In a loop with no branch on the bytes, the misses overlap.
         let firsts = contents.iter().filter_map(|bytes| bytes.first());
         std::hint::black_box(firsts.fold(0, |all, byte| all ^ byte));
@@ -58,97 +57,61 @@ pub(super) fn recover(
         tracer.note_symbols(symbols.within(gap));
     }
     let entries = (image.entries.iter()).map(|&entry| Reference::new(entry, Use::Call));
-    entries
-        .chain(references)
-        .for_each(|reference| tracer.note(reference));
+    (entries.chain(references)).for_each(|reference| tracer.note(reference));
     let traced = tracer.run();
-    let functions = Cutter::new(&traced).functions(gaps);
+    let functions = cut_into_functions(&traced, gaps);
     let holes = functions.iter().flat_map(|f| traced.holes(f)).collect();
     (functions, holes)
 }
 
-/// Groups traced code into functions.
-struct Cutter<'t> {
-    traced: &'t Traced<'t>,
-    /// Addresses that start a function, whatever surrounds them.
-    sure_starts: BTreeSet<u64>,
-    /// Ranges that a conditional jump ties together, sorted and disjoint.
-    tied: Vec<Extent>,
-}
-
-impl<'t> Cutter<'t> {
-    fn new(traced: &'t Traced<'t>) -> Self {
-        let is_sure = |address: u64, how| match how {
-            Use::Call | Use::Export => traced.starts_instruction(address),
-            Use::Address => address.is_multiple_of(16) && traced.follows_a_stop(address),
-            _ => false,
-        };
-        let uses = traced.uses.iter().filter(|&(&at, &how)| is_sure(at, how));
-        let sure_starts: BTreeSet<u64> = uses.map(|(&address, _)| address).collect();
-        let conditional = traced.jumps.iter().filter(|jump| jump.conditional);
-        let mut spans: Vec<Extent> = conditional
-            .filter_map(|jump| {
-                jump.to
-                    .map(|to| jump.from.min(to) + 1..jump.from.max(to) + 1)
-            })
-            .filter(|span| sure_starts.range(span.clone()).next().is_none())
-            .collect();
-        spans.sort_unstable_by_key(|span| span.start);
-        spans.dedup_by(|next, kept| {
-            let overlaps = next.start <= kept.end;
-            if overlaps {
-                kept.end = kept.end.max(next.end);
-            }
-            overlaps
-        });
-        Cutter {
-            traced,
-            sure_starts,
-            tied: spans,
-        }
-    }
-
-    fn functions(&self, gaps: &[Extent]) -> Vec<Extent> {
-        let mut functions: Vec<Extent> = Vec::new();
-        for gap in gaps {
-            let first = functions.len();
-            let mut exits = Exits::default();
-            for piece in self.traced.pieces(gap, &self.sure_starts) {
-                match functions[first..].last_mut() {
-                    Some(last) if self.continues(piece.start, &exits) => last.end = piece.end,
-                    _ => {
-                        functions.push(piece.clone());
-                        exits = Exits::default();
-                    }
+fn cut_into_functions(traced: &Traced, gaps: &[Extent]) -> Vec<Extent> {
+    // These start a function, whatever surrounds them.
+    let is_sure = |address: u64, how| match how {
+        Use::Call | Use::Export => traced.starts_instruction(address),
+        Use::Address => address.is_multiple_of(16) && traced.follows_a_stop(address),
+        _ => false,
+    };
+    let uses = traced.uses.iter().filter(|&(&at, &how)| is_sure(at, how));
+    let sure_starts: BTreeSet<u64> = uses.map(|(&address, _)| address).collect();
+    let tied = tied_by_branches(traced, &sure_starts);
+    let mut functions: Vec<Extent> = Vec::new();
+    for gap in gaps {
+        // Where the last function's jumps go. None stands for a jump through a table.
+        let (first, mut exits) = (functions.len(), BTreeSet::new());
+        for piece in traced.pieces(gap, &sure_starts) {
+            let has_pointer = traced.uses.get(&piece.start) == Some(&Use::Address);
+            let continues = holder(&tied, piece.start).is_some()
+                || exits.contains(&Some(piece.start))
+                || (exits.contains(&None) && !has_pointer);
+            match functions[first..].last_mut() {
+                Some(last) if continues && !sure_starts.contains(&piece.start) => {
+                    last.end = piece.end
                 }
-                exits.add(self.traced.jumps_from(&piece));
+                _ => {
+                    functions.push(piece.clone());
+                    exits.clear();
+                }
             }
+            exits.extend(traced.jumps_from(&piece).iter().map(|jump| jump.to));
         }
-        functions
     }
-
-    /// Whether the code at `start` belongs to the function before it, which has these exits.
-    fn continues(&self, start: u64, exits: &Exits) -> bool {
-        if self.sure_starts.contains(&start) {
-            return false;
-        }
-        let has_pointer = self.traced.uses.get(&start) == Some(&Use::Address);
-        holder(&self.tied, start).is_some()
-            || exits.targets.contains(&start)
-            || (exits.through_table && !has_pointer)
-    }
+    functions
 }
 
-/// Where a function's jumps go.
-#[derive(Default)]
-struct Exits {
-    targets: BTreeSet<u64>,
-    through_table: bool,
-}
-
-impl Exits {
-    fn add(&mut self, jumps: &[Jump]) {
-        self.targets.extend(jumps.iter().filter_map(|jump| jump.to));
-        self.through_table |= jumps.iter().any(|jump| jump.to.is_none());
-    }
+/// The ranges that conditional jumps span, sorted and disjoint.
+fn tied_by_branches(traced: &Traced, sure_starts: &BTreeSet<u64>) -> Vec<Extent> {
+    let conditional = traced.jumps.iter().filter(|jump| jump.conditional);
+    let mut spans: Vec<Extent> = conditional
+        .filter_map(|jump| Some(jump.from.min(jump.to?) + 1..jump.from.max(jump.to?) + 1))
+        .filter(|span| sure_starts.range(span.clone()).next().is_none())
+        .collect();
+    spans.sort_unstable_by_key(|span| span.start);
+    spans.dedup_by(|next, kept| {
+        let overlaps = next.start <= kept.end;
+        if overlaps {
+            kept.end = kept.end.max(next.end);
+        }
+        overlaps
+    });
+    spans
 }

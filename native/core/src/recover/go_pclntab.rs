@@ -6,7 +6,7 @@ use std::collections::HashMap;
 
 use crate::decode::padding;
 use crate::formats::{Image, Role, Symbol};
-use crate::names::Name;
+use crate::names::tail;
 
 /// The first word of the table in Go 1.18 and 1.20: a magic, the instruction and pointer sizes.
 const SIGNATURES: [u64; 2] = [0x0801_0000_ffff_fff0, 0x0801_0000_ffff_fff1];
@@ -23,14 +23,9 @@ const MODULE_NAMES: u64 = 8;
 const MODULE_TEXT: u64 = 176;
 
 pub(super) fn symbols<'a>(image: &Image<'a>) -> Option<Vec<Symbol<'a>>> {
-    if !image.may_be_go {
-        return None;
-    }
     // An external linker merges the table's section into another, so look for its signature.
-    let tables = image
-        .memory
-        .words()
-        .filter(|(_, word)| SIGNATURES.contains(word));
+    let words = image.may_be_go.then(|| image.memory.words())?;
+    let tables = words.filter(|(_, word)| SIGNATURES.contains(word));
     tables.take(8).find_map(|(table, _)| read(image, table))
 }
 
@@ -39,9 +34,7 @@ fn read<'a>(image: &Image<'a>, table: u64) -> Option<Vec<Symbol<'a>>> {
     let names = table.checked_add(field(NAMES_OFFSET)?)?;
     let text = text_start(image, table, names)?;
     let names = image.memory.bytes_from(names)?;
-    let functions = image
-        .memory
-        .bytes_from(table.checked_add(field(FUNCTIONS_OFFSET)?)?)?;
+    let functions = (image.memory).bytes_from(table.checked_add(field(FUNCTIONS_OFFSET)?)?)?;
     let number = |at: usize| {
         let bytes = functions.get(at..)?.first_chunk()?;
         Some(u64::from(u32::from_le_bytes(*bytes)))
@@ -56,16 +49,13 @@ fn read<'a>(image: &Image<'a>, table: u64) -> Option<Vec<Symbol<'a>>> {
         }
         previous_end = end;
         let code = image.code_between(start, end);
-        symbols.push(Symbol {
-            name: Name::at(names, number(number(8 * index + 4)? as usize + 4)?),
-            address: start,
-            size: padding::length_before_int3(code) as u64,
-            role: match code.starts_with(BUILD_ID) {
-                true => Role::Data,
-                false => Role::Function,
-            },
-            global: true,
-        });
+        let name = tail(names, number(number(8 * index + 4)? as usize + 4)?);
+        let role = match code.starts_with(BUILD_ID) {
+            true => Role::Data,
+            false => Role::Function,
+        };
+        let size = padding::length_before_int3(code) as u64;
+        symbols.push(Symbol::new(name, start, size, role, true));
     }
     Some(symbols)
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::program::Program;
 use crate::decode::{Reference, Use};
-use crate::formats::Role;
+use crate::formats::{Role, Symbol};
 
 impl Program<'_> {
     /// The public names under which the function at an address can be picked, the best first.
@@ -32,25 +32,21 @@ impl Program<'_> {
         let mut resolvers: Vec<_> = symbols.filter(|s| s.role == Role::Resolver).collect();
         resolvers.dedup_by_key(|symbol| symbol.address);
         let mut variants: HashMap<u64, Vec<u64>> = HashMap::new();
-        let has_plain_addresses =
-            self.image.is_position_dependent() || self.image.first_undefined.is_some();
-        for resolver in resolvers {
-            let function = self.function_at(resolver.address);
-            let Some(function) = function.filter(|f| f.start == resolver.address) else {
-                continue;
-            };
-            self.decode(function, |instruction, _| {
-                let variant =
-                    Reference::made_by(instruction).and_then(|reference| match reference.how {
-                        Use::Address => Some(reference.target),
-                        Use::Label => has_plain_addresses.then_some(reference.target),
-                        Use::Load => self.image.slots.get(&reference.target)?.address,
-                        _ => None,
-                    });
-                if let Some(variant) = variant {
-                    variants.entry(variant).or_default().push(function.start);
+        let image = &self.image;
+        let has_plain_addresses = image.is_position_dependent() || image.first_undefined.is_some();
+        let variant = |Reference { target, how }| match how {
+            Use::Address => Some(target),
+            Use::Label => has_plain_addresses.then_some(target),
+            Use::Load | Use::Through => image.slots.get(&target)?.address,
+            _ => None,
+        };
+        let function = |s: &Symbol| self.function_at(s.address).filter(|f| f.start == s.address);
+        for resolver in resolvers.into_iter().filter_map(function) {
+            for instruction in self.instructions(resolver) {
+                if let Some(variant) = Reference::made_by(&instruction).and_then(variant) {
+                    variants.entry(variant).or_default().push(resolver.start);
                 }
-            });
+            }
         }
         variants
     }

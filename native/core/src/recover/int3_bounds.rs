@@ -20,26 +20,44 @@ pub(super) fn functions(image: &Image, symbols: &Symbols, gaps: &[Extent]) -> Ve
     let mut functions = Vec::new();
     for gap in large {
         // A function that ends at or next to an aligned address has too little padding to show.
-        let entries = Entries::new(gap);
+        // So each aligned address has a bit, which is set if it is called or pointed to.
+        let words = (gap.end - gap.start) / ALIGNMENT / 64 + 1;
+        let entries: Vec<_> = (0..words).map(|_| AtomicU64::new(0)).collect();
+        let bit = |address: u64| {
+            let is_entry = gap.contains(&address) && address.is_multiple_of(ALIGNMENT);
+            let index = is_entry.then(|| (address - gap.start) / ALIGNMENT)?;
+            Some((&entries[index as usize / 64], 1 << (index % 64)))
+        };
+        let add = |address| bit(address).map(|(word, mask)| word.fetch_or(mask, Relaxed));
         let mut pieces = padded_pieces(image, gap);
-        let sound: Vec<_> = (pieces.par_chunks(functions_per_task(&pieces)))
-            .flat_map_iter(|pieces| which_are_baseline(image, pieces, &entries))
-            .collect();
+        let counts = pieces.par_chunks(functions_per_task(&pieces));
+        let counts = counts.flat_map_iter(|pieces| {
+            skim(image, pieces, |index, Reference { target, how }| {
+                if how == Use::Call || (how >= Use::Address && !pieces[index].contains(&target)) {
+                    add(target);
+                }
+            })
+        });
+        let sound: Vec<_> = counts.map(|count| count.is_some()).collect();
         // A piece also fails if its "padding" is part of a constant, and then the next starts wrong.
         let mut trusted = (0..sound.len()).map(|at| sound[at] && sound[at.saturating_sub(1)]);
         pieces.retain(|_| trusted.next() == Some(true));
-        if !pieces.is_empty() {
-            (image.tables.pointers()).for_each(|(_, pointer)| entries.add(pointer));
+        for (_, pointer) in image.tables.pointers().take_while(|_| !pieces.is_empty()) {
+            add(pointer);
         }
-        let pieces = symbols.split(pieces.into_iter()).into_iter();
-        functions.extend(pieces.flat_map(|piece| entries.split(piece)));
+        let is_entry = |&at: &u64| bit(at).is_some_and(|(word, m)| word.load(Relaxed) & m != 0);
+        for piece in symbols.split(pieces.into_iter()) {
+            let first = piece.start.next_multiple_of(ALIGNMENT);
+            let aligned = (first..piece.end).step_by(ALIGNMENT as usize);
+            functions.extend(cut(piece, aligned.filter(is_entry)));
+        }
     }
     functions
 }
 
 /// The stretches that end in two or more `int3` and then an aligned address.
 fn padded_pieces(image: &Image, gap: &Extent) -> Vec<Extent> {
-    let code = image.code_between(gap.start, gap.end);
+    let code = image.code_of(gap);
     let first = (gap.start.next_multiple_of(ALIGNMENT) - gap.start) as usize;
     let aligned = (first..=code.len()).step_by(ALIGNMENT as usize);
     let mut start = padding::length(code);
@@ -52,53 +70,4 @@ fn padded_pieces(image: &Image, gap: &Extent) -> Vec<Extent> {
         start = start.max(end);
     }
     pieces
-}
-
-fn which_are_baseline(image: &Image, pieces: &[Extent], entries: &Entries) -> Vec<bool> {
-    let counts = skim(image, pieces, |index, Reference { target, how }| {
-        if how == Use::Call || (how >= Use::Address && !pieces[index].contains(&target)) {
-            entries.add(target);
-        }
-    });
-    counts.iter().map(Option::is_some).collect()
-}
-
-/// The aligned addresses of a gap that are called or pointed to, a bit for each.
-struct Entries {
-    first: u64,
-    bits: Vec<AtomicU64>,
-}
-
-impl Entries {
-    fn new(gap: &Extent) -> Self {
-        let words = (gap.end - gap.start) / ALIGNMENT / 64 + 2;
-        Entries {
-            first: gap.start / ALIGNMENT,
-            bits: (0..words).map(|_| AtomicU64::new(0)).collect(),
-        }
-    }
-
-    fn bit(&self, address: u64) -> Option<(&AtomicU64, u64)> {
-        let index = (address / ALIGNMENT).checked_sub(self.first)?;
-        let word = self.bits.get((index / 64) as usize)?;
-        address
-            .is_multiple_of(ALIGNMENT)
-            .then_some((word, 1 << (index % 64)))
-    }
-
-    fn add(&self, address: u64) {
-        if let Some((word, mask)) = self.bit(address) {
-            word.fetch_or(mask, Relaxed);
-        }
-    }
-
-    fn split(&self, piece: Extent) -> impl Iterator<Item = Extent> {
-        let is_entry = |&at: &u64| {
-            self.bit(at)
-                .is_some_and(|(word, mask)| word.load(Relaxed) & mask != 0)
-        };
-        let aligned =
-            (piece.start.next_multiple_of(ALIGNMENT)..piece.end).step_by(ALIGNMENT as usize);
-        cut(piece, aligned.filter(is_entry))
-    }
 }

@@ -8,11 +8,12 @@ mod gaps;
 mod go_pclntab;
 mod ifunc;
 mod int3_bounds;
+mod pointers;
 mod program;
 mod ranges;
 mod symbols;
 mod trace;
 
 pub(crate) use program::Program;
-pub(crate) use ranges::holder;
+pub(crate) use ranges::{between, holder};
 pub(crate) use trace::Hole;

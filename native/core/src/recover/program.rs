@@ -1,14 +1,16 @@
 //! One image, cut into functions.
 
 use std::collections::HashMap;
+use std::mem::take;
 use std::sync::OnceLock;
 
 use iced_x86::{Decoder, DecoderOptions, Instruction};
 use rayon::prelude::*;
 
-use super::declared::declared;
+use super::declared::{declared, disjoint};
 use super::gaps;
-use super::ranges::holder;
+use super::pointers::Pointers;
+use super::ranges::{between, holder};
 use super::symbols::Symbols;
 use super::trace::{self, Hole};
 use crate::decode::{Reference, Use, functions_per_task, newer, skim};
@@ -27,12 +29,10 @@ pub(crate) struct Program<'a> {
     holes: Vec<Hole>,
     /// The resolvers that can pick each IFUNC variant.
     pub resolvers: OnceLock<HashMap<u64, Vec<u64>>>,
-    /// The pointers to functions that relocations store, by where they are stored.
-    pub function_pointers: OnceLock<HashMap<u64, u64>>,
+    pointers: OnceLock<Pointers>,
 }
 
 /// A first pass over some of the declared functions.
-#[derive(Default)]
 struct Survey {
     baseline: Vec<Option<u32>>,
     holes: Vec<Hole>,
@@ -41,61 +41,57 @@ struct Survey {
 
 impl Survey {
     fn new(image: &Image, symbols: &Symbols, functions: &[Extent], gaps: &[Extent]) -> Self {
-        let mut survey = Survey::default();
         let leads_into_gap = |reference: &Reference| {
             holder(gaps, reference.target).is_some()
                 && (reference.how != Use::Label || image.is_position_dependent())
         };
         let mut skimmed = Vec::new();
-        let counts = skim(image, functions, |index, reference| {
+        let baseline = skim(image, functions, |index, reference| {
             if leads_into_gap(&reference) {
                 skimmed.push((index, reference));
             }
         });
-        let sound = skimmed.into_iter().filter(|&(at, _)| counts[at].is_some());
-        survey.into_gaps = sound.map(|(_, reference)| reference).collect();
-        for (function, count) in functions.iter().zip(&counts) {
-            if count.is_none() {
-                let traced = trace::function(image, function, symbols.within(function));
-                survey.holes.extend(traced.holes(function));
-                (survey.into_gaps).extend(traced.outgoing.into_iter().filter(leads_into_gap));
-            }
+        skimmed.retain(|&(at, _)| baseline[at].is_some());
+        let mut into_gaps: Vec<_> = skimmed.iter().map(|&(_, reference)| reference).collect();
+        let mut holes = Vec::new();
+        for (function, _) in (functions.iter().zip(&baseline)).filter(|(_, count)| count.is_none())
+        {
+            let traced = trace::function(image, function, symbols.within(function));
+            holes.extend(traced.holes(function));
+            into_gaps.extend(traced.outgoing.into_iter().filter(leads_into_gap));
         }
-        survey.baseline = counts;
-        survey.into_gaps.sort_unstable_by_key(|r| (r.target, r.how));
-        survey.into_gaps.dedup();
-        survey.into_gaps.shrink_to_fit();
-        survey
+        into_gaps.sort_unstable_by_key(|r| (r.target, r.how));
+        into_gaps.dedup();
+        into_gaps.shrink_to_fit();
+        Survey {
+            baseline,
+            holes,
+            into_gaps,
+        }
     }
 }
 
 impl<'a> Program<'a> {
     pub fn new(mut image: Image<'a>, member: Option<&'a str>) -> Self {
-        let symbols = std::mem::take(&mut image.symbols);
-        let declared = declared(&image, symbols);
-        let (symbols, gaps) = (declared.symbols, declared.gaps);
-        let share = functions_per_task(&declared.functions);
+        let (symbols, ranges) = (take(&mut image.symbols), take(&mut image.unwind_ranges));
+        let unwound = || disjoint(&image, ranges);
+        let (symbols, unwound) = rayon::join(|| Symbols::new(&image, symbols), unwound);
+        let [declared, gaps] = declared(&image, &symbols, &unwound);
+        let share = functions_per_task(&declared);
         let survey = |functions| Survey::new(&image, &symbols, functions, &gaps);
         let (from_data, surveys): (_, Vec<_>) = rayon::join(
             || gaps::pointed_to(&image, &gaps),
-            || declared.functions.par_chunks(share).map(survey).collect(),
+            || declared.par_chunks(share).map(survey).collect(),
         );
         let from_code = surveys.iter().flat_map(|s| s.into_gaps.iter().copied());
         let references = from_code.chain(from_data);
         let (recovered, mut holes) = gaps::recover(&image, &symbols, &gaps, references);
 
-        let count = declared.functions.len() + recovered.len();
-        let mut merged = (Vec::with_capacity(count), Vec::with_capacity(count));
-        let mut recovered = recovered.into_iter().map(|f| (f, None)).peekable();
         let counts = surveys.iter().flat_map(|s| s.baseline.iter().copied());
-        for (function, count) in declared.functions.into_iter().zip(counts) {
-            while let Some(earlier) = recovered.next_if(|(f, _)| f.start < function.start) {
-                merged.extend([earlier]);
-            }
-            merged.extend([(function, count)]);
-        }
-        merged.extend(recovered);
-        let (functions, baseline) = merged;
+        let mut all: Vec<_> = declared.into_iter().zip(counts).collect();
+        all.extend(recovered.into_iter().map(|function| (function, None)));
+        all.sort_by_key(|(function, _)| function.start);
+        let (functions, baseline) = all.into_iter().unzip();
         holes.extend(surveys.into_iter().flat_map(|survey| survey.holes));
         holes.sort_by_key(|hole| hole.extent.start);
         Program {
@@ -104,10 +100,10 @@ impl<'a> Program<'a> {
             symbols,
             functions,
             baseline,
-            unwound: declared.unwound,
+            unwound,
             holes,
             resolvers: OnceLock::new(),
-            function_pointers: OnceLock::new(),
+            pointers: OnceLock::new(),
         }
     }
 
@@ -115,12 +111,14 @@ impl<'a> Program<'a> {
         holder(&self.functions, address).map(|index| &self.functions[index])
     }
 
+    pub fn pointers(&self) -> &Pointers {
+        self.pointers.get_or_init(|| Pointers::new(&self.image))
+    }
+
     /// The raw symbols of the function that starts at an address, the best first.
     pub fn names(&self, address: u64) -> Vec<String> {
         let names = self.symbols.names(address).into_iter();
-        names
-            .map(|name| String::from_utf8_lossy(name).into())
-            .collect()
+        names.map(|s| String::from_utf8_lossy(s).into()).collect()
     }
 
     pub fn region_of(&self, function: &Extent) -> &Region<'a> {
@@ -133,10 +131,13 @@ impl<'a> Program<'a> {
     }
 
     pub fn holes(&self, function: &Extent) -> &[Hole] {
-        let rest = &self.holes[self
-            .holes
-            .partition_point(|h| h.extent.end <= function.start)..];
-        &rest[..rest.partition_point(|hole| hole.extent.start < function.end)]
+        between(&self.holes, function, |hole| hole.extent.start)
+    }
+
+    pub fn instructions(&self, function: &Extent) -> Vec<Instruction> {
+        let mut instructions = Vec::new();
+        self.decode(function, |instruction, _| instructions.push(*instruction));
+        instructions
     }
 
     /// Decode a function from start to end, around its holes. The decoder has just read each one.

@@ -41,3 +41,9 @@ pub(crate) fn holder(ranges: &[Extent], address: u64) -> Option<usize> {
     let index = ranges.partition_point(|range| range.end <= address);
     ranges.get(index)?.contains(&address).then_some(index)
 }
+
+/// The items whose address lies in a range, among those that are sorted by it.
+pub(crate) fn between<'i, T>(items: &'i [T], range: &Extent, at: impl Fn(&T) -> u64) -> &'i [T] {
+    let rest = &items[items.partition_point(|item| at(item) < range.start)..];
+    &rest[..rest.partition_point(|item| at(item) < range.end)]
+}

@@ -1,7 +1,7 @@
 //! Bounds and names from symbols.
 
 use super::go_pclntab;
-use super::ranges::cut;
+use super::ranges::{between, cut};
 use crate::formats::{Extent, Image, Role, Symbol};
 use crate::names::Name;
 
@@ -16,15 +16,16 @@ impl<'a> Symbols<'a> {
         // Go's own table gives what the file's symbols lack: in PE and Mach-O, the sizes.
         let go_main = symbols.iter().find(|symbol| symbol.name.is("runtime.main"));
         let (is_named, is_sized) = (go_main.is_some(), go_main.is_some_and(|s| s.size > 0));
-        if !is_sized {
-            for mut symbol in go_pclntab::symbols(image).unwrap_or_default() {
-                if is_named {
-                    symbol.name = Name::at(b"", 0);
-                }
-                symbols.push(symbol);
-            }
+        let from_go = (!is_sized).then(|| go_pclntab::symbols(image)).flatten();
+        for symbol in from_go.unwrap_or_default() {
+            let name = if is_named {
+                Name::new(b"")
+            } else {
+                symbol.name
+            };
+            symbols.push(Symbol { name, ..symbol });
         }
-        symbols.retain(|symbol| image.region_at(symbol.address).is_some());
+        symbols.retain(|symbol| image.is_code(symbol.address));
         symbols.sort_unstable_by_key(|symbol| symbol.address);
         Symbols(symbols)
     }
@@ -34,8 +35,7 @@ impl<'a> Symbols<'a> {
     }
 
     pub fn within(&self, range: &Extent) -> &[Symbol<'a>] {
-        let rest = &self.0[self.0.partition_point(|s| s.address < range.start)..];
-        &rest[..rest.partition_point(|symbol| symbol.address < range.end)]
+        between(&self.0, range, |symbol| symbol.address)
     }
 
     /// Of several with one name, the one that another file's call would be bound to.
@@ -53,10 +53,7 @@ impl<'a> Symbols<'a> {
     pub(super) fn split(&self, ranges: impl Iterator<Item = Extent>) -> Vec<Extent> {
         let mut ranges = ranges.peekable();
         let first = ranges.peek().map_or(0, |range| range.start);
-        let functions = self
-            .within(&(first..u64::MAX))
-            .iter()
-            .filter(|s| s.is_function());
+        let functions = (self.within(&(first..u64::MAX)).iter()).filter(|s| s.is_function());
         let (mut starts, mut pieces) = (functions.map(|s| s.address).peekable(), Vec::new());
         for range in ranges {
             while starts.next_if(|&start| start < range.start).is_some() {}

@@ -1,69 +1,156 @@
 //! One function's choices, and which of its blocks can follow which in one turn of a loop.
 
 use std::cell::OnceCell;
+use std::rc::Rc;
 
-use iced_x86::Instruction;
+use iced_x86::{Instruction, Register};
+use rustc_hash::FxHashMap;
 
-use super::choices::{Branch, Choices};
-use super::mentions::Mentions;
-use crate::decode::{self, Width};
-use crate::flow::Graph;
+use crate::decode::{self, work};
+use crate::flow::{ARGUMENTS, Graph, Place};
+
+/// Of the pointers and of the sources that one value keeps.
+pub(super) const MOST_KEPT: usize = 32;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Base {
+    /// The offset is an address in the file.
+    Image,
+    /// What a register held on entry.
+    Entry(Register),
+    /// What the instruction at this address computed.
+    Made(u64),
+    /// Stands for the function's return value.
+    Result,
+}
+
+/// A base and an offset from it.
+pub(super) type Pointer = (Base, u64);
+
+/// What a value was computed from.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Source {
+    Cpuid,
+    /// A test of a word's bits against a constant, which is how CPU flags are checked.
+    Bits,
+    Variable(u64),
+    /// The result of a function of this file.
+    Call(u64),
+    /// The result of any other call.
+    Outside,
+    Entry(Register),
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Value {
+    /// Each with its offset in a vector register. Compilers fill tables two pointers at a time.
+    pub held: Vec<(Pointer, u64)>,
+    pub sources: Vec<Source>,
+}
+
+impl Value {
+    pub fn new(pointer: Pointer, source: Option<Source>) -> Value {
+        let (held, sources) = (vec![(pointer, 0)], Vec::from_iter(source));
+        Value { held, sources }
+    }
+
+    pub fn pointer(&self) -> Option<Pointer> {
+        Some(self.held.first()?.0)
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = u64> {
+        (self.held.iter()).filter_map(|&((base, at), _)| (base == Base::Image).then_some(at))
+    }
+}
+
+pub(super) type State = FxHashMap<Place, Rc<Value>>;
+
+/// A value that is written to memory, returned, called, or passed to a call.
+pub(super) struct Store {
+    pub block: usize,
+    pub slot: Pointer,
+    pub value: Value,
+}
+
+/// A call, or a jump out of the function.
+pub(super) struct Call {
+    pub block: usize,
+    pub instruction: Instruction,
+    pub targets: Vec<u64>,
+    pub state: State,
+}
+
+impl Call {
+    pub fn passes(&self, register: Register) -> Option<&Value> {
+        Some(self.state.get(&Place::Register(register))?)
+    }
+
+    pub fn arguments(&self) -> impl Iterator<Item = (Register, Pointer)> {
+        let pointer = |register| Some((register, self.passes(register)?.pointer()?));
+        ARGUMENTS.into_iter().filter_map(pointer)
+    }
+}
+
+pub(super) struct Branch {
+    pub block: usize,
+    pub sources: Vec<Source>,
+}
 
 pub(super) struct Body<'p> {
     pub graph: Graph<'p>,
-    pub choices: Choices,
+    pub stores: Vec<Store>,
+    pub calls: Vec<Call>,
+    pub branches: Vec<Branch>,
+    pub runs_cpuid: bool,
+    /// The width of its vectors, or 0.
+    pub bits: u32,
     /// Each block's place in forward order. An edge to an earlier block closes a loop.
     ranks: Vec<usize>,
-    loops: OnceCell<Vec<Vec<usize>>>,
+    /// The first block of each loop, and all its blocks.
+    loops: Vec<(usize, Vec<usize>)>,
     reached: Vec<OnceCell<Vec<bool>>>,
 }
 
 impl<'p> Body<'p> {
-    pub fn new(graph: Graph<'p>, mentions: &Mentions) -> Self {
-        let mut ranks = vec![0; graph.blocks.len()];
-        for (rank, block) in graph.forward_order().0.into_iter().enumerate() {
-            ranks[block] = rank;
-        }
-        let (choices, reached) = (
-            Choices::new(&graph, mentions),
-            vec![OnceCell::new(); ranks.len()],
+    /// With no choices yet. `order` is the forward order of its blocks.
+    pub fn new(graph: Graph<'p>, order: &[usize]) -> Self {
+        let mut ranks = vec![0; order.len()];
+        (order.iter().enumerate()).for_each(|(rank, &block)| ranks[block] = rank);
+        let with_first = |all: Vec<usize>| Some((*all.iter().min_by_key(|&&b| ranks[b])?, all));
+        // Much scalar code has a packed block or two, so 128 is for a function that is mostly packed.
+        let (blocks, all) = (
+            (0..order.len()).map(|b| graph.block(b)),
+            &graph.instructions,
         );
+        let packed: usize = blocks.filter(|b| work::is_packed(b)).map(<[_]>::len).sum();
         Body {
+            bits: (decode::widest(all).bits()).max(128 * u32::from(2 * packed > all.len())),
+            loops: graph.loops().into_iter().filter_map(with_first).collect(),
             graph,
-            choices,
+            stores: Vec::new(),
+            calls: Vec::new(),
+            branches: Vec::new(),
+            runs_cpuid: false,
             ranks,
-            loops: OnceCell::new(),
-            reached,
+            reached: vec![OnceCell::new(); order.len()],
         }
     }
 
     /// Whether a way leads from one block to another, or they are the same, with no loop's next turn.
     pub fn leads(&self, from: usize, to: usize) -> bool {
-        let reached = self.reached[from].get_or_init(|| {
-            let (mut reached, mut pending) = (vec![false; self.ranks.len()], vec![from]);
-            while let Some(block) = pending.pop() {
-                if !std::mem::replace(&mut reached[block], true) {
-                    pending.extend(self.ahead_of(block).flatten());
-                }
-            }
-            reached
-        });
-        reached[to]
-    }
-
-    /// Each successor, or None for one that closes a loop.
-    fn ahead_of(&self, block: usize) -> impl Iterator<Item = Option<usize>> {
-        let successors = self.graph.blocks[block].successors.iter();
-        successors.map(move |&next| (self.ranks[next] > self.ranks[block]).then_some(next))
+        let is_ahead = |block: usize, next: usize| self.ranks[next] > self.ranks[block];
+        self.reached[from].get_or_init(|| self.graph.reached_from(vec![from], is_ahead))[to]
     }
 
     /// Which ways out of a branch lead to a block: bit 0 for falling through, and bit 1 for jumping.
     pub fn side(&self, branch: &Branch, block: usize) -> u8 {
+        let ways = &self.graph.blocks[branch.block].successors;
+        let leads =
+            |way: usize| self.ranks[way] > self.ranks[branch.block] && self.leads(way, block);
         // A conditional jump to another function is in the branch's own block.
-        let jumps_out = block == branch.block && self.graph.blocks[block].successors.len() < 2;
-        let ways = self.ahead_of(branch.block).enumerate();
-        let leading = ways.filter(|(_, first)| first.is_some_and(|first| self.leads(first, block)));
-        leading.fold(2 * u8::from(jumps_out), |sides, (way, _)| sides | 1 << way)
+        let jumps_out = block == branch.block && ways.len() < 2;
+        let leading = (0..ways.len()).filter(|&way| leads(ways[way]));
+        leading.fold(2 * u8::from(jumps_out), |sides, way| sides | 1 << way)
     }
 
     /// Whether only one way out of a branch leads to a block.
@@ -73,27 +160,13 @@ impl<'p> Body<'p> {
 
     /// Whether neither block runs after the other, in the same turn of a loop or after that loop.
     pub fn are_exclusive(&self, one: usize, other: usize) -> bool {
-        let loops = self.loops.get_or_init(|| self.graph.loops());
         let follows = |first: usize, second: usize| {
-            let around = loops
-                .iter()
-                .filter(|blocks| blocks.contains(&first) && !blocks.contains(&second));
-            let mut starts = around.flatten().copied().chain([first]);
-            starts.any(|start| self.leads(start, second))
+            let leaves = |all: &[usize]| {
+                all.binary_search(&first).is_ok() && all.binary_search(&second).is_err()
+            };
+            self.leads(first, second)
+                || (self.loops.iter()).any(|(start, all)| leaves(all) && self.leads(*start, second))
         };
         !follows(one, other) && !follows(other, one)
-    }
-}
-
-pub(super) fn wide_bits(instructions: &[Instruction]) -> u32 {
-    match instructions
-        .iter()
-        .map(decode::width)
-        .max()
-        .unwrap_or_default()
-    {
-        Width::Scalar => 0,
-        Width::Ymm => 256,
-        Width::Zmm => 512,
     }
 }

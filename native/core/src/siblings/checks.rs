@@ -5,11 +5,10 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use super::body::{Body, wide_bits};
-use super::choices::{Base, Branch, Call, Source, Store};
-use super::mentions::{How, Mentions};
-use crate::flow::Graph;
-use crate::formats::Role;
+use super::body::{Base, Body, Branch, Call, Source, Store};
+use super::choices;
+use crate::decode::Use;
+use crate::flow::{Graph, Mention, Mentions, Reading};
 use crate::recover::{Program, holder};
 
 /// How many functions and variables may lie between `cpuid` and a check.
@@ -33,7 +32,8 @@ pub(super) struct Checks<'p> {
 
 impl<'p> Checks<'p> {
     pub fn new(program: &'p Program<'p>) -> Self {
-        let (mentions, (bodies, known)) = (Mentions::new(program), Default::default());
+        let mentions = Mentions::new(program, Reading::Exact, |at| Some(program.past_stub(at)));
+        let (bodies, known) = Default::default();
         Checks {
             program,
             mentions,
@@ -43,16 +43,9 @@ impl<'p> Checks<'p> {
     }
 
     pub fn body(&self, function: usize) -> Rc<Body<'p>> {
-        let read = || {
-            let graph = Graph::new(self.program, &self.program.functions[function]);
-            Rc::new(Body::new(graph, &self.mentions))
-        };
-        Rc::clone(
-            self.bodies
-                .borrow_mut()
-                .entry(function)
-                .or_insert_with(read),
-        )
+        let graph = || Graph::new(self.program, &self.program.functions[function]);
+        let read = || Rc::new(choices::read(graph(), &self.mentions));
+        Rc::clone((self.bodies.borrow_mut().entry(function)).or_insert_with(read))
     }
 
     pub fn function_at(&self, address: u64) -> Option<usize> {
@@ -63,22 +56,16 @@ impl<'p> Checks<'p> {
         (call.targets.iter()).any(|&target| self.function_at(target) == Some(function))
     }
 
-    pub fn is_wide(&self, address: u64) -> bool {
-        let function = self
-            .function_at(address)
-            .filter(|&f| self.program.baseline[f].is_none());
-        function.is_some_and(|f| wide_bits(&self.body(f).graph.instructions) > 0)
+    /// The functions that mention an address.
+    pub fn users_of(&self, address: u64) -> impl Iterator<Item = usize> {
+        (self.mentions.of(address).iter().map(Mention::function)).take(MOST_USERS)
     }
 
-    /// The functions that mention any address in a function.
+    /// The other functions that mention any address in a function.
     pub fn users(&self, function: usize) -> impl Iterator<Item = usize> {
-        let mentions = self
-            .mentions
-            .within(self.program.functions[function].clone());
-        mentions
-            .iter()
-            .map(|mention| mention.function)
-            .take(MOST_USERS)
+        let extent = self.program.functions[function].clone();
+        let users = self.mentions.within(extent).iter().map(Mention::function);
+        users.filter(move |&user| user != function).take(MOST_USERS)
     }
 
     /// Whether a value in a function goes back to `cpuid`.
@@ -88,11 +75,8 @@ impl<'p> Checks<'p> {
 
     fn any_from_cpu(&self, function: usize, sources: &[Source], steps: usize) -> bool {
         sources.iter().any(|&source| {
-            let key = (
-                matches!(source, Source::Entry(_)).then_some(function),
-                source,
-                steps,
-            );
+            let owner = matches!(source, Source::Entry(_)).then_some(function);
+            let key = (owner, source, steps);
             let known = self.known.borrow().get(&key).copied();
             known.unwrap_or_else(|| {
                 let answer = source == Source::Cpuid
@@ -107,48 +91,30 @@ impl<'p> Checks<'p> {
         // A large function has hundreds of inputs, so only small ones and `cpuid` are followed far.
         let steps_in = |function: usize| {
             let extent = &self.program.functions[function];
-            if extent.end - extent.start < 2048 {
-                steps
-            } else {
-                steps.min(1)
-            }
+            let is_small = extent.end - extent.start < 2048;
+            if is_small { steps } else { steps.min(1) }
         };
         match source {
             Source::Cpuid | Source::Bits | Source::Outside => false,
             Source::Call(address) => self.function_at(address).is_some_and(|callee| {
                 let body = self.body(callee);
-                let mut results = body
-                    .choices
-                    .stores
-                    .iter()
-                    .filter(|s| s.slot.0 == Base::Result);
-                let mut jumps = body
-                    .choices
-                    .calls
-                    .iter()
-                    .filter(|c| !c.instruction.is_call_near());
-                body.choices.runs_cpuid
+                let mut results = body.stores.iter().filter(|s| s.slot.0 == Base::Result);
+                let mut jumps = body.calls.iter().filter(|c| !c.instruction.is_call_near());
+                body.runs_cpuid
                     || results.any(|store| self.stores_answer(callee, store, steps_in(callee)))
                     || jumps.any(|jump| self.asks(callee, &jump.targets, steps_in(callee)))
             }),
             Source::Variable(address) => {
                 let near = address.saturating_sub(FEATURES_BYTES)..address.saturating_add(1);
-                let writers = self
-                    .mentions
-                    .within(near)
-                    .iter()
-                    .rev()
-                    .filter(|m| m.how != How::Read);
-                (writers.take(MOST_WRITERS)).any(|m| self.fills(m.function, address, steps))
+                let mentions = self.mentions.within(near).iter().rev();
+                let writers = mentions.filter(|m| matches!(m.how, Use::Store | Use::Address));
+                (writers.take(MOST_WRITERS)).any(|m| self.fills(m.function(), address, steps))
             }
             Source::Entry(register) => self.users(function).take(4).any(|user| {
                 let body = self.body(user);
-                let mut calls = body
-                    .choices
-                    .calls
-                    .iter()
-                    .filter(|c| self.enters(c, function));
-                calls.any(|c| self.any_from_cpu(user, &c.passes(register).sources, steps_in(user)))
+                let calls = body.calls.iter().filter(|call| self.enters(call, function));
+                let mut passed = calls.filter_map(|call| call.passes(register));
+                passed.any(|value| self.any_from_cpu(user, &value.sources, steps_in(user)))
             }),
         }
     }
@@ -157,19 +123,17 @@ impl<'p> Checks<'p> {
     fn fills(&self, function: usize, variable: u64, steps: usize) -> bool {
         let is_within =
             |(base, at), bytes| base == Base::Image && variable.wrapping_sub(at) < bytes;
-        let choices = &self.body(function).choices;
+        let body = self.body(function);
         // A flag may be a byte in a word, or a word in a vector.
-        let bytes = if choices.runs_cpuid { 16 } else { 4 };
-        let mut stores = choices
-            .stores
-            .iter()
-            .filter(|store| is_within(store.slot, bytes));
+        let bytes = if body.runs_cpuid { 16 } else { 4 };
+        let mut stores = body.stores.iter().filter(|s| is_within(s.slot, bytes));
+        let passes_it = |call: &&Call| {
+            call.arguments()
+                .any(|(_, at)| is_within(at, FEATURES_BYTES))
+        };
+        let mut calls = body.calls.iter().filter(passes_it);
         stores.any(|store| self.stores_answer(function, store, steps))
-            || choices.calls.iter().any(|call| {
-                call.arguments()
-                    .any(|(_, pointer)| is_within(pointer, FEATURES_BYTES))
-                    && self.asks(function, &call.targets, steps.min(2))
-            })
+            || calls.any(|call| self.asks(function, &call.targets, steps.min(2)))
     }
 
     fn asks(&self, function: usize, callees: &[u64], steps: usize) -> bool {
@@ -184,17 +148,9 @@ impl<'p> Checks<'p> {
         let is_constant = (store.value.sources.iter())
             .all(|s| [Source::Variable(store.slot.1), Source::Bits].contains(s));
         let decides = |branch: &Branch| is_constant && from_cpu(&branch.sources);
-        let mut calls = body.choices.calls.iter();
+        let mut calls = body.calls.iter();
         from_cpu(&store.value.sources)
-            || body.choices.branches.iter().any(decides)
+            || body.branches.iter().any(decides)
             || is_constant && calls.any(|call| self.asks(function, &call.targets, steps.min(1)))
-    }
-
-    /// Whether ld.so calls a function to pick the variant of an IFUNC.
-    pub fn is_resolver(&self, function: usize) -> bool {
-        let extent = &self.program.functions[function];
-        let mut slots = self.program.image.slots.values();
-        (self.program.symbols.within(extent).iter()).any(|symbol| symbol.role == Role::Resolver)
-            || slots.any(|slot| slot.name.is_empty() && slot.address == Some(extent.start))
     }
 }

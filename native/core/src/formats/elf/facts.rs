@@ -1,24 +1,22 @@
 //! What an ELF file's headers say.
 
-use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::OsString;
 
 use object::read::elf::{Note, ProgramHeader, SectionHeader};
 use object::{LittleEndian, elf};
 
 use super::{Elf, LE};
-use crate::error::{Result, damaged};
+use crate::error::{Result, sound_if};
 use crate::formats::facts::{Facts, Format, Kind};
-use crate::names::Name;
+use crate::names::{Name, tail};
 
 impl Elf<'_> {
     pub fn facts(&self) -> Result<Facts> {
-        let dynamic = self.dynamic()?;
-        let flags = dynamic.value(elf::DT_FLAGS_1).unwrap_or(0);
-        let last = |tag| dynamic.strings(tag).map(|mut all| all.pop().map(path));
-        let all =
-            |tag| -> Result<Vec<_>> { Ok(dynamic.strings(tag)?.into_iter().map(path).collect()) };
-        let (soname, interpreter) = (last(elf::DT_SONAME)?, self.interpreter()?);
+        let flags = self.tag(elf::DT_FLAGS_1).unwrap_or(0);
+        let all = |tag| self.tagged_strings(tag);
+        let interpreter = self.segment_contents(elf::PT_INTERP)?;
+        let interpreter = interpreter.map(|bytes| Name::new(bytes).path());
+        let soname = all(elf::DT_SONAME)?.pop();
         // Older linkers do not flag a PIE. libc has an interpreter too, but also a soname.
         let is_pie = flags & elf::DF_1_PIE.0 != 0 || (interpreter.is_some() && soname.is_none());
         Ok(Facts {
@@ -39,23 +37,21 @@ impl Elf<'_> {
             filters: all(elf::DT_FILTER)?,
             auxiliaries: all(elf::DT_AUXILIARY)?,
             auditors: [all(elf::DT_AUDIT)?, all(elf::DT_DEPAUDIT)?].concat(),
-            rpath: last(elf::DT_RPATH)?,
-            runpath: last(elf::DT_RUNPATH)?,
+            rpath: all(elf::DT_RPATH)?.pop(),
+            runpath: all(elf::DT_RUNPATH)?.pop(),
             nodeflib: flags & elf::DF_1_NODEFLIB.0 != 0,
             needed_level: self.needed_level(),
         })
     }
 
-    fn interpreter(&self) -> Result<Option<OsString>> {
-        let Some(segment) = self
-            .segment(elf::PT_INTERP)
-            .filter(|_| !self.is_debug_file())
-        else {
-            return Ok(None);
+    fn tagged_strings(&self, tag: elf::DynamicTag) -> Result<Vec<OsString>> {
+        let table = self.tagged_memory(elf::DT_STRTAB);
+        let string = |(count, offset): (usize, u64)| {
+            let is_there = offset < table.len() as u64 && count < 4096;
+            sound_if(is_there, "its dynamic section names strings that it lacks")?;
+            Ok(Name::new(tail(table, offset)).path())
         };
-        let bytes = segment.data(LE, self.data);
-        let bytes = bytes.map_err(|()| damaged("its interpreter's name is cut off"))?;
-        Ok(Some(path(Name::at(bytes, 0).bytes())))
+        self.tags(tag).enumerate().map(string).collect()
     }
 
     fn notes(&self) -> impl Iterator<Item = Note<'_, elf::FileHeader64<LittleEndian>>> {
@@ -82,13 +78,9 @@ impl Elf<'_> {
     }
 
     fn debuglink(&self) -> Option<(OsString, u32)> {
-        let (_, bytes) = self.section(".gnu_debuglink")?;
-        let name = Name::at(bytes, 0).bytes();
+        let bytes = self.section(".gnu_debuglink")?;
+        let name = Name::new(bytes).path();
         let crc = bytes.get((name.len() + 1).next_multiple_of(4)..)?;
-        Some((path(name), u32::from_le_bytes(*crc.first_chunk()?)))
+        Some((name, u32::from_le_bytes(*crc.first_chunk()?)))
     }
-}
-
-fn path(bytes: &[u8]) -> OsString {
-    OsStr::from_bytes(bytes).to_owned()
 }

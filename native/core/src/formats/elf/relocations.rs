@@ -1,131 +1,139 @@
 //! What relocations reveal: pointers to code, and the names behind GOT slots.
+//!
+//! A relocatable file is linked in memory, so that the rest of the core sees one address space.
+//! Its sections are placed one after another. Each symbol also gets a made-up PLT stub and GOT slot
+//! above them, which is where references to undefined symbols lead.
 
-use object::elf;
-use object::read::elf::{Rela, RelrIterator};
+use std::borrow::Cow;
+
+use object::read::elf::{Rela, RelrIterator, SectionHeader};
+use object::{elf, pod};
 use rustc_hash::FxHashMap;
 
-use super::dynamic::array;
-use super::link::{Linker, Relocation, slot_of, stub_of};
-use super::{Elf, Header, LE, is_allocated};
-use crate::error::Result;
-use crate::formats::image::{Binding, Role, Symbol};
-use crate::names::Name;
+use super::{Elf, Header, LE, Relocation, array, has_code_flag, is_allocated};
+use crate::error::{Result, damaged, sound_if};
+use crate::formats::image::Binding;
 
-pub(super) struct Relocations<'i, 'a> {
-    file: &'i Elf<'a>,
-    linker: Linker<'i, 'a>,
-    dynamic: [&'a [Relocation]; 2],
-    packed: &'a [u8],
+const FIRST_SECTION: u64 = 0x1_0000;
+/// Low enough for 32-bit displacements to reach.
+pub(super) const FIRST_STUB: u64 = 0x6000_0000;
+
+/// Where it applies, its type, its symbol and its addend.
+fn fields(r: &Relocation) -> (u64, elf::RelocationType, usize, u64) {
+    let (kind, symbol) = (r.r_type(LE, false), r.r_sym(LE, false) as usize);
+    (r.r_offset(LE), kind, symbol, r.r_addend(LE) as u64)
 }
 
-impl<'i, 'a> Relocations<'i, 'a> {
-    pub fn new(file: &'i Elf<'a>) -> Result<Self> {
-        let dynamic = file.dynamic()?;
-        let plt = match dynamic.table(elf::DT_JMPREL, elf::DT_PLTRELSZ) {
+/// The symbol's slot lies 8 bytes after it.
+fn stub_of(symbol: usize) -> u64 {
+    FIRST_STUB + 16 * symbol as u64
+}
+
+impl<'a> Elf<'a> {
+    /// Makes up an address for each section of a relocatable file, and finds its relocations.
+    pub(super) fn lay_out(&mut self) -> Result<()> {
+        let (mut next, mut total) = (FIRST_SECTION, 0);
+        for (index, section) in self.sections.iter().enumerate() {
+            let bytes = self.contents(section);
+            self.addresses[index] = next;
+            if is_allocated(section) || has_code_flag(section) {
+                next += bytes.len() as u64;
+            }
+            next = (next + 1).next_multiple_of(64);
+            if section.sh_type(LE) == elf::SHT_RELA {
+                total += bytes.len();
+                let table = pod::slice_from_all_bytes(bytes).ok();
+                let table = table.filter(|_| total <= self.data.len());
+                let table = table.ok_or_else(|| damaged("a relocation table is invalid"))?;
+                self.unapplied.insert(section.sh_info(LE) as usize, table);
+            }
+        }
+        sound_if(
+            next < FIRST_STUB,
+            "its sections add up to more than 1.5 GiB",
+        )
+    }
+
+    fn unapplied_in(&self, section: usize) -> impl Iterator<Item = &'a Relocation> {
+        self.unapplied.get(&section).copied().into_iter().flatten()
+    }
+
+    fn address_or_stub(&self, symbol: usize) -> u64 {
+        self.binding(symbol).address.unwrap_or(stub_of(symbol))
+    }
+
+    /// A section's bytes, with the fields that hold addresses filled in.
+    pub(super) fn linked_contents(&self, section: usize) -> Cow<'a, [u8]> {
+        use elf::{R_X86_64_GOTPCREL, R_X86_64_GOTPCRELX, R_X86_64_REX_GOTPCRELX};
+        let mut bytes = Cow::Borrowed(self.contents(&self.sections[section]));
+        for (offset, kind, symbol, addend) in self.unapplied_in(section).map(fields) {
+            let place = self.addresses[section].wrapping_add(offset);
+            let target = self.address_or_stub(symbol);
+            let (size, value) = match kind {
+                R_X86_64_GOTPCREL | R_X86_64_GOTPCRELX | R_X86_64_REX_GOTPCRELX => {
+                    (4, (stub_of(symbol) + 8).wrapping_sub(place))
+                }
+                elf::R_X86_64_PC32 | elf::R_X86_64_PLT32 => (4, target.wrapping_sub(place)),
+                elf::R_X86_64_PC64 => (8, target.wrapping_sub(place)),
+                elf::R_X86_64_32 | elf::R_X86_64_32S => (4, target),
+                _ => continue,
+            };
+            let rest = bytes.to_mut().get_mut(offset as usize..);
+            if let Some(field) = rest.and_then(|rest| rest.get_mut(..size)) {
+                field.copy_from_slice(&value.wrapping_add(addend).to_le_bytes()[..size]);
+            }
+        }
+        bytes
+    }
+
+    /// The `fields` of those that the loader applies.
+    pub(super) fn dynamic_relocations(
+        &self,
+    ) -> impl Iterator<Item = (u64, elf::RelocationType, usize, u64)> + use<'a> {
+        let plt = match self.tagged_table(elf::DT_JMPREL, elf::DT_PLTRELSZ) {
             // A static program has no dynamic section, but its IFUNCs go through a PLT.
-            [] => file
-                .section(".rela.plt")
-                .map_or(&[][..], |(_, bytes)| bytes),
+            [] => self.section(".rela.plt").unwrap_or_default(),
             table => table,
         };
-        Ok(Relocations {
-            file,
-            linker: Linker::new(file)?,
-            dynamic: [dynamic.table(elf::DT_RELA, elf::DT_RELASZ), plt].map(array),
-            packed: dynamic.table(elf::DT_RELR, elf::DT_RELRSZ),
-        })
+        let tables = [self.tagged_table(elf::DT_RELA, elf::DT_RELASZ), plt];
+        tables.into_iter().flat_map(array).map(fields)
     }
 
     /// Each stored pointer to somewhere in this file: its place, and its value.
-    pub fn pointers(self) -> impl Iterator<Item = (u64, u64)> {
-        let unlinked: Vec<_> = self.unlinked_pointers().collect();
-        let relative = self.dynamic.into_iter().flatten().filter(|relocation| {
-            let kind = relocation.r_type(LE, false);
-            kind == elf::R_X86_64_RELATIVE || kind == elf::R_X86_64_IRELATIVE
+    pub(super) fn relocated_pointers(&self) -> impl Iterator<Item = (u64, u64)> {
+        let relative = self.dynamic_relocations().filter_map(|(at, kind, _, to)| {
+            matches!(kind, elf::R_X86_64_RELATIVE | elf::R_X86_64_IRELATIVE).then_some((at, to))
         });
-        let packed = RelrIterator::<Header>::new(LE, array(self.packed));
-        let packed = packed.take(self.file.data.len() / 8);
-        (relative.map(|relocation| (relocation.r_offset(LE), relocation.r_addend(LE) as u64)))
-            .chain(packed.filter_map(move |at| Some((at, self.file.memory.word_at(at)?))))
-            .chain(unlinked)
-    }
-
-    fn unlinked_pointers(&self) -> impl Iterator<Item = (u64, u64)> {
-        let sections = self.file.sections.iter().enumerate();
-        let tables = sections.filter_map(|(index, section)| {
-            let table = self.linker.relocations.get(&index)?;
-            is_allocated(section).then_some((self.file.addresses[index], *table))
-        });
-        tables.flat_map(move |(address, table)| {
-            let absolute = |r: &&Relocation| r.r_type(LE, false) == elf::R_X86_64_64;
-            table.iter().filter(absolute).map(move |relocation| {
-                let place = address.wrapping_add(relocation.r_offset(LE));
-                (place, self.linker.target(relocation))
+        let packed = array(self.tagged_table(elf::DT_RELR, elf::DT_RELRSZ));
+        let packed = RelrIterator::<Header>::new(LE, packed).take(self.data.len() / 8);
+        let packed = packed.filter_map(|at| Some((at, self.memory.word_at(at)?)));
+        let loaded = (0..self.sections.len()).filter(|&at| is_allocated(&self.sections[at]));
+        let unlinked = loaded.flat_map(move |section| {
+            let all = self.unapplied_in(section).map(fields);
+            (all.filter(|r| r.1 == elf::R_X86_64_64)).map(move |(offset, _, symbol, addend)| {
+                let place = self.addresses[section].wrapping_add(offset);
+                (place, self.address_or_stub(symbol).wrapping_add(addend))
             })
-        })
-    }
-
-    /// The pointers in data that name a symbol, as those of a C++ vtable do.
-    pub fn bound_pointers(&self) -> Result<Vec<(u64, Binding<'a>)>> {
-        let symbols = self.file.dynsym()?;
-        let bound = self.of_type(elf::R_X86_64_64).map(|relocation| {
-            let index = relocation.r_sym(LE, false) as usize;
-            let offset = |address: u64| address.wrapping_add_signed(relocation.r_addend(LE));
-            let (name, address) = (symbols.name(index), symbols.address(index).map(offset));
-            (relocation.r_offset(LE), Binding { name, address })
         });
-        Ok(bound.collect())
-    }
-
-    pub fn copied_variables(&self) -> Result<Vec<Symbol<'a>>> {
-        let symbols = self.file.dynsym()?;
-        let copied = self.of_type(elf::R_X86_64_COPY).map(|relocation| {
-            let index = relocation.r_sym(LE, false) as usize;
-            Symbol {
-                name: symbols.name(index),
-                address: relocation.r_offset(LE),
-                size: symbols.size(index),
-                role: Role::Data,
-                global: true,
-            }
-        });
-        Ok(copied.collect())
-    }
-
-    fn of_type(&self, kind: elf::RelocationType) -> impl Iterator<Item = &'a Relocation> {
-        let all = self.dynamic.into_iter().flatten();
-        all.filter(move |relocation| relocation.r_type(LE, false) == kind)
+        relative.chain(packed).chain(unlinked)
     }
 
     /// By the address of the GOT slot or, in a relocatable file, of the made-up stub.
-    pub fn slots(&self) -> Result<FxHashMap<u64, Binding<'a>>> {
+    pub(super) fn slots(&self) -> FxHashMap<u64, Binding<'a>> {
         let mut slots = FxHashMap::default();
-        let symbols = match self.file.is_relocatable() {
-            true => self.file.symtab()?,
-            false => self.file.dynsym()?,
-        };
-        let named = |index| Binding {
-            name: symbols.name(index),
-            address: symbols.address(index),
-        };
-        if self.file.is_relocatable() {
-            for index in 0..symbols.len() {
-                slots.extend([stub_of(index), slot_of(index)].map(|at| (at, named(index))));
+        if self.is_relocatable() {
+            for symbol in 0..self.symtab.entries.len() {
+                slots.extend([0, 8].map(|at| (stub_of(symbol) + at, self.binding(symbol))));
             }
         }
-        for relocation in self.dynamic.into_iter().flatten() {
-            let binding = match relocation.r_type(LE, false) {
-                elf::R_X86_64_JUMP_SLOT | elf::R_X86_64_GLOB_DAT => {
-                    named(relocation.r_sym(LE, false) as usize)
-                }
-                elf::R_X86_64_IRELATIVE => Binding {
-                    name: Name::default(),
-                    address: Some(relocation.r_addend(LE) as u64),
-                },
+        for (place, kind, symbol, addend) in self.dynamic_relocations() {
+            let binding = match kind {
+                elf::R_X86_64_JUMP_SLOT | elf::R_X86_64_GLOB_DAT => self.binding(symbol),
+                elf::R_X86_64_IRELATIVE => Binding::new(b"", Some(addend)),
                 _ => continue,
             };
-            slots.insert(relocation.r_offset(LE), binding);
+            slots.insert(place, binding);
         }
-        Ok(slots)
+        slots
     }
 }

@@ -1,103 +1,95 @@
-//! Symbol tables.
+//! Symbol tables, and the symbols that were stripped into a second ELF file.
 
+use std::io::Read;
+
+use lzma_rust2::XzReader;
 use object::elf::{self, Sym64};
-use object::read::elf::{SectionHeader, Sym};
+use object::read::elf::{GnuHashTable, HashTable, SectionHeader, Sym};
 use object::{LittleEndian, U32};
 
-use super::dynamic::{Dynamic, array};
-use super::{Elf, LE};
-use crate::error::{Result, damaged};
-use crate::formats::image::{Role, Symbol};
-use crate::names::Name;
+use super::{Elf, Header, LE, array};
+use crate::error::{Result, damaged, sound_if};
+use crate::formats::contents::DebugFile;
+use crate::formats::image::{Binding, Role, Symbol};
+use crate::names::{Name, tail};
 
-pub(crate) struct SymbolTable<'i, 'a> {
-    file: &'i Elf<'a>,
-    entries: &'a [Sym64<LittleEndian>],
+#[derive(Clone, Copy, Default)]
+pub(super) struct SymbolTable<'a> {
+    pub entries: &'a [Sym64<LittleEndian>],
     names: &'a [u8],
     /// Section numbers past 65,279, which `st_shndx` cannot hold.
     large_indexes: &'a [U32<LittleEndian>],
 }
 
-impl<'a> Elf<'a> {
-    pub fn symtab(&self) -> Result<SymbolTable<'_, 'a>> {
-        self.symbol_section(elf::SHT_SYMTAB)
+impl<'a> SymbolTable<'a> {
+    pub fn name(self, index: usize) -> &'a [u8] {
+        (self.entries.get(index)).map_or(&[], |entry| tail(self.names, entry.st_name(LE).into()))
     }
 
-    pub fn dynsym(&self) -> Result<SymbolTable<'_, 'a>> {
-        let mut table = self.symbol_section(elf::SHT_DYNSYM)?;
-        if table.entries.is_empty() {
-            let dynamic = self.dynamic()?;
-            let entries = array(dynamic.memory(elf::DT_SYMTAB).unwrap_or_default());
-            table.entries = &entries[..entries.len().min(hashed_count(&dynamic).unwrap_or(0))];
-            table.names = dynamic.table(elf::DT_STRTAB, elf::DT_STRSZ);
-        }
-        Ok(table)
+    pub fn declares(self, name: &str) -> bool {
+        (0..self.entries.len()).any(|index| Name::new(self.name(index)).is(name))
     }
 
-    fn symbol_section(&self, kind: elf::SectionType) -> Result<SymbolTable<'_, 'a>> {
-        let find = |kind| self.sections.iter().find(|s| s.sh_type(LE) == kind);
-        let contents = |kind| find(kind).map_or(&[][..], |section| self.contents(section));
-        let names = find(kind).map(|section| {
-            let names = self.sections.get(section.sh_link(LE) as usize);
-            names.ok_or_else(|| damaged("a symbol table has no names"))
-        });
-        Ok(SymbolTable {
-            file: self,
-            entries: array(contents(kind)),
-            names: names.transpose()?.map_or(&[], |names| self.contents(names)),
-            large_indexes: array(contents(elf::SHT_SYMTAB_SHNDX)),
-        })
-    }
-}
-
-/// Without section headers, only the hash tables tell how many dynamic symbols there are.
-fn hashed_count(dynamic: &Dynamic) -> Option<usize> {
-    let words = |tag| dynamic.memory(tag).map(array::<U32<LittleEndian>>);
-    let number = |word: &U32<LittleEndian>| word.get(LE) as usize;
-    if let Some(table) = words(elf::DT_HASH) {
-        return table.get(1).map(number);
-    }
-    let ([buckets, unhashed, bloom_words, _], rest) =
-        words(elf::DT_GNU_HASH)?.split_first_chunk()?;
-    let rest = rest.get(2 * number(bloom_words)..)?;
-    let (buckets, chains) = rest.split_at_checked(number(buckets))?;
-    let last_chain = buckets.iter().map(number).max()?;
-    let Some(start) = last_chain.checked_sub(number(unhashed)) else {
-        return Some(number(unhashed));
-    };
-    let length = (chains.get(start..)?.iter()).position(|hash| number(hash) & 1 == 1)?;
-    Some(last_chain + length + 1)
-}
-
-impl<'a> SymbolTable<'_, 'a> {
-    pub(super) fn len(&self) -> usize {
-        self.entries.len()
+    pub fn undefined(self) -> impl Iterator<Item = Name<'a>> {
+        let is_undefined = move |&at: &usize| self.entries[at].st_shndx(LE) == elf::SHN_UNDEF;
+        ((1..self.entries.len()).filter(is_undefined)).map(move |at| Name::new(self.name(at)))
     }
 
-    pub(super) fn name(&self, index: usize) -> Name<'a> {
-        let name = |entry: &Sym64<_>| Name::at(self.names, entry.st_name(LE).into());
-        self.entries.get(index).map(name).unwrap_or_default()
-    }
-
-    pub(super) fn size(&self, index: usize) -> u64 {
-        self.entries.get(index).map_or(0, |entry| entry.st_size(LE))
-    }
-
-    pub(super) fn declares(&self, name: &str) -> bool {
-        (0..self.len()).any(|index| self.name(index).is(name))
-    }
-
-    fn section(&self, index: usize) -> Option<usize> {
+    fn section(self, index: usize) -> Option<usize> {
         match self.entries.get(index)?.st_shndx(LE) {
             elf::SHN_XINDEX => Some(self.large_indexes.get(index)?.get(LE) as usize),
             small => small.index().map(Into::into),
         }
     }
+}
+
+impl<'a> Elf<'a> {
+    pub(super) fn read_symbol_tables(&mut self) -> Result<()> {
+        self.symtab = self.symbol_section(elf::SHT_SYMTAB)?;
+        self.dynsym = self.symbol_section(elf::SHT_DYNSYM)?;
+        if self.dynsym.entries.is_empty() {
+            let entries = array(self.tagged_memory(elf::DT_SYMTAB));
+            let count = self.hashed_count().unwrap_or(0) as usize;
+            self.dynsym.entries = &entries[..entries.len().min(count)];
+            self.dynsym.names = self.tagged_table(elf::DT_STRTAB, elf::DT_STRSZ);
+        }
+        Ok(())
+    }
+
+    fn symbol_section(&self, kind: elf::SectionType) -> Result<SymbolTable<'a>> {
+        let find = |kind| self.sections.iter().find(|s| s.sh_type(LE) == kind);
+        let Some(table) = find(kind) else {
+            return Ok(SymbolTable::default());
+        };
+        let names = self.sections.get(table.sh_link(LE) as usize);
+        Ok(SymbolTable {
+            entries: array(self.contents(table)),
+            names: self.contents(names.ok_or_else(|| damaged("a symbol table has no names"))?),
+            large_indexes: array(find(elf::SHT_SYMTAB_SHNDX).map_or(&[], |s| self.contents(s))),
+        })
+    }
+
+    /// Without section headers, only the hash tables tell how many dynamic symbols there are.
+    fn hashed_count(&self) -> Option<u32> {
+        if let Ok(table) = HashTable::<Header>::parse(LE, self.tagged_memory(elf::DT_HASH)) {
+            return Some(table.symbol_table_length());
+        }
+        let table = GnuHashTable::<Header>::parse(LE, self.tagged_memory(elf::DT_GNU_HASH)).ok()?;
+        Some(table.symbol_table_length(LE).unwrap_or(table.symbol_base()))
+    }
+
+    /// The table that relocations and other files refer to.
+    pub(super) fn linker_symbols(&self) -> SymbolTable<'a> {
+        match self.is_relocatable() {
+            true => self.symtab,
+            false => self.dynsym,
+        }
+    }
 
     /// For a relocatable file, whose symbols count from the start of their section.
     pub(super) fn has_function_past_its_section(&self) -> bool {
-        self.entries.iter().enumerate().any(|(index, entry)| {
-            let section = (self.section(index)).and_then(|at| self.file.sections.get(at));
+        (self.symtab.entries.iter().enumerate()).any(|(index, entry)| {
+            let section = (self.symtab.section(index)).and_then(|at| self.sections.get(at));
             entry.st_type() == elf::STT_FUNC
                 && entry.st_size(LE) > 0
                 && section.is_some_and(|section| entry.st_value(LE) >= section.sh_size(LE))
@@ -105,40 +97,63 @@ impl<'a> SymbolTable<'_, 'a> {
     }
 
     /// None unless the symbol is defined in a section of this file.
-    pub(super) fn address(&self, index: usize) -> Option<u64> {
-        let (entry, section) = (self.entries.get(index)?, self.section(index)?);
-        let base = match self.file.is_relocatable() {
-            true => *self.file.addresses.get(section)?,
-            false => 0,
-        };
-        Some(base.wrapping_add(entry.st_value(LE)))
+    fn address(&self, table: SymbolTable, index: usize) -> Option<u64> {
+        let (value, section) = (
+            table.entries.get(index)?.st_value(LE),
+            table.section(index)?,
+        );
+        match self.is_relocatable() {
+            true => Some(self.addresses.get(section)?.wrapping_add(value)),
+            false => Some(value),
+        }
     }
 
-    pub(super) fn undefined(&self) -> impl Iterator<Item = Name<'a>> {
-        let is_undefined = |&index: &usize| self.entries[index].st_shndx(LE) == elf::SHN_UNDEF;
-        (1..self.len()).filter(is_undefined).map(|at| self.name(at))
+    pub(super) fn binding(&self, index: usize) -> Binding<'a> {
+        let table = self.linker_symbols();
+        Binding::new(table.name(index), self.address(table, index))
     }
 
     /// The symbols that name a place in memory.
-    pub fn defined(&self) -> impl Iterator<Item = Symbol<'a>> {
-        self.entries
-            .iter()
-            .enumerate()
-            .filter_map(|(index, entry)| {
-                let role = match entry.st_type() {
-                    elf::STT_FUNC => Role::Function,
-                    elf::STT_GNU_IFUNC => Role::Resolver,
-                    elf::STT_OBJECT => Role::Data,
-                    elf::STT_NOTYPE => Role::Label,
-                    _ => return None,
-                };
-                Some(Symbol {
-                    name: self.name(index),
-                    address: self.address(index)?,
-                    size: entry.st_size(LE),
-                    role,
-                    global: entry.st_bind() != elf::STB_LOCAL,
-                })
-            })
+    pub(super) fn defined(&self, table: SymbolTable<'a>) -> impl Iterator<Item = Symbol<'a>> {
+        (table.entries.iter().enumerate()).filter_map(move |(index, entry)| {
+            let role = match entry.st_type() {
+                elf::STT_FUNC => Role::Function,
+                elf::STT_GNU_IFUNC => Role::Resolver,
+                elf::STT_OBJECT => Role::Data,
+                elf::STT_NOTYPE => Role::Label,
+                _ => return None,
+            };
+            let (name, address) = (table.name(index), self.address(table, index)?);
+            let global = entry.st_bind() != elf::STB_LOCAL;
+            Some(Symbol::new(name, address, entry.st_size(LE), role, global))
+        })
     }
+
+    pub(super) fn all_symbols(&self, debug: &'a DebugFile) -> Result<Vec<Symbol<'a>>> {
+        let second = match (&debug.separate, self.section(".gnu_debugdata")) {
+            // The addresses made up for a relocatable file's sections would not agree.
+            _ if self.is_relocatable() => None,
+            (Some(separate), _) => Some(Elf::parse(separate)?),
+            (None, Some(packed)) => {
+                let unpacked = unpack(packed)?;
+                let file = Elf::parse(debug.embedded.get_or_init(|| unpacked));
+                Some(file.map_err(|_| damaged("its MiniDebugInfo is invalid"))?)
+            }
+            (None, None) => None,
+        };
+        let stripped = second.iter().flat_map(|file| file.defined(file.symtab));
+        let symbols = self.defined(self.symtab).chain(stripped);
+        Ok(symbols.chain(self.defined(self.dynsym)).collect())
+    }
+}
+
+/// MiniDebugInfo is an ELF file that holds a symbol table, compressed with xz.
+fn unpack(packed: &[u8]) -> Result<Vec<u8>> {
+    const LIMIT: u32 = 128 << 20;
+    let mut file = Vec::new();
+    let reader = XzReader::new_mem_limit(packed, false, LIMIT >> 10);
+    let size = (reader.take(u64::from(LIMIT) + 1).read_to_end(&mut file))
+        .map_err(|error| damaged(format!("its MiniDebugInfo does not unpack: {error}")))?;
+    let damage = "its MiniDebugInfo unpacks to more than the limit of 128 MiB";
+    sound_if(size <= LIMIT as usize, damage).map(|()| file)
 }

@@ -1,12 +1,55 @@
-//! What a trace found.
+//! What a trace has found: a mark for each byte, and the jumps and uses among them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use iced_x86::{Decoder, DecoderOptions};
 
-use super::area::{Area, Mark, find_area};
 use crate::decode::{Reference, Use, padding};
 use crate::formats::Extent;
+use crate::recover::ranges::between;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Mark {
+    Unseen,
+    Data,
+    /// The first byte of an instruction.
+    Start,
+    /// The first byte of an instruction that control does not pass beyond.
+    Stop,
+    Inside,
+    /// Control reaches it, but the decoder does not know it.
+    Undecoded,
+}
+
+impl Mark {
+    pub fn is_code(self) -> bool {
+        !matches!(self, Mark::Unseen | Mark::Data)
+    }
+}
+
+/// A stretch of executable bytes.
+pub(super) struct Area<'a> {
+    pub start: u64,
+    pub bytes: &'a [u8],
+    pub marks: Vec<Mark>,
+}
+
+impl Area<'_> {
+    pub fn address(&self, offset: usize) -> u64 {
+        self.start + offset as u64
+    }
+
+    pub fn offsets(&self, range: &Extent) -> std::ops::Range<usize> {
+        (range.start - self.start) as usize..(range.end - self.start) as usize
+    }
+}
+
+/// The index of the area that holds an address, and the offset in it.
+pub(super) fn find_area(areas: &[Area], address: u64) -> Option<(usize, usize)> {
+    let index = (areas.partition_point(|area| area.start <= address)).checked_sub(1)?;
+    let offset = (address - areas[index].start) as usize;
+    (offset < areas[index].bytes.len()).then_some((index, offset))
+}
 
 #[derive(Clone, Copy)]
 pub(crate) struct Jump {
@@ -23,18 +66,23 @@ pub(crate) struct Hole {
     pub is_data: bool,
 }
 
+#[derive(Default)]
 pub(crate) struct Traced<'a> {
     pub(super) areas: Vec<Area<'a>>,
     pub(super) is_function: bool,
     /// The strongest use of each address in the traced ranges, jumps within them aside.
     pub uses: BTreeMap<u64, Use>,
-    /// In address order.
+    /// In address order, once the trace is done.
     pub jumps: Vec<Jump>,
     /// A function's references to outside itself.
     pub outgoing: Vec<Reference>,
 }
 
 impl Traced<'_> {
+    pub(super) fn find(&self, address: u64) -> Option<(usize, usize)> {
+        find_area(&self.areas, address)
+    }
+
     fn area(&self, address: u64) -> (&Area<'_>, usize) {
         let (index, offset) = find_area(&self.areas, address).expect("a traced address");
         (&self.areas[index], offset)
@@ -42,7 +90,7 @@ impl Traced<'_> {
 
     pub fn starts_instruction(&self, address: u64) -> bool {
         let (area, offset) = self.area(address);
-        area.marks[offset].starts_instruction()
+        matches!(area.marks[offset], Mark::Start | Mark::Stop)
     }
 
     /// Whether code starts here that the code before does not run into.
@@ -53,8 +101,7 @@ impl Traced<'_> {
     }
 
     pub fn jumps_from(&self, range: &Extent) -> &[Jump] {
-        let rest = &self.jumps[self.jumps.partition_point(|j| j.from < range.start)..];
-        &rest[..rest.partition_point(|jump| jump.from < range.end)]
+        between(&self.jumps, range, |jump| jump.from)
     }
 
     /// The code in a traced range, cut after each stop and before each of `cuts`.

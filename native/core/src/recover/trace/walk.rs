@@ -5,10 +5,9 @@ use std::ops::Range;
 
 use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
 
-use super::area::{Area, Mark, find_area};
 use super::oddity;
-use super::traced::Jump;
-use crate::decode::{Reference, Use, newer, padding, unknown};
+use super::traced::{Area, Jump, Mark, Traced, find_area};
+use crate::decode::{Reference, Use, newer, padding};
 use crate::formats::Image;
 
 /// How far an address is believed to start code before the walk.
@@ -49,13 +48,6 @@ pub(super) struct Walk {
     pub jumps: Vec<Jump>,
     /// All but its jumps within the areas.
     pub references: Vec<Reference>,
-}
-
-struct Walker<'w> {
-    walk: Walk,
-    trust: Trust,
-    image: &'w Image<'w>,
-    uses: &'w BTreeMap<u64, Use>,
     /// The targets of jumps, not yet visited.
     pending: Vec<u64>,
     instructions: usize,
@@ -63,64 +55,46 @@ struct Walker<'w> {
     has_unknowns: bool,
 }
 
+struct Walker<'w> {
+    walk: &'w mut Walk,
+    trust: Trust,
+    image: &'w Image<'w>,
+    uses: &'w BTreeMap<u64, Use>,
+}
+
 impl Walk {
     /// Mark the code that `entry` leads to. If it proves not to be code, the marks are taken back.
-    pub fn from(
-        entry: u64,
-        trust: Trust,
-        image: &Image,
-        areas: &mut [Area],
-        uses: &BTreeMap<u64, Use>,
-    ) -> Walk {
-        let mut walker = Walker {
-            walk: Walk::default(),
+    pub fn from(entry: u64, trust: Trust, image: &Image, traced: &mut Traced) -> Walk {
+        let (mut result, uses) = (Walk::default(), &traced.uses);
+        let walk = &mut result;
+        walk.pending.push(entry);
+        walk.doubt = DOUBT_OF_A_GUESS * usize::from(trust == Trust::Guess);
+        let decodes = Walker {
+            walk,
             trust,
             image,
             uses,
-            pending: vec![entry],
-            instructions: 0,
-            has_unknowns: false,
-            doubt: if trust == Trust::Guess {
-                DOUBT_OF_A_GUESS
-            } else {
-                0
-            },
-        };
-        let is_sound =
-            walker.visit_all(areas).is_ok() && !(walker.has_unknowns && walker.walk.has_oddities);
-        if walker.has_unknowns {
-            walker.doubt += DOUBT_OF_UNKNOWNS;
         }
-        let mut walk = walker.walk;
-        walk.is_code = is_sound && (trust >= Trust::Likely || walker.doubt <= walker.instructions);
-        if !walk.is_code {
-            for (index, run) in &walk.runs {
-                areas[*index].marks[run.clone()].fill(Mark::Unseen);
-            }
+        .visit_all(&mut traced.areas);
+        let is_sound = decodes.is_ok() && !(walk.has_unknowns && walk.has_oddities);
+        walk.doubt += DOUBT_OF_UNKNOWNS * usize::from(walk.has_unknowns);
+        walk.is_code = is_sound && (trust >= Trust::Likely || walk.doubt <= walk.instructions);
+        for (index, run) in walk.runs.iter().filter(|_| !walk.is_code) {
+            traced.areas[*index].marks[run.clone()].fill(Mark::Unseen);
         }
-        walk
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.runs.iter().map(|(_, run)| run.len()).sum()
+        result
     }
 }
 
 impl Walker<'_> {
     fn refute_below(&self, trust: Trust) -> Result<(), Refuted> {
-        if self.trust < trust {
-            Err(Refuted)
-        } else {
-            Ok(())
-        }
+        (self.trust >= trust).then_some(()).ok_or(Refuted)
     }
 
-    fn visit_all(&mut self, areas: &mut [Area]) -> Result<(), Refuted> {
-        while let Some(address) = self.pending.pop() {
+    fn visit_all(mut self, areas: &mut [Area]) -> Result<(), Refuted> {
+        while let Some(address) = self.walk.pending.pop() {
             let Some((index, start)) = find_area(areas, address) else {
-                self.walk
-                    .references
-                    .push(Reference::new(address, Use::Jump));
+                (self.walk.references).push(Reference::new(address, Use::Jump));
                 continue;
             };
             let mut run = start..start;
@@ -169,7 +143,7 @@ impl Walker<'_> {
                 }
             }
             run.end += length;
-            self.instructions += 1;
+            self.walk.instructions += 1;
             if is_unknown {
                 marks.fill(Mark::Undecoded);
                 continue;
@@ -193,12 +167,12 @@ impl Walker<'_> {
     /// How many bytes to pass where nothing decodes.
     fn step_over(&mut self, area: &Area, at: usize) -> Result<usize, Refuted> {
         let address = area.address(at);
-        if let Some(length) = unknown::length(&area.bytes[at..]) {
+        if let Some(length) = newer::length(&area.bytes[at..]) {
             let mut inside = self.uses.range(address + 1..address + length as u64);
             if inside.next().is_some() || self.image.may_hold_any_data(address) {
                 self.refute_below(Trust::Likely)?;
             }
-            self.has_unknowns = true;
+            self.walk.has_unknowns = true;
             return Ok(length);
         }
         self.refute_below(Trust::Sure)?;
@@ -211,34 +185,33 @@ impl Walker<'_> {
     fn take(&mut self, instruction: &Instruction) -> Result<bool, Refuted> {
         if self.trust < Trust::Likely && oddity::is_odd(instruction) {
             self.walk.has_oddities = true;
-            self.doubt += DOUBT_OF_AN_ODDITY;
-            if self.doubt > self.instructions + HOPELESS {
+            self.walk.doubt += DOUBT_OF_AN_ODDITY;
+            if self.walk.doubt > self.walk.instructions + HOPELESS {
                 return Err(Refuted);
             }
         }
         let flow = instruction.flow_control();
+        let (from, conditional) = (instruction.ip(), flow == FlowControl::ConditionalBranch);
         let mut jump = |to| {
             self.walk.jumps.push(Jump {
-                from: instruction.ip(),
+                from,
                 to,
-                conditional: flow == FlowControl::ConditionalBranch,
+                conditional,
             })
         };
         match Reference::made_by(instruction) {
             Some(Reference { target, how }) if how >= Use::Jump => {
-                let is_code = self.image.region_at(target).is_some();
+                let is_code = self.image.is_code(target);
                 if how == Use::Jump && is_code {
                     jump(Some(target));
-                    self.pending.push(target);
+                    self.walk.pending.push(target);
                 } else if is_code {
                     self.walk.references.push(Reference { target, how });
                 } else if !self.image.is_undefined(target) {
                     self.refute_below(Trust::Likely)?;
                 }
             }
-            Some(Reference {
-                how: Use::Label, ..
-            }) if !self.image.is_position_dependent() => {}
+            Some(made) if made.how == Use::Label && !self.image.is_position_dependent() => {}
             Some(reference) => self.walk.references.push(reference),
             None if flow == FlowControl::IndirectBranch => jump(None),
             None => {}

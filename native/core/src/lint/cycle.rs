@@ -1,11 +1,10 @@
 //! Interprets one path around a loop, and notes what it does.
 
 use iced_x86::{ConditionCode, FlowControl, Instruction, Mnemonic, OpKind, Register};
-use rustc_hash::FxHashMap;
 
 use super::calls::{SYS_SCHED_YIELD, Wait, small_callee, wait_of};
-use super::iteration::{Condition, Iteration, Observations, inspects, keeps_count};
-use super::values::{ANSWERED, CARRIED, GIVEN, Known, Machine, POLLED, STALE, Value};
+use super::iteration::{Condition, Iteration, inspects, keeps_count};
+use super::values::{ANSWERED, CARRIED, GIVEN, Known, Machine, POLLED, Places, STALE, Value};
 use crate::flow::{ARGUMENTS, Graph, Place};
 
 /// How often a path is run, so that the values which one iteration hands to the next settle.
@@ -18,7 +17,7 @@ pub(super) struct LoopRunner<'r> {
     blocks: &'r [usize],
     machine: Machine,
     /// The constants in place when the loop is entered.
-    given: FxHashMap<Place, Value>,
+    given: Places,
 }
 
 impl<'r> LoopRunner<'r> {
@@ -29,7 +28,7 @@ impl<'r> LoopRunner<'r> {
                 == (Mnemonic::Mov, Register::RBP, Register::RSP)
         };
         let mut machine = Machine::new(graph.instructions.iter().take(8).any(sets_frame_pointer));
-        let mut given = FxHashMap::default();
+        let mut given = Places::default();
         // Constants matter only as the arguments of calls.
         if graph.blocks_of(blocks).any(is_call) {
             let start = graph.blocks[blocks[0]].instructions.start;
@@ -49,26 +48,21 @@ impl<'r> LoopRunner<'r> {
         let branches = cycle.iter().filter(|&&block| self.branches(block));
         self.machine.shares_stack = branches.count() == 1;
         let changed = self.changed_storage(cycle);
-        for (&place, value) in &self.given {
-            let value = Value::new(
-                value.origins | self.machine.origins_on_entry(place),
-                value.known,
-            );
-            self.machine.places.insert(place, value);
+        for (&place, &Value { origins, known }) in &self.given {
+            let origins = origins | self.machine.origins_on_entry(place);
+            self.machine.places.insert(place, Value { origins, known });
         }
         let carried = Value::new(CARRIED, None);
         (self.machine.places).extend(changed.into_iter().map(|place| (place, carried)));
         for _ in 1..ITERATIONS {
             self.iteration(cycle);
         }
-        let seen = self.iteration(cycle);
-        let may_lock = self.graph.blocks_of(self.blocks).any(is_atomic);
+        self.iteration(cycle)
+    }
+
+    pub fn polls(&self, iteration: &Iteration) -> bool {
         let has_delay = self.blocks.iter().any(|&block| self.is_delay(block));
-        Iteration {
-            polls: seen.polls(may_lock, has_delay),
-            rereads: seen.loads.len() > 1 && seen.conditions.iter().any(|test| test.is_ordered),
-            ..seen.iteration
-        }
+        iteration.polls(self.graph.blocks_of(self.blocks).any(is_atomic), has_delay)
     }
 
     /// Those that an iteration writes, but for registers that it only saves and restores.
@@ -98,8 +92,8 @@ impl<'r> LoopRunner<'r> {
             .is_some_and(|last| last.flow_control() == FlowControl::ConditionalBranch)
     }
 
-    fn iteration(&mut self, cycle: &[usize]) -> Observations {
-        let mut seen = Observations::default();
+    fn iteration(&mut self, cycle: &[usize]) -> Iteration {
+        let mut seen = Iteration::default();
         for (index, &block) in cycle.iter().enumerate() {
             for instruction in self.graph.block(block) {
                 match is_call(instruction) {
@@ -117,7 +111,7 @@ impl<'r> LoopRunner<'r> {
         seen
     }
 
-    fn branch(&self, block: usize, next: usize, seen: &mut Observations) {
+    fn branch(&self, block: usize, next: usize, seen: &mut Iteration) {
         use ConditionCode::{a, ae, b, be, e, g, ge, l, le, ne};
         let successors = &self.graph.blocks[block].successors;
         let flags = self.machine.get(Place::Flags);
@@ -133,7 +127,7 @@ impl<'r> LoopRunner<'r> {
             (self.graph.block(successor).last()).is_some_and(|last| last.is_jmp_near_indirect())
         };
         // In `for (;;) switch (state)`, a state with no case leaves a loop that looks like a wait.
-        seen.iteration.works |= is_ordered && successors.iter().any(jumps_by_table);
+        seen.works |= is_ordered && successors.iter().any(jumps_by_table);
         seen.swapped |= flags.known == Some(Known::Swapped) && needs_zero;
         let staying = successors.iter().filter(|s| self.blocks.contains(s));
         seen.conditions.push(Condition {
@@ -145,45 +139,38 @@ impl<'r> LoopRunner<'r> {
         });
     }
 
-    fn execute(&mut self, instruction: &Instruction, seen: &mut Observations) {
+    fn execute(&mut self, instruction: &Instruction, seen: &mut Iteration) {
         let expected = self.machine.register(Register::RAX);
         let operand = self.machine.register(instruction.op1_register());
         let step = self.machine.step(instruction);
-        let mut stores = false;
+        let takes_bit = instruction.has_lock_prefix() && operand.is_invariant();
         match (instruction.mnemonic(), step.cell) {
             (_, None) => {}
             (Mnemonic::Xchg, cell) => seen.lock = cell,
             // A lock has its own bit. Any bit that is free is a slot to claim.
-            (Mnemonic::Bts | Mnemonic::Btr, cell)
-                if instruction.has_lock_prefix() && operand.is_invariant() =>
-            {
-                seen.lock = cell;
-            }
+            (Mnemonic::Bts | Mnemonic::Btr, cell) if takes_bit => seen.lock = cell,
             // A lock expects one fixed value. A lock-free update expects what it last saw.
             (Mnemonic::Cmpxchg, cell) if expected.is_invariant() => seen.lock = cell,
             (Mnemonic::Cmpxchg, _) => seen.update = Some(operand.known == Some(Known::BitsSet)),
             (mnemonic, Some(cell)) => {
                 // Adding zero is the atomic load of the __sync built-ins.
-                let adds_zero =
-                    mnemonic == Mnemonic::Xadd && operand.known == Some(Known::Number(0));
-                stores = step.stores && !adds_zero;
-                if !seen.loads.contains(&cell) {
-                    seen.loads.push(cell);
-                }
+                let is_zero = operand.known == Some(Known::Number(0));
+                seen.works |= step.stores && !(mnemonic == Mnemonic::Xadd && is_zero);
+                seen.loads.insert(cell);
             }
         }
         let is_carried = step.input.is(CARRIED);
-        seen.iteration.computes |= match is_carried {
+        seen.computes |= match is_carried {
             true => !keeps_count(instruction),
             false => step.input.is(POLLED) && !inspects(instruction, operand),
         };
         let is_stride = matches!(instruction.try_immediate(1), Ok(8..=4096));
         seen.strides |= is_carried && instruction.mnemonic() == Mnemonic::Add && is_stride;
-        seen.iteration.counts |= is_carried;
-        seen.iteration.works |= stores || step.walks;
+        seen.counts |= is_carried;
+        seen.works |= step.walks;
     }
 
-    fn call(&mut self, call: &Instruction, seen: &mut Observations) {
+    fn call(&mut self, call: &Instruction, seen: &mut Iteration) {
         let mut wait = self.wait_at(self.graph, call);
         if let Some(callee) = small_callee(self.graph, call).filter(|_| wait.is_none())
             && let [straight @ .., last] = callee.block(0)
@@ -194,7 +181,7 @@ impl<'r> LoopRunner<'r> {
             if wait.is_some() || last.mnemonic() == Mnemonic::Ret {
                 for instruction in straight {
                     match is_call(instruction) {
-                        true => self.wait(instruction, Some(Wait::Block), &mut seen.iteration),
+                        true => self.wait(instruction, Some(Wait::Block), seen),
                         false => self.execute(instruction, seen),
                     }
                 }
@@ -203,7 +190,7 @@ impl<'r> LoopRunner<'r> {
                 }
             }
         }
-        self.wait(call, wait, &mut seen.iteration);
+        self.wait(call, wait, seen);
     }
 
     fn wait_at(&self, graph: &Graph, call: &Instruction) -> Option<Wait> {

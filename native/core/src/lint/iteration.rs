@@ -1,6 +1,7 @@
 //! What one iteration of a loop does, and whether that amounts to waiting.
 
 use iced_x86::{ConditionCode, FlowControl, Instruction, Mnemonic};
+use rustc_hash::FxHashSet;
 
 use super::values::{ANSWERED, CARRIED, Cell, GIVEN, POLLED, Value};
 
@@ -8,22 +9,27 @@ use super::values::{ANSWERED, CARRIED, Cell, GIVEN, POLLED, Value};
 const MOST_CELLS: usize = 4;
 
 /// What happens on one path around the loop.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub(super) struct Iteration {
     /// It stores or walks through memory.
     pub works: bool,
     /// It does more arithmetic than a wait needs, unless to decide when to yield.
     pub computes: bool,
-    /// Only another thread can bring it to an end.
-    pub polls: bool,
     pub yields: bool,
     pub blocks: bool,
     /// It keeps a count of tries, or watches a clock.
     pub counts: bool,
-    /// It only compares several words by size, as a check that they were read at one moment does.
-    pub rereads: bool,
     /// Calls to functions of which nothing is known.
     pub other_calls: usize,
+    pub conditions: Vec<Condition>,
+    pub loads: FxHashSet<Cell>,
+    pub lock: Option<Cell>,
+    /// A compare-and-swap that expects what it last saw, and whether it only sets bits.
+    pub update: Option<bool>,
+    /// This path is taken after a compare-and-swap that succeeded.
+    pub swapped: bool,
+    /// It counts in steps the size of an array element, and so is going through one.
+    pub strides: bool,
 }
 
 /// A conditional branch on the path.
@@ -37,22 +43,13 @@ pub(super) struct Condition {
     pub bits: Option<(u64, bool)>,
 }
 
-/// What has been seen so far on one path around the loop.
-#[derive(Default)]
-pub(super) struct Observations {
-    pub iteration: Iteration,
-    pub conditions: Vec<Condition>,
-    pub loads: Vec<Cell>,
-    pub lock: Option<Cell>,
-    /// A compare-and-swap that expects what it last saw, and whether it only sets bits.
-    pub update: Option<bool>,
-    /// This path is taken after a compare-and-swap that succeeded.
-    pub swapped: bool,
-    /// It counts in steps the size of an array element, and so is going through one.
-    pub strides: bool,
-}
+impl Iteration {
+    /// It only compares several words by size, as a check that they were read at one moment does.
+    pub fn rereads(&self) -> bool {
+        self.loads.len() > 1 && self.conditions.iter().any(|test| test.is_ordered)
+    }
 
-impl Observations {
+    /// Whether only another thread can bring it to an end.
     /// The flags say whether any path of the loop has an atomic instruction, or a delay loop.
     pub fn polls(&self, may_lock: bool, has_delay: bool) -> bool {
         // A test that never changes would have been hoisted out of a loop that is meant to
@@ -65,10 +62,10 @@ impl Observations {
             never_changes || bits().any(|(mask, clear)| bits().any(|b| b == (mask, !clear)));
         // One count limits the tries, and a second may decide when to yield.
         let limits = (self.conditions.iter()).filter(|test| test.flags.is(CARRIED));
-        let is_busy = self.iteration.blocks
+        let is_busy = self.blocks
             || self.strides
             || self.loads.len() > MOST_CELLS
-            || limits.count() > 1 + usize::from(self.iteration.yields);
+            || limits.count() > 1 + usize::from(self.yields);
         // If it reads the lock before trying to take it, this path runs only after a lost race.
         let lost_a_race = self.lock.is_some_and(|lock| self.loads.contains(&lock));
         // Clang takes a bit lock by swapping the bit in, and then testing the old word.
@@ -76,9 +73,9 @@ impl Observations {
         let waits_for = |test: &Condition| {
             test.flags.is(POLLED) && !test.flags.is(CARRIED)
                 // A counted loop that merely consults memory on its way is not waiting for it.
-                && (!self.iteration.counts || (test.leaves || may_lock) && !test.is_ordered)
+                && (!self.counts || (test.leaves || may_lock) && !test.is_ordered)
                 // A call whose answer is not what the loop waits for is work.
-                && (test.flags.is(ANSWERED) || self.iteration.other_calls == 0)
+                && (test.flags.is(ANSWERED) || self.other_calls == 0)
         };
         !(is_unreal || lost_a_race || updates || is_busy) && self.conditions.iter().any(waits_for)
     }

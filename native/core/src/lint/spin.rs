@@ -6,7 +6,6 @@ use iced_x86::{FlowControl, Instruction, Mnemonic};
 
 use super::calls::small_callee;
 use super::cycle::LoopRunner;
-use super::iteration::Iteration;
 use crate::flow::Graph;
 
 /// A loop that only waits is small. These limits keep the search linear.
@@ -39,7 +38,7 @@ pub(crate) fn spin_loops(graph: &Graph) -> Vec<SpinLoop> {
         let wait = (!is_retry).then(|| as_wait(graph, &blocks)).flatten();
         // The loops inside a retry or a wait are parts of it, whether it is well written or not.
         (blocks.iter()).for_each(|&block| settled[block] = is_retry || wait.is_some());
-        let rule = match wait.map(|wait| wait.yields) {
+        let rule = match wait {
             None => continue,
             _ if graph.blocks_of(&blocks).any(|i| pauses(graph, i)) => continue,
             Some(true) if after_pause[blocks[0]] => continue,
@@ -82,29 +81,21 @@ fn is_retry(graph: &Graph, blocks: &[usize]) -> bool {
     let mut restarts = cycles(graph, blocks).unwrap_or_default();
     restarts.retain(|cycle| !swaps(cycle));
     let mut runner = LoopRunner::new(graph, blocks);
-    !restarts.is_empty() && restarts.iter().all(|cycle| runner.run(cycle).rereads)
+    !restarts.is_empty() && restarts.iter().all(|cycle| runner.run(cycle).rereads())
 }
 
-/// If the loop does nothing but wait, what its iterations do.
-fn as_wait(graph: &Graph, blocks: &[usize]) -> Option<Iteration> {
-    let mut runner = LoopRunner::new(graph, blocks);
-    let mut all = Iteration::default();
-    let mut counts_its_polls = false;
+/// If the loop does nothing but wait, whether it yields.
+fn as_wait(graph: &Graph, blocks: &[usize]) -> Option<bool> {
+    let (mut runner, mut all) = (LoopRunner::new(graph, blocks), Vec::new());
     for cycle in cycles(graph, blocks)? {
-        let iteration = runner.run(&cycle);
         // An unknown call may be real work. Only a loop that yields may have one, as its test.
-        if iteration.works || iteration.other_calls > usize::from(iteration.yields) {
-            return None;
-        }
-        all.polls |= iteration.polls;
-        all.yields |= iteration.yields;
-        all.computes |= iteration.computes;
-        all.blocks |= iteration.blocks;
-        counts_its_polls |= iteration.polls && iteration.counts;
+        let path = runner.run(&cycle);
+        all.push((!path.works && path.other_calls <= usize::from(path.yields)).then_some(path)?);
     }
     // A loop that can block has a spinning phase only if it counts its tries.
-    let spins = all.polls && (counts_its_polls || !all.blocks);
-    (spins && (all.yields || !all.computes)).then_some(all)
+    let (can_block, yields) = (all.iter().any(|p| p.blocks), all.iter().any(|p| p.yields));
+    let spins = (all.iter()).any(|path| runner.polls(path) && (path.counts || !can_block));
+    (spins && (yields || !all.iter().any(|path| path.computes))).then_some(yields)
 }
 
 /// Every path around the loop, each starting at its lowest block. None if there are too many.

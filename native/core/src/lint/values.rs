@@ -74,8 +74,10 @@ pub(super) struct Step {
     pub stores: bool,
 }
 
+pub(super) type Places = FxHashMap<Place, Value>;
+
 pub(super) struct Machine {
-    pub places: FxHashMap<Place, Value>,
+    pub places: Places,
     /// Whether a stack slot that nothing here wrote is polled, as opposed to a spilled register.
     pub shares_stack: bool,
     has_frame_pointer: bool,
@@ -119,11 +121,7 @@ impl Machine {
     }
 
     /// The numbers and addresses that these instructions leave, if they run in a line.
-    pub fn constants(
-        &mut self,
-        program: &Program,
-        code: &[Instruction],
-    ) -> FxHashMap<Place, Value> {
+    pub fn constants(&mut self, program: &Program, code: &[Instruction]) -> Places {
         use Known::{Import, Number, StackPointer};
         for instruction in code {
             let slot = instruction.ip_rel_memory_address();
@@ -161,10 +159,8 @@ impl Machine {
                 _ => None,
             };
             step.cell = fixed.or(Some(cell(Place::Register(address.base), 0)));
-            let loaded = Value::new(
-                base.origins | index.origins | POLLED,
-                fixed.map(Known::Loaded),
-            );
+            let origins = base.origins | index.origins | POLLED;
+            let loaded = Value::new(origins, fixed.map(Known::Loaded));
             (step.walks, step.stores) = (loaded.is(CARRIED), is_write(access));
             inputs.push(loaded);
         }
@@ -177,10 +173,8 @@ impl Machine {
             }
         }
         if instruction.mnemonic() == Mnemonic::Cmpxchg {
-            (self.places).insert(
-                Place::Flags,
-                Value::new(result.origins, Some(Known::Swapped)),
-            );
+            let flags = Value::new(result.origins, Some(Known::Swapped));
+            self.places.insert(Place::Flags, flags);
         }
         step
     }

@@ -16,7 +16,7 @@ use super::binary::Binary;
 use crate::decode::{FeatureSet, Reference, Use, features, padding};
 use crate::error::Result;
 use crate::flow::{Mentions, PointerUse, Reading, falls_through, pointer_use};
-use crate::formats::{Extent, FileOffset, Role};
+use crate::formats::{Extent, FileOffset, Region, Role};
 use crate::recover::{Program, between, holder};
 use Evidence::{Exported, Passed, PointedTo, Read, Run};
 
@@ -145,11 +145,8 @@ fn checkpoints(program: &Program) -> Checkpoints {
         (found.all).extend(points.into_iter().map(|p| Checkpoint { is_sure, ..p }));
     }
     found.all.sort_by_key(|point| point.offset.0);
-    found.code = (image
-        .code
-        .iter()
-        .map(|r| r.offset.0..r.offset_of(r.end()).0))
-    .collect();
+    let stored = |region: &Region| region.offset.0..region.offset_of(region.end()).0;
+    found.code = image.code.iter().map(stored).collect();
     found
 }
 

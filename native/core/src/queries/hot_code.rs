@@ -1,16 +1,16 @@
 //! What a profiler asks about code that took much time: why it is no wider.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 
 use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register};
 
 use super::binary::Binary;
 use super::function::Function;
 use crate::decode::operand::written_registers;
-use crate::decode::{self, Width, work};
+use crate::decode::{self, FeatureSet, Width, work};
 use crate::error::Result;
 use crate::flow::Graph;
-use crate::siblings::{Evidence, siblings};
+use crate::siblings::{Evidence, Found, siblings};
 
 /// A SIMD function that can run in place of another.
 pub struct Sibling {
@@ -33,7 +33,7 @@ impl Binary {
     /// For the code at each address. Ask for all at once, since it takes a pass over the file.
     pub fn siblings(&self, addresses: &[u64]) -> Result<Vec<Vec<Sibling>>> {
         self.with_kept_program(|program| {
-            let sibling = |(index, (evidence, bits, path)): (usize, crate::siblings::Sibling)| {
+            let sibling = |(index, (evidence, bits, path)): (usize, (_, _, Option<FeatureSet>))| {
                 let function = Function::new(program, &program.functions[index]);
                 let features = path.unwrap_or(function.tally.features).names().collect();
                 Sibling {
@@ -43,7 +43,7 @@ impl Binary {
                     evidence,
                 }
             };
-            let convert = |some: BTreeMap<_, _>| some.into_iter().map(sibling).collect();
+            let convert = |some: Found| some.into_iter().map(sibling).collect();
             Vec::from_iter(siblings(program, addresses).into_iter().map(convert))
         })
     }

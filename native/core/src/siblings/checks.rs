@@ -1,7 +1,6 @@
 //! Whether a value depends on the CPU's features.
 
-use std::cell::RefCell;
-use std::rc::Rc;
+use std::cell::{OnceCell, RefCell};
 
 use rustc_hash::FxHashMap;
 
@@ -26,34 +25,32 @@ type Question = (Option<usize>, Source, usize);
 pub(super) struct Checks<'p> {
     pub program: &'p Program<'p>,
     pub mentions: Mentions,
-    bodies: RefCell<FxHashMap<usize, Rc<Body<'p>>>>,
+    bodies: Vec<OnceCell<Box<Body<'p>>>>,
     known: RefCell<FxHashMap<Question, bool>>,
 }
 
 impl<'p> Checks<'p> {
     pub fn new(program: &'p Program<'p>) -> Self {
-        let mentions = Mentions::new(program, Reading::Exact, |at| Some(program.past_stub(at)));
-        let (bodies, known) = Default::default();
         Checks {
             program,
-            mentions,
-            bodies,
-            known,
+            mentions: Mentions::new(program, Reading::Exact, |at| Some(program.past_stub(at))),
+            bodies: program.functions.iter().map(|_| OnceCell::new()).collect(),
+            known: RefCell::default(),
         }
     }
 
-    pub fn body(&self, function: usize) -> Rc<Body<'p>> {
+    pub fn body(&self, function: usize) -> &Body<'p> {
         let graph = || Graph::new(self.program, &self.program.functions[function]);
-        let read = || Rc::new(choices::read(graph(), &self.mentions));
-        Rc::clone((self.bodies.borrow_mut().entry(function)).or_insert_with(read))
+        self.bodies[function].get_or_init(|| Box::new(choices::read(graph(), &self.mentions)))
     }
 
     pub fn function_at(&self, address: u64) -> Option<usize> {
         holder(&self.program.functions, address)
     }
 
-    pub fn enters(&self, call: &Call, function: usize) -> bool {
-        (call.targets.iter()).any(|&target| self.function_at(target) == Some(function))
+    pub fn calls_to(&self, caller: usize, callee: usize) -> impl Iterator<Item = &Call> {
+        let is_inside = move |target| self.program.functions[callee].contains(target);
+        (self.body(caller).calls.iter()).filter(move |call| call.targets.iter().any(is_inside))
     }
 
     /// The functions that mention an address.
@@ -111,9 +108,8 @@ impl<'p> Checks<'p> {
                 (writers.take(MOST_WRITERS)).any(|m| self.fills(m.function(), address, steps))
             }
             Source::Entry(register) => self.users(function).take(4).any(|user| {
-                let body = self.body(user);
-                let calls = body.calls.iter().filter(|call| self.enters(call, function));
-                let mut passed = calls.filter_map(|call| call.passes(register));
+                let mut passed =
+                    (self.calls_to(user, function)).filter_map(|call| call.passes(register));
                 passed.any(|value| self.any_from_cpu(user, &value.sources, steps_in(user)))
             }),
         }
@@ -121,16 +117,12 @@ impl<'p> Checks<'p> {
 
     /// Whether a function stores the CPU's answer in a variable, or has a callee do so.
     fn fills(&self, function: usize, variable: u64, steps: usize) -> bool {
-        let is_within =
-            |(base, at), bytes| base == Base::Image && variable.wrapping_sub(at) < bytes;
+        let is_in = |(base, at), bytes| base == Base::Image && variable.wrapping_sub(at) < bytes;
         let body = self.body(function);
         // A flag may be a byte in a word, or a word in a vector.
         let bytes = if body.runs_cpuid { 16 } else { 4 };
-        let mut stores = body.stores.iter().filter(|s| is_within(s.slot, bytes));
-        let passes_it = |call: &&Call| {
-            call.arguments()
-                .any(|(_, at)| is_within(at, FEATURES_BYTES))
-        };
+        let mut stores = body.stores.iter().filter(|s| is_in(s.slot, bytes));
+        let passes_it = |call: &&Call| call.arguments().any(|(_, at)| is_in(at, FEATURES_BYTES));
         let mut calls = body.calls.iter().filter(passes_it);
         stores.any(|store| self.stores_answer(function, store, steps))
             || calls.any(|call| self.asks(function, &call.targets, steps.min(2)))

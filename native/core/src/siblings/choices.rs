@@ -11,8 +11,8 @@ use super::body::{Base, Body, Branch, Call, MOST_KEPT, Pointer, Source, State, S
 use crate::decode::operand::{Address, is_read, is_write};
 use crate::flow::{ARGUMENTS, Graph, Mentions, Place, Transfer, addresses_in};
 
-/// Holds the flags as the last conditional branch saw them.
-const LAST_BRANCH: Place = Place::Register(Register::RIP);
+/// Holds the flags as the last conditional branch saw them. No program uses this register.
+const LAST_BRANCH: Place = Place::Register(Register::CR0);
 
 pub(super) fn read<'p>(graph: Graph<'p>, mentions: &Mentions) -> Body<'p> {
     let (order, _) = graph.forward_order();

@@ -9,13 +9,12 @@ mod choices;
 mod pointers;
 
 use std::cell::OnceCell;
-use std::collections::BTreeMap;
 
 use iced_x86::{Instruction, Mnemonic};
 
 use crate::decode::{self, FeatureSet};
 use crate::recover::Program;
-use body::{Call, Source};
+use body::Source;
 use checks::Checks;
 
 /// How many calls below a variant its SIMD code may lie.
@@ -35,36 +34,32 @@ pub enum Evidence {
     Flag,
 }
 
-/// Its evidence and its bits. Where one function holds both paths, the features of the wide one.
-pub(crate) type Sibling = (Evidence, u32, Option<FeatureSet>);
+/// Each sibling's index in the program, with its evidence and its bits. Where one function holds
+/// both paths, also the features of the wide one.
+pub(crate) type Found = Vec<(usize, (Evidence, u32, Option<FeatureSet>))>;
 
-/// For each address, the siblings of the code that runs there, by their index in the program.
-pub(crate) fn siblings(program: &Program, addresses: &[u64]) -> Vec<BTreeMap<usize, Sibling>> {
+/// For each address, the siblings of the code that runs there.
+pub(crate) fn siblings(program: &Program, addresses: &[u64]) -> Vec<Found> {
     let checks = &Checks::new(program);
     let search = |&address: &u64| {
         let (own, mut found) = (checks.function_at(address), Found::new());
         own.inspect(|&function| checks.search(function, address, &mut found));
         found.retain(|&(f, (_, bits, path))| bits > 0 && (Some(f) == own) == path.is_some());
-        // The last for each function stays, so that is the one with the best evidence.
-        found.sort_by_key(|&(_, (evidence, ..))| evidence);
-        found.into_iter().rev().collect()
+        // Of several for one function, the one with the best evidence stays.
+        found.sort_by_key(|&(function, (evidence, ..))| (function, evidence));
+        found.dedup_by_key(|(function, _)| *function);
+        found
     };
     addresses.iter().map(search).collect()
 }
-
-type Found = Vec<(usize, Sibling)>;
 
 impl Checks<'_> {
     fn search(&self, function: usize, address: u64, found: &mut Found) {
         let body = self.body(function);
         // A dispatcher or a wrapper that jumps to the function is on no stack.
-        let mut jumps = Vec::new();
-        let is_jump = |call: &&Call| call.instruction.mnemonic() != Mnemonic::Call;
-        for user in self.users(function) {
-            let calls = &self.body(user).calls;
-            let own = (calls.iter().filter(is_jump)).filter(|call| self.enters(call, function));
-            jumps.extend(own.map(|jump| (user, jump.block, jump.targets.clone())));
-        }
+        let calls = |user| self.calls_to(user, function).map(move |call| (user, call));
+        let mut jumps: Vec<_> = self.users(function).flat_map(calls).collect();
+        jumps.retain(|(_, call)| call.instruction.mnemonic() != Mnemonic::Call);
         let wrappers = (jumps.iter().map(|jump| jump.0)).filter(|&f| self.body(f).calls.len() == 1);
         for variant in wrappers.chain([function]) {
             for (other, evidence) in self.alternatives(self.program.functions[variant].start) {
@@ -84,8 +79,8 @@ impl Checks<'_> {
             let callees = call.map_or(&[][..], |call| &call.targets);
             self.across_branches(function, block, callees, found);
         }
-        for (user, block, targets) in jumps {
-            self.across_branches(user, block, &targets, found);
+        for (user, jump) in jumps {
+            self.across_branches(user, jump.block, &jump.targets, found);
         }
     }
 
@@ -112,21 +107,20 @@ impl Checks<'_> {
         let apart = vec![OnceCell::new(); body.graph.blocks.len()];
         for check in &body.branches {
             let hot_sides = hot.iter().fold(0, |all, &at| all | body.side(check, at));
-            let (evidence, depth) = match hot_sides != 0 && self.is_check(function, &check.sources)
-            {
-                true => (Evidence::Branch, MOST_DEPTH),
-                false if hot_sides == 0 => continue,
-                false if check.sources.contains(&Source::Bits) => (Evidence::Flag, 0),
-                false => continue,
+            let (evidence, depth) = match &check.sources {
+                _ if hot_sides == 0 => continue,
+                sources if self.is_check(function, sources) => (Evidence::Branch, MOST_DEPTH),
+                sources if sources.contains(&Source::Bits) => (Evidence::Flag, 0),
+                _ => continue,
             };
             // The hot code runs if the check fails. If it can run otherwise too, as for a short
             // input, then not together with the other.
             let replaces = |other: usize| {
                 let is_apart = || hot.iter().all(|&at| body.are_exclusive(at, other));
-                matches!((body.side(check, other), hot_sides), (1, 2) | (2, 1))
-                    || hot_sides == 3
-                        && body.is_guarded(check, other)
-                        && *apart[other].get_or_init(is_apart)
+                match (body.side(check, other), hot_sides) {
+                    (1 | 2, 3) => *apart[other].get_or_init(is_apart),
+                    sides => matches!(sides, (1, 2) | (2, 1)),
+                }
             };
             for call in body.calls.iter().filter(|call| replaces(call.block)) {
                 (call.targets.iter()).for_each(|&at| self.add(at, evidence, depth, found));

@@ -51,6 +51,7 @@ impl Reference {
         Reference { target, how }
     }
 
+    #[inline]
     pub fn made_by(instruction: &Instruction) -> Option<Self> {
         let target = match (instruction.op0_kind(), instruction.op1_kind()) {
             (OpKind::NearBranch64, _) => instruction.near_branch64(),

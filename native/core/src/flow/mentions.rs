@@ -1,6 +1,7 @@
 //! Which functions mention each address of a file.
 
 use std::ops::Range;
+use std::sync::Mutex;
 
 use iced_x86::{Instruction, OpKind, Register};
 use rayon::prelude::*;
@@ -46,7 +47,9 @@ impl Mentions {
         let (image, pointers) = (&program.image, program.pointers());
         let share = functions_per_task(&program.functions);
         let chunks = program.functions.par_chunks(share).enumerate();
-        let found = chunks.flat_map_iter(|(chunk, extents)| {
+        // Collecting would hold them all twice for a moment.
+        let all = Mutex::new(Vec::new());
+        chunks.for_each(|(chunk, extents)| {
             let mut found = Vec::new();
             let mut note = |at: usize, Reference { target, how }| {
                 let function = (chunk * share + at) as u32;
@@ -81,20 +84,21 @@ impl Mentions {
             for at in (0..extents.len()).filter(|&at| !is_skimmed(at)) {
                 program.decode(&extents[at], |instruction, _| {
                     let [operand, immediate] = addresses_in(image, instruction);
-                    let uses = [
-                        operand.zip(Use::of(instruction)),
-                        immediate.zip(Some(Use::Label)),
-                    ];
-                    for (target, how) in uses.into_iter().flatten() {
+                    if let Some(target) = operand
+                        && let Some(how) = Use::of(instruction)
+                    {
                         note(at, Reference { target, how });
+                    }
+                    if let Some(target) = immediate {
+                        note(at, Reference::new(target, Use::Label));
                     }
                 });
             }
             found.sort_unstable();
             found.dedup();
-            found
+            all.lock().expect("appending does not panic").extend(found);
         });
-        let mut all: Vec<_> = found.collect();
+        let mut all = all.into_inner().expect("appending does not panic");
         all.par_sort_unstable();
         Mentions(all)
     }
@@ -109,6 +113,7 @@ impl Mentions {
 }
 
 /// The address in its memory operand or branch target, and the one in its immediate operand.
+#[inline]
 pub(crate) fn addresses_in(image: &Image, instruction: &Instruction) -> [Option<u64>; 2] {
     let fixed = |number| Some(number).filter(|&number| image.is_fixed_address(number));
     let operand = match instruction.memory_base() {
@@ -116,5 +121,6 @@ pub(crate) fn addresses_in(image: &Image, instruction: &Instruction) -> [Option<
         _ if instruction.op0_kind() == OpKind::NearBranch64 => Some(instruction.near_branch64()),
         _ => fixed(instruction.memory_displacement64()),
     };
-    [operand, instruction.try_immediate(1).ok().and_then(fixed)]
+    let immediate = (image.fixed_span.as_ref()).and_then(|_| instruction.try_immediate(1).ok());
+    [operand, immediate.and_then(fixed)]
 }

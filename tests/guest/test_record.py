@@ -9,6 +9,10 @@ from fixtures.profiling import COUNTABLE_ENTRIES, build_awkward_entries, build_w
 from tests.avxprof.recording.runs import names, sampled_stacks
 from tests.commands import wait_until
 
+# Makes any number of threads count as too many.
+_ANY_IS_MANY = "from avxprof.recording import session; session.MOST_EVENTS = 0"
+RECORD_MANY = ("python3", "-c", f"{_ANY_IS_MANY}; from avxprof.cli import main; main()", "record")
+
 
 def test_the_whole_system_is_reported_per_process(guest, tmp_path):
     program = guest.put(build_workload(tmp_path / "app"))
@@ -40,13 +44,11 @@ def test_the_whole_system_is_reported_per_process(guest, tmp_path):
 
 def test_with_too_many_threads_later_children_are_sampled_and_strangers_are_not(guest, tmp_path):
     program = guest.put(build_workload(tmp_path / "app"))
-    any_is_many = "from avxprof.recording import session; session.MOST_EVENTS = 0"
-    record = ("python3", "-c", f"{any_is_many}; from avxprof.cli import main; main()", "record")
     options = ("-o", "many.profile", "--stack-bytes", 2048, "--no-bursts")
     script = f"echo; kill -STOP $$; {program} 100 wide; :"
     with guest.running("sh", "-c", script) as target:
         target.wait_for("\n")
-        with guest.running(*record, *options, "-p", target.pid, root=True) as recorder:
+        with guest.running(*RECORD_MANY, *options, "-p", target.pid, root=True) as recorder:
             recorder.wait_for("samples every CPU")
             guest.run(program, 100, "scalar")
             guest.ask("send_signal", target.pid, signal.SIGCONT)
@@ -56,6 +58,19 @@ def test_with_too_many_threads_later_children_are_sampled_and_strangers_are_not(
     profile = avxprof.load(tmp_path / "many.profile")
     assert {process.pid for process in profile.processes} - {target.pid} == {child}
     assert ["wide_loop", "calls_wide", "main"] in [names(s)[:3] for s in sampled_stacks(profile)]
+
+
+def test_with_too_many_threads_an_ordinary_user_samples_those_that_exist(guest, tmp_path):
+    program = guest.put(build_workload(tmp_path / "app"))
+    paranoid = "/proc/sys/kernel/perf_event_paranoid"
+    options = ("-o", "own.profile", "--stack-bytes", 512, "--no-bursts", "--duration", 0.2)
+    with guest.running(program, 600_000, "wide") as target:
+        target.wait_for("\n")
+        level = guest.read(paranoid)
+        guest.write(paranoid, b"2")
+        output = guest.run(*RECORD_MANY, *options, "-p", target.pid, status=None)
+        guest.write(paranoid, level)
+    assert "only the threads that exist now" in output.stderr and "Wrote own" in output.stderr
 
 
 def test_counting_functions_that_start_with_vex_leaves_their_results_right(guest, tmp_path):

@@ -14,7 +14,7 @@ from avxkit.host.frequencies import Frequencies
 from avxkit.host.sysroot import HOST, Sysroot
 
 if TYPE_CHECKING:
-    from annotate.sites.model import Site, Sites
+    from annotate.sites.model import Decision, Site, Sites
     from annotate.verify import Verification
     from avxprof import Profile
 
@@ -70,12 +70,13 @@ def plan_source(root: Path, selection: Selection, build: str | None = None) -> P
     if not tree.paths and (selection.profile is None or build is not None):
         raise no_source(root)
     sites = _sites(tree, selection)
-    tree.symbols.update(sites.functions if sites else ())
-    tree.never_inlined.update(sites.never_inlined if sites else ())
+    tree.symbols.update(sites.symbols if sites else {})
     calls = (call for site in (sites.chosen if sites else ()) for call in site.calls)
     targets = [*selection.named, *(Target(c.callee, c.path, c.line, c.column) for c in calls)]
     names = (target.name for target in selection.named)
-    internal = frozenset(name for name in names if tree.is_macro(name) or tree.defines(name))
+    internal = frozenset(
+        name for name in names if name.encode() in tree.macros or tree.defines(name)
+    )
     verification = None
     if build is not None:
         from annotate.verify import verify
@@ -114,18 +115,13 @@ def _sites(subject: SourceTree | Path, selection: Selection) -> "Sites | None":
         return None
     # Capstone takes longer to import than --call takes to finish.
     from annotate.cost import without_gainless
-    from annotate.sites.choose import choose_sites
+    from annotate.sites.choose import SiteChooser
 
     forced = {target.name for target in selection.named}
-    sites = choose_sites(
-        selection.profile,
-        subject,
-        forced=forced,
-        skipped=selection.skipped,
-        sysroot=selection.sysroot,
-        ghz=selection.ghz,
-    )
-    return without_gainless(sites, selection.pair_seconds)
+    ruled: dict[str | None, Decision] = dict.fromkeys(forced, "wrap")
+    ruled |= dict.fromkeys(selection.skipped, "skipped")
+    sites = SiteChooser(selection.profile, subject, selection.sysroot).sites(ruled, selection.ghz)
+    return without_gainless(sites, selection.pair_seconds, forced)
 
 
 def typed_names(values: Iterable[str]) -> tuple[str, ...]:

@@ -1,37 +1,41 @@
-"""The scan: what a set of binaries holds. Every report and the gate read this."""
+"""The scan: what a set of binaries holds. Every report and the gate read this.
+
+These are named tuples because a dataclass takes over a millisecond to define, at every start.
+"""
 
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from avxkit.binary.source_lines import Source
 
 SCHEMA = 1
 """The version of a Scan as JSON."""
 
 
-@dataclass(frozen=True)
-class Object:
+class Object(NamedTuple):
     """One scanned file."""
 
     path: str
     """A file inside an archive is ARCHIVE/MEMBER."""
-    format: str
+    format: str = "elf"
     """elf, pe or macho."""
-    build_id: str | None
-    soname: str | None
-    needed_by: str | None
+    build_id: str | None = None
+    soname: str | None = None
+    needed_by: str | None = None
     """The path of the object that first asked for it. None for a target or a plugin."""
-    function_count: int
-    instructions: int
-    undecoded_bytes: int
-    has_debug_file: bool
+    function_count: int = 0
+    instructions: int = 0
+    undecoded_bytes: int = 0
+    has_debug_file: bool = False
     """Its names came from a separate file, which another machine may lack."""
-    is_system_runtime: bool
+    is_system_runtime: bool = False
     """It is the system's own copy of a C or C++ runtime library."""
-    needed_level: int | None
+    needed_level: int | None = None
     """The x86-64 level below which ld.so refuses it, by its ISA-needed note."""
-    lowest_level: int
+    lowest_level: int = 1
     """Above 1 if only CPUs of that level or more load it: a library in glibc-hwcaps, a file of an
     amd64/v3 image, or the x86_64h part of a universal file."""
     features: tuple[str, ...] = ()
@@ -47,31 +51,30 @@ class Object:
     """Of the file. Only --tested needs it."""
 
 
-@dataclass(frozen=True, slots=True)
-class Function:
+class Function(NamedTuple):
     """One function, with its counts of instructions."""
 
     object: str
     """The path of its Object."""
-    member: str | None
-    """The archive member that holds it."""
-    section: str | None
     name: str
     """Demangled, or sub_<hex address>."""
-    symbol: str | None
-    aliases: tuple[str, ...]
-    ifunc: str | None
-    """The public name of the IFUNC that this is a variant of."""
-    address: int
-    size: int
     fingerprint: str
-    instructions: int
-    ymm: int
-    zmm: int
-    heavy: int
-    license: int
-    features: tuple[str, ...]
-    hint: str | None = field(default=None, compare=False)
+    address: int = 0
+    size: int = 0
+    member: str | None = None
+    """The archive member that holds it."""
+    section: str | None = None
+    symbol: str | None = None
+    aliases: tuple[str, ...] = ()
+    ifunc: str | None = None
+    """The public name of the IFUNC that this is a variant of."""
+    instructions: int = 0
+    ymm: int = 0
+    zmm: int = 0
+    heavy: int = 0
+    license: int = 0
+    features: tuple[str, ...] = ()
+    hint: str | None = None
     """For a function with no symbol: what it probably is, by the evidence in its file."""
 
     @property
@@ -80,18 +83,7 @@ class Function:
         return (self.ymm + self.zmm) / max(self.instructions, 1)
 
 
-class Source(NamedTuple):
-    """Where an instruction comes from, by the debug information."""
-
-    path: str
-    line: int
-    unit: str | None
-    producer: str | None
-    """The compiler of that compile unit. gcc adds its flags."""
-
-
-@dataclass(frozen=True)
-class Finding:
+class Finding(NamedTuple):
     """A broken rule, at the address of an instruction."""
 
     rule: str
@@ -103,7 +95,7 @@ class Finding:
     path: tuple[str, ...] | None = None
     """The functions from an entry to this one, as far as they were found."""
     why: str | None = None
-    source: Source | None = None
+    source: "Source | None" = None
     fails: bool = True
     """False where --cpu, --unguarded or --new-only lets it pass."""
     is_known: bool = False
@@ -112,8 +104,7 @@ class Finding:
     """If it is unknown: what could not be followed. Many findings may share one cause."""
 
 
-@dataclass(frozen=True)
-class Scan:
+class Scan(NamedTuple):
     """The result of `avxscan.scan`."""
 
     objects: tuple[Object, ...]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from annotate.plan import Plan
 from annotate.rewrite import Call, Patch
+from annotate.sites.system_code import is_python_code
 from avxkit.console.terminal import printable
 from avxkit.console.units import counted
 from avxprof.profile.model import is_program
@@ -13,25 +14,15 @@ from avxprof.profile.model import is_program
 if TYPE_CHECKING:
     from annotate.cost import Estimate
 
-SourcePosition = tuple[str, int, int]
 
-
-def place(call: Call) -> SourcePosition:
-    return call.path, call.line, call.column
-
-
-def outcomes(patch: Patch | None) -> dict[SourcePosition, str]:
-    """A line for each call that the patch was asked to wrap."""
-    if patch is None:
-        return {}
-    words = {
-        **dict.fromkeys(patch.wrapped, "wrap"),
-        **dict.fromkeys(patch.already_marked, "already marked"),
-        **{call: f"refused: {call.refusal}" for call in patch.refused},
-    }
-    return {
-        place(c): printable(f"{c.path}:{c.line}:{c.column}: {word}") for c, word in words.items()
-    }
+def outcomes(patch: Patch | None) -> dict[str, str]:
+    """A line for each call that the patch was asked to wrap, by its place."""
+    lines = {}
+    for call in patch.calls if patch else ():
+        refused = call.refusal and f"refused: {call.refusal}"
+        word = "already marked" if call.marked else refused or "wrap"
+        lines[call.place] = printable(f"{call.place}: {word}")
+    return lines
 
 
 def named_calls(plan: Plan) -> Iterator[str]:
@@ -39,14 +30,13 @@ def named_calls(plan: Plan) -> Iterator[str]:
     patch = plan.patch
     if patch is None:
         return
-    lines, shown = outcomes(patch), {place(call) for site in plan.chosen for call in site.calls}
-    calls = sorted((*patch.wrapped, *patch.already_marked, *patch.refused), key=place)
+    lines, shown = outcomes(patch), {call.place for site in plan.chosen for call in site.calls}
     for target in plan.named:
         if target in patch.unmatched:
             yield f"warning: the source tree has no call to {target.callee}"
-        elif own := [call for call in calls if target.matches(call) and place(call) not in shown]:
+        elif own := [c for c in patch.calls if target.matches(c) and c.place not in shown]:
             yield f"{target.callee}, named by --call"
-            yield from (f"  {lines[place(call)]}{_surroundings(call)}" for call in own)
+            yield from (f"  {lines[call.place]}{_surroundings(call)}" for call in own)
 
 
 def conclusion(
@@ -56,7 +46,7 @@ def conclusion(
 
     `arguments` are this command's.
     """
-    unplaced = [site for site in plan.chosen if not site.calls and not site.is_from_python]
+    unplaced = [s for s in plan.chosen if s.call and not (s.calls or is_python_code(s.call.object))]
     if plan.patch and unplaced:
         yield f"warning: {counted(len(unplaced), 'site')} not found in the source; see above"
     if plan.verification and plan.verification.unchecked:
@@ -87,7 +77,7 @@ def _without_patch(plan: Plan, lead: str) -> Iterator[str]:
         names = ", ".join(qualified)
         yield f"`avxsched run --wrap` needs the mangled symbol, from `nm -D PROGRAM`, of: {names}."
     if symbols := [name for name in plan.symbols if "::" not in name]:
-        callers = (site.object for site in plan.chosen if site.object and site.symbol)
+        callers = (site.call.object for site in plan.chosen if site.call and site.symbol)
         program = next((caller.path for caller in callers if is_program(caller)), "PROGRAM")
         command = _command("avxsched", "run", "--wrap", ",".join(symbols), "--", program)
         lead = "Or, with no patch" if plan.patch and plan.patch.wrapped else lead
@@ -117,10 +107,7 @@ def check_failure(plan: Plan) -> str | None:
 def reverted(patch: Patch) -> Iterator[str]:
     for target in patch.unmatched:
         yield f"warning: no call to {target.callee} has a mark that annotate wrote"
-    for path, line in patch.kept:
-        yield printable(f"{path}:{line}: kept: this mark was written or changed by hand")
-    for path, reason in patch.kept_headers:
-        yield printable(f"{path}: kept: {reason}")
+    yield from (printable(f"{where}: kept: {reason}") for where, reason in patch.kept)
     files = counted(len(patch.changes), "file")
     yield f"Reverted {files}." if patch.changes else "Nothing to revert."
 

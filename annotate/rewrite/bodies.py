@@ -3,15 +3,17 @@
 import re
 from bisect import bisect_right
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
-from annotate.rewrite.source import BRACE, DIRECTIVE_LINE, outline, replace_repeatedly
+from annotate.rewrite.source import BRACE, DIRECTIVE_LINE, outline
 
 CALLED = re.compile(rb"\b(\w+)\s*(?:<[\w\s:,*]*>\s*)?\(")
+LOOP = re.compile(rb"\bfor\s*\(|\bwhile\s*\((?!\s*0\s*\))")
+BRANCH = re.compile(rb"\b(?:if|switch)\b|" + LOOP.pattern)
 NOINLINE = re.compile(rb"noinline|noipa|target_clones")
 
-_LIST = re.compile(rb"\{([^;{}]*)\}")
 # The outline of a function's head: its name and parameters, and then no initializer.
 _HEAD = re.compile(rb"\b(?!__attr|_Pragma|alignas|decltype)(operator\W+|\w+\s*)\$[^=]*$")
 _CLASS = re.compile(rb"\b(?:class|struct|union|enum|namespace)\b[^$]*(?:\$\s*\w[^$]*)?$")
@@ -24,6 +26,8 @@ class Body:
     code: bytes
     """With its braces."""
     start: int
+    neighbors: Mapping[bytes, list["Body"]] = field(default_factory=dict)
+    """The functions of its file, by name."""
 
     @property
     def end(self) -> int:
@@ -56,8 +60,9 @@ class Bodies:
             shape, done = outline(head), start + 1
             if (found := _HEAD.search(shape)) and not _CLASS.search(shape):
                 done = max(ends[start], done)
-                self.all.append(Body(found[1].strip(), head, code[start:done], start))
-                self.by_name.setdefault(self.all[-1].name, []).append(self.all[-1])
+                body = Body(found[1].strip(), head, code[start:done], start, self.by_name)
+                self.all.append(body)
+                self.by_name.setdefault(body.name, []).append(body)
 
     @cached_property
     def calls(self) -> dict[bytes, list[tuple[Body, int]]]:
@@ -71,12 +76,3 @@ class Bodies:
     def around(self, offset: int) -> Body | None:
         count = bisect_right(self.all, offset, key=lambda body: body.start)
         return self.all[count - 1] if count and offset < self.all[count - 1].end else None
-
-
-def without_lists(code: bytes) -> bytes:
-    """With initializer lists in parentheses, so that braces only bound statements."""
-    return replace_repeatedly(_LIST, rb"(\1)", code)
-
-
-def statements(code: bytes) -> list[bytes]:
-    return re.split(rb"[;{}]", without_lists(code))

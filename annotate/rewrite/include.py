@@ -1,19 +1,18 @@
 """Where avxsched.h goes in a tree, and where its #include goes in a file."""
 
 import hashlib
+import os
 import posixpath
 import re
 from collections.abc import Collection, Iterator
 from importlib.resources import files
 
-from annotate.rewrite.conditionals import Conditionals, IfBranch
-from annotate.rewrite.diff import Edit
-from annotate.rewrite.files import HEADER
-from annotate.rewrite.source import Directive, Source
+from annotate.rewrite.conditionals import Conditionals
+from annotate.rewrite.patch import Change, Edit
+from annotate.rewrite.source import HEADER, Source
 from annotate.rewrite.tree import SourceTree
 from avxkit.console.errors import AvxkitError
 
-INCLUDES_HEADER = re.compile(rb'#\s*include\s*["<]((?:[^">\n]*/)?avxsched\.h)[">]')
 KEEP_NOTE = b" /* annotate --revert keeps this line */"
 
 _WRITTEN_INCLUDE = re.compile(rb'#include "((?:[^"\n]*/)?avxsched\.h)"(?=\r?\n|\Z)')
@@ -22,7 +21,7 @@ _RELEASED_HEADERS = {
     "f91ad6566d68bdb2fa3a1fbc2208e9fc5010974a13aff213150c3dcfee431fb5",
     "6c7dbe2f94dea856eace03b8a373319b7181dad3a6be86b53eb7d15923dcebdc",
 }
-_NOT_SPACE = re.compile(rb"\S")
+_PREAMBLE = re.compile(rb"(?:\s*#.*)*\s*")
 _GLOBAL_MODULE_FRAGMENT = re.compile(rb"\s*module\s*;")
 
 
@@ -39,34 +38,36 @@ def is_unedited_header(data: bytes) -> bool:
     return data == header_text() or hashlib.sha256(data).hexdigest() in _RELEASED_HEADERS
 
 
-def outdated_header(tree: SourceTree, path: str) -> bytes | None:
-    """The file's content, if it is an earlier release's header, unedited."""
-    file = tree.root / path
-    data = b"" if file.is_symlink() else file.read_bytes()
-    is_current = data.replace(b"\r\n", b"\n") == header_text()
-    return data if is_unedited_header(data) and not is_current else None
+def header_changes(tree: SourceTree, users: Collection[str]) -> tuple[str, list[Change]]:
+    """The header for `users` to include, and the copies of it that have to be written.
 
-
-def header_path(tree: SourceTree, users: Collection[str]) -> str:
-    """The tree's copy of the header, or a place for one above all of `users`."""
+    That is the tree's own, or else a new one above all of them.
+    """
     folder = posixpath.commonpath([posixpath.dirname(path) for path in users])
     wanted = posixpath.join(folder, HEADER)
-    for path in (wanted, *tree.headers):
-        if _holds_ours(tree, path):
-            return path
-    return wanted
+    header = next((path for path in (wanted, *tree.headers) if _holds_ours(tree, path)), wanted)
+    copies = {copy for path in users for copy in header_copies(tree, path, header)}
+    missing = [copy for copy in sorted(copies) if not _holds_ours(tree, copy)]
+    for copy in missing:
+        if os.path.lexists(tree.root / copy):
+            raise _foreign(copy)
+    return header, [Change(copy, None, [Edit(0, 0, header_text())]) for copy in missing]
 
 
-def header_includes(source: Source) -> list[Directive]:
-    return [d for d in source.directives if INCLUDES_HEADER.search(source.data, d.start, d.end)]
+def header_upgrades(tree: SourceTree) -> Iterator[Change]:
+    """An earlier release's header lets a compiler move a call out from between its marks."""
+    for path in tree.headers:
+        data = b"" if (tree.root / path).is_symlink() else (tree.root / path).read_bytes()
+        if is_unedited_header(data) and data.replace(b"\r\n", b"\n") != header_text():
+            yield Change(path, data, [Edit(0, len(data), header_text())])
 
 
 def written_includes(tree: SourceTree, path: str) -> Iterator[tuple[re.Match[bytes], str]]:
     """Each #include that is just as `include_edit` writes it, and the header that it names."""
     source = tree.source(path)
-    for directive in _unconditional_includes(source):
-        if line := _WRITTEN_INCLUDE.match(source.data, source.line_start(directive.start)):
-            name = line[1].decode(errors="surrogateescape")
+    for offset in _unconditional_includes(source):
+        if line := _WRITTEN_INCLUDE.match(source.data, source.line_start(offset)):
+            name = os.fsdecode(line[1])
             header = posixpath.normpath(posixpath.join(posixpath.dirname(path), name))
             # With no header there, an -I flag finds another. With none at all, it was deleted.
             if _holds_ours(tree, header) or not tree.headers:
@@ -75,13 +76,12 @@ def written_includes(tree: SourceTree, path: str) -> Iterator[tuple[re.Match[byt
 
 def has_include(source: Source, first_mark: int) -> bool:
     """Whether the file already includes the header early enough, whatever the conditions."""
-    return any(directive.end <= first_mark for directive in _unconditional_includes(source))
+    return any(offset < first_mark for offset in _unconditional_includes(source))
 
 
-def _unconditional_includes(source: Source) -> list[Directive]:
-    conditionals = Conditionals(source)
-    always = (None, _include_guard(source, conditionals))
-    return [d for d in header_includes(source) if conditionals.branch_at(d.start) in always]
+def _unconditional_includes(source: Source) -> Iterator[int]:
+    offsets = (include.start() for include in source.header_includes())
+    return filter(Conditionals(source).is_unconditional, offsets)
 
 
 def include_edit(source: Source, header: str) -> Edit:
@@ -89,16 +89,15 @@ def include_edit(source: Source, header: str) -> Edit:
 
     The path is relative to the file, so that the build needs no new flag.
     """
-    relative = _relative(header, source.path)
     offset = _include_offset(source)
-    line = b'#include "%b"' % relative.encode(errors="surrogateescape")
+    line = b'#include "%b"' % os.fsencode(_relative(header, source.path))
     return Edit(offset, offset, line + source.newline_at(max(offset - 1, 0)))
 
 
 def header_copies(tree: SourceTree, path: str, header: str) -> Iterator[str]:
     """Where a compiler seeks the header, under each of a file's names."""
     yield header
-    for link in tree.links.get(path, ()):
+    for link in tree.links.get(tree.root / path, ()):
         copy = posixpath.normpath(posixpath.join(posixpath.dirname(link), _relative(header, path)))
         if copy.startswith("../"):
             raise AvxkitError(
@@ -106,15 +105,6 @@ def header_copies(tree: SourceTree, path: str, header: str) -> Iterator[str]:
                 f"Annotate the folder of {path} by itself."
             )
         yield copy
-
-
-def is_in_place(tree: SourceTree, header: str) -> bool:
-    file = tree.root / header
-    if _holds_ours(tree, header):
-        return True
-    if file.exists() or file.is_symlink():
-        raise _foreign(header)
-    return False
 
 
 def check_included_header(tree: SourceTree) -> None:
@@ -137,33 +127,23 @@ def _relative(header: str, path: str) -> str:
 
 
 def _include_offset(source: Source) -> int:
-    conditionals = Conditionals(source)
-    always = (None, _include_guard(source, conditionals))
-    first_code = _first_code(source)
+    conditionals, module = Conditionals(source), _GLOBAL_MODULE_FRAGMENT.match(source.code)
+    preamble = _PREAMBLE.match(source.code, module.end() if module else 0)
+    first_code = preamble.end() if preamble else 0
     after_includes = after_directives = None
     include_seen = False
     for directive in source.directives[: source.directives_before(first_code)]:
         include_seen |= directive.keyword == b"include"
         # A #pragma may govern the line after it.
         governs = directive.keyword == b"pragma" and directive.argument != b"once"
-        if conditionals.branch_at(directive.start) in always and not governs:
+        if not governs and conditionals.is_unconditional(directive.start):
             after_directives = directive.end
             if include_seen:
                 after_includes, include_seen = directive.end, False
-    if module := _GLOBAL_MODULE_FRAGMENT.match(source.code):
+    if module:
         return after_includes or source.line_end(module.end())
     opening = min([first_code, *(directive.start for directive in source.directives[:1])])
     return after_includes or after_directives or _above_comment(source, opening)
-
-
-def _first_code(source: Source) -> int:
-    module = _GLOBAL_MODULE_FRAGMENT.match(source.code)
-    offset = module.end() if module else 0
-    while found := _NOT_SPACE.search(source.code, offset):
-        if not (directive := source.directive_at(found.start())):
-            return found.start()
-        offset = directive.end
-    return len(source.code)
 
 
 def _above_comment(source: Source, offset: int) -> int:
@@ -176,22 +156,3 @@ def _above_comment(source: Source, offset: int) -> int:
         line = above
     # A comment that opens the file is its heading, and stays first.
     return start
-
-
-def _include_guard(source: Source, conditionals: Conditionals) -> IfBranch | None:
-    """The `#ifndef X`, `#define X` that holds all the file's code, if it has one."""
-    directives = [d for d in source.directives if d.keyword != b"pragma"]
-    if len(directives) < 3 or source.is_only_c:
-        return None
-    opening, define, closing = directives[0], directives[1], directives[-1]
-    guard = conditionals.branch_at(opening.start)
-    is_guard = (
-        guard is not None
-        and define.keyword == b"define"
-        and guard.test == (b"".join(define.argument.split()[:1]), False)
-        and len(guard.group.branches) == 1
-        and conditionals.branch_at(closing.start - 1) is guard
-        and _first_code(source) > define.start
-        and not source.code[closing.end :].strip()
-    )
-    return guard if is_guard else None

@@ -6,22 +6,11 @@ import click
 
 from avxkit.console.boundary import ANY_PATH
 from avxkit.console.terminal import tell
-from avxprof.commands.options import format_option, print_json
-from avxprof.measure.compare.comparison import Comparison
+from avxprof.commands.options import format_option, pattern, print_json
 from avxprof.measure.compare.rounds import FEWEST_ROUNDS, MOST_ROUNDS, judge, run_rounds
 from avxprof.measure.compare.runs import Runner, variant_of
-from avxprof.measure.compare.trials import try_remedies
-from avxprof.reports.compare import as_json, as_text, progress_line
-
-
-def _pattern(text: str) -> re.Pattern[str]:
-    try:
-        pattern = re.compile(text, re.MULTILINE)
-    except (re.error, OverflowError) as error:
-        raise click.BadParameter(f"{text!r} is not a regular expression: {error}.") from None
-    if not pattern.groups:
-        raise click.BadParameter("put the number in parentheses, as in 'Requests/sec: +([0-9.]+)'.")
-    return pattern
+from avxprof.measure.compare.trials import Trials, try_remedies
+from avxprof.reports.compare import Comparison, progress_line
 
 
 @click.command("compare", context_settings={"allow_interspersed_args": False})
@@ -35,7 +24,7 @@ def _pattern(text: str) -> re.Pattern[str]:
 @click.option("--remedies", is_flag=True, help="Profile COMMAND, and try the remedies that fit.")
 @click.option(
     "--metric",
-    type=_pattern,
+    type=pattern,
     metavar="REGEX",
     help="Compare the number that its first group finds in the output.  [default: wall time]",
 )
@@ -69,11 +58,13 @@ def command(
 
     COMMAND runs many times, with no input. Its output is shown only if it fails.
     """
+    if metric and not metric.groups:
+        raise click.UsageError("Put --metric's number in parentheses, as in 'Total: +([0-9.]+)'.")
     if higher_is_better and not metric:
         raise click.UsageError("--higher-is-better goes with --metric. Wall time is better lower.")
     variants = [variant_of(prefix) for prefix in ("", *prefixes)]
-    trials = try_remedies(workload, lambda each: tell(f"Profiling {each}.")) if remedies else None
-    variants += (trial.variant for trial in (trials.tried if trials else ()))
+    trials = try_remedies(workload, lambda v: tell(f"Profiling {v}.")) if remedies else Trials()
+    variants += trials.variants
     planned = str(rounds or f"{FEWEST_ROUNDS} to {MOST_ROUNDS}")
     values: list[list[float]] = [[]]
     if variants[1:] or not remedies:
@@ -86,6 +77,6 @@ def command(
     outcomes = judge(variants, values, higher_is_better=higher_is_better)
     comparison = Comparison(outcomes, metric.pattern if metric else None, higher_is_better, trials)
     if output_format == "json":
-        print_json(as_json(comparison))
+        print_json(comparison.as_json())
     else:
-        print(as_text(comparison))
+        print(comparison.as_text())

@@ -1,6 +1,5 @@
 """Keeps a summary of each file as it is scanned, and joins them into a verdict on each finding."""
 
-import dataclasses
 import os
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -94,9 +93,7 @@ class Examiner:
             ]
             compiled_for = f"x86-64-v{needs}" if is_throughout else None
             needs = max(needs, *(level for _, level in notes))
-            objects.append(
-                dataclasses.replace(scanned, needs=f"x86-64-v{needs}", compiled_for=compiled_for)
-            )
+            objects.append(scanned._replace(needs=f"x86-64-v{needs}", compiled_for=compiled_for))
         for finding in scan.findings:
             function, file = finding.function, self._files.get(finding.function.object)
             if finding.feature is None or file is None:
@@ -114,7 +111,7 @@ class Examiner:
             cause = why if reach == "unknown" else None
             verdict = (address, finding.feature, reach, tuple(path), why)
             findings.append(Finding(finding.rule, function, *verdict, cause=cause))
-        return dataclasses.replace(scan, objects=tuple(objects), findings=tuple(findings))
+        return scan._replace(objects=tuple(objects), findings=tuple(findings))
 
     def with_sources(self, scan: Scan, *, only_failing: bool) -> Scan:
         """The scan with a source line for each finding that has one."""
@@ -123,10 +120,10 @@ class Examiner:
             sources = self._sources.get(finding.function.object)
             is_wanted = finding.rule != ISA_NEEDED and (finding.fails or not only_failing)
             if sources and is_wanted and (source := sources.at(finding.address)):
-                return dataclasses.replace(finding, source=source)
+                return finding._replace(source=source)
             return finding
 
-        return dataclasses.replace(scan, findings=tuple(map(located, scan.findings)))
+        return scan._replace(findings=tuple(map(located, scan.findings)))
 
     def _linked(
         self, objects: Sequence[Object]
@@ -160,24 +157,7 @@ def _is_meant_for(feature: str, level: int | None) -> bool:
 
 def _stand_in(scanned: Object, member: str | None, name: str, address: int = 0) -> Function:
     """For a finding that is about no function of the scan. Reports and allow files use its name."""
-    return Function(
-        object=scanned.path,
-        member=member,
-        section=name,
-        name=name,
-        symbol=name,
-        aliases=(),
-        ifunc=None,
-        address=address,
-        size=0,
-        fingerprint="0" * 16,
-        instructions=0,
-        ymm=0,
-        zmm=0,
-        heavy=0,
-        license=0,
-        features=(),
-    )
+    return Function(scanned.path, name, "0" * 16, address, member=member, section=name, symbol=name)
 
 
 def _mapping(

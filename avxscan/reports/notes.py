@@ -1,18 +1,28 @@
-"""What goes to stderr: the gaps in a scan, or in a comparison."""
+"""What goes to stderr: the gaps in a scan or in a comparison, and how to get missing names."""
 
 import os
-from collections import defaultdict
-from collections.abc import Iterator
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from avxkit.console.units import counted
-from avxscan.model import Scan
+from avxkit.console.units import counted, examples
+from avxkit.host.sysroot import Sysroot
+from avxscan.model import Function, Scan
 
 if TYPE_CHECKING:
     from avxscan.baseline.changes import Comparison
     from avxscan.baseline.side import Side
 
-_MOST_EXAMPLES = 3
+# By the ID in /etc/os-release.
+_DEBUGINFOD_DOMAINS = {
+    "debian": "debian.net",
+    "ubuntu": "ubuntu.com",
+    "fedora": "fedoraproject.org",
+    "centos": "centos.org",
+    "arch": "archlinux.org",
+    "opensuse-tumbleweed": "opensuse.org",
+}
 
 
 def gap_notes(scan: Scan) -> Iterator[str]:
@@ -49,7 +59,7 @@ def comparison_notes(old: "Side", new: "Side", comparison: "Comparison") -> Iter
         yield f"Not compared, as only one side scanned them: {_file_names(comparison.uncompared)}"
     if shared := new.shared_with(old):
         yield (
-            f"Both sides use the very same {_file_names(shared)}. "
+            f"Both builds load the very same {_file_names(shared)}, so no change can show there. "
             "To compare libraries too, give --baseline a --format json scan of the old system."
         )
     if not old.features:
@@ -58,10 +68,20 @@ def comparison_notes(old: "Side", new: "Side", comparison: "Comparison") -> Iter
         yield "The baseline holds no libraries. If it was saved with --no-deps, give that here too."
 
 
+def naming_notes(scan: Scan, shown: Iterable[Function], root: Sysroot) -> Iterator[str]:
+    lacking = {o.path for o in scan.objects if o.format == "elf" and not o.has_debug_file}
+    counts = Counter(f.object for f in shown if f.symbol is None and f.object in lacking)
+    if not counts:
+        return
+    paths = [path for path, _ in counts.most_common()]
+    yield f"sub_ADDRESS is a function with no symbol, in {_file_names(paths)}."
+    ways = "scan an unstripped build, or install its debug package (-dbgsym or -debuginfo)"
+    system = re.search(rb"(?m)^ID=\W?([\w-]+)", root.read("/etc/os-release") or b"")
+    domain = system and _DEBUGINFOD_DOMAINS.get(system[1].decode())
+    if domain and not os.environ.get("DEBUGINFOD_URLS"):
+        ways += f", or set DEBUGINFOD_URLS=https://debuginfod.{domain}"
+    yield f"For names, {ways}."
+
+
 def _file_names(paths: list[str]) -> str:
     return examples([os.path.basename(path) for path in paths])
-
-
-def examples(names: list[str]) -> str:
-    rest = len(names) - _MOST_EXAMPLES
-    return ", ".join(names[:_MOST_EXAMPLES]) + (f" and {rest:,} more" if rest > 0 else "")

@@ -4,7 +4,6 @@ import errno
 import os
 from collections import Counter, deque
 from collections.abc import Iterator
-from shlex import quote
 
 from avxkit.binary.kinds import Kind
 from avxkit.binary.loader import Binary, identity
@@ -45,10 +44,8 @@ class Omissions:
 
 
 def _explain(error: Exception) -> str:
-    if isinstance(error, CodeFileError) and error.cause == "Damaged":
-        return f"{error}. Build, copy or install it again."
     if isinstance(error, CodeFileError):
-        return f"{error}."
+        return f"{error}." + " Build, copy or install it again." * (error.cause == "Damaged")
     if isinstance(error, PermissionError):
         return "permission denied. Run as a user who may read it."
     if isinstance(error, OSError):
@@ -61,6 +58,8 @@ def list_files(target: str, root: Sysroot, omissions: Omissions) -> Iterator[Bin
     binary = _locate(target, root)
     if os.path.isdir(binary.file) and not _is_saved_image(binary.file):
         if root.is_host and is_image(binary.file):
+            from shlex import quote
+
             warn(
                 f"{target} looks like an unpacked image, but its links and libraries will resolve "
                 f"on this machine. To keep them inside it, give --sysroot {quote(target)}."
@@ -130,6 +129,7 @@ def _locate(target: str, root: Sysroot) -> Binary:
 
 def _remedy_for_absent(target: str) -> str:
     import shutil
+    from shlex import quote
 
     if program := shutil.which(target):
         return f"For the program of that name, give {quote(program)}."
@@ -184,7 +184,7 @@ def _follow(link: Binary, omissions: Omissions) -> Binary | None:
         if error.errno not in _LEADS_NOWHERE:
             omissions.fail(link, error)
             return None
-    omissions.pass_over(link, Kind("a link to nothing, or to the kernel's state"))
+    omissions.pass_over(link, Kind("a broken link, or one into /proc or /sys"))
     return None
 
 

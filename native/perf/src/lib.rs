@@ -1,12 +1,13 @@
 //! From perf's records to distinct stacks. A sample passes through these in turn:
 //!
-//! - `input` gives the bytes of perf.data, `header` its description and `stream` its records.
+//! - `stream` reads the records of perf.data, and `header` its description.
 //! - `sample` parses a sample's fields.
 //! - `places` turns a process's addresses into places in a `module`, or in `live_code`.
 //! - `unwind` finds the callers.
 //! - `collector` keeps each distinct stack once, and a row in `columns` for each sample.
 //!
-//! `bursts` takes samples of its own, which join perf's in the collector.
+//! `bursts` takes samples of its own, which join perf's in the collector. `family` keeps the records
+//! of other processes from it.
 
 mod address;
 mod backtrace;
@@ -14,8 +15,8 @@ mod block;
 mod bursts;
 mod collector;
 mod columns;
+mod family;
 mod header;
-mod input;
 mod live_code;
 mod module;
 mod places;
@@ -23,18 +24,15 @@ mod sample;
 mod stream;
 mod unwind;
 
-pub use address::{ImageAddress, Position, RuntimeAddress};
+pub use address::Position;
 pub use backtrace::backtrace;
 pub use block::Block;
-pub use bursts::{Link, News, Watched, Watcher};
-pub use collector::printed::{PrintedFrame, PrintedSample, TextCollector};
-pub use collector::{Collected, Collector, Stack, Thread};
-pub use columns::Columns;
-pub use header::{Event, Header};
-pub use input::Input;
+pub use bursts::{Link, News, Watcher};
+pub use collector::{Collector, Stack, Thread};
+pub use family::Family;
+pub use header::Header;
 pub use live_code::now;
-pub use memmap2::{Mmap, MmapOptions};
+pub use memmap2::MmapOptions;
 pub use module::Module;
-pub use places::{Code, File, Opener, Place};
-pub use stream::Stream;
-pub use unwind::Ending;
+pub use places::{Code, File};
+pub use stream::{Input, read};

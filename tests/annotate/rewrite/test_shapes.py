@@ -89,7 +89,7 @@ def test_other_sites_get_the_macro(tmp_path, name, shape):
 )
 def test_what_is_no_unmarked_call_is_left_alone(tmp_path, name, source):
     patch = plan(write(tmp_path, {name: source}))
-    assert (patch.changes, patch.refused) == ((), ())
+    assert not patch.changes and not patch.refused
 
 
 @pytest.mark.parametrize(
@@ -224,7 +224,9 @@ def test_targets_narrow_by_place_caller_and_scope(tmp_path):
     assert places(Target("f", caller="g")) == [(1, 24), (1, 34)]
     assert places(Target("a::f")) == [(1, 24), (3, 10)]
     assert plan_marks(tree, [Target("f", line=2)]).unmatched == (Target("f", line=2),)
-    assert [(call.callee, call.in_loop) for call in tree.calls(caller="h")] == [("f", True)]
+    assert [
+        (call.callee, call.in_loop) for call in tree.calls_in("a.cpp") if call.caller == "h"
+    ] == [("f", True)]
 
 
 @pytest.mark.parametrize("definition", ["f(v) g(v, 1)", "f(v) ((int) g(v))", "f g", "f(v) f(v, 0)"])

@@ -92,9 +92,12 @@ def test_a_metric_and_its_direction(flags, verdicts, use):
     [
         (["--", "sh", "-c", "echo broken >&2; exit 3"], "status 3. Its output ends:\n  broken"),
         (["--", "sh", "-c", "kill -9 $$"], "signal 9"),
-        (["--metric=x(.)", "--", "echo", "hello"], "matches. Its output ends:\n  hello"),
-        (["--try=X=nan", *PRINT_X], "`nan`, which is not a positive number"),
-        (["--try=X=1,5", *PRINT_X], "`1,5`, which is not a positive number"),
+        (
+            ["--metric=x(.)", "--", "echo", "hello"],
+            "no output of the plain command. Its output ends:\n  hello",
+        ),
+        (["--try=X=nan", *PRINT_X], "`nan` for `X=nan`, and not a positive number"),
+        (["--try=X=1,5", *PRINT_X], "`1,5` for `X=1,5`, and not a positive"),
         (["--try=./absent", "--", "true"], "cannot run ./absent"),
         (["--try=env 'X", "--", "true"], "no closing quotation"),
         (["--metric=no group", "--", "true"], "parentheses"),
@@ -119,7 +122,7 @@ def test_stopping_it_ends_all_that_the_command_started(number):
     wait_until(lambda: not any(map(is_running, pids)))
 
 
-@pytest.mark.parametrize("before", [0, (3 << 20) - 2, (4 << 20) - 7, 60 << 20])
+@pytest.mark.parametrize("before", [0, (3 << 20) - 2, (4 << 20) - 7, 40 << 20])
 def test_a_metric_is_found_anywhere_in_output_that_is_never_held_whole(before):
     script = f"head -c {before} /dev/zero; printf '\\ngot 12345\\ngot 6\\n'; head -c 9M /dev/zero"
     tracemalloc.start()

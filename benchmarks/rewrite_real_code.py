@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from annotate.rewrite import SourceTree, Target, plan_marks
-from benchmarks.measure import interleaved, print_table, wall_time
+from benchmarks.measure import print_table
 from fixtures.crates import crate_source
 from fixtures.toolchain import FIXTURES, build
 
@@ -112,8 +112,10 @@ def trial(base: CodeBase, scratch: Path, runtime: Path) -> list[object]:
     texts = (source.source(path).code for path in source.paths)
     names = {name for code in texts for name in re.findall(rb"\b([A-Za-z_]\w*)\s*[(<]", code)}
     patch = plan_marks(source, (Target(name.decode()) for name in sorted(names)))
-    timing = wall_time([ANNOTATE, tree, "--call", base.timed])
-    seconds = interleaved({"annotate": timing}, rounds=3)["annotate"]
+    start = os.times()
+    subprocess.run([ANNOTATE, tree, "--call", base.timed], check=True, capture_output=True)
+    end = os.times()
+    seconds = end.children_user + end.children_system - start.children_user - start.children_system
     reasons = Counter(
         re.sub(r"^\w+ (?=is a t|may)|(?<=of )\w+,.*", "... ", c.refusal or "")
         for c in patch.refused
@@ -136,7 +138,7 @@ def trial(base: CodeBase, scratch: Path, runtime: Path) -> list[object]:
     return [
         base.name,
         f"{lines:,}",
-        f"{seconds:.2f}",
+        f"{seconds:.1f}",
         f"{len(names):,}",
         f"{len(patch.wrapped):,}",
         f"{len(patch.refused) / (len(patch.refused) + len(patch.wrapped)):.0%}",
@@ -156,7 +158,7 @@ def main() -> None:
     header = [
         "Code base",
         "Lines",
-        "Seconds",
+        "CPU seconds",
         "Names",
         "Wrapped",
         "Refused",

@@ -47,8 +47,9 @@ impl Mentions {
         let (image, pointers) = (&program.image, program.pointers());
         let share = functions_per_task(&program.functions);
         let chunks = program.functions.par_chunks(share).enumerate();
-        // Collecting would hold them all twice for a moment.
-        let all = Mutex::new(Vec::new());
+        // Collecting or growing would hold them twice. Room that stays unused takes no memory.
+        let code: usize = image.code.iter().map(|region| region.bytes.len()).sum();
+        let all = Mutex::new(Vec::with_capacity(code / 32));
         chunks.for_each(|(chunk, extents)| {
             let mut found = Vec::new();
             let mut note = |at: usize, Reference { target, how }| {

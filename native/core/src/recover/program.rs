@@ -88,10 +88,16 @@ impl<'a> Program<'a> {
         let (recovered, mut holes) = gaps::recover(&image, &symbols, &gaps, references);
 
         let counts = surveys.iter().flat_map(|s| s.baseline.iter().copied());
-        let mut all: Vec<_> = declared.into_iter().zip(counts).collect();
-        all.extend(recovered.into_iter().map(|function| (function, None)));
-        all.sort_by_key(|(function, _)| function.start);
-        let (functions, baseline) = all.into_iter().unzip();
+        let count = declared.len() + recovered.len();
+        let mut merged = (Vec::with_capacity(count), Vec::with_capacity(count));
+        let mut recovered = recovered.into_iter().map(|f| (f, None)).peekable();
+        for (function, count) in declared.into_iter().zip(counts) {
+            let earlier = || recovered.next_if(|(f, _)| f.start < function.start);
+            merged.extend(std::iter::from_fn(earlier));
+            merged.extend([(function, count)]);
+        }
+        merged.extend(recovered);
+        let (functions, baseline) = merged;
         holes.extend(surveys.into_iter().flat_map(|survey| survey.holes));
         holes.sort_by_key(|hole| hole.extent.start);
         Program {

@@ -10,6 +10,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from benchmarks.measure import interleaved, print_table, wall_time
@@ -116,13 +117,36 @@ def synthetic_library(folder: Path, megabytes: int, unwound: bool) -> Path:
     return build_text(folder / f"{megabytes}-{unwound}.so", source, *flags, suffix=".s")
 
 
+def checking_library(folder: Path, megabytes: int) -> Path:
+    """Each function tests a flag that `cpuid` has set, and calls a wide one if it is."""
+    (folder / "scalar").write_bytes(bytes.fromhex("488d440701") * 197)
+    source = f"""
+        .lcomm flag, 4
+        .section .init_array, "aw"; .quad detect; .text
+        detect: .cfi_startproc; push %rbx; mov $1, %eax; cpuid; mov %ecx, flag(%rip); pop %rbx; ret
+        .cfi_endproc
+        .macro function
+        .p2align 4; .cfi_startproc; 1: vxorps %ymm0, %ymm1, %ymm2; ret; .cfi_endproc
+        .p2align 4; .globl f\\@; .type f\\@, @function; f\\@: .cfi_startproc
+        .incbin "{folder}/scalar"; testl $1 << 28, flag(%rip); jnz 1b; ret; .cfi_endproc
+        .endm
+        .rept {megabytes * 1000}; function; .endr
+    """
+    flags = ["-shared", "-nostdlib", "-s", "-Wa,--noexecstack"]
+    return build_text(folder / f"{megabytes}.so", source, *flags, suffix=".s")
+
+
 def growth() -> bool:
     """Linear growth means that each further megabyte costs as much as the earlier ones."""
     sizes, rows = (4, 16, 64), []
-    for bounds, unwound in (("unwind data", True), ("recovered", False)):
+    for bounds, build, options in (
+        ("unwind data", partial(synthetic_library, unwound=True), []),
+        ("recovered", partial(synthetic_library, unwound=False), []),
+        ("unwind data, with checks and --cpu", checking_library, ["--cpu=v2", "--unguarded"]),
+    ):
         with tempfile.TemporaryDirectory() as folder:
-            files = {str(size): synthetic_library(Path(folder), size, unwound) for size in sizes}
-            trials = {size: wall_time([AVXSCAN, file]) for size, file in files.items()}
+            files = {str(size): build(Path(folder), size) for size in sizes}
+            trials = {size: wall_time([AVXSCAN, file, *options]) for size, file in files.items()}
             times = [spread.median for spread in interleaved(trials, 5).values()]
         early, late = (1000 * (times[i + 1] - times[i]) / (sizes[i + 1] - sizes[i]) for i in (0, 1))
         verdict = "met" if late < 2 * early else "MISSED"

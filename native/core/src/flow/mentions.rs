@@ -12,14 +12,15 @@ use crate::recover::{Program, between};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(C, packed)] // A large program has millions.
-pub(crate) struct Mention {
-    pub address: u64,
+pub(crate) struct Mention<Key: Copy = u64> {
+    /// Or a shorter key that stands for it.
+    pub address: Key,
     function: u32,
     /// The start of an array counts as `Address`, and so does a number that is an address.
     pub how: Use,
 }
 
-impl Mention {
+impl<Key: Copy> Mention<Key> {
     /// Its index in the program.
     pub fn function(&self) -> usize {
         self.function as usize
@@ -35,14 +36,14 @@ pub(crate) enum Reading {
 }
 
 /// Sorted. Jumps and calls within a function are left out.
-pub(crate) struct Mentions(Vec<Mention>);
+pub(crate) struct Mentions<Key: Copy = u64>(Vec<Mention<Key>>);
 
-impl Mentions {
+impl<Key: Copy + Ord + Send + Into<u64>> Mentions<Key> {
     /// `keep` gives the address under which to file a mention, if it is wanted.
     pub fn new(
         program: &Program,
         reading: Reading,
-        keep: impl Fn(u64) -> Option<u64> + Sync,
+        keep: impl Fn(u64) -> Option<Key> + Sync,
     ) -> Self {
         let (image, pointers) = (&program.image, program.pointers());
         let share = functions_per_task(&program.functions);
@@ -104,11 +105,11 @@ impl Mentions {
         Mentions(all)
     }
 
-    pub fn within(&self, range: Range<u64>) -> &[Mention] {
-        between(&self.0, &range, |mention| mention.address)
+    pub fn within(&self, range: Range<u64>) -> &[Mention<Key>] {
+        between(&self.0, &range, |mention| { mention.address }.into())
     }
 
-    pub fn of(&self, address: u64) -> &[Mention] {
+    pub fn of(&self, address: u64) -> &[Mention<Key>] {
         self.within(address..address.saturating_add(1))
     }
 }

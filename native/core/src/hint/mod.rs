@@ -31,10 +31,10 @@ pub(crate) fn hints(program: &Program, addresses: &[u64]) -> Vec<Option<String>>
     let mut hints: Vec<_> = functions.par_iter().map(own).collect();
     // These take a pass over all the code or symbols, which is saved if no function needs it.
     let (starts, hull) = (&program.functions, program.image.code_hull());
-    let is_start =
-        |at: &u64| hull.contains(at) && starts.binary_search_by_key(at, |f| f.start).is_ok();
-    let mentions =
-        LazyCell::new(|| Mentions::new(program, Reading::Quick, |at| Some(at).filter(is_start)));
+    // By the function's index, which takes half the memory of its address.
+    let index_of = |at: u64| Some(starts.binary_search_by_key(&at, |f| f.start).ok()? as u32);
+    let key = |at: u64| hull.contains(&at).then(|| index_of(at))?;
+    let mentions = LazyCell::new(|| Mentions::new(program, Reading::Quick, key));
     let variables = LazyCell::new(|| {
         let mut exports = program.image.tables.linkage().exports;
         exports.retain(|symbol| symbol.role == Role::Data);
@@ -42,13 +42,15 @@ pub(crate) fn hints(program: &Program, addresses: &[u64]) -> Vec<Option<String>>
         exports
     });
     for (hint, function) in hints.iter_mut().zip(functions) {
-        if let (None, Some(function)) = (&hint, function) {
+        if let (None, Some(function)) = (&hint, function)
+            && let Some(index) = index_of(function.start)
+        {
             let place = program.pointers().places_of(function.start).next();
             *hint = (place.and_then(|at| listed_as(program, at).or_else(|| table(&variables, at))))
-                .or_else(|| named_referrer(program, &mentions, function.start, 1))
+                .or_else(|| named_referrer(program, &mentions, index, 1))
                 .or_else(|| string_used(program, function))
-                .or_else(|| callers_algorithm(program, mentions.of(function.start)))
-                .or_else(|| named_referrer(program, &mentions, function.start, 6));
+                .or_else(|| callers_algorithm(program, mentions.of(index.into())))
+                .or_else(|| named_referrer(program, &mentions, index, 6));
         }
     }
     hints
@@ -70,23 +72,23 @@ fn table(variables: &[Symbol], place: u64) -> Option<String> {
     (place - table.address < table.size).then(|| format!("in table {}", short(&table.name.text())))
 }
 
-/// The nearest function with a name that leads to an address, within so many steps.
+/// The nearest function with a name that leads to another, within so many steps.
 fn named_referrer(
     program: &Program,
-    mentions: &Mentions,
-    start: u64,
+    mentions: &Mentions<u32>,
+    index: u32,
     steps: usize,
 ) -> Option<String> {
-    let (mut level, mut seen) = (vec![start], HashSet::from([start]));
-    let source = |mention: &Mention| program.functions[mention.function()].start;
+    let (mut level, mut seen) = (vec![index], HashSet::from([index]));
+    let source = |mention: &Mention<u32>| mention.function() as u32;
+    let name_of = |edge: &Mention<u32>| program.symbol_at(program.functions[edge.function()].start);
     for step in 0..steps {
-        let edges = level.iter().flat_map(|&at| mentions.of(at));
+        let edges = level.iter().flat_map(|&at| mentions.of(at.into()));
         let edges = edges.filter(|edge| edge.how >= Use::Address);
         let mut edges: Vec<_> = edges.take(MOST_REFERRERS + 1).collect();
         let is_shared = edges.len() > MOST_REFERRERS;
         edges.retain(|edge| seen.insert(source(edge)));
-        let named =
-            |edge: &&Mention| Some((edge.how < Use::Jump, program.symbol_at(source(edge))?));
+        let named = |edge: &&Mention<u32>| Some((edge.how < Use::Jump, name_of(edge)?));
         if let Some((is_taken, name)) = edges.iter().filter_map(named).min() {
             let how = match (step, is_taken) {
                 (0, false) => "called by",
@@ -102,7 +104,7 @@ fn named_referrer(
 }
 
 /// If all the callers have the same one.
-fn callers_algorithm(program: &Program, mentions: &[Mention]) -> Option<String> {
+fn callers_algorithm(program: &Program, mentions: &[Mention<u32>]) -> Option<String> {
     const LARGEST_KERNEL: u64 = 64 << 10;
     let calls = mentions.iter().filter(|mention| mention.how >= Use::Jump);
     let mut found = calls.take(8).map(|call| {

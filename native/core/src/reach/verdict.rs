@@ -288,9 +288,9 @@ impl Judge<'_> {
             Obstacle::Neighbor => format!(
                 "A word in or after {name} leads to it, but may never be used as a pointer."
             ),
-            Obstacle::Unwalked => format!(
-                "{name} may see a CPU check's answer, but there was too much such code to follow."
-            ),
+            Obstacle::Unwalked => {
+                "A CPU check's answer gets to more code than avxscan follows.".into()
+            }
             Obstacle::UnseenChoice => format!(
                 "{name} may choose among variants, by a CPU check that was not followed there."
             ),

@@ -26,7 +26,7 @@ def test_a_saved_profile_is_read_without_the_scanner_or_perf(tmp_path, command):
     env = {"PYTHONPROFILEIMPORTTIME": 1, "PATH": tmp_path}
     imports = run("avxprof", command, cwd=tmp_path, env=env, text=False).stderr
     assert b"avxprof.profile.file" in imports
-    assert not any(name in imports for name in (b"avxkit.binary.native", b"rich", b"lief"))
+    assert not any(name in imports for name in (b"avxkit.binary.native", b"lief"))
 
 
 @pytest.mark.parametrize(

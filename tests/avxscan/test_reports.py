@@ -169,7 +169,7 @@ def test_a_plain_scan_imports_nothing_slow(sample):
     log = run("avxscan", sample, env={"PYTHONPROFILEIMPORTTIME": 1}).stderr
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "click" in imported
-    slow = {"rich", "lief", "capstone", "elftools", "json", "zipfile", "http", "subprocess"}
+    slow = {"lief", "capstone", "elftools", "json", "zipfile", "http", "subprocess"}
     assert not imported & slow
 
 

@@ -86,6 +86,18 @@ pub(super) struct Knowledge {
     pub has_loose_oracle: bool,
 }
 
+impl Knowledge {
+    /// What decides which other data is faintly doubted: a bit for each size of field that holds
+    /// an answer, and `has_loose_oracle`.
+    pub fn faint_hints(&self) -> (u16, bool) {
+        let sizes = self
+            .fields
+            .keys()
+            .fold(0, |sizes, field| sizes | 1 << field.1.min(8));
+        (sizes, self.has_loose_oracle)
+    }
+}
+
 pub(super) struct Context<'c> {
     pub lineup: &'c Lineup,
     pub layout: &'c Layout<'c>,

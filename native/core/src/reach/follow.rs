@@ -39,6 +39,7 @@ pub(super) fn follow(context: &mut Context) -> Walked {
         room: WALKED_BYTES + functions().map(|f| layout.size_of(f)).sum::<u64>() / WALKED_PART,
         walked: Walked::new(),
         history: History::default(),
+        hints: vec![None; index.outlines.len()],
         walks: vec![0; index.outlines.len()],
         context,
     };
@@ -52,7 +53,9 @@ pub(super) fn follow(context: &mut Context) -> Walked {
         .iter()
         .filter(|(_, effects)| is_stale(effects));
     follower.settle(stale.map(|(&function, _)| function).collect());
-    let pending = follower.faintly_told(&follower.context.known);
+    let mut pending = follower.faintly_told(&follower.context.known);
+    let hints = Some(follower.context.known.faint_hints());
+    pending.retain(|&function| follower.hints[function] != hints);
     follower.room = follower.room.max(WALKED_BYTES / 2);
     follower.settle(pending);
     follower.walked
@@ -110,6 +113,8 @@ struct Follower<'f, 'c> {
     context: &'f mut Context<'c>,
     walked: Walked,
     history: History,
+    /// By function, `Knowledge::faint_hints` at its last walk with doubtful answers.
+    hints: Vec<Option<(u16, bool)>>,
     /// By function, how often it has been walked.
     walks: Vec<u8>,
     /// How many more bytes of code may be walked.
@@ -168,6 +173,10 @@ impl Follower<'_, '_> {
                 fits
             });
             let context = &*self.context;
+            let hints = (context.stage == Stage::Doubtful).then(|| context.known.faint_hints());
+            chosen
+                .iter()
+                .for_each(|&function| self.hints[function] = hints);
             let results = chosen
                 .par_iter()
                 .with_max_len(1)

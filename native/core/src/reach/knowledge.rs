@@ -36,6 +36,11 @@ pub(super) fn gather(context: &Context, walked: &Walked) -> Knowledge {
         gatherer.add_fields();
     }
     gatherer.simplify_unreadable();
+    if context.stage == Stage::Doubtful {
+        gatherer.keep_doubts();
+    }
+    gatherer.known.exits.retain(|_, exit| exit.tells());
+    gatherer.known.arguments.retain(|_, list| !list.is_empty());
     gatherer.known
 }
 
@@ -384,8 +389,35 @@ impl<'g> Gatherer<'g> {
                 });
             }
         }
-        exits.retain(|_, exit| exit.tells());
-        arguments.retain(|_, list| !list.is_empty());
+    }
+
+    /// A doubt from an earlier round stays. Otherwise two functions could raise and drop each
+    /// other's in turn, and never settle.
+    fn keep_doubts(&mut self) {
+        let keep = |old: &[(usize, Value)], new: &mut Vec<(usize, Value)>| {
+            for (number, value) in old.iter().filter(|(_, value)| value.doubt().is_some()) {
+                match new.iter_mut().find(|known| known.0 == *number) {
+                    Some((_, known)) if known.doubt() < value.doubt() => *known = value.clone(),
+                    Some(_) => {}
+                    None => new.push((*number, value.clone())),
+                }
+            }
+            new.sort_by_key(|known| known.0);
+        };
+        let (old, new) = (&self.context.known, &mut self.known);
+        for (function, exit) in &old.exits {
+            let blank = || Exit {
+                ways: Ways::ALL,
+                results: Vec::new(),
+                fills: BTreeSet::new(),
+            };
+            let known = new.exits.entry(*function).or_insert_with(blank);
+            keep(&exit.results, &mut known.results);
+            known.fills.extend(&exit.fills);
+        }
+        for (function, arguments) in &old.arguments {
+            keep(arguments, new.arguments.entry(*function).or_default());
+        }
     }
 
     fn add_fields(&mut self) {

@@ -169,7 +169,8 @@ def test_skipped_frame_is_not_guessed_at(shapes):
 
 def test_the_suggested_count_names_functions_that_record_finds(tmp_path, library):
     program = Program.create(tmp_path, "classes.cpp", library)
-    program.build("-g", "-fno-devirtualize", compiler="g++").record()
+    # Bursts would show that this program has no scalar time to win back.
+    program.build("-g", "-fno-devirtualize", compiler="g++").record("--no-bursts")
     printed = program.annotate("--ghz", "2.8,2.4,1.9")
     names = printed.stderr.partition("--count ")[2].split()[0].split(",")
     assert len(find_probes(names, [program.binary, library])) == len(names) == 3

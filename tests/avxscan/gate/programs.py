@@ -269,6 +269,12 @@ LINUX = {
         f"\n#include <pthread.h>\n{_STATE}"
         "static void *work(void *s) { if (((state *)s)->use) wide(); return s; }",
     ),
+    "called and also a thread": unknown(
+        "work((void *)(long)has_avx2()); pthread_t t; pthread_create(&t, 0, work, argv);"
+        "pthread_join(t, 0)",
+        "#include <pthread.h>\nAPART static void *work(void *p) { if (p) wide(); return 0; }",
+        crashes=True,
+    ),
     "thread": unguarded(
         "pthread_t t; pthread_create(&t, 0, work, 0); pthread_join(t, 0)",
         "#include <pthread.h>\nstatic void *work(void *p) { wide(); return p; }",

@@ -32,11 +32,9 @@ pub(super) fn gather(context: &Context, walked: &Walked) -> Knowledge {
     gatherer.add_oracles();
     gatherer.add_variables();
     gatherer.add_arguments();
-    if context.stage == Stage::Doubtful {
-        gatherer.add_fields();
-    }
     gatherer.simplify_unreadable();
     if context.stage == Stage::Doubtful {
+        gatherer.add_fields();
         gatherer.keep_doubts();
     }
     gatherer.known.exits.retain(|_, exit| exit.tells());
@@ -67,9 +65,11 @@ impl<'g> Gatherer<'g> {
                 let is_kept = |&(how, at): &(Use, u64)| {
                     at == start && !matches!(how, Use::Called | Use::Left)
                 };
+                let mut passed = effects.calls.iter().flat_map(|call| &call.arguments);
                 how == How::Call
-                    || self.context.callers(function).any(|f| f == user)
+                    || effects.uses.contains_key(&(Use::Called, start))
                         && !effects.uses.keys().any(is_kept)
+                        && passed.all(|(_, value)| value.exact() != Some(start))
             }
             _ => false,
         };

@@ -6,8 +6,10 @@
 //! sure. Each module uses only those listed before it:
 //!
 //! - `cpus`, `value`, `branch`, `cells` and `interfaces` hold what is known on each CPU.
-//! - `layout`, `index`, `nodes`, `conventions`, `dead_code` and `body` describe a file without running it.
-//! - `state`, `usage`, `context`, `machine`, `effects`, `calls`, `worklist` and `walk` interpret one function.
+//! - `layout`, `index`, `nodes`, `conventions`, `dead_code` and `body` describe a file without
+//!   running it.
+//! - `state`, `usage`, `context`, `memory`, `machine`, `effects`, `calls`, `worklist` and `walk`
+//!   interpret one function.
 //! - `knowledge` and `follow` carry the answers from one function to the next.
 //! - `edges` and `summary` reduce a file to a graph of which CPUs take each call and pointer.
 //! - `exchange` and `join` link the files, and `verdict` judges each use of a feature.
@@ -32,6 +34,7 @@ mod layout;
 mod machine;
 #[cfg(all(test, target_arch = "x86_64", target_os = "linux"))]
 mod machine_tests;
+mod memory;
 mod nodes;
 mod state;
 mod summary;

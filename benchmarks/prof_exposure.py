@@ -7,6 +7,7 @@ Each recording takes eight seconds. Real programs have no truth, so their runs a
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -63,13 +64,10 @@ class Run(NamedTuple):
 def last_run() -> Run:
     report: Any = json.loads(subprocess.check_output([AVXPROF, "report", "--format=json"]))
     bursts = report["bursts"]
-    main = (
-        report["conclusion"]
-        .partition("The main ")[2]
-        .partition(" is ")[2]
-        .split(",")[0]
-        .rstrip(".")
+    found = re.search(
+        r"The main .*? is (.*?)(, (perhaps|under|with) |\.( |$))", report["conclusion"]
     )
+    main = found[1] if found else "none"
     return Run(bursts["exposed"] or 0, bursts["exposed_low"], bursts["exposed_high"], main)
 
 

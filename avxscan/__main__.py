@@ -17,7 +17,8 @@ def main() -> None:
     gettext.gettext = str  # type: ignore[assignment]
     # Imports make no garbage, so the collector need not search what they make, now or later.
     gc.disable()
-    from avxscan import cli
+    from avxkit.console.boundary import run
+    from avxscan.cli import command
 
     gc.freeze()
     # A scan makes few cycles and may keep a great many rows, which each collection would search.
@@ -25,7 +26,7 @@ def main() -> None:
     gc.enable()
     signal.signal(signal.SIGINT, handler)
     try:
-        cli.main()
+        run(command)
     except SystemExit as end:
         # Taking every object and module apart would only delay the exit.
         for stream in (sys.stdout, sys.stderr):

@@ -8,27 +8,24 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from avxkit.console.boundary import ANY_PATH, CONTEXT_SETTINGS, run, version_option
+from avxkit.console.boundary import ANY_PATH, CONTEXT_SETTINGS, version_option
 from avxkit.console.terminal import PIPE, printable, stdout_screen, tell
 from avxkit.console.units import counted
 from avxkit.host.sysroot import Sysroot
-from avxscan.model import Function, Scan
-from avxscan.reports.notes import comparison_notes, gap_notes, naming_notes
+from avxscan.model import Scan
+from avxscan.reports.notes import gap_notes, naming_notes
 from avxscan.reports.table import render_table
-from avxscan.scanner import Hinter, run_scan
+from avxscan.scanner import SORT_KEYS, run_scan
 from avxscan.targets.inventory import ScanRequest
 
 if TYPE_CHECKING:
-    from avxscan.baseline.changes import Comparison
-    from avxscan.baseline.side import Side
+    from avxscan.baseline import Side
 
 _DEFAULT_TOP = 20
 _LEVELS = {"x86-64": 1} | {f"{p}v{n}": n for p in ("x86-64-", "") for n in range(1, 5)}
-_SORT_KEYS: dict[str, Callable[[Function], float]] = {
-    "ratio": lambda function: function.ratio,
-    "count": lambda function: function.ymm + function.zmm,
-    "heavy": lambda function: function.heavy,
-}
+_FORMATS = ("table", "json", "csv", "sarif")
+_choice = partial(click.Choice, case_sensitive=False)
+_file_option = partial(click.option, type=ANY_PATH, metavar="FILE")
 
 
 class _Options(SimpleNamespace):
@@ -65,13 +62,6 @@ class _Options(SimpleNamespace):
         return _DEFAULT_TOP if self.top is None and self.format == "table" else self.top or None
 
 
-def _choice(choices: Iterable[str]) -> click.Choice[str]:
-    return click.Choice(tuple(choices), case_sensitive=False)
-
-
-_file_option = partial(click.option, type=ANY_PATH, metavar="FILE")
-
-
 @click.command("avxscan", context_settings=CONTEXT_SETTINGS)
 @click.argument("targets", nargs=-1, type=ANY_PATH, metavar="TARGET...")
 @click.option("--pid", type=click.IntRange(min=1), metavar="PID", help="Scan a running process.")
@@ -83,13 +73,8 @@ _file_option = partial(click.option, type=ANY_PATH, metavar="FILE")
     metavar="N",
     help=f"Rows to show; 0 for all. A table shows {_DEFAULT_TOP}, and JSON always has all.",
 )
-@click.option("--sort", type=_choice(_SORT_KEYS), default="ratio", help="What to rank by.")
-@click.option(
-    "--format",
-    type=_choice(("table", "json", "csv", "sarif")),
-    default="table",
-    help="How to print the result.",
-)
+@click.option("--sort", type=_choice(SORT_KEYS), default="ratio", help="What to rank by.")
+@click.option("--format", type=_choice(_FORMATS), default="table", help="How to print the result.")
 @click.option("--disasm", metavar="NAME_OR_ADDRESS", help="List one function's instructions.")
 @_file_option("--baseline", metavar="OLD", help="Compare with an older build, or a saved scan.")
 @click.option("--lint", is_flag=True, help="Check for missing vzeroupper and wasteful spin loops.")
@@ -138,23 +123,21 @@ def command(**arguments: Any) -> int:
     options = _Options(**arguments)
     _check_usage(options)
     targets = options.targets or ("/",)
-    deps = not options.no_deps
-    request = ScanRequest(targets, options.pid, deps, options.sysroot, shows_progress=True)
+    request = ScanRequest(targets, options.pid, not options.no_deps, options.sysroot)
+    request = request._replace(shows_progress=True, hinted=_hinted(options), sort=options.sort)
     if options.disasm is not None:
         return _disassemble(request, options.disasm, options.cpu)
     if options.check:
         return _check(request, options)
-    old = _old_side(request, options, partial(run_scan, hinter=Hinter(0)))
-    _report(run_scan(request, hinter=_hinter(options)), options, old)
+    old = _old_side(request, options.baseline, run_scan)
+    _report(run_scan(request), options, old)
     return 0
 
 
 def _check_usage(options: _Options) -> None:
     checks, gates = "--cpu, --max-level, --forbid or --lint", "--cpu, --max-level or --forbid"
-    has_limits, has_allow_file = (
-        options.max_level or options.forbid,
-        options.allow or options.write_allow,
-    )
+    has_limits = options.max_level or options.forbid
+    has_allow_file = options.allow or options.write_allow
     asks_more = has_limits or has_allow_file or options.lint or options.tested or options.baseline
     if options.pid and (options.targets or options.sysroot is not None):
         mistake = "--pid scans what the process has loaded: drop TARGET and --sysroot."
@@ -184,11 +167,11 @@ def _check_usage(options: _Options) -> None:
     raise click.UsageError(mistake)
 
 
-def _hinter(options: _Options) -> Hinter:
+def _hinted(options: _Options) -> int | None:
+    """How many of the top functions the report shows, and so need hints. None for all."""
     if options.format == "json" or options.baseline is not None:
-        return Hinter()
-    shows_functions = options.format == "csv" or not options.check
-    return Hinter(options.rows if shows_functions else 0, _SORT_KEYS[options.sort])
+        return None
+    return options.rows if options.format == "csv" or not options.check else 0
 
 
 def _disassemble(request: ScanRequest, wanted: str, specs: tuple[str, ...]) -> int:
@@ -203,69 +186,85 @@ def _disassemble(request: ScanRequest, wanted: str, specs: tuple[str, ...]) -> i
 
 
 def _old_side(
-    request: ScanRequest, options: _Options, scanner: Callable[[ScanRequest], Scan]
+    request: ScanRequest, baseline: str | None, scan: Callable[[ScanRequest], Scan]
 ) -> "Side | None":
-    if options.baseline is None:
+    if baseline is None:
         return None
-    from avxscan.baseline.old import old_side
+    from avxscan.baseline import old_side
 
-    def scan(old_request: ScanRequest) -> Scan:
-        found = scanner(old_request)
-        _tell(f"baseline: {note}" for note in gap_notes(found))
-        return found
-
-    return old_side(request, options.baseline, scan)
+    old = old_side(request, baseline, scan)
+    _tell(f"baseline: {note}" for note in gap_notes(old.scan) if not old.is_saved)
+    return old
 
 
 def _check(request: ScanRequest, options: _Options) -> int:
     from avxkit.binary.allow_file import read_allowances
-    from avxscan.check import Check
+    from avxscan.baseline import mark_known
     from avxscan.gate.limits import holding_at_most, running_on
-    from avxscan.gate.tested import read_runs
+    from avxscan.gate.policy import Verdict, judge
+    from avxscan.gate.reach import Examiner
+    from avxscan.gate.tested import read_runs, with_runs
     from avxscan.gate.write_allow import can_extend, extend_allow_file
+    from avxscan.reports.changes import new_only_notes
     from avxscan.reports.verdict import verdict_notes
 
     if options.cpu:
         limits = running_on(options.cpu[0])
     else:
         limits = holding_at_most(_LEVELS.get(options.max_level or ""), options.forbid)
-    check = Check(limits, options.lint, options.unguarded)
     runs = [run for path in dict.fromkeys(options.tested) for run in read_runs(path)]
     extended = options.write_allow
     existing = [extended] if extended and can_extend(extended) else []
     allowances = read_allowances([*options.allow, *existing])
-    plain = partial(run_scan, hinter=Hinter(0))
-    old = _old_side(
-        request, options, (lambda old: check.scan(old, Hinter(0))[0]) if options.new_only else plain
-    )
-    known = old if options.new_only else None
-    scan, examiner = check.scan(request, _hinter(options), runs)
-    verdict = check.verdict(scan, allowances, known)
+    examining = partial(Examiner, limits, lint=options.lint)
+    old = _old_side(request, options.baseline, examining().scan if options.new_only else run_scan)
+    known, examiner = old if options.new_only else None, examining()
+    scan = examiner.scan(request._replace(with_digests=bool(runs)))
+    scan = with_runs(scan, runs, limits) if runs else scan
+
+    def judged() -> Verdict:
+        found = judge(scan, allowances, limits, lint=options.lint, only_unguarded=options.unguarded)
+        return found._replace(scan=mark_known(found.scan, known)) if known else found
+
+    verdict = judged()
     if extended:
-        added = extend_allow_file(extended, verdict.scan, undecoded=options.gate)
+        allowances += (added := extend_allow_file(extended, verdict.scan, undecoded=options.gate))
         count = counted(len(added), "line")
         tell(f"Added {count} to {extended}. Review it, then pass it to --allow.")
-        verdict = check.verdict(scan, [*allowances, *added], known)
+        verdict = judged()
     is_for_people = options.format in ("table", "csv")
     _report(examiner.with_sources(verdict.scan, only_failing=is_for_people), options, old)
-    if known and options.gate and not known.was_gated:
-        tell("The baseline was saved without this check, so its findings may count as new.")
-    elif known and (features := known.unjudged(verdict.scan.findings)):
-        tell(f"The baseline was not checked for {', '.join(features)}, so old uses count as new.")
+    if known and known.is_saved and options.gate:
+        _tell(new_only_notes(known, verdict.scan))
     _tell(verdict_notes(verdict, limits, runs))
-    return check.exit_status(verdict)
+    return verdict.exit_status(limits)
 
 
 def _report(scan: Scan, options: _Options, old: "Side | None") -> None:
-    ranked = sorted(scan.functions, key=_SORT_KEYS[options.sort], reverse=True)
+    ranked = sorted(scan.functions, key=SORT_KEYS[options.sort], reverse=True)
     comparison, notes = None, [*gap_notes(scan)]
     if old is not None:
-        from avxscan.baseline.changes import compare
-        from avxscan.baseline.side import Side
+        from avxscan.baseline import Side, compare
+        from avxscan.reports.changes import comparison_notes, render_changes
 
-        comparison = compare(old, new := Side(scan, deps=not options.no_deps))
-        notes += comparison_notes(old, new, comparison)
-    _print(_rendered(scan, ranked, comparison, options))
+        comparison = compare(old, Side(scan, deps=not options.no_deps))
+        notes += comparison_notes(comparison)
+    if options.format == "json":
+        from avxscan.reports.json import render_json
+
+        _print(render_json(scan, ranked, comparison))
+    elif options.format == "sarif":
+        from avxscan.reports.sarif import render_sarif
+
+        _print([render_sarif(scan)])
+    elif options.format == "csv":
+        from avxscan.reports.csv import render_csv
+
+        _print([render_csv(ranked, comparison, options.rows)])
+    elif comparison:
+        _print(render_changes(comparison, options.top or None, stdout_screen()))
+    elif not options.check:
+        _print(render_table(scan, ranked[: options.rows], stdout_screen()))
     if options.check and options.format in ("table", "csv"):
         from avxscan.reports.findings import render_findings
 
@@ -278,30 +277,6 @@ def _report(scan: Scan, options: _Options, old: "Side | None") -> None:
     _tell([*notes, *naming_notes(scan, shown, Sysroot(options.sysroot))])
 
 
-def _rendered(
-    scan: Scan, ranked: list[Function], comparison: "Comparison | None", options: _Options
-) -> Iterable[str]:
-    if options.format == "json":
-        from avxscan.reports.json import render_json
-
-        return render_json(scan, ranked, comparison)
-    if options.format == "sarif":
-        from avxscan.reports.sarif import render_sarif
-
-        return [render_sarif(scan)]
-    if options.format == "csv":
-        from avxscan.reports.csv import render_changes_csv, render_functions_csv
-
-        if comparison:
-            return [render_changes_csv(comparison.changes[: options.rows])]
-        return [render_functions_csv(ranked[: options.rows])]
-    if comparison:
-        from avxscan.reports.changes import render_changes
-
-        return render_changes(comparison, options.top or None, stdout_screen())
-    return [] if options.check else render_table(scan, ranked[: options.rows], stdout_screen())
-
-
 def _print(lines: Iterable[str]) -> None:
     sys.stdout.writelines(f"{line}\n" for line in lines)
     sys.stdout.flush()  # Notes on stderr come after, also when both go to one log.
@@ -310,7 +285,3 @@ def _print(lines: Iterable[str]) -> None:
 def _tell(notes: Iterable[str]) -> None:
     for note in notes:
         tell(printable(note))  # A newline in a name must not start a line of its own.
-
-
-def main() -> None:
-    run(command)

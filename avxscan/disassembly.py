@@ -8,7 +8,7 @@ from avxkit.binary.loader import Binary
 from avxkit.binary.native import CodeFile, Line
 from avxkit.console.errors import AvxkitError
 from avxscan.model import Function
-from avxscan.scanner import hinting, to_function
+from avxscan.scanner import hinting, to_function, with_downloaded_symbols
 from avxscan.targets.inventory import Inventory, ScanRequest
 
 
@@ -30,12 +30,12 @@ def disassemble(request: ScanRequest, wanted: str, *, is_crash: bool) -> list[Li
     def search(binary: Binary, bare: CodeFile) -> None:
         code_file = with_debug_symbols(bare, binary.inner_path, binary.root)
         if code_file is bare and binary.named and not bare.has_symtab:
-            code_file = inventory.with_downloaded_symbols(binary, bare)
+            code_file = with_downloaded_symbols(bare, binary.path)
         named.extend(_listings(code_file, binary, wanted, None))
         holding.extend(() if address is None else _listings(code_file, binary, None, address))
 
-    inventory = Inventory(request)
-    inventory.visit(search)
+    inventory = Inventory(request, search)
+    inventory.visit_all()
     # Every library has its own addresses, so one where a function starts there is the likeliest.
     starting = [listing for listing in holding if listing.function.address == address]
     # A sub_ name from another build must not bring up whatever lies there now.
@@ -44,7 +44,7 @@ def disassemble(request: ScanRequest, wanted: str, *, is_crash: bool) -> list[Li
     # A crash can be anywhere in a function, so there the target comes before its libraries.
     if listings := named or ((in_first or starting) if is_crash else (starting or in_first)):
         return listings
-    omitted = [*inventory.omissions.missing, *inventory.omissions.unscanned]
+    omitted = [*inventory.missing, *inventory.unscanned]
     raise AvxkitError(
         f"no function has the name or address {wanted!r}. Copy one from avxscan --top 0."
         + (f" Not searched, being missing or unreadable: {', '.join(omitted)}." if omitted else "")
@@ -52,8 +52,7 @@ def disassemble(request: ScanRequest, wanted: str, *, is_crash: bool) -> list[Li
 
 
 def _listings(code: CodeFile, binary: Binary, name: str | None, at: int | None) -> list[Listing]:
-    found = [
-        (to_function(each.function, binary), each) for each in code.listings(name=name, address=at)
-    ]
-    hinted = hinting(code, [function for function, _ in found])
-    return [Listing(hinted(function), each.lines, each.loops, at) for function, each in found]
+    found = code.listings(name=name, address=at)
+    hinted = hinting(code, functions := [to_function(each.function, binary) for each in found])
+    pairs = zip(map(hinted, functions), found, strict=True)
+    return [Listing(function, each.lines, each.loops, at) for function, each in pairs]

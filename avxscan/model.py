@@ -5,14 +5,17 @@ These are named tuples because a dataclass takes over a millisecond to define, a
 
 import os
 import re
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
     from avxkit.binary.source_lines import Source
 
 SCHEMA = 1
 """The version of a Scan as JSON."""
+_Item = TypeVar("_Item")
+_Key = TypeVar("_Key")
 
 
 class Object(NamedTuple):
@@ -103,6 +106,11 @@ class Finding(NamedTuple):
     cause: str | None = None
     """If it is unknown: what could not be followed. Many findings may share one cause."""
 
+    @property
+    def place(self) -> tuple[Function, str, int]:
+        """Equal for all the features of one function, but not for two findings of the linter."""
+        return self.function, self.rule, 0 if self.feature else self.address
+
 
 class Scan(NamedTuple):
     """The result of `avxscan.scan`."""
@@ -132,3 +140,18 @@ class Scan(NamedTuple):
 def library_name(path: str) -> str:
     """A file's name without its version, which an upgrade changes."""
     return re.split(r"\.so\b|-\d", os.path.basename(path))[0]
+
+
+def loading_chain(path: str, needed_by: Mapping[str, str | None]) -> list[str]:
+    """The files that bring a library in, from the target down to the library itself."""
+    chain = [path]
+    while (user := needed_by.get(chain[0])) and user not in chain:
+        chain.insert(0, user)
+    return chain
+
+
+def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> defaultdict[_Key, list[_Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups

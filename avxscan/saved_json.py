@@ -17,8 +17,6 @@ def reading_json(path: str, kind: str, schema: int, remedy: str) -> Iterator[Any
     """If the block meets a missing key or a wrong type, the file is not of that `kind`."""
     try:
         document = json.loads(_read(path, remedy))
-        if not isinstance(document["schema"], int):
-            raise TypeError(f"its schema is {document['schema']!r}, not a number")
         if document["schema"] != schema:
             raise AvxkitError(
                 f"{path} has schema {document['schema']!r}, and this avxscan reads {schema}. "
@@ -29,8 +27,6 @@ def reading_json(path: str, kind: str, schema: int, remedy: str) -> Iterator[Any
         raise AvxkitError(f"{path} is not {kind}: it lacks {error}. {remedy}") from None
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise AvxkitError(f"{path} is not {kind}: {error}. {remedy}") from None
-    except MemoryError:
-        raise AvxkitError(f"{path} does not fit in memory. {remedy}") from None
 
 
 def _read(path: str, remedy: str) -> bytes:
@@ -42,9 +38,8 @@ def _read(path: str, remedy: str) -> bytes:
         if os.path.isfile(path):
             return stream.read()
         with tempfile.TemporaryFile() as copy:
-            while chunk := stream.read(1 << 20):
-                if copy.tell() + len(chunk) > MAX_JSON_BYTES:
+            while copy.write(stream.read(1 << 20)):
+                if copy.tell() > MAX_JSON_BYTES:
                     raise too_large
-                copy.write(chunk)
             copy.seek(0)
             return copy.read()

@@ -2,14 +2,13 @@
 
 import os
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable
 from functools import cache
 from itertools import chain
-from typing import Protocol
 
 from avxkit.binary import native
 from avxkit.binary.debug_files import with_debug_symbols
-from avxkit.binary.features import WIDTHS, needs_avx512_or_amx
+from avxkit.binary.features import WIDTHS
 from avxkit.binary.kinds import LTO_OBJECT, Kind, bundle_kind, for_other_cpu
 from avxkit.binary.loader import Binary
 from avxkit.binary.native import CodeFile
@@ -17,17 +16,13 @@ from avxkit.binary.runtimes import is_system_runtime
 from avxkit.console.errors import AvxkitError, reporting_os_errors
 from avxscan.model import Finding, Function, Object, Scan
 from avxscan.targets.inventory import Inventory, ScanRequest
-from avxscan.targets.listing import Omissions
 
-FORBIDDEN_FEATURE = "forbidden-feature"
-_FOREIGN_ARCHIVE = for_other_cpu(
-    "an archive with no x86-64 machine code (ARM or 32-bit objects, for example)"
-)
-_UNKNOWN_ARCHIVE = Kind(
-    "an archive of objects that are in no known format (Go's, for example)",
-    "Scan what is linked.",
-    hides_code=True,
-)
+SORT_KEYS: dict[str, Callable[[Function], float]] = {
+    "ratio": lambda function: function.ratio,
+    "count": lambda function: function.ymm + function.zmm,
+    "heavy": lambda function: function.heavy,
+}
+_LISTED_THOUGH_NARROW = ("avx512", "avx10", "amx")
 
 
 class _BadArguments(AvxkitError, TypeError):
@@ -63,71 +58,46 @@ def _path(argument: str | os.PathLike[str]) -> str:
         raise _BadArguments(f"{argument!r} is not a path. Give each as a str or Path.") from None
 
 
-class Observer(Protocol):
-    """Sees each file while it is on disk, which an unpacked one is only during its scan."""
-
-    def before_scan(self, binary: Binary, code_file: CodeFile) -> None: ...
-    def after_scan(
-        self, binary: Binary, code_file: CodeFile, findings: Sequence[Finding]
-    ) -> None: ...
-
-
-class Hinter:
-    """Picks the functions that are worth a hint: those that a report of `top` rows may show.
-
-    A file from an archive is gone by the end of a scan, so each file is asked in its turn.
-    """
-
-    def __init__(
-        self, top: int | None = None, rank: Callable[[Function], float] = lambda f: f.ratio
-    ) -> None:
-        self._top, self._rank = top, rank
-        self._best: list[float] = []
-
-    def leading(self, functions: list[Function]) -> list[Function]:
-        """Those of a file's functions that are among the top so far."""
-        if self._top is None:
-            return functions
-        self._best = sorted([*self._best, *map(self._rank, functions)], reverse=True)[: self._top]
-        return [f for f in functions if self._best and self._rank(f) >= self._best[-1]]
-
-
 def run_scan(
     request: ScanRequest,
     *,
     lint: bool = False,
     forbidden: Collection[str] = (),
-    hinter: Hinter | None = None,
-    observer: Observer | None = None,
+    observer: Callable[[Binary, CodeFile, Object, list[Finding]], None] | None = None,
 ) -> Scan:
-    """Each function's first use of each `forbidden` feature or width becomes a finding."""
-    inventory, watch = Inventory(request), [name for name in forbidden if name not in WIDTHS]
-    omissions, leading = inventory.omissions, (hinter or Hinter()).leading
+    """Each function's first use of each `forbidden` feature or width becomes a finding.
+
+    `observer` sees each file while it is on disk, which an unpacked one is only during its scan.
+    """
+    watch, rank = [name for name in forbidden if name not in WIDTHS], SORT_KEYS[request.sort]
     objects: list[Object] = []
     functions: list[Function] = []
     findings: list[Finding] = []
     undecoded: list[Function] = []
+    best_ranks: list[float] = []
 
-    def scanned(binary: Binary, code_file: CodeFile) -> native.Scan:
+    def scanned(code_file: CodeFile) -> native.Scan:
         code_file.keep_analysis()
-        if observer:
-            observer.before_scan(binary, code_file)
         return code_file.scan(watch=watch, lint=lint)
 
+    def leading(wide: list[Function]) -> list[Function]:
+        """Those that are among the top so far, and so may be shown."""
+        best_ranks[:] = sorted([*best_ranks, *map(rank, wide)], reverse=True)[: request.hinted]
+        return [function for function in wide if best_ranks and rank(function) >= best_ranks[-1]]
+
     def add(binary: Binary, bare: CodeFile) -> None:
-        code_file = with_debug_symbols(bare, binary.inner_path, binary.root)
-        result = scanned(binary, code_file)
+        result = scanned(code_file := with_debug_symbols(bare, binary.inner_path, binary.root))
         # Debug files are large, so one is fetched only when there is something for it to name.
         reported = chain(_listed(result), (finding.function for finding in result.findings))
         if code_file is bare and any(function.symbol is None for function in reported):
-            code_file = inventory.with_downloaded_symbols(binary, bare)
-            result = result if code_file is bare else scanned(binary, code_file)
+            code_file = with_downloaded_symbols(bare, binary.path)
+            result = result if code_file is bare else scanned(code_file)
         if result.foreign_members and not result.function_count:
-            return omissions.pass_over(binary, _kind_of_archive(result))
+            return inventory.pass_over(binary, _kind_of_archive(result))
         for member, _, what in result.foreign_members:
-            omissions.unscanned[f"{binary.path}({member})"] = f"it is {what}."
+            inventory.unscanned[f"{binary.path}({member})"] = f"it is {what}."
         if bundle := bundle_kind(binary.file):
-            omissions.leave_unread(binary, bundle)
+            inventory.pass_over(binary._replace(named=False), bundle)
         summary = Object(
             path=binary.path,
             format=code_file.format,
@@ -140,33 +110,46 @@ def run_scan(
             has_debug_file=code_file is not bare,
             is_system_runtime=is_system_runtime(binary, code_file.soname),
             needed_level=code_file.needed_level,
-            lowest_level=binary.lowest_level,
             features=tuple(result.features),
             sha256=_sha256(binary.file) if request.with_digests else None,
         )
         wide, found = _rows(binary, result, forbidden)
-        hinted = hinting(code_file, [*leading(wide), *(finding.function for finding in found)])
-        found = [finding._replace(function=hinted(finding.function)) for finding in found]
+        shown = wide if request.hinted is None else leading(wide)
+        hinted = hinting(code_file, [*shown, *(finding.function for finding in found)])
         if observer:
-            observer.after_scan(binary, code_file, found)
+            observer(binary, code_file, summary, found)
         objects.append(summary)
         functions.extend(map(hinted, wide))
-        findings.extend(found)
+        findings.extend(finding._replace(function=hinted(finding.function)) for finding in found)
         undecoded.extend(hinted(to_function(each, binary)) for each in result.undecoded)
 
-    inventory.visit(add)
+    inventory = Inventory(request, add)
+    inventory.visit_all()
+    passed_over = dict(inventory.passed_over.most_common())
     if not objects:
-        raise _nothing_scanned(omissions)
+        kinds = ", ".join(f"{kind} ({count:,})" for kind, count in passed_over.items())
+        skipped = f" Skipped: {kinds}." if kinds else ""
+        causes = "".join(f"\n{path}: {cause}" for path, cause in inventory.unscanned.items())
+        raise AvxkitError(f"found no x86-64 code to scan.{skipped} Check the target.{causes}")
     return Scan(
-        # A later target may load on any CPU what an earlier one loads only on some.
+        # Known only now: a later target may load on any CPU what an earlier one loads on some.
         objects=tuple(o._replace(lowest_level=inventory.lowest_levels[o.path]) for o in objects),
         functions=tuple(sorted(functions, key=lambda f: (-f.ratio, -f.zmm, -f.ymm))),
         findings=tuple(findings),
         undecoded=tuple(undecoded),
-        missing=omissions.missing,
-        unscanned=omissions.unscanned,
-        passed_over=dict(omissions.passed_over.most_common()),
+        missing=inventory.missing,
+        unscanned=inventory.unscanned,
+        passed_over=passed_over,
     )
+
+
+def with_downloaded_symbols(code_file: CodeFile, path: str) -> CodeFile:
+    """The file as it is, unless a debuginfod server has its debug file."""
+    if not (code_file.build_id and os.environ.get("DEBUGINFOD_URLS")):
+        return code_file
+    from avxkit.binary import debuginfod
+
+    return debuginfod.with_symbols(code_file, path)
 
 
 def hinting(code_file: CodeFile, wanted: list[Function]) -> Callable[[Function], Function]:
@@ -184,7 +167,7 @@ def _sha256(file: str) -> str:
         return hashlib.sha256(content).hexdigest()
 
 
-def _listed(result: native.Scan) -> Iterator[native.Function]:
+def _listed(result: native.Scan) -> Iterable[native.Function]:
     return map(result.function, range(result.listed))
 
 
@@ -193,7 +176,11 @@ def _kind_of_archive(result: native.Scan) -> Kind:
     causes = {cause for _, cause, _ in result.foreign_members}
     if "Lto" in causes:
         return LTO_OBJECT
-    return _FOREIGN_ARCHIVE if causes <= {"OtherCpu", "OtherPlatform"} else _UNKNOWN_ARCHIVE
+    if causes <= {"OtherCpu", "OtherPlatform"}:
+        what = "an archive with no x86-64 machine code (ARM or 32-bit objects, for example)"
+        return for_other_cpu(what)
+    what = "an archive of objects that are in no known format (Go's, for example)"
+    return Kind(what, "Scan what is linked.", hides_code=True)
 
 
 def _rows(
@@ -203,11 +190,11 @@ def _rows(
     findings: list[Finding] = []
     for found in _listed(result):
         function = to_function(found, binary)
-        if function.ratio or needs_avx512_or_amx(function.features):
+        if function.ratio or any(f.startswith(_LISTED_THOUGH_NARROW) for f in function.features):
             wide.append(function)
         for feature, address in sorted(found.first_use.items() if forbidden else ()):
             if feature in forbidden:
-                findings.append(Finding(FORBIDDEN_FEATURE, function, address, feature))
+                findings.append(Finding("forbidden-feature", function, address, feature))
     for hit in result.findings:
         findings.append(Finding(hit.rule, to_function(hit.function, binary), hit.address, None))
     return wide, findings
@@ -239,12 +226,3 @@ def to_function(found: native.Function, binary: Binary) -> Function:
 @cache
 def _shared(*features: str) -> tuple[str, ...]:
     return features
-
-
-def _nothing_scanned(omissions: Omissions) -> AvxkitError:
-    causes = [f"{path}: {cause}" for path, cause in omissions.unscanned.items()]
-    kinds = ", ".join(f"{kind} ({count:,})" for kind, count in omissions.passed_over.most_common())
-    found = f" Skipped: {kinds}." if kinds else ""
-    return AvxkitError(
-        "\n".join([f"found no x86-64 code to scan.{found} Check the target.", *causes])
-    )

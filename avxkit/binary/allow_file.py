@@ -1,8 +1,10 @@
 """Allow files: lines of `OBJECT-GLOB NAME-GLOB-OR-FINGERPRINT [FEATURE...]`."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache
+from itertools import product
 from typing import NamedTuple, Protocol
 
 from avxkit.binary.features import family, feature, unknown_feature
@@ -64,45 +66,36 @@ class AllowanceIndex:
     """Finds the lines for a function in a time that does not grow with their number."""
 
     def __init__(self, allowances: Iterable[Allowance]) -> None:
-        self._lines: dict[str, dict[str, list[Allowance]]] = {}
+        self._lines: defaultdict[tuple[str, str], list[Allowance]] = defaultdict(list)
+        self._by_object: defaultdict[str, list[Allowance]] = defaultdict(list)
         for line in allowances:
-            by_function = self._lines.setdefault(line.object_glob, {})
+            self._by_object[line.object_glob].append(line)
             glob = line.function_glob
             for key in {glob, glob.lower() if _FINGERPRINT.fullmatch(glob) else glob}:
-                by_function.setdefault(key, []).append(line)
-        self._objects = Globs(self._lines)
-        self._by_object: dict[tuple[str, str | None], set[str]] = {}
-        self._functions = Globs(glob for lines in self._lines.values() for glob in lines)
+                self._lines[line.object_glob, key].append(line)
+        self._objects = Globs(self._by_object)
+        self._functions = Globs(glob for _, glob in self._lines)
         self._last: tuple[Named | None, list[Allowance]] = (None, [])
+        self.object_globs = cache(self._object_globs)
 
-    def _path_globs(self, path: str) -> set[str]:
+    def _object_globs(self, path: str, *other_names: str | None) -> set[str]:
         """A glob matches a whole path, or its end from any slash on."""
         ends = [path[slash.start() :] for slash in re.finditer("/", path)]
-        return self._objects.matching([path, *ends, *(end[1:] for end in ends)])
-
-    def object_globs(self, path: str, soname: str | None, member: str | None = None) -> set[str]:
-        if (key := (path, member)) not in self._by_object:
-            self._by_object[key] = self._path_globs(path) | self._objects.matching((soname, member))
-        return self._by_object[key]
+        return self._objects.matching([path, *ends, *(end[1:] for end in ends), *other_names])
 
     def for_path(self, path: str) -> list[Allowance]:
-        groups = (self._lines[glob].values() for glob in self._path_globs(path))
-        return [line for group in groups for lines in group for line in lines]
+        return [line for glob in self.object_globs(path) for line in self._by_object[glob]]
 
     def for_function(self, path: str, soname: str | None, function: Named) -> list[Allowance]:
         if not (objects := self.object_globs(path, soname, function.member)):
             return []
         # A function's findings come one after another.
         if function is not self._last[0]:
-            globs = self._functions.matching(_names(function)) | {function.fingerprint}
-            lines = [line for o in objects for g in globs for line in self._lines[o].get(g, ())]
-            self._last = (function, lines)
+            short = (function.name.partition("(")[0], *short_names(function.symbol or ""))
+            names = (function.name, *short, function.symbol, function.ifunc, *function.aliases)
+            keys = product(objects, self._functions.matching(names) | {function.fingerprint})
+            self._last = (function, [line for key in keys for line in self._lines.get(key, ())])
         return self._last[1]
-
-
-def _names(function: Named) -> tuple[str | None, ...]:
-    short = (function.name.partition("(")[0], *short_names(function.symbol or ""))
-    return function.name, *short, function.symbol, function.ifunc, *function.aliases
 
 
 def read_allowances(paths: Iterable[str]) -> list[Allowance]:
@@ -110,11 +103,9 @@ def read_allowances(paths: Iterable[str]) -> list[Allowance]:
 
 
 def parse_allowances(path: str, text: str) -> list[Allowance]:
-    allowances = []
-    for number, line in enumerate(LINE_END.split(text.removeprefix("\ufeff")), 1):
-        if words := list(filter(None, map("".join, _WORD.findall(line)))):
-            allowances.append(_parse(f"{path}:{number}", words))
-    return allowances
+    lines = enumerate(LINE_END.split(text.removeprefix("\ufeff")), 1)
+    split = ((n, list(filter(None, map("".join, _WORD.findall(line))))) for n, line in lines)
+    return [_parse(f"{path}:{number}", words) for number, words in split if words]
 
 
 def read_text(path: str) -> str:
@@ -132,9 +123,7 @@ def read_text(path: str) -> str:
 
 def check_size(path: str, content: bytes) -> None:
     if len(content) > MAX_BYTES:
-        raise AvxkitError(
-            f"{path}: an allow file has a {MAX_BYTES >> 20} MiB limit. Shorten it with globs."
-        )
+        raise AvxkitError(f"{path} is over the {MAX_BYTES >> 20} MiB limit. Shorten it with globs.")
 
 
 def _parse(place: str, words: list[str]) -> Allowance:

@@ -10,11 +10,11 @@ from avxkit.console.errors import AvxkitError, reporting_os_errors
 _LEVEL_PREFIX = "x86-64-v"
 # The forms of a QEMU model differ in mitigations and TSX, which no compiler's output needs.
 _QEMU_SUFFIX = re.compile(r"(-(notsx|ibrs|ibpb|v\d+))+$", re.IGNORECASE)
-_OTHER_NAMES = {"ymm": "avx", "zmm": "avx512f", "osxsave": "xsave", "avx101": "avx10_1"}
+_OTHER_NAMES = {"ymm": "avx", "zmm": "avx512f", "osxsave": "xsave"}
 # The first CPU's part of /proc/cpuinfo, and all of lscpu, are far shorter.
 _MOST_CHARACTERS = 1 << 16
-# Flags of Linux that start with the name of one of our features.
-_LONGER_FLAGS = {"3dnowprefetch", "xsaveerptr", "rtm_always_abort"}
+# Besides our features: Linux's flags that start with the name of one, and two that we look for.
+_FLAGS = {*FEATURES, "3dnowprefetch", "xsaveerptr", "rtm_always_abort", "sse2", "lm"}
 
 
 def parse(spec: str) -> Cpu:
@@ -86,13 +86,12 @@ def _changed(cpu: Cpu, changes: list[str]) -> Cpu:
 
 
 def _features(word: str) -> list[str]:
-    """What needs a feature follows it, so a family that has a base stands for that."""
+    """A family stands for its basic members, since what needs those goes with them."""
     if other := _OTHER_NAMES.get(squash(word)):
         return [other]
-    if squash(word) == "avx10":
+    if squash(word) in ("avx10", "avx101"):
         return ["avx10_1"]
-    members = feature(word) or family(word) & in_level(4) or family(word)
-    if not members:
+    if not (members := feature(word) or family(word) & in_level(4) or family(word)):
         raise unknown_feature(word)
     return sorted(members)
 
@@ -122,11 +121,7 @@ def _unwrapped(field: str) -> list[str]:
     words: list[str] = []
     for line in field.splitlines():
         on_line = re.findall(r"[\w.]+", line)
-        if words and on_line and _is_flag(words[-1] + on_line[0]):
+        if words and on_line and words[-1] + on_line[0] in _FLAGS:
             words[-1] += on_line.pop(0)
         words += on_line
     return words
-
-
-def _is_flag(word: str) -> bool:
-    return word in FEATURES or word in _LONGER_FLAGS or word in ("sse2", "lm")

@@ -1,7 +1,5 @@
 """CPU features as users name them, and the x86-64 levels that bring them in."""
 
-from functools import cache
-
 from avxkit.binary.native import FEATURES
 from avxkit.console.errors import AvxkitError
 
@@ -22,6 +20,14 @@ _FAMILY_PREFIXES = {
 _COMPILER_NAMES = {"sse3": "pni", "lzcnt": "abm", "bmi": "bmi1", "sha": "sha_ni", "rdrnd": "rdrand"}
 
 
+def squash(word: str) -> str:
+    """AVX-512_VNNI, avx512vnni and avx512_vnni are one name."""
+    return word.lower().replace("-", "").replace("_", "").replace(".", "")
+
+
+_BY_SPELLING = {squash(name): name for name in (*FEATURES, *WIDTHS)} | _COMPILER_NAMES
+
+
 def above_level(level: int) -> frozenset[str]:
     """The features that x86-64-v<level> lacks. Some, such as aes, are in no level."""
     return frozenset(name for name, since in FEATURES.items() if since is None or since > level)
@@ -37,10 +43,6 @@ def is_compiled_in(name: str | None, level: str | None) -> bool:
     return bool(since and level and since <= int(level[-1]))
 
 
-def needs_avx512_or_amx(features: tuple[str, ...]) -> bool:
-    return any(feature.startswith(("avx512", "avx10", "amx")) for feature in features)
-
-
 def family(word: str) -> frozenset[str]:
     """The members of the family that `word` names, or none."""
     prefixes = _FAMILY_PREFIXES.get(squash(word), ())
@@ -49,13 +51,7 @@ def family(word: str) -> frozenset[str]:
 
 def feature(word: str) -> frozenset[str]:
     """The one feature or register width that `word` names, or none."""
-    name = _by_spelling().get(squash(word))
-    return frozenset([name] if name else [])
-
-
-@cache
-def _by_spelling() -> dict[str, str]:
-    return {squash(name): name for name in (*FEATURES, *WIDTHS)} | _COMPILER_NAMES
+    return frozenset([name] if (name := _BY_SPELLING.get(squash(word))) else [])
 
 
 def unknown_feature(word: str) -> AvxkitError:
@@ -65,8 +61,3 @@ def unknown_feature(word: str) -> AvxkitError:
     if close := difflib.get_close_matches(word.lower(), known, n=1):
         return AvxkitError(f"unknown feature {word!r}. Did you mean {close[0]}?")
     return AvxkitError(f"unknown feature {word!r}. Choose from: {', '.join(known)}.")
-
-
-def squash(word: str) -> str:
-    """AVX-512_VNNI, avx512vnni and avx512_vnni are one name."""
-    return word.lower().replace("-", "").replace("_", "").replace(".", "")

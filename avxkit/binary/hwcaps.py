@@ -38,7 +38,13 @@ class Cpu(NamedTuple):
 
 def cpus_of(ld_so: bytes) -> list[Cpu]:
     """By rising level, for the ld.so with this content."""
-    schemes = _schemes(ld_so)
+    # Whether it searches glibc-hwcaps, and whether the legacy folders. If unknown, any may hold.
+    schemes = [(True, True), (True, False), (False, True)]
+    if release := re.search(rb"release version 2\.(\d{1,3})", ld_so):
+        schemes = [(True, int(release[1]) <= _LAST_WITH_LEGACY_FOLDERS)]
+    # Before 2.33 it does not state its release, and only some distributions added glibc-hwcaps.
+    elif b"GLIBC_PRIVATE" in ld_so:
+        schemes = [(b"glibc-hwcaps" in ld_so, True)]
     return [
         Cpu(
             level,
@@ -55,13 +61,3 @@ def level_of_folder(path: str) -> int:
     """The lowest level on which ld.so looks in the folder that holds this file."""
     _, hwcaps, level = path.rpartition("/")[0].rpartition("/glibc-hwcaps/x86-64-v")
     return int(level) if hwcaps and level in ("2", "3", "4") else 1
-
-
-def _schemes(content: bytes) -> list[tuple[bool, bool]]:
-    """Whether an ld.so searches glibc-hwcaps, and whether the legacy folders. All, if unknown."""
-    if release := re.search(rb"release version 2\.(\d{1,3})", content):
-        return [(True, int(release[1]) <= _LAST_WITH_LEGACY_FOLDERS)]
-    # Before 2.33 it does not state its release, and only some distributions added glibc-hwcaps.
-    if b"GLIBC_PRIVATE" in content:
-        return [(b"glibc-hwcaps" in content, True)]
-    return [(True, True), (True, False), (False, True)]

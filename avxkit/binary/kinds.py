@@ -44,16 +44,9 @@ ISO_9660 = Kind("an ISO 9660 image", UNPACK, hides_code=True)
 BLANK = Kind("a file that starts with zeros")
 OTHER = Kind("not an ELF file")
 
-_ELF = b"\x7fELF"
 _EMPTY = Kind("an empty file", "Build or copy it again.")
-_OTHER_APPIMAGE = Kind(
-    "an AppImage that holds no SquashFS",
-    "Unpack it with --appimage-extract and scan that.",
-    hides_code=True,
-)
-_PYINSTALLER = Kind(
-    "a PyInstaller bundle", "Build it with --onedir and scan that.", hides_code=True
-)
+_LINKER_SCRIPT = Kind("a linker script", "Scan the libraries that it names.")
+_ELF = b"\x7fELF"
 
 # Archives and images that avxscan cannot look into.
 _SEALED = (
@@ -81,16 +74,10 @@ _SIGNATURES = (
     (rb"\xed\xab\xee\xdb", RPM),
     (rb"hsqs", SQUASHFS),
     (rb"!<thin>\n", THIN_ARCHIVE),
-    (
-        rb"\s*(/\*.*\*/\s*)?(GROUP|INPUT|OUTPUT_FORMAT)\s*\(|/\* GNU ld script",
-        Kind("a linker script", "Scan the libraries that it names."),
-    ),
+    (rb"\s*(/\*.*\*/\s*)?(GROUP|INPUT|OUTPUT_FORMAT)\s*\(|/\* GNU ld script", _LINKER_SCRIPT),
     (rb"(PK\x07\x08)?PK\x03\x04|PK\x05\x06|Cr24[\x02\x03]\0\0\0", ZIP),
-    (
-        rb"\x1f\x8b|\xfd7zXZ|\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18|BZh[1-9][1\x17]"
-        rb"|\x5d\0\0..(\xff{8}|.{5}\0\0\0)\0",
-        COMPRESSED,
-    ),
+    (rb"\x1f\x8b|\xfd7zXZ|\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18|BZh[1-9][1\x17]", COMPRESSED),
+    (rb"\x5d\0\0..(\xff{8}|.{5}\0\0\0)\0", COMPRESSED),
     # The oldest tar format has no magic, only a mode and an owner in octal. A label has a checksum.
     (rb".{100}([0-7 ]{7}\0){3}|.{148}[0-7]{6}\0 [VM]", TAR),
     (rb"\0{1024}", BLANK),
@@ -101,6 +88,7 @@ _PYINSTALLER_COOKIE = rb"MEI\x0c\x0b\x0a\x0b\x0e.{16}(lib)?[Pp]ython"
 # NSIS and Inno Setup.
 _INSTALLER_DATA = rb".{8}NullsoftInst|zlb\x1a|Inno Setup"
 _TAIL_BYTES = 16 << 10
+_BINARY_SUFFIX = r"\.(so(\.\d+)*|k?o|a|dll|exe|pyd|dylib)$"
 _ZIP_SUFFIXES = (".zip", ".jar", ".war", ".nupkg", ".conda")
 
 
@@ -112,7 +100,7 @@ def kind_of_file(file: str, name: str) -> Kind:
         return Kind("not a regular file", "Save its contents to a file and scan that.")
     with open(file, "rb", buffering=0) as stream:
         kind = kind_of(head := stream.read(HEAD_BYTES), name)
-        if not head and name.endswith(".whl"):  # Not so in an archive: NumPy ships one.
+        if not head and name.endswith(".whl"):  # In an archive it is harmless: NumPy has one.
             return kind._replace(hides_code=True)
         if kind in (OTHER, BLANK) and is_iso_9660(head + stream.read(ISO_9660_BYTES)):
             return ISO_9660
@@ -141,13 +129,14 @@ def bundle_kind(file: str) -> Kind | None:
     if head.startswith(b"!<"):
         return None
     if b"MEI\x0c" in tail and re.search(_PYINSTALLER_COOKIE, tail, re.DOTALL):
-        return _PYINSTALLER
+        return Kind("a PyInstaller bundle", "Build it with --onedir instead.", hides_code=True)
     if not (appended := _appended(file)[1]):
         return None
     if re.match(_INSTALLER_DATA, appended, re.DOTALL):
         return Kind("a Windows installer", UNPACK, hides_code=True)
     if head[8:10] == b"AI":
-        return _OTHER_APPIMAGE
+        remedy = "Unpack it with --appimage-extract and scan that."
+        return Kind("an AppImage that holds no SquashFS", remedy, hides_code=True)
     kind = kind_of(appended, "")
     if kind == NATIVE or (kind in CONTAINERS and kind != SCRIPT) or kind.hides_code:
         return Kind(f"a program with {kind.name} appended", UNPACK, hides_code=True)
@@ -182,9 +171,7 @@ def kind_of(head: bytes, name: str) -> Kind:
     name = os.path.basename(name).lower()
     if head.startswith(_ELF):
         return _kind_by_core(head, name)
-    if _ELF.startswith(head) and (
-        head or re.search(r"\.(so(\.\d+)*|k?o|a|dll|exe|pyd|dylib)$", name)
-    ):
+    if _ELF.startswith(head) and (head or re.search(_BINARY_SUFFIX, name)):
         return NATIVE
     if re.match(_TAR_HEADER, head, re.DOTALL):
         return TAR
@@ -192,8 +179,8 @@ def kind_of(head: bytes, name: str) -> Kind:
         kind = _SIGNATURES[int(str(found.lastgroup)[1:])][1]
     else:
         kind = _kind_by_core(head, name) if head else _EMPTY
-    # One of these that does not start as its name says is damaged, or has a prefix. Text with
-    # such a name stands in for a file, as with Git LFS.
+    # A file that is named as a zip, but starts otherwise, is damaged or has a prefix. If it is
+    # text, it only stands in for the real file, as with Git LFS.
     is_binary = b"\0" in head and not name.startswith("._")  # macOS keeps attributes in those.
     if name.endswith(".whl") or (name.endswith(_ZIP_SUFFIXES) and is_binary):
         return ZIP if kind in (OTHER, BLANK) else kind

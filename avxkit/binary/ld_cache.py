@@ -24,9 +24,8 @@ def cache_entries(content: bytes, name: str) -> list[Entry]:
         # Before glibc 2.32, a table in an older layout comes first. Strings count from the newer.
         cache, wanted, entries = content[content.index(_MAGIC) :], os.fsencode(name + "\0"), []
         count, extensions = _HEADER.unpack_from(cache)
-        for flags, at, path, hwcap in _ENTRY.iter_unpack(
-            _table(cache, _HEADER.size, count, _ENTRY)
-        ):
+        table = cache[_HEADER.size : _HEADER.size + count * _ENTRY.size]
+        for flags, at, path, hwcap in _ENTRY.iter_unpack(table):
             if cache.startswith(wanted, at) and flags == _X86_64_LIBRARY:
                 folder = None
                 if hwcap & _IN_HWCAPS_FOLDER:
@@ -40,23 +39,16 @@ def cache_entries(content: bytes, name: str) -> list[Entry]:
 def cached_path(entries: list[Entry], cpu: Cpu) -> str | None:
     """The entry that ld.so takes. ldconfig puts those that ask for the most first."""
     usable = sum(1 << _LEGACY_BITS[name] for name in set(cpu.legacy))
-    for wanted in (*cpu.hwcaps, None):
-        for path, folder, legacy_bits in entries:
-            if folder == wanted and not legacy_bits & ~usable:
-                return path
-    return None
+    paths = {folder: path for path, folder, bits in reversed(entries) if not bits & ~usable}
+    return next((paths[folder] for folder in (*cpu.hwcaps, None) if folder in paths), None)
 
 
 def _hwcaps_name(content: bytes, extensions: int, index: int) -> int:
     """The offset of the name of a folder under glibc-hwcaps."""
     (count,) = struct.unpack_from("<4xI", content, extensions)
-    table = _EXTENSION.iter_unpack(_table(content, extensions + 8, count, _EXTENSION))
+    table = _EXTENSION.iter_unpack(content[extensions + 8 :][: count * _EXTENSION.size])
     names = {tag: offset for tag, offset, _ in table}[_HWCAPS_TAG]
     return int(struct.unpack_from("<I", content, names + 4 * index)[0])
-
-
-def _table(content: bytes, start: int, count: int, row: struct.Struct) -> bytes:
-    return content[start : start + count * row.size]
 
 
 def _string(cache: bytes, offset: int) -> str:

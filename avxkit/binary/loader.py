@@ -15,14 +15,7 @@ from avxkit.host.sysroot import HOST, Sysroot
 
 _MULTIARCH = "lib/x86_64-linux-gnu"
 # Each distribution builds its own choice of these into ld.so.
-GLIBC_FOLDERS = (
-    f"/{_MULTIARCH}",
-    f"/usr/{_MULTIARCH}",
-    "/lib64",
-    "/usr/lib64",
-    "/lib",
-    "/usr/lib",
-)
+GLIBC_FOLDERS = tuple(f"{up}/{lib}" for lib in (_MULTIARCH, "lib64", "lib") for up in ("", "/usr"))
 _GLIBC_LOADER = "/lib64/ld-linux-x86-64.so.2"
 MUSL_LOADER = "/lib/ld-musl-x86_64.so.1"
 # Alpine's name for musl, and musl's own. glibc is always libc.so.6.
@@ -47,6 +40,11 @@ class Binary(NamedTuple):
     """Its name in the archive that holds it. For an archive, the one member that is wanted."""
     lowest_level: int = 1
     """Above 1 for a library that ld.so picks only on CPUs of that x86-64 level or more."""
+
+    @property
+    def real_path(self) -> str:
+        """`inner_path` with its links followed."""
+        return self.root.real_path(self.inner_path) or self.inner_path
 
 
 def identity(file: str) -> tuple[int, int]:
@@ -98,12 +96,11 @@ class Loader:
     ) -> None:
         """CPUs of `level` and above must find each library. With no level, any one CPU must."""
         self._root, self._level, self._environment = root, level, environment
-        self._links, self._read = cache(read_links), cache(root.read)
-        self._cached = cache(
-            lambda name: cache_entries(self._read("/etc/ld.so.cache") or b"", name)
-        )
+        self._links, self._read = cache(read_links), cache(lambda path: root.read(path) or b"")
+        self._cached = cache(lambda name: cache_entries(self._read("/etc/ld.so.cache"), name))
         self._has_subfolders = cache(_has_subfolders)
         self._cpu_mattered = False
+        """Whether the last search met a choice that another CPU may make differently."""
 
     def links(self, binary: Binary) -> Links:
         return self._links(binary.file)
@@ -112,8 +109,7 @@ class Loader:
         """What loading `target` brings in on each CPU in turn, so a file may come again."""
         links = self.links(target)
         if links.kind == "executable":  # For $ORIGIN, ld.so asks /proc/self/exe.
-            path = target.inner_path
-            target = target._replace(inner_path=target.root.real_path(path) or path)
+            target = target._replace(inner_path=target.real_path)
         self._cpu_mattered = False
         on_any_cpu = list(self._load_all(target, Cpu(1, "x86_64", (), ())))
         if not self._cpu_mattered:
@@ -121,7 +117,7 @@ class Loader:
             return
         found_from: dict[str, int] = {}
         missing: list[tuple[Missing, int]] = []
-        for cpu in cpus_of(self._read(links.interpreter or _GLIBC_LOADER) or b""):
+        for cpu in cpus_of(self._read(links.interpreter or _GLIBC_LOADER)):
             for name, library in self._load_all(target, cpu):
                 if isinstance(library, Missing):
                     missing.append((library, cpu.level))
@@ -135,8 +131,10 @@ class Loader:
 
     def _load_all(self, target: Binary, cpu: Cpu) -> Iterator[tuple[str, Binary | Missing]]:
         """Each name that is asked for on one CPU and its library, in the order of loading."""
-        musl = _uses_musl(self.links(target))
-        names, files = {self.links(target).soname}, {identity(target.file)}
+        links = self.links(target)
+        names, files = {links.soname}, {identity(target.file)}
+        needs_musl = not _MUSL_NAMES.isdisjoint(links.needed)
+        musl = "ld-musl" in links.interpreter if links.interpreter else needs_musl
         chains: list[Chain] = [(target,)]
         for chain in chains:
             for name, required in self._requests(chain, musl):
@@ -161,7 +159,7 @@ class Loader:
             if links.kind == "executable":
                 preloads = self._environment.get("LD_PRELOAD", "")
                 if not musl:
-                    listed = os.fsdecode(self._read("/etc/ld.so.preload") or b"")
+                    listed = os.fsdecode(self._read("/etc/ld.so.preload"))
                     preloads = " ".join([*links.auditors, preloads, re.sub("#.*", "", listed)])
                 yield from ((name, False) for name in preloads.replace(":", " ").split())
         elif len(chain) == 1 and musl:
@@ -209,7 +207,7 @@ class Loader:
         for owner in chain:
             links = self.links(owner)
             folders += self._folders(links.runpath or links.rpath, owner, cpu)
-        listed = self._read("/etc/ld-musl-x86_64.path")
+        listed = self._root.read("/etc/ld-musl-x86_64.path")
         system_path = _MUSL_PATH if listed is None else ":".join(os.fsdecode(listed).split())
         folders += self._folders(system_path, chain[-1], cpu)
         return ((root, f"{folder}/{name}") for root, folder in folders)
@@ -251,9 +249,3 @@ def program_files(program: str) -> list[str]:
     target = Binary(program, program, HOST, os.path.abspath(program))
     libraries = Loader(HOST, None).libraries(target)
     return [program, *(library.file for library in libraries if isinstance(library, Binary))]
-
-
-def _uses_musl(links: Links) -> bool:
-    if links.interpreter:
-        return "ld-musl" in links.interpreter
-    return not _MUSL_NAMES.isdisjoint(links.needed)

@@ -7,21 +7,15 @@ from functools import cache
 from avxkit.binary.hwcaps import SUBFOLDER_ROOTS
 from avxkit.binary.ld_cache import cache_entries
 from avxkit.binary.loader import GLIBC_FOLDERS, MUSL_LOADER, Binary, Links, identity
-from avxkit.host.sysroot import Sysroot
 
 _VERSION = ".0123456789"
 _PARTS = {
-    name: part
-    for part, names in {
-        "libc": "libc ld",
-        "threads": "libpthread",
-        "rest of libc": "libm libmvec libdl librt libresolv libutil libanl",
-        "compiler": "libstdc++ libgcc_s libatomic libc++ libc++abi libunwind",
-        "openmp": "libgomp libomp libiomp5",
-    }.items()
-    for name in names.split()
+    "libc": "libc ld",
+    "threads": "libpthread",
+    "rest of libc": "libm libmvec libdl librt libresolv libutil libanl",
+    "compiler": "libstdc++ libgcc_s libatomic libc++ libc++abi libunwind",
+    "openmp": "libgomp libomp libiomp5",
 }
-
 # musl's and Android's, the BSDs' and Solaris's. glibc's are always libc.so.6 and libm.so.6.
 _OTHER_LIBC = r"libc\.musl-.*|lib[cm]\.so(?!\.6$)[.\d]*|libdl\.so\.1"
 _OTHER_PARTS = r"lib(thr|cxxrt|execinfo|log|android|c\+\+_shared|socket|nsl|Crun|Cstd)\.so[.\d]*"
@@ -37,7 +31,7 @@ def runtime_part(path: str) -> str | None:
         return "libc"
     # Up to 2.33, glibc's files carry its version: libc-2.31.so. Wheels put a hash there.
     name, _, suffix = stem.partition("-")
-    part = _PARTS.get(name)
+    part = next((part for part, names in _PARTS.items() if name in names.split()), None)
     return part if part == "openmp" or not suffix.strip(_VERSION) else None
 
 
@@ -50,24 +44,15 @@ def is_of_other_system(name: str, user: Links) -> bool:
 def is_system_runtime(binary: Binary, soname: str | None) -> bool:
     """The system's copy lies in a default folder of its root, or is linked from one."""
     name, root = soname or os.path.basename(binary.path), binary.root
-    # The others choose their code at run time, and nobody who links them can change it.
+    # All but OpenMP's choose their code at run time, and whoever links them cannot change it.
     if runtime_part(name) in (None, "openmp") or not root.is_system:
         return False
     # By its folder first: a process may still run a copy that an upgrade has replaced.
-    folder = os.path.dirname(root.real_path(binary.inner_path) or binary.inner_path)
-    if folder in map(root.real_path, GLIBC_FOLDERS):
+    if os.path.dirname(binary.real_path) in map(root.real_path, GLIBC_FOLDERS):
         return True
-    copies = filter(None, map(root.locate, _system_paths(name, root)))
-    return identity(binary.file) in map(identity, copies)
-
-
-def _system_paths(name: str, root: Sysroot) -> list[str]:
-    """The cache adds hwcaps folders and Gentoo's /usr/lib/gcc, but lists applications' too."""
+    # The cache adds hwcaps folders and Gentoo's /usr/lib/gcc, but lists applications' folders too.
+    own = rf"({'|'.join(GLIBC_FOLDERS)})/({'|'.join(SUBFOLDER_ROOTS)}|gcc|llvm[-\d]*)/"
     entries = cache_entries(root.read("/etc/ld.so.cache") or b"", name)
-    folders, subfolders = "|".join(GLIBC_FOLDERS), "|".join(SUBFOLDER_ROOTS)
-    own = rf"({folders})/({subfolders}|gcc|llvm[-\d]*)/"
-    return [
-        MUSL_LOADER,
-        *(f"{folder}/{name}" for folder in GLIBC_FOLDERS),
-        *(path for path, _, _ in entries if re.match(own, path)),
-    ]
+    cached = (path for path, _, _ in entries if re.match(own, path))
+    paths = (MUSL_LOADER, *(f"{folder}/{name}" for folder in GLIBC_FOLDERS), *cached)
+    return identity(binary.file) in map(identity, filter(None, map(root.locate, paths)))

@@ -32,7 +32,7 @@ _MACOS_OWN = re.compile(r"/usr/lib/|/System/|@rpath/libswift")
 
 def shipped_libraries(target: Binary, loader: Loader) -> Iterator[Binary | Missing]:
     """What loading `target` brings in from beside it, in the order of loading."""
-    seen = {identity(target.file)}
+    root, seen = target.root, {identity(target.file)}
     chains: list[Chain] = [(target,)]
     for chain in chains:
         user, links = chain[0], loader.links(chain[0])
@@ -41,27 +41,19 @@ def shipped_libraries(target: Binary, loader: Loader) -> Iterator[Binary | Missi
                 places, is_own = _beside(name, chain), _WINDOWS_OWN.fullmatch(name)
             else:
                 places, is_own = _dyld_places(name, chain, loader), _MACOS_OWN.match(name)
-            for place in places:
-                if file := user.root.locate(place):
-                    library = Binary(user.root.label(place), file, user.root, place)
-                    if identity(file) not in seen:
-                        seen.add(identity(file))
-                        chains.append((library, *chain))
-                        yield library._replace(needed_by=user.path)
-                    break
-            else:
-                if name in links.needed and not is_own:
-                    yield Missing(name, user.path)
-
-
-def _folder(binary: Binary) -> str:
-    return os.path.dirname(binary.root.real_path(binary.inner_path) or binary.inner_path)
+            place, file = next(((p, f) for p in places if (f := root.locate(p))), ("", None))
+            if not file and name in links.needed and not is_own:
+                yield Missing(name, user.path)
+            elif file and identity(file) not in seen:
+                seen.add(identity(file))
+                yield (library := Binary(root.label(place), file, root, place, needed_by=user.path))
+                chains.append((library, *chain))
 
 
 def _beside(name: str, chain: Chain) -> Iterator[str]:
     """Windows looks in the program's folder, and ignores case."""
     for binary in (chain[-1], chain[0]):
-        folder = _folder(binary)
+        folder = os.path.dirname(binary.real_path)
         names = binary.root.names_in(folder)
         yield from (f"{folder}/{each}" for each in names if each.lower() == name.lower())
 
@@ -70,7 +62,8 @@ def _dyld_places(name: str, chain: Chain, loader: Loader) -> Iterator[str]:
     def expand(path: str, owner: Binary) -> Iterator[str]:
         start, _, rest = path.partition("/")
         if start in ("@loader_path", "@executable_path"):
-            yield f"{_folder(owner if start == '@loader_path' else chain[-1])}/{rest}"
+            origin = owner if start == "@loader_path" else chain[-1]
+            yield f"{os.path.dirname(origin.real_path)}/{rest}"
         elif not start and not owner.root.is_host:  # This machine is no Mac.
             yield path
 
@@ -81,4 +74,4 @@ def _dyld_places(name: str, chain: Chain, loader: Loader) -> Iterator[str]:
     yield from expand(name, chain[0])
     # A program that loads a plugin may have search paths of its own.
     if not _MACOS_OWN.match(name):
-        yield f"{_folder(chain[0])}/{os.path.basename(name)}"
+        yield f"{os.path.dirname(chain[0].real_path)}/{os.path.basename(name)}"

@@ -52,10 +52,9 @@ class DebugInfo:
 
     def source(self, address: int) -> Source | None:
         # An intrinsic's innermost line is in the compiler's header. The outermost is the user's.
-        chain = self.positions(address)
-        return (
-            Source(chain[-1].path, chain[-1].line, *self._lines.unit_at(address)) if chain else None
-        )
+        if not (chain := self.positions(address)):
+            return None
+        return Source(chain[-1].path, chain[-1].line, *self._lines.unit_at(address))
 
     def producer(self, address: int) -> str | None:
         return source.producer if (source := self.source(address)) else None

@@ -25,27 +25,23 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
     behind. A file that exists keeps its mode and owner, and `mode` is for a new one. A link is
     followed, and a device or a pipe is written to.
     """
-    with ExitStack() as stack:
-        with _naming(path):
-            draft = stack.enter_context(
-                _stream_draft(path) if is_stream(path) else _file_draft(path, mode)
-            )
-        try:
-            yield draft
-        except OSError as error:
-            unnamed = error.filename is None and error.errno in _OUT_OF_ROOM
-            if unnamed or str(error.filename) == str(draft):
-                error.filename = str(path)
-            raise
-        with _naming(path):
-            stack.close()
+    in_use = None
+    try:
+        with _stream_draft(path) if is_stream(path) else _file_draft(path, mode) as in_use:
+            yield in_use
+            in_use = None
+    except OSError as error:
+        # The draft's name would mean nothing to the user, but the block may fail on other files.
+        is_unnamed = error.filename is None and error.errno in _OUT_OF_ROOM
+        if in_use is None or is_unnamed or str(error.filename) == str(in_use):
+            error.filename = str(path)
+        raise
 
 
 def is_stream(path: Path) -> bool:
     """Whether this is a device, a pipe or an open descriptor, which cannot be replaced."""
-    return os.path.abspath(path).startswith(_DESCRIPTOR_PATHS) or (
-        path.exists() and not path.is_file()
-    )
+    is_descriptor = os.path.abspath(path).startswith(_DESCRIPTOR_PATHS)
+    return is_descriptor or (path.exists() and not path.is_file())
 
 
 def refuse_other_kind(path: Path, kind: str, magic: bytes | tuple[bytes, ...]) -> None:
@@ -93,20 +89,16 @@ def _file_draft(path: Path, mode: int) -> Iterator[Path]:
             try:
                 copy_attributes(target, draft)
             except PermissionError:
-                _overwrite(target, draft)
+                # Only root could give another user a new file, so overwrite theirs in place.
+                with draft.open("rb") as content, target.open("r+b") as file:
+                    os.posix_fallocate(file.fileno(), 0, max(draft.stat().st_size, 1))
+                    shutil.copyfileobj(content, file)
+                    file.truncate()
                 return
         if not named.exists():
             # Only with a folder's descriptor does os.link follow the link in /proc.
             os.link(draft, named, src_dir_fd=descriptor, follow_symlinks=True)
         named.replace(target)
-
-
-def _overwrite(target: Path, draft: Path) -> None:
-    """For a file that another user owns: only root could give them a new one."""
-    with draft.open("rb") as content, target.open("r+b") as file:
-        os.posix_fallocate(file.fileno(), 0, max(draft.stat().st_size, 1))
-        shutil.copyfileobj(content, file)
-        file.truncate()
 
 
 @contextmanager
@@ -121,11 +113,3 @@ def _stream_draft(path: Path) -> Iterator[Path]:
 def path_of_descriptor(descriptor: int) -> Path:
     """A path by which this process and its children can open a nameless file."""
     return Path(f"/proc/{os.readlink('/proc/self')}/fd/{descriptor}")
-
-
-@contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None

@@ -11,9 +11,8 @@ from urllib.parse import quote
 from avxkit import VERSION
 from avxkit.console.units import counted
 
-_SCHEMA = (
-    "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
-)
+_SITE = "https://docs.oasis-open.org/sarif/sarif"
+_SCHEMA = f"{_SITE}/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 # GitHub shows no more than this, and refuses a file with 25,000, or of over 10 MB when gzipped.
 _MOST_RESULTS = 5000
 _MOST_MESSAGE_CHARACTERS = 1500

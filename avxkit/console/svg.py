@@ -23,6 +23,7 @@ CLASS_COLORS = {
 }
 RULE_COLOR = "#dddddd"
 _WARNING_COLOR = "#b3261e"
+_LEFT = "text-anchor:start"
 _LINE_LENGTH = int((WIDTH - 2 * MARGIN) / CHARACTER_WIDTH)
 
 
@@ -44,18 +45,20 @@ def rectangle(x: float, y: float, width: float, height: float, color: str) -> st
 
 def draw_heading(heading: Heading, legend: Mapping[str, str]) -> tuple[str, int]:
     """The top of a picture, and its height. `legend` maps labels to colors."""
-    subtitle = textwrap.wrap(printable(heading.subtitle), _LINE_LENGTH)
-    warnings = [line for w in heading.warnings for line in textwrap.wrap(w, _LINE_LENGTH)]
-    subtitle_y = 44
-    warnings_y = subtitle_y + LINE_HEIGHT * len(subtitle)
-    legend_y = warnings_y + LINE_HEIGHT * len(warnings) + 6
-    parts = (
-        text(MARGIN, 24, heading.title, 'id="title" style="font-size:17px;text-anchor:start"'),
-        _lines(subtitle_y, subtitle, 'id="subtitle" style="text-anchor:start"'),
-        _lines(warnings_y, warnings, f'id="warnings" fill="{_WARNING_COLOR}"'),
-        _legend(legend_y, legend),
-    )
-    return "\n".join(parts), legend_y + 8
+    y, parts = 44, [text(MARGIN, 24, heading.title, f'id="title" style="font-size:17px;{_LEFT}"')]
+    for paragraphs, attributes in (
+        ([printable(heading.subtitle)], f'id="subtitle" style="{_LEFT}"'),
+        (heading.warnings, f'id="warnings" fill="{_WARNING_COLOR}"'),
+    ):
+        lines = [line for each in paragraphs for line in textwrap.wrap(each, _LINE_LENGTH)]
+        rows = (text(MARGIN, y + LINE_HEIGHT * row, line) for row, line in enumerate(lines))
+        parts.append(f"<g {attributes}>{' '.join(rows)}</g>")
+        y += LINE_HEIGHT * len(lines)
+    x, keys = float(MARGIN), ""
+    for label, color in legend.items():
+        keys += rectangle(x, y - 4, 12, 12, color) + text(x + 17, y + 6, label)
+        x += 36 + CHARACTER_WIDTH * len(label)
+    return "\n".join([*parts, f'<g id="legend">{keys}</g>']), y + 14
 
 
 def round_step(least: float) -> float:
@@ -78,26 +81,9 @@ def time_axis(x: float, y: float, width: float, seconds: float) -> str:
 
 
 def page(height: float, parts: Iterable[str], width: int = WIDTH) -> str:
-    return "\n".join(
-        (
-            '<?xml version="1.0" encoding="UTF-8"?>',
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
-            f'viewBox="0 0 {width} {height}" font-family="monospace" font-size="12">',
-            rectangle(0, 0, width, height, "white"),
-            *parts,
-            "</svg>\n",
-        )
+    start = (
+        '<?xml version="1.0" encoding="UTF-8"?>\n'
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+        f'viewBox="0 0 {width} {height}" font-family="monospace" font-size="12">'
     )
-
-
-def _lines(y: int, lines: Sequence[str], attributes: str) -> str:
-    rows = (text(MARGIN, y + LINE_HEIGHT * row, line) for row, line in enumerate(lines))
-    return f"<g {attributes}>{' '.join(rows)}</g>"
-
-
-def _legend(y: int, colors: Mapping[str, str]) -> str:
-    x, parts = float(MARGIN), []
-    for label, color in colors.items():
-        parts += [rectangle(x, y - 10, 12, 12, color), text(x + 17, y, label)]
-        x += 36 + CHARACTER_WIDTH * len(label)
-    return f'<g id="legend">{"".join(parts)}</g>'
+    return "\n".join((start, rectangle(0, 0, width, height, "white"), *parts, "</svg>\n"))

@@ -26,9 +26,7 @@ def lay_out(
     is cut.
     """
     cells = [[printable(str(cell)) for cell in row] for row in rows]
-    widths = {
-        index: max(map(cells_wide, column)) for index, column in enumerate(zip(*cells, strict=True))
-    }
+    widths = dict(enumerate(max(map(cells_wide, column)) for column in zip(*cells, strict=True)))
     if screen.width is not None:
         _shrink(widths, alignment, screen.width, spare)
 
@@ -65,9 +63,7 @@ def cells_wide(text: str) -> int:
         return len(text)
     from unicodedata import category, east_asian_width
 
-    return sum(
-        0 if category(c) in ("Mn", "Me") else 1 + (east_asian_width(c) in "WF") for c in text
-    )
+    return sum(1 + (east_asian_width(c) in "WF") for c in text if category(c) not in ("Mn", "Me"))
 
 
 def _cut_name(name: str, width: int) -> str:

@@ -40,9 +40,8 @@ def local_features() -> frozenset[str]:
 
 def pmu_type(name: str) -> int | None:
     """The number by which perf_event_open knows a PMU, or None if there is no such PMU."""
-    return _number_in(
-        Path(os.environ.get("SYSFS_PATH", "/sys"), "bus/event_source/devices", name, "type")
-    )
+    sysfs = os.environ.get("SYSFS_PATH", "/sys")
+    return _number_in(Path(sysfs, "bus/event_source/devices", name, "type"))
 
 
 def paranoid_level() -> int | None:

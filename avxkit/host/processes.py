@@ -51,11 +51,8 @@ def _mappings_of(pid: int, tid: int) -> list[Mapping]:
             if b"x" in permissions:
                 start, end = (int(bound, 16) for bound in span.split(b"-"))
                 path = os.fsdecode(b"".join(name)).replace("\\012", "\n")
-                mappings.append(
-                    Mapping(
-                        pid, tid, start, end, int(offset, 16), device.decode(), int(inode), path
-                    )
-                )
+                file = (int(offset, 16), device.decode(), int(inode), path)
+                mappings.append(Mapping(pid, tid, start, end, *file))
     return mappings
 
 

@@ -49,7 +49,7 @@ def slowdown_of(host: Host, measured: Slowdown | None) -> Slowdown | None:
 
 def kept_slowdown(host: Host) -> Slowdown | None:
     """What `avxprof clock` last measured on this host with this CPU, if it is kept here."""
-    for path in (folder / _file_name(host) for folder in _folders()):
+    for path in _kept_paths(host):
         try:
             if os.path.isfile(path):
                 return slowdown_from_json(json.loads(path.read_bytes()))
@@ -59,7 +59,7 @@ def kept_slowdown(host: Host) -> Slowdown | None:
 
 
 def kept_path(host: Host) -> Path:
-    return _folders()[0] / _file_name(host)
+    return _kept_paths(host)[0]
 
 
 def keep_slowdown(host: Host, measured: Slowdown) -> Path:
@@ -91,14 +91,11 @@ def slowdown_from_json(document: Mapping[str, Any]) -> Slowdown:
     return Slowdown("measured", ghz, recovery_us / 1e6, noise)
 
 
-def _file_name(host: Host) -> str:
-    """Hosts can share a home folder, and a virtual machine can come back on another CPU."""
-    return quote(f"clock-{host.name}-{host.cpu_id}", safe="", errors="replace")[:200] + ".json"
-
-
-def _folders() -> list[Path]:
+def _kept_paths(host: Host) -> list[Path]:
     """The first is written to. `sudo avxsched start` also reads what its user measured."""
+    # Hosts can share a home folder, and a virtual machine can come back on another CPU.
+    name = quote(f"clock-{host.name}-{host.cpu_id}", safe="", errors="replace")[:200] + ".json"
     if os.path.isabs(state := os.environ.get("XDG_STATE_HOME", "")):
-        return [Path(state, "avxkit")]
+        return [Path(state, "avxkit", name)]
     users = dict.fromkeys(("", os.environ.get("SUDO_USER", "")))
-    return [Path(os.path.expanduser(f"~{user}"), ".local/state/avxkit") for user in users]
+    return [Path(os.path.expanduser(f"~{user}"), ".local/state/avxkit", name) for user in users]

@@ -59,10 +59,7 @@ def trades_counters() -> bool:
     for a sample's thread and count stops the trading. Older kernels refuse that request.
     """
     try:
-        flags = _INHERIT | _EXCLUDE_KERNEL
-        os.close(
-            _open_counter(_PERF_TYPE_SOFTWARE, _TASK_CLOCK, flags, 0, -1, _SAMPLE_TID_AND_READ)
-        )
+        os.close(open_task_clock(0, from_exec=False, fields=_SAMPLE_TID_AND_READ))
     except OSError as error:
         if error.errno != errno.EINVAL:
             raise
@@ -79,16 +76,14 @@ def open_tracepoint_counter(
     return _open_counter(_PERF_TYPE_TRACEPOINT, event_id, flags, thread, cpu, fields)
 
 
-def open_task_clock(thread: int, *, from_exec: bool) -> int:
+def open_task_clock(thread: int, *, from_exec: bool, fields: int = 0) -> int:
     """Count the nanoseconds that a thread and all it goes on to start spend on a CPU."""
-    # The flag lets any user open it. It counts the kernel's time all the same.
+    # With _EXCLUDE_KERNEL any user may open it, and it counts the kernel's time all the same.
     flags = _INHERIT | _EXCLUDE_KERNEL | _FROM_EXEC * from_exec
-    return _open_counter(_PERF_TYPE_SOFTWARE, _TASK_CLOCK, flags, thread, -1)
+    return _open_counter(_PERF_TYPE_SOFTWARE, _TASK_CLOCK, flags, thread, -1, fields)
 
 
-def _open_counter(
-    kind: int, config: int, flags: int, thread: int, cpu: int, fields: int = 0
-) -> int:
+def _open_counter(kind: int, config: int, flags: int, thread: int, cpu: int, fields: int) -> int:
     attributes = _EVENT_ATTRIBUTES.pack(kind, _EVENT_ATTRIBUTES.size, config, fields, flags)
     return _syscall(_PERF_EVENT_OPEN, attributes, thread, cpu, -1, _PERF_FLAG_FD_CLOEXEC)
 

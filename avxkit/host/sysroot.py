@@ -27,10 +27,7 @@ class Sysroot:
             raise AvxkitError(
                 f"{folder}: not a directory. Give --sysroot the folder of an unpacked image."
             )
-
-    @property
-    def is_host(self) -> bool:
-        return not self._prefix
+        self.is_host = not self._prefix
 
     def host_path(self, inner: str) -> str:
         """The spelling of an inner path on this machine. To open it, use `locate`."""
@@ -46,9 +43,7 @@ class Sysroot:
     def locate(self, inner: str) -> str | None:
         """The host path of the regular file at an inner path, or None if there is none."""
         real = inner if self.is_host else self.real_path(inner)
-        if real is None or not os.path.isfile(self._prefix + real):
-            return None
-        return self._prefix + real
+        return self._prefix + real if real and os.path.isfile(self._prefix + real) else None
 
     def read(self, inner: str) -> bytes | None:
         """The first 64 MiB of a file, such as one of ld.so's. None if it cannot be read."""

@@ -8,8 +8,6 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
-from typing import NoReturn
 
 from avxkit.console import signals
 from avxkit.console.errors import WRAPPER_FAILED, AvxkitError
@@ -43,7 +41,7 @@ class Workload:
         """Our other children, such as perf, which are no part of the workload."""
         self.deadline = math.inf
         self.was_interrupted = False
-        self._program, self._duration = find_program(command[0]), duration
+        program, self._duration = find_program(command[0]), duration
         self._started = self._timed_out = False
         self._status: int | None = None
         syscalls.adopt_orphans()
@@ -51,8 +49,19 @@ class Workload:
         self._exec_failure, exec_failure = os.pipe()
         self.pid = os.fork()
         if self.pid == 0:
-            os.close(self._gate)
-            _wait_and_become(self._program, command, gate, exec_failure, prepare)
+            try:
+                os.close(self._gate)
+                environment = inherited_environment()
+                syscalls.name_this_process(LAUNCHER_NAME)
+                if os.read(gate, 1):
+                    prepare()
+                    become(program, command, environment)
+            except OSError as error:
+                os.write(exec_failure, pickle.dumps(cannot_run(program, error.errno)))
+            except AvxkitError as error:
+                os.write(exec_failure, pickle.dumps(error))
+            finally:
+                os._exit(WRAPPER_FAILED)
         os.close(gate)
         os.close(exec_failure)
 
@@ -78,7 +87,11 @@ class Workload:
         self._reap()
         if arrived and self._status is None:
             self._pass_on(arrived)
-            self._await_parting()
+            # A JVM writes the names of its compiled code only as it exits.
+            deadline = time.monotonic() + _PARTING_SECONDS
+            while self._status is None and time.monotonic() < deadline:
+                time.sleep(0.01)
+                self._reap()
         elif self._duration is not None:
             self._timed_out = self._status is None
             self._terminate()
@@ -110,13 +123,6 @@ class Workload:
                 if child.si_pid == self.pid:
                     self._status = status if status >= 0 else 128 - status
 
-    def _await_parting(self) -> None:
-        """A JVM writes the names of its compiled code only as it exits."""
-        deadline = time.monotonic() + _PARTING_SECONDS
-        while self._status is None and time.monotonic() < deadline:
-            time.sleep(0.01)
-            self._reap()
-
     def _survivors(self) -> list[int]:
         """The command while it runs, and the processes it has left behind."""
         children = children_by_parent().get(os.getpid(), ())
@@ -143,24 +149,3 @@ class Workload:
                     os.kill(pid, signal.SIGTERM)
             signals.next_stop_signal(timeout=0.1)
         self._reap()
-
-
-def _wait_and_become(
-    program: Path,
-    command: Sequence[str],
-    gate: int,
-    exec_failure: int,
-    prepare: Callable[[], object],
-) -> NoReturn:
-    try:
-        environment = inherited_environment()
-        syscalls.name_this_process(LAUNCHER_NAME)
-        if os.read(gate, 1):
-            prepare()
-            become(program, command, environment)
-    except OSError as error:
-        os.write(exec_failure, pickle.dumps(cannot_run(program, error.errno)))
-    except AvxkitError as error:
-        os.write(exec_failure, pickle.dumps(error))
-    finally:
-        os._exit(WRAPPER_FAILED)

@@ -1,6 +1,7 @@
 """What a check holds a build to: a CPU that it must run on, or features that it may not hold."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 from avxkit.binary import cpu_spec
@@ -61,6 +62,7 @@ def holding_at_most(max_level: int | None, forbid: Sequence[str]) -> Limits:
     return Limits(max_level, features, cpus, spec)
 
 
+@cache
 def lacked_by(cpu: Cpu) -> frozenset[str]:
     """Widths are left out, since an instruction of that width needs a feature too."""
     return frozenset(cpu.lacks) - WIDTHS

@@ -1,23 +1,18 @@
 """Which findings stand once the excuses are applied, and the answer that they add up to."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from avxkit.binary.allow_file import (
-    LEVELS,
-    LINT_RULES,
-    UNDECODED,
-    UNSCANNED,
-    Allowance,
-    AllowanceIndex,
-)
+from avxkit.binary import allow_file
+from avxkit.binary.allow_file import LEVELS, LINT_RULES, UNDECODED, UNSCANNED, Allowance
 from avxkit.binary.features import in_level
 from avxkit.binary.native import FEATURES
+from avxkit.console.errors import BAD_INPUT
 from avxscan.gate.limits import Limits
-from avxscan.model import Finding, Function, Object, Scan
+from avxscan.model import Finding, Function, Object, Scan, grouped
 
 _SAFE = ("guarded", "tested")
+_CANNOT_TELL = 3
 
 
 class Verdict(NamedTuple):
@@ -35,29 +30,51 @@ class Verdict(NamedTuple):
     def failing(self) -> list[Finding]:
         return [finding for finding in self.scan.findings if finding.fails]
 
+    def exit_status(self, limits: Limits) -> int:
+        if limits.cpus and not self.scan.is_complete:
+            return BAD_INPUT
+        reaches = {finding.reach for finding in self.failing}
+        return _CANNOT_TELL if limits.must_run and reaches == {"unknown"} else int(bool(reaches))
+
 
 def judge(
     scan: Scan, allowances: Sequence[Allowance], limits: Limits, *, lint: bool, only_unguarded: bool
 ) -> Verdict:
-    gate = bool(limits.forbidden())
-    checked = [*limits.forbidden(), *LEVELS, UNDECODED] if gate else []
-    if lint:
-        checked += LINT_RULES
-    excuses = _Excuses(scan, allowances)
-    findings = [f for f in _breaches(scan, limits, only_unguarded) if not excuses.cover_finding(f)]
+    gate, objects = bool(limits.forbidden()), {scanned.path: scanned for scanned in scan.objects}
+    index, used, allowed = allow_file.AllowanceIndex(allowances), set[Allowance](), set[Function]()
+
+    def is_allowed(subject: str, lines: Iterable[Allowance]) -> bool:
+        used.update(excusing := [line for line in lines if line.excuses(subject)])
+        return bool(excusing)
+
+    def is_excused(function: Function, subject: str, reach: str | None = None) -> bool:
+        scanned = objects[function.object]
+        # A runtime's code is not judged, so an unguarded finding is its note or a crash in a test.
+        # And whoever names a runtime library to the linter wants to see its findings.
+        is_wanted = reach == "unguarded" or (subject in LINT_RULES and not scanned.needed_by)
+        if scanned.is_system_runtime and not is_wanted:
+            return True
+        if found := is_allowed(subject, index.for_function(scanned.path, scanned.soname, function)):
+            allowed.add(function)
+        return found
+
+    breaches = _breaches(scan, limits, only_unguarded)
+    findings = [f for f in breaches if not is_excused(f.function, f.feature or f.rule, f.reach)]
     # What is left of an excused function would have it count as guarded.
-    findings = [
-        f for f in findings if f.fails or f.reach not in _SAFE or f.function not in excuses.allowed
-    ]
-    undecoded = [f for f in scan.undecoded if not (gate and excuses.cover(f, UNDECODED))]
-    unscanned = {path: why for path, why in scan.unscanned.items() if not excuses.cover_file(path)}
+    findings = [f for f in findings if f.fails or f.reach not in _SAFE or f.function not in allowed]
+    undecoded = [f for f in scan.undecoded if not (gate and is_excused(f, UNDECODED))]
+    accepted = {path for path in scan.unscanned if is_allowed(UNSCANNED, index.for_path(path))}
+    unscanned = {path: cause for path, cause in scan.unscanned.items() if path not in accepted}
     left = scan._replace(findings=tuple(findings), undecoded=tuple(undecoded), unscanned=unscanned)
+    checked = [*limits.forbidden(), *LEVELS, UNDECODED] * gate + [*LINT_RULES] * lint
+    globs = set().union(*(index.object_globs(o.path, o.soname) for o in scan.objects))
+    idle = (line for line in allowances if line not in used and line.object_glob in globs)
     return Verdict(
         _answered(left, limits) if gate else left,
         exempt=[o for o in scan.objects if o.is_system_runtime and (gate or o.needed_by)],
-        allowed=len(excuses.allowed),
-        allowed_unscanned=len(scan.unscanned) - len(unscanned),
-        unused=excuses.unused(checked),
+        allowed=len(allowed),
+        allowed_unscanned=len(accepted),
+        unused=[line for line in idle if any(map(line.excuses, checked))],
     )
 
 
@@ -77,9 +94,7 @@ def _breaches(scan: Scan, limits: Limits, only_unguarded: bool) -> Iterator[Find
 
 def _answered(scan: Scan, limits: Limits) -> Scan:
     """With the level that each file needs, and for --cpu the answers."""
-    findings = defaultdict(list)
-    for finding in scan.findings:
-        findings[finding.function.object].append(finding)
+    findings = grouped(scan.findings, lambda finding: finding.function.object)
     with_gaps = {*scan.missing.values(), *scan.unscanned, *(f.object for f in scan.undecoded)}
 
     def answered(scanned: Object) -> Object:
@@ -93,10 +108,8 @@ def _answered(scan: Scan, limits: Limits) -> Scan:
         return scanned._replace(needs=needs, answer=answer if limits.must_run else None)
 
     scan = scan._replace(objects=tuple(map(answered, scan.objects)))
-    if not limits.must_run:
-        return scan
     answer = _answer(scan.findings, is_complete=scan.is_complete)
-    return scan._replace(cpu=limits.spec, answer=answer)
+    return scan._replace(cpu=limits.spec, answer=answer) if limits.must_run else scan
 
 
 def _answer(findings: Iterable[Finding], *, is_complete: bool) -> str:
@@ -104,49 +117,3 @@ def _answer(findings: Iterable[Finding], *, is_complete: bool) -> str:
     if "unguarded" in reaches:
         return "crashes"
     return "runs" if is_complete and "unknown" not in reaches else "unknown"
-
-
-class _Excuses:
-    def __init__(self, scan: Scan, allowances: Sequence[Allowance]) -> None:
-        self._objects = {scanned.path: scanned for scanned in scan.objects}
-        self._allowances = allowances
-        self._index = AllowanceIndex(allowances)
-        self._used: set[Allowance] = set()
-        self.allowed: set[Function] = set()
-
-    def cover_finding(self, finding: Finding) -> bool:
-        # A runtime's code is not judged. So this is its note, or a crash that a test run saw.
-        if finding.reach == "unguarded":
-            return self._is_allowed(finding.function, finding.feature or finding.rule)
-        return self.cover(finding.function, finding.feature or finding.rule)
-
-    def cover(self, function: Function, subject: str) -> bool:
-        scanned = self._objects[function.object]
-        # Whoever names a runtime library to the linter wants to see its findings.
-        is_exempt = scanned.is_system_runtime and (subject not in LINT_RULES or scanned.needed_by)
-        return bool(is_exempt) or self._is_allowed(function, subject)
-
-    def _is_allowed(self, function: Function, subject: str) -> bool:
-        scanned = self._objects[function.object]
-        matching = self._index.for_function(scanned.path, scanned.soname, function)
-        lines = [a for a in matching if a.excuses(subject)]
-        if lines:
-            self._used.update(lines)
-            self.allowed.add(function)
-        return bool(lines)
-
-    def cover_file(self, path: str) -> bool:
-        lines = [a for a in self._index.for_path(path) if a.excuses(UNSCANNED)]
-        self._used.update(lines)
-        return bool(lines)
-
-    def unused(self, checked: Sequence[str]) -> list[Allowance]:
-        objects = self._objects.values()
-        globs = set().union(*(self._index.object_globs(o.path, o.soname) for o in objects))
-        return [
-            allowance
-            for allowance in self._allowances
-            if allowance not in self._used
-            and allowance.object_glob in globs
-            and any(map(allowance.excuses, checked))
-        ]

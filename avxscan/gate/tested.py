@@ -1,16 +1,17 @@
 """--tested: settles findings by what `avxprof run` saw, and says which runs would settle more."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from avxkit.binary.features import WIDTHS
+from avxkit.binary.native import Cpu
 from avxkit.console.errors import AvxkitError
 from avxscan.gate.limits import Limits, lacked_by
-from avxscan.model import Finding, Scan, library_name
+from avxscan.model import Finding, Scan, grouped, library_name
 from avxscan.saved_json import reading_json
 
-NEVER_REACHED = "The tests never reached this code."
+_NEVER_REACHED = "The tests never reached this code."
 _NO_CPU_HAS_IT = "The tests could not reach this code: no CPU that they ran on has its features."
 _NOT_AVOIDED = "The tests reached this code, but no sound run on the older CPU kept clear of it."
 _RUN_SCHEMA = 1
@@ -19,64 +20,44 @@ _Use = tuple[str, int, str]
 """A file's SHA-256, a function's address, and a feature."""
 
 
-class Run(NamedTuple):
-    """One command, run as one CPU."""
+class Run:
+    """One command, run as one CPU: an entry of the document that was saved in a file."""
 
-    saved_in: str
-    command: tuple[str, ...]
-    cpu: str
-    status: int
-    lacks: frozenset[str]
-    unavailable: frozenset[str]
-    """What that CPU has, but the command did not see, since the machine lacks it."""
-    digests: Mapping[str, str]
-    """The SHA-256 of each file that it loaded, by path."""
-    ran: frozenset[_Use]
-    crashes: Mapping[_Use, Any]
-    """With the run's own entry on each."""
-    has_gaps: bool
-    """Some of its code could not be watched."""
+    def __init__(self, saved_in: str, document: Any, entry: Any) -> None:
+        self.digests = {str(loaded["path"]): str(loaded["sha256"]) for loaded in entry["objects"]}
+        """The SHA-256 of each file that it loaded, by path."""
+        self.saved_in, self.command = saved_in, tuple(map(str, document["command"]))
+        self.cpu, self.status = str(entry["cpu"]), int(entry["status"])
+        self.lacks = frozenset[str](entry["lacks"]) - WIDTHS
+        self.unavailable = frozenset[str](entry.get("unavailable", ()))
+        """What that CPU has, but the command did not see, since the machine lacks it."""
+        self.has_unwatched_code = bool(entry["unchecked"])
+        # What the run's own allow file excused is a crash all the same.
+        seen = (*entry["crashes"], *entry.get("allowed", ()))
+        self.crashes = {self._use(crash, crash["feature"]): crash for crash in seen}
+        for crash in self.crashes.values():
+            crash.update(address=int(crash["address"], 16), stack=list(map(str, crash["stack"])))
+        reached = (self._use(each, used) for each in entry["reached"] for used in each["features"])
+        self.ran = {*reached, *self.crashes}
+
+    def _use(self, place: Any, feature: str) -> _Use:
+        return self.digests.get(place["object"], ""), int(place["function"] or "0", 16), feature
 
 
 def read_runs(path: str) -> list[Run]:
     remedy = "Give --tested the file that `avxprof run --cpu SPEC -o FILE` writes."
     with reading_json(path, "the result of avxprof run", _RUN_SCHEMA, remedy) as document:
-        return [_run(path, document, entry) for entry in document["runs"]]
-
-
-def _run(path: str, document: Any, entry: Any) -> Run:
-    digests = {str(loaded["path"]): str(loaded["sha256"]) for loaded in entry["objects"]}
-
-    def use(place: Any, feature: str) -> _Use:
-        return digests.get(place["object"], ""), int(place["function"] or "0", 16), feature
-
-    # What the run's own allow file excused is a crash all the same.
-    seen = (*entry["crashes"], *entry.get("allowed", ()))
-    crashes = {use(crash, crash["feature"]): crash for crash in seen}
-    for crash in crashes.values():
-        crash["address"], crash["stack"] = int(crash["address"], 16), list(map(str, crash["stack"]))
-    reached = (use(place, feature) for place in entry["reached"] for feature in place["features"])
-    return Run(
-        path,
-        tuple(map(str, document["command"])),
-        str(entry["cpu"]),
-        int(entry["status"]),
-        frozenset(entry["lacks"]) - WIDTHS,
-        frozenset(entry.get("unavailable", ())),
-        digests,
-        frozenset([*reached, *crashes]),
-        crashes,
-        bool(entry["unchecked"]),
-    )
+        return [Run(path, document, entry) for entry in document["runs"]]
 
 
 def with_runs(scan: Scan, runs: Sequence[Run], limits: Limits) -> Scan:
     """What crashed becomes unguarded, and an unknown finding that was avoided becomes tested."""
-    for path in dict.fromkeys(run.saved_in for run in runs):
-        _check_build(scan, path, [run for run in runs if run.saved_in == path])
+    for path, saved in grouped(runs, lambda run: run.saved_in).items():
+        _check_build(scan, path, saved)
     digests = {scanned.path: scanned.sha256 or "" for scanned in scan.objects}
-    older = [run for run in runs if _is_asked_about(run, limits)]
-    kinds = _Kinds(limits)
+    # Another CPU may take other paths, so its run says nothing of the one that is asked about.
+    forbidden, is_level = limits.forbidden(), len(limits.cpus) > 1
+    older = [run for run in runs if run.lacks == forbidden or (is_level and run.lacks < forbidden)]
 
     def settled(finding: Finding) -> Finding:
         function, feature = finding.function, finding.feature or ""
@@ -86,14 +67,17 @@ def with_runs(scan: Scan, runs: Sequence[Run], limits: Limits) -> Scan:
         if finding.reach != "unknown":
             return finding
         if not feature:
-            return _crashed_in_mapped_code(finding, use[0], older) or finding
+            # The file maps code from its data. Such code lies in no file, and so has no digest.
+            loading = (run for run in older if use[0] in run.digests.values())
+            crashes = ((run, crash) for run in loading for crash in run.crashes if not crash[0])
+            return next((_crashed(finding, run, crash) for run, crash in crashes), finding)
         if not (reaching := [run for run in runs if use in run.ran and feature not in run.lacks]):
             has_it = any(feature not in run.lacks | run.unavailable for run in runs)
-            return finding._replace(cause=NEVER_REACHED if has_it else _NO_CPU_HAS_IT)
+            return finding._replace(cause=_NEVER_REACHED if has_it else _NO_CPU_HAS_IT)
         avoiding = [run for run in older if any(_avoids(run, new, use) for new in reaching)]
         used = set(function.features)
         seen_as = {run.lacks & used for run in avoiding if used.isdisjoint(run.unavailable)}
-        if kinds.of(finding).keys() - seen_as:
+        if _kinds(finding, limits).keys() - seen_as:
             return finding._replace(cause=_NOT_AVOIDED)
         names = ", ".join(dict.fromkeys(run.cpu for run in avoiding))
         why = f"The tests reached it on {reaching[0].cpu}, and not on {names}."
@@ -106,9 +90,7 @@ def _check_build(scan: Scan, path: str, runs: Sequence[Run]) -> None:
     """A file may have been moved, packed or renamed since the run, but not changed."""
     loaded = {file: digest for run in runs for file, digest in run.digests.items()}
     digests, names = set(loaded.values()), {library_name(file): file for file in loaded}
-    own = [
-        scanned for scanned in scan.objects if not (scanned.is_system_runtime and scanned.needed_by)
-    ]
+    own = [each for each in scan.objects if not (each.is_system_runtime and each.needed_by)]
     same = [scanned for scanned in own if scanned.sha256 in digests]
     matched = {library_name(scanned.path) for scanned in same}
     with_findings = {finding.function.object for finding in scan.findings}
@@ -124,16 +106,10 @@ def _check_build(scan: Scan, path: str, runs: Sequence[Run]) -> None:
         raise AvxkitError(f"{path} is a run of another build: it loaded no target. {remedy}")
 
 
-def _is_asked_about(run: Run, limits: Limits) -> bool:
-    """Another CPU may take other paths, so its run says nothing of this one."""
-    is_level = len(limits.cpus) > 1
-    return run.lacks <= limits.forbidden() if is_level else run.lacks == limits.forbidden()
-
-
 def _avoids(old: Run, new: Run, use: _Use) -> bool:
     # A run that failed may have ended before it got there.
     is_sound = old.command == new.command and old.status in (0, new.status)
-    was_watched = not old.has_gaps or use[0] in old.digests.values()
+    was_watched = not old.has_unwatched_code or use[0] in old.digests.values()
     return is_sound and was_watched and use[2] in old.lacks and use not in old.ran
 
 
@@ -149,42 +125,25 @@ def _crashed(finding: Finding, run: Run, use: _Use) -> Finding:
     )
 
 
-def _crashed_in_mapped_code(finding: Finding, digest: str, runs: Sequence[Run]) -> Finding | None:
-    """For a file that maps code from its data. Such code lies in no file, and so has no digest."""
-    loading = (run for run in runs if digest in run.digests.values())
-    crashes = ((run, use) for run in loading for use in run.crashes if not use[0])
-    return next((_crashed(finding, run, use) for run, use in crashes), None)
-
-
-class _Kinds:
-    """Sorts the CPUs that lack a finding's feature by what else they lack of its function's.
+def _kinds(finding: Finding, limits: Limits) -> Mapping[frozenset[str], list[Cpu]]:
+    """The CPUs that lack a finding's feature, by all that they lack of its function's features.
 
     A level stands for many CPUs. A check for AVX in front of AVX2 code keeps out a Nehalem and
     lets in a Sandy Bridge, so a test on one of them says nothing of the other.
     """
-
-    def __init__(self, limits: Limits) -> None:
-        self._lacks = {cpu.name: lacked_by(cpu) for cpu in limits.cpus}
-
-    def of(self, finding: Finding) -> dict[frozenset[str], list[str]]:
-        """The names of the CPUs of each kind, by what that kind lacks."""
-        kinds = defaultdict(list)
-        for name, lacks in self._lacks.items():
-            if finding.feature in lacks:
-                kinds[lacks.intersection(finding.function.features)].append(name)
-        return kinds
+    lacking = (cpu for cpu in limits.cpus if finding.feature in lacked_by(cpu))
+    return grouped(lacking, lambda cpu: lacked_by(cpu).intersection(finding.function.features))
 
 
 def cpus_to_test(findings: Iterable[Finding], limits: Limits) -> list[str]:
     """A few older CPUs, such that a run on each and one on the host can settle these findings."""
     if not limits.must_run or len(limits.cpus) == 1:
         return [limits.spec]
-    sorter = _Kinds(limits)
     alike = {(finding.feature, finding.function.features): finding for finding in findings}
-    kinds = [names for finding in alike.values() for names in sorter.of(finding).values()]
+    kinds = [cpus for finding in alike.values() for cpus in _kinds(finding, limits).values()]
     chosen = []
     while kinds:
-        ((name, _),) = Counter(name for names in kinds for name in names).most_common(1)
-        chosen.append(name)
-        kinds = [names for names in kinds if name not in names]
+        ((best, _),) = Counter(cpu for cpus in kinds for cpu in cpus).most_common(1)
+        chosen.append(best.name)
+        kinds = [cpus for cpus in kinds if best not in cpus]
     return chosen or [limits.spec]

@@ -3,8 +3,9 @@
 import glob
 import os
 import re
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
+
+from avxscan.model import grouped
 
 _NAMES_BY_LEVEL = {
     2: r"x86[-_]64[-_]v2|sse|s?sse3|sse4[._]?[12]?|nehalem|p?clmul|sha_?ni",
@@ -17,24 +18,18 @@ _GROUPS = "|".join(f"(?P<v{level}>{names})" for level, names in _NAMES_BY_LEVEL.
 _CPU_NAME = re.compile(rf"[-_./](?:{_GROUPS}|{_BASELINE_NAMES})(?![a-z0-9])", re.IGNORECASE)
 
 
-def variant_levels(paths: Iterable[str]) -> dict[str, int]:
+def variant_levels(paths: Sequence[str]) -> dict[str, int]:
     """The level in the path of each file that has a twin for older CPUs, as `fast_avx2.so` has in
     `fast.so`. The twin counts whether or not it was scanned."""
-    twins: dict[str, dict[str, int]] = defaultdict(dict)
-    scanned = list(paths)
-    folders = {os.path.dirname(path) for path in scanned if _level(path) > 1}
-    beside = [
-        path for folder in folders for path in glob.glob(os.path.join(glob.escape(folder), "*"))
-    ]
-    for path in {*scanned, *beside}:
-        above = os.path.dirname(os.path.dirname(path))
-        twins[above + _CPU_NAME.sub("", _end(path))][path] = _level(path)
-    return {
-        path: level
-        for levels in twins.values()
-        for path, level in levels.items()
-        if level > min(levels.values())
-    }
+    folders = {glob.escape(os.path.dirname(path)) for path in paths if _level(path) > 1}
+    beside = (path for folder in folders for path in glob.glob(os.path.join(folder, "*")))
+    levels = {path: _level(path) for path in (*paths, *beside)}
+    twins = grouped(sorted(levels, key=levels.__getitem__), _without_cpu_name).values()
+    return {p: levels[p] for oldest, *others in twins for p in others if levels[p] > levels[oldest]}
+
+
+def _without_cpu_name(path: str) -> str:
+    return os.path.dirname(os.path.dirname(path)) + _CPU_NAME.sub("", _end(path))
 
 
 def _end(path: str) -> str:

@@ -2,17 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
 from pathlib import Path
 
-from avxkit.binary.allow_file import (
-    LINE_END,
-    UNDECODED,
-    Allowance,
-    check_size,
-    parse_allowances,
-    read_text,
-)
+from avxkit.binary import allow_file
 from avxkit.console.files import is_stream, replacing
 from avxkit.console.terminal import printable
 from avxscan.model import Function, Object, Scan
@@ -25,38 +18,35 @@ def can_extend(path: str) -> bool:
     return os.path.isfile(path) and not is_stream(Path(path))
 
 
-def extend_allow_file(path: str, scan: Scan, *, undecoded: bool) -> list[Allowance]:
+def extend_allow_file(path: str, scan: Scan, *, undecoded: bool) -> list[allow_file.Allowance]:
     """Add a line for each function that fails, to a new or existing file. Returns those lines."""
-    failures: dict[Function, set[str]] = {}
+    failures = defaultdict(set)
     for finding in (finding for finding in scan.findings if finding.fails):
-        failures.setdefault(finding.function, set()).add(finding.feature or finding.rule)
+        failures[finding.function].add(finding.feature or finding.rule)
     for function in scan.undecoded if undecoded else ():
-        failures.setdefault(function, set()).add(UNDECODED)
+        failures[function].add(allow_file.UNDECODED)
     objects = {scanned.path: scanned for scanned in scan.objects}
-    added = "".join(dict.fromkeys(_lines(failures, objects)))
-    exists = can_extend(path)
+    lines = (_line(objects[f.object], f, subjects) for f, subjects in failures.items())
+    added, exists = "".join(dict.fromkeys(lines)), can_extend(path)
     if added or not exists:
-        text = read_text(path) if exists else _HEADER
-        line_end = first[0] if (first := LINE_END.search(text)) else "\n"
+        text = allow_file.read_text(path) if exists else _HEADER
+        line_end = first[0] if (first := allow_file.LINE_END.search(text)) else "\n"
         if text.removeprefix("\ufeff") and not text.endswith(("\r", "\n")):
             text += line_end
         content = (text + added.replace("\n", line_end)).encode()
-        check_size(path, content)
+        allow_file.check_size(path, content)
         with replacing(Path(path)) as draft:
             draft.write_bytes(content)
-    return parse_allowances(path, added)
+    return allow_file.parse_allowances(path, added)
 
 
-def _lines(failures: Mapping[Function, set[str]], objects: Mapping[str, Object]) -> Iterator[str]:
-    for function, subjects in failures.items():
-        scanned = objects[function.object]
-        file_name, so, _ = os.path.basename(scanned.path).partition(".so.")
-        object_glob = _quote(file_name, ".so*" if so else "")
-        # A name outlives a rebuild, but one from a debug file is not there on every machine.
-        named = function.symbol and not scanned.has_debug_file
-        who = _quote(function.name) if named else function.fingerprint
-        comment = "" if named else f"  # {printable(function.name)}"
-        yield f"{object_glob}  {who}  {' '.join(sorted(subjects))}{comment}\n"
+def _line(scanned: Object, function: Function, subjects: set[str]) -> str:
+    file_name, so, _ = os.path.basename(scanned.path).partition(".so.")
+    # A name outlives a rebuild, but one from a debug file is not there on every machine.
+    named = function.symbol and not scanned.has_debug_file
+    who = _quote(function.name) if named else function.fingerprint
+    comment = "" if named else f"  # {printable(function.name)}"
+    return f"{_quote(file_name, '.so*' * bool(so))}  {who}  {' '.join(sorted(subjects))}{comment}\n"
 
 
 def _quote(name: str, glob_suffix: str = "") -> str:

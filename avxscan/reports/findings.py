@@ -3,15 +3,14 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from avxkit.binary.features import is_compiled_in
 from avxkit.binary.native import FEATURES
-from avxkit.binary.source_lines import Source
 from avxkit.console.tables import lay_out
 from avxkit.console.terminal import Screen, printable
 from avxkit.console.units import counted, examples
-from avxscan.model import Finding, Object, Scan
+from avxscan.model import Finding, Object, Scan, grouped, loading_chain
 from avxscan.reports.table import archive_member, function_label
 
 REMEDIES = {
@@ -34,35 +33,44 @@ _Group = list[Finding]
 """One function's findings with one verdict, or one of the linter's."""
 
 
-def render_findings(scan: Scan, screen: Screen) -> list[str]:
+def render_findings(scan: Scan, screen: Screen) -> Iterator[str]:
     objects = {scanned.path: scanned for scanned in scan.objects}
-    by_object = defaultdict(list)
-    for finding in scan.findings:
-        by_object[finding.function.object].append(finding)
-    groups = {path: _grouped(findings) for path, findings in by_object.items()}
-    reaches = {path: {f.reach for f in found} - {None} for path, found in by_object.items()}
+    needed_by = {scanned.path: scanned.needed_by for scanned in scan.objects}
+    findings = grouped(scan.findings, lambda finding: finding.function.object)
+    groups = {path: _groups(found) for path, found in findings.items()}
+    reaches = {path: {f.reach for f in found} - {None} for path, found in findings.items()}
     judged = [path for path in groups if reaches[path]]
     judged.sort(key=lambda path: ("unguarded" not in reaches[path], "unknown" not in reaches[path]))
     is_sound = scan.is_complete and not any(r & {"unguarded", "unknown"} for r in reaches.values())
     outcomes = {
-        o.path: _outcome(o, by_object.get(o.path, ()), scan.cpu, is_sound)
+        o.path: _outcome(o, findings[o.path], scan.cpu, is_sound)
         for o in scan.objects
         if reaches.get(o.path) or (o.needs and not o.is_system_runtime)
     }
-    lines: list[str] = []
+
+    def heading(path: str, outcome: str, *, with_chain: bool = True) -> Iterator[str]:
+        yield screen.paint(printable(path + outcome), bold=True)
+        if with_chain and needed_by[path]:
+            names = map(os.path.basename, loading_chain(path, needed_by))
+            yield printable(f"  loaded by {' -> '.join(names)}")
+
     for path in judged:
-        lines += _heading(f"{path}: {outcomes.pop(path)}", path, objects, screen)
-        lines += [*map(printable, _verdict(objects[path], groups[path])), ""]
-    lines += [*_quiet_lines(outcomes), ""] if outcomes else []
-    # These have had their say above.
+        yield from heading(path, f": {outcomes.pop(path)}")
+        yield from (*map(printable, _verdict(objects[path], groups[path])), "")
+    quiet = [f"{path}: {outcome}" for path, outcome in outcomes.items()]
+    if len(quiet) > _MOST_QUIET_FILES:
+        counts = Counter(outcomes.values()).most_common()
+        quiet = [f"{counted(count, 'other file')}: {outcome}" for outcome, count in counts]
+    yield from (*map(printable, quiet), "") if quiet else ()
+    # The verdicts above have listed these.
     explained = ("unguarded", "unknown") if scan.cpu else ("unguarded",)
     for path, found in groups.items():
-        if rest := [group for group in found if group[0].fails and group[0].reach not in explained]:
-            lines += _heading(path, None if reaches[path] else path, objects, screen)
+        if rows := [_row(g) for g in found if g[0].fails and g[0].reach not in explained]:
+            yield from heading(path, "", with_chain=not reaches[path])
             # Names are not cut, since they are what goes into an allow file.
-            lines += [*lay_out(list(map(_row, rest)), "<<<<<<"), ""]
+            yield from (*lay_out(rows, "<<<<<<"), "")
     rules = {finding.rule for finding in scan.findings if finding.fails}
-    return lines + [f"{rule}: {remedy}." for rule, remedy in REMEDIES.items() if rule in rules]
+    yield from (f"{rule}: {remedy}." for rule, remedy in REMEDIES.items() if rule in rules)
 
 
 def _outcome(scanned: Object, findings: Sequence[Finding], cpu: str | None, is_sound: bool) -> str:
@@ -89,80 +97,45 @@ def _outcome(scanned: Object, findings: Sequence[Finding], cpu: str | None, is_s
     return "needs x86-64-v1" if is_sound and is_all_judged else nothing
 
 
-def _grouped(findings: Sequence[Finding]) -> list[_Group]:
-    groups = defaultdict(list)
-    for finding in findings:
-        address = 0 if finding.feature else finding.address
-        key = (finding.function, finding.rule, address, finding.reach, finding.fails)
-        groups[key].append(finding)
+def _groups(findings: Sequence[Finding]) -> list[_Group]:
+    groups = grouped(findings, lambda finding: (finding.place, finding.reach, finding.fails))
     return [sorted(group, key=lambda finding: finding.address) for group in groups.values()]
-
-
-def _heading(
-    text: str, path: str | None, objects: Mapping[str, Object], screen: Screen
-) -> Iterator[str]:
-    yield screen.paint(printable(text), bold=True)
-    if path and objects[path].needed_by:
-        yield printable(f"  loaded by {' -> '.join(_chain(path, objects))}")
-
-
-def _chain(path: str, objects: Mapping[str, Object]) -> list[str]:
-    chain = [path]
-    while chain[0] in objects and (parent := objects[chain[0]].needed_by) and parent not in chain:
-        chain.insert(0, parent)
-    return [os.path.basename(link) for link in chain]
-
-
-def _quiet_lines(outcomes: Mapping[str, str]) -> list[str]:
-    if len(outcomes) <= _MOST_QUIET_FILES:
-        return [printable(f"{path}: {outcome}") for path, outcome in outcomes.items()]
-    counts = Counter(outcomes.values()).most_common()
-    return [printable(f"{counted(count, 'other file')}: {outcome}") for outcome, count in counts]
 
 
 def _verdict(scanned: Object, groups: Sequence[_Group]) -> Iterator[str]:
     unguarded = [group for group in groups if group[0].reach == "unguarded" and group[0].fails]
     unguarded.sort(key=lambda group: len(group[0].path or ()))
     level = scanned.compiled_for
-    shown: list[_Group] = []
-    compiled_in: list[_Group] = []
-    for group in unguarded:
-        is_all = all(is_compiled_in(finding.feature, level) for finding in group)
-        (compiled_in if is_all else shown).append(group)
-    if len(compiled_in) > 1:
-        yield (
-            f"  unguarded  The whole file was compiled for {level}, and "
-            f"{counted(len(compiled_in), 'function')} need it. For example:"
-        )
-    shown[:0] = compiled_in[:1]
-    for number, (first, *rest) in enumerate(shown):
-        features = " ".join(sorted(finding.feature or "" for finding in (first, *rest)))
-        yield f"  unguarded  {first.address:#x}  {_label(first)}  {features}"
+    in_level = grouped(unguarded, lambda g: all(is_compiled_in(f.feature, level) for f in g))
+    if len(in_level[True]) > 1:
+        need = f"{len(in_level[True]):,} functions need it"
+        yield f"  unguarded  The whole file was compiled for {level}, and {need}. For example:"
+    for number, group in enumerate(in_level[True][:1] + in_level[False]):
+        first, source = group[0], group[0].source
+        yield f"  unguarded  {first.address:#x}  {_label(first)}  {_features(group)}"
         if number >= _MOST_EXPLAINED:
             continue
         if first.rule != "isa-needed":
             yield f"    path: {' -> '.join(first.path or ())}"
         yield f"    {first.why}"
-        if first.source:
-            yield from (f"    {line}" for line in _source_lines(first.source))
-    yield from _causes([g for g in groups if g[0].reach == "unknown" and not g[0].is_known])
+        if source:
+            yield f"    source: {source.path}:{source.line}"
+        if source and source.producer:
+            yield f"    {source.unit or 'Its unit'} was compiled by {source.producer}"
+    unknown = (group for group in groups if group[0].reach == "unknown" and not group[0].is_known)
+    yield from _causes(finding for group in unknown for finding in group)
     if counts := _counts(groups):
         yield f"  {counts}"
 
 
-def _causes(unknown: Sequence[_Group]) -> Iterator[str]:
+def _causes(unknown: Iterable[Finding]) -> Iterator[str]:
     """Thousands of findings may hang on one pointer, so each cause is given once."""
-    by_cause = defaultdict(list)
-    for finding in (finding for group in unknown for finding in group):
-        by_cause[finding.cause].append(finding)
-    ranked = sorted(by_cause.items(), key=lambda item: -len(item[1]))
-    for cause, findings in ranked[:_MOST_CAUSES]:
-        names = list({finding.function: _label(finding) for finding in findings}.values())
-        features = " ".join(sorted({finding.feature or "" for finding in findings}))
-        yield f"  unknown    {examples(names)}  {features}".rstrip()
-        yield f"    {cause}"
+    ranked = sorted(grouped(unknown, lambda finding: finding.cause).values(), key=len, reverse=True)
+    for findings in ranked[:_MOST_CAUSES]:
+        yield f"  unknown    {examples(map(_label, findings))}  {_features(findings)}".rstrip()
+        yield f"    {findings[0].cause}"
     if rest := ranked[_MOST_CAUSES:]:
-        count = counted(len({f.function for _, findings in rest for f in findings}), "function")
+        count = counted(len({f.function for findings in rest for f in findings}), "function")
         yield f"  unknown    {count} with {counted(len(rest), 'other cause')}: see --format json"
 
 
@@ -180,10 +153,8 @@ def _counts(groups: Sequence[_Group]) -> str:
     return "; ".join(f"{counted(len(found), 'function')} {what}" for found, what in parts if found)
 
 
-def _source_lines(source: Source) -> Iterator[str]:
-    yield f"source: {source.path}:{source.line}"
-    if source.producer:
-        yield f"{source.unit or 'Its unit'} was compiled by {source.producer}"
+def _features(findings: Iterable[Finding]) -> str:
+    return " ".join(sorted({finding.feature or "" for finding in findings}))
 
 
 def _label(finding: Finding) -> str:
@@ -196,12 +167,5 @@ def _row(group: _Group) -> tuple[str, ...]:
     if first.source:
         flags = re.findall(r" -m(?!tune=)\S+", first.source.producer or "")[:3]
         source = f"{first.source.path}:{first.source.line}{''.join(flags)}"
-    features = " ".join(sorted(finding.feature for finding in group if finding.feature))
-    return (
-        f"  {first.rule}",
-        hex(first.address),
-        _label(first),
-        features,
-        first.reach or "",
-        source,
-    )
+    rule, address = f"  {first.rule}", hex(first.address)
+    return rule, address, _label(first), _features(group), first.reach or "", source

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from avxscan.model import SCHEMA, Finding, Function, Scan
 
 if TYPE_CHECKING:
-    from avxscan.baseline.changes import Change, Comparison
+    from avxscan.baseline import Change, Comparison
 
 _OBJECT_KEYS = (
     *("path", "format", "build_id", "needed_by", "undecoded_bytes", "features"),
@@ -41,22 +41,19 @@ def render_json(
         document["new_features"] = ({"object": path, "features": names} for path, names in added)
     yield "{"
     for number, (key, value) in enumerate(document.items(), 1):
-        yield from _member(key, value, "," * (number < len(document)))
+        comma = "," * (number < len(document))
+        if not isinstance(value, Iterator):
+            yield f'  "{key}": {json.dumps(value)}{comma}'
+        elif (record := next(value, None)) is None:
+            yield f'  "{key}": []{comma}'
+        else:
+            # One record a line: that suits grep and diff, and json's indenting encoder is slow.
+            yield f'  "{key}": ['
+            for following in value:
+                yield f"    {json.dumps(record)},"
+                record = following
+            yield f"    {json.dumps(record)}\n  ]{comma}"
     yield "}"
-
-
-def _member(key: str, value: object, comma: str) -> Iterator[str]:
-    """One record a line: that suits grep and diff, and json's indenting encoder is slow."""
-    if not isinstance(value, Iterator):
-        yield f'  "{key}": {json.dumps(value)}{comma}'
-    elif (record := next(value, None)) is None:
-        yield f'  "{key}": []{comma}'
-    else:
-        yield f'  "{key}": ['
-        for following in value:
-            yield f"    {json.dumps(record)},"
-            record = following
-        yield from (f"    {json.dumps(record)}", f"  ]{comma}")
 
 
 def function_fields(function: Function) -> dict[str, object]:

@@ -1,13 +1,12 @@
 """The findings that need action, as SARIF."""
 
 import os
-from collections import defaultdict
 from collections.abc import Hashable
 
 from avxkit.binary.features import is_compiled_in
 from avxkit.console.sarif import Result, render_run
 from avxkit.console.units import counted
-from avxscan.model import Finding, Scan, library_name
+from avxscan.model import Finding, Scan, grouped, library_name
 from avxscan.reports.findings import REMEDIES
 from avxscan.reports.notes import gaps
 from avxscan.reports.table import archive_member
@@ -25,85 +24,53 @@ _WORST_FIRST = ("unguarded", None, "unknown", "guarded")
 def render_sarif(scan: Scan) -> str:
     """Worst first: what crashes, what was not scanned, the rest that fails, and then warnings."""
     levels = {scanned.path: scanned.compiled_for for scanned in scan.objects}
-    groups = _grouped(scan, levels)
+
+    def remedy_key(finding: Finding) -> Hashable:
+        """Equal for the findings that one action would mend."""
+        path, reach = finding.function.object, finding.reach
+        if _is_compiled_in(finding, levels[path]):
+            return path, finding.fails
+        return path, finding.fails, reach, finding.cause if reach == "unknown" else finding.place
+
+    pending = (f for f in scan.findings if f.fails or f.reach in ("unguarded", "unknown"))
+    groups = list(grouped(pending, remedy_key).values())
+    groups.sort(key=lambda group: (not group[0].fails, _WORST_FIRST.index(group[0].reach)))
     results = [_result(group, levels[group[0].function.object]) for group in groups]
     crashes = sum(group[0].fails and group[0].reach == "unguarded" for group in groups)
-    unread = [
+    results[crashes:crashes] = [
         Result("not-scanned", True, text, ("not-scanned", library_name(path)), path)
         for path, text in gaps(scan)
     ]
-    results[crashes:crashes] = unread
     return render_run("avxscan", _RULES, results, cpu=scan.cpu, answer=scan.answer)
-
-
-def _grouped(scan: Scan, levels: dict[str, str | None]) -> list[list[Finding]]:
-    """The findings that need action, with those together that one action would mend."""
-    groups: defaultdict[Hashable, list[Finding]] = defaultdict(list)
-    for finding in scan.findings:
-        function = finding.function
-        together: Hashable
-        if not finding.fails and finding.reach not in ("unguarded", "unknown"):
-            continue
-        if _is_compiled_in(finding, levels[function.object]):
-            together = None
-        elif finding.reach == "unknown":
-            together = finding.cause
-        else:
-            together = (function, finding.rule, 0 if finding.feature else finding.address)
-        groups[function.object, finding.reach, finding.fails, together].append(finding)
-    return sorted(groups.values(), key=lambda g: (not g[0].fails, _WORST_FIRST.index(g[0].reach)))
 
 
 def _is_compiled_in(finding: Finding, level: str | None) -> bool:
     return finding.reach == "unguarded" and is_compiled_in(finding.feature, level)
 
 
-def _text(group: list[Finding]) -> str:
-    """About the function of the first."""
-    first = group[0]
-    name = f"{first.function.name} in {os.path.basename(first.function.object)}"
-    if first.reach is None:
-        return f"In {name}, {REMEDIES[first.rule]}."
-    features = ", ".join(f.feature for f in group if f.feature and f.function == first.function)
-    text = f"{name}{f' needs {features}' if features else ''} ({first.reach}). {first.why}"
-    if len(steps := _steps(first)) > 1:
-        text += f" Path: {' -> '.join(steps)}."
-    if first.source and first.source.producer:
-        text += f" Compiled by {first.source.producer}."
-    return text
-
-
-def _steps(finding: Finding) -> tuple[str, ...]:
-    path, half = finding.path or (), _MOST_STEPS // 2
-    return path if len(path) <= _MOST_STEPS else (*path[:half], "...", *path[-half:])
-
-
 def _result(group: list[Finding], level: str | None) -> Result:
     first, function, source = group[0], group[0].function, group[0].source
     library, count = library_name(function.object), len({finding.function for finding in group})
+    file, steps, half = os.path.basename(function.object), first.path, _MOST_STEPS // 2
+    if steps and len(steps) > _MOST_STEPS:
+        steps = (*steps[:half], "...", *steps[-half:])
     identity: tuple[str, ...]
     if _is_compiled_in(first, level):
         rule, identity = "compiled-for-level", (library, level or "")
-        name = os.path.basename(function.object)
-        lead = f"The whole of {name} was compiled for {level} ({counted(count, 'function')}). "
+        text = f"The whole of {file} was compiled for {level} ({counted(count, 'function')}). "
     else:
         rule, who = first.rule, function.name if function.symbol else function.fingerprint
         identity = (library, archive_member(function) or "", who, rule, first.feature or "")
-        lead = f"One of {count:,} functions that are unknown for one cause. " * (count > 1)
-    return Result(
-        rule,
-        first.fails,
-        lead + _text(group),
-        identity,
-        source.path if source else function.object,
-        line=source.line if source else None,
-        address=None if source else first.address,
-        function=function.name,
-        properties={
-            "object": function.object,
-            "address": hex(first.address),
-            "feature": first.feature,
-            "reach": first.reach,
-            "path": first.path and _steps(first),
-        },
-    )
+        text = f"One of {count:,} functions that are unknown for one cause. " * (count > 1)
+    if first.reach:
+        features = ", ".join(f.feature for f in group if f.feature and f.function == function)
+        needs = f" needs {features}" if features else ""
+        text += f"{function.name} in {file}{needs} ({first.reach}). {first.why}"
+        text += f" Path: {' -> '.join(steps)}." if steps and steps[1:] else ""
+        text += f" Compiled by {source.producer}." if source and source.producer else ""
+    else:
+        text += f"In {function.name} in {file}, {REMEDIES[first.rule]}."
+    path, line, address = (*source[:2], None) if source else (function.object, None, first.address)
+    properties: dict[str, object] = {"object": function.object, "address": hex(first.address)}
+    properties |= {"feature": first.feature, "reach": first.reach, "path": steps}
+    return Result(rule, first.fails, text, identity, path, line, address, function.name, properties)

@@ -1,15 +1,15 @@
 """The default report: the top functions, then a line for each library."""
 
 import os
-from collections import defaultdict
 from collections.abc import Sequence
 
 from avxkit.binary.native import outline
 from avxkit.console.tables import lay_out
 from avxkit.console.terminal import Screen
 from avxkit.console.units import counted
-from avxscan.model import Function, Object, Scan
+from avxscan.model import Function, Scan, grouped
 
+COUNTS = ("ymm", "zmm", "heavy", "license")
 WIDTH_COLORS = {"zmm": "red", "ymm": "yellow"}
 # Past this many objects, those with nothing to show share one line.
 _MOST_OBJECT_LINES = 100
@@ -47,37 +47,28 @@ def _function_lines(functions: Sequence[Function], screen: Screen) -> list[str]:
         (f"{f.ratio:.1%}", f.ymm, f.zmm, f.heavy, f.license, function_label(f), library_label(f))
         for f in functions
     ]
-    titles = ("ratio", "ymm", "zmm", "heavy", "license", "name", "library")
+    titles = ("ratio", *COUNTS, "name", "library")
     header, *lines = with_header([titles, *rows], ">>>>>np", screen, spare=(3, 4, 6))
     colors = (WIDTH_COLORS["zmm"] if function.zmm else None for function in functions)
     return [header, *map(screen.paint, lines, colors)]
 
 
 def _object_lines(scan: Scan, screen: Screen) -> list[str]:
-    by_object = defaultdict(list)
-    for function in scan.functions:
-        by_object[function.object].append(function)
+    by_object = grouped(scan.functions, lambda function: function.object)
     few = len(scan.objects) <= _MOST_OBJECT_LINES
-    listed = [scanned for scanned in scan.objects if few or scanned.path in by_object]
-    rows = [_object_row(scanned, by_object[scanned.path]) for scanned in listed]
-    if plain := len(scan.objects) - len(listed):
+    rows: list[tuple[object, ...]] = []
+    for scanned in (each for each in scan.objects if few or each.path in by_object):
+        functions = by_object[scanned.path]
+        wide = sum(function.ratio > 0 for function in functions)
+        sums = (sum(getattr(f, key) for f in functions) for key in ("ymm", "zmm", "heavy"))
+        license = max((function.license for function in functions), default=0)
+        rows.append((scanned.function_count, wide, *sums, license, scanned.path))
+    if plain := len(scan.objects) - len(rows):
         rows.append(("", 0, 0, 0, 0, 0, f"({counted(plain, 'other file')})"))
     rows += [("not found", *"-----", name) for name in scan.missing]
     rows += [("not scanned", *"-----", path) for path in scan.unscanned]
-    titles = ("functions", "wide", "ymm", "zmm", "heavy", "license", "library")
+    titles = ("functions", "wide", *COUNTS, "library")
     return with_header([titles, *rows], ">>>>>>p", screen, spare=(0, 4, 5))
-
-
-def _object_row(scanned: Object, functions: Sequence[Function]) -> tuple[object, ...]:
-    return (
-        scanned.function_count,
-        sum(function.ratio > 0 for function in functions),
-        sum(function.ymm for function in functions),
-        sum(function.zmm for function in functions),
-        sum(function.heavy for function in functions),
-        max((function.license for function in functions), default=0),
-        scanned.path,
-    )
 
 
 def _abbreviate(label: str) -> str:

@@ -1,8 +1,7 @@
-"""Reads each kind of archive from start to end, in bounded memory, and shows it to a Visitor."""
+"""Reads each kind of archive from start to end, in bounded memory, and passes on each member."""
 
 import bz2
 import gzip
-import hashlib
 import io
 import lzma
 import os
@@ -13,9 +12,10 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable
-from typing import IO, Any, Protocol, cast
+from typing import IO, Any, Protocol, TypeAlias, cast
 
-from avxkit.console.errors import AvxkitError
+from avxkit.binary.kinds import UNPACK
+from avxscan.targets.tree import Folder, Link, Unread
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -28,49 +28,35 @@ _MOST_HEADER_BYTES = MIB
 _MOST_LINK_BYTES = 4096
 _ZIP_END_BYTES = 22 + 0xFFFF  # The end record, and its comment.
 
-# zipfile raises RuntimeError for encryption. An xz header can ask for 4 GiB of memory.
-DAMAGE = (
-    zipfile.BadZipFile,
-    tarfile.TarError,
-    zlib.error,
-    lzma.LZMAError,
-    zstd.ZstdError,
-    struct.error,
-    EOFError,
-    LookupError,
-    OverflowError,
-    MemoryError,
-    RuntimeError,
-    ValueError,
-)
+# What the readers raise for a damaged file. An xz header can ask for 4 GiB of memory.
+_FORMAT_ERRORS = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, zstd.ZstdError)
+_BAD_NUMBERS = (struct.error, LookupError, OverflowError, MemoryError)
+DAMAGE = (*_FORMAT_ERRORS, *_BAD_NUMBERS, EOFError, RuntimeError, ValueError)
 
 
 class Readable(Protocol):
     def read(self, size: int, /) -> bytes: ...
 
 
-class Visitor(Protocol):
-    def file(self, name: str, size: int, contents: Readable) -> None: ...
-    def link(self, name: str, target: str) -> None: ...
-    def hard_link(self, name: str, original: str) -> None: ...
-    def folder(self, name: str) -> None: ...
-    def count(self) -> None:
-        """An entry of another kind, which takes time to read too."""
+Member: TypeAlias = Readable | str | Link | Folder | None
+"""A file's contents, a symlink's target, a hard link, a folder, or None for any other kind."""
+Add: TypeAlias = Callable[[str, int, Member], None]
+"""Takes a member's name, its size, and the member, which can be read only during the call."""
 
 
 class Source:
     """A stream that can be peeked at, and can seek forwards."""
 
-    def __init__(self, stream: Readable, on_read: Callable[[int], None] | None = None) -> None:
+    def __init__(self, stream: Readable, on_read: Callable[[bytes], object] = len) -> None:
         self._stream, self._on_read = stream, on_read
         self._ahead, self._position = b"", 0
-        self._digest: hashlib._Hash | None = None
         self.header_end = sys.maxsize
         """tarfile keeps a member's extended headers in memory, whatever their size."""
 
     def peek(self, size: int) -> bytes:
         if len(self._ahead) < size:
-            self._ahead += self._pull(size - len(self._ahead))
+            self._on_read(chunk := self._stream.read(size - len(self._ahead)))
+            self._ahead += chunk
         return self._ahead[:size]
 
     def read(self, size: int, /) -> bytes:
@@ -97,19 +83,6 @@ class Source:
         self.seek(position)
         return self._position == position and not self.peek(1)
 
-    def start_digest(self) -> "hashlib._Hash":
-        """It will cover all that is read from here on."""
-        self._digest = hashlib.sha256(self._ahead)
-        return self._digest
-
-    def _pull(self, size: int) -> bytes:
-        chunk = self._stream.read(size)
-        if self._digest:
-            self._digest.update(chunk)
-        if self._on_read:
-            self._on_read(len(chunk))
-        return chunk
-
 
 def decompressed(source: Source) -> Readable:
     head, stream = source.peek(4), cast(IO[bytes], source)
@@ -122,7 +95,7 @@ def decompressed(source: Source) -> Readable:
     return bz2.BZ2File(stream) if head.startswith(b"BZh") else lzma.LZMAFile(stream)
 
 
-def read_tar(source: Source, visitor: Visitor) -> bool:
+def read_tar(source: Source, add: Add) -> bool:
     """Returns whether it has an end mark. Archives may be joined, as in Alpine's packages."""
     has_end_mark = False
 
@@ -151,17 +124,15 @@ def read_tar(source: Source, visitor: Visitor) -> bool:
         while member := archive.next():
             cast(Any, archive).members.clear()
             if member.issym():
-                visitor.link(member.name, member.linkname)
+                add(member.name, 0, member.linkname)
             elif member.islnk():
-                visitor.hard_link(member.name, member.linkname)
-            elif member.isdir():
-                visitor.folder(member.name)
+                add(member.name, 0, Link(f"/{member.linkname}", is_hard=True))
             elif contents := archive.extractfile(member):
-                visitor.file(member.name, 0 if member.issparse() else member.size, contents)
+                add(member.name, 0 if member.issparse() else member.size, contents)
                 if not member.issparse() and source.ends_at(member.offset_data + member.size):
                     break  # umoci leaves out the last file's padding, which tarfile insists on.
             else:
-                visitor.count()
+                add(member.name, 0, Folder() if member.isdir() else None)
     return has_end_mark
 
 
@@ -170,48 +141,43 @@ class _ZipSource(io.BufferedReader):
 
     def read(self, size: int | None = -1) -> bytes:
         if size and size > _MOST_ZIP_LIST_BYTES:
-            raise AvxkitError(
-                f"its list of members is over the {_MOST_ZIP_LIST_BYTES // MIB} MiB limit. "
-                "Unpack it and scan the directory."
-            )
+            limit = f"{_MOST_ZIP_LIST_BYTES // MIB} MiB limit"
+            raise Unread(f"its list of members is over the {limit}. {UNPACK}")
         return super().read(size)
 
 
-def read_zip(file: str, visitor: Visitor) -> None:
+def read_zip(file: str, add: Add) -> None:
     with _ZipSource(io.FileIO(file)) as source, zipfile.ZipFile(source) as archive:
         first = min((member.header_offset for member in archive.infolist()), default=0)
         before = min(max(first, 0), _ZIP_END_BYTES)
         if b"PK\x05\x06" in os.pread(source.fileno(), before, max(first - before, 0)):
-            raise AvxkitError("it is two zip archives joined. Scan each on its own.")
+            raise Unread("it is two zip archives joined. Scan each on its own.")
         for member in archive.infolist():
-            # zipfile reads no more of a member than it is asked for, with these two methods.
+            # With any other method, zipfile expands more of a member than it is asked for.
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-                raise AvxkitError("not compressed with Deflate. Unpack it and scan the directory.")
+                raise Unread(f"not compressed with Deflate. {UNPACK}")
             if member.flag_bits & 1:
-                raise AvxkitError("it is encrypted. Unpack it and scan the directory.")
+                raise Unread(f"it is encrypted. {UNPACK}")
             if member.filename.endswith("/") and not member.file_size:
-                visitor.folder(member.filename)
+                add(member.filename, 0, Folder())
                 continue
             name = member.filename.replace("\\", "/")  # As some Windows tools write it.
             with archive.open(member) as contents:
-                is_link = stat.S_ISLNK(member.external_attr >> 16)
-                target = cast(Any, contents).peek(1) if is_link else b"\0"
-                if member.file_size <= _MOST_LINK_BYTES and b"\0" not in target:
-                    visitor.link(name, os.fsdecode(contents.read()))
-                else:
-                    visitor.file(name, member.file_size, contents)
+                size = member.file_size
+                is_link = stat.S_ISLNK(member.external_attr >> 16) and size <= _MOST_LINK_BYTES
+                is_link = is_link and b"\0" not in cast(Any, contents).peek(1)
+                add(name, size, os.fsdecode(contents.read()) if is_link else contents)
 
 
-def read_folder(top: str, visitor: Visitor) -> None:
+def read_folder(top: str, add: Add) -> None:
     """Links are not followed, as in an archive."""
     folders = [top]
-    for folder in folders:
-        for entry in list(os.scandir(folder)):
-            name = os.path.relpath(entry.path, top)
-            if entry.is_symlink():
-                visitor.link(name, os.readlink(entry))
-            elif entry.is_dir():
-                folders.append(entry.path)
-            elif entry.is_file():
-                with open(entry, "rb") as contents:
-                    visitor.file(name, entry.stat().st_size, contents)
+    for entry in (entry for folder in folders for entry in list(os.scandir(folder))):
+        name = os.path.relpath(entry.path, top)
+        if entry.is_symlink():
+            add(name, 0, os.readlink(entry))
+        elif entry.is_dir():
+            folders.append(entry.path)
+        elif entry.is_file():
+            with open(entry, "rb") as contents:
+                add(name, entry.stat().st_size, contents)

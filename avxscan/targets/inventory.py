@@ -2,13 +2,10 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
-from functools import cached_property, partial
 from itertools import chain
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from avxkit.binary import kinds
-from avxkit.binary.hwcaps import level_of_folder
 from avxkit.binary.kinds import NATIVE, Kind
 from avxkit.binary.loader import Binary, Loader, Missing, identity
 from avxkit.binary.native import CodeFile, CodeFileError
@@ -17,9 +14,6 @@ from avxkit.console.errors import AvxkitError
 from avxkit.console.progress import Progress
 from avxkit.host.sysroot import Sysroot
 from avxscan.targets.listing import Omissions, list_files, thin_members
-
-if TYPE_CHECKING:
-    from avxkit.binary.debuginfod import Debuginfod
 
 _LARGE_BYTES = 16 << 20
 
@@ -36,25 +30,27 @@ class ScanRequest(NamedTuple):
     with_digests: bool = False
     """Fill in each `Object.sha256`."""
     shows_progress: bool = False
+    hinted: int | None = None
+    """Hints take time, so only this many functions get one, by the ranking `sort`. None for all."""
+    sort: str = "ratio"
 
 
-class Inventory:
-    """Visits binaries. Those from an archive are on disk only until its last has been visited."""
+class Inventory(Omissions):
+    """Visits each binary. One from an archive is on disk only while that archive is visited."""
 
-    def __init__(self, request: ScanRequest) -> None:
-        self.omissions = Omissions()
+    def __init__(self, request: ScanRequest, visitor: Callable[[Binary, CodeFile], None]) -> None:
+        super().__init__()
         self.lowest_levels: dict[str, int] = {}
         """By path, the lowest `Binary.lowest_level` among all the ways to a file."""
-        self._request = request
+        self._request, self._visitor = request, visitor
         self._progress = Progress(request.shows_progress)
         self._root = Sysroot(request.sysroot)
         self._loader = Loader(self._root, request.level)
         self._seen: dict[tuple[int, int], str] = {}
 
-    def visit(self, visitor: Callable[[Binary, CodeFile], None]) -> None:
-        self._visitor = visitor
+    def visit_all(self) -> None:
         with self._progress as progress:
-            listed = self._classify(self._list())
+            listed = self._classify()
             supplied = self._library_names(binary for binary, kind in listed if kind == NATIVE)
             sizes = [os.path.getsize(binary.file) for binary, _ in listed]
             total = sum(sizes) or 1
@@ -66,91 +62,35 @@ class Inventory:
                     self._visit_archive(binary)
                 progress.share += size / total
 
-    def with_downloaded_symbols(self, binary: Binary, code_file: CodeFile) -> CodeFile:
-        """The file as it is, unless a debuginfod server has its debug file."""
-        if code_file.build_id and os.environ.get("DEBUGINFOD_URLS"):
-            return self._debuginfod.with_symbols(code_file, binary.path)
-        return code_file
-
-    @cached_property
-    def _debuginfod(self) -> "Debuginfod":
-        from avxkit.binary.debuginfod import Debuginfod
-
-        return Debuginfod()
-
-    def _visit_file(self, binary: Binary) -> None:
-        self._progress.show(binary.path)
-        try:
-            if os.path.getsize(binary.file) > _LARGE_BYTES:
-                self._progress.wait_for(partial(self._visit_builds, binary))
-            else:
-                self._visit_builds(binary)
-        except (CodeFileError, OSError) as error:
-            self.omissions.fail(binary, error)
-
-    def _visit_builds(self, binary: Binary) -> None:
-        """A universal file may hold two x86-64 builds, and some files hold none."""
-        try:
-            code_file = CodeFile(binary.file)
-        except CodeFileError as error:
-            # Its first bytes passed for x86-64, as those of ARM64EC do.
-            if error.cause != "OtherPlatform" or binary.needed_by:
-                raise
-            kind = kinds.for_other_cpu(str(error).removeprefix("it is "))
-            return self.omissions.pass_over(binary, kind)
-        if code_file.kind == "debug":
-            return self.omissions.pass_over(binary, kinds.DEBUG_FILE)
-        haswell = code_file.haswell_part()
-        self._visitor(binary, code_file)
-        if haswell:
-            part = binary._replace(path=f"{binary.path}(x86_64h)", lowest_level=3)
-            self.lowest_levels[part.path] = part.lowest_level
-            self._visitor(part, haswell)
-
-    def _list(self) -> Iterable[Binary]:
-        if self._request.pid is not None:
+    def _classify(self) -> list[tuple[Binary, Kind]]:
+        """Sort out every file first, so that a wrong target is refused before any long scan."""
+        request, root, listed = self._request, self._root, []
+        files: Iterable[Binary]
+        if request.pid is None:
+            files = (file for name in request.targets for file in list_files(name, root, self))
+        else:
             from avxscan.targets.process import mapped_binaries
 
-            return mapped_binaries(self._request.pid, self.omissions, libraries=self._request.deps)
-        targets = self._request.targets
-        files = (file for name in targets for file in list_files(name, self._root, self.omissions))
-        return map(_placed, files)
-
-    def _classify(self, files: Iterable[Binary]) -> list[tuple[Binary, Kind]]:
-        """Sort out every file first, so that a wrong target is refused before any long scan."""
-        listed = []
+            files = mapped_binaries(request.pid, self, libraries=request.deps)
         members: list[Binary] = []  # Last, so that a file is known by the name it was given.
         for binary in chain(files, members):
             self._progress.show(binary.path)
             try:
                 kind = kinds.kind_of_file(binary.file, binary.path)
-                is_archive = kind in kinds.CONTAINERS and not (
-                    kind == kinds.SCRIPT and binary.named
-                )
-                if binary.member and not is_archive:
+                opens = kind in kinds.CONTAINERS and not (kind == kinds.SCRIPT and binary.named)
+                if binary.member and not opens:
                     raise AvxkitError(f"{binary.path} is {kind.name}, so no path leads into it.")
-                if kind == kinds.THIN_ARCHIVE:
-                    members += self._thin_members(binary)
-                elif kind != NATIVE and not (is_archive and self._request.pid is None):
-                    self._pass_over(binary, kind)
+                if request.pid is not None and kind != NATIVE:
+                    self.unscanned[binary.path] = f"it is mapped as code, but is {kind.name}."
+                elif kind == kinds.THIN_ARCHIVE:
+                    members += thin_members(binary, self) if self._is_new(binary) else ()
+                elif kind != NATIVE and not opens:
+                    self.pass_over(binary, kind)
                 elif binary.member or self._is_new(binary):
                     listed.append((binary, kind))
             except OSError as error:
-                self.omissions.fail(binary, error)
+                self.fail(binary, error)
         return listed
-
-    def _thin_members(self, archive: Binary) -> list[Binary]:
-        try:
-            return thin_members(archive) if self._is_new(archive) else []
-        except AvxkitError as error:
-            self.omissions.fail(archive, error)
-            return []
-
-    def _pass_over(self, binary: Binary, kind: Kind) -> None:
-        if self._request.pid is None:
-            self.omissions.pass_over(binary, kind)
-        else:
-            self.omissions.unscanned[binary.path] = f"it is mapped as code, but is {kind.name}."
 
     def _is_new(self, binary: Binary) -> bool:
         known = (key := identity(binary.file)) in self._seen
@@ -160,31 +100,26 @@ class Inventory:
 
     def _visit_archive(self, archive: Binary) -> None:
         from avxscan.targets.members import list_members
-        from avxscan.targets.unpack import unpacked
+        from avxscan.targets.unpack import Unpacker
 
-        with ExitStack() as stack:
+        with Unpacker(self._progress.show) as unpacker:
             try:
-                unpacking = unpacked(archive.file, archive.path, self._progress.show)
-                contents, written = stack.enter_context(unpacking)
-                members = list_members(archive, contents, self.omissions)
+                members = list_members(archive, unpacker.unpack(archive.file, archive.path), self)
             except OSError as error:
-                return self.omissions.fail(archive, error)
+                return self.fail(archive, error)
             except RecursionError:
-                problem = AvxkitError(f"its folders nest too deep. {kinds.UNPACK}")
-                return self.omissions.fail(archive, problem)
-            placed = {_placed(binary): image for binary, image in members.items()}
-            members = {binary: image for binary, image in placed.items() if self._is_new(binary)}
+                return self.fail(archive, AvxkitError(f"its folders nest too deep. {kinds.UNPACK}"))
+            members = {binary: image for binary, image in members.items() if self._is_new(binary)}
             supplied, level = self._library_names(members), self._request.level
             loaders = {
                 image: Loader(image, level and max(level, image.level), image.environment)
                 for image in filter(None, set(members.values()))
             }
             for binary, image in members.items():
-                self._visit_with_libraries(
-                    binary, loaders[image] if image else self._loader, supplied
-                )
+                loader = loaders[image] if image else self._loader
+                self._visit_with_libraries(binary, loader, supplied)
             # Other files will get the inode numbers of those that are about to be deleted.
-            for file in written:
+            for file in unpacker.written_files:
                 self._seen.pop(identity(file), None)
 
     def _visit_with_libraries(self, target: Binary, loader: Loader, supplied: set[str]) -> None:
@@ -207,12 +142,38 @@ class Inventory:
             if isinstance(library, Missing):
                 name = library.name if links.format == "elf" else _bare_name(library.name)
                 if (is_strict or name not in supplied) and not is_of_other_system(name, links):
-                    self.omissions.missing.setdefault(library.name, needed_by)
+                    self.missing.setdefault(library.name, needed_by)
                 continue
             library = library._replace(lowest_level=max(library.lowest_level, target.lowest_level))
             if self._is_new(library):
                 self._visit_file(library._replace(needed_by=needed_by))
             paths[library.path] = self._seen[identity(library.file)]
+
+    def _visit_file(self, binary: Binary) -> None:
+        self._progress.show(binary.path)
+        try:
+            if os.path.getsize(binary.file) > _LARGE_BYTES:
+                self._progress.wait_for(lambda: self._visit_builds(binary))
+            else:
+                self._visit_builds(binary)
+        except (CodeFileError, OSError) as error:
+            # The first bytes of some files pass for x86-64, as those of ARM64EC do.
+            if getattr(error, "cause", None) == "OtherPlatform" and not binary.needed_by:
+                self.pass_over(binary, kinds.for_other_cpu(str(error).removeprefix("it is ")))
+            else:
+                self.fail(binary, error)
+
+    def _visit_builds(self, binary: Binary) -> None:
+        """A universal file may hold two x86-64 builds, and a debug file holds none."""
+        code_file = CodeFile(binary.file)
+        if code_file.kind == "debug":
+            return self.pass_over(binary, kinds.DEBUG_FILE)
+        haswell = code_file.haswell_part()
+        self._visitor(binary, code_file)
+        if haswell:
+            part = binary._replace(path=f"{binary.path}(x86_64h)", lowest_level=3)
+            self.lowest_levels[part.path] = part.lowest_level
+            self._visitor(part, haswell)
 
     def _library_names(self, binaries: Iterable[Binary]) -> set[str]:
         names = set()
@@ -220,12 +181,6 @@ class Inventory:
             links, name = self._loader.links(binary), os.path.basename(binary.path)
             names |= {name, links.soname or name} if links.format == "elf" else {_bare_name(name)}
         return names
-
-
-def _placed(binary: Binary) -> Binary:
-    """A library that turns up in a glibc-hwcaps folder is there for newer CPUs."""
-    level = 1 if binary.named else level_of_folder(binary.inner_path)
-    return binary._replace(lowest_level=max(binary.lowest_level, level))
 
 
 def _bare_name(library: str) -> str:

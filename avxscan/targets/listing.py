@@ -5,6 +5,7 @@ import os
 from collections import Counter, deque
 from collections.abc import Iterator
 
+from avxkit.binary.hwcaps import level_of_folder
 from avxkit.binary.kinds import Kind
 from avxkit.binary.loader import Binary, identity
 from avxkit.binary.native import CodeFile, CodeFileError
@@ -13,8 +14,7 @@ from avxkit.console.terminal import warn
 from avxkit.host.sysroot import HOST, Sysroot
 
 SYSTEM_SIGNS = ("etc/os-release", "lib64/ld-linux-x86-64.so.2", "lib/ld-musl-x86_64.so.1")
-_MAX_THIN_ARCHIVE_BYTES = 256 << 20
-_LEADS_NOWHERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+_MOST_THIN_BYTES = 256 << 20
 
 
 class Omissions:
@@ -29,67 +29,80 @@ class Omissions:
         if binary.named:
             raise AvxkitError(f"{binary.path} is {kind.name}. {kind.remedy}")
         if kind.hides_code:
-            self.leave_unread(binary, kind)
+            self.unscanned[binary.path] = f"it is {kind.name}. {kind.remedy}"
         else:
             self.passed_over[kind.name] += 1
 
-    def leave_unread(self, binary: Binary, kind: Kind) -> None:
-        self.unscanned[binary.path] = f"it is {kind.name}. {kind.remedy}"
-
     def fail(self, binary: Binary, error: Exception) -> None:
-        cause = _explain(error)
+        cause = str(error)
+        if isinstance(error, CodeFileError):
+            cause += "." + " Build, copy or install it again." * (error.cause == "Damaged")
+        elif isinstance(error, PermissionError):
+            cause = "permission denied. Run as a user who may read it."
+        elif isinstance(error, OSError):
+            cause = f"{error.strerror or error}. Check the path and the disk."
         if binary.named:
             raise AvxkitError(f"{binary.path}: {cause}") from None
         self.unscanned[binary.path] = cause
 
 
-def _explain(error: Exception) -> str:
-    if isinstance(error, CodeFileError):
-        return f"{error}." + " Build, copy or install it again." * (error.cause == "Damaged")
-    if isinstance(error, PermissionError):
-        return "permission denied. Run as a user who may read it."
-    if isinstance(error, OSError):
-        return f"{error.strerror or error}. Check the path and the disk."
-    return str(error)
-
-
 def list_files(target: str, root: Sysroot, omissions: Omissions) -> Iterator[Binary]:
-    """The target itself, or everything under it if it is a directory."""
-    binary = _locate(target, root)
-    if os.path.isdir(binary.file) and not _is_saved_image(binary.file):
-        if root.is_host and is_image(binary.file):
-            from shlex import quote
+    """The target itself, or everything under it if it is a directory.
 
-            warn(
-                f"{target} looks like an unpacked image, but its links and libraries will resolve "
-                f"on this machine. To keep them inside it, give --sysroot {quote(target)}."
-            )
-        yield from _walk(binary, omissions)
-    else:
-        yield binary
+    Links come last, so that a file with several names is known by its own.
+    """
+    pending, links, seen = [_locate(target, root)], deque[Binary](), set()
+    if root.is_host and is_image(pending[0].file):
+        from shlex import quote
 
-
-def thin_members(archive: Binary) -> list[Binary]:
-    """The files that a thin archive lists."""
-    if os.path.getsize(archive.file) > _MAX_THIN_ARCHIVE_BYTES:
-        raise AvxkitError(
-            f"a thin archive over the {_MAX_THIN_ARCHIVE_BYTES >> 20} MiB limit. Scan its objects."
+        warn(
+            f"{target} looks like an unpacked image, but its links and libraries will resolve "
+            f"on this machine. To keep them inside it, give --sysroot {quote(target)}."
         )
+    while pending or links:
+        is_link, place = not pending, pending.pop() if pending else links.popleft()
+        try:
+            if not (found := _follow(place) if is_link else place):
+                omissions.pass_over(place, Kind("a broken link, or one into /proc or /sys"))
+            elif not os.path.isdir(found.file) or _is_saved_image(found.file):
+                yield with_level(found)
+            elif (key := identity(found.file)) not in seen:
+                seen.add(key)
+                files, folders = list[Binary](), list[Binary]()
+                for entry in sorted(os.scandir(found.file), key=lambda entry: entry.name):
+                    inner_path = f"{found.inner_path}/{entry.name}"
+                    group = links if entry.is_symlink() else folders if entry.is_dir() else files
+                    group.append(Binary(entry.path, entry.path, found.root, inner_path))
+                pending += reversed(files + folders)
+        except OSError as error:
+            omissions.fail(place, error)
+
+
+def with_level(binary: Binary, level: int = 1) -> Binary:
+    """A library that turns up in a glibc-hwcaps folder is there for newer CPUs."""
+    in_folder = 1 if binary.named else level_of_folder(binary.inner_path)
+    return binary._replace(lowest_level=max(level, in_folder))
+
+
+def thin_members(archive: Binary, omissions: Omissions) -> list[Binary]:
+    """The files that a thin archive lists."""
+    root, folder = archive.root, os.path.dirname(archive.real_path)
     try:
+        if os.path.getsize(archive.file) > _MOST_THIN_BYTES:
+            raise ValueError(f"over the {_MOST_THIN_BYTES >> 20} MiB limit. Scan its objects")
         with open(archive.file, "rb") as stream:
-            names = CodeFile.thin_members(stream.read())
+            names, members = CodeFile.thin_members(stream.read()), []
+        for name in names:
+            if not (real := root.real_path(os.path.join(folder, name))):
+                raise ValueError(f"whose member {name} is missing. Build it again")
+            members.append(Binary(root.host_path(real), root.host_path(real), root, real))
+        return members
     except CodeFileError:
-        raise AvxkitError(
-            "a thin archive that is damaged, or lists part of another archive. Scan its objects."
-        ) from None
-    root, members = archive.root, []
-    folder = os.path.dirname(root.real_path(archive.inner_path) or archive.inner_path)
-    for name in names:
-        inner_path = os.path.join(folder, name)
-        if not (real := root.real_path(inner_path)):
-            raise AvxkitError(f"a thin archive whose member {name} is missing. Build it again.")
-        members.append(Binary(root.host_path(real), root.host_path(real), root, real))
-    return members
+        problem = "that is damaged, or lists part of another archive. Scan its objects"
+    except ValueError as error:
+        problem = str(error)
+    omissions.fail(archive, AvxkitError(f"a thin archive {problem}."))
+    return []
 
 
 def is_image(folder: str) -> bool:
@@ -136,59 +149,19 @@ def _remedy_for_absent(target: str) -> str:
     return f"For a process, give --pid {target}." if target.isdigit() else "Check the path."
 
 
-def _walk(top: Binary, omissions: Omissions) -> Iterator[Binary]:
-    """Links come last, so that a file with several names is known by its own."""
-    folders, seen = [top._replace(named=False)], set()
-    links: deque[Binary] = deque()
-    while folders or links:
-        if not folders:
-            link = links.popleft()
-            if (target := _follow(link, omissions)) and os.path.isdir(target.file):
-                folders.append(target)
-            elif target:
-                yield target
-            continue
-        folder = folders.pop()
-        try:
-            if (key := identity(folder.file)) in seen:
-                continue
-            seen.add(key)
-            if _is_saved_image(folder.file):
-                yield folder
-                continue
-            entries = sorted(os.scandir(folder.file), key=lambda entry: entry.name)
-        except OSError as error:
-            omissions.fail(top if folder.file == top.file else folder, error)
-            continue
-        subfolders = []
-        for entry in entries:
-            child = Binary(entry.path, entry.path, top.root, f"{folder.inner_path}/{entry.name}")
-            if entry.is_symlink():
-                links.append(child)
-            elif entry.is_dir():
-                subfolders.append(child)
-            else:
-                yield child
-        folders += reversed(subfolders)
-
-
-def _follow(link: Binary, omissions: Omissions) -> Binary | None:
+def _follow(link: Binary) -> Binary | None:
+    """None if it leads nowhere, or into /proc or /sys, which link to every process's files."""
     root = link.root
-    try:
-        real = link.inner_path if root.is_host else root.real_path(link.inner_path)
-        if real and not _is_kernel_view(link.file, root.host_path(real)):
-            # In an image, the link's own path could lead a reader to this machine's file.
-            file = root.host_path(real)
-            return link if root.is_host else link._replace(file=file, path=file)
-    except OSError as error:
-        if error.errno not in _LEADS_NOWHERE:
-            omissions.fail(link, error)
-            return None
-    omissions.pass_over(link, Kind("a broken link, or one into /proc or /sys"))
-    return None
-
-
-def _is_kernel_view(link: str, target: str) -> bool:
-    """/proc and /sys hold no code, but links to every process's root and open files."""
+    if not (real := link.inner_path if root.is_host else root.real_path(link.inner_path)):
+        return None
+    file = root.host_path(real)
     devices = {os.stat(folder).st_dev for folder in ("/proc", "/sys") if os.path.ismount(folder)}
-    return os.lstat(link).st_dev in devices or os.stat(target).st_dev in devices
+    try:
+        if os.lstat(link.file).st_dev in devices or os.stat(file).st_dev in devices:
+            return None
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            return None
+        raise
+    # In an image, the link's own path could lead a reader to this machine's file.
+    return link if root.is_host else link._replace(file=file, path=file)

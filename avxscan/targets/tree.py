@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
 from avxkit.binary.kinds import Kind
+from avxkit.console.errors import AvxkitError
 from avxkit.host.sysroot import Sysroot
 
 _MOST_FOLDERS_DEEP = 200
@@ -14,7 +15,8 @@ class Stored(NamedTuple):
     """A file that was written out."""
 
     file: str
-    kind: Kind
+    is_code: bool = True
+    """If not, it is a setting of ld.so."""
 
 
 class Link(NamedTuple):
@@ -23,16 +25,8 @@ class Link(NamedTuple):
     """To a file of a lower layer, which a later layer may remove."""
 
 
-class Unread(NamedTuple):
-    """A file that may hold code, but could not be opened."""
-
-    cause: str
-
-
-class Document(NamedTuple):
-    """JSON that may describe a container image."""
-
-    text: bytes
+class Unread(AvxkitError):
+    """Why a file that may hold code could not be opened."""
 
 
 class Folder(dict[str, "Node"]):
@@ -43,23 +37,19 @@ class Folder(dict[str, "Node"]):
 class Tree(Sysroot):
     """The root folder of one archive."""
 
-    def __init__(self) -> None:
-        self.top = Folder()
+    def __init__(self, top: Folder | None = None) -> None:
+        self.top = top or Folder()
         self.path = ""
         """What reports call the archive."""
-        self.is_system = False
+        self.is_host = self.is_system = False
         self.environment: Mapping[str, str] = {}
         """What an image sets for its programs."""
         self.level = 1
         """The x86-64 level that an image declares, as in linux/amd64/v3."""
         self.unconfirmed_digest: str | None = None
         """Of a layer with no end mark. It was cut short, unless its image lists this SHA-256."""
-        self.appendix: Node | None = None
+        self.starter: Stored | None = None
         """The program that an AppImage starts with."""
-
-    @property
-    def is_host(self) -> bool:
-        return False
 
     def host_path(self, inner: str) -> str:
         return self.path + inner
@@ -114,8 +104,8 @@ class Tree(Sysroot):
         return node.target if isinstance(node, Link) else None
 
 
-Node: TypeAlias = Folder | Tree | Stored | Link | Unread | Document | Kind
-"""A Kind stands for a file that was not written out."""
+Node: TypeAlias = Folder | Tree | Stored | Link | Unread | bytes | Kind
+"""Bytes are JSON that may describe a container image. A Kind is a file that was not kept."""
 
 
 def _replace(folder: Folder, name: str, node: Node, keep_replaced: bool) -> None:

@@ -15,19 +15,17 @@ mod native {
     use pyo3::prelude::*;
     use rpm::{FileType, PackageMetadata, PackageReader};
 
-    use crate::streams::{PythonStream, Visitor, as_damage};
+    use crate::streams::{Add, PythonStream, add_file, as_damage};
 
     #[pyfunction]
-    fn read_deb(path: PathBuf, visitor: Visitor) -> PyResult<()> {
+    fn read_deb(path: PathBuf, add: Add) -> PyResult<()> {
         as_damage(|| {
             let mut archive = ar::Archive::new(BufReader::new(File::open(path)?));
             while let Some(member) = archive.next_entry() {
                 let mut member = member?;
-                let (name, size) = (
-                    member.header().identifier().to_vec(),
-                    member.header().size(),
-                );
-                visitor.file(OsStr::from_bytes(&name), size, &mut member)?;
+                let name = member.header().identifier().to_vec();
+                let size = member.header().size();
+                add_file(&add, OsStr::from_bytes(&name), size, &mut member)?;
             }
             Ok(())
         })
@@ -43,7 +41,7 @@ mod native {
     }
 
     #[pyfunction]
-    fn read_rpm(path: PathBuf, offset: u64, payload: Py<PyAny>, visitor: Visitor) -> PyResult<()> {
+    fn read_rpm(path: PathBuf, offset: u64, payload: Py<PyAny>, add: Add) -> PyResult<()> {
         as_damage(|| {
             let whole = File::open(path)?.take(offset).chain(PythonStream(payload));
             let mut package = PackageReader::parse(BufReader::new(whole))?;
@@ -52,11 +50,11 @@ mod native {
                 match member.metadata.file_type() {
                     FileType::SymbolicLink => {
                         let target = member.metadata.linkto().unwrap_or_default();
-                        visitor.link(path.as_os_str(), target.as_ref())?;
+                        add.call1((path.as_os_str(), 0, target))?;
                     }
                     // Of several hard links, one has the contents.
                     FileType::Regular if member.has_payload() => {
-                        visitor.file(path.as_os_str(), size, &mut member)?;
+                        add_file(&add, path.as_os_str(), size, &mut member)?;
                     }
                     _ => {}
                 }
@@ -67,7 +65,7 @@ mod native {
     }
 
     #[pyfunction]
-    fn read_squashfs(path: PathBuf, offset: u64, visitor: Visitor) -> PyResult<()> {
+    fn read_squashfs(path: PathBuf, offset: u64, add: Add) -> PyResult<()> {
         as_damage(|| {
             let image = crate::squashfs::open(File::open(path)?, offset)?;
             for node in image.files() {
@@ -75,9 +73,9 @@ mod native {
                 match &node.inner {
                     InnerNode::File(file) => {
                         let size = file.file_len() as u64;
-                        visitor.file(name, size, &mut image.file(file).reader())?;
+                        add_file(&add, name, size, &mut image.file(file).reader())?;
                     }
-                    InnerNode::Symlink(symlink) => visitor.link(name, symlink.link.as_os_str())?,
+                    InnerNode::Symlink(to) => drop(add.call1((name, 0, to.link.as_os_str()))?),
                     _ => {}
                 }
             }

@@ -41,37 +41,29 @@ impl Read for PythonStream {
     }
 }
 
-/// A member's contents, which can be read only during its visit.
+/// A member's contents, which can be read only during its call of `add`.
 #[pyclass(unsendable)]
 struct Contents(Option<*mut dyn Read>);
 
 #[pymethods]
 impl Contents {
     fn read(&mut self, size: u64) -> PyResult<Vec<u8>> {
-        let reader = self
-            .0
-            .ok_or(PyValueError::new_err("the member is closed"))?;
+        let reader = self.0.ok_or(PyValueError::new_err("closed member"))?;
         let mut chunk = Vec::new();
-        // SAFETY: `Visitor::file` takes the pointer back before its borrow of the reader ends.
+        // SAFETY: `add_file` takes the pointer back before its borrow of the reader ends.
         as_damage(|| Ok(unsafe { &mut *reader }.take(size).read_to_end(&mut chunk)?))?;
         Ok(chunk)
     }
 }
 
-#[derive(FromPyObject)]
-pub struct Visitor<'py>(Bound<'py, PyAny>);
+/// The callback that takes each member's name, its size, and its contents or a symlink's target.
+pub type Add<'py> = Bound<'py, PyAny>;
 
-impl Visitor<'_> {
-    pub fn link(&self, name: &OsStr, target: &OsStr) -> PyResult<()> {
-        self.0.call_method1("link", (name, target)).map(drop)
-    }
-
-    pub fn file(&self, name: &OsStr, size: u64, reader: &mut dyn Read) -> PyResult<()> {
-        // SAFETY: this only erases the lifetime, which the last lines uphold.
-        let reader = unsafe { std::mem::transmute::<&mut dyn Read, *mut dyn Read>(reader) };
-        let contents = Bound::new(self.0.py(), Contents(Some(reader)))?;
-        let outcome = self.0.call_method1("file", (name, size, &contents));
-        contents.borrow_mut().0 = None;
-        outcome.map(drop)
-    }
+pub fn add_file(add: &Add, name: &OsStr, size: u64, reader: &mut dyn Read) -> PyResult<()> {
+    // SAFETY: this only erases the lifetime, which the last lines uphold.
+    let reader = unsafe { std::mem::transmute::<&mut dyn Read, *mut dyn Read>(reader) };
+    let contents = Bound::new(add.py(), Contents(Some(reader)))?;
+    let outcome = add.call1((name, size, &contents));
+    contents.borrow_mut().0 = None;
+    outcome.map(drop)
 }

@@ -1,1 +1,0 @@
-"""--baseline: where the old side comes from, and how it differs from the new."""

@@ -8,7 +8,6 @@ import subprocess
 import pytest
 
 from scripts import manuals
-from tests.commands import run
 
 COMMANDS = {context.command_path: context for context in manuals.all_commands()}
 TWO_SCREENS = 48
@@ -22,8 +21,9 @@ def share(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_help_is_short_and_opens_with_an_example(name):
-    text = run(*name.split(), "--help", env={"COLUMNS": 80}).stdout
+def test_help_is_short_and_opens_with_an_example(name, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    text = COMMANDS[name].get_help()
     _usage, _summary, examples, *_ = text.split("\n\n")
     assert examples.startswith("  Examples:") and name.removeprefix("avx") in examples
     lines = text.splitlines()
@@ -71,7 +71,9 @@ def in_bash(share, line):
 
 def in_zsh(share, line):
     """Types the line and a tab into an interactive shell."""
-    setup = f"fpath=({share}/zsh/site-functions $fpath); autoload compinit; compinit -uD"
+    # The dump file spares later shells the reading of every completion function.
+    setup = f"fpath=({share}/zsh/site-functions $fpath); autoload compinit"
+    setup += f"; compinit -u -d {share}/zcompdump"
     return f"""
         zmodload zsh/zpty; zpty shell zsh -f
         zpty -w shell {shlex.quote(setup)}

@@ -2,9 +2,15 @@
 
 import io
 import json
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from subprocess import CompletedProcess
 
+import click
+import pytest
+
+from avxkit.console.errors import BAD_INPUT, AvxkitError, reporting_os_errors
+from avxkit.console.terminal import tell
 from avxscan import cli
 from fixtures.toolchain import build_text
 from tests.commands import run
@@ -48,15 +54,28 @@ def _without_source(path, suffix):
     return path
 
 
-def scan_json(*arguments, status=0, **options):
+def run_avxscan(*arguments, status=0, cwd=".", **options):
     """In this process, as starting Python takes longer than most scans. `options` need another."""
-    words = ["--format", "json", *map(str, arguments)]
     if options:
-        return json.loads(run("avxscan", *words, status=status, **options).stdout)
-    with redirect_stdout(io.StringIO()) as output:
-        found = cli.command.main(words, standalone_mode=False)
-    assert status in (None, found)
-    return json.loads(output.getvalue())
+        return run("avxscan", *arguments, status=status, cwd=cwd, **options)
+    with (
+        redirect_stdout(io.StringIO()) as stdout,
+        redirect_stderr(io.StringIO()) as stderr,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.chdir(cwd)
+        try:
+            with reporting_os_errors():
+                found = cli.command.main(list(map(str, arguments)), standalone_mode=False)
+        except (AvxkitError, click.UsageError) as error:
+            tell(str(error))
+            found = BAD_INPUT
+    assert status in (None, found), (found, stderr.getvalue())
+    return CompletedProcess(arguments, found, stdout.getvalue(), stderr.getvalue())
+
+
+def scan_json(*arguments, **options):
+    return json.loads(run_avxscan("--format", "json", *arguments, **options).stdout)
 
 
 def names(document, key="functions"):

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.avxscan.samples import YMM, ZMM, library, program, scan_json
-from tests.commands import run
+from tests.avxscan.samples import YMM, ZMM, library, program, run_avxscan, scan_json
 
 STORED = Path(__file__).parent / "stored/schema-1.json"
 OLD = {"same": f"nop; {ZMM}", "grows": YMM, "goes": f"{YMM}; {YMM}", "unrolled": f"cld; {YMM}"}
@@ -71,7 +70,7 @@ def test_nameless_functions_match_by_fingerprint_wherever_they_move(tmp_path):
 
 def test_table_and_csv(builds):
     old, new = builds
-    table = run("avxscan", new, "--baseline", old).stdout.splitlines()
+    table = run_avxscan(new, "--baseline", old).stdout.splitlines()
     assert table[2].split() == [
         "widened",
         "1->0",
@@ -83,9 +82,9 @@ def test_table_and_csv(builds):
         "+avx512f",
     ]
     assert table[-1] == "1 added, 1 widened, 1 changed, 1 removed"
-    text = run("avxscan", new, "--baseline", old, "--format=csv").stdout
+    text = run_avxscan(new, "--baseline", old, "--format=csv").stdout
     assert [(row["change"], row["name"]) for row in csv.DictReader(text.splitlines())] == EXPECTED
-    itself = run("avxscan", old, "--baseline", old)
+    itself = run_avxscan(old, "--baseline", old)
     assert "the same" in itself.stdout and "very same libx.so.1" in itself.stderr
 
 
@@ -101,7 +100,7 @@ def test_table_and_csv(builds):
 )
 def test_a_bad_saved_scan(builds, tmp_path, edit, message):
     (tmp_path / "old.json").write_text(edit(STORED.read_text()))
-    result = run("avxscan", builds[1], "--baseline", tmp_path / "old.json", status=2)
+    result = run_avxscan(builds[1], "--baseline", tmp_path / "old.json", status=2)
     assert message in result.stderr
 
 
@@ -150,7 +149,7 @@ def test_a_library_that_one_side_lacks_is_not_a_change(images, tmp_path, lost, s
     if saved:
         document = scan_json("--sysroot", old, "/usr/bin/app")
         (old := tmp_path / "old.json").write_text(json.dumps(document))
-    result = run("avxscan", "--sysroot", new, "/usr/bin/app", "--baseline", old)
+    result = run_avxscan("--sysroot", new, "/usr/bin/app", "--baseline", old)
     assert "that could be compared is the same" in result.stdout
     assert "only one side scanned them: libx.so.1" in result.stderr
 
@@ -158,15 +157,15 @@ def test_a_library_that_one_side_lacks_is_not_a_change(images, tmp_path, lost, s
 def test_no_deps_on_one_side_only(tmp_path):
     app, saved = program(tmp_path / "app"), tmp_path / "old.json"
     saved.write_text(json.dumps(scan_json(app)))
-    result = run("avxscan", app, "--no-deps", "--baseline", saved)
+    result = run_avxscan(app, "--no-deps", "--baseline", saved)
     assert "the same" in result.stdout and "libc.so.6" in result.stderr
     saved.write_text(json.dumps(scan_json(app, "--no-deps")))
-    assert "saved with --no-deps" in run("avxscan", app, "--baseline", saved).stderr
+    assert "saved with --no-deps" in run_avxscan(app, "--baseline", saved).stderr
 
 
 def test_a_csv_is_no_baseline(builds, tmp_path):
-    (tmp_path / "old.CSV").write_text(run("avxscan", builds[0], "--format=csv").stdout)
-    result = run("avxscan", builds[1], "--baseline", tmp_path / "old.CSV", status=2)
+    (tmp_path / "old.CSV").write_text(run_avxscan(builds[0], "--format=csv").stdout)
+    result = run_avxscan(builds[1], "--baseline", tmp_path / "old.CSV", status=2)
     assert "--format json" in result.stderr
 
 
@@ -174,5 +173,5 @@ def test_a_saved_scan_of_a_whole_image_holds_its_libraries(images, tmp_path):
     document = scan_json("--sysroot", images / "old", "--no-deps")
     (tmp_path / "old.json").write_text(json.dumps(document))
     new = ("--sysroot", images / "new", "/usr/bin/app")
-    result = run("avxscan", *new, "--baseline", tmp_path / "old.json")
+    result = run_avxscan(*new, "--baseline", tmp_path / "old.json")
     assert "1 widened" in result.stdout and result.stderr == ""

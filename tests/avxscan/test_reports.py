@@ -12,7 +12,7 @@ import pytest
 
 import avxscan
 from avxkit.console import progress
-from tests.avxscan.samples import SCALAR, YMM, ZMM, library, names, scan_json
+from tests.avxscan.samples import SCALAR, YMM, ZMM, library, names, run_avxscan, scan_json
 from tests.commands import BIN, run
 
 FUNCTIONS = {
@@ -45,7 +45,7 @@ def test_json_has_the_promised_keys_and_every_function(sample):
 
 
 def test_the_table_ends_with_a_line_per_library(sample):
-    lines = [line.split() for line in run("avxscan", sample, "--top", 1).stdout.splitlines()]
+    lines = [line.split() for line in run_avxscan(sample, "--top", 1).stdout.splitlines()]
     assert lines[0] == ["ratio", "ymm", "zmm", "heavy", "license", "name", "library"]
     assert lines[1] == ["75.0%", "3", "0", "0", "0", "dense", "libsample.so"]
     assert lines[2][:4] == ["...", "and", "3", "more"]
@@ -54,14 +54,14 @@ def test_the_table_ends_with_a_line_per_library(sample):
 
 @pytest.mark.parametrize(("key", "first"), [("count", "long"), ("heavy", "looping")])
 def test_sorting(sample, key, first):
-    text = run("avxscan", sample, "--format=csv", "--top=1", "--sort", key).stdout
+    text = run_avxscan(sample, "--format=csv", "--top=1", "--sort", key).stdout
     assert [row["name"] for row in csv.DictReader(text.splitlines())] == [first]
 
 
 @pytest.mark.parametrize("columns", [30, 50, 80])
 def test_the_table_fits(tmp_path, columns):
     lib = library(tmp_path / f"lib{'x' * 100}.so", {f"start{'_' * 200}end": ZMM})
-    table = run("avxscan", lib, env={"COLUMNS": columns}).stdout
+    table = run_avxscan(lib, env={"COLUMNS": columns}).stdout
     assert max(map(len, table.splitlines())) <= columns
     assert "start" in table and "end" in table and "libxxx" in table
 
@@ -69,7 +69,7 @@ def test_the_table_fits(tmp_path, columns):
 def test_a_cut_name_keeps_what_identifies_it(tmp_path):
     template = "_ZN2ns4sortISt4pairIS1_IllES2_EEEvPT_S5_S5_"
     lib = library(tmp_path / "libx.so", {template: ZMM, "\u6f22" * 40: YMM})
-    table = run("avxscan", lib, env={"COLUMNS": 70}).stdout
+    table = run_avxscan(lib, env={"COLUMNS": 70}).stdout
     assert " ns::sort<> " in table
     assert max(len(line) + line.count("\u6f22") for line in table.splitlines()) <= 70
 
@@ -93,10 +93,10 @@ def test_names_stay_text(tmp_path):
     lib = library(tmp_path / "libx.so", {"x" * len(hostile): ZMM})
     lib.write_bytes(lib.read_bytes().replace(b"x" * len(hostile), hostile.encode()))
     assert names(scan_json(lib)) == [hostile]
-    (row,) = csv.DictReader(run("avxscan", lib, "--format=csv").stdout.splitlines())
+    (row,) = csv.DictReader(run_avxscan(lib, "--format=csv").stdout.splitlines())
     assert row["name"] == "'=cmd|,\\x1b[31m"
     for options in ([], ["--forbid=zmm"], ["--disasm", hostile]):
-        output = run("avxscan", lib, *options, status=None).stdout
+        output = run_avxscan(lib, *options, status=None).stdout
         assert "=cmd" in output and "\x1b" not in output
 
 
@@ -139,14 +139,14 @@ def test_ctrl_c_does_not_wait_for_the_core():
 
 
 def test_a_listing_marks_wide_and_heavy_instructions_and_loops(sample):
-    listing = run("avxscan", sample, "--disasm", "looping").stdout
+    listing = run_avxscan(sample, "--disasm", "looping").stdout
     line = {word: text for text in listing.splitlines() for word in text.split()}
     assert "zmm heavy  |" in line["vmulps"] and "; loop" in line["vmulps"]
     assert "|" in line["dec"] and "|" not in line["nop"] + line["vpaddd"]
     assert line["vpaddd"].split()[1] == "ymm"
     start, inside = line["nop"].split()[0], line["dec"].split()[0]
     for spelling in (inside, start[2:].upper(), f"sub_{start[2:]}"):
-        assert run("avxscan", sample, "--disasm", spelling).stdout == listing
+        assert run_avxscan(sample, "--disasm", spelling).stdout == listing
 
 
 @pytest.mark.parametrize(
@@ -162,11 +162,11 @@ def test_a_listing_marks_wide_and_heavy_instructions_and_loops(sample):
     ],
 )
 def test_bad_usage(sample, arguments, message):
-    assert message in run("avxscan", sample, *arguments, status=2).stderr
+    assert message in run_avxscan(sample, *arguments, status=2).stderr
 
 
 def test_a_plain_scan_imports_nothing_slow(sample):
-    log = run("avxscan", sample, env={"PYTHONPROFILEIMPORTTIME": 1}).stderr
+    log = run_avxscan(sample, env={"PYTHONPROFILEIMPORTTIME": 1}).stderr
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "click" in imported
     slow = {"lief", "capstone", "elftools", "json", "zipfile", "http", "subprocess"}

@@ -36,9 +36,8 @@ def output(*command):
 
 @cache
 def by_gcc(model):
-    if not output("gcc", f"-march={model}", "-E", "-xc", "/dev/null"):
+    if not (text := output("gcc", f"-march={model}", "-Q", "--help=target")):
         return None
-    text = output("gcc", f"-march={model}", "-Q", "--help=target")
     return ours(re.findall(r"-m(\S+)\s+\[enabled\]", text)), ours(re.findall(r"-m(\S+)", text))
 
 

@@ -10,8 +10,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 
 import avxscan
-from tests.avxscan.samples import SCALAR, ZMM, library, names, scan_json
-from tests.commands import run
+from tests.avxscan.samples import SCALAR, ZMM, library, names, run_avxscan, scan_json
 
 
 def split(path, functions, *flags):
@@ -53,7 +52,7 @@ def test_a_sysroot_has_its_own_debug_folder(tmp_path):
 
 def test_a_debug_file_is_no_target(tmp_path):
     _, debug = split(tmp_path / "libx.so", {"secret": ZMM})
-    assert "separate debug file" in run("avxscan", debug, status=2).stderr
+    assert "separate debug file" in run_avxscan(debug, status=2).stderr
     assert avxscan.scan(tmp_path).passed_over == {"a separate debug file": 1}
 
 
@@ -61,7 +60,7 @@ def test_advice_names_the_package_and_the_server(tmp_path):
     library(tmp_path / "usr/lib/libx.so.1", {"secret": ZMM}, "-s", hidden=True)
     (tmp_path / "etc").mkdir()
     (tmp_path / "etc/os-release").write_text('NAME="Ubuntu"\nID=ubuntu\n')
-    advice = run("avxscan", "--sysroot", tmp_path, "/usr/lib/libx.so.1").stderr
+    advice = run_avxscan("--sysroot", tmp_path, "/usr/lib/libx.so.1").stderr
     assert "no symbol, in libx.so.1" in advice
     assert "DEBUGINFOD_URLS=https://debuginfod.ubuntu.com" in advice
 
@@ -102,7 +101,7 @@ class TestDebuginfod:
         assert len(self.requests) == 2
 
     def test_disasm_finds_a_fetched_name(self, stripped, env):
-        assert "vaddps" in run("avxscan", stripped, "--disasm", "secret", env=env).stdout
+        assert "vaddps" in run_avxscan(stripped, "--disasm", "secret", env=env).stdout
 
     def test_nothing_is_fetched_for_scalar_code(self, tmp_path, env):
         scan_json(library(tmp_path / "libx.so", {"plain": SCALAR}, "-s", hidden=True), env=env)
@@ -110,16 +109,16 @@ class TestDebuginfod:
 
     def test_a_wrong_file_is_neither_used_nor_cached(self, stripped, env, tmp_path):
         split(tmp_path / "other.so", {"wrong": ZMM})[1].replace(self.served)
-        result = run("avxscan", stripped, env=env)
+        result = run_avxscan(stripped, env=env)
         assert "no usable debug file" in result.stderr and "sub_" in result.stdout
         assert not any(path.is_file() for path in (tmp_path / "cache").rglob("*"))
 
     def test_the_size_limit(self, stripped, env):
-        result = run("avxscan", stripped, env=env | {"DEBUGINFOD_MAXSIZE": 100})
+        result = run_avxscan(stripped, env=env | {"DEBUGINFOD_MAXSIZE": 100})
         assert "DEBUGINFOD_MAXSIZE" in result.stderr and "sub_" in result.stdout
 
     def test_a_bad_setting_costs_only_the_names(self, stripped, env):
-        result = run("avxscan", stripped, env=env | {"DEBUGINFOD_URLS": "no-scheme"})
+        result = run_avxscan(stripped, env=env | {"DEBUGINFOD_URLS": "no-scheme"})
         assert "Check DEBUGINFOD_URLS" in result.stderr and "sub_" in result.stdout
 
     def test_a_password_goes_to_the_server(self, stripped, env):
@@ -130,8 +129,6 @@ class TestDebuginfod:
     @pytest.mark.parametrize("start", ["http://me:hunter2@", "http://me:a/b@#hunter2@", "hunter2@"])
     def test_a_password_is_never_printed(self, stripped, env, start):
         urls = env["DEBUGINFOD_URLS"].replace("http://", start)
-        result = run(
-            "avxscan", stripped, env=env | {"DEBUGINFOD_URLS": urls, "DEBUGINFOD_MAXSIZE": 9}
-        )
+        result = run_avxscan(stripped, env=env | {"DEBUGINFOD_URLS": urls, "DEBUGINFOD_MAXSIZE": 9})
         assert "127.0.0.1" in result.stderr
         assert "hunter2" not in result.stderr + result.stdout

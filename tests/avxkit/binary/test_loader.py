@@ -11,8 +11,7 @@ import pytest
 import avxscan
 from avxkit.binary.hwcaps import Cpu
 from avxkit.binary.ld_cache import cache_entries, cached_path
-from tests.avxscan.samples import ZMM, library, names, program, scan_json
-from tests.commands import run
+from tests.avxscan.samples import ZMM, library, names, program, run_avxscan, scan_json
 
 LOADER = os.path.realpath("/lib64/ld-linux-x86-64.so.2")
 
@@ -124,10 +123,10 @@ def test_a_filter_brings_in_the_library_that_stands_for_it(tmp_path, option, sta
     front = library(tmp_path / "libfront.so", None, f"-Wl,{option}=libwide.so", here)
     app = program(tmp_path / "app", front, here)
     assert wide in agrees_with_ldd(app)
-    run("avxscan", front, "--forbid=zmm", status=1)
+    run_avxscan(front, "--forbid=zmm", status=1)
     wide.unlink()
     assert bool(subprocess.run([app], capture_output=True).returncode) == bool(status)
-    run("avxscan", app, "--forbid=zmm", status=status)
+    run_avxscan(app, "--forbid=zmm", status=status)
 
 
 def test_auditors_and_preloads_are_loaded_too(tmp_path, monkeypatch):
@@ -146,7 +145,7 @@ def test_a_musl_library_is_judged_with_or_without_musl_at_hand(tmp_path, libc):
     stub = library(tmp_path / "stub" / libc)
     lib = library(tmp_path / "image/libx.so", {"wide": ZMM}, stub)
     for root in ([], ["--sysroot", lib.parent]):
-        run("avxscan", lib, *root, "--forbid=amx")
+        run_avxscan(lib, *root, "--forbid=amx")
         assert names(scan_json(lib, *root, "--forbid=zmm", status=1), "findings") == ["wide"]
 
 
@@ -172,7 +171,7 @@ def test_a_missing_library_is_reported_and_the_rest_scanned(tmp_path):
     gone.unlink()
     document = scan_json(app)
     assert document["missing"] == ["libgone.so"] and "wide" in names(document)
-    assert f"libgone.so, needed by {app}" in run("avxscan", app).stderr
+    assert f"libgone.so, needed by {app}" in run_avxscan(app).stderr
 
 
 @pytest.mark.parametrize("layout", ["new", "compat"])
@@ -222,5 +221,5 @@ class TestSysroot:
         assert names(scan_json("--sysroot", image, "/usr/bin/app")) == ["cached"]
 
     def test_a_file_of_this_machine_never_stands_in_silently(self, image):
-        result = run("avxscan", "--sysroot", image, "/bin/ls")
+        result = run_avxscan("--sysroot", image, "/bin/ls")
         assert "/bin/ls is not in" in result.stderr and "libc.so.6, needed by" in result.stderr

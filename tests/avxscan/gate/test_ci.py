@@ -8,8 +8,7 @@ import pytest
 
 from avxkit.binary.globs import Globs
 from fixtures.toolchain import build_text
-from tests.avxscan.samples import YMM, ZMM, library, program, scan_json
-from tests.commands import run
+from tests.avxscan.samples import YMM, ZMM, library, program, run_avxscan, scan_json
 
 GATE = "--max-level=x86-64-v2"
 SOURCE = """__attribute__((noinline)) void wide(void) { __asm__("vpaddd %%ymm0, %%ymm1, %%ymm2"); }
@@ -26,7 +25,7 @@ def test_new_only_fails_on_what_the_old_build_lacked(tmp_path, is_saved):
     old = library(tmp_path / "old/libx.so.1", {"kept": YMM})
     baseline = ("--baseline", saved(tmp_path, old, GATE) if is_saved else old, "--new-only")
     new = library(tmp_path / "new/libx.so.2", {"kept": "nop; " + YMM})
-    run("avxscan", new, GATE, *baseline)
+    run_avxscan(new, GATE, *baseline)
     library(new, {"kept": YMM, "added": ZMM})
     findings = scan_json(new, GATE, *baseline, status=1)["findings"]
     assert {f["name"] for f in findings if f["fails"]} == {"added"}
@@ -35,8 +34,8 @@ def test_new_only_fails_on_what_the_old_build_lacked(tmp_path, is_saved):
 def test_new_only_fails_on_a_lost_check(tmp_path):
     old = program(tmp_path / "old/app", source=SOURCE % 'if (__builtin_cpu_supports("avx2"))')
     new = program(tmp_path / "new/app", source=SOURCE % "")
-    run("avxscan", new, GATE, "--baseline", old, "--new-only", status=1)
-    run("avxscan", old, GATE, "--baseline", new, "--new-only")
+    run_avxscan(new, GATE, "--baseline", old, "--new-only", status=1)
+    run_avxscan(old, GATE, "--baseline", new, "--new-only")
 
 
 @pytest.mark.parametrize("is_saved", [False, True])
@@ -47,7 +46,7 @@ def test_a_baseline_shows_new_features_with_no_wide_code(tmp_path, is_saved):
         for march in ("x86-64", "haswell")
     )
     baseline = saved(tmp_path, old) if is_saved else old
-    report = run("avxscan", new, "--baseline", baseline).stdout
+    report = run_avxscan(new, "--baseline", baseline).stdout
     assert "bmi2 fma" in report and "the same" not in report
     assert scan_json(old, "--baseline", new)["new_features"] == []
 
@@ -55,7 +54,7 @@ def test_a_baseline_shows_new_features_with_no_wide_code(tmp_path, is_saved):
 def test_sarif_gives_lines_and_fingerprints_that_outlast_a_rebuild(tmp_path):
     def results(folder, *flags):
         app = program(tmp_path / folder / "app", "-g", *flags, source=SOURCE % "")
-        document = json.loads(run("avxscan", app, GATE, "--format=sarif", status=1).stdout)
+        document = json.loads(run_avxscan(app, GATE, "--format=sarif", status=1).stdout)
         assert document["version"] == "2.1.0"
         return document["runs"][0]["results"]
 
@@ -67,7 +66,7 @@ def test_sarif_gives_lines_and_fingerprints_that_outlast_a_rebuild(tmp_path):
 
 
 def sarif_run(*arguments, status):
-    (only,) = json.loads(run("avxscan", "--format=sarif", *arguments, status=status).stdout)["runs"]
+    (only,) = json.loads(run_avxscan("--format=sarif", *arguments, status=status).stdout)["runs"]
     return only
 
 
@@ -97,7 +96,7 @@ def test_sarif_is_capped_and_keeps_the_worst(tmp_path):
 
 @pytest.mark.parametrize("option", ["--unguarded", "--new-only", "--format=sarif"])
 def test_options_that_need_a_check(option):
-    assert "--max-level" in run("avxscan", "/bin/sh", option, status=2).stderr
+    assert "--max-level" in run_avxscan("/bin/sh", option, status=2).stderr
 
 
 def test_the_index_of_globs_agrees_with_trying_each():
@@ -115,11 +114,11 @@ def test_the_index_of_globs_agrees_with_trying_each():
 def test_a_baseline_from_a_laxer_gate_is_named_as_the_cause(tmp_path):
     app = library(tmp_path / "lib.so", {"count": "popcnt %rax, %rax"})
     baseline = saved(tmp_path, app, "--max-level=v3")
-    result = run("avxscan", app, "--max-level=v1", "--baseline", baseline, "--new-only", status=1)
+    result = run_avxscan(app, "--max-level=v1", "--baseline", baseline, "--new-only", status=1)
     assert "The baseline was not checked for popcnt" in result.stderr
 
 
 def test_an_exempt_runtime_does_not_make_the_same_gate_seem_laxer(tmp_path):
     app = program(tmp_path / "app")
-    result = run("avxscan", app, GATE, "--baseline", saved(tmp_path, app, GATE), "--new-only")
+    result = run_avxscan(app, GATE, "--baseline", saved(tmp_path, app, GATE), "--new-only")
     assert "was not checked for" not in result.stderr

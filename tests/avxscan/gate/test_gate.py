@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from fixtures.toolchain import build_text
-from tests.avxscan.samples import YMM, ZMM, library, names, program, scan_json
+from tests.avxscan.samples import YMM, ZMM, library, names, program, run_avxscan, scan_json
 from tests.commands import run
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -76,7 +76,7 @@ def test_an_ordinary_program_passes_v1(tmp_path):
     app = build_text(
         tmp_path / "app", ORDINARY, "-O2", "-march=x86-64", suffix=".cc", compiler="g++"
     )
-    notes = run("avxscan", app, "--max-level", "x86-64-v1").stderr
+    notes = run_avxscan(app, "--max-level", "x86-64-v1").stderr
     assert "Exempt" in notes and "libc.so.6" in notes and "libstdc++.so.6" in notes
 
 
@@ -93,13 +93,13 @@ def test_a_note_that_asks_for_too_much_fails(tmp_path, option, status):
 
 def test_a_note_is_excused_only_by_its_level(tmp_path):
     lib, allow = library(tmp_path / "libx.so", None, "-Wl,-z,x86-64-v3"), tmp_path / "allow"
-    gate = ("avxscan", lib, "--max-level=v1")
+    gate = (lib, "--max-level=v1")
     allow.write_text("* *\n")
-    assert "ld.so refuses" in run(*gate, "--allow", allow, status=1).stdout
-    run(*gate, "--write-allow", allow)
-    run(*gate, "--allow", allow)
+    assert "ld.so refuses" in run_avxscan(*gate, "--allow", allow, status=1).stdout
+    run_avxscan(*gate, "--write-allow", allow)
+    run_avxscan(*gate, "--allow", allow)
     library(lib, None, "-Wl,-z,x86-64-v4")
-    run(*gate, "--allow", allow, status=1)
+    run_avxscan(*gate, "--allow", allow, status=1)
 
 
 def test_only_the_system_s_copy_of_a_runtime_is_exempt(tmp_path):
@@ -110,7 +110,7 @@ def test_only_the_system_s_copy_of_a_runtime_is_exempt(tmp_path):
     assert failing(*in_image) == {"step"}
     (tmp_path / "usr/lib").mkdir(parents=True)
     (tmp_path / "usr/lib/libunwind.so.8").symlink_to("/opt/libunwind.so.8")
-    assert "Exempt" in run("avxscan", *in_image).stderr
+    assert "Exempt" in run_avxscan(*in_image).stderr
 
 
 def test_a_finding_names_the_function_the_instruction_and_the_chain(tmp_path):
@@ -130,19 +130,19 @@ def test_a_finding_names_the_function_the_instruction_and_the_chain(tmp_path):
 def test_no_pass_without_a_whole_scan(tmp_path, damage):
     lib = library(tmp_path / "libx.so")
     app = program(tmp_path / "app", lib, "-Wl,-rpath,$ORIGIN")
-    run("avxscan", app, "--forbid=avx512")
+    run_avxscan(app, "--forbid=avx512")
     damage(lib)
     for more in ([], ["--write-allow", tmp_path / "allow"]):
-        result = run("avxscan", app, "--forbid=avx512", *more, status=2)
+        result = run_avxscan(app, "--forbid=avx512", *more, status=2)
         assert "libx.so" in result.stderr and "cannot pass" in result.stderr
 
 
 def test_undecodable_bytes_block_the_gate_until_allowed(tmp_path):
     unassigned = ".byte 0x62, 0xf5, 0x75, 0x48, 0xf0, 0xc2"
     lib = library(tmp_path / "libx.so", {"future": f"nop; {unassigned}"})
-    assert "could not be decoded, in future" in run("avxscan", lib).stderr
-    run("avxscan", lib, "--forbid=avx512", status=2)
-    run("avxscan", lib, "--forbid=avx512", "--write-allow", tmp_path / "allow")
+    assert "could not be decoded, in future" in run_avxscan(lib).stderr
+    run_avxscan(lib, "--forbid=avx512", status=2)
+    run_avxscan(lib, "--forbid=avx512", "--write-allow", tmp_path / "allow")
     assert "libx.so  future  undecoded" in (tmp_path / "allow").read_text()
 
 
@@ -168,7 +168,7 @@ def test_what_an_allow_line_excuses(ladder, tmp_path, line, excused):
 def test_an_allow_file_as_windows_saves_it(ladder, tmp_path):
     text = "\ufeff* zmm # why\r\n\r\n  # note\r\n\t*\tvnni\t\r\n* gone\r\n"
     (tmp_path / "allow").write_bytes(text.encode())
-    result = run("avxscan", ladder, "--forbid=zmm", "--allow", tmp_path / "allow")
+    result = run_avxscan(ladder, "--forbid=zmm", "--allow", tmp_path / "allow")
     assert f"excused nothing: {tmp_path}/allow:5" in result.stderr
 
 
@@ -182,7 +182,7 @@ def test_an_allow_file_as_windows_saves_it(ladder, tmp_path):
 )
 def test_a_bad_allow_file(ladder, tmp_path, content, message):
     (tmp_path / "allow").write_bytes(content)
-    result = run("avxscan", ladder, "--forbid=zmm", "--allow", tmp_path / "allow", status=2)
+    result = run_avxscan(ladder, "--forbid=zmm", "--allow", tmp_path / "allow", status=2)
     assert message in result.stderr
 
 
@@ -190,13 +190,13 @@ def test_a_written_file_follows_stripped_functions_and_admits_no_others(tmp_path
     lib, allow = tmp_path / "libx.so", tmp_path / "allow"
     gate = (lib, "--max-level=x86-64-v2")
     library(lib, {"old": ZMM}, "-s", hidden=True)
-    run("avxscan", *gate, "--write-allow", allow)
+    run_avxscan(*gate, "--write-allow", allow)
     library(lib, {"moves_it": "nop; " * 50, "old": ZMM}, "-s", hidden=True)
-    run("avxscan", *gate, "--allow", allow)
+    run_avxscan(*gate, "--allow", allow)
     library(lib, {"new": YMM, "old": ZMM}, "-s", hidden=True)
     assert len(failing(*gate, "--allow", allow)) == 1
     allow.write_text(earlier := allow.read_text() + "# a note of mine\n")
-    run("avxscan", *gate, "--write-allow", allow)
+    run_avxscan(*gate, "--write-allow", allow)
     assert len(allow.read_text().removeprefix(earlier).splitlines()) == 1
 
 
@@ -209,7 +209,7 @@ def test_an_extended_file_keeps_its_form_mode_and_owner(ladder, tmp_path, bom, l
     if os.geteuid() == 0:
         os.chown(allow, 1234, 5678)
     before = allow.stat()
-    run("avxscan", ladder, "--forbid=zmm", "--write-allow", allow)
+    run_avxscan(ladder, "--forbid=zmm", "--write-allow", allow)
     expected = f"{earlier}{line_end}libladder.so*  vnni  zmm{line_end}"
     assert allow.read_bytes() == expected.encode()
     after = allow.stat()
@@ -218,23 +218,23 @@ def test_an_extended_file_keeps_its_form_mode_and_owner(ladder, tmp_path, bom, l
 
 def test_allow_files_may_be_pipes(ladder):
     pipes = ("--allow=/dev/stdin", "--write-allow=/dev/stdout")
-    result = run("avxscan", ladder, "--forbid=zmm", *pipes, input="* zmm\n")
+    result = run_avxscan(ladder, "--forbid=zmm", *pipes, input="* zmm\n")
     assert result.stdout.splitlines()[1:] == ["libladder.so*  vnni  zmm"]
 
 
 def test_awkward_names_are_written_so_that_they_read_back(tmp_path):
     functions = {"_ZN3VecixEPKfi": ZMM, "a#b*": ZMM}
     lib, allow = library(tmp_path / "lib [1].so", functions), tmp_path / "allow"
-    run("avxscan", lib, "--forbid=zmm", "--write-allow", allow)
+    run_avxscan(lib, "--forbid=zmm", "--write-allow", allow)
     library(lib, functions | {"a#bc": ZMM})
     assert failing(lib, "--forbid=zmm", "--allow", allow) == {"a#bc"}
 
 
 def test_the_stored_allow_files_of_the_first_release(ladder, tmp_path):
     stripped = library(tmp_path / "libstripped.so.1", LADDER, "-s", hidden=True)
-    run("avxscan", ladder, "--max-level=x86-64-v1", "--allow", STORED / "every-form-0.1.allow")
+    run_avxscan(ladder, "--max-level=x86-64-v1", "--allow", STORED / "every-form-0.1.allow")
     written = ("--allow", STORED / "written-0.1.allow")
-    result = run("avxscan", ladder, stripped, "--max-level=x86-64-v1", *written)
+    result = run_avxscan(ladder, stripped, "--max-level=x86-64-v1", *written)
     assert "Excused by allow files: 16 functions" in result.stderr
 
 
@@ -255,22 +255,22 @@ template struct k::Box<char>;
 )
 def test_a_template_goes_by_the_same_short_names_in_every_option(tmp_path, name):
     built = build_text(tmp_path / "t.o", TEMPLATES, "-c", compiler="g++", suffix=".cpp")
-    assert run("avxscan", built, "--disasm", name).stdout.count("vaddps") == 1
+    assert run_avxscan(built, "--disasm", name).stdout.count("vaddps") == 1
     (tmp_path / "allow").write_text(f'* "{name}" zmm')
-    result = run("avxscan", built, "--forbid=zmm", "--allow", tmp_path / "allow", status=1)
+    result = run_avxscan(built, "--forbid=zmm", "--allow", tmp_path / "allow", status=1)
     assert "Excused by allow files: 1 function" in result.stderr
 
 
 @pytest.mark.parametrize(("check", "line"), [("--lint", 2), ("--forbid=zmm", 1)])
 def test_a_line_is_unused_only_if_its_check_ran(tmp_path, check, line):
     (tmp_path / "allow").write_text("* gone zmm\n* gone yield-loop\n")
-    result = run("avxscan", library(tmp_path / "libx.so"), check, "--allow=allow", cwd=tmp_path)
+    result = run_avxscan(library(tmp_path / "libx.so"), check, "--allow=allow", cwd=tmp_path)
     assert f"excused nothing: allow:{line}\n" in result.stderr
 
 
 def test_lto_bytecode_is_refused_with_its_own_remedy(tmp_path):
     built = build_text(tmp_path / "f.o", "int f(void) { return 1; }", "-c", "-flto")
-    assert run("avxscan", built, status=2).stderr.endswith("scan what is linked.\n")
+    assert run_avxscan(built, status=2).stderr.endswith("scan what is linked.\n")
 
 
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
@@ -282,5 +282,5 @@ def test_a_directory_with_lto_objects_cannot_pass(tmp_path, compiler, archived):
     if archived:
         subprocess.run(["ar", "rcS", tmp_path / "f.a", built], check=True)
         built.unlink()
-    result = run("avxscan", tmp_path, "--forbid=avx512", status=2)
+    result = run_avxscan(tmp_path, "--forbid=avx512", status=2)
     assert "scan what is linked" in result.stderr

@@ -9,9 +9,8 @@ import tarfile
 import pytest
 
 import avxscan
-from tests.avxscan.samples import YMM, ZMM, library, names, program, scan_json
+from tests.avxscan.samples import YMM, ZMM, library, names, program, run_avxscan, scan_json
 from tests.avxscan.targets.packers import deb, rpm, squashfs, tar, zipped, zstd
-from tests.commands import run
 
 TEXT = b"Nothing but words.\n" * 500
 
@@ -115,13 +114,13 @@ def test_a_path_through_archives_serves_allow_files_baselines_and_listings(tmp_p
         jar = zipped({"linux/libwide.so": built.read_bytes()})
         (tmp_path / name).write_bytes(gzip.compress(tar({"./lib/a.jar": jar})))
     old, new = (f"{name}.tgz/lib/a.jar/linux/libwide.so" for name in ("old", "new"))
-    assert "vaddps" in run("avxscan", new, "--disasm=wide", cwd=tmp_path).stdout
+    assert "vaddps" in run_avxscan(new, "--disasm=wide", cwd=tmp_path).stdout
     for pair in ((new, old), ("new.tgz", "old.tgz")):
         changes = scan_json(pair[0], "--baseline", pair[1], cwd=tmp_path)["changes"]
         assert [(change["change"], change["object"]) for change in changes] == [("widened", new)]
     (tmp_path / "allow").write_text(f"{new} wide\n")
-    run("avxscan", "new.tgz", "--forbid=zmm", "--allow=allow", cwd=tmp_path)
-    assert "has no member" in run("avxscan", "new.tgz/lib/b", cwd=tmp_path, status=2).stderr
+    run_avxscan("new.tgz", "--forbid=zmm", "--allow=allow", cwd=tmp_path)
+    assert "has no member" in run_avxscan("new.tgz/lib/b", cwd=tmp_path, status=2).stderr
 
 
 def test_names_and_links_stay_inside_the_archive(tmp_path, wide):

@@ -8,9 +8,8 @@ import tarfile
 import pytest
 
 import avxscan
-from tests.avxscan.samples import YMM, ZMM, library, names, program, scan_json
+from tests.avxscan.samples import YMM, ZMM, library, names, program, run_avxscan, scan_json
 from tests.avxscan.targets.packers import tar, write_tree, zstd
-from tests.commands import run
 
 
 class Layout(dict):
@@ -112,7 +111,7 @@ def test_libraries_come_from_the_image_and_never_from_the_host(tmp_path):
 def test_the_image_s_own_c_library_is_exempt(tmp_path):
     libc = library(tmp_path / "libc.so.6", {"copy": ZMM}).read_bytes()
     image = save(tmp_path / "image", oci([tar({"usr/lib64/libc.so.6": libc})]))
-    assert "Exempt" in run("avxscan", image, "--forbid=zmm").stderr
+    assert "Exempt" in run_avxscan(image, "--forbid=zmm").stderr
 
 
 def test_several_images_are_told_apart_by_tag(tmp_path, code):
@@ -125,7 +124,7 @@ def test_a_layer_that_cannot_be_read_fails_the_gate(tmp_path, layer):
     files = docker([tar({"x": library(tmp_path / "clean.so").read_bytes()}), b"?"])
     del files[path := next(path for path, content in files.items() if content == b"?")]
     image = save(tmp_path / "image", files | ({path: layer} if layer else {}))
-    assert path in run("avxscan", image, "--forbid=zmm", status=2).stderr
+    assert path in run_avxscan(image, "--forbid=zmm", status=2).stderr
 
 
 def test_another_kind_of_manifest_makes_no_image(tmp_path, code):
@@ -153,7 +152,7 @@ def test_a_variant_is_held_to_its_own_level(tmp_path, in_base, status):
     found = scan_json(image, "--max-level=v2", status=status)
     build = "a:1" if in_base else "a:1@linux-amd64-v3"
     assert [f["object"] for f in found["functions"]] == [f"{image}/{build}/usr/lib/libfast.so"]
-    run("avxscan", image, "--forbid=avx2", status=1)
+    run_avxscan(image, "--forbid=avx2", status=1)
 
 
 def test_a_platform_that_was_left_out_is_no_damage(tmp_path, code):
@@ -175,9 +174,9 @@ def test_an_image_without_its_amd64_build_does_not_pass(tmp_path):
     amd64 = layout.image([layer := tar({"app": b"?"})])
     layout.drop(layer)
     image = save(tmp_path / "image", layout.index(arm, amd64))
-    assert "linux/amd64 image is missing" in run("avxscan", image, "--forbid=zmm", status=2).stderr
+    assert "linux/amd64 image is missing" in run_avxscan(image, "--forbid=zmm", status=2).stderr
     image = save(tmp_path / "image", layout.index(arm))
-    assert "an image for linux/arm64" in run("avxscan", image, "--forbid=zmm", status=2).stderr
+    assert "an image for linux/arm64" in run_avxscan(image, "--forbid=zmm", status=2).stderr
 
 
 @pytest.mark.parametrize("store", [save, write_tree])

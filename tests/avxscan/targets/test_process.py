@@ -7,8 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 import avxscan
-from tests.avxscan.samples import YMM, ZMM, library, names, program, scan_json
-from tests.commands import run
+from tests.avxscan.samples import YMM, ZMM, library, names, program, run_avxscan, scan_json
 
 HOST = r"""
 #include <dlfcn.h>
@@ -84,9 +83,9 @@ def test_another_mount_namespace(tmp_path, host):
 
 def test_generated_code_keeps_the_gate_from_passing(tmp_path, host):
     with running(host, library(tmp_path / "plugin.so"), "jit") as pid:
-        result = run("avxscan", "--pid", pid, "--forbid", "avx512", status=2)
+        result = run_avxscan("--pid", pid, "--forbid", "avx512", status=2)
     assert "8 KiB of executable memory is in no file" in result.stderr
 
 
 def test_no_such_process():
-    assert "no process has the id" in run("avxscan", "--pid", 2**22 + 1, status=2).stderr
+    assert "no process has the id" in run_avxscan("--pid", 2**22 + 1, status=2).stderr

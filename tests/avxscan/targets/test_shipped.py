@@ -4,9 +4,8 @@ import pytest
 
 import avxscan
 from fixtures.toolchain import build_text
-from tests.avxscan.samples import names, scan_json
+from tests.avxscan.samples import names, run_avxscan, scan_json
 from tests.avxscan.targets.packers import zipped
-from tests.commands import run
 from tests.native.other_systems import KERNELS, MINGW, linked
 
 CALLER = "void choose(void *, int); int main(void) { choose(0, 9); return 0; }"
@@ -36,7 +35,7 @@ def test_a_library_alongside_is_scanned_and_an_absent_one_fails_the_gate(shipped
     ]
     assert (names(document, "findings"), document["missing"]) == (["choose"], [])
     library.unlink()
-    assert "ernels" in run("avxscan", user, "--forbid=ymm", status=2).stderr
+    assert "ernels" in run_avxscan(user, "--forbid=ymm", status=2).stderr
 
 
 def test_a_wheel_may_keep_its_libraries_anywhere(shipped, tmp_path):

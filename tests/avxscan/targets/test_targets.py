@@ -10,7 +10,16 @@ import zipfile
 import pytest
 
 import avxscan
-from tests.avxscan.samples import YMM, ZMM, library, names, program, relocatable, scan_json
+from tests.avxscan.samples import (
+    YMM,
+    ZMM,
+    library,
+    names,
+    program,
+    relocatable,
+    run_avxscan,
+    scan_json,
+)
 from tests.avxscan.targets.packers import zstd
 from tests.commands import run
 
@@ -84,15 +93,15 @@ def test_a_directory_counts_other_files_and_scans_each_binary_once(tmp_path):
     assert [entry["path"] for entry in document["objects"]] == [str(real)]
     assert [entry["path"] for entry in document["unscanned"]] == [f"{tmp_path}/7-Zip"]
     assert document["passed_over"] == len(FOREIGN)  # The others, and the pipe.
-    assert f"Skipped {len(FOREIGN)} files" in run("avxscan", tmp_path).stderr
+    assert f"Skipped {len(FOREIGN)} files" in run_avxscan(tmp_path).stderr
 
 
 def test_an_image_given_as_a_directory_gets_a_warning(tmp_path):
     library(tmp_path / "usr/lib/libx.so")
-    assert "--sysroot" not in run("avxscan", tmp_path).stderr
+    assert "--sysroot" not in run_avxscan(tmp_path).stderr
     (tmp_path / "etc").mkdir()
     (tmp_path / "etc/os-release").touch()
-    assert f"--sysroot {tmp_path}" in run("avxscan", tmp_path).stderr
+    assert f"--sysroot {tmp_path}" in run_avxscan(tmp_path).stderr
 
 
 def test_a_plugin_may_count_on_its_neighbors_but_a_program_may_not(tmp_path):
@@ -108,13 +117,13 @@ def test_archive_members_are_named(tmp_path):
     subprocess.run(["ar", "rc", tmp_path / "lib.a", *members], check=True)
     functions = avxscan.scan(tmp_path / "lib.a").functions
     assert [(f.member, f.name) for f in functions] == [("one.o", "one"), ("two.o", "two")]
-    assert "lib.a(one.o)" in run("avxscan", tmp_path / "lib.a").stdout
+    assert "lib.a(one.o)" in run_avxscan(tmp_path / "lib.a").stdout
 
 
 def test_foreign_archive_members_are_never_overlooked(tmp_path):
     (tmp_path / "arm.o").write_bytes(FOREIGN["ARM"])
     subprocess.run(["ar", "rcS", "lib.a", "arm.o"], check=True, cwd=tmp_path)
-    assert "no x86-64 machine code" in run("avxscan", tmp_path / "lib.a", status=2).stderr
+    assert "no x86-64 machine code" in run_avxscan(tmp_path / "lib.a", status=2).stderr
     own = relocatable(tmp_path / "own.o", {"own": YMM})
     subprocess.run(["ar", "rcS", "lib.a", own], check=True, cwd=tmp_path)
     assert list(avxscan.scan(tmp_path / "lib.a").unscanned) == [f"{tmp_path}/lib.a(arm.o)"]

@@ -7,9 +7,8 @@ import pytest
 
 import avxscan
 from fixtures.toolchain import build_text
-from tests.avxscan.samples import ZMM, library, names, relocatable, scan_json
+from tests.avxscan.samples import ZMM, library, names, relocatable, run_avxscan, scan_json
 from tests.avxscan.targets.packers import tar, zipped
-from tests.commands import run
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +64,7 @@ def test_an_archive_of_unknown_objects_is_a_gap(tmp_path, clean):
 def test_a_program_that_carries_an_archive(tmp_path, clean, wide):
     code = clean.read_bytes()
     assert "AppImage" in unscanned(clean, tmp_path, code[:8] + b"AI\2" + code[11:] + b"DWARFS")
-    run("avxscan", tmp_path / "file", "--forbid=zmm", status=2)
+    run_avxscan(tmp_path / "file", "--forbid=zmm", status=2)
     assert "cannot be unpacked" in unscanned(clean, tmp_path, code + b"hsqs" + bytes(100))
     assert "appended" in unscanned(clean, tmp_path, code + zipped({"a": wide.read_bytes()}))
     cookie = b"MEI\x0c\x0b\x0a\x0b\x0e" + bytes(16) + b"libpython3.11.so.1.0"
@@ -76,12 +75,14 @@ def test_a_program_that_carries_an_archive(tmp_path, clean, wide):
 def test_only_a_line_that_says_so_lets_a_file_go_unread(tmp_path, clean, wide):
     (tmp_path / "extra.tgz").write_bytes(tar({"bin/member": wide.read_bytes()[:99]}))
     allow = tmp_path / "allow"
-    gate = ("avxscan", clean, tmp_path, "--forbid=zmm")
-    assert "bin/member" in run(*gate, "--write-allow", allow, status=2).stderr
+    gate = (clean, tmp_path, "--forbid=zmm")
+    assert "bin/member" in run_avxscan(*gate, "--write-allow", allow, status=2).stderr
     allow.write_text("* *\nother.tgz * unscanned\n")
-    run(*gate, "--allow", allow, status=2)
+    run_avxscan(*gate, "--allow", allow, status=2)
     allow.write_text("*.tgz/* * unscanned\n")
-    assert "Not scanned, as allow files permit: 1 file" in run(*gate, "--allow", allow).stderr
+    assert (
+        "Not scanned, as allow files permit: 1 file" in run_avxscan(*gate, "--allow", allow).stderr
+    )
 
 
 def test_a_linked_folder_is_scanned_once(tmp_path, wide):
@@ -107,7 +108,7 @@ def test_a_thin_archive_s_members_are_scanned(tmp_path):
     for target in (folder, folder / "thin.a"):
         assert names(scan_json(target, "--forbid=zmm", status=1), "findings") == ["far"]
     member.unlink()
-    assert "far.o is missing" in run("avxscan", folder, "--forbid=zmm", status=2).stderr
+    assert "far.o is missing" in run_avxscan(folder, "--forbid=zmm", status=2).stderr
 
 
 def test_archives_with_an_odd_start_are_read_or_are_gaps(tmp_path, clean, wide):

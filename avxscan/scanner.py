@@ -22,6 +22,7 @@ SORT_KEYS: dict[str, Callable[[Function], float]] = {
     "count": lambda function: function.ymm + function.zmm,
     "heavy": lambda function: function.heavy,
 }
+# A function that needs one of these is listed even if it has no wide instruction.
 _LISTED_THOUGH_NARROW = ("avx512", "avx10", "amx")
 
 

@@ -12,7 +12,8 @@ from avxkit.binary.native import Cpu
 class Limits(NamedTuple):
     """With none, there is no gate, and only the linter runs."""
 
-    max_level: int | None = None
+    level: int | None = None
+    """The x86-64 level from which CPUs must be able to load the build."""
     features: frozenset[str] = frozenset()
     """Features and widths that are forbidden by name."""
     cpus: Sequence[Cpu] = ()
@@ -22,25 +23,20 @@ class Limits(NamedTuple):
     must_run: bool = False
     """The question is whether the build runs on `cpus`, and not what it holds."""
 
-    @property
-    def level(self) -> int | None:
-        """The x86-64 level from which CPUs must be able to load the build."""
-        return min(map(_level_of, self.cpus)) if self.must_run else self.max_level
-
     def forbidden(self, lowest_level: int = 1) -> frozenset[str]:
         """In a file that is loaded only on CPUs of `lowest_level` or more."""
         if self.must_run:
             loading = (cpu for cpu in self.cpus if _level_of(cpu) >= lowest_level)
             return frozenset[str]().union(*map(lacked_by, loading))
-        if self.max_level is None:
+        if self.level is None:
             return self.features
-        return self.features | above_level(max(self.max_level, lowest_level))
+        return self.features | above_level(max(self.level, lowest_level))
 
 
 def running_on(spec: str) -> Limits:
     """For --cpu."""
     cpus = cpu_spec.covered_by(spec)
-    return Limits(cpus=cpus, spec=cpus[0].name, must_run=True)
+    return Limits(min(map(_level_of, cpus)), cpus=cpus, spec=cpus[0].name, must_run=True)
 
 
 def holding_at_most(max_level: int | None, forbid: Sequence[str]) -> Limits:

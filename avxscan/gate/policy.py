@@ -60,7 +60,7 @@ def judge(
 
     breaches = _breaches(scan, limits, only_unguarded)
     findings = [f for f in breaches if not is_excused(f.function, f.feature or f.rule, f.reach)]
-    # What is left of an excused function would have it count as guarded.
+    # Drop an excused function's safe findings too, or reports would count it as guarded.
     findings = [f for f in findings if f.fails or f.reach not in _SAFE or f.function not in allowed]
     undecoded = [f for f in scan.undecoded if not (gate and is_excused(f, UNDECODED))]
     accepted = {path for path in scan.unscanned if is_allowed(UNSCANNED, index.for_path(path))}

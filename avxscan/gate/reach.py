@@ -44,7 +44,8 @@ class Examiner:
         self._sources: dict[str, Callable[[int], Source | None]] = {}
 
     def scan(self, request: ScanRequest) -> Scan:
-        limits, request = self._limits, request._replace(level=self._limits.level)
+        limits = self._limits
+        request = request._replace(level=limits.level)
         scan = run_scan(request, lint=self._lint, forbidden=self._forbidden, observer=self._keep)
         lowest = min(scanned.lowest_level for scanned in scan.objects)
         if limits.must_run and lowest > (limits.level or 1):
@@ -69,8 +70,8 @@ class Examiner:
         source_at: Callable[[int], Source | None]
         source_at = DebugInfo(Path(path), binary.root, warns=False).source
         if binary.file != binary.path:
-            # An unpacked file is gone before the verdicts are in. So judge it alone now, and keep
-            # the lines of the instructions that this names.
+            # An unpacked file is deleted before the verdicts are in. So judge it alone now, and
+            # keep the source lines of the instructions that those verdicts point to.
             addresses = [finding.address for finding in found]
             if summaries and any(map(source_at, addresses)):
                 alone = [(summaries, ((), False, True, binary.lowest_level))]

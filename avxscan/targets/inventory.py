@@ -133,8 +133,8 @@ class Inventory(Omissions):
             from avxkit.binary.shipped import shipped_libraries
 
             libraries = shipped_libraries(target, loader)
-        # Whatever loads a library may have loaded its neighbors first, or may point the way.
-        # So may the script that starts a packaged program.
+        # A library that is scanned anyway is missing only for a system's own programs. A plugin's
+        # host, or the script that starts a packaged program, may know where to find it.
         is_strict = links.kind == "executable" and links.format == "elf" and target.root.is_system
         paths = {target.path: target.path}
         for library in libraries:

@@ -1,5 +1,9 @@
 """The avxprof command line."""
 
+import atexit
+import gc
+import sys
+
 import click
 
 from avxkit.console.boundary import CONTEXT_SETTINGS, LazyGroup, run, version_option
@@ -38,4 +42,8 @@ def command() -> None:
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["flame"]:
+        # All that it imports and builds lives to the end, so looking for garbage only costs.
+        gc.disable()
+        atexit.register(gc.freeze)
     run(command, wrappers=("record", "run", "stat"))

@@ -1,9 +1,12 @@
-"""Sums of samples."""
+"""Sums of samples, and shares with their ranges."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
+from functools import cached_property
 from typing import NamedTuple, TypeVar
 
+from avxkit.console.units import percent
 from avxprof.profile.model import Profile, Samples, Stack
 
 Key = TypeVar("Key", bound=Hashable)
@@ -14,15 +17,43 @@ class Amount(NamedTuple):
     samples: int = 0
     weight: int = 0
 
-    def __add__(self, other: "Amount") -> "Amount":  # type: ignore[override]
-        return Amount(self.samples + other.samples, self.weight + other.weight)
-
     def share_of(self, whole: "Amount") -> float:
         """By weight."""
         return self.weight / whole.weight if whole.weight else 0.0
 
 
-NOTHING = Amount()
+class Sums(dict[Key, Amount]):
+    """Amounts by key, from the heaviest down."""
+
+    @cached_property
+    def whole(self) -> Amount:
+        return total(self.values())
+
+    def amount(self, *keys: Key) -> Amount:
+        return total(self[key] for key in keys if key in self)
+
+    def share(self, *keys: Key) -> float:
+        return self.amount(*keys).share_of(self.whole)
+
+
+class Estimate(NamedTuple):
+    """A share and its range, which a profile from before there were trials lacks."""
+
+    figure: float
+    low: float | None = None
+    high: float | None = None
+
+    @property
+    def span(self) -> str:
+        """The range, rounded outwards, as it is printed after the figure."""
+        if self.low is None or self.high is None:
+            return ""
+        return f" ({math.floor(self.low * 100)} to {min(math.ceil(self.high * 100), 100)}%)"
+
+    def __str__(self) -> str:
+        return percent(self.figure) + self.span
+
+
 Weighed = list[tuple[Stack, Amount]]
 
 
@@ -43,11 +74,16 @@ def tally(keys: Iterable[Key], weights: Iterable[int]) -> dict[Key, Amount]:
     return {key: Amount(len(group), sum(group)) for key, group in groups.items()}
 
 
-def regroup(amounts: Iterable[tuple[Key, Amount]]) -> dict[Key, Amount]:
-    """Sum amounts by key, heaviest first."""
+def regroup(amounts: Iterable[tuple[Key, Amount]]) -> Sums[Key]:
     sums = ((key, total(group)) for key, group in grouped(amounts).items())
-    return dict(sorted(sums, key=lambda item: -item[1].weight))
+    return Sums(sorted(sums, key=lambda item: -item[1].weight))
 
 
 def weighed(profile: Profile, samples: Samples) -> Weighed:
     return [(profile.stacks[i], a) for i, a in tally(samples.stacks, samples.weights).items()]
+
+
+def effective_count(samples: Samples) -> float:
+    """Samples of unequal weight tell as much as this smaller number of equal ones, by Kish."""
+    squares = sum(weight * weight for weight in samples.weights)
+    return sum(samples.weights) ** 2 / squares if squares else len(samples.weights)

@@ -1,9 +1,10 @@
 """One event's samples, summed every way that the report shows them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from avxprof.analysis.amounts import Amount, Key, Weighed, grouped, regroup, tally, total, weighed
+from avxprof.analysis import amounts
+from avxprof.analysis.amounts import Amount, Key, Sums, Weighed, grouped, regroup, tally, total
 from avxprof.analysis.event_meanings import license_of
 from avxprof.analysis.whereabouts import call_chain, own_lines
 from avxprof.profile import model
@@ -13,19 +14,7 @@ from avxprof.profile.model import BITS, Cause, CodeClass, Function, Profile, Sam
 _LOW_DENSITY, _LOOP_OVERHEAD = 1 / 3, 4
 _LEAST_SURE_SHARE = 0.1
 
-
-class Split(dict[CodeClass, Amount]):
-    """Some samples, by class."""
-
-    @property
-    def whole(self) -> Amount:
-        return total(self.values())
-
-    def amount(self, *classes: CodeClass) -> Amount:
-        return total(self[code_class] for code_class in classes if code_class in self)
-
-    def share(self, *classes: CodeClass) -> float:
-        return self.amount(*classes).share_of(self.whole)
+Split = Sums[CodeClass]
 
 
 class FunctionPart(NamedTuple):
@@ -41,15 +30,15 @@ class Caller(NamedTuple):
 
 
 class Sampled:
-    """What the samples of one FunctionPart say. Mappings run from the heaviest down."""
+    """What the samples of one FunctionPart say."""
 
     def __init__(self, stacks: Weighed, *, knows_packed: bool) -> None:
-        self.amount = total(amount for _, amount in stacks)
         self.license = max(license_of(stack) for stack, _ in stacks)
         code_class = stacks[0][0].code_class
         is_known = code_class in BITS or (code_class == "scalar" and knows_packed)
         self.widths = regroup((model.width_of(s) if is_known else None, a) for s, a in stacks)
         """In bits, or None where that is unknown."""
+        self.amount = self.widths.whole
         self.caller = _commonest_caller(stacks, self.amount)
         wide = stacks if code_class in BITS else []
         self.callers = regroup((chain, a) for s, a in wide if (chain := call_chain(s)).calls)
@@ -65,27 +54,25 @@ class Sampled:
 
 
 class Breakdown:
-    """Mappings run from the heaviest down, but `cpus`, which is in order."""
-
     def __init__(self, profile: Profile, samples: Samples) -> None:
         self.unit, self.knows_packed = samples.unit, profile.inspection is not None
-        stacks = weighed(profile, samples)
-        self.classes = Split(regroup((stack.code_class, amount) for stack, amount in stacks))
-        squares = sum(weight * weight for weight in samples.weights) * len(samples.weights)
-        self.worth = self.classes.whole.weight**2 / squares if squares else 1.0
-        """What a sample is worth as evidence, by Kish: 1 if all weigh the same, and else less."""
-        scanned = (pair for pair in stacks if pair[0].code_class != "unscanned")
-        self.licenses = regroup((license_of(stack), amount) for stack, amount in scanned)
+        stacks = amounts.weighed(profile, samples)
+        self.classes = regroup((stack.code_class, amount) for stack, amount in stacks)
+        self.whole = self.classes.whole
+        self.worth = amounts.effective_count(samples) / (self.whole.samples or 1)
+        """What a sample is worth as evidence: 1 if all weigh the same, and else less."""
+        self.licenses = regroup(
+            (license_of(s), a) for s, a in stacks if s.code_class != "unscanned"
+        )
         """Scanned samples, by the highest license that their code can ask for."""
-        leaves = (FunctionPart(stack.frames[0].function, stack.code_class) for stack, _ in stacks)
-        parts = grouped(zip(leaves, stacks, strict=True))
+        parts = grouped(
+            (FunctionPart(s.frames[0].function, s.code_class), (s, a)) for s, a in stacks
+        )
         self.sampled = {c: Sampled(own, knows_packed=self.knows_packed) for c, own in parts.items()}
         self.functions = regroup((code, own.amount) for code, own in self.sampled.items())
-        self.unscanned = regroup(
-            (model.unscanned_cause(code.function.object), amount)
-            for code, amount in self.functions.items()
-            if code.code_class == "unscanned"
-        )
+        unscanned = (item for item in self.functions.items() if item[0].code_class == "unscanned")
+        self.unscanned_files = [(code.function.object, amount) for code, amount in unscanned]
+        self.unscanned = regroup((model.unscanned_cause(f), a) for f, a in self.unscanned_files)
         packed = total(amount for stack, amount in stacks if stack.is_packed)
         self.xmm_share = self.share(packed) if self.knows_packed else None
         # A yield loop spends its time in the calls it makes, so callers count too.
@@ -99,24 +86,23 @@ class Breakdown:
         # Threads go under the last name of their main thread, if that was sampled.
         names = {(t.host, t.pid): t.name for t in profile.processes if t.pid == t.tid and t.pid > 0}
         who = [(t.host.name, t.pid, names.get((t.host, t.pid), t.name)) for t in profile.processes]
+        self.hosts = _splits((who[p][0], (c, amount)) for (p, _, c), amount in rows.items())
         self.processes = _splits((who[p], (c, amount)) for (p, _, c), amount in rows.items())
         """By host, pid and name."""
         cpus = _splits(((who[p][0], cpu), (c, amount)) for (p, cpu, c), amount in rows.items())
         self.cpus = dict(sorted(cpus.items()))
-        """By host and CPU."""
+        """By host and CPU, in order."""
 
     def share(self, amount: Amount) -> float:
-        return amount.share_of(self.classes.whole)
-
-    def share_in(self, code: FunctionPart) -> float:
-        return self.share(self.functions.get(code, Amount()))
+        return amount.share_of(self.whole)
 
     def unscanned_share(self, cause: Cause) -> float:
-        return self.share(self.unscanned.get(cause, Amount()))
+        return self.share(self.unscanned.amount(cause))
 
 
-def _splits(amounts: Iterable[tuple[Key, tuple[CodeClass, Amount]]]) -> Mapping[Key, Split]:
-    splits = ((key, Split(regroup(group))) for key, group in grouped(amounts).items())
+def _splits(rows: Iterable[tuple[Key, tuple[CodeClass, Amount]]]) -> dict[Key, Split]:
+    """From the heaviest down."""
+    splits = ((key, regroup(group)) for key, group in grouped(rows).items())
     return dict(sorted(splits, key=lambda item: -item[1].whole.weight))
 
 
@@ -128,6 +114,6 @@ def _commonest_caller(stacks: Weighed, whole: Amount) -> Caller | None:
     )
     seen = regroup((Caller(f.function.name, s.uncertain), amount) for f, s, amount in named if f)
     sure = [caller for caller in seen if not caller.uncertain]
-    if sure and total(map(seen.__getitem__, sure)).weight >= _LEAST_SURE_SHARE * whole.weight:
+    if sure and seen.amount(*sure).weight >= _LEAST_SURE_SHARE * whole.weight:
         return sure[0]
     return next((Caller(caller.name, uncertain=True) for caller in seen), None)

@@ -16,6 +16,7 @@ NAMELESS = "[nameless]"
 
 class CommonNames:
     def __init__(self, old: Profile, new: Profile) -> None:
+        self.know_packed = bool(old.inspection and new.inspection)
         functions = [{f.function for s in each.stacks for f in s.frames} for each in (old, new)]
         before, after = ({function.object for function in each} for each in functions)
         self._same_builds = {f.build_id for f in before if f.build_id} & {f.build_id for f in after}

@@ -46,23 +46,20 @@ def burst_rates(trials: Trials) -> dict[Function, Rate]:
     horizon = min(trial.planned for trial in trials.rows if not trial.is_sweep)
     usable = list(lasting(trials.rows, horizon))
     turns: dict[int, list[_Turn]] = defaultdict(list)
+    doubtful = _found_late(trials, horizon)
     for trial in usable:
         drawn = len(trial.places) - trial.anchors
         for slot, (place, when) in enumerate(zip(trial.places, trial.hits, strict=True)):
-            if when is not None and trial.licenses[slot] and when <= trial.length:
+            is_used_up = when is not None and not trial.licenses[slot]
+            # A breakpoint that other code used up, or that slowed a loop, hides bursts.
+            if is_used_up or trials.places[place].slowing > _MOST_ERROR:
+                doubtful.add(place)
+            if when is not None and not is_used_up and when <= trial.length:
                 scale = 1 if slot < trial.anchors else trial.drawn_from / drawn
                 turns[place].append(_Turn(trial, scale, when))
     cpu_time = sum(trial.weight for trial in usable) or 1
     near_sleep = sum(t.weight for t in usable if is_near_sleep(t, horizon)) / cpu_time
     after_waking = sum(min(t.length, horizon) for t in usable if t.began_asleep) or 1
-    # A breakpoint that other code used up, or that slowed a loop, hides bursts.
-    doubtful = {
-        place
-        for trial in usable
-        for place, when, license in zip(trial.places, trial.hits, trial.licenses, strict=True)
-        if (when is not None and not license) or trials.places[place].slowing > _MOST_ERROR
-    }
-    doubtful |= _found_late(trials, horizon)
     by_function = defaultdict(list)
     for number, (function, *_) in enumerate(trials.places):
         if function:

@@ -25,9 +25,6 @@ _SHORT = f"Short stacks: in {{}}, the outermost callers are {UNKNOWN}."
 
 
 class Caveats(NamedTuple):
-    simulated: bool
-    lost: int
-    lost_many: bool
     samples: int
     uncertain: int
     cut_short: int
@@ -37,6 +34,8 @@ class Caveats(NamedTuple):
     """Warnings: the doubts that could change the answer."""
     notes: list[str]
     """The other doubts."""
+    frames: set[str]
+    """The warnings that folded stacks carry as frames, having no other place for them."""
 
 
 def caveats_of(profile: Profile, shown: Mapping[int, int] | None = None) -> Caveats:
@@ -86,8 +85,9 @@ def caveats_of(profile: Profile, shown: Mapping[int, int] | None = None) -> Cave
                 f"{name} shared its counter and ran for {percent(event.running)} of the time, "
                 "so the rest of its weight is extrapolated."
             )
-    figures = lost, lost_many, samples, uncertain[0], cut_short[0], unseen
-    return Caveats(profile.simulated, *figures, sentences=doubts[True], notes=doubts[False])
+    frames = {"[simulated]"} if profile.simulated else set()
+    frames |= {"[samples lost]"} if lost_many else set()
+    return Caveats(samples, uncertain[0], cut_short[0], unseen, doubts[True], doubts[False], frames)
 
 
 def _count(stacks: list[tuple[Stack, int]]) -> tuple[int, int]:

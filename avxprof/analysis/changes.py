@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from dataclasses import dataclass
 from itertools import starmap
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from avxprof.analysis.amounts import regroup
 from avxprof.analysis.breakdown import FunctionPart
 from avxprof.analysis.builds import NAMELESS, CommonNames
 from avxprof.analysis.findings import Findings
-from avxprof.profile.model import WIDE_CLASSES, CodeClass, Profile, exposure_at
+from avxprof.profile.model import WIDE_CLASSES, CodeClass, exposure_at
 
 _STANDARD_ERRORS = 3
 # Two runs of one program differ by this much, however many samples they have.
@@ -19,7 +20,8 @@ _SMALLEST_CHANGE = 0.01
 _RATE_FACTOR, _LOWEST_RATE = 1.5, 10
 
 
-class Side(NamedTuple):
+@dataclass
+class Side:
     """A function in one of the profiles."""
 
     shares: dict[CodeClass, float]
@@ -38,24 +40,19 @@ class FunctionChange(NamedTuple):
 
 
 class Changes:
-    def __init__(self, before: Profile, after: Profile, new: Findings) -> None:
-        self.old, self._new, names = Findings(before), new, CommonNames(before, after)
-        if self.old.main_event != new.main_event:
+    def __init__(self, old: Findings, new: Findings) -> None:
+        if old.main_event != new.main_event:
             raise AvxkitError(
-                f"the baseline samples {self.old.main_event} and the profile {new.main_event}, so "
+                f"the baseline samples {old.main_event} and the profile {new.main_event}, so "
                 "their shares do not compare. Record both with `avxprof record`."
             )
+        self.old, self._new, self._names = old, new, CommonNames(old.profile, new.profile)
         self.exposed = None
         """The old profile's, at the new one's recovery time."""
-        if before.bursts and new.bursts:
-            recovery = new.bursts.exposure.recovery_us
-            self.exposed = exposure_at(before.bursts.exposures, recovery).after_any
-        was, now = (self._sides(findings, names) for findings in (self.old, new))
-        self.functions = [
-            FunctionChange(*key, was[key], now[key], self._is_clear(was[key], now[key]))
-            for key in {**now, **was}
-        ]
-        self.functions.sort(key=_rank)
+        if (bursts := old.profile.bursts) and new.bursts:
+            self.exposed = exposure_at(bursts.exposures, new.bursts.recovery_us).after_any
+        was, now = self._sides(old), self._sides(new)
+        self.functions = sorted((self._change(k, was[k], now[k]) for k in now | was), key=_rank)
 
     @property
     def conclusion(self) -> str:
@@ -65,49 +62,46 @@ class Changes:
             if self._differ(was, now):
                 verb = "rose" if now > was else "fell"
                 moves.append(f"{name} code {verb} from {percent(was)} to {percent(now)}")
-        then, since = (percent(each.main.classes.share(*WIDE_CLASSES)) for each in (old, new))
-        sentences = [
-            f"Against the baseline, {' and '.join(moves)} of the {new.whole}."
-            if moves
-            else f"Against the baseline, wide code's share of the {new.whole} did not clearly "
-            f"change: {then} then, and {since} now."
-        ]
+        text = f"Against the baseline, {' and '.join(moves)} of the {new.whole}."
+        if not moves:
+            then, since = (percent(each.main.classes.share(*WIDE_CLASSES)) for each in (old, new))
+            text = f"Against the baseline, wide code's share of the {new.whole} did not clearly "
+            text += f"change: {then} then, and {since} now."
         if self.exposed is not None and new.bursts:
-            since = percent(new.bursts.exposure.after_any)
-            sentences.append(f"The exposed share was {percent(self.exposed)}, and is {since}.")
+            since = percent(new.bursts.share.figure)
+            text += f" The exposed share was {percent(self.exposed)}, and is {since}."
         elif old.bursts or new.bursts:
-            sentences.append("Only one of the two was watched for bursts.")
-        if old.user_only != new.user_only:
-            sentences.append("Only one of the two sampled the kernel, which shifts all its shares.")
-        sentences += (f"In the baseline: {sentence}" for sentence in old.caveats.sentences)
-        return " ".join(sentences)
+            text += " Only one of the two was watched for bursts."
+        if old.profile.user_only != new.profile.user_only:
+            text += " Only one of the two sampled the kernel, which shifts all its shares."
+        return " In the baseline: ".join((text, *old.caveats.sentences))
 
-    def _sides(self, findings: Findings, names: CommonNames) -> dict[tuple[str, str], Side]:
+    def _sides(self, findings: Findings) -> dict[tuple[str, str], Side]:
         def key_of(code: FunctionPart) -> tuple[str, str]:
             """Across builds, a nameless function is known by its caller."""
-            name = names.name(code.function)
+            name = self._names.name(code.function)
             if name == NAMELESS and (caller := findings.caller_of(code)):
                 name += f" under {caller.name}"
-            return names.file(code.function), name
+            return self._names.file(code.function), name
 
         rate = None if self.exposed is None else 0.0
         sides: dict[tuple[str, str], Side] = defaultdict(lambda: Side({}, rate))
-        main = findings.main
-        parts = regroup(((key_of(code), code.code_class), a) for code, a in main.functions.items())
-        for (key, code_class), amount in parts.items():
-            sides[key].shares[code_class] = main.share(amount)
+        parts = regroup(((key_of(c), c.code_class), a) for c, a in findings.main.functions.items())
+        for key, code_class in parts:
+            sides[key].shares[code_class] = parts.share((key, code_class))
         for code, row in findings.bursts.functions if findings.bursts and rate == 0 else ():
-            shares, so_far = sides[key_of(code)]
-            sides[key_of(code)] = Side(shares, (so_far or 0) + row.per_second)
+            side = sides[key_of(code)]
+            side.per_second = (side.per_second or 0) + row.per_second
         return sides
 
-    def _is_clear(self, old: Side, new: Side) -> bool:
+    def _change(self, key: tuple[str, str], old: Side, new: Side) -> FunctionChange:
         low, high = sorted((old.per_second or 0, new.per_second or 0))
         pairs = ((old.shares.get(c, 0), new.shares.get(c, 0)) for c in old.shares | new.shares)
-        return high > max(_LOWEST_RATE, _RATE_FACTOR * low) or any(starmap(self._differ, pairs))
+        is_clear = high > max(_LOWEST_RATE, _RATE_FACTOR * low) or any(starmap(self._differ, pairs))
+        return FunctionChange(*key, old, new, is_clear)
 
     def _differ(self, was: float, now: float) -> bool:
-        first, second = (m.classes.whole.samples * m.worth for m in (self.old.main, self._new.main))
+        first, second = (m.whole.samples * m.worth for m in (self.old.main, self._new.main))
         pooled = min(1.0, (was * first + now * second) / (first + second))
         error = math.sqrt(pooled * (1 - pooled) * (1 / first + 1 / second))
         return abs(now - was) > max(_SMALLEST_CHANGE, _STANDARD_ERRORS * error)

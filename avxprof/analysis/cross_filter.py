@@ -31,7 +31,7 @@ class CrossFilter:
         self.hidden = regroup((self._kind(stack), amount) for stack, amount in hidden)
         """By the kind of code, in words."""
         self.whole = total(amounts.values())
-        self._whole_name = meanings.whole_of(event, user_only=profile.user_only)
+        self._whole_name = meanings.whole_of(profile, event)
 
     @property
     def summary(self) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from avxkit.console.errors import AvxkitError
 from avxkit.host.frequencies import RECOVERY_SECONDS
-from avxprof.analysis.amounts import Amount, total, weighed
+from avxprof.analysis.amounts import Amount, regroup, weighed
 from avxprof.profile.model import WIDE_CLASSES, Profile, Samples, Stack, exposure_at
 
 LEVELS = ("lvl0", "lvl1", "lvl2")
@@ -25,10 +25,10 @@ _FEWEST_SAMPLES, _SHARE_NEEDING_NO_COUNT = 10, 0.1
 _HIGHEST_LICENSE = {"zmm": 2, "ymm": 1}
 
 
-def whole_of(event: str, *, user_only: bool) -> str:
+def whole_of(profile: Profile, event: str) -> str:
     """What this event's shares are shares of."""
     whole = {"time": "CPU time", BURSTS: "bursts"}.get(event, f"{event} samples")
-    return f"user-mode {whole}" if user_only and event != BURSTS else whole
+    return f"user-mode {whole}" if profile.user_only and event != BURSTS else whole
 
 
 def events_and_bursts(profile: Profile) -> Mapping[str, Samples]:
@@ -79,8 +79,8 @@ def _only_bursts_show_it(profile: Profile) -> bool:
     if not profile.bursts or not len(profile.bursts.samples.weights):
         return False
     stacks = weighed(profile, profile.events["time"])
-    whole = total(amount for _, amount in stacks)
-    if is_notable(total(amount for stack, amount in stacks if license_of(stack)), whole):
+    licenses = regroup((license_of(stack), amount) for stack, amount in stacks)
+    if is_notable(licenses.amount(1, 2), licenses.whole):
         return False
     exposed = exposure_at(profile.bursts.exposures, RECOVERY_SECONDS * 1e6).after_any
     return exposed >= NOTABLE_SHARE or not any(s.code_class in WIDE_CLASSES for s, _ in stacks)

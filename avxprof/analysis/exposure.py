@@ -14,27 +14,10 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from avxprof.analysis.trials import (
-    HITS_TO_BE_SURE,
-    STANDARD_ERRORS,
-    gaps,
-    is_near_sleep,
-    is_within,
-    lasting,
-    time_shares,
-    watched_time,
-)
-from avxprof.profile.model import (
-    WIDE_CLASSES,
-    BurstFunction,
-    Bursts,
-    Exposure,
-    Profile,
-    Stack,
-    Trial,
-    Trials,
-    exposure_at,
-)
+from avxprof.analysis import trials as observed
+from avxprof.analysis.amounts import Estimate, effective_count
+from avxprof.analysis.trials import STANDARD_ERRORS, is_near_sleep, is_within, time_shares
+from avxprof.profile.model import BITS, Bursts, Exposure, Profile, Stack, Trial, Trials, exposure_at
 
 # A trial's own interrupts blur its times and the timer's shares by about this much.
 _DISTURBANCE = 0.005
@@ -48,14 +31,9 @@ class ExposureRange(NamedTuple):
     high: Exposure | None
     """The bounds are None for a profile from before there were trials."""
 
-
-class Share(NamedTuple):
-    """Bounds that leave out the sampling error, and the standard error of each."""
-
-    low: float
-    high: float
-    low_error: float
-    high_error: float
+    @property
+    def share(self) -> Estimate:
+        return Estimate(self.figure.after_any, *(bound and bound.after_any for bound in self[1:]))
 
 
 class _Draw(NamedTuple):
@@ -72,37 +50,31 @@ _SURE_HIT, _SURE_MISS = _Draw(1, 1, 1), _Draw(0, 1, 1)
 
 def exposure_of(profile: Profile, bursts: Bursts, recovery_us: float) -> ExposureRange:
     if bursts.trials:
-        return _from_trials(profile, bursts.trials, recovery_us, is_blind=bool(bursts.undercount))
+        return _from_trials(profile, bursts.trials, recovery_us, bool(bursts.undercount))
     low, high = (exposure_at(t, recovery_us) if t else None for t in (bursts.lows, bursts.highs))
     return ExposureRange(exposure_at(bursts.exposures, recovery_us), low, high)
-
-
-def exposing_bursts(row: BurstFunction, recovery_us: float) -> float:
-    """Its bursts, but at most one for each recovery time, since that already exposes all time."""
-    return row.count / max((row.per_cpu_second or 0) * recovery_us / 1e6, 1)
 
 
 def block_license(stack: Stack) -> int:
     return stack.block.license if stack.block else 0
 
 
-def _from_trials(
-    profile: Profile, trials: Trials, recovery_us: float, *, is_blind: bool
-) -> ExposureRange:
-    horizon = min(recovery_us * 1000, max(t.planned for t in trials.rows if t.weight))
-    covered = _covered(trials, horizon, license=1)
+def _from_trials(profile: Profile, trials: Trials, recovery: float, blind: bool) -> ExposureRange:
+    """`recovery` is in microseconds. With `blind`, some code could not be watched."""
+    horizon = min(recovery * 1000, max(t.planned for t in trials.rows if t.weight))
+    low, high, low_error, high_error = _covered(trials, horizon, license=1)
+    at_license_2 = min(sum(_covered(trials, horizon, license=2)[:2]) / (low + high or 1), 1)
     likely_late, most_late = _before_discovery(trials, horizon)
-    figure = (covered.low + covered.high) / 2 + likely_late
-    high = covered.high + most_late
-    high_error = math.hypot(
-        covered.high_error, _too_rare_to_find(trials, horizon) / STANDARD_ERRORS
-    )
+    figure, high = (low + high) / 2 + likely_late, high + most_late
+    high_error = math.hypot(high_error, _too_rare_to_find(trials, horizon) / STANDARD_ERRORS)
     # If the recovery time is longer than any trial, the covered share grows at most in proportion.
     # If breakpoints slowed the workload, the hits came later by up to that factor.
-    high *= recovery_us * 1000 / horizon * max((p.slowing for p in trials.places), default=1)
-    low, high = covered.low * (1 - trials.missed), high + trials.missed * max(1 - high, 0)
+    high *= recovery * 1000 / horizon * max((p.slowing for p in trials.places), default=1)
+    low, high = low * (1 - trials.missed), high + trials.missed * max(1 - high, 0)
 
-    costly, wide, timer_error = _timer_shares(profile)
+    wide = min(time_shares(profile, lambda stack: stack.code_class in BITS)[True], 1)
+    costly = min(time_shares(profile, lambda stack: block_license(stack) > 0)[True], wide)
+    timer_error = math.sqrt(wide * (1 - wide) / (effective_count(profile.events["time"]) or 1))
     # Light 256-bit code is wide, so it is not exposed. Assume it is covered as often as the rest.
     scalar_part = (1 - wide) / (1 - costly) if costly < 1 else 0
 
@@ -111,49 +83,30 @@ def _from_trials(
         most = min(1 - wide + sign * (STANDARD_ERRORS * timer_error + _DISTURBANCE), 1)
         return max(min((share - costly) * scalar_part + margin, most), 0)
 
-    shares = (
-        exposed(figure, 0, 0),
-        exposed(low, covered.low_error, -1),
-        1.0 if is_blind else exposed(high, high_error, 1),
-    )
-    second = _covered(trials, horizon, license=2)
-    at_license_2 = min((second.low + second.high) / (covered.low + covered.high or 1), 1)
-    return ExposureRange(*(Exposure(recovery_us, s, s * at_license_2) for s in shares))
+    high = 1.0 if blind else exposed(high, high_error, 1)
+    shares = exposed(figure, 0, 0), exposed(low, low_error, -1), high
+    return ExposureRange(*(Exposure(recovery, s, s * at_license_2) for s in shares))
 
 
-def _timer_shares(profile: Profile) -> tuple[float, float, float]:
-    """The shares of code that can lower a license and of all wide code, and the second's error."""
-    costly = time_shares(profile, lambda stack: block_license(stack) > 0)[True]
-    wide = min(time_shares(profile, lambda stack: stack.code_class in WIDE_CLASSES)[True], 1)
-    # Samples of unequal weight tell as much as a smaller number of equal ones.
-    weights = profile.events["time"].weights
-    one_in = sum(weight * weight for weight in weights) / (sum(weights) or 1) ** 2
-    return min(costly, wide), wide, math.sqrt(wide * (1 - wide) * one_in)
+def _covered(trials: Trials, horizon: float, license: int) -> tuple[float, float, float, float]:
+    """The share of the time that code of at least this license covers.
 
-
-def _covered(trials: Trials, horizon: float, license: int) -> Share:
-    """The share of the time that code of at least this license covers."""
+    Returns a low and a high bound that leave out the sampling error, and the error of each.
+    """
     views = list(_views(trials.rows, horizon))
     if not any(weight for _, _, weight in views):
-        return Share(0, 1, 0, 0)
-
-    def draws(*, if_unknown: bool) -> _Weighted:
-        return [
-            (_draw(trial, time, license, if_unknown=if_unknown), weight)
-            for trial, time, weight in views
-        ]
-
+        return 0, 1, 0, 0
+    surely = [(_draw(t, time, license, if_unknown=False), weight) for t, time, weight in views]
+    perhaps = [(_draw(t, time, license, if_unknown=True), weight) for t, time, weight in views]
     largest = max(trial.drawn_from for trial in trials.rows if not trial.is_sweep)
     # A trial that watched only some places gives bounds. They hold for any value of `together`, and
     # are tightest if that many places tend to be hit together, so try many and keep the best.
-    together = [n for n in range(1, largest + 1) if n <= 16 or n % 4 == 0] or [1]
-    lows = _means(draws(if_unknown=False), _at_least, [0, *together])
-    highs = _means(draws(if_unknown=True), _at_most, [0, *together])
+    together = [n for n in range(max(largest, 1) + 1) if n <= 16 or n % 4 == 0]
+    lows, highs = _means(surely, _at_least, together), _means(perhaps, _at_most, together)
     low, low_error = max(lows, key=lambda pair: pair[0] - STANDARD_ERRORS * pair[1])
     high, high_error = min(highs, key=lambda pair: pair[0] + STANDARD_ERRORS * pair[1])
     # By chance the two may cross.
-    low, high = sorted((min(low, 1), min(high, 1)))
-    return Share(low, high, low_error, high_error)
+    return min(low, high, 1), min(max(low, high), 1), low_error, high_error
 
 
 def _views(rows: Sequence[Trial], horizon: float) -> Iterator[tuple[Trial | None, float, float]]:
@@ -165,7 +118,7 @@ def _views(rows: Sequence[Trial], horizon: float) -> Iterator[tuple[Trial | None
     such trials replace those that a sleep cut short, and share their weight. If there is no such
     trial, that weight goes to None, which stands for an unknown outcome.
     """
-    usable = list(lasting(rows, horizon))
+    usable = list(observed.lasting(rows, horizon))
     near_sleep = sum(trial.weight for trial in usable if is_near_sleep(trial, horizon))
     yield from ((t, horizon, t.weight) for t in usable if not is_near_sleep(t, horizon))
     stretches = [(trial, min(trial.length, horizon)) for trial in usable if trial.began_asleep]
@@ -241,7 +194,7 @@ def _before_discovery(trials: Trials, horizon: float) -> tuple[float, float]:
     weighted = [trial for trial in trials.rows if trial.weight]
     times = [trial.time for trial in weighted]
     likely, most = [0.0] * (len(times) + 1), [0.0] * (len(times) + 1)
-    for _, start, end, chance, began_idle in gaps(trials, horizon):
+    for _, start, end, chance, began_idle in observed.gaps(trials, horizon):
         # A place that was idle at the start of its gap most likely began halfway through it.
         for steps, step in ((most, chance), (likely, chance / 2 if began_idle else chance)):
             steps[bisect_left(times, start)] += step
@@ -259,8 +212,6 @@ def _before_discovery(trials: Trials, horizon: float) -> tuple[float, float]:
 def _too_rare_to_find(trials: Trials, horizon: float) -> float:
     """The largest share that one place could have covered without ever being hit."""
     total = max(sum(t.weight for t in trials.rows), *(p.known_for for p in trials.places), 1)
-    shares = (
-        min(HITS_TO_BE_SURE * horizon / (time or 1), 1) * trials.places[place].known_for / total
-        for place, time in watched_time(trials).items()
-    )
-    return max([0, *shares])
+    needed, watched = observed.HITS_TO_BE_SURE * horizon, observed.watched_time(trials).items()
+    times = (min(needed / (time or 1), 1) * trials.places[p].known_for for p, time in watched)
+    return max(times, default=0) / total

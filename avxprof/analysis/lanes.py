@@ -34,11 +34,10 @@ class Lane:
 
 class Timeline:
     def __init__(self, profile: Profile) -> None:
-        self._profile, self._spans = profile, time_spans(profile)
+        self.profile, self._spans = profile, time_spans(profile)
         self._span = max(map(len, self._spans.values()))
         self.event, self.seconds = main_event(profile), self._span / 1e9
         self.caveats = caveats_of(profile)
-        self.bursts_per_second = profile.bursts.per_second if profile.bursts else 0
         busiest = max(Counter(self._places(self.event)).values())
         self.columns = max(1, min(_MOST_COLUMNS, busiest // _SAMPLES_PER_COLUMN))
         self.lanes: dict[tuple[str, int], Lane] = defaultdict(Lane)
@@ -55,9 +54,7 @@ class Timeline:
         # Only the profile of a single recording, and so of one host, has a clock.
         if clock := profile.clock:
             host = next(iter(self._spans))
-            cells = (
-                (c, self._column(host, t)) for c, t in zip(clock.cpus, clock.times, strict=True)
-            )
+            cells = zip(clock.cpus, (self._column(host, time) for time in clock.times), strict=True)
             for (cpu, column), ghz in sorted(grouped(zip(cells, clock.ghz, strict=True)).items()):
                 if (host, cpu) in self.lanes and 0 <= column < self.columns:
                     self.lanes[host, cpu].ghz[column] = median(ghz)
@@ -72,7 +69,7 @@ class Timeline:
         return math.floor(10 * min(low, 0.9 * high)) / 10, math.ceil(10 * high + 0.1) / 10
 
     def _add(self, band: str, event: str, category_of_stack: Sequence[str]) -> None:
-        samples = self._profile.events[event]
+        samples = self.profile.events[event]
         rows = zip(self._places(event), samples.times, samples.stacks, samples.weights, strict=True)
         for place, time, stack, weight in rows:
             cell = self.lanes[place].bands[band][self._column(place[0], time)]
@@ -82,5 +79,5 @@ class Timeline:
         return (time - self._spans[host].start) * self.columns // self._span
 
     def _places(self, event: str) -> Iterable[tuple[str, int]]:
-        hosts, samples = [p.host.name for p in self._profile.processes], self._profile.events[event]
+        hosts, samples = [p.host.name for p in self.profile.processes], self.profile.events[event]
         return zip(map(hosts.__getitem__, samples.processes), samples.cpus, strict=True)

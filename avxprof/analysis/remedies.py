@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from avxprof.analysis.findings import Findings
-from avxprof.analysis.switches import PACKAGED, Switch, SwitchFinder
+from avxprof.analysis.switches import PACKAGED, Switch, switches_for
 from avxprof.profile.model import Profile
 
 # A switch for less of the suspect code than this is a distraction.
 _LEAST_SHARE = 0.05
+# The switches hold no character that is special between double quotes.
+_COMPARE = 'avxprof compare --try "env {}" -- COMMAND'
 
 
 class Remedy(NamedTuple):
@@ -40,11 +42,10 @@ def fitting_switches(
     profile: Profile, findings: Findings, for_the_rest: Switch | None = None
 ) -> list[Switch]:
     """For the suspects, whatever they cost on this CPU. Those that need no rebuild come first."""
-    finder = SwitchFinder(profile)
     covered: dict[Switch, float] = {}
-    for code, share in findings.suspects().items():
-        if switch := finder.switch_for(*code) or for_the_rest:
-            covered[switch] = covered.get(switch, 0) + share
+    for code, own in switches_for(profile, list(findings.suspects)).items():
+        if switch := own or for_the_rest:
+            covered[switch] = covered.get(switch, 0) + findings.suspects[code]
     return sorted(
         (switch for switch, share in covered.items() if share >= _LEAST_SHARE),
         key=lambda s: (s.kind != "environment", s.code_class != "zmm", -covered[s]),
@@ -52,17 +53,14 @@ def fitting_switches(
 
 
 def remedies(switches: Sequence[Switch], findings: Findings) -> list[Remedy]:
-    narrowing = [Remedy(s.action, s.effect, _compare(s)) for s in switches if s.kind != "none"]
+    narrowing = [
+        Remedy(s.action, s.effect, _COMPARE.format(s.action) if s.kind == "environment" else None)
+        for s in switches
+        if s.kind != "none"
+    ]
     narrowing += [_HIDE] * any(switch.kind == "none" for switch in switches)
     # annotate marks calls in C and C++ source, which do not lead to JIT code or into a wheel.
-    files = (code.function.object for code in findings.suspects())
+    files = (code.function.object for code in findings.suspects)
     can_mark = any(file.scanned and not re.search(PACKAGED, file.path) for file in files)
     can_mark &= not any(switch.language for switch in switches)
     return [*narrowing, *[_CONTAIN] * can_mark]
-
-
-def _compare(switch: Switch) -> str | None:
-    if switch.kind != "environment":
-        return None
-    # The table's actions hold no character that is special between double quotes.
-    return f'avxprof compare --try "env {switch.action}" -- COMMAND'

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from avxkit.console.units import counted, percent
+from avxkit.console.units import counted, examples, percent
 from avxkit.host.frequencies import Frequencies
-from avxprof.analysis.amounts import regroup, total
+from avxprof.analysis.amounts import regroup
 from avxprof.analysis.changes import Changes
 from avxprof.analysis.event_meanings import CAUSE_NAMES, LOWERED_LEVELS, NOTABLE_SHARE
 from avxprof.analysis.findings import Findings
@@ -13,6 +13,7 @@ from avxprof.analysis.missed import Missed, missed_in
 from avxprof.analysis.remedies import Remedy, fitting_switches, remedies
 from avxprof.analysis.selection import Selection
 from avxprof.analysis.switches import Switch
+from avxprof.analysis.trials import HITS_TO_BE_SURE
 from avxprof.analysis.verdict import Verdict, verdict_from
 from avxprof.analysis.whereabouts import brief
 from avxprof.profile.model import WIDE_CLASSES, Profile, display_name
@@ -21,8 +22,6 @@ from avxprof.profile.model import WIDE_CLASSES, Profile, display_name
 _NOTABLE_UNSCANNED = 0.05
 _SHARE_WORTH_A_REMARK = 0.1
 _MOST_HOSTS_NAMED = 5
-# If an event with probability p is missed in n tries, then p < 3 / n, with 95% confidence.
-_RULE_OF_THREE = 3
 
 
 class Report(NamedTuple):
@@ -58,24 +57,16 @@ def report_on(
     advice = remedies(switches, findings) if verdict.advisable else []
     scope = ""
     if selection:
-        whole, profile = findings.main.classes.whole, selection.of(profile)
-        baseline, findings = baseline and selection.of(baseline), Findings(profile, ghz)
-        scope = (
-            f"Shares are of {selection}: {percent(findings.main.classes.whole.share_of(whole))} of "
-            "the recording. The verdict and the bursts are of all of it."
-        )
+        whole, findings = findings.main, Findings(selection.of(profile), ghz)
+        baseline, part = baseline and selection.of(baseline), whole.share(findings.main.whole)
+        scope = f"Shares are of {selection}: {percent(part)} of the recording."
+        scope += " The verdict and the bursts are of all of it."
     shares = _licenses(findings) if findings.slowdowns else _widths(findings)
-    return Report(
-        verdict=verdict,
-        evidence=" ".join((*shares, *_suspect(findings, verdict), *_remarks(findings, verdict))),
-        scope=scope,
-        missed=missed_in(profile),
-        remedies=advice,
-        switches=switches,
-        notes=[*_notes(findings, profile), *findings.caveats.notes],
-        findings=findings,
-        changes=Changes(baseline, profile, findings) if baseline else None,
-    )
+    evidence = " ".join((*shares, *_suspect(findings, verdict), *_remarks(findings, verdict)))
+    notes = [*_notes(findings), *findings.caveats.notes]
+    changes = Changes(Findings(baseline), findings) if baseline else None
+    missed = missed_in(findings.profile)
+    return Report(verdict, evidence, scope, missed, advice, switches, notes, findings, changes)
 
 
 def _widths(findings: Findings) -> Iterator[str]:
@@ -90,7 +81,7 @@ def _widths(findings: Findings) -> Iterator[str]:
         yield (
             f"No sample landed in wide code. Scanned code had {counted(samples, 'sample')}, for "
             f"{percent(judged)} of the {whole}, and that many could miss a share of up to "
-            f"{percent(min(1, _RULE_OF_THREE / samples / main.worth))}."
+            f"{percent(min(1, HITS_TO_BE_SURE / samples / main.worth))}."
         )
     if main.xmm_share:
         yield f"Packed 128-bit code took {percent(main.xmm_share)}."
@@ -107,11 +98,12 @@ def _widths(findings: Findings) -> Iterator[str]:
 
 def _licenses(findings: Findings) -> Iterator[str]:
     lowered, cycles = findings.weight_of(*LOWERED_LEVELS), findings.cycles
-    victims = percent(total(findings.victims.values()).share_of(lowered))
+    victims = percent(findings.victims.whole.share_of(lowered))
     if lowered.samples and cycles:
+        mode = "user-mode " * findings.profile.user_only
         lvl1, lvl2 = (percent(findings.weight_of(e).share_of(cycles)) for e in ("lvl1", "lvl2"))
         yield (
-            f"{percent(lowered.share_of(cycles))} of the {'user-mode ' * findings.user_only}cycles "
+            f"{percent(lowered.share_of(cycles))} of the {mode}cycles "
             f"ran at a lowered license: {lvl1} at license 1 and {lvl2} at license 2. Of those, "
             f"{victims} were in scalar code, the victims."
         )
@@ -126,7 +118,7 @@ def _licenses(findings: Findings) -> Iterator[str]:
 
 
 def _suspect(findings: Findings, verdict: Verdict) -> Iterator[str]:
-    if code := next(iter(findings.suspects()), None):
+    if code := next(iter(findings.suspects), None):
         role = "culprit" if findings.slowdowns else "suspect"
         if verdict.answer == "nothing":
             role = "function that can lower a license"
@@ -150,7 +142,7 @@ def _suspect(findings: Findings, verdict: Verdict) -> Iterator[str]:
 def _remarks(findings: Findings, verdict: Verdict) -> Iterator[str]:
     main, hosts = findings.main, len(findings.fleet)
     for code in main.functions:
-        if main.sampled[code].is_sparse and main.share_in(code) >= _SHARE_WORTH_A_REMARK:
+        if main.sampled[code].is_sparse and main.functions.share(code) >= _SHARE_WORTH_A_REMARK:
             yield (
                 f"The density of {display_name(code.function)} is low: only "
                 f"{main.sampled[code].density:.0%} of the instructions that ran there are wide, so "
@@ -166,28 +158,26 @@ def _remarks(findings: Findings, verdict: Verdict) -> Iterator[str]:
             )
         else:
             yield f"The cores ran at {clock.overall.median:.2f} GHz at the median."
-    if spinning := main.spin_loops.values():
-        yield f"Spin loops took {percent(main.share(total(spinning)))} of the samples."
+    if main.spin_loops:
+        yield f"Spin loops took {percent(main.share(main.spin_loops.whole))} of the samples."
     odd = [
         f"{row.host.name} ({name} {percent(value)}, against {percent(usual)} on the median host)"
         for row in findings.fleet
         for name, (value, usual) in [*row.oddities.items()][:1]
     ]
     if odd:
-        more = f", and {len(odd) - _MOST_HOSTS_NAMED} more" * (len(odd) > _MOST_HOSTS_NAMED)
-        named, verb = ", ".join(odd[:_MOST_HOSTS_NAMED]), "stand" if odd[1:] else "stands"
-        yield f"Of the {hosts} hosts, {len(odd)} {verb} out: {named}{more}."
+        verb = "stand" if odd[1:] else "stands"
+        yield f"Of the {hosts} hosts, {len(odd)} {verb} out: {examples(odd, _MOST_HOSTS_NAMED)}."
     elif hosts > 2:
         yield f"None of the {hosts} hosts stands out."
 
 
-def _notes(findings: Findings, profile: Profile) -> Iterator[str]:
+def _notes(findings: Findings) -> Iterator[str]:
     main = findings.main
-    unscanned = ((c.function, a) for c, a in main.functions.items() if c.code_class == "unscanned")
-    for reason, amount in regroup((f.object.reason, amount) for f, amount in unscanned).items():
+    for reason, amount in regroup((file.reason, a) for file, a in main.unscanned_files).items():
         if reason and (share := main.share(amount)) >= NOTABLE_SHARE:
             yield f"{percent(share)} of the {findings.whole} is unscanned: {reason.rstrip('.')}."
-    wide = (stack for stack in profile.stacks if stack.code_class in WIDE_CLASSES)
+    wide = (stack for stack in findings.profile.stacks if stack.code_class in WIDE_CLASSES)
     names = {frame.function.name for stack in wide for frame in stack.frames}
     if "_PyEval_EvalFrameDefault" in names and not any(name.startswith("py::") for name in names):
         yield "To see Python's functions among the callers, run Python 3.12 or later with -X perf."

@@ -7,6 +7,7 @@ import re
 from typing import Literal, NamedTuple
 
 from avxkit.host.sysroot import SYSTEM_FOLDERS
+from avxprof.analysis.breakdown import FunctionPart
 from avxprof.profile.model import CodeClass, Function, Profile, file_name, is_made_at_run_time
 
 _NEVER = "(?!)"
@@ -28,6 +29,12 @@ class Switch(NamedTuple):
     joined_by: str = ""
     """What separates settings, in a variable that may already hold some."""
     kind: Literal["environment", "option", "none"] = "environment"
+
+    def fits(self, function: Function, language: str) -> bool:
+        is_named = re.match(self.functions, function.name) is not None
+        if self.language:
+            return self.language == language and (is_named or self.functions == _NEVER)
+        return is_named or re.search(self.files, function.object.path) is not None
 
 
 _OPENSSL_FILES = r"/libcrypto[-.][^/]*$"
@@ -163,39 +170,27 @@ _LANGUAGES = {
 }
 
 
-class SwitchFinder:
-    """Fits switches to one profile's code."""
-
-    def __init__(self, profile: Profile) -> None:
-        self._stacks = profile.stacks
-        self._functions = {frame.function for stack in profile.stacks for frame in stack.frames}
-        self._functions.update(profile.wide_functions)
-
-    def switch_for(self, function: Function, code_class: CodeClass) -> Switch | None:
-        """None for 256-bit code with no switch, since narrowing that further seldom pays."""
+def switches_for(profile: Profile, code: list[FunctionPart]) -> dict[FunctionPart, Switch | None]:
+    """None for 256-bit code with no switch, since narrowing that further seldom pays."""
+    functions = {frame.function for stack in profile.stacks for frame in stack.frames}
+    functions.update(profile.wide_functions)
+    found = {}
+    for part in code:
+        function, code_class = part
         if is_made_at_run_time(function.object.path):
             # The files of its callers, the nearest first, and then all the others.
-            stacks = (stack for stack in self._stacks if stack.frames[0].function == function)
+            stacks = (stack for stack in profile.stacks if stack.frames[0].function == function)
             callers = (file_name(frame.function) for stack in stacks for frame in stack.frames)
-            names = dict.fromkeys((*callers, *sorted(set(map(file_name, self._functions)))))
+            names = dict.fromkeys((*callers, *sorted(set(map(file_name, functions)))))
             fitting = (s for name in names for s in SWITCHES if re.match(s.makers, name))
         else:
             # The ymm part of a zmm function goes when the function does.
             code_class = "zmm" if function.code_class == "zmm" else code_class
-            language = self._language_of(function)
-            fitting = (switch for switch in SWITCHES if _fits(switch, function, language))
-        fallback = _NONE_KNOWN if code_class == "zmm" else None
-        found = next((switch for switch in fitting if switch.code_class == code_class), fallback)
-        return found and found._replace(effect=found.effect.replace("{file}", file_name(function)))
-
-    def _language_of(self, function: Function) -> str:
-        names = {f.symbol or f.name for f in self._functions if f.object == function.object}
-        return next((name for name, sign in _LANGUAGES.items() if any(map(sign.match, names))), "")
-
-
-def _fits(switch: Switch, function: Function, language: str) -> bool:
-    if switch.language:
-        is_named = switch.functions == _NEVER or re.match(switch.functions, function.name)
-        return switch.language == language and bool(is_named)
-    in_file = re.search(switch.files, function.object.path)
-    return bool(in_file or re.match(switch.functions, function.name))
+            symbols = {f.symbol or f.name for f in functions if f.object == function.object}
+            languages = (name for name, sign in _LANGUAGES.items() if any(map(sign.match, symbols)))
+            language = next(languages, "")
+            fitting = (switch for switch in SWITCHES if switch.fits(function, language))
+        switch = next((s for s in (*fitting, _NONE_KNOWN) if s.code_class == code_class), None)
+        file = file_name(function)
+        found[part] = switch and switch._replace(effect=switch.effect.replace("{file}", file))
+    return found

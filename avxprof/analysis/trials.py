@@ -1,13 +1,12 @@
 """What the exposed share and the rates both ask of a recording's trials and timer samples."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, groupby
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
+from avxprof.analysis.amounts import Key, grouped, regroup, weighed
 from avxprof.profile.model import Profile, Stack, Trial, Trials
-
-T = TypeVar("T", bound=Hashable)
 
 STANDARD_ERRORS = 2
 # A time in which this many hits were due has none only one time in twenty.
@@ -26,15 +25,10 @@ class Gap(NamedTuple):
     """Sweeps show that the place did not run at the start."""
 
 
-def time_shares(profile: Profile, key: Callable[[Stack], T]) -> defaultdict[T, float]:
+def time_shares(profile: Profile, key: Callable[[Stack], Key]) -> defaultdict[Key, float]:
     """For each value of `key`, the share of the timer's time in the stacks that have that value."""
-    timer, by_stack = profile.events["time"], defaultdict[int, int](int)
-    for index, weight in zip(timer.stacks, timer.weights, strict=True):
-        by_stack[index] += weight
-    shares, total = defaultdict[T, float](float), sum(timer.weights) or 1
-    for index, weight in by_stack.items():
-        shares[key(profile.stacks[index])] += weight / total
-    return shares
+    sums = regroup((key(stack), a) for stack, a in weighed(profile, profile.events["time"]))
+    return defaultdict(float, {value: sums.share(value) for value in sums})
 
 
 def lasting(rows: Sequence[Trial], horizon: float) -> Iterator[Trial]:
@@ -57,11 +51,8 @@ def is_within(when: int | None, time: float) -> bool:
 
 def gaps(trials: Trials, horizon: float) -> Iterator[Gap]:
     """A place has one before it is first found, and another each time that it is found again."""
-    turns: dict[int, list[tuple[Trial, int | None]]] = defaultdict(list)
-    for trial in trials.rows:
-        for place, when in zip(trial.places, trial.hits, strict=True):
-            turns[place].append((trial, when))
-    for place, its_turns in turns.items():
+    turns = ((p, (t, when)) for t in trials.rows for p, when in zip(t.places, t.hits, strict=True))
+    for place, its_turns in grouped(turns).items():
         start, silent = trials.places[place].since, []
         for is_sweep, group in groupby(its_turns, lambda turn: turn[0].is_sweep):
             spell = list(group)

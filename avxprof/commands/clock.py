@@ -9,10 +9,9 @@ from avxkit.host.frequencies import RECOVERY_SECONDS
 from avxkit.host.machine import local_host
 from avxkit.host.slowdown import Slowdown, keep_slowdown, kept_path, kept_slowdown
 from avxprof.commands.options import format_option, print_document, print_json
-from avxprof.measure.clock.analysis import analyze, curves_of, slowdown_in
+from avxprof.measure.clock.analysis import ClockResult
 from avxprof.measure.clock.experiment import run_trials
-from avxprof.reports.clock import as_json, as_text
-from avxprof.reports.clock_svg import draw
+from avxprof.reports.clock import as_json, as_text, draw
 
 
 @click.command("clock")
@@ -37,15 +36,14 @@ def command(cpu: int, output_format: str) -> None:
     """
     place = f"CPU {cpu} of {local_host().cpu_name}"
     tell(f"Measuring {place} for about five seconds.")
-    trials = run_trials(cpu)
-    result = analyze(trials)
+    result = ClockResult(*run_trials(cpu))
     if output_format == "json":
         print_json(as_json(result, cpu))
     elif output_format == "svg":
-        print_document(draw(result, curves_of(trials), place))
+        print_document(draw(result, place))
     else:
         print(as_text(result, place))
-    _keep(slowdown_in(result))
+    _keep(result.slowdown)
 
 
 def _keep(measured: Slowdown | None) -> None:

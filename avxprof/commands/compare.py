@@ -63,7 +63,7 @@ def command(
     if higher_is_better and not metric:
         raise click.UsageError("--higher-is-better goes with --metric. Wall time is better lower.")
     variants = [variant_of(prefix) for prefix in ("", *prefixes)]
-    trials = try_remedies(workload, lambda v: tell(f"Profiling {v}.")) if remedies else Trials()
+    trials = try_remedies(workload) if remedies else Trials()
     variants += trials.variants
     planned = str(rounds or f"{FEWEST_ROUNDS} to {MOST_ROUNDS}")
     values: list[list[float]] = [[]]

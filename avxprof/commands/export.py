@@ -8,20 +8,14 @@ import click
 from avxkit.console.errors import AvxkitError
 from avxkit.console.files import is_stream, refuse_other_kind, replacing
 from avxprof.analysis.caveats import caveats_of
-from avxprof.commands.options import print_document, profile_inputs
+from avxprof.commands.options import file_option, print_document, profile_inputs
 from avxprof.importing.load import load
 from avxprof.reports.pprof import starts_like_pprof, to_pprof
 
 
 @click.command("export")
 @profile_inputs
-@click.option(
-    "-o",
-    "--output",
-    metavar="FILE",
-    type=click.Path(dir_okay=False, readable=False, path_type=Path),
-    help="Where to write.  [default: stdout]",
-)
+@file_option("-o", "--output", dir_okay=False, help="Where to write.  [default: stdout]")
 def command(inputs: tuple[Path, ...], sysroot: Path | None, output: Path | None) -> None:
     """Write a profile as pprof, for `go tool pprof`, Parca or Pyroscope.
 

@@ -1,31 +1,24 @@
 """avxprof flame"""
 
-import atexit
-import gc
 from pathlib import Path
 from typing import Any
 
 import click
 
 from avxkit.console.terminal import tell
-from avxprof.analysis import call_paths
+from avxprof.analysis.call_paths import flame_changes, flame_graph
 from avxprof.analysis.cross_filter import KEPT, Keep
 from avxprof.analysis.event_meanings import choose_event
 from avxprof.analysis.selection import Selection
-from avxprof.commands.options import (
-    format_option,
-    print_document,
-    profile_inputs,
-    selection_options,
-)
+from avxprof.commands import options
 from avxprof.importing.load import load
 from avxprof.importing.records import Wanted
-from avxprof.reports.flame import draw
+from avxprof.reports.flame import draw, folded
 
 
 @click.command("flame")
-@profile_inputs
-@selection_options
+@options.profile_inputs
+@options.selection_options
 @click.option("--reverse", is_flag=True, help="Put the leaves at the bottom, under their callers.")
 @click.option(
     "--event",
@@ -41,7 +34,7 @@ from avxprof.reports.flame import draw
     help="Draw wide code only, unscanned code too, or all code.",
 )
 @click.option("--no-filter", is_flag=True, help="The same as --keep all.")
-@format_option("svg", "folded")
+@options.format_option("svg", "folded")
 def command(
     inputs: tuple[Path, ...],
     sysroot: Path | None,
@@ -66,26 +59,21 @@ def command(
 
     Samples in other code are hidden, and the picture gives their shares.
     """
-    # All that is built here lives to the end, so looking for garbage, now or at exit, only costs.
-    gc.disable()
-    atexit.register(gc.freeze)
     selection, keep = Selection(**selected), "all" if no_filter else keep
     wanted: Wanted = "wide stacks" if keep == "wide" and not selection.focus else "stacks"
     profile = selection.of(load(inputs, sysroot, wanted=wanted))
     if baseline:
         old = selection.of(load(baseline, sysroot, wanted=wanted))
-        graph = call_paths.flame_changes(old, profile, event, keep)
+        graph = flame_changes(old, profile, event, keep)
     else:
-        event = choose_event(profile, event, wide_only=keep == "wide")
-        graph = call_paths.flame_graph(profile, event, keep)
+        graph = flame_graph(profile, choose_event(profile, event, wide_only=keep == "wide"), keep)
     if selection:
         graph = graph._replace(summary=f"Shares are of {selection}. {graph.summary}")
-    if reverse:
-        graph = call_paths.leaves_first(graph)
     if output_format == "svg":
-        graph = call_paths.for_drawing(graph, on_one_screen=keep == "wide")
-    document = draw(graph) if output_format == "svg" else call_paths.folded(graph)
-    print_document(document, graph.caveats.sentences)
+        document = draw(graph, reverse=reverse, shorten=keep == "wide")
+    else:
+        document = folded(graph, reverse=reverse)
+    options.print_document(document, graph.caveats.sentences)
     tell(graph.summary)
     if graph.why_empty:
         tell(graph.why_empty)

@@ -6,28 +6,35 @@ import re
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial, wraps
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 import click
 
+from avxkit.console.boundary import ANY_PATH
 from avxkit.console.terminal import warn
 
 Callback = TypeVar("Callback", bound=Callable[..., object])
 
 
+class _Duration(click.FloatRange):
+    name = "number of seconds"
+
+
+class _ProcessId(click.IntRange):
+    name = "process id"
+
+
+def file_option(*names: str, dir_okay: bool = True, **more: Any) -> Callable[[Callback], Callback]:
+    kind = click.Path(path_type=Path, readable=False, dir_okay=dir_okay)
+    return click.option(*names, type=kind, **{"metavar": "FILE", **more})
+
+
 def profile_inputs(callback: Callback) -> Callback:
     """Adds the parameters `inputs` and `sysroot`, for avxprof.load."""
-    inputs = click.option(
-        "-i",
-        "--input",
-        "inputs",
-        multiple=True,
-        metavar="FILE",
-        type=click.Path(path_type=Path, readable=False),
-        help="A profile, perf.data or `perf script` text. Several merge.  "
-        "[default: avxprof.profile]",
-    )
+    kinds = "A profile, perf.data or `perf script` text. Several merge.  [default: avxprof.profile]"
+    inputs = file_option("-i", "--input", "inputs", multiple=True, help=kinds)
     sysroot = click.option(
         "--sysroot",
         metavar="DIR",
@@ -40,26 +47,40 @@ def profile_inputs(callback: Callback) -> Callback:
 
 def selection_options(callback: Callback) -> Callback:
     """Adds the parameters `baseline`, and those of a Selection."""
-    baseline = click.option(
-        "--baseline",
-        metavar="OLD",
-        type=click.Path(path_type=Path, readable=False),
-        help="Show what changed since this profile, which may be of another build.",
-    )
-    focus = click.option(
-        "--focus",
-        metavar="REGEX",
-        type=pattern,
-        help="Keep the stacks that pass through a function whose name matches.",
-    )
-    start, end = (
-        click.option(flag, name, metavar="SECONDS", type=_seconds, help=f"Keep what ran {words}.")
-        for flag, name, words in (
-            ("--from", "start", "from this time on the timeline"),
-            ("--to", "end", "before this time"),
-        )
-    )
+    changes = "Show what changed since this profile, which may be of another build."
+    baseline = file_option("--baseline", metavar="OLD", help=changes)
+    matches = "Keep the stacks that pass through a function whose name matches."
+    focus = click.option("--focus", metavar="REGEX", type=pattern, help=matches)
+    time = partial(click.option, metavar="SECONDS", type=_seconds)
+    start = time("--from", "start", help="Keep what ran from this time on the timeline.")
+    end = time("--to", "end", help="Keep what ran before this time.")
     return baseline(focus(start(end(callback))))
+
+
+def target_options(callback: Callback) -> Callback:
+    """Adds the parameters `pid`, `duration` and `command`. With -a there is no pid or command."""
+
+    @click.option(
+        "-p", "--pid", type=_ProcessId(1), metavar="PID", help="A process and its descendants."
+    )
+    @click.option("-a", "--all", "whole_system", is_flag=True, help="The whole system.")
+    @click.option(
+        "--duration",
+        type=_Duration(0, min_open=True),
+        metavar="SECONDS",
+        help="Stop after this long, end COMMAND and its children with SIGTERM, and exit 0.",
+    )
+    @click.argument("command", nargs=-1, type=ANY_PATH, metavar="(-p PID | -a | -- COMMAND...)")
+    @wraps(callback)
+    def checked(whole_system: bool, **options: Any) -> object:
+        if (options["pid"] is not None) + whole_system + bool(options["command"]) != 1:
+            targets = "exactly one of -p PID, -a and -- COMMAND"
+            raise click.UsageError(f"give {targets}. --duration SECONDS limits the time.")
+        if math.isnan(options["duration"] or 0):
+            raise click.BadParameter("not a number", param_hint="--duration")
+        return callback(**options)
+
+    return cast(Callback, checked)
 
 
 def pattern(text: str) -> re.Pattern[str]:

@@ -1,52 +1,29 @@
 """avxprof record"""
 
-import math
-from pathlib import Path
 from typing import Any
 
 import click
 
-from avxkit.console.boundary import ANY_PATH
+from avxprof.commands.options import file_option, target_options
 from avxprof.profile.file import DEFAULT_PATH
 from avxprof.recording.plan import DEFAULT_STACK_BYTES, MOST_STACK_BYTES, RecordRequest
 from avxprof.recording.session import record
 
-_FILE = click.Path(path_type=Path, readable=False)
-
-
-class _Seconds(click.FloatRange):
-    name = "number of seconds"
-
-
-class _ProcessId(click.IntRange):
-    name = "process id"
-
 
 @click.command("record", context_settings={"allow_interspersed_args": False})
-@click.option(
+@file_option(
     "-o",
     "--output",
-    type=_FILE,
     default=DEFAULT_PATH,
     show_default=True,
-    metavar="FILE",
     help="The profile to write. The one before is kept as FILE.old.",
 )
-@click.option(
-    "-p", "--pid", type=_ProcessId(1), metavar="PID", help="A process and its descendants."
-)
-@click.option("-a", "--all", "whole_system", is_flag=True, help="The whole system.")
+@target_options
 @click.option(
     "--source",
     type=click.Choice(["auto", "license", "timer"], case_sensitive=False),
     default="auto",
     help="auto takes the license counters where they work, and else the timer.",
-)
-@click.option(
-    "--duration",
-    type=_Seconds(0, min_open=True),
-    metavar="SECONDS",
-    help="Stop after this long, end COMMAND with SIGTERM, and exit 0.",
 )
 @click.option(
     "--rate",
@@ -95,14 +72,10 @@ class _ProcessId(click.IntRange):
     metavar="MB",
     help="The most that --keep-perf-data writes. It never takes over half of the free space.",
 )
-@click.option(
-    "--keep-perf-data",
-    type=_FILE,
-    metavar="FILE",
-    help="Keep perf's raw file. It holds stack memory, which may hold secrets.",
+@file_option(
+    "--keep-perf-data", help="Keep perf's raw file. It holds stack memory, which may hold secrets."
 )
-@click.argument("command", nargs=-1, type=ANY_PATH, metavar="(-p PID | -a | -- COMMAND...)")
-def command(whole_system: bool, count: tuple[str, ...], **options: Any) -> int:
+def command(count: tuple[str, ...], **options: Any) -> int:
     """Sample a workload with perf, and save a profile that needs no other file.
 
     \b
@@ -116,12 +89,4 @@ def command(whole_system: bool, count: tuple[str, ...], **options: Any) -> int:
     is not found.
     """
     names = [name.strip() for names in count for name in names.split(",") if name.strip()]
-    request = RecordRequest(count=names, **options)
-    if (request.pid is not None) + whole_system + bool(request.command) != 1:
-        raise click.UsageError(
-            "say what to record with exactly one of -p PID, -a and -- COMMAND. "
-            "--duration SECONDS limits the time."
-        )
-    if math.isnan(request.duration or 0):
-        raise click.BadParameter("not a number", param_hint="--duration")
-    return record(request)
+    return record(RecordRequest(count=names, **options))

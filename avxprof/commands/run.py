@@ -13,7 +13,7 @@ from avxkit.binary.native import Cpu
 from avxkit.console.boundary import ANY_PATH
 from avxkit.console.files import refuse_other_kind, replacing
 from avxkit.console.terminal import tell, warn
-from avxprof.commands.options import format_option
+from avxprof.commands.options import file_option, format_option
 from avxprof.reports.run import as_json, as_sarif, as_text
 from avxprof.running.launch import Tracer
 from avxprof.running.outcome import Outcome, outcome_of
@@ -32,11 +32,10 @@ _WOULD_CRASH = 132
     help="A model (ivybridge), a level (x86-64-v2), host, or @FILE with lscpu's output. Add or "
     "remove features as in host,-avx512. May be given several times.",
 )
-@click.option(
+@file_option(
     "-o",
     "--output",
-    metavar="FILE",
-    type=click.Path(path_type=Path, readable=False, dir_okay=False),
+    dir_okay=False,
     help="Save the result: as JSON for `avxscan --tested`, unless --format is sarif.",
 )
 @format_option("summary", "json", "sarif")

@@ -69,6 +69,10 @@ class SourceLine(NamedTuple):
     file: str
     line: int
 
+    @property
+    def place(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
 
 class Block(NamedTuple):
     """The basic block that a sample landed in."""

@@ -32,7 +32,8 @@ def as_prometheus(report: Report) -> str:
 
 
 def _gauges(report: Report) -> Iterator[Gauge]:
-    findings, verdict, caveats = report.findings, report.verdict, report.findings.caveats
+    findings, verdict = report.findings, report.verdict
+    profile, caveats = findings.profile, findings.caveats
     answers = {answer: answer == verdict.answer for answer in get_args(Answer)}
     yield "verdict{answer}", "1 for the answer to whether wide code costs anything.", answers
     if verdict.answer != "unknown" and verdict.loss is not None:
@@ -53,28 +54,23 @@ def _gauges(report: Report) -> Iterator[Gauge]:
     if (bursts := findings.bursts) and (bursts.recorded.watched or not bursts.recorded.unwatched):
         meaning = "Share of CPU time outside wide code, but within the recovery time after a burst."
         yield "exposed_time_ratio", meaning, bursts.exposed
-        if bursts.low and bursts.high:
-            bounds = {"low": bursts.low.after_any, "high": bursts.high.after_any}
-            yield "exposed_bound_ratio{bound}", "The range of the exposed share.", bounds
+        bounds = {"low": bursts.share.low, "high": bursts.share.high}
+        yield "exposed_bound_ratio{bound}", "The range of the exposed share.", bounds
         if bursts.exposed is not None and bursts.recorded.has_sure_rate:
             meaning = "Entries into code that can lower a license"
             yield "burst_rate_hertz", f"{meaning}.", bursts.recorded.per_second
             rates = [row.per_cpu_second or 0 for row in bursts.recorded.functions]
-            per_cpu_second = sum(rates) if bursts.low else None
+            per_cpu_second = None if bursts.share.low is None else sum(rates)
             yield "bursts_per_cpu_second", f"{meaning}, in a second of CPU time.", per_cpu_second
         if bursts.recorded.undercount:
             yield "bursts_undercounted", "The exposed share and the rate are lower bounds.", 1
     if clock := findings.clock:
-        spreads = {
-            "any": clock.overall,
-            "after_wide": clock.after_wide,
-            "otherwise": clock.otherwise,
-        }
-        hertz = {when: round(s.median * 1e9, -6) if s else None for when, s in spreads.items()}
+        ghz = {"any": clock.overall, "after_wide": clock.after_wide, "otherwise": clock.otherwise}
+        hertz = {when: round(s.median * 1e9, -6) if s else None for when, s in ghz.items()}
         yield "frequency_hertz{when}", "Median frequency of the workload's CPUs.", hertz
     yield "unseen_time_ratio", "Share of the CPU time that no sample stands for.", caveats.unseen
     yield "samples", "Samples in the recording.", caveats.samples
-    yield "lost_samples", "Samples that perf lost.", caveats.lost
-    yield "recording_duration_seconds", "Wall time of the recording.", findings.seconds or None
-    yield "user_only", "1 if the kernel was not sampled.", findings.user_only
-    yield "simulated", "1 if the license counters were simulated.", caveats.simulated
+    yield "lost_samples", "Samples that perf lost.", profile.lost
+    yield "recording_duration_seconds", "Wall time of the recording.", profile.seconds or None
+    yield "user_only", "1 if the kernel was not sampled.", profile.user_only
+    yield "simulated", "1 if the license counters were simulated.", profile.simulated

@@ -37,10 +37,10 @@ def draw(timeline: Timeline) -> str:
 def _heading(timeline: Timeline) -> svg.Heading:
     lower = "the highest license that this code can ask of a Skylake-SP, going by the scan"
     lower = "the license that the counters saw" if timeline.licenses_counted else lower
-    rate = timeline.bursts_per_second
+    rate = timeline.profile.bursts.per_second if timeline.profile.bursts else 0
     bursts = f" About {rate:,.0f} bursts a second are not drawn, and may be too short to sample."
     return svg.Heading(
-        "Wide code by CPU" + (" (simulated)" if timeline.caveats.simulated else ""),
+        "Wide code by CPU" + (" (simulated)" if timeline.profile.simulated else ""),
         f"Upper band: the class of the {timeline.event} samples. Lower band: {lower}. "
         "Blank: no samples. The cross-filter is off." + bursts * (rate >= 1),
         timeline.caveats.sentences,
@@ -52,12 +52,9 @@ def _legend(timeline: Timeline) -> dict[str, str]:
     bands = (band for lane in timeline.lanes.values() for band in lane.bands.values())
     drawn = {category for band in bands for column in band.values() for category in column}
     # Older profiles do not tell packed 128-bit code from scalar.
+    classes = {name: c for name, c in svg.CLASS_COLORS.items() if name in drawn or name != "xmm"}
     return {
-        **{
-            name: color
-            for name, color in svg.CLASS_COLORS.items()
-            if name in drawn or name != "xmm"
-        },
+        **classes,
         **licenses,
         **(_THROTTLE_COLORS if "throttle" in drawn else {}),
         **({"frequency, as read": _GHZ_COLOR} if timeline.ghz_range else {}),

@@ -2,20 +2,19 @@
 
 import os
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from avxkit.console.errors import AvxkitError
 from avxkit.console.scratch import temporary_folder
+from avxkit.console.terminal import tell
 from avxkit.start import command_line
-from avxprof.analysis.breakdown import FunctionPart
 from avxprof.analysis.findings import Findings
 from avxprof.analysis.remedies import HIDE_AVX512, fitting_switches
-from avxprof.analysis.switches import Switch, SwitchFinder
+from avxprof.analysis.switches import Switch, switches_for
 from avxprof.analysis.verdict import verdict_from
 from avxprof.importing.load import load
 from avxprof.measure.compare.runs import Runner, Variant, variant_of
-from avxprof.profile.model import Profile
 
 # A switch has worked if less than this share of its code is left.
 _MOST_LEFT = 0.1
@@ -31,19 +30,18 @@ class Trials(NamedTuple):
     why_none: str = "There is nothing to compare with. Give --try PREFIX or --remedies."
 
 
-def try_remedies(command: Sequence[str], announce: Callable[[Variant], None]) -> Trials:
+def try_remedies(command: Sequence[str]) -> Trials:
     runner = Runner(command)
 
-    def profiled(variant: Variant) -> tuple[Profile, Findings]:
-        announce(variant)
+    def profiled(variant: Variant) -> Findings:
+        tell(f"Profiling {variant}.")
         with temporary_folder() as folder:
             path = folder / "profile"
             runner.measure(variant, (*command_line("avxprof"), "record", "-o", str(path), "--"))
-            profile = load(path)
-        return profile, Findings(profile)
+            return Findings(load(path))
 
     plain = profiled(variant_of(""))
-    switches = fitting_switches(*plain, _YMM_WITHOUT_SWITCH)
+    switches = fitting_switches(plain.profile, plain, _YMM_WITHOUT_SWITCH)
     settable = [switch for switch in switches if switch.kind == "environment"]
     groups = [[switch] for switch in settable]
     # One culprit's bursts can keep the core slow when another's have gone.
@@ -74,9 +72,9 @@ def try_remedies(command: Sequence[str], announce: Callable[[Variant], None]) ->
             )
     options = (switch for switch in switches if switch.kind == "option")
     remarks += (f"Not tried, since no prefix can apply it: {s.action}. {s.effect}" for s in options)
-    remarks += [] if tried else [verdict_from(plain[1]).text]
+    remarks += [] if tried else [verdict_from(plain).text]
     why = "Change nothing. Nothing was tried, since next to no code that can lower a license ran."
-    if code := next(iter(plain[1].suspects()), None):
+    if code := next(iter(plain.suspects), None):
         why = (
             "Change nothing yet. Nothing was timed, since no prefix is known to narrow this wide "
             f"code. The likeliest culprit is {code.function.name} in {code.function.object.path}."
@@ -94,22 +92,18 @@ def _prefix(switches: Sequence[Switch]) -> str:
     return " ".join(("env", *(f"{name}={shlex.quote(value)}" for name, value in settings.items())))
 
 
-def _left(
-    switch: Switch, before: tuple[Profile, Findings], after: tuple[Profile, Findings]
-) -> float:
+def _left(switch: Switch, before: Findings, after: Findings) -> float:
     """By time or by bursts, whichever has fallen less, among those that there were enough of."""
-    pairs = zip(_presence(switch, *before), _presence(switch, *after), _LEAST_PRESENCE, strict=True)
+    pairs = zip(_presence(switch, before), _presence(switch, after), _LEAST_PRESENCE, strict=True)
     shares = [(was >= least, now / was) for was, now, least in pairs if was]
     return max(shares, default=(False, 1.0))[1]
 
 
-def _presence(switch: Switch, profile: Profile, findings: Findings) -> tuple[float, float]:
+def _presence(switch: Switch, findings: Findings) -> tuple[float, float]:
     """The share of the time in the code that the switch is for, and its bursts a second."""
-    finder, main = SwitchFinder(profile), findings.main
-
-    def is_for(code: FunctionPart) -> bool:
-        return (finder.switch_for(*code) or _YMM_WITHOUT_SWITCH) == switch
-
-    time = sum(main.share_in(c) for c, own in main.sampled.items() if own.license and is_for(c))
-    bursts = findings.bursts.functions if findings.bursts else ()
-    return time, sum(row.per_second for code, row in bursts if is_for(code))
+    main, bursts = findings.main, findings.bursts.functions if findings.bursts else ()
+    costly = [code for code, sampled in main.sampled.items() if sampled.license]
+    found = switches_for(findings.profile, [*costly, *(code for code, _ in bursts)])
+    own = {code for code in found if (found[code] or _YMM_WITHOUT_SWITCH) == switch}
+    time = main.functions.share(*own.intersection(costly))
+    return time, sum(row.per_second for code, row in bursts if code in own)

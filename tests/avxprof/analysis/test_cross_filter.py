@@ -51,7 +51,7 @@ def test_the_totals_add_up(leaves, choice):
     filtered = CrossFilter(constructed, "time", keep)
     hidden = total(filtered.hidden.values())
     whole = Amount(len(leaves), sum(weight for _, weight in leaves))
-    assert total(filtered.kept.values()) + hidden == filtered.whole == whole
+    assert total([*filtered.kept.values(), hidden]) == filtered.whole == whole
     assert hidden.weight == sum(w for leaf, w in leaves if leaf in hidden_leaves)
 
 

@@ -4,8 +4,7 @@ import math
 import random
 from dataclasses import dataclass, field
 
-from avxprof.measure.clock.experiment import BURST_END, BURST_START, TRIAL_END, WAKE_END, Trials
-from avxprof.measure.clock.trace import Trace
+from avxprof.measure.clock.experiment import BURST_END, BURST_START, TRIAL_END, WAKE_END, Trace
 
 LOADS = ("scalar", "light ymm", "heavy ymm", "light zmm", "heavy zmm")
 STEP_CYCLES = 6000
@@ -49,7 +48,7 @@ def trials(core, seed=0, loads=LOADS, rounds=16):
         load: [_trace(core, chance, TRIAL_END, _burst(core, load)) for _ in range(rounds)]
         for load in loads
     }
-    return Trials(bursts, [_trace(core, chance, WAKE_END, _wake(core)) for _ in range(8)])
+    return bursts, [_trace(core, chance, WAKE_END, _wake(core)) for _ in range(8)]
 
 
 def _burst(core, load):

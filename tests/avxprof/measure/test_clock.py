@@ -10,10 +10,9 @@ from avxkit.console.errors import AvxkitError
 from avxkit.host.frequencies import parse_ghz
 from avxkit.host.machine import local_host
 from avxkit.host.slowdown import kept_slowdown
-from avxprof.measure.clock.analysis import analyze, curves_of, slowdown_in
+from avxprof.measure.clock.analysis import ClockResult
 from avxprof.native import ClockProbe
-from avxprof.reports.clock import as_json, as_text
-from avxprof.reports.clock_svg import draw
+from avxprof.reports.clock import as_json, as_text, draw
 from tests.avxprof.measure.synthetic_clock import PAPER, Core, trials
 from tests.commands import run
 
@@ -21,13 +20,8 @@ QUICK = {"loads": ("scalar", "heavy zmm")}
 
 
 @pytest.fixture(scope="module")
-def paper_trials():
-    return trials(PAPER)
-
-
-@pytest.fixture(scope="module")
-def paper(paper_trials):
-    return analyze(paper_trials)
+def paper():
+    return ClockResult(*trials(PAPER))
 
 
 @pytest.mark.parametrize("load", PAPER.lowered)
@@ -57,13 +51,13 @@ def test_the_printed_ghz_is_what_the_other_commands_take(paper):
 
 
 def test_ghz_never_rises_on_a_cpu_without_avx512():
-    result = analyze(trials(PAPER, loads=("scalar", "light ymm", "heavy ymm")))
+    result = ClockResult(*trials(PAPER, loads=("scalar", "light ymm", "heavy ymm")))
     assert result.license_ghz == approx((2.8, 2.4, 2.4), abs=0.02)
 
 
 def test_a_brief_throttle_of_wide_instructions_only_and_a_small_step():
     core = Core(3.2, {"heavy zmm": 3.1}, throttle=20, throttles_chain=False, recovery=680)
-    burst = analyze(trials(core, **QUICK)).bursts["heavy zmm"]
+    burst = ClockResult(*trials(core, **QUICK)).bursts["heavy zmm"]
     assert burst.drop.median == approx(0.031, abs=0.006)
     assert burst.throttle.median == approx(20, abs=8)
     assert burst.recovery.median == approx(680, abs=40)
@@ -72,14 +66,14 @@ def test_a_brief_throttle_of_wide_instructions_only_and_a_small_step():
 @pytest.mark.parametrize("lowered", [2.8, 2.7, 2.0])
 def test_a_recovery_in_steps_ends_with_the_last(lowered):
     core = Core(3.0, {"heavy zmm": lowered}, recovery=1100, recovering_ghz=2.9)
-    burst = analyze(trials(core, **QUICK)).bursts["heavy zmm"]
+    burst = ClockResult(*trials(core, **QUICK)).bursts["heavy zmm"]
     assert burst.recovery == approx([1100] * 3, abs=40)
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_difference_inside_the_noise_is_no_measurable_drop(seed):
     restless = Core(lowered={"heavy zmm": 2.77}, jitter=0.05, wander=0.04)
-    result = analyze(trials(restless, seed, **QUICK))
+    result = ClockResult(*trials(restless, seed, **QUICK))
     assert [burst.drop for burst in result.bursts.values()] == [None, None]
     assert result.wake.latency is None
     assert len(set(result.license_ghz)) == 1
@@ -88,17 +82,17 @@ def test_a_difference_inside_the_noise_is_no_measurable_drop(seed):
 
 def test_a_drop_that_too_few_trials_show_raises_the_stated_noise():
     """As on a shared host, where other guests often lower the frequency already."""
-    quiet = trials(Core(2.9, {"heavy zmm": 2.8}), rounds=40, **QUICK)
-    crowded = trials(Core(2.8, {"heavy zmm": 2.81}), rounds=20, **QUICK)
-    for load, traces in crowded.bursts.items():
-        quiet.bursts[load].extend(traces)
-    burst = analyze(quiet).bursts["heavy zmm"]
+    quiet, wakes = trials(Core(2.9, {"heavy zmm": 2.8}), rounds=40, **QUICK)
+    crowded, _ = trials(Core(2.8, {"heavy zmm": 2.81}), rounds=20, **QUICK)
+    for load, traces in crowded.items():
+        quiet[load].extend(traces)
+    burst = ClockResult(quiet, wakes).bursts["heavy zmm"]
     assert burst.drop is None
     assert burst.noise > 0.03
 
 
 def test_what_is_kept_for_other_commands(paper):
-    kept = slowdown_in(paper)
+    kept = paper.slowdown
     assert (kept.ghz, kept.recovery_seconds) == (
         approx((2.8, 2.4, 1.9), rel=0.01),
         approx(2e-3, rel=0.02),
@@ -107,29 +101,28 @@ def test_what_is_kept_for_other_commands(paper):
 
 def test_a_core_that_something_else_holds_down_gives_no_conclusion():
     held, free = trials(Core(1.8, {}), **QUICK), trials(Core(2.4, {}), **QUICK)
-    assert not slowdown_in(analyze(held)).drops
-    result = analyze(replace(held, wakes=free.wakes))
-    assert slowdown_in(result) is None
+    assert not ClockResult(*held).slowdown.drops
+    result = ClockResult(held[0], free[1])
+    assert result.slowdown is None
     assert as_text(result, "CPU 0").startswith("No conclusion: this core reached 2.4")
 
 
 def test_a_recovery_longer_than_the_trial_is_a_lower_bound():
-    result = analyze(trials(replace(PAPER, recovery=50_000), **QUICK))
+    result = ClockResult(*trials(replace(PAPER, recovery=50_000), **QUICK))
     assert "6 ms or more" in as_text(result, "CPU 0")
 
 
 def test_a_swamped_cpu_is_an_error_not_a_clean_result():
     with pytest.raises(AvxkitError, match="--cpu"):
-        analyze(trials(replace(PAPER, between_preemptions=20), **QUICK))
+        ClockResult(*trials(replace(PAPER, between_preemptions=20), **QUICK))
 
 
-def test_the_trace_has_a_panel_a_load_and_shows_the_step(paper, paper_trials):
-    curves = curves_of(paper_trials)
-    heavy = {time: ghz.median for time, ghz in curves.bursts["heavy zmm"].items()}
+def test_the_trace_has_a_panel_a_load_and_shows_the_step(paper):
+    heavy = {time: ghz.median for time, ghz in paper.bursts["heavy zmm"].curve().items()}
     assert [heavy[t] for t in (510, 1250, 3010, 5010, 8010)] == approx(
         [2.8, 0.7, 1.9, 1.9, 2.8], rel=0.03
     )
-    picture = ElementTree.fromstring(draw(paper, curves, "CPU <0>"))
+    picture = ElementTree.fromstring(draw(paper, "CPU <0>"))
     assert len(picture.findall("{*}polyline")) == 6
 
 

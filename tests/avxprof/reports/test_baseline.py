@@ -1,12 +1,14 @@
 """`report --baseline` and `flame --baseline`."""
 
 import json
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
 
-from avxprof.analysis.call_paths import flame_changes, folded
+from avxprof.analysis.call_paths import flame_changes
 from avxprof.analysis.report import report_on
+from avxprof.reports.flame import folded
 from tests.avxprof.constructed import (
     CHACHA,
     MAIN,
@@ -86,6 +88,11 @@ def test_folded_stacks_have_both_weights_on_one_scale(tmp_path):
         "main;dot [zmm] 400000000 0",
         "main;write;[nameless] in libtls.so [zmm] 600000000 600000000",
     ]
+
+
+def test_a_warning_about_one_profile_does_not_make_equal_paths_differ():
+    graph = flame_changes(replace(OLD, lost=500), OLD, "time")
+    assert folded(graph).splitlines()[0] == "[samples lost];main;dot [zmm] 200000000 200000000"
 
 
 def test_the_picture_shows_what_came_and_what_went(tmp_path):

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from playwright.sync_api import expect, sync_playwright
 
-from avxprof.analysis.call_paths import flame_graph, folded, for_drawing
+from avxprof.analysis.call_paths import flame_graph
 from avxprof.analysis.event_meanings import choose_event
 from avxprof.profile.model import Frame, SourceLine
-from avxprof.reports.flame import draw
+from avxprof.reports.flame import draw, folded
 from tests.avxprof.constructed import (
     CHACHA,
     HOST,
@@ -116,7 +116,7 @@ def test_inlined_functions_are_frames_but_intrinsics_are_not():
 
 def test_a_deep_stack_is_drawn_on_one_screen_and_folded_whole():
     graph = flame_graph(profile(sample(MAIN, *[PARSE] * 200, WRITE, CHACHA)), "time")
-    picture = draw(for_drawing(graph, on_one_screen=True))
+    picture = draw(graph, shorten=True)
     assert int(ElementTree.fromstring(picture).get("height")) < 760
     assert all(name in picture for name in ("main (", "SSL_write (", "[zmm] (", "lack some frames"))
     assert folded(graph).count(";parse") == 200

@@ -24,7 +24,7 @@ class CrossFilter:
     def __init__(self, profile: Profile, event: str, keep: Keep = "wide") -> None:
         samples, stacks = meanings.events_and_bursts(profile)[event], profile.stacks
         amounts = tally(zip(samples.stacks, samples.processes, strict=True), samples.weights)
-        self.event, (classes, self.name) = event, KEPT[keep]
+        self.event, self._keep, (classes, self.name) = event, keep, KEPT[keep]
         self.kept = {key: a for key, a in amounts.items() if stacks[key[0]].code_class in classes}
         """By index into Profile.stacks and index into Profile.processes."""
         hidden = ((stacks[key[0]], a) for key, a in amounts.items() if key not in self.kept)
@@ -43,7 +43,7 @@ class CrossFilter:
             )
         hidden = (f"{percent(a.share_of(self.whole))} {kind}" for kind, a in self.hidden.items())
         return (
-            f"Showing {self.name}{' only' * (self.name == 'wide code')}: "
+            f"Showing {self.name}{' only' * (self._keep == 'wide')}: "
             f"{percent(shown.share_of(self.whole))} of the {self._whole_name} "
             f"({shown.samples:,} of {samples})."
         ) + f" Hidden: {', '.join(hidden)}." * bool(self.hidden)

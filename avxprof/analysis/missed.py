@@ -1,7 +1,6 @@
 """Why hot code is no wider or no faster, each reason in a sentence with the next step."""
 
 import math
-import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -89,16 +88,14 @@ def missed_in(profile: Profile) -> list[Missed] | None:
 
 def _fallbacks(code: _HotCode) -> Iterator[Missed]:
     """A codec falls back in dozens of functions, so a library's count together."""
-    by_file: dict[str, list[tuple[float, HotFunction, Sibling]]] = defaultdict(list)
-    groups = []
+    groups: dict[object, list[tuple[float, HotFunction, Sibling]]] = defaultdict(list)
     for hot in code.inspection.hot:
         if sibling := _unused_sibling(code, hot):
-            found = (code.share(hot.function, sibling.bits), hot, sibling)
-            if found[0] >= code.least_share and _is_own(sibling.function):
-                groups.append([found])
-            else:
-                by_file[sibling.function.object.path].append(found)
-    for group in (*groups, *by_file.values()):
+            share = code.share(hot.function, sibling.bits)
+            is_alone = share >= code.least_share and _is_own(sibling.function)
+            key = hot.function if is_alone else sibling.function.object.path
+            groups[key].append((share, hot, sibling))
+    for group in groups.values():
         (own, hot, sibling), *rest = sorted(group, key=lambda found: -found[0])
         share, instead = sum(found[0] for found in group), sibling.function
         text = _fallback_text(code, hot, sibling, own)
@@ -242,7 +239,7 @@ def _loops(code: _HotCode) -> Iterator[Missed]:
     for group in copies.values():
         (_, hot, loop), *rest = sorted(group, key=lambda copy: -copy[0])
         share, line = sum(copy[0] for copy in group), _own_line(loop)
-        at = f" at {os.path.basename(line.file)}:{line.line}" if line else ""
+        at = f" at {line.place}" if line else ""
         why = _why_narrow(hot, loop) if loop.is_packed else _why_scalar(hot, loop)
         text = f"The loop{at} in {_name_of(hot.function)} takes {percent(share)}{why}{_built(loop)}"
         kind: Kind = "narrow-loop" if loop.is_packed else "scalar-loop"

@@ -103,9 +103,9 @@ def _licenses(findings: Findings) -> Iterator[str]:
         mode = "user-mode " * findings.profile.user_only
         lvl1, lvl2 = (percent(findings.weight_of(e).share_of(cycles)) for e in ("lvl1", "lvl2"))
         yield (
-            f"{percent(lowered.share_of(cycles))} of the {mode}cycles "
-            f"ran at a lowered license: {lvl1} at license 1 and {lvl2} at license 2. Of those, "
-            f"{victims} were in scalar code, the victims."
+            f"{percent(lowered.share_of(cycles))} of the {mode}cycles ran at a lowered license: "
+            f"{lvl1} at license 1 and {lvl2} at license 2. Of those, {victims} were in scalar "
+            "code, the victims."
         )
     elif lowered.samples:
         yield f"Of the cycles at a lowered license, {victims} were in scalar code, the victims."

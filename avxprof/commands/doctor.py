@@ -20,10 +20,8 @@ def command() -> None:
     """
     conclusion, checks = diagnose(host := local_host())
     print(*paragraph(conclusion), "", sep="\n")
-    rows = {f"{name:18}{'yes' if is_there else 'no'}": detail for name, is_there, detail in checks}
-    for label, detail in {
-        "CPU": f"{host.cpu_name}; perf knows it as {host.cpu_id}",
-        **rows,
-    }.items():
+    rows = {"CPU": f"{host.cpu_name}; perf knows it as {host.cpu_id}"}
+    rows |= {f"{name:18}{'yes' if is_there else 'no'}": detail for name, is_there, detail in checks}
+    for label, detail in rows.items():
         lines = "\n".join(paragraph(detail.replace("\n", " "), indent=_DETAIL_COLUMN))
         print(label + lines[len(label) :])

@@ -120,12 +120,9 @@ def _counting(
     target = ["--all-cpus"] if pids is None else ["--pid", ",".join(map(str, pids))]
     licenses = [license_event(name, umask) for name, umask in counters.umasks.items()]
     # A hybrid CPU counts each kind of core apart, and perf would scale both up to the whole run.
-    events = [
-        "-e",
-        ",".join((CPU_TIME, *(licenses or ["cycles"]))),
-        *["--no-scale"] * (not licenses),
-    ]
-    arguments = ["stat", "-x", SEPARATOR, *events, *target, "--", "cat"]
+    unscaled = [] if licenses else ["--no-scale"]
+    events = ",".join((CPU_TIME, *(licenses or ["cycles"])))
+    arguments = ["stat", "-x", SEPARATOR, "-e", events, *unscaled, *target, "--", "cat"]
     pipe = subprocess.PIPE
     with running_perf(*arguments, stdin=pipe, stdout=pipe, stderr=pipe) as perf:
         assert perf.stdin and perf.stdout

@@ -1,11 +1,9 @@
 """The profile file: a ZIP of JSON tables and binary columns. See docs/profile-format.md."""
 
 import json
-import os
-import zipfile
 import zlib
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from avxkit.console.errors import AvxkitError
@@ -22,11 +20,13 @@ _FIRST_NAME_AT = 30
 # A profile unpacks to a few times its size. Its timestamps alone keep it far from this ratio.
 _MOST_EXPANSION, _ANY_EXPANSION_BYTES = 100, 16 << 20
 # All that zipfile, json and `from_tables` raise on bytes that are not what we wrote.
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError)
+_DAMAGE = (zlib.error, EOFError, OSError, RuntimeError)
 _WRONG_CONTENT = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
 
 
 def save_profile(profile: Profile, path: Path) -> None:
+    import zipfile  # Reading perf.data starts sooner without it.
+
     tables: Row = {"format": _FORMAT, "version": VERSION, **to_tables(profile)}
     tables["events"] = [{"name": name, **row} for name, row in tables["events"].items()]
     columns = {
@@ -37,10 +37,8 @@ def save_profile(profile: Profile, path: Path) -> None:
     }
     tables.get("bursts", {}).pop("samples", None)
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        for name, content in {
-            _TABLES: json.dumps(tables, separators=(",", ":")),
-            **columns,
-        }.items():
+        archive.writestr(_TABLES, json.dumps(tables, separators=(",", ":")))
+        for name, content in columns.items():
             archive.writestr(name, content)
 
 
@@ -51,22 +49,33 @@ def starts_like_profile(path: Path) -> bool:
 
 
 def read_profile(path: Path) -> Profile:
+    import zipfile
+
+    def member(name: str) -> bytes:
+        """zipfile stops unpacking at the declared size only if asked to, and only with deflate."""
+        about = archive.getinfo(name)
+        if about.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ValueError("an unknown compression method")
+        with archive.open(about) as content:
+            return content.read(about.file_size + 1)
+
     with path.open("rb") as file:
         try:
-            return _read(path, zipfile.ZipFile(file), os.fstat(file.fileno()).st_size)
-        except (*_DAMAGE, *_WRONG_CONTENT) as error:
+            archive = zipfile.ZipFile(file)
+            return _read(path, {m.filename: m.file_size for m in archive.infolist()}, member)
+        except (zipfile.BadZipFile, *_DAMAGE, *_WRONG_CONTENT) as error:
             raise AvxkitError(
                 f"{path} is damaged, or is not an avxprof profile ({error}). "
                 "Copy it again, or make a new one with `avxprof record`."
             ) from None
 
 
-def _read(path: Path, archive: zipfile.ZipFile, size: int) -> Profile:
-    unpacked = sum(member.file_size for member in archive.infolist())
-    if unpacked > max(_ANY_EXPANSION_BYTES, _MOST_EXPANSION * size):
+def _read(path: Path, sizes: Mapping[str, int], member: Callable[[str], bytes]) -> Profile:
+    unpacked = sum(sizes.values())
+    if unpacked > max(_ANY_EXPANSION_BYTES, _MOST_EXPANSION * path.stat().st_size):
         limit = f"{_MOST_EXPANSION} times its size"
         raise ValueError(f"it unpacks to {unpacked >> 20:,} MB, past the limit of {limit}")
-    tables = json.loads(_member(archive, _TABLES))
+    tables = json.loads(member(_TABLES))
     if tables["format"] != _FORMAT or tables["version"] < 1:
         raise ValueError("unknown format")
     if tables["version"] > VERSION:
@@ -75,8 +84,8 @@ def _read(path: Path, archive: zipfile.ZipFile, size: int) -> Profile:
             f"reads up to version {VERSION}. Upgrade avxkit."
         )
     for folder, row, types in _rows_with_columns(tables):
-        stored = [c for c in types if c != "baselines" or f"{folder}/{c}" in archive.namelist()]
-        row |= {c: array(types[c], _member(archive, f"{folder}/{c}")) for c in stored}
+        stored = [c for c in types if c != "baselines" or f"{folder}/{c}" in sizes]
+        row |= {c: array(types[c], member(f"{folder}/{c}")) for c in stored}
         if len({len(row[column]) for column in types if column in row}) != 1:
             raise ValueError("columns of different lengths")
     return from_tables(tables | {"events": {row["name"]: row for row in tables["events"]}})
@@ -90,12 +99,3 @@ def _rows_with_columns(tables: Row) -> Iterator[tuple[str, Row, Mapping[str, str
         yield "bursts", bursts.setdefault("samples", {"unit": "events"}), COLUMN_TYPES
     if clock := tables.get("clock"):
         yield "clock", clock, CLOCK_COLUMNS
-
-
-def _member(archive: zipfile.ZipFile, name: str) -> bytes:
-    """zipfile stops unpacking at the declared size only if asked to, and only with deflate."""
-    member = archive.getinfo(name)
-    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        raise ValueError("an unknown compression method")
-    with archive.open(member) as content:
-        return content.read(member.file_size + 1)

@@ -247,8 +247,7 @@ class Bursts:
         return unsure <= self.per_second / 20
 
 
-@dataclass(frozen=True, slots=True)
-class ClockTrace:
+class ClockTrace(NamedTuple):
     """The readings of `record --clock`, as parallel columns."""
 
     method: str
@@ -291,8 +290,7 @@ class Loop(NamedTuple):
         return any(start <= address < end for start, end in self.blocks)
 
 
-@dataclass(frozen=True, slots=True)
-class HotFunction:
+class HotFunction(NamedTuple):
     function: Function
     features: tuple[str, ...] = ()
     siblings: tuple[Sibling, ...] = ()

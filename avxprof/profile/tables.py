@@ -6,7 +6,7 @@ The model's fields and annotations are the schema, so a new field with a default
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import is_dataclass
-from functools import cache
+from functools import cache, partial
 from inspect import Parameter, signature
 from itertools import pairwise
 from types import NoneType
@@ -30,7 +30,7 @@ _SHARED: Mapping[Any, str] = {
     model.Frame: "frames",
 }
 # Other named tuples are stored as lists.
-_WITH_KEYS = (model.Loop, model.Trials)
+_WITH_KEYS = (model.ClockTrace, model.HotFunction, model.Loop, model.Trials)
 _KEYS = {
     (model.Function, "code_class"): "class",
     (model.Stack, "code_class"): "class",
@@ -120,7 +120,7 @@ def from_tables(tables: Row) -> model.Profile:
 
     @cache
     def reader(kind: Any) -> Reader:
-        read = _checked(unchecked(kind), kind) if kind in _CHECKS else unchecked(kind)
+        read = partial(_checked, kind, unchecked(kind)) if kind in _CHECKS else unchecked(kind)
         if kind not in _SHARED:
             return read
         # In a dict, a negative index finds nothing.
@@ -164,13 +164,10 @@ def _fields(kind: Any) -> list[tuple[Parameter, str, bool]]:
     return [(field, key, field.default is field.empty or key in _NEEDED) for field, key in keys]
 
 
-def _checked(read: Reader, kind: Any) -> Reader:
-    def read_and_check(stored: object) -> object:
-        if not _CHECKS[kind](value := read(stored)):
-            raise ValueError(f"an impossible {kind.__name__}")
-        return value
-
-    return read_and_check
+def _checked(kind: Any, read: Reader, stored: object) -> object:
+    if not _CHECKS[kind](value := read(stored)):
+        raise ValueError(f"an impossible {kind.__name__}")
+    return value
 
 
 def _amount(value: float, least: int = 0) -> float:

@@ -18,7 +18,9 @@ from avxprof.profile.model import BITS, CODE_CLASSES, UNKNOWN, SourceLine, displ
 Row = Mapping[str, object]
 """Its cells by their columns' headings. A float is a share, and None is unknown."""
 
-_EXAMPLES, _EVERYTHING = 2, 3
+_EXAMPLES = 2
+# The highest level of detail, which --all asks for.
+_EVERYTHING = 3
 _MOST_LINES, _ROWS, _FEWEST_ROWS = 50, 10, 3
 _PIPE_WIDTH, _SHORTEST_CALLER = 160, 16
 # A function with less is left out of the short report.

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.avxprof.constructed import CHACHA, MAIN, profile, sample, saved
+from tests.avxprof.in_process import avxprof
 from tests.commands import run
 
 READERS = ["flame", "report", "timeline", "export"]
@@ -8,14 +9,14 @@ READERS = ["flame", "report", "timeline", "export"]
 
 @pytest.mark.parametrize("command", ["record", *READERS, "stat", "compare", "clock", "doctor"])
 def test_help_has_examples(command):
-    text = run("avxprof", command, "--help").stdout
+    text = avxprof(command, "--help").stdout
     assert f"avxprof {command}" in text.partition("Examples:")[2]
     assert "--version" in text
 
 
 @pytest.mark.parametrize("command", READERS)
-def test_no_profile_yet(tmp_path, command):
-    result = run("avxprof", command, cwd=tmp_path, status=2)
+def test_no_profile_yet(command):
+    result = avxprof(command, status=2)
     assert "avxprof record" in result.stderr
     assert result.stdout == ""
 

@@ -28,7 +28,8 @@ from tests.avxprof.constructed import (
     saved,
     with_bursts,
 )
-from tests.commands import needs_cpu, run, wait_until
+from tests.avxprof.in_process import avxprof
+from tests.commands import needs_cpu, wait_until
 
 UNITS = CHECKOUT / "examples/systemd"
 
@@ -50,7 +51,7 @@ def programs():
 
 
 def metrics(programs, path):
-    text = run("avxprof", "report", "-i", path, "--format", "prometheus").stdout
+    text = avxprof("report", "-i", path, "--format", "prometheus").stdout
     subprocess.run([programs / "promtool", "check", "metrics"], input=text, text=True, check=True)
     return {name: float(value) for name, value in re.findall(r"^(avxprof\S+) (\S+)$", text, re.M)}
 

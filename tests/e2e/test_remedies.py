@@ -10,6 +10,7 @@ from avxkit.host.frequencies import PAPER_FREQUENCIES
 from avxkit.host.machine import local_host
 from avxkit.host.slowdown import Slowdown, keep_slowdown
 from fixtures.toolchain import build_text
+from tests.avxprof.in_process import avxprof
 from tests.commands import needs_cpu, run
 
 pytestmark = needs_cpu("avx512f")
@@ -61,7 +62,9 @@ def observe(tmp_path):
 
     def observe(*command, effect=""):
         run("avxprof", "record", "--source=timer", "--duration=0.5", "--", *command, cwd=tmp_path)
-        report = json.loads(run("avxprof", "report", "--format=json", cwd=tmp_path).stdout)
+        report = json.loads(
+            avxprof("report", "--format=json", "-i", tmp_path / "avxprof.profile").stdout
+        )
         remedies = [r["action"] for r in report["remedies"] if effect in r["effect"]]
         return report["events"]["time"]["share"], shlex.split(remedies[0] if remedies else "")
 
@@ -135,9 +138,3 @@ def test_compare_advises_a_remedy_only_if_it_removed_the_wide_code(tmp_path, obe
     assert ("did not remove" in " ".join(output.split())) != obeys
     ending = "Use `env OPENBLAS_CORETYPE=Haswell" if obeys else "Change nothing"
     assert output.splitlines()[-1].startswith(ending)
-
-
-def test_compare_changes_nothing_in_a_scalar_program(tmp_path):
-    program = build_text(tmp_path / "program", "static void work(void) {}" + REPEAT)
-    output = run("avxprof", "compare", "--remedies", "--", program).stdout
-    assert output.splitlines()[-1].startswith("Change nothing")

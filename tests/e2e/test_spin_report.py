@@ -6,6 +6,7 @@ import pytest
 
 from fixtures.cache import CHECKOUT
 from fixtures.toolchain import build_text
+from tests.avxprof.in_process import avxprof
 from tests.commands import run
 
 # The lock is held for a fixed amount of CPU time, however busy the machine.
@@ -32,7 +33,9 @@ int main(void) {{
 def test_time_in_spin_loops(tmp_path, wait, rules):
     program = build_text(tmp_path / "wait", LONG_WAIT, "-O2", "-pthread", f"-DWAIT={wait}")
     run("avxprof", "record", "--", program, cwd=tmp_path)
-    report = json.loads(run("avxprof", "report", "--format=json", cwd=tmp_path).stdout)
+    report = json.loads(
+        avxprof("report", "--format=json", "-i", tmp_path / "avxprof.profile").stdout
+    )
     time = report["events"]["time"]
     assert {loop["rule"] for loop in time["spin_loops"]} == rules
     share = sum(loop["weight"] for loop in time["spin_loops"]) / time["weight"]

@@ -19,7 +19,7 @@ def wide_function(place):
 class Thread:
     """Each round is wide code in some places, then scalar code. Times are in nanoseconds."""
 
-    rounds: list[tuple[int, int, list[int]]]
+    rounds: list[tuple[int, int, range]]
     """When its wide part starts and ends, and the places in that."""
     places: int
 
@@ -27,8 +27,8 @@ class Thread:
     def of(cls, places, wide_us, scalar_us, chance, together=1):
         rounds, time = [], 0
         while time < (SECONDS + 1) * 1e9:
-            first = chance.randrange(places // together) * together
-            rounds.append((time, time + wide_us * US, list(range(first, first + together))))
+            first = chance.randrange(places // together) * together if together < places else 0
+            rounds.append((time, time + wide_us * US, range(first, first + together)))
             time += wide_us * US + round(scalar_us * US * chance.uniform(0.25, 1.75))
         return cls(rounds, places)
 

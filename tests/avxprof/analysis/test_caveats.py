@@ -9,7 +9,7 @@ import pytest
 from avxprof.analysis.caveats import caveats_of
 from avxprof.importing.stacks import MISSING_CALLERS
 from tests.avxprof.constructed import CHACHA, MAIN, PARSE, profile, sample, saved
-from tests.commands import run
+from tests.avxprof.in_process import avxprof
 
 OUTPUTS = ["flame", "flame --format folded", "report", "timeline", "export"]
 DOUBTFUL = profile(
@@ -21,7 +21,7 @@ DOUBTFUL = profile(
 
 
 def output_of(command, path):
-    stdout = run("avxprof", *command.split(), "-i", path, text=False).stdout
+    stdout = avxprof(*command.split(), "-i", path, text=False).stdout
     return (gzip.decompress(stdout) if command == "export" else stdout).lower()
 
 
@@ -55,9 +55,9 @@ def test_a_stack_that_stops_early_is_short_but_not_uncertain():
 def test_a_small_doubt_is_a_note_and_no_warning(tmp_path):
     sound = sample(MAIN, CHACHA, count=1398)
     path = saved(tmp_path, profile(sound, sample(MAIN, CHACHA, count=2, uncertain=True), lost=1))
-    flame = run("avxprof", "flame", "--format=folded", "-i", path)
+    flame = avxprof("flame", "--format=folded", "-i", path)
     assert "warning" not in flame.stderr and "lost" not in flame.stdout
-    opening, _, notes = run("avxprof", "report", "--all", "-i", path).stdout.partition("\nNotes\n")
+    opening, _, notes = avxprof("report", "--all", "-i", path).stdout.partition("\nNotes\n")
     assert "2 of 1,400 samples" in notes and "Uncertain" not in opening
 
 
@@ -70,7 +70,7 @@ def test_a_doubt_about_all_the_wide_code_is_a_warning_however_small():
 
 def test_a_picture_does_not_warn_of_stacks_that_it_hides(tmp_path):
     saved(tmp_path, profile(sample(MAIN, PARSE, uncertain=True), sample(MAIN, CHACHA)))
-    assert "Uncertain" not in run("avxprof", "flame", cwd=tmp_path).stderr
+    assert "Uncertain" not in avxprof("flame").stderr
 
 
 def test_cpu_time_that_no_sample_stands_for_is_unseen():

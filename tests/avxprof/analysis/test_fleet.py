@@ -20,7 +20,7 @@ from tests.avxprof.constructed import (
     saved,
     with_bursts,
 )
-from tests.commands import run
+from tests.avxprof.in_process import avxprof
 
 ZEN = Host("", "AMD EPYC", "AuthenticAMD-25-11-1")
 
@@ -47,11 +47,11 @@ def test_the_hosts_that_stand_out_are_named(tmp_path):
     hosts = [*usual(97), recorded("hot", wide=600), recorded("cold", wide=1)]
     hosts.append(recorded("bursty", exposed=0.85))
     inputs = [f"-i{saved(tmp_path, each, f'{n}.profile')}" for n, each in enumerate(hosts)]
-    document = json.loads(run("avxprof", "report", "--format=json", *inputs).stdout)
+    document = json.loads(avxprof("report", "--format=json", *inputs).stdout)
     odd = {row["name"]: row["stands_out"] for row in document["hosts"] if row["stands_out"]}
     assert odd == {"hot": ["zmm"], "cold": ["zmm"], "bursty": ["estimated loss", "exposed"]}
     assert len(document["hosts"]) == 100
-    text = run("avxprof", "report", *inputs).stdout
+    text = avxprof("report", *inputs).stdout
     assert "Of the 100 hosts, 3 stand out: bursty (" in " ".join(text.split())
     assert len(text.splitlines()) < 100
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.avxprof.constructed import CHACHA, MAIN, PARSE, WRITE, inspected, profile, sample, saved
-from tests.commands import run
+from tests.avxprof.in_process import avxprof
 
 # A sample each millisecond: 0.1 s of parsing, and then 0.3 s of writing.
 PHASES = inspected(
@@ -25,7 +25,7 @@ PHASES = inspected(
 )
 def test_a_report_counts_the_selected_samples(tmp_path, options, expected):
     saved(tmp_path, PHASES)
-    report = json.loads(run("avxprof", "report", "--format", "json", *options.split()).stdout)
+    report = json.loads(avxprof("report", "--format", "json", *options.split()).stdout)
     assert {
         row["name"]: row["samples"] for row in report["events"]["time"]["functions"]
     } == expected
@@ -34,7 +34,7 @@ def test_a_report_counts_the_selected_samples(tmp_path, options, expected):
 def test_a_reversed_flame_graph_starts_from_the_leaves(tmp_path):
     saved(tmp_path, PHASES)
     options = ("--reverse", "--keep", "all", "--to", "0.2", "--format", "folded")
-    assert run("avxprof", "flame", *options).stdout.splitlines() == [
+    assert avxprof("flame", *options).stdout.splitlines() == [
         "parse [xmm];main;server 100000000",
         "sub_1000 in libcrypto.so.3 [zmm];SSL_write;main;server 100000000",
     ]
@@ -52,4 +52,4 @@ def test_a_reversed_flame_graph_starts_from_the_leaves(tmp_path):
 )
 def test_a_selection_of_nothing_says_why(tmp_path, options, message):
     saved(tmp_path, PHASES)
-    assert message in run("avxprof", "report", *options.split(), status=2).stderr
+    assert message in avxprof("report", *options.split(), status=2).stderr

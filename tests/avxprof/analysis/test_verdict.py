@@ -219,7 +219,7 @@ def test_a_baseline_that_is_itself_held_down_proves_nothing():
 def test_too_few_baselines_leave_the_estimate():
     short = with_baselines(bursting(), 1)
     baselines = [index < 3 for index in range(len(short.clock.ghz))]
-    verdict = verdict_on(replace(short, clock=replace(short.clock, baselines=baselines)))
+    verdict = verdict_on(replace(short, clock=short.clock._replace(baselines=baselines)))
     assert verdict.loss_origin == "estimate"
 
 

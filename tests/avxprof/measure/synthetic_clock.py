@@ -51,6 +51,11 @@ def trials(core, seed=0, loads=LOADS, rounds=16):
     return bursts, [_trace(core, chance, WAKE_END, _wake(core)) for _ in range(8)]
 
 
+def heavy_bursts(core, rounds=16):
+    chance = random.Random(0)
+    return [_trace(core, chance, TRIAL_END, _burst(core, "heavy zmm")) for _ in range(rounds)]
+
+
 def _burst(core, load):
     def speeds(time):
         if load not in core.lowered or not BURST_START <= time < BURST_END + core.recovery:

@@ -10,10 +10,10 @@ from avxkit.console.errors import AvxkitError
 from avxkit.host.frequencies import parse_ghz
 from avxkit.host.machine import local_host
 from avxkit.host.slowdown import kept_slowdown
-from avxprof.measure.clock.analysis import ClockResult
+from avxprof.measure.clock.analysis import Burst, ClockResult
 from avxprof.native import ClockProbe
 from avxprof.reports.clock import as_json, as_text, draw
-from tests.avxprof.measure.synthetic_clock import PAPER, Core, trials
+from tests.avxprof.measure.synthetic_clock import PAPER, Core, heavy_bursts, trials
 from tests.commands import run
 
 QUICK = {"loads": ("scalar", "heavy zmm")}
@@ -57,7 +57,7 @@ def test_ghz_never_rises_on_a_cpu_without_avx512():
 
 def test_a_brief_throttle_of_wide_instructions_only_and_a_small_step():
     core = Core(3.2, {"heavy zmm": 3.1}, throttle=20, throttles_chain=False, recovery=680)
-    burst = ClockResult(*trials(core, **QUICK)).bursts["heavy zmm"]
+    burst = Burst(heavy_bursts(core))
     assert burst.drop.median == approx(0.031, abs=0.006)
     assert burst.throttle.median == approx(20, abs=8)
     assert burst.recovery.median == approx(680, abs=40)
@@ -66,7 +66,7 @@ def test_a_brief_throttle_of_wide_instructions_only_and_a_small_step():
 @pytest.mark.parametrize("lowered", [2.8, 2.7, 2.0])
 def test_a_recovery_in_steps_ends_with_the_last(lowered):
     core = Core(3.0, {"heavy zmm": lowered}, recovery=1100, recovering_ghz=2.9)
-    burst = ClockResult(*trials(core, **QUICK)).bursts["heavy zmm"]
+    burst = Burst(heavy_bursts(core))
     assert burst.recovery == approx([1100] * 3, abs=40)
 
 
@@ -82,11 +82,8 @@ def test_a_difference_inside_the_noise_is_no_measurable_drop(seed):
 
 def test_a_drop_that_too_few_trials_show_raises_the_stated_noise():
     """As on a shared host, where other guests often lower the frequency already."""
-    quiet, wakes = trials(Core(2.9, {"heavy zmm": 2.8}), rounds=40, **QUICK)
-    crowded, _ = trials(Core(2.8, {"heavy zmm": 2.81}), rounds=20, **QUICK)
-    for load, traces in crowded.items():
-        quiet[load].extend(traces)
-    burst = ClockResult(quiet, wakes).bursts["heavy zmm"]
+    quiet = heavy_bursts(Core(2.9, {"heavy zmm": 2.8}), rounds=40)
+    burst = Burst(quiet + heavy_bursts(Core(2.8, {"heavy zmm": 2.81}), rounds=20))
     assert burst.drop is None
     assert burst.noise > 0.03
 
@@ -100,7 +97,7 @@ def test_what_is_kept_for_other_commands(paper):
 
 
 def test_a_core_that_something_else_holds_down_gives_no_conclusion():
-    held, free = trials(Core(1.8, {}), **QUICK), trials(Core(2.4, {}), **QUICK)
+    held, free = trials(Core(1.8, {}), **QUICK), trials(Core(2.4, {}), loads=())
     assert not ClockResult(*held).slowdown.drops
     result = ClockResult(held[0], free[1])
     assert result.slowdown is None

@@ -19,7 +19,7 @@ from tests.avxprof.constructed import (
     saved,
     with_bursts,
 )
-from tests.commands import run
+from tests.avxprof.in_process import avxprof
 
 
 def build(program, library, cipher, dot, dot_class, scale=1):
@@ -37,7 +37,7 @@ NEW = build("/v2/app-2", "/v2/libtls-4e5f6a7b.so.1.1", "sub_980", "dot", "ymm", 
 
 def command(folder, *words, old=OLD, status=0):
     files = ("-i", saved(folder, NEW), "--baseline", saved(folder, old, "old"))
-    return run("avxprof", *words, *files, status=status)
+    return avxprof(*words, *files, status=status)
 
 
 def test_across_builds_only_the_function_that_changed_is_shown(tmp_path):

@@ -19,6 +19,7 @@ from tests.avxprof.constructed import (
     saved,
     with_bursts,
 )
+from tests.avxprof.in_process import avxprof
 from tests.commands import run
 
 
@@ -73,7 +74,7 @@ def test_lines_inlined_frames_and_bursts_reach_pprof(tmp_path):
     leaf = Frame(CHACHA, 1, lines=(SourceLine("rotate", "rot.h", 8), SourceLine("f", "cha.c", 20)))
     entries = sample(MAIN, leaf, event="bursts", weight=900)
     saved(tmp_path, with_bursts(profile(sample(MAIN, leaf, count=30), entries), 0.5))
-    run("avxprof", "export", "-o", "out", cwd=tmp_path)
+    avxprof("export", "-o", "out")
     top = pprof(tmp_path / "out", "-top", "-lines", "-sample_index=time")
     assert "30ms 100% rotate rot.h:8 (inline)" in top
     assert "30ms 100% sub_1000 in libcrypto.so.3 cha.c:20" in top
@@ -93,7 +94,7 @@ def test_a_file_of_another_kind_is_not_replaced(tmp_path, name):
     (tmp_path / "main.c").write_text("int main;\n")
     (tmp_path / "sources.tar.gz").write_bytes(gzip.compress(b"main.c".ljust(512, b"\0")))
     before = (tmp_path / name).read_bytes()
-    assert "not a pprof" in run("avxprof", "export", "-o", name, cwd=tmp_path, status=2).stderr
+    assert "not a pprof" in avxprof("export", "-o", name, status=2).stderr
     assert (tmp_path / name).read_bytes() == before
 
 
@@ -105,6 +106,6 @@ def test_an_earlier_export_keeps_its_mode_and_a_pipe_is_written_to(tmp_path, exp
     os.mkfifo(pipe)
     with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
         for output in (earlier, pipe):
-            run("avxprof", "export", "-o", output, cwd=tmp_path)
+            avxprof("export", "-o", output)
         assert reader.read() == earlier.read_bytes() != exported.read_bytes()
     assert pipe.is_fifo() and earlier.stat().st_mode & 0o777 == 0o600

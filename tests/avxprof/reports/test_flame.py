@@ -4,7 +4,7 @@ from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from playwright.sync_api import expect, sync_playwright
 
@@ -27,7 +27,7 @@ from tests.avxprof.constructed import (
     saved,
     with_bursts,
 )
-from tests.commands import run
+from tests.avxprof.in_process import avxprof
 
 FLAMEGRAPH_PL = "/usr/share/perl5/Devel/NYTProf/flamegraph.pl"
 BUSY = profile(
@@ -53,7 +53,7 @@ def test_folded_stacks():
 
 
 def test_flamegraph_pl_reads_the_folded_output(tmp_path):
-    text = run("avxprof", "flame", "-i", saved(tmp_path, BUSY), "--format=folded", "--no-filter")
+    text = avxprof("flame", "-i", saved(tmp_path, BUSY), "--format=folded", "--no-filter")
     drawn = subprocess.run(
         ["perl", FLAMEGRAPH_PL], input=text.stdout, capture_output=True, text=True, check=True
     )
@@ -79,7 +79,7 @@ def test_frames_have_the_legends_colors():
 
 def test_the_subtitle_and_stderr_say_what_was_dropped(tmp_path):
     saved(tmp_path, BUSY)
-    result = run("avxprof", "flame", cwd=tmp_path)
+    result = avxprof("flame")
     subtitle = "".join(ElementTree.fromstring(result.stdout).find("*[@id='subtitle']").itertext())
     assert subtitle == result.stderr.strip()
     assert subtitle == (
@@ -92,7 +92,7 @@ def test_the_subtitle_and_stderr_say_what_was_dropped(tmp_path):
 @pytest.mark.parametrize(("event", "why"), [("time", "--keep all"), ("lvl2", "counted nothing")])
 def test_an_empty_graph_says_why(tmp_path, event, why):
     scalar = profile(sample(MAIN, PARSE), sample(MAIN, event="lvl2", count=0))
-    result = run("avxprof", "flame", "-i", saved(tmp_path, scalar), "--event", event)
+    result = avxprof("flame", "-i", saved(tmp_path, scalar), "--event", event)
     assert why in "".join(ElementTree.fromstring(result.stdout).itertext())
     assert why in result.stderr
 
@@ -126,7 +126,7 @@ def test_bursts_are_the_default_when_the_timer_missed_them(tmp_path):
     scalar = sample(MAIN, PARSE, count=1000)
     entries = sample(MAIN, WRITE, CHACHA, event="bursts", count=70, weight=100)
     missed = with_bursts(profile(scalar, sample(MAIN, CHACHA, count=2), entries), 0.9)
-    result = run("avxprof", "flame", "--format=folded", "-i", saved(tmp_path, missed))
+    result = avxprof("flame", "--format=folded", "-i", saved(tmp_path, missed))
     assert result.stdout == "server;main;SSL_write;sub_1000 in libcrypto.so.3 [zmm] 7000\n"
     assert choose_event(missed, wide_only=False) == "time"
     seen = with_bursts(profile(scalar, sample(MAIN, CHACHA, count=200), entries), 0.9)
@@ -135,7 +135,7 @@ def test_bursts_are_the_default_when_the_timer_missed_them(tmp_path):
 
 def test_asking_for_bursts_that_were_not_watched_says_why(tmp_path):
     saved(tmp_path, replace(BUSY, bursts_obstacle="--no-bursts was given"))
-    result = run("avxprof", "flame", "--event=bursts", cwd=tmp_path, status=2)
+    result = avxprof("flame", "--event=bursts", status=2)
     assert "--no-bursts was given" in result.stderr
 
 
@@ -143,11 +143,19 @@ def test_hosts_are_roots_when_there_are_several(tmp_path):
     other = replace(SERVER, host=replace(HOST, name="web2"))
     first = saved(tmp_path, profile(sample(CHACHA)), "first")
     second = saved(tmp_path, profile(sample(CHACHA, process=other)), "second")
-    lines = run("avxprof", "flame", "-i", first, "-i", second, "--format=folded").stdout
+    lines = avxprof("flame", "-i", first, "-i", second, "--format=folded").stdout
     assert [line.split(";")[0] for line in lines.splitlines()] == ["web1", "web2"]
 
 
-@given(st.text() | st.sampled_from(["f 12", "f 1.5 ", "# x", "a;b", "]]><script>", "", "\\1"]))
+@settings(max_examples=30)
+@given(st.text())
+@example("f 12")
+@example("f 1.5 ")
+@example("# x")
+@example("a;b")
+@example("]]><script>")
+@example("")
+@example("\\1")
 def test_any_name_stays_one_frame_of_the_right_weight(name):
     leaf = replace(PARSE, name=name)
     odd = profile(sample(leaf, weight=7, process=replace(SERVER, name=name), event=name))

@@ -27,7 +27,7 @@ from tests.avxprof.constructed import (
     saved,
     with_bursts,
 )
-from tests.commands import run
+from tests.avxprof.in_process import avxprof
 
 GLUE = function("sub_900", LIBCRYPTO)
 TIMED = profile(
@@ -57,7 +57,7 @@ def section(constructed, title, top=10):
 
 
 def test_json_has_the_documented_shape_and_shares_go_by_weight(tmp_path):
-    output = run("avxprof", "report", "-i", saved(tmp_path, TIMED), "--format", "json").stdout
+    output = avxprof("report", "-i", saved(tmp_path, TIMED), "--format", "json").stdout
     report = json.loads(output)
     expected = {
         "schema": 1,
@@ -115,7 +115,7 @@ def test_every_split_adds_up(constructed):
 def test_a_timer_profile_gives_the_verdict_then_time_in_wide_code_and_never_says_throttling(
     tmp_path,
 ):
-    text = run("avxprof", "report", "-i", saved(tmp_path, TIMED)).stdout
+    text = avxprof("report", "-i", saved(tmp_path, TIMED)).stdout
     assert text.startswith("Cannot tell")
     assert text.split("\n\n")[1].startswith(
         "Wide code took 50.0% of the CPU time: 20.0% in zmm code and 30.0%"
@@ -336,7 +336,7 @@ def test_a_long_name_keeps_its_end_and_a_wide_terminal_shows_all_of_it(monkeypat
 def test_ghz_judges_for_another_cpu(tmp_path):
     entries = sample(MAIN, WRITE, CHACHA, event="bursts", count=70)
     saved(tmp_path, with_bursts(profile(sample(MAIN, PARSE, count=2000), entries), 0.5))
-    output = run("avxprof", "report", "--ghz", "4,3,2", "--format", "json").stdout
+    output = avxprof("report", "--ghz", "4,3,2", "--format", "json").stdout
     assert json.loads(output)["verdict"]["estimated_loss"] == approx(0.5 * 0.25)
 
 

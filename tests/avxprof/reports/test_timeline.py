@@ -18,7 +18,7 @@ from tests.avxprof.constructed import (
     sample,
     saved,
 )
-from tests.commands import run
+from tests.avxprof.in_process import avxprof
 
 START = 5_000 * MILLISECOND
 
@@ -37,7 +37,7 @@ def test_wide_code_shows_on_its_own_cpu_only(tmp_path):
         sample(CHACHA, cpu=1, time=START, count=50),
         sample(POLY, cpu=1, time=START + 50 * MILLISECOND, count=50),
     )
-    svg = run("avxprof", "timeline", "-i", saved(tmp_path, confined)).stdout
+    svg = avxprof("timeline", "-i", saved(tmp_path, confined)).stdout
     assert categories_by_lane(svg) == {
         "CPU 0": {"scalar", "lvl0"},
         "CPU 1": {"zmm", "lvl1", "lvl2"},

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
-from avxprof.analysis.amounts import Key, grouped, regroup, weighed
+from avxprof.analysis.amounts import Key, grouped
 from avxprof.profile.model import Profile, Stack, Trial, Trials
 
 STANDARD_ERRORS = 2
@@ -27,8 +27,13 @@ class Gap(NamedTuple):
 
 def time_shares(profile: Profile, key: Callable[[Stack], Key]) -> defaultdict[Key, float]:
     """For each value of `key`, the share of the timer's time in the stacks that have that value."""
-    sums = regroup((key(stack), a) for stack, a in weighed(profile, profile.events["time"]))
-    return defaultdict(float, {value: sums.share(value) for value in sums})
+    timer, by_stack = profile.events["time"], defaultdict[int, int](int)
+    for index, weight in zip(timer.stacks, timer.weights, strict=True):
+        by_stack[index] += weight
+    shares, total = defaultdict[Key, float](float), sum(timer.weights) or 1
+    for index, weight in by_stack.items():
+        shares[key(profile.stacks[index])] += weight / total
+    return shares
 
 
 def lasting(rows: Sequence[Trial], horizon: float) -> Iterator[Trial]:

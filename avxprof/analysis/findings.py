@@ -49,9 +49,9 @@ class Findings:
         self.fleet, worst = fleet_of(profile, self.main), worst_host(profile, self.main)
         self.host, recovery = worst.host, worst.recovery_seconds
         self.slowdown = Slowdown("given", ghz, recovery) if ghz else worst.slowdown
-        trace = profile.clock
+        trace, bursts = profile.clock, profile.bursts
         self.clock = LiveClock(trace, recovery * 1e9) if trace and trace.ghz else None
-        self.bursts = profile.bursts and BurstFindings(profile, profile.bursts, recovery * 1e6)
+        self.bursts = BurstFindings(profile, bursts, recovery * 1e6) if bursts else None
         self.suspects = self._suspects()
 
     def weight_of(self, *events: str) -> Amount:

@@ -1,6 +1,6 @@
 """The Rust half of avxprof, from native/prof-module."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeAlias, final
 
@@ -33,24 +33,19 @@ LocationRow: TypeAlias = tuple[int, FunctionRow | None, BlockRow, str | None]
 """The ELF address, what holds it, and the lint rule of its spin loop."""
 FileRow: TypeAlias = tuple[str, str | None, int | None, int | None]
 """Its path, build id and inode, and the process in whose /proc perf found it."""
-PlaceRow: TypeAlias = tuple[int | None, int | None, int | None, int, int, BlockRow | None, int]
-"""Its file, either a file offset or a runtime address, the pid and time of its last sample, its
-block if that was read from memory, and its label if it was printed."""
-TrialRow: TypeAlias = tuple[
-    int, int, bool, int, int, bool, bool, int, int, list[int], list[int | None]
-]
-"""The fields of `avxprof.profile.model.Trial`, all but the last."""
+PlaceRow: TypeAlias = tuple[int | None, int | None, int | None, int, int, BlockRow | None]
+"""Its file, either a file offset or a runtime address, the pid and time of its last sample, and
+its block if that was read from memory."""
+EventRow: TypeAlias = tuple[list[bytes], int, int]
+"""Its columns, its weight for throttled time, and for how long its counter ran."""
 _Tables: TypeAlias = tuple[
-    list[tuple[FileRow, bool]], list[PlaceRow], tuple[Any, ...], tuple[bytes, int] | None, bool
+    list[tuple[FileRow, bool]], list[PlaceRow], tuple[bytes, int] | None, list[EventRow], Any
 ]
-"""The files, each with whether a sampled process had it loaded; the places; the last fields of
-`Collected`; a kernel symbol and its address; and whether the recording ends inside a record."""
+"""The files, each with whether a sampled process had it loaded; the places; a kernel symbol and its
+address; the events, and then the watcher's hits; and the last fields of `Collected`."""
 
-class _Readable(Protocol):
+class Readable(Protocol):
     def read(self, size: int, /) -> bytes: ...
-
-Source: TypeAlias = int | _Readable
-"""A descriptor to map, or a stream in perf's pipe format."""
 
 @final
 class Call:
@@ -106,35 +101,17 @@ class Module:
     def call_ending_at(self, address: int) -> Call | None: ...
 
 def read_perf_data(
-    sources: Sequence[Source],
-    guide: object,
-    ignored_name: str,
-    live: bool,
-    hides_kernel: bool,
-    watcher: BurstWatcher | None,
-    only_pids: Sequence[int] | None,
-) -> _Tables:
-    """Read and unwind a recording. Damage raises ValueError.
+    files: Sequence[tuple[int, int, int]],
+    stream: tuple[bytes, Readable] | None,
+    events: Sequence[tuple[str, bytes, bytes]],
+    options: object,
+    open: Callable[[FileRow], tuple[Module | None, bool]],
+) -> tuple[_Tables, bool]:
+    """Read and unwind records, and say whether they end inside one. Damage raises ValueError.
 
-    `guide` is a PerfData. With `live`, code that is in no file is read from memory.
+    A file is a descriptor, and where its records start and end. A stream comes with its first
+    bytes. An event is its name, its perf_event_attr and its ids. `options` is a PerfData.
     """
-
-@final
-class TextCollector:
-    """Takes `perf script` text's records in order. A number out of range raises OverflowError."""
-
-    def map(self, pid: int, span: list[int], path: bytes, build_id: bytes, inode: int) -> None: ...
-    def fork(self, pid: int, parent: int) -> None: ...
-    def exec(self, pid: int) -> None: ...
-    def place(self, pid: int, address: int, path: str | None, label: int) -> int: ...
-    def add(
-        self,
-        event_chain_and_branches: tuple[int, list[int], list[list[int]]],
-        pid_tid_and_name: tuple[int, int, str],
-        cpu_time_and_weight: tuple[int, int, int],
-        /,
-    ) -> None: ...
-    def tables(self) -> _Tables: ...
 
 @final
 class BurstWatcher:
@@ -144,23 +121,24 @@ class BurstWatcher:
     """
 
     def __new__(cls, stack_bytes: int) -> BurstWatcher: ...
-    def add_thread(self, pid: int, thread: int) -> None: ...
+    def add_thread(self, pid: int, thread: int, parent_pid: int, /) -> None: ...
     def add_places(self, pid: int, addresses: Sequence[int]) -> None:
-        """Runtime addresses that are worth a sweep."""
+        """Runtime addresses at which a burst could begin."""
 
-    def stop(self) -> tuple[list[TrialRow], list[tuple[int, int]], dict[int, int]]:
-        """The first fields of `avxprof.recording.burst_watch.Watched`."""
+    def stop(self) -> tuple[list[dict[str, Any]], list[tuple[int, int]], dict[int, int]]:
+        """The first fields of `avxprof.recording.burst_watch.Watched`. Call it once."""
 
 @final
 class LiveClock:
-    """Reads the frequency of each CPU every 20 ms. x86-64 only.
+    """x86-64 only. See native/prof-module/src/clock/live.rs."""
 
-    Now and then it first keeps a busy CPU scalar for `hold_ns`. That reading is a baseline.
-    """
+    def follow(self, cpu: int, hold_ns: int) -> list[tuple[int, float, bool]]:
+        """Read the frequency every 20 ms until `stop`, in a thread that is pinned to the CPU.
 
-    def __new__(cls, cpus: Sequence[int], hold_ns: int) -> LiveClock: ...
-    def stop(self) -> list[list[tuple[int, float, bool]]]:
-        """For each CPU, the readings' monotonic times, their GHz, and which are baselines."""
+        Returns the readings' monotonic times, their GHz, and which are baselines.
+        """
+
+    def stop(self) -> None: ...
 
 @final
 class Tracer:

@@ -20,7 +20,7 @@ from avxkit.host.perf import find_perf
 from avxkit.host.processes import process_tree
 from avxprof.profile.file import save_profile
 from avxprof.recording.events import LicenseCounters
-from avxprof.recording.plan import DEFAULT_STACK_BYTES, RecordRequest, perf_options
+from avxprof.recording.plan import DEFAULT_STACK_BYTES, Plan, RecordRequest
 from benchmarks.measure import interleaved, print_table, wall_time
 from fixtures import nginx
 from fixtures.cache import CHECKOUT
@@ -40,7 +40,7 @@ print(open("/proc/self/status").read())
 
 def record_nginx(site: nginx.Site, samples: int, output: Path) -> None:
     """With record's own options, but at a rate that takes about ten CPU seconds."""
-    options = perf_options(RecordRequest(output, rate=samples / 10), LicenseCounters({}))
+    options = Plan(RecordRequest(output, rate=samples / 10), LicenseCounters({})).perf_options()
     size = samples * (DEFAULT_STACK_BYTES + _BYTES_BESIDE_STACK)
     with (
         nginx.serving(site, site.command()) as master,

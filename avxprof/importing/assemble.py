@@ -2,47 +2,53 @@
 
 from array import array
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from avxkit.host.machine import local_features
 from avxprof.importing.binaries import Binaries
-from avxprof.importing.header import Event, Header
-from avxprof.importing.inspection import inspect
+from avxprof.importing.header import Header
 from avxprof.importing.join import Join
 from avxprof.importing.records import MappedFile, Place, readable
 from avxprof.importing.stacks import RawStack, StackBuilder
-from avxprof.profile.columns import COLUMN_TYPES, joined
+from avxprof.profile.columns import joined
 from avxprof.profile.model import Inspection, Process, Profile, Samples
-
-# A counter that ran for nearly as long as the longest was not multiplexed.
-_ALWAYS_RUNNING = 0.98
 
 
 class Collected(NamedTuple):
-    """A recording before the join. From `stacks` on, it is as the native collector gives it."""
+    """A recording before the join."""
 
     header: Header
     loaded: Sequence[MappedFile]
     """All code that the sampled processes had loaded, whether or not it ran."""
     places: Sequence[Place]
+    samples: Sequence[Samples]
+    """For each event of the header, with no unit and with weights as they were sampled."""
     stacks: Sequence[RawStack]
     threads: Sequence[tuple[int, int, str]]
     """Each pid, tid and name."""
-    events: Sequence[tuple[int, Sequence[bytes], int, int]]
-    """Each one's index, its columns, its weight for throttled time, and how long it ran."""
     lost: int
-    short_threads: int | None
-    too_deep: int
+    short_threads: int | None = None
+    too_deep: int = 0
     """Samples whose stacks a larger copy would have taken further."""
 
 
 def assemble(collected: Collected, binaries: Binaries) -> Profile:
     header, host = collected.header, collected.header.host
-    join = Join(collected.places, collected.loaded, binaries)
-    stacks, numbers = StackBuilder(join, header.events).build_all(collected.stacks)
-    sampled = _sampled_events(collected, numbers)
+    join = Join(collected.places, collected.loaded if binaries.wanted == "all" else (), binaries)
+    stacks, new = StackBuilder(join, header.events).build_all(collected.stacks)
     parts: dict[str, list[Samples]] = {}
-    for event, samples in sampled:
+    both, sampled = list(zip(header.events, collected.samples, strict=True)), []
+    for event, raw in both:
+        # For a license event, having no samples is an answer too.
+        if not (raw.stacks or event.is_license):
+            continue
+        sampled.append(event)
+        samples = replace(raw, unit=event.unit, stacks=array("I", map(new.__getitem__, raw.stacks)))
+        if raw.running < 1 or event.counts_phases:
+            # x86 raises a period of 1 to 2, so a sample of phases stands for at least two.
+            weights = (max(round(w / raw.running), 2 * event.counts_phases) for w in raw.weights)
+            samples = replace(samples, weights=array("Q", (min(w, 1 << 63) for w in weights)))
         # A second timer beside the first would count the same time twice.
         name = event.perf_name if event.name in parts and not event.is_part else event.name
         parts.setdefault(name, []).append(samples)
@@ -50,12 +56,15 @@ def assemble(collected: Collected, binaries: Binaries) -> Profile:
     main = events.get("time") or next((s for s in events.values() if s.stacks), None)
     inspection = Inspection([], [], local_features() if binaries.is_local else None)
     if main and binaries.wanted == "all":
+        # Imported late, because a flame graph has no use for it.
+        from avxprof.importing.inspection import inspect
+
         inspection = inspect(main, stacks, join, inspection.cpu_features)
-    has_licenses = any(event.is_license for event, _ in sampled)
+    has_licenses = any(event.is_license for event in sampled)
     ends = [end(s.times) for s in events.values() if s.times for end in (min, max)] or [0]
     return Profile(
         source="license" if has_licenses else "timer" if "time" in events else "other",
-        simulated=any(event.simulated for event, _ in sampled),
+        simulated=any(event.simulated for event in sampled),
         lost=collected.lost,
         seconds=(max(ends) - min(ends)) / 1e9,
         events=events,
@@ -65,28 +74,7 @@ def assemble(collected: Collected, binaries: Binaries) -> Profile:
             for pid, tid, name in collected.threads
         ],
         wide_functions=list(join.wide_functions),
-        user_only=any(event.user_only for event, samples in sampled if samples.stacks),
+        user_only=any(event.user_only for event, raw in both if raw.stacks),
         short_threads=collected.short_threads,
         inspection=inspection,
     )
-
-
-def _sampled_events(collected: Collected, numbers: Sequence[int]) -> list[tuple[Event, Samples]]:
-    """`numbers` renumbers the stacks. For a license event, having no samples is an answer too."""
-    found = {row[0]: row for row in collected.events}
-    longest = max((running for *_, running in collected.events), default=0) or 1
-    sampled = []
-    for index, event in enumerate(collected.header.events):
-        _, packed, made_up, ran = found.get(index, (index, [b""] * len(COLUMN_TYPES), 0, 0))
-        stacks, threads, cpus, times, weights = map(array, COLUMN_TYPES.values(), packed)
-        stacks = array("I", map(numbers.__getitem__, stacks))
-        throttled = made_up and made_up / sum(weights)
-        running = ran / longest if 0 < ran / longest < _ALWAYS_RUNNING else 1.0
-        if running < 1 or event.counts_phases:
-            # x86 raises a period of 1 to 2, so a sample of phases stands for at least two.
-            least = 2 * event.counts_phases
-            weights = array("Q", (min(max(round(w / running), least), 1 << 63) for w in weights))
-        if stacks or event.is_license:
-            samples = Samples(event.unit, stacks, threads, cpus, times, weights, throttled, running)
-            sampled.append((event, samples))
-    return sampled

@@ -1,10 +1,9 @@
 """Finds the very file that was recorded, or says why it cannot be scanned."""
 
-import ctypes
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
@@ -12,12 +11,13 @@ from avxkit.binary.code_map import CodeMap, OtherBuild, open_recorded
 from avxkit.binary.source_lines import DebugInfo
 from avxkit.console.errors import AvxkitError
 from avxkit.console.files import path_of_descriptor
-from avxkit.host.processes import code_mappings
 from avxkit.host.sysroot import HOST, Sysroot
 from avxprof.importing.records import MappedFile, Wanted
 from avxprof.native import Module
+from avxprof.profile.model import is_made_at_run_time
 
 VDSO = "[vdso]"
+_DEVICE_OR_KERNEL_MODULE = re.compile(r"^/dev/|\.ko(\.(xz|zst|gz))?$")
 
 MISSING = "not found here. Pass --sysroot with the folder that holds the recorded files"
 CHANGED = "changed since the recording (another build id). Record again, or pass --sysroot"
@@ -39,16 +39,10 @@ class OpenFile:
     def __init__(self, code_map: CodeMap, root: Sysroot) -> None:
         self.code_map, self._root = code_map, root
         self.module = Module(code_map.path, code_map.debug_file)
-        self._version = _version(code_map.path)
-
-    @property
-    def was_overwritten(self) -> bool:
-        """In place, as by cp, so that what is mapped has changed under us."""
-        now = _version(self.code_map.path)
-        return now[:2] == self._version[:2] and now != self._version
+        self.version = _version(code_map.path)
 
     def debug_info(self) -> DebugInfo | None:
-        has_own = self.module.has_lines and _version(self.code_map.path) == self._version
+        has_own = self.module.has_lines and _version(self.code_map.path) == self.version
         path = self.code_map.debug_file or (self.code_map.path if has_own else None)
         return DebugInfo(Path(path), self._root) if path else None
 
@@ -60,45 +54,39 @@ def _version(path: Path) -> tuple[int, ...]:
     return ()
 
 
-@dataclass(frozen=True)
 class Binaries:
     """Where to look for recorded files, and what may stand in for a build id."""
 
-    sysroot: Sysroot | None = None
-    """The user's word that the recorded files are under this folder."""
-    recorded_at_ns: int | None = None
-    """When the recording began, if it was made on this machine just now."""
-    held: Mapping[str | int, Path] = field(default_factory=dict)
-    """Files that were kept open while recording, by build id and by inode."""
-    build_ids: Mapping[str, str] = field(default_factory=dict)
-    """By path, for recordings whose mappings carry none."""
-    is_local: bool = False
-    """It was recorded under this host name and kernel."""
-    written_at_ns: int = 0
-    """When the recording's file was last changed."""
-    wanted: Wanted = "all"
-    _opened: dict[MappedFile, OpenFile] = field(default_factory=dict)
-    _refused: dict[MappedFile, str] = field(default_factory=dict)
-
-    def identify(self, file: MappedFile) -> MappedFile:
-        build_id = file.build_id or self.build_ids.get(file.path)
-        return MappedFile(file.path, build_id) if build_id else file
-
-    def refuse(self, file: MappedFile, reason: str) -> None:
-        self._refused[file] = reason
+    def __init__(self, sysroot: Sysroot | None = None, wanted: Wanted = "all") -> None:
+        self.sysroot, self.wanted = sysroot, wanted
+        self.recorded_at_ns: int | None = None
+        """When the recording began, if it was made on this machine just now."""
+        self.written_at_ns = 0
+        """When the recording's file was last changed."""
+        self.is_local = False
+        """It was recorded under this host name and kernel."""
+        self.held: Mapping[str | int, Path] = {}
+        """Files that were kept open while recording, by build id and by inode."""
+        self.refused: dict[MappedFile, str] = {}
+        """Files that must not be scanned, and why."""
+        self._opened: dict[MappedFile, OpenFile] = {}
 
     def open(self, file: MappedFile) -> OpenFile:
         """Raises NotScannable."""
-        if file in self._refused:
-            raise NotScannable(self._refused[file])
+        if file in self.refused:
+            raise NotScannable(self.refused[file])
         if file not in self._opened:
             try:
                 self._opened[file] = OpenFile(self._find(file), self.sysroot or HOST)
             except OSError as error:
                 raise NotScannable(str(error)) from None
-        if self._opened[file].was_overwritten:
+        opened = self._opened[file]
+        # If it was overwritten in place, as by cp, what we have mapped has changed under us.
+        if (now := _version(opened.code_map.path)) != opened.version and now[:2] == opened.version[
+            :2
+        ]:
             raise NotScannable(REPLACED)
-        return self._opened[file]
+        return opened
 
     def presume(self, file: MappedFile) -> Module | None:
         """For callers and names only: a local file with no build id that seems not to have changed.
@@ -106,7 +94,7 @@ class Binaries:
         perf notes no build id for a file that only ever appears among the callers.
         """
         is_unidentified = self.is_local and not (file.build_id or self.sysroot)
-        if is_unidentified and is_untouched(file, self.written_at_ns):
+        if is_unidentified and _is_untouched(file, self.written_at_ns):
             with suppress(OSError):
                 return Module(Path(file.path), None)
         return None
@@ -122,7 +110,7 @@ class Binaries:
                 raise NotScannable(UNIDENTIFIED)
             code = self._checked(file.path, file.build_id, self.sysroot or HOST)
             since = self.recorded_at_ns
-            is_same = is_untouched(file, since) if since else not file.path.endswith(" (deleted)")
+            is_same = _is_untouched(file, since) if since else not file.path.endswith(" (deleted)")
             if not (file.build_id or is_same):
                 raise NotScannable(REPLACED)
             return code
@@ -146,13 +134,15 @@ class Binaries:
 def _own_vdso() -> str:
     """The path of a copy. A kernel gives every 64-bit process the same one."""
     copy = os.memfd_create("vdso")
-    for mapping in code_mappings(os.getpid()):
-        if mapping.path == VDSO:
-            os.write(copy, ctypes.string_at(mapping.start, mapping.end - mapping.start))
+    if span := re.search(rb"^(\w+)-(\w+) .*\[vdso\]$", Path("/proc/self/maps").read_bytes(), re.M):
+        import ctypes  # Slow to import, and seldom needed.
+
+        start, end = (int(bound, 16) for bound in span.groups())
+        os.write(copy, ctypes.string_at(start, end - start))
     return str(path_of_descriptor(copy))
 
 
-def is_untouched(file: MappedFile, since_ns: int) -> bool:
+def _is_untouched(file: MappedFile, since_ns: int) -> bool:
     """For a recording made on this machine: its path still leads to the same, unchanged file."""
     try:
         status = os.stat(file.path)
@@ -163,7 +153,5 @@ def is_untouched(file: MappedFile, since_ns: int) -> bool:
 
 def is_file(path: str) -> bool:
     """False for the kernel, its modules, the vDSO and JIT code."""
-    special = path.startswith(("//", "/memfd:", "/dev/", "/SYSV", "/anon_hugepage"))
-    jit_map = path.startswith("/tmp/perf-") and path.endswith(".map")
-    module = path.removesuffix(".xz").removesuffix(".zst").removesuffix(".gz").endswith(".ko")
-    return path.startswith("/") and not (special or jit_map or module)
+    is_special = is_made_at_run_time(path) or _DEVICE_OR_KERNEL_MODULE.search(path)
+    return path.startswith("/") and not is_special

@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from avxkit.host.cpu_models import CORE_POWER, LICENSE_UMASKS, cpu_model
-from avxkit.host.machine import Host
+from avxkit.host.machine import PERF_TYPE_SOFTWARE, Host
 
 _EDGE_DETECT = 1 << 18
 _HYBRID = re.compile(r"cpu_(?:core|atom|lowpower)/(.*)/(\w*)")
@@ -53,8 +53,8 @@ class Header:
         return (self.host.name, self.fields.get("os release")) == (here.nodename, here.release)
 
     def declare(
-        self, perf_name: str, is_software: bool = False, config: int = 0, user_only: bool = False
-    ) -> Event:
+        self, perf_name: str, kind: int = 0, config: int = 0, user_only: bool = False
+    ) -> None:
         terms = re.split("[/:]", perf_name.lower().removeprefix("cpu/"))[0]
         name = _NAMES.get(terms.split(",")[0]) or self._license_encoded_by(terms)
         is_license = name in LICENSE_UMASKS
@@ -64,9 +64,8 @@ class Header:
         if hybrid := _HYBRID.fullmatch(perf_name):
             name = ":".join(filter(None, hybrid.groups()))
         is_part = bool(hybrid) or terms in (FAST_TIMER, SLOW_TIMER)
-        flags = user_only, is_license, is_license and is_software, phases, is_part
+        flags = user_only, is_license, is_license and kind == PERF_TYPE_SOFTWARE, phases, is_part
         self.events.append(Event(perf_name, name or perf_name or "samples", unit, *flags))
-        return self.events[-1]
 
     def _license_encoded_by(self, terms: str) -> str | None:
         """A raw encoding, r4028 or event=0x28,umask=0x40, counts only on a CPU that has it."""

@@ -125,7 +125,12 @@ class Join:
             reason = _UNREAD[model.unscanned_cause(Object(file.path, None, False))]
             try:
                 if is_file(file.path) or (file.path == VDSO and binaries.is_local):
-                    self._add(ScannedFile(file.path, binaries.open(file), own), binaries)
+                    scanned = ScannedFile(file.path, binaries.open(file), own)
+                    if binaries.wanted == "all":
+                        self.wide_functions |= dict.fromkeys(scanned.wide_functions)
+                    self.files[scanned.object] = scanned
+                    self.spots |= scanned.spots
+                    self._holders |= dict.fromkeys(scanned.spots, scanned)
                     reason = "the address is outside the file's code"
             except (NotScannable, AvxkitError, OSError) as error:
                 reason = str(error)
@@ -140,14 +145,6 @@ class Join:
     def call_site(self, index: int) -> CallSite:
         file = self._holders.get(index)
         return file.call_site(index) if file else CallSite(self.spots[index])
-
-    def _add(self, file: ScannedFile, binaries: Binaries) -> None:
-        self.wide_functions |= dict.fromkeys(
-            file.wide_functions if binaries.wanted == "all" else ()
-        )
-        self.files[file.object] = file
-        self.spots |= file.spots
-        self._holders |= dict.fromkeys(file.spots, file)
 
     def _add_unscanned(self, recorded: Object, indexes: Iterable[int]) -> None:
         """A function in memory is as wide as the widest of its blocks that were sampled."""

@@ -1,34 +1,37 @@
 """Reads perf.data, from a file or as perf writes it, through the native reader."""
 
+import os
 import re
+import struct
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import cache
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, BinaryIO
 
 from avxkit.console.errors import AvxkitError
 from avxkit.console.terminal import warn
-from avxkit.host.workload import LAUNCHER_NAME
 from avxprof.importing.assemble import Collected
 from avxprof.importing.binaries import VDSO, Binaries, NotScannable, is_file
-from avxprof.importing.header import Header
 from avxprof.importing.memory_names import JitNames, KernelNames, is_running_kernel
-from avxprof.importing.records import KERNEL_HALF, MappedFile, Place
+from avxprof.importing.perf_header import FILE_HEADER_SIZE, PerfHeader
+from avxprof.importing.records import KERNEL_HALF, LAUNCHER_NAME, MappedFile, Place
 from avxprof.native import BurstWatcher, Module, read_perf_data
-from avxprof.profile.model import JIT, UNKNOWN, is_made_at_run_time
+from avxprof.profile.columns import COLUMN_TYPES
+from avxprof.profile.model import JIT, UNKNOWN, Samples, is_made_at_run_time
 
 if TYPE_CHECKING:
-    from avxprof.native import FileRow, PlaceRow, Source
+    from avxprof.native import EventRow, FileRow, PlaceRow, Readable
 
 KERNEL = "[kernel.kallsyms]"
 # The event that holds a burst watcher's hits. A sample's weight is the number of its hit.
 BURST_HITS = "burst hits"
 _JITDUMP = re.compile(r"/jit-(\d+)\.dump$")
+# A counter that ran for nearly as long as the longest was not multiplexed.
+_ALWAYS_RUNNING = 0.98
 
 
 class PerfData:
-    """One recording. The native reader calls `begin`, `declare` and `open` on it as it goes.
+    """One recording. The native reader takes its options from the public attributes.
 
     `identify` may correct a file that perf found by its path in a running process.
     """
@@ -38,19 +41,35 @@ class PerfData:
         binaries: Binaries,
         identify: Callable[[int, MappedFile], MappedFile] = lambda _pid, file: file,
     ) -> None:
-        self.binaries, self._identify, self._header = binaries, identify, Header()
+        self.binaries, self._identify, self._header = binaries, identify, PerfHeader()
+        self.ignored_name = LAUNCHER_NAME
+        """Samples of threads with this name are left out."""
+        self.is_live = binaries.recorded_at_ns is not None
+        """Code that is in no file is read from memory."""
+        self.hides_kernel = binaries.wanted == "wide stacks"
+        """All samples in the kernel get one place and no callers, since they will not be shown."""
         self.watcher: BurstWatcher | None = None
-        self.only_pids: list[int] | None = None
+        self.only_pids: set[int] | None = None
         """Records of all but these processes and their descendants are dropped."""
-        self._is_live = binaries.recorded_at_ns is not None
-        self._hides_kernel = binaries.wanted == "wide stacks"
-        self._file = cache(self._new_file)
 
-    def read(self, name: str, sources: "Sequence[Source]") -> Collected:
-        options = LAUNCHER_NAME, self._is_live, self._hides_kernel, self.watcher, self.only_pids
+    def read(self, name: str, files: Sequence[BinaryIO], stream: "Readable | None") -> Collected:
+        """Reads either regular files, of which the first has the header, or a stream."""
+        header = self._header
+        spans = [(file.fileno(), 0, os.fstat(file.fileno()).st_size) for file in files]
+        is_pipe = not files or os.pread(spans[0][0], 1, 8) != bytes([FILE_HEADER_SIZE])
         try:
-            files, places, rest, anchor, is_cut = read_perf_data(sources, self, *options)
-        except ValueError as error:
+            streamed = (header.read_pipe(stream), stream) if stream else None
+            if files and is_pipe:
+                read_ahead = header.read_pipe(files[0])
+                spans[0] = (spans[0][0], files[0].tell() - len(read_ahead), spans[0][2])
+            elif files:
+                spans[0] = (spans[0][0], *header.read_file(files[0]))
+            self.binaries.is_local = self.is_live or header.is_local
+            events = [(e.name, *a) for e, a in zip(header.events, header.attributes, strict=True)]
+            tables, is_cut = read_perf_data(spans, streamed, events, self, self._open)
+            if is_cut and not (is_pipe or files[1:]):
+                raise ValueError("a record is too long")
+        except (ValueError, struct.error) as error:
             raise AvxkitError(
                 f"cannot read {name}: it is damaged or cut short ({error}). Copy it again."
             ) from None
@@ -59,50 +78,40 @@ class PerfData:
                 f"{name} ends in the middle of a record, so the rest of the recording is missing. "
                 "The figures cover only what came before."
             )
-        if self.watcher:
-            self._header.declare(BURST_HITS)
-        found = self._places(places, [self._file(row) for row, _ in files], anchor)
-        return Collected(self._header, [self._file(f) for f, used in files if used], found, *rest)
+        header.declare(BURST_HITS)
+        file_rows, place_rows, anchor, columns, rest = tables
+        mapped = [self._file(row) for row, _ in file_rows]
+        loaded = [file for file, row in zip(mapped, file_rows, strict=True) if row[1]]
+        places = self._places(place_rows, mapped, anchor)
+        return Collected(header, loaded, places, _samples(columns), *rest)
 
-    def begin(self, fields: list[tuple[str, str]], build_ids: list[tuple[str, str]]) -> None:
-        self._header.fields.update(fields)
-        is_local = self._is_live or self._header.is_local
-        self.binaries = replace(self.binaries, build_ids=dict(build_ids), is_local=is_local)
-
-    def declare(
-        self, names: tuple[str | None, str], is_software: bool, config: int, user_only: bool
-    ) -> bool:
-        """Takes in the next event. Returns whether its branch records are of use."""
-        # An event that its recording does not name gets the name that perf would give it.
-        words = "-".join(re.findall("[A-Z][a-z]*", names[1])).lower()
-        name = names[0] or {"cpu-cycles": "cycles", "": f"r{config:x}"}.get(words, words)
-        return self._header.declare(name, is_software, config, user_only).name == "throttle"
-
-    def open(self, row: "FileRow") -> Module | Literal["in memory"] | None:
+    def _open(self, row: "FileRow") -> tuple[Module | None, bool]:
+        """The file's code if it is at hand, and whether that code was made at run time."""
         file = self._file(row)
-        if is_made_at_run_time(file.path):
-            return "in memory"
+        if not (is_file(file.path) or file.path == VDSO):
+            return None, is_made_at_run_time(file.path)
         try:
-            is_code = is_file(file.path) or file.path == VDSO
-            return self.binaries.open(file).module if is_code else None
+            return self.binaries.open(file).module, False
         except NotScannable:
-            return self.binaries.presume(file)
+            return self.binaries.presume(file), False
 
-    def _new_file(self, row: "FileRow") -> MappedFile:
+    def _file(self, row: "FileRow") -> MappedFile:
         file, found_in = MappedFile(*row[:3]), row[3]
-        return self.binaries.identify(self._identify(found_in, file) if found_in else file)
+        file = self._identify(found_in, file) if found_in else file
+        build_id = file.build_id or self._header.build_ids.get(file.path)
+        return MappedFile(file.path, build_id) if build_id else file
 
     def _places(
         self, rows: "list[PlaceRow]", files: list[MappedFile], anchor: tuple[bytes, int] | None
     ) -> list[Place]:
         kernel = next((f for f in files if f.path == KERNEL), MappedFile(KERNEL))
-        is_known = is_running_kernel(kernel.build_id) if kernel.build_id else self.binaries.is_local
-        kernel_names = KernelNames(anchor) if is_known and not self._hides_kernel else None
-        dumps = {int(found[1]): f.path for f in files if (found := _JITDUMP.search(f.path))}
-        jit_names = JitNames(dumps) if self.binaries.is_local else None
+        is_local = self.binaries.is_local
+        is_known = is_running_kernel(kernel.build_id) if kernel.build_id else is_local
+        kernel_names = KernelNames(anchor) if is_known and not self.hides_kernel else None
+        jit_names = JitNames({int(m[1]): f.path for f in files if (m := _JITDUMP.search(f.path))})
         places: list[Place] = []
         in_files = defaultdict(list)
-        for index, offset, address, pid, time, block, _ in rows:
+        for index, offset, address, pid, time, block in rows:
             file, name = MappedFile(UNKNOWN) if index is None else files[index], None
             if address is None:
                 in_files[file].append(len(places))
@@ -110,10 +119,7 @@ class PerfData:
                 file = kernel if index is None else file
                 name = kernel_names.at(address) if kernel_names else None
             elif index is not None:
-                file, name = (
-                    MappedFile(JIT),
-                    jit_names.at(pid, address, time) if jit_names else None,
-                )
+                file, name = MappedFile(JIT), jit_names.at(pid, address, time) if is_local else None
             places.append(Place(file, offset, address or offset or 0, name, block))
         for file, own in in_files.items():
             if module := self.binaries.presume(file):
@@ -121,3 +127,13 @@ class PerfData:
                     if at and at[1] and at[1][2]:
                         places[i] = places[i]._replace(symbol=at[1][1])
         return places
+
+
+def _samples(rows: "Sequence[EventRow]") -> list[Samples]:
+    longest, samples = max(ran for *_, ran in rows) or 1, []
+    for packed, made_up, ran in rows:
+        stacks, threads, cpus, times, weights = map(array, COLUMN_TYPES.values(), packed)
+        throttled = made_up and made_up / sum(weights)
+        running = ran / longest if 0 < ran / longest < _ALWAYS_RUNNING else 1.0
+        samples.append(Samples("", stacks, threads, cpus, times, weights, throttled, running))
+    return samples

@@ -3,28 +3,23 @@
 import gzip
 import re
 import shutil
-import tempfile
 import zlib
 from contextlib import ExitStack
 from io import BufferedReader
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from avxkit.console.errors import AvxkitError
 from avxkit.host.sysroot import Sysroot
 from avxprof.importing.assemble import assemble
 from avxprof.importing.binaries import Binaries
 from avxprof.importing.perf_data import PerfData
+from avxprof.importing.perf_header import FILE_HEADER_SIZE
 from avxprof.importing.records import Wanted
 from avxprof.profile.file import PERF_DATA_MAGIC
 from avxprof.profile.model import Profile
 
-if TYPE_CHECKING:
-    from avxprof.native import Source
-
 _GZIP_MAGIC = b"\x1f\x8b"
-# The size of the header tells a file from the pipe format.
-_FILE_FORMAT = PERF_DATA_MAGIC + (104).to_bytes(8, "little")
 _HEAD_BYTES = 512
 # `perf record --threads` writes a folder: this file, and data.N with each CPU's records.
 _HEADER_FILE = "data"
@@ -46,8 +41,8 @@ _OTHER_KINDS = (
 
 
 def read_perf_file(path: Path, sysroot: Sysroot | None, wanted: Wanted) -> Profile:
-    written_at_ns = path.stat().st_mtime_ns * path.is_file()
-    recording = PerfData(Binaries(sysroot, written_at_ns=written_at_ns, wanted=wanted))
+    binaries = Binaries(sysroot, wanted)
+    binaries.written_at_ns = path.stat().st_mtime_ns * path.is_file()
     parts = [path / _HEADER_FILE, *sorted(path.glob(f"{_HEADER_FILE}.*"))] if path.is_dir() else []
     if parts and not parts[0].is_file():
         raise AvxkitError(f"{path} is a folder. Name a profile, a perf.data file or a text file.")
@@ -62,16 +57,19 @@ def read_perf_file(path: Path, sysroot: Sysroot | None, wanted: Wanted) -> Profi
                 from avxprof.importing.text_file import read_text
 
                 kinds = (kind for magic, kind in _OTHER_KINDS if re.match(magic, head, re.DOTALL))
-                return read_text(path, file, recording.binaries, next(kinds, None))
-            source: Source = file.fileno() if can_map else file
-            if not can_map and head.startswith(_FILE_FORMAT):
-                # Its description of the events comes after the samples.
-                shutil.copyfileobj(file, copy := cleanup.enter_context(tempfile.TemporaryFile()))
+                return read_text(path, file, binaries, next(kinds, None))
+            if not can_map and head[8:9] == bytes([FILE_HEADER_SIZE]):
+                from tempfile import TemporaryFile  # Slow to import, and seldom needed.
+
+                # In this format, the description of the events comes after the samples.
+                copy = cleanup.enter_context(TemporaryFile())
+                shutil.copyfileobj(file, copy)
                 copy.flush()
-                source = copy.fileno()
-            collected = recording.read(str(path), [source, *(part.fileno() for part in others)])
+                file, can_map = cast(BufferedReader, copy), True
+            files, stream = ([file, *others], None) if can_map else ([], file)
+            collected = PerfData(binaries).read(str(path), files, stream)
     except (gzip.BadGzipFile, zlib.error, EOFError, ValueError) as error:
         raise AvxkitError(f"{path} is damaged or cut short ({error}). Copy it again.") from None
     if not collected.stacks:
         raise AvxkitError(f"{path} holds no samples. Record again, while the workload is busy.")
-    return assemble(collected, recording.binaries)
+    return assemble(collected, binaries)

@@ -10,6 +10,8 @@ Wanted = Literal["all", "stacks", "wide stacks"]
 the last, samples in the kernel get neither names nor callers."""
 
 KERNEL_HALF = 1 << 63
+# As in avxkit.host.workload, which is slow to import.
+LAUNCHER_NAME = "avxprof-launch"
 # The page in which the kernel runs an instruction that a uprobe has displaced.
 UPROBES = "[uprobes]"
 

@@ -56,7 +56,7 @@ def _heading(thread: str, time: str, period: str, event: str) -> "re.Pattern[str
     )
 
 
-_THREAD = r"(?:(?P<pid>-?\d+)/)?(?P<tid>-?\d+)(?:\s+\[(?P<cpu>-?\d+)\])?"
+_THREAD = r"(?:(?P<pid>-?\d{1,9})/)?(?P<tid>-?\d{1,9})(?:\s+\[(?P<cpu>-?\d+)\])?"
 _NO_THREAD = r"(?P<pid>)(?P<tid>)(?:\[(?P<cpu>-?\d+)\]\s+)?"
 # The fields misc and tod.
 _BEFORE_TIME = r"(?:[KUHGgMESp]+\s+)?(?:\d{4}-\S+ \S+\s+)?"

@@ -1,41 +1,42 @@
-"""Joins the watcher's trials to the stacks of their hits, and puts them into the profile."""
+"""Joins the watcher's trials to the stacks of their hits, and puts them into the profile.
+
+native/perf/src/bursts/mod.rs explains places, trials and sweeps.
+"""
 
 from array import array
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import compress
 from typing import NamedTuple
 
 from avxprof.analysis.burst_rates import burst_rates
 from avxprof.analysis.exposure import block_license, exposure_of
 from avxprof.analysis.trials import HITS_TO_BE_SURE, time_shares, watched_time
 from avxprof.importing.perf_data import BURST_HITS
-from avxprof.profile.columns import COLUMN_TYPES, Numbering, SampleColumns
+from avxprof.profile import model
+from avxprof.profile.columns import Numbering, SampleColumns, only
 from avxprof.profile.model import (
     JIT,
     BurstFunction,
-    Bursts,
     Frame,
     Function,
     Place,
     Profile,
     Samples,
-    Trial,
     Trials,
 )
 from avxprof.recording.burst_watch import Watched, cause_of
 
 # A merged profile keeps no trials, so the exposure is also saved for each of these.
 _RECOVERY_TIMES_US = (100, 250, 500, 680, 800, 1000, 1250, 1500, 2000, 3000)
+# A hit's number is its trial's index times this, plus the index of its place in that trial.
 _SLOTS = 4
 # A timer sample this close to a hit on the same CPU landed in the kernel's handling of that hit.
 _HIT_NS = 15_000
 _NOTABLE_SHARE = 0.01
 # An AMD Zen runs a loop up to 30 times slower while a breakpoint lies in the same cache line.
 _CACHE_LINE, _MOST_SLOWING, _MOST_SLOWING_IGNORED = 64, 30, 2
-_NO_SAMPLES = SampleColumns("events").finish()
 
 
 class _Hit(NamedTuple):
@@ -46,12 +47,13 @@ class _Hit(NamedTuple):
     place: int
     leaf: Frame
     license: int
+    """0 if a library was unloaded, and other code had taken the place's address."""
 
 
 def with_bursts(profile: Profile, watched: Watched) -> Profile:
     """The reader of perf's stream has unwound the hits, and left them as one of the events."""
     events = dict(profile.events)
-    hits = _hits(profile, events.pop(BURST_HITS, _NO_SAMPLES), watched)
+    hits = _hits(profile, events.pop(BURST_HITS, SampleColumns("").finish()), watched)
     if "time" in events:
         events["time"] = _without_cost_of_hits(events["time"], list(hits.values()))
     profile = replace(profile, events=events)
@@ -73,7 +75,7 @@ def with_bursts(profile: Profile, watched: Watched) -> Profile:
     if unsearched and not undercount:
         undercount = "the recording ended before all of the workload's files were searched"
     least = min(filter(None, watched_time(trials).values()), default=0)
-    bursts = Bursts(
+    bursts = model.Bursts(
         functions,
         _callers(real, functions),
         exposures=[],
@@ -90,49 +92,50 @@ def with_bursts(profile: Profile, watched: Watched) -> Profile:
 
 
 def _hits(profile: Profile, samples: Samples, watched: Watched) -> dict[int, _Hit]:
-    """By the watcher's number for each. The license is 0 if other code had taken the address."""
+    """By the watcher's number for each."""
     hits = {}
     columns = samples.stacks, samples.processes, samples.cpus, samples.times, samples.weights
     for index, process, cpu, time, number in zip(*columns, strict=True):
-        *_, places, _ = watched.trials[number // _SLOTS]
-        stack, place = profile.stacks[index], places[number % _SLOTS]
+        stack, place = (
+            profile.stacks[index],
+            watched.trials[number // _SLOTS].places[number % _SLOTS],
+        )
         hits[number] = _Hit(index, process, cpu, time, place, stack.frames[0], block_license(stack))
     return hits
 
 
-def _trials(watched: Watched, hits: Mapping[int, _Hit]) -> list[Trial]:
-    """In time order.
+def _trials(watched: Watched, hits: Mapping[int, _Hit]) -> list[model.Trial]:
+    """In time order, and with the licenses of their hits.
 
-    If a library is unloaded, other code may take a place's address and use up its breakpoint. The
-    place may or may not have run later in that trial, so such a hit is kept, with a license of 0.
-    Before the place's first real hit and after its last, its library is taken to be absent, and
-    such a hit counts as no hit.
+    A hit with a license of 0 used up its breakpoint, so nobody knows whether the place ran later in
+    that trial. It is kept to say so. But before the place's first real hit and after its last, its
+    library was most likely not loaded, so there such a hit counts as none.
     """
     real_times = defaultdict(list)
     for hit in hits.values():
         if hit.license:
             real_times[hit.place].append(hit.time)
     trials = []
-    for index, (*fields, places, times) in enumerate(watched.trials):
-        kept, licenses = list(times), [0] * len(places)
-        for slot, place in enumerate(places):
+    for index, trial in enumerate(watched.trials):
+        kept, licenses = list(trial.hits), [0] * len(trial.places)
+        for slot, place in enumerate(trial.places):
             if own := hits.get(index * _SLOTS + slot):
                 licenses[slot], real = own.license, real_times[place]
                 if not (real and real[0] <= own.time <= real[-1]):
                     kept[slot] = None
-        trials.append(Trial._make((*fields, places, kept, licenses)))
+        trials.append(trial._replace(hits=kept, licenses=licenses))
     return sorted(trials, key=lambda trial: trial.time)
 
 
 def _without_cost_of_hits(timer: Samples, hits: Sequence[_Hit]) -> Samples:
     """Drops the samples that landed in the handling of a hit. They would pass for wide code."""
+    # The last entry follows every CPU, so that each search finds something.
     moments = [*sorted((hit.cpu, hit.time) for hit in hits), (1 << 16, 0)]
     kept = [
         moments[bisect_left(moments, (cpu, time - _HIT_NS))] > (cpu, time + _HIT_NS)
         for cpu, time in zip(timer.cpus, timer.times, strict=True)
     ]
-    columns = {c: array(t, compress(getattr(timer, c), kept)) for c, t in COLUMN_TYPES.items()}
-    return replace(timer, **columns)  # type: ignore[arg-type]
+    return only(timer, kept)
 
 
 def _costly_samples(profile: Profile) -> dict[Function, list[int]]:
@@ -147,36 +150,28 @@ def _costly_samples(profile: Profile) -> dict[Function, list[int]]:
 def _places(
     profile: Profile, watched: Watched, hits: Sequence[_Hit], sampled: Mapping[Function, list[int]]
 ) -> list[Place]:
-    scalar_time = _scalar_time_by_line(profile)
+    is_zen = profile.processes[0].host.cpu_id.startswith("AuthenticAMD")
+    scalar_time = time_shares(profile, lambda s: block_license(s) or _cache_line(s.frames[0]))
     wide_time = time_shares(profile, lambda s: s.frames[0].function if block_license(s) else None)
     two_samples = 2 / len(profile.events["time"].stacks or [0])
     leaves = {hit.place: hit.leaf for hit in hits}
     places = []
     for number, (address, known_for) in enumerate(watched.places):
-        site, leaf = watched.sites.get(address), leaves.get(number)
-        since = site.since if site else 0
+        since, leaf = watched.unused_until.get(address, 0), leaves.get(number)
         if not leaf:
             places.append(Place(None, since, known_for))
             continue
-        # Had the function run as often before its first sample as after it, the timer would have
-        # caught it within three of its usual intervals. So it began no earlier than that.
+        # The function began to run shortly before the timer first caught it. Had it run for three
+        # of the usual intervals between its samples, there would have been an earlier one.
         if len(times := sampled.get(leaf.function, [])) > 1:
             spacing = (times[-1] - times[0]) // (len(times) - 1)
             since = max(since, times[0] - HITS_TO_BE_SURE * spacing)
-        # Scalar time in the place's cache line is a loop that its breakpoint may slow down. But
-        # up to twice the wide code's own time is just the function's set-up and return.
+        # A scalar loop in the place's cache line may have been slowed by the breakpoint. Some
+        # scalar time there is only the function's set-up and return: allow twice its wide time.
         allowed = 2 * (wide_time[leaf.function] + two_samples)
-        beside = max(scalar_time[_cache_line(leaf)] - allowed, 0)
+        beside = max(scalar_time[_cache_line(leaf)] - allowed, 0) if is_zen else 0
         places.append(Place(leaf.function, since, known_for, 1 + (_MOST_SLOWING - 1) * beside))
     return places
-
-
-def _scalar_time_by_line(profile: Profile) -> Mapping[tuple[str, int] | None, float]:
-    """Shares of the time. All are 0 on a CPU where a breakpoint does not slow its cache line."""
-    is_slowed = profile.processes[0].host.cpu_id.startswith("AuthenticAMD")
-    return time_shares(
-        profile, lambda s: _cache_line(s.frames[0]) if is_slowed and not block_license(s) else None
-    )
 
 
 def _cache_line(frame: Frame) -> tuple[str, int]:
@@ -199,19 +194,19 @@ def _never_swept(trials: Trials, watched: Watched) -> set[tuple[str, int]]:
     """The functions with a place that never had a breakpoint, unless its process hardly ran."""
     notable = _NOTABLE_SHARE * sum(trial.weight for trial in trials.rows)
     unswept = (watched.places[place] for place, time in watched_time(trials).items() if not time)
-    sites = (watched.sites.get(address) for address, known_for in unswept if known_for > notable)
-    return {site.function for site in sites if site}
+    addresses = {address for address, known_for in unswept if known_for > notable}
+    return {watched.functions[address] for address in addresses & watched.functions.keys()}
 
 
 def _blind_spot(profile: Profile, trials: Trials, sampled: Mapping[Function, list[int]]) -> str:
-    """Why bursts may have gone on all the time where no trial could see them, as a clause."""
+    """If there was code in which no trial could have seen a burst, a clause that says why."""
     if any(place.slowing > _MOST_SLOWING_IGNORED for place in trials.places):
         return "this CPU runs a scalar loop slower while a breakpoint lies beside it"
     found = {place.function for place in trials.places if place.function}
     unseen = sampled.keys() - found
     shares = time_shares(profile, lambda s: block_license(s) and s.frames[0].function in unseen)
-    # Sweeps cannot reach code that is in no scanned file, so even two samples of it matter. A
-    # single one may be of code that ran once, before a trial could follow.
+    # Only the timer finds places outside scanned files, so there two samples with no hit are
+    # enough. A single sample may be of code that ran just once.
     if shares[True] > _NOTABLE_SHARE or any(sampled[f][1:] for f in unseen if not f.object.scanned):
         return "the timer saw code that can lower a license, and no trial could watch it"
     in_jit = time_shares(profile, lambda stack: stack.frames[0].function.object.path)[JIT]
@@ -221,7 +216,7 @@ def _blind_spot(profile: Profile, trials: Trials, sampled: Mapping[Function, lis
 
 
 def _callers(hits: Sequence[_Hit], functions: Sequence[BurstFunction]) -> Samples:
-    """Each function's count is shared among its hits."""
+    """The stacks of the hits, weighed so that each function's add up to its count of bursts."""
     by_function = defaultdict(list)
     for hit in hits:
         by_function[hit.leaf.function].append(hit)

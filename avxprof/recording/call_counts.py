@@ -6,7 +6,7 @@ import shlex
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from avxkit.binary.code_map import CodeMap
@@ -17,7 +17,7 @@ from avxkit.host import syscalls
 from avxkit.host.processes import all_processes, threads_of
 from avxprof.native import Module
 from avxprof.recording.mapped_files import file_mappings
-from avxprof.recording.survey import total_of
+from avxprof.recording.survey import open_counters, total_of
 from avxprof.recording.uprobes import Uprobes
 
 _NEEDS = "It takes root (in a container, CAP_SYS_ADMIN) and a kernel with CONFIG_UPROBE_EVENTS."
@@ -29,29 +29,21 @@ _MAY_BE_LOW = (
 )
 
 
-@dataclass(frozen=True)
-class Probe:
-    name: str
-    file: Path
-    offset: int
+# A function's name, its file, and the file offset of a uprobe.
+Probe = tuple[str, Path, int]
 
 
-def probes_for(
-    requests: Sequence[str], command: Sequence[str], pids: list[int] | None
-) -> list[Probe]:
-    """In the command's files or, with no command, in those that the processes have mapped."""
-    if command:
-        return find_probes(requests, _files_of_command(command))
-    routes = (mapping.reach() for mapping in file_mappings(pids or all_processes()))
-    return find_probes(requests, map(Path, filter(None, routes)))
+def files_to_search(command: Sequence[str], pids: list[int] | None) -> Iterator[Path]:
+    """The programs named anywhere in a command, as after `env` or `sh -c`, and their libraries.
 
-
-def _files_of_command(command: Sequence[str]) -> Iterator[Path]:
-    """The programs named anywhere in a command, as after `env` or `sh -c`, and their libraries."""
+    With no command, the files that the processes have mapped.
+    """
     words = dict.fromkeys(word for argument in command for word in (argument, *argument.split()))
     for program in filter(None, map(shutil.which, words)):
         with suppress(OSError):
             yield from map(Path, program_files(program))
+    mappings = () if command else file_mappings(pids or all_processes())
+    yield from (Path(route) for mapping in mappings if (route := mapping.reach()))
 
 
 def find_probes(requests: Sequence[str], files: Iterable[Path]) -> list[Probe]:
@@ -65,7 +57,7 @@ def find_probes(requests: Sequence[str], files: Iterable[Path]) -> list[Probe]:
     for request in dict.fromkeys(requests):
         name, _, named_file = request.partition("@")
         found = [
-            Probe(name, code_map.path, offset)
+            (name, code_map.path, offset)
             for code_map in ([CodeMap(Path(named_file))] if named_file else code_maps)
             for offset in probe_offsets(code_map, name)
         ]
@@ -93,17 +85,21 @@ def probe_offsets(code_map: CodeMap, name: str) -> set[int]:
 
 
 class CallCounter:
-    """Counts from now, or from their next exec, in the processes or (None) the whole system."""
+    """Counts from `start`, or from their next exec, in the processes or (None) the whole system."""
 
     def __init__(
         self, probes: Sequence[Probe], pids: list[int] | None, cleanup: ExitStack, from_exec: bool
     ) -> None:
-        self._cleanup, self._from_exec = cleanup, from_exec
+        targets = [(thread, -1) for pid in pids or () for thread in threads_of(pid)]
         if pids is None:
-            self._targets = [(-1, cpu) for cpu in range(os.sysconf("SC_NPROCESSORS_CONF"))]
-        else:
-            self._targets = [(thread, -1) for pid in pids for thread in threads_of(pid)]
-        self._calls: dict[str, list[int]] = {probe.name: [] for probe in probes}
+            targets = [(-1, cpu) for cpu in range(os.sysconf("SC_NPROCESSORS_CONF"))]
+
+        def count(event_id: int, *, inherited: bool = True) -> list[int]:
+            options = {"from_exec": from_exec, "inherited": inherited}
+            open_one = partial(syscalls.open_tracepoint_counter, event_id, **options)
+            return open_counters(open_one, targets, cleanup)
+
+        self._calls: dict[str, list[int]] = {name: [] for name, *_ in probes}
         self._own_starts: list[int] = []
         self._all_starts: list[int] = []
         try:
@@ -114,40 +110,22 @@ class CallCounter:
                 # counter that is not inherited stops the first threads from swapping. Their
                 # children still may, so count the threads and processes that those start.
                 new_task = uprobes.id_of("task/task_newtask")
-                self._all_starts = self._open(new_task)
-                self._own_starts = self._open(new_task, inherited=False)
-            for probe in probes:
-                self._calls[probe.name] += self._open(uprobes.define(probe.file, probe.offset))
+                self._all_starts = count(new_task)
+                self._own_starts = count(new_task, inherited=False)
+            for name, file, offset in probes:
+                self._calls[name] += count(uprobes.define(file, offset))
         except OSError as error:
             remedy = _TOO_MANY if error.errno == errno.EMFILE else _NEEDS
-            raise AvxkitError(
-                f"--count cannot set its uprobes: {error.strerror}. {remedy}"
-            ) from None
-        self.restart()
+            message = f"--count cannot set its uprobes: {error.strerror}. {remedy}"
+            raise AvxkitError(message) from None
 
-    def restart(self) -> None:
+    def start(self) -> None:
         self._before = {name: total_of(counters) for name, counters in self._calls.items()}
 
     def calls(self) -> dict[str, int]:
-        """Since `restart`. Empty, with a warning, if some may have been lost."""
+        """Since `start`. Empty, with a warning, if some may have been lost."""
         calls = {name: total_of(some) - self._before[name] for name, some in self._calls.items()}
         if total_of(self._all_starts) > total_of(self._own_starts):
             warn(_MAY_BE_LOW)
             return {}
         return calls
-
-    def _open(self, event_id: int, *, inherited: bool = True) -> list[int]:
-        counters = []
-        for thread, cpu in self._targets:
-            try:
-                counter = syscalls.open_tracepoint_counter(
-                    event_id, thread, cpu, from_exec=self._from_exec, inherited=inherited
-                )
-            except OSError as error:
-                # The thread has exited, or the CPU is offline.
-                if error.errno not in (errno.ESRCH, errno.ENODEV):
-                    raise
-            else:
-                self._cleanup.callback(os.close, counter)
-                counters.append(counter)
-        return counters

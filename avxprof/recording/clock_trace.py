@@ -1,8 +1,11 @@
 """`record --clock`: the frequency of the CPUs while the workload ran on them."""
 
+import os
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from threading import Thread
 
 from avxkit.host.cpu_models import cpu_model
 from avxkit.host.machine import Host
@@ -19,7 +22,7 @@ _JUST_AFTER_NS, _LONG_AGO_NS = 1_000_000, 10_000_000
 _PERIODS_STILL_BUSY = 1.5
 
 # Each has its time, its GHz, and whether it is a baseline.
-_Readings = Sequence[tuple[int, float, bool]]
+Readings = Sequence[tuple[int, float, bool]]
 
 
 def is_worth_following(host: Host, kept: Slowdown | None) -> bool:
@@ -30,30 +33,38 @@ def is_worth_following(host: Host, kept: Slowdown | None) -> bool:
     return host.cpu_id.startswith("GenuineIntel")
 
 
-class ClockWatch:
-    """Reads the frequency of these CPUs from now on."""
-
-    def __init__(self, cpus: Sequence[int], kept: Slowdown | None) -> None:
-        self.hold_ns = _LONGEST_HOLD_NS
-        """How long a core is kept scalar before a baseline is read."""
-        if kept and kept.drops:
-            self.hold_ns = round(kept.recovery_seconds * _HOLD_PER_RECOVERY * 1e9)
-        self.readings: dict[int, _Readings] = {}
-        """By CPU, once it has stopped."""
-        self._cpus, self._clock = cpus, native.LiveClock(cpus, self.hold_ns)
-
-    def stop(self) -> None:
-        self.readings.update(zip(self._cpus, self._clock.stop(), strict=False))
+def hold_for(kept: Slowdown | None) -> int:
+    """For how many nanoseconds a core is kept scalar before a baseline is read."""
+    if kept and kept.drops:
+        return round(kept.recovery_seconds * _HOLD_PER_RECOVERY * 1e9)
+    return _LONGEST_HOLD_NS
 
 
-def clock_trace(profile: Profile, by_cpu: Mapping[int, _Readings], hold_ns: int) -> ClockTrace:
+def follow_clock(cpus: Sequence[int], hold_ns: int, cleanup: ExitStack) -> dict[int, Readings]:
+    """Reads the frequency of the CPUs until `cleanup` closes. The result is filled in then."""
+    clock, readings = native.LiveClock(), dict[int, Readings]()
+
+    def follow(cpu: int) -> None:
+        # The CPU may be offline, or not ours to use.
+        with suppress(OSError):
+            os.sched_setaffinity(0, [cpu])
+            readings[cpu] = clock.follow(cpu, hold_ns)
+
+    for cpu in cpus:
+        (thread := Thread(target=follow, args=(cpu,))).start()
+        cleanup.callback(thread.join)
+        cleanup.callback(clock.stop)
+    return readings
+
+
+def clock_trace(profile: Profile, by_cpu: Mapping[int, Readings], hold_ns: int) -> ClockTrace:
     """Leaves out the readings that were taken while their CPU was idle or ran other work."""
     timer, sampled = profile.events["time"], defaultdict(list)
     for cpu, time, period in zip(timer.cpus, timer.times, timer.weights, strict=True):
         sampled[cpu].append((time, period))
     wide = _times_of_wide_code(profile)
     rows: list[tuple[int, int, float, int, bool]] = []
-    for cpu, readings in by_cpu.items():
+    for cpu, readings in sorted(by_cpu.items()):
         samples, wide_times = sorted(sampled[cpu]), sorted(wide[cpu])
         holds = [time for time, _, is_baseline in readings if is_baseline]
         for time, ghz, is_baseline in readings:
@@ -62,8 +73,11 @@ def clock_trace(profile: Profile, by_cpu: Mapping[int, _Readings], hold_ns: int)
             (start, _), (end, period) = samples[after - 1], samples[after]
             held = hold_ns * (bisect_right(holds, end) - bisect_right(holds, start))
             if end - start - held <= _PERIODS_STILL_BUSY * period:
-                since = _LONG_AGO_NS if is_baseline else _time_since(wide_times, time)
-                rows.append((cpu, time, ghz, since, is_baseline))
+                # Most bursts pass unseen, so only wide code that was caught just before counts.
+                last = bisect_right(wide_times, time)
+                is_recent = last and time - wide_times[last - 1] <= _JUST_AFTER_NS
+                since = time - wide_times[last - 1] if is_recent else -1
+                rows.append((cpu, time, ghz, _LONG_AGO_NS if is_baseline else since, is_baseline))
     return ClockTrace("probe", *(list(zip(*rows, strict=True)) or [()] * 5))
 
 
@@ -75,9 +89,3 @@ def _times_of_wide_code(profile: Profile) -> dict[int, list[int]]:
             if block_license(profile.stacks[index]):
                 times[cpu].append(time)
     return times
-
-
-def _time_since(wide_times: Sequence[int], time: int) -> int:
-    """-1 unless wide code was caught just before, because most bursts pass unseen."""
-    last = bisect_right(wide_times, time)
-    return since if last and (since := time - wide_times[last - 1]) <= _JUST_AFTER_NS else -1

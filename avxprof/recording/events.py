@@ -1,21 +1,11 @@
-"""Chooses the events to measure: the license counters where they work, and a timer."""
+"""Finds out which events this machine can measure: the license counters, and the timer."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import count
-from math import isqrt
 
 from avxkit.host.cpu_models import CORE_POWER, cpu_model
 from avxkit.host.machine import PERF_TYPE_SOFTWARE, is_virtual, local_host, pmu_type
 from avxkit.host.perf import perf_failure, run_perf
-
-# Every period is prime, so that it keeps step with no loop in the workload.
-# 997 Hz. At 1000 Hz a load with a 1 ms rhythm is always caught in the same phase.
-TIMER_PERIOD_NS = 1_003_001
-# A throttle phase of 10 us lasts 19,000 cycles even at 1.9 GHz, so each one gets a sample.
-THROTTLE_PERIOD = 18_013
-# A busy core is always at one of the levels, so together they fire about as often as the timer.
-LEVEL_PERIOD = 2_500_009
 
 
 @dataclass(frozen=True)
@@ -33,21 +23,6 @@ def license_event(name: str, umask: int, *terms: str) -> str:
     """A license event as perf's -e takes it."""
     all_terms = (f"event={CORE_POWER:#x}", f"umask={umask:#04x}", *terms, f"name={name}")
     return f"cpu/{','.join(all_terms)}/"
-
-
-def timer_event(period_ns: int, *terms: str) -> str:
-    # The modifier I leaves out idle CPUs.
-    return f"cpu-clock/{','.join((f'period={period_ns}', *terms))}/I"
-
-
-def prime_from(number: int) -> int:
-    return next(n for n in count(number) if all(n % d for d in range(2, isqrt(n) + 1)))
-
-
-def sampled_license_event(name: str, umask: int, timer_period_ns: int) -> str:
-    level_period = prime_from(LEVEL_PERIOD * timer_period_ns // TIMER_PERIOD_NS)
-    period = THROTTLE_PERIOD if name == "throttle" else level_period
-    return license_event(name, umask, f"period={period}")
 
 
 def probe_license_counters() -> LicenseCounters:

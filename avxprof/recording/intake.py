@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import struct
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -11,29 +10,30 @@ from queue import Queue
 from threading import Thread
 from typing import BinaryIO, TypeVar
 
+from avxkit.console.terminal import warn
 from avxprof.importing.assemble import Collected
 from avxprof.importing.perf_data import PerfData
+from avxprof.importing.perf_header import PIPE_HEADER_SIZE, RECORD_HEAD
 
 T = TypeVar("T")
 
 _PIPE_BYTES, _CHUNK_BYTES = 1 << 20, 256 << 10
 # The reader pauses to scan a file that has no unwind data. Past this much, perf loses samples.
 _MOST_CHUNKS_WAITING = 512
-_PIPE_HEADER_BYTES, _RECORD_SIZE = 16, struct.Struct("<6xH")
 
 
 class Intake:
     """perf writes to `inlet`. At most `limit` bytes are copied to `kept`."""
 
     def __init__(self, recording: PerfData, kept: Path | None, limit: int) -> None:
-        self.copy_is_cut = False
+        self._limit = limit
         outlet, inlet = os.pipe()
         self.inlet = open(inlet, "wb")  # noqa: SIM115
         with suppress(OSError):
             fcntl.fcntl(outlet, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         self._chunks: Queue[bytes] = Queue(_MOST_CHUNKS_WAITING)
-        self._has_ended = False
-        self._pumping = _in_background(lambda: self._pump(outlet, kept, limit))
+        self._rest: bytes | None = None
+        self._pumping = _in_background(lambda: self._pump(outlet, kept))
         self._reading = _in_background(lambda: self._unwind(recording))
 
     def __enter__(self) -> "Intake":
@@ -50,47 +50,51 @@ class Intake:
     def has_failed(self) -> bool:
         return any(work.done() and work.exception() for work in (self._pumping, self._reading))
 
-    def read(self, _size: int) -> bytes:
-        chunk = b"" if self._has_ended else self._chunks.get()
-        self._has_ended = not chunk
-        return chunk
+    def read(self, size: int) -> bytes:
+        chunk = self._chunks.get() if self._rest is None else self._rest
+        # The empty chunk that ends the stream stays, for all later calls.
+        self._rest = chunk[size:] or (None if chunk else b"")
+        return chunk[:size]
 
     def finish(self) -> Collected:
         collected = self._reading.result()
-        self._pumping.result()
+        if self._pumping.result():
+            limit = self._limit >> 20
+            warn(
+                f"the file of --keep-perf-data ends early, at its size limit of {limit} MB: "
+                "--max-size, or half of the free disk space. The profile has the whole recording."
+            )
         return collected
 
     def _unwind(self, recording: PerfData) -> Collected:
         try:
-            return recording.read("perf's output", [self])
+            return recording.read("perf's output", [], self)
         except BaseException:
             # Keep emptying the pipe, or perf would block on it and never stop.
-            _in_background(lambda: all(iter(lambda: self.read(0), b"")))
+            _in_background(lambda: all(iter(lambda: self.read(_CHUNK_BYTES), b"")))
             raise
 
-    def _pump(self, outlet: int, kept: Path | None, limit: int) -> None:
+    def _pump(self, outlet: int, kept: Path | None) -> bool:
+        """Returns whether the copy is cut short."""
         try:
             with open(outlet, "rb", buffering=0) as pipe, open(kept or os.devnull, "r+b") as copy:
                 while chunk := pipe.read(_CHUNK_BYTES):
                     self._chunks.put(chunk)
-                    if kept and not self.copy_is_cut:
-                        copy.write(chunk[: limit - copy.tell()])
-                        self.copy_is_cut = copy.tell() == limit
-                if self.copy_is_cut:
-                    _drop_last_part(copy, limit)
+                    copy.write(chunk[: self._limit - copy.tell()])
+                if is_full := copy.tell() == self._limit > 0:
+                    _drop_last_part(copy, self._limit)
+                return is_full
         finally:
             self._chunks.put(b"")
 
 
 def _drop_last_part(copy: BinaryIO, size: int) -> None:
     """perf refuses a file that ends in the middle of a record."""
-    end = _PIPE_HEADER_BYTES
-    while end + _RECORD_SIZE.size <= size:
-        copy.seek(end)
-        (length,) = _RECORD_SIZE.unpack(copy.read(_RECORD_SIZE.size))
-        if not 0 < length <= size - end:
+    end = copy.seek(PIPE_HEADER_SIZE)
+    while len(head := copy.read(RECORD_HEAD.size)) == RECORD_HEAD.size:
+        if not end < (next_end := end + RECORD_HEAD.unpack(head)[1]) <= size:
             break
-        end += length
+        end = copy.seek(next_end)
     copy.truncate(end)
 
 

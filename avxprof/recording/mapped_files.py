@@ -69,16 +69,13 @@ class HeldFiles:
             # Keep half of the room for files that cannot be opened by their own path even now.
             if self._count < (_MOST_FILES_HELD if is_elsewhere else _MOST_FILES_HELD // 2):
                 with suppress(OSError, AvxkitError):
-                    self._build_ids[identity] = self._hold(Path(route), mapping.inode)
+                    descriptor = os.open(route, os.O_RDONLY)
+                    self._cleanup.callback(os.close, descriptor)
+                    self._count += 1
+                    path = self.paths[mapping.inode] = path_of_descriptor(descriptor)
+                    if build_id := CodeMap(path).build_id:
+                        self._build_ids[identity] = build_id
+                        self.paths.setdefault(build_id, path)
         if is_elsewhere and os.path.exists(mapping.path):
             file = MappedFile(mapping.path, self._build_ids[identity], mapping.inode)
             self._shadowed.setdefault((mapping.pid, mapping.path), file)
-
-    def _hold(self, route: Path, inode: int) -> str | None:
-        """Returns its build id."""
-        file = self._cleanup.enter_context(route.open("rb"))
-        self._count += 1
-        path = self.paths[inode] = path_of_descriptor(file.fileno())
-        if (build_id := CodeMap(path).build_id) and build_id not in self.paths:
-            self.paths[build_id] = path
-        return build_id

@@ -7,12 +7,11 @@ from avxkit.console.terminal import tell, warn
 from avxkit.console.units import counted
 from avxprof.analysis.caveats import caveats_of
 from avxprof.importing.records import UPROBES
-from avxprof.profile.model import JIT, Profile
+from avxprof.profile.model import JIT, Profile, Stack
 from avxprof.recording.plan import MOST_STACK_BYTES, Plan, RecordRequest
-from avxprof.recording.storage import MEGABYTE
 
 # A few stacks break in every recording, in start-up code for one. They need no remedy.
-_SHARE_WORTH_A_WARNING, _FEW_SAMPLES, _FEW_SECONDS = 0.05, 10, 0.05
+_NOTABLE_SHARE, _FEW_SAMPLES, _FEW_SECONDS = 0.05, 10, 0.05
 # How to make a runtime name its JIT code, by a pattern for a file that the runtime loads.
 _FLAGS_FOR_NAMES = {
     r"/libjvm\.so": "java -XX:+UnlockDiagnosticVMOptions -XX:+DumpPerfMapAtExit (or, while it "
@@ -22,7 +21,12 @@ _FLAGS_FOR_NAMES = {
     r"/libllvmlite\.so": "NUMBA_ENABLE_PROFILING=1, in a build of LLVM with perf support",
     r"/libdnnl|/libtorch_cpu": "ONEDNN_JIT_PROFILE=2",
 }
-_PYTHON_WITH_PERF = re.compile(r"/(lib)?python3\.(1[2-9]|[2-9]\d)[^/]*$")
+_PYTHON_WITH_PERF = re.compile(r"/(lib)?python3\.(1[2-9]|[2-9]\d)[^/]*$", re.M)
+EVERY_CPU = "With this many threads, perf samples every CPU. Other processes' samples are dropped."
+ONLY_EXISTING_THREADS = (
+    "with this many threads and CPUs, perf samples only the threads that exist now. To sample "
+    "later ones too, record as root and without --keep-perf-data."
+)
 
 
 def announce(plan: Plan) -> None:
@@ -39,25 +43,6 @@ def announce(plan: Plan) -> None:
         )
     if not request.command and request.duration is None:
         tell("Press Ctrl-C to stop.")
-
-
-def explain_many_threads(*, misses_new_ones: bool) -> None:
-    if misses_new_ones:
-        warn(
-            "with this many threads and CPUs, perf samples only the threads that exist now. To "
-            "sample later ones too, record as root and without --keep-perf-data."
-        )
-    else:
-        tell(
-            "With this many threads, perf samples every CPU. Other processes' samples are dropped."
-        )
-
-
-def warn_of_full_file(request: RecordRequest, limit: int) -> None:
-    warn(
-        f"{request.keep_perf_data} ends early, at its size limit of {limit // MEGABYTE} MB: "
-        "--max-size, or half of the free disk space. The profile covers the whole recording."
-    )
 
 
 def no_samples(request: RecordRequest) -> str:
@@ -78,24 +63,36 @@ def summarize(request: RecordRequest, profile: Profile, too_deep: int) -> None:
             f"perf lost {counted(profile.lost, 'sample')}, so shares may be off. "
             "Lower --rate or --stack-bytes."
         )
-    if cut_short > max(total * _SHARE_WORTH_A_WARNING, _FEW_SAMPLES):
+    if cut_short > max(total * _NOTABLE_SHARE, _FEW_SAMPLES):
         advice = f" Raise --stack-bytes from {request.stack_bytes}."
         warn(
             f"{cut_short / total:.0%} of the stacks are cut short, and lack their outer callers."
             + advice * (too_deep > cut_short / 2 and request.stack_bytes < MOST_STACK_BYTES)
         )
-    if uncertain > max(total * _SHARE_WORTH_A_WARNING, _FEW_SAMPLES):
+    if uncertain > max(total * _NOTABLE_SHARE, _FEW_SAMPLES):
         warn(
             f"{uncertain / total:.0%} of the stacks are marked uncertain. The sampled function is "
             "right, but its callers may be missing."
         )
-    if (probing := _samples_in_probes(profile)) > total * _SHARE_WORTH_A_WARNING:
+    counts = Counter(index for samples in profile.events.values() for index in samples.stacks)
+    stacks = [(profile.stacks[index], count / total) for index, count in counts.items()]
+    probing = sum(share for s, share in stacks if s.frames[-1].function.object.path == UPROBES)
+    if profile.call_counts and probing > _NOTABLE_SHARE:
         warn(
-            f"at least {probing / total:.0%} of the samples are the cost of --count itself. "
+            f"at least {probing:.0%} of the samples are the cost of --count itself. "
             "For true shares, record again without it."
         )
-    _warn_of_unseen_time(profile, caveats.unseen or 0)
-    _say_how_to_get_names(profile, total)
+    # Lost samples have a warning of their own.
+    unseen = 0 if profile.lost else caveats.unseen or 0
+    if unseen > _NOTABLE_SHARE and unseen * (profile.cpu_seconds or 0) > _FEW_SECONDS:
+        short = counted(profile.short_threads or 0, "short-lived thread")
+        warn(
+            f"{unseen:.0%} of the workload's CPU time went unseen, since a thread that runs for "
+            f"less than the timer's period is never sampled."
+            + f" {short} ended within 2 ms." * bool(profile.short_threads)
+            + " To sample such threads, record with --rate 10000, or as root with -a."
+        )
+    _say_how_to_get_names(profile, stacks)
     if profile.user_only:
         tell(
             "Time in the kernel was not sampled, so shares are of user-mode time. To include it, "
@@ -117,52 +114,24 @@ def summarize(request: RecordRequest, profile: Profile, too_deep: int) -> None:
     )
 
 
-def _warn_of_unseen_time(profile: Profile, unseen: float) -> None:
-    # Lost samples have a warning of their own.
-    seconds = unseen * (profile.cpu_seconds or 0)
-    if not profile.lost and unseen > _SHARE_WORTH_A_WARNING and seconds > _FEW_SECONDS:
-        short = counted(profile.short_threads or 0, "short-lived thread")
-        warn(
-            f"{unseen:.0%} of the workload's CPU time went unseen, since a thread that runs for "
-            f"less than the timer's period is never sampled."
-            + f" {short} ended within 2 ms." * bool(profile.short_threads)
-            + " To sample such threads, record with --rate 10000, or as root with -a."
-        )
-
-
-def _say_how_to_get_names(profile: Profile, total: int) -> None:
-    counts = Counter(index for samples in profile.events.values() for index in samples.stacks)
-    leaves = [(profile.stacks[index].frames[0].function, count) for index, count in counts.items()]
-    nameless = sum(count for function, count in leaves if function.name == JIT)
+def _say_how_to_get_names(profile: Profile, stacks: list[tuple[Stack, float]]) -> None:
+    """Each stack comes with its share of the samples."""
     functions = {frame.function for frame in {f for stack in profile.stacks for f in stack.frames}}
-    paths = {function.object.path for function in (*functions, *profile.wide_functions)}
-    has_names = any(function.object.path == JIT != function.name for function in functions)
-    if nameless > total * _SHARE_WORTH_A_WARNING and has_names:
+    paths = "\n".join({function.object.path for function in (*functions, *profile.wide_functions)})
+    nameless = sum(share for stack, share in stacks if stack.frames[0].function.name == JIT)
+    if nameless > _NOTABLE_SHARE and any(f.object.path == JIT != f.name for f in functions):
         tell(
-            f"{nameless / total:.0%} of the samples are in JIT code that the runtime's list of "
-            "names leaves out. It may have dropped that code before it wrote the list."
+            f"{nameless:.0%} of the samples are in JIT code that the runtime's list of names "
+            "leaves out. It may have dropped that code before it wrote the list."
         )
-    elif nameless > total * _SHARE_WORTH_A_WARNING:
-        flags = [
-            f for file, f in _FLAGS_FOR_NAMES.items() if any(re.search(file, p) for p in paths)
-        ]
+    elif nameless > _NOTABLE_SHARE:
+        flags = [flag for file, flag in _FLAGS_FOR_NAMES.items() if re.search(file, paths, re.M)]
         tell(
-            f"{nameless / total:.0%} of the samples are in nameless JIT code. For names, use "
+            f"{nameless:.0%} of the samples are in nameless JIT code. For names, use "
             f"{' or '.join(flags) or 'the option with which its runtime writes /tmp/perf-PID.map'}."
         )
-    lone = sum(n for index, n in counts.items() if len(profile.stacks[index].frames) == 1)
-    if lone > total * _SHARE_WORTH_A_WARNING and any("/libjvm.so" in path for path in paths):
+    lone = sum(share for stack, share in stacks if len(stack.frames) == 1)
+    if lone > _NOTABLE_SHARE and "/libjvm.so" in paths:
         tell("For the callers of compiled Java code, use java -XX:+PreserveFramePointer.")
-    if any(map(_PYTHON_WITH_PERF.search, paths)) and not any(
-        f.name[:4] == "py::" for f in functions
-    ):
-        tell(
-            "To see Python functions in the stacks, run python -X perf, or set PYTHONPERFSUPPORT=1."
-        )
-
-
-def _samples_in_probes(profile: Profile) -> int:
-    if not profile.call_counts:
-        return 0
-    probing = [stack.frames[-1].function.object.path == UPROBES for stack in profile.stacks]
-    return sum(probing[index] for samples in profile.events.values() for index in samples.stacks)
+    if _PYTHON_WITH_PERF.search(paths) and not any(f.name[:4] == "py::" for f in functions):
+        tell("To see Python functions in stacks, run python -X perf, or set PYTHONPERFSUPPORT=1.")

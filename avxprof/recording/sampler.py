@@ -14,7 +14,7 @@ from typing import BinaryIO
 from avxkit.console.errors import AvxkitError
 from avxkit.host.perf import perf_failure, running_perf
 from avxprof.importing.header import FAST_TIMER, SLOW_TIMER
-from avxprof.recording.plan import Plan, perf_options
+from avxprof.recording.plan import Plan
 
 # Each CPU's buffer. perf's default of 512 KB overflows at the first hiccup of its reader.
 _BUFFER_KILOBYTES = (4096, 2048, 1024, 512, 128)
@@ -39,23 +39,28 @@ class Sampler:
         plan: Plan,
         output: BinaryIO,
         find_pids: Callable[[], list[int] | None],
-        *,
-        is_per_thread: bool = False,
+        is_per_thread: bool,
     ) -> None:
         self.is_per_thread, self._can_slow_down = is_per_thread, plan.has_two_timers
-        self._output = output
-        self._cleanup = ExitStack()
-        self._stopping = Event()
+        self._cleanup, self._stopping = ExitStack(), Event()
         self._waiting: deque[bytes] = deque()
         """Commands for perf, which the pacer sends in place of pings."""
-        fixed = [*perf_options(plan.request, plan.counters), "--output", "-"]
+        fixed = [*plan.perf_options(), "--output", "-"]
         fixed += ["--per-thread", "--timestamp"] * is_per_thread
-        choices = _choices(_THREAD_BUFFER_KILOBYTES if is_per_thread else _BUFFER_KILOBYTES)
+        sizes = _THREAD_BUFFER_KILOBYTES if is_per_thread else _BUFFER_KILOBYTES
+        # By a complaint of perf's: the options to try in turn for as long as perf makes it.
+        choices = {
+            "error mapping pages": [[f"--mmap-pages={size}K"] for size in sizes],
+            # Before Linux 5.12, files are known by their inodes alone.
+            "no support to record build id": [["--buildid-mmap"], []],
+            # Newer kernels refuse an ordinary user who so much as asks for kernel frames.
+            "perf_event_paranoid": [[], ["--user-callchains"]],
+        }
         attempts, pids = _ATTACH_ATTEMPTS, find_pids()
         while True:
             target = ["--all-cpus"] if pids is None else ["--pid", ",".join(map(str, pids))]
             best = [option for ranked in choices.values() for option in ranked[0]]
-            if self._launch([*fixed, *best, *target]):
+            if self._launch([*fixed, *best, *target], output):
                 break
             message = self._messages()
             self._cleanup.close()
@@ -64,7 +69,7 @@ class Sampler:
             # A process may have exited just as perf attached, so try again if the list has changed.
             elif not (attempts := attempts - 1) or pids == (pids := find_pids()):
                 raise _refusal(message, system_wide=pids is None)
-        buffer_bytes = int(best[best.index("--mmap-pages") + 1].removesuffix("K")) << 10
+        buffer_bytes = sizes[-len(choices["error mapping pages"])] << 10
         self._pause = min(buffer_bytes / plan.flow / 8, _LONGEST_PAUSE)
         if plan.has_two_timers:
             for command in _commands("disable", SLOW_TIMER):
@@ -72,15 +77,6 @@ class Sampler:
                 os.read(self._answers, 16)
         self._pacer = Thread(target=self._pace, daemon=True)
         self._pacer.start()
-
-    @property
-    def pid(self) -> int:
-        return self._perf.pid
-
-    @property
-    def running(self) -> bool:
-        """It stops by itself when all that it watched has exited."""
-        return self._perf.poll() is None
 
     def slow_down(self) -> None:
         """Switch to the slow timer, if there is one and it does not run yet."""
@@ -91,14 +87,14 @@ class Sampler:
     def stop(self) -> None:
         """Have perf finish its stream. Raises if it failed."""
         self._stopping.set()
-        self._perf.send_signal(signal.SIGINT)
+        self.perf.send_signal(signal.SIGINT)
         # Once the stream is whole, perf ends by the signal that stopped it.
-        if self._perf.wait() not in (0, -signal.SIGINT):
+        if self.perf.wait() not in (0, -signal.SIGINT):
             raise perf_failure(self._messages())
 
     def close(self) -> None:
         self._stopping.set()
-        self._perf.kill()
+        self.perf.kill()
         self._pacer.join()
         self._cleanup.close()
 
@@ -122,7 +118,7 @@ class Sampler:
                     os.write(self._commands, _PING)
                     rounds_to_hurry -= 1
 
-    def _launch(self, arguments: Sequence[str]) -> bool:
+    def _launch(self, arguments: Sequence[str], output: BinaryIO) -> bool:
         control, self._commands = os.pipe()
         self._cleanup.callback(os.close, self._commands)
         # With O_DIRECT each answer takes a whole page, so a pipe of one page holds only one.
@@ -132,17 +128,17 @@ class Sampler:
         # perf reads this only once its events are open and counting.
         os.write(self._commands, _PING)
         self._log = self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        self._perf = self._cleanup.enter_context(
+        self.perf = self._cleanup.enter_context(
             running_perf(
                 *("record", "--control", f"fd:{control},{acknowledge}", *arguments),
-                stdout=self._output,
+                stdout=output,
                 stderr=self._log,
                 pass_fds=(control, acknowledge),
             )
         )
         os.close(control)
         os.close(acknowledge)
-        return bool(os.read(self._answers, 16)) or self._perf.wait() == 0
+        return bool(os.read(self._answers, 16)) or self.perf.wait() == 0
 
     def _messages(self) -> str:
         log = self._log.fileno()
@@ -152,17 +148,6 @@ class Sampler:
 def _commands(verb: str, event: str) -> list[bytes]:
     """perf adds :u to the name if it may sample only user mode. It ignores an unknown name."""
     return [f"{verb} {name}\n".encode() for name in (event, f"{event}:u")]
-
-
-def _choices(buffer_kilobytes: Sequence[int]) -> dict[str, list[list[str]]]:
-    """By a complaint of perf's: the options to try in turn for as long as perf makes it."""
-    return {
-        "error mapping pages": [["--mmap-pages", f"{size}K"] for size in buffer_kilobytes],
-        # Before Linux 5.12, files are known by their inodes alone.
-        "no support to record build id": [["--buildid-mmap"], []],
-        # Newer kernels refuse an ordinary user who so much as asks for kernel frames.
-        "perf_event_paranoid": [[], ["--user-callchains"]],
-    }
 
 
 def _refusal(message: str, *, system_wide: bool) -> AvxkitError:

@@ -9,18 +9,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from avxkit.console.errors import AvxkitError
-from avxkit.console.files import (
-    copy_attributes,
-    is_stream,
-    refuse_other_kind,
-    replacing,
-)
+from avxkit.console.files import copy_attributes, is_stream, refuse_other_kind, replacing
 from avxprof.profile.file import PERF_DATA_MAGIC, save_profile, starts_like_profile
 from avxprof.profile.model import Profile
 from avxprof.recording.plan import RecordRequest
 
-MEGABYTE = 1 << 20
-_LEAST_FREE = 32 * MEGABYTE
+_LEAST_FREE_MEGABYTES = 32
 
 
 def check_destinations(request: RecordRequest) -> None:
@@ -40,10 +34,10 @@ def check_destinations(request: RecordRequest) -> None:
             raise AvxkitError(
                 f"cannot write {path}: {error.strerror}. Name a file in a folder you can write to."
             ) from None
-    refuse_other_kinds(request)
+    _refuse_other_kinds(request)
 
 
-def refuse_other_kinds(request: RecordRequest) -> None:
+def _refuse_other_kinds(request: RecordRequest) -> None:
     for path in _destinations(request):
         if path == request.keep_perf_data:
             refuse_other_kind(path, "a perf.data file", PERF_DATA_MAGIC)
@@ -58,12 +52,12 @@ def size_limit(request: RecordRequest) -> int:
         return 0
     folder = _folder_for(request.keep_perf_data)
     free = shutil.disk_usage(folder).free
-    if free < _LEAST_FREE:
+    if free >> 20 < _LEAST_FREE_MEGABYTES:
         raise AvxkitError(
-            f"only {free // MEGABYTE} MB is free in {folder}, and perf writes about 16 MB a second "
+            f"only {free >> 20} MB is free in {folder}, and perf writes about 16 MB a second "
             "for each busy CPU. Make room, or name a file on another disk."
         )
-    return min(free // 2, (request.max_megabytes or free) * MEGABYTE)
+    return min(free // 2, (request.max_megabytes or free) << 20)
 
 
 @contextmanager
@@ -82,11 +76,13 @@ def raw_file(request: RecordRequest) -> Iterator[Path | None]:
         yield None
 
 
-def save_keeping_previous(profile: Profile, path: Path) -> None:
-    with replacing(path) as draft:
+def save(profile: Profile, request: RecordRequest) -> None:
+    # The workload may have made a file of one of these names.
+    _refuse_other_kinds(request)
+    with replacing(request.output) as draft:
         save_profile(profile, draft)
-        if _has_content(path):
-            _copy_as_previous(path)
+        if _has_content(request.output):
+            _copy_as_previous(request.output)
 
 
 def _copy_as_previous(path: Path) -> None:
@@ -98,17 +94,14 @@ def _copy_as_previous(path: Path) -> None:
         with suppress(PermissionError):
             copy_attributes(path, copy)
         # Whoever could not read the profile must not get to read its copy.
-        if previous.is_file():
-            with suppress(PermissionError):
+        with suppress(PermissionError):
+            if previous.is_file():
                 previous.chmod(previous.stat().st_mode & (status.st_mode | stat.S_IRWXU))
 
 
 def _destinations(request: RecordRequest) -> Iterator[Path]:
-    yield request.output
-    if _has_content(request.output):
-        yield _previous(request.output)
-    if request.keep_perf_data:
-        yield request.keep_perf_data
+    previous = _previous(request.output) if _has_content(request.output) else None
+    return filter(None, (request.output, previous, request.keep_perf_data))
 
 
 def _has_content(path: Path) -> bool:

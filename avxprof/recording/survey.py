@@ -1,5 +1,6 @@
 """What `record` must learn of the processes while they live: their files, switches and CPU time."""
 
+import errno
 import os
 import resource
 import sys
@@ -7,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,7 +46,9 @@ class Survey:
             with suppress(OSError):
                 # A process that is exiting shows an empty environment.
                 if environment := os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()):
-                    self._switches[pid] = _switches_in(environment)
+                    pairs = (entry.partition("=") for entry in environment.split("\0"))
+                    found = (name for name, _, v in pairs if v and SWITCHES.get(name, "\0") in v)
+                    self._switches[pid] = set(found)
         if self._pause < _USUAL_PAUSE:
             self.next_look = time.monotonic() + self._pause
             self._pause *= 1.5
@@ -60,11 +64,6 @@ class Survey:
         return replace(profile, inspection=inspection)
 
 
-def _switches_in(environment: str) -> set[str]:
-    pairs = (entry.partition("=") for entry in environment.split("\0"))
-    return {name for name, _, value in pairs if value and SWITCHES.get(name, "\0") in value}
-
-
 class CpuTime:
     """The CPU time that the processes really use, which shows how much of it the timer missed.
 
@@ -73,17 +72,14 @@ class CpuTime:
 
     def __init__(self, pids: list[int] | None, cleanup: ExitStack, *, from_exec: bool) -> None:
         self._system_before = _system_seconds() if pids is None else None
-        self._counters: list[int] | None = []
         self._ticks_before = {pid: cpu_ticks(pid) or (0, 0) for pid in pids or ()}
         self._ticks = dict(self._ticks_before)
         self._reaped_before = resource.getrusage(resource.RUSAGE_CHILDREN)
-        try:
-            for thread in (thread for pid in pids or () for thread in threads_of(pid)):
-                with suppress(ProcessLookupError):
-                    self._counters.append(syscalls.open_task_clock(thread, from_exec=from_exec))
-                    cleanup.callback(os.close, self._counters[-1])
-        except OSError:
-            self._counters = None
+        self._counters: list[int] | None = None
+        with suppress(OSError):
+            threads = [(thread,) for pid in pids or () for thread in threads_of(pid)]
+            task_clock = partial(syscalls.open_task_clock, from_exec=from_exec)
+            self._counters = open_counters(task_clock, threads, cleanup)
 
     def look_at(self, pids: Iterable[int]) -> float:
         """Notes their time in user mode and in the kernel, which the counters cannot tell apart.
@@ -109,6 +105,21 @@ class CpuTime:
             user += max(ticks[0] - earlier[0], 0) * _TICK
             system += max(ticks[1] - earlier[1], 0) * _TICK
         return total * user / (user + system) if user else total, total
+
+
+def open_counters(
+    open_one: Callable[..., int], targets: Iterable[tuple[int, ...]], cleanup: ExitStack
+) -> list[int]:
+    """Calls `open_one` with each target, but skips threads that have exited, and offline CPUs."""
+    counters = []
+    for target in targets:
+        try:
+            counters.append(open_one(*target))
+            cleanup.callback(os.close, counters[-1])
+        except OSError as error:
+            if error.errno not in (errno.ESRCH, errno.ENODEV):
+                raise
+    return counters
 
 
 def total_of(counters: Iterable[int]) -> int:

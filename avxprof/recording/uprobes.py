@@ -33,7 +33,13 @@ class Uprobes:
             mount = syscalls.mount_unattached("tracefs")
             cleanup.callback(os.close, mount)
             self._tracefs = Path(f"/proc/self/fd/{mount}")
-        self._clear_leftovers(cleanup)
+        # Remove the probes of earlier runs whose remover was killed too. That is safe only if no
+        # other run is alive, so each run holds a shared lock.
+        lock = cleanup.enter_context((self._tracefs / "uprobe_events").open("rb"))
+        with suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._remove_groups("avxprof_[0-9a-f]{8}")
+        fcntl.flock(lock, fcntl.LOCK_SH)
         self._group = f"avxprof_{os.urandom(4).hex()}"
         self._defined = 0
         released, hold = os.pipe()
@@ -58,23 +64,13 @@ class Uprobes:
         self._defined += 1
         # By descriptor, because this syntax has no way to quote a path.
         with path.open("rb") as file:
-            _tell_kernel(
-                self._tracefs, f"p:{event} {path_of_descriptor(file.fileno())}:{offset:#x}"
-            )
+            place = f"{path_of_descriptor(file.fileno())}:{offset:#x}"
+            _tell_kernel(self._tracefs, f"p:{event} {place}")
         return self.id_of(event)
 
     def id_of(self, event: str) -> int:
         """Of any trace event, given as GROUP/NAME."""
         return int((self._tracefs / "events" / event / "id").read_text())
-
-    def _clear_leftovers(self, cleanup: ExitStack) -> None:
-        """Removes the probes of earlier runs whose remover was killed too. That is safe only if no
-        other run is alive, which shows in that each holds a shared lock."""
-        lock = cleanup.enter_context((self._tracefs / "uprobe_events").open("rb"))
-        with suppress(BlockingIOError):
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._remove_groups("avxprof_[0-9a-f]{8}")
-        fcntl.flock(lock, fcntl.LOCK_SH)
 
     def _remove_groups(self, pattern: str) -> None:
         with suppress(OSError):
@@ -97,8 +93,5 @@ def _remove(tracefs: Path, event: str) -> None:
 
 def _tell_kernel(tracefs: Path, definition: str) -> None:
     # Opening with O_TRUNC would delete everyone else's probes, and Python's "a" mode seeks.
-    descriptor = os.open(tracefs / "uprobe_events", os.O_WRONLY | os.O_APPEND)
-    try:
-        os.write(descriptor, f"{definition}\n".encode())
-    finally:
-        os.close(descriptor)
+    with open(os.open(tracefs / "uprobe_events", os.O_WRONLY | os.O_APPEND), "wb", 0) as events:
+        events.write(f"{definition}\n".encode())

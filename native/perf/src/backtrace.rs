@@ -7,8 +7,8 @@ use std::sync::Arc;
 use avxkit_core::FileOffset;
 
 use crate::module::Module;
-use crate::places::{Code, File, Places};
-use crate::unwind::Unwinder;
+use crate::places::Places;
+use crate::unwind::unwind;
 
 /// Each frame in a file, leaf first, as the index of its mapping and its address in that file.
 ///
@@ -20,15 +20,12 @@ pub fn backtrace(
 ) -> io::Result<Vec<(usize, u64)>> {
     let mut places = Places::default();
     for (index, (range, offset, module)) in mappings.iter().enumerate() {
-        let file = File {
-            inode: index as u64,
-            ..File::default()
-        };
+        let file = (Default::default(), None, Some(index as u64), None);
         places.map(0, [range.start, range.end - range.start, offset.0], file);
-        places.files[index].1 = Some(Code::Module(module.clone()));
+        places.files[index].module = Some(module.clone());
     }
     let mut chain = Vec::new();
-    Unwinder::default().unwind(&mut places, registers, stack, &mut chain)?;
-    let in_file = |at: u32| Some((places.all[at as usize].file?, places.in_module(at)?.1.0));
+    unwind(&mut places, &mut Vec::new(), registers, stack, &mut chain);
+    let in_file = |at: u32| Some((places.place(at).file?, places.code(at)?.1));
     Ok(chain.into_iter().filter_map(in_file).collect())
 }

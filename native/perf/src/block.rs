@@ -1,79 +1,62 @@
-//! How wide a basic block is.
+//! How wide a basic block is, and where one ends in code whose functions are not known.
 
 use avxkit_core::{Width, is_heavy_operation, is_packed, license, width};
-use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction};
+use iced_x86::FlowControl::{Call, IndirectCall, Next};
+use iced_x86::{Decoder, DecoderOptions, Instruction};
 
-const LONGEST_INSTRUCTION: usize = 15;
+pub const LONGEST_INSTRUCTION: usize = 15;
 
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Block {
-    pub width: Width,
-    pub license: u8,
-    pub wide: u32,
-    pub instructions: u32,
-    /// It is not wide, but works on whole 128-bit vectors.
-    pub is_packed: bool,
+/// A block's width and license, the counts of its wide instructions and of all, and whether it is
+/// narrow but works on whole 128-bit vectors.
+pub type BlockRow = (&'static str, u8, usize, usize, bool);
+
+pub fn block_row(block: &[Instruction]) -> BlockRow {
+    let widest = block.iter().map(width).max().unwrap_or_default();
+    let license = block.iter().map(license_of).max().unwrap_or(0);
+    let wide = block.iter().filter(|i| width(i) != Width::Scalar).count();
+    let is_packed = wide == 0 && is_packed(block);
+    (widest.name(), license, wide, block.len(), is_packed)
 }
 
-impl Block {
-    pub fn of(instructions: &[Instruction]) -> Self {
-        let mut block = Block::default();
-        for instruction in instructions {
-            let width = width(instruction);
-            block.instructions += 1;
-            if width != Width::Scalar {
-                block.wide += 1;
-                block.width = block.width.max(width);
-                block.license =
-                    (block.license).max(license(width, is_heavy_operation(instruction)));
-            }
-        }
-        block.is_packed = block.wide == 0 && is_packed(instructions);
-        block
-    }
-
-    pub fn around(code: &[u8], at: usize) -> Option<Self> {
-        Some(Block::of(&Block::instructions_around(code, at)?))
-    }
-
-    /// The block of the instruction at `code[at]`, where nothing says where functions start.
-    pub(crate) fn instructions_around(code: &[u8], at: usize) -> Option<Vec<Instruction>> {
-        // Zeros decode, but they are memory that has been cleared or not yet written.
-        if code.get(at..at + 2)? == [0, 0] {
-            return None;
-        }
-        // Decoding from a wrong byte soon falls into step, so some early start arrives at `at`.
-        let mut starts = (0..at.min(LONGEST_INSTRUCTION)).chain([at]);
-        let (all, index) = starts.find_map(|start| {
-            let bytes = &code[start..];
-            let decoder = Decoder::with_ip(64, bytes, start as u64, DecoderOptions::NONE);
-            let all: Vec<_> = decoder.into_iter().collect();
-            let index = all
-                .binary_search_by_key(&(at as u64), Instruction::ip)
-                .ok()?;
-            Some((all, index))
-        })?;
-        if all[index].is_invalid() {
-            return None;
-        }
-        let jumps = all.iter().filter(|instruction| ends_block(instruction));
-        let targets: Vec<_> = jumps.map(Instruction::near_branch_target).collect();
-        let starts_block = |&i: &usize| ends_block(&all[i - 1]) || targets.contains(&all[i].ip());
-        let first = (1..=index).rev().find(starts_block).unwrap_or(0);
-        let end = (index + 1..all.len())
-            .find(starts_block)
-            .unwrap_or(all.len());
-        // As in files, a sample on or just after `rep movsb` is that instruction's alone.
-        let last_two = &all[first.max(index.saturating_sub(1))..=index];
-        let is_repeated = |i: &Instruction| i.is_string_instruction() && i.has_rep_prefix();
-        Some(match last_two.iter().any(is_repeated) {
-            true => Vec::new(),
-            false => all[first..end].to_vec(),
-        })
-    }
+fn license_of(instruction: &Instruction) -> u8 {
+    license(width(instruction), is_heavy_operation(instruction))
 }
 
-fn ends_block(instruction: &Instruction) -> bool {
-    use FlowControl::{Call, IndirectCall, Next};
-    !matches!(instruction.flow_control(), Next | Call | IndirectCall)
+pub fn has_license(instruction: &Instruction) -> bool {
+    license_of(instruction) > 0
+}
+
+/// The block of the instruction at `code[at]`, which has this address.
+pub fn block_around(code: &[u8], at: usize, address: u64) -> Option<Vec<Instruction>> {
+    // Zeros decode, but they are memory that has been cleared or not yet written.
+    if code.get(at..at + 2)? == [0, 0] {
+        return None;
+    }
+    // Decoding from a wrong byte soon falls into step, so some early start arrives at `at`.
+    let mut starts = (0..at.min(LONGEST_INSTRUCTION)).chain([at]);
+    let (all, index) = starts.find_map(|start| {
+        let ip = address.wrapping_sub((at - start) as u64);
+        let all = Vec::from_iter(Decoder::with_ip(
+            64,
+            &code[start..],
+            ip,
+            DecoderOptions::NONE,
+        ));
+        let index = all.iter().position(|found| found.ip() == address)?;
+        Some((all, index))
+    })?;
+    if all[index].is_invalid() {
+        return None;
+    }
+    let is_jump = |i: &&Instruction| !matches!(i.flow_control(), Next | Call | IndirectCall);
+    let targets = Vec::from_iter(all.iter().filter(is_jump).map(|i| i.near_branch_target()));
+    let starts_block = |&i: &usize| is_jump(&&all[i - 1]) || targets.contains(&all[i].ip());
+    let first = (1..=index).rev().find(starts_block).unwrap_or(0);
+    let end = (index + 1..all.len()).find(starts_block);
+    // As in files, a sample on or just after `rep movsb` is that instruction's alone.
+    let last_two = &all[first.max(index.saturating_sub(1))..=index];
+    if (last_two.iter()).any(|i| i.is_string_instruction() && i.has_rep_prefix()) {
+        return Some(Vec::new());
+    }
+    Some(all[first..end.unwrap_or(all.len())].to_vec())
 }

@@ -3,30 +3,51 @@
 use std::collections::VecDeque;
 use std::ffi::OsString;
 use std::hash::Hash;
-use std::io;
+use std::io::{self, ErrorKind::UnexpectedEof};
 use std::os::unix::ffi::OsStringExt;
 
-use linux_perf_event_reader::{EventRecord, Mmap2FileId, RawEventRecord, ReadFormat, RecordType};
-use rustc_hash::FxHashMap;
+use linux_perf_event_reader::{
+    AttrFlags, Endianness, EventRecord, Mmap2FileId, PerfEventAttr, RawEventRecord, ReadFormat,
+    RecordParseInfo, RecordType as Kind, SamplingPolicy,
+};
+use pyo3::prelude::*;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::address::RuntimeAddress;
-use crate::bursts::{HIT_LAYOUT, Link, News, SampledBlock};
-use crate::columns::{Columns, Throttling};
-use crate::family::Family;
-use crate::header::{Event, Header};
+use crate::block::has_license;
+use crate::bursts::{BurstWatcher, HIT_LAYOUT};
+use crate::code::KERNEL;
+use crate::columns::Columns;
 use crate::places::{File, Numbered, Places};
-use crate::sample::{Chain, Layout, Sample, Words};
-use crate::unwind::{Ending, IP, Registers, Unwinder};
+use crate::sample::{Layout, Sample, Words, chain, word};
+use crate::unwind::{Ending, Findings, IP, unwind};
 
-const CALLCHAIN_DEFERRED: RecordType = RecordType(22);
-const KERNEL: &[u8] = b"[kernel.kallsyms]";
-const PROT_EXEC: u32 = libc::PROT_EXEC as u32;
+const CALLCHAIN_DEFERRED: Kind = Kind(22);
+const KERNEL_PATH: &[u8] = b"[kernel.kallsyms]";
 const EXITS_REMEMBERED: usize = 32;
 const SHORT_LIFE: u64 = 2_000_000;
 
+/// `PerfData` in avxprof/importing/perf_data.py documents them.
+#[derive(Default, FromPyObject)]
+pub struct Options {
+    ignored_name: OsString,
+    is_live: bool,
+    hides_kernel: bool,
+    watcher: Option<Py<BurstWatcher>>,
+    only_pids: Option<FxHashSet<i32>>,
+}
+
+pub(crate) struct Event {
+    /// avxprof's name for it, such as time or throttle.
+    name: String,
+    attribute: PerfEventAttr,
+    layout: Layout,
+    pub parse_info: RecordParseInfo,
+}
+
 /// Indexes into the places.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
-pub struct Stack {
+pub(crate) struct Stack {
     pub event: usize,
     /// Leaf first.
     pub chain: Vec<u32>,
@@ -35,9 +56,6 @@ pub struct Stack {
     /// None if the kernel walked it, by frame pointers.
     pub ending: Option<Ending>,
 }
-
-/// Its process, its own id, and its name.
-pub type Thread = (i32, i32, OsString);
 
 #[derive(Default)]
 struct Task {
@@ -49,163 +67,136 @@ struct Task {
 }
 
 #[derive(Default)]
-pub struct Collector {
-    pub header: Header,
-    /// Samples of threads with this name are left out.
-    pub ignored_name: OsString,
-    /// All samples in the kernel get one place and no callers, since they will not be shown.
-    pub hides_kernel: bool,
-    /// Its hits become one more event, in which a sample's weight is the number of the hit.
-    pub watcher: Option<Link>,
-    /// If there is one, the records of other processes are left out.
-    pub family: Option<Family>,
+pub(crate) struct Collector {
+    options: Options,
+    pub events: Vec<Event>,
+    /// An event has a counter, with its own id, for each CPU and thread that perf opened it on.
+    pub event_by_id: FxHashMap<u64, usize>,
     pub places: Places,
     pub stacks: Numbered<Stack>,
-    pub threads: Numbered<Thread>,
-    /// By the index of the event.
-    pub events: FxHashMap<usize, Columns>,
+    /// Each one's process, its own id, and its name.
+    pub threads: Numbered<(i32, i32, OsString)>,
+    /// For each event, and then for the watcher's hits.
+    pub columns: Vec<Columns>,
     /// Threads that began and ended within 2 ms, with no sample.
     pub short_threads: u64,
     /// Samples whose stacks a larger copy would have taken further.
     pub too_deep: u64,
     /// The symbol by which perf placed the kernel, and its address.
     pub kernel_anchor: Option<(Vec<u8>, u64)>,
-    /// The recording ends in the middle of a record.
-    pub is_cut: bool,
-    lost_records: u64,
-    lost_samples: u64,
-    unwinder: Unwinder,
-    throttling: Throttling,
+    pub lost_records: u64,
+    pub lost_samples: u64,
+    findings: Vec<Findings>,
     tasks: FxHashMap<i32, Task>,
-    scratch: Stack,
     /// By thread, the samples whose user frames are still to come: cookie, row and frames so far.
     deferred: FxHashMap<i32, Vec<(u64, usize, Stack)>>,
     /// The last value that a sample read, by the counter's id and, if it is inherited, its thread.
     counts: FxHashMap<(u64, Option<i32>), u64>,
-    /// By place: its block, if that can lower a license.
-    sampled_blocks: FxHashMap<u32, Option<SampledBlock>>,
+    /// By place: the distances to its block's first instruction with a license, and to its end.
+    wide_parts: FxHashMap<u32, Option<[u64; 2]>>,
     exited: VecDeque<i32>,
 }
 
 impl Collector {
-    /// Since perf 6.1 a full buffer is reported both ways, so the two counts overlap.
-    pub fn lost(&self) -> u64 {
-        self.lost_records.max(self.lost_samples)
+    /// Each event comes as its name, its perf_event_attr and the ids of its counters.
+    pub fn new(options: Options, events: Vec<(String, Vec<u8>, Vec<u8>)>) -> io::Result<Self> {
+        let mut new = Collector::default();
+        (new.places.is_live, new.options) = (options.is_live, options);
+        new.columns = vec![Columns::default(); events.len() + 1];
+        for (name, bytes, ids) in events {
+            (new.event_by_id).extend(Words(&ids).map(|id| (id, new.events.len())));
+            let (attribute, _) = PerfEventAttr::parse::<_, byteorder::LE>(&bytes[..])?;
+            new.events.push(Event {
+                name,
+                parse_info: RecordParseInfo::new(&attribute, Endianness::LittleEndian),
+                // The library drops the bits that it does not know, so two come from the bytes.
+                layout: Layout {
+                    fields: attribute.sample_format,
+                    read_format: word(&bytes, 4),
+                    branch_format: word(&bytes, 9),
+                    registers: attribute.sample_regs_user,
+                },
+                attribute,
+            });
+        }
+        Ok(new)
     }
 
-    /// For a sample of `perf script` text, whose stack perf has made.
-    pub fn add_printed(&mut self, stack: Stack, thread: Thread, cpu: i16, time: u64, weight: u64) {
-        let columns = self.events.entry(stack.event).or_default();
-        let stack = number(&mut self.stacks, &stack);
-        let thread = number(&mut self.threads, &thread);
-        columns.push(stack, thread, cpu, time, weight);
+    fn watcher(&self) -> Option<&BurstWatcher> {
+        self.options.watcher.as_ref().map(Py::get)
     }
 
-    pub(crate) fn add_hits_until(&mut self, time: u64) -> io::Result<()> {
-        while let Some((number, hit)) = self.watcher.as_ref().and_then(|w| w.next_hit_until(time)) {
+    /// Hits are taken in step with perf's records, so that each finds what was mapped at its time.
+    pub fn add_hits_until(&mut self, time: u64) {
+        while let Some((number, hit)) = self.watcher().and_then(|w| w.next_hit_until(time)) {
             if let Some(sample) = Sample::parse(&hit, &HIT_LAYOUT) {
-                self.add_sample(self.header.events.len(), &HIT_LAYOUT, &sample, number)?;
+                self.add_sample(self.events.len(), &sample, number);
             }
         }
-        Ok(())
     }
 
-    fn tell_watcher(&self, news: News) {
-        if let Some(watcher) = &self.watcher {
-            watcher.tell(news);
-        }
-    }
-
-    /// The watcher gives priority to the code that the timer finds running.
-    fn show_watcher(&mut self, sample: &Sample, weight: u64) -> io::Result<()> {
-        let mut block = None;
-        if !sample.ip.is_in_kernel() {
-            let place = self.places.at(sample.ip)?;
-            let read = || (self.places).code_around(place, sample.ip, SampledBlock::around);
-            let known = self.sampled_blocks.entry(place).or_insert_with(read);
-            block = known.as_ref().map(|block| block.moved_to(sample.ip.0));
-        }
-        self.tell_watcher(News::Sample {
-            pid: sample.pid,
-            thread: sample.tid,
-            time: sample.time,
-            weight,
-            block,
-        });
-        Ok(())
-    }
-
-    pub(crate) fn add(&mut self, event: usize, record: &RawEventRecord) -> io::Result<()> {
-        if self.family.as_mut().is_some_and(|own| !own.owns(record)) {
-            return Ok(());
-        }
-        if self.watcher.is_some() {
-            self.add_hits_until(record.timestamp().unwrap_or(0))?;
+    pub fn add(&mut self, event: usize, record: &RawEventRecord) -> io::Result<()> {
+        if self.watcher().is_some() {
+            self.add_hits_until(record.timestamp().unwrap_or(0));
         }
         let bytes = record.data.as_slice();
-        let word = |index| Words(&bytes).nth(index).ok_or(io::ErrorKind::UnexpectedEof);
-        let Event { layout, period, .. } = self.header.events[event];
-        let columns = self.events.entry(event).or_default();
+        let word = |index| Words(&bytes).nth(index).ok_or(UnexpectedEof);
+        let (layout, columns) = (self.events[event].layout, &mut self.columns[event]);
         match record.record_type {
-            RecordType::SAMPLE => {
-                let sample = Sample::parse(&bytes, &layout).ok_or(io::ErrorKind::UnexpectedEof)?;
-                if !sample.counts.is_empty() {
-                    return self.add_counts(&layout, &sample);
-                }
-                let weight = sample.period.or(period).unwrap_or(1);
-                let name = self.header.events[event].name.as_deref();
-                let is_timer = name.is_some_and(|name| name.starts_with("cpu-clock"));
-                let is_kept = self.add_sample(event, &layout, &sample, weight)?;
-                if is_kept && is_timer && self.watcher.is_some() {
-                    self.show_watcher(&sample, weight)?;
-                }
+            Kind::SAMPLE => {
+                self.weigh(event, &Sample::parse(&bytes, &layout).ok_or(UnexpectedEof)?)
             }
-            CALLCHAIN_DEFERRED => {
-                let chain = Chain::parse(&mut Words(bytes.get(8..).unwrap_or_default()));
-                let chain = chain.ok_or(io::ErrorKind::UnexpectedEof)?;
-                self.complete_deferred(record, word(0)?, &chain)?;
-            }
-            RecordType::LOST => self.lost_records = self.lost_records.saturating_add(word(1)?),
-            RecordType::LOST_SAMPLES => {
-                self.lost_samples = self.lost_samples.saturating_add(word(0)?);
-            }
-            RecordType::THROTTLE => {
+            CALLCHAIN_DEFERRED => self.complete_deferred(record).ok_or(UnexpectedEof)?,
+            Kind::LOST => self.lost_records = self.lost_records.saturating_add(word(1)?),
+            Kind::LOST_SAMPLES => self.lost_samples = self.lost_samples.saturating_add(word(0)?),
+            Kind::THROTTLE => {
                 // The thread alone does not tell counters apart: each CPU's idle task is thread 0.
                 let (whose, threads) = (record.common_data()?, self.threads.keys());
-                let is_its = |row: usize| {
+                columns.throttle(word(2)?, word(0)?, |columns, row| {
                     Some(threads[columns.threads[row] as usize].1) == whose.tid
                         && whose.cpu.is_none_or(|cpu| cpu as i16 == columns.cpus[row])
-                };
-                self.throttling.stop(word(2)?, word(0)?, columns, is_its);
+                });
             }
-            RecordType::UNTHROTTLE => self.throttling.resume(word(2)?, word(0)?, columns),
-            RecordType::READ => {
+            Kind::UNTHROTTLE => columns.resume(word(2)?, word(0)?),
+            Kind::READ => {
                 let times = ReadFormat::TOTAL_TIME_ENABLED | ReadFormat::TOTAL_TIME_RUNNING;
                 if layout.read_format & times.bits() == times.bits() {
                     columns.running = columns.running.saturating_add(word(3)?);
                 }
             }
-            RecordType::COMM
-            | RecordType::FORK
-            | RecordType::EXIT
-            | RecordType::MMAP
-            | RecordType::MMAP2 => self.follow_processes(record)?,
+            Kind::COMM | Kind::FORK | Kind::EXIT | Kind::MMAP | Kind::MMAP2 => {
+                // Each of these starts with the id of its process.
+                self.follow_process(word(0)? as i32, record)?;
+            }
             _ => {}
         }
-        Ok(())
+        self.places.failure.take().map_or(Ok(()), Err)
     }
 
-    fn follow_processes(&mut self, record: &RawEventRecord) -> io::Result<()> {
-        // perf dates what it read from /proc 0.
-        let is_from_proc = record.timestamp() == Some(0);
-        match record.parse()? {
+    fn is_wanted(&self, pid: i32) -> bool {
+        (self.options.only_pids.as_ref()).is_none_or(|pids| pids.contains(&pid))
+    }
+
+    fn follow_process(&mut self, pid: i32, record: &RawEventRecord) -> io::Result<()> {
+        // perf dates what it read from /proc 0. That includes a fork for each process there.
+        let (parsed, is_from_proc) = (record.parse()?, record.timestamp() == Some(0));
+        if let (EventRecord::Fork(fork), Some(pids)) = (&parsed, &mut self.options.only_pids) {
+            match pids.contains(&fork.ppid) {
+                _ if is_from_proc => {}
+                true => _ = pids.insert(pid),
+                // A stranger may get the id of a wanted process that has exited.
+                false => _ = pids.remove(&pid),
+            }
+        }
+        match parsed {
+            _ if pid != KERNEL && !self.is_wanted(pid) => {}
             EventRecord::Comm(comm) => {
                 let task = self.tasks.entry(comm.tid).or_default();
                 (task.name, task.number) = (OsString::from_vec(comm.name.as_slice().into()), None);
                 if comm.is_execve {
-                    self.places.forget(comm.pid);
-                    let (pid, time) = (comm.pid, record.timestamp().unwrap_or(0));
-                    self.tell_watcher(News::Exec { pid, time });
+                    self.places.forget(pid);
+                    let time = record.timestamp().unwrap_or(0);
+                    (self.watcher()).inspect(|w| w.tell(move |s| s.choice.forget(pid, time)));
                 }
             }
             EventRecord::Fork(fork) => {
@@ -214,44 +205,39 @@ impl Collector {
                 (task.name, task.number) = (name.unwrap_or_default(), None);
                 task.born = Some(fork.timestamp);
                 // After a fork that it made up, perf lists the mappings in full.
-                if fork.pid != fork.ppid && !is_from_proc {
-                    self.places.fork(fork.pid, fork.ppid);
+                if pid != fork.ppid && !is_from_proc {
+                    self.places.fork(pid, fork.ppid);
                 }
-                let (pid, thread, parent) = (fork.pid, fork.tid, fork.ppid);
-                self.tell_watcher(News::Thread {
-                    pid,
-                    thread,
-                    parent,
-                });
+                (self.watcher()).inspect(|w| w.add_thread(pid, fork.tid, fork.ppid));
             }
             EventRecord::Exit(exit) => {
-                self.tell_watcher(News::Exit { thread: exit.tid });
+                (self.watcher()).inspect(|w| w.tell(move |s| s.note_exit(exit.tid)));
                 let born = (self.tasks.get_mut(&exit.tid)).and_then(|task| task.born.take());
                 let is_short = born.is_some_and(|born| exit.timestamp.abs_diff(born) < SHORT_LIFE);
                 self.short_threads += u64::from(is_short);
-                if exit.tid == exit.pid {
-                    self.exited.push_back(exit.pid);
-                }
+                self.exited.extend((exit.tid == pid).then_some(pid));
                 // The last samples of its other threads may yet come, and need its pages.
-                if self.exited.len() > EXITS_REMEMBERED
-                    && let Some(pid) = self.exited.pop_front()
-                {
-                    self.places.exit(pid);
+                if self.exited.len() > EXITS_REMEMBERED {
+                    self.places.exit(self.exited.pop_front().unwrap_or(pid));
                 }
             }
             EventRecord::Mmap(map) if map.is_executable => {
                 let span = [map.address, map.length, map.page_offset];
-                self.map(map.pid, span, map.path.as_slice().into(), File::default());
+                self.map(pid, span, map.path.as_slice().into(), File::default());
             }
-            EventRecord::Mmap2(map) if map.protection & PROT_EXEC != 0 || map.pid < 0 => {
-                let mut file = File::default();
-                match map.file_id {
-                    Mmap2FileId::BuildId(id) => file.build_id = id,
-                    Mmap2FileId::InodeAndVersion(found) => file.inode = found.inode,
-                }
-                file.found_in = is_from_proc.then_some(map.pid);
+            EventRecord::Mmap2(map) if map.protection & libc::PROT_EXEC as u32 != 0 || pid < 0 => {
+                let (build_id, inode) = match map.file_id {
+                    Mmap2FileId::BuildId(id) => ((!id.is_empty()).then(|| hex::encode(id)), None),
+                    Mmap2FileId::InodeAndVersion(at) => (None, (at.inode > 0).then_some(at.inode)),
+                };
+                let file = (
+                    OsString::new(),
+                    build_id,
+                    inode,
+                    is_from_proc.then_some(pid),
+                );
                 let span = [map.address, map.length, map.page_offset];
-                self.map(map.pid, span, map.path.as_slice().into(), file);
+                self.map(pid, span, map.path.as_slice().into(), file);
             }
             _ => {}
         }
@@ -259,126 +245,148 @@ impl Collector {
     }
 
     /// `span` is the start, the size and the file offset.
-    pub fn map(&mut self, pid: i32, span: [u64; 3], mut path: Vec<u8>, mut file: File) {
-        if path.starts_with(KERNEL) {
-            self.kernel_anchor = Some((path.split_off(KERNEL.len()), span[2]));
+    fn map(&mut self, pid: i32, span: [u64; 3], mut path: Vec<u8>, mut file: File) {
+        if path.starts_with(KERNEL_PATH) {
+            self.kernel_anchor = Some((path.split_off(KERNEL_PATH.len()), span[2]));
         }
-        file.path = OsString::from_vec(path);
+        file.0 = OsString::from_vec(path);
         self.places.map(pid, span, file);
     }
 
-    /// As in `perf script`, each counter that has moved gets a sample, which weighs its advance.
-    fn add_counts(&mut self, layout: &Layout, sample: &Sample) -> io::Result<()> {
-        for (id, value) in sample.counts.values() {
-            let Some(&event) = self.header.event_by_id.get(&id) else {
-                continue;
+    /// Adds a sample to its own event, or else to each of those whose counters it read.
+    fn weigh(&mut self, event: usize, sample: &Sample) {
+        if sample.counts.is_empty() {
+            let weight = match self.events[event].attribute.sampling_policy {
+                SamplingPolicy::Period(period) => sample.period.unwrap_or(period.get()),
+                _ => sample.period.unwrap_or(1),
             };
-            let thread = self.header.events[event].is_inherited.then_some(sample.tid);
-            let before = self.counts.insert((id, thread), value).unwrap_or(0);
-            if value > before {
-                self.add_sample(event, layout, sample, value - before)?;
+            if self.add_sample(event, sample, weight) && self.events[event].name == "time" {
+                self.show_watcher(sample, weight);
             }
         }
-        Ok(())
+        // As in `perf script`, each counter that has moved gets a sample, which weighs its advance.
+        for &(id, value) in &sample.counts {
+            if let Some(&event) = self.event_by_id.get(&id) {
+                let is_inherited =
+                    (self.events[event].attribute.flags).contains(AttrFlags::INHERIT);
+                let counter = (id, is_inherited.then_some(sample.tid));
+                let before = self.counts.insert(counter, value).unwrap_or(0);
+                if value > before {
+                    self.add_sample(event, sample, value - before);
+                }
+            }
+        }
+    }
+
+    /// The watcher gives priority to the wide code that the timer finds running.
+    fn show_watcher(&mut self, sample: &Sample, weight: u64) -> Option<()> {
+        let (pid, thread, time, ip) = (sample.pid, sample.tid, sample.time, sample.ip);
+        (self.watcher()?).tell(move |schedule| schedule.note_sample(pid, thread, time, weight));
+        let place = (!ip.is_in_kernel()).then(|| self.places.at(ip))?;
+        let find = || {
+            let in_memory = || Some((self.places.memory(pid)?, ip.0));
+            let (code, address) = self.places.code(place).or_else(in_memory)?;
+            let block = code.block_at(address)?;
+            let first = block.iter().find(|i| has_license(i))?;
+            Some([first.ip(), block.last()?.next_ip()].map(|end| end.wrapping_sub(address)))
+        };
+        let distances = (*self.wide_parts.entry(place).or_insert_with(find))?;
+        let [start, end] = distances.map(|distance| distance.wrapping_add(ip.0));
+        (self.watcher()?).tell(move |schedule| schedule.choice.add_sampled(pid, start..end));
+        Some(())
     }
 
     /// Gives a thread's user frames to the samples that were taken during its last system call.
-    fn complete_deferred(
-        &mut self,
-        record: &RawEventRecord,
-        cookie: u64,
-        chain: &Chain,
-    ) -> io::Result<()> {
-        let whose = record.common_data()?;
+    fn complete_deferred(&mut self, record: &RawEventRecord) -> Option<()> {
+        let (whose, bytes) = (record.common_data().ok()?, record.data.as_slice());
+        let mut rest = Words(&bytes);
+        let (cookie, (frames, _)) = (rest.next()?, chain(&mut rest)?);
         let waiting = self.deferred.remove(&whose.tid.unwrap_or(-1));
         (self.places).enter(whose.pid.unwrap_or(-1), whose.timestamp.unwrap_or(0));
         for (_, row, mut stack) in waiting.into_iter().flatten().filter(|s| s.0 == cookie) {
-            for address in chain.addresses() {
-                stack.chain.push(self.places.at(address)?);
-            }
+            (stack.chain).extend(frames.iter().map(|&address| self.places.at(address)));
             if !stack.chain.is_empty() {
-                let columns = self.events.entry(stack.event).or_default();
-                columns.stacks[row] = number(&mut self.stacks, &stack);
+                self.columns[stack.event].stacks[row] = number(&mut self.stacks, &stack);
             }
         }
-        Ok(())
+        Some(())
     }
 
     /// Returns whether it was kept.
-    fn add_sample(
-        &mut self,
-        event: usize,
-        layout: &Layout,
-        sample: &Sample,
-        weight: u64,
-    ) -> io::Result<bool> {
+    fn add_sample(&mut self, event: usize, sample: &Sample, weight: u64) -> bool {
+        let is_wanted = self.is_wanted(sample.pid);
         let task = self.tasks.entry(sample.tid).or_default();
         task.born = None;
-        if task.name == self.ignored_name {
-            return Ok(false);
+        if !is_wanted || task.name == self.options.ignored_name {
+            return false;
         }
         let whose = || (sample.pid, sample.tid, task.name.clone());
         let thread = *(task.number).get_or_insert_with(|| number(&mut self.threads, &whose()));
         self.places.enter(sample.pid, sample.time);
-        self.find_stack(event, layout, sample)?;
-        self.places.read_block(self.scratch.chain[0]);
-        let columns = self.events.entry(event).or_default();
-        if let Some(cookie) = sample.chain.cookie() {
-            let mut stack = self.scratch.clone();
-            stack.chain.truncate(sample.chain.addresses().count());
+        let mut stack = self.find_stack(event, sample);
+        self.places.read_block(stack.chain[0]);
+        let columns = &mut self.columns[event];
+        columns.stacks.push(number(&mut self.stacks, &stack));
+        columns.threads.push(thread);
+        columns.cpus.push(sample.cpu);
+        columns.times.push(sample.time);
+        columns.weights.push(weight);
+        if let Some(cookie) = sample.cookie {
+            stack.chain.truncate(sample.chain.len());
             let waiting = self.deferred.entry(sample.tid).or_default();
-            waiting.push((cookie, columns.stacks.len(), stack));
+            waiting.push((cookie, columns.stacks.len() - 1, stack));
         }
-        let stack = number(&mut self.stacks, &self.scratch);
-        columns.push(stack, thread, sample.cpu, sample.time, weight);
-        Ok(true)
+        true
     }
 
-    fn find_stack(&mut self, event: usize, layout: &Layout, sample: &Sample) -> io::Result<()> {
-        let (stack, places) = (&mut self.scratch, &mut self.places);
-        (stack.event, stack.ending) = (event, None);
-        stack.chain.clear();
-        stack.branches.clear();
-        let keeps_branches = (self.header.events.get(event)).is_some_and(|e| e.keeps_branches);
-        if self.hides_kernel && sample.ip.is_in_kernel() && !keeps_branches {
-            stack.chain.push(places.at(RuntimeAddress(u64::MAX))?);
-            return Ok(());
+    fn find_stack(&mut self, event: usize, sample: &Sample) -> Stack {
+        let (mut stack, places) = (Stack::default(), &mut self.places);
+        (stack.event, stack.chain) = (event, Vec::with_capacity(64));
+        let keeps_branches = (self.events.get(event)).is_some_and(|e| e.name == "throttle");
+        if self.options.hides_kernel && sample.ip.is_in_kernel() && !keeps_branches {
+            stack.chain.push(places.at(RuntimeAddress(u64::MAX)));
+            return stack;
         }
-        let registers = (sample.registers).filter(|found| found[IP] != 0 && layout.copies_stack());
-        for address in sample.chain.addresses() {
-            if registers.is_some() && !address.is_in_kernel() {
-                break;
-            }
-            stack.chain.push(places.at(address)?);
-            if layout.branches_are_calls() && !address.is_in_kernel() {
-                break;
-            }
-        }
+        // The user frames come from the copy of the stack, or else from the branch records.
+        let user_frames = match sample.registers {
+            Some(_) => 0,
+            None if sample.branches_are_calls => 1,
+            None => sample.chain.len(),
+        };
+        let kernel_frames = sample.chain.iter().take_while(|at| at.is_in_kernel());
+        let walked = sample
+            .chain
+            .iter()
+            .take(kernel_frames.count() + user_frames);
+        stack.chain.extend(walked.map(|&at| places.at(at)));
         // The registers are those at the interrupt, which can come after the sampled instruction.
-        if stack.chain.is_empty() && (registers.is_none() || sample.ip.is_in_kernel()) {
-            stack.chain.push(places.at(sample.ip)?);
+        if stack.chain.is_empty() && (sample.registers.is_none() || sample.ip.is_in_kernel()) {
+            stack.chain.push(places.at(sample.ip));
         }
-        let is_nowhere = |found: Registers| !places.is_mapped(RuntimeAddress(found[IP]));
-        if !stack.chain.is_empty() && registers.is_some_and(is_nowhere) {
+        stack.ending = sample.registers.map(|registers| {
             // During an exec, the registers are still those of the old program.
-            stack.ending = Some(Ending::default());
-        } else if let Some(registers) = registers {
-            let ending =
-                (self.unwinder).unwind(places, registers, sample.stack, &mut stack.chain)?;
-            self.too_deep += u64::from(ending.cut_short && sample.stack_is_full);
-            stack.ending = Some(ending);
-        }
-        for [source, target] in sample.branches() {
-            if layout.branches_are_calls() {
-                stack.chain.push(places.at(source)?);
+            if !stack.chain.is_empty() && !places.is_mapped(RuntimeAddress(registers[IP])) {
+                return Ending::default();
+            }
+            unwind(
+                places,
+                &mut self.findings,
+                registers,
+                sample.stack,
+                &mut stack.chain,
+            )
+        });
+        let is_cut_short = stack.ending.is_some_and(|(_, cut_short)| cut_short);
+        self.too_deep += u64::from(is_cut_short && sample.stack_is_full);
+        for &[source, target] in &sample.branches {
+            if sample.branches_are_calls {
+                stack.chain.push(places.at(source));
             } else if keeps_branches {
-                let branch = [places.at(source)?, places.at(target)?];
-                if !stack.branches.contains(&branch) {
-                    stack.branches.push(branch);
-                }
+                let branch = [places.at(source), places.at(target)];
+                (stack.branches).extend((!stack.branches.contains(&branch)).then_some(branch));
             }
         }
-        Ok(())
+        stack
     }
 }
 

@@ -5,14 +5,11 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::OnceLock;
 
-use avxkit_core::{Binary, FileOffset, Function, Location, Result, Width};
+use avxkit_core::{Binary, FileOffset, Result};
 use object::read::elf::ElfFile64;
 use object::{LittleEndian, Object, ObjectSection, ObjectSegment};
 
 use crate::address::ImageAddress;
-use crate::block::Block;
-use crate::bursts::sites;
-use crate::unwind::cfi;
 
 const MOST_THREADS: usize = 4;
 
@@ -21,11 +18,11 @@ pub struct Module {
     pub has_lines: bool,
     binary: Binary,
     scanned: OnceLock<()>,
-    wide: OnceLock<Vec<Function>>,
     /// The address of each loaded segment, and where it lies in the file.
     segments: Vec<(u64, Range<u64>)>,
     eh_frame: Option<(u64, Range<u64>)>,
-    unwind_index: OnceLock<cfi::Index>,
+    /// The first address that each entry of `.eh_frame` covers, and where that entry is. Sorted.
+    pub(crate) unwind_index: OnceLock<Vec<(u64, usize)>>,
 }
 
 impl Module {
@@ -46,7 +43,6 @@ impl Module {
             has_lines,
             binary,
             scanned: OnceLock::new(),
-            wide: OnceLock::new(),
             segments,
             eh_frame,
             unwind_index: OnceLock::new(),
@@ -61,54 +57,6 @@ impl Module {
         Ok(&self.binary)
     }
 
-    pub fn wide_functions(&self) -> Result<&[Function]> {
-        if let Some(known) = self.wide.get() {
-            return Ok(known);
-        }
-        let found = self.ask(Binary::wide_functions)?;
-        Ok(self.wide.get_or_init(|| found))
-    }
-
-    /// Where bursts can begin in the file, each with the address of its function.
-    pub fn burst_sites(&self) -> Result<Vec<(FileOffset, u64)>> {
-        let mut all = Vec::new();
-        for function in (self.wide_functions()?.iter()).filter(|f| f.tally.license > 0) {
-            let flow = self.binary.control_flow_at(function.address)?;
-            let placed = |site| Some((self.offset_of(site)?, function.address));
-            all.extend(flow.iter().flat_map(sites).filter_map(placed));
-        }
-        Ok(all)
-    }
-
-    /// For a question that the core answers on several threads.
-    pub fn ask<T: Send>(&self, question: impl Send + FnOnce(&Binary) -> Result<T>) -> Result<T> {
-        let binary = self.binary()?;
-        in_parallel(|| question(binary))?
-    }
-
-    /// What is at each offset. Only a block that is wide has its instructions counted.
-    pub fn locate(&self, offsets: &[FileOffset]) -> Result<Vec<Option<(Location, Block)>>> {
-        let mut flows = rustc_hash::FxHashMap::default();
-        let mut wide_block = |at: &Location| {
-            let function = at.function.as_ref();
-            let start = function
-                .filter(|_| at.block_width != Width::Scalar)?
-                .address;
-            let find = || self.binary.control_flow_at(start).ok().flatten();
-            let flow = flows.entry(start).or_insert_with(find).as_ref()?;
-            let index = (flow.instructions).partition_point(|i| i.next_ip() <= at.address);
-            let (block, _) = flow.blocks.iter().find(|(block, _)| block.end > index)?;
-            Some(Block::of(&flow.instructions[block.clone()]))
-        };
-        let mut with_block = |at: Location| {
-            let mut block = wide_block(&at).unwrap_or_default();
-            block.is_packed = at.is_packed;
-            (at, block)
-        };
-        let found = self.ask(|binary| binary.locate(offsets))?.into_iter();
-        Ok(found.map(|at| at.map(&mut with_block)).collect())
-    }
-
     pub(crate) fn address_of(&self, FileOffset(offset): FileOffset) -> Option<ImageAddress> {
         let (address, span) = self.segments.iter().find(|(_, s)| s.contains(&offset))?;
         Some(ImageAddress(address.wrapping_add(offset - span.start)))
@@ -121,33 +69,17 @@ impl Module {
         })
     }
 
-    /// Up to `reach` bytes on each side of an address, and its index among them.
-    pub(crate) fn bytes_around(&self, at: ImageAddress, reach: usize) -> Option<(&[u8], usize)> {
-        let offset = self.offset_of(at)?.0 as usize;
-        let span = offset.saturating_sub(reach)..self.binary.bytes().len().min(offset + reach);
-        Some((self.binary.bytes().get(span.clone())?, offset - span.start))
-    }
-
     /// From an address to the end of the file.
-    pub(crate) fn bytes_from(&self, address: ImageAddress) -> &[u8] {
-        let offset = self
-            .offset_of(address)
-            .map_or(usize::MAX, |at| at.0 as usize);
-        self.binary.bytes().get(offset..).unwrap_or_default()
+    pub(crate) fn bytes_from(&self, address: ImageAddress) -> Option<&[u8]> {
+        let FileOffset(offset) = self.offset_of(address)?;
+        self.binary.bytes().get(offset as usize..)
     }
 
-    pub(crate) fn function_extent(&self, address: ImageAddress) -> Option<Range<u64>> {
-        self.binary().ok()?.extent_at(address.0).ok()?
-    }
-
-    pub(crate) fn unwind_rule(&self, address: ImageAddress) -> Option<cfi::Rule> {
-        let (start, span) = self.eh_frame.clone()?;
-        let bytes = self
-            .binary
-            .bytes()
-            .get(span.start as usize..span.end as usize)?;
-        let table = cfi::Table::new(ImageAddress(start), bytes);
-        table.rule(self.unwind_index.get_or_init(|| table.index()), address)
+    /// The section's address and its bytes.
+    pub(crate) fn eh_frame(&self) -> Option<(u64, &[u8])> {
+        let (address, span) = self.eh_frame.as_ref()?;
+        let span = span.start as usize..span.end as usize;
+        Some((*address, self.binary.bytes().get(span)?))
     }
 }
 

@@ -1,5 +1,6 @@
 //! Follows what each process has mapped, and numbers the distinct places that samples touch.
 
+use std::cell::OnceCell;
 use std::ffi::OsString;
 use std::hash::BuildHasher;
 use std::io;
@@ -9,52 +10,42 @@ use avxkit_core::FileOffset;
 use rangemap::RangeMap;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use crate::address::{ImageAddress, Position, RuntimeAddress};
-use crate::block::Block;
-use crate::live_code::{LiveCode, PAGE};
+use crate::address::{ImageAddress, RuntimeAddress};
+use crate::block::{BlockRow, block_row};
+use crate::code::{Code, KERNEL, Memory, PAGE};
 use crate::module::Module;
 
 /// Numbers its keys in the order in which they came.
 pub type Numbered<K, V = ()> = indexmap::IndexMap<K, V, FxBuildHasher>;
 
-/// perf gives the kernel's mappings to this process.
-const KERNEL: i32 = -1;
-/// Bytes on either side of a sampled address in which to look for the bounds of its block.
-const BLOCK_REACH: usize = 1024;
+/// A mapped file as the recording names it: its path, its build id or its inode, and the process
+/// in whose /proc perf found it. In that last case, perf may have identified another file.
+pub type File = (OsString, Option<String>, Option<u64>, Option<i32>);
 
-/// A mapped file as the recording names it.
-#[derive(Clone, Default, PartialEq, Eq, Hash)]
-pub struct File {
-    pub path: OsString,
-    pub build_id: Vec<u8>,
-    pub inode: u64,
-    /// Set if perf read the mapping from /proc. It may then have identified another file.
-    pub found_in: Option<i32>,
+/// Gives a file's module if that is at hand, and says whether its code was made at run time.
+pub type Opener = Box<dyn Fn(&File) -> io::Result<(Option<Arc<Module>>, bool)> + Send>;
+
+#[derive(Default)]
+pub struct FileState {
+    /// A process that was sampled had it mapped.
+    pub is_loaded: bool,
+    pub module: Option<Arc<Module>>,
+    is_jit: bool,
+    is_opened: bool,
 }
 
-pub enum Code {
-    Module(Arc<Module>),
-    /// A file that is not at hand.
-    Missing,
-    /// It was made at run time.
-    InMemory,
-}
-
-pub type Opener = Box<dyn FnMut(&File) -> io::Result<Code> + Send>;
-
-/// What tells places apart: the file; the offset or else the address; the process, for code in
-/// memory; and a hash of that code's bytes, or the label of a printed frame.
-type Key = (Option<usize>, u64, i32, u64);
-
+/// A place has either an offset or an address.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Place {
     /// An index into the files. None where nothing is mapped.
     pub file: Option<usize>,
-    pub position: Position,
-    /// When JIT code was last sampled, or 0 if its bytes were not read. The first sample would not
-    /// do, since it can be from before these bytes replaced others.
-    pub time: u64,
-    /// For sampled code in memory that could be read.
-    pub block: Option<Block>,
+    pub offset: Option<u64>,
+    /// For the code of a JIT compiler or of the kernel, and where nothing is mapped.
+    pub address: Option<RuntimeAddress>,
+    /// Whose address that is.
+    pub pid: i32,
+    /// Of JIT code's bytes. The compiler may put other code here, which is then another place.
+    hash: u64,
 }
 
 #[derive(Default)]
@@ -63,18 +54,21 @@ struct Process {
     mappings: RangeMap<u64, (usize, u64)>,
     /// The places of addresses in files, and in the kernel.
     known: FxHashMap<RuntimeAddress, u32>,
-    memory: Option<Option<LiveCode>>,
+    memory: OnceCell<Option<Memory>>,
     files_are_noted: bool,
 }
 
 #[derive(Default)]
 pub struct Places {
-    pub all: Numbered<Key, Place>,
-    /// Each with whether a sampled process had it loaded, and with its code once that was needed.
-    pub files: Numbered<File, (bool, Option<Code>)>,
+    /// JIT code whose bytes were read has the time of its last sample, since its first can be from
+    /// before these bytes replaced others. Sampled code in memory has its block.
+    pub all: Numbered<Place, (u64, Option<BlockRow>)>,
+    pub files: Numbered<File, FileState>,
     pub open: Option<Opener>,
+    /// What `open` has failed with, for the caller to take.
+    pub failure: Option<io::Error>,
     /// The processes are running on this machine, so that their memory can be read.
-    pub live: bool,
+    pub is_live: bool,
     processes: FxHashMap<i32, Process>,
     /// Of the sample at hand.
     pid: i32,
@@ -83,18 +77,16 @@ pub struct Places {
 
 impl Places {
     pub fn map(&mut self, pid: i32, [start, size, offset]: [u64; 3], file: File) {
-        let range = start..start.saturating_add(size);
-        let entry = self.files.entry(file);
+        let (range, entry) = (start..start.saturating_add(size), self.files.entry(file));
         let number = entry.index();
         entry.or_default();
         if range.is_empty() {
             return;
         }
         let process = self.processes.entry(pid).or_default();
-        for (_, &(replaced, _)) in process.mappings.overlapping(&range) {
-            if !matches!(self.files[replaced].1, None | Some(Code::InMemory)) {
-                process.known.clear();
-            }
+        let mut replaced = (process.mappings.overlapping(&range)).map(|(_, at)| &self.files[at.0]);
+        if replaced.any(|file| file.is_opened && !file.is_jit) {
+            process.known.clear();
         }
         (process.mappings).insert(range, (number, offset.wrapping_sub(start)));
         process.files_are_noted = false;
@@ -123,24 +115,31 @@ impl Places {
         let process = self.processes.entry(pid).or_default();
         if !std::mem::replace(&mut process.files_are_noted, true) {
             for (_, &(file, _)) in process.mappings.iter() {
-                self.files[file].0 = true;
+                self.files[file].is_loaded = true;
             }
         }
     }
 
+    /// The number of the place at an address.
     #[inline]
-    pub fn at(&mut self, address: RuntimeAddress) -> io::Result<u32> {
-        let pid = self.owner(address);
-        (self.known(pid, address)).map_or_else(|| self.find(pid, address), Ok)
+    pub fn at(&mut self, address: RuntimeAddress) -> u32 {
+        let pid = if address.is_in_kernel() {
+            KERNEL
+        } else {
+            self.pid
+        };
+        (self.known(pid, address)).unwrap_or_else(|| self.find(pid, address))
     }
 
     /// None if the process has nothing mapped there.
     #[inline]
-    pub fn mapped_at(&mut self, address: RuntimeAddress) -> io::Result<Option<u32>> {
-        match self.known(self.pid, address) {
-            None if self.is_mapped(address) => self.at(address).map(Some),
-            known => Ok(known),
-        }
+    pub fn mapped_at(&mut self, address: RuntimeAddress) -> Option<u32> {
+        (self.known(self.pid, address))
+            .or_else(|| self.is_mapped(address).then(|| self.at(address)))
+    }
+
+    pub fn is_mapped(&self, address: RuntimeAddress) -> bool {
+        (self.processes.get(&self.pid)).is_some_and(|own| own.mappings.contains_key(&address.0))
     }
 
     #[inline]
@@ -148,141 +147,77 @@ impl Places {
         self.processes.get(&pid)?.known.get(&address).copied()
     }
 
-    fn find(&mut self, pid: i32, address: RuntimeAddress) -> io::Result<u32> {
-        let mapping = self.mapping_at(pid, address);
-        let mut key = (mapping.map(|(file, _)| file), address.0, pid, 0);
-        let mut position = Position::InMemory(address);
-        if let Some((file, offset)) = mapping.filter(|_| pid != KERNEL) {
-            if let (Some((name, (_, code @ None))), Some(open)) =
-                (self.files.get_index_mut(file), &mut self.open)
-            {
-                *code = Some(open(name)?);
-            }
-            if let Some(Code::InMemory) = self.files[file].1 {
-                // A JIT compiler may put other code here, which is then another place.
-                let mut bytes = [0; 256];
-                let before = (address.0 % PAGE).min(bytes.len() as u64 / 2);
-                self.read(RuntimeAddress(address.0 - before), &mut bytes);
-                key.3 = FxBuildHasher.hash_one(bytes);
-            } else {
-                (key, position) = ((Some(file), offset.0, 0, 0), Position::InFile(offset));
+    fn find(&mut self, pid: i32, address: RuntimeAddress) -> u32 {
+        let mappings = &self.processes.entry(pid).or_default().mappings;
+        let (mapping, mut place) = (mappings.get(&address.0).copied(), Place::default());
+        (place.file, place.address, place.pid) = (mapping.map(|at| at.0), Some(address), pid);
+        if let Some((file, shift)) = mapping.filter(|_| pid != KERNEL) {
+            if !self.opened(file).is_jit {
+                (place.address, place.pid) = (None, 0);
+                place.offset = Some(address.0.wrapping_add(shift));
+            } else if let Some(code) = self.memory(pid) {
+                let start = address.0 - (address.0 % PAGE).min(128);
+                place.hash = FxBuildHasher.hash_one(code.bytes(start, 256));
             }
         }
-        let place = self.number(key, position);
-        if pid == KERNEL || matches!(position, Position::InFile(_)) {
-            (self.processes.entry(pid).or_default().known).insert(address, place);
-        } else if self.live {
-            self.all[place as usize].time = self.time;
+        let entry = self.all.entry(place);
+        let (number, (time, _)) = (entry.index() as u32, entry.or_default());
+        if pid == KERNEL || place.offset.is_some() {
+            (self.processes.entry(pid).or_default().known).insert(address, number);
+        } else if self.is_live {
+            *time = self.time;
         }
-        Ok(place)
-    }
-
-    /// The place of a frame in `perf script` text. Frames with different labels never share one.
-    ///
-    /// Older perfs print file offsets in call chains. So if the named file is not mapped at
-    /// `address`, the place gets the file and the bare number, and the caller decides.
-    pub fn at_printed(&mut self, address: u64, path: Option<OsString>, label: u64) -> u32 {
-        let address = RuntimeAddress(address);
-        let is_named = |file| self.files.get_index(file).map(|(f, _)| &f.path) == path.as_ref();
-        if let Some((file, offset)) = self.mapping_at(self.pid, address)
-            && (path.is_none() || is_named(file))
-        {
-            return self.number((Some(file), offset.0, 0, label), Position::InFile(offset));
-        }
-        let mappings = self.processes.entry(self.pid).or_default().mappings.iter();
-        let file = mappings.map(|(_, at)| at.0).find(|&file| is_named(file));
-        self.number((file, u64::MAX, 0, label), Position::InMemory(address))
-    }
-
-    fn number(&mut self, key: Key, position: Position) -> u32 {
-        let entry = self.all.entry(key);
-        let number = entry.index() as u32;
-        entry.or_insert(Place {
-            file: key.0,
-            position,
-            time: 0,
-            block: None,
-        });
         number
     }
 
-    fn mapping_at(&self, pid: i32, address: RuntimeAddress) -> Option<(usize, FileOffset)> {
-        let &(file, shift) = self.processes.get(&pid)?.mappings.get(&address.0)?;
-        Some((file, FileOffset(address.0.wrapping_add(shift))))
+    fn opened(&mut self, file: usize) -> &FileState {
+        if let (false, Some(open)) = (self.files[file].is_opened, &self.open) {
+            let found = open(&self.files.keys()[file]).map_err(|error| self.failure = Some(error));
+            let state = &mut self.files[file];
+            ((state.module, state.is_jit), state.is_opened) = (found.unwrap_or_default(), true);
+        }
+        &self.files[file]
     }
 
-    pub fn is_mapped(&self, address: RuntimeAddress) -> bool {
-        self.mapping_at(self.pid, address).is_some()
+    pub fn place(&self, number: u32) -> Place {
+        self.all.keys()[number as usize]
+    }
+
+    pub fn is_jit(&self, number: u32) -> bool {
+        (self.place(number).file).is_some_and(|file| self.files[file].is_jit)
     }
 
     /// The module that holds a place, and the place's address in it.
-    pub fn in_module(&self, place: u32) -> Option<(Arc<Module>, ImageAddress)> {
-        let place = &self.all[place as usize];
-        match (&self.files[place.file?].1, place.position) {
-            (Some(Code::Module(module)), Position::InFile(offset)) => {
-                Some((module.clone(), module.address_of(offset)?))
-            }
-            _ => None,
-        }
+    pub fn in_module(&self, number: u32) -> Option<(&Arc<Module>, ImageAddress)> {
+        let place = self.place(number);
+        let module = self.files[place.file?].module.as_ref()?;
+        Some((module, module.address_of(FileOffset(place.offset?))?))
     }
 
-    /// The address of a place in code that was made at run time.
-    pub fn in_jit(&self, place: u32) -> Option<RuntimeAddress> {
-        let place = &self.all[place as usize];
-        match (&self.files[place.file?].1, place.position) {
-            (Some(Code::InMemory), Position::InMemory(address)) => Some(address),
-            _ => None,
+    /// The code that holds a place, if it can be read, and the place's address in that code.
+    pub fn code(&self, number: u32) -> Option<(Code<'_>, u64)> {
+        if let Some((module, address)) = self.in_module(number) {
+            return Some((Code::File(module), address.0));
         }
+        let place = self.place(number);
+        let is_code = place.file.is_some() || place.pid == KERNEL;
+        let address = place.address.filter(|_| is_code)?.0;
+        let code = self.memory(place.pid)?;
+        (code.bytes(address, 1).len() == 1).then_some((code, address))
+    }
+
+    pub fn memory(&self, pid: i32) -> Option<Code<'_>> {
+        let process = self.processes.get(&pid).filter(|_| self.is_live)?;
+        let memory = process.memory.get_or_init(|| Memory::open(pid)).as_ref()?;
+        // The kernel's code does not change, so a copy of any age will do.
+        Some(Code::Memory(memory, self.time * u64::from(pid != KERNEL)))
     }
 
     /// Classes a sampled place that is in no file, while its code can still be read.
-    pub fn read_block(&mut self, place: u32) {
-        let at = &self.all[place as usize];
-        if let (Position::InMemory(address), None, true) = (at.position, at.block, self.live)
-            && (at.file.is_some() || address.is_in_kernel())
-        {
-            self.all[place as usize].block = self.code_around(place, address, Block::around);
-        }
-    }
-
-    /// Gives `decode` the bytes on both sides of a place, and the place's index among them.
-    pub fn code_around<T>(
-        &mut self,
-        place: u32,
-        address: RuntimeAddress,
-        decode: impl Fn(&[u8], usize) -> Option<T>,
-    ) -> Option<T> {
-        if let Some((module, address)) = self.in_module(place) {
-            let (bytes, at) = module.bytes_around(address, BLOCK_REACH)?;
-            return decode(bytes, at);
-        }
-        let mut bytes = [0; 2 * BLOCK_REACH];
-        // The page before may not be readable.
-        let reaches = [BLOCK_REACH, address.0 as usize % BLOCK_REACH];
-        reaches.into_iter().find_map(|at| {
-            let start = RuntimeAddress(address.0.wrapping_sub(at as u64));
-            let count = self.read(start, &mut bytes);
-            decode(&bytes[..count], at)
-        })
-    }
-
-    /// Returns how many of the bytes could be read.
-    pub fn read(&mut self, address: RuntimeAddress, bytes: &mut [u8]) -> usize {
-        let pid = self.owner(address);
-        let process = self.processes.entry(pid).or_default();
-        let memory = process.memory.get_or_insert_with(|| match pid {
-            _ if !self.live => None,
-            KERNEL => LiveCode::of_kernel(),
-            _ => LiveCode::of_process(pid),
-        });
-        (memory.as_mut()).map_or(0, |memory| memory.read(address, self.time, bytes))
-    }
-
-    fn owner(&self, address: RuntimeAddress) -> i32 {
-        if address.is_in_kernel() {
-            KERNEL
-        } else {
-            self.pid
+    pub fn read_block(&mut self, number: u32) {
+        if self.place(number).address.is_some() && self.all[number as usize].1.is_none() {
+            let block = (self.code(number)).and_then(|(code, address)| code.block_at(address));
+            self.all[number as usize].1 = block.as_deref().map(block_row);
         }
     }
 }

@@ -2,12 +2,10 @@
 //!
 //! linux-perf-event-reader's own parser drops branch records, and misreads counter values.
 
-use linux_perf_event_reader::{
-    BranchSampleFormat, ReadFormat, RecordParseInfo, SampleFormat as Has,
-};
+use linux_perf_event_reader::{BranchSampleFormat, ReadFormat, SampleFormat as Has};
 
 use crate::address::RuntimeAddress;
-use crate::unwind::Registers;
+use crate::unwind::{IP, Registers};
 
 const ABI_64: u64 = 2;
 /// In a call chain, numbers from here on say whose frames follow.
@@ -29,26 +27,6 @@ pub(crate) struct Layout {
     pub registers: u64,
 }
 
-impl Layout {
-    /// The library drops the bits that it does not know, so two formats come from the raw bytes.
-    pub fn new(info: &RecordParseInfo, attribute: &[u8]) -> Self {
-        Layout {
-            fields: info.sample_format,
-            read_format: word(attribute, 4),
-            branch_format: word(attribute, 9),
-            registers: info.sample_regs_user,
-        }
-    }
-
-    pub fn copies_stack(&self) -> bool {
-        self.fields.contains(Has::STACK_USER)
-    }
-
-    pub fn branches_are_calls(&self) -> bool {
-        self.branch_format & BranchSampleFormat::CALL_STACK.bits() != 0
-    }
-}
-
 #[derive(Default)]
 pub(crate) struct Sample<'a> {
     pub ip: RuntimeAddress,
@@ -57,16 +35,23 @@ pub(crate) struct Sample<'a> {
     pub time: u64,
     pub cpu: i16,
     pub period: Option<u64>,
-    pub counts: Counts<'a>,
-    pub chain: Chain<'a>,
-    branches: &'a [u8],
+    /// The id and the value so far of each counter that it read, as for a group with `:S`.
+    pub counts: Vec<(u64, u64)>,
+    /// The call chain that the kernel walked, leaf first.
+    pub chain: Vec<RuntimeAddress>,
+    /// Names the record that will bring the rest of the chain, under `--call-graph fp,defer`.
+    pub cookie: Option<u64>,
+    /// Each source and target, newest first.
+    pub branches: Vec<[RuntimeAddress; 2]>,
+    /// The branches are the calls on the stack, as under `--call-graph lbr`.
+    pub branches_are_calls: bool,
+    /// Those of user mode, if the sample has a copy of the stack to go with them.
     pub registers: Option<Registers>,
     pub stack: &'a [u8],
     /// The kernel also stops copying at a page that was never touched.
     pub stack_is_full: bool,
 }
 
-#[derive(Clone, Default)]
 pub(crate) struct Words<'a>(pub &'a [u8]);
 
 impl Iterator for Words<'_> {
@@ -98,68 +83,6 @@ impl<'a> Words<'a> {
     }
 }
 
-/// The call chain that the kernel walked, leaf first.
-#[derive(Clone, Default)]
-pub(crate) struct Chain<'a>(Words<'a>);
-
-impl<'a> Chain<'a> {
-    pub fn parse(rest: &mut Words<'a>) -> Option<Self> {
-        let count = rest.next()?;
-        Some(Chain(Words(rest.words(count)?)))
-    }
-
-    pub fn addresses(&self) -> impl Iterator<Item = RuntimeAddress> {
-        let words = self.0.clone().take_while(|&word| word != DEFERRED_MARKER);
-        words
-            .filter(|&word| word < FIRST_MARKER)
-            .map(RuntimeAddress)
-    }
-
-    /// Names the record that will bring the rest, under `--call-graph fp,defer`.
-    pub fn cookie(&self) -> Option<u64> {
-        (self.0.clone().skip_while(|&word| word != DEFERRED_MARKER)).nth(1)
-    }
-}
-
-/// The counters that a sample read, as it does for the events of a group with `:S`.
-#[derive(Default)]
-pub(crate) struct Counts<'a> {
-    /// Empty unless they have ids.
-    entries: &'a [u8],
-    words_each: usize,
-    id_at: usize,
-}
-
-impl<'a> Counts<'a> {
-    fn parse(rest: &mut Words<'a>, format: u64) -> Option<Self> {
-        let words = |flags: u64| u64::from((format & flags).count_ones());
-        let times = words((ReadFormat::TOTAL_TIME_ENABLED | ReadFormat::TOTAL_TIME_RUNNING).bits());
-        // A group's times come once, before its counters. A lone counter's follow its value.
-        let (counters, id_at) = match words(ReadFormat::GROUP.bits()) {
-            0 => (1, 1 + times),
-            _ => (Words(rest.words(1 + times)?).next()?, 1),
-        };
-        let words_each = id_at + words(ReadFormat::ID.bits() | READ_FORMAT_LOST);
-        let entries = rest.words(counters.checked_mul(words_each)?)?;
-        let has_ids = format & ReadFormat::ID.bits() != 0;
-        Some(Counts {
-            entries: if has_ids { entries } else { &[] },
-            words_each: words_each as usize,
-            id_at: id_at as usize,
-        })
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.entries.is_empty()
-    }
-
-    /// Each counter's id, and its value so far.
-    pub fn values(&self) -> impl Iterator<Item = (u64, u64)> {
-        (self.entries.chunks(8 * self.words_each.max(1)))
-            .filter_map(|entry| Some((Words(entry).nth(self.id_at)?, Words(entry).next()?)))
-    }
-}
-
 impl<'a> Sample<'a> {
     /// None if the record is too short for its fields.
     pub fn parse(record: &'a [u8], layout: &Layout) -> Option<Self> {
@@ -184,10 +107,10 @@ impl<'a> Sample<'a> {
             ..Sample::default()
         };
         if has(Has::READ) {
-            sample.counts = Counts::parse(&mut rest, layout.read_format)?;
+            sample.counts = counts(&mut rest, layout.read_format)?;
         }
         if has(Has::CALLCHAIN) {
-            sample.chain = Chain::parse(&mut rest)?;
+            (sample.chain, sample.cookie) = chain(&mut rest)?;
         }
         if has(Has::RAW) {
             let size = rest.half()?;
@@ -197,14 +120,20 @@ impl<'a> Sample<'a> {
             let count = rest.next()?;
             let with = |flag: u64| u64::from(layout.branch_format & flag != 0);
             rest.words(with(BranchSampleFormat::HW_INDEX.bits()))?;
-            sample.branches = rest.words(count.checked_mul(3)?)?;
+            let entries = rest.words(count.checked_mul(3)?)?.chunks(24);
+            let ends = |entry| [0, 1].map(|end| RuntimeAddress(self::word(entry, end)));
+            // Unused slots hold zeros.
+            sample.branches = entries.map(ends).filter(|ends| ends[0].0 != 0).collect();
+            sample.branches_are_calls = with(BranchSampleFormat::CALL_STACK.bits()) == 1;
             rest.words(count * with(BRANCH_COUNTERS))?;
         }
         if has(Has::REGS_USER)
             && let abi @ 1.. = rest.next()?
         {
             let values = Words(rest.words(layout.registers.count_ones().into())?);
-            sample.registers = (abi == ABI_64).then(|| registers(layout.registers, values));
+            let found = registers(layout.registers, values);
+            let is_usable = abi == ABI_64 && found[IP] != 0 && has(Has::STACK_USER);
+            sample.registers = is_usable.then_some(found);
         }
         if has(Has::STACK_USER)
             && let size @ 1.. = rest.next()?
@@ -215,12 +144,31 @@ impl<'a> Sample<'a> {
         }
         Some(sample)
     }
+}
 
-    /// Each source and target, newest first. Unused slots hold zeros.
-    pub fn branches(&self) -> impl Iterator<Item = [RuntimeAddress; 2]> {
-        let pairs = (self.branches.chunks(24)).map(|entry| [word(entry, 0), word(entry, 1)]);
-        (pairs.filter(|pair| pair[0] != 0)).map(|pair| pair.map(RuntimeAddress))
-    }
+/// A call chain's addresses, and its cookie.
+pub(crate) fn chain(rest: &mut Words) -> Option<(Vec<RuntimeAddress>, Option<u64>)> {
+    let count = rest.next()?;
+    let mut words = Words(rest.words(count)?);
+    let before_cookie = words.by_ref().take_while(|&word| word != DEFERRED_MARKER);
+    let addresses = before_cookie.filter(|&word| word < FIRST_MARKER);
+    Some((addresses.map(RuntimeAddress).collect(), words.next()))
+}
+
+/// Counters with no ids are left out.
+fn counts(rest: &mut Words, format: u64) -> Option<Vec<(u64, u64)>> {
+    let words = |flags: u64| u64::from((format & flags).count_ones());
+    let times = words((ReadFormat::TOTAL_TIME_ENABLED | ReadFormat::TOTAL_TIME_RUNNING).bits());
+    // A group's times come once, before its counters. A lone counter's follow its value.
+    let (counters, id_at) = match words(ReadFormat::GROUP.bits()) {
+        0 => (1, 1 + times),
+        _ => (word(rest.words(1 + times)?, 0), 1),
+    };
+    let each = id_at + words(ReadFormat::ID.bits() | READ_FORMAT_LOST);
+    let entries = rest.words(counters.checked_mul(each)?)?;
+    let counts = (entries.chunks(8 * each as usize)).map(|e| (word(e, id_at as usize), word(e, 0)));
+    let has_ids = format & ReadFormat::ID.bits() != 0;
+    Some(counts.filter(|_| has_ids).collect())
 }
 
 fn registers(mask: u64, values: Words) -> Registers {

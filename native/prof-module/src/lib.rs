@@ -1,18 +1,15 @@
 //! The Python module `avxprof.native`. avxprof/native.pyi documents it.
 
-mod bursts;
 #[cfg(target_arch = "x86_64")]
 mod clock;
-mod collector;
 mod flame;
-mod module;
 
 #[pyo3::pymodule]
 mod native {
     #[pymodule_export]
-    use crate::collector::{TextCollector, read_perf_data};
+    use crate::flame::draw_flame_graph;
     #[pymodule_export]
-    use crate::{bursts::BurstWatcher, flame::draw_flame_graph, module::Call, module::Module};
+    use avxkit_perf::{BurstWatcher, Call, SharedModule, read_perf_data};
     #[cfg(target_arch = "x86_64")]
     #[pymodule_export]
     use {crate::clock::ClockProbe, crate::clock::LiveClock, avxkit_trace::Tracer};

@@ -8,9 +8,9 @@ from pytest import approx
 
 from avxkit.host.machine import Host
 from avxprof.importing.perf_data import BURST_HITS
-from avxprof.profile.model import JIT, Block, Frame
+from avxprof.profile.model import JIT, Block, Frame, Trial
 from avxprof.recording.burst_results import with_bursts
-from avxprof.recording.burst_watch import Site, Watched
+from avxprof.recording.burst_watch import Watched
 from tests.avxprof.constructed import CHACHA, MAIN, PARSE, POLY, SERVER, function, profile, sample
 
 US, MS = 1000, 1_000_000
@@ -24,12 +24,13 @@ def recorded(hits, *others, unsampled=(), **fields):
     trials, samples = [], []
     for index, leaf in enumerate(hits):
         time, when = index * 10 * MS + 200 * US, 300 * US if leaf else None
-        trials.append((time, 10 * MS, False, 800 * US, 800 * US, False, False, 0, 1, [0], [when]))
+        lengths = (800 * US, 800 * US)
+        trials.append(Trial(time, 10 * MS, False, *lengths, False, False, 0, 1, [0], [when], ()))
         if leaf:
             block = WIDE if leaf.license else None
             fields_of_hit = {"weight": 4 * index, "time": time + when, "block": block}
             samples.append(sample(MAIN, leaf, event=BURST_HITS, **fields_of_hit))
-    watched = Watched(trials, [(ADDRESS, 10**9)], {}, {}, {CHACHA.object.path})
+    watched = Watched(trials, [(ADDRESS, 10**9)], {}, {}, {}, {CHACHA.object.path})
     whole = profile(*(others or [SCALAR]), *samples, unsampled=unsampled)
     return with_bursts(whole, watched._replace(**fields))
 
@@ -71,8 +72,8 @@ def test_what_no_trial_could_see_raises_the_range_to_all(others, fields, why):
 @pytest.mark.parametrize(("known_for", "unwatched"), [(10**9, 1), (MS, 0)])
 def test_a_place_that_was_never_swept_counts_unless_its_process_hardly_ran(known_for, unwatched):
     places = [(ADDRESS, 10**9), (ADDRESS + 64, known_for)]
-    sites = {ADDRESS + 64: Site((POLY.object.path, POLY.address), 0)}
-    bursts = recorded([None] * 100, unsampled=[POLY], places=places, sites=sites).bursts
+    known = {ADDRESS + 64: (POLY.object.path, POLY.address)}
+    bursts = recorded([None] * 100, unsampled=[POLY], places=places, functions=known).bursts
     assert (bursts.watched, bursts.unwatched) == (1 - unwatched, unwatched)
 
 

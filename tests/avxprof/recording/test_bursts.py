@@ -11,6 +11,7 @@ import pytest
 import avxprof
 from avxkit.host.workload import LAUNCHER_NAME
 from avxprof.analysis.trials import is_within, lasting
+from avxprof.importing import records
 from avxprof.native import BurstWatcher, Module
 from avxprof.profile.model import JIT
 from fixtures.profiling import build_sipping
@@ -96,7 +97,7 @@ def test_the_launchers_files_are_not_the_workloads(workload):
     """At this rate, the timer also samples the Python process that then becomes the command."""
     options = ("--rate=20000", "--stack-bytes=512", "--keep-perf-data=raw")
     profile, _ = record(*TIMER, *options, workload, 100, "scalar")
-    assert LAUNCHER_NAME in perf("script", "-i", "raw", "-G", "-F", "comm")
+    assert records.LAUNCHER_NAME == LAUNCHER_NAME in perf("script", "-i", "raw", "-G", "-F", "comm")
     files = {Path(function.object.path).name for function in profile.wide_functions}
     assert files <= {workload.name, "libc.so.6", "ld-linux-x86-64.so.2"}
 

@@ -9,7 +9,7 @@ import pytest
 import avxprof
 from avxkit.host.cpu_models import cpu_model
 from avxprof.recording.events import LicenseCounters, probe_license_counters
-from avxprof.recording.plan import RecordRequest, perf_options
+from avxprof.recording.plan import Plan, RecordRequest
 from fixtures.simulated_pmu import simulated_pmu
 from tests.avxprof.recording.runs import perf, record, sample_counts, stacks_in
 from tests.commands import run
@@ -38,7 +38,7 @@ def encodings(perf_data):
 )
 def test_each_models_encodings_as_perf_opens_them(monkeypatch, tmp_path, model, expected):
     use_pmu(monkeypatch, tmp_path, f"GenuineIntel-6-{model}")
-    options = perf_options(RecordRequest(**REQUEST), probe_license_counters())
+    options = Plan(RecordRequest(**REQUEST), probe_license_counters()).perf_options()
     perf("record", *options, "--buildid-mmap", "--user-callchains", "-o", "raw", "true")
     assert encodings("raw") == expected
 
@@ -103,7 +103,7 @@ def test_lbr_asks_for_the_start_of_throttling_with_branch_records(monkeypatch, t
     for name, bits in real_formats.items():
         Path("sys/bus/event_source/devices/cpu/format", name).write_text(f"config:{bits}\n")
     counters = LicenseCounters(cpu_model("GenuineIntel-6-55-4").umasks)
-    options = perf_options(RecordRequest(**REQUEST, lbr=True), counters)
+    options = Plan(RecordRequest(**REQUEST, lbr=True), counters).perf_options()
     command = ["perf", "record", "-vv", *options, "true"]
     log = subprocess.run(command, capture_output=True, errors="replace").stderr
     throttle = next(part for part in log.split("perf_event_attr:") if "0x1044028" in part)

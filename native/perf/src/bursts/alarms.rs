@@ -2,17 +2,23 @@
 //! time. Alarms ring by signal, because a signal needs no buffer for each thread.
 
 use std::fs::File;
-use std::io::{self, Read};
-use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::io;
+use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::FileExt;
 
+use perf_event_open_sys::bindings as sys;
 use rustc_hash::FxHashMap;
 
 use super::MILLISECOND;
-use super::events::{self, checked};
-use crate::live_code::now;
+use super::events::{checked, control, open, own_thread, task_clock};
+use crate::code::now;
 
-const RINGS_PER_PERIOD: u32 = 3;
+const RINGS_PER_NEW_PERIOD: u32 = 3;
+// The libc crate lacks these. The last is the index of si_fd among a siginfo's 32-bit words.
+const F_SETSIG: i32 = 10;
+const F_SETOWN_EX: i32 = 15;
+const F_OWNER_TID: i32 = 0;
+const DESCRIPTOR_AT: usize = 6;
 
 fn signal() -> i32 {
     libc::SIGRTMIN() + 4
@@ -28,8 +34,22 @@ pub(super) struct Alarm {
 impl Alarm {
     /// It rings in the calling thread, which must have made a `Listener`.
     pub fn new(thread: i32, period: u64) -> io::Result<Self> {
+        let mut user_only = task_clock();
+        user_only.sample_period = time_to_first_ring(period);
+        let mut anywhere = user_only;
+        anywhere.set_exclude_kernel(0);
+        // As with perf's timer, time in the kernel counts only for a user who may sample it.
+        let event = open(anywhere, thread, None).or_else(|_| open(user_only, thread, None))?;
+        let (fd, owner) = (event.as_raw_fd(), [F_OWNER_TID, own_thread()]);
+        // SAFETY: the only pointer is to two integers, as in a struct f_owner_ex.
+        unsafe {
+            checked(libc::fcntl(fd, F_SETOWN_EX, &owner))?;
+            checked(libc::fcntl(fd, F_SETSIG, signal()))?;
+            checked(libc::fcntl(fd, libc::F_SETFL, libc::O_ASYNC))?;
+        }
+        control(&event, sys::ENABLE, 0)?;
         Ok(Alarm {
-            event: events::alarm(thread, time_to_first_ring(period), signal())?,
+            event,
             period,
             has_rung: false,
         })
@@ -38,14 +58,21 @@ impl Alarm {
     /// Returns the CPU time that so many rings stand for, and moves the period towards `wanted`.
     pub fn rang(&mut self, rings: u64, wanted: u64) -> u64 {
         let cpu_time = self.period * if self.has_rung { rings } else { 1 };
+        let set = |period: u64| {
+            drop(control(
+                &self.event,
+                sys::PERIOD,
+                &raw const period as usize,
+            ))
+        };
         if wanted > 2 * self.period {
             (self.period, self.has_rung) = (wanted, false);
-            drop(events::set_period(&self.event, time_to_first_ring(wanted)));
-        } else if !self.has_rung || fastrand::u32(..RINGS_PER_PERIOD) == 0 {
+            set(time_to_first_ring(wanted));
+        } else if !self.has_rung || fastrand::u32(..RINGS_PER_NEW_PERIOD) == 0 {
             // A fixed period could keep step with a loop in the workload, so vary it. Setting the
             // period interrupts the thread, so do that only at some of the rings.
             (self.period, self.has_rung) = (fastrand::u64(wanted * 3 / 4..wanted * 5 / 4), true);
-            drop(events::set_period(&self.event, self.period));
+            set(self.period);
         }
         cpu_time
     }
@@ -58,19 +85,18 @@ fn time_to_first_ring(period: u64) -> u64 {
 
 /// Waits for the alarms. Only the thread that made it may use it.
 pub(super) struct Listener {
-    signals: File,
+    signals: libc::sigset_t,
     schedstat: Option<File>,
     allowed_cpus: libc::cpu_set_t,
     /// When the last wait ended.
     woke: u64,
-    /// This thread's total time on a run queue, at the end of each of the last two waits.
+    /// For how long this thread had waited for a CPU in all, at the end of the last two waits.
     queued: [u64; 2],
 }
 
 impl Listener {
-    pub fn new() -> io::Result<Self> {
-        ask_for_short_slices();
-        // SAFETY: zeros are an empty set, sizes are the sets' own, and the descriptor is new.
+    pub fn new() -> Self {
+        // SAFETY: zeros are empty sets and valid attributes, and each call is given the true size.
         unsafe {
             let (mut signals, mut allowed_cpus) = std::mem::zeroed();
             libc::sched_getaffinity(0, size_of::<libc::cpu_set_t>(), &mut allowed_cpus);
@@ -78,35 +104,32 @@ impl Listener {
             // The kernel sends SIGIO in place of a real-time signal when too many are queued.
             libc::sigaddset(&mut signals, libc::SIGIO);
             libc::pthread_sigmask(libc::SIG_BLOCK, &signals, std::ptr::null_mut());
-            let flags = libc::SFD_NONBLOCK | libc::SFD_CLOEXEC;
-            Ok(Listener {
-                signals: File::from_raw_fd(checked(libc::signalfd(-1, &signals, flags))?),
+            // From Linux 6.12, a thread with short time slices gets a CPU sooner when it wakes.
+            let mut policy: libc::sched_attr = std::mem::zeroed();
+            let size = size_of_val(&policy);
+            if libc::syscall(libc::SYS_sched_getattr, 0, &mut policy, size, 0) == 0 {
+                policy.sched_runtime = 300_000;
+                libc::syscall(libc::SYS_sched_setattr, 0, &policy, 0);
+            }
+            Listener {
+                signals,
                 schedstat: File::open("/proc/thread-self/schedstat").ok(),
                 allowed_cpus,
                 woke: 0,
                 queued: [0; 2],
-            })
+            }
         }
     }
 
     /// How often each alarm has rung, by its descriptor. Waits at most so many nanoseconds.
     pub fn wait(&mut self, longest: u64) -> FxHashMap<RawFd, u64> {
-        const DESCRIPTOR_AT: usize = std::mem::offset_of!(libc::signalfd_siginfo, ssi_fd);
-        let mut wanted = libc::pollfd {
-            fd: self.signals.as_raw_fd(),
-            events: libc::POLLIN,
-            revents: 0,
-        };
-        let timeout = libc::timespec {
-            tv_sec: 0,
-            tv_nsec: longest as _,
-        };
-        // SAFETY: both pointers are to single structures.
-        unsafe { libc::ppoll(&mut wanted, 1, &timeout, std::ptr::null()) };
-        let (mut counts, mut signal) = (FxHashMap::default(), [0; 128]);
-        while self.signals.read_exact(&mut signal).is_ok() {
-            let fd = RawFd::from_ne_bytes(std::array::from_fn(|at| signal[DESCRIPTOR_AT + at]));
-            *counts.entry(fd).or_default() += 1;
+        let (mut counts, mut info) = (FxHashMap::default(), [0; 32]);
+        // SAFETY: zeros are a valid timespec, and `info` is as large as a siginfo.
+        let mut timeout: libc::timespec = unsafe { std::mem::zeroed() };
+        timeout.tv_nsec = longest as _;
+        while unsafe { libc::sigtimedwait(&self.signals, (&raw mut info).cast(), &timeout) } > 0 {
+            *counts.entry(info[DESCRIPTOR_AT]).or_default() += 1;
+            timeout.tv_nsec = 0;
         }
         (self.woke, self.queued) = (now(), [self.queued[1], self.time_queued().unwrap_or(0)]);
         counts
@@ -137,18 +160,5 @@ impl Listener {
         let length = self.schedstat.as_ref()?.read_at(&mut bytes, 0).ok()?;
         let text = str::from_utf8(&bytes[..length]).ok()?;
         text.split(' ').nth(1)?.parse().ok()
-    }
-}
-
-/// From Linux 6.12, a thread with short slices gets a CPU sooner when it wakes, but no more often.
-fn ask_for_short_slices() {
-    // SAFETY: zeros are valid attributes, and both calls are given their size.
-    unsafe {
-        let mut attributes: libc::sched_attr = std::mem::zeroed();
-        let size = size_of_val(&attributes);
-        if libc::syscall(libc::SYS_sched_getattr, 0, &mut attributes, size, 0) == 0 {
-            attributes.sched_runtime = 300_000;
-            libc::syscall(libc::SYS_sched_setattr, 0, &attributes, 0);
-        }
     }
 }

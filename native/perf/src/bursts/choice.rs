@@ -1,26 +1,27 @@
 //! Which places get the four breakpoints.
 //!
-//! Places that were hit or sampled lately form the *pool*, from which trials draw. All others take
-//! turns in sweeps, and join the pool at their first hit.
+//! Trials draw from the *pool*: the places that were hit, or that the timer sampled, lately. The
+//! other places take turns in sweeps, and join the pool at their first hit.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
 use super::MILLISECOND;
-use super::sites::SampledBlock;
-use super::trial::{Outcome, SLOTS};
+use super::trial::{SLOTS, Trial};
+use crate::places::Numbered;
 
 /// If the pool has over four places, one leaves it once it was watched for this long with no hit.
 const LONGEST_SILENCE: u64 = 400 * MILLISECOND;
 /// A sweep follows every trial until each place has been watched for this long.
 const FIRST_SWEEPS: u64 = 10 * MILLISECOND;
 const TRIALS_REMEMBERED: usize = 1000;
+/// The anchors are chosen anew after so many trials.
 const TRIALS_PER_ANCHORING: usize = 32;
 
 #[derive(Default)]
 struct Place {
-    address: u64,
     is_in_pool: bool,
     /// The CPU time for which it was watched: since its last hit, and in all.
     silence: u64,
@@ -37,32 +38,24 @@ struct Process {
     searched: u64,
     /// Indexes into the places, by address.
     places: BTreeMap<u64, usize>,
+    /// The places that every trial watches, because they are hit most.
     anchors: Vec<usize>,
     trials: usize,
 }
 
-/// The places of one trial.
-#[derive(Default)]
-pub struct Draw {
-    pub places: Vec<usize>,
-    /// The first so many places are *anchors*: every trial watches them, as they are hit most.
-    pub anchors: usize,
-    /// The rest were drawn at random from so many places.
-    pub drawn_from: usize,
-}
-
 /// Forked processes have the same code at the same addresses, so all share one list of places.
 #[derive(Default)]
-pub(super) struct Choice {
-    places: Vec<Place>,
-    numbers: FxHashMap<u64, usize>,
+pub(crate) struct Choice {
+    /// By address.
+    places: Numbered<u64, Place>,
     processes: FxHashMap<i32, Process>,
-    /// The places of the latest trials, each with whether it was hit.
+    /// The places of the latest trials, each with whether it was hit within a millisecond.
     history: VecDeque<Vec<(usize, bool)>>,
     sweeps: u64,
 }
 
 impl Choice {
+    /// These addresses were found in the files that the process had mapped at `time`.
     pub fn add_searched(&mut self, pid: i32, addresses: Vec<u64>, time: u64) {
         self.processes.entry(pid).or_default().searched = time;
         addresses.into_iter().for_each(|at| _ = self.add(pid, at));
@@ -80,8 +73,8 @@ impl Choice {
         }
     }
 
-    /// Drops the places of a process that made an exec or exited at `time`. We hear of that late,
-    /// so if its files were searched since, the places are those of the new program, and stay.
+    /// Drops the places of a process that made an exec or exited at `time`. perf reports that late.
+    /// If the process's files have been searched since, the places are the new program's, and stay.
     pub fn forget(&mut self, pid: i32, time: u64) {
         if self.processes.get(&pid).is_some_and(|p| p.searched < time) {
             self.processes.remove(&pid);
@@ -89,42 +82,36 @@ impl Choice {
     }
 
     pub fn all_places(&self) -> Vec<(u64, u64)> {
-        (self.places.iter().map(|p| (p.address, p.known_for))).collect()
+        (self.places.iter().map(|(&at, p)| (at, p.known_for))).collect()
     }
 
     fn add(&mut self, pid: i32, address: u64) -> usize {
-        let number = *self.numbers.entry(address).or_insert_with(|| {
-            self.places.push(Place {
-                address,
-                ..Place::default()
-            });
-            self.places.len() - 1
-        });
+        let number = self.places.entry(address).index();
+        self.places.entry(address).or_default();
         let process = self.processes.entry(pid).or_default();
         process.places.insert(address, number);
         number
     }
 
-    /// Puts one place of a block that the timer sampled into the pool: a known one, if it has any.
-    pub fn add_sampled(&mut self, pid: i32, block: SampledBlock) {
-        let known = (self.processes.get(&pid)).and_then(|p| p.places.range(block.extent).next());
-        let number = known.map(|(_, &number)| number);
-        let number = number.unwrap_or_else(|| self.add(pid, block.site));
+    /// The timer caught the process in a basic block, of which `wide` is the part from its first
+    /// instruction with a license. One place there joins the pool: a known one, if there is any.
+    pub fn add_sampled(&mut self, pid: i32, wide: Range<u64>) {
+        let known = (self.processes.get(&pid)).and_then(|p| p.places.range(wide.clone()).next());
+        let number = self.add(pid, known.map_or(wide.start, |(&address, _)| address));
         let place = &mut self.places[number];
         (place.is_in_pool, place.silence) = (true, 0);
     }
 
-    pub fn addresses(&self, draw: &Draw) -> Vec<u64> {
-        (draw.places.iter().map(|&n| self.places[n].address)).collect()
+    pub fn addresses(&self, trial: &Trial) -> Vec<u64> {
+        (trial.places.iter().map(|&n| self.places.keys()[n])).collect()
     }
 
-    /// `weight` is the CPU time that the trial stands for.
-    pub fn for_trial(&mut self, pid: i32, weight: u64) -> Draw {
+    /// Draws the places of a trial. The process has used `cpu_time` since its last one.
+    pub fn for_trial(&mut self, pid: i32, cpu_time: u64) -> Trial {
         for &number in self.processes.entry(pid).or_default().places.values() {
-            self.places[number].known_for += weight;
+            self.places[number].known_for += cpu_time;
         }
-        let mut pool = self.places_of(pid, true);
-        let mut places = Vec::new();
+        let (mut trial, mut pool) = (Trial::default(), self.places_of(pid, true));
         if pool.len() > SLOTS {
             for &number in &pool {
                 self.places[number].is_in_pool = self.places[number].silence < LONGEST_SILENCE;
@@ -135,46 +122,39 @@ impl Choice {
                 process.anchors = anchors(&self.history, &pool);
             }
             process.trials += 1;
-            (places, pool) = pool.iter().partition(|n| process.anchors.contains(n));
+            (trial.places, pool) = pool.iter().partition(|n| process.anchors.contains(n));
         }
-        let (anchors, drawn_from) = (places.len(), pool.len());
-        places.extend(fastrand::choose_multiple(pool, SLOTS - anchors));
-        Draw {
-            places,
-            anchors,
-            drawn_from,
-        }
+        (trial.anchors, trial.drawn_from) = (trial.places.len(), pool.len());
+        (trial.places).extend(fastrand::choose_multiple(pool, SLOTS - trial.anchors));
+        trial
     }
 
-    /// The places outside the pool that have waited longest for a sweep. Unless one `is_due`, it
-    /// takes only those that have hardly been watched yet.
-    pub fn for_sweep(&mut self, pid: i32, is_due: bool) -> Option<Draw> {
-        let mut places = self.places_of(pid, false);
-        if !is_due {
-            places.retain(|&number| self.places[number].watched < FIRST_SWEEPS);
-        }
-        let drawn_from = places.len();
+    /// Takes the places outside the pool that have waited longest for a sweep. If no sweep
+    /// `is_due`, it takes only places that have hardly been watched yet.
+    pub fn for_sweep(&mut self, pid: i32, is_due: bool) -> Option<Trial> {
+        let (mut sweep, mut places) = (Trial::default(), self.places_of(pid, false));
+        places.retain(|&number| is_due || self.places[number].watched < FIRST_SWEEPS);
+        (sweep.is_sweep, sweep.drawn_from) = (true, places.len());
         places.sort_by_key(|&number| self.places[number].last_sweep);
-        places.truncate(SLOTS);
         self.sweeps += 1;
-        (places.iter()).for_each(|&number| self.places[number].last_sweep = self.sweeps);
-        (drawn_from > 0).then_some(Draw {
-            places,
-            anchors: 0,
-            drawn_from,
-        })
+        for number in places.into_iter().take(SLOTS) {
+            self.places[number].last_sweep = self.sweeps;
+            sweep.places.push(number);
+        }
+        (sweep.drawn_from > 0).then_some(sweep)
     }
 
-    pub fn learn(&mut self, draw: &Draw, outcome: &Outcome, is_sweep: bool) {
+    /// Takes in the outcome of a trial that has ended.
+    pub fn learn(&mut self, trial: &Trial) {
         let mut row = Vec::new();
-        for (&number, hit) in draw.places.iter().zip(&outcome.hits) {
+        for (&number, hit) in trial.places.iter().zip(&trial.hits) {
             let place = &mut self.places[number];
-            place.watched += outcome.length;
-            place.silence = hit.map_or(place.silence + outcome.length, |_| 0);
+            place.watched += trial.length;
+            place.silence = hit.map_or(place.silence + trial.length, |_| 0);
             place.is_in_pool |= hit.is_some();
             row.push((number, hit.is_some_and(|time| time < MILLISECOND)));
         }
-        if !is_sweep {
+        if !trial.is_sweep {
             self.history.truncate(TRIALS_REMEMBERED);
             self.history.push_front(row);
         }
@@ -188,10 +168,9 @@ impl Choice {
     }
 }
 
-/// Picks the places that every trial should watch: the one that is hit most, then the one that is
-/// hit most in the trials where the first is not, and so on. So of places that fire together, only
-/// one is picked. It stops when no place stands out, since random draws then tell more, and it
-/// always leaves one breakpoint for those.
+/// Picks the places that every trial should watch. The first is the one that is hit most. The next
+/// is hit most in the trials where the first is not, and so on, so that of places that run together
+/// only one is picked. It stops when no place stands out, and leaves a breakpoint for random draws.
 fn anchors(history: &VecDeque<Vec<(usize, bool)>>, pool: &[usize]) -> Vec<usize> {
     let mut anchors: Vec<usize> = Vec::new();
     while anchors.len() < SLOTS - 1 {

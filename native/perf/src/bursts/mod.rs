@@ -1,9 +1,10 @@
 //! Finds out how often a thread runs code that can lower a license, without changing that code.
 //!
-//! A *place* is the address of an instruction that can lower a license. A *trial* sets execute
-//! breakpoints on up to four places in one thread, at a moment that has nothing to do with what the
-//! thread is doing, and notes the thread's CPU time until each is first hit. The kernel turns a
-//! breakpoint off at its first hit, so a trial is cheap however hot the code is.
+//! A *place* is the address of an instruction that can lower a license. A *trial* sets hardware
+//! breakpoints on up to four places in one thread, at a random moment, and notes the thread's CPU
+//! time until each is first *hit*. The kernel turns a breakpoint off at its first hit, so a trial is
+//! cheap however hot the code is. A *sweep* is a longer trial on places that are not known to run.
+//! It only finds out whether they do, and adds nothing to the figures.
 //!
 //! - `sites` finds the places in a function, and `choice` picks those of each trial.
 //! - `events` opens the kernel's events, and `trial` runs one trial with them.
@@ -19,8 +20,7 @@ mod sites;
 mod trial;
 mod watcher;
 
-pub(crate) use events::HIT_LAYOUT;
-pub(crate) use sites::{SampledBlock, sites};
-pub use watcher::{Link, News, Watcher};
+pub use watcher::BurstWatcher;
+pub(crate) use {sites::sites, trial::HIT_LAYOUT};
 
 const MILLISECOND: u64 = 1_000_000;

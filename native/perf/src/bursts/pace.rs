@@ -1,14 +1,15 @@
 //! How often trials run. Each costs its thread about 100 us, so no more run than the answer needs.
 
-use crate::live_code::now;
+use crate::code::now;
 
 const SECOND: f64 = 1e9;
-/// If the share p of the trials is hit, it takes 640 p (1 - p) trials a second to know p within 3.5
-/// points after eight seconds. That rate is then kept between the two limits.
+/// The trials that are hit give a share p. To know it within 3.5 points after eight seconds takes
+/// 640 p (1 - p) trials a second. That rate is then kept between the two limits below.
 const PER_VARIANCE: f64 = 640.0;
 const FEWEST: f64 = 42.0;
 const MOST: f64 = 130.0;
-/// A partial trial tells less, so this many more trials a second run if all are partial.
+/// A trial is *partial* if it had no breakpoint for a place that may have run. It tells less, so
+/// this many more trials a second run if all are partial.
 const MORE_IF_PARTIAL: f64 = 320.0;
 /// A long recording has trials enough, so after this long they get rarer, down to a quarter.
 const SECONDS_AT_FULL_RATE: f64 = 10.0;
@@ -24,12 +25,8 @@ pub(super) struct Pace {
     set_at: u64,
     cpu_time: u64,
     rings: u32,
-    /// The share of the trials that were hit.
-    hit: f64,
-    /// The share that were partial: a busy place that they had no breakpoint for may have run.
-    partial: f64,
-    /// The share that began on time. The others do not count.
-    on_time: f64,
+    /// The shares of the trials that were hit, that were partial, and that began on time.
+    shares: [f64; 3],
 }
 
 impl Default for Pace {
@@ -40,9 +37,7 @@ impl Default for Pace {
             set_at: now(),
             cpu_time: 0,
             rings: 0,
-            hit: 0.5,
-            partial: 0.0,
-            on_time: 1.0,
+            shares: [0.5, 0.0, 1.0],
         }
     }
 }
@@ -55,17 +50,18 @@ impl Pace {
         if seconds < 0.2 && self.rings < 100 {
             return;
         }
-        let needed = (PER_VARIANCE * self.hit * (1.0 - self.hit)).clamp(FEWEST, MOST)
-            + MORE_IF_PARTIAL * self.partial;
+        let [hit, partial, on_time] = self.shares;
+        let needed = (PER_VARIANCE * hit * (1.0 - hit)).clamp(FEWEST, MOST);
+        // Trials that begin late do not count, so more must be started.
+        let needed = (needed + MORE_IF_PARTIAL * partial) / on_time;
         let age = (now() - self.began) as f64 / SECOND;
-        let rate = needed / self.on_time * (SECONDS_AT_FULL_RATE / age).clamp(0.25, 1.0);
+        let rate = needed * (SECONDS_AT_FULL_RATE / age).clamp(0.25, 1.0);
         self.period = ((self.cpu_time as f64 / seconds / rate) as u64).max(SHORTEST_PERIOD);
         (self.set_at, self.cpu_time, self.rings) = (now(), 0, 0);
     }
 
     pub fn note_trial(&mut self, is_hit: bool, is_partial: bool, is_on_time: bool) {
-        let means = [&mut self.hit, &mut self.partial, &mut self.on_time];
-        for (mean, value) in means.into_iter().zip([is_hit, is_partial, is_on_time]) {
+        for (mean, value) in self.shares.iter_mut().zip([is_hit, is_partial, is_on_time]) {
             *mean += (f64::from(value) - *mean) / MEMORY;
         }
     }

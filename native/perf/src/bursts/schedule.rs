@@ -1,25 +1,24 @@
 //! Starts and ends the trials.
 //!
 //! Each ring of a thread's alarm starts a trial in that thread. So the trials are spread evenly over
-//! CPU time, and their number does not grow with the number of threads or CPUs. A *sweep* may
-//! follow: a longer trial that counts for nothing, and looks for bursts in places that had none.
+//! CPU time, and their number does not grow with the number of threads or CPUs. A sweep may follow.
 
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::mpsc::Receiver;
+use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
 
 use super::MILLISECOND;
 use super::alarms::{Alarm, Listener};
-use super::choice::{Choice, Draw};
+use super::choice::Choice;
 use super::pace::Pace;
-use super::trial::{LONG_SLEEP, Outcome, RunningTrial, SLOTS, has_debugger};
-use super::watcher::{Link, News};
-use crate::live_code::now;
+use super::trial::{LONG_SLEEP, RunningTrial, SLOTS, Trial, has_debugger, time_of_a_hit};
+use crate::code::now;
 
-/// Three trials in four last just over the usual recovery time, and the fourth over the longest.
+/// Three trials in four last just over a core's usual recovery time, and one over the longest.
 /// Some Intel cores run a seventh slower while any breakpoint is set, so shorter is better.
 const LENGTHS: [u64; 4] = [800_000, 800_000, 800_000, 2_100_000];
 const SWEEP_LENGTH: u64 = 4 * MILLISECOND;
@@ -30,34 +29,11 @@ const SWEEP_HARDER_FOR: u64 = 300 * MILLISECOND;
 const MOST_AT_ONCE: usize = 128;
 const LONGEST_PAUSE: u64 = 20 * MILLISECOND;
 
-#[derive(Default)]
-pub struct Trial {
-    pub time: u64,
-    /// The CPU time that it stands for. It is 0 for a sweep, for the extra trial that a sleeping
-    /// thread gets, and for a trial that began too late to count.
-    pub weight: u64,
-    pub is_sweep: bool,
-    /// The CPU time for which it was meant to last.
-    pub planned: u64,
-    pub draw: Draw,
-    pub outcome: Outcome,
-}
-
-#[derive(Default)]
-pub struct Watched {
-    pub trials: Vec<Trial>,
-    /// The address of each place, and the CPU time of the processes that were known to have it.
-    pub places: Vec<(u64, u64)>,
-    /// The CPU time that no trial stands for, by the error number that prevented one. That is EBUSY
-    /// under a debugger, ESRCH before we knew of a thread, and EAGAIN if trials began too late.
-    pub missed: BTreeMap<i32, u64>,
-}
-
-impl Watched {
-    fn miss(&mut self, cause: i32, cpu_time: u64) {
-        *self.missed.entry(cause).or_default() += cpu_time;
-    }
-}
+pub(super) type Task = Box<dyn FnOnce(&mut Schedule) + Send>;
+/// Each hit's sample, by its time and its number: four times its trial's index, plus its slot.
+pub(super) type Hits = Arc<Mutex<BTreeMap<(u64, u64), Vec<u8>>>>;
+/// The first fields of `Watched` in avxprof/recording/burst_watch.py.
+pub(super) type Watched = (Vec<Trial>, Vec<(u64, u64)>, FxHashMap<i32, u64>);
 
 /// A thread of the workload.
 struct Followed {
@@ -65,122 +41,96 @@ struct Followed {
     /// Or the error number that prevented one.
     alarm: Result<Alarm, i32>,
     since: u64,
-    /// The weight of its trials that began too late. Its later trials take that weight on.
+    /// The weight of its trials that began too late to count. Its later trials take that on.
     owed: u64,
 }
 
-/// A trial that is under way.
-struct Open {
-    trial: Trial,
-    running: RunningTrial,
-    next_look: u64,
-    /// The thread was off its CPU at the start, but had left it only after its alarm rang.
-    has_just_stopped: bool,
-}
-
-pub(super) struct Schedule {
-    link: Link,
-    stack_bytes: u32,
-    hit_time: u64,
+#[derive(Default)]
+pub(crate) struct Schedule {
+    pub choice: Choice,
     pace: Pace,
-    choice: Choice,
-    watched: Watched,
+    stack_bytes: u32,
+    /// The CPU time that a hit itself takes.
+    hit_time: u64,
+    hits: Hits,
+    trials: Vec<Trial>,
+    /// The CPU time that no trial stands for, by the error number that prevented one. That is EBUSY
+    /// under a debugger, ESRCH before we knew of a thread, and EAGAIN if trials began too late.
+    missed: FxHashMap<i32, u64>,
     threads: FxHashMap<i32, Followed>,
     thread_of_alarm: FxHashMap<RawFd, i32>,
     /// By thread. A thread has breakpoints for only one trial at a time.
-    open: FxHashMap<i32, Open>,
+    running: FxHashMap<i32, RunningTrial>,
     last_sweep: u64,
     last_hit_in_sweep: u64,
+    has_stopped: bool,
 }
 
 impl Schedule {
-    pub fn new(link: Link, stack_bytes: u32, hit_time: u64) -> Self {
-        Schedule {
-            link,
-            stack_bytes,
-            hit_time,
-            pace: Pace::default(),
-            choice: Choice::default(),
-            watched: Watched::default(),
-            threads: FxHashMap::default(),
-            thread_of_alarm: FxHashMap::default(),
-            open: FxHashMap::default(),
-            last_sweep: 0,
-            last_hit_in_sweep: 0,
-        }
+    /// Fails if this machine gives no breakpoints.
+    pub(super) fn new(hits: Hits, stack_bytes: u32) -> io::Result<Self> {
+        let mut new = Schedule::default();
+        (new.hits, new.stack_bytes, new.hit_time) = (hits, stack_bytes, time_of_a_hit()?);
+        Ok(new)
     }
 
-    pub fn run(mut self, inbox: &Receiver<News>) -> io::Result<Watched> {
-        let mut listener = Listener::new()?;
-        while inbox.try_iter().all(|news| self.take(news)) {
-            let looks = self.open.values().map(|open| open.next_look);
-            let pause = looks.map(|next| next.saturating_sub(now()));
-            for (alarm, rings) in listener.wait(pause.fold(LONGEST_PAUSE, u64::min)) {
+    pub(super) fn run(mut self, tasks: &Receiver<Task>) {
+        let mut listener = Listener::new();
+        while !self.has_stopped {
+            let pauses = (self.running.values()).map(|trial| trial.next_look.saturating_sub(now()));
+            for (alarm, rings) in listener.wait(pauses.fold(LONGEST_PAUSE, u64::min)) {
                 if let Some(&thread) = self.thread_of_alarm.get(&alarm) {
                     self.start_trial(thread, rings, &listener);
                 }
             }
-            let due = self.open.iter().filter(|(_, open)| open.next_look <= now());
+            let due = (self.running.iter()).filter(|(_, trial)| trial.next_look <= now());
             for thread in Vec::from_iter(due.map(|(&thread, _)| thread)) {
                 self.look_at(thread);
             }
+            tasks.try_iter().for_each(|task| task(&mut self));
         }
+    }
+
+    pub(super) fn stop(&mut self) -> Watched {
         for thread in Vec::from_iter(self.threads.keys().copied()) {
             self.stop_following(thread);
         }
-        self.watched.places = self.choice.all_places();
-        Ok(self.watched)
+        self.has_stopped = true;
+        let trials = std::mem::take(&mut self.trials);
+        (trials, self.choice.all_places(), self.missed.clone())
     }
 
-    /// Returns whether to go on.
-    fn take(&mut self, news: News) -> bool {
-        match news {
-            News::Places { pid, addresses } => self.choice.add_searched(pid, addresses, now()),
-            News::Thread {
-                pid,
-                thread,
-                parent,
-            } => {
-                self.choice.fork(pid, parent);
-                self.follow(pid, thread);
-            }
-            News::Exec { pid, time } => self.choice.forget(pid, time),
-            News::Exit { thread } => {
-                if let Some(pid) = self.stop_following(thread)
-                    && self.threads.values().all(|other| other.pid != pid)
-                {
-                    self.choice.forget(pid, u64::MAX);
-                }
-            }
-            News::Sample {
-                pid,
-                thread,
-                time,
-                weight,
-                block,
-            } => {
-                match *self.follow(pid, thread) {
-                    Followed { alarm: Err(e), .. } => self.watched.miss(e, weight),
-                    Followed { since, .. } if time < since => {
-                        self.watched.miss(libc::ESRCH, weight)
-                    }
-                    _ => {}
-                }
-                if let Some(block) = block {
-                    self.choice.add_sampled(pid, block);
-                }
-            }
-            News::Stop => return false,
+    /// `parent` is the process that made the thread.
+    pub fn note_thread(&mut self, pid: i32, thread: i32, parent: i32) {
+        self.choice.fork(pid, parent);
+        self.follow(pid, thread);
+    }
+
+    pub fn note_exit(&mut self, thread: i32) {
+        if let Some(pid) = self.stop_following(thread)
+            && self.threads.values().all(|other| other.pid != pid)
+        {
+            self.choice.forget(pid, u64::MAX);
         }
-        true
+    }
+
+    /// The timer's samples measure the CPU time that threads used while they had no alarm.
+    pub fn note_sample(&mut self, pid: i32, thread: i32, time: u64, weight: u64) {
+        match *self.follow(pid, thread) {
+            Followed { alarm: Err(e), .. } => self.miss(e, weight),
+            Followed { since, .. } if time < since => self.miss(libc::ESRCH, weight),
+            _ => {}
+        }
+    }
+
+    fn miss(&mut self, cause: i32, cpu_time: u64) {
+        *self.missed.entry(cause).or_default() += cpu_time;
     }
 
     fn follow(&mut self, pid: i32, thread: i32) -> &Followed {
         self.threads.entry(thread).or_insert_with(|| {
             let alarm = Alarm::new(thread, self.pace.period).map_err(error_number);
-            if let Ok(alarm) = &alarm {
-                self.thread_of_alarm.insert(alarm.event.as_raw_fd(), thread);
-            }
+            (self.thread_of_alarm).extend(alarm.iter().map(|it| (it.event.as_raw_fd(), thread)));
             Followed {
                 pid,
                 alarm,
@@ -194,7 +144,7 @@ impl Schedule {
     fn stop_following(&mut self, thread: i32) -> Option<i32> {
         self.finish(thread);
         let Followed { pid, owed, .. } = self.threads.remove(&thread)?;
-        self.watched.miss(libc::EAGAIN, owed);
+        self.miss(libc::EAGAIN, owed);
         Some(pid)
     }
 
@@ -204,20 +154,20 @@ impl Schedule {
         let followed = self.threads.get_mut(&thread)?;
         let cpu_time = followed.alarm.as_mut().ok()?.rang(rings, self.pace.period);
         self.pace.note_ring(cpu_time);
-        let draw = self.choice.for_trial(followed.pid, cpu_time);
+        let trial = self.choice.for_trial(followed.pid, cpu_time);
         // One heavy trial would widen the range, so spread the owed weight over several.
         let weight = cpu_time + followed.owed / 4;
         followed.owed -= followed.owed / 4;
-        match self.start(thread, draw, weight, None) {
-            Err(cause) => self.watched.miss(cause, weight),
-            Ok(()) if !self.open.contains_key(&thread) => self.sweep(thread),
+        match self.start(thread, Trial { weight, ..trial }) {
+            Err(cause) => self.miss(cause, weight),
+            Ok(()) if !self.running.contains_key(&thread) => self.sweep(thread),
             Ok(()) => {}
         }
-        let open = self.open.get_mut(&thread)?;
+        let running = self.running.get_mut(&thread)?;
         let is_on_time = listener.is_on_time();
         // If we took the thread's CPU, move away, or our work would delay it at each trial.
-        let is_stopped = open.running.asleep_at_start.is_some() || listener.leave(open.running.cpu);
-        open.has_just_stopped = is_stopped && is_on_time;
+        let is_stopped = running.asleep_at_start.is_some() || listener.leave(running.cpu);
+        running.has_just_stopped = is_stopped && is_on_time;
         Some(())
     }
 
@@ -225,83 +175,63 @@ impl Schedule {
     fn sweep(&mut self, thread: i32) {
         let is_due = now() < self.last_hit_in_sweep + SWEEP_HARDER_FOR
             || now() > self.last_sweep + TIME_BETWEEN_SWEEPS;
-        if let Some(draw) = self.choice.for_sweep(self.threads[&thread].pid, is_due) {
+        if let Some(sweep) = self.choice.for_sweep(self.threads[&thread].pid, is_due) {
             self.last_sweep = now();
-            _ = self.start(thread, draw, 0, None);
+            _ = self.start(thread, sweep);
         }
     }
 
-    /// With neither a weight nor a sleep, it starts a sweep. Fails with an error number.
-    fn start(
-        &mut self,
-        thread: i32,
-        draw: Draw,
-        weight: u64,
-        asleep_since: Option<u64>,
-    ) -> Result<(), i32> {
+    /// Fails with an error number.
+    fn start(&mut self, thread: i32, mut trial: Trial) -> Result<(), i32> {
         if has_debugger(thread) {
             return Err(libc::EBUSY);
         }
-        if draw.places.is_empty() && !self.choice.was_searched(self.threads[&thread].pid) {
-            return Err(libc::ESRCH);
-        }
-        let is_sweep = weight == 0 && asleep_since.is_none();
-        let planned = match is_sweep {
+        trial.planned = match trial.is_sweep {
             true => SWEEP_LENGTH,
             false => LENGTHS[fastrand::usize(..LENGTHS.len())],
         };
-        let addresses = self.choice.addresses(&draw);
-        let mut trial = Trial {
-            time: now(),
-            weight,
-            is_sweep,
-            planned,
-            draw,
-            ..Trial::default()
-        };
-        // A trial with no place to watch cannot be hit, so it need not run.
-        if addresses.is_empty() {
-            trial.outcome.length = planned;
+        if trial.places.is_empty() {
+            if !self.choice.was_searched(self.threads[&thread].pid) {
+                return Err(libc::ESRCH);
+            }
+            // A trial with no place to watch cannot be hit, so it need not run.
+            (trial.time, trial.length) = (now(), trial.planned);
             self.pace.note_trial(false, false, true);
-            self.watched.trials.push(trial);
+            self.trials.push(trial);
             return Ok(());
         }
-        if self.open.len() >= MOST_AT_ONCE {
-            let oldest = self.open.iter().min_by_key(|(_, open)| open.trial.time);
+        if self.running.len() >= MOST_AT_ONCE {
+            let oldest = self.running.iter().min_by_key(|(_, old)| old.trial.time);
             self.finish(oldest.map_or(0, |(&thread, _)| thread));
         }
-        let running = RunningTrial::start(thread, addresses, self.stack_bytes, asleep_since);
-        let open = Open {
-            trial,
-            running: running.map_err(error_number)?,
-            next_look: now() + planned,
-            has_just_stopped: false,
-        };
-        self.open.insert(thread, open);
+        let addresses = self.choice.addresses(&trial);
+        let running = RunningTrial::start(trial, thread, addresses, self.stack_bytes);
+        self.running.insert(thread, running.map_err(error_number)?);
         Ok(())
     }
 
     /// Ends the thread's trial if it has lasted long enough, and starts what follows it.
     fn look_at(&mut self, thread: i32) -> Option<()> {
-        let open = self.open.get_mut(&thread)?;
-        let (is_sweep, planned) = (open.trial.is_sweep, open.trial.planned);
-        let (outcome, asleep_since) = open.running.look(!is_sweep);
-        if outcome.length < planned && !outcome.fell_asleep && !has_debugger(thread) {
+        let running = self.running.get_mut(&thread)?;
+        let (asleep_since, trial) = (running.look(), &running.trial);
+        if trial.length < trial.planned && !trial.fell_asleep && !has_debugger(thread) {
             let pause = match asleep_since.map(|since| now().saturating_sub(since)) {
                 Some(slept) if slept < LONG_SLEEP => LONG_SLEEP - slept,
                 Some(_) => LONGEST_PAUSE,
-                None => (planned - outcome.length).max(planned / 4),
+                None => (trial.planned - trial.length).max(trial.planned / 4),
             };
-            open.next_look = now() + pause;
+            running.next_look = now() + pause;
             return None;
         }
-        let was_cut_short = outcome.fell_asleep && open.trial.weight > 0;
-        self.save(thread, outcome);
-        // A thread wakes from a long sleep on a core that has recovered, and is not exposed until
-        // its first burst. An extra trial, set while it sleeps, measures how long that takes.
+        let (is_sweep, was_cut_short) = (trial.is_sweep, trial.fell_asleep && trial.weight > 0);
+        self.save(thread);
+        // A thread wakes from a long sleep on a core that has recovered, and runs at full speed
+        // until its first burst. An extra trial, set while it sleeps, measures how long that is.
         if was_cut_short && asleep_since.is_some() {
-            let draw = self.choice.for_trial(self.threads[&thread].pid, 0);
-            _ = self.start(thread, draw, 0, asleep_since);
+            let extra = self.choice.for_trial(self.threads[&thread].pid, 0);
+            self.start(thread, extra).ok()?;
+            let running = self.running.get_mut(&thread)?;
+            running.asleep_at_start = running.asleep_at_start.and(asleep_since);
         } else if !is_sweep {
             self.sweep(thread);
         }
@@ -309,41 +239,43 @@ impl Schedule {
     }
 
     /// Ends the thread's trial now, if it has one.
-    fn finish(&mut self, thread: i32) {
-        if let Some(open) = self.open.get(&thread) {
-            self.save(thread, open.running.look(!open.trial.is_sweep).0);
-        }
+    fn finish(&mut self, thread: i32) -> Option<()> {
+        self.running.get_mut(&thread)?.look();
+        self.save(thread)
     }
 
-    fn save(&mut self, thread: i32, mut outcome: Outcome) -> Option<()> {
-        let open = self.open.remove(&thread)?;
-        let mut trial = open.trial;
-        for (slot, time, sample) in open.running.hits() {
-            let number = self.watched.trials.len() * SLOTS + slot;
-            self.link.add_hit(time, number as u64, sample);
+    fn save(&mut self, thread: i32) -> Option<()> {
+        let running = self.running.remove(&thread)?;
+        for (slot, time, sample) in running.hits() {
+            let number = (self.trials.len() * SLOTS + slot) as u64;
+            (self.hits.lock().ok()?).insert((time, number), sample.to_vec());
         }
-        outcome.leave_out_hits(self.hit_time);
-        self.choice.learn(&trial.draw, &outcome, trial.is_sweep);
-        let hits_in = |slots: usize| outcome.hits.iter().take(slots).flatten();
-        if trial.is_sweep && hits_in(SLOTS).next().is_some() {
+        let mut trial = running.trial;
+        // The kernel counts the time that a hit takes into that hit's time, and into later ones'.
+        let noted = Vec::from_iter(trial.hits.iter().flatten().copied());
+        for time in trial.hits.iter_mut().flatten() {
+            let so_far = noted.iter().filter(|&other| other <= time).count();
+            *time = time.saturating_sub(so_far as u64 * self.hit_time);
+        }
+        self.choice.learn(&trial);
+        if trial.is_sweep && !noted.is_empty() {
             self.last_hit_in_sweep = now();
         } else if trial.weight > 0 {
-            // On a busy machine, the thread may run on while we wait for a CPU, until it sleeps or
-            // is preempted. Those points, such as system calls, are not random, so a trial that
-            // began there does not count. The exception is a thread that only runs for a moment
-            // between sleeps: all of its time is near such a point.
-            let is_brief =
-                outcome.began_asleep && outcome.fell_asleep && outcome.length < LONG_SLEEP;
-            let is_on_time = outcome.began_running || open.has_just_stopped || is_brief;
-            let is_hit = |slots| hits_in(slots).any(|&time| time < LENGTHS[0]);
-            let anchors = trial.draw.anchors;
-            let is_partial = anchors + trial.draw.drawn_from > SLOTS && !is_hit(anchors);
+            // A trial must begin at a random point of the thread's work. While we wait for a CPU,
+            // the thread may run on until it sleeps or is preempted. Such a point, a system call
+            // for one, is not random, so a trial that began there does not count. The exception is
+            // a thread that runs only for moments between sleeps: all of its work is near one.
+            let is_brief = trial.began_asleep && trial.fell_asleep && trial.length < LONG_SLEEP;
+            let is_on_time = running.began_running || running.has_just_stopped || is_brief;
+            let is_hit =
+                |slots| (trial.hits.iter().take(slots).flatten()).any(|&at| at < LENGTHS[0]);
+            let is_partial = trial.anchors + trial.drawn_from > SLOTS && !is_hit(trial.anchors);
             self.pace.note_trial(is_hit(SLOTS), is_partial, is_on_time);
             if !is_on_time && let Some(followed) = self.threads.get_mut(&thread) {
                 followed.owed += std::mem::take(&mut trial.weight);
             }
         }
-        self.watched.trials.push(Trial { outcome, ..trial });
+        self.trials.push(trial);
         Some(())
     }
 }

@@ -4,73 +4,85 @@ use std::fs::File;
 use std::hint::black_box;
 use std::io::{self, Read};
 use std::mem::offset_of;
+use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use linux_perf_event_reader::SampleFormat as Has;
 use memmap2::{MmapOptions, MmapRaw};
 use perf_event_open_sys::bindings as sys;
+use pyo3::IntoPyObject;
 
-use super::events;
-use crate::live_code::{PAGE, now};
-use crate::sample::Words;
+use super::events::{control, open, own_thread, task_clock};
+use crate::code::{PAGE, now};
+use crate::sample::{Layout, Words, word};
 
 /// A CPU has this many breakpoints.
 pub(super) const SLOTS: usize = 4;
 /// A core has all but recovered from wide code after a sleep of this many nanoseconds.
 pub(super) const LONG_SLEEP: u64 = 500_000;
 
-/// These flags of a context switch are in `misc`, which is the upper half of a record's first word.
-const SWITCH_OUT: u64 = (sys::PERF_RECORD_MISC_SWITCH_OUT as u64) << 32;
-const PREEMPTED: u64 = (sys::PERF_RECORD_MISC_SWITCH_OUT_PREEMPT as u64) << 32;
+pub(crate) const HIT_LAYOUT: Layout = Layout {
+    fields: (Has::IP.union(Has::TID).union(Has::TIME).union(Has::CPU))
+        .union(Has::READ.union(Has::REGS_USER).union(Has::STACK_USER)),
+    read_format: sys::PERF_FORMAT_TOTAL_TIME_RUNNING as u64,
+    branch_format: 0,
+    // The general registers and the instruction pointer.
+    registers: 0xff_01ff,
+};
 /// The words of a hit are its address, thread, time, CPU, count and running time.
 const TIME_AT: usize = 2;
 const TIME_RUNNING_AT: usize = 5;
+/// These flags of a context switch are in `misc`, which is the upper half of a record's first word.
+const SWITCH_OUT: u64 = (sys::PERF_RECORD_MISC_SWITCH_OUT as u64) << 32;
+const PREEMPTED: u64 = (sys::PERF_RECORD_MISC_SWITCH_OUT_PREEMPT as u64) << 32;
 
-#[derive(Default)]
-pub struct Outcome {
-    /// The CPU time for which the thread was watched, in nanoseconds.
+/// It goes to Python as a dict. `Trial` in avxprof/profile/model.py documents the fields.
+#[derive(Default, IntoPyObject)]
+pub struct Trial {
+    pub time: u64,
+    pub weight: u64,
+    pub is_sweep: bool,
+    pub planned: u64,
     pub length: u64,
-    pub began_running: bool,
-    /// The thread was in a long sleep at the start, so the times count from when it woke.
     pub began_asleep: bool,
-    /// The trial ended early, because the thread fell into a long sleep.
     pub fell_asleep: bool,
-    /// For each breakpoint, the thread's CPU time until its hit.
+    pub anchors: usize,
+    pub drawn_from: usize,
+    pub places: Vec<usize>,
     pub hits: Vec<Option<u64>>,
 }
 
-impl Outcome {
-    /// Each hit takes `hit_time`, which the kernel counts into its time and those of later hits.
-    pub(super) fn leave_out_hits(&mut self, hit_time: u64) {
-        let noted = Vec::from_iter(self.hits.iter().flatten().copied());
-        for time in self.hits.iter_mut().flatten() {
-            let so_far = noted.iter().filter(|&other| other <= time).count();
-            *time = time.saturating_sub(so_far as u64 * hit_time);
-        }
-    }
-}
-
 pub(super) struct RunningTrial {
-    addresses: Vec<u64>,
-    /// These are closed before the stopwatch, or the kernel would set each again on its own.
-    _breakpoints: Vec<File>,
-    stopwatch: File,
-    buffer: MmapRaw,
-    started: u64,
+    pub trial: Trial,
+    /// When the schedule should next call `look`.
+    pub next_look: u64,
+    pub began_running: bool,
+    /// The thread was off its CPU at the start, but had left it only after its alarm rang.
+    pub has_just_stopped: bool,
     /// Where the thread last ran before the start.
     pub cpu: usize,
     /// When the thread fell asleep, if it was asleep at the start.
     pub asleep_at_start: Option<u64>,
+    addresses: Vec<u64>,
+    /// These are closed before the stopwatch, or the kernel would set each again on its own.
+    _breakpoints: Vec<File>,
+    /// Counts the thread's CPU time. Its buffer gets the hits and the thread's context switches.
+    stopwatch: File,
+    buffer: MmapRaw,
 }
 
 impl RunningTrial {
-    /// `asleep_since` is given if the caller knows the thread to be asleep.
     pub fn start(
+        mut trial: Trial,
         thread: i32,
         addresses: Vec<u64>,
         stack_bytes: u32,
-        asleep_since: Option<u64>,
     ) -> io::Result<Self> {
-        let stopwatch = events::stopwatch(thread)?;
+        let mut clock = task_clock();
+        clock.sample_type = Has::TIME.bits();
+        clock.set_context_switch(1);
+        clock.set_sample_id_all(1);
+        let stopwatch = open(clock, thread, None)?;
         let map = |stack_bytes: u32| {
             // Each hit gets a page beyond its stack, for its other fields and for context switches.
             let size = (SLOTS as u64 * (u64::from(stack_bytes) + PAGE)).next_power_of_two();
@@ -79,78 +91,77 @@ impl RunningTrial {
         };
         // If `ulimit -l` leaves no room for stacks, go on without the callers.
         let (buffer, stack_bytes) = map(stack_bytes).or_else(|_| map(0))?;
-        let set = |&address| events::one_shot_breakpoint(thread, address, stack_bytes, &stopwatch);
-        let breakpoints = addresses.iter().map(set).collect::<io::Result<_>>()?;
+        let set = |&address| breakpoint(thread, address, stack_bytes, &stopwatch);
+        let _breakpoints = addresses.iter().map(set).collect::<io::Result<_>>()?;
         let (is_asleep, cpu) = state(thread).ok_or(io::Error::from_raw_os_error(libc::ESRCH))?;
-        let started = now();
-        events::enable(&stopwatch)?;
+        trial.time = now();
+        control(&stopwatch, sys::ENABLE, 0)?;
         Ok(RunningTrial {
+            next_look: now() + trial.planned,
+            began_running: false,
+            has_just_stopped: false,
+            cpu,
+            asleep_at_start: is_asleep.then_some(trial.time),
+            trial,
             addresses,
+            _breakpoints,
             stopwatch,
             buffer,
-            _breakpoints: breakpoints,
-            started,
-            cpu,
-            asleep_at_start: is_asleep.then(|| asleep_since.unwrap_or(started)),
         })
     }
 
-    /// The outcome so far, and when the thread fell asleep if it is asleep now.
-    ///
-    /// With `ends_at_sleep`, all that came after the thread's first long sleep is left out.
-    pub fn look(&self, ends_at_sleep: bool) -> (Outcome, Option<u64>) {
+    /// Brings the trial's outcome up to date. Returns when the thread fell asleep, if it is asleep.
+    pub fn look(&mut self) -> Option<u64> {
         let mut count = [0; 8];
         // The thread may have ended, but its count stays readable.
-        drop((&self.stopwatch).read(&mut count));
-        let mut outcome = Outcome {
-            length: u64::from_ne_bytes(count),
-            hits: vec![None; self.addresses.len()],
-            ..Outcome::default()
-        };
-        // Go through the context switches, to find how long it ran before its first long sleep.
-        let (mut ran, mut running_since) = (0, self.started);
-        let (mut asleep_since, mut ran_before_sleep) = (self.asleep_at_start, None);
+        drop(self.stopwatch.read(&mut count));
+        let length = u64::from_ne_bytes(count);
+        // Go through the context switches, and note for how long it had run at each long sleep.
+        let (mut ran, mut running_since, mut sleeps) = (0, self.trial.time, Vec::new());
+        let (mut asleep_since, mut began_running) = (self.asleep_at_start, None);
         let is_long = |since: u64, until: u64| until.saturating_sub(since) >= LONG_SLEEP;
-        let mut switches = self.records(sys::PERF_RECORD_SWITCH).peekable();
-        let first_is_out = switches.peek().map(|(header, _)| header & SWITCH_OUT != 0);
-        outcome.began_running = first_is_out.unwrap_or(outcome.length > 0);
-        for (header, time) in switches.filter_map(|(h, body)| Some((h, Words(body).next()?))) {
-            if header & SWITCH_OUT != 0 {
+        for (header, body) in self.records(sys::PERF_RECORD_SWITCH) {
+            let (time, is_out) = (word(body, 0), header & SWITCH_OUT != 0);
+            began_running.get_or_insert(is_out);
+            if is_out {
                 ran += time.saturating_sub(running_since).max(1);
                 asleep_since = (header & PREEMPTED == 0).then_some(time);
-                continue;
-            }
-            running_since = time;
-            match asleep_since.take().filter(|&since| is_long(since, time)) {
-                Some(_) if ran == 0 => outcome.began_asleep = true,
-                Some(_) => ran_before_sleep = ran_before_sleep.or(Some(ran)),
-                None => {}
+            } else {
+                running_since = time;
+                sleeps.extend(
+                    asleep_since
+                        .take()
+                        .filter(|&at| is_long(at, time))
+                        .map(|_| ran),
+                );
             }
         }
         // If it woke just before the start, it has run although no record shows it waking.
-        asleep_since = asleep_since.filter(|_| ran > 0 || outcome.length == 0);
-        match asleep_since.filter(|&since| is_long(since, now())) {
-            Some(_) if ran == 0 => outcome.began_asleep = true,
-            Some(_) => ran_before_sleep = ran_before_sleep.or(Some(outcome.length)),
-            None => {}
-        }
-        if let Some(ran) = ran_before_sleep.filter(|_| ends_at_sleep) {
-            (outcome.length, outcome.fell_asleep) = (ran.min(outcome.length), true);
-        }
+        asleep_since = asleep_since.filter(|_| ran > 0 || length == 0);
+        sleeps.extend(
+            asleep_since
+                .filter(|&at| is_long(at, now()))
+                .map(|_| length),
+        );
+        let mut hits = vec![None; self.addresses.len()];
         for (slot, _, hit) in self.hits() {
-            outcome.hits[slot] = Words(hit).nth(TIME_RUNNING_AT);
+            hits[slot] = Words(hit).nth(TIME_RUNNING_AT);
         }
-        (outcome, asleep_since)
+        let trial = &mut self.trial;
+        (trial.began_asleep, trial.hits) = (sleeps.contains(&0), hits);
+        // The core recovers in a long sleep, so that ends the trial. A sweep goes on.
+        let end = sleeps.into_iter().find(|&ran| ran > 0 && !trial.is_sweep);
+        (trial.length, trial.fell_asleep) = (end.unwrap_or(length).min(length), end.is_some());
+        self.began_running = began_running.unwrap_or(length > 0);
+        asleep_since
     }
 
     /// Each hit's slot among the breakpoints, its time and its sample.
     pub fn hits(&self) -> impl Iterator<Item = (usize, u64, &[u8])> {
-        self.records(sys::PERF_RECORD_SAMPLE)
-            .filter_map(|(_, sample)| {
-                let ip = Words(sample).next()?;
-                let slot = self.addresses.iter().position(|&at| at == ip)?;
-                Some((slot, Words(sample).nth(TIME_AT)?, sample))
-            })
+        (self.records(sys::PERF_RECORD_SAMPLE)).filter_map(|(_, hit)| {
+            let slot = self.addresses.iter().position(|&at| at == word(hit, 0))?;
+            Some((slot, word(hit, TIME_AT), hit))
+        })
     }
 
     /// The header and body of each record of one kind.
@@ -171,32 +182,49 @@ impl RunningTrial {
     }
 }
 
+/// It is set when the stopwatch is enabled, and writes its one hit to the stopwatch's buffer.
+fn breakpoint(thread: i32, address: u64, stack_bytes: u32, stopwatch: &File) -> io::Result<File> {
+    let mut event = task_clock();
+    (event.type_, event.config) = (sys::PERF_TYPE_BREAKPOINT, 0);
+    // The disabled stopwatch holds it back. Enabling it later would interrupt the thread.
+    event.set_disabled(0);
+    event.bp_type = sys::HW_BREAKPOINT_X;
+    event.bp_addr = address;
+    event.bp_len = size_of::<usize>() as u64;
+    event.sample_period = 1;
+    event.sample_type = HIT_LAYOUT.fields.bits();
+    event.read_format = HIT_LAYOUT.read_format;
+    event.sample_regs_user = HIT_LAYOUT.registers;
+    event.sample_stack_user = stack_bytes;
+    let event = open(event, thread, Some(stopwatch))?;
+    control(&event, sys::SET_OUTPUT, stopwatch.as_raw_fd() as usize)?;
+    control(&event, sys::REFRESH, 1)?;
+    Ok(event)
+}
+
 /// The CPU time that a hit itself takes, measured in this thread. Some virtual machines need 20 us.
 pub(super) fn time_of_a_hit() -> io::Result<u64> {
     #[inline(never)]
     extern "C" fn target() -> u64 {
         black_box(PAGE)
     }
-    let thread = events::own_thread();
-    let mut times = Vec::new();
-    for _ in 0..7 {
-        let trial = RunningTrial::start(thread, vec![target as *const () as u64], 0, None)?;
+    let mut times = [0; 7];
+    for time in &mut times {
+        let addresses = vec![target as *const () as u64];
+        let mut running = RunningTrial::start(Trial::default(), own_thread(), addresses, 0)?;
         black_box(target as extern "C" fn() -> u64)();
-        let time = trial.look(false).0.hits[0];
+        running.look();
         // Some hypervisors accept breakpoints that never fire.
-        times.push(time.ok_or(io::Error::from_raw_os_error(libc::EOPNOTSUPP))?);
+        *time = running.trial.hits[0].ok_or(io::Error::from_raw_os_error(libc::EOPNOTSUPP))?;
     }
-    times.sort_unstable();
-    Ok(times[times.len() / 2])
+    Ok(*times.select_nth_unstable(3).1)
 }
 
 /// A debugger may set a watchpoint at any moment, and would fail if a trial held the breakpoints.
 /// `avxprof run` traces threads too, but sets none.
 pub(super) fn has_debugger(thread: i32) -> bool {
     let status = about(thread, "status");
-    let tracer = status
-        .lines()
-        .find_map(|line| line.strip_prefix("TracerPid:"));
+    let tracer = (status.lines()).find_map(|line| line.strip_prefix("TracerPid:"));
     let tracer = tracer.and_then(|pid| pid.trim().parse().ok()).unwrap_or(0);
     tracer != 0 && !about(tracer, "comm").starts_with("avxprof")
 }

@@ -6,19 +6,12 @@ pub(crate) const BP: usize = 6;
 pub(crate) const SP: usize = 7;
 pub(crate) const IP: usize = 16;
 
-pub(crate) struct StackCopy<'a> {
-    start: u64,
-    bytes: &'a [u8],
-}
+/// The address at which the copy starts, and its bytes.
+pub(crate) struct StackCopy<'a>(pub u64, pub &'a [u8]);
 
-impl<'a> StackCopy<'a> {
-    pub fn new(registers: &Registers, bytes: &'a [u8]) -> Self {
-        let start = registers[SP];
-        StackCopy { start, bytes }
-    }
-
+impl StackCopy<'_> {
     pub fn word(&self, address: u64) -> Option<u64> {
-        let rest = (self.bytes).get(address.checked_sub(self.start)? as usize..)?;
+        let rest = self.1.get(address.checked_sub(self.0)? as usize..)?;
         Some(u64::from_le_bytes(*rest.first_chunk()?))
     }
 }

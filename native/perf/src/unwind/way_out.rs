@@ -6,26 +6,20 @@
 use std::collections::VecDeque;
 
 use avxkit_core::operand::{Operand, written_registers};
-use iced_x86::{Code, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, Register};
+use iced_x86::Mnemonic::{Add, Hlt, Lea, Leave, Mov, Pop, Push, Sub};
+use iced_x86::{FlowControl::*, Instruction, InstructionInfoFactory, Register};
 use rustc_hash::FxHashSet;
 
 use super::state::{BP, IP, Registers, SP, StackCopy};
+use crate::code::Code;
 use Followed::{At, Number, Whole};
 
 const MOST_INSTRUCTIONS: usize = 8000;
 /// DWARF's number for each register, in the order of their encodings.
 const DWARF_NUMBERS: [usize; 16] = [0, 2, 1, 3, 7, 6, 4, 5, 8, 9, 10, 11, 12, 13, 14, 15];
 
-pub(crate) trait Instructions {
-    fn at(&mut self, address: u64) -> Option<Instruction>;
-    /// A call that never returns is often the last instruction before another function.
-    fn starts_function(&self, address: u64) -> bool;
-    /// In an interpreter, what follows an indirect jump has nothing to do with its target.
-    fn may_be_interpreter(&self) -> bool;
-}
-
 /// In terms of the sampled state: a register, then an offset and a load for each of `loads`.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 struct Value {
     /// Numbers past the last register's stand for values that cannot be known.
     base: usize,
@@ -59,18 +53,13 @@ struct Path {
 
 impl Value {
     fn of(base: usize) -> Self {
-        Value {
-            base,
-            loads: [None; 2],
-            offset: 0,
-        }
+        let unset = Value::default();
+        Value { base, ..unset }
     }
 
-    fn plus(self, more: i32) -> Self {
-        Value {
-            offset: self.offset.wrapping_add(more),
-            ..self
-        }
+    fn plus(mut self, more: i32) -> Self {
+        self.offset = self.offset.wrapping_add(more);
+        self
     }
 
     fn is_known(&self) -> bool {
@@ -79,7 +68,7 @@ impl Value {
 }
 
 impl Rule {
-    pub fn find(code: &mut impl Instructions, address: u64, after_call: bool) -> Option<Self> {
+    pub fn find(code: &Code, address: u64, after_call: bool) -> Option<Self> {
         let mut paths = VecDeque::from([Path {
             address,
             registers: std::array::from_fn(Value::of),
@@ -88,46 +77,39 @@ impl Rule {
             since_call: after_call,
         }]);
         let (mut seen, mut factory) = (FxHashSet::default(), InstructionInfoFactory::new());
+        // A call that never returns is often the last instruction before another function.
+        let has_left =
+            |at: &Path| at.since_call && code.function_at(at.address) == Some(at.address);
         // Paths that rest on a guess, such as that a call returns, wait at the back.
         while let Some(mut path) = paths.pop_front() {
             while seen.len() < MOST_INSTRUCTIONS
-                && !(path.since_call && code.starts_function(path.address))
+                && !has_left(&path)
                 && seen.insert(path.address)
-                && let Some(instruction) = code.at(path.address)
+                && let Some(instruction) = code.instruction(path.address)
             {
                 path.address = instruction.next_ip();
                 let target = instruction.near_branch_target();
                 let is_tail_call =
                     instruction.is_jmp_near_indirect() && instruction.is_ip_rel_memory_operand();
                 match instruction.flow_control() {
-                    flow if flow == FlowControl::Return || is_tail_call => {
-                        match path.returning(&instruction) {
-                            Some(rule) => return Some(rule),
-                            None => break,
-                        }
-                    }
-                    FlowControl::Next if instruction.mnemonic() != Mnemonic::Hlt => {
-                        path.run(&instruction, &mut factory);
-                    }
-                    FlowControl::UnconditionalBranch => {
-                        (path.address, path.since_call) = (target, false);
-                    }
-                    FlowControl::ConditionalBranch => {
+                    flow if flow == Return || is_tail_call => match path.returning(&instruction) {
+                        Some(rule) => return Some(rule),
+                        None => break,
+                    },
+                    Next if instruction.mnemonic() != Hlt => path.run(&instruction, &mut factory),
+                    UnconditionalBranch => (path.address, path.since_call) = (target, false),
+                    ConditionalBranch => {
                         path.since_call = false;
-                        paths.push_front(Path {
-                            address: target,
-                            ..path.clone()
-                        });
+                        paths.push_front(path.clone());
+                        paths[0].address = target;
                     }
+                    // In a JIT's interpreter, what follows a jump has nothing to do with its target.
+                    IndirectBranch if matches!(code, Code::Memory(..)) => break,
                     // One of a jump table's cases follows its jump. After a tail call another
                     // function does, and either starts at the depth of the jump.
-                    flow @ (FlowControl::Call
-                    | FlowControl::IndirectCall
-                    | FlowControl::IndirectBranch) => {
-                        path.since_call = flow != FlowControl::IndirectBranch;
-                        if path.since_call || !code.may_be_interpreter() {
-                            paths.push_back(path);
-                        }
+                    flow @ (Call | IndirectCall | IndirectBranch) => {
+                        path.since_call = flow != IndirectBranch;
+                        paths.push_back(path);
                         break;
                     }
                     _ => break,
@@ -156,7 +138,7 @@ impl Rule {
 impl Path {
     fn returning(&mut self, instruction: &Instruction) -> Option<Rule> {
         let address = self.pop();
-        if instruction.code() == Code::Retnq_imm16 {
+        if instruction.code() == iced_x86::Code::Retnq_imm16 {
             self.add(SP, instruction.immediate16().into());
         }
         let all = self.registers.into_iter().chain([address]).enumerate();
@@ -170,13 +152,13 @@ impl Path {
         }
         let [first, second] = [0, 1].map(|index| self.operand(instruction, index));
         match (instruction.mnemonic(), first, second) {
-            (Mnemonic::Mov, Whole(to), Whole(from)) => self.registers[to] = self.registers[from],
-            (Mnemonic::Mov, Whole(to), At(from)) => self.registers[to] = self.load(from),
-            (Mnemonic::Mov, At(to), Whole(from)) => self.stores.push((to, self.registers[from])),
-            (Mnemonic::Lea, Whole(to), At(address)) => self.registers[to] = address,
-            (Mnemonic::Add, Whole(to), Number(by)) => self.add(to, by),
-            (Mnemonic::Sub, Whole(to), Number(by)) => self.add(to, by.wrapping_neg()),
-            (Mnemonic::Push, ..) => {
+            (Mov, Whole(to), Whole(from)) => self.registers[to] = self.registers[from],
+            (Mov, Whole(to), At(from)) => self.registers[to] = self.load(from),
+            (Mov, At(to), Whole(from)) => self.stores.push((to, self.registers[from])),
+            (Lea, Whole(to), At(address)) => self.registers[to] = address,
+            (Add, Whole(to), Number(by)) => self.add(to, by),
+            (Sub, Whole(to), Number(by)) => self.add(to, by.wrapping_neg()),
+            (Push, ..) => {
                 let value = match first {
                     Whole(from) => self.registers[from],
                     _ => self.unknown(),
@@ -184,8 +166,8 @@ impl Path {
                 self.add(SP, -8);
                 self.stores.push((self.registers[SP], value));
             }
-            (Mnemonic::Pop, Whole(to), _) => self.registers[to] = self.pop(),
-            (Mnemonic::Leave, ..) => {
+            (Pop, Whole(to), _) => self.registers[to] = self.pop(),
+            (Leave, ..) => {
                 self.registers[SP] = self.registers[BP];
                 self.registers[BP] = self.pop();
             }

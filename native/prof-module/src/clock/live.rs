@@ -5,16 +5,14 @@
 //! A hold delays whatever else wants the CPU, so only a CPU that is all but never idle gets one.
 //! Requests already queue there.
 
-use std::fs;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
-use std::thread::{self, JoinHandle};
 use std::time::Duration;
+use std::{fs, thread};
 
 use avxkit_perf::now;
 use pyo3::prelude::*;
 
-use super::probe::Probe;
+use super::probe::ClockProbe;
 
 /// A reading takes some 30 us of its CPU, most of it to wake up.
 const PAUSE: Duration = Duration::from_micros(19_997);
@@ -27,49 +25,34 @@ const BUSY_FOR: u64 = 100_000_000;
 /// If a hold is interrupted for longer, the workload may have run, and the hold is given up.
 const LONGEST_INTERRUPT: u64 = 50_000;
 
-/// Each has its time, its GHz, and whether it is a baseline.
-type Readings = Vec<(u64, f64, bool)>;
-
 #[pyclass(frozen, module = "avxprof.native")]
-pub struct LiveClock {
-    stop: Arc<AtomicBool>,
-    threads: Mutex<Vec<JoinHandle<Readings>>>,
-}
+pub struct LiveClock(ClockProbe, AtomicBool);
 
 #[pymethods]
 impl LiveClock {
     #[new]
-    fn new(cpus: Vec<usize>, hold_ns: u64) -> PyResult<Self> {
-        let (probe, stop) = (Arc::new(Probe::calibrated()), Arc::<AtomicBool>::default());
-        let start = |cpu| {
-            let (probe, stop) = (Arc::clone(&probe), Arc::clone(&stop));
-            thread::Builder::new().spawn(move || follow(cpu, hold_ns, &probe, &stop))
-        };
-        let threads = Mutex::new(cpus.into_iter().map(start).collect::<Result<_, _>>()?);
-        Ok(LiveClock { stop, threads })
+    fn new() -> Self {
+        LiveClock(ClockProbe::calibrated(), AtomicBool::new(false))
     }
 
-    fn stop(&self) -> Vec<Readings> {
-        self.stop.store(true, Ordering::Relaxed);
-        let mut threads = self.threads.lock().unwrap_or_else(PoisonError::into_inner);
-        threads
-            .drain(..)
-            .map(|thread| thread.join().unwrap_or_default())
-            .collect()
+    fn follow(&self, py: Python, cpu: usize, hold_ns: u64) -> Vec<(u64, f64, bool)> {
+        py.detach(|| follow(cpu, hold_ns, &self.0, &self.1))
+    }
+
+    fn stop(&self) {
+        self.1.store(true, Ordering::Relaxed);
     }
 }
 
-fn follow(cpu: usize, hold_ns: u64, probe: &Probe, stop: &AtomicBool) -> Readings {
-    // SAFETY: zeros are an empty set, and the size is the set's own.
-    let is_pinned = cpu < libc::CPU_SETSIZE as usize
-        && unsafe {
-            let mut only = std::mem::zeroed();
-            libc::CPU_SET(cpu, &mut only);
-            libc::sched_setaffinity(0, size_of_val(&only), &only) == 0
-        };
+fn follow(
+    cpu: usize,
+    hold_ns: u64,
+    probe: &ClockProbe,
+    stop: &AtomicBool,
+) -> Vec<(u64, f64, bool)> {
     let (mut readings, mut spacing) = (Vec::new(), 0);
     let (mut next_check, mut idle_before) = (0, None);
-    while is_pinned && !stop.load(Ordering::Relaxed) {
+    while !stop.load(Ordering::Relaxed) {
         thread::sleep(PAUSE);
         readings.push((now(), probe.ghz(), false));
         if now() < next_check {
@@ -99,7 +82,7 @@ fn idle_ticks(cpu: usize) -> Option<u64> {
 }
 
 /// Returns how long it kept the CPU, and the frequency at the end unless it lost the CPU early.
-fn hold(length: u64, probe: &Probe) -> (u64, Option<f64>) {
+fn hold(length: u64, probe: &ClockProbe) -> (u64, Option<f64>) {
     let (start, mut held) = (now(), 0);
     loop {
         let ghz = probe.ghz();

@@ -5,34 +5,17 @@ use std::arch::asm;
 /// About a microsecond of work, at twelve instructions a round.
 const ROUNDS: u64 = 300;
 
-/// A kind of work that this CPU can run. Only `supported` makes one.
-#[derive(Clone, Copy)]
-pub struct Load {
-    pub name: &'static str,
-    work: unsafe fn(),
-}
-
-impl Load {
-    pub fn supported() -> impl Iterator<Item = Self> {
-        let avx2 = is_x86_feature_detected!("avx2");
-        let fma = is_x86_feature_detected!("fma");
-        let avx512 = is_x86_feature_detected!("avx512f");
-        let loads: [(_, unsafe fn(), _); 5] = [
-            ("scalar", scalar, true),
-            ("light ymm", light_ymm, avx2),
-            ("heavy ymm", heavy_ymm, fma),
-            ("light zmm", light_zmm, avx512),
-            ("heavy zmm", heavy_zmm, avx512),
-        ];
-        loads
-            .into_iter()
-            .filter_map(|(name, work, present)| present.then_some(Self { name, work }))
-    }
-
-    pub fn run(self) {
-        // SAFETY: a Load exists only if the CPU and the kernel support its instructions.
-        unsafe { (self.work)() }
-    }
+/// The name and the code of each load that this CPU can run.
+pub fn supported() -> impl Iterator<Item = (&'static str, unsafe fn())> {
+    let avx512 = is_x86_feature_detected!("avx512f");
+    let loads: [(_, unsafe fn(), _); 5] = [
+        ("scalar", scalar, true),
+        ("light ymm", light_ymm, is_x86_feature_detected!("avx2")),
+        ("heavy ymm", heavy_ymm, is_x86_feature_detected!("fma")),
+        ("light zmm", light_zmm, avx512),
+        ("heavy zmm", heavy_zmm, avx512),
+    ];
+    (loads.into_iter()).filter_map(|(name, code, present)| present.then_some((name, code)))
 }
 
 fn scalar() {

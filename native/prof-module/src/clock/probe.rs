@@ -4,19 +4,25 @@ use std::arch::asm;
 use std::arch::x86_64::_mm_lfence;
 use std::time::{Duration, Instant};
 
-use super::load::Load;
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+
+use super::load;
 
 const LINKS_PER_ROUND: u64 = 256;
 const ROUNDS: u64 = 4;
 const CHAIN_CYCLES: f64 = (LINKS_PER_ROUND * ROUNDS) as f64;
 
-pub struct Probe {
+#[pyclass(frozen, module = "avxprof.native")]
+pub struct ClockProbe {
     /// What one reading lasts: the chain, and the look at the clock.
     cycles: f64,
 }
 
-impl Probe {
+#[pymethods]
+impl ClockProbe {
     /// Times chains of two lengths. The clock costs the same in both, so their difference gives it.
+    #[new]
     pub fn calibrated() -> Self {
         let (short, long): (Vec<_>, Vec<_>) = (0..4000)
             .map(|_| (time_chain(ROUNDS).1, time_chain(2 * ROUNDS).1))
@@ -27,35 +33,43 @@ impl Probe {
         }
     }
 
+    #[staticmethod]
+    fn loads() -> Vec<&'static str> {
+        load::supported().map(|(name, _)| name).collect()
+    }
+
+    /// Runs each load for so many microseconds, and reads the frequency about once in each of those.
+    fn follow(&self, phases: Vec<(String, u64)>) -> PyResult<(Vec<f64>, Vec<f64>)> {
+        let (mut loads, mut whole) = (Vec::new(), 0);
+        for (name, microseconds) in phases {
+            let missing = || PyValueError::new_err(format!("this CPU cannot run {name}"));
+            let found = load::supported().find(|load| load.0 == name);
+            whole += microseconds;
+            loads.push((found.ok_or_else(missing)?.1, Duration::from_micros(whole)));
+        }
+        // Written once now, so that no page fault falls inside the trace.
+        let mut readings = vec![(Instant::now(), 0.0); 2 * whole as usize];
+        readings.clear();
+
+        let origin = Instant::now();
+        for (load, end) in loads {
+            while readings.last().is_none_or(|&(at, _)| at < origin + end) {
+                // SAFETY: `supported` gives only loads that this CPU and kernel can run.
+                unsafe { load() };
+                readings.push(time_chain(ROUNDS));
+            }
+        }
+        let microseconds = |at: Instant| (at - origin).as_secs_f64() * 1e6;
+        let converted = |(at, nanoseconds)| (microseconds(at), self.cycles / nanoseconds);
+        Ok(readings.into_iter().map(converted).unzip())
+    }
+}
+
+impl ClockProbe {
     /// The frequency now. The first readings after a sleep find the caches cold.
     pub fn ghz(&self) -> f64 {
         let mut nanoseconds: Vec<_> = (0..12).map(|_| time_chain(ROUNDS).1).collect();
         self.cycles / middle_mean(nanoseconds.split_off(4))
-    }
-
-    /// Runs each load for its duration, and reads the frequency after every microsecond or so of it.
-    /// Returns the readings' microseconds since the start, and their GHz.
-    pub fn follow(&self, phases: &[(Load, Duration)]) -> (Vec<f64>, Vec<f64>) {
-        let whole: Duration = phases.iter().map(|(_, duration)| *duration).sum();
-        // Written once now, so that no page fault falls inside the trace.
-        let mut readings = vec![(Instant::now(), 0.0); 2 * whole.as_micros() as usize];
-        readings.clear();
-
-        let origin = Instant::now();
-        let (mut now, mut end) = (origin, origin);
-        for &(load, duration) in phases {
-            end += duration;
-            while now < end {
-                load.run();
-                let reading = time_chain(ROUNDS);
-                readings.push(reading);
-                now = reading.0;
-            }
-        }
-        readings
-            .into_iter()
-            .map(|(at, nanoseconds)| ((at - origin).as_secs_f64() * 1e6, self.cycles / nanoseconds))
-            .unzip()
     }
 }
 
@@ -87,10 +101,10 @@ fn time_chain(rounds: u64) -> (Instant, f64) {
 #[inline(always)]
 fn fenced_now() -> Instant {
     // SAFETY: SSE2 is part of x86-64.
-    unsafe { _mm_lfence() };
+    let fence = || unsafe { _mm_lfence() };
+    fence();
     let now = Instant::now();
-    // SAFETY: as above.
-    unsafe { _mm_lfence() };
+    fence();
     now
 }
 

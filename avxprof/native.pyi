@@ -31,6 +31,8 @@ BlockRow: TypeAlias = tuple[_Width, int, int, int, bool]
 """Its width and license, the counts of its wide instructions and of all, and `is_packed`."""
 LocationRow: TypeAlias = tuple[int, FunctionRow | None, BlockRow, str | None]
 """The ELF address, what holds it, and the lint rule of its spin loop."""
+CallRow: TypeAlias = tuple[int | None, str | None]
+"""The address that a direct call holds, and the name that the dynamic linker binds a call to."""
 FileRow: TypeAlias = tuple[str, str | None, int | None, int | None]
 """Its path, build id and inode, and the process in whose /proc perf found it."""
 PlaceRow: TypeAlias = tuple[int | None, int | None, int | None, int, int, BlockRow | None]
@@ -46,13 +48,6 @@ address; the events, and then the watcher's hits; and the last fields of `Collec
 
 class Readable(Protocol):
     def read(self, size: int, /) -> bytes: ...
-
-@final
-class Call:
-    is_direct: bool
-
-    def enters(self, symbol: str | None, address: int | None) -> bool:
-        """Whether it goes straight to a function. Give an address only for one in the same file."""
 
 @final
 class Module:
@@ -98,7 +93,7 @@ class Module:
     def probe_offsets(self, entry: int) -> list[int]:
         """Where uprobes count each call of the function at this file offset. Empty if none can."""
 
-    def call_ending_at(self, address: int) -> Call | None: ...
+    def call_ending_at(self, address: int) -> CallRow | None: ...
 
 def read_perf_data(
     files: Sequence[tuple[int, int, int]],

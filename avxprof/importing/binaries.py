@@ -135,10 +135,9 @@ def _own_vdso() -> str:
     """The path of a copy. A kernel gives every 64-bit process the same one."""
     copy = os.memfd_create("vdso")
     if span := re.search(rb"^(\w+)-(\w+) .*\[vdso\]$", Path("/proc/self/maps").read_bytes(), re.M):
-        import ctypes  # Slow to import, and seldom needed.
-
         start, end = (int(bound, 16) for bound in span.groups())
-        os.write(copy, ctypes.string_at(start, end - start))
+        with open("/proc/self/mem", "rb") as memory:
+            os.write(copy, os.pread(memory.fileno(), end - start, start))
     return str(path_of_descriptor(copy))
 
 

@@ -12,12 +12,11 @@ from avxkit.console.errors import AvxkitError
 from avxkit.console.terminal import warn
 from avxprof.importing.binaries import VDSO, Binaries, NotScannable, OpenFile, is_file
 from avxprof.importing.records import MappedFile, Place, readable
-from avxprof.native import Call
 from avxprof.profile import model
 from avxprof.profile.model import Block, CodeClass, Frame, Function, Object, SourceLine
 
 if TYPE_CHECKING:
-    from avxprof.native import BlockRow, FunctionRow, LocationRow
+    from avxprof.native import BlockRow, CallRow, FunctionRow, LocationRow
 
 _PATHS_SHOWN = 3
 _UNREAD = {
@@ -39,7 +38,7 @@ class Spot(NamedTuple):
 
 class CallSite(NamedTuple):
     spot: Spot
-    call: Call | None = None
+    call: "CallRow | None" = None
     """None if the file is unscanned, or no call ends here."""
     from_unwinder: bool = False
     """DWARF unwinding found it, and not a walk along frame pointers."""

@@ -13,7 +13,7 @@ from avxkit.console.terminal import warn
 from avxprof.importing.assemble import Collected
 from avxprof.importing.binaries import VDSO, Binaries, NotScannable, is_file
 from avxprof.importing.memory_names import JitNames, KernelNames, is_running_kernel
-from avxprof.importing.perf_header import FILE_HEADER_SIZE, PerfHeader
+from avxprof.importing.perf_header import PerfHeader
 from avxprof.importing.records import KERNEL_HALF, LAUNCHER_NAME, MappedFile, Place
 from avxprof.native import BurstWatcher, Module, read_perf_data
 from avxprof.profile.columns import COLUMN_TYPES
@@ -55,19 +55,14 @@ class PerfData:
     def read(self, name: str, files: Sequence[BinaryIO], stream: "Readable | None") -> Collected:
         """Reads either regular files, of which the first has the header, or a stream."""
         header = self._header
-        spans = [(file.fileno(), 0, os.fstat(file.fileno()).st_size) for file in files]
-        is_pipe = not files or os.pread(spans[0][0], 1, 8) != bytes([FILE_HEADER_SIZE])
         try:
             streamed = (header.read_pipe(stream), stream) if stream else None
-            if files and is_pipe:
-                read_ahead = header.read_pipe(files[0])
-                spans[0] = (spans[0][0], files[0].tell() - len(read_ahead), spans[0][2])
-            elif files:
-                spans[0] = (spans[0][0], *header.read_file(files[0]))
+            spans = [(file.fileno(), *header.read_file(file)) for file in files[:1]]
+            spans += [(file.fileno(), 0, os.fstat(file.fileno()).st_size) for file in files[1:]]
             self.binaries.is_local = self.is_live or header.is_local
             events = [(e.name, *a) for e, a in zip(header.events, header.attributes, strict=True)]
             tables, is_cut = read_perf_data(spans, streamed, events, self, self._open)
-            if is_cut and not (is_pipe or files[1:]):
+            if is_cut and not (header.is_pipe or files[1:]):
                 raise ValueError("a record is too long")
         except (ValueError, struct.error) as error:
             raise AvxkitError(

@@ -44,12 +44,18 @@ class PerfHeader(Header):
         self.build_ids: dict[str, str] = {}
         """By path."""
         self._names: list[str] = []
+        self.is_pipe = True
 
     def read_file(self, file: BinaryIO) -> tuple[int, int]:
-        """Returns where the records start and end."""
+        """In either format. Returns where the records start and end."""
+        file_size = os.fstat(file.fileno()).st_size
+        self.is_pipe = os.pread(file.fileno(), 1, 8) != bytes([FILE_HEADER_SIZE])
+        if self.is_pipe:
+            read_ahead = self.read_pipe(file)
+            return file.tell() - len(read_ahead), file_size
 
         def section(start: int, size: int) -> bytes:
-            if size > _LARGEST_SECTION or start + size > os.fstat(file.fileno()).st_size:
+            if size > _LARGEST_SECTION or start + size > file_size:
                 raise ValueError("a section is missing")
             return os.pread(file.fileno(), size, start)
 

@@ -119,7 +119,9 @@ class StackBuilder:
 
 def _leads_to(caller: CallSite, callee: Spot, *, is_leaf: bool) -> bool:
     call, file, function = caller.call, caller.spot.frame.function.object, callee.frame.function
-    if call and call.enters(function.symbol, function.address if file == function.object else None):
+    target, symbol = call or (None, None)
+    is_direct, is_named = target is not None, symbol and symbol == function.symbol
+    if is_named or (is_direct and (file, target) == (function.object, function.address)):
         return True
     # With no unwind data the unwinder guesses from the frame pointer, and may skip the caller.
     if not callee.has_unwind_data:
@@ -130,7 +132,7 @@ def _leads_to(caller: CallSite, callee: Spot, *, is_leaf: bool) -> bool:
     if caller.from_unwinder or not function.object.scanned:
         return True
     # Frame pointers skip the caller of a function that keeps no frame, as leaves seldom do.
-    return not (call.is_direct or is_leaf)
+    return not (is_direct or is_leaf)
 
 
 def _blamed_on(source: Frame, target: Frame, frames: Sequence[Frame]) -> Stack:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
 from threading import Lock
 
@@ -35,7 +36,7 @@ class HeldFiles:
         self._lock = Lock()
         self._build_ids: dict[tuple[str, int], str | None] = {}
         self._seen: set[tuple[int, str, int]] = set()
-        self._identified: set[int] = set()
+        self._hold_process = cache(lambda pid: self.hold(file_mappings([pid])))
         self._count = 0
 
     def hold(self, mappings: Iterable[Mapping]) -> None:
@@ -57,9 +58,7 @@ class HeldFiles:
         perf looks up the build id of such a file by its path. If perf may not enter the process's
         container, it finds the build id of the host's file at that path.
         """
-        if pid not in self._identified:
-            self._identified.add(pid)
-            self.hold(file_mappings([pid]))
+        self._hold_process(pid)
         return self._shadowed.get((pid, file.path), file)
 
     def _hold_new(self, mapping: Mapping, route: str) -> None:

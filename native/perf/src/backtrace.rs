@@ -8,7 +8,7 @@ use avxkit_core::FileOffset;
 
 use crate::module::Module;
 use crate::places::Places;
-use crate::unwind::unwind;
+use crate::unwind::Unwinder;
 
 /// Each frame in a file, leaf first, as the index of its mapping and its address in that file.
 ///
@@ -25,7 +25,7 @@ pub fn backtrace(
         places.files[index].module = Some(module.clone());
     }
     let mut chain = Vec::new();
-    unwind(&mut places, &mut Vec::new(), registers, stack, &mut chain);
+    Unwinder::default().unwind(&mut places, registers, stack, &mut chain);
     let in_file = |at: u32| Some((places.place(at).file?, places.code(at)?.1));
     Ok(chain.into_iter().filter_map(in_file).collect())
 }

@@ -4,23 +4,25 @@ use std::collections::VecDeque;
 use std::ffi::OsString;
 use std::hash::Hash;
 use std::io::{self, ErrorKind::UnexpectedEof};
+use std::mem::transmute;
 use std::os::unix::ffi::OsStringExt;
 
 use linux_perf_event_reader::{
-    AttrFlags, Endianness, EventRecord, Mmap2FileId, PerfEventAttr, RawEventRecord, ReadFormat,
-    RecordParseInfo, RecordType as Kind, SamplingPolicy,
+    AttrFlags, BranchSampleFormat, Endianness, EventRecord, Mmap2FileId, PerfEventAttr,
+    RawEventRecord, ReadFormat, RecordParseInfo, RecordType as Kind, SamplingPolicy,
 };
+use perf_event_open_sys::bindings::perf_event_attr;
 use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::address::RuntimeAddress;
 use crate::block::has_license;
-use crate::bursts::{BurstWatcher, HIT_LAYOUT};
+use crate::bursts::{BurstWatcher, breakpoint_event};
 use crate::code::KERNEL;
 use crate::columns::Columns;
 use crate::places::{File, Numbered, Places};
-use crate::sample::{Layout, Sample, Words, chain, word};
-use crate::unwind::{Ending, Findings, IP, unwind};
+use crate::sample::{Sample, Words, chain, word};
+use crate::unwind::{Ending, IP, Unwinder};
 
 const CALLCHAIN_DEFERRED: Kind = Kind(22);
 const KERNEL_PATH: &[u8] = b"[kernel.kallsyms]";
@@ -41,8 +43,7 @@ pub(crate) struct Event {
     /// avxprof's name for it, such as time or throttle.
     name: String,
     attribute: PerfEventAttr,
-    layout: Layout,
-    pub parse_info: RecordParseInfo,
+    pub layout: RecordParseInfo,
 }
 
 /// Indexes into the places.
@@ -69,6 +70,7 @@ struct Task {
 #[derive(Default)]
 pub(crate) struct Collector {
     options: Options,
+    /// The recording's, and then one for the watcher's hits.
     pub events: Vec<Event>,
     /// An event has a counter, with its own id, for each CPU and thread that perf opened it on.
     pub event_by_id: FxHashMap<u64, usize>,
@@ -76,7 +78,7 @@ pub(crate) struct Collector {
     pub stacks: Numbered<Stack>,
     /// Each one's process, its own id, and its name.
     pub threads: Numbered<(i32, i32, OsString)>,
-    /// For each event, and then for the watcher's hits.
+    /// For each event.
     pub columns: Vec<Columns>,
     /// Threads that began and ended within 2 ms, with no sample.
     pub short_threads: u64,
@@ -86,7 +88,7 @@ pub(crate) struct Collector {
     pub kernel_anchor: Option<(Vec<u8>, u64)>,
     pub lost_records: u64,
     pub lost_samples: u64,
-    findings: Vec<Findings>,
+    unwinder: Unwinder,
     tasks: FxHashMap<i32, Task>,
     /// By thread, the samples whose user frames are still to come: cookie, row and frames so far.
     deferred: FxHashMap<i32, Vec<(u64, usize, Stack)>>,
@@ -99,24 +101,24 @@ pub(crate) struct Collector {
 
 impl Collector {
     /// Each event comes as its name, its perf_event_attr and the ids of its counters.
-    pub fn new(options: Options, events: Vec<(String, Vec<u8>, Vec<u8>)>) -> io::Result<Self> {
+    pub fn new(options: Options, mut events: Vec<(String, Vec<u8>, Vec<u8>)>) -> io::Result<Self> {
         let mut new = Collector::default();
         (new.places.is_live, new.options) = (options.is_live, options);
-        new.columns = vec![Columns::default(); events.len() + 1];
+        // SAFETY: the structure holds only integers, with no padding.
+        let hit: [u8; size_of::<perf_event_attr>()] = unsafe { transmute(breakpoint_event()) };
+        events.push((String::new(), hit.into(), Vec::new()));
+        new.columns = vec![Columns::default(); events.len()];
         for (name, bytes, ids) in events {
             (new.event_by_id).extend(Words(&ids).map(|id| (id, new.events.len())));
-            let (attribute, _) = PerfEventAttr::parse::<_, byteorder::LE>(&bytes[..])?;
+            let (mut attribute, _) = PerfEventAttr::parse::<_, byteorder::LE>(&bytes[..])?;
+            // The library drops the bits that it does not know, and the sample parser needs these.
+            attribute.read_format = ReadFormat::from_bits_retain(word(&bytes, 4));
+            attribute.branch_sample_format = BranchSampleFormat::from_bits_retain(word(&bytes, 9));
+            let layout = RecordParseInfo::new(&attribute, Endianness::LittleEndian);
             new.events.push(Event {
                 name,
-                parse_info: RecordParseInfo::new(&attribute, Endianness::LittleEndian),
-                // The library drops the bits that it does not know, so two come from the bytes.
-                layout: Layout {
-                    fields: attribute.sample_format,
-                    read_format: word(&bytes, 4),
-                    branch_format: word(&bytes, 9),
-                    registers: attribute.sample_regs_user,
-                },
                 attribute,
+                layout,
             });
         }
         Ok(new)
@@ -128,9 +130,10 @@ impl Collector {
 
     /// Hits are taken in step with perf's records, so that each finds what was mapped at its time.
     pub fn add_hits_until(&mut self, time: u64) {
+        let event = self.events.len() - 1;
         while let Some((number, hit)) = self.watcher().and_then(|w| w.next_hit_until(time)) {
-            if let Some(sample) = Sample::parse(&hit, &HIT_LAYOUT) {
-                self.add_sample(self.events.len(), &sample, number);
+            if let Some(sample) = Sample::parse(&hit, &self.events[event].layout) {
+                self.add_sample(event, &sample, number);
             }
         }
     }
@@ -160,7 +163,7 @@ impl Collector {
             Kind::UNTHROTTLE => columns.resume(word(2)?, word(0)?),
             Kind::READ => {
                 let times = ReadFormat::TOTAL_TIME_ENABLED | ReadFormat::TOTAL_TIME_RUNNING;
-                if layout.read_format & times.bits() == times.bits() {
+                if layout.read_format.contains(times) {
                     columns.running = columns.running.saturating_add(word(3)?);
                 }
             }
@@ -230,12 +233,8 @@ impl Collector {
                     Mmap2FileId::BuildId(id) => ((!id.is_empty()).then(|| hex::encode(id)), None),
                     Mmap2FileId::InodeAndVersion(at) => (None, (at.inode > 0).then_some(at.inode)),
                 };
-                let file = (
-                    OsString::new(),
-                    build_id,
-                    inode,
-                    is_from_proc.then_some(pid),
-                );
+                let found_in = is_from_proc.then_some(pid);
+                let file = (OsString::new(), build_id, inode, found_in);
                 let span = [map.address, map.length, map.page_offset];
                 self.map(pid, span, map.path.as_slice().into(), file);
             }
@@ -267,9 +266,8 @@ impl Collector {
         // As in `perf script`, each counter that has moved gets a sample, which weighs its advance.
         for &(id, value) in &sample.counts {
             if let Some(&event) = self.event_by_id.get(&id) {
-                let is_inherited =
-                    (self.events[event].attribute.flags).contains(AttrFlags::INHERIT);
-                let counter = (id, is_inherited.then_some(sample.tid));
+                let flags = self.events[event].attribute.flags;
+                let counter = (id, flags.contains(AttrFlags::INHERIT).then_some(sample.tid));
                 let before = self.counts.insert(counter, value).unwrap_or(0);
                 if value > before {
                     self.add_sample(event, sample, value - before);
@@ -342,7 +340,7 @@ impl Collector {
     fn find_stack(&mut self, event: usize, sample: &Sample) -> Stack {
         let (mut stack, places) = (Stack::default(), &mut self.places);
         (stack.event, stack.chain) = (event, Vec::with_capacity(64));
-        let keeps_branches = (self.events.get(event)).is_some_and(|e| e.name == "throttle");
+        let keeps_branches = self.events[event].name == "throttle";
         if self.options.hides_kernel && sample.ip.is_in_kernel() && !keeps_branches {
             stack.chain.push(places.at(RuntimeAddress(u64::MAX)));
             return stack;
@@ -354,10 +352,7 @@ impl Collector {
             None => sample.chain.len(),
         };
         let kernel_frames = sample.chain.iter().take_while(|at| at.is_in_kernel());
-        let walked = sample
-            .chain
-            .iter()
-            .take(kernel_frames.count() + user_frames);
+        let walked = (sample.chain.iter()).take(kernel_frames.count() + user_frames);
         stack.chain.extend(walked.map(|&at| places.at(at)));
         // The registers are those at the interrupt, which can come after the sampled instruction.
         if stack.chain.is_empty() && (sample.registers.is_none() || sample.ip.is_in_kernel()) {
@@ -368,13 +363,7 @@ impl Collector {
             if !stack.chain.is_empty() && !places.is_mapped(RuntimeAddress(registers[IP])) {
                 return Ending::default();
             }
-            unwind(
-                places,
-                &mut self.findings,
-                registers,
-                sample.stack,
-                &mut stack.chain,
-            )
+            (self.unwinder).unwind(places, registers, sample.stack, &mut stack.chain)
         });
         let is_cut_short = stack.ending.is_some_and(|(_, cut_short)| cut_short);
         self.too_deep += u64::from(is_cut_short && sample.stack_is_full);

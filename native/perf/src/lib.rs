@@ -24,6 +24,5 @@ mod sample;
 mod stream;
 mod unwind;
 
-pub use queries::{Call, SharedModule};
-pub use reader::read_perf_data;
 pub use {backtrace::backtrace, bursts::BurstWatcher, code::now, module::Module};
+pub use {queries::SharedModule, reader::read_perf_data};

@@ -1,6 +1,7 @@
 //! `read_perf_data`, which avxprof/native.pyi documents.
 
 use std::io::{self, BufReader, Cursor, Read};
+use std::iter::zip;
 use std::panic::{self, AssertUnwindSafe};
 
 use bytemuck::cast_slice;
@@ -46,11 +47,9 @@ pub fn read_perf_data<'py>(
         let mut collector = Collector::new(options, events)?;
         collector.places.open = Some(Box::new(move |file| in_python(|py| open(py, file))));
         // SAFETY: perf never rewrites a recording in place: it renames the old one.
-        let map =
-            |&(file, ..): &(i32, _, _)| unsafe { MmapOptions::new().map_copy_read_only(file) };
+        let map = |file: &(i32, _, _)| unsafe { MmapOptions::new().map_copy_read_only(file.0) };
         let maps: Vec<_> = files.iter().map(map).collect::<io::Result<_>>()?;
-        let mapped =
-            (maps.iter().zip(files)).map(|(map, (_, at, end))| Input::Mapped(map, at..end));
+        let mapped = zip(&maps, files).map(|(map, (_, start, end))| Input::Mapped(map, start..end));
         let streamed = stream.map(|(start, rest)| {
             let whole = Cursor::new(start).chain(PythonFile(rest));
             Input::Streamed(Box::new(BufReader::with_capacity(CHUNK, whole)))
@@ -67,18 +66,18 @@ pub fn read_perf_data<'py>(
 }
 
 fn tables<'py>(py: Python<'py>, all: &Collector) -> PyResult<Bound<'py, PyTuple>> {
-    let files = (all.places.files.iter()).map(|(file, state)| (file, state.is_loaded));
-    let places = all.places.all.iter().map(|(at, (time, block))| {
+    let files = Vec::from_iter((all.places.files.iter()).map(|(file, it)| (file, it.is_loaded)));
+    let places = Vec::from_iter(all.places.all.iter().map(|(at, (time, block))| {
         let address = at.address.map(|address| address.0);
         (at.file, at.offset, address, at.pid, time, block)
-    });
+    }));
     // One object for each number, however many stacks hold it.
     let numbers = Vec::from_iter(PyTuple::new(py, 0..places.len())?);
     let stacks = all.stacks.keys().map(|stack| {
         let chain = PyTuple::new(py, stack.chain.iter().map(|&at| &numbers[at as usize]))?;
         Ok((stack.event, chain, &stack.branches, stack.ending))
     });
-    let events = all.columns.iter().map(|columns| {
+    let events = Vec::from_iter(all.columns.iter().map(|columns| {
         let bytes: [&[u8]; 5] = [
             cast_slice(&columns.stacks),
             cast_slice(&columns.threads),
@@ -87,14 +86,9 @@ fn tables<'py>(py: Python<'py>, all: &Collector) -> PyResult<Bound<'py, PyTuple>
             cast_slice(&columns.weights),
         ];
         (bytes, columns.made_up, columns.running)
-    });
+    }));
     // Since perf 6.1 a full buffer is reported both ways, so the two counts overlap.
     let lost = all.lost_records.max(all.lost_samples);
-    let (files, places, events) = (
-        Vec::from_iter(files),
-        Vec::from_iter(places),
-        Vec::from_iter(events),
-    );
     let stacks: Vec<_> = stacks.collect::<PyResult<_>>()?;
     let threads = Vec::from_iter(all.threads.keys());
     let rest = (stacks, threads, lost, all.short_threads, all.too_deep);

@@ -2,7 +2,9 @@
 //!
 //! linux-perf-event-reader's own parser drops branch records, and misreads counter values.
 
-use linux_perf_event_reader::{BranchSampleFormat, ReadFormat, SampleFormat as Has};
+use linux_perf_event_reader::{
+    BranchSampleFormat, ReadFormat, RecordParseInfo, SampleFormat as Has,
+};
 
 use crate::address::RuntimeAddress;
 use crate::unwind::{IP, Registers};
@@ -18,14 +20,6 @@ const BRANCH_COUNTERS: u64 = 1 << 19;
 const DWARF_NUMBERS: [u8; 24] = [
     0, 3, 2, 1, 4, 5, 6, 7, 16, 99, 99, 99, 99, 99, 99, 99, 8, 9, 10, 11, 12, 13, 14, 15,
 ];
-
-#[derive(Clone, Copy)]
-pub(crate) struct Layout {
-    pub fields: Has,
-    pub read_format: u64,
-    pub branch_format: u64,
-    pub registers: u64,
-}
 
 #[derive(Default)]
 pub(crate) struct Sample<'a> {
@@ -85,9 +79,9 @@ impl<'a> Words<'a> {
 
 impl<'a> Sample<'a> {
     /// None if the record is too short for its fields.
-    pub fn parse(record: &'a [u8], layout: &Layout) -> Option<Self> {
+    pub fn parse(record: &'a [u8], layout: &RecordParseInfo) -> Option<Self> {
         let mut rest = Words(record);
-        let has = |field| layout.fields.contains(field);
+        let has = |field| layout.sample_format.contains(field);
         let mut word = |field| match has(field) {
             true => rest.next().map(Some),
             false => Some(None),
@@ -107,7 +101,7 @@ impl<'a> Sample<'a> {
             ..Sample::default()
         };
         if has(Has::READ) {
-            sample.counts = counts(&mut rest, layout.read_format)?;
+            sample.counts = counts(&mut rest, layout.read_format.bits())?;
         }
         if has(Has::CALLCHAIN) {
             (sample.chain, sample.cookie) = chain(&mut rest)?;
@@ -118,7 +112,7 @@ impl<'a> Sample<'a> {
         }
         if has(Has::BRANCH_STACK) {
             let count = rest.next()?;
-            let with = |flag: u64| u64::from(layout.branch_format & flag != 0);
+            let with = |flag: u64| u64::from(layout.branch_sample_format.bits() & flag != 0);
             rest.words(with(BranchSampleFormat::HW_INDEX.bits()))?;
             let entries = rest.words(count.checked_mul(3)?)?.chunks(24);
             let ends = |entry| [0, 1].map(|end| RuntimeAddress(self::word(entry, end)));
@@ -130,8 +124,8 @@ impl<'a> Sample<'a> {
         if has(Has::REGS_USER)
             && let abi @ 1.. = rest.next()?
         {
-            let values = Words(rest.words(layout.registers.count_ones().into())?);
-            let found = registers(layout.registers, values);
+            let values = Words(rest.words(layout.user_regs_count.into())?);
+            let found = registers(layout.sample_regs_user, values);
             let is_usable = abi == ABI_64 && found[IP] != 0 && has(Has::STACK_USER);
             sample.registers = is_usable.then_some(found);
         }

@@ -130,7 +130,7 @@ impl<'a> Input<'a> {
 impl Record<'_> {
     fn of(&self, event: &Event) -> RawEventRecord<'_> {
         let (kind, flags) = (RecordType(self.0 as u32), (self.0 >> 32) as u16);
-        RawEventRecord::new(kind, flags, RawData::Single(&self.1), event.parse_info)
+        RawEventRecord::new(kind, flags, RawData::Single(&self.1), event.layout)
     }
 }
 

@@ -8,10 +8,18 @@ from pathlib import Path
 import pytest
 
 import avxprof
+from avxkit.binary.code_map import CodeMap
 from avxkit.console.errors import AvxkitError
 from fixtures.profiling import build_workload
 from fixtures.toolchain import build_text
-from tests.avxprof.recording.runs import names, perf, perf_record, sample_counts, sampled_stacks
+from tests.avxprof.recording.runs import (
+    function_addresses,
+    names,
+    perf,
+    perf_record,
+    sample_counts,
+    sampled_stacks,
+)
 from tests.commands import run
 
 TEXT = """\
@@ -195,7 +203,8 @@ def test_any_choice_of_fields_gives_the_same_samples(workload, capsys, chains):
     perf_record(*options, workload, 10, "wide", "scalar")
 
     def read(*options):
-        profile = load_text(perf("script", "--no-inline", *chains, *options), sysroot="/")
+        text = perf("script", "--no-inline", *chains, *options)
+        profile = load_text(text, sysroot="/", wanted="stacks")
         (samples,) = profile.events.values()
         stacks = [profile.stacks[index] for index in samples.stacks]
         # With no symbols, the loader's code has a place only in text that has the mappings.
@@ -212,6 +221,23 @@ def test_any_choice_of_fields_gives_the_same_samples(workload, capsys, chains):
         mappings = ["--show-mmap-events"] if fields == "-symoff" else []
         assert read("--fields", fields, *mappings) == expected, fields
     assert "skipped" not in capsys.readouterr().err
+
+
+def test_a_child_has_its_parents_mappings_until_its_exec(workload):
+    base, build_id = 0x5555_0000_0000, CodeMap(workload).build_id
+    address = base + function_addresses(workload)["wide_loop"]
+    records = [
+        f"PERF_RECORD_MMAP2 7/7: [{base:#x}(0x10000) @ 0 <{build_id}>]: r-xp {workload}",
+        "PERF_RECORD_FORK(8:8):(7:7)",
+        "PERF_RECORD_COMM exec: app:8/8",
+    ]
+    sample = f"app 8/8 1.5: 1 cpu-clock: {address:x} [unknown] ({workload})"
+    profile = load_text("".join(f"app 7/7 1.5: {record}\n{sample}\n" for record in records))
+    assert [names(s) for s in sampled_stacks(profile)] == [
+        ["[workload]"],
+        ["wide_loop"],
+        ["[workload]"],
+    ]
 
 
 def test_too_few_fields_are_refused_with_a_list_that_works():

@@ -142,19 +142,22 @@ def test_a_short_build_id_and_a_stripped_program(tmp_path):
     assert leaf[0].startswith("sub_") and leaf[1] == "ymm"
 
 
-@pytest.mark.parametrize(
-    "name", ["a b (c) 12", "1 1.000000: x:", "two\n\nlines", "# x : y", "\tab c", "caf\udce9"]
-)
-def test_odd_names_lose_no_samples(workload, name):
-    folder = Path(name.replace("\n", " "))
-    folder.mkdir()
-    shutil.copy(workload, folder / "app")
-    (folder / name).symlink_to("app")
-    profile, _ = record("--source", "timer", "--keep-perf-data", "raw", folder / name, 20, "wide")
+def test_odd_names_lose_no_samples(workload):
+    odd = ["a b (c) 12", "1 1.000000: x:", "two\n\nlines", "# x : y", "\tab c", "caf\udce9"]
+    programs = [Path(name.replace("\n", " "), name) for name in odd]
+    for program in programs:
+        program.parent.mkdir()
+        shutil.copy(workload, program.with_name("app"))
+        program.symlink_to("app")
+    each = ("sh", "-c", 'for program; do "./$program" 20 wide; done', "sh", *programs)
+    profile, _ = record("--source", "timer", "--keep-perf-data", "raw", *each)
     everything = subprocess.check_output(["perf", "script", "-i", "raw", "-G", "-F", "comm,period"])
     ticks = everything.count(b" 1003001") - everything.count(b"avxprof-launch")
     assert sample_counts(profile) == {"time": ticks}
-    assert names(stacks_in(profile, "wide_loop")[0])[1] == "calls_wide"
+    found = {
+        (s.frames[0].function.object.path, names(s)[1]) for s in stacks_in(profile, "wide_loop")
+    }
+    assert [caller for _, caller in found] == ["calls_wide"] * len(odd)
 
 
 def test_lost_samples_are_reported(workload):

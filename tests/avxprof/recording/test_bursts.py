@@ -189,12 +189,6 @@ def test_a_burst_can_begin_after_the_entry_a_call_or_a_scalar_loop(tmp_path, bod
     assert Module(library, None).burst_sites() == expected
 
 
-def test_no_bursts(workload):
-    profile, _ = record(*TIMER, "--no-bursts", "--no-clock", workload, 20, "wide")
-    assert profile.bursts is None and "--no-bursts" in profile.bursts_obstacle
-    assert profile.clock is None
-
-
 def test_the_clock_finds_no_loss_in_a_scalar_workload(workload):
     profile, _ = record(*TIMER, "--clock", workload, 1500, "scalar")
     assert set(profile.clock.cpus) <= set(profile.events["time"].cpus)

@@ -135,8 +135,11 @@ def test_the_size_limit_bounds_the_kept_file_and_nothing_else(workload):
     assert sum(profile.events["time"].weights) == pytest.approx(0.3e9, rel=0.1)
 
 
-def test_the_rate(workload):
-    profile, _ = record("--source", "timer", "--rate", 4000, workload, 100, "wide")
+def test_the_rate_with_neither_bursts_nor_the_clock(workload):
+    options = ("--source=timer", "--rate=4000", "--no-bursts", "--no-clock")
+    profile, _ = record(*options, workload, 100, "wide")
+    assert profile.bursts is None and "--no-bursts" in profile.bursts_obstacle
+    assert profile.clock is None
     assert profile.rate == pytest.approx(4000, rel=0.001)
     # The workload stops by its own CPU clock.
     assert len(sampled_stacks(profile)) == pytest.approx(400, rel=0.1)

@@ -74,30 +74,29 @@ def test_replaced_files_keep_their_mode_and_owner_and_links_are_followed(workloa
     assert PROFILE.is_symlink() and stacks_in(avxprof.load([raw, real]), "wide_loop")
 
 
-def test_stack_memory_never_goes_into_a_file_that_everyone_can_read(workload):
-    raw = Path("raw.data")
-    raw.touch()
-    raw.chmod(0o644)
-    record("--keep-perf-data", raw, workload, 20, "wide")
-    assert attributes(raw)[0] == 0o600
-
-
-def test_the_copy_of_a_private_profile_is_private(workload):
-    for path, mode in ((PROFILE, 0o600), (PREVIOUS, 0o644)):
+def test_neither_stack_memory_nor_a_private_profile_goes_where_everyone_can_read(workload):
+    (raw := Path("raw.data")).touch()
+    for path in (PROFILE, PREVIOUS):
         path.write_bytes(EARLIER)
+    for path, mode in ((PROFILE, 0o600), (PREVIOUS, 0o644), (raw, 0o644)):
         path.chmod(mode)
-    record(workload, 20, "wide")
-    assert attributes(PREVIOUS)[0] == attributes(PROFILE)[0] == 0o600
+    record("--keep-perf-data", raw, workload, 20, "wide")
+    assert [attributes(path)[0] for path in (PROFILE, PREVIOUS, raw)] == [0o600] * 3
 
 
-@pytest.mark.parametrize("option", ["-o", "--keep-perf-data"])
-def test_a_pipe_is_written_to(workload, option):
-    os.mkfifo("pipe")
-    with open("copy", "wb") as copy, started("cat", "pipe", stdout=copy) as reader:
-        run("avxprof", "record", option, "pipe", workload, 20, "wide", stdin=subprocess.DEVNULL)
-        reader.wait()
-    assert Path("pipe").is_fifo() and not Path("pipe.old").exists()
-    assert stacks_in(avxprof.load("copy"), "wide_loop")
+def test_pipes_are_written_to(workload):
+    for pipe in ("out", "raw"):
+        os.mkfifo(pipe)
+    with (
+        started("sh", "-c", "exec cat out >out.copy") as first,
+        started("sh", "-c", "exec cat raw >raw.copy") as second,
+    ):
+        options = ("-o", "out", "--keep-perf-data", "raw")
+        run("avxprof", "record", *options, workload, 20, "wide", stdin=subprocess.DEVNULL)
+        assert first.wait() == second.wait() == 0
+    for pipe in ("out", "raw"):
+        assert Path(pipe).is_fifo() and not Path(f"{pipe}.old").exists()
+        assert stacks_in(avxprof.load(f"{pipe}.copy"), "wide_loop")
 
 
 def test_a_device_is_written_to(workload):

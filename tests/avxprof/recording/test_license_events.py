@@ -31,11 +31,16 @@ def encodings(perf_data):
     return {name: int(config, 16) for name, config in found}
 
 
-@pytest.mark.parametrize(
-    ("model", "expected"),
-    [("55-4", ALL_FOUR), ("55-7", ALL_FOUR)]
-    + [(f"{model}-0", LEVELS) for model in ("6A", "6C", "7D", "7E", "8C", "8D", "A7")],
-)
+def test_the_other_models_have_the_events_of_one_of_those_below():
+    def umasks(model):
+        return cpu_model(f"GenuineIntel-6-{model}").umasks
+
+    assert umasks("55-7") == umasks("55-4")
+    for model in ("6C", "7D", "7E", "8C", "8D", "A7"):
+        assert umasks(f"{model}-0") == umasks("6A-0")
+
+
+@pytest.mark.parametrize(("model", "expected"), [("55-4", ALL_FOUR), ("6A-0", LEVELS)])
 def test_each_models_encodings_as_perf_opens_them(monkeypatch, tmp_path, model, expected):
     use_pmu(monkeypatch, tmp_path, f"GenuineIntel-6-{model}")
     options = Plan(RecordRequest(**REQUEST), probe_license_counters()).perf_options()

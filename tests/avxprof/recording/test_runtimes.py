@@ -90,36 +90,38 @@ def test_assembly_with_no_unwind_data_has_its_true_callers(codec):
     assert all(names(stack)[-1] == "[unknown]" for stack in sure if stack not in whole)
 
 
-@pytest.mark.parametrize(
-    "frame",
-    [
-        # As OpenSSL does, with unwind data.
-        (
-            ".cfi_startproc; mov %rsp, %r9; .cfi_def_cfa_register %r9; and $-4096, %rsp",
-            "mov %r9, %rsp; .cfi_def_cfa_register %rsp; ret; .cfi_endproc",
-        ),
-        # As x86inc.asm does, with none.
-        (
-            "mov %rsp, %rax; and $-64, %rsp; sub $640, %rsp; mov %rax, 8(%rsp)",
-            "mov 8(%rsp), %rsp; ret",
-        ),
-        ("push %rbp; xor %ebp, %ebp; lea 2f(%rip), %rax", "jmp *%rax; 2: pop %rbp; ret"),
-        # Unwind data that forgets a push.
-        (".cfi_startproc; push $1", "pop %rax; ret; .cfi_endproc"),
-    ],
-    ids=["in r9", "on the stack", "past an indirect jump", "wrong tables"],
-)
-def test_odd_frames(tmp_path, frame):
+# Each function's prologue and epilogue.
+ODD_FRAMES = {
+    # As OpenSSL does, with unwind data.
+    "in_r9": (
+        ".cfi_startproc; mov %rsp, %r9; .cfi_def_cfa_register %r9; and $-4096, %rsp",
+        "mov %r9, %rsp; .cfi_def_cfa_register %rsp; ret; .cfi_endproc",
+    ),
+    # As x86inc.asm does, with none.
+    "on_the_stack": (
+        "mov %rsp, %rax; and $-64, %rsp; sub $640, %rsp; mov %rax, 8(%rsp)",
+        "mov 8(%rsp), %rsp; ret",
+    ),
+    "past_a_jump": ("push %rbp; xor %ebp, %ebp; lea 2f(%rip), %rax", "jmp *%rax; 2: pop %rbp; ret"),
+    # Unwind data that forgets a push.
+    "wrong_tables": (".cfi_startproc; push $1", "pop %rax; ret; .cfi_endproc"),
+}
+
+
+def test_odd_frames(tmp_path):
     loop = "mov $2000000, %ecx; 1: vpaddd %ymm0, %ymm0, %ymm0; dec %ecx; jnz 1b; vzeroupper"
-    source = f"""
-        void odd(void);
-        __asm__(".type odd, @function; odd: {frame[0]}; {loop}; {frame[1]}; .size odd, . - odd");
-        void down(int depth) {{ if (depth) down(depth - 1); else odd(); }}
+    source = "".join(
+        f'void {f}(void); __asm__(".type {f}, @function; {f}: {a}; {loop}; {b}; .size {f}, .-{f}");'
+        for f, (a, b) in ODD_FRAMES.items()
+    )
+    source += f"""
+        void down(int depth) {{ if (depth) down(depth - 1); else {"(), ".join(ODD_FRAMES)}(); }}
         int main(void) {{ for (int i = 0; i < 30; i++) down(199); }}
     """
     profile, _ = record(*TIMER, build_text(tmp_path / "app", source, "-O0"))
-    for stack in stacks_in(profile, "odd"):
-        assert (names(stack)[1:202], stack.uncertain) == (["down"] * 200 + ["main"], False)
+    for name in ODD_FRAMES:
+        for stack in stacks_in(profile, name):
+            assert (names(stack)[1:202], stack.uncertain) == (["down"] * 200 + ["main"], False)
 
 
 def test_a_signal_handler_and_the_vdso(tmp_path):

@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::MILLISECOND;
 use super::trial::{SLOTS, Trial};
+use crate::code::now;
 use crate::places::Numbered;
 
 /// If the pool has over four places, one leaves it once it was watched for this long with no hit.
@@ -26,7 +27,7 @@ struct Place {
     /// The CPU time for which it was watched: since its last hit, and in all.
     silence: u64,
     watched: u64,
-    /// The number of the last sweep that watched it.
+    /// When a sweep last watched it.
     last_sweep: u64,
     /// The CPU time of the processes that were known to have it.
     known_for: u64,
@@ -51,7 +52,6 @@ pub(crate) struct Choice {
     processes: FxHashMap<i32, Process>,
     /// The places of the latest trials, each with whether it was hit within a millisecond.
     history: VecDeque<Vec<(usize, bool)>>,
-    sweeps: u64,
 }
 
 impl Choice {
@@ -136,9 +136,8 @@ impl Choice {
         places.retain(|&number| is_due || self.places[number].watched < FIRST_SWEEPS);
         (sweep.is_sweep, sweep.drawn_from) = (true, places.len());
         places.sort_by_key(|&number| self.places[number].last_sweep);
-        self.sweeps += 1;
         for number in places.into_iter().take(SLOTS) {
-            self.places[number].last_sweep = self.sweeps;
+            self.places[number].last_sweep = now();
             sweep.places.push(number);
         }
         (sweep.drawn_from > 0).then_some(sweep)

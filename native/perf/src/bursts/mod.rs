@@ -2,9 +2,10 @@
 //!
 //! A *place* is the address of an instruction that can lower a license. A *trial* sets hardware
 //! breakpoints on up to four places in one thread, at a random moment, and notes the thread's CPU
-//! time until each is first *hit*. The kernel turns a breakpoint off at its first hit, so a trial is
-//! cheap however hot the code is. A *sweep* is a longer trial on places that are not known to run.
-//! It only finds out whether they do, and adds nothing to the figures.
+//! time until each is first *hit*. The kernel turns a breakpoint off at its first hit, so a trial
+//! is cheap however hot the code is. A trial's *weight* is the CPU time that it stands for.
+//!
+//! A *sweep* is a longer trial, with no weight. It finds out whether places run at all.
 //!
 //! - `sites` finds the places in a function, and `choice` picks those of each trial.
 //! - `events` opens the kernel's events, and `trial` runs one trial with them.
@@ -21,6 +22,6 @@ mod trial;
 mod watcher;
 
 pub use watcher::BurstWatcher;
-pub(crate) use {sites::sites, trial::HIT_LAYOUT};
+pub(crate) use {sites::sites, trial::breakpoint_event};
 
 const MILLISECOND: u64 = 1_000_000;

@@ -1,7 +1,7 @@
 //! Starts and ends the trials.
 //!
-//! Each ring of a thread's alarm starts a trial in that thread. So the trials are spread evenly over
-//! CPU time, and their number does not grow with the number of threads or CPUs. A sweep may follow.
+//! Each ring of a thread's alarm starts a trial in that thread, and a sweep may follow it. So the
+//! trials are spread evenly over CPU time, and more threads or CPUs do not make more trials.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -155,17 +155,18 @@ impl Schedule {
         let cpu_time = followed.alarm.as_mut().ok()?.rang(rings, self.pace.period);
         self.pace.note_ring(cpu_time);
         let trial = self.choice.for_trial(followed.pid, cpu_time);
-        // One heavy trial would widen the range, so spread the owed weight over several.
+        // A heavy trial makes the result less sure, so spread the owed weight over several.
         let weight = cpu_time + followed.owed / 4;
         followed.owed -= followed.owed / 4;
         match self.start(thread, Trial { weight, ..trial }) {
             Err(cause) => self.miss(cause, weight),
+            // It had no place to watch, and is over already.
             Ok(()) if !self.running.contains_key(&thread) => self.sweep(thread),
             Ok(()) => {}
         }
         let running = self.running.get_mut(&thread)?;
         let is_on_time = listener.is_on_time();
-        // If we took the thread's CPU, move away, or our work would delay it at each trial.
+        // If this thread has preempted that one, it moves away, or it would do so at each trial.
         let is_stopped = running.asleep_at_start.is_some() || listener.leave(running.cpu);
         running.has_just_stopped = is_stopped && is_on_time;
         Some(())

@@ -14,21 +14,13 @@ use pyo3::IntoPyObject;
 
 use super::events::{control, open, own_thread, task_clock};
 use crate::code::{PAGE, now};
-use crate::sample::{Layout, Words, word};
+use crate::sample::{Words, word};
 
 /// A CPU has this many breakpoints.
 pub(super) const SLOTS: usize = 4;
 /// A core has all but recovered from wide code after a sleep of this many nanoseconds.
 pub(super) const LONG_SLEEP: u64 = 500_000;
 
-pub(crate) const HIT_LAYOUT: Layout = Layout {
-    fields: (Has::IP.union(Has::TID).union(Has::TIME).union(Has::CPU))
-        .union(Has::READ.union(Has::REGS_USER).union(Has::STACK_USER)),
-    read_format: sys::PERF_FORMAT_TOTAL_TIME_RUNNING as u64,
-    branch_format: 0,
-    // The general registers and the instruction pointer.
-    registers: 0xff_01ff,
-};
 /// The words of a hit are its address, thread, time, CPU, count and running time.
 const TIME_AT: usize = 2;
 const TIME_RUNNING_AT: usize = 5;
@@ -91,7 +83,14 @@ impl RunningTrial {
         };
         // If `ulimit -l` leaves no room for stacks, go on without the callers.
         let (buffer, stack_bytes) = map(stack_bytes).or_else(|_| map(0))?;
-        let set = |&address| breakpoint(thread, address, stack_bytes, &stopwatch);
+        let set = |&address| {
+            let mut event = breakpoint_event();
+            (event.bp_addr, event.sample_stack_user) = (address, stack_bytes);
+            let event = open(event, thread, Some(&stopwatch))?;
+            control(&event, sys::SET_OUTPUT, stopwatch.as_raw_fd() as usize)?;
+            // This has the kernel turn it off after one hit.
+            control(&event, sys::REFRESH, 1).map(|()| event)
+        };
         let _breakpoints = addresses.iter().map(set).collect::<io::Result<_>>()?;
         let (is_asleep, cpu) = state(thread).ok_or(io::Error::from_raw_os_error(libc::ESRCH))?;
         trial.time = now();
@@ -182,24 +181,21 @@ impl RunningTrial {
     }
 }
 
-/// It is set when the stopwatch is enabled, and writes its one hit to the stopwatch's buffer.
-fn breakpoint(thread: i32, address: u64, stack_bytes: u32, stopwatch: &File) -> io::Result<File> {
+/// A breakpoint, but for its address and the size of its copy of the stack.
+pub(crate) fn breakpoint_event() -> sys::perf_event_attr {
     let mut event = task_clock();
     (event.type_, event.config) = (sys::PERF_TYPE_BREAKPOINT, 0);
     // The disabled stopwatch holds it back. Enabling it later would interrupt the thread.
     event.set_disabled(0);
     event.bp_type = sys::HW_BREAKPOINT_X;
-    event.bp_addr = address;
     event.bp_len = size_of::<usize>() as u64;
     event.sample_period = 1;
-    event.sample_type = HIT_LAYOUT.fields.bits();
-    event.read_format = HIT_LAYOUT.read_format;
-    event.sample_regs_user = HIT_LAYOUT.registers;
-    event.sample_stack_user = stack_bytes;
-    let event = open(event, thread, Some(stopwatch))?;
-    control(&event, sys::SET_OUTPUT, stopwatch.as_raw_fd() as usize)?;
-    control(&event, sys::REFRESH, 1)?;
-    Ok(event)
+    let fields = Has::IP | Has::TID | Has::TIME | Has::CPU | Has::READ;
+    event.sample_type = (fields | Has::REGS_USER | Has::STACK_USER).bits();
+    event.read_format = sys::PERF_FORMAT_TOTAL_TIME_RUNNING.into();
+    // The general registers and the instruction pointer.
+    event.sample_regs_user = 0xff_01ff;
+    event
 }
 
 /// The CPU time that a hit itself takes, measured in this thread. Some virtual machines need 20 us.

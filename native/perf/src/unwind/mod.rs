@@ -26,7 +26,7 @@ pub(crate) type Ending = (bool, bool);
 
 /// What has been worked out about one place.
 #[derive(Default)]
-pub(crate) struct Findings {
+struct Findings {
     table: OnceCell<Option<cfi::Rule>>,
     /// From an instruction that was interrupted, and from the last byte of a call.
     way_out: [OnceCell<Option<way_out::Rule>>; 2],
@@ -48,89 +48,93 @@ enum Step {
     Stuck,
 }
 
-/// Adds the places of the user frames to `chain`. A caller's is the last byte of its call.
-///
-/// `findings` is by place, and spares later calls the work.
-pub(crate) fn unwind(
-    places: &mut Places,
-    findings: &mut Vec<Findings>,
-    registers: Registers,
-    bytes: &[u8],
-    chain: &mut Vec<u32>,
-) -> Ending {
-    let (mut walk, stack) = (Walk { places, findings }, StackCopy(registers[SP], bytes));
-    let (mut frame, mut is_caller, mut uncertain) = (walk.interrupted(registers), false, false);
-    // Damaged tables could lead round in a circle. A real frame takes a word of the stack.
-    for depth in 0..=bytes.len() / 8 + 1 {
-        chain.push(frame.0);
-        match walk.step(&frame, is_caller, &stack) {
-            Step::Sure(caller) => (frame, is_caller) = (caller, true),
-            Step::Unsure(caller) => (frame, is_caller, uncertain) = (caller, true, true),
-            Step::Interrupted(next) => (frame, is_caller) = (next, false),
-            Step::Last((place, _)) => {
-                chain.push(place);
-                return (uncertain || depth == 0, false);
+#[derive(Default)]
+pub(crate) struct Unwinder(Vec<Findings>);
+
+impl Unwinder {
+    /// Adds the places of the user frames to `chain`. A caller's is the last byte of its call.
+    pub fn unwind(
+        &mut self,
+        places: &mut Places,
+        registers: Registers,
+        bytes: &[u8],
+        chain: &mut Vec<u32>,
+    ) -> Ending {
+        let stack = StackCopy(registers[SP], bytes);
+        let mut frame = self.interrupted(places, registers);
+        let (mut is_caller, mut uncertain) = (false, false);
+        // Damaged tables could lead round in a circle. A real frame takes a word of the stack.
+        for depth in 0..=bytes.len() / 8 + 1 {
+            chain.push(frame.0);
+            match self.step(places, &frame, is_caller, &stack) {
+                Step::Sure(caller) => (frame, is_caller) = (caller, true),
+                Step::Unsure(caller) => (frame, is_caller, uncertain) = (caller, true, true),
+                Step::Interrupted(next) => (frame, is_caller) = (next, false),
+                Step::Last((place, _)) => {
+                    chain.push(place);
+                    return (uncertain || depth == 0, false);
+                }
+                Step::Root => return (uncertain, false),
+                Step::Stuck => return (uncertain || depth == 0, depth > 0),
             }
-            Step::Root => return (uncertain, false),
-            Step::Stuck => return (uncertain || depth == 0, depth > 0),
         }
+        (true, true)
     }
-    (true, true)
-}
 
-struct Walk<'a> {
-    places: &'a mut Places,
-    findings: &'a mut Vec<Findings>,
-}
-
-impl Walk<'_> {
-    fn interrupted(&mut self, registers: Registers) -> Frame {
-        let place = self.places.at(RuntimeAddress(registers[IP]));
-        (self.findings).resize_with(self.places.all.len(), Findings::default);
+    fn interrupted(&mut self, places: &mut Places, registers: Registers) -> Frame {
+        let place = places.at(RuntimeAddress(registers[IP]));
+        self.0.resize_with(places.all.len(), Findings::default);
         (place, registers)
     }
 
     /// The caller that `next` describes, if it lies further up the stack and points into code.
     #[inline(always)]
-    fn above(&mut self, registers: &Registers, next: Option<Registers>) -> Option<Frame> {
+    fn above(
+        &mut self,
+        places: &mut Places,
+        registers: &Registers,
+        next: Option<Registers>,
+    ) -> Option<Frame> {
         let next = next.filter(|next| next[SP] >= registers[SP])?;
-        let place = (self.places).mapped_at(RuntimeAddress(next[IP].wrapping_sub(1)))?;
-        if self.findings.len() <= place as usize {
-            (self.findings).resize_with(self.places.all.len(), Findings::default);
+        let place = places.mapped_at(RuntimeAddress(next[IP].wrapping_sub(1)))?;
+        if self.0.len() <= place as usize {
+            self.0.resize_with(places.all.len(), Findings::default);
         }
         Some((place, next))
     }
 
     fn step(
         &mut self,
+        places: &mut Places,
         &(place, ref registers): &Frame,
         is_caller: bool,
         stack: &StackCopy,
     ) -> Step {
-        let (mut doubtful, has_table) = (None, self.table(place).is_some());
-        if let Some(rule) = self.table(place) {
+        let (mut doubtful, has_table) = (None, self.table(places, place).is_some());
+        if let Some(rule) = self.table(places, place) {
             doubtful = match rule.caller(registers, stack) {
                 _ if rule.is_root => return Step::Root,
                 Some(found) if found[IP] == 0 && is_caller => return Step::Root,
-                Some(found) if rule.is_signal => return Step::Interrupted(self.interrupted(found)),
+                Some(found) if rule.is_signal => {
+                    return Step::Interrupted(self.interrupted(places, found));
+                }
                 None => return Step::Stuck,
-                found => self.above(registers, found),
+                found => self.above(places, registers, found),
             };
-            if let Some(caller) = doubtful.filter(|caller| self.ends_call(caller.0)) {
+            if let Some(caller) = doubtful.filter(|caller| self.ends_call(places, caller.0)) {
                 return Step::Sure(caller);
             }
         }
 
-        let is_jit = self.places.is_jit(place);
-        let way_out =
-            self.findings[place as usize].way_out[usize::from(is_caller)].get_or_init(|| {
-                let (code, address) = self.places.code(place)?;
-                way_out::Rule::find(&code, address + u64::from(is_caller), is_caller)
-            });
+        let is_jit = places.is_jit(place);
+        let way_out = self.0[place as usize].way_out[usize::from(is_caller)].get_or_init(|| {
+            let (code, address) = places.code(place)?;
+            way_out::Rule::find(&code, address + u64::from(is_caller), is_caller)
+        });
         let found = way_out.as_ref().map(|rule| rule.caller(registers, stack));
-        if let Some(caller) = self.above(registers, found.flatten()) {
+        if let Some(caller) = self.above(places, registers, found.flatten()) {
             // An interpreter pushes its return addresses by hand.
-            if (is_jit && self.places.is_jit(caller.0)) || self.ends_call(caller.0) {
+            if (is_jit && places.is_jit(caller.0)) || self.ends_call(places, caller.0) {
                 return Step::Sure(caller);
             }
             doubtful.get_or_insert(caller);
@@ -138,12 +142,12 @@ impl Walk<'_> {
 
         let is_chained = match is_jit {
             true => is_caller,
-            false => !has_table && self.has_frame_pointer(place),
+            false => !has_table && self.has_frame_pointer(places, place),
         };
         if (is_chained || (!has_table && found.is_none()))
-            && let Some(caller) = self.above(registers, by_frame_pointer(registers, stack))
+            && let Some(caller) = self.above(places, registers, by_frame_pointer(registers, stack))
         {
-            match is_jit || self.ends_call(caller.0) {
+            match is_jit || self.ends_call(places, caller.0) {
                 true if is_chained => return Step::Sure(caller),
                 true => return Step::Unsure(caller),
                 false if is_chained => doubtful = doubtful.or(Some(caller)),
@@ -158,37 +162,36 @@ impl Walk<'_> {
         }
     }
 
-    fn table(&self, place: u32) -> Option<&cfi::Rule> {
-        let find =
-            || (self.places.in_module(place)).and_then(|(file, at)| cfi::Rule::find(file, at));
-        (self.findings[place as usize].table.get_or_init(find)).as_ref()
+    fn table(&self, places: &Places, place: u32) -> Option<&cfi::Rule> {
+        let find = || (places.in_module(place)).and_then(|(file, at)| cfi::Rule::find(file, at));
+        (self.0[place as usize].table.get_or_init(find)).as_ref()
     }
 
     /// Also true of code that cannot be read, and of the return from a signal handler.
-    fn ends_call(&self, place: u32) -> bool {
-        *self.findings[place as usize].ends_call.get_or_init(|| {
-            let Some((code, last_byte)) = self.places.code(place) else {
+    fn ends_call(&self, places: &Places, place: u32) -> bool {
+        *self.0[place as usize].ends_call.get_or_init(|| {
+            let Some((code, last_byte)) = places.code(place) else {
                 return true;
             };
             let ends_here = |length: u64| {
                 let call = code.instruction((last_byte + 1).wrapping_sub(length));
                 call.is_some_and(|c| c.mnemonic() == Mnemonic::Call && c.len() as u64 == length)
             };
-            let is_signal = self.table(place).is_some_and(|rule| rule.is_signal);
+            let is_signal = self.table(places, place).is_some_and(|rule| rule.is_signal);
             is_signal || CALL_LENGTHS.into_iter().any(ends_here)
         })
     }
 
-    fn has_frame_pointer(&self, place: u32) -> bool {
+    fn has_frame_pointer(&self, places: &Places, place: u32) -> bool {
         let find = || {
-            let (code, address) = self.places.code(place)?;
+            let (code, address) = places.code(place)?;
             let first = code.instruction(code.function_at(address)?);
             let prologue = successors(first, |i| code.instruction(i.next_ip()));
             let mut passed = (prologue.take(LONGEST_PROLOGUE)).take_while(|i| i.ip() < address);
             let operands = |i: &Instruction| (i.mnemonic(), i.op0_register(), i.op1_register());
             passed.find(|i| operands(i) == (Mnemonic::Mov, Register::RBP, Register::RSP))
         };
-        *(self.findings[place as usize].has_frame_pointer).get_or_init(|| find().is_some())
+        *(self.0[place as usize].has_frame_pointer).get_or_init(|| find().is_some())
     }
 }
 

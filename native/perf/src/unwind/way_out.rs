@@ -103,7 +103,7 @@ impl Rule {
                         paths.push_front(path.clone());
                         paths[0].address = target;
                     }
-                    // In a JIT's interpreter, what follows a jump has nothing to do with its target.
+                    // In an interpreter, what follows the jump has nothing to do with its target.
                     IndirectBranch if matches!(code, Code::Memory(..)) => break,
                     // One of a jump table's cases follows its jump. After a tail call another
                     // function does, and either starts at the depth of the jump.

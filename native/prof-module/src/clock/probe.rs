@@ -38,7 +38,7 @@ impl ClockProbe {
         load::supported().map(|(name, _)| name).collect()
     }
 
-    /// Runs each load for so many microseconds, and reads the frequency about once in each of those.
+    /// Runs each load for so many microseconds, and reads the frequency about once in each.
     fn follow(&self, phases: Vec<(String, u64)>) -> PyResult<(Vec<f64>, Vec<f64>)> {
         let (mut loads, mut whole) = (Vec::new(), 0);
         for (name, microseconds) in phases {

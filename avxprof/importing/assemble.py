@@ -36,15 +36,14 @@ class Collected(NamedTuple):
 def assemble(collected: Collected, binaries: Binaries) -> Profile:
     header, host = collected.header, collected.header.host
     join = Join(collected.places, collected.loaded if binaries.wanted == "all" else (), binaries)
-    stacks, new = StackBuilder(join, header.events).build_all(collected.stacks)
+    stacks, numbers = StackBuilder(join, header.events).build_all(collected.stacks)
+    declared = zip(header.events, collected.samples, strict=True)
+    # For a license event, having no samples is an answer too.
+    sampled = [(event, raw) for event, raw in declared if raw.stacks or event.is_license]
     parts: dict[str, list[Samples]] = {}
-    both, sampled = list(zip(header.events, collected.samples, strict=True)), []
-    for event, raw in both:
-        # For a license event, having no samples is an answer too.
-        if not (raw.stacks or event.is_license):
-            continue
-        sampled.append(event)
-        samples = replace(raw, unit=event.unit, stacks=array("I", map(new.__getitem__, raw.stacks)))
+    for event, raw in sampled:
+        renumbered = array("I", map(numbers.__getitem__, raw.stacks))
+        samples = replace(raw, unit=event.unit, stacks=renumbered)
         if raw.running < 1 or event.counts_phases:
             # x86 raises a period of 1 to 2, so a sample of phases stands for at least two.
             weights = (max(round(w / raw.running), 2 * event.counts_phases) for w in raw.weights)
@@ -60,11 +59,11 @@ def assemble(collected: Collected, binaries: Binaries) -> Profile:
         from avxprof.importing.inspection import inspect
 
         inspection = inspect(main, stacks, join, inspection.cpu_features)
-    has_licenses = any(event.is_license for event in sampled)
+    has_licenses = any(event.is_license for event, _ in sampled)
     ends = [end(s.times) for s in events.values() if s.times for end in (min, max)] or [0]
     return Profile(
         source="license" if has_licenses else "timer" if "time" in events else "other",
-        simulated=any(event.simulated for event in sampled),
+        simulated=any(event.simulated for event, _ in sampled),
         lost=collected.lost,
         seconds=(max(ends) - min(ends)) / 1e9,
         events=events,
@@ -74,7 +73,7 @@ def assemble(collected: Collected, binaries: Binaries) -> Profile:
             for pid, tid, name in collected.threads
         ],
         wide_functions=list(join.wide_functions),
-        user_only=any(event.user_only for event, raw in both if raw.stacks),
+        user_only=any(event.user_only for event, raw in sampled if raw.stacks),
         short_threads=collected.short_threads,
         inspection=inspection,
     )

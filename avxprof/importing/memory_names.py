@@ -4,9 +4,9 @@ import os
 import re
 import struct
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,14 +22,18 @@ def is_running_kernel(build_id: str) -> bool:
     return _KERNEL_NOTES.exists() and build_id in _KERNEL_NOTES.read_bytes().hex()
 
 
-class KernelNames:
+def kernel_names(anchor: tuple[bytes, int] | None) -> Callable[[int], str | None]:
     """`anchor` is a symbol and its address in the recording: a kernel moves at each boot."""
+    text = b""
+    with suppress(OSError):
+        text = _KERNEL_SYMBOLS.read_bytes()
+    symbol, recorded = anchor or (b"", 0)
+    end = text.find(b" %s\n" % symbol) if symbol and recorded else -1
+    moved = int(text[end - 18 : end - 2], 16) - recorded if end > 0 else 0
+    # Lines start with 16 hex digits, so they sort by address with no parsing.
+    lines = sorted(text.splitlines())
 
-    def __init__(self, anchor: tuple[bytes, int] | None) -> None:
-        self._anchor = anchor
-
-    def at(self, address: int) -> str | None:
-        lines, moved = self._table
+    def name_at(address: int) -> str | None:
         index = bisect_left(lines, b"%016x~" % (address + moved))
         fields = lines[index - 1].split() if index else []
         # Without the privilege, every address reads 0. Modules move on their own.
@@ -37,17 +41,7 @@ class KernelNames:
             return None
         return fields[2].decode(errors="replace") if fields[1] in b"tTwW" else None
 
-    @cached_property
-    def _table(self) -> tuple[list[bytes], int]:
-        """Lines start with 16 hex digits, so they sort by address with no parsing."""
-        try:
-            text = _KERNEL_SYMBOLS.read_bytes()
-        except OSError:
-            return [], 0
-        symbol, recorded = self._anchor or (b"", 0)
-        end = text.find(b" %s\n" % symbol) if symbol and recorded else -1
-        moved = int(text[end - 18 : end - 2], 16) - recorded if end > 0 else 0
-        return sorted(text.splitlines()), moved
+    return name_at
 
 
 class _Compiled(NamedTuple):

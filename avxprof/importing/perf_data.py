@@ -12,7 +12,7 @@ from avxkit.console.errors import AvxkitError
 from avxkit.console.terminal import warn
 from avxprof.importing.assemble import Collected
 from avxprof.importing.binaries import VDSO, Binaries, NotScannable, is_file
-from avxprof.importing.memory_names import JitNames, KernelNames, is_running_kernel
+from avxprof.importing.memory_names import JitNames, is_running_kernel, kernel_names
 from avxprof.importing.perf_header import PerfHeader
 from avxprof.importing.records import KERNEL_HALF, LAUNCHER_NAME, MappedFile, Place
 from avxprof.native import BurstWatcher, Module, read_perf_data
@@ -102,7 +102,8 @@ class PerfData:
         kernel = next((f for f in files if f.path == KERNEL), MappedFile(KERNEL))
         is_local = self.binaries.is_local
         is_known = is_running_kernel(kernel.build_id) if kernel.build_id else is_local
-        kernel_names = KernelNames(anchor) if is_known and not self.hides_kernel else None
+        is_wanted = not self.hides_kernel and any((row[2] or 0) >= KERNEL_HALF for row in rows)
+        in_kernel = kernel_names(anchor) if is_known and is_wanted else None
         jit_names = JitNames({int(m[1]): f.path for f in files if (m := _JITDUMP.search(f.path))})
         places: list[Place] = []
         in_files = defaultdict(list)
@@ -112,7 +113,7 @@ class PerfData:
                 in_files[file].append(len(places))
             elif address >= KERNEL_HALF:
                 file = kernel if index is None else file
-                name = kernel_names.at(address) if kernel_names else None
+                name = in_kernel(address) if in_kernel else None
             elif index is not None:
                 file, name = MappedFile(JIT), jit_names.at(pid, address, time) if is_local else None
             places.append(Place(file, offset, address or offset or 0, name, block))

@@ -22,16 +22,9 @@ _EXCLUDE_KERNEL, _BUILD_ID_HAS_SIZE = 1 << 5, 1 << 15
 # A damaged header may state any size.
 _LARGEST_SECTION = 64 << 20
 # By type and config, for a recording that does not name its events.
-_GENERIC_NAMES = {
-    (kind, config): name
-    for kind, names in enumerate(
-        (
-            "cycles instructions cache-references cache-misses branch-instructions branch-misses",
-            "cpu-clock task-clock page-faults context-switches cpu-migrations",
-        )
-    )
-    for config, name in enumerate(names.split())
-}
+_HARDWARE = "cycles instructions cache-references cache-misses branch-instructions branch-misses"
+_SOFTWARE = "cpu-clock task-clock page-faults context-switches cpu-migrations"
+_GENERIC_NAMES = {0: dict(enumerate(_HARDWARE.split())), 1: dict(enumerate(_SOFTWARE.split()))}
 
 
 class PerfHeader(Header):
@@ -49,7 +42,7 @@ class PerfHeader(Header):
     def read_file(self, file: BinaryIO) -> tuple[int, int]:
         """In either format. Returns where the records start and end."""
         file_size = os.fstat(file.fileno()).st_size
-        self.is_pipe = os.pread(file.fileno(), 1, 8) != bytes([FILE_HEADER_SIZE])
+        self.is_pipe = os.pread(file.fileno(), 8, 8) != FILE_HEADER_SIZE.to_bytes(8, "little")
         if self.is_pipe:
             read_ahead = self.read_pipe(file)
             return file.tell() - len(read_ahead), file_size
@@ -84,6 +77,8 @@ class PerfHeader(Header):
             feature, attribute_size = struct.unpack_from("<II", body)
             if kind == _FEATURE:
                 self._add_feature(feature, body[8:])
+            elif attribute_size > len(body):
+                raise ValueError("a wrong event")
             else:
                 self.attributes.append((body[:attribute_size], body[attribute_size:]))
         self._declare_events()
@@ -99,10 +94,10 @@ class PerfHeader(Header):
             for _ in range(min(count, len(self.attributes))):
                 (ids,) = struct.unpack(f"<{attribute_size}xI", rest.read(attribute_size + 4))
                 self._names.append(_string(rest))
-                rest.read(8 * ids)
+                _exactly(rest, 8 * ids)
         while feature == _BUILD_IDS and (entry := rest.read(36)):
             flags, size, build_id, length = struct.unpack("<4xHH4x20sB3x", entry)
-            path = os.fsdecode(rest.read(size - len(entry)).partition(b"\0")[0])
+            path = os.fsdecode(_exactly(rest, size - len(entry)).partition(b"\0")[0])
             self.build_ids[path] = build_id[: length if flags & _BUILD_ID_HAS_SIZE else 20].hex()
 
     def _declare_events(self) -> None:
@@ -110,7 +105,7 @@ class PerfHeader(Header):
             raise ValueError("it names no event")
         for (attribute, _), name in zip_longest(self.attributes, self._names):
             kind, config, flags = struct.unpack_from("<I4xQ24xQ", attribute)
-            name = name or _GENERIC_NAMES.get((kind, config & 0xFF), f"r{config:x}")
+            name = name or _GENERIC_NAMES.get(kind, {}).get(config & 0xFF, f"r{config:x}")
             self.declare(name, kind, config, bool(flags & _EXCLUDE_KERNEL))
 
 
@@ -123,4 +118,10 @@ def _take(stream: "Readable", size: int) -> bytes:
 
 def _string(rest: BytesIO) -> str:
     (size,) = struct.unpack("<I", rest.read(4))
-    return rest.read(size).partition(b"\0")[0].decode(errors="replace")
+    return _exactly(rest, size).partition(b"\0")[0].decode(errors="replace")
+
+
+def _exactly(rest: BytesIO, size: int) -> bytes:
+    if len(content := rest.read(size)) != size:
+        raise ValueError("a wrong header")
+    return content

@@ -21,8 +21,8 @@ from avxprof.profile.model import UNKNOWN, Profile
 # Far more than perf's warnings or a pasted prompt could account for.
 _UNREADABLE_LINES_AT_START = 200
 # Far more than the longest C++ symbol, and than the deepest stack or the largest header.
-_LONGEST_LINE = 1 << 20
-_MOST_LINES_A_RECORD, _MOST_CHARACTERS_A_RECORD = 100_000, 16 << 20
+_LONGEST_LINE, _MOST_LINES, _MOST_CHARACTERS = 1 << 20, 100_000, 16 << 20
+_LIMITS = "1 MB in a line, and 100,000 lines or 16 MB between samples"
 _EXPECTED = (
     "It should be an avxprof profile, a perf.data file, or the output of `perf script` as plain "
     "UTF-8 text."
@@ -132,15 +132,10 @@ def _records(path: Path, file: BinaryIO) -> Iterator[Sample | str | int]:
         nonlocal lines_since, characters_since
         while line := text.readline(_LONGEST_LINE + 1):
             lines_since, characters_since = lines_since + 1, characters_since + len(line)
-            if len(line) > _LONGEST_LINE:
-                excess = f"a line of over {_LONGEST_LINE >> 20} MB"
-            elif lines_since > _MOST_LINES_A_RECORD or characters_since > _MOST_CHARACTERS_A_RECORD:
-                amount = f"{_MOST_LINES_A_RECORD:,} lines or {_MOST_CHARACTERS_A_RECORD >> 20} MB"
-                excess = f"over {amount} with no new sample"
-            else:
-                yield line
-                continue
-            raise AvxkitError(f"{path} has {excess}, which is past the limit. {_EXPECTED}")
+            has_gone_on = lines_since > _MOST_LINES or characters_since > _MOST_CHARACTERS
+            if len(line) > _LONGEST_LINE or has_gone_on:
+                raise AvxkitError(f"{path} is past the limit of {_LIMITS}. {_EXPECTED}")
+            yield line
 
     for record in parse_script(lines()):
         if isinstance(record, Sample) or str(record).startswith("PERF_RECORD_"):

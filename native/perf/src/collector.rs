@@ -372,7 +372,9 @@ impl Collector {
                 stack.chain.push(places.at(source));
             } else if keeps_branches {
                 let branch = [places.at(source), places.at(target)];
-                (stack.branches).extend((!stack.branches.contains(&branch)).then_some(branch));
+                if !stack.branches.contains(&branch) {
+                    stack.branches.push(branch);
+                }
             }
         }
         stack

@@ -123,11 +123,8 @@ impl Places {
     /// The number of the place at an address.
     #[inline]
     pub fn at(&mut self, address: RuntimeAddress) -> u32 {
-        let pid = if address.is_in_kernel() {
-            KERNEL
-        } else {
-            self.pid
-        };
+        let is_kernels = address.is_in_kernel();
+        let pid = if is_kernels { KERNEL } else { self.pid };
         (self.known(pid, address)).unwrap_or_else(|| self.find(pid, address))
     }
 
@@ -174,7 +171,8 @@ impl Places {
         if let (false, Some(open)) = (self.files[file].is_opened, &self.open) {
             let found = open(&self.files.keys()[file]).map_err(|error| self.failure = Some(error));
             let state = &mut self.files[file];
-            ((state.module, state.is_jit), state.is_opened) = (found.unwrap_or_default(), true);
+            (state.module, state.is_jit) = found.unwrap_or_default();
+            state.is_opened = true;
         }
         &self.files[file]
     }
@@ -210,7 +208,8 @@ impl Places {
         let process = self.processes.get(&pid).filter(|_| self.is_live)?;
         let memory = process.memory.get_or_init(|| Memory::open(pid)).as_ref()?;
         // The kernel's code does not change, so a copy of any age will do.
-        Some(Code::Memory(memory, self.time * u64::from(pid != KERNEL)))
+        let time = if pid == KERNEL { 0 } else { self.time };
+        Some(Code::Memory(memory, time))
     }
 
     /// Classes a sampled place that is in no file, while its code can still be read.

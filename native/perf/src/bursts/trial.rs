@@ -127,21 +127,16 @@ impl RunningTrial {
                 asleep_since = (header & PREEMPTED == 0).then_some(time);
             } else {
                 running_since = time;
-                sleeps.extend(
-                    asleep_since
-                        .take()
-                        .filter(|&at| is_long(at, time))
-                        .map(|_| ran),
-                );
+                if asleep_since.take().is_some_and(|at| is_long(at, time)) {
+                    sleeps.push(ran);
+                }
             }
         }
         // If it woke just before the start, it has run although no record shows it waking.
         asleep_since = asleep_since.filter(|_| ran > 0 || length == 0);
-        sleeps.extend(
-            asleep_since
-                .filter(|&at| is_long(at, now()))
-                .map(|_| length),
-        );
+        if asleep_since.is_some_and(|at| is_long(at, now())) {
+            sleeps.push(length);
+        }
         let mut hits = vec![None; self.addresses.len()];
         for (slot, _, hit) in self.hits() {
             hits[slot] = Words(hit).nth(TIME_RUNNING_AT);

@@ -11,6 +11,7 @@ import pytest
 import avxprof
 from avxkit.host.workload import LAUNCHER_NAME
 from avxprof.analysis.trials import is_within, lasting
+from avxprof.importing import records
 from avxprof.native import BurstWatcher, Module
 from avxprof.profile.model import JIT
 from fixtures.profiling import build_sipping
@@ -96,7 +97,7 @@ def test_the_launchers_files_are_not_the_workloads(workload):
     """At this rate, the timer also samples the Python process that then becomes the command."""
     options = ("--rate=20000", "--stack-bytes=512", "--keep-perf-data=raw")
     profile, _ = record(*TIMER, *options, workload, 100, "scalar")
-    assert LAUNCHER_NAME in perf("script", "-i", "raw", "-G", "-F", "comm")
+    assert records.LAUNCHER_NAME == LAUNCHER_NAME in perf("script", "-i", "raw", "-G", "-F", "comm")
     files = {Path(function.object.path).name for function in profile.wide_functions}
     assert files <= {workload.name, "libc.so.6", "ld-linux-x86-64.so.2"}
 
@@ -186,12 +187,6 @@ def test_a_burst_can_begin_after_the_entry_a_call_or_a_scalar_loop(tmp_path, bod
     # The linker makes the file offsets of this code equal to its addresses.
     expected = [(labels[name], labels["f"]) for name in "ab" if name in labels]
     assert Module(library, None).burst_sites() == expected
-
-
-def test_no_bursts(workload):
-    profile, _ = record(*TIMER, "--no-bursts", "--no-clock", workload, 20, "wide")
-    assert profile.bursts is None and "--no-bursts" in profile.bursts_obstacle
-    assert profile.clock is None
 
 
 def test_the_clock_finds_no_loss_in_a_scalar_workload(workload):

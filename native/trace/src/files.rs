@@ -18,7 +18,7 @@ use crate::findings::Object;
 const MOST_KEPT: usize = 500;
 
 pub struct CodeFile {
-    /// Files are numbered in the order in which they are first seen.
+    /// Files are numbered from 1, in the order in which they are first seen.
     pub number: usize,
     pub object: Object,
     /// Its device and inode.
@@ -26,7 +26,7 @@ pub struct CodeFile {
     pub module: Arc<Module>,
     pub points: Checkpoints,
     /// The addresses of a FIPS module, which hashes its own code and aborts if that has changed.
-    pub hashed: Option<Range<u64>>,
+    pub hashed: Range<u64>,
     /// The module is Go's, which hashes itself only if GODEBUG turns FIPS on.
     pub is_hashed_on_request: bool,
 }
@@ -34,11 +34,6 @@ pub struct CodeFile {
 impl CodeFile {
     pub fn bytes(&self) -> &[u8] {
         self.module.binary().map_or(&[], Binary::bytes)
-    }
-
-    pub fn name(&self) -> String {
-        let name = Path::new(&self.object.path).file_name();
-        name.unwrap_or_default().to_string_lossy().into()
     }
 
     pub fn function_at(&self, address: u64) -> Option<Function> {
@@ -59,22 +54,22 @@ impl CodeFile {
 
 /// Finds `hashed` and `is_hashed_on_request` for the FIPS modules of BoringSSL, AWS-LC and Go.
 /// OpenSSL, libgcrypt and NSS hash their file on disk, which traps do not change.
-fn fips_module(binary: &Binary) -> (Option<Range<u64>>, bool) {
+fn fips_module(binary: &Binary) -> (Range<u64>, bool) {
     let between = |start, end| Some(binary.label(start).ok()??..binary.label(end).ok()??);
     if let Some(range) = between("BORINGSSL_bcm_text_start", "BORINGSSL_bcm_text_end") {
-        return (Some(range), false);
+        return (range, false);
     }
-    // A stripped BoringSSL has only this message. It is in parts so that our own library lacks it.
+    // A stripped BoringSSL has only this message. It is joined here, or avxprof would match too.
     let (bytes, failure) = (binary.bytes(), ["FIPS integrity", "test failed"].join(" "));
     if memmem::find(bytes, failure.as_bytes()).is_some() {
-        return (Some(0..u64::MAX), false);
+        return (0..u64::MAX, false);
     }
     let Some(range) = between("go:textfipsstart", "go:textfipsend") else {
-        return (None, false);
+        return (0..0, false);
     };
     let defaults = memmem::find(bytes, b"build\tDefaultGODEBUG=");
     let line = defaults.and_then(|at| bytes[at..].split(|&byte| byte == b'\n').next());
-    (Some(range), !line.is_some_and(turns_fips_on))
+    (range, !line.is_some_and(turns_fips_on))
 }
 
 pub fn turns_fips_on(go_settings: &[u8]) -> bool {
@@ -88,13 +83,13 @@ type Key = ((u64, u64), u64, std::time::SystemTime);
 #[derive(Default)]
 pub struct Files {
     pub wants_sha256: bool,
-    /// None for a file that the core cannot read.
+    /// None for a file that cannot be scanned.
     known: FxHashMap<Key, Option<Rc<CodeFile>>>,
     count: usize,
 }
 
 impl Files {
-    /// `readable` opens the file even if it has been deleted, and `path` is its name.
+    /// `path` is the name to report. `readable` opens the file, even if it has been deleted.
     pub fn get(&mut self, readable: &Path, path: &Path) -> Option<Rc<CodeFile>> {
         let about = readable.metadata().ok()?;
         let inode = (about.dev(), about.ino());

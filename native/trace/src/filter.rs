@@ -14,34 +14,34 @@ const ARCH_REQ_XCOMP_PERM: i32 = 0x1023;
 /// With any of these flags, a file is not opened just to be read.
 pub const NOT_FOR_READING: i32 = libc::O_ACCMODE | libc::O_CREAT | libc::O_DIRECTORY | libc::O_PATH;
 
-/// A test of a system call's argument: its index, and what its low 32 bits are compared with.
-#[derive(Clone, Copy)]
-enum When {
-    Always,
-    Is(u32, i32),
-    HasAny(u32, i32),
-    HasNone(u32, i32),
-}
+/// A test of an argument's low 32 bits: a BPF jump, and how far it goes if true and if false.
+/// A jump of 0 stops the thread.
+type Test = (u32, u8, u8);
+const ALWAYS: Test = (BPF_JEQ, 0, 0);
+const IS: Test = (BPF_JEQ, 0, 1);
+const HAS_ANY: Test = (BPF_JSET, 0, 1);
+const HAS_NONE: Test = (BPF_JSET, 1, 0);
 
-const RULES: &[(i64, When)] = &[
-    (libc::SYS_mmap, When::HasAny(2, libc::PROT_EXEC)),
-    (libc::SYS_mprotect, When::HasAny(2, libc::PROT_EXEC)),
-    (libc::SYS_pkey_mprotect, When::HasAny(2, libc::PROT_EXEC)),
-    (libc::SYS_mremap, When::Always),
-    (libc::SYS_shmat, When::HasAny(2, SHM_EXEC)),
-    (libc::SYS_seccomp, When::Is(0, SET_FILTER)),
-    (libc::SYS_prctl, When::Is(0, libc::PR_SET_SECCOMP)),
-    (libc::SYS_prctl, When::Is(0, PR_SET_MDWE)),
-    (libc::SYS_open, When::HasNone(1, NOT_FOR_READING)),
-    (libc::SYS_openat, When::HasNone(2, NOT_FOR_READING)),
-    (libc::SYS_openat2, When::Always),
-    (libc::SYS_rt_sigaction, When::Is(0, libc::SIGTRAP)),
-    (libc::SYS_rt_sigaction, When::Is(0, libc::SIGSEGV)),
-    (libc::SYS_rt_sigaction, When::Is(0, libc::SIGILL)),
-    (libc::SYS_rt_sigprocmask, When::HasAny(1, -1)),
-    (libc::SYS_ptrace, When::Always),
-    (libc::SYS_pkey_alloc, When::Always),
-    (libc::SYS_arch_prctl, When::Is(0, ARCH_REQ_XCOMP_PERM)),
+/// A system call, the index of an argument, its test, and the value to test it with.
+const RULES: &[(i64, u32, Test, i32)] = &[
+    (libc::SYS_mmap, 2, HAS_ANY, libc::PROT_EXEC),
+    (libc::SYS_mprotect, 2, HAS_ANY, libc::PROT_EXEC),
+    (libc::SYS_pkey_mprotect, 2, HAS_ANY, libc::PROT_EXEC),
+    (libc::SYS_mremap, 0, ALWAYS, 0),
+    (libc::SYS_shmat, 2, HAS_ANY, SHM_EXEC),
+    (libc::SYS_seccomp, 0, IS, SET_FILTER),
+    (libc::SYS_prctl, 0, IS, libc::PR_SET_SECCOMP),
+    (libc::SYS_prctl, 0, IS, PR_SET_MDWE),
+    (libc::SYS_open, 1, HAS_NONE, NOT_FOR_READING),
+    (libc::SYS_openat, 2, HAS_NONE, NOT_FOR_READING),
+    (libc::SYS_openat2, 0, ALWAYS, 0),
+    (libc::SYS_rt_sigaction, 0, IS, libc::SIGTRAP),
+    (libc::SYS_rt_sigaction, 0, IS, libc::SIGSEGV),
+    (libc::SYS_rt_sigaction, 0, IS, libc::SIGILL),
+    (libc::SYS_rt_sigprocmask, 1, HAS_ANY, -1),
+    (libc::SYS_ptrace, 0, ALWAYS, 0),
+    (libc::SYS_pkey_alloc, 0, ALWAYS, 0),
+    (libc::SYS_arch_prctl, 0, IS, ARCH_REQ_XCOMP_PERM),
 ];
 
 /// Has the calls in `RULES` stop this process and all that it starts. With no tracer, they fail.
@@ -57,18 +57,12 @@ pub fn install_filter() -> io::Result<()> {
     let allow = step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0, 0);
     let skip_if_64_bit = step(BPF_JMP | BPF_JEQ, AUDIT_ARCH_X86_64, 1, 0);
     let mut program = vec![load(4), skip_if_64_bit, allow];
-    for &(number, when) in RULES {
-        let (argument, test) = match when {
-            When::Always => (0, step(BPF_JMP | BPF_JEQ, 0, 0, 0)),
-            When::Is(at, value) => (at, step(BPF_JMP | BPF_JEQ, value as u32, 0, 1)),
-            When::HasAny(at, bits) => (at, step(BPF_JMP | BPF_JSET, bits as u32, 0, 1)),
-            When::HasNone(at, bits) => (at, step(BPF_JMP | BPF_JSET, bits as u32, 1, 0)),
-        };
+    for &(number, argument, (jump, if_true, if_false), value) in RULES {
         program.extend([
             load(0),
             step(BPF_JMP | BPF_JEQ, number as u32, 0, 3),
             load(16 + 8 * argument),
-            test,
+            step(BPF_JMP | jump, value as u32, if_true, if_false),
             step(BPF_RET, libc::SECCOMP_RET_TRACE, 0, 0),
         ]);
     }

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 
 use pyo3::IntoPyObject;
 
-/// The number of a file, and the address of a function in it.
+/// The number of a file, and the address of a function in it. All generated code is (0, 0).
 pub type FunctionId = (usize, u64);
 
 /// A file that was mapped as code.
@@ -25,15 +25,14 @@ pub struct Function {
     pub aliases: Vec<String>,
     pub ifunc: Option<String>,
     pub fingerprint: String,
-    /// Only those of the instructions that it came to.
+    /// Of the instructions that it came to, and not of all that it holds.
     pub features: BTreeSet<&'static str>,
 }
 
 /// A function's first instruction with a feature that the CPU lacks.
 #[derive(IntoPyObject)]
 pub struct Lacking {
-    /// None in generated code.
-    pub function: Option<FunctionId>,
+    pub function: FunctionId,
     pub address: u64,
     pub feature: &'static str,
     /// The instruction did not run: the program got SIGILL, and its handler recovered.
@@ -48,7 +47,7 @@ pub struct Findings {
     pub objects: BTreeMap<usize, Object>,
     pub reached: BTreeMap<FunctionId, Function>,
     pub lacking: Vec<Lacking>,
-    /// By what could not be checked and why: the first process in which that happened.
+    /// The key is what could not be checked, and why. The value is the first process that it befell.
     pub unchecked: BTreeMap<(String, String), i32>,
     pub processes: usize,
     /// The command's wall time, less the time that it waited for scans and for traps to be set.

@@ -1,4 +1,4 @@
-//! Follows code that is in no file's code: that of JIT compilers, and code mapped from data.
+//! Follows *generated* code: what JIT compilers write, and data that a program makes executable.
 //!
 //! Such code can be rewritten or moved at any time, so it gets no traps. Instead PROT_EXEC is
 //! *withheld* from its memory. When a thread faults there, that page is *granted* PROT_EXEC for as
@@ -9,16 +9,17 @@
 use std::io;
 use std::ops::Range;
 
-use avxkit_core::Effect;
+use avxkit_core::{Checkpoint, Effect, FileOffset};
 use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic};
 use libc::{PROT_EXEC, SIGSEGV};
 use memchr::memmem;
 
 use crate::procfs::{self, PAGE};
 use crate::stop::Stop;
+use crate::tracee::Registers;
 use crate::{instructions, signals};
 
-/// The steps that a process gets, and gets again after each `cpuid`. HotSpot reaches its first.
+/// The steps that a process gets, and gets again after each `cpuid`. They are enough for HotSpot.
 const ALLOWANCE: usize = 3000;
 /// Granting a page and taking it back costs as much as this many steps.
 const VISIT: usize = 10;
@@ -40,22 +41,41 @@ pub fn is_followed(stop: &mut Stop, size: u64) -> bool {
     is_followed
 }
 
-pub fn note_withheld(stop: &mut Stop, start: u64, size: u64, protection: i32) {
-    let (withheld, end) = (
-        &mut stop.process.withheld,
-        start + size.next_multiple_of(PAGE),
-    );
-    withheld.retain(|(old, _)| old.start < start || end < old.end);
-    withheld.push((start..end, protection));
+/// At the entry of `mmap` or `mprotect`, takes PROT_EXEC out, so that the code faults when it runs.
+pub fn withhold(stop: &mut Stop, call: Registers) -> io::Result<()> {
+    if !is_followed(stop, call.rsi) {
+        return Ok(());
+    }
+    note_at_exit(stop, call, call.rsi, call.rdx as i32);
+    let rdx = call.rdx & !(PROT_EXEC as u64);
+    stop.tracee.set_registers(&Registers { rdx, ..call })
+}
+
+/// At the entry of `mremap`, which may move memory from which PROT_EXEC is withheld.
+pub fn follow_move(stop: &mut Stop, call: Registers) {
+    if let Some((_, protection)) = withheld_at(stop, call.rdi) {
+        note_at_exit(stop, call, call.rdx, protection);
+    }
+}
+
+fn note_at_exit(stop: &mut Stop, call: Registers, size: u64, protection: i32) {
+    stop.at_exit(call, move |stop, result| {
+        // `mprotect` returns 0, and the others return the address.
+        let start = if result == 0 { call.rdi } else { result };
+        let end = start + size.next_multiple_of(PAGE);
+        (stop.process.withheld).retain(|(old, _)| old.start < start || end < old.end);
+        stop.process.withheld.push((start..end, protection));
+        Ok(())
+    });
 }
 
 /// The withheld memory that holds an address, and the protection that the program asked for.
-pub fn withheld_at(stop: &Stop, address: u64) -> Option<(Range<u64>, i32)> {
+fn withheld_at(stop: &Stop, address: u64) -> Option<(Range<u64>, i32)> {
     let mut all = stop.process.withheld.iter();
     all.rfind(|(range, _)| range.contains(&address)).cloned()
 }
 
-/// Handles a SIGSEGV for the protection at `address`. Returns whether the tracer caused it.
+/// Handles a SIGSEGV for a forbidden access to `address`. Returns whether the tracer caused it.
 pub fn fault(stop: &mut Stop, address: u64) -> io::Result<bool> {
     let is_fetch = address.wrapping_sub(stop.tracee.registers()?.rip) < LONGEST_INSTRUCTION;
     let Some((range, protection)) = withheld_at(stop, address).filter(|_| is_fetch) else {
@@ -105,9 +125,9 @@ pub fn stepped(stop: &mut Stop) -> io::Result<()> {
     signals::restore(stop, libc::SIGTRAP)?;
     stop.process.steps += 1;
     let (mut registers, memory) = (stop.tracee.registers()?, &stop.process.memory);
-    match (stop.thread.step.take(), memory.word(registers.rsp)) {
-        (Some(Mnemonic::Pushfq), Some(flags)) => {
-            memory.write(registers.rsp, &(flags & !TRAP_FLAG).to_le_bytes())?;
+    match (stop.thread.step.take(), memory.words(registers.rsp)) {
+        (Some(Mnemonic::Pushfq), Ok([flags])) => {
+            memory.write_words(registers.rsp, &[flags & !TRAP_FLAG])?
         }
         // After `popf`, the kernel takes the flag for the program's own and never clears it. Clear
         // it and stop stepping. The next instruction faults, and stepping starts anew.
@@ -147,17 +167,24 @@ fn prepare_step(stop: &mut Stop) -> io::Result<()> {
     if mnemonic == Mnemonic::Cpuid {
         stop.process.steps = 0;
     }
-    // If the instruction was answered in place of being run, the next one needs its check too.
+    // If we answered a `cpuid` or `xgetbv`, rip has moved on to an instruction that is unchecked.
     match stop.tracee.registers()?.rip == rip {
         true => Ok(()),
         false => prepare_step(stop),
     }
 }
 
-/// Acts as the CPU that is shown would, at an instruction that has no trap.
+/// Does what the shown CPU would do at an instruction that has no trap.
 pub fn check(stop: &mut Stop, instruction: &Instruction) -> io::Result<()> {
-    let meet = |effect| instructions::meet(stop, effect, instruction.len(), None);
-    Effect::of(instruction).map_or(Ok(()), meet)
+    let as_point = |effect| Checkpoint {
+        offset: FileOffset(0),
+        address: instruction.ip(),
+        length: instruction.len() as u8,
+        function: 0,
+        effect,
+        is_sure: true,
+    };
+    Effect::of(instruction).map_or(Ok(()), |e| instructions::meet(stop, &as_point(e), None))
 }
 
 pub fn instruction_at(stop: &Stop, address: u64) -> Instruction {

@@ -1,42 +1,57 @@
 //! What a traced program is told about the CPU.
 
-use std::mem::zeroed;
+use std::cell::RefCell;
 
 use avxkit_core::cpu::{CPUID_BITS, Cpu, FeatureRegister, Vendor, XCR0_BITS, host_cpuid};
-use libc::cpu_set_t;
 use rustc_hash::FxHashMap;
 
+pub const ARCH_SET_CPUID: u64 = 0x1012;
 const EXTENDED: u32 = 0x8000_0000;
 const ADDRESS_SIZES: u32 = 0x8000_0008;
 const AMD_CACHES: u32 = 0x8000_001d;
-const HWCAP2_FSGSBASE: u64 = 2;
+
+/// What `cpuid` leaves in eax, ebx, ecx and edx.
+type Answer = [u32; 4];
+/// The cores that a thread may run on, one to a bit.
+type Affinity = [u64; 16];
 
 pub struct Identity {
-    /// The CPU that was asked for, less what this machine lacks.
+    pub asked: Cpu,
+    /// `asked`, less the features that this machine lacks.
     pub shown: Cpu,
+    /// The text that the command reads from /proc/cpuinfo.
+    pub cpuinfo: Vec<u8>,
+    /// The kernel can make `cpuid` fault on this machine.
+    pub can_fault_cpuid: bool,
     host: Cpu,
-    /// This machine's answers by core, leaf and subleaf. They are kept since in a VM `cpuid` is slow.
-    real: FxHashMap<(usize, u32, u32), [u32; 4]>,
+    /// This machine's answers by cores, leaf and subleaf. They are kept since in a VM `cpuid` is slow.
+    real: RefCell<FxHashMap<(Affinity, u32, u32), Answer>>,
 }
 
 impl Identity {
-    pub fn new(asked: &Cpu) -> Self {
+    pub fn new(asked: Cpu, cpuinfo: Vec<u8>) -> Self {
         let (mut shown, host) = (asked.clone(), Cpu::host());
         shown.flags.retain(|flag| host.shows(flag));
-        let real = FxHashMap::default();
-        Identity { shown, host, real }
+        Identity {
+            asked,
+            shown,
+            cpuinfo,
+            // SAFETY: this only allows our own `cpuid`, which is allowed already.
+            can_fault_cpuid: unsafe { libc::syscall(libc::SYS_arch_prctl, ARCH_SET_CPUID, 1) } == 0,
+            host,
+            real: RefCell::default(),
+        }
     }
 
-    /// What `cpuid` leaves in eax, ebx, ecx and edx, when the thread `tid` runs it.
-    pub fn cpuid(&mut self, tid: i32, leaf: u32, subleaf: u32) -> [u32; 4] {
+    /// The answer for the thread `tid`.
+    pub fn cpuid(&self, tid: i32, leaf: u32, subleaf: u32) -> Answer {
         // These leaves ignore ecx, so programs leave anything in it.
         let has_no_subleaves = matches!(leaf, 0..=3 | 0x19 | EXTENDED..=ADDRESS_SIZES);
         let subleaf = if has_no_subleaves { 0 } else { subleaf };
-        let cpu = first_cpu(tid);
         let model = |cpu: &Cpu| (cpu.vendor, cpu.signature);
         let mut answer = match model(&self.shown) == model(&self.host) {
-            true => self.real(cpu, leaf, subleaf),
-            false => self.as_other_model(cpu, leaf, subleaf),
+            true => self.real(tid, leaf, subleaf),
+            false => self.as_other_model(tid, leaf, subleaf),
         };
         for row in CPUID_BITS.iter().chain([&XCR0_BITS]) {
             if (row.leaf, row.subleaf) == (leaf, subleaf) {
@@ -60,14 +75,6 @@ impl Identity {
         self.narrowed(&XCR0_BITS, saved).into()
     }
 
-    /// The value for an entry of the auxiliary vector. AT_HWCAP stays: it has only baseline features.
-    pub fn auxiliary(&self, key: u64, value: u64) -> u64 {
-        match key {
-            libc::AT_HWCAP2 if !self.shown.shows("fsgsbase") => value & !HWCAP2_FSGSBASE,
-            _ => value,
-        }
-    }
-
     /// `value` with the feature bits that `row` lists replaced by those of the CPU that is shown.
     fn narrowed(&self, row: &FeatureRegister, value: u32) -> u32 {
         let listed: u32 = row.bits().map(|(bit, _)| 1 << bit).sum();
@@ -76,13 +83,15 @@ impl Identity {
 
     /// A `cpuid` answer with the vendor and model of the CPU that is shown, by which libraries choose
     /// code too. Intel and AMD describe caches in different leaves, so this machine's are translated.
-    fn as_other_model(&mut self, cpu: usize, leaf: u32, subleaf: u32) -> [u32; 4] {
+    fn as_other_model(&self, tid: i32, leaf: u32, subleaf: u32) -> Answer {
         let is_amd = self.shown.vendor == Vendor::Amd;
         let on_amd = self.host.vendor == Vendor::Amd;
-        let [eax, ebx, ecx, edx] = self.real(cpu, leaf, subleaf);
-        let last_leaf = self.last_leaf();
+        let real @ [_, ebx, ecx, edx] = self.real(tid, leaf, subleaf);
+        let is_used = |row: &&FeatureRegister| row.leaf < EXTENDED && self.shown.answer(row) != 0;
+        let least = if self.shown.shows("xsave") { 0xd } else { 0xb };
+        let last_leaf = (CPUID_BITS.iter().filter(is_used)).fold(least, |l, row| l.max(row.leaf));
         let last_extended = match is_amd && on_amd {
-            true => self.real(cpu, EXTENDED, 0)[0],
+            true => self.real(tid, EXTENDED, 0)[0],
             false => ADDRESS_SIZES,
         };
         let [first, second, third, _] = words(self.shown.vendor.id().as_bytes());
@@ -93,62 +102,48 @@ impl Identity {
             // The descriptor 0xff tells the program to read the caches from leaf 4.
             2 => [0xff01, 0, 0, 0],
             4 if on_amd => {
-                let [eax, ebx, ecx, edx] = self.real(cpu, AMD_CACHES, subleaf);
-                let other_cores = self.real(cpu, ADDRESS_SIZES, 0)[2] & 0x3f;
+                let [eax, ebx, ecx, edx] = self.real(tid, AMD_CACHES, subleaf);
+                let other_cores = self.real(tid, ADDRESS_SIZES, 0)[2] & 0x3f;
                 let eax = if eax == 0 { 0 } else { eax | other_cores << 26 };
                 [eax, ebx, ecx, edx]
             }
-            // Bits that our table lacks may be newer features. ERMS and FSRM are only about speed.
+            // Clear unknown bits, which may be newer features. Keep ERMS and FSRM, hints of speed.
             7 if subleaf == 0 && leaf <= last_leaf => [1, ebx & 1 << 9, 0, edx & 1 << 4],
             7 => [0; 4],
-            0x4000_0000..0x5000_0000 => [eax, ebx, ecx, edx],
+            // The hypervisor's leaves.
+            0x4000_0000..0x5000_0000 => real,
             EXTENDED if is_amd => [last_extended, first, third, second],
             EXTENDED => [last_extended, 0, 0, 0],
             0x8000_0001 if is_amd => [self.shown.signature, ebx, ecx, edx],
-            // Of the bits that are not in our table, Intel has only `prefetchw`, NX and 1 GB pages.
+            // Besides the features in CPUID_BITS, Intel has only `prefetchw`, NX and 1 GB pages.
             0x8000_0001 => [0, 0, ecx & 1 << 8, edx & (1 << 20 | 1 << 26)],
             0x8000_0002..=0x8000_0004 => {
                 let brand = format!("{:.47}", self.shown.name);
                 let start = 16 * (leaf as usize - 0x8000_0002);
                 words(brand.as_bytes().get(start..).unwrap_or_default())
             }
-            0x8000_0005 if is_amd && !on_amd => {
-                [0, 0, self.first_cache(cpu, 0), self.first_cache(cpu, 1)]
-            }
-            _ if leaf <= last_leaf || (EXTENDED..=last_extended).contains(&leaf) => {
-                [eax, ebx, ecx, edx]
-            }
+            0x8000_0005 if is_amd && !on_amd => [0, 0, self.l1(tid, 0), self.l1(tid, 1)],
+            _ if leaf <= last_leaf || (EXTENDED..=last_extended).contains(&leaf) => real,
             _ => [0; 4],
         }
     }
 
-    fn last_leaf(&self) -> u32 {
-        let rows = CPUID_BITS.iter().filter(|row| row.leaf < EXTENDED);
-        let used = rows.filter(|row| self.shown.answer(row) != 0);
-        let least = if self.shown.shows("xsave") { 0xd } else { 0xb };
-        used.map(|row| row.leaf).fold(least, u32::max)
-    }
-
     /// Turns an L1 cache of Intel's leaf 4 into AMD's format: KiB, ways, lines per tag, line size.
-    fn first_cache(&mut self, cpu: usize, index: u32) -> u32 {
-        let [_, ebx, ecx, _] = self.real(cpu, 4, index);
+    fn l1(&self, tid: i32, index: u32) -> u32 {
+        let [_, ebx, ecx, _] = self.real(tid, 4, index);
         let (ways, line, sets) = ((ebx >> 22) + 1, (ebx & 0xfff) + 1, ecx + 1);
         (ways * line * sets / 1024) << 24 | ways << 16 | 1 << 8 | line
     }
 
-    /// Runs `cpuid` on the core `cpu`, since programs learn the topology by asking on each core.
-    fn real(&mut self, cpu: usize, leaf: u32, subleaf: u32) -> [u32; 4] {
-        *self.real.entry((cpu, leaf, subleaf)).or_insert_with(|| {
-            let before = affinity(0);
-            // SAFETY: a set is plain bits, and the kernel only reads it.
-            unsafe {
-                let mut only = zeroed();
-                libc::CPU_SET(cpu, &mut only);
-                libc::sched_setaffinity(0, size_of::<cpu_set_t>(), &only);
-                let answer = host_cpuid(leaf, subleaf);
-                libc::sched_setaffinity(0, size_of::<cpu_set_t>(), &before);
-                answer
-            }
+    /// Runs `cpuid` where the thread may run. Programs learn the topology by asking on each core.
+    fn real(&self, tid: i32, leaf: u32, subleaf: u32) -> Answer {
+        let (theirs, mut known) = (affinity(tid), self.real.borrow_mut());
+        *known.entry((theirs, leaf, subleaf)).or_insert_with(|| {
+            let ours = affinity(0);
+            set_affinity(&theirs);
+            let answer = host_cpuid(leaf, subleaf);
+            set_affinity(&ours);
+            answer
         })
     }
 }
@@ -159,20 +154,14 @@ fn words(text: &[u8]) -> [u32; 4] {
     std::array::from_fn(|word| u32::from_le_bytes(std::array::from_fn(|at| byte(4 * word + at))))
 }
 
-fn affinity(tid: i32) -> cpu_set_t {
-    // SAFETY: a set is plain bits, and the kernel writes at most its size.
-    unsafe {
-        let mut set = zeroed();
-        libc::sched_getaffinity(tid, size_of::<cpu_set_t>(), &mut set);
-        set
-    }
+fn affinity(tid: i32) -> Affinity {
+    let mut cores = Affinity::default();
+    // SAFETY: the kernel writes at most that size.
+    unsafe { libc::sched_getaffinity(tid, size_of::<Affinity>(), cores.as_mut_ptr().cast()) };
+    cores
 }
 
-fn first_cpu(tid: i32) -> usize {
-    let allowed = affinity(tid);
-    // SAFETY: each index lies within the set.
-    let is_allowed = |&cpu: &usize| unsafe { libc::CPU_ISSET(cpu, &allowed) };
-    (0..libc::CPU_SETSIZE as usize)
-        .find(is_allowed)
-        .unwrap_or(0)
+fn set_affinity(cores: &Affinity) {
+    // SAFETY: the kernel reads at most that size.
+    unsafe { libc::sched_setaffinity(0, size_of::<Affinity>(), cores.as_ptr().cast()) };
 }

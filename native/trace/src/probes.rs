@@ -7,26 +7,26 @@ use std::io;
 
 use libc::{SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP};
 
-use crate::stop::{Memory, Stop};
+use crate::procfs::Memory;
+use crate::stop::Stop;
 use crate::tracee::{Registers, SYSCALL_STOP, Tracee};
 use crate::{procfs, signals};
 
 /// A handler that runs for more instructions is taken not to recover.
 const MOST_STEPS: usize = 100_000;
 const ILL_ILLOPN: u64 = 2;
-/// Offsets in `ucontext_t`: of the alternate stack's address and size, and of the saved rip.
-const STACK_START: u64 = 16;
-const STACK_SIZE: u64 = 32;
+/// Offsets in `ucontext_t`: of the alternate stack, and of the saved rip.
+const ALTERNATE_STACK: u64 = 16;
 const SAVED_RIP: u64 = 168;
 
 /// Sends the thread SIGILL for the instruction at its rip, if its handler would recover from that.
 pub fn signal_if_expected(stop: &mut Stop) -> io::Result<bool> {
-    // A handler that fails is not tried again, since the real CPU would have ended the process.
+    // Once a handler has failed, stop trying it: on the real CPU the process would be dead by now.
     if !std::mem::take(&mut stop.process.may_probe) || stop.process.is_sandboxed {
         return Ok(false);
     }
     let is_blocked = stop.tracee.mask()? & signals::bit(SIGILL) != 0;
-    if is_blocked || !stop.status()?.lists("SigCgt", SIGILL) {
+    if is_blocked || !stop.status().lists("SigCgt", SIGILL) {
         return Ok(false);
     }
     // The copy has no exit signal, so the program gets no SIGCHLD, and its `wait` does not see it.
@@ -36,7 +36,7 @@ pub fn signal_if_expected(stop: &mut Stop) -> io::Result<bool> {
     };
     let is_expected = recovers(stop, copy).unwrap_or(false);
     let _ = copy.send(copy.0, libc::SIGKILL);
-    while copy.wait(stop.events).is_ok() {}
+    while copy.wait().is_ok() {}
     let _ = stop.call(libc::SYS_wait4, [pid, 0, libc::__WALL as u64, 0]);
     if is_expected {
         (stop.process.may_probe, stop.thread.awaits_sigill) = (true, true);
@@ -57,7 +57,7 @@ pub fn disguise(tracee: Tracee) -> io::Result<()> {
 /// The handler recovers if it jumps back to the stack that was interrupted, as `siglongjmp` does,
 /// or returns to another instruction. It fails if it first tries to print, to exit or the like.
 fn recovers(stop: &mut Stop, copy: Tracee) -> io::Result<bool> {
-    copy.wait(stop.events)?;
+    copy.wait()?;
     let (fault, memory) = (stop.tracee.registers()?, Memory::of(copy.0));
     let mut areas = procfs::areas(copy.0).into_iter().map(|area| area.range);
     let stack = areas.find(|area| area.contains(&fault.rsp));
@@ -68,17 +68,16 @@ fn recovers(stop: &mut Stop, copy: Tracee) -> io::Result<bool> {
     let (mut signal, mut alternate_stack) = (0, None);
     for _ in 0..MOST_STEPS {
         copy.request(libc::PTRACE_SYSEMU_SINGLESTEP, std::mem::take(&mut signal))?;
-        let (stopped_by, now) = (libc::WSTOPSIG(copy.wait(stop.events)?), copy.registers()?);
-        let word = |address| memory.word(address).ok_or(io::ErrorKind::PermissionDenied);
+        let (stopped_by, now) = (copy.wait()?.1, copy.registers()?);
         match (stopped_by, &alternate_stack) {
             (SIGILL, None) => signal = disguise(copy).map(|()| SIGILL)?,
             // This is the handler's first instruction. Its third argument is the context.
             (SIGTRAP, None) => {
-                let start = word(now.rdx + STACK_START)?;
-                alternate_stack = Some(start..start + word(now.rdx + STACK_SIZE)?);
+                let [start, _flags, size] = memory.words(now.rdx + ALTERNATE_STACK)?;
+                alternate_stack = Some(start..start + size);
             }
             // It has hit one of our traps. Put the instruction back, and run that.
-            (SIGTRAP, _) if copy.signal_info()?.si_code == libc::SI_KERNEL => {
+            (SIGTRAP, _) if copy.signal_info()?[1] as i32 == libc::SI_KERNEL => {
                 let rip = now.rip - 1;
                 memory.write(rip, stop.process.byte_in_file(rip).as_slice())?;
                 copy.set_registers(&Registers { rip, ..now })?;
@@ -87,7 +86,9 @@ fn recovers(stop: &mut Stop, copy: Tracee) -> io::Result<bool> {
                 return Ok(true);
             }
             (SYSCALL_STOP, _) => match now.orig_rax as i64 {
-                libc::SYS_rt_sigreturn => return Ok(word(now.rsp + SAVED_RIP)? != fault.rip),
+                libc::SYS_rt_sigreturn => {
+                    return Ok(memory.words(now.rsp + SAVED_RIP)? != [fault.rip]);
+                }
                 libc::SYS_rt_sigprocmask | libc::SYS_rt_sigaction | libc::SYS_sigaltstack => {}
                 _ => break,
             },

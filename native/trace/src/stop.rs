@@ -1,42 +1,34 @@
 //! All that is known when a thread has stopped: of the thread, its process and the whole run.
 
-use std::fs::{self, File};
-use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Instant;
+use std::{fs, io};
 
-use avxkit_core::{Checkpoint, FeatureSet, cpu::Cpu};
+use avxkit_core::{Checkpoint, FeatureSet};
 use iced_x86::Mnemonic;
 use rustc_hash::FxHashMap;
 
 use crate::files::{CodeFile, Files};
 use crate::findings::{Findings, FunctionId};
-use crate::identity::Identity;
-use crate::procfs::{self, Status};
-use crate::tracee::{Events, Registers, Tracee};
+use crate::identity::{ARCH_SET_CPUID, Identity};
+use crate::procfs::{self, Memory, Status};
+use crate::tracee::{Registers, SYSCALL_STOP, Tracee};
 
 /// The command, run once as one CPU.
 pub struct Run {
-    /// As it was asked for, with the features that this machine cannot give.
-    pub cpu: Cpu,
-    pub identity: Identity,
-    /// The text that the command reads from /proc/cpuinfo.
-    pub cpuinfo: Vec<u8>,
-    /// The kernel can make `cpuid` fault on this machine.
-    pub can_fault_cpuid: bool,
+    pub cpu: Identity,
     /// The command has ended. What it left running gets no traps.
     pub is_over: bool,
-    /// The features that each function has been seen to use. None stands for all generated code.
-    pub seen: FxHashMap<Option<FunctionId>, FeatureSet>,
+    /// The features that each function has been seen to use.
+    pub seen: FxHashMap<FunctionId, FeatureSet>,
     pub findings: Findings,
 }
 
 impl Run {
     /// Those of `features` that the function has not been seen to use yet.
-    pub fn unseen(&self, function: Option<FunctionId>, features: FeatureSet) -> FeatureSet {
+    pub fn unseen(&self, function: FunctionId, features: FeatureSet) -> FeatureSet {
         let mut seen = self.seen.get(&function).copied().unwrap_or_default();
         seen.add(features)
     }
@@ -46,13 +38,13 @@ impl Run {
 #[derive(Clone)]
 pub struct Mapping {
     pub range: Range<u64>,
+    /// Where the range starts in the file.
     pub offset: u64,
     pub file: Rc<CodeFile>,
 }
 
 impl Mapping {
-    pub fn new(file: &Rc<CodeFile>, offset: u64, range: Range<u64>) -> Self {
-        let file = Rc::clone(file);
+    pub fn new(file: Rc<CodeFile>, offset: u64, range: Range<u64>) -> Self {
         Mapping {
             range,
             offset,
@@ -89,21 +81,29 @@ pub struct Process {
     pub mappings: Vec<Mapping>,
     /// Stretches that may be code or data, at whose start a hardware breakpoint waits.
     pub watched: Vec<Mapping>,
-    /// It has a seccomp filter or PR_SET_MDWE of its own, so calls that we have it make may fail.
+    /// It has a seccomp filter or PR_SET_MDWE of its own, which may refuse the calls that we inject.
     pub is_sandboxed: bool,
+    /// It has started a thread since its last `exec`, or was forked from a process that had.
+    pub is_threaded: bool,
     /// Generated code from which we took PROT_EXEC, with the protection that the program asked for.
     pub withheld: Vec<(Range<u64>, i32)>,
     /// The cost of following generated code since it last ran `cpuid`, in single steps.
     pub steps: usize,
     /// What the program has set for SIGTRAP and for SIGSEGV.
     pub actions: [Action; 2],
-    /// It has set an action for SIGILL, which has not been seen to end in a crash.
+    /// It has set a SIGILL handler, and we have not yet seen that handler fail to recover.
     pub may_probe: bool,
-    /// The address of a `syscall` instruction, with which we have its threads make calls.
-    pub gadget: Option<u64>,
+    /// The address of a `syscall` instruction, where we send a thread to have it make a call.
+    pub syscall_at: Option<u64>,
+    /// The address of room for an `Action`, which the program does not use.
+    pub scratch: u64,
 }
 
 impl Process {
+    pub fn can_make_calls(&self) -> bool {
+        self.syscall_at.is_some() && self.memory.is_open() && !self.is_sandboxed
+    }
+
     /// The byte that the file which is mapped at `address` has there, whatever memory holds.
     pub fn byte_in_file(&self, address: u64) -> Option<u8> {
         let byte = |m: &Mapping| m.file.bytes().get(m.offset_of(address)? as usize).copied();
@@ -111,32 +111,17 @@ impl Process {
     }
 }
 
-/// What is left to do when a system call returns.
-pub enum Pending {
-    /// Make `cpuid` fault in the new program.
-    Exec,
-    /// Set the traps of these. The call's result, an address for `mmap`, is added to their ranges.
-    Code(Vec<Mapping>),
-    /// Note the memory from which we took PROT_EXEC.
-    Withhold,
-    /// Note where `mremap` has moved such memory, which has this protection.
-    Move(i32),
-    /// Put back the timeout argument of an `epoll_wait` that we restarted with a shorter one.
-    Wait,
-    /// Write this text into the file that the call returned.
-    Serve(Vec<u8>),
-    /// Note the action that `rt_sigaction` has set.
-    Action(Action),
-}
+/// What is left to do when a system call has succeeded. It is given the call's result.
+type Finish = Box<dyn FnOnce(&mut Stop, u64) -> io::Result<()>>;
 
 #[derive(Default)]
 pub struct Thread {
     pub pid: i32,
-    /// With the registers as the program set them for the call.
-    pub pending: Option<(Pending, Registers)>,
+    /// A call whose exit we wait for, with the registers as the program set them.
+    pub pending: Option<(Registers, Finish)>,
     /// The signal mask as the program last set it.
     pub mask: u64,
-    /// While it steps through generated code: the pages that may run for it, and their protection.
+    /// The pages of generated code that it is being stepped through, and their protection.
     pub granted: Vec<(u64, i32)>,
     /// The instruction that it is stepping over.
     pub step: Option<Mnemonic>,
@@ -146,52 +131,8 @@ pub struct Thread {
     pub awaits_sigill: bool,
     /// When the `epoll_wait` that an ignored signal has cut short is to end.
     pub deadline: Option<Instant>,
-    /// The address of the last fault that it was allowed to try again.
+    /// The address of its last fault, if we ignored that and let the instruction run again.
     pub retried: Option<u64>,
-}
-
-impl Thread {
-    pub fn new(pid: i32, mask: u64) -> Self {
-        Thread {
-            pid,
-            mask,
-            ..Thread::default()
-        }
-    }
-}
-
-/// A process's memory. None where the kernel keeps us out, as after PR_SET_DUMPABLE.
-#[derive(Clone, Default)]
-pub struct Memory(Option<Rc<File>>);
-
-impl Memory {
-    pub fn of(tid: i32) -> Self {
-        let path = procfs::path(tid, "mem");
-        let file = File::options().read(true).write(true).open(path);
-        Memory(file.ok().map(Rc::new))
-    }
-
-    pub fn is_open(&self) -> bool {
-        self.0.is_some()
-    }
-
-    /// As many of the bytes as are mapped.
-    pub fn read(&self, address: u64, length: usize) -> Vec<u8> {
-        let mut bytes = vec![0; length];
-        let count = (self.0.as_ref()).and_then(|file| file.read_at(&mut bytes, address).ok());
-        bytes.truncate(count.unwrap_or(0));
-        bytes
-    }
-
-    pub fn word(&self, address: u64) -> Option<u64> {
-        Some(u64::from_le_bytes(self.read(address, 8).try_into().ok()?))
-    }
-
-    /// Writing to a private mapping of a file changes only the process's copy of the page.
-    pub fn write(&self, address: u64, bytes: &[u8]) -> io::Result<()> {
-        let file = self.0.as_ref().ok_or(io::ErrorKind::PermissionDenied)?;
-        file.write_all_at(bytes, address)
-    }
 }
 
 pub struct Stop<'a> {
@@ -200,7 +141,6 @@ pub struct Stop<'a> {
     pub process: &'a mut Process,
     pub run: &'a mut Run,
     pub files: &'a mut Files,
-    pub events: &'a mut Events,
 }
 
 impl Stop<'_> {
@@ -208,21 +148,51 @@ impl Stop<'_> {
         procfs::path(self.tracee.0, entry)
     }
 
-    pub fn status(&self) -> io::Result<Status> {
+    pub fn status(&self) -> Status {
         Status::of(self.tracee.0)
     }
 
     pub fn has_other_threads(&self) -> bool {
-        !self.status().is_ok_and(|all| all.field("Threads") == "1")
+        self.status().number("Threads") != 1
     }
 
-    /// Has the thread make a system call. See `Tracee::call`.
-    pub fn call(&mut self, number: i64, arguments: [u64; 4]) -> io::Result<(u64, Option<Tracee>)> {
-        let gadget = self.process.gadget.ok_or(io::ErrorKind::Unsupported)?;
-        self.tracee.call(self.events, gadget, number, arguments)
+    /// At the entry of `call`: has the thread stop at its exit too, and does `finish` there.
+    pub fn at_exit<F>(&mut self, call: Registers, finish: F)
+    where
+        F: FnOnce(&mut Stop, u64) -> io::Result<()> + 'static,
+    {
+        self.thread.pending = Some((call, Box::new(finish)));
     }
 
-    /// None unless the core reads the file, and it has code in the part that is mapped at `range`.
+    /// Has the thread make a system call. Returns the result, and any thread that the call has made.
+    ///
+    /// Registers and mask are put back, but a signal that the thread had stopped for is dropped.
+    pub fn call(&self, number: i64, arguments: [u64; 4]) -> io::Result<(u64, Option<Tracee>)> {
+        let (tracee, before) = (self.tracee, self.tracee.registers()?);
+        let (mut call, mask) = (before, tracee.mask()?);
+        call.rip = self.process.syscall_at.ok_or(io::ErrorKind::Unsupported)?;
+        [call.rdi, call.rsi, call.rdx, call.r10] = arguments;
+        (call.rax, call.orig_rax) = (number as u64, u64::MAX);
+        tracee.set_mask(u64::MAX)?;
+        tracee.set_registers(&call)?;
+        // It stops once at the call's entry, and once at its exit.
+        let child = tracee.run_until(libc::PTRACE_SYSCALL, SYSCALL_STOP, 2)?;
+        let result = tracee.registers()?.rax as i64;
+        tracee.set_registers(&before)?;
+        tracee.set_mask(mask)?;
+        match result {
+            ..0 => Err(io::Error::from_raw_os_error(-result as i32)),
+            _ => Ok((result as u64, child)),
+        }
+    }
+
+    /// Where `cpuid` is not allowed, it raises SIGSEGV. Threads inherit this until `exec`.
+    pub fn allow_cpuid(&self, is_allowed: bool) -> io::Result<()> {
+        let arguments = [ARCH_SET_CPUID, is_allowed.into(), 0, 0];
+        self.call(libc::SYS_arch_prctl, arguments).map(drop)
+    }
+
+    /// None unless the file can be scanned, and has code in the part that is mapped at `range`.
     pub fn mapping(
         &mut self,
         readable: &Path,
@@ -235,7 +205,7 @@ impl Stop<'_> {
         findings.objects.insert(file.number, file.object.clone());
         findings.seconds -= started.elapsed().as_secs_f64();
         let end = range.end.min(range.start + file.bytes().len() as u64);
-        let mapping = Mapping::new(&file, offset, range.start..end);
+        let mapping = Mapping::new(file.clone(), offset, range.start..end);
         let overlaps = |code: &Range<u64>| code.start < mapping.offsets().end && offset < code.end;
         file.points.code.iter().any(overlaps).then_some(mapping)
     }

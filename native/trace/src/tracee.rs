@@ -1,31 +1,29 @@
 //! A thread under ptrace.
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::io;
-use std::mem::MaybeUninit;
+use std::{io, mem};
 
-use libc::{c_uint, siginfo_t, user_regs_struct};
+use libc::c_uint;
 
-pub type Registers = user_regs_struct;
+pub type Registers = libc::user_regs_struct;
+/// A `siginfo_t`: the signal, then its code, then for a fault the address.
+pub type SignalInfo = [u64; 16];
 
 /// The signal that reports a stop at a system call's entry or exit.
 pub const SYSCALL_STOP: i32 = libc::SIGTRAP | 0x80;
 
-/// Results of `waitpid`, as a thread's id and status, that came while we waited for another thread.
-#[derive(Default)]
-pub struct Events(VecDeque<(i32, i32)>);
-
-impl Events {
-    pub fn next(&mut self) -> io::Result<(i32, i32)> {
-        self.0.pop_front().map_or_else(wait, Ok)
-    }
-
-    pub fn has_one_for(&self, tid: i32) -> bool {
-        self.0.iter().any(|event| event.0 == tid)
-    }
+thread_local! {
+    /// Results of `waitpid`, as a thread's id and status, that came while we waited for another.
+    static QUEUED: RefCell<VecDeque<(i32, i32)>> = RefCell::default();
 }
 
-fn wait() -> io::Result<(i32, i32)> {
+/// The id and status of the next thread that stops or ends. Of the queued ones, only a `wanted` one.
+pub fn next_event(wanted: impl Fn(i32) -> bool) -> io::Result<(i32, i32)> {
+    let take = |all: &mut VecDeque<(_, _)>| all.remove(all.iter().position(|e| wanted(e.0))?);
+    if let Some(event) = QUEUED.with_borrow_mut(take) {
+        return Ok(event);
+    }
     let mut status = 0;
     loop {
         // SAFETY: the kernel writes one integer.
@@ -47,135 +45,111 @@ pub fn checked(result: i64) -> io::Result<i64> {
 pub struct Tracee(pub i32);
 
 impl Tracee {
+    fn ptrace(self, request: c_uint, address: usize, data: usize) -> io::Result<()> {
+        // SAFETY: where `data` is a pointer, each caller names the type that its request takes.
+        checked(unsafe { libc::ptrace(request, self.0, address, data) }).map(drop)
+    }
+
     /// For the requests that take no pointer.
     pub fn request(self, request: c_uint, data: i32) -> io::Result<()> {
-        // SAFETY: no memory of this process is passed.
-        checked(unsafe { libc::ptrace(request, self.0, 0_usize, data as usize) }).map(drop)
+        self.ptrace(request, 0, data as usize)
     }
 
-    fn get<T>(self, request: c_uint, address: usize) -> io::Result<T> {
-        let mut value = MaybeUninit::<T>::uninit();
-        // SAFETY: each caller names the type that its request fills.
-        unsafe {
-            checked(libc::ptrace(request, self.0, address, value.as_mut_ptr()))?;
-            Ok(value.assume_init())
-        }
+    /// Only the requests for the signal mask use the size. The others ignore it.
+    fn get<T>(self, request: c_uint) -> io::Result<T> {
+        // SAFETY: these types are plain numbers.
+        let mut value = unsafe { mem::zeroed() };
+        self.ptrace(request, size_of::<T>(), &raw mut value as usize)?;
+        Ok(value)
     }
 
-    fn set<T>(self, request: c_uint, address: usize, value: &T) -> io::Result<()> {
-        // SAFETY: each caller names the type that its request reads.
-        checked(unsafe { libc::ptrace(request, self.0, address, std::ptr::from_ref(value)) })
-            .map(drop)
+    fn set<T>(self, request: c_uint, value: &T) -> io::Result<()> {
+        self.ptrace(request, size_of::<T>(), &raw const *value as usize)
     }
 
     pub fn registers(self) -> io::Result<Registers> {
-        self.get(libc::PTRACE_GETREGS, 0)
+        self.get(libc::PTRACE_GETREGS)
     }
 
     pub fn set_registers(self, registers: &Registers) -> io::Result<()> {
-        self.set(libc::PTRACE_SETREGS, 0, registers)
+        self.set(libc::PTRACE_SETREGS, registers)
     }
 
-    pub fn signal_info(self) -> io::Result<siginfo_t> {
-        self.get(libc::PTRACE_GETSIGINFO, 0)
+    pub fn signal_info(self) -> io::Result<SignalInfo> {
+        self.get(libc::PTRACE_GETSIGINFO)
     }
 
-    pub fn set_signal_info(self, info: &[u64; 16]) -> io::Result<()> {
-        self.set(libc::PTRACE_SETSIGINFO, 0, info)
+    pub fn set_signal_info(self, info: &SignalInfo) -> io::Result<()> {
+        self.set(libc::PTRACE_SETSIGINFO, info)
     }
 
     /// After `clone` or `fork`, the id of the new thread. After `exec`, the thread's former id.
     pub fn other_id(self) -> io::Result<i32> {
-        Ok(self.get::<u64>(libc::PTRACE_GETEVENTMSG, 0)? as i32)
+        Ok(self.get::<u64>(libc::PTRACE_GETEVENTMSG)? as i32)
     }
 
     pub fn mask(self) -> io::Result<u64> {
-        self.get(libc::PTRACE_GETSIGMASK, size_of::<u64>())
+        self.get(libc::PTRACE_GETSIGMASK)
     }
 
     pub fn set_mask(self, mask: u64) -> io::Result<()> {
-        self.set(libc::PTRACE_SETSIGMASK, size_of::<u64>(), &mask)
+        self.set(libc::PTRACE_SETSIGMASK, &mask)
     }
 
     /// Puts up to four addresses in the debug registers, and turns on just those in DR7.
     pub fn set_breakpoints(self, addresses: &[u64]) -> io::Result<()> {
-        const CONTROL: usize = 7;
-        let poke = |register: usize, value: u64| {
-            let offset = std::mem::offset_of!(libc::user, u_debugreg) + 8 * register;
-            // SAFETY: no memory is passed.
-            checked(unsafe { libc::ptrace(libc::PTRACE_POKEUSER, self.0, offset, value) })
-        };
-        for (register, &address) in addresses.iter().enumerate() {
-            poke(register, address)?;
+        let control = (7, (0..addresses.len()).map(|at| 1 << (2 * at)).sum());
+        for (register, value) in addresses.iter().copied().enumerate().chain([control]) {
+            let offset = mem::offset_of!(libc::user, u_debugreg) + 8 * register;
+            self.ptrace(libc::PTRACE_POKEUSER, offset, value as usize)?;
         }
-        poke(CONTROL, (0..addresses.len()).map(|at| 1 << (2 * at)).sum()).map(drop)
+        Ok(())
     }
 
-    /// Sends it a signal, or with 0 none. Fails with ESRCH unless it is a thread of process `pid`.
+    /// Sends a signal to this thread of the process `pid`.
     pub fn send(self, pid: i32, signal: i32) -> io::Result<()> {
         // SAFETY: no memory is passed.
         checked(unsafe { libc::syscall(libc::SYS_tgkill, pid, self.0, signal) }).map(drop)
     }
 
-    /// Has the thread make a system call, with the `syscall` instruction at `gadget`.
-    ///
-    /// Returns the result, and the thread that the call has made, if any. Registers and mask are
-    /// put back, but if the thread had stopped for a signal, that can no longer be passed on.
-    pub fn call(
-        self,
-        events: &mut Events,
-        gadget: u64,
-        number: i64,
-        arguments: [u64; 4],
-    ) -> io::Result<(u64, Option<Tracee>)> {
-        let (before, mask) = (self.registers()?, self.mask()?);
-        let mut registers = before;
-        [registers.rdi, registers.rsi, registers.rdx, registers.r10] = arguments;
-        (registers.rip, registers.rax, registers.orig_rax) = (gadget, number as u64, u64::MAX);
-        self.set_mask(u64::MAX)?;
-        self.set_registers(&registers)?;
+    /// Resumes it with `request` until it has stopped with `goal` that many times, and passes on
+    /// other signals. Returns the thread that it has made meanwhile, if any.
+    pub fn run_until(self, request: c_uint, goal: i32, times: u32) -> io::Result<Option<Tracee>> {
         let (mut stops, mut signal, mut was_stopped, mut child) = (0, 0, false, None);
-        // It stops once at the call's entry, and once at its exit.
-        while stops < 2 {
-            self.request(libc::PTRACE_SYSCALL, std::mem::take(&mut signal))?;
-            let status = self.wait(events)?;
-            match (status >> 16, libc::WSTOPSIG(status)) {
-                (0, SYSCALL_STOP) => stops += 1,
+        while stops < times {
+            self.request(request, mem::take(&mut signal))?;
+            match self.wait()? {
+                (0, stopped_by) if stopped_by == goal => stops += 1,
                 (0, other) => signal = other,
                 (libc::PTRACE_EVENT_CLONE, _) => child = Some(Tracee(self.other_id()?)),
                 (event, _) => was_stopped |= event == libc::PTRACE_EVENT_STOP,
             }
         }
-        let result = self.registers()?.rax as i64;
-        self.set_registers(&before)?;
-        self.set_mask(mask)?;
         if was_stopped {
             // Job control stopped the process meanwhile. This has the thread report that again.
             self.request(libc::PTRACE_INTERRUPT, 0)?;
         }
-        match result {
-            ..0 => Err(io::Error::from_raw_os_error(-result as i32)),
-            _ => Ok((result as u64, child)),
-        }
+        Ok(child)
     }
 
-    /// The status of its next stop. If it ends or is replaced by `exec`, this fails with ESRCH.
+    /// The event and signal of its next stop. Fails with ESRCH if it ends, or `exec` replaces it.
     ///
     /// It waits for any thread, since a main thread's death is reported only after the others'.
-    pub fn wait(self, events: &mut Events) -> io::Result<i32> {
+    pub fn wait(self) -> io::Result<(i32, i32)> {
         loop {
-            let queued = events.0.iter().position(|event| event.0 == self.0);
-            let (tid, status) = queued
-                .and_then(|at| events.0.remove(at))
-                .map_or_else(wait, Ok)?;
+            let (tid, status) = next_event(|tid| tid == self.0)?;
             let is_gone = !libc::WIFSTOPPED(status) || status >> 16 == libc::PTRACE_EVENT_EXEC;
             if tid == self.0 && !is_gone {
-                return Ok(status);
+                return Ok((status >> 16, libc::WSTOPSIG(status)));
             }
-            events.0.push_back((tid, status));
+            QUEUED.with_borrow_mut(|all| all.push_back((tid, status)));
             if tid == self.0 {
                 return Err(io::Error::from_raw_os_error(libc::ESRCH));
             }
         }
+    }
+
+    pub fn has_queued_event(self) -> bool {
+        QUEUED.with_borrow(|all| all.iter().any(|event| event.0 == self.0))
     }
 }

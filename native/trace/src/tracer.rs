@@ -12,11 +12,10 @@ use rustc_hash::FxHashMap;
 use crate::files::Files;
 use crate::findings::Findings;
 use crate::identity::Identity;
-use crate::procfs::Status;
-use crate::stop::{Memory, Process, Run, Stop, Thread};
-use crate::syscalls::ARCH_SET_CPUID;
-use crate::tracee::{Events, SYSCALL_STOP, Tracee};
-use crate::{filter, generated, probes, signals, syscalls, traps, undecided};
+use crate::procfs::{Memory, Status};
+use crate::stop::{Process, Run, Stop, Thread};
+use crate::tracee::{SYSCALL_STOP, Tracee, next_event};
+use crate::{filter, generated, probes, signals, syscalls, traps};
 
 /// With EXITKILL, the kernel kills all that is traced when the tracer ends, whatever ends it.
 const OPTIONS: i32 = libc::PTRACE_O_EXITKILL
@@ -28,17 +27,18 @@ const OPTIONS: i32 = libc::PTRACE_O_EXITKILL
     | libc::PTRACE_O_TRACEVFORK;
 const SEGV_ACCERR: i32 = 2;
 
+type CpuFields = (String, String, u32, Vec<String>);
+
 /// avxprof/native.pyi documents its methods.
 #[pyclass(unsendable, module = "avxprof.native")]
 #[derive(Default)]
 pub struct Tracer {
     threads: FxHashMap<i32, Thread>,
     processes: FxHashMap<i32, Process>,
-    /// New threads whose first stop came before their parent reported them. They wait for that.
+    /// New threads that stopped before their parent reported them. They stay stopped until it does.
     early: Vec<i32>,
     runs: Vec<Run>,
     files: Files,
-    events: Events,
 }
 
 #[pymethods]
@@ -55,24 +55,14 @@ impl Tracer {
         filter::install_filter()
     }
 
-    fn attach(
-        &mut self,
-        pid: i32,
-        cpu: (String, String, u32, Vec<String>),
-        cpuinfo: Vec<u8>,
-    ) -> io::Result<()> {
+    fn attach(&mut self, pid: i32, cpu: CpuFields, cpuinfo: Vec<u8>) -> io::Result<()> {
         Tracee(pid).request(libc::PTRACE_SEIZE, OPTIONS)?;
-        self.threads.insert(pid, Thread::new(pid, 0));
+        self.threads.entry(pid).or_default().pid = pid;
         self.processes.entry(pid).or_default().run = self.runs.len();
         let (name, vendor, signature, flags) = cpu;
         let cpu = Cpu::new(&name, Vendor::with_id(&vendor), signature, flags);
-        // SAFETY: it takes no memory. It only lets our own `cpuid` run, as that does already.
-        let refusal = unsafe { libc::syscall(libc::SYS_arch_prctl, ARCH_SET_CPUID, 1) };
         self.runs.push(Run {
-            identity: Identity::new(&cpu),
-            cpu,
-            cpuinfo,
-            can_fault_cpuid: refusal == 0,
+            cpu: Identity::new(cpu, cpuinfo),
             is_over: false,
             seen: FxHashMap::default(),
             findings: Findings::default(),
@@ -96,7 +86,7 @@ impl Tracer {
         Ok(std::mem::take(&mut self.runs[run].findings))
     }
 
-    /// A seccomp filter cannot be removed, and with no tracer ours would make system calls fail.
+    /// Serves what is left running: our filter stays on it, and with no tracer its calls would fail.
     fn linger(&mut self) {
         while self.next().is_ok() {}
     }
@@ -112,13 +102,12 @@ impl Tracer {
             thread,
             process,
             files: &mut self.files,
-            events: &mut self.events,
         })
     }
 
     /// Waits for any thread to stop or end, and handles that.
     fn next(&mut self) -> io::Result<()> {
-        let (tid, status) = self.events.next()?;
+        let (tid, status) = next_event(|_| true)?;
         if !libc::WIFSTOPPED(status) {
             self.forget(tid);
             return Ok(());
@@ -126,15 +115,15 @@ impl Tracer {
         let (event, signal) = (status >> 16, libc::WSTOPSIG(status));
         match event {
             libc::PTRACE_EVENT_CLONE | libc::PTRACE_EVENT_FORK | libc::PTRACE_EVENT_VFORK => {
-                if let (Ok(child), Some(parent)) = (Tracee(tid).other_id(), self.threads.get(&tid))
-                {
-                    self.adopt(child, parent.pid, parent.mask);
+                if let (Ok(child), Some(old)) = (Tracee(tid).other_id(), self.threads.get(&tid)) {
+                    self.adopt(child, old.pid, old.mask);
                 }
             }
             // A thread that calls `exec` takes the id of the main thread.
             libc::PTRACE_EVENT_EXEC => {
                 self.threads.remove(&Tracee(tid).other_id().unwrap_or(tid));
-                self.threads.insert(tid, Thread::new(tid, 0));
+                self.threads.remove(&tid);
+                self.threads.entry(tid).or_default().pid = tid;
             }
             _ => {}
         }
@@ -147,16 +136,17 @@ impl Tracer {
 
     /// Starts to follow `tid`: a new thread of the process `parent`, or a new child of it.
     fn adopt(&mut self, tid: i32, parent: i32, mask: u64) {
+        let status = Status::of(tid);
         // If it was killed before its first stop, we have seen its death already.
-        if Status::of(tid).is_ok_and(|status| status.field("TracerPid") != "0") {
-            let sent = Tracee(tid).send(parent, 0);
-            let is_process = sent.is_err_and(|error| error.raw_os_error() == Some(libc::ESRCH));
-            if is_process && let Some(mut copy) = self.processes.get(&parent).cloned() {
-                copy.memory = Memory::of(tid);
-                self.processes.insert(tid, copy);
+        if let (1.., Some(old)) = (status.number("TracerPid"), self.processes.get_mut(&parent)) {
+            let thread = self.threads.entry(tid).or_default();
+            (thread.pid, thread.mask) = (status.number("Tgid"), mask);
+            if thread.pid == tid {
+                let (memory, copy) = (Memory::of(tid), old.clone());
+                self.processes.insert(tid, Process { memory, ..copy });
+            } else {
+                old.is_threaded = true;
             }
-            let pid = if is_process { tid } else { parent };
-            self.threads.insert(tid, Thread::new(pid, mask));
         }
         let is_waiting = self.early.extract_if(.., |other| *other == tid).count() > 0;
         if is_waiting && let Some(mut stop) = self.stop(tid) {
@@ -170,10 +160,9 @@ impl Tracer {
             // A process that is killed during `fork` never reports its child. So adopt each
             // waiting process whose parent is now one that we do not trace.
             for child in self.early.clone() {
-                let parent = Status::of(child).map(|status| status.field("PPid").parse());
-                let has_parent = matches!(parent, Ok(Ok(pid)) if self.threads.contains_key(&pid));
-                let is_process = Tracee(child).send(child, 0).is_ok();
-                if is_process && !has_parent {
+                let status = Status::of(child);
+                let has_parent = self.threads.contains_key(&status.number("PPid"));
+                if status.number("Tgid") == child && !has_parent {
                     self.adopt(child, tid, thread.mask);
                 }
             }
@@ -197,10 +186,10 @@ fn handle(stop: &mut Stop, event: i32, signal: i32) {
         _ => Ok(0),
     };
     // Do not resume it if it was killed meanwhile: a thread that called `exec` may have its id now.
-    if stop.events.has_one_for(stop.tracee.0) {
+    if stop.tracee.has_queued_event() {
         return;
     }
-    let handled = handled.and_then(|signal| undecided::update(stop).map(|()| signal));
+    let handled = handled.and_then(|signal| traps::update_breakpoints(stop).map(|()| signal));
     let signal = handled.unwrap_or_else(|error| {
         if stop.tracee.registers().is_ok() {
             stop.unchecked("a part of", &format!("tracing it failed: {error}"));
@@ -215,20 +204,19 @@ fn handle(stop: &mut Stop, event: i32, signal: i32) {
     let _ = stop.tracee.request(request, signal);
 }
 
-/// Handles a signal. Returns it if the program is to get it, or 0 if the tracer caused it.
+/// Handles a signal. Returns the one to resume the thread with, or 0 for none.
 fn take_signal(stop: &mut Stop, signal: i32) -> io::Result<i32> {
     let info = stop.tracee.signal_info()?;
     let is_stepping = !stop.thread.granted.is_empty();
-    let is_ours = match (signal, info.si_code) {
-        // The code is SIGTRAP if the step has led into a signal handler.
+    let is_ours = match (signal, info[1] as i32) {
+        // A step that leads into a signal handler is reported with SIGTRAP as its code.
         (SIGTRAP, libc::TRAP_TRACE | SIGTRAP) if is_stepping => {
             generated::stepped(stop).map(|()| true)?
         }
-        (SIGTRAP, libc::TRAP_HWBKPT) => undecided::hit(stop)?,
+        (SIGTRAP, libc::TRAP_HWBKPT) => traps::hit_breakpoint(stop)?,
         (SIGTRAP, code) => traps::hit(stop, code == SI_KERNEL)?,
-        // SAFETY: a fault comes with an address.
-        (SIGSEGV, SEGV_ACCERR) => generated::fault(stop, unsafe { info.si_addr() } as u64)?,
-        (SIGSEGV, SI_KERNEL) if stop.run.can_fault_cpuid => answer_faulting_cpuid(stop)?,
+        (SIGSEGV, SEGV_ACCERR) => generated::fault(stop, info[2])?,
+        (SIGSEGV, SI_KERNEL) if stop.run.cpu.can_fault_cpuid => answer_faulting_cpuid(stop)?,
         (SIGILL, _) if std::mem::take(&mut stop.thread.awaits_sigill) => {
             probes::disguise(stop.tracee).map(|()| false)?
         }
@@ -240,7 +228,7 @@ fn take_signal(stop: &mut Stop, signal: i32) -> io::Result<i32> {
     }
     // If it was being stepped, the signal came before that instruction ran.
     stop.thread.step = None;
-    signals::pass_on(stop, signal).map(|()| signal)
+    signals::pass_on(stop, signal, &info)
 }
 
 /// Handles a SIGSEGV that may be from `cpuid`, which we made fault. Returns whether it is.
@@ -249,8 +237,7 @@ fn answer_faulting_cpuid(stop: &mut Stop) -> io::Result<bool> {
     if !stop.process.memory.is_open() {
         // We cannot read the instruction, so let it try once more with `cpuid` allowed.
         let is_first = stop.thread.retried.replace(rip) != Some(rip);
-        let allow = [ARCH_SET_CPUID, 1, 0, 0];
-        return Ok(is_first && stop.call(libc::SYS_arch_prctl, allow).is_ok());
+        return Ok(is_first && stop.allow_cpuid(true).is_ok());
     }
     let instruction = generated::instruction_at(stop, rip);
     if instruction.mnemonic() != Mnemonic::Cpuid {
@@ -260,8 +247,9 @@ fn answer_faulting_cpuid(stop: &mut Stop) -> io::Result<bool> {
     signals::restore(stop, SIGSEGV).map(|()| true)
 }
 
-/// Notes a real SIGILL in generated code that we do not step, where this machine lacks a feature
-/// too. Returns true if trying the program's handler used up the signal, which then comes again.
+/// Handles a SIGILL from the real CPU. In generated code, which may have run unchecked, this is the
+/// first that we hear of the instruction. Trying the program's handler drops the signal, so then this
+/// returns true: the signal has been sent anew, or the instruction will raise it again.
 fn note_illegal(stop: &mut Stop) -> io::Result<bool> {
     let (rip, might_probe) = (stop.tracee.registers()?.rip, stop.process.may_probe);
     if stop.process.byte_in_file(rip).is_none() {

@@ -2,31 +2,57 @@
 //!
 //! No list of set traps is kept, since `fork`, `munmap` and copies would outdate it. An `int3` is
 //! ours if the rest of a checkpoint's instruction follows it.
+//!
+//! In some stretches of a file, the scan cannot tell code from a table, which a trap would damage. A
+//! hardware breakpoint changes no memory, so one *watches* the start of each such stretch. If it is
+//! hit, the stretch is code, and gets its traps.
 
+use std::path::Path;
 use std::time::Instant;
 use std::{fs, io};
 
 use avxkit_core::{Checkpoint, Effect};
 
 use crate::files::{CodeFile, turns_fips_on};
-use crate::procfs::PAGE;
-use crate::stop::{Mapping, Memory, Process, Run, Stop};
+use crate::procfs::{Memory, PAGE};
+use crate::stop::{Mapping, Process, Run, Stop};
 use crate::{instructions, signals};
 
 const INT3: u8 = 0xcc;
 /// An instruction is recognized by this many bytes after its first. Later ones may be relocated.
 const OPCODE_BYTES: usize = 3;
+/// A thread has this many hardware breakpoints.
+const BREAKPOINTS: usize = 4;
 
 /// Sets the traps of a new mapping, and adds it to the process.
 pub fn arm(stop: &mut Stop, mapping: Mapping) {
-    let (file, name, started) = (&mapping.file, mapping.file.name(), Instant::now());
+    if stop.run.is_over {
+        return;
+    }
+    let (file, started) = (&mapping.file, Instant::now());
+    let name = Path::new(&file.object.path).file_name();
+    let name = name.unwrap_or_default().display();
     let is_asked = || fs::read(stop.proc("environ")).is_ok_and(|all| turns_fips_on(&all));
-    let hashed = (file.hashed.clone()).filter(|_| !file.is_hashed_on_request || is_asked());
-    if hashed.is_some() {
+    let is_hashed = !file.hashed.is_empty() && (!file.is_hashed_on_request || is_asked());
+    if is_hashed {
         let cause = "it hashes its own code, which traps would change. Test a build without FIPS";
         stop.unchecked(&format!("the FIPS module of {name} in"), cause);
     }
-    let hashed = hashed.unwrap_or_default();
+    let stretches = file.points.undecided.iter();
+    for stretch in stretches.filter(|stretch| mapping.offsets().contains(&stretch.start)) {
+        let has_room = stop.process.watched.len() < BREAKPOINTS;
+        if has_room {
+            let range = mapping.address_of(stretch.start)..mapping.address_of(stretch.end);
+            (stop.process.watched).push(Mapping::new(file.clone(), stretch.start, range));
+        }
+        // Other threads get the breakpoint only at their next stop, and may run the code before.
+        if !has_room || stop.has_other_threads() {
+            let cause = "it has bytes that may be assembly or a table. Give its functions a \
+                         symbol with .type, or unwind data";
+            stop.unchecked(&format!("a part of {name} in"), cause);
+        }
+    }
+    let hashed = if is_hashed { &file.hashed } else { &(0..0) };
     let points = mapping.points().iter().filter(|point| {
         point.is_sure && !hashed.contains(&point.address) && is_wanted(stop.run, file, point)
     });
@@ -43,7 +69,7 @@ pub fn arm(stop: &mut Stop, mapping: Mapping) {
 
 /// A checkpoint needs no trap once its function has been seen to use all of its features.
 fn is_wanted(run: &Run, file: &CodeFile, point: &Checkpoint) -> bool {
-    let function = Some((file.number, point.function));
+    let function = (file.number, point.function);
     !matches!(point.effect, Effect::Needs(features) if run.unseen(function, features).is_empty())
 }
 
@@ -58,7 +84,7 @@ pub fn disarm_all(process: &Process) {
 }
 
 /// Sets or removes the traps on these checkpoints, with one write for each run of adjacent pages.
-pub fn patch<'a>(
+fn patch<'a>(
     memory: &Memory,
     mapping: &Mapping,
     points: impl IntoIterator<Item = &'a Checkpoint>,
@@ -73,10 +99,8 @@ pub fn patch<'a>(
             return Err(io::ErrorKind::PermissionDenied.into());
         }
         for point in run {
-            let (at, own) = (
-                (point.offset.0 - first) as usize,
-                mapping.file.instruction(point),
-            );
+            let at = (point.offset.0 - first) as usize;
+            let own = mapping.file.instruction(point);
             let expected = if is_set { own[0] } else { INT3 };
             if bytes[at] == expected && is_rest_of(&bytes[at + 1..], own) {
                 (bytes[at], is_changed) = (if is_set { INT3 } else { own[0] }, true);
@@ -89,13 +113,13 @@ pub fn patch<'a>(
     Ok(())
 }
 
-/// Whether `found` starts as the instruction goes on after its first byte.
+/// Whether `found` matches the instruction from its second byte on.
 fn is_rest_of(found: &[u8], instruction: &[u8]) -> bool {
     let mut pairs = found.iter().zip(&instruction[1..]).take(OPCODE_BYTES);
     pairs.all(|(found, wanted)| found == wanted)
 }
 
-/// Handles a SIGTRAP. Returns whether a trap of ours caused it.
+/// Handles a SIGTRAP. Returns whether the thread has hit a trap of ours.
 pub fn hit(stop: &mut Stop, is_from_int3: bool) -> io::Result<bool> {
     let mut registers = stop.tracee.registers()?;
     let address = registers.rip.wrapping_sub(1);
@@ -107,12 +131,7 @@ pub fn hit(stop: &mut Stop, is_from_int3: bool) -> io::Result<bool> {
     stop.tracee.set_registers(&registers)?;
     signals::restore(stop, libc::SIGTRAP)?;
     let file = &*mapping.file;
-    instructions::meet(
-        stop,
-        point.effect,
-        point.length.into(),
-        Some((file, &point)),
-    )?;
+    instructions::meet(stop, &point, Some(file))?;
     if !is_wanted(stop.run, file, &point) {
         // Take out this trap, and the function's others that can show nothing new.
         let start = (point.offset.0 - (point.address - point.function)).max(mapping.offset);
@@ -145,7 +164,8 @@ fn trap_at(process: &Process, address: u64) -> Option<(Mapping, Checkpoint)> {
 }
 
 /// Finds a trap that was copied along with a file's code, as V8 copies its built-in functions.
-/// Returns the checkpoint whose following bytes match for longest, in a mapping of just that byte.
+/// Returns the checkpoint whose next bytes match those after `address` for longest, with a mapping
+/// that puts just its first byte at `address`.
 fn copied(process: &Process, address: u64) -> Option<(Mapping, Checkpoint)> {
     if process.byte_in_file(address) == Some(INT3) {
         return None;
@@ -164,6 +184,29 @@ fn copied(process: &Process, address: u64) -> Option<(Mapping, Checkpoint)> {
         }
     }
     let (file, point) = best.1?;
-    let mapping = Mapping::new(file, point.offset.0, address..address + 1);
+    let mapping = Mapping::new(file.clone(), point.offset.0, address..address + 1);
     Some((mapping, point))
+}
+
+/// Gives a stopped thread a breakpoint on each stretch that its process watches.
+pub fn update_breakpoints(stop: &mut Stop) -> io::Result<()> {
+    let starts: Vec<_> = stop.process.watched.iter().map(|m| m.range.start).collect();
+    if starts == stop.thread.breakpoints {
+        return Ok(());
+    }
+    stop.thread.breakpoints = starts;
+    stop.tracee.set_breakpoints(&stop.thread.breakpoints)
+}
+
+/// Handles a hardware breakpoint. Returns whether it is ours.
+pub fn hit_breakpoint(stop: &mut Stop) -> io::Result<bool> {
+    let address = stop.tracee.registers()?.rip;
+    if !stop.thread.breakpoints.contains(&address) {
+        return Ok(false);
+    }
+    for stretch in (stop.process.watched).extract_if(.., |m| m.range.start == address) {
+        let points = stretch.points().iter().filter(|_| !stop.run.is_over);
+        patch(&stop.process.memory, &stretch, points, true)?;
+    }
+    signals::restore(stop, libc::SIGTRAP).map(|()| true)
 }

@@ -24,10 +24,10 @@ BUILT = Path("avxsched/_built")
 STARTER = "avxkit/start/starter.c"
 COMPILER = shlex.split(os.environ.get("CC", "cc"))
 
-MARKS = ["marks.c", "affinity.c", "adaptive.c", "settings.c", "report.c"]
-INTERCEPTION = ["targets.c", "symbols.c", "calls.c", "trampoline.S"]
+MARKS = ["marks.c", "affinity.c", "adaptive.c", "settings.c", "files.c"]
+RUNTIME = [*MARKS, "targets.c", "symbols.c", "calls.c", "trampoline.S"]
 
-FLAGS = ["-O2", "-std=gnu11", "-D_GNU_SOURCE", "-Wall", "-Wextra"]
+FLAGS = ["-O2", "-std=gnu11", "-D_GNU_SOURCE", "-Wall", "-Wextra", "-Wno-unused-parameter"]
 # runtime.h says why the runtime may neither touch vector registers nor call memcpy.
 # For that reason too, CFLAGS is not passed on.
 RUNTIME_FLAGS = [
@@ -42,10 +42,10 @@ RUNTIME_FLAGS = [
 LIBRARY_FLAGS = ["-shared", "-Wl,-soname,libavxsched.so,-z,now,-z,nodelete,-Bsymbolic", "-lgcc_s"]
 OBJECT_FLAGS = [*RUNTIME_FLAGS, "-r", "-nostdlib"]
 RECIPES = {
-    "libavxsched.so": ([*MARKS, *INTERCEPTION, "loading.c"], RUNTIME_FLAGS + LIBRARY_FLAGS),
-    "avxsched.o": ([*MARKS, *INTERCEPTION, "linked.c"], OBJECT_FLAGS),
+    "libavxsched.so": ([*RUNTIME, "loading.c"], RUNTIME_FLAGS + LIBRARY_FLAGS),
+    "avxsched.o": ([*RUNTIME, "linked.c"], OBJECT_FLAGS),
     # A wheel is built once, for machines on both sides of glibc 2.34.
-    "avxsched-old-glibc.o": ([*MARKS, *INTERCEPTION, "linked.c"], [*OBJECT_FLAGS, "-DOLD_GLIBC"]),
+    "avxsched-old-glibc.o": ([*RUNTIME, "linked.c"], [*OBJECT_FLAGS, "-DOLD_GLIBC"]),
     "marked-loop": (["marked_loop.c"], ["-pthread"]),
 }
 

@@ -3,8 +3,6 @@
  * The limit on a thread's pairs a second comes from the cost of a pair on an idle machine. It is
  * lowered for a while if the thread's moves turn out slower, as when they wait for busy CPUs.
  */
-#include <errno.h>
-
 #include "runtime.h"
 
 enum {
@@ -21,10 +19,9 @@ enum {
 static PER_THREAD struct {
     uint64_t first_mark_ms;
     uint64_t window_start_ms;
-    uint64_t pairs, moving_us; /* in this window */
+    uint64_t pairs; /* in this window */
     uint64_t lowered_limit, lowered_until_ms;
     bool too_fast;
-    bool saw_every_cpu_busy; /* at the end of the last window */
 } thread;
 
 static uint64_t per_window(uint64_t per_second)
@@ -43,26 +40,29 @@ static uint64_t rate_at(uint64_t now_ms)
     return thread.pairs * 1000 / (now_ms - thread.window_start_ms ?: 1);
 }
 
+/* The numbers that change() puts in its message. */
+#define FIGURES "thread # at # pairs a second (its limit is now #; notice #)"
+#define STOPPED(cause) "stopped migrating " FIGURES ": " cause ", so its marked code runs anywhere"
+
 /* Reports the first few changes, then the 32nd, the 64th and so on, so that no log fills up. */
 static void change(bool too_fast, uint64_t now_ms, const char *message)
 {
     static uint64_t changes;
     uint64_t number = __atomic_add_fetch(&changes, 1, __ATOMIC_RELAXED);
+    uint64_t figures[] = {avxsched_syscall(SYS_gettid), rate_at(now_ms), limit_at(now_ms), number};
 
     thread.too_fast = too_fast;
     if (number <= REPORTED_IN_FULL || !(number & (number - 1)))
-        avxsched_report(
-            "adaptive", message,
-            (uint64_t[]){syscall(SYS_gettid), rate_at(now_ms), limit_at(now_ms), number});
+        avxsched_report("adaptive", message, figures);
 }
 
 static bool lower_limit_if_moves_are_slow(uint64_t now_ms)
 {
-    if (thread.moving_us <= per_window(MOVING_US_PER_SECOND) ||
+    if (avxsched_thread.moving_us <= per_window(MOVING_US_PER_SECOND) ||
         thread.pairs <= per_window(LOWEST_LIMIT))
         return false;
 
-    uint64_t affordable = MOVING_US_PER_SECOND * thread.pairs / thread.moving_us;
+    uint64_t affordable = MOVING_US_PER_SECOND * thread.pairs / avxsched_thread.moving_us;
 
     thread.lowered_limit = affordable > LOWEST_LIMIT ? affordable : LOWEST_LIMIT;
     thread.lowered_until_ms = now_ms + LOWERED_FOR_MS;
@@ -89,18 +89,11 @@ static bool exceeds_limit(uint64_t now_ms)
 /* The fourth field of /proc/loadavg is the number of runnable threads. */
 static bool is_every_cpu_busy(void)
 {
-    int saved_errno = errno;
     char text[64];
-    long file = syscall(SYS_openat, AT_FDCWD, "/proc/loadavg", O_RDONLY | O_CLOEXEC), length = 0;
-    long runnable = 0;
+    long length = avxsched_read_file("/proc/loadavg", text, sizeof text), runnable = 0;
 
-    if (file >= 0) {
-        length = syscall(SYS_read, file, text, sizeof text);
-        syscall(SYS_close, file);
-    }
     for (long i = 0; i < length && text[i] != '/'; i++)
         runnable = text[i] >= '0' && text[i] <= '9' ? runnable * 10 + text[i] - '0' : 0;
-    errno = saved_errno;
     return runnable >= avxsched_settings.online_cpus;
 }
 
@@ -112,31 +105,16 @@ bool avxsched_marks_too_fast(uint64_t now_ms, unsigned new_pairs)
         thread.first_mark_ms = thread.window_start_ms = now_ms;
     thread.pairs += new_pairs;
     if (!thread.too_fast && exceeds_limit(now_ms))
-        change(true, now_ms,
-               "stopped migrating thread # at # pairs a second (its limit is now #; notice #): its "
-               "marks come too fast to pay, so its marked code runs anywhere");
+        change(true, now_ms, STOPPED("its marks come too fast to pay"));
     else if (!thread.too_fast && lower_limit_if_moves_are_slow(now_ms))
-        change(true, now_ms,
-               "stopped migrating thread # at # pairs a second (its limit is now #; notice #): its "
-               "moves are slow or wait for busy CPUs, so its marked code runs anywhere");
+        change(true, now_ms, STOPPED("its moves are slow or wait for busy CPUs"));
     if (now_ms - thread.window_start_ms >= WINDOW_MS) {
         if (thread.too_fast && rate_at(now_ms) * RESUME_DIVISOR <= limit_at(now_ms))
-            change(false, now_ms,
-                   "resumed migrating thread # at # pairs a second (its limit is now #; notice #)");
+            change(false, now_ms, "resumed migrating " FIGURES);
         /* Only the affinity backend counts its moves, and only it asks. */
-        thread.saw_every_cpu_busy = thread.moving_us && is_every_cpu_busy();
+        avxsched_thread.saw_every_cpu_busy = avxsched_thread.moving_us && is_every_cpu_busy();
         thread.window_start_ms = now_ms;
-        thread.pairs = thread.moving_us = 0;
+        thread.pairs = avxsched_thread.moving_us = 0;
     }
     return thread.too_fast;
-}
-
-bool avxsched_scalar_cpus_are_busy(void)
-{
-    return thread.saw_every_cpu_busy;
-}
-
-void avxsched_count_move(uint64_t duration_us)
-{
-    thread.moving_us += duration_us;
 }

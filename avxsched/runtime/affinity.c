@@ -1,8 +1,6 @@
 /* The backend for stock schedulers. Inside a region a thread's mask is narrowed to the AVX CPUs.
  * Outside, the thread has its own mask: the one that it would have without avxsched.
  */
-#include <errno.h>
-
 #include "runtime.h"
 
 static PER_THREAD struct {
@@ -10,7 +8,6 @@ static PER_THREAD struct {
     /* What to ask the kernel for, to get `own` back. From Linux 6.2 it keeps a request when the
      * cpuset grows, so a thread that nobody pinned must ask for all CPUs. */
     struct cpus request;
-    bool is_narrowed;
     volatile bool is_changing; /* between the system calls of a mark */
 } thread;
 
@@ -51,21 +48,21 @@ static bool is_part(const struct cpus *part, const struct cpus *mask, enum avxsc
 }
 
 /* Says once why marks move nothing, and returns false. */
-static bool report_failure(const char *system_call)
+static bool report_failure(const char *system_call, long result)
 {
     REPORT_ONCE(system_call,
                 "failed with errno #, so marked code is not confined; the affinity backend "
                 "needs this system call, and at most # CPUs",
-                (uint64_t[]){errno, CPU_WORDS * CPUS_PER_WORD});
+                (uint64_t[]){-result, MAX_CPUS});
     return false;
 }
 
 static bool get_mask(struct cpus *mask)
 {
-    long bytes = syscall(SYS_sched_getaffinity, 0L, sizeof *mask, mask);
+    long bytes = avxsched_syscall(SYS_sched_getaffinity, 0L, sizeof *mask, mask);
 
     if (bytes < 0)
-        return report_failure("sched_getaffinity");
+        return report_failure("sched_getaffinity", bytes);
     for (unsigned i = bytes / sizeof *mask->words; i < CPU_WORDS; i++)
         mask->words[i] = 0;
     return true;
@@ -74,8 +71,9 @@ static bool get_mask(struct cpus *mask)
 /* EINVAL only means that the cpuset has none of these CPUs. */
 static bool set_mask(const struct cpus *mask)
 {
-    return syscall(SYS_sched_setaffinity, 0L, sizeof *mask, mask) == 0 ||
-           (errno != EINVAL && report_failure("sched_setaffinity"));
+    long result = avxsched_syscall(SYS_sched_setaffinity, 0L, sizeof *mask, mask);
+
+    return result == 0 || (result != -EINVAL && report_failure("sched_setaffinity", result));
 }
 
 static bool request_gives(const struct cpus *mask)
@@ -107,11 +105,11 @@ static void narrow(void)
         REPORT_ONCE("affinity",
                     "thread # may use no AVX CPU, so its marked code is not confined; "
                     "allow such threads both AVX and scalar CPUs",
-                    (uint64_t[]){syscall(SYS_gettid)});
+                    (uint64_t[]){avxsched_syscall(SYS_gettid)});
     } else if (!equal(&avx, &own)) {
         if (!equal(&own, &thread.own))
             adopt(&own);
-        thread.is_narrowed = true;
+        avxsched_thread.is_narrowed = true;
         set_mask(&avx);
     }
 }
@@ -135,7 +133,7 @@ static bool move_to_scalar_cpu(void)
 {
     struct cpus mask;
 
-    return !avxsched_scalar_cpus_are_busy() && get_mask(&mask) &&
+    return !avxsched_thread.saw_every_cpu_busy && get_mask(&mask) &&
            is_part(&mask, &thread.own, AVXSCHED_AVX) &&
            take_part(&mask, &thread.own, AVXSCHED_SCALAR) && set_mask(&mask);
 }
@@ -143,38 +141,28 @@ static bool move_to_scalar_cpu(void)
 void avxsched_affinity_place(enum avxsched_type type)
 {
     static const struct cpus unknown;
-    int saved_errno = errno;
 
     /* A signal handler has jumped out of a mark. The mask that was left must not pass for a pin. */
     if (thread.is_changing) {
-        if (thread.is_narrowed)
+        if (avxsched_thread.is_narrowed)
             set_mask(&thread.request);
         copy(&thread.own, &unknown);
-        thread.is_narrowed = false;
+        avxsched_thread.is_narrowed = false;
     }
     thread.is_changing = true;
-    if (type == AVXSCHED_AVX && !thread.is_narrowed) {
+    if (type == AVXSCHED_AVX && !avxsched_thread.is_narrowed) {
         narrow();
-    } else if (type != AVXSCHED_AVX && thread.is_narrowed) {
+    } else if (type != AVXSCHED_AVX && avxsched_thread.is_narrowed) {
         widen(type == AVXSCHED_SCALAR && move_to_scalar_cpu() ? AVXSCHED_SCALAR : AVXSCHED_AVX);
-        thread.is_narrowed = false;
+        avxsched_thread.is_narrowed = false;
     }
     thread.is_changing = false;
-    errno = saved_errno;
-}
-
-bool avxsched_affinity_is_narrowed(void)
-{
-    return thread.is_narrowed;
 }
 
 /* Writes no state, which the child of a vfork shares with its parent. If exec fails, the rest of
  * the region is not confined. */
 void avxsched_affinity_before_exec(void)
 {
-    int saved_errno = errno;
-
-    if (thread.is_narrowed)
+    if (avxsched_thread.is_narrowed)
         widen(AVXSCHED_AVX);
-    errno = saved_errno;
 }

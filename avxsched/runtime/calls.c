@@ -1,10 +1,8 @@
 /* The stubs, and what happens before and after a call through one. */
-#include <errno.h>
 #include <linux/futex.h>
-#include <stddef.h>
 #include <unwind.h>
 
-#include "intercept.h"
+#include "runtime.h"
 
 struct stub {
     uintptr_t function;
@@ -25,25 +23,24 @@ extern const char avxsched_stub_code[], avxsched_after_call[], avxsched_landing_
 #pragma GCC visibility pop
 
 struct stub avxsched_stubs[STUB_COUNT];
-static unsigned stubs_used;
 
 /* A pool and not a stack: coroutines return in any order, and after a longjmp never. */
 static PER_THREAD struct call calls[32];
 static PER_THREAD struct _Unwind_Exception *exception_in_flight;
 
-uintptr_t avxsched_find_stub(uintptr_t function, unsigned roles)
+uintptr_t avxsched_stub_for(uintptr_t function, unsigned roles, bool may_create)
 {
-    for (unsigned i = 0; i < stubs_used; i++)
-        if (avxsched_stubs[i].function == function && avxsched_stubs[i].roles == roles)
-            return (uintptr_t)avxsched_stub_code + i * STUB_CODE_SIZE;
-    return 0;
-}
+    for (unsigned i = 0; i < STUB_COUNT; i++) {
+        struct stub *stub = &avxsched_stubs[i];
 
-uintptr_t avxsched_make_stub(uintptr_t function, unsigned roles)
-{
-    if (!avxsched_find_stub(function, roles) && stubs_used < STUB_COUNT)
-        avxsched_stubs[stubs_used++] = (struct stub){function, roles};
-    return avxsched_find_stub(function, roles);
+        if (!stub->function && !may_create)
+            break;
+        if (!stub->function)
+            *stub = (struct stub){function, roles};
+        if (stub->function == function && stub->roles == roles)
+            return (uintptr_t)avxsched_stub_code + i * STUB_CODE_SIZE;
+    }
+    return 0;
 }
 
 static void before_longjmp(struct __jmp_buf_tag *buffer)
@@ -58,14 +55,10 @@ static void before_longjmp(struct __jmp_buf_tag *buffer)
  * the comparison. */
 static bool will_never_return(const struct call *call)
 {
-    int saved_errno = errno;
-    bool is_gone = call->saw_longjmp &&
-                   syscall(SYS_futex, call->return_slot, (long)FUTEX_CMP_REQUEUE_PRIVATE, 0L, 0L,
-                           call->return_slot, avxsched_after_call) < 0 &&
-                   (errno == EAGAIN || errno == EFAULT);
+    long result = avxsched_syscall(SYS_futex, call->return_slot, (long)FUTEX_CMP_REQUEUE_PRIVATE,
+                                   0L, 0L, call->return_slot, avxsched_after_call);
 
-    errno = saved_errno;
-    return is_gone;
+    return result == -EAGAIN || result == -EFAULT;
 }
 
 static struct call *claim_record(const struct stub *stub, const void *return_slot)
@@ -75,7 +68,7 @@ static struct call *claim_record(const struct stub *stub, const void *return_slo
     while (call < end && call->stub)
         call++;
     if (call == end)
-        for (call = calls; call < end && !will_never_return(call);)
+        for (call = calls; call < end && !(call->saw_longjmp && will_never_return(call));)
             call++;
     if (call == end)
         return NULL;
@@ -98,12 +91,12 @@ struct call *avxsched_begin_call(const struct stub *stub, void *first_argument, 
         avxsched_affinity_before_exec();
         return NULL;
     }
-    if (!(stub->roles & MARKED) && !avxsched_affinity_is_narrowed())
+    if (!(stub->roles & MARKED) && !avxsched_thread.is_narrowed)
         return NULL;
     struct call *call = claim_record(stub, return_slot);
     if (call && stub->roles & MARKED)
         avxsched_enter_v1();
-    else if (!call && !avxsched_is_in_region())
+    else if (!call && !avxsched_thread.depth)
         REPORT_ONCE("--wrap", "some calls are not marked, since # others have yet to return",
                     (uint64_t[]){COUNT(calls)});
     if (stub->roles & USES_MASK)
@@ -129,8 +122,6 @@ _Unwind_Reason_Code avxsched_personality(int version, _Unwind_Action actions,
                                          struct _Unwind_Exception *exception,
                                          struct _Unwind_Context *context)
 {
-    (void)version;
-    (void)exception_class;
     if (!(actions & _UA_CLEANUP_PHASE))
         return _URC_CONTINUE_UNWIND;
     exception_in_flight = exception;

@@ -7,8 +7,7 @@
  * Marks do not nest: the last one holds. The child of a fork inherits it. A new thread, a new
  * program after exec, and every thread of a freshly started scheduler are undeclared.
  */
-#ifndef AVXSCHED_CHANNEL_H
-#define AVXSCHED_CHANNEL_H
+#pragma once
 
 #define AVXSCHED_SCHEDULER_NAME "avxsched"
 
@@ -19,10 +18,7 @@ enum avxsched_type { AVXSCHED_UNDECLARED, AVXSCHED_SCALAR, AVXSCHED_AVX };
 
 #ifndef __bpf__
 
-#include <fcntl.h>
-#include <stdbool.h>
 #include <sys/syscall.h>
-#include <unistd.h>
 
 /* One system call. Keeps errno and every vector register. After AVXSCHED_AVX, returns on an AVX
  * core. */
@@ -37,27 +33,4 @@ static inline void avxsched_channel_mark(enum avxsched_type type)
                      : "rcx", "r11", "cc", "memory");
 }
 
-/* Whether the scheduler is loaded now. A mark has no reply, so ask again from time to time.
- * Makes up to three system calls, none a cancellation point, and may change errno. */
-static inline bool avxsched_channel_is_open(void)
-{
-    static const char expected[] = AVXSCHED_SCHEDULER_NAME "\n";
-    volatile char name[sizeof expected];
-    long file =
-        syscall(SYS_openat, AT_FDCWD, "/sys/kernel/sched_ext/root/ops", O_RDONLY | O_CLOEXEC);
-
-    if (file < 0)
-        return false;
-    long length = syscall(SYS_read, file, name, sizeof name);
-    syscall(SYS_close, file);
-    if (length != sizeof expected - 1)
-        return false;
-    /* Not memcmp: the caller's arguments may be live in the vector registers that it uses. */
-    while (length--)
-        if (name[length] != expected[length])
-            return false;
-    return true;
-}
-
-#endif
 #endif

@@ -5,13 +5,12 @@
  * pass through. They are weak, so that a program's or a sanitizer's own one wins.
  */
 #include <dlfcn.h>
-#include <errno.h>
 #include <pthread.h>
 #include <signal.h>
 #include <sys/auxv.h>
 #include <threads.h>
 
-#include "intercept.h"
+#include "runtime.h"
 
 #define WEAK EXPORTED __attribute__((weak))
 
@@ -30,7 +29,7 @@ WEAK int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, voi
 {
     typeof(pthread_create) *create = (void *)__pthread_create ?: dlsym(RTLD_NEXT, "pthread_create");
 
-    if (!avxsched_affinity_is_narrowed())
+    if (!avxsched_thread.is_narrowed)
         return create(thread, attributes, body, argument);
     avxsched_suspend_affinity();
     int error = create(thread, attributes, body, argument);

@@ -1,8 +1,5 @@
 /* For libavxsched.so only: intercepts the targets at start-up and after each dlopen. */
-#include <errno.h>
-#include <stdlib.h>
-
-#include "intercept.h"
+#include "runtime.h"
 
 /* The start files make every library call this, if it exists, after it is relocated and before its
  * constructors run. Wrapping dlopen would come later than that, and would change whose RUNPATH

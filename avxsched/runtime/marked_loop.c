@@ -3,6 +3,8 @@
  *     marked-loop throughput THREADS STEPS MILLISECONDS marked|plain     prints rounds a second
  *     marked-loop pair                                     prints the median nanoseconds a pair
  */
+#include <err.h>
+#include <errno.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -11,6 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "../avxsched.h"
 
@@ -20,6 +23,7 @@ static const double MIN_BATCH_SECONDS = 20e-6, PAIR_BUDGET_SECONDS = 0.03;
 static uint64_t steps_per_round;
 static bool marked;
 static atomic_bool stopping;
+static atomic_ulong total_rounds;
 static pthread_barrier_t ready;
 
 static double seconds(void)
@@ -40,55 +44,32 @@ __attribute__((noinline)) static uint64_t work(uint64_t value, uint64_t steps)
 
 static void *run_rounds(void *unused)
 {
-    uint64_t marked_steps = steps_per_round / MARKED_ONE_IN, value = 3;
-    uintptr_t rounds = 0;
+    uint64_t marked_steps = steps_per_round / MARKED_ONE_IN, value = 3, rounds = 0;
 
-    (void)unused;
     pthread_barrier_wait(&ready);
     for (; !atomic_load_explicit(&stopping, memory_order_relaxed); rounds++) {
         value = work(value, steps_per_round - marked_steps);
         value = marked ? AVXSCHED_CALL(work(value, marked_steps)) : work(value, marked_steps);
     }
-    return (void *)rounds;
+    total_rounds += rounds;
+    return NULL;
 }
 
 static double rounds_per_second(unsigned thread_count, long milliseconds)
 {
     pthread_t threads[thread_count];
-    struct timespec duration = {milliseconds / 1000, milliseconds % 1000 * 1000000};
-    double total = 0;
 
     pthread_barrier_init(&ready, NULL, thread_count + 1);
-    for (unsigned i = 0; i < thread_count; i++) {
-        int error = pthread_create(&threads[i], NULL, run_rounds, NULL);
-
-        if (error) {
-            fprintf(stderr, "cannot start thread %u: %s\n", i + 1, strerror(error));
-            exit(1);
-        }
-    }
+    for (unsigned i = 0; i < thread_count; i++)
+        if ((errno = pthread_create(&threads[i], NULL, run_rounds, NULL)))
+            err(1, "cannot start thread %u", i + 1);
     double start = seconds();
     pthread_barrier_wait(&ready);
-    nanosleep(&duration, NULL);
+    usleep(milliseconds * 1000);
     atomic_store(&stopping, true);
-    for (unsigned i = 0; i < thread_count; i++) {
-        void *rounds;
-
-        pthread_join(threads[i], &rounds);
-        total += (uintptr_t)rounds;
-    }
-    return total / (seconds() - start);
-}
-
-static double time_pairs(unsigned count)
-{
-    double start = seconds();
-
-    while (count--) {
-        with_avx();
-        without_avx();
-    }
-    return seconds() - start;
+    for (unsigned i = 0; i < thread_count; i++)
+        pthread_join(threads[i], NULL);
+    return total_rounds / (seconds() - start);
 }
 
 static int by_value(const void *a, const void *b)
@@ -105,7 +86,13 @@ static double seconds_per_pair(void)
     unsigned batches = 0, pairs = 1;
 
     while (batches < MIN_BATCHES || (batches < MAX_BATCHES && seconds() < deadline)) {
-        double elapsed = time_pairs(pairs);
+        double start = seconds();
+
+        for (unsigned i = 0; i < pairs; i++) {
+            with_avx();
+            without_avx();
+        }
+        double elapsed = seconds() - start;
 
         costs[batches++] = elapsed / pairs;
         if (elapsed < MIN_BATCH_SECONDS)
@@ -117,16 +104,11 @@ static double seconds_per_pair(void)
 
 int main(int argc, char **argv)
 {
-    if (argc == 2 && strcmp(argv[1], "pair") == 0) {
-        printf("%f\n", seconds_per_pair() * 1e9);
-        return 0;
-    }
-    if (argc == 6 && strcmp(argv[1], "throughput") == 0) {
-        steps_per_round = strtoull(argv[3], NULL, 10);
-        marked = strcmp(argv[5], "marked") == 0;
-        printf("%f\n", rounds_per_second(atoi(argv[2]), atol(argv[4])));
-        return 0;
-    }
-    fputs("This program is for `avxsched bench` to run.\n", stderr);
-    return 2;
+    if (argc == 2 && strcmp(argv[1], "pair") == 0)
+        return printf("%f\n", seconds_per_pair() * 1e9) < 0;
+    if (argc != 6 || strcmp(argv[1], "throughput") != 0)
+        errx(2, "this program is for `avxsched bench` to run");
+    steps_per_round = strtoull(argv[3], NULL, 10);
+    marked = strcmp(argv[5], "marked") == 0;
+    return printf("%f\n", rounds_per_second(atoi(argv[2]), atol(argv[4]))) < 0;
 }

@@ -1,6 +1,4 @@
 /* The two entry points that avxsched.h calls, and the choice of backend. */
-#include <errno.h>
-
 #include "runtime.h"
 
 enum backend { NO_BACKEND, SCHEDULER, AFFINITY };
@@ -11,9 +9,9 @@ enum {
     IDLE_PAIRS_PER_CLOCK_READ = 64,
 };
 
-/* `depth` is above zero whenever the rest changes, so a mark in a signal handler only nests. */
+PER_THREAD struct shared avxsched_thread;
+
 static PER_THREAD struct {
-    volatile unsigned depth;
     unsigned idle_pairs, idle_pairs_left; /* that skip begin_region() */
     enum backend backend;
     uint64_t last_region_ms;
@@ -28,27 +26,30 @@ static uint64_t microseconds(clockid_t clock)
     if (avxsched_settings.clock_gettime)
         avxsched_settings.clock_gettime(clock, &now);
     else
-        syscall(SYS_clock_gettime, (long)clock, &now);
+        avxsched_syscall(SYS_clock_gettime, (long)clock, &now);
     return now.tv_sec * 1000000 + now.tv_nsec / 1000;
 }
 
-/* A process that has run out of descriptors or entered a chroot keeps what it knew. */
 static bool look_for_scheduler(bool was_loaded)
 {
-    int saved_errno = errno;
+    static const char expected[] = AVXSCHED_SCHEDULER_NAME "\n";
+    char name[sizeof expected];
+    long length = avxsched_read_file("/sys/kernel/sched_ext/root/ops", name, sizeof name);
+    bool loaded = length == sizeof expected - 1;
 
-    errno = 0;
-    bool loaded = avxsched_channel_is_open();
-    if (!loaded && was_loaded && errno)
-        loaded = errno == EMFILE || syscall(SYS_access, "/sys/kernel/sched_ext", F_OK) != 0;
+    for (long i = 0; loaded && i < length; i++)
+        loaded = name[i] == expected[i];
+    /* A process that has run out of descriptors or entered a chroot keeps what it knew. */
+    if (length < 0 && was_loaded)
+        loaded = length == -EMFILE || avxsched_syscall(SYS_access, "/sys/kernel/sched_ext", F_OK);
     if (!loaded && was_loaded && !avxsched_settings.may_use_affinity)
         avxsched_report("scheduler",
                         "it has stopped, so marked code is not confined until it starts again",
                         NULL);
-    errno = saved_errno;
     return loaded;
 }
 
+/* A mark has no reply, so ask again from time to time. */
 static bool scheduler_is_loaded(uint64_t now_ms)
 {
     static uint64_t next_poll_ms;
@@ -64,13 +65,6 @@ static bool scheduler_is_loaded(uint64_t now_ms)
     return __atomic_load_n(&loaded, __ATOMIC_RELAXED);
 }
 
-static enum backend available_backend(uint64_t now_ms)
-{
-    if (avxsched_settings.may_use_scheduler && scheduler_is_loaded(now_ms))
-        return SCHEDULER;
-    return avxsched_settings.may_use_affinity ? AFFINITY : NO_BACKEND;
-}
-
 static void place(enum avxsched_type type)
 {
     if (thread.backend == SCHEDULER) {
@@ -79,7 +73,7 @@ static void place(enum avxsched_type type)
         uint64_t start_us = microseconds(CLOCK_MONOTONIC);
 
         avxsched_affinity_place(type);
-        avxsched_count_move(microseconds(CLOCK_MONOTONIC) - start_us);
+        avxsched_thread.moving_us += microseconds(CLOCK_MONOTONIC) - start_us;
     }
 }
 
@@ -87,14 +81,16 @@ __attribute__((noinline)) static void begin_region(void)
 {
     /* Only the preloaded runtime sees a longjmp, so it alone must count the nesting. */
     if (avxsched_preloaded_enter) {
-        thread.depth = 0;
+        avxsched_thread.depth = 0;
         avxsched_preloaded_enter();
         return;
     }
     /* The coarse clock never needs a system call, whatever the clock source. */
     uint64_t now_ms = microseconds(CLOCK_MONOTONIC_COARSE) / 1000;
-    enum backend backend = available_backend(now_ms);
+    enum backend backend = avxsched_settings.may_use_affinity ? AFFINITY : NO_BACKEND;
 
+    if (avxsched_settings.may_use_scheduler && scheduler_is_loaded(now_ms))
+        backend = SCHEDULER;
     if (backend != NO_BACKEND && avxsched_marks_too_fast(now_ms, 1 + thread.idle_pairs))
         backend = NO_BACKEND;
     thread.idle_pairs = thread.idle_pairs_left =
@@ -110,17 +106,17 @@ __attribute__((noinline)) static void begin_region(void)
 __attribute__((noinline)) static void end_region(void)
 {
     place(AVXSCHED_SCALAR);
-    thread.depth = 0;
+    avxsched_thread.depth = 0;
 }
 
 /* The outermost pair stores 1 and 0, since an increment would wait for the previous store. */
 void avxsched_enter_v1(void)
 {
-    if (__builtin_expect(thread.depth > 0, false)) {
-        thread.depth++;
+    if (__builtin_expect(avxsched_thread.depth > 0, false)) {
+        avxsched_thread.depth++;
         return;
     }
-    thread.depth = 1;
+    avxsched_thread.depth = 1;
     if (__builtin_expect(thread.idle_pairs_left > 0, true))
         thread.idle_pairs_left--;
     else
@@ -129,14 +125,14 @@ void avxsched_enter_v1(void)
 
 void avxsched_leave_v1(void)
 {
-    unsigned depth = thread.depth;
+    unsigned depth = avxsched_thread.depth;
 
     if (__builtin_expect(depth == 1 && thread.backend == NO_BACKEND, true))
-        thread.depth = 0;
+        avxsched_thread.depth = 0;
     else if (depth == 1)
         end_region();
     else if (depth > 1)
-        thread.depth = depth - 1;
+        avxsched_thread.depth = depth - 1;
     else if (avxsched_preloaded_leave)
         avxsched_preloaded_leave();
 }
@@ -155,7 +151,7 @@ static struct jump_note *note_in(struct __jmp_buf_tag *buffer)
 
 void avxsched_at_setjmp(struct __jmp_buf_tag *buffer)
 {
-    unsigned depth = thread.depth;
+    unsigned depth = avxsched_thread.depth;
 
     *note_in(buffer) = (struct jump_note){depth <= UINT16_MAX ? JUMP_NOTE_TAG : 0, depth};
 }
@@ -164,22 +160,17 @@ void avxsched_at_longjmp(struct __jmp_buf_tag *buffer)
 {
     struct jump_note note = *note_in(buffer);
 
-    if (note.tag != JUMP_NOTE_TAG || note.depth >= thread.depth)
+    if (note.tag != JUMP_NOTE_TAG || note.depth >= avxsched_thread.depth)
         return;
-    thread.depth = note.depth + 1;
+    avxsched_thread.depth = note.depth + 1;
     avxsched_leave_v1();
-}
-
-bool avxsched_is_in_region(void)
-{
-    return thread.depth > 0;
 }
 
 static void place_by_affinity(enum avxsched_type type)
 {
-    thread.depth++;
+    avxsched_thread.depth++;
     avxsched_affinity_place(type);
-    thread.depth--;
+    avxsched_thread.depth--;
 }
 
 void avxsched_suspend_affinity(void)
@@ -189,6 +180,6 @@ void avxsched_suspend_affinity(void)
 
 void avxsched_resume_affinity(void)
 {
-    if (thread.depth > 0 && thread.backend == AFFINITY)
+    if (avxsched_thread.depth > 0 && thread.backend == AFFINITY)
         place_by_affinity(AVXSCHED_AVX);
 }

@@ -4,20 +4,14 @@
  * later and to dlsym, with its usual rules for scopes and versions. References that it has already
  * bound are rewritten here.
  */
-#include <string.h>
 #include <sys/auxv.h>
 #include <sys/mman.h>
 
-#include "intercept.h"
+#include "runtime.h"
 
 #define PAGE_START(address) ((address) & -(uintptr_t)4096)
 
 typedef const struct dl_phdr_info Object;
-
-static bool spans(Object *object, const Elf64_Phdr *segment, uintptr_t address)
-{
-    return address - (object->dlpi_addr + segment->p_vaddr) < segment->p_memsz;
-}
 
 static const Elf64_Phdr *segment_of_type(Object *object, Elf64_Word type)
 {
@@ -29,9 +23,12 @@ static const Elf64_Phdr *segment_of_type(Object *object, Elf64_Word type)
 
 static const Elf64_Phdr *segment_at(Object *object, uintptr_t address)
 {
-    for (unsigned i = 0; i < object->dlpi_phnum; i++)
-        if (object->dlpi_phdr[i].p_type == PT_LOAD && spans(object, &object->dlpi_phdr[i], address))
-            return &object->dlpi_phdr[i];
+    uintptr_t in_file = address - object->dlpi_addr;
+
+    for (const Elf64_Phdr *at = object->dlpi_phdr; at < object->dlpi_phdr + object->dlpi_phnum;
+         at++)
+        if (at->p_type == PT_LOAD && in_file - at->p_vaddr < at->p_memsz)
+            return at;
     return NULL;
 }
 
@@ -91,17 +88,18 @@ static int protection_at(Object *object, uintptr_t address)
     return PROT_READ | (flags & PF_W ? PROT_WRITE : 0) | (flags & PF_X ? PROT_EXEC : 0);
 }
 
-static bool overwrite(Object *object, void *place, const void *bytes, size_t size)
+static void overwrite(Object *object, const char *name, void *place, const void *bytes, size_t size)
 {
     uintptr_t page = PAGE_START((uintptr_t)place);
     size_t length = (uintptr_t)place + size - page;
     int protection = protection_at(object, (uintptr_t)place);
 
-    if (mprotect((void *)page, length, protection | PROT_WRITE) != 0)
-        return false;
-    __builtin_memcpy(place, bytes, size);
-    mprotect((void *)page, length, protection);
-    return true;
+    if (mprotect((void *)page, length, protection | PROT_WRITE) == 0) {
+        __builtin_memcpy(place, bytes, size);
+        mprotect((void *)page, length, protection);
+    } else {
+        avxsched_report(name, "not wrapped; a security policy forbids mprotect", NULL);
+    }
 }
 
 static bool defines_function(const Elf64_Sym *symbol)
@@ -123,7 +121,7 @@ static void redirect_definition(Object *object, Elf64_Sym *symbol, struct target
         return;
     if (ELF64_ST_TYPE(symbol->st_info) == STT_GNU_IFUNC)
         function = ((uintptr_t (*)(void))function)();
-    uintptr_t stub = avxsched_make_stub(function, target->roles);
+    uintptr_t stub = avxsched_stub_for(function, target->roles, true);
 
     target->defined = true;
     redirected.st_value = stub - object->dlpi_addr;
@@ -131,8 +129,8 @@ static void redirect_definition(Object *object, Elf64_Sym *symbol, struct target
     if (!stub)
         avxsched_report(target->name, "not wrapped; all # stubs are in use",
                         (uint64_t[]){STUB_COUNT});
-    else if (!overwrite(object, symbol, &redirected, sizeof redirected))
-        avxsched_report(target->name, "not wrapped; a security policy forbids mprotect", NULL);
+    else
+        overwrite(object, target->name, symbol, &redirected, sizeof redirected);
 }
 
 static void redirect_definitions(Object *object)
@@ -149,7 +147,7 @@ static void redirect_definitions(Object *object)
     }
 }
 
-static void redirect_bound(Object *object, Elf64_Sxword table_tag, Elf64_Sxword size_tag)
+static void redirect_references(Object *object, Elf64_Sxword table_tag, Elf64_Sxword size_tag)
 {
     const Elf64_Rela *relocations = dynamic_table(object, table_tag);
     const Elf64_Sym *symbols = dynamic_table(object, DT_SYMTAB);
@@ -164,44 +162,46 @@ static void redirect_bound(Object *object, Elf64_Sxword table_tag, Elf64_Sxword 
         const Elf64_Sym *symbol = &symbols[ELF64_R_SYM(relocations[i].r_info)];
         const struct target *target = avxsched_find_target(names + symbol->st_name);
         uintptr_t *slot = (uintptr_t *)(object->dlpi_addr + relocations[i].r_offset);
-        uintptr_t stub = target ? avxsched_find_stub(*slot, target->roles) : 0;
+        uintptr_t stub = target ? avxsched_stub_for(*slot, target->roles, false) : 0;
 
-        if (stub && !overwrite(object, slot, &stub, sizeof stub))
-            avxsched_report(target->name, "not wrapped; a security policy forbids mprotect", NULL);
+        if (stub)
+            overwrite(object, target->name, slot, &stub, sizeof stub);
     }
 }
 
-static void redirect_references(Object *object)
+static void find_clock(Object *vdso)
 {
-    redirect_bound(object, DT_RELA, DT_RELASZ);
-    redirect_bound(object, DT_JMPREL, DT_PLTRELSZ);
+    const Elf64_Sym *symbols = dynamic_table(vdso, DT_SYMTAB);
+    const char *names = dynamic_table(vdso, DT_STRTAB);
+
+    for (uint32_t i = symbol_count(vdso); i-- > 0;)
+        if (strcmp(names + symbols[i].st_name, "__vdso_clock_gettime") == 0)
+            avxsched_settings.clock_gettime = (void *)(vdso->dlpi_addr + symbols[i].st_value);
 }
 
-struct visit {
-    void (*action)(Object *);
+/* One pass over the list of objects. It handles those from the index `first` on. */
+struct pass {
+    enum { COUNTING, DEFINITIONS, REFERENCES } task;
     uint64_t first, count;
 };
 
-static int visit_object(struct dl_phdr_info *object, size_t size, void *data)
+static int visit(struct dl_phdr_info *object, size_t size, void *data)
 {
-    struct visit *visit = data;
+    struct pass *pass = data;
     /* The first object is the program, which may have the runtime linked in. */
-    bool is_runtime = visit->count > 0 && segment_at(object, (uintptr_t)visit_object);
-    bool is_vdso = segment_at(object, getauxval(AT_SYSINFO_EHDR));
+    bool is_runtime = pass->count > 0 && segment_at(object, (uintptr_t)visit);
 
-    (void)size;
-    if (visit->count++ >= visit->first && !is_runtime && !is_vdso)
-        visit->action(object);
+    if (pass->count++ < pass->first || pass->task == COUNTING || is_runtime)
+        return 0;
+    if (segment_at(object, getauxval(AT_SYSINFO_EHDR))) {
+        find_clock(object);
+    } else if (pass->task == DEFINITIONS) {
+        redirect_definitions(object);
+    } else {
+        redirect_references(object, DT_RELA, DT_RELASZ);
+        redirect_references(object, DT_JMPREL, DT_PLTRELSZ);
+    }
     return 0;
-}
-
-/* Returns the number of all objects. */
-static uint64_t visit_objects_from(uint64_t first, void (*action)(Object *))
-{
-    struct visit visit = {action, first, 0};
-
-    dl_iterate_phdr(visit_object, &visit);
-    return visit.count;
 }
 
 /* New objects join the end of the list. `dlpi_adds` may overstate them, which does no harm. */
@@ -209,16 +209,15 @@ static int redirect_under_lock(struct dl_phdr_info *program, size_t size, void *
 {
     static uint64_t adds_seen;
     uint64_t added = program->dlpi_adds - adds_seen;
+    struct pass all = {.task = COUNTING};
 
-    (void)size;
-    (void)unused;
     if (added > 0) {
-        uint64_t count = visit_objects_from(UINT64_MAX, NULL);
-        uint64_t first = added < count ? count - added : 0;
-
         adds_seen = program->dlpi_adds;
-        visit_objects_from(first, redirect_definitions);
-        visit_objects_from(first, redirect_references);
+        dl_iterate_phdr(visit, &all);
+        uint64_t first = added < all.count ? all.count - added : 0;
+
+        dl_iterate_phdr(visit, &(struct pass){DEFINITIONS, first, 0});
+        dl_iterate_phdr(visit, &(struct pass){REFERENCES, first, 0});
     }
     return 1;
 }
@@ -227,23 +226,4 @@ static int redirect_under_lock(struct dl_phdr_info *program, size_t size, void *
 void avxsched_redirect_new_objects(void)
 {
     dl_iterate_phdr(redirect_under_lock, NULL);
-}
-
-uintptr_t avxsched_find_in_vdso(const char *name)
-{
-    uintptr_t base = getauxval(AT_SYSINFO_EHDR);
-    const Elf64_Ehdr *header = (const Elf64_Ehdr *)base;
-
-    if (!header)
-        return 0;
-    Object vdso = {.dlpi_addr = base,
-                   .dlpi_phdr = (const Elf64_Phdr *)(base + header->e_phoff),
-                   .dlpi_phnum = header->e_phnum};
-    const Elf64_Sym *symbols = dynamic_table(&vdso, DT_SYMTAB);
-    const char *names = dynamic_table(&vdso, DT_STRTAB);
-
-    for (uint32_t i = symbol_count(&vdso); i-- > 0;)
-        if (strcmp(names + symbols[i].st_name, name) == 0)
-            return base + symbols[i].st_value;
-    return 0;
 }

@@ -7,7 +7,7 @@
  */
 #include <cet.h>
 
-#include "intercept.h"
+#include "runtime.h"
 
 .macro save_registers
     .irp register, rax, rdi, rsi, rdx, rcx, r8, r9, r10, r11
@@ -120,5 +120,18 @@ function avxsched_landing_pad
     mov %r11, %rdi
     jmp avxsched_end_call_and_rethrow
 end avxsched_landing_pad
+
+/* The kernel takes each argument one place earlier, and the fourth in r10. */
+function avxsched_syscall
+    mov %rdi, %rax
+    mov %rsi, %rdi
+    mov %rdx, %rsi
+    mov %rcx, %rdx
+    mov %r8, %r10
+    mov %r9, %r8
+    mov 8(%rsp), %r9
+    syscall
+    ret
+end avxsched_syscall
 
     .section .note.GNU-stack, "", @progbits

@@ -233,9 +233,9 @@ def test_a_bad_variable_is_named_and_changes_nothing(steps, variable):
 
 def test_marks_call_nothing_that_uses_vector_registers(tmp_path):
     flags = ("-O2", "-D_GNU_SOURCE", "-mgeneral-regs-only", "-fno-builtin", "-r", "-nostdlib")
-    in_marks = ("marks.c", "affinity.c", "adaptive.c", "report.c", "calls.c")
-    sources = [CHECKOUT / "avxsched/runtime" / name for name in in_marks]
+    in_marks = ("marks.c", "affinity.c", "adaptive.c", "files.c", "calls.c")
+    sources = ["-Wno-unused-parameter", *(CHECKOUT / "avxsched/runtime" / n for n in in_marks)]
     imports = subprocess.check_output(["nm", "-uj", build(tmp_path / "o", *sources, *flags)])
     others = {name for name in imports.decode().split() if not name.startswith("avxsched_")}
     from_compiler = {"_GLOBAL_OFFSET_TABLE_", "__stack_chk_fail", "_Unwind_SetIP", "_Unwind_Resume"}
-    assert others - from_compiler == {"syscall", "__errno_location"}
+    assert others <= from_compiler

@@ -1,6 +1,7 @@
 """Which backend will serve a program's marks, and on which CPUs."""
 
 import os
+from contextlib import suppress
 
 from avxkit.console.errors import AvxkitError
 from avxkit.console.terminal import tell, warn
@@ -56,36 +57,22 @@ def choose_backend(wanted: str, avx_cpus: frozenset[int] | None) -> Settings:
     if avx_cpus is not None:
         _check_avx_cpus(avx_cpus, online_cpus())
     if wanted != "affinity" and state.is_loaded():
-        return _scheduler_backend(avx_cpus)
+        in_use: frozenset[int] = frozenset()
+        # Marks reach the scheduler even from a container that cannot reach its loader.
+        with suppress(AvxkitError):
+            in_use = state.snapshot().avx_cpus
+        if avx_cpus is not None and whole_cores(avx_cpus) != in_use:
+            warn(
+                "--avx-cpus has no effect while the scheduler is loaded; "
+                "give it to `avxsched start`, or use --backend affinity"
+            )
+        return Settings("scx", in_use)
     if wanted == "scx":
         raise AvxkitError(
             "the scheduler is not loaded; run `sudo avxsched start`, or use --backend affinity"
         )
-    return _affinity_backend(avx_cpus)
-
-
-def max_paying_rate(pair_ns: float) -> int:
-    """The pairs a second at which `--adaptive` stops migrating a thread."""
-    return max(_LOWEST_MAX_RATE, round(float(f"{_ADAPTIVE_BUDGET * 1e9 / pair_ns:.2g}")))
-
-
-def _scheduler_backend(requested: frozenset[int] | None) -> Settings:
-    try:
-        avx_cpus = state.snapshot().avx_cpus
-    except AvxkitError:
-        # Marks reach the scheduler even from a container that cannot reach its loader.
-        avx_cpus = frozenset()
-    if requested is not None and whole_cores(requested) != avx_cpus:
-        warn(
-            "--avx-cpus has no effect while the scheduler is loaded; "
-            "give it to `avxsched start`, or use --backend affinity"
-        )
-    return Settings("scx", avx_cpus)
-
-
-def _affinity_backend(requested: frozenset[int] | None) -> Settings:
     usable = frozenset(os.sched_getaffinity(0))
-    avx_cpus = requested or last_cores(usable)
+    avx_cpus = avx_cpus or last_cores(usable)
     if usable <= avx_cpus or usable.isdisjoint(avx_cpus):
         warn(
             f"this process may use only CPU {format_cpus(usable)}, so marks will move nothing; "
@@ -97,3 +84,8 @@ def _affinity_backend(requested: frozenset[int] | None) -> Settings:
             "with AVX work; list SMT siblings together in --avx-cpus"
         )
     return Settings("affinity", avx_cpus)
+
+
+def max_paying_rate(pair_ns: float) -> int:
+    """The pairs a second at which `--adaptive` stops migrating a thread."""
+    return max(_LOWEST_MAX_RATE, round(float(f"{_ADAPTIVE_BUDGET * 1e9 / pair_ns:.2g}")))

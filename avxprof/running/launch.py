@@ -30,36 +30,29 @@ class Traced(NamedTuple):
     findings: dict[str, Any]
 
 
-class _Channel:
-    """One end of the socket to the tracer. multiprocessing's is slow to import."""
+# multiprocessing has these two, but is slow to import.
+def _send(end: socket.socket, value: object) -> None:
+    with suppress(OSError):  # `_receive` reports that the other end is gone.
+        end.sendall(pickle.dumps(value))
 
-    def __init__(self, end: socket.socket) -> None:
-        self._end, self._input = end, end.makefile("rb")
 
-    def send(self, value: object) -> None:
-        with suppress(OSError):  # `receive` reports that the other end is gone.
-            self._end.sendall(pickle.dumps(value))
-
-    def receive(self) -> Any:
-        try:
-            return pickle.load(self._input)
-        except (EOFError, OSError, pickle.UnpicklingError):
-            raise AvxkitError(
-                "the tracer was killed, or ran out of memory, and the command ended with it."
-            ) from None
+def _receive(end: socket.socket) -> Any:
+    """The two ends take turns, so the buffer never reads into a further message."""
+    with suppress(EOFError, OSError, pickle.UnpicklingError), end.makefile("rb") as stream:
+        return pickle.load(stream)
+    raise AvxkitError("the tracer was killed, or ran out of memory, and the command ended with it.")
 
 
 class Tracer:
     def __init__(self, host: Cpu, *, wants_sha256: bool) -> None:
         self._host, self._parent = host, os.getpid()
-        ours, theirs = socket.socketpair()
+        self._end, theirs = socket.socketpair()
         with theirs, signals.deferred():
             if os.fork() == 0:
                 try:
                     _serve(self._parent, theirs, native.Tracer(wants_sha256))
                 finally:
                     os._exit(0)
-        self._channel = _Channel(ours)
 
     def trace(self, command: Sequence[str], cpu: Cpu) -> Traced:
         with signals.deferred():
@@ -67,14 +60,14 @@ class Tracer:
             workload.start()
             status = workload.wait()
             was_interrupted = workload.was_interrupted or bool(signals.next_stop_signal(0))
-            return Traced(status, was_interrupted, self._channel.receive())
+            return Traced(status, was_interrupted, _receive(self._end))
 
     def _submit(self, cpu: Cpu) -> None:
         """In the command's process, before exec: has the tracer attach, then sets the filter."""
         syscalls.allow_tracing_by_children_of(self._parent)
         cpuinfo = rewritten(Path("/proc/cpuinfo").read_text(), cpu, self._host).encode()
-        self._channel.send((os.getpid(), (cpu.name, cpu.vendor, cpu.signature, cpu.flags), cpuinfo))
-        if refusal := self._channel.receive():
+        _send(self._end, (os.getpid(), (cpu.name, cpu.vendor, cpu.signature, cpu.flags), cpuinfo))
+        if refusal := _receive(self._end):
             raise AvxkitError(f"cannot trace the command: {_why_barred(refusal)}")
         try:
             native.Tracer.install_filter()
@@ -89,14 +82,14 @@ def _serve(parent: int, end: socket.socket, tracer: native.Tracer) -> None:
     """In the tracer's process: follows each command that asks, until the parent has exited."""
     os.setsid()
     # The tracer may outlive the parent, and must not hold open a pipe that someone waits on.
-    null, channel = os.open(os.devnull, os.O_RDWR), _Channel(end)
+    null = os.open(os.devnull, os.O_RDWR)
     for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {end.fileno()}:
         os.dup2(null, descriptor)
     os.chdir("/")
     raise_file_limit()  # It holds each process's memory open.
     with suppress(AvxkitError):
         while True:
-            pid, cpu, cpuinfo = channel.receive()
+            pid, cpu, cpuinfo = _receive(end)
             # The kernel kills the command when the tracer ends, so no trap outlives `run`.
             syscalls.signal_when_orphaned(signal.SIGKILL)
             if os.getppid() != parent:
@@ -104,11 +97,11 @@ def _serve(parent: int, end: socket.socket, tracer: native.Tracer) -> None:
             try:
                 tracer.attach(pid, cpu, cpuinfo)
             except OSError as error:
-                return channel.send(error)
-            channel.send(None)
+                return _send(end, error)
+            _send(end, None)
             findings = tracer.follow(pid)
             syscalls.signal_when_orphaned(0)
-            channel.send(findings)
+            _send(end, findings)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     tracer.linger()

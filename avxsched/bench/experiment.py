@@ -7,7 +7,7 @@ import math
 import os
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from avxkit.host.frequencies import PAPER_PAIR_NS
 from avxsched.backends import max_paying_rate
@@ -65,7 +65,7 @@ def measure(
     curves = [Curve(each.backend, sorted(each.avx_cpus), pair_ns(each), []) for each in backends]
     if adaptive:
         limits = (max_paying_rate(curve.lone_pair_ns) for curve in curves)
-        backends = [replace(each, max_rate=next(limits)) for each in backends]
+        backends = [each._replace(max_rate=next(limits)) for each in backends]
     trials = [(NO_RUNTIME, "plain"), *((each, "marked") for each in backends)]
     steps_per_second = throughput(NO_RUNTIME, _CALIBRATION_STEPS, "plain") * _CALIBRATION_STEPS
     for rate in RATES:
@@ -81,13 +81,10 @@ def measure(
 
 def _point(rate: int, plain: Sequence[float], marked: Sequence[float]) -> Point:
     """From each run's rounds a second on one CPU."""
-    overheads = [
-        1 - with_marks / without for with_marks, without in zip(marked, plain, strict=True)
-    ]
+    overheads = [1 - slowed / free for slowed, free in zip(marked, plain, strict=True)]
     overhead, pairs = statistics.median(overheads), statistics.median(marked)
     is_above_noise = min(overheads) > max(overheads) - min(overheads)
     lost_ns = overhead / pairs * 1e9 if is_above_noise else None
     added_in_paper = rate / 2 * PAPER_PAIR_NS * 1e-9
-    return Point(
-        rate, 2 * pairs, overhead, overheads, lost_ns, added_in_paper / (1 + added_in_paper)
-    )
+    paper_overhead = added_in_paper / (1 + added_in_paper)
+    return Point(rate, 2 * pairs, overhead, overheads, lost_ns, paper_overhead)

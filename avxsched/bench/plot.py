@@ -2,8 +2,8 @@
 
 import math
 import statistics
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from avxkit.console import svg
 
@@ -11,82 +11,54 @@ _WIDTH, _HEIGHT = 880, 440
 _LEFT, _RIGHT, _TOP, _BOTTOM = 80, 630, 70, 380
 # Okabe and Ito's palette, which color-blind readers can tell apart.
 _COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
-_DASHES = 'stroke-dasharray="6 4"'
+_CENTERED = 'text-anchor="middle"'
 
 
-@dataclass(frozen=True)
-class Series:
+class Series(NamedTuple):
     name: str
     readings: Sequence[Sequence[float]]
     """For each tick; empty where there are none. Drawn as the median and the range."""
     dashed: bool = False
 
 
-@dataclass(frozen=True)
-class _Axes:
-    tick_count: int
-    levels: Sequence[float]
-
-    def x(self, tick: int) -> float:
-        return _LEFT + (tick + 0.5) * (_RIGHT - _LEFT) / self.tick_count
-
-    def y(self, value: float) -> float:
-        share = (value - self.levels[0]) / (self.levels[-1] - self.levels[0])
-        return _BOTTOM - share * (_BOTTOM - _TOP)
-
-
 def plot_svg(
-    *,
-    title: str,
-    subtitle: str,
-    x_label: str,
-    y_label: str,
-    ticks: Sequence[str],
-    series: Sequence[Series],
+    title: str, subtitle: str, x_label: str, y_label: str, ticks: list[str], series: list[Series]
 ) -> str:
-    values = [value for one in series for readings in one.readings for value in readings]
-    axes = _Axes(len(ticks), _round_levels(min([0, *values]), max([0, *values])))
-    turned = f'text-anchor="middle" transform="rotate(-90 22 {(_TOP + _BOTTOM) / 2})"'
+    values = [0, *(value for one in series for readings in one.readings for value in readings)]
+    step = svg.round_step((max(values) - min(values) or 1) / 6)
+    lowest = math.floor(min(values) / step)
+    highest = max(lowest + 1, math.ceil(max(values) / step))
+    xs = [_LEFT + (tick + 0.5) * (_RIGHT - _LEFT) / len(ticks) for tick in range(len(ticks))]
+
+    def y_of(value: float) -> float:
+        return round(_BOTTOM - (value / step - lowest) / (highest - lowest) * (_BOTTOM - _TOP), 1)
+
+    middle = (_TOP + _BOTTOM) / 2
     parts = [
         svg.text(_LEFT, 28, title, 'font-size="17"'),
         svg.text(_LEFT, 48, subtitle, 'fill="#555"'),
-        svg.text((_LEFT + _RIGHT) / 2, _BOTTOM + 44, x_label, 'text-anchor="middle"'),
-        svg.text(22, (_TOP + _BOTTOM) / 2, y_label, turned),
-        *_grid(axes, ticks),
+        svg.text((_LEFT + _RIGHT) / 2, _BOTTOM + 44, x_label, _CENTERED),
+        svg.text(22, middle, y_label, f'{_CENTERED} transform="rotate(-90 22 {middle})"'),
     ]
+    for level in (step * n for n in range(lowest, highest + 1)):
+        color = "#ddd" if level else "#555"
+        parts.append(f'<path d="M{_LEFT} {y_of(level)}H{_RIGHT}" stroke="{color}"/>')
+        parts.append(svg.text(_LEFT - 8, y_of(level) + 4, f"{level:,g}", 'text-anchor="end"'))
+    parts += (svg.text(x, _BOTTOM + 20, tick, _CENTERED) for x, tick in zip(xs, ticks, strict=True))
     for index, one in enumerate(series):
-        parts += _draw(axes, one, index, nudge=4 * (index - (len(series) - 1) / 2))
+        color, medians, legend_y = _COLORS[index % len(_COLORS)], [], _TOP + 10 + 22 * index
+        # Each series is moved a little sideways, so that ranges do not hide each other.
+        nudge = 4 * (index - (len(series) - 1) / 2)
+        for tick_x, readings in zip(xs, one.readings, strict=True):
+            if readings:
+                x, y = round(tick_x + nudge, 1), y_of(statistics.median(readings))
+                low, high = y_of(min(readings)), y_of(max(readings))
+                medians.append(f"{x},{y}")
+                parts.append(f'<path d="M{x} {low}V{high}" stroke="{color}"/>')
+                parts.append(f'<circle cx="{x}" cy="{y}" r="3.5" fill="{color}"/>')
+        dashes = 'stroke-dasharray="6 4"' if one.dashed else ""
+        stroke = f'fill="none" stroke="{color}" stroke-width="2" {dashes}'
+        parts.append(f'<polyline points="{" ".join(medians)}" {stroke}/>')
+        parts.append(f'<path d="M{_RIGHT + 16} {legend_y}h26" {stroke}/>')
+        parts.append(svg.text(_RIGHT + 48, legend_y + 4, one.name))
     return svg.page(_HEIGHT, parts, _WIDTH)
-
-
-def _round_levels(least: float, most: float) -> list[float]:
-    step = svg.round_step((most - least or 1) / 6)
-    first = math.floor(least / step)
-    return [step * n for n in range(first, max(first + 1, math.ceil(most / step)) + 1)]
-
-
-def _grid(axes: _Axes, ticks: Sequence[str]) -> Iterator[str]:
-    for level in axes.levels:
-        y, color = axes.y(level), "#ddd" if level else "#555"
-        yield f'<path d="M{_LEFT} {y:.1f}H{_RIGHT}" stroke="{color}"/>'
-        yield svg.text(_LEFT - 8, y + 4, f"{level:,g}", 'text-anchor="end"')
-    for index, tick in enumerate(ticks):
-        yield svg.text(axes.x(index), _BOTTOM + 20, tick, 'text-anchor="middle"')
-
-
-def _draw(axes: _Axes, series: Series, index: int, nudge: float) -> Iterator[str]:
-    """`nudge` moves a series sideways, so that ranges do not hide each other."""
-    color = _COLORS[index % len(_COLORS)]
-    stroke = f'fill="none" stroke="{color}" stroke-width="2" {_DASHES if series.dashed else ""}'
-    medians = []
-    for tick, readings in enumerate(series.readings):
-        if readings:
-            x, y = axes.x(tick) + nudge, axes.y(statistics.median(readings))
-            low, high = axes.y(min(readings)), axes.y(max(readings))
-            medians.append(f"{x:.1f},{y:.1f}")
-            yield f'<path d="M{x:.1f} {low:.1f}V{high:.1f}" stroke="{color}"/>'
-            yield f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3.5" fill="{color}"/>'
-    yield f'<polyline points="{" ".join(medians)}" {stroke}/>'
-    legend_y = _TOP + 10 + 22 * index
-    yield f'<path d="M{_RIGHT + 16} {legend_y}h26" {stroke}/>'
-    yield svg.text(_RIGHT + 48, legend_y + 4, series.name)

@@ -1,7 +1,5 @@
 """`avxsched run`: start a program with the runtime preloaded."""
 
-from dataclasses import replace
-
 import click
 
 from avxkit.console.boundary import ANY_PATH
@@ -64,7 +62,7 @@ def command(
     backend = choose_backend(wanted, avx_cpus)
     settings = Settings(wanted, avx_cpus or backend.avx_cpus)
     cost_ns = pair_ns(settings)
-    settings = replace(settings, wrap=names, max_rate=max_paying_rate(cost_ns) if adaptive else 0)
+    settings = settings._replace(wrap=names, max_rate=max_paying_rate(cost_ns) if adaptive else 0)
 
     tell(f"avxsched: {backend}; a pair of marks costs {describe_duration(cost_ns)}")
     if adaptive:

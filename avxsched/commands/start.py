@@ -6,14 +6,7 @@ from avxkit.console.terminal import tell
 from avxkit.host.cpus import CpuList, format_cpus, online_cpus
 from avxkit.host.frequencies import PAPER_FREQUENCIES, Frequencies, parse_ghz
 from avxsched.backends import choose_avx_cpus
-from avxsched.scheduler.loader import MOVE_DELAY_US, Policy, become_loader, usable_loader
-
-_PLACEMENTS = {
-    "default": None,
-    "local": "a new or waking thread stays on its waker's CPU",
-    "move": "a new or waking thread that would go to a slower CPU stays on its waker's, "
-    f"for up to {MOVE_DELAY_US} us",
-}
+from avxsched.scheduler.loader import MOVE_DELAY_US, PLACEMENTS, become_loader, usable_loader
 
 
 @click.command("start")
@@ -36,7 +29,7 @@ _PLACEMENTS = {
 )
 @click.option(
     "--placement",
-    type=click.Choice(list(_PLACEMENTS), case_sensitive=False),
+    type=click.Choice(PLACEMENTS, case_sensitive=False),
     default="default",
     help="local keeps a new or waking thread on its waker's CPU; move does so briefly, "
     "and only to avoid a slower one.",
@@ -70,27 +63,22 @@ def command(
             "`avxprof clock` measures the frequencies."
         )
     cpus = online_cpus()
-    if avx_cpus:
-        avx_cpus = choose_avx_cpus(avx_cpus, cpus)
+    chosen = choose_avx_cpus(avx_cpus, cpus) if avx_cpus else frozenset()
     loader = usable_loader()
-    if not avx_cpus and not fair and placement == "default":
-        avx_cpus = choose_avx_cpus(None, cpus)
-    policy = Policy(cpus, avx_cpus or frozenset(), ghz, placement, ignore_cpu_max)
-    _announce(policy)
-    become_loader(loader, policy)
-
-
-def _announce(policy: Policy) -> None:
-    if policy.avx_cpus:
-        scalar_cpus = format_cpus(policy.cpus - policy.avx_cpus)
-        tell(f"AVX CPUs: {format_cpus(policy.avx_cpus)}. Scalar CPUs: {scalar_cpus}.")
+    if not chosen and not fair and placement == "default":
+        chosen = choose_avx_cpus(None, cpus)
+    if chosen:
+        tell(f"AVX CPUs: {format_cpus(chosen)}. Scalar CPUs: {format_cpus(cpus - chosen)}.")
     else:
         tell("No AVX CPUs: marked code runs anywhere. Name some with --avx-cpus.")
-    if ghz := policy.fair_ghz:
+    if ghz:
         tell(
             f"Fair: time on a core slowed by another's marked code is charged at "
-            f"{1 - policy.license_loss:.0%} ({ghz.l2:g} of {ghz.l0:g} GHz). The frequencies are "
+            f"{ghz.l2 / ghz.l0:.0%} ({ghz.l2:g} of {ghz.l0:g} GHz). The frequencies are "
             "supplied and the 2 ms recovery is assumed; neither is measured."
         )
-    if effect := _PLACEMENTS[policy.placement]:
-        tell(f"Placement: {effect}.")
+    if placement != "default":
+        limit = f", for up to {MOVE_DELAY_US} us, if it would go to a slower one"
+        limit = limit if placement == "move" else ""
+        tell(f"Placement: a new or waking thread stays on its waker's CPU{limit}.")
+    become_loader(loader, chosen, ghz, placement, ignore_cpu_max)

@@ -9,9 +9,9 @@ from avxkit.console.errors import AvxkitError
 from avxkit.console.tables import lay_out
 from avxkit.console.terminal import tell, warn
 from avxkit.host.cpus import format_cpus, online_cpus
-from avxsched.backends import choose_avx_cpus
+from avxsched.backends import last_cores
 from avxsched.scheduler import state
-from avxsched.scheduler.state import Snapshot
+from avxsched.scheduler.state import Counters, Snapshot
 
 _INTERVAL_SECONDS = 1
 # Above this, queues grow quickly and regions wait for each other.
@@ -33,21 +33,22 @@ def command() -> None:
         return
     first = state.snapshot()
     time.sleep(_INTERVAL_SECONDS)
-    watched = state.snapshot().since(first)
-    if watched.duration_ns < _INTERVAL_SECONDS * 1e9:
+    interval = state.snapshot().since(first)
+    if interval.duration_ns < _INTERVAL_SECONDS * 1e9:
         raise AvxkitError("the scheduler restarted while it was being watched; ask again")
-    interval = watched.on(online_cpus())
-    print(*lay_out(_describe(interval).items(), "<<"), sep="\n")
-    if offline := watched.avx_cpus - interval.avx_cpus:
-        effect = "" if interval.avx_cpus else ", so marked code is not confined"
+    # A CPU that has been added since the start is scalar.
+    avx_cpus, scalar_cpus = online_cpus() & interval.avx_cpus, online_cpus() - interval.avx_cpus
+    print(*lay_out(_describe(interval, avx_cpus, scalar_cpus).items(), "<<"), sep="\n")
+    if offline := interval.avx_cpus - avx_cpus:
+        effect = "" if avx_cpus else ", so marked code is not confined"
         warn(f"AVX CPU {format_cpus(offline)} is offline{effect}")
     # Scalar and undeclared threads do not count: they have other places to go.
-    total = interval.total(interval.avx_cpus)
+    total = interval.total(avx_cpus)
     wanted = (total.avx_ns + total.avx_wait_ns) / interval.duration_ns
-    if interval.avx_cpus and wanted >= _SATURATED * len(interval.avx_cpus):
+    if avx_cpus and wanted >= _SATURATED * len(avx_cpus):
         warn(
             f"too few AVX cores: on average {wanted:.1f} marked threads were ready to run, on CPU "
-            f"{format_cpus(interval.avx_cpus)}. Start the scheduler again with more --avx-cpus."
+            f"{format_cpus(avx_cpus)}. Start the scheduler again with more --avx-cpus."
         )
 
 
@@ -58,9 +59,7 @@ def _without_scheduler() -> dict[str, str]:
     elif other := state.loaded_scheduler():
         lines["scheduler"] += f"; {other} is"
     usable = frozenset(os.sched_getaffinity(0))
-    try:
-        avx_cpus = choose_avx_cpus(None, usable)
-    except AvxkitError:
+    if (avx_cpus := last_cores(usable)) == usable:
         return lines | {"AVX CPUs": "none: only one core can be used here"}
     return lines | {
         "AVX CPUs": f"{format_cpus(avx_cpus)}, unless `avxsched run` is given --avx-cpus",
@@ -68,40 +67,35 @@ def _without_scheduler() -> dict[str, str]:
     }
 
 
-def _describe(interval: Snapshot) -> dict[str, str]:
-    total, seconds = interval.total(), interval.duration_ns / 1e9
+def _describe(interval: Snapshot, avx: frozenset[int], scalar: frozenset[int]) -> dict[str, str]:
+    total = interval.total()
+    rate = Counters(*(round(count * 1e9 / interval.duration_ns) for count in total))
     lines = {
         "backend": "scx",
-        "AVX CPUs": format_cpus(interval.avx_cpus) or "none",
-        "scalar CPUs": format_cpus(interval.scalar_cpus) or "none",
-        "type changes": f"{total.type_changes / seconds:,.0f} a second",
-        "migrations": f"{total.migrations / seconds:,.0f} a second",
+        "AVX CPUs": format_cpus(avx) or "none",
+        "scalar CPUs": format_cpus(scalar) or "none",
+        "type changes": f"{rate.type_changes:,} a second",
+        "migrations": f"{rate.migrations:,} a second",
     }
-    if interval.avx_cpus:
-        lines["preemptions"] = (
-            f"{total.preemptions / seconds:,.0f} a second, of scalar threads on AVX CPUs"
-        )
-        lines["AVX-core load"] = _load(interval, interval.avx_cpus)
-        lines["AVX queue"] = (
-            f"{total.avx_wait_ns / interval.duration_ns:.2f} threads waiting, on average"
-        )
-        lines["scalar-core load"] = _load(interval, interval.scalar_cpus)
+    if avx:
+        lines["preemptions"] = f"{rate.preemptions:,} a second, of scalar threads on AVX CPUs"
+        lines["AVX-core load"] = _load(interval, avx)
+        lines["AVX queue"] = f"{rate.avx_wait_ns / 1e9:.2f} threads waiting, on average"
+        lines["scalar-core load"] = _load(interval, scalar)
     else:
         # With nowhere to go, marked threads count as undeclared, so a split by type would mislead.
-        lines["load"] = _load(interval, interval.scalar_cpus).split()[0]
+        lines["load"] = _load(interval, scalar).split()[0]
     if total.overdue_turns:
-        lines["overdue"] = (
-            f"{total.overdue_turns / seconds:,.0f} turns a second, after waits of over 2 s"
-        )
+        lines["overdue"] = f"{rate.overdue_turns:,} turns a second, after waits of over 2 s"
     if interval.fair_ghz:
         lines["fair"] = (
-            f"{total.discount_ns / 1e6 / seconds:,.1f} ms a second not charged, "
+            f"{rate.discount_ns / 1e6:,.1f} ms a second not charged, "
             f"at {interval.fair_ghz} GHz (supplied, not measured)"
         )
     if interval.placement != "default":
         lines["placement"] = (
-            f"{interval.placement}: {total.kept_with_waker / seconds:,.0f} threads a second kept "
-            f"with their waker, {total.moved_by_timer / seconds:,.0f} moved by the timer"
+            f"{interval.placement}: {rate.kept_with_waker:,} threads a second kept "
+            f"with their waker, {rate.moved_by_timer:,} moved by the timer"
         )
     return lines
 

@@ -47,8 +47,8 @@ static uint64_t rate_at(uint64_t now_ms)
 /* Reports the first few changes, then the 32nd, the 64th and so on, so that no log fills up. */
 static void change(bool too_fast, uint64_t now_ms, const char *message)
 {
-    static uint64_t changes;
-    uint64_t number = __atomic_add_fetch(&changes, 1, __ATOMIC_RELAXED);
+    static _Atomic uint64_t changes;
+    uint64_t number = ++changes;
     uint64_t figures[] = {avxsched_syscall(SYS_gettid), rate_at(now_ms), limit_at(now_ms), number};
 
     thread.too_fast = too_fast;
@@ -73,17 +73,14 @@ static bool lower_limit_if_moves_are_slow(uint64_t now_ms)
  * program of short threads would never reach its limit. */
 static bool exceeds_limit(uint64_t now_ms)
 {
-    static uint64_t shared_window, shared_pairs;
+    static _Atomic uint64_t shared_window, shared_pairs;
     uint64_t limit = limit_at(now_ms), age_ms = now_ms - thread.first_mark_ms;
 
     if (age_ms >= WINDOW_MS || thread.pairs <= limit * age_ms / 1000)
         return thread.pairs > per_window(limit);
-
-    uint64_t window = now_ms / WINDOW_MS;
-
-    if (__atomic_exchange_n(&shared_window, window, __ATOMIC_RELAXED) != window)
-        __atomic_store_n(&shared_pairs, 0, __ATOMIC_RELAXED);
-    return __atomic_add_fetch(&shared_pairs, 1, __ATOMIC_RELAXED) > per_window(limit);
+    if (atomic_exchange(&shared_window, now_ms / WINDOW_MS) != now_ms / WINDOW_MS)
+        shared_pairs = 0;
+    return ++shared_pairs > per_window(limit);
 }
 
 /* The fourth field of /proc/loadavg is the number of runnable threads. */

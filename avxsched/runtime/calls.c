@@ -43,13 +43,6 @@ uintptr_t avxsched_stub_for(uintptr_t function, unsigned roles, bool may_create)
     return 0;
 }
 
-static void before_longjmp(struct __jmp_buf_tag *buffer)
-{
-    for (struct call *call = calls; call < calls + COUNT(calls); call++)
-        call->saw_longjmp = true;
-    avxsched_at_longjmp(buffer);
-}
-
 /* A longjmp may only switch coroutines, so a call is over only once its return address is gone
  * from the stack. That stack may have been unmapped, so a futex operation that wakes nobody does
  * the comparison. */
@@ -83,14 +76,17 @@ static struct call *claim_record(const struct stub *stub, const void *return_slo
  * records have run out in nested calls, since those keep the thread marked. */
 struct call *avxsched_begin_call(const struct stub *stub, void *first_argument, void *return_slot)
 {
-    if (stub->roles & (SETJMP | LONGJMP)) {
-        (stub->roles & SETJMP ? avxsched_at_setjmp : before_longjmp)(first_argument);
-        return NULL;
-    }
-    if (stub->roles & EXECUTES) {
+    if (stub->roles & SETJMP) {
+        avxsched_at_setjmp(first_argument);
+    } else if (stub->roles & LONGJMP) {
+        for (struct call *call = calls; call < calls + COUNT(calls); call++)
+            call->saw_longjmp = true;
+        avxsched_at_longjmp(first_argument);
+    } else if (stub->roles & EXECUTES) {
         avxsched_affinity_before_exec();
-        return NULL;
     }
+    if (stub->roles & (SETJMP | LONGJMP | EXECUTES))
+        return NULL;
     if (!(stub->roles & MARKED) && !avxsched_thread.is_narrowed)
         return NULL;
     struct call *call = claim_record(stub, return_slot);

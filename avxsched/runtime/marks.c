@@ -30,10 +30,16 @@ static uint64_t microseconds(clockid_t clock)
     return now.tv_sec * 1000000 + now.tv_nsec / 1000;
 }
 
-static bool look_for_scheduler(bool was_loaded)
+/* A mark has no reply, so this looks in sysfs from time to time. */
+static bool scheduler_is_loaded(uint64_t now_ms)
 {
     static const char expected[] = AVXSCHED_SCHEDULER_NAME "\n";
+    static _Atomic uint64_t next_poll_ms;
+    static _Atomic bool was_loaded;
     char name[sizeof expected];
+
+    if (now_ms < next_poll_ms)
+        return was_loaded;
     long length = avxsched_read_file("/sys/kernel/sched_ext/root/ops", name, sizeof name);
     bool loaded = length == sizeof expected - 1;
 
@@ -43,26 +49,11 @@ static bool look_for_scheduler(bool was_loaded)
     if (length < 0 && was_loaded)
         loaded = length == -EMFILE || avxsched_syscall(SYS_access, "/sys/kernel/sched_ext", F_OK);
     if (!loaded && was_loaded && !avxsched_settings.may_use_affinity)
-        avxsched_report("scheduler",
-                        "it has stopped, so marked code is not confined until it starts again",
-                        NULL);
-    return loaded;
-}
-
-/* A mark has no reply, so ask again from time to time. */
-static bool scheduler_is_loaded(uint64_t now_ms)
-{
-    static uint64_t next_poll_ms;
-    static bool loaded;
-
+        avxsched_report("scheduler", "it has stopped, so marked code is not confined", NULL);
     /* Store the answer before the deadline, or another thread could use the initial `false`. */
-    if (now_ms >= __atomic_load_n(&next_poll_ms, __ATOMIC_ACQUIRE)) {
-        bool answer = look_for_scheduler(__atomic_load_n(&loaded, __ATOMIC_RELAXED));
-
-        __atomic_store_n(&loaded, answer, __ATOMIC_RELAXED);
-        __atomic_store_n(&next_poll_ms, now_ms + SCHEDULER_POLL_MS, __ATOMIC_RELEASE);
-    }
-    return __atomic_load_n(&loaded, __ATOMIC_RELAXED);
+    was_loaded = loaded;
+    next_poll_ms = now_ms + SCHEDULER_POLL_MS;
+    return loaded;
 }
 
 static void place(enum avxsched_type type)
@@ -138,32 +129,23 @@ void avxsched_leave_v1(void)
 }
 
 /* Every jump buffer of glibc, the short ones of pthread_cleanup_push too, has four bytes of padding
- * after `__mask_was_saved`. The tag tells a note from what lay there before. */
-struct jump_note {
-    uint16_t tag, depth;
-};
-enum { JUMP_NOTE_TAG = 0xa5c3 };
-
-static struct jump_note *note_in(struct __jmp_buf_tag *buffer)
-{
-    return (struct jump_note *)(&buffer->__mask_was_saved + 1);
-}
+ * after `__mask_was_saved`. The depth is noted there, plus a tag to tell it from leftovers. */
+#define NOTE_IN(buffer) (*(uint32_t *)((char *)&(buffer)->__mask_was_saved + 4))
+#define NOTE_TAG 0xa5c30000U
 
 void avxsched_at_setjmp(struct __jmp_buf_tag *buffer)
 {
-    unsigned depth = avxsched_thread.depth;
-
-    *note_in(buffer) = (struct jump_note){depth <= UINT16_MAX ? JUMP_NOTE_TAG : 0, depth};
+    NOTE_IN(buffer) = NOTE_TAG + avxsched_thread.depth;
 }
 
 void avxsched_at_longjmp(struct __jmp_buf_tag *buffer)
 {
-    struct jump_note note = *note_in(buffer);
+    uint32_t depth = NOTE_IN(buffer) - NOTE_TAG;
 
-    if (note.tag != JUMP_NOTE_TAG || note.depth >= avxsched_thread.depth)
-        return;
-    avxsched_thread.depth = note.depth + 1;
-    avxsched_leave_v1();
+    if (depth < avxsched_thread.depth) {
+        avxsched_thread.depth = depth + 1;
+        avxsched_leave_v1();
+    }
 }
 
 static void place_by_affinity(enum avxsched_type type)

@@ -3,6 +3,7 @@
 import mmap
 import os
 import stat
+from contextlib import suppress
 from pathlib import Path
 
 from avxkit.binary.native import CodeFile, CodeFileError
@@ -18,7 +19,11 @@ _MAX_INTERPRETERS, _MAX_FIRST_LINE = 5, 256
 
 def check_preloadable(program: Path) -> None:
     """Refuse a program in which the dynamic linker would silently leave the runtime out."""
-    binary = _binary_behind(program)
+    binary = program
+    for _ in range(_MAX_INTERPRETERS):
+        line = _first_line(binary)
+        if line.startswith(b"#!") and (words := line[2:].split()):
+            binary = Path(os.fsdecode(words[0]))
     if not binary.is_file():
         return
     if privilege := _privilege_of(binary):
@@ -60,31 +65,17 @@ def _holds(path: Path, text: bytes) -> bool:
 
 def _first_line(path: Path) -> bytes:
     """Empty for a file that may be run but not read."""
-    try:
-        with path.open("rb") as file:
-            return file.readline(_MAX_FIRST_LINE)
-    except OSError:
-        return b""
-
-
-def _binary_behind(program: Path) -> Path:
-    for _ in range(_MAX_INTERPRETERS):
-        line = _first_line(program)
-        if not (line.startswith(b"#!") and (words := line[2:].split())):
-            break
-        program = Path(os.fsdecode(words[0]))
-    return program
+    with suppress(OSError), path.open("rb") as file:
+        return file.readline(_MAX_FIRST_LINE)
+    return b""
 
 
 def _privilege_of(binary: Path) -> str | None:
     mode = binary.stat().st_mode
-    if mode & stat.S_ISUID:
-        return "is setuid"
-    if mode & stat.S_ISGID:
-        return "is setgid"
-    try:
-        os.getxattr(binary, "security.capability")
-    except OSError:
-        return None
-    # They give root nothing new, so for root the dynamic linker stays as it is.
-    return "has file capabilities" if os.getuid() else None
+    if mode & (stat.S_ISUID | stat.S_ISGID):
+        return "is setuid" if mode & stat.S_ISUID else "is setgid"
+    # Capabilities give root nothing new, so for root the dynamic linker stays as it is.
+    with suppress(OSError):
+        if os.getuid() and os.getxattr(binary, "security.capability"):
+            return "has file capabilities"
+    return None

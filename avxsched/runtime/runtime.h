@@ -22,6 +22,7 @@
 #include <errno.h>
 #include <link.h>
 #include <setjmp.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
@@ -117,8 +118,8 @@ void avxsched_report(const char *subject, const char *text, const uint64_t *numb
 /* The same, but only the first time that this line of code runs. */
 #define REPORT_ONCE(...)                                                                           \
     do {                                                                                           \
-        static bool reported;                                                                      \
-        if (!__atomic_exchange_n(&reported, true, __ATOMIC_RELAXED))                               \
+        static atomic_bool reported;                                                               \
+        if (!atomic_exchange(&reported, true))                                                     \
             avxsched_report(__VA_ARGS__);                                                          \
     } while (0)
 

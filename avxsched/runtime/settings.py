@@ -6,15 +6,14 @@ import re
 import signal
 import subprocess
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from avxkit.console.errors import AvxkitError
 from avxkit.host.cpus import format_cpus
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     backend: str
     """auto, scx or affinity. In `bench`, none stands for no runtime."""
     avx_cpus: frozenset[int] = frozenset()

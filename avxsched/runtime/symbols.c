@@ -35,11 +35,9 @@ static const Elf64_Phdr *segment_at(Object *object, uintptr_t address)
 static uintptr_t dynamic_value(Object *object, Elf64_Sxword tag)
 {
     const Elf64_Phdr *segment = segment_of_type(object, PT_DYNAMIC);
+    const Elf64_Dyn *entry = segment ? (void *)(object->dlpi_addr + segment->p_vaddr) : NULL;
 
-    if (!segment)
-        return 0;
-    for (const Elf64_Dyn *entry = (const Elf64_Dyn *)(object->dlpi_addr + segment->p_vaddr);
-         entry->d_tag != DT_NULL; entry++)
+    for (; entry && entry->d_tag != DT_NULL; entry++)
         if (entry->d_tag == tag)
             return entry->d_un.d_val;
     return 0;
@@ -77,14 +75,11 @@ static uint32_t symbol_count(Object *object)
 static int protection_at(Object *object, uintptr_t address)
 {
     const Elf64_Phdr *relro = segment_of_type(object, PT_GNU_RELRO);
+    uintptr_t start = relro ? object->dlpi_addr + relro->p_vaddr : 0;
     Elf64_Word flags = segment_at(object, address)->p_flags;
 
-    if (relro) {
-        uintptr_t start = object->dlpi_addr + relro->p_vaddr;
-
-        if (address >= PAGE_START(start) && address < PAGE_START(start + relro->p_memsz))
-            return PROT_READ;
-    }
+    if (address >= PAGE_START(start) && address < PAGE_START(start + (relro ? relro->p_memsz : 0)))
+        return PROT_READ;
     return PROT_READ | (flags & PF_W ? PROT_WRITE : 0) | (flags & PF_X ? PROT_EXEC : 0);
 }
 
@@ -102,24 +97,18 @@ static void overwrite(Object *object, const char *name, void *place, const void 
     }
 }
 
-static bool defines_function(const Elf64_Sym *symbol)
-{
-    unsigned type = ELF64_ST_TYPE(symbol->st_info);
-
-    return symbol->st_shndx != SHN_UNDEF && symbol->st_shndx != SHN_ABS &&
-           (type == STT_FUNC || type == STT_GNU_IFUNC || type == STT_NOTYPE);
-}
-
 static void redirect_definition(Object *object, Elf64_Sym *symbol, struct target *target)
 {
+    unsigned type = ELF64_ST_TYPE(symbol->st_info);
     uintptr_t function = object->dlpi_addr + symbol->st_value;
     const Elf64_Phdr *segment = segment_at(object, function);
     Elf64_Sym redirected = *symbol;
 
-    /* Skip data, which assembly leaves untyped, and symbols that already point at a stub. */
-    if (!segment || !(segment->p_flags & PF_X))
+    /* Assembly leaves both code and data untyped. A symbol that points at a stub has no segment. */
+    if ((type != STT_FUNC && type != STT_GNU_IFUNC && type != STT_NOTYPE) || !segment ||
+        !(segment->p_flags & PF_X))
         return;
-    if (ELF64_ST_TYPE(symbol->st_info) == STT_GNU_IFUNC)
+    if (type == STT_GNU_IFUNC)
         function = ((uintptr_t (*)(void))function)();
     uintptr_t stub = avxsched_stub_for(function, target->roles, true);
 
@@ -133,16 +122,22 @@ static void redirect_definition(Object *object, Elf64_Sym *symbol, struct target
         overwrite(object, target->name, symbol, &redirected, sizeof redirected);
 }
 
+/* Of the vDSO's functions, which are never wrapped, this only notes the clock. */
 static void redirect_definitions(Object *object)
 {
     Elf64_Sym *symbols = dynamic_table(object, DT_SYMTAB);
     const char *names = dynamic_table(object, DT_STRTAB);
+    bool is_vdso = segment_at(object, getauxval(AT_SYSINFO_EHDR));
 
     for (uint32_t i = symbol_count(object); i-- > 0;) {
+        const char *name = names + symbols[i].st_name;
         struct target *target;
 
-        if (defines_function(&symbols[i]) &&
-            (target = avxsched_find_target(names + symbols[i].st_name)))
+        if (symbols[i].st_shndx == SHN_UNDEF || symbols[i].st_shndx == SHN_ABS)
+            continue;
+        if (is_vdso && strcmp(name, "__vdso_clock_gettime") == 0)
+            avxsched_settings.clock_gettime = (void *)(object->dlpi_addr + symbols[i].st_value);
+        else if (!is_vdso && (target = avxsched_find_target(name)))
             redirect_definition(object, &symbols[i], target);
     }
 }
@@ -169,16 +164,6 @@ static void redirect_references(Object *object, Elf64_Sxword table_tag, Elf64_Sx
     }
 }
 
-static void find_clock(Object *vdso)
-{
-    const Elf64_Sym *symbols = dynamic_table(vdso, DT_SYMTAB);
-    const char *names = dynamic_table(vdso, DT_STRTAB);
-
-    for (uint32_t i = symbol_count(vdso); i-- > 0;)
-        if (strcmp(names + symbols[i].st_name, "__vdso_clock_gettime") == 0)
-            avxsched_settings.clock_gettime = (void *)(vdso->dlpi_addr + symbols[i].st_value);
-}
-
 /* One pass over the list of objects. It handles those from the index `first` on. */
 struct pass {
     enum { COUNTING, DEFINITIONS, REFERENCES } task;
@@ -191,13 +176,11 @@ static int visit(struct dl_phdr_info *object, size_t size, void *data)
     /* The first object is the program, which may have the runtime linked in. */
     bool is_runtime = pass->count > 0 && segment_at(object, (uintptr_t)visit);
 
-    if (pass->count++ < pass->first || pass->task == COUNTING || is_runtime)
+    if (pass->count++ < pass->first || is_runtime)
         return 0;
-    if (segment_at(object, getauxval(AT_SYSINFO_EHDR))) {
-        find_clock(object);
-    } else if (pass->task == DEFINITIONS) {
+    if (pass->task == DEFINITIONS) {
         redirect_definitions(object);
-    } else {
+    } else if (pass->task == REFERENCES) {
         redirect_references(object, DT_RELA, DT_RELASZ);
         redirect_references(object, DT_JMPREL, DT_PLTRELSZ);
     }

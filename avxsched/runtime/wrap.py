@@ -27,22 +27,17 @@ def parse_names(lists: Iterable[str]) -> tuple[str, ...]:
             f"too many functions; wrap at most {_MAX_NAMES}, in {_MAX_NAME_BYTES} bytes of names"
         )
     for name in names:
-        _check(name)
+        if not _SYMBOL.fullmatch(name):
+            raise AvxkitError(
+                f"{name!r} is not a symbol; spell it as `nm -D` does, mangled and with no @version"
+            )
+        for reason, pattern in _UNWRAPPABLE.items():
+            if re.fullmatch(pattern, name):
+                remedy = "wrap the function with the wide code"
+                raise AvxkitError(f"{name} cannot be wrapped, because {reason}; {remedy}")
     return names
 
 
 def segment_content(names: Iterable[str]) -> bytes:
     """What a program carries, in a segment of its own, to have these functions wrapped."""
     return f"{_NAMES_HEADING}{','.join(names)}\0".encode()
-
-
-def _check(name: str) -> None:
-    if not _SYMBOL.fullmatch(name):
-        raise AvxkitError(
-            f"{name!r} is not a symbol; spell it as `nm -D` does, mangled and with no @version"
-        )
-    for reason, pattern in _UNWRAPPABLE.items():
-        if re.fullmatch(pattern, name):
-            raise AvxkitError(
-                f"{name} cannot be wrapped, because {reason}; wrap the function with the wide code"
-            )

@@ -1,13 +1,12 @@
 //! Compiles the BPF program, and generates the skeleton: its maps and variables as Rust types.
 
 use std::env;
-use std::process::ExitCode;
 
 // libbpf's BPF_PROG gives every entry point a context parameter, which few of them use.
 const FLAGS: &str =
     "-mcpu=v3 -Wall -Wextra -Werror -Wno-unused-parameter --system-header-prefix=bpf/";
 
-fn main() -> ExitCode {
+fn main() {
     println!("cargo::rerun-if-changed=bpf");
     println!("cargo::rerun-if-changed=../runtime/channel.h");
     println!("cargo::rerun-if-env-changed=CLANG");
@@ -19,7 +18,6 @@ fn main() -> ExitCode {
         .build_and_generate(env::var("OUT_DIR").expect("cargo sets OUT_DIR") + "/skeleton.rs");
     if let Err(error) = built {
         eprintln!("{error:#}\nThe scheduler needs clang 14 or later; CLANG names another one.");
-        return ExitCode::FAILURE;
+        std::process::exit(1);
     }
-    ExitCode::SUCCESS
 }

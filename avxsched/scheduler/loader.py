@@ -1,41 +1,29 @@
 """Finds the scheduler's loader, and tells it the policy and the machine's topology."""
 
+import itertools
 import json
 import os
 import platform
 import shlex
 import shutil
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
 from avxkit import VERSION
 from avxkit.console.errors import AvxkitError
-from avxkit.host.cpus import SYSFS_CPUS, core_of, parse_cpus
+from avxkit.host.cpus import SYSFS_CPUS, core_of, online_cpus, parse_cpus
 from avxkit.host.frequencies import Frequencies
 from avxsched.scheduler import state
 
 MOVE_DELAY_US = 50
+# In the order of `enum placement` in bpf/interface.h.
+PLACEMENTS = ("default", "local", "move")
 _NAME = "avxsched-loader"
 _SOURCE = Path(__file__).parent
 BUILT_IN_CHECKOUT = _SOURCE / "target/release" / _NAME
 _SHIPPED_IN_WHEEL = _SOURCE.parent / "_built"
 _LICENSE_LOSS_UNIT = 65536
-
-
-@dataclass(frozen=True)
-class Policy:
-    cpus: frozenset[int]
-    avx_cpus: frozenset[int]
-    fair_ghz: Frequencies | None
-    placement: str
-    ignore_cpu_max: bool
-
-    @property
-    def license_loss(self) -> float:
-        """A mark does not say which license its code takes, so assume the slowest."""
-        return 1 - self.fair_ghz.l2 / self.fair_ghz.l0 if self.fair_ghz else 0
 
 
 def find_loader() -> Path | None:
@@ -57,7 +45,18 @@ def usable_loader() -> Path:
             "`avxsched run` works without the scheduler, through CPU affinity."
         )
     if not loader:
-        obstacles.append(_how_to_build(program))
+        named = os.environ.get("AVXSCHED_LOADER")
+        cause = (
+            f"AVXSCHED_LOADER names no program ({named})" if named else "Its loader is not built"
+        )
+        # An installed package's folder may be read-only, and pip would leave what is built there.
+        make = f'make -C {shlex.quote(str(_SOURCE))} BUILD="$HOME/.cache/avxsched"'
+        obstacles.append(
+            f"{cause}. To build and install the loader, with Rust, clang, pkg-config and the "
+            "development files of libelf and zlib:\n"
+            f"  {make}\n"
+            f"  sudo {make} install AVXSCHED={shlex.quote(program)}"
+        )
     if name := state.loaded_scheduler():
         obstacles.append(
             f"The scheduler {name} is already loaded, and the kernel takes one at a time. "
@@ -70,50 +69,29 @@ def usable_loader() -> Path:
     return loader
 
 
-def _how_to_build(program: str) -> str:
-    named = os.environ.get("AVXSCHED_LOADER")
-    cause = f"AVXSCHED_LOADER names no program ({named})" if named else "Its loader is not built"
-    # An installed package's folder may be read-only, and pip would not remove what is built there.
-    make = f'make -C {shlex.quote(str(_SOURCE))} BUILD="$HOME/.cache/avxsched"'
-    return (
-        f"{cause}. To build and install the loader, with Rust, clang, pkg-config and the "
-        "development files of libelf and zlib:\n"
-        f"  {make}\n"
-        f"  sudo {make} install AVXSCHED={shlex.quote(program)}"
-    )
-
-
-def become_loader(loader: Path, policy: Policy) -> NoReturn:
+def become_loader(
+    loader: Path, avx_cpus: frozenset[int], ghz: Frequencies | None, placement: str, lapse: bool
+) -> NoReturn:
     """Replace this process, so that whatever ends it also unloads the scheduler.
 
-    scheduler/src/config.rs reads the arguments.
+    `ghz` turns on --fair, and `lapse` is --ignore-cpu-max. src/main.rs reads the arguments.
     """
-    description = {
-        "avx_cpus": sorted(policy.avx_cpus),
-        "scalar_cpus": sorted(policy.cpus - policy.avx_cpus),
-        "fair_ghz": policy.fair_ghz and str(policy.fair_ghz),
-        "placement": policy.placement,
-    }
-    places = sorted(
-        (_package_of(cpu), _cache_of(cpu), min(core_of(cpu)), cpu) for cpu in policy.cpus
-    )
-    arguments = [
-        *(["--ignore-cpu-max"] if policy.ignore_cpu_max else []),
-        VERSION,
-        json.dumps(description),
-        str(round(policy.license_loss * _LICENSE_LOSS_UNIT)),
-        policy.placement,
-        str(MOVE_DELAY_US * 1000),
-        *(f"{cpu}:{cache}:{core}:{cpu in policy.avx_cpus:d}" for _, cache, core, cpu in places),
-    ]
-    os.execv(loader, [_NAME, *arguments])
+    settings = {"avx_cpus": sorted(avx_cpus), "fair_ghz": ghz and str(ghz), "placement": placement}
+    # A mark does not say which license its code takes, so assume the slowest.
+    loss = round((1 - ghz.l2 / ghz.l0) * _LICENSE_LOSS_UNIT) if ghz else 0
+    numbers, start = [int(lapse), loss, PLACEMENTS.index(placement), MOVE_DELAY_US * 1000], 0
+    for _, group in itertools.groupby(sorted(map(_place_of, online_cpus())), lambda p: p[1]):
+        cache = list(group)
+        for *_, core, cpu in cache:
+            numbers += [cpu, start, len(cache), core, int(cpu in avx_cpus)]
+        start += len(cache)
+    os.execv(loader, [_NAME, VERSION, json.dumps(settings), *map(str, numbers)])
 
 
-def _package_of(cpu: int) -> int:
-    return int((SYSFS_CPUS / f"cpu{cpu}/topology/physical_package_id").read_text())
-
-
-def _cache_of(cpu: int) -> int:
-    """The first CPU that shares its last-level cache. Some virtual machines describe no cache."""
+def _place_of(cpu: int) -> tuple[int, int, int, int]:
+    """Its package, the first CPUs of its last-level cache and of its core, and the CPU itself."""
+    package = int((SYSFS_CPUS / f"cpu{cpu}/topology/physical_package_id").read_text())
     caches = sorted(SYSFS_CPUS.glob(f"cpu{cpu}/cache/index*/shared_cpu_list"))
-    return min(parse_cpus(caches[-1].read_text())) if caches else 0
+    # Some virtual machines describe no cache.
+    cache = min(parse_cpus(caches[-1].read_text())) if caches else 0
+    return package, cache, min(core_of(cpu)), cpu

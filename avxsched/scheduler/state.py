@@ -1,9 +1,9 @@
 """The running scheduler, as any user can see it."""
 
 import json
+import operator
 import socket
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +11,6 @@ from avxkit.console.errors import AvxkitError
 
 SCHED_EXT = Path("/sys/kernel/sched_ext")
 STATUS_SOCKET = "/run/avxsched/status"
-_NAME = "avxsched"
 _TIMEOUT_SECONDS = 10
 
 
@@ -31,41 +30,27 @@ class Counters(NamedTuple):
     moved_by_timer: int = 0
 
 
-@dataclass(frozen=True)
-class Snapshot:
+class Snapshot(NamedTuple):
     """The scheduler's settings, and what each CPU has counted over `duration_ns`."""
 
     avx_cpus: frozenset[int]
-    scalar_cpus: frozenset[int]
     fair_ghz: str | None
     placement: str
     duration_ns: int
-    counters: tuple[Counters, ...]
+    counters: list[Counters]
 
     @classmethod
     def parse(cls, reply: bytes) -> "Snapshot":
         fields = json.loads(reply)
-        settings = fields["settings"]
-        return cls(
-            avx_cpus=frozenset(settings["avx_cpus"]),
-            scalar_cpus=frozenset(settings["scalar_cpus"]),
-            fair_ghz=settings["fair_ghz"],
-            placement=settings["placement"],
-            duration_ns=fields["uptime_ns"],
-            counters=tuple(Counters(*column) for column in zip(*fields["counters"], strict=True)),
-        )
+        counters = [Counters(*column) for column in zip(*fields["counters"], strict=True)]
+        settings, uptime_ns = fields["settings"], fields["uptime_ns"]
+        avx_cpus = frozenset(settings["avx_cpus"])
+        return cls(avx_cpus, settings["fair_ghz"], settings["placement"], uptime_ns, counters)
 
     def since(self, earlier: "Snapshot") -> "Snapshot":
-        changes = (
-            Counters(*(new - old for new, old in zip(now, then, strict=True)))
-            for now, then in zip(self.counters, earlier.counters, strict=True)
-        )
-        duration_ns = self.duration_ns - earlier.duration_ns
-        return replace(self, duration_ns=duration_ns, counters=tuple(changes))
-
-    def on(self, online: frozenset[int]) -> "Snapshot":
-        """With the CPUs that are online now. Any that has been added since the start is scalar."""
-        return replace(self, avx_cpus=self.avx_cpus & online, scalar_cpus=online - self.avx_cpus)
+        pairs = zip(self.counters, earlier.counters, strict=True)
+        changes = [Counters(*map(operator.sub, now, then)) for now, then in pairs]
+        return self._replace(duration_ns=self.duration_ns - earlier.duration_ns, counters=changes)
 
     def total(self, cpus: Iterable[int] | None = None) -> Counters:
         rows = self.counters if cpus is None else [self.counters[cpu] for cpu in cpus]
@@ -81,7 +66,7 @@ def loaded_scheduler() -> str | None:
 
 
 def is_loaded() -> bool:
-    return loaded_scheduler() == _NAME
+    return loaded_scheduler() == "avxsched"
 
 
 def snapshot() -> Snapshot:

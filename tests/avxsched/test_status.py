@@ -1,7 +1,5 @@
 """What `avxsched status` makes of the scheduler's counters."""
 
-from dataclasses import replace
-
 from click.testing import CliRunner
 
 from avxsched.commands import status
@@ -9,9 +7,9 @@ from avxsched.scheduler.state import Counters, Snapshot
 
 
 def test_rates_load_and_a_shortage_of_avx_cpus(monkeypatch):
-    start = Snapshot(frozenset({1}), frozenset({0}), None, "default", 0, (Counters(),) * 2)
+    start = Snapshot(frozenset({1}), None, "default", 0, (Counters(),) * 2)
     counted = Counters(scalar_ns=10**9), Counters(avx_ns=19 * 10**8, type_changes=5000)
-    snapshots = iter([start, replace(start, duration_ns=2 * 10**9, counters=counted)])
+    snapshots = iter([start, start._replace(duration_ns=2 * 10**9, counters=counted)])
     monkeypatch.setattr(status.state, "is_loaded", lambda: True)
     monkeypatch.setattr(status.state, "snapshot", lambda: next(snapshots))
     monkeypatch.setattr(status, "online_cpus", lambda: frozenset({0, 1}))

@@ -69,7 +69,7 @@ def test_start_names_a_kernel_without_sched_ext_and_a_missing_loader(guest):
 
 
 def test_the_loader_refuses_another_version_of_avxkit(guest):
-    arguments = ("0.0.0", "{}", 0, "default", 0, "0:0:0:0")
+    arguments = ("0.0.0", "[]", 0, 0, 0, 0)
     assert "After an upgrade" in guest.run("avxsched-loader", *arguments, status=2).stderr
 
 

@@ -13,8 +13,8 @@
 #define MAX_DEPTH 32
 /* A thread's weight is SCX_WEIGHT_NICE_0 times this at nice 0, so that it can be divided. */
 #define WEIGHT_SCALE 1024
-/* The most time that a group can be owed, for each CPU. Its weight is then tripled. */
-#define MAX_OWED_NS (25 * NS_PER_MS)
+/* The most time that a group can be owed. Its weight is then tripled. */
+#define MAX_OWED_NS (25 * NS_PER_MS * topology.cpu_count)
 /* The kernel ejects a scheduler that keeps a thread waiting for 30 s, whatever the reason. */
 #define MAX_THROTTLED_NS (15000 * NS_PER_MS)
 
@@ -67,16 +67,11 @@ static u64 group_id_of(struct task_struct *p)
 /* Adds a thread's weight to a group, or with 0 passes a change of the group's own weight on. */
 __noinline int add_group_load(u64 id, s64 load)
 {
-    int level;
-
-    bpf_for(level, 0, MAX_DEPTH) {
-        struct group *group = group_of(id);
+    bpf_repeat(MAX_DEPTH) {
+        struct group *group = group_of(id), *parent = group ? group_of(group->parent) : NULL;
 
         if (!group)
             break;
-
-        struct group *parent = group_of(group->parent);
-
         bpf_spin_lock(&group->lock);
         group->load += load;
         load = (group->load <= 0 ? 0 : group->is_idle ? 1 : group->weight) - group->parents_load;
@@ -95,19 +90,13 @@ __noinline int add_group_load(u64 id, s64 load)
     return 0;
 }
 
-static s64 max_owed_ns(void)
-{
-    return MAX_OWED_NS * topology.cpu_count;
-}
-
 /* The weight, beside threads of the root group, of a runnable thread with that weight in `id`. */
 __noinline u64 flat_weight(u64 id, u64 weight)
 {
-    u64 span = 2 * max_owed_ns();
-    int level;
+    u64 span = 2 * MAX_OWED_NS;
 
     weight *= WEIGHT_SCALE;
-    bpf_for(level, 0, MAX_DEPTH) {
+    bpf_repeat(MAX_DEPTH) {
         struct group *group = group_of(id);
 
         if (!group || !group->parent)
@@ -141,10 +130,9 @@ static __always_inline void start_due_periods(struct group *group, u64 now)
 /* Charges a group and its ancestors for CPU time. */
 __noinline int charge_groups(u64 id, u64 ran_ns, u64 now)
 {
-    s64 max_owed = max_owed_ns();
-    int level;
+    s64 max_owed = MAX_OWED_NS;
 
-    bpf_for(level, 0, MAX_DEPTH) {
+    bpf_repeat(MAX_DEPTH) {
         struct group *group = group_of(id), *parent = group ? group_of(group->parent) : NULL;
 
         if (!group || !parent)
@@ -174,9 +162,7 @@ __noinline int charge_groups(u64 id, u64 ran_ns, u64 now)
 /* If the group or an ancestor has used up its quota: when to look again. Otherwise 0. */
 __noinline u64 group_throttled_until(u64 id, u64 now)
 {
-    int level;
-
-    bpf_for(level, 0, MAX_DEPTH) {
+    bpf_repeat(MAX_DEPTH) {
         struct group *group = group_of(id);
 
         if (!group)

@@ -26,19 +26,33 @@ struct cpu {
     bool overdue_had_turn;
 } __attribute__((aligned(128)));
 
-/* An array that any CPU can index by CPU number. The loader sets its size. */
-#define ARRAY_BY_CPU(name, value_type)                                                             \
-    struct {                                                                                       \
-        __uint(type, BPF_MAP_TYPE_ARRAY);                                                          \
-        __type(key, s32);                                                                          \
-        __type(value, value_type);                                                                 \
-    } name SEC(".maps")
-
-ARRAY_BY_CPU(cpu_states, struct cpu);
+/* The loader shrinks this to fit the machine. The mask shows the verifier that an index fits. */
+struct cpu cpu_states[MAX_CPUS] SEC(".bss.states");
 
 static struct cpu *state_of(s32 cpu)
 {
-    return bpf_map_lookup_elem(&cpu_states, &cpu);
+    return &cpu_states[cpu & config.cpu_mask];
+}
+
+/* Each CPU has one timer of each kind. The loader sets the size of this map. */
+enum timer { SLICE_TIMER, THROTTLE_TIMER, MOVE_TIMER, TIMERS_PER_CPU };
+
+struct timer_slot {
+    struct bpf_timer timer;
+};
+
+struct {
+    __uint(type, BPF_MAP_TYPE_ARRAY);
+    __type(key, u32);
+    __type(value, struct timer_slot);
+} timers SEC(".maps");
+
+static void start_timer(s32 cpu, enum timer kind, u64 delay_ns, u64 flags)
+{
+    struct timer_slot *slot = bpf_map_lookup_elem(&timers, &(u32){cpu * TIMERS_PER_CPU + kind});
+
+    if (slot)
+        bpf_timer_start(&slot->timer, delay_ns, flags);
 }
 
 static const struct cpu_config *config_of(s32 cpu)
@@ -49,6 +63,11 @@ static const struct cpu_config *config_of(s32 cpu)
 static bool is_avx(s32 cpu)
 {
     return config_of(cpu)->is_avx;
+}
+
+static enum avxsched_type cpu_type(s32 cpu)
+{
+    return is_avx(cpu) ? AVXSCHED_AVX : AVXSCHED_SCALAR;
 }
 
 /* A CPU that has just gone offline still wakes the thread that took it down. A kick from there
@@ -110,6 +129,20 @@ static const struct cpumask *cpumask_of(u32 set)
     return (const struct cpumask *)cpu_set(set);
 }
 
+static bool is_in(u32 set, s32 cpu)
+{
+    const struct cpumask *mask = cpumask_of(set);
+
+    return mask && bpf_cpumask_test_cpu(cpu, mask);
+}
+
+static bool has_members(u32 set)
+{
+    const struct cpumask *mask = cpumask_of(set);
+
+    return mask && !bpf_cpumask_empty(mask);
+}
+
 /* Writes only on a change, because every CPU reads these cache lines. */
 __noinline int set_membership(u32 set, s32 cpu, bool is_member)
 {
@@ -126,15 +159,12 @@ __noinline int set_membership(u32 set, s32 cpu, bool is_member)
 
 static bool is_home_of(enum avxsched_type type, s32 cpu)
 {
-    return type == AVXSCHED_UNDECLARED || is_avx(cpu) == (type == AVXSCHED_AVX);
+    return type == AVXSCHED_UNDECLARED || type == cpu_type(cpu);
 }
 
 static bool may_queue_on(const struct task_struct *p, enum avxsched_type type, s32 cpu)
 {
-    const struct cpumask *homes = cpumask_of(HOMES_OF + type);
-
-    return cpu != NO_CPU && homes && bpf_cpumask_test_cpu(cpu, homes) &&
-           bpf_cpumask_test_cpu(cpu, p->cpus_ptr);
+    return cpu != NO_CPU && is_in(HOMES_OF + type, cpu) && bpf_cpumask_test_cpu(cpu, p->cpus_ptr);
 }
 
 /* A member of the set that the thread's affinity allows; another one each time. */

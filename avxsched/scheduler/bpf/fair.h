@@ -16,7 +16,12 @@ struct core_license {
     u64 updated_at;
 } __attribute__((aligned(64)));
 
-ARRAY_BY_CPU(licenses, struct core_license);
+/* By the core's first CPU. The loader sets the size. */
+struct {
+    __uint(type, BPF_MAP_TYPE_ARRAY);
+    __type(key, s32);
+    __type(value, struct core_license);
+} licenses SEC(".maps");
 
 /* Adds to the holders of the core's license. Returns the time that it has been slowed so far. */
 __noinline u64 update_license(s32 core, s32 new_holders, u64 now)

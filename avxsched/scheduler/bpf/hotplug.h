@@ -25,21 +25,16 @@ static void set_online(s32 cpu, bool is_online)
     set_membership(WENT_OFFLINE, cpu, !is_online);
 }
 
-static void report_hotplug(s32 cpu, enum event_kind kind)
-{
-    const struct cpumask *avx_cpus = cpumask_of(HOMES_OF + AVXSCHED_AVX);
-    struct event event = {kind, cpu, .any_avx_cpu = avx_cpus && !bpf_cpumask_empty(avx_cpus)};
-
-    bpf_ringbuf_output(&events, &event, sizeof event, 0);
-}
-
 SEC("struct_ops")
 void BPF_PROG(on_cpu_online, s32 cpu)
 {
-    bool is_new = add_to_topology(cpu);
-
+    if (add_to_topology(cpu))
+        say("CPU %d came online, and counts as a scalar CPU. If it shares a core with an AVX CPU, "
+            "start the scheduler again.",
+            cpu);
+    else
+        say("CPU %d is online again.", cpu);
     set_online(cpu, true);
-    report_hotplug(cpu, is_new ? CPU_ADDED : CPU_ONLINE);
 }
 
 SEC("struct_ops")
@@ -53,5 +48,8 @@ void BPF_PROG(on_cpu_offline, s32 cpu)
         set_membership(WAITING + kind, cpu, false);
     if (online)
         request_review(bpf_cpumask_any_and_distribute(online, online));
-    report_hotplug(cpu, CPU_OFFLINE);
+    if (is_avx(cpu) && !has_members(HOMES_OF + AVXSCHED_AVX))
+        say("CPU %d went offline. No AVX CPU is online, so marked code is not confined.", cpu);
+    else
+        say("CPU %d went offline.", cpu);
 }

@@ -5,6 +5,7 @@
 
 #define MAX_CPUS 8192
 
+/* In the order of PLACEMENTS in ../loader.py. */
 enum placement { PLACEMENT_DEFAULT, PLACEMENT_LOCAL, PLACEMENT_MOVE };
 
 struct cpu_config {
@@ -22,15 +23,14 @@ struct topology {
     struct cpu_config cpus[MAX_CPUS];
 } topology;
 
-struct config {
-    u32 license_loss; /* the part of its frequency that AVX code costs a core; 0 without --fair */
-    enum placement placement;
-    u32 move_delay_ns;
-};
-
 #define LICENSE_LOSS_UNIT 65536
 
-const volatile struct config config;
+const volatile struct config {
+    u32 license_loss; /* the part of its frequency that AVX code costs a core; 0 without --fair */
+    u32 placement;
+    u32 move_delay_ns;
+    u32 cpu_mask; /* the size of `cpu_states`, a power of two, less one */
+} config;
 
 /* In the order of Counters in ../state.py. */
 enum counter {
@@ -64,19 +64,17 @@ static void count(u32 counter, u64 amount)
         *total += amount;
 }
 
-enum event_kind { SCHEDULER_STOPPED, CPU_OFFLINE, CPU_ONLINE, CPU_ADDED };
-
-struct event {
-    enum event_kind kind;
-    s32 cpu;
-    u32 any_avx_cpu;  /* is online now */
-    __u8 reason[240]; /* the kernel's, for stopping the scheduler */
-};
-
-/* A ring buffer names no type, so this puts it in the skeleton. */
-const volatile struct event event_type;
+bool has_stopped;
 
 struct {
     __uint(type, BPF_MAP_TYPE_RINGBUF);
     __uint(max_entries, 1 << 18);
-} events SEC(".maps");
+} messages SEC(".maps");
+
+/* Has the loader print a line. */
+#define say(...)                                                                                   \
+    do {                                                                                           \
+        char line[256] = {};                                                                       \
+        BPF_SNPRINTF(line, sizeof line, __VA_ARGS__);                                              \
+        bpf_ringbuf_output(&messages, line, sizeof line, 0);                                       \
+    } while (0)

@@ -26,7 +26,6 @@ typedef unsigned long long u64, __u64;
 #define BPF_F_TIMER_CPU_PIN 2
 #define BPF_LOCAL_STORAGE_GET_F_CREATE 1
 
-#define ENOENT 2
 #define ENOMEM 12
 #define NS_PER_MS 1000000LL
 #define CLOCK_MONOTONIC 1
@@ -127,26 +126,13 @@ struct bpf_iter_scx_dsq {
     u64 opaque[6];
 };
 
+/* The kernel checks each program against its own prototype, so these need none. */
+typedef void (*callback)(void);
+
 struct sched_ext_ops {
-    s32 (*select_cpu)(struct task_struct *p, s32 prev_cpu, u64 wake_flags);
-    void (*enqueue)(struct task_struct *p, u64 flags);
-    void (*dispatch)(s32 cpu, struct task_struct *prev);
-    void (*tick)(struct task_struct *p);
-    void (*runnable)(struct task_struct *p, u64 flags);
-    void (*running)(struct task_struct *p);
-    void (*stopping)(struct task_struct *p, bool runnable);
-    void (*quiescent)(struct task_struct *p, u64 flags);
-    bool (*yield)(struct task_struct *from, struct task_struct *to);
-    s32 (*init_task)(struct task_struct *p, struct scx_init_task_args *args);
-    s32 (*cgroup_init)(struct cgroup *cgroup, struct scx_cgroup_init_args *args);
-    void (*cgroup_exit)(struct cgroup *cgroup);
-    void (*cgroup_set_weight)(struct cgroup *cgroup, u32 weight);
-    void (*cgroup_set_idle)(struct cgroup *cgroup, bool is_idle);
-    void (*cgroup_set_bandwidth)(struct cgroup *cgroup, u64 period_us, u64 quota_us, u64 burst_us);
-    void (*cpu_online)(s32 cpu);
-    void (*cpu_offline)(s32 cpu);
-    s32 (*init)(void);
-    void (*exit)(struct scx_exit_info *info);
+    callback select_cpu, enqueue, dispatch, tick, runnable, running, stopping, quiescent, yield;
+    callback cgroup_init, cgroup_exit, cgroup_set_weight, cgroup_set_idle, cgroup_set_bandwidth;
+    callback cpu_online, cpu_offline, init_task, init, exit;
     u64 flags;
     char name[128];
 };

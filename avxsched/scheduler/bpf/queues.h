@@ -17,11 +17,6 @@ static u64 queue_of(s32 cpu, u32 kind)
     return (u64)cpu * QUEUES_PER_CPU + kind;
 }
 
-static enum avxsched_type cpu_type(s32 cpu)
-{
-    return is_avx(cpu) ? AVXSCHED_AVX : AVXSCHED_SCALAR;
-}
-
 static s32 waiting_on(s32 cpu, u32 kind)
 {
     return scx_bpf_dsq_nr_queued(queue_of(cpu, kind));
@@ -66,24 +61,16 @@ __noinline int update_waiting_sets(s32 cpu)
     return 0;
 }
 
-static bool may_be_waiting(u32 kind)
-{
-    const struct cpumask *waiting = cpumask_of(WAITING + kind);
-
-    return waiting && !bpf_cpumask_empty(waiting);
-}
-
 __noinline bool steal_from(s32 cpu, u32 kind)
 {
-    const struct cpumask *waiting = cpumask_of(WAITING + kind);
     int n;
 
-    if (!waiting || bpf_cpumask_empty(waiting))
+    if (!has_members(WAITING + kind))
         return false;
     bpf_for(n, 0, topology.cpu_count) {
         s32 victim = nth_nearest(cpu, n);
 
-        if (bpf_cpumask_test_cpu(victim, waiting) && dsq_move_to_local(queue_of(victim, kind)))
+        if (is_in(WAITING + kind, victim) && dsq_move_to_local(queue_of(victim, kind)))
             return true;
     }
     return false;
@@ -100,19 +87,18 @@ __noinline bool steal_next_spill(s32 last_home, s64 lead, s64 slice)
 {
     int n, size = config_of(last_home)->cache_size;
 
-    if (!may_be_waiting(AVXSCHED_SCALAR))
+    if (!has_members(WAITING + AVXSCHED_SCALAR))
         return false;
     bpf_for(n, 1, size + 1) {
         s32 victim = nth_nearest(last_home, n < size ? n : 0);
-        struct cpu *state = state_of(victim);
 
-        if (!state || is_avx(victim))
+        if (is_avx(victim))
             continue;
 
         /* A low-weight thread advances the clock of the spill's home quickly, so that the spill
          * would always look furthest behind. Let the threads of other CPUs have turns too. */
         s64 limit = victim != last_home && lead < 2 * slice ? 2 * slice : lead;
-        struct candidate best = {state->clock + limit, NO_QUEUE, true};
+        struct candidate best = {state_of(victim)->clock + limit, NO_QUEUE, true};
 
         consider_head(&best, victim, AVXSCHED_SCALAR);
         if (best.queue != NO_QUEUE && dsq_move_to_local(best.queue))

@@ -49,6 +49,8 @@ static bool dsq_move_to_local(u64 dsq)
 }
 
 typedef struct bpf_iter_scx_dsq dsq_iterator;
+/* The iterator of the enclosing bpf_for_each. */
+#define LOOP_ITERATOR (&___it)
 
 raw_bool scx_bpf_dsq_move(dsq_iterator *it, struct task_struct *p, u64 dsq, u64 flags) OPTIONAL;
 raw_bool scx_bpf_dispatch_from_dsq(dsq_iterator *it, struct task_struct *p, u64 dsq,

@@ -32,7 +32,7 @@ static void kick_home(struct task_struct *p, struct thread *thread, u64 flags)
     s32 cpu = thread->home;
     struct cpu *home = state_of(cpu);
 
-    if (!home || thread->choice == CHOSEN_WITH_WAKER)
+    if (thread->choice == CHOSEN_WITH_WAKER)
         return;
 
     enum occupant occupant = home->occupant;
@@ -46,16 +46,6 @@ static void kick_home(struct task_struct *p, struct thread *thread, u64 flags)
         kick(cpu, occupant == NOBODY ? SCX_KICK_PREEMPT : 0);
     else if (!(flags & SCX_ENQ_WAKEUP))
         kick(cpu, SCX_KICK_IDLE);
-}
-
-/* Finds an AVX CPU for a scalar thread that would have to wait. */
-static void wake_avx_cpu_for_spill(struct task_struct *p, s32 home, u64 flags)
-{
-    if (wake_idle_cpu_to_steal(p, AVXSCHED_AVX, home))
-        return;
-    /* The CPU that it leaves is about to be idle, but not yet known to be. */
-    if (flags & SCX_ENQ_LAST)
-        kick(scx_bpf_task_cpu(p), SCX_KICK_IDLE);
 }
 
 SEC("struct_ops")
@@ -97,8 +87,11 @@ void BPF_PROG(on_enqueue, struct task_struct *p, u64 flags)
         (thread->choice == CHOSEN_WITH_WAKER && config.placement == PLACEMENT_MOVE))
         set_membership(WAITING + position.queue % QUEUES_PER_CPU, cpu, true);
     kick_home(p, thread, flags);
-    if (thread->choice == CHOSEN_BUSY && type == AVXSCHED_SCALAR)
-        wake_avx_cpu_for_spill(p, cpu, flags);
+    if (thread->choice != CHOSEN_BUSY || type != AVXSCHED_SCALAR)
+        return;
+    /* Find it a CPU to spill to. The one that it leaves is about to idle, but not yet known to. */
+    if (!wake_idle_cpu_to_steal(p, AVXSCHED_AVX, cpu) && flags & SCX_ENQ_LAST)
+        kick(scx_bpf_task_cpu(p), SCX_KICK_IDLE);
 }
 
 static void keep_running(struct task_struct *p, struct thread *thread)
@@ -107,22 +100,18 @@ static void keep_running(struct task_struct *p, struct thread *thread)
     begin_turn(p, thread);
 }
 
-/* An undeclared thread leaves an AVX CPU for an idle scalar one if an AVX thread waits anywhere. */
-static bool should_make_room(struct task_struct *p, enum avxsched_type type, s32 cpu)
-{
-    return type == AVXSCHED_UNDECLARED && is_avx(cpu) && may_be_waiting(AVXSCHED_AVX) &&
-           find_idle_home(p, AVXSCHED_SCALAR, cpu) != NO_CPU;
-}
-
 /* Runs the thread of this CPU with the least virtual time. `thread` is prev's, if runnable. */
 static bool run_resident(s32 cpu, struct cpu *state, struct task_struct *prev,
                          struct thread *thread)
 {
     struct candidate best = {.queue = NO_QUEUE};
     enum avxsched_type type = thread ? type_of(prev, thread) : AVXSCHED_UNDECLARED;
+    /* An undeclared thread leaves an AVX CPU for an idle scalar one if any AVX thread waits. */
+    bool makes_room = thread && type == AVXSCHED_UNDECLARED && is_avx(cpu) &&
+                      has_members(WAITING + AVXSCHED_AVX) &&
+                      find_idle_home(prev, AVXSCHED_SCALAR, cpu) != NO_CPU;
 
-    if (thread && thread->home == cpu && is_home_of(type, cpu) &&
-        !should_make_room(prev, type, cpu))
+    if (thread && thread->home == cpu && is_home_of(type, cpu) && !makes_room)
         best = (struct candidate){account_of(thread)->vtime, NO_QUEUE, true};
     consider_head(&best, cpu, cpu_type(cpu));
     consider_head(&best, cpu, AVXSCHED_UNDECLARED);
@@ -144,7 +133,7 @@ static void continue_or_replace_spill(struct task_struct *p, struct thread *thre
 {
     struct cpu *home = state_of(thread->home);
 
-    if (home && find_idle_home(p, AVXSCHED_SCALAR, thread->home) == NO_CPU &&
+    if (find_idle_home(p, AVXSCHED_SCALAR, thread->home) == NO_CPU &&
         !steal_from(cpu, OVERDUE + AVXSCHED_SCALAR) &&
         !steal_next_spill(thread->home, account_of(thread)->vtime - home->clock,
                           weighted(thread, SLICE_NS)))
@@ -172,8 +161,6 @@ void BPF_PROG(on_dispatch, s32 cpu, struct task_struct *prev)
     struct cpu *state = state_of(cpu);
     struct thread *thread = prev && (prev->scx.flags & SCX_TASK_QUEUED) ? thread_of(prev) : NULL;
 
-    if (!state)
-        return;
     if (thread)
         charge(prev, thread);
 
@@ -182,7 +169,7 @@ void BPF_PROG(on_dispatch, s32 cpu, struct task_struct *prev)
 
     /* Others of its group may be waiting here. */
     if (is_throttled || now >= state->review_at)
-        review_queues(cpu, state, now);
+        review_queues(cpu, now);
     shorten_slice_if_crowded(cpu);
     run_next(cpu, state, prev, is_throttled ? NULL : thread);
     update_waiting_sets(cpu);
@@ -192,9 +179,8 @@ SEC("struct_ops")
 void BPF_PROG(on_tick, struct task_struct *p)
 {
     s32 cpu = scx_bpf_task_cpu(p);
-    struct cpu *state = state_of(cpu);
 
-    if (!state || bpf_ktime_get_ns() < state->kept_until)
+    if (bpf_ktime_get_ns() < state_of(cpu)->kept_until)
         return;
     update_waiting_sets(cpu);
     wake_cpu_for_head(cpu, OVERDUE + cpu_type(cpu));
@@ -227,11 +213,16 @@ void BPF_PROG(on_running, struct task_struct *p)
     struct thread *thread = thread_of(p);
     struct cpu *state = state_of(cpu);
 
-    if (!thread || !state)
+    if (!thread)
         return;
     state->charged_at = bpf_ktime_get_ns();
-    if (thread->choice == CHOSEN_WITH_WAKER)
-        kept_thread_runs(thread, cpu);
+    if (thread->choice == CHOSEN_WITH_WAKER) {
+        struct cpu *home = state_of(thread->home);
+
+        count(MOVED_BY_TIMER, home->kept_too_long && cpu != thread->home);
+        home->kept_from = NO_CPU;
+        home->kept_until = 0;
+    }
     begin_turn(p, thread);
     if (state->running_type == AVXSCHED_AVX && thread->waiting_since)
         count(AVX_WAIT_NS, state->charged_at - thread->waiting_since);
@@ -242,20 +233,6 @@ void BPF_PROG(on_running, struct task_struct *p)
         kick(cpu, SCX_KICK_PREEMPT);
     thread->waiting_since = 0;
     thread->choice = NOT_CHOSEN;
-}
-
-SEC("struct_ops")
-void BPF_PROG(on_stopping, struct task_struct *p, bool runnable)
-{
-    s32 cpu = scx_bpf_task_cpu(p);
-    struct thread *thread = thread_of(p);
-    struct cpu *state = state_of(cpu);
-
-    if (thread && state)
-        end_turn(p, thread, cpu, state);
-    /* If a real-time thread preempts it with slice left, the kernel keeps it on this CPU. */
-    if (runnable)
-        p->scx.slice = 0;
 }
 
 SEC("struct_ops")
@@ -275,7 +252,7 @@ void BPF_PROG(on_quiescent, struct task_struct *p)
 
 static bool spill_should_end(struct task_struct *p, const struct thread *thread, s32 cpu)
 {
-    return may_be_waiting(AVXSCHED_AVX) || may_be_waiting(AVXSCHED_UNDECLARED) ||
+    return has_members(WAITING + AVXSCHED_AVX) || has_members(WAITING + AVXSCHED_UNDECLARED) ||
            overdue_on(cpu) > 0 || find_idle_home(p, AVXSCHED_SCALAR, thread->home) != NO_CPU;
 }
 
@@ -334,14 +311,21 @@ s32 BPF_PROG(on_init_task, struct task_struct *p, struct scx_init_task_args *arg
     return 0;
 }
 
-static __always_inline int create_timer(void *map, s32 cpu, void *callback)
+static int on_timer(void *map, u32 *key, struct timer_slot *slot)
 {
-    struct timer_slot *slot = bpf_map_lookup_elem(map, &cpu);
+    s32 cpu = *key / TIMERS_PER_CPU, kind = *key % TIMERS_PER_CPU;
+    s32 first_choice = state_of(cpu)->kept_from;
 
-    if (!slot)
-        return -ENOENT;
-    return bpf_timer_init(&slot->timer, map, CLOCK_MONOTONIC)
-               ?: bpf_timer_set_callback(&slot->timer, callback);
+    if (kind == SLICE_TIMER) {
+        kick(cpu, SCX_KICK_PREEMPT);
+    } else if (kind == THROTTLE_TIMER) {
+        request_review(cpu);
+    } else if (first_choice != NO_CPU) {
+        /* The thread that was kept with its waker has not run yet, so have that CPU steal it. */
+        state_of(cpu)->kept_too_long = true;
+        kick(first_choice, 0);
+    }
+    return 0;
 }
 
 SEC("struct_ops.s")
@@ -357,10 +341,11 @@ s32 BPF_PROG(on_init)
         if (scx_bpf_create_dsq(n, -1))
             return -ENOMEM;
     }
-    bpf_for(n, 0, cpu_ids) {
-        if (create_timer(&slice_timers, n, end_slice) ||
-            create_timer(&throttle_timers, n, end_throttling) ||
-            create_timer(&move_timers, n, move_kept_thread))
+    bpf_for(n, 0, cpu_ids * TIMERS_PER_CPU) {
+        struct timer_slot *slot = bpf_map_lookup_elem(&timers, &(u32){n});
+
+        if (!slot || bpf_timer_init(&slot->timer, &timers, CLOCK_MONOTONIC) ||
+            bpf_timer_set_callback(&slot->timer, on_timer))
             return -ENOMEM;
     }
 
@@ -378,10 +363,8 @@ s32 BPF_PROG(on_init)
 SEC("struct_ops")
 void BPF_PROG(on_exit, struct scx_exit_info *info)
 {
-    struct event event = {.kind = SCHEDULER_STOPPED};
-
-    BPF_SNPRINTF((char *)event.reason, sizeof event.reason, "%s. %s", info->reason, info->msg);
-    bpf_ringbuf_output(&events, &event, sizeof event, 0);
+    has_stopped = true;
+    say("avxsched: the kernel stopped the scheduler: %s. %s", info->reason, info->msg);
 }
 
 SEC(".struct_ops.link")

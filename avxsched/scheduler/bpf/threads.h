@@ -95,10 +95,8 @@ static s32 usual_cpu(const struct task_struct *p, const struct thread *thread,
 
 static void leave_home(struct thread *thread)
 {
-    struct cpu *home = state_of(thread->home);
-
-    if (home && thread->load)
-        __sync_fetch_and_sub(&home->load, thread->load);
+    if (thread->load)
+        __sync_fetch_and_sub(&state_of(thread->home)->load, thread->load);
     thread->load = 0;
 }
 
@@ -108,16 +106,14 @@ __noinline int set_home(struct thread *thread __arg_nonnull, s32 cpu)
 {
     struct cpu *home = state_of(cpu);
 
-    if (!home)
-        return 0;
     leave_home(thread);
     thread->home = cpu;
     thread->load = thread->weight;
     __sync_fetch_and_add(&home->load, thread->load);
 
     struct account *account = account_of(thread);
-    struct cpu *old = state_of(account->cpu);
-    s64 debt = old ? account->vtime - old->clock : weighted(thread, SLICE_NS);
+    s64 debt = account->cpu == NO_CPU ? weighted(thread, SLICE_NS)
+                                      : account->vtime - state_of(account->cpu)->clock;
 
     if (thread->is_set_aside)
         debt = thread->lead;
@@ -131,17 +127,9 @@ __noinline int set_home(struct thread *thread __arg_nonnull, s32 cpu)
  * group go on in the same order, however far others advance the clock meanwhile. */
 static void set_aside(struct thread *thread)
 {
-    struct cpu *home = state_of(thread->home);
-
-    if (!home || thread->is_set_aside)
+    if (thread->is_set_aside)
         return;
     leave_home(thread);
-    thread->lead = account_of(thread)->vtime - home->clock;
+    thread->lead = account_of(thread)->vtime - state_of(thread->home)->clock;
     thread->is_set_aside = true;
-}
-
-static void take_back(struct thread *thread)
-{
-    if (thread->is_set_aside)
-        set_home(thread, thread->home);
 }

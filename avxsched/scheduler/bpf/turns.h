@@ -15,9 +15,9 @@ static void charge_group(struct thread *thread, u64 now)
 __noinline int charge(struct task_struct *p __arg_trusted, struct thread *thread __arg_nonnull)
 {
     s32 cpu = scx_bpf_task_cpu(p);
-    struct cpu *state = state_of(cpu), *home = state_of(thread->home);
+    struct cpu *state = state_of(cpu);
 
-    if (!state || !home || state->occupant == NOBODY)
+    if (state->occupant == NOBODY)
         return 0;
 
     struct account *account = account_of(thread);
@@ -31,7 +31,7 @@ __noinline int charge(struct task_struct *p __arg_trusted, struct thread *thread
         charge_group(thread, now);
 
     /* A spill keeps nobody waiting at its home, so it runs up a debt of two slices at most. */
-    u64 limit = home->clock + weighted(thread, 2 * SLICE_NS);
+    u64 limit = state_of(thread->home)->clock + weighted(thread, 2 * SLICE_NS);
 
     if (state->occupant == SPILL && before(limit, account->vtime))
         account->vtime = limit;
@@ -48,8 +48,6 @@ __noinline int begin_turn(struct task_struct *p __arg_trusted, struct thread *th
     bool is_spill = type == AVXSCHED_SCALAR && is_avx(cpu);
     s32 home = is_spill ? usual_cpu(p, thread, type) : cpu;
 
-    if (!state)
-        return 0;
     update_weight(p, thread);
     if (home != thread->home || thread->load != thread->weight)
         set_home(thread, home);
@@ -61,10 +59,19 @@ __noinline int begin_turn(struct task_struct *p __arg_trusted, struct thread *th
     return 0;
 }
 
-static void end_turn(struct task_struct *p, struct thread *thread, s32 cpu, struct cpu *state)
+SEC("struct_ops")
+void BPF_PROG(on_stopping, struct task_struct *p, bool runnable)
 {
-    charge(p, thread);
-    hold_license(thread, cpu, state, false);
-    set_membership(SPILLING, cpu, false);
-    state->occupant = NOBODY;
+    s32 cpu = scx_bpf_task_cpu(p);
+    struct thread *thread = thread_of(p);
+
+    if (thread) {
+        charge(p, thread);
+        hold_license(thread, cpu, state_of(cpu), false);
+        set_membership(SPILLING, cpu, false);
+        state_of(cpu)->occupant = NOBODY;
+    }
+    /* If a real-time thread preempts it with slice left, the kernel keeps it on this CPU. */
+    if (runnable)
+        p->scx.slice = 0;
 }

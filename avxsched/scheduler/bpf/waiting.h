@@ -17,32 +17,10 @@
 #define OVERDUE_ROUND_NS (1000 * NS_PER_MS)
 #define SHORTEST_SLICE_NS 20000
 
-struct timer_slot {
-    struct bpf_timer timer;
-};
-
-ARRAY_BY_CPU(slice_timers, struct timer_slot);
-ARRAY_BY_CPU(throttle_timers, struct timer_slot);
-
-static int end_slice(void *map, s32 *cpu, struct timer_slot *slot)
-{
-    kick(*cpu, SCX_KICK_PREEMPT);
-    return 0;
-}
-
 static void request_review(s32 cpu)
 {
-    struct cpu *state = state_of(cpu);
-
-    if (state)
-        state->review_at = 0;
+    state_of(cpu)->review_at = 0;
     kick(cpu, SCX_KICK_PREEMPT);
-}
-
-static int end_throttling(void *map, s32 *cpu, struct timer_slot *slot)
-{
-    request_review(*cpu);
-    return 0;
 }
 
 SEC("struct_ops")
@@ -72,12 +50,11 @@ static u64 throttled_until(const struct task_struct *p, const struct thread *thr
 /* Only `cpu` itself, or whoever holds its lock, may call this. */
 __noinline int review_throttled_at(s32 cpu, u64 time, u64 now)
 {
-    struct timer_slot *slot = bpf_map_lookup_elem(&throttle_timers, &cpu);
     struct cpu *state = state_of(cpu);
 
-    if (slot && state && (!state->throttle_timer_at || time < state->throttle_timer_at)) {
+    if (!state->throttle_timer_at || time < state->throttle_timer_at) {
         state->throttle_timer_at = time;
-        bpf_timer_start(&slot->timer, time - now, 0);
+        start_timer(cpu, THROTTLE_TIMER, time - now, 0);
     }
     return 0;
 }
@@ -98,7 +75,8 @@ static __always_inline struct position position_of(const struct task_struct *p,
         review_throttled_at(cpu, until, now);
         return (struct position){queue_of(cpu, THROTTLED), thread->waiting_since};
     }
-    take_back(thread);
+    if (thread->is_set_aside)
+        set_home(thread, thread->home);
     if (before(thread->waiting_since + OVERDUE_AFTER_NS, now))
         return (struct position){queue_of(thread->home, OVERDUE + thread->queued_as),
                                  thread->waiting_since};
@@ -107,13 +85,11 @@ static __always_inline struct position position_of(const struct task_struct *p,
 
 __noinline int review_queue(s32 cpu, u32 kind, u64 now)
 {
-    struct bpf_iter_scx_dsq waiting;
     struct task_struct *p;
 
     if (!has_waiting(cpu, kind))
         return 0;
-    bpf_iter_scx_dsq_new(&waiting, queue_of(cpu, kind), 0);
-    while ((p = bpf_iter_scx_dsq_next(&waiting))) {
+    bpf_for_each(scx_dsq, p, queue_of(cpu, kind), 0) {
         struct thread *thread = thread_of(p);
 
         if (!thread)
@@ -123,13 +99,12 @@ __noinline int review_queue(s32 cpu, u32 kind, u64 now)
         s32 home = thread->home;
 
         if (position.queue == queue_of(cpu, kind) ||
-            !dsq_move_vtime(&waiting, p, position.queue, position.key) || kind != THROTTLED)
+            !dsq_move_vtime(LOOP_ITERATOR, p, position.queue, position.key) || kind != THROTTLED)
             continue;
         set_membership(WAITING + position.queue % QUEUES_PER_CPU, home, true);
         if (home != cpu)
             kick(home, SCX_KICK_PREEMPT);
     }
-    bpf_iter_scx_dsq_destroy(&waiting);
     return 0;
 }
 
@@ -137,46 +112,31 @@ __noinline int review_queue(s32 cpu, u32 kind, u64 now)
  * offline, the kernel then moves it. */
 __noinline int empty_queue(u64 queue)
 {
-    struct bpf_iter_scx_dsq waiting;
     struct task_struct *p;
 
-    bpf_iter_scx_dsq_new(&waiting, queue, 0);
-    while ((p = bpf_iter_scx_dsq_next(&waiting))) {
+    bpf_for_each(scx_dsq, p, queue, 0) {
         s32 cpu = scx_bpf_task_cpu(p);
 
-        if (dsq_move(&waiting, p, SCX_DSQ_LOCAL_ON | cpu))
+        if (dsq_move(LOOP_ITERATOR, p, SCX_DSQ_LOCAL_ON | cpu))
             kick(cpu, 0);
     }
-    bpf_iter_scx_dsq_destroy(&waiting);
     return 0;
 }
 
-/* Every review does this, since a thread may be queued on a CPU just as that goes offline. */
-__noinline int empty_offline_cpus(void)
+__noinline int review_queues(s32 cpu, u64 now)
 {
-    const struct cpumask *offline = cpumask_of(WENT_OFFLINE);
-    int queue, queues = scx_bpf_nr_cpu_ids() * QUEUES_PER_CPU;
+    int queue, queues = has_members(WENT_OFFLINE) ? scx_bpf_nr_cpu_ids() * QUEUES_PER_CPU : 0;
 
-    if (!offline || bpf_cpumask_empty(offline))
-        return 0;
+    state_of(cpu)->review_at = now + REVIEW_EVERY_NS;
+    state_of(cpu)->throttle_timer_at = 0;
+    for (u32 kind = 0; kind < QUEUES_PER_CPU; kind++)
+        review_queue(cpu, kind, now);
+    /* Every review does this, since a thread may be queued on a CPU just as that goes offline. */
     bpf_for(queue, 0, queues) {
-        if (bpf_cpumask_test_cpu((u32)queue / QUEUES_PER_CPU, offline) &&
-            scx_bpf_dsq_nr_queued(queue) > 0)
+        if (is_in(WENT_OFFLINE, (u32)queue / QUEUES_PER_CPU) && scx_bpf_dsq_nr_queued(queue) > 0)
             empty_queue(queue);
     }
     return 0;
-}
-
-static void review_queues(s32 cpu, struct cpu *state, u64 now)
-{
-    state->review_at = now + REVIEW_EVERY_NS;
-    state->throttle_timer_at = 0;
-    review_queue(cpu, AVXSCHED_UNDECLARED, now);
-    review_queue(cpu, cpu_type(cpu), now);
-    review_queue(cpu, OVERDUE + AVXSCHED_UNDECLARED, now);
-    review_queue(cpu, OVERDUE + cpu_type(cpu), now);
-    review_queue(cpu, THROTTLED, now);
-    empty_offline_cpus();
 }
 
 static s32 overdue_on(s32 cpu)
@@ -190,14 +150,11 @@ static void shorten_slice_if_crowded(s32 cpu)
 {
     s32 overdue = overdue_on(cpu);
 
-    if (overdue <= OVERDUE_ROUND_NS / SLICE_NS)
-        return;
+    if (overdue > OVERDUE_ROUND_NS / SLICE_NS) {
+        u64 slice = clamp((u64)OVERDUE_ROUND_NS / (u32)overdue, SHORTEST_SLICE_NS, SLICE_NS);
 
-    struct timer_slot *slot = bpf_map_lookup_elem(&slice_timers, &cpu);
-    u64 slice = clamp((u64)OVERDUE_ROUND_NS / (u32)overdue, SHORTEST_SLICE_NS, SLICE_NS);
-
-    if (slot)
-        bpf_timer_start(&slot->timer, slice, BPF_F_TIMER_CPU_PIN);
+        start_timer(cpu, SLICE_TIMER, slice, BPF_F_TIMER_CPU_PIN);
+    }
 }
 
 static bool run_overdue(s32 cpu, struct cpu *state)

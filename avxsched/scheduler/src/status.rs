@@ -7,13 +7,14 @@ use std::os::unix::net::UnixListener;
 use std::thread;
 use std::time::Instant;
 
+use anyhow::{Context, Result};
 use libbpf_rs::{MapCore, MapFlags, MapHandle};
 
 const FOLDER: &str = "/run/avxsched";
-pub const SOCKET: &str = "/run/avxsched/status";
+const SOCKET: &str = "/run/avxsched/status";
 
-pub fn serve(counters: MapHandle, settings: String) -> io::Result<()> {
-    let listener = listen()?;
+pub fn serve(counters: MapHandle, settings: String) -> Result<()> {
+    let listener = listen().context(format!("cannot listen on {SOCKET}; make /run writable"))?;
     let started = Instant::now();
     thread::spawn(move || {
         for mut client in listener.incoming().flatten() {
@@ -23,9 +24,9 @@ pub fn serve(counters: MapHandle, settings: String) -> io::Result<()> {
                 read_counters(&counters),
             );
             // A client that does not read is not waited for.
-            let _ = client
-                .set_nonblocking(true)
-                .and_then(|()| client.write_all(reply.as_bytes()));
+            if client.set_nonblocking(true).is_ok() {
+                let _ = client.write_all(reply.as_bytes());
+            }
         }
     });
     Ok(())

@@ -56,7 +56,7 @@ pub fn arm(stop: &mut Stop, mapping: Mapping) {
     let points = mapping.points().iter().filter(|point| {
         point.is_sure && !hashed.contains(&point.address) && is_wanted(stop.run, file, point)
     });
-    if let Err(error) = patch(&stop.process.memory, &mapping, points, true) {
+    if let Err(error) = patch(&stop.process.memory, &mapping, points.collect(), true) {
         let cause = format!("its code could not be changed in memory ({error})");
         stop.unchecked(&format!("{name} in"), &cause);
     }
@@ -78,19 +78,18 @@ pub fn disarm_all(process: &Process) {
     for mapping in &process.mappings {
         // One at a time, since the process may be writing to what it has mapped here by now.
         for point in mapping.points() {
-            let _ = patch(&process.memory, mapping, [point], false);
+            let _ = patch(&process.memory, mapping, vec![point], false);
         }
     }
 }
 
 /// Sets or removes the traps on these checkpoints, with one write for each run of adjacent pages.
-fn patch<'a>(
+fn patch(
     memory: &Memory,
     mapping: &Mapping,
-    points: impl IntoIterator<Item = &'a Checkpoint>,
-    is_set: bool,
+    points: Vec<&Checkpoint>,
+    set: bool,
 ) -> io::Result<()> {
-    let points: Vec<_> = points.into_iter().collect();
     for run in points.chunk_by(|a, b| b.offset.0 / PAGE <= a.offset.0 / PAGE + 1) {
         let (first, last) = (run[0].offset.0, run[run.len() - 1].offset.0);
         let (address, length) = (mapping.address_of(first), (last - first) as usize + 1);
@@ -101,9 +100,9 @@ fn patch<'a>(
         for point in run {
             let at = (point.offset.0 - first) as usize;
             let own = mapping.file.instruction(point);
-            let expected = if is_set { own[0] } else { INT3 };
+            let expected = if set { own[0] } else { INT3 };
             if bytes[at] == expected && is_rest_of(&bytes[at + 1..], own) {
-                (bytes[at], is_changed) = (if is_set { INT3 } else { own[0] }, true);
+                (bytes[at], is_changed) = (if set { INT3 } else { own[0] }, true);
             }
         }
         if is_changed {
@@ -138,7 +137,7 @@ pub fn hit(stop: &mut Stop, is_from_int3: bool) -> io::Result<bool> {
         let following = file.points_in(start..mapping.offsets().end).iter();
         let in_function = following.take_while(|other| other.function == point.function);
         let done = in_function.filter(|other| !is_wanted(stop.run, file, other));
-        if patch(&stop.process.memory, &mapping, done, false).is_err() {
+        if patch(&stop.process.memory, &mapping, done.collect(), false).is_err() {
             // Dropping the process's copy of the page brings back the file's bytes.
             let page = [address & !(PAGE - 1), PAGE, libc::MADV_DONTNEED as u64, 0];
             stop.call(libc::SYS_madvise, page)?;
@@ -206,7 +205,7 @@ pub fn hit_breakpoint(stop: &mut Stop) -> io::Result<bool> {
     }
     for stretch in (stop.process.watched).extract_if(.., |m| m.range.start == address) {
         let points = stretch.points().iter().filter(|_| !stop.run.is_over);
-        patch(&stop.process.memory, &stretch, points, true)?;
+        patch(&stop.process.memory, &stretch, points.collect(), true)?;
     }
     signals::restore(stop, libc::SIGTRAP).map(|()| true)
 }

@@ -82,7 +82,8 @@ pub fn fault(stop: &mut Stop, address: u64) -> io::Result<bool> {
         return Ok(false);
     };
     let page = address & !(PAGE - 1);
-    // The program may have unmapped parts of the range since, or changed their protection.
+    // The program may have unmapped parts of the range since, or changed their protection. Find
+    // the part around `address` that is still as we left it.
     let areas = procfs::areas(stop.tracee.0);
     let intact = match areas.iter().find(|area| area.range.contains(&address)) {
         Some(area) if area.protection == protection & !PROT_EXEC => {

@@ -104,7 +104,7 @@ impl Process {
         self.syscall_at.is_some() && self.memory.is_open() && !self.is_sandboxed
     }
 
-    /// The byte that the file which is mapped at `address` has there, whatever memory holds.
+    /// The byte at `address` as the mapped file has it, and so without any trap.
     pub fn byte_in_file(&self, address: u64) -> Option<u8> {
         let byte = |m: &Mapping| m.file.bytes().get(m.offset_of(address)? as usize).copied();
         self.mappings.iter().rev().find_map(byte)

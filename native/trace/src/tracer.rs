@@ -75,6 +75,7 @@ impl Tracer {
         while self.threads.contains_key(&pid) {
             self.next()?;
         }
+        // The time for scans and traps has been subtracted already.
         self.runs[run].findings.seconds += started.elapsed().as_secs_f64();
         for left in self.processes.keys().copied().collect::<Vec<_>>() {
             if let Some(mut stop) = self.stop(left).filter(|stop| !stop.run.is_over) {
@@ -154,11 +155,12 @@ impl Tracer {
         }
     }
 
+    /// For a thread that has ended.
     fn forget(&mut self, tid: i32) {
         self.early.retain(|&other| other != tid);
         if let Some(thread) = self.threads.remove(&tid).filter(|thread| thread.pid == tid) {
-            // A process that is killed during `fork` never reports its child. So adopt each
-            // waiting process whose parent is now one that we do not trace.
+            // A process that is killed during `fork` never reports its child. Such a child is in
+            // `early`, and has been handed to a parent that we do not trace.
             for child in self.early.clone() {
                 let status = Status::of(child);
                 let has_parent = self.threads.contains_key(&status.number("PPid"));

@@ -31,27 +31,14 @@ pub fn arm(stop: &mut Stop, mapping: Mapping) {
     }
     let (file, started) = (&mapping.file, Instant::now());
     let name = Path::new(&file.object.path).file_name();
-    let name = name.unwrap_or_default().display();
+    let name = name.unwrap_or_default().to_string_lossy();
     let is_asked = || fs::read(stop.proc("environ")).is_ok_and(|all| turns_fips_on(&all));
     let is_hashed = !file.hashed.is_empty() && (!file.is_hashed_on_request || is_asked());
     if is_hashed {
         let cause = "it hashes its own code, which traps would change. Test a build without FIPS";
         stop.unchecked(&format!("the FIPS module of {name} in"), cause);
     }
-    let stretches = file.points.undecided.iter();
-    for stretch in stretches.filter(|stretch| mapping.offsets().contains(&stretch.start)) {
-        let has_room = stop.process.watched.len() < BREAKPOINTS;
-        if has_room {
-            let range = mapping.address_of(stretch.start)..mapping.address_of(stretch.end);
-            (stop.process.watched).push(Mapping::new(file.clone(), stretch.start, range));
-        }
-        // Other threads get the breakpoint only at their next stop, and may run the code before.
-        if !has_room || stop.has_other_threads() {
-            let cause = "it has bytes that may be assembly or a table. Give its functions a \
-                         symbol with .type, or unwind data";
-            stop.unchecked(&format!("a part of {name} in"), cause);
-        }
-    }
+    watch(stop, &mapping, &name);
     let hashed = if is_hashed { &file.hashed } else { &(0..0) };
     let points = mapping.points().iter().filter(|point| {
         point.is_sure && !hashed.contains(&point.address) && is_wanted(stop.run, file, point)
@@ -88,7 +75,7 @@ fn patch(
     memory: &Memory,
     mapping: &Mapping,
     points: Vec<&Checkpoint>,
-    set: bool,
+    is_set: bool,
 ) -> io::Result<()> {
     for run in points.chunk_by(|a, b| b.offset.0 / PAGE <= a.offset.0 / PAGE + 1) {
         let (first, last) = (run[0].offset.0, run[run.len() - 1].offset.0);
@@ -100,9 +87,9 @@ fn patch(
         for point in run {
             let at = (point.offset.0 - first) as usize;
             let own = mapping.file.instruction(point);
-            let expected = if set { own[0] } else { INT3 };
+            let expected = if is_set { own[0] } else { INT3 };
             if bytes[at] == expected && is_rest_of(&bytes[at + 1..], own) {
-                (bytes[at], is_changed) = (if set { INT3 } else { own[0] }, true);
+                (bytes[at], is_changed) = (if is_set { INT3 } else { own[0] }, true);
             }
         }
         if is_changed {
@@ -185,6 +172,25 @@ fn copied(process: &Process, address: u64) -> Option<(Mapping, Checkpoint)> {
     let (file, point) = best.1?;
     let mapping = Mapping::new(file.clone(), point.offset.0, address..address + 1);
     Some((mapping, point))
+}
+
+/// Starts to watch the stretches in a new mapping of the file `name`.
+fn watch(stop: &mut Stop, mapping: &Mapping, name: &str) {
+    let file = &mapping.file;
+    let stretches = file.points.undecided.iter();
+    for stretch in stretches.filter(|stretch| mapping.offsets().contains(&stretch.start)) {
+        let has_room = stop.process.watched.len() < BREAKPOINTS;
+        if has_room {
+            let range = mapping.address_of(stretch.start)..mapping.address_of(stretch.end);
+            (stop.process.watched).push(Mapping::new(file.clone(), stretch.start, range));
+        }
+        // Other threads get the breakpoint only at their next stop, and may run the code before.
+        if !has_room || stop.has_other_threads() {
+            let cause = "it has bytes that may be assembly or a table. Give its functions a \
+                         symbol with .type, or unwind data";
+            stop.unchecked(&format!("a part of {name} in"), cause);
+        }
+    }
 }
 
 /// Gives a stopped thread a breakpoint on each stretch that its process watches.

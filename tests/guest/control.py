@@ -3,7 +3,13 @@
 import signal
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
+from click.testing import CliRunner
+
+from avxkit.host.cpus import SYSFS_CPUS, parse_cpus
+from avxsched.commands import status
 from avxsched.scheduler.state import SCHED_EXT, STATUS_SOCKET, Snapshot
 from tests.commands import wait_until
 
@@ -43,18 +49,28 @@ class Cgroup:
 class Scheduler:
     def __init__(self, guest):
         self.guest, self.loader, self._started_with = guest, None, None
+        self._known = {}
 
     @property
     def state(self):
         return self.guest.read(SCHED_EXT / "state").decode().strip()
 
     def start(self, *options, env=None):
-        """Run `avxsched start`, unless it is running with the same options."""
-        if self._started_with != (options, env) or self.state != "enabled":
-            self.stop()
-            self.loader = self.guest.start("avxsched", "start", *options, root=True, env=env)
-            self.loader.wait_for("The scheduler is running")
-            self._started_with = options, env
+        """Run `avxsched start`, unless it is running with the same options.
+
+        Python takes seconds to start here. So for options that it has seen on the same CPUs, this
+        runs only the loader, as that was run then. `announcement` is what `start` said then.
+        """
+        if self._started_with == (options, env) and self.state == "enabled":
+            return
+        self.stop()
+        key = repr((options, env, self.online_cpus()))
+        command, self.announcement = self._known.get(key, (("avxsched", "start", *options), None))
+        self.loader = self.guest.start(*command, root=True, env=env)
+        said = self.loader.wait_for("The scheduler is running").stderr
+        self.announcement = self.announcement or said
+        command = self.guest.read(f"/proc/{self.loader.pid}/cmdline").decode().split("\0")[:-1]
+        self._known[key], self._started_with = (command, self.announcement), (options, env)
 
     def stop(self, number=signal.SIGTERM):
         if self.loader:
@@ -70,3 +86,16 @@ class Scheduler:
 
     def snapshot(self):
         return Snapshot.parse(self.guest.read(STATUS_SOCKET))
+
+    def online_cpus(self):
+        return parse_cpus(self.guest.read(SYSFS_CPUS / "online").decode())
+
+    def status(self):
+        """`avxsched status` on the guest's scheduler, but run by this machine's faster Python."""
+        with mock.patch.multiple(
+            status,
+            state=SimpleNamespace(is_loaded=lambda: True, snapshot=self.snapshot),
+            time=SimpleNamespace(sleep=lambda seconds: self.guest.run("sleep", seconds)),
+            online_cpus=self.online_cpus,
+        ):
+            return CliRunner().invoke(status.command, catch_exceptions=False)

@@ -3,6 +3,7 @@
 import re
 import subprocess
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
@@ -11,9 +12,9 @@ from tests.commands import BIN, wait_until
 from tests.guest.workloads import busy
 
 
-def status_under(guest, workloads, *groups):
+def status_under(ask, workloads, *groups):
     with workloads.crowded_by(*groups):
-        output = guest.run("avxsched", "status")
+        output = ask()
     return dict(re.split(r"  +", line) for line in output.stdout.splitlines()), output.stderr
 
 
@@ -22,27 +23,28 @@ def figures(text):
 
 
 def test_start_adds_smt_siblings_and_says_so(specialized):
-    said = specialized.loader.output().stderr
+    said = specialized.announcement
     assert "Adding CPU 3" in said
     assert "AVX CPUs: 2-3. Scalar CPUs: 0-1." in said
 
 
 def test_status_shows_the_load_and_does_not_blame_spills(guest, specialized, workloads):
-    lines, advice = status_under(guest, workloads, busy("avx"), busy("scalar", count=6))
+    as_a_user = partial(guest.run, "avxsched", "status")
+    lines, advice = status_under(as_a_user, workloads, busy("avx"), busy("scalar", count=6))
     assert (lines["backend"], lines["AVX CPUs"], lines["scalar CPUs"]) == ("scx", "2-3", "0-1")
     assert figures(lines["AVX-core load"]) == pytest.approx([100, 50, 0, 50], abs=5)
     assert figures(lines["type changes"]) == [0]
     assert advice == ""
 
 
-def test_status_says_when_there_are_too_few_avx_cores(guest, specialized, workloads):
-    lines, advice = status_under(guest, workloads, busy("avx", count=5))
+def test_status_says_when_there_are_too_few_avx_cores(specialized, workloads):
+    lines, advice = status_under(specialized.status, workloads, busy("avx", count=5))
     assert figures(lines["AVX queue"]) == pytest.approx([3], abs=0.2)
     assert "too few AVX cores" in advice and "--avx-cpus" in advice
 
 
-def test_status_shows_rates(guest, specialized, workloads):
-    lines, _ = status_under(guest, workloads, busy("flipping", {0, 2}))
+def test_status_shows_rates(specialized, workloads):
+    lines, _ = status_under(specialized.status, workloads, busy("flipping", {0, 2}))
     # With both CPUs free for it, the thread moves at every mark.
     (changes,), (migrations,) = figures(lines["type changes"]), figures(lines["migrations"])
     assert changes > 1000 and migrations == pytest.approx(changes, rel=0.05)
@@ -74,7 +76,8 @@ def test_the_loader_refuses_another_version_of_avxkit(guest):
 
 
 def test_the_loader_says_why_the_kernel_stopped_the_scheduler(guest, scheduler):
-    scheduler.start("--avx-cpus", "2")
+    if scheduler.state != "enabled":
+        scheduler.start("--avx-cpus", "2")
     guest.write("/proc/sysrq-trigger", b"S")
     ended = scheduler.loader.wait()
     assert ended.returncode == 2 and "stopped the scheduler: disabled by sysrq-S" in ended.stderr

@@ -58,8 +58,6 @@ def test_marked_code_is_confined_only_with_avx_cpus(fair, options, workloads):
     assert (workloads.run("regions", 4, 250).marked_on_scalar == 0) == bool(options)
 
 
-def test_supplied_inputs_are_named(guest, fair):
-    assert (
-        "charged at 33% (1 of 3 GHz). The frequencies are supplied" in fair.loader.output().stderr
-    )
-    assert f"at {GHZ} GHz (supplied, not measured)" in guest.run("avxsched", "status").stdout
+def test_supplied_inputs_are_named(fair):
+    assert "charged at 33% (1 of 3 GHz). The frequencies are supplied" in fair.announcement
+    assert f"at {GHZ} GHz (supplied, not measured)" in fair.status().stdout

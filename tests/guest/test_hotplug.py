@@ -37,7 +37,7 @@ def test_losing_every_avx_cpu_is_said_and_starves_nobody(guest, specialized, wor
     with offline(guest, 2, 3):
         specialized.loader.wait_for("CPU 3 went offline. No AVX CPU is online")
         assert cpus_used(*workloads.crowd(busy("avx", count=2), seconds=0.2)) == {0, 1}
-        assert "2-3 is offline, so marked code is not" in guest.run("avxsched", "status").stderr
+        assert "2-3 is offline, so marked code is not" in specialized.status().stderr
     assert workloads.run("regions", 4, 100).marked_on_scalar == 0
 
 

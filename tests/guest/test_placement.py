@@ -84,7 +84,7 @@ class TestMove(Confinement):
 @pytest.mark.usefixtures("only_cpu_0_is_fast")
 def test_after_50_us_the_timer_moves_the_child_of_a_parent_that_runs_on(scheduler, chain):
     with scheduler.running("--placement", "move"):
-        assert "for up to 50 us" in scheduler.loader.output().stderr
+        assert "for up to 50 us" in scheduler.announcement
         seen = chain(FORK_AND_RUN, 0)
     # Where the parent's slice ends first, the child gets its CPU.
     assert seen.counted.moved_by_timer >= 70 and seen.with_parent <= 25

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from fixtures.toolchain import FIXTURES, build, build_text
-from tests.avxprof.running.runs import crashed, run_as
+from tests.avxprof.running.runs import crashed, run_as, run_as_each
 from tests.commands import needs_cpu, run
 
 pytestmark = needs_cpu("avx2")
@@ -44,24 +44,34 @@ def features(request, tmp_path_factory):
     return build(program, FIXTURES / "running/features.c", "-O2", request.param)
 
 
-@pytest.mark.parametrize(
-    "cpu", ["qemu64", "Conroe", "Opteron_G3", "Nehalem", "IvyBridge", "Haswell,-xsave", "EPYC"]
-)
-def test_a_program_sees_what_it_sees_in_qemu(features, cpu):
+IN_QEMU = ["qemu64", "Conroe", "Opteron_G3", "Nehalem", "IvyBridge", "Haswell,-xsave", "EPYC"]
+
+
+@pytest.fixture(scope="module")
+def seen(features):
+    """For each CPU, the four lines that the program printed, and the run."""
+    cpus = [*IN_QEMU, "host"]
+    result, runs = run_as_each(cpus, features)
+    reports = re.findall(r"(?:.*\n){4}", result.stdout)
+    return dict(zip(cpus, zip(reports, runs, strict=True), strict=True))
+
+
+@pytest.mark.parametrize("cpu", IN_QEMU)
+def test_a_program_sees_what_it_sees_in_qemu(features, seen, cpu):
     emulated = subprocess.run(
         ["qemu-x86_64", "-cpu", cpu, features], capture_output=True, text=True
     )
-    result, outcome = run_as(cpu, features)
+    printed, outcome = seen[cpu]
     # QEMU sets no bit in AT_HWCAP2.
-    *lines, fsgsbase, generated = result.stdout.splitlines()
+    *lines, fsgsbase, generated = printed.splitlines()
     assert lines == emulated.stdout.splitlines()[:2]
     assert fsgsbase == f"fsgsbase: {int('fsgsbase' not in outcome['lacks'])}"
     assert generated == "generated agrees: 1"
     assert outcome["crashes"] == outcome["unchecked"] == []
 
 
-def test_the_host_is_left_as_it_is(features):
-    assert run_as("host", features)[0].stdout == subprocess.check_output(features, text=True)
+def test_the_host_is_left_as_it_is(features, seen):
+    assert seen["host"][0] == subprocess.check_output(features, text=True)
 
 
 def test_children_read_the_cpu_in_proc():
@@ -242,11 +252,11 @@ def test_generated_code_is_checked_or_listed_as_unchecked():
     assert "nothing that was checked" in result.stderr
 
 
-@pytest.mark.parametrize(("cpu", "level"), [("nehalem", 0), ("ivybridge", 1), ("haswell", 2)])
-def test_hotspot_gets_the_same_answer(cpu, level):
-    result, outcome = run_as(cpu, "java", "-XX:+PrintFlagsFinal", "-version")
-    assert re.search(r"UseAVX += (\d)", result.stdout)[1] == str(level)
-    assert not outcome["crashes"]
+def test_hotspot_gets_the_same_answer():
+    cpus = ("nehalem", "ivybridge", "haswell")
+    result, runs = run_as_each(cpus, "java", "-XX:+PrintFlagsFinal", "-version")
+    assert re.findall(r"UseAVX += (\d)", result.stdout) == ["0", "1", "2"]
+    assert not any(outcome["crashes"] for outcome in runs)
 
 
 @pytest.mark.parametrize(

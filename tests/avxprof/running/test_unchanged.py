@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from fixtures.toolchain import FIXTURES, build, build_text
-from tests.avxprof.running.runs import crashed, run_as
+from tests.avxprof.running.runs import crashed, run_as, run_as_each
 from tests.commands import BIN, needs_cpu, run, wait_until
 
 pytestmark = needs_cpu("avx2")
@@ -105,8 +105,7 @@ int main(void) {
 }"""
 
 
-@pytest.mark.parametrize("cpu", ["host", "core2"])
-def test_libraries_with_tables_among_their_assembly(tmp_path, cpu):
+def test_libraries_with_tables_among_their_assembly(tmp_path):
     (tmp_path / "input").write_bytes(bytes(range(256)) * 576)
     build_text(tmp_path / "gcrypt", GCRYPT, "-lgcrypt")
     script = """set -e; ./gcrypt
@@ -116,11 +115,13 @@ def test_libraries_with_tables_among_their_assembly(tmp_path, cpu):
             openssl enc -$cipher -K 01 -iv 02 -in input 2>/dev/null | cksum; done
         x264 --quiet --threads 1 --cpu-independent --input-res 64x64 -o - input | cksum
     """
-    result, outcome = run_as(cpu, "sh", "-c", script, cwd=tmp_path)
-    assert result.stdout == subprocess.check_output(["sh", "-c", script], cwd=tmp_path, text=True)
-    assert outcome["unchecked"] == []
-    reached = {Path(row["object"]).name.partition(".")[0] for row in outcome["reached"]}
-    assert {"libcrypto", "libgcrypt"} <= reached
+    result, runs = run_as_each(("host", "core2"), "sh", "-c", script, cwd=tmp_path)
+    plain = subprocess.check_output(["sh", "-c", script], cwd=tmp_path, text=True)
+    assert result.stdout == 2 * plain
+    for outcome in runs:
+        assert outcome["unchecked"] == []
+        reached = {Path(row["object"]).name.partition(".")[0] for row in outcome["reached"]}
+        assert {"libcrypto", "libgcrypt"} <= reached
 
 
 GO_HASH = """package main
@@ -137,10 +138,10 @@ def test_go_with_and_without_its_fips_module(tmp_path):
     subprocess.run(["go", "build", "-ldflags=-s", "hash.go"], cwd=tmp_path, check=True)
     expected = subprocess.check_output(tmp_path / "hash", text=True)
     has_fips = b"go:textfipsstart" in (tmp_path / "hash").read_bytes()
-    for cpu, fips in (("host", "off"), ("core2", "off"), ("host", "on")):
-        result, outcome = run_as(cpu, tmp_path / "hash", env={"GODEBUG": f"fips140={fips}"})
-        assert result.stdout == expected
-        assert len(outcome["unchecked"]) == (fips == "on" and has_fips)
+    for cpus, fips in ((["host", "core2"], "off"), (["host"], "on")):
+        result, runs = run_as_each(cpus, tmp_path / "hash", env={"GODEBUG": f"fips140={fips}"})
+        assert result.stdout == expected * len(cpus)
+        assert {len(outcome["unchecked"]) for outcome in runs} == {fips == "on" and has_fips}
 
 
 def test_leak_sanitizer_is_turned_off_with_a_word(tmp_path):

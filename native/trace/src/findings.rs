@@ -47,7 +47,7 @@ pub struct Findings {
     pub objects: BTreeMap<usize, Object>,
     pub reached: BTreeMap<FunctionId, Function>,
     pub lacking: Vec<Lacking>,
-    /// The key is what could not be checked, and why. The value is the first process where it happened.
+    /// From what could not be checked and why, to the first process where that happened.
     pub unchecked: BTreeMap<(String, String), i32>,
     pub processes: usize,
     /// The command's wall time, less the time that it waited for scans and for traps to be set.

@@ -24,7 +24,7 @@ pub struct Identity {
     /// The kernel can make `cpuid` fault on this machine.
     pub can_fault_cpuid: bool,
     host: Cpu,
-    /// This machine's answers by cores, leaf and subleaf. They are kept since in a VM `cpuid` is slow.
+    /// This machine's answers by cores, leaf and subleaf, since in a VM `cpuid` is slow.
     real: RefCell<FxHashMap<(Affinity, u32, u32), Answer>>,
 }
 

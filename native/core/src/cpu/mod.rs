@@ -27,12 +27,12 @@ impl Cpu {
     pub fn models() -> &'static [(Vec<&'static str>, Cpu)] {
         static ALL: LazyLock<Vec<(Vec<&str>, Cpu)>> = LazyLock::new(|| {
             let mut all: Vec<(Vec<&str>, Cpu)> = Vec::new();
-            for model in MODELS {
-                let names: Vec<_> = model.names.split_whitespace().collect();
-                let base = all.iter().find(|(names, _)| names.contains(&model.base));
+            for &(names, vendor, signature, base, added) in MODELS {
+                let names: Vec<_> = names.split_whitespace().collect();
+                let base = all.iter().find(|(names, _)| names.contains(&base));
                 let flags = base.into_iter().flat_map(|(_, cpu)| cpu.flags.clone());
-                let mut cpu = Cpu::new(names[0], model.vendor, model.signature, flags);
-                for feature in model.added.split_whitespace() {
+                let mut cpu = Cpu::new(names[0], vendor, signature, flags);
+                for feature in added.split_whitespace() {
                     match feature.strip_prefix('-') {
                         Some(dropped) => cpu.remove(dropped),
                         None => cpu.add(feature),

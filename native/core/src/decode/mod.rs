@@ -5,17 +5,16 @@ mod fingerprint;
 pub(crate) mod newer;
 pub mod operand;
 pub(crate) mod padding;
-mod reference;
 mod shape;
 mod skim;
 pub(crate) mod work;
 
-use iced_x86::{EncodingKind, Instruction, Register};
+use iced_x86::{EncodingKind, FlowControl, Instruction, Mnemonic, Register};
 
 pub(crate) use features::features;
 pub use features::{FEATURES, FeatureSet};
 pub(crate) use fingerprint::Fingerprint;
-pub(crate) use reference::{Reference, Use};
+pub(crate) use operand::{Reference, Use};
 pub(crate) use skim::{functions_per_task, skim};
 pub use work::{is_heavy_operation, is_packed};
 
@@ -66,5 +65,21 @@ pub fn license(width: Width, heavy: bool) -> u8 {
         (Width::Zmm, true) => 2,
         (Width::Zmm, false) | (Width::Ymm, true) => 1,
         _ => 0,
+    }
+}
+
+/// Indirect jumps aside.
+pub(crate) fn is_jump(instruction: &Instruction) -> bool {
+    use FlowControl::{ConditionalBranch, UnconditionalBranch};
+    let flow = instruction.flow_control();
+    matches!(flow, ConditionalBranch | UnconditionalBranch)
+        || instruction.mnemonic() == Mnemonic::Xbegin
+}
+
+pub(crate) fn falls_through(instruction: &Instruction) -> bool {
+    use FlowControl::{Exception, IndirectBranch, Return, UnconditionalBranch};
+    match instruction.flow_control() {
+        UnconditionalBranch | IndirectBranch | Return | Exception => false,
+        _ => !matches!(instruction.mnemonic(), Mnemonic::Int3 | Mnemonic::Hlt),
     }
 }

@@ -42,10 +42,13 @@ pub(crate) fn stand_in(bytes: &[u8], address: u64) -> Option<Instruction> {
     Some(instruction)
 }
 
+fn decode(bytes: &[u8], address: u64) -> Option<Instruction> {
+    let instruction = Decoder::with_ip(64, bytes, address, DecoderOptions::NONE).decode();
+    (!instruction.is_invalid()).then_some(instruction)
+}
+
 fn decode_ending_at(bytes: &[u8], end: u64) -> Option<Instruction> {
-    let start = end.wrapping_sub(bytes.len() as u64);
-    let instruction = Decoder::with_ip(64, bytes, start, DecoderOptions::NONE).decode();
-    (!instruction.is_invalid() && instruction.len() == bytes.len()).then_some(instruction)
+    decode(bytes, end.wrapping_sub(bytes.len() as u64)).filter(|found| found.len() == bytes.len())
 }
 
 fn evex(prefixes: &[u8], bytes: &[u8], end: u64) -> Option<(Instruction, usize)> {
@@ -162,10 +165,8 @@ pub(crate) fn length(bytes: &[u8]) -> Option<usize> {
     let length = match *rest {
         [0xd5, payload, ..] => {
             let legacy = under_rex(prefixes, &rest[1..rest.len().min(15)])?;
-            let instruction = Decoder::new(64, &legacy, DecoderOptions::NONE).decode();
             // REX2 is a byte longer than REX, and has a bit in place of the escape.
-            let length = (!instruction.is_invalid()).then(|| instruction.len() - prefixes.len());
-            length? + 1 - usize::from(payload >> 7)
+            decode(&legacy, 0)?.len() - prefixes.len() + 1 - usize::from(payload >> 7)
         }
         [0x62, first, second, third, opcode, ref rest @ ..] => {
             let immediate = match first & 7 {
@@ -198,18 +199,10 @@ fn under_rex(prefixes: &[u8], from_payload: &[u8]) -> Option<Vec<u8>> {
     Some([prefixes, &[0x40 | payload & 15], escape, rest].concat())
 }
 
-/// The length of a ModRM byte with its SIB byte and displacement.
+/// The length of a ModRM byte with its SIB byte and displacement, which is the same after `mov`.
 fn operand(bytes: &[u8]) -> Option<usize> {
-    let modrm = *bytes.first()?;
-    let has_sib = modrm < 0xc0 && modrm & 7 == 4;
-    let base = if has_sib { *bytes.get(1)? } else { modrm } & 7;
-    let displacement = match modrm >> 6 {
-        0 if base == 5 => 4,
-        1 => 1,
-        2 => 4,
-        _ => 0,
-    };
-    Some(1 + usize::from(has_sib) + displacement)
+    let mov = [&[0x8b], &bytes[..bytes.len().min(6)]].concat();
+    Some(decode(&mov, 0)?.len() - 1)
 }
 
 fn vector_immediate(map: u8, opcode: u8) -> Option<usize> {

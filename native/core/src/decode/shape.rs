@@ -7,8 +7,7 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use iced_x86::{EncodingKind, Instruction, OpKind, Register};
 
-use super::reference::Reference;
-use super::reference::Use::{self, *};
+use super::operand::{Reference, Use, Use::*};
 
 /// By an SSE prefix, REX.W, the 0F escape, the opcode and the byte after it. Zero where unknown.
 static SHAPES: [AtomicU8; KEYS] = [const { AtomicU8::new(0) }; KEYS];

@@ -8,7 +8,7 @@ use std::ops::Range;
 use iced_x86::{Decoder, DecoderOptions};
 
 use super::features::features;
-use super::reference::Reference;
+use super::operand::Reference;
 use super::shape::{Head, Shape};
 use crate::formats::{Extent, Image};
 
@@ -21,6 +21,7 @@ pub(crate) fn functions_per_task(functions: &[Extent]) -> usize {
 }
 
 /// The number of instructions in each function that decodes to its very end as baseline x86-64.
+/// The functions are sorted, and each lies in one region of code.
 ///
 /// `note` gets their references, short jumps aside, with the function's index and in no set order.
 /// It may also get some from a function that turns out not to be baseline.
@@ -30,17 +31,14 @@ pub(crate) fn skim(
     mut note: impl FnMut(usize, Reference),
 ) -> Vec<Option<u32>> {
     let (mut counts, mut start) = (vec![None; functions.len()], 0);
-    while let Some(first) = functions.get(start) {
+    while let Some(region) = functions.get(start).and_then(|f| image.region_at(f.start)) {
+        let end = functions.partition_point(|function| function.start < region.end());
         // A cursor holds an offset in 32 bits. Larger code is left to the decoder.
-        let region = (image.region_at(first.start)).filter(|region| region.bytes.len() < 1 << 31);
-        let is_inside =
-            |f: &&Extent| region.is_some_and(|r| r.address <= f.start && f.end <= r.end());
-        let count = functions[start..].iter().take_while(is_inside).count();
-        if let Some(region) = region {
+        if region.bytes.len() < 1 << 31 {
             let skimmer = Skimmer {
                 functions,
                 counts: &mut counts,
-                waiting: start..start + count,
+                waiting: start..end,
                 code: &region.bytes,
                 address: region.address,
                 decoder: Decoder::new(64, &region.bytes, DecoderOptions::NONE),
@@ -49,7 +47,7 @@ pub(crate) fn skim(
             };
             skimmer.take_waiting();
         }
-        start += count.max(1);
+        start = end;
     }
     counts
 }

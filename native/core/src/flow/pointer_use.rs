@@ -4,9 +4,9 @@
 use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, Register};
 use rustc_hash::FxHashSet;
 
-use super::graph::{falls_through, is_jump};
 use super::transfer::{ARGUMENTS, Place, SCRATCH, Transfer};
 use crate::decode::operand::{Address, is_write};
+use crate::decode::{falls_through, is_jump};
 use crate::recover::Program;
 
 /// These keep the time linear in the size of the code.

@@ -1,8 +1,9 @@
-//! The kinds of file that run or are linked, told from their first bytes.
+//! What kind of file it is, told from its first bytes, and the facts that its headers give.
 
-use super::facts::Format;
-use crate::error::Cause::{self, *};
-use crate::error::{Error, foreign};
+use std::ffi::OsString;
+
+use super::archive::is_archive;
+use crate::error::{Cause, Cause::*, Error, foreign};
 
 const ELF: &[u8] = b"\x7fELF";
 const X86_64: u16 = 62;
@@ -31,17 +32,72 @@ const MACHINES: &[(u16, &str)] = &[
     (258, "LoongArch"),
 ];
 
+/// An archive has the format of its members. COFF objects count as PE.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Format {
+    #[default]
+    Elf,
+    Pe,
+    Macho,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Kind {
+    Executable,
+    Shared,
+    Relocatable,
+    #[default]
+    Archive,
+    Debug,
+}
+
+/// Enough to find libraries and debug files, with no code read.
+#[derive(Clone, Debug, Default)]
+pub struct Facts {
+    pub format: Format,
+    /// In a PE file, the offset of what follows its sections, such as an installer's archive.
+    pub appended_at: Option<u64>,
+    pub kind: Kind,
+    pub build_id: Option<String>,
+    /// The debug file's name and CRC-32.
+    pub debuglink: Option<(OsString, u32)>,
+    pub has_symtab: bool,
+    pub interpreter: Option<OsString>,
+    pub soname: Option<OsString>,
+    pub needed: Vec<OsString>,
+    /// `DT_FILTER`: libraries whose definitions take the place of this one's.
+    pub filters: Vec<OsString>,
+    /// `DT_AUXILIARY`: the same, but they may be absent.
+    pub auxiliaries: Vec<OsString>,
+    /// `DT_AUDIT` and `DT_DEPAUDIT`, each a list with colons.
+    pub auditors: Vec<OsString>,
+    pub rpath: Option<OsString>,
+    pub runpath: Option<OsString>,
+    pub nodeflib: bool,
+    /// The x86-64 level (1 to 4) below which ld.so refuses the file, by its ISA-needed note.
+    pub needed_level: Option<u32>,
+}
+
+impl Facts {
+    pub(super) fn new(format: Format, kind: Kind) -> Self {
+        Facts {
+            format,
+            kind,
+            ..Facts::default()
+        }
+    }
+}
+
 /// Why the core cannot read a file that starts like this, and what it is, to read after "is".
 /// None for a file that it reads, even a damaged one: that must fail, and not be passed over.
 pub fn identify(data: &[u8]) -> Option<(Cause, String)> {
     let head = &data[..data.len().min(HEAD_BYTES)];
     let (cause, what) = match head {
         _ if head.starts_with(ELF) || ELF.starts_with(head) => return identify_elf(head),
-        _ if super::archive::is_archive(head) => return None,
+        _ if is_archive(head) || format_of(head) != Format::Elf => return None,
         [0, 0, 0xff, 0xff, 1, 0, 0x64, 0x86, ..] => {
             (Lto, "Microsoft's bytecode for link-time optimization")
         }
-        _ if is_x86_64_pe(head) || is_x86_64_mach_o(head) => return None,
         [b'M', b'Z', ..] => (
             OtherPlatform,
             "a Windows PE file for a CPU other than x86-64",
@@ -63,6 +119,7 @@ pub(super) fn packed_with_upx() -> Error {
     foreign("packed with UPX; unpack it with `upx -d`")
 }
 
+/// ELF, unless it is PE or Mach-O for x86-64.
 pub(super) fn format_of(data: &[u8]) -> Format {
     match &data[..data.len().min(HEAD_BYTES)] {
         head if is_x86_64_pe(head) => Format::Pe,

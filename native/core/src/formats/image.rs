@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::ops::{Range, RangeInclusive};
 
+use object::pod;
 use rustc_hash::FxHashMap;
 
 use crate::error::{Result, sound_if};
@@ -20,6 +21,11 @@ pub(super) fn checked_extent(start: u64, size: u64) -> Result<Extent> {
     let end = start.saturating_add(size);
     let is_in_range = end < u64::MAX - (1 << 40);
     sound_if(is_in_range, "it has an address that is out of range").map(|()| start..end)
+}
+
+/// As many whole entries as the bytes hold.
+pub(super) fn array<T: pod::Pod>(bytes: &[u8]) -> &[T] {
+    pod::slice_from_bytes(bytes, bytes.len() / size_of::<T>()).map_or(&[], |(entries, _)| entries)
 }
 
 #[derive(Default)]
@@ -158,10 +164,9 @@ impl<'a> Image<'a> {
         code.sort_by_key(|region| region.address);
         // The margin lets addresses be rounded up and stepped past without overflow.
         let wraps = |r: &Region| r.address.checked_add(r.bytes.len() as u64 + 64).is_none();
-        let loaded: usize = self.memory.0.iter().map(|(_, bytes)| bytes.len()).sum();
         let overlaps = code.iter().any(wraps)
             || code.windows(2).any(|two| two[0].end() > two[1].address)
-            || loaded.max(code.iter().map(|r| r.bytes.len()).sum()) > file_size;
+            || code.iter().map(|r| r.bytes.len()).sum::<usize>() > file_size;
         sound_if(!overlaps, "its sections overlap")
     }
 
@@ -290,6 +295,13 @@ impl<'a> Binding<'a> {
 }
 
 impl<'a> Memory<'a> {
+    pub(super) fn new(segments: Vec<(u64, &'a [u8])>, file: &[u8]) -> Result<Self> {
+        // Each look-up of an address goes through them all, and a search through all their bytes.
+        sound_if(segments.len() <= 256, "it has more than 256 segments")?;
+        let size: usize = segments.iter().map(|(_, bytes)| bytes.len()).sum();
+        sound_if(size <= 2 * file.len(), "its segments overlap").map(|()| Memory(segments))
+    }
+
     /// Each aligned 64-bit word, with its address.
     pub fn words(&self) -> impl Iterator<Item = (u64, u64)> {
         self.0.iter().flat_map(|&(address, bytes)| {

@@ -5,7 +5,6 @@ pub(crate) mod archive;
 mod contents;
 pub(crate) mod dwarf;
 mod elf;
-mod facts;
 mod identify;
 mod image;
 mod jump_tables;
@@ -15,61 +14,44 @@ mod unlinked;
 
 pub(crate) use contents::{Contents, DebugFile};
 pub use dwarf::supplementary_file;
-pub use facts::{Facts, Format, Kind};
-pub use identify::identify;
+pub use identify::{Facts, Format, Kind, identify};
 pub use image::FileOffset;
 pub(crate) use image::{DataSection, Extent, Image, Linkage, Region, Role, Symbol};
 pub(crate) use macho::haswell_slice;
 
 use crate::error::{Error, Result, damaged};
-use elf::Elf;
-use macho::MachO;
-use pe::Pe;
-
-const MH_OBJECT: u8 = 1;
-
-enum File<'a> {
-    Elf(Box<Elf<'a>>),
-    Pe(Pe<'a>),
-    Macho(MachO<'a>),
-    Unlinked(Format, &'a [u8]),
-    Archive,
-}
+use archive::{first_member, is_archive};
+use identify::format_of;
 
 /// What a file's headers say.
 pub(crate) fn facts(data: &[u8]) -> Result<Facts> {
-    match parse(data)? {
-        File::Elf(file) => file.facts(),
-        File::Pe(file) => file.facts(),
-        File::Macho(file) => file.facts(),
-        File::Unlinked(format, _) => Ok(Facts::new(format, Kind::Relocatable)),
-        File::Archive => {
-            let first = archive::first_member(macho::slice(data)?).unwrap_or_default();
-            Ok(Facts::new(identify::format_of(first), Kind::Archive))
+    let data = readable_part(data)?;
+    match format_of(data) {
+        _ if is_archive(data) => {
+            let first = first_member(data).unwrap_or_default();
+            Ok(Facts::new(format_of(first), Kind::Archive))
         }
+        Format::Elf => elf::Elf::parse(data)?.facts(),
+        format if unlinked::is_object(data) => Ok(Facts::new(format, Kind::Relocatable)),
+        Format::Pe => pe::Pe::parse(data)?.facts(),
+        Format::Macho => macho::facts(data),
     }
 }
 
 pub(crate) fn load<'a>(data: &'a [u8], debug: &'a DebugFile) -> Result<Image<'a>> {
-    match parse(data)? {
-        File::Elf(file) => file.load(debug),
-        File::Pe(file) => file.load(),
-        File::Macho(file) => file.load(),
-        File::Unlinked(_, data) => unlinked::load(data),
-        File::Archive => Err(damaged("it holds another archive")),
+    let data = readable_part(data)?;
+    match format_of(data) {
+        _ if is_archive(data) => Err(damaged("it holds another archive")),
+        Format::Elf => elf::Elf::parse(data)?.load(debug),
+        _ if unlinked::is_object(data) => unlinked::load(data),
+        Format::Pe => pe::Pe::parse(data)?.load(),
+        Format::Macho => macho::load(data),
     }
 }
 
-fn parse(data: &[u8]) -> Result<File<'_>> {
-    if let Some((cause, what)) = identify(data) {
-        return Err(Error::Refused(cause, what));
+fn readable_part(data: &[u8]) -> Result<&[u8]> {
+    match identify(data) {
+        Some((cause, what)) => Err(Error::Refused(cause, what)),
+        None => macho::slice(data),
     }
-    let data = macho::slice(data)?;
-    Ok(match identify::format_of(data) {
-        _ if archive::is_archive(data) => File::Archive,
-        Format::Elf => File::Elf(Box::new(Elf::parse(data)?)),
-        Format::Pe if data.starts_with(b"MZ") => File::Pe(Pe::parse(data)?),
-        Format::Macho if data.get(12) != Some(&MH_OBJECT) => File::Macho(MachO::parse(data)?),
-        format => File::Unlinked(format, data),
-    })
 }

@@ -3,23 +3,21 @@
 use std::ffi::OsString;
 use std::mem::offset_of;
 
+use object::pe::{self, ImageRuntimeFunctionEntry as FunctionEntry};
 use object::read::pe::{ExportTarget, ImageNtHeaders, ImageOptionalHeader, PeFile64};
-use object::{LittleEndian as LE, Object, ObjectSymbol, Pod, ReadRef, SymbolKind, pe};
+use object::{LittleEndian as LE, Object, ObjectSection, ObjectSymbol, Pod, ReadRef, SymbolKind};
 
-use super::facts::{Facts, Format, Kind};
-use super::identify::packed_with_upx;
-use super::image::{Binding, Extent, Image, Region, Role, Symbol, checked_extent};
+use super::identify::{Facts, Format, Kind, packed_with_upx};
+use super::image::{Binding, Extent, Image, Memory, Region, Role, Symbol, checked_extent};
 use super::jump_tables;
 use crate::error::{Cause, Error, Result, damaged, foreign, sound_if};
 use crate::names::{Name, tail};
 
-/// Windows itself loads no more.
-const MOST_SECTIONS: usize = 96;
 const MOST_LIBRARIES: usize = 4096;
 
 pub(super) struct Pe<'a> {
     file: PeFile64<'a>,
-    data: &'a [u8],
+    memory: Memory<'a>,
     base: u64,
 }
 
@@ -27,11 +25,11 @@ impl<'a> Pe<'a> {
     pub fn parse(data: &'a [u8]) -> Result<Self> {
         let file = PeFile64::parse(data)?;
         let base = checked_extent(file.relative_address_base(), 0)?.start;
-        let pe = Pe { file, data, base };
-        let count = pe.file.section_table().len();
-        sound_if(count <= MOST_SECTIONS, "it has more than 96 sections")?;
-        let all_fit = pe.end_of_sections() <= data.len() as u64;
+        let all_fit = file.section_table().max_section_file_offset() <= data.len() as u64;
         sound_if(all_fit, "a section ends past the end of the file")?;
+        let stored = (file.sections()).map(|s| (s.address(), s.data().unwrap_or_default()));
+        let memory = Memory::new(stored.collect(), data)?;
+        let pe = Pe { file, memory, base };
         if pe.is_arm64ec() {
             let what = "a Windows PE file for ARM64EC".into();
             return Err(Error::Refused(Cause::OtherPlatform, what));
@@ -56,7 +54,7 @@ impl<'a> Pe<'a> {
             false => Facts::new(Format::Pe, Kind::Executable),
         };
         facts.has_symtab = self.file.symbols().next().is_some();
-        facts.appended_at = Some(self.end_of_sections());
+        facts.appended_at = Some(self.file.section_table().max_section_file_offset());
         if let Some(table) = self.file.import_table()? {
             for library in table.descriptors()?.take(MOST_LIBRARIES) {
                 facts.needed.push(self.library_name(library?.name.get(LE))?);
@@ -72,14 +70,17 @@ impl<'a> Pe<'a> {
     }
 
     pub fn load(self) -> Result<Image<'a>> {
-        let mut image = Image::default();
-        self.read_functions(&mut image.unwind_ranges)?;
+        let mut image = Image {
+            memory: self.memory.clone(),
+            unwind_ranges: self.functions()?,
+            ..Image::default()
+        };
         self.read_sections(&mut image)?;
         jump_tables::set_apart(&mut image, self.base, Vec::new());
         self.read_symbols(&mut image)?;
         self.read_imports(&mut image)?;
         let directories = self.file.data_directories();
-        let blocks = directories.relocation_blocks(self.data, &self.file.section_table())?;
+        let blocks = directories.relocation_blocks(self.file.data(), &self.file.section_table())?;
         for block in blocks.into_iter().flatten() {
             let words = block?.filter(|r| r.typ == pe::IMAGE_REL_BASED_DIR64);
             let places = words.map(|relocation| self.address(relocation.virtual_address));
@@ -98,17 +99,12 @@ impl<'a> Pe<'a> {
         self.file.kind() == object::ObjectKind::Dynamic
     }
 
-    fn end_of_sections(&self) -> u64 {
-        self.file.section_table().max_section_file_offset()
-    }
-
     fn address(&self, relative: u32) -> u64 {
         self.base + u64::from(relative)
     }
 
     fn bytes_at(&self, relative: u32) -> &'a [u8] {
-        let sections = self.file.section_table();
-        sections.pe_data_at(self.data, relative).unwrap_or_default()
+        (self.memory.bytes_from(self.address(relative))).unwrap_or_default()
     }
 
     /// Tools that rename a wheel's libraries put the new names in a section of their own.
@@ -127,11 +123,10 @@ impl<'a> Pe<'a> {
     }
 
     /// From `.pdata`. A function that saves registers late has chained entries, which are joined.
-    fn read_functions(&self, functions: &mut Vec<Extent>) -> Result<()> {
+    fn functions(&self) -> Result<Vec<Extent>> {
         const IS_CHAINED: u8 = 4 << 3;
-        let entries: &[pe::ImageRuntimeFunctionEntry] =
-            self.directory(pe::IMAGE_DIRECTORY_ENTRY_EXCEPTION)?;
-        for entry in entries {
+        let mut functions: Vec<Extent> = Vec::new();
+        for entry in self.directory::<FunctionEntry>(pe::IMAGE_DIRECTORY_ENTRY_EXCEPTION)? {
             let [start, end] =
                 [entry.begin_address, entry.end_address].map(|a| self.address(a.get(LE)));
             let unwind = self.bytes_at(entry.unwind_info_address_or_data.get(LE));
@@ -142,7 +137,7 @@ impl<'a> Pe<'a> {
                 _ => functions.push(start..end),
             }
         }
-        Ok(())
+        Ok(functions)
     }
 
     fn read_sections(&self, image: &mut Image<'a>) -> Result<()> {
@@ -155,16 +150,15 @@ impl<'a> Pe<'a> {
                 return Err(packed_with_upx());
             }
             let (start, size) = section.pe_address_range();
-            let (address, bytes) = (self.address(start), section.pe_data(self.data)?);
-            let has = |flag: pe::SectionFlags| section.characteristics.get(LE).0 & flag.0 != 0;
+            let (address, bytes) = (self.address(start), section.pe_data(self.file.data())?);
+            let has = |flag| section.characteristics.get(LE).contains(flag);
             let is_code = has(pe::IMAGE_SCN_MEM_EXECUTE);
             if is_code && bytes.is_empty() && size > 0 && !section.name.starts_with(b".textbss") {
                 return Err(foreign("packed: its code is written only when it runs"));
             }
-            image.memory.0.push((address, bytes));
             let region = |address, code| Region {
                 may_hold_any_data: !managed.is_empty() && !has_only_listed_code,
-                ..Region::new(self.data, address, code, Some(&section.name))
+                ..Region::new(self.file.data(), address, code, Some(&section.name))
             };
             if !is_code {
                 let extent = address..address + u64::from(size);
@@ -180,7 +174,7 @@ impl<'a> Pe<'a> {
                 image.code.push(region(address, bytes));
             }
         }
-        image.sort_code(self.data.len())?;
+        image.sort_code(self.file.data().len())?;
         let has_all = image.unwind_ranges.iter().all(|f| image.is_code(f.start));
         sound_if(has_all, "some of its code is missing")
     }
@@ -225,7 +219,7 @@ impl<'a> Pe<'a> {
                 };
                 image.imports.push(Name::new(name));
                 image.slots.insert(slot, Binding::new(name, None));
-                let all_fit = image.imports.len() <= self.data.len() / 8;
+                let all_fit = image.imports.len() <= self.file.data().len() / 8;
                 sound_if(all_fit, "its imports overlap")?;
             }
         }

@@ -2,10 +2,8 @@
 
 use std::collections::HashMap;
 
-use object::{
-    BinaryFormat, File, Object, ObjectSection, ObjectSymbol, Relocation, RelocationKind,
-    RelocationTarget, SectionIndex, SectionKind, SymbolKind,
-};
+use object::{BinaryFormat, File, Object, ObjectSection, ObjectSymbol, SectionKind, SymbolKind};
+use object::{Relocation, RelocationKind, RelocationTarget};
 
 use super::image::{Binding, Image, Region, Role, Symbol};
 use super::{jump_tables, macho};
@@ -16,6 +14,11 @@ const FIRST_CODE: u64 = 1 << 28;
 /// What all that is not code stands at, and from where each undefined symbol gets an address.
 const ANY_DATA: u64 = 1 << 20;
 const FIRST_UNDEFINED: u64 = 3 << 29;
+
+/// For PE and Mach-O. A COFF object has no DOS header, and Mach-O gives objects the file type 1.
+pub(super) fn is_object(data: &[u8]) -> bool {
+    !data.starts_with(b"MZ") && (data[0] != 0xcf || data.get(12) == Some(&1))
+}
 
 pub(super) fn load(data: &[u8]) -> Result<Image<'_>> {
     let mut image = Image::default();
@@ -30,8 +33,7 @@ pub(super) fn load(data: &[u8]) -> Result<Image<'_>> {
         _ => section.kind() == SectionKind::Text,
     };
     // What to add to an address in each section of code.
-    let mut shifts: HashMap<SectionIndex, u64> = HashMap::new();
-    let mut next = FIRST_CODE;
+    let (mut shifts, mut next) = (HashMap::new(), FIRST_CODE);
     for section in file.sections() {
         let bytes = section.data()?;
         if is_code(&section) {

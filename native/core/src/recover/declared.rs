@@ -5,10 +5,10 @@ use std::ops::Range;
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
 use rayon::prelude::*;
 
+use super::int3_bounds;
 use super::ranges::uncovered;
 use super::symbols::Symbols;
 use super::trace::is_odd;
-use super::{gaps, int3_bounds};
 use crate::decode::padding;
 use crate::formats::{Extent, Image};
 
@@ -31,14 +31,29 @@ pub(super) fn declared(image: &Image, symbols: &Symbols, unwound: &[Extent]) -> 
     let likely = uncovered(&likely, &functions).into_par_iter();
     functions.par_extend(likely.filter_map(|range| if_all_code(image, range)));
     functions.sort_by_key(|function| function.start);
-    let mut gaps = gaps::find(image, &functions);
+    let mut gaps = gaps_between(image, &functions);
     let padded = int3_bounds::functions(image, symbols, &gaps);
     if !padded.is_empty() {
         functions.extend(padded);
         functions.sort_by_key(|function| function.start);
-        gaps = gaps::find(image, &functions);
+        gaps = gaps_between(image, &functions);
     }
     [functions, gaps]
+}
+
+/// The stretches of code outside all `functions` that hold more than padding.
+fn gaps_between(image: &Image, functions: &[Extent]) -> Vec<Extent> {
+    let regions: Vec<_> = image.code.iter().map(|r| r.address..r.end()).collect();
+    let gaps = uncovered(&regions, functions);
+    let kept = gaps.par_chunks(256).flat_map_iter(|gaps| {
+        let contents: Vec<_> = gaps.iter().map(|gap| image.code_of(gap)).collect();
+        // Each gap is a cache miss. In a loop with no branch on the bytes, the misses overlap.
+        let firsts = contents.iter().filter_map(|bytes| bytes.first());
+        std::hint::black_box(firsts.fold(0, |all, byte| all ^ byte));
+        let with_code = (gaps.iter().zip(contents)).filter(|(_, bytes)| !padding::is_all(bytes));
+        with_code.map(|(gap, _)| gap.clone())
+    });
+    kept.collect()
 }
 
 /// The range without its padding, if it decodes whole and does not run on. Others are traced.

@@ -12,7 +12,7 @@ use super::gaps;
 use super::pointers::Pointers;
 use super::ranges::{between, holder};
 use super::symbols::Symbols;
-use super::trace::{self, Hole};
+use super::trace::{Hole, Trace};
 use crate::decode::{Reference, Use, functions_per_task, newer, skim};
 use crate::formats::{Extent, Image, Region};
 
@@ -33,6 +33,7 @@ pub(crate) struct Program<'a> {
 }
 
 /// A first pass over some of the declared functions.
+#[derive(Default)]
 struct Survey {
     baseline: Vec<Option<u32>>,
     holes: Vec<Hole>,
@@ -45,29 +46,21 @@ impl Survey {
             holder(gaps, reference.target).is_some()
                 && (reference.how != Use::Label || image.is_position_dependent())
         };
-        let mut skimmed = Vec::new();
-        let baseline = skim(image, functions, |index, reference| {
-            if leads_into_gap(&reference) {
-                skimmed.push((index, reference));
-            }
+        let (mut survey, mut skimmed) = (Survey::default(), Vec::new());
+        survey.baseline = skim(image, functions, |index, reference| {
+            skimmed.extend(leads_into_gap(&reference).then_some((index, reference)));
         });
-        skimmed.retain(|&(at, _)| baseline[at].is_some());
-        let mut into_gaps: Vec<_> = skimmed.iter().map(|&(_, reference)| reference).collect();
-        let mut holes = Vec::new();
-        for (function, _) in (functions.iter().zip(&baseline)).filter(|(_, count)| count.is_none())
-        {
-            let traced = trace::function(image, function, symbols.within(function));
-            holes.extend(traced.holes(function));
-            into_gaps.extend(traced.outgoing.into_iter().filter(leads_into_gap));
+        skimmed.retain(|&(index, _)| survey.baseline[index].is_some());
+        survey.into_gaps = skimmed.iter().map(|&(_, reference)| reference).collect();
+        for index in (0..functions.len()).filter(|&index| survey.baseline[index].is_none()) {
+            let trace = Trace::of_function(image, symbols, &functions[index]);
+            survey.holes.extend(trace.holes(&functions[index]));
+            (survey.into_gaps).extend(trace.outgoing.into_iter().filter(leads_into_gap));
         }
-        into_gaps.sort_unstable_by_key(|r| (r.target, r.how));
-        into_gaps.dedup();
-        into_gaps.shrink_to_fit();
-        Survey {
-            baseline,
-            holes,
-            into_gaps,
-        }
+        survey.into_gaps.sort_unstable_by_key(|r| (r.target, r.how));
+        survey.into_gaps.dedup();
+        survey.into_gaps.shrink_to_fit();
+        survey
     }
 }
 
@@ -76,28 +69,33 @@ impl<'a> Program<'a> {
         let (symbols, ranges) = (take(&mut image.symbols), take(&mut image.unwind_ranges));
         let unwound = || disjoint(&image, ranges);
         let (symbols, unwound) = rayon::join(|| Symbols::new(&image, symbols), unwound);
-        let [declared, gaps] = declared(&image, &symbols, &unwound);
-        let share = functions_per_task(&declared);
+        let [mut functions, gaps] = declared(&image, &symbols, &unwound);
+        let share = functions_per_task(&functions);
         let survey = |functions| Survey::new(&image, &symbols, functions, &gaps);
         let (from_data, surveys): (_, Vec<_>) = rayon::join(
             || gaps::pointed_to(&image, &gaps),
-            || declared.par_chunks(share).map(survey).collect(),
+            || functions.par_chunks(share).map(survey).collect(),
         );
+        let entries = image
+            .entries
+            .iter()
+            .map(|&at| Reference::new(at, Use::Call));
         let from_code = surveys.iter().flat_map(|s| s.into_gaps.iter().copied());
-        let references = from_code.chain(from_data);
-        let (recovered, mut holes) = gaps::recover(&image, &symbols, &gaps, references);
+        let trace =
+            Trace::new(&image, &gaps).run(&symbols, entries.chain(from_code).chain(from_data));
+        let recovered = gaps::functions(&trace, &gaps);
+        let mut holes: Vec<_> = recovered.iter().flat_map(|f| trace.holes(f)).collect();
+        drop(trace);
 
-        let counts = surveys.iter().flat_map(|s| s.baseline.iter().copied());
-        let count = declared.len() + recovered.len();
-        let mut merged = (Vec::with_capacity(count), Vec::with_capacity(count));
-        let mut recovered = recovered.into_iter().map(|f| (f, None)).peekable();
-        for (function, count) in declared.into_iter().zip(counts) {
-            let earlier = || recovered.next_if(|(f, _)| f.start < function.start);
-            merged.extend(std::iter::from_fn(earlier));
-            merged.extend([(function, count)]);
-        }
-        merged.extend(recovered);
-        let (functions, baseline) = merged;
+        functions.extend_from_slice(&recovered);
+        functions.sort_by_key(|function| function.start);
+        let mut counts = surveys.iter().flat_map(|survey| &survey.baseline);
+        let mut recovered = recovered.iter().peekable();
+        let count = |function| match recovered.next_if_eq(&function) {
+            Some(_) => None,
+            None => *counts.next()?,
+        };
+        let baseline = functions.iter().map(count).collect();
         holes.extend(surveys.into_iter().flat_map(|survey| survey.holes));
         holes.sort_by_key(|hole| hole.extent.start);
         Program {

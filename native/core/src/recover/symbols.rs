@@ -17,13 +17,11 @@ impl<'a> Symbols<'a> {
         let go_main = symbols.iter().find(|symbol| symbol.name.is("runtime.main"));
         let (is_named, is_sized) = (go_main.is_some(), go_main.is_some_and(|s| s.size > 0));
         let from_go = (!is_sized).then(|| go_pclntab::symbols(image)).flatten();
-        for symbol in from_go.unwrap_or_default() {
-            let name = if is_named {
-                Name::new(b"")
-            } else {
-                symbol.name
-            };
-            symbols.push(Symbol { name, ..symbol });
+        for mut symbol in from_go.unwrap_or_default() {
+            if is_named {
+                symbol.name = Name::default();
+            }
+            symbols.push(symbol);
         }
         symbols.retain(|symbol| image.is_code(symbol.address));
         symbols.sort_unstable_by_key(|symbol| symbol.address);

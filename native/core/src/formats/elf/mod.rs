@@ -1,44 +1,58 @@
-//! One ELF file: its checked headers. `load` gives it as an `Image`.
+//! One ELF file: its checked headers, and what they say. `load` gives it as an `Image`.
 
-mod code;
-mod facts;
 mod load;
 mod relocations;
 mod symbols;
 
-use std::collections::HashMap;
+use std::ffi::OsString;
 
+use object::LittleEndian as LE;
 use object::elf::{self, Dyn64, DynamicTag, FileHeader64, ProgramHeader64, SectionHeader64};
-use object::read::elf::{Dyn, FileHeader, ProgramHeader, SectionHeader};
-use object::{LittleEndian, pod};
+use object::read::elf::{Dyn, FileHeader, Note, ProgramHeader, SectionHeader};
 
-use super::image::Memory;
+use super::identify::{Facts, Format, Kind};
+use super::image::{Extent, Memory, array};
 use crate::error::{Result, damaged, sound_if};
 use crate::names::{Name, tail};
 use symbols::SymbolTable;
 
-const LE: LittleEndian = LittleEndian;
+type Header = FileHeader64<LE>;
+type Segment = ProgramHeader64<LE>;
+type Relocation = elf::Rela64<LE>;
 
-type Header = FileHeader64<LittleEndian>;
-type Section = SectionHeader64<LittleEndian>;
-type Segment = ProgramHeader64<LittleEndian>;
-type Relocation = elf::Rela64<LittleEndian>;
+struct Section<'a> {
+    header: &'a SectionHeader64<LE>,
+    kind: elf::SectionType,
+    name: Name<'a>,
+    /// In a relocatable file this is made up; see `relocations`.
+    address: u64,
+    bytes: &'a [u8],
+    /// In a relocatable file, the relocations that apply to it.
+    unapplied: &'a [Relocation],
+}
+
+impl Section<'_> {
+    fn has(&self, any_of: elf::SectionFlags) -> bool {
+        self.header.sh_flags(LE).intersects(any_of)
+    }
+
+    fn extent(&self) -> Extent {
+        self.address..self.address.saturating_add(self.header.sh_size(LE))
+    }
+}
 
 pub(super) struct Elf<'a> {
     data: &'a [u8],
     header: &'a Header,
     segments: &'a [Segment],
-    sections: &'a [Section],
-    section_names: &'a [u8],
-    /// Each section's address. Those of a relocatable file are made up; see `relocations`.
-    addresses: Vec<u64>,
+    sections: Vec<Section<'a>>,
+    /// Whether its sections of code have been emptied.
+    is_debug_file: bool,
     memory: Memory<'a>,
     /// Read through the program headers, as ld.so reads it.
-    dynamic: &'a [Dyn64<LittleEndian>],
+    dynamic: &'a [Dyn64<LE>],
     symtab: SymbolTable<'a>,
     dynsym: SymbolTable<'a>,
-    /// The relocations of a relocatable file, by the index of the section that they apply to.
-    unapplied: HashMap<usize, &'a [Relocation]>,
 }
 
 impl<'a> Elf<'a> {
@@ -51,32 +65,31 @@ impl<'a> Elf<'a> {
             header.is_little_endian() && matches!(kind, elf::ET_REL | elf::ET_EXEC | elf::ET_DYN)
         });
         let header = header.ok_or_else(|| damaged("its ELF header is invalid"))?;
-        let sections = (header.section_headers(LE, data))
-            .map_err(|_| damaged("its section headers are cut off or invalid"))?;
-        let segments = header.program_headers(LE, data)?;
-        // Each look-up of an address goes through them all.
-        sound_if(segments.len() <= 256, "it has more than 256 segments")?;
+        let sections = read_sections(header, data)?;
+        let mut code = sections
+            .iter()
+            .filter(|s| s.has(elf::SHF_EXECINSTR))
+            .peekable();
         let mut file = Elf {
             data,
             header,
-            segments,
+            is_debug_file: code.peek().is_some() && code.all(|s| s.kind == elf::SHT_NOBITS),
             sections,
-            section_names: &[],
-            addresses: sections.iter().map(|s| s.sh_addr(LE)).collect(),
-            memory: read_memory(data, segments),
+            segments: header.program_headers(LE, data)?,
+            memory: Memory::default(),
             dynamic: &[],
             symtab: SymbolTable::default(),
             dynsym: SymbolTable::default(),
-            unapplied: HashMap::new(),
         };
-        if !sections.is_empty() && header.e_shstrndx(LE) != elf::SHN_UNDEF {
-            let names = sections.get(header.shstrndx(LE, data)? as usize);
-            let names = names.filter(|names| names.sh_type(LE) == elf::SHT_STRTAB);
-            file.section_names = file.contents(names.ok_or(damaged("no section names"))?);
-        }
-        file.check_extents()?;
-        if let Some(bytes) = file.segment_contents(elf::PT_DYNAMIC)? {
-            let entries: &[Dyn64<LittleEndian>] = array(bytes);
+        let loads = file
+            .loads()
+            .map(|load| Ok((load.p_vaddr(LE), file.stored(load)?)));
+        file.memory = Memory::new(loads.collect::<Result<_>>()?, data)?;
+        let is_loaded = !file.is_relocatable() && file.loads().next().is_some();
+        let is_described = is_loaded || file.has_sections();
+        sound_if(is_described, "it has neither sections nor segments")?;
+        if let Some(segment) = file.segment(elf::PT_DYNAMIC) {
+            let entries: &[Dyn64<LE>] = array(file.stored(segment)?);
             let end = entries.iter().position(|e| e.d_tag(LE) == elf::DT_NULL);
             let is_blank = end == Some(0) && !file.has_sections();
             sound_if(!is_blank, "its dynamic section is blank")?;
@@ -89,16 +102,76 @@ impl<'a> Elf<'a> {
         Ok(file)
     }
 
-    fn check_extents(&self) -> Result<()> {
-        let fits = |s: &Section| s.sh_type(LE) == elf::SHT_NULL || s.data(LE, self.data).is_ok();
-        let all_fit = self.sections.iter().all(fits);
-        sound_if(all_fit, "a section ends past the end of the file")?;
-        // A debug file keeps the program headers of the file that it was taken from.
-        let all_fit = self.is_debug_file() || self.loads().all(|s| s.data(LE, self.data).is_ok());
-        sound_if(all_fit, "a segment ends past the end of the file")?;
-        let is_loaded = !self.is_relocatable() && self.loads().next().is_some();
-        let is_described = is_loaded || self.has_sections();
-        sound_if(is_described, "it has neither sections nor segments")
+    pub fn facts(&self) -> Result<Facts> {
+        let flags = self.tag(elf::DT_FLAGS_1).unwrap_or(0);
+        let all = |tag| self.tagged_strings(tag);
+        let interpreter = self.segment(elf::PT_INTERP).filter(|_| !self.is_debug_file);
+        let interpreter = interpreter.map(|s| self.stored(s)).transpose()?;
+        let soname = all(elf::DT_SONAME)?.pop();
+        // Older linkers do not flag a PIE. libc has an interpreter too, but also a soname.
+        let is_pie = flags & elf::DF_1_PIE.0 != 0 || (interpreter.is_some() && soname.is_none());
+        let kind = match self.header.e_type(LE) {
+            _ if self.is_debug_file => Kind::Debug,
+            elf::ET_REL => Kind::Relocatable,
+            elf::ET_DYN if !is_pie => Kind::Shared,
+            _ => Kind::Executable,
+        };
+        Ok(Facts {
+            build_id: self.build_id(),
+            debuglink: self.debuglink(),
+            has_symtab: self.section_of_kind(elf::SHT_SYMTAB).is_some(),
+            interpreter: interpreter.map(|bytes| Name::new(bytes).path()),
+            soname,
+            needed: all(elf::DT_NEEDED)?,
+            filters: all(elf::DT_FILTER)?,
+            auxiliaries: all(elf::DT_AUXILIARY)?,
+            auditors: [all(elf::DT_AUDIT)?, all(elf::DT_DEPAUDIT)?].concat(),
+            rpath: all(elf::DT_RPATH)?.pop(),
+            runpath: all(elf::DT_RUNPATH)?.pop(),
+            nodeflib: flags & elf::DF_1_NODEFLIB.0 != 0,
+            needed_level: self.needed_level(),
+            ..Facts::new(Format::Elf, kind)
+        })
+    }
+
+    fn tagged_strings(&self, tag: DynamicTag) -> Result<Vec<OsString>> {
+        let table = self.tagged_memory(elf::DT_STRTAB);
+        let string = |(count, offset): (usize, u64)| {
+            let is_there = offset < table.len() as u64 && count < 4096;
+            sound_if(is_there, "its dynamic section names strings that it lacks")?;
+            Ok(Name::new(tail(table, offset)).path())
+        };
+        self.tags(tag).enumerate().map(string).collect()
+    }
+
+    fn notes(&self) -> impl Iterator<Item = Note<'_, Header>> {
+        let in_sections = self.sections.iter().map(|s| s.header.notes(LE, self.data));
+        let in_segments = self.segments.iter().map(|s| s.notes(LE, self.data));
+        let tables = in_sections.chain(in_segments).flatten().flatten();
+        tables.flat_map(|table| table.map_while(|note| note.ok()).take(64))
+    }
+
+    fn needed_level(&self) -> Option<u32> {
+        let lists = self.notes().filter_map(|note| note.gnu_properties(LE));
+        let properties = lists.flat_map(|list| list.map_while(|each| each.ok()).take(64));
+        let needed = properties.filter(|p| p.pr_type() == elf::GNU_PROPERTY_X86_ISA_1_NEEDED);
+        // Bit 0 is the baseline, and bit 3 is x86-64-v4.
+        let levels = needed.filter_map(|p| (p.data_u32(LE).ok()? & 0xf).checked_ilog2());
+        levels.max().map(|bit| bit + 1)
+    }
+
+    fn build_id(&self) -> Option<String> {
+        let mut notes = self.notes();
+        let note = notes.find(|n| n.n_type(LE) == elf::NT_GNU_BUILD_ID && n.name() == b"GNU")?;
+        let hex = note.desc().iter().map(|byte| format!("{byte:02x}"));
+        (1..=256).contains(&hex.len()).then(|| hex.collect())
+    }
+
+    fn debuglink(&self) -> Option<(OsString, u32)> {
+        let bytes = self.section(".gnu_debuglink")?.bytes;
+        let name = Name::new(bytes).path();
+        let crc = bytes.get((name.len() + 1).next_multiple_of(4)..)?;
+        Some((name, u32::from_le_bytes(*crc.first_chunk()?)))
     }
 
     fn is_relocatable(&self) -> bool {
@@ -109,17 +182,8 @@ impl<'a> Elf<'a> {
         self.header.e_type(LE) == elf::ET_EXEC
     }
 
-    fn is_debug_file(&self) -> bool {
-        let mut code = self.sections.iter().filter(|s| has_code_flag(s)).peekable();
-        code.peek().is_some() && code.all(|section| section.sh_type(LE) == elf::SHT_NOBITS)
-    }
-
     fn has_sections(&self) -> bool {
         !self.sections.is_empty()
-    }
-
-    fn entry(&self) -> u64 {
-        self.header.e_entry(LE)
     }
 
     fn loads(&self) -> impl Iterator<Item = &'a Segment> + use<'a> {
@@ -130,26 +194,20 @@ impl<'a> Elf<'a> {
         self.segments.iter().find(|s| s.p_type(LE) == kind)
     }
 
-    fn segment_contents(&self, kind: elf::ProgramType) -> Result<Option<&'a [u8]>> {
-        let segment = self.segment(kind).filter(|_| !self.is_debug_file());
-        let bytes = segment.map(|s| s.data(LE, self.data)).transpose();
-        bytes.map_err(|()| damaged("a segment ends past the end of the file"))
+    fn stored(&self, segment: &Segment) -> Result<&'a [u8]> {
+        // A debug file keeps the program headers of the file that it was taken from.
+        match segment.data(LE, self.data) {
+            _ if self.is_debug_file => Ok(&[]),
+            bytes => bytes.map_err(|()| damaged("a segment ends past the end of the file")),
+        }
     }
 
-    fn contents(&self, section: &Section) -> &'a [u8] {
-        section.data(LE, self.data).unwrap_or_default()
+    fn section(&self, name: &str) -> Option<&Section<'a>> {
+        self.sections.iter().find(|section| section.name.is(name))
     }
 
-    fn name_of(&self, section: &Section) -> Name<'a> {
-        Name::new(tail(self.section_names, section.sh_name(LE).into()))
-    }
-
-    fn section_index(&self, name: &str) -> Option<usize> {
-        self.sections.iter().position(|s| self.name_of(s).is(name))
-    }
-
-    fn section(&self, name: &str) -> Option<&'a [u8]> {
-        Some(self.contents(&self.sections[self.section_index(name)?]))
+    fn section_of_kind(&self, kind: elf::SectionType) -> Option<&Section<'a>> {
+        self.sections.iter().find(|section| section.kind == kind)
     }
 
     fn tags(&self, tag: DynamicTag) -> impl Iterator<Item = u64> {
@@ -171,35 +229,32 @@ impl<'a> Elf<'a> {
         let size = self.tag(size).unwrap_or(0) as usize;
         self.tagged_memory(address).get(..size).unwrap_or_default()
     }
+}
 
-    /// The address of `.eh_frame_hdr`, which leads to the unwind table without section headers.
-    fn unwind_index(&self) -> Option<u64> {
-        Some(self.segment(elf::PT_GNU_EH_FRAME)?.p_vaddr(LE))
+fn read_sections<'a>(header: &Header, data: &'a [u8]) -> Result<Vec<Section<'a>>> {
+    let headers = (header.section_headers(LE, data))
+        .map_err(|_| damaged("its section headers are cut off or invalid"))?;
+    let mut names: &[u8] = &[];
+    if !headers.is_empty() && header.e_shstrndx(LE) != elf::SHN_UNDEF {
+        let table = headers.get(header.shstrndx(LE, data)? as usize);
+        let table = table.filter(|table| table.sh_type(LE) == elf::SHT_STRTAB);
+        names = table
+            .ok_or(damaged("no section names"))?
+            .data(LE, data)
+            .unwrap_or_default();
     }
-}
-
-fn read_memory<'a>(data: &'a [u8], segments: &[Segment]) -> Memory<'a> {
-    let loads = segments.iter().filter(|s| s.p_type(LE) == elf::PT_LOAD);
-    let stored = loads.filter_map(|s| Some((s.p_vaddr(LE), s.data(LE, data).ok()?)));
-    // Segments that repeat the same bytes must not multiply the work of a search.
-    let mut left = data.len();
-    let bounded = stored.take(64).map(|(address, bytes)| {
-        let bytes = &bytes[..bytes.len().min(left)];
-        left -= bytes.len();
-        (address, bytes)
-    });
-    Memory(bounded.collect())
-}
-
-/// As many whole entries as the bytes hold.
-fn array<T: pod::Pod>(bytes: &[u8]) -> &[T] {
-    pod::slice_from_bytes(bytes, bytes.len() / size_of::<T>()).map_or(&[], |(entries, _)| entries)
-}
-
-fn has_code_flag(section: &Section) -> bool {
-    section.sh_flags(LE).0 & elf::SHF_EXECINSTR.0 != 0
-}
-
-fn is_allocated(section: &Section) -> bool {
-    section.sh_flags(LE).0 & elf::SHF_ALLOC.0 != 0
+    let section = |header: &'a SectionHeader64<LE>| {
+        let (kind, bytes) = (header.sh_type(LE), header.data(LE, data));
+        let fits = kind == elf::SHT_NULL || bytes.is_ok();
+        sound_if(fits, "a section ends past the end of the file")?;
+        Ok(Section {
+            header,
+            kind,
+            name: Name::new(tail(names, header.sh_name(LE).into())),
+            address: header.sh_addr(LE),
+            bytes: bytes.unwrap_or_default(),
+            unapplied: &[],
+        })
+    };
+    headers.iter().map(section).collect()
 }

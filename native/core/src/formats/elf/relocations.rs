@@ -6,20 +6,22 @@
 
 use std::borrow::Cow;
 
+use object::elf;
 use object::read::elf::{Rela, RelrIterator, SectionHeader};
-use object::{elf, pod};
 use rustc_hash::FxHashMap;
 
-use super::{Elf, Header, LE, Relocation, array, has_code_flag, is_allocated};
-use crate::error::{Result, damaged, sound_if};
+use super::{Elf, Header, LE, Relocation, Section, array};
+use crate::error::{Result, sound_if};
 use crate::formats::image::Binding;
 
 const FIRST_SECTION: u64 = 0x1_0000;
 /// Low enough for 32-bit displacements to reach.
 pub(super) const FIRST_STUB: u64 = 0x6000_0000;
 
-/// Where it applies, its type, its symbol and its addend.
-fn fields(r: &Relocation) -> (u64, elf::RelocationType, usize, u64) {
+/// Where a relocation applies, its type, its symbol and its addend.
+type Fields = (u64, elf::RelocationType, usize, u64);
+
+fn fields(r: &Relocation) -> Fields {
     let (kind, symbol) = (r.r_type(LE, false), r.r_sym(LE, false) as usize);
     (r.r_offset(LE), kind, symbol, r.r_addend(LE) as u64)
 }
@@ -33,29 +35,28 @@ impl<'a> Elf<'a> {
     /// Makes up an address for each section of a relocatable file, and finds its relocations.
     pub(super) fn lay_out(&mut self) -> Result<()> {
         let (mut next, mut total) = (FIRST_SECTION, 0);
-        for (index, section) in self.sections.iter().enumerate() {
-            let bytes = self.contents(section);
-            self.addresses[index] = next;
-            if is_allocated(section) || has_code_flag(section) {
+        for index in 0..self.sections.len() {
+            let section = &mut self.sections[index];
+            let (bytes, target) = (section.bytes, section.header.sh_info(LE) as usize);
+            section.address = next;
+            if section.has(elf::SHF_ALLOC | elf::SHF_EXECINSTR) {
                 next += bytes.len() as u64;
             }
             next = (next + 1).next_multiple_of(64);
-            if section.sh_type(LE) == elf::SHT_RELA {
+            if section.kind == elf::SHT_RELA {
                 total += bytes.len();
-                let table = pod::slice_from_all_bytes(bytes).ok();
-                let table = table.filter(|_| total <= self.data.len());
-                let table = table.ok_or_else(|| damaged("a relocation table is invalid"))?;
-                self.unapplied.insert(section.sh_info(LE) as usize, table);
+                let is_whole = bytes.len() % size_of::<Relocation>() == 0;
+                sound_if(
+                    is_whole && total <= self.data.len(),
+                    "a relocation table is invalid",
+                )?;
+                if let Some(target) = self.sections.get_mut(target) {
+                    target.unapplied = array(bytes);
+                }
             }
         }
-        sound_if(
-            next < FIRST_STUB,
-            "its sections add up to more than 1.5 GiB",
-        )
-    }
-
-    fn unapplied_in(&self, section: usize) -> impl Iterator<Item = &'a Relocation> {
-        self.unapplied.get(&section).copied().into_iter().flatten()
+        let all_fit = next < FIRST_STUB;
+        sound_if(all_fit, "its sections add up to more than 1.5 GiB")
     }
 
     fn address_or_stub(&self, symbol: usize) -> u64 {
@@ -63,11 +64,11 @@ impl<'a> Elf<'a> {
     }
 
     /// A section's bytes, with the fields that hold addresses filled in.
-    pub(super) fn linked_contents(&self, section: usize) -> Cow<'a, [u8]> {
+    pub(super) fn linked_contents(&self, section: &Section<'a>) -> Cow<'a, [u8]> {
         use elf::{R_X86_64_GOTPCREL, R_X86_64_GOTPCRELX, R_X86_64_REX_GOTPCRELX};
-        let mut bytes = Cow::Borrowed(self.contents(&self.sections[section]));
-        for (offset, kind, symbol, addend) in self.unapplied_in(section).map(fields) {
-            let place = self.addresses[section].wrapping_add(offset);
+        let mut bytes = Cow::Borrowed(section.bytes);
+        for (offset, kind, symbol, addend) in section.unapplied.iter().map(fields) {
+            let place = section.address.wrapping_add(offset);
             let target = self.address_or_stub(symbol);
             let (size, value) = match kind {
                 R_X86_64_GOTPCREL | R_X86_64_GOTPCRELX | R_X86_64_REX_GOTPCRELX => {
@@ -86,13 +87,11 @@ impl<'a> Elf<'a> {
         bytes
     }
 
-    /// The `fields` of those that the loader applies.
-    pub(super) fn dynamic_relocations(
-        &self,
-    ) -> impl Iterator<Item = (u64, elf::RelocationType, usize, u64)> + use<'a> {
+    /// Those that the loader applies.
+    pub(super) fn dynamic_relocations(&self) -> impl Iterator<Item = Fields> {
         let plt = match self.tagged_table(elf::DT_JMPREL, elf::DT_PLTRELSZ) {
             // A static program has no dynamic section, but its IFUNCs go through a PLT.
-            [] => self.section(".rela.plt").unwrap_or_default(),
+            [] => self.section(".rela.plt").map_or(&[][..], |s| s.bytes),
             table => table,
         };
         let tables = [self.tagged_table(elf::DT_RELA, elf::DT_RELASZ), plt];
@@ -107,12 +106,12 @@ impl<'a> Elf<'a> {
         let packed = array(self.tagged_table(elf::DT_RELR, elf::DT_RELRSZ));
         let packed = RelrIterator::<Header>::new(LE, packed).take(self.data.len() / 8);
         let packed = packed.filter_map(|at| Some((at, self.memory.word_at(at)?)));
-        let loaded = (0..self.sections.len()).filter(|&at| is_allocated(&self.sections[at]));
+        let loaded = self.sections.iter().filter(|s| s.has(elf::SHF_ALLOC));
         let unlinked = loaded.flat_map(move |section| {
-            let all = self.unapplied_in(section).map(fields);
+            let all = section.unapplied.iter().map(fields);
             (all.filter(|r| r.1 == elf::R_X86_64_64)).map(move |(offset, _, symbol, addend)| {
-                let place = self.addresses[section].wrapping_add(offset);
-                (place, self.address_or_stub(symbol).wrapping_add(addend))
+                let target = self.address_or_stub(symbol).wrapping_add(addend);
+                (section.address.wrapping_add(offset), target)
             })
         });
         relative.chain(packed).chain(unlinked)

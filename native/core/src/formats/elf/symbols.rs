@@ -5,7 +5,6 @@ use std::io::Read;
 use lzma_rust2::XzReader;
 use object::elf::{self, Sym64};
 use object::read::elf::{GnuHashTable, HashTable, SectionHeader, Sym};
-use object::{LittleEndian, U32};
 
 use super::{Elf, Header, LE, array};
 use crate::error::{Result, damaged, sound_if};
@@ -15,10 +14,10 @@ use crate::names::{Name, tail};
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct SymbolTable<'a> {
-    pub entries: &'a [Sym64<LittleEndian>],
+    pub entries: &'a [Sym64<LE>],
     names: &'a [u8],
     /// Section numbers past 65,279, which `st_shndx` cannot hold.
-    large_indexes: &'a [U32<LittleEndian>],
+    large_indexes: &'a [object::U32<LE>],
 }
 
 impl<'a> SymbolTable<'a> {
@@ -57,15 +56,15 @@ impl<'a> Elf<'a> {
     }
 
     fn symbol_section(&self, kind: elf::SectionType) -> Result<SymbolTable<'a>> {
-        let find = |kind| self.sections.iter().find(|s| s.sh_type(LE) == kind);
-        let Some(table) = find(kind) else {
+        let Some(table) = self.section_of_kind(kind) else {
             return Ok(SymbolTable::default());
         };
-        let names = self.sections.get(table.sh_link(LE) as usize);
+        let names = self.sections.get(table.header.sh_link(LE) as usize);
+        let large_indexes = self.section_of_kind(elf::SHT_SYMTAB_SHNDX);
         Ok(SymbolTable {
-            entries: array(self.contents(table)),
-            names: self.contents(names.ok_or_else(|| damaged("a symbol table has no names"))?),
-            large_indexes: array(find(elf::SHT_SYMTAB_SHNDX).map_or(&[], |s| self.contents(s))),
+            entries: array(table.bytes),
+            names: names.ok_or(damaged("a symbol table has no names"))?.bytes,
+            large_indexes: large_indexes.map_or(&[], |section| array(section.bytes)),
         })
     }
 
@@ -92,18 +91,16 @@ impl<'a> Elf<'a> {
             let section = (self.symtab.section(index)).and_then(|at| self.sections.get(at));
             entry.st_type() == elf::STT_FUNC
                 && entry.st_size(LE) > 0
-                && section.is_some_and(|section| entry.st_value(LE) >= section.sh_size(LE))
+                && section.is_some_and(|section| entry.st_value(LE) >= section.header.sh_size(LE))
         })
     }
 
     /// None unless the symbol is defined in a section of this file.
     fn address(&self, table: SymbolTable, index: usize) -> Option<u64> {
-        let (value, section) = (
-            table.entries.get(index)?.st_value(LE),
-            table.section(index)?,
-        );
+        let section = table.section(index)?;
+        let value = table.entries[index].st_value(LE);
         match self.is_relocatable() {
-            true => Some(self.addresses.get(section)?.wrapping_add(value)),
+            true => Some(self.sections.get(section)?.address.wrapping_add(value)),
             false => Some(value),
         }
     }
@@ -135,7 +132,7 @@ impl<'a> Elf<'a> {
             _ if self.is_relocatable() => None,
             (Some(separate), _) => Some(Elf::parse(separate)?),
             (None, Some(packed)) => {
-                let unpacked = unpack(packed)?;
+                let unpacked = unpack(packed.bytes)?;
                 let file = Elf::parse(debug.embedded.get_or_init(|| unpacked));
                 Some(file.map_err(|_| damaged("its MiniDebugInfo is invalid"))?)
             }

@@ -4,73 +4,58 @@
 //! Each such candidate is decoded, in address order, and counts as code only if all that it leads
 //! to looks like code.
 
-mod oddity;
 mod traced;
 mod walk;
 
 use std::collections::BTreeMap;
 
-pub(crate) use oddity::is_odd;
-pub(crate) use traced::{Hole, Traced};
+use iced_x86::{Decoder, DecoderOptions};
 
+pub(crate) use traced::{Hole, Trace};
+pub(crate) use walk::is_odd;
+
+use super::symbols::Symbols;
 use crate::decode::{Reference, Use, padding};
 use crate::formats::{Extent, Image, Region, Role, Symbol};
-use traced::{Area, Mark};
-use walk::{Trust, Walk};
+use traced::{Mark, Trust};
+use walk::Walk;
 
-/// Rejected candidates may decode each byte this many times, which keeps the whole linear.
-const RETRIES_PER_BYTE: usize = 16;
+impl<'a> Trace<'a> {
+    pub fn of_function(image: &'a Image, symbols: &Symbols, function: &Extent) -> Self {
+        let mut trace = Trace::new(image, std::slice::from_ref(function));
+        trace.is_function = true;
+        trace.run(symbols, [Reference::new(function.start, Use::Call)])
+    }
 
-pub(crate) struct Tracer<'a> {
-    image: &'a Image<'a>,
-    traced: Traced<'a>,
-    reached: Vec<u64>,
-    candidates: BTreeMap<u64, Trust>,
-    /// Candidates that may start in data. They go last, so that they cannot misalign real code.
-    deferred: BTreeMap<u64, Trust>,
-    /// Whether the one area is a function with a jump table, whose cases nothing seems to reach.
-    has_hidden_cases: bool,
-    retries: usize,
-}
-
-/// Trace one function with known bounds.
-pub(crate) fn function<'a>(image: &'a Image, extent: &Extent, symbols: &[Symbol]) -> Traced<'a> {
-    let mut tracer = Tracer::new(image, std::slice::from_ref(extent));
-    tracer.traced.is_function = true;
-    tracer.note_symbols(symbols);
-    tracer.note(Reference::new(extent.start, Use::Call));
-    tracer.run()
-}
-
-impl<'a> Tracer<'a> {
-    /// The ranges are sorted and disjoint, and each is within one region of code.
-    pub fn new(image: &'a Image<'a>, ranges: &[Extent]) -> Self {
-        let mut traced = Traced::default();
-        for range in ranges {
-            let (start, bytes) = (range.start, image.code_of(range));
-            let marks = vec![Mark::Unseen; bytes.len()];
-            traced.areas.push(Area {
-                start,
-                bytes,
-                marks,
-            });
+    /// `known` are the references into the areas from elsewhere.
+    pub fn run(mut self, symbols: &Symbols, known: impl IntoIterator<Item = Reference>) -> Self {
+        for index in 0..self.areas.len() {
+            let (start, size) = (self.areas[index].start, self.areas[index].bytes.len());
+            self.note_symbols(symbols.within(&(start..start + size as u64)));
+            let opens = |region: &Region| region.address == start && region.section.is_some();
+            match self.image.region_at(start).is_some_and(opens) {
+                true => self.add_candidate(start, Trust::Likely),
+                false => self.add_candidate(start, Trust::Possible),
+            }
         }
-        Tracer {
-            image,
-            retries: (traced
-                .areas
-                .iter()
-                .map(|area| RETRIES_PER_BYTE * area.bytes.len()))
-            .sum(),
-            traced,
-            reached: Vec::new(),
-            candidates: BTreeMap::new(),
-            deferred: BTreeMap::new(),
-            has_hidden_cases: false,
+        known.into_iter().for_each(|reference| self.note(reference));
+        // Candidates that may start in data go last, so that they cannot misalign real code.
+        let mut deferred = BTreeMap::new();
+        loop {
+            if let Some(address) = self.reached.pop() {
+                self.follow(address, Trust::Sure);
+            } else if let Some((address, trust)) = self.candidates.pop_first() {
+                self.consider(address, trust, &mut deferred);
+            } else if let Some((address, trust)) = deferred.pop_first() {
+                self.follow(address, trust);
+            } else {
+                self.jumps.sort_unstable_by_key(|jump| jump.from);
+                return self;
+            }
         }
     }
 
-    pub fn note_symbols(&mut self, symbols: &[Symbol]) {
+    fn note_symbols(&mut self, symbols: &[Symbol]) {
         let mut data_end = 0;
         for symbol in symbols {
             let how = match symbol.role {
@@ -88,16 +73,16 @@ impl<'a> Tracer<'a> {
         }
     }
 
-    pub fn note(&mut self, reference: Reference) {
+    fn note(&mut self, reference: Reference) {
         let Reference { target, how } = reference;
-        if self.traced.find(target).is_none() {
-            return (self.traced.outgoing).extend(self.traced.is_function.then_some(reference));
-        }
-        let strongest = self.traced.uses.entry(target).or_insert(how);
+        let Some((index, offset)) = self.find(target) else {
+            return self.outgoing.extend(self.is_function.then_some(reference));
+        };
+        let strongest = self.uses.entry(target).or_insert(how);
         *strongest = how.max(*strongest);
         match how {
             Use::Load | Use::Store | Use::Through => self.mark_data(target, 1),
-            Use::Address if self.note_jump_table(target) => {}
+            Use::Address if self.note_jump_table(index, offset) => {}
             Use::Address | Use::Label => self.add_candidate(target, Trust::Possible),
             Use::Export => self.add_candidate(target, Trust::Likely),
             Use::Jump | Use::Call => self.reached.push(target),
@@ -105,18 +90,15 @@ impl<'a> Tracer<'a> {
     }
 
     /// Recognize a table of 32-bit distances from itself to nearby code, and note its cases.
-    fn note_jump_table(&mut self, table: u64) -> bool {
-        let Some((index, offset)) = self.traced.find(table) else {
-            return false;
-        };
-        let area = &self.traced.areas[index];
+    fn note_jump_table(&mut self, index: usize, offset: usize) -> bool {
+        let (area, table) = (&self.areas[index], self.areas[index].address(offset));
         let entries = area.bytes[offset..].as_chunks().0.iter();
         let unseen = entries.zip(area.marks[offset..].iter().step_by(4));
         let cases: Vec<_> = unseen
             .map_while(|(&entry, &mark)| (mark == Mark::Unseen).then(|| i32::from_le_bytes(entry)))
             .take_while(|distance| (4..1 << 16).contains(&distance.unsigned_abs()))
             .map(|distance| table.wrapping_add_signed(distance.into()))
-            .take_while(|&case| self.traced.find(case).is_some_and(|(at, _)| at == index))
+            .take_while(|&case| self.find(case).is_some_and(|(at, _)| at == index))
             .collect();
         if cases.len() < 2 {
             return false;
@@ -129,8 +111,8 @@ impl<'a> Tracer<'a> {
     }
 
     fn mark_data(&mut self, address: u64, size: usize) {
-        if let Some((index, offset)) = self.traced.find(address) {
-            let marks = &mut self.traced.areas[index].marks[offset..];
+        if let Some((index, offset)) = self.find(address) {
+            let marks = &mut self.areas[index].marks[offset..];
             let unseen = marks.iter_mut().take(size).filter(|mark| !mark.is_code());
             unseen.for_each(|mark| *mark = Mark::Data);
             self.add_candidate_after(index, offset.saturating_add(size), Trust::Guess);
@@ -144,7 +126,7 @@ impl<'a> Tracer<'a> {
 
     /// The bytes at an offset are a candidate. A guess moves on to the next aligned address.
     fn add_candidate_after(&mut self, index: usize, offset: usize, trust: Trust) {
-        let area = &self.traced.areas[index];
+        let area = &self.areas[index];
         if area.marks.get(offset).is_none_or(|mark| mark.is_code()) {
             return;
         }
@@ -155,62 +137,40 @@ impl<'a> Tracer<'a> {
         self.add_candidate(address, trust);
     }
 
-    pub fn run(mut self) -> Traced<'a> {
-        for index in 0..self.traced.areas.len() {
-            let start = self.traced.areas[index].start;
-            let opens = |region: &Region| region.address == start && region.section.is_some();
-            match self.image.region_at(start).is_some_and(opens) {
-                true => self.add_candidate(start, Trust::Likely),
-                false => self.add_candidate(start, Trust::Possible),
-            }
-        }
-        loop {
-            if let Some(address) = self.reached.pop() {
-                self.follow(address, Trust::Sure);
-            } else if let Some((address, trust)) = self.candidates.pop_first() {
-                self.consider(address, trust);
-            } else if let Some((address, trust)) = self.deferred.pop_first() {
-                self.follow(address, trust);
-            } else {
-                break;
-            }
-        }
-        self.traced.jumps.sort_unstable_by_key(|jump| jump.from);
-        self.traced
-    }
-
-    fn consider(&mut self, address: u64, trust: Trust) {
-        let Some((index, offset)) = self.traced.find(address) else {
+    fn consider(&mut self, address: u64, trust: Trust, deferred: &mut BTreeMap<u64, Trust>) {
+        let Some((index, offset)) = self.find(address) else {
             return;
         };
-        let area = &self.traced.areas[index];
-        let how = self.traced.uses.get(&address);
-        let is_mentioned = how.is_some();
+        let area = &self.areas[index];
+        let how = self.uses.get(&address);
         match area.marks[offset] {
             Mark::Unseen => {}
             Mark::Data => return self.add_candidate_after(index, offset + 1, Trust::Guess),
             _ => return,
         }
-        // A step at a time, so that a long run of padding is not measured from each place in it.
-        let ahead = &area.bytes[offset..area.bytes.len().min(offset + 256)];
-        let skipped = padding::length(ahead);
+        let skipped = area.padding_at(offset);
         if skipped > 0 && how < Some(&Use::Address) {
             return self.add_candidate_after(index, offset + skipped, trust.min(Trust::Possible));
         }
+        let (before, after) = area.bytes.split_at(offset);
         let trust = match trust {
-            Trust::Guess if padding::ends(&area.bytes[..offset]) => Trust::Possible,
-            Trust::Possible if self.has_hidden_cases && !is_mentioned => Trust::Likely,
+            Trust::Guess if padding::ends(before) => Trust::Possible,
+            Trust::Possible if self.has_hidden_cases && how.is_none() => Trust::Likely,
             _ => trust,
         };
-        if trust < Trust::Likely && !is_mentioned && oddity::may_start_in_data(area.bytes, offset) {
-            self.deferred.insert(address, trust);
+        let may_start_in_data = || {
+            let first = Decoder::new(64, after, DecoderOptions::NONE).into_iter();
+            (before.ends_with(&[0]) && !padding::ends(before)) || first.take(3).any(|i| is_odd(&i))
+        };
+        if trust < Trust::Likely && how.is_none() && may_start_in_data() {
+            deferred.insert(address, trust);
         } else {
             self.follow(address, trust);
         }
     }
 
     fn follow(&mut self, address: u64, trust: Trust) {
-        let Some((index, offset)) = self.traced.find(address) else {
+        let Some((index, offset)) = self.find(address) else {
             return;
         };
         // Out of retries, all that is left counts as code, so that none of it is missed.
@@ -218,16 +178,18 @@ impl<'a> Tracer<'a> {
             0 => Trust::Sure,
             _ => trust,
         };
-        let walk = Walk::from(address, trust, self.image, &mut self.traced);
-        if !walk.is_code {
-            let bytes = walk.runs.iter().map(|(_, run)| run.len()).sum();
-            self.retries = self.retries.saturating_sub(bytes);
+        let mut walk = Walk::default();
+        if !walk.finds_code(self, address, trust) {
+            for (index, run) in &walk.runs {
+                self.areas[*index].marks[run.clone()].fill(Mark::Unseen);
+                self.retries = self.retries.saturating_sub(run.len());
+            }
             let first_run_end = walk.runs.first().map_or(0, |(_, run)| run.end);
             return self.add_candidate_after(index, first_run_end.max(offset + 1), Trust::Guess);
         }
         let has_switch = walk.jumps.iter().any(|jump| jump.to.is_none());
-        self.has_hidden_cases |= self.traced.is_function && has_switch;
-        self.traced.jumps.extend(walk.jumps);
+        self.has_hidden_cases |= self.is_function && has_switch;
+        self.jumps.extend(walk.jumps);
         for (index, run) in walk.runs {
             self.add_candidate_after(index, run.end, Trust::Possible);
         }

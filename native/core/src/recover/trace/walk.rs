@@ -1,27 +1,11 @@
 //! Decodes from an address along every jump, and decides whether those bytes are code.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
-use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
+use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind};
 
-use super::oddity;
-use super::traced::{Area, Jump, Mark, Traced, find_area};
-use crate::decode::{Reference, Use, newer, padding};
-use crate::formats::Image;
-
-/// How far an address is believed to start code before the walk.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Trust {
-    /// An aligned address in the middle of data. It must lead to a good deal of code.
-    Guess,
-    /// It must end in a return or a jump, and hold few instructions that `oddity` suspects.
-    Possible,
-    /// It must only decode.
-    Likely,
-    /// Control reaches it.
-    Sure,
-}
+use super::traced::{Jump, Mark, Trace, Trust};
+use crate::decode::{Reference, Use, falls_through, newer, padding};
 
 // A walk needs this many instructions to outweigh each reason for doubt.
 const DOUBT_OF_A_GUESS: usize = 16;
@@ -40,7 +24,7 @@ struct Refuted;
 
 #[derive(Default)]
 pub(super) struct Walk {
-    pub is_code: bool,
+    trust: Trust,
     /// If so, it may have begun in data, and reached real instruction boundaries only later.
     pub has_oddities: bool,
     /// The offsets that it covered, each with the index of their area.
@@ -55,124 +39,98 @@ pub(super) struct Walk {
     has_unknowns: bool,
 }
 
-struct Walker<'w> {
-    walk: &'w mut Walk,
-    trust: Trust,
-    image: &'w Image<'w>,
-    uses: &'w BTreeMap<u64, Use>,
-}
-
 impl Walk {
-    /// Mark the code that `entry` leads to. If it proves not to be code, the marks are taken back.
-    pub fn from(entry: u64, trust: Trust, image: &Image, traced: &mut Traced) -> Walk {
-        let (mut result, uses) = (Walk::default(), &traced.uses);
-        let walk = &mut result;
-        walk.pending.push(entry);
-        walk.doubt = DOUBT_OF_A_GUESS * usize::from(trust == Trust::Guess);
-        let decodes = Walker {
-            walk,
-            trust,
-            image,
-            uses,
+    /// Marks all that `entry` leads to, and returns whether that is code.
+    pub fn finds_code(&mut self, trace: &mut Trace, entry: u64, trust: Trust) -> bool {
+        self.trust = trust;
+        self.doubt = DOUBT_OF_A_GUESS * usize::from(trust == Trust::Guess);
+        self.pending.push(entry);
+        while let Some(address) = self.pending.pop() {
+            let Some((index, start)) = trace.find(address) else {
+                self.references.push(Reference::new(address, Use::Jump));
+                continue;
+            };
+            let mut end = start;
+            let outcome = self.run(trace, index, &mut end);
+            self.runs
+                .extend((end > start).then_some((index, start..end)));
+            if outcome.is_err() {
+                return false;
+            }
         }
-        .visit_all(&mut traced.areas);
-        let is_sound = decodes.is_ok() && !(walk.has_unknowns && walk.has_oddities);
-        walk.doubt += DOUBT_OF_UNKNOWNS * usize::from(walk.has_unknowns);
-        walk.is_code = is_sound && (trust >= Trust::Likely || walk.doubt <= walk.instructions);
-        for (index, run) in walk.runs.iter().filter(|_| !walk.is_code) {
-            traced.areas[*index].marks[run.clone()].fill(Mark::Unseen);
-        }
-        result
+        self.doubt += DOUBT_OF_UNKNOWNS * usize::from(self.has_unknowns);
+        !(self.has_unknowns && self.has_oddities)
+            && (trust >= Trust::Likely || self.doubt <= self.instructions)
     }
-}
 
-impl Walker<'_> {
     fn refute_below(&self, trust: Trust) -> Result<(), Refuted> {
         (self.trust >= trust).then_some(()).ok_or(Refuted)
     }
 
-    fn visit_all(mut self, areas: &mut [Area]) -> Result<(), Refuted> {
-        while let Some(address) = self.walk.pending.pop() {
-            let Some((index, start)) = find_area(areas, address) else {
-                (self.walk.references).push(Reference::new(address, Use::Jump));
-                continue;
-            };
-            let mut run = start..start;
-            let outcome = self.run(&mut areas[index], &mut run);
-            if !run.is_empty() {
-                self.walk.runs.push((index, run));
-            }
-            outcome?;
-        }
-        Ok(())
-    }
-
-    /// Extend `run` in a straight line, until control stops or meets code that is already known.
-    fn run(&mut self, area: &mut Area, run: &mut Range<usize>) -> Result<(), Refuted> {
-        let mut decoder = Decoder::with_ip(64, area.bytes, area.start, DecoderOptions::NONE);
+    /// Moves `end` on through an area, until control stops or meets code that is already known.
+    fn run(&mut self, trace: &mut Trace, index: usize, end: &mut usize) -> Result<(), Refuted> {
+        let (start, bytes) = (trace.areas[index].start, trace.areas[index].bytes);
+        let mut decoder = Decoder::new(64, bytes, DecoderOptions::NONE);
         let mut instruction = Instruction::default();
         loop {
-            let at = run.end;
-            match area.marks.get(at) {
+            let (at, address) = (*end, start + *end as u64);
+            match trace.areas[index].marks.get(at) {
                 None => return self.refute_below(Trust::Likely),
                 Some(Mark::Unseen) => {}
                 Some(Mark::Data) => self.refute_below(Trust::Sure)?,
                 // glibc jumps over a `lock` prefix when it has one thread.
-                Some(Mark::Inside) if area.bytes[at - 1] != 0xf0 => {
+                Some(Mark::Inside) if bytes[at - 1] != 0xf0 => {
                     return self.refute_below(Trust::Sure);
                 }
                 Some(_) => return Ok(()),
             }
             decoder.set_position(at).map_err(|_| Refuted)?;
-            decoder.set_ip(area.address(at));
+            decoder.set_ip(address);
             decoder.decode_out(&mut instruction);
-            let mut is_unknown = instruction.is_invalid() || self.is_blank(&instruction);
-            let length = match is_unknown {
-                true => self.step_over(area, at)?,
-                false => instruction.len(),
-            };
-            if is_unknown && let Some(known) = newer::stand_in(&area.bytes[at..], area.address(at))
-            {
-                (instruction, is_unknown) = (known, false);
+            let is_blank = instruction.code() == Code::Add_rm8_r8
+                && trace.image.code_between(address, address + 64) == BLANK;
+            let mut length = instruction.len();
+            if is_blank || instruction.is_invalid() {
+                length = self.step_over(trace, index, at)?;
+                instruction = newer::stand_in(&bytes[at..], address).unwrap_or_default();
             }
-            let marks = &mut area.marks[at..at + length];
+            let marks = &mut trace.areas[index].marks[at..at + length];
             if marks.iter().any(|&mark| mark != Mark::Unseen) {
                 self.refute_below(Trust::Sure)?;
                 if marks.iter().any(|mark| mark.is_code()) {
                     return Ok(());
                 }
             }
-            run.end += length;
-            self.walk.instructions += 1;
-            if is_unknown {
+            *end += length;
+            self.instructions += 1;
+            if instruction.is_invalid() {
                 marks.fill(Mark::Undecoded);
                 continue;
             }
             marks.fill(Mark::Inside);
-            let goes_on = self.take(&instruction)?
-                && !(instruction.mnemonic() == Mnemonic::Call && self.ends_code(area, run.end));
-            area.marks[at] = if goes_on { Mark::Start } else { Mark::Stop };
+            self.take(trace, &instruction)?;
+            let goes_on = match instruction.mnemonic() {
+                Mnemonic::Call => !ends_code(trace, index, *end),
+                // Data is full of these bytes, and must not pass for code by ending early.
+                Mnemonic::Int3 | Mnemonic::Hlt => self.trust < Trust::Sure,
+                _ => falls_through(&instruction),
+            };
+            trace.areas[index].marks[at] = if goes_on { Mark::Start } else { Mark::Stop };
             if !goes_on {
                 return Ok(());
             }
         }
     }
 
-    fn is_blank(&self, instruction: &Instruction) -> bool {
-        let start = instruction.ip();
-        instruction.code() == Code::Add_rm8_r8
-            && self.image.code_between(start, start + BLANK.len() as u64) == BLANK
-    }
-
     /// How many bytes to pass where nothing decodes.
-    fn step_over(&mut self, area: &Area, at: usize) -> Result<usize, Refuted> {
-        let address = area.address(at);
+    fn step_over(&mut self, trace: &Trace, index: usize, at: usize) -> Result<usize, Refuted> {
+        let (area, address) = (&trace.areas[index], trace.areas[index].address(at));
         if let Some(length) = newer::length(&area.bytes[at..]) {
-            let mut inside = self.uses.range(address + 1..address + length as u64);
-            if inside.next().is_some() || self.image.may_hold_any_data(address) {
+            let mut inside = trace.uses.range(address + 1..address + length as u64);
+            if inside.next().is_some() || trace.image.may_hold_any_data(address) {
                 self.refute_below(Trust::Likely)?;
             }
-            self.walk.has_unknowns = true;
+            self.has_unknowns = true;
             return Ok(length);
         }
         self.refute_below(Trust::Sure)?;
@@ -181,58 +139,70 @@ impl Walker<'_> {
         Ok(zeros.count().max(1))
     }
 
-    /// Note where an instruction leads. Returns whether control goes on to the next one.
-    fn take(&mut self, instruction: &Instruction) -> Result<bool, Refuted> {
-        if self.trust < Trust::Likely && oddity::is_odd(instruction) {
-            self.walk.has_oddities = true;
-            self.walk.doubt += DOUBT_OF_AN_ODDITY;
-            if self.walk.doubt > self.walk.instructions + HOPELESS {
+    /// Weighs an instruction, and notes where it leads.
+    fn take(&mut self, trace: &Trace, instruction: &Instruction) -> Result<(), Refuted> {
+        if self.trust < Trust::Likely && is_odd(instruction) {
+            self.has_oddities = true;
+            self.doubt += DOUBT_OF_AN_ODDITY;
+            if self.doubt > self.instructions + HOPELESS {
                 return Err(Refuted);
             }
         }
-        let flow = instruction.flow_control();
-        let (from, conditional) = (instruction.ip(), flow == FlowControl::ConditionalBranch);
-        let mut jump = |to| {
-            self.walk.jumps.push(Jump {
-                from,
-                to,
-                conditional,
-            })
+        let (image, flow) = (trace.image, instruction.flow_control());
+        let jump = |to| Jump {
+            from: instruction.ip(),
+            to,
+            conditional: flow == FlowControl::ConditionalBranch,
         };
-        match Reference::made_by(instruction) {
-            Some(Reference { target, how }) if how >= Use::Jump => {
-                let is_code = self.image.is_code(target);
-                if how == Use::Jump && is_code {
-                    jump(Some(target));
-                    self.walk.pending.push(target);
-                } else if is_code {
-                    self.walk.references.push(Reference { target, how });
-                } else if !self.image.is_undefined(target) {
-                    self.refute_below(Trust::Likely)?;
-                }
+        let Some(Reference { target, how }) = Reference::made_by(instruction) else {
+            self.jumps
+                .extend((flow == FlowControl::IndirectBranch).then(|| jump(None)));
+            return Ok(());
+        };
+        match how {
+            Use::Jump | Use::Call if image.is_undefined(target) => {}
+            Use::Jump | Use::Call if !image.is_code(target) => self.refute_below(Trust::Likely)?,
+            Use::Jump => {
+                self.jumps.push(jump(Some(target)));
+                self.pending.push(target);
             }
-            Some(made) if made.how == Use::Label && !self.image.is_position_dependent() => {}
-            Some(reference) => self.walk.references.push(reference),
-            None if flow == FlowControl::IndirectBranch => jump(None),
-            None => {}
+            Use::Label if !image.is_position_dependent() => {}
+            _ => self.references.push(Reference { target, how }),
         }
-        Ok(match flow {
-            FlowControl::UnconditionalBranch | FlowControl::IndirectBranch => false,
-            FlowControl::Return | FlowControl::Exception => false,
-            _ => !matches!(instruction.code(), Code::Int3 | Code::Hlt) || self.trust < Trust::Sure,
-        })
+        Ok(())
     }
+}
 
-    /// Whether a call that returns to this offset has nothing to return to.
-    fn ends_code(&self, area: &Area, offset: usize) -> bool {
-        let ahead = &area.bytes[offset..area.bytes.len().min(offset + 256)];
-        let next = offset + padding::length(ahead);
-        let is_padded = next > offset;
-        let has_zeros = !padding::is_all_instructions(&area.bytes[offset..next]);
-        ahead.starts_with(&[0, 0])
-            || (has_zeros && area.address(next).is_multiple_of(4))
-            || ahead.starts_with(&[0xcc])
-            || area.marks.get(next).is_none_or(|&mark| mark == Mark::Data)
-            || (is_padded && self.uses.get(&area.address(next)) >= Some(&Use::Address))
-    }
+/// Whether a call that returns to this offset of an area has nothing to return to.
+fn ends_code(trace: &Trace, index: usize, offset: usize) -> bool {
+    let area = &trace.areas[index];
+    let next = offset + area.padding_at(offset);
+    let has_zeros = !padding::is_all_instructions(&area.bytes[offset..next]);
+    matches!(area.bytes[offset..], [0, 0, ..] | [0xcc, ..])
+        || (has_zeros && area.address(next).is_multiple_of(4))
+        || area.marks.get(next).is_none_or(|&mark| mark == Mark::Data)
+        || (next > offset && trace.uses.get(&area.address(next)) >= Some(&Use::Address))
+}
+
+/// Valid, but far more likely in data than in a program.
+pub(crate) fn is_odd(instruction: &Instruction) -> bool {
+    use Code::{Add_rm8_r8, Mov_AL_moffs8, Mov_EAX_moffs32, Mov_moffs8_AL, Mov_moffs32_EAX};
+    use Mnemonic::*;
+    let has_odd_form = match instruction.code() {
+        // Zeros.
+        Add_rm8_r8 => instruction.op0_kind() == OpKind::Memory,
+        Mov_AL_moffs8 | Mov_moffs8_AL | Mov_EAX_moffs32 | Mov_moffs32_EAX => true,
+        code => matches!(code, Code::Retnq_imm16 | Code::Xchg_r32_EAX),
+    };
+    has_odd_form
+        || instruction.is_privileged()
+        || instruction.op0_register().is_segment_register()
+        || instruction.op1_register().is_segment_register()
+        || instruction.is_jmp_far_indirect()
+        || instruction.is_call_far_indirect()
+        || instruction.is_loopcc()
+        || matches!(
+            instruction.mnemonic(),
+            Retf | Iret | Iretd | Int | Int1 | Enter | Xlatb | Sahf | Lahf | Cmc | Std | Wait
+        )
 }

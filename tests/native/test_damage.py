@@ -102,6 +102,12 @@ def test_zeros_in_place_of_the_code_or_the_tail_are_noticed(samples, kind):
         assert not reads_as_clean(damaged), (start, stop)
 
 
+def test_zeros_are_noticed_whatever_was_scanned_before(tmp_path):
+    """The fast path remembers instructions, and this one is a prefix and two zeros."""
+    scan(assemble(tmp_path, function("earlier", "add %al, (%r8)"), name="earlier.so"))
+    assert scan(assemble(tmp_path, function("wiped", ".fill 128, 1, 0"))).undecoded_bytes == 128
+
+
 @settings(max_examples=600)
 @given(
     kind=st.sampled_from(KINDS),

@@ -24,8 +24,8 @@ const BY_LEVEL: &[(Option<u8>, &str)] = &[
     (Some(2), "cx16 popcnt pni ssse3 sse4_1 sse4_2"),
     (Some(3), "avx avx2 bmi1 bmi2 f16c fma abm movbe xsave"),
     (Some(4), "avx512f avx512bw avx512cd avx512dq avx512vl"),
-    (None, "avx512_4fmaps avx512_4vnniw avx512_bf16 avx512_bitalg avx512_fp16 avx512ifma avx512vbmi \
-        avx512_vbmi2 avx512_vnni avx512_vp2intersect avx512_vpopcntdq avx512er avx512pf"),
+    (None, "avx512_4fmaps avx512_4vnniw avx512_bf16 avx512_bitalg avx512_fp16 avx512ifma \
+        avx512vbmi avx512_vbmi2 avx512_vnni avx512_vp2intersect avx512_vpopcntdq avx512er avx512pf"),
     (None, "amx_bf16 amx_complex amx_fp16 amx_int8 amx_tile"),
     (None, "avx_ifma avx_ne_convert avx_vnni avx_vnni_int8 avx_vnni_int16"),
     (None, "aes gfni pclmulqdq sha_ni sha512 sm3 sm4 vaes vpclmulqdq keylocker aeskle wide_kl"),

@@ -109,19 +109,21 @@ impl Head {
     }
 
     /// Remember the shape of a baseline instruction, if all others with this key must share it.
-    pub fn learn(&self, instruction: &Instruction) -> bool {
+    pub fn learn(&self, instruction: &Instruction) -> Option<Shape> {
         let [modrm, opcode, ..] = self.key.to_le_bytes();
         let is_escaped = self.key & ESCAPED != 0;
-        let needs_more = match is_escaped {
+        let is_ambiguous = match (is_escaped, opcode) {
+            // With a REX prefix, as in `add [r8], al`, this has the key of two zeros. Those must
+            // always reach the decoder, or code that has been wiped out would pass for baseline.
+            (false, 0) => modrm == 0,
             // Further prefixes.
-            false => {
-                matches!(opcode, 0x26 | 0x2e | 0x36 | 0x3e | 0x40..=0x4f | 0x64..=0x67 | 0xf0..=0xf3)
-            }
+            (false, 0x26 | 0x2e | 0x36 | 0x3e | 0x40..=0x4f | 0x64..=0x67 | 0xf0..=0xf3) => true,
             // Longer opcodes, and registers that a REX prefix can make invalid.
-            true => matches!(opcode, 0x0f | 0x38 | 0x3a | 0x20..=0x23),
+            (true, 0x0f | 0x38 | 0x3a | 0x20..=0x23) => true,
+            _ => false,
         };
-        if needs_more || instruction.encoding() != EncodingKind::Legacy {
-            return false;
+        if is_ambiguous || instruction.encoding() != EncodingKind::Legacy {
+            return None;
         }
         let has_memory = instruction.op_kinds().any(|kind| kind == OpKind::Memory);
         let is_moffs = !is_escaped && matches!(opcode, 0xa0..=0xa3 | 0xd7);
@@ -136,7 +138,8 @@ impl Head {
             found => found.and_then(|made| USES.iter().position(|&how| how == made.how)),
         };
         let how = how.map_or(0, |index| 1 + index as u8);
-        SHAPES[self.key].store(how << USE_SHIFT | flags | length as u8, Relaxed);
-        true
+        let shape = how << USE_SHIFT | flags | length as u8;
+        SHAPES[self.key].store(shape, Relaxed);
+        Some(Shape(shape))
     }
 }

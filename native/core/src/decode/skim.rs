@@ -170,40 +170,39 @@ impl<Note: FnMut(usize, Reference)> Skimmer<'_, Note> {
     /// Take an instruction of unknown shape, or go on to the next function.
     #[cold]
     fn step_slowly(&mut self, cursor: Cursor) -> Cursor {
-        // There is no rest if the last instruction runs past the function's end.
-        let rest = self.code.get(cursor.next.offset()..cursor.end.offset());
-        if let (Some([]), Some(count)) = (rest, self.counts.get_mut(cursor.next.function())) {
+        if cursor.next.0 < cursor.end.0
+            && let Some(next) = self.step(cursor.next)
+        {
+            return Cursor { next, ..cursor };
+        }
+        if cursor.next.0 == cursor.end.0
+            && let Some(count) = self.counts.get_mut(cursor.next.function())
+        {
             *count = Some(self.round.wrapping_sub(cursor.since) - 1);
         }
-        let next =
-            (rest.filter(|rest| !rest.is_empty())).and_then(|rest| self.step(cursor.next, rest));
-        next.map_or_else(|| self.next_cursor(), |next| Cursor { next, ..cursor })
+        self.next_cursor()
     }
 
-    fn step(&mut self, at: Place, rest: &[u8]) -> Option<Place> {
-        let padded = std::array::from_fn(|i| self.code.get(at.offset() + i).copied().unwrap_or(0));
-        let head = Head::new(&padded);
-        if head.shape().is_none() {
-            self.decoder.set_position(at.offset()).ok()?;
-            self.decoder.set_ip(self.address + at.offset() as u64);
-            let instruction = self.decoder.decode();
-            // Zeros decode, but are more likely data, or code that has been wiped out.
-            let is_sound = !instruction.is_invalid() && !rest.starts_with(&[0, 0]);
-            if !is_sound || !features(&instruction).is_empty() {
-                return None;
-            }
-            // A new shape is read back from the table, so that its first use acts like later ones.
-            if !head.learn(&instruction) {
-                if let Some(reference) = Reference::made_by(&instruction) {
-                    (self.note)(at.function(), reference);
-                }
-                return Some(at.after(instruction.len()));
-            }
+    /// Decodes one instruction, and returns its end if it is baseline.
+    fn step(&mut self, at: Place) -> Option<Place> {
+        let first = std::array::from_fn(|i| self.code.get(at.offset() + i).copied().unwrap_or(0));
+        self.decoder.set_position(at.offset()).ok()?;
+        self.decoder.set_ip(self.address + at.offset() as u64);
+        let instruction = self.decoder.decode();
+        // Zeros decode, but are more likely data, or code that has been wiped out.
+        let is_sound = !instruction.is_invalid() && !first.starts_with(&[0, 0]);
+        if !is_sound || !features(&instruction).is_empty() {
+            return None;
         }
-        let shape = head.shape()?;
-        let end = at.after(head.length(shape));
-        if shape.has_reference() {
-            self.read(end, shape);
+        let end = at.after(instruction.len());
+        match (
+            Head::new(&first).learn(&instruction),
+            Reference::made_by(&instruction),
+        ) {
+            // A new shape's first use must act like later ones.
+            (Some(shape), _) if shape.has_reference() => self.read(end, shape),
+            (None, Some(reference)) => (self.note)(at.function(), reference),
+            _ => {}
         }
         Some(end)
     }

@@ -33,10 +33,6 @@ impl<'a> Program<'a> {
         }))
     }
 
-    pub(crate) fn symbol_at(&self, address: u64) -> Option<&'a str> {
-        str::from_utf8(self.symbols.first_name(address)?).ok()
-    }
-
     /// The function whose address a slot holds. Rust calls even its own code through the GOT.
     pub(crate) fn symbol_in_slot(&self, slot: u64) -> Option<&'a str> {
         if let Some(import) = self.imported(slot) {

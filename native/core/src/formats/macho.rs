@@ -52,7 +52,6 @@ pub(super) fn source_name(stored: &[u8]) -> &[u8] {
 }
 
 type File<'a> = MachOFile64<'a, LE>;
-type Extents = Vec<Extent>;
 
 fn parse(data: &[u8]) -> Result<File<'_>> {
     let file = File::parse(data)?;
@@ -138,7 +137,11 @@ pub(super) fn load(data: &[u8]) -> Result<Image<'_>> {
 }
 
 /// Returns the sections that hold slots, and those that point to initializers.
-fn read_sections<'a>(file: &File<'a>, base: u64, image: &mut Image<'a>) -> Result<[Extents; 2]> {
+fn read_sections<'a>(
+    file: &File<'a>,
+    base: u64,
+    image: &mut Image<'a>,
+) -> Result<[Vec<Extent>; 2]> {
     use macho::{S_LAZY_SYMBOL_POINTERS, S_NON_LAZY_SYMBOL_POINTERS};
     use macho::{S_MOD_INIT_FUNC_POINTERS, S_MOD_TERM_FUNC_POINTERS};
     let (mut slots, mut lists) = (Vec::new(), Vec::new());

@@ -11,19 +11,15 @@ impl Program<'_> {
     pub(crate) fn ifunc_names(&self, variant: u64) -> Vec<String> {
         let resolvers = self.resolvers.get_or_init(|| self.find_variants());
         let resolvers = resolvers.get(&variant).into_iter().flatten();
-        let mut names: Vec<_> = resolvers.flat_map(|&at| self.public_names(at)).collect();
+        let symbols = resolvers.flat_map(|&at| self.symbols.within(&(at..at + 1)));
+        let mut public: Vec<_> = symbols.filter(|s| s.role == Role::Resolver).collect();
+        public.sort_by_key(|s| (s.address, !s.global, s.name.unversioned()));
+        let text = |s: &&Symbol| String::from_utf8_lossy(s.name.unversioned()).into_owned();
+        let mut names: Vec<_> = public.iter().map(text).collect();
         // memcpy and memmove share their variants, whose own names tell which they were made for.
-        let own = self.names(variant).into_iter().next().unwrap_or_default();
+        let own = self.symbol_at(variant).unwrap_or_default();
         names.sort_by_key(|name| (name.starts_with('_'), !own.contains(name), name.len()));
         names
-    }
-
-    fn public_names(&self, resolver: u64) -> impl Iterator<Item = String> {
-        let symbols = self.symbols.within(&(resolver..resolver + 1)).iter();
-        let public = symbols.filter(|symbol| symbol.role == Role::Resolver);
-        let mut names: Vec<_> = public.map(|s| (!s.global, s.name.unversioned())).collect();
-        names.sort_unstable();
-        (names.into_iter()).map(|(_, name)| String::from_utf8_lossy(name).into())
     }
 
     /// A variant is a function whose address a resolver takes.

@@ -48,7 +48,9 @@ impl Survey {
         };
         let (mut survey, mut skimmed) = (Survey::default(), Vec::new());
         survey.baseline = skim(image, functions, |index, reference| {
-            skimmed.extend(leads_into_gap(&reference).then_some((index, reference)));
+            if leads_into_gap(&reference) {
+                skimmed.push((index, reference));
+            }
         });
         skimmed.retain(|&(index, _)| survey.baseline[index].is_some());
         survey.into_gaps = skimmed.iter().map(|&(_, reference)| reference).collect();
@@ -76,17 +78,15 @@ impl<'a> Program<'a> {
             || gaps::pointed_to(&image, &gaps),
             || functions.par_chunks(share).map(survey).collect(),
         );
-        let entries = image
-            .entries
-            .iter()
-            .map(|&at| Reference::new(at, Use::Call));
+        let entries = (image.entries.iter()).map(|&at| Reference::new(at, Use::Call));
         let from_code = surveys.iter().flat_map(|s| s.into_gaps.iter().copied());
-        let trace =
-            Trace::new(&image, &gaps).run(&symbols, entries.chain(from_code).chain(from_data));
+        let references = entries.chain(from_code).chain(from_data);
+        let trace = Trace::new(&image, &gaps).run(&symbols, references);
         let recovered = gaps::functions(&trace, &gaps);
         let mut holes: Vec<_> = recovered.iter().flat_map(|f| trace.holes(f)).collect();
         drop(trace);
 
+        // Recovered functions have not been skimmed, and so have no count.
         functions.extend_from_slice(&recovered);
         functions.sort_by_key(|function| function.start);
         let mut counts = surveys.iter().flat_map(|survey| &survey.baseline);
@@ -123,6 +123,10 @@ impl<'a> Program<'a> {
     pub fn names(&self, address: u64) -> Vec<String> {
         let names = self.symbols.names(address).into_iter();
         names.map(|s| String::from_utf8_lossy(s).into()).collect()
+    }
+
+    pub fn symbol_at(&self, address: u64) -> Option<&'a str> {
+        str::from_utf8(self.symbols.first_name(address)?).ok()
     }
 
     pub fn region_of(&self, function: &Extent) -> &Region<'a> {

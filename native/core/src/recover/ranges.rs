@@ -4,23 +4,15 @@ use crate::formats::Extent;
 
 /// The parts of `ranges` outside `covered`. Both are sorted and disjoint.
 pub(super) fn uncovered(ranges: &[Extent], covered: &[Extent]) -> Vec<Extent> {
-    let mut parts = Vec::new();
-    let mut covers = covered.iter().peekable();
+    let (mut parts, mut rest) = (Vec::new(), covered);
     for range in ranges {
+        rest = &rest[rest.iter().take_while(|c| c.end <= range.start).count()..];
         let mut next = range.start;
-        while let Some(cover) = covers.peek().filter(|cover| cover.start < range.end) {
-            if next < cover.start {
-                parts.push(next..cover.start);
-            }
-            next = next.max(cover.end);
-            if cover.end > range.end {
-                break;
-            }
-            covers.next();
+        for cover in rest.iter().take_while(|cover| cover.start < range.end) {
+            parts.extend((next < cover.start).then_some(next..cover.start));
+            next = cover.end;
         }
-        if next < range.end {
-            parts.push(next..range.end);
-        }
+        parts.extend((next < range.end).then_some(next..range.end));
     }
     parts
 }

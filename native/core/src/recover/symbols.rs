@@ -78,11 +78,7 @@ impl<'a> Symbols<'a> {
         let here = self.within(&(address..address.saturating_add(1)));
         let here = &here[..here.len().min(MOST_NAMES)];
         let typed = here.iter().any(|s| s.is_function() && !s.name.is_empty());
-        let is_name = move |symbol: &&Symbol| match symbol.role {
-            Role::Data => false,
-            Role::Label => !typed,
-            Role::Function | Role::Resolver => true,
-        };
+        let is_name = move |s: &&Symbol| s.is_function() || (s.role == Role::Label && !typed);
         let named = here.iter().filter(is_name).filter(|s| !s.name.is_empty());
         named.map(|symbol| {
             let name = symbol.name.unversioned();

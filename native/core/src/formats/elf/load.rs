@@ -110,7 +110,7 @@ impl<'a> Elf<'a> {
         for load in self.loads().filter(|s| s.p_flags(LE).contains(elf::PF_X)) {
             let (start, size) = load.file_range(LE);
             let (mut next, end) = (start, start.saturating_add(size));
-            // Older linkers put read-only data with the headers and the unwind table, beside the code.
+            // Older linkers put read-only data here too, with the headers and the unwind table.
             let holds = |address: u64| address.wrapping_sub(load.p_vaddr(LE)) < size;
             for &(offset, size) in &described {
                 let stored = self.data.get(next as usize..offset.min(end) as usize);

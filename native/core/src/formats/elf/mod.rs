@@ -66,14 +66,11 @@ impl<'a> Elf<'a> {
         });
         let header = header.ok_or_else(|| damaged("its ELF header is invalid"))?;
         let sections = read_sections(header, data)?;
-        let mut code = sections
-            .iter()
-            .filter(|s| s.has(elf::SHF_EXECINSTR))
-            .peekable();
+        let code = || sections.iter().filter(|s| s.has(elf::SHF_EXECINSTR));
         let mut file = Elf {
             data,
             header,
-            is_debug_file: code.peek().is_some() && code.all(|s| s.kind == elf::SHT_NOBITS),
+            is_debug_file: code().count() > 0 && code().all(|s| s.kind == elf::SHT_NOBITS),
             sections,
             segments: header.program_headers(LE, data)?,
             memory: Memory::default(),
@@ -81,10 +78,8 @@ impl<'a> Elf<'a> {
             symtab: SymbolTable::default(),
             dynsym: SymbolTable::default(),
         };
-        let loads = file
-            .loads()
-            .map(|load| Ok((load.p_vaddr(LE), file.stored(load)?)));
-        file.memory = Memory::new(loads.collect::<Result<_>>()?, data)?;
+        let stored = |load: &Segment| Ok((load.p_vaddr(LE), file.stored(load)?));
+        file.memory = Memory::new(file.loads().map(stored).collect::<Result<_>>()?, data)?;
         let is_loaded = !file.is_relocatable() && file.loads().next().is_some();
         let is_described = is_loaded || file.has_sections();
         sound_if(is_described, "it has neither sections nor segments")?;
@@ -238,10 +233,7 @@ fn read_sections<'a>(header: &Header, data: &'a [u8]) -> Result<Vec<Section<'a>>
     if !headers.is_empty() && header.e_shstrndx(LE) != elf::SHN_UNDEF {
         let table = headers.get(header.shstrndx(LE, data)? as usize);
         let table = table.filter(|table| table.sh_type(LE) == elf::SHT_STRTAB);
-        names = table
-            .ok_or(damaged("no section names"))?
-            .data(LE, data)
-            .unwrap_or_default();
+        names = table.ok_or(damaged("no section names"))?.data(LE, data)?;
     }
     let section = |header: &'a SectionHeader64<LE>| {
         let (kind, bytes) = (header.sh_type(LE), header.data(LE, data));

@@ -86,7 +86,7 @@ pub(crate) struct Trace<'a> {
     pub jumps: Vec<Jump>,
     /// A function's references to outside itself.
     pub outgoing: Vec<Reference>,
-    /// Addresses that are yet to be decoded: those that control reaches, and those that may be code.
+    /// Addresses yet to be decoded: those that control reaches, and those that may be code.
     pub(super) reached: Vec<u64>,
     pub(super) candidates: BTreeMap<u64, Trust>,
     /// How many more bytes may be decoded in vain. This keeps the time linear.
@@ -142,11 +142,8 @@ impl<'a> Trace<'a> {
                 _ => matches!(how, Use::Call | Use::Export),
             }
         };
-        self.uses
-            .iter()
-            .filter(is_sure)
-            .map(|(&at, _)| at)
-            .collect()
+        let uses = self.uses.iter().filter(is_sure);
+        uses.map(|(&address, _)| address).collect()
     }
 
     pub fn jumps_from(&self, range: &Extent) -> &[Jump] {

@@ -52,8 +52,9 @@ impl Walk {
             };
             let mut end = start;
             let outcome = self.run(trace, index, &mut end);
-            self.runs
-                .extend((end > start).then_some((index, start..end)));
+            if end > start {
+                self.runs.push((index, start..end));
+            }
             if outcome.is_err() {
                 return false;
             }
@@ -155,8 +156,9 @@ impl Walk {
             conditional: flow == FlowControl::ConditionalBranch,
         };
         let Some(Reference { target, how }) = Reference::made_by(instruction) else {
-            self.jumps
-                .extend((flow == FlowControl::IndirectBranch).then(|| jump(None)));
+            if flow == FlowControl::IndirectBranch {
+                self.jumps.push(jump(None));
+            }
             return Ok(());
         };
         match how {

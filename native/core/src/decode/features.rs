@@ -36,7 +36,7 @@ const BY_LEVEL: &[(Option<u8>, &str)] = &[
     (None, "ace phe pmm rng"),
 ];
 
-/// The decoder's names for all other features are Linux's, but for case and underscores.
+/// Where the decoder's name differs from Linux's in more than case and underscores.
 const RENAMED: [(&str, CpuidFeature); 13] = [
     ("cx16", CMPXCHG16B),
     ("pni", SSE3),

@@ -173,8 +173,9 @@ impl<'a> Pe<'a> {
             } else {
                 image.code.push(region(address, bytes));
             }
+            // Each time, so that sections at one address cannot multiply the listed functions.
+            image.sort_code(self.file.data().len())?;
         }
-        image.sort_code(self.file.data().len())?;
         let has_all = image.unwind_ranges.iter().all(|f| image.is_code(f.start));
         sound_if(has_all, "some of its code is missing")
     }

@@ -1,7 +1,7 @@
 //! Cuts an image into functions, and tells their instructions from data.
 //!
-//! `declared` takes the bounds that the file states, and `gaps` recovers those in the rest of the
-//! code. `program` runs both, and keeps the result.
+//! `declared` takes the bounds that the file states. `trace` follows control flow through the rest
+//! of the code, and `gaps` cuts that into functions. `program` runs them, and keeps the result.
 
 mod declared;
 mod gaps;

@@ -233,7 +233,8 @@ fn read_sections<'a>(header: &Header, data: &'a [u8]) -> Result<Vec<Section<'a>>
     if !headers.is_empty() && header.e_shstrndx(LE) != elf::SHN_UNDEF {
         let table = headers.get(header.shstrndx(LE, data)? as usize);
         let table = table.filter(|table| table.sh_type(LE) == elf::SHT_STRTAB);
-        names = table.ok_or(damaged("no section names"))?.data(LE, data)?;
+        let table = table.ok_or_else(|| damaged("no section names"))?;
+        names = table.data(LE, data).unwrap_or_default();
     }
     let section = |header: &'a SectionHeader64<LE>| {
         let (kind, bytes) = (header.sh_type(LE), header.data(LE, data));

@@ -64,6 +64,7 @@ def universal(*parts):
 
 def swept(path):
     """How many ymm and zmm instructions llvm-objdump sees."""
-    lines = subprocess.check_output(["llvm-objdump", "-d", path], text=True).splitlines()
+    command = ["llvm-objdump", "-d", "--no-show-raw-insn", path]
+    lines = subprocess.check_output(command, text=True).splitlines()
     zmm = sum("%zmm" in line for line in lines)
     return sum("%ymm" in line or "%zmm" in line for line in lines) - zmm, zmm

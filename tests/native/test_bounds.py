@@ -20,11 +20,12 @@ SOURCE = (
 NAMED = {"exported": (1, 0), "hidden": (0, 2)}
 
 KERNELS = """
-#include <immintrin.h>
+typedef long Ymm __attribute__((vector_size(32)));
+typedef float Zmm __attribute__((vector_size(64)));
 #define WIDE(features) __attribute__((target(features), noinline))
-WIDE("avx2") void narrow(__m256i *p) { *p = _mm256_add_epi32(p[1], p[2]); }
-WIDE("avx512f") static void broad(__m512 *p) { *p = _mm512_mul_ps(p[1], p[2]); }
-WIDE("avx2") int pick(int n, __m256i *p) {
+WIDE("avx2") void narrow(Ymm *p) { *p = p[1] + p[2]; }
+WIDE("avx512f") static void broad(Zmm *p) { *p = p[1] * p[2]; }
+WIDE("avx2") int pick(int n, Ymm *p) {
     switch (n) {
     case 0: p[0] = p[1] + p[2]; return 3;
     case 1: p[1] = p[2] - p[3]; return 5;
@@ -108,7 +109,7 @@ def test_mini_debug_info(library, tmp_path):
 
 
 def test_mini_debug_info_past_its_limit(library, tmp_path):
-    packed = lzma.compress(bytes(129 << 20), preset=0)
+    packed = lzma.compress(bytes(129 << 20), check=lzma.CHECK_NONE, preset=0)
     with pytest.raises(CodeFileError, match="limit of 128 MiB"):
         scan(with_mini_debug_info(library, tmp_path, packed))
 

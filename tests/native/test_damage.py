@@ -138,18 +138,20 @@ def test_the_fast_path_agrees_with_the_decoder_on_any_bytes(tmp_path):
         bytes.fromhex(generator.choice(leads)) + generator.randbytes(generator.randrange(1, 12))
         for _ in range(40_000)
     ]
-    source = "".join(
-        function(f"f{index}", f".byte {','.join(map(str, body))}", ".fill 14, 1, 0x90")
-        for index, body in enumerate(bodies)
+    # One function every 32 bytes. It has enough `nop` for any instruction to end before `ret`.
+    code = b"".join(body.ljust(31, b"\x90") + b"\xc3" for body in bodies)
+    (tmp_path / "code").write_bytes(code)
+    source = f'code: .incbin "{tmp_path}/code"\n' + "".join(
+        f".type f{at}, @function; f{at} = code + {at}; .size f{at}, 32\n"
+        for at in range(0, len(code), 32)
     )
     path = assemble(tmp_path, source)
     with open(path, "rb") as stream:
-        text = ELFFile(stream).get_section_by_name(".text")
+        start = ELFFile(stream).get_section_by_name(".text")["sh_addr"]
     elf = CodeFile(path)
-    addresses = range(text["sh_addr"], text["sh_addr"] + text["sh_size"], 16)
-    decoded = {found.address: found for found in map(elf.function_at, addresses) if found}
+    decoded = {at: elf.function_at(at) for at in range(start, start + len(code), 32)}
     result = elf.scan(watch=list(FEATURES))
-    assert result.function_count == len(decoded) == len(bodies)
+    assert result.function_count == len(bodies)
     assert result.instructions == sum(found.instructions for found in decoded.values())
     assert {f.address for f in result.functions} == {at for at, f in decoded.items() if f.features}
 

@@ -1,4 +1,4 @@
-"""The system's libraries, as the core reads them and as Capstone, pyelftools and objdump do."""
+"""The system's libraries, as the core reads them and as Capstone and binutils do."""
 
 import re
 import subprocess
@@ -6,7 +6,6 @@ from pathlib import Path
 
 import capstone
 import pytest
-from elftools.dwarf.callframe import FDE
 from elftools.elf.elffile import ELFFile
 
 from avxkit.binary.native import CodeFile
@@ -18,29 +17,27 @@ from tests.native.assembly import scan, totals
 LIBRARIES = Path("/usr/lib/x86_64-linux-gnu")
 
 
-def read_with_pyelftools(path):
+def unwound_code(path):
     """The code of each unwind entry, by address."""
     with open(path, "rb") as stream:
         elf = ELFFile(stream)
         code = [s for s in elf.iter_segments("PT_LOAD") if s["p_flags"] & 1]
         ((base, data),) = [(segment["p_vaddr"], segment.data()) for segment in code]
-        entries = elf.get_dwarf_info(follow_links=False).EH_CFI_entries()
-        ranges = [
-            (e["initial_location"], e["address_range"]) for e in entries if isinstance(e, FDE)
-        ]
-    return {start: data[start - base : start - base + size] for start, size in ranges}
+    frames = subprocess.check_output(["readelf", "-wfN", path], text=True)
+    ranges = [(int(a, 16), int(b, 16)) for a, b in re.findall(r" FDE .* pc=(\w+)\.\.(\w+)", frames)]
+    return {start: data[start - base : end - base] for start, end in ranges}
 
 
 @pytest.mark.parametrize("name", ["libc.so.6", "libmvec.so.1"])
-def test_bounds_and_counts_agree_with_pyelftools_and_capstone(name):
-    elf, unwound = CodeFile(LIBRARIES / name), read_with_pyelftools(LIBRARIES / name)
+def test_bounds_and_counts_agree_with_readelf_and_capstone(name):
+    elf, unwound = CodeFile(LIBRARIES / name), unwound_code(LIBRARIES / name)
     listed = {found.address: found for found in elf.scan().functions}
     decoder, compared = capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64), 0
     for address, code in unwound.items():
         decoded = list(decoder.disasm_lite(code, address))
         if sum(size for _, size, _, _ in decoded) < len(code):
             continue  # Capstone lacks some of AVX-512, and stops there.
-        operands = [re.sub(r".mmword", "", text) for _, _, _, text in decoded]
+        operands = [re.sub(r".mmword", "", text) for *_, text in decoded if "mm" in text]
         zmm = sum("zmm" in text for text in operands)
         ymm = sum("ymm" in text and "zmm" not in text for text in operands)
         if found := listed.get(address):

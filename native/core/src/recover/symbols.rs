@@ -17,13 +17,11 @@ impl<'a> Symbols<'a> {
         let go_main = symbols.iter().find(|symbol| symbol.name.is("runtime.main"));
         let (is_named, is_sized) = (go_main.is_some(), go_main.is_some_and(|s| s.size > 0));
         let from_go = (!is_sized).then(|| go_pclntab::symbols(image)).flatten();
-        for symbol in from_go.unwrap_or_default() {
-            let name = if is_named {
-                Name::new(b"")
-            } else {
-                symbol.name
-            };
-            symbols.push(Symbol { name, ..symbol });
+        for mut symbol in from_go.unwrap_or_default() {
+            if is_named {
+                symbol.name = Name::default();
+            }
+            symbols.push(symbol);
         }
         symbols.retain(|symbol| image.is_code(symbol.address));
         symbols.sort_unstable_by_key(|symbol| symbol.address);
@@ -80,11 +78,7 @@ impl<'a> Symbols<'a> {
         let here = self.within(&(address..address.saturating_add(1)));
         let here = &here[..here.len().min(MOST_NAMES)];
         let typed = here.iter().any(|s| s.is_function() && !s.name.is_empty());
-        let is_name = move |symbol: &&Symbol| match symbol.role {
-            Role::Data => false,
-            Role::Label => !typed,
-            Role::Function | Role::Resolver => true,
-        };
+        let is_name = move |s: &&Symbol| s.is_function() || (s.role == Role::Label && !typed);
         let named = here.iter().filter(is_name).filter(|s| !s.name.is_empty());
         named.map(|symbol| {
             let name = symbol.name.unversioned();

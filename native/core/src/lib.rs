@@ -4,6 +4,7 @@
 //! - `formats` loads a file as an `Image`, and is the only stage that knows about file formats.
 //! - `decode` says what an instruction needs of the CPU, and what it refers to.
 //! - `recover` cuts the image into functions and tells their code from data, giving a `Program`.
+//! - `function` names one function, and tallies its instructions.
 //! - `flow` builds a function's control-flow graph, and finds where its calls lead.
 //! - `lint` checks that graph against its rules.
 //! - `hint` says what a nameless function probably is.
@@ -16,6 +17,7 @@ mod decode;
 mod error;
 mod flow;
 mod formats;
+mod function;
 mod hint;
 mod lint;
 pub mod names;
@@ -29,6 +31,8 @@ pub use decode::{is_heavy_operation, is_packed, license, operand, width};
 pub use error::{Cause, Error, Result};
 pub use formats::archive::thin_members;
 pub use formats::{Facts, FileOffset, Format, Kind, identify, supplementary_file};
+pub use function::{Function, Selector};
+pub use lint::Finding;
 pub use queries::*;
 pub use reach::{Judgment, Lineup, Links, Reach, Verdict};
-pub use siblings::Evidence;
+pub use siblings::{Evidence, Sibling};

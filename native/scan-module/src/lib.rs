@@ -1,52 +1,43 @@
 //! The Python module `avxkit.binary.native`. `avxkit/binary/native.pyi` documents it.
 
-mod code_file;
-mod cpu;
+mod binding;
+mod classes;
 mod reach;
-mod run;
-mod values;
 
 #[pyo3::pymodule]
 mod native {
     use std::collections::BTreeMap;
     use std::path::PathBuf;
 
-    use avxkit_core::names;
+    use avxkit_core::{Goal, names};
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::code_file::{CodeFile, route};
+    use crate::binding::CodeFileError;
+    use crate::binding::{run, run_here};
     #[pymodule_export]
-    use crate::cpu::Cpu;
+    use crate::classes::{
+        CallInstruction, CodeFile, Cpu, Finding, Function, Line, Listing, Route, Scan, SourceLine,
+        SourceLines,
+    };
     #[pymodule_export]
     use crate::reach::{Lineup, Summaries};
-    #[pymodule_export]
-    use crate::run::CodeFileError;
-    use crate::run::run_here;
-    #[pymodule_export]
-    use crate::values::{
-        CallInstruction, Finding, Function, Line, Listing, Route, Scan, SourceLine,
-    };
 
-    #[pyclass(frozen)]
-    struct SourceLines(avxkit_core::SourceLines);
-
-    #[pymethods]
-    impl SourceLines {
-        #[new]
-        fn new(py: Python, path: PathBuf, supplementary: Option<PathBuf>) -> PyResult<Self> {
-            let open = || avxkit_core::SourceLines::open(&path, supplementary.as_deref());
-            run_here(py, open).map(SourceLines)
-        }
-
-        fn unit_at(&self, address: u64) -> (Option<String>, Option<String>) {
-            self.0.unit_at(address)
-        }
-
-        fn at(&self, py: Python, address: u64) -> PyResult<Vec<SourceLine>> {
-            let chain = run_here(py, || self.0.at(address))?;
-            Ok(chain.into_iter().map(Into::into).collect())
-        }
+    #[pyfunction]
+    fn route(
+        py: Python,
+        files: Vec<Py<CodeFile>>,
+        file: usize,
+        call: &CallInstruction,
+        goal: (Option<usize>, Option<u64>, Option<String>),
+    ) -> PyResult<Option<Route>> {
+        let files: Vec<_> = files.iter().map(|file| &file.get().0).collect();
+        let goal = Goal {
+            file: goal.0,
+            address: goal.1,
+            symbol: goal.2,
+        };
+        Ok(run(py, || avxkit_core::route(&files, file, &call.0, goal))?.map(Route))
     }
 
     #[pyfunction]

@@ -1,10 +1,10 @@
 //! The summaries of files, and the verdicts that come of joining them.
 
-use avxkit_core::{Links, Reach};
+use avxkit_core::{Judgment, Links};
 use pyo3::prelude::*;
 
-use crate::cpu::Cpu;
-use crate::run::run;
+use crate::binding::run;
+use crate::classes::Cpu;
 
 #[pyclass(frozen, module = "avxkit.binary.native")]
 pub struct Summaries(pub avxkit_core::Summaries);
@@ -18,7 +18,7 @@ type Place = (Vec<usize>, bool, bool, u8);
 /// Member, section, function, feature; address, reach, path, why.
 type Verdict = (
     (Option<String>, Option<String>, u64, &'static str),
-    (u64, &'static str, Vec<String>, String),
+    (u64, String, Vec<String>, String),
 );
 
 #[pymethods]
@@ -46,26 +46,16 @@ impl Lineup {
             .map(|(summaries, place)| (&summaries.get().0, links(place.clone())))
             .collect();
         let judgments = run(py, || Ok(avxkit_core::judge(&self.0, &files, &asked)))?;
-        let verdict = |v: avxkit_core::Verdict| {
-            let reach = match v.reach {
-                Reach::Guarded => "guarded",
-                Reach::Unknown => "unknown",
-                Reach::Unguarded => "unguarded",
-            };
-            (
-                (v.member, v.section, v.function, v.feature),
-                (v.address, reach, v.path, v.why),
-            )
-        };
-        let judgments = judgments.into_iter();
-        Ok(judgments
-            .map(|j| {
-                (
-                    j.needs,
-                    j.is_throughout,
-                    j.verdicts.into_iter().map(verdict).collect(),
-                )
-            })
-            .collect())
+        let row = |j: Judgment| (j.needs, j.is_throughout, verdict_rows(j));
+        Ok(judgments.into_iter().map(row).collect())
     }
+}
+
+fn verdict_rows(judgment: Judgment) -> Vec<Verdict> {
+    let row = |v: avxkit_core::Verdict| {
+        let place = (v.member, v.section, v.function, v.feature);
+        let reach = format!("{:?}", v.reach).to_lowercase();
+        (place, (v.address, reach, v.path, v.why))
+    };
+    judgment.verdicts.into_iter().map(row).collect()
 }

@@ -1,12 +1,69 @@
 //! What one iteration of a loop does, and whether that amounts to waiting.
 
-use iced_x86::{ConditionCode, FlowControl, Instruction, Mnemonic};
+use iced_x86::{ConditionCode, FlowControl, Instruction, Mnemonic, Register};
 use rustc_hash::FxHashSet;
 
-use super::values::{ANSWERED, CARRIED, Cell, GIVEN, POLLED, Value};
+use crate::decode::operand::Address;
+use crate::flow::Place;
 
 /// A wait reads a word or two, and perhaps the pointers to them.
 const MOST_CELLS: usize = 4;
+
+/// A memory operand's base, index and offset. The base is named by where it was when the loop began.
+pub(super) type Cell = (Place, Register, u64);
+
+/// It depends on the iteration before, as a counter or a moving pointer does.
+pub(super) const CARRIED: u8 = 1;
+/// It depends on something that another thread can change.
+pub(super) const POLLED: u8 = 2;
+/// It depends on something that was settled before the loop.
+pub(super) const GIVEN: u8 = 4;
+/// It was polled on the iteration before.
+pub(super) const STALE: u8 = 8;
+/// It depends on the result of a function of which nothing is known.
+pub(super) const ANSWERED: u8 = 16;
+
+/// The default is a constant that the loop itself makes.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Value {
+    /// Any of the bits above.
+    pub origins: u8,
+    pub known: Option<Known>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Known {
+    Number(u64),
+    StackPointer(Address),
+    /// Exactly what a load from here gave.
+    Loaded(Cell),
+    /// The address of the function that this GOT slot holds.
+    Import(u64),
+    /// Something with bits set in it, as a lock word is when it is taken.
+    BitsSet,
+    /// The flags of a compare-and-swap.
+    Swapped,
+    /// Exactly what this place held when the iteration began.
+    Initial(Place),
+}
+
+impl Value {
+    pub fn new(origins: u8, known: Option<Known>) -> Value {
+        Value { origins, known }
+    }
+
+    pub fn exactly(known: Known) -> Value {
+        Value::new(0, Some(known))
+    }
+
+    pub fn is(self, any_of: u8) -> bool {
+        self.origins & any_of != 0
+    }
+
+    pub fn is_invariant(self) -> bool {
+        !self.is(POLLED | CARRIED)
+    }
+}
 
 /// What happens on one path around the loop.
 #[derive(Default)]
@@ -44,11 +101,6 @@ pub(super) struct Condition {
 }
 
 impl Iteration {
-    /// It only compares several words by size, as a check that they were read at one moment does.
-    pub fn rereads(&self) -> bool {
-        self.loads.len() > 1 && self.conditions.iter().any(|test| test.is_ordered)
-    }
-
     /// Whether only another thread can bring it to an end.
     /// The flags say whether any path of the loop has an atomic instruction, or a delay loop.
     pub fn polls(&self, may_lock: bool, has_delay: bool) -> bool {
@@ -103,4 +155,11 @@ pub(super) fn inspects(instruction: &Instruction, operand: Value) -> bool {
         Movss | Movsd | Comiss | Comisd | Ucomiss | Ucomisd => true,
         _ => keeps_count(instruction),
     }
+}
+
+/// Reading twice until the two agree is how one takes a snapshot, not how one waits.
+pub(super) fn is_reread(a: Value, b: Value) -> bool {
+    let same_cell = matches!(a.known, Some(Known::Loaded(_))) && a.known == b.known;
+    let is_exchanged = |value: Value| value.is(POLLED) && value.known.is_none();
+    same_cell || is_exchanged(a) && is_exchanged(b) && a.is(STALE) != b.is(STALE)
 }

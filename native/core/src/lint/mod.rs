@@ -1,31 +1,36 @@
 //! The rules behind `--lint`. Where the code leaves a doubt, they keep quiet.
 
-mod calls;
 mod cycle;
 mod iteration;
 mod spin;
 mod upper_flow;
 mod upper_state;
-mod values;
 
+use std::cell::LazyCell;
 use std::collections::HashSet;
 
 use rayon::prelude::*;
 
+use crate::decode::{Reference, Use};
 use crate::flow::Graph;
 use crate::formats::Extent;
+use crate::function::Function;
 use crate::recover::Program;
 
-use calls::{first_intrinsic, is_intrinsic};
 pub(crate) use spin::spin_loops;
-use upper_flow::{Fault, Report};
+use upper_flow::Fault;
+pub(crate) use upper_flow::returns_dirty;
 pub(crate) use upper_state::cleans;
 
-/// An address, and the name of the rule that it breaks.
-type Hit = (u64, &'static str);
+#[derive(Clone, Debug)]
+pub struct Finding {
+    pub rule: &'static str,
+    pub address: u64,
+    pub function: Function,
+}
 
-/// The functions that break a rule, in address order.
-pub(crate) fn check<'p>(program: &'p Program) -> Vec<(&'p Extent, Vec<Hit>)> {
+/// In address order.
+pub(crate) fn check(program: &Program) -> Vec<Finding> {
     let is_go = program.symbols.function_named("runtime.main").is_some();
     let has_intrinsics = (program.symbols.all().iter()).any(|s| is_intrinsic(&s.name.text()));
     let examined: Vec<_> = (program.functions.par_iter().enumerate())
@@ -38,7 +43,7 @@ pub(crate) fn check<'p>(program: &'p Program) -> Vec<(&'p Extent, Vec<Hit>)> {
             hits.extend(call.flatten().map(|at| (at, "intrinsic-not-inlined")));
             (extent, upper_flow::check(&graph), hits)
         })
-        .filter(|(_, report, hits)| !(report.is_empty() && hits.is_empty()))
+        .filter(|(_, report, hits)| report.faults.len() + report.helpers.len() + hits.len() > 0)
         .collect();
     let helpers: HashSet<u64> = (examined.iter())
         .flat_map(|(_, report, _)| report.helpers.iter().copied())
@@ -46,29 +51,26 @@ pub(crate) fn check<'p>(program: &'p Program) -> Vec<(&'p Extent, Vec<Hit>)> {
 
     let mut findings = Vec::new();
     for (extent, report, mut hits) in examined {
-        let is_helper = helpers.contains(&extent.start) || report.reads_callers_vectors;
-        hits.extend(upper_hits(report, !is_public(program, extent), is_helper));
+        // A private helper may return dirty: its callers were checked with that in mind.
+        let is_private = !is_public(program, extent);
+        let is_helper = helpers.contains(&extent.start) || report.inputs != 0;
+        for (address, fault) in report.faults {
+            match fault {
+                Fault::Return if is_private && is_helper => {}
+                Fault::PrivateReturn if is_private => {}
+                Fault::LegacySse => hits.push((address, "sse-after-avx")),
+                _ => hits.push((address, "missing-vzeroupper")),
+            }
+        }
         hits.sort_unstable();
-        findings.extend((!hits.is_empty()).then_some((extent, hits)));
+        let function = LazyCell::new(|| Function::new(program, extent));
+        findings.extend(hits.into_iter().map(|(address, rule)| Finding {
+            rule,
+            address: address - program.region_of(extent).bias,
+            function: Function::clone(&function),
+        }));
     }
     findings
-}
-
-/// Whether it can return with dirty upper halves, and no vector as its result.
-pub(crate) fn returns_dirty(graph: &Graph) -> bool {
-    let report = upper_flow::check(graph);
-    !report.reads_callers_vectors && report.faults.iter().any(|found| found.1 == Fault::Return)
-}
-
-/// A private helper may return dirty: its callers were checked with that in mind.
-fn upper_hits(report: Report, is_private: bool, is_helper: bool) -> Vec<Hit> {
-    let hit = |(address, fault)| match fault {
-        Fault::Return if is_private && is_helper => None,
-        Fault::PrivateReturn if is_private => None,
-        Fault::LegacySse => Some((address, "sse-after-avx")),
-        _ => Some((address, "missing-vzeroupper")),
-    };
-    report.faults.into_iter().filter_map(hit).collect()
 }
 
 /// A program's author cannot mend Go's runtime. A routine that is private to an assembly file has
@@ -85,4 +87,27 @@ fn is_public(program: &Program, function: &Extent) -> bool {
     let mut symbols = program.symbols.within(function).iter();
     symbols.any(|symbol| symbol.global && symbol.address == function.start)
         || !program.ifunc_names(function.start).is_empty()
+}
+
+/// `core::core_arch`, as both of rustc's manglings spell it.
+const CORE_ARCH: &str = "4core9core_arch";
+
+/// rustc inlines an intrinsic only into a function that enables its target feature. Elsewhere each
+/// one is a call, with its vectors passed through memory.
+fn is_intrinsic(symbol: &str) -> bool {
+    symbol.contains(CORE_ARCH) && symbol.contains("_mm")
+}
+
+/// The first instruction that calls an intrinsic, or that loads its address for later calls.
+fn first_intrinsic(graph: &Graph) -> Option<u64> {
+    let symbol = |Reference { target, how }| match how {
+        Use::Load | Use::Through => graph.program.symbol_in_slot(target),
+        Use::Label | Use::Store => None,
+        _ => graph.program.symbol_at(target),
+    };
+    let names_one = |i| (Reference::made_by(i).and_then(symbol)).is_some_and(is_intrinsic);
+    let first = graph.instructions.iter().find(|&i| names_one(i))?;
+    // One intrinsic may call another, which is not the user's doing.
+    let own_name = graph.program.symbol_at(graph.extent.start);
+    (!own_name.is_some_and(|name| name.contains(CORE_ARCH))).then(|| first.ip())
 }

@@ -2,10 +2,10 @@
 
 use std::cell::LazyCell;
 
-use iced_x86::{FlowControl, Instruction, Mnemonic};
+use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, Register};
 
-use super::calls::small_callee;
-use super::cycle::LoopRunner;
+use super::cycle::{LoopRunner, small_callee};
+use super::iteration::Iteration;
 use crate::flow::Graph;
 
 /// A loop that only waits is small. These limits keep the search linear.
@@ -80,8 +80,11 @@ fn is_retry(graph: &Graph, blocks: &[usize]) -> bool {
     }
     let mut restarts = cycles(graph, blocks).unwrap_or_default();
     restarts.retain(|cycle| !swaps(cycle));
+    // A check that several words were read at one moment compares them by size.
+    let rereads =
+        |path: Iteration| path.loads.len() > 1 && path.conditions.iter().any(|c| c.is_ordered);
     let mut runner = LoopRunner::new(graph, blocks);
-    !restarts.is_empty() && restarts.iter().all(|cycle| runner.run(cycle).rereads())
+    !restarts.is_empty() && restarts.iter().all(|cycle| rereads(runner.run(cycle)))
 }
 
 /// If the loop does nothing but wait, whether it yields.
@@ -92,9 +95,11 @@ fn as_wait(graph: &Graph, blocks: &[usize]) -> Option<bool> {
         let path = runner.run(&cycle);
         all.push((!path.works && path.other_calls <= usize::from(path.yields)).then_some(path)?);
     }
+    let may_lock = graph.blocks_of(blocks).any(is_atomic);
+    let has_delay = blocks.iter().any(|&block| is_delay(graph, block));
     // A loop that can block has a spinning phase only if it counts its tries.
     let (can_block, yields) = (all.iter().any(|p| p.blocks), all.iter().any(|p| p.yields));
-    let spins = (all.iter()).any(|path| runner.polls(path) && (path.counts || !can_block));
+    let spins = (all.iter()).any(|p| p.polls(may_lock, has_delay) && (p.counts || !can_block));
     (spins && (yields || !all.iter().any(|path| path.computes))).then_some(yields)
 }
 
@@ -114,16 +119,26 @@ fn cycles(graph: &Graph, blocks: &[usize]) -> Option<Vec<Vec<usize>>> {
     (cycles.len() <= MOST_CYCLES).then_some(cycles)
 }
 
-/// Itself, or by calling something like `cpu_relax`.
-fn pauses(graph: &Graph, instruction: &Instruction) -> bool {
-    is_pause(instruction)
-        || small_callee(graph, instruction)
-            .is_some_and(|callee| callee.instructions.iter().any(is_pause))
+/// A loop of one block that touches nothing but its counter.
+fn is_delay(graph: &Graph, block: usize) -> bool {
+    let stays_local = |i: &Instruction| {
+        matches!(i.memory_base(), Register::None | Register::RSP) || i.mnemonic() == Mnemonic::Nop
+    };
+    graph.blocks[block].successors.contains(&block) && graph.block(block).iter().all(stays_local)
 }
 
-fn is_pause(instruction: &Instruction) -> bool {
+fn is_atomic(instruction: &Instruction) -> bool {
+    let in_memory = instruction.op0_kind() == OpKind::Memory;
+    instruction.has_lock_prefix() || instruction.mnemonic() == Mnemonic::Xchg && in_memory
+}
+
+/// Itself, or by calling something like `cpu_relax`.
+fn pauses(graph: &Graph, instruction: &Instruction) -> bool {
     use Mnemonic::{Mwait, Mwaitx, Pause, Tpause, Umwait};
-    [Pause, Tpause, Umwait, Mwait, Mwaitx].contains(&instruction.mnemonic())
+    let is_pause =
+        |i: &Instruction| matches!(i.mnemonic(), Pause | Tpause | Umwait | Mwait | Mwaitx);
+    let has_pause = |callee: Graph| callee.instructions.iter().any(is_pause);
+    is_pause(instruction) || small_callee(graph, instruction).is_some_and(has_pause)
 }
 
 /// Effects that the interpreter does not follow.

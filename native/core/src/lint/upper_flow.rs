@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic};
 
-use super::calls;
 use super::upper_state::{ARGUMENT_REGISTERS, RETURN_REGISTER, Registers, Upper, cleans};
 use crate::decode::{Width, widest, work};
 use crate::flow::{Graph, never_returns};
+use crate::names::plain;
 
 /// How deep, and into how many callees, the check of one function looks.
 const MOST_DEPTH: usize = 3;
@@ -28,13 +28,10 @@ pub(super) struct Report {
     pub faults: Vec<(u64, Fault)>,
     /// The functions that this one calls. If they return dirty, it is up to this one to clean up.
     pub helpers: Vec<u64>,
-    pub reads_callers_vectors: bool,
-}
-
-impl Report {
-    pub fn is_empty(&self) -> bool {
-        self.faults.is_empty() && self.helpers.is_empty()
-    }
+    /// The registers that are read wide before anything writes them.
+    pub inputs: Registers,
+    /// None if no path returns.
+    exit: Option<Upper>,
 }
 
 pub(super) fn check(graph: &Graph) -> Report {
@@ -46,40 +43,34 @@ pub(super) fn check(graph: &Graph) -> Report {
         callees: HashMap::new(),
         depth: 0,
     };
-    let mut entry = Upper::default();
-    let mut effects = checker.run(graph, 0, entry);
-    let takes_vectors = effects.takes_vectors();
-    if effects.inputs & RETURN_REGISTER != 0 {
-        // Whoever put an argument in ymm0 has made the state dirty.
-        entry.dirty = true;
-        effects = checker.run(graph, 0, entry);
+    let mut entry = Upper {
+        inherited: Registers::MAX,
+        ..Upper::default()
+    };
+    let mut report = checker.run(graph, 0, entry);
+    // Whoever put an argument in ymm0 has made the state dirty.
+    entry.dirty = report.inputs & RETURN_REGISTER != 0;
+    // Intel's vector ABI also saves ymm8-15 for the caller, which reads them.
+    let has_vector_arguments = entry.dirty || (1..=ARGUMENT_REGISTERS).contains(&report.inputs);
+    if entry.dirty {
+        report = checker.run(graph, 0, entry);
     }
-    let mut report = effects.report;
-    report.reads_callers_vectors = effects.inputs != 0;
     let mut seen_sse = false;
     report.faults.retain(|(_, fault)| match fault {
         Fault::LegacySse => !std::mem::replace(&mut seen_sse, true),
         // Whoever passes a vector is dirty already, and cleans up after the call.
-        _ => !takes_vectors,
+        _ => !has_vector_arguments,
     });
     report
 }
 
-#[derive(Default)]
-struct Effects {
-    report: Report,
-    /// The registers that are read wide before anything writes them.
-    inputs: Registers,
-    /// None if no path returns.
-    exit: Option<Upper>,
+/// Whether it can return with dirty upper halves, and no vector as its result.
+pub(crate) fn returns_dirty(graph: &Graph) -> bool {
+    let report = check(graph);
+    report.inputs == 0 && report.faults.iter().any(|found| found.1 == Fault::Return)
 }
 
-impl Effects {
-    fn takes_vectors(&self) -> bool {
-        // Intel's vector ABI also saves ymm8-15 for the caller, which reads them.
-        self.inputs & 1 != 0 || self.inputs != 0 && self.inputs & !ARGUMENT_REGISTERS == 0
-    }
-
+impl Report {
     fn leave(&mut self, state: Upper) {
         self.exit = Some(self.exit.map_or(state, |exit| exit.merge(state)));
     }
@@ -90,7 +81,7 @@ impl Effects {
                 0 | 1 => Fault::Return,
                 _ => Fault::PrivateReturn,
             };
-            self.report.faults.push((instruction.ip(), fault));
+            self.faults.push((instruction.ip(), fault));
         }
         self.leave(state);
     }
@@ -99,7 +90,6 @@ impl Effects {
 /// What comes of entering a callee in some state: the state in which it returns, and whether it
 /// expects a clean one and did not get it.
 type Outcome = (Option<Upper>, bool);
-const UNKNOWN: Outcome = (Some(Upper::CLEAN), false);
 
 struct Checker {
     factory: InstructionInfoFactory,
@@ -109,7 +99,7 @@ struct Checker {
 
 impl Checker {
     /// Run from the instruction with index `start` until the states settle, then take notes.
-    fn run(&mut self, graph: &Graph, start: usize, entry: Upper) -> Effects {
+    fn run(&mut self, graph: &Graph, start: usize, entry: Upper) -> Report {
         // Landing pads, and the cases of a table that was not found, have no predecessor.
         let firsts = graph.blocks.iter().map(|block| block.instructions.start);
         let mut roots = firsts.take(if self.depth == 0 { usize::MAX } else { 0 });
@@ -118,8 +108,8 @@ impl Checker {
             .pop_first()
             .or_else(|| roots.find(|at| !states.contains_key(at)))
         {
-            let state = *states.entry(first).or_insert(Upper::CLEAN);
-            let Some(state) = self.run_block(graph, first, state, &mut Effects::default()) else {
+            let state = *states.entry(first).or_default();
+            let Some(state) = self.run_block(graph, first, state, &mut Report::default()) else {
                 continue;
             };
             for &successor in &graph.blocks[graph.block_of(first)].successors {
@@ -130,11 +120,11 @@ impl Checker {
                 }
             }
         }
-        let mut effects = Effects::default();
+        let mut report = Report::default();
         for (first, state) in states {
-            self.run_block(graph, first, state, &mut effects);
+            self.run_block(graph, first, state, &mut report);
         }
-        effects
+        report
     }
 
     /// The state at the end of the block, or None if a call in it never returns.
@@ -143,32 +133,32 @@ impl Checker {
         graph: &Graph,
         first: usize,
         mut state: Upper,
-        effects: &mut Effects,
+        report: &mut Report,
     ) -> Option<Upper> {
         let block = &graph.blocks[graph.block_of(first)];
         for instruction in &graph.instructions[first..block.instructions.end] {
             if work::is_legacy_sse(instruction) && state.dirty {
-                (effects.report.faults).push((instruction.ip(), Fault::LegacySse));
+                report.faults.push((instruction.ip(), Fault::LegacySse));
             }
-            effects.inputs |= state.step(instruction, &mut self.factory);
+            report.inputs |= state.step(instruction, &mut self.factory);
             match instruction.flow_control() {
-                FlowControl::Return => effects.leave_at(instruction, state),
+                FlowControl::Return => report.leave_at(instruction, state),
                 _ if instruction.mnemonic() == Mnemonic::Call => {
                     let callee = graph.callee(instruction).and_then(|callee| callee.address);
-                    effects.report.helpers.extend(callee);
-                    state = self.enter(graph, instruction, state, effects)?;
+                    report.helpers.extend(callee);
+                    state = self.enter(graph, instruction, state, report)?;
                 }
                 FlowControl::Next | FlowControl::Call => {}
                 _ if graph.callee(instruction).is_some() => {
-                    match self.enter(graph, instruction, state, effects) {
-                        Some(exit) if state.dirty => effects.leave_at(instruction, exit),
+                    match self.enter(graph, instruction, state, report) {
+                        Some(exit) if state.dirty => report.leave_at(instruction, exit),
                         // The state was clean at this jump, so a `vzeroupper` here would not help.
-                        Some(exit) => effects.leave(exit),
+                        Some(exit) => report.leave(exit),
                         None => {}
                     }
                 }
                 FlowControl::IndirectBranch if block.successors.is_empty() => {
-                    effects.leave(Upper::CLEAN)
+                    report.leave(Upper::default())
                 }
                 _ => {}
             }
@@ -182,7 +172,7 @@ impl Checker {
         graph: &Graph,
         call: &Instruction,
         state: Upper,
-        effects: &mut Effects,
+        report: &mut Report,
     ) -> Option<Upper> {
         let callee = graph.callee(call);
         let symbol = callee.as_ref().and_then(|to| to.symbol).unwrap_or("");
@@ -190,52 +180,64 @@ impl Checker {
             return None;
         }
         let mut entry = state;
-        (entry.unread, entry.written) = (state.unread & RETURN_REGISTER, Registers::MAX);
+        (entry.unread, entry.inherited) = (state.unread & RETURN_REGISTER, 0);
         let (exit, is_harmed) = match callee.filter(|to| !to.imported).and_then(|to| to.address) {
             Some(address) => self.outcome(graph, address, entry),
-            None => (Some(Upper::CLEAN), state.dirty),
+            None => (Some(Upper::default()), state.dirty),
         };
         // Assembly calls its own routines through tables, with vectors in any register.
         let arguments = match symbol {
             "" => Registers::MAX,
             _ => ARGUMENT_REGISTERS,
         };
-        let passes_vectors = calls::takes_vectors(symbol)
-            || state.unread & arguments != 0 && !calls::takes_no_vectors(symbol);
+        let passes_vectors =
+            takes_vectors(symbol) || state.unread & arguments != 0 && !takes_no_vectors(symbol);
         if is_harmed && !passes_vectors {
-            effects.report.faults.push((call.ip(), Fault::Call));
+            report.faults.push((call.ip(), Fault::Call));
         }
         exit
     }
 
     fn outcome(&mut self, caller: &Graph, address: u64, entry: Upper) -> Outcome {
+        let unknown = (Some(Upper::default()), false);
         if let Some(&known) = self.callees.get(&(address, entry)) {
             return known;
         }
         if self.depth == MOST_DEPTH || self.callees.len() >= MOST_CALLEES {
-            return UNKNOWN;
+            return unknown;
         }
         // Also the answer if the callee turns out to call itself.
-        self.callees.insert((address, entry), UNKNOWN);
-        self.depth += 1;
-        let outcome = (caller.graph_at(address))
-            .and_then(|graph| self.run_callee(&graph, address, entry))
-            .unwrap_or(UNKNOWN);
-        self.depth -= 1;
-        self.callees.insert((address, entry), outcome);
-        outcome
-    }
-
-    fn run_callee(&mut self, graph: &Graph, address: u64, entry: Upper) -> Option<Outcome> {
-        let is_wide = widest(&graph.instructions) != Width::Scalar;
-        if !(is_wide || entry.dirty) {
-            return None;
+        self.callees.insert((address, entry), unknown);
+        if let Some(graph) = caller.graph_at(address)
+            && let Some(start) = graph.index_at(address)
+            && let is_wide = widest(&graph.instructions) != Width::Scalar
+            && (is_wide || entry.dirty)
+        {
+            self.depth += 1;
+            let Report { faults, exit, .. } = self.run(&graph, start, entry);
+            self.depth -= 1;
+            // A wide callee's faults are reported when it is checked itself.
+            let harms = |found: &(u64, Fault)| matches!(found.1, Fault::Call | Fault::LegacySse);
+            let is_harmed = !is_wide && faults.iter().any(harms);
+            let exit = exit.map(|exit| if is_harmed { Upper::default() } else { exit });
+            self.callees.insert((address, entry), (exit, is_harmed));
         }
-        let effects = self.run(graph, graph.index_at(address)?, entry);
-        // A wide callee's faults are reported when it is checked itself.
-        let harms = |(_, fault): &(u64, Fault)| matches!(fault, Fault::Call | Fault::LegacySse);
-        let is_harmed = !is_wide && effects.report.faults.iter().any(harms);
-        let exit = (effects.exit).map(|exit| if is_harmed { Upper::CLEAN } else { exit });
-        Some((exit, is_harmed))
+        self.callees[&(address, entry)]
     }
+}
+
+/// Such a function takes vectors, whatever the code before the call looks like.
+fn takes_vectors(symbol: &str) -> bool {
+    // The vector function ABI, Intel's SVML, and a vector type in a C++ signature.
+    symbol.starts_with("_ZGV")
+        || symbol.starts_with("__svml_")
+        || symbol.starts_with("_Z") && symbol.contains("Dv")
+}
+
+/// Such a function takes none, even if a register seems to hold one for it.
+fn takes_no_vectors(symbol: &str) -> bool {
+    const NAMES: &str = "malloc calloc realloc free memcpy memmove memset memcmp strlen strcmp \
+        puts putchar printf fprintf snprintf read write getpid \
+        sin cos tan exp log pow sqrt sinf cosf tanf expf logf powf sqrtf";
+    NAMES.split(' ').any(|name| name == plain(symbol))
 }

@@ -11,15 +11,15 @@ pub(super) type Registers = u16;
 pub(super) const ARGUMENT_REGISTERS: Registers = 0xff;
 pub(super) const RETURN_REGISTER: Registers = 1;
 
-/// The default is the state on entry.
+/// The default is the state after `vzeroupper`.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(super) struct Upper {
     /// On some path, a wide write has had no `vzeroupper` after it.
     pub dirty: bool,
     /// On every dirty path, these hold a vector that nothing has read: it must be for someone else.
     pub unread: Registers,
-    /// The others still hold what the caller left in them.
-    pub written: Registers,
+    /// On every path, these still hold what the caller left in them.
+    pub inherited: Registers,
     /// ymm0 was last written by a plain load from memory.
     pub is_loaded: bool,
     /// A vector has been stored outside the stack, which is then what the function is for.
@@ -27,14 +27,6 @@ pub(super) struct Upper {
 }
 
 impl Upper {
-    pub const CLEAN: Upper = Upper {
-        dirty: false,
-        unread: 0,
-        written: Registers::MAX,
-        is_loaded: false,
-        has_stored: false,
-    };
-
     pub fn merge(self, other: Upper) -> Upper {
         let unread = match (self.dirty, other.dirty) {
             (true, false) => self.unread,
@@ -44,7 +36,7 @@ impl Upper {
         Upper {
             dirty: self.dirty || other.dirty,
             unread,
-            written: self.written | other.written,
+            inherited: self.inherited & other.inherited,
             is_loaded: self.is_loaded || other.is_loaded,
             has_stored: self.has_stored || other.has_stored,
         }
@@ -57,7 +49,7 @@ impl Upper {
         factory: &mut InstructionInfoFactory,
     ) -> Registers {
         if cleans(instruction) {
-            *self = Upper::CLEAN;
+            *self = Upper::default();
             return 0;
         }
         let info = factory.info(instruction);
@@ -75,10 +67,10 @@ impl Upper {
         let writes_wide = bit(first) * u16::from(is_write(info.op0_access()) && !first.is_xmm());
         // Compilers make a zero vector of any width with an xmm instruction.
         let zeroes = is_constant && is_xor(instruction);
-        let inputs = reads_wide & !self.written;
+        let inputs = reads_wide & self.inherited;
         self.dirty |= writes_wide != 0;
         self.unread = self.unread & !(reads | writes) | writes_wide;
-        self.written |= writes;
+        self.inherited &= !writes;
         if writes & RETURN_REGISTER != 0 {
             self.unread |= RETURN_REGISTER * u16::from(zeroes);
             self.is_loaded =

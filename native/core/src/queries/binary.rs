@@ -6,34 +6,25 @@ use std::sync::{Arc, OnceLock};
 use rayon::prelude::*;
 
 use crate::error::{Cause, Error, Result, foreign, sound_if};
+use crate::flow::Graph;
 use crate::formats::{self, Contents, DebugFile, Facts, Format, Kind, archive};
 use crate::recover::Program;
 
-struct Files {
-    contents: Arc<Contents>,
-    debug: DebugFile,
-}
-
-impl Files {
-    fn program(&self) -> Result<Program<'_>> {
-        let image = formats::load(&self.contents, &self.debug)?;
-        Ok(Program::new(image, None))
-    }
-}
-
-type LazyProgram<'a> = OnceLock<Program<'a>>;
+type Files = (Arc<Contents>, Arc<DebugFile>);
 
 self_cell::self_cell!(
-    struct Open {
-        owner: Arc<Files>,
-        #[not_covariant]
-        dependent: LazyProgram,
+    struct Analysis {
+        owner: Files,
+        #[covariant]
+        dependent: Program,
     }
 );
 
 /// A file of x86-64 code, or an archive of them.
 pub struct Binary {
-    open: Open,
+    pub(super) contents: Arc<Contents>,
+    debug: Arc<DebugFile>,
+    kept: OnceLock<Analysis>,
     pub facts: Facts,
 }
 
@@ -49,28 +40,29 @@ impl Binary {
     fn new(contents: Arc<Contents>, debug: DebugFile) -> Result<Self> {
         let facts = formats::facts(&contents)?;
         contents.release();
-        let open = Open::new(Arc::new(Files { contents, debug }), |_| OnceLock::new());
-        Ok(Binary { open, facts })
+        Ok(Binary {
+            contents,
+            debug: Arc::new(debug),
+            kept: OnceLock::new(),
+            facts,
+        })
     }
 
     pub fn with_debug_file(&self, path: &Path) -> Result<Self> {
         let file = Contents::map(path)?;
         let facts = formats::facts(&file)?;
-        sound_if(
-            facts.format == Format::Elf && facts.kind != Kind::Archive,
-            "it is not ELF",
-        )?;
+        let is_elf = facts.format == Format::Elf && facts.kind != Kind::Archive;
+        sound_if(is_elf, "it is not ELF")?;
         if facts.build_id != self.facts.build_id {
             return Err(foreign("the debug file of another build"));
         }
-        let contents = Arc::clone(&self.open.borrow_owner().contents);
         let (separate, embedded) = (Some(file), OnceLock::new());
-        Self::new(contents, DebugFile { separate, embedded })
+        Self::new(self.contents.clone(), DebugFile { separate, embedded })
     }
 
     /// The x86_64h part of a universal file that has a plain x86_64 part too.
     pub fn haswell_part(&self) -> Result<Option<Self>> {
-        let part = formats::haswell_slice(self.contents())?;
+        let part = formats::haswell_slice(&self.contents)?;
         part.map(|part| Self::from_bytes(part.to_vec())).transpose()
     }
 
@@ -78,34 +70,44 @@ impl Binary {
     pub fn keep_analysis(&self) -> Result<()> {
         match self.facts.kind {
             Kind::Archive => Ok(()),
-            _ => self.with_kept_program(|_| ()),
+            _ => self.program().map(drop),
         }
     }
 
     pub fn bytes(&self) -> &[u8] {
-        self.contents()
+        &self.contents
     }
 
     /// The same file, without the memory that its analysis takes.
     pub(super) fn unanalyzed(&self) -> Self {
-        let open = Open::new(Arc::clone(self.open.borrow_owner()), |_| OnceLock::new());
-        let facts = self.facts.clone();
-        Binary { open, facts }
+        Binary {
+            contents: self.contents.clone(),
+            debug: self.debug.clone(),
+            kept: OnceLock::new(),
+            facts: self.facts.clone(),
+        }
     }
 
-    pub(super) fn contents(&self) -> &Contents {
-        &self.open.borrow_owner().contents
+    fn analyze(&self) -> Result<Analysis> {
+        let files = (self.contents.clone(), self.debug.clone());
+        Analysis::try_new(files, |(contents, debug)| {
+            Ok(Program::new(formats::load(contents, debug)?, None))
+        })
     }
 
     /// Look-ups come in great numbers, so the first one keeps its analysis for the rest.
-    pub(super) fn with_kept_program<T>(&self, ask: impl FnOnce(&Program) -> T) -> Result<T> {
-        self.open.with_dependent(|files, kept| {
-            if let Some(program) = kept.get() {
-                return Ok(ask(program));
-            }
-            let program = files.contents.read_in_passing(|| files.program())?;
-            Ok(ask(kept.get_or_init(|| program)))
-        })
+    pub(super) fn program(&self) -> Result<&Program<'_>> {
+        if let Some(kept) = self.kept.get() {
+            return Ok(kept.borrow_dependent());
+        }
+        let analysis = self.contents.read_in_passing(|| self.analyze())?;
+        Ok(self.kept.get_or_init(|| analysis).borrow_dependent())
+    }
+
+    /// Of the function that holds an address.
+    pub(super) fn graph_at(&self, address: u64) -> Result<Option<Graph<'_>>> {
+        let program = self.program()?;
+        Ok(program.function_at(address).map(|f| Graph::new(program, f)))
     }
 
     /// Ask the file, or each member of an archive. Also returns the members of other kinds.
@@ -113,15 +115,13 @@ impl Binary {
         &self,
         ask: impl Fn(&Program) -> T + Sync,
     ) -> Result<Answers<T>> {
-        self.open.with_dependent(|files, kept| {
-            let answers = files.contents.read_in_passing(|| match kept.get() {
-                Some(program) => Ok((vec![ask(program)], Vec::new())),
-                None if self.facts.kind == Kind::Archive => each_member(&files.contents, &ask),
-                None => Ok((vec![ask(&files.program()?)], Vec::new())),
-            });
-            files.contents.release();
-            answers
-        })
+        let answers = self.contents.read_in_passing(|| match self.kept.get() {
+            Some(kept) => Ok((vec![ask(kept.borrow_dependent())], Vec::new())),
+            None if self.facts.kind == Kind::Archive => each_member(&self.contents, &ask),
+            None => Ok((vec![ask(self.analyze()?.borrow_dependent())], Vec::new())),
+        });
+        self.contents.release();
+        answers
     }
 }
 

@@ -15,9 +15,9 @@ use rustc_hash::FxHashSet;
 use super::binary::Binary;
 use crate::decode::{FeatureSet, Reference, Use, features, padding};
 use crate::error::Result;
-use crate::flow::{Mentions, PointerUse, Reading, falls_through, pointer_use};
+use crate::flow::{Mention, Mentions, PointerUse, Reading, falls_through, pointer_use};
 use crate::formats::{Extent, FileOffset, Region, Role};
-use crate::recover::{Program, between, holder};
+use crate::recover::{Program, holder};
 use Evidence::{Exported, Passed, PointedTo, Read, Run};
 
 const CPUID: &[u8] = &[0x0f, 0xa2];
@@ -66,7 +66,7 @@ pub struct Checkpoints {
 
 impl Binary {
     pub fn checkpoints(&self) -> Result<Checkpoints> {
-        self.with_kept_program(checkpoints)
+        self.program().map(checkpoints)
     }
 }
 
@@ -81,14 +81,11 @@ enum Evidence {
     Run,
 }
 
-/// Each address that there is evidence about. Sorted.
-struct Facts(Vec<(u64, Evidence)>);
+type Facts = BTreeSet<(u64, Evidence)>;
 
-impl Facts {
-    fn about(&self, extent: &Extent) -> Option<Evidence> {
-        let facts = between(&self.0, extent, |&(at, _)| at).iter();
-        facts.map(|&(_, evidence)| evidence).max()
-    }
+fn strongest(facts: &Facts, extent: &Extent) -> Option<Evidence> {
+    let inside = facts.range((extent.start, Exported)..(extent.end, Exported));
+    inside.map(|&(_, evidence)| evidence).max()
 }
 
 /// Of one function.
@@ -129,10 +126,10 @@ fn checkpoints(program: &Program) -> Checkpoints {
     let facts = LazyCell::new(|| gather_facts(program, &extents));
     let refers = |extent: &Extent| refers_to_the_file(program, extent);
     // Libraries with much assembly store pointers to thousands of kernels, too many to wait for.
-    let is_kernel = |at| matches!(facts.about(at), Some(Exported | PointedTo)) && refers(at);
+    let is_kernel = |at| matches!(strongest(&facts, at), Some(Exported | PointedTo)) && refers(at);
     let has_dispatch_tables = extents.iter().any(is_kernel);
     for (extent, points) in doubtful {
-        let is_sure = match facts.about(&extent) {
+        let is_sure = match strongest(&facts, &extent) {
             Some(Read) => continue,
             Some(Run) => true,
             _ if refers(&extent) || holder(&loose_cases, extent.start).is_some() => true,
@@ -176,20 +173,17 @@ fn survey(program: &Program, function: &Extent) -> Survey {
         let goes_on = falls_through(first) || first.mnemonic() == Mnemonic::Int3;
         goes_on && first.next_ip() == next.ip() && !skips_data(first)
     };
+    let index_at = |address| {
+        let index = code.partition_point(|instruction| instruction.next_ip() <= address);
+        (code.get(index)?.ip() <= address).then_some(index)
+    };
     let mut reached = vec![false; code.len()];
-    let mut pending = vec![function.start];
-    while let Some(address) = pending.pop() {
-        let first = code.partition_point(|instruction| instruction.next_ip() <= address);
-        for (index, instruction) in code.iter().enumerate().skip(first) {
-            let is_entered = match index == first {
-                true => instruction.ip() <= address,
-                false => runs_into(&code[index - 1], instruction),
-            };
-            if !is_entered || std::mem::replace(&mut reached[index], true) {
-                break;
-            }
-            pending
-                .extend(Some(instruction.near_branch_target()).filter(|at| function.contains(at)));
+    let mut pending = Vec::from_iter(index_at(function.start));
+    while let Some(at) = pending.pop() {
+        if !std::mem::replace(&mut reached[at], true) {
+            let (this, next) = (&code[at], code.get(at + 1));
+            pending.extend(index_at(this.near_branch_target()));
+            pending.extend(next.filter(|next| runs_into(this, next)).map(|_| at + 1));
         }
     }
 
@@ -202,11 +196,7 @@ fn survey(program: &Program, function: &Extent) -> Survey {
             || has_unwind_data && instruction.mnemonic() == Mnemonic::Call
     };
     let has_hidden_entries = !is_declared || code.iter().any(hides_entries);
-    let own_facts = LazyCell::new(|| {
-        let mut facts = uses_by(program, &code, |at| function.contains(&at));
-        facts.sort_unstable();
-        Facts(facts)
-    });
+    let own_facts = LazyCell::new(|| uses_by(program, &code, |at| function.contains(&at)));
     let mut first = 0;
     for piece in code.chunk_by(runs_into) {
         let skipped = reached[first..][..piece.len()].partition_point(|&is_reached| !is_reached);
@@ -219,7 +209,7 @@ fn survey(program: &Program, function: &Extent) -> Survey {
         survey.sure.extend(points.drain(count..));
         match has_hidden_entries {
             _ if points.is_empty() || is_data => {}
-            true if own_facts.about(&unreached) == Some(Read) => {}
+            true if strongest(&own_facts, &unreached) == Some(Read) => {}
             true => survey.sure.extend(points),
             false => survey.doubtful.push((unreached, points)),
         }
@@ -272,47 +262,37 @@ fn jumps_to_a_sum(code: &[Instruction]) -> bool {
 
 /// From the whole file, about these sorted ranges.
 fn gather_facts(program: &Program, extents: &[Extent]) -> Facts {
-    let (image, is_wanted) = (&program.image, |at| holder(extents, at).is_some());
+    let is_wanted = |at| holder(extents, at).is_some();
     let mentions = Mentions::new(program, Reading::Quick, |at| is_wanted(at).then_some(at));
-    let mut facts: Vec<_> = image.entries.iter().map(|&entry| (entry, Run)).collect();
-    let mut users = BTreeSet::new();
-    for mention in mentions.within(0..u64::MAX) {
-        match mention.how >= Use::Jump {
-            true => facts.push((mention.address, Run)),
-            false => drop(users.insert(mention.function())),
-        }
-    }
-    for user in users {
-        let code = program.instructions(&program.functions[user]);
-        facts.extend(uses_by(program, &code, is_wanted));
-    }
-    facts.extend((program.pointers().within(0..u64::MAX)).map(|target| (target, PointedTo)));
+    let (jumps, others): (Vec<&Mention>, Vec<_>) =
+        (mentions.within(0..u64::MAX).iter()).partition(|mention| mention.how >= Use::Jump);
+    let users: BTreeSet<_> = others.into_iter().map(Mention::function).collect();
+    let code = (users.into_iter()).map(|user| program.instructions(&program.functions[user]));
     let labels = (program.symbols.all().iter()).filter(|s| s.role == Role::Label && s.global);
-    facts.extend(labels.map(|label| (label.address, Exported)));
-    facts.retain(|&(at, _)| is_wanted(at));
-    facts.sort_unstable();
-    Facts(facts)
+    (program.image.entries.iter().map(|&entry| (entry, Run)))
+        .chain(jumps.iter().map(|jump| (jump.address, Run)))
+        .chain(code.flat_map(|code| uses_by(program, &code, is_wanted)))
+        .chain((program.pointers().within(0..u64::MAX)).map(|target| (target, PointedTo)))
+        .chain(labels.map(|label| (label.address, Exported)))
+        .filter(|&(at, _)| is_wanted(at))
+        .collect()
 }
 
 /// What a function does with the wanted addresses that it reads or takes.
-fn uses_by(
-    program: &Program,
-    code: &[Instruction],
-    is_wanted: impl Fn(u64) -> bool,
-) -> Vec<(u64, Evidence)> {
-    let (image, mut facts) = (&program.image, Vec::new());
+fn uses_by(program: &Program, code: &[Instruction], is_wanted: impl Fn(u64) -> bool) -> Facts {
+    let (image, mut facts) = (&program.image, Facts::new());
     for (index, instruction) in code.iter().enumerate() {
         let made = Reference::made_by(instruction).filter(|made| is_wanted(made.target));
-        facts
-            .extend((made.filter(|made| made.how <= Use::Through)).map(|made| (made.target, Read)));
+        let read = made.filter(|made| made.how <= Use::Through);
+        facts.extend(read.map(|made| (made.target, Read)));
         if let Some(target) = made.and_then(|made| made.taken_address(image)) {
             match pointer_use(program, code, index) {
                 // Assembly also takes a label in its code as the base for constants elsewhere.
                 PointerUse::Read(distance) if image.is_code(target.wrapping_add(distance)) => {
                     facts.extend([(target, Read), (target.wrapping_add(distance), Read)]);
                 }
-                PointerUse::Passed => facts.push((target, Passed)),
-                PointerUse::Read(_) | PointerUse::Kept => facts.push((target, PointedTo)),
+                PointerUse::Passed => facts.extend([(target, Passed)]),
+                PointerUse::Read(_) | PointerUse::Kept => facts.extend([(target, PointedTo)]),
             }
         }
     }

@@ -4,11 +4,11 @@ use iced_x86::{Decoder, DecoderOptions, Formatter, Instruction, IntelFormatter};
 use rayon::prelude::*;
 
 use super::binary::Binary;
-use super::function::{Function, Selector};
 use crate::decode::{self, Width};
 use crate::error::Result;
 use crate::flow::Graph;
-use crate::formats::{Extent, Region};
+use crate::formats::Extent;
+use crate::function::{Function, Selector};
 use crate::names::demangle;
 use crate::recover::{Hole, Program};
 
@@ -57,8 +57,15 @@ fn listing(program: &Program, function: &Extent) -> Listing {
         let (first, last) = (members[0], members[members.len() - 1]);
         loops.push((lines[first].address, lines[last].address));
     }
-    for hole in program.holes(function) {
-        lines.extend(hole_lines(region, hole));
+    for Hole { extent, is_data } in program.holes(function) {
+        let bytes = region.stored_between(extent.start, extent.end);
+        let addresses = (extent.start - region.bias..).step_by(8);
+        lines.extend(bytes.chunks(8).zip(addresses).map(|(row, address)| Line {
+            address,
+            encoding: row.to_vec(),
+            text: if *is_data { "(data)" } else { "(bad)" }.into(),
+            ..Line::default()
+        }));
     }
     lines.sort_by_key(|line| line.address);
     Listing {
@@ -105,15 +112,4 @@ fn instruction_line(graph: &Graph, instruction: &Instruction, style: &mut IntelF
         features,
         loop_depth: 0,
     }
-}
-
-fn hole_lines(region: &Region, hole: &Hole) -> impl Iterator<Item = Line> {
-    let rows = (region.stored_between(hole.extent.start, hole.extent.end)).chunks(8);
-    let addresses = (hole.extent.start - region.bias..).step_by(8);
-    rows.zip(addresses).map(|(bytes, address)| Line {
-        address,
-        encoding: bytes.to_vec(),
-        text: if hole.is_data { "(data)" } else { "(bad)" }.into(),
-        ..Line::default()
-    })
 }

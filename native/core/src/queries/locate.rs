@@ -1,19 +1,19 @@
 //! Look-ups by address, for samples, call sites and the profiler's analyses.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use iced_x86::Instruction;
 use rayon::prelude::*;
+use rustc_hash::FxHashMap;
 
 use super::binary::Binary;
-use super::function::{Function, Selector};
 use crate::decode::{self, Width, work};
 use crate::error::Result;
 use crate::flow::Graph;
 use crate::formats::{Extent, FileOffset, Kind};
-use crate::recover::{Program, holder};
+use crate::function::{Function, Selector};
+use crate::recover::Program;
 use crate::{hint, lint};
 
 #[derive(Clone, Debug, Default)]
@@ -37,27 +37,42 @@ pub struct ControlFlow {
 
 impl Binary {
     pub fn locate(&self, offsets: &[FileOffset]) -> Result<Vec<Option<Location>>> {
-        self.with_kept_program(|program| locate(program, offsets))
+        let program = self.program()?;
+        let bare = |address| Location {
+            address,
+            ..Location::default()
+        };
+        let addresses = offsets.iter().map(|&at| program.image.code_address(at));
+        let mut locations: Vec<_> = addresses.map(|address| address.map(bare)).collect();
+        let mut by_function: FxHashMap<&Extent, Vec<&mut Location>> = FxHashMap::default();
+        for location in locations.iter_mut().flatten() {
+            if let Some(function) = program.function_at(location.address) {
+                by_function.entry(function).or_default().push(location);
+            }
+        }
+        (by_function.into_par_iter()).for_each(|(extent, some)| describe(program, extent, some));
+        Ok(locations)
     }
 
     pub fn function_at(&self, address: u64) -> Result<Option<Function>> {
-        self.with_kept_program(|p| Some(Function::new(p, p.function_at(address)?)))
+        let program = self.program()?;
+        Ok((program.function_at(address)).map(|extent| Function::new(program, extent)))
     }
 
     pub fn code_between(&self, start: u64, end: u64) -> Result<Vec<u8>> {
-        self.with_kept_program(|program| program.image.code_between(start, end).to_vec())
+        Ok(self.program()?.image.code_between(start, end).to_vec())
     }
 
     pub fn entry_offsets(&self, selector: &Selector) -> Result<Vec<FileOffset>> {
-        self.with_kept_program(|program| {
-            let offset = |f: &Extent| program.region_of(f).offset_of(f.start);
-            Vec::from_iter(selector.functions(program).into_iter().map(offset))
-        })
+        let program = self.program()?;
+        let functions = selector.functions(program).into_iter();
+        Ok((functions.map(|f| program.region_of(f).offset_of(f.start))).collect())
     }
 
     /// The address of a symbol in the code, whatever its type.
     pub fn label(&self, name: &str) -> Result<Option<u64>> {
-        self.with_kept_program(|p| Some(p.symbols.all().iter().find(|s| s.name.is(name))?.address))
+        let mut symbols = self.program()?.symbols.all().iter();
+        Ok(symbols.find(|s| s.name.is(name)).map(|s| s.address))
     }
 
     /// What the function at each address probably is, if it has no name. Ask for all at once,
@@ -66,53 +81,34 @@ impl Binary {
         if addresses.is_empty() || matches!(self.facts.kind, Kind::Archive | Kind::Relocatable) {
             return Ok(vec![None; addresses.len()]);
         }
-        self.with_kept_program(|p| (self.contents()).read_in_passing(|| hint::hints(p, addresses)))
+        let program = self.program()?;
+        Ok((self.contents).read_in_passing(|| hint::hints(program, addresses)))
     }
 
     /// The bounds of the function that holds an address.
     pub fn extent_at(&self, address: u64) -> Result<Option<Range<u64>>> {
-        self.with_kept_program(|program| program.function_at(address).cloned())
+        Ok(self.program()?.function_at(address).cloned())
     }
 
     pub fn control_flow_at(&self, address: u64) -> Result<Option<ControlFlow>> {
-        self.with_kept_program(|program| {
-            let graph = Graph::new(program, program.function_at(address)?);
-            let blocks = graph.blocks.into_iter();
-            Some(ControlFlow {
-                blocks: blocks.map(|b| (b.instructions, b.successors)).collect(),
-                instructions: graph.instructions,
-            })
-        })
+        Ok(self.graph_at(address)?.map(|graph| ControlFlow {
+            blocks: (graph
+                .blocks
+                .into_iter()
+                .map(|b| (b.instructions, b.successors)))
+            .collect(),
+            instructions: graph.instructions,
+        }))
     }
 
     pub fn wide_functions(&self) -> Result<Vec<Function>> {
-        self.with_kept_program(|program| {
-            (program.functions.par_iter().zip(&program.baseline))
-                .filter(|(_, baseline)| baseline.is_none())
-                .map(|(extent, _)| Function::new(program, extent))
-                .filter(|function| function.tally.width != Width::Scalar)
-                .collect()
-        })
+        let program = self.program()?;
+        Ok((program.functions.par_iter().zip(&program.baseline))
+            .filter(|(_, baseline)| baseline.is_none())
+            .map(|(extent, _)| Function::new(program, extent))
+            .filter(|function| function.tally.width != Width::Scalar)
+            .collect())
     }
-}
-
-fn locate(program: &Program, offsets: &[FileOffset]) -> Vec<Option<Location>> {
-    let bare = |address| Location {
-        address,
-        ..Location::default()
-    };
-    let addresses = offsets.iter().map(|&at| program.image.code_address(at));
-    let mut locations: Vec<_> = addresses.map(|address| address.map(bare)).collect();
-    let mut by_function: BTreeMap<usize, Vec<&mut Location>> = BTreeMap::new();
-    for location in locations.iter_mut().flatten() {
-        if let Some(index) = holder(&program.functions, location.address) {
-            by_function.entry(index).or_default().push(location);
-        }
-    }
-    by_function.into_par_iter().for_each(|(index, locations)| {
-        describe(program, &program.functions[index], locations);
-    });
-    locations
 }
 
 fn describe(program: &Program, extent: &Extent, locations: Vec<&mut Location>) {

@@ -12,25 +12,24 @@ use crate::recover::Program;
 impl Binary {
     /// For the function that starts at `entry`. Empty if no instructions will do.
     pub fn probe_offsets(&self, entry: FileOffset) -> Result<Vec<FileOffset>> {
-        let offsets = self.with_kept_program(|program| {
-            let start = program.image.code_address(entry)?;
-            let function = program.function_at(start).filter(|f| f.start == start)?;
-            let sites = sites(&Graph::new(program, function), function)?;
-            let offset = |site: Instruction| FileOffset(entry.0 + (site.ip() - start));
-            Some(sites.into_iter().map(offset).collect())
-        })?;
-        Ok(offsets.unwrap_or_default())
+        let start = self.program()?.image.code_address(entry);
+        let graph = start.map(|start| self.graph_at(start)).transpose()?;
+        let Some(graph) = graph.flatten().filter(|g| Some(g.extent.start) == start) else {
+            return Ok(Vec::new());
+        };
+        let offset = |site: Instruction| FileOffset(entry.0 + (site.ip() - graph.extent.start));
+        Ok(sites(&graph).into_iter().flatten().map(offset).collect())
     }
 }
 
 /// The first safe instruction of the entry block, or else every way out.
-fn sites(graph: &Graph, function: &Extent) -> Option<Vec<Instruction>> {
+fn sites(graph: &Graph) -> Option<Vec<Instruction>> {
     let (program, first) = (graph.program, graph.instructions.first()?);
     let starts_with_loop = (graph.blocks.iter()).any(|block| block.successors.contains(&0));
     if !starts_with_loop && is_safe(program, first) {
         return Some(vec![*first]);
     }
-    let side_entry = first_side_entry(program, function);
+    let side_entry = first_side_entry(program, &graph.extent);
     for instruction in graph.block(0) {
         if starts_with_loop || side_entry.is_some_and(|entry| entry <= instruction.ip()) {
             break;
@@ -42,21 +41,21 @@ fn sites(graph: &Graph, function: &Extent) -> Option<Vec<Instruction>> {
             break;
         }
     }
-    let exits = exits(graph, function).filter(|_| side_entry.is_none())?;
+    let exits = exits(graph).filter(|_| side_entry.is_none())?;
     (exits.iter().all(|exit| is_safe(program, exit))).then_some(exits)
 }
 
 /// The returns and tail calls. None if there may be another way out.
-fn exits(graph: &Graph, function: &Extent) -> Option<Vec<Instruction>> {
+fn exits(graph: &Graph) -> Option<Vec<Instruction>> {
     let last = (graph.instructions.iter()).rfind(|i| i.mnemonic() != Mnemonic::Nop)?;
     let runs_off_the_end = falls_through(last) && last.mnemonic() != Mnemonic::Call;
-    if runs_off_the_end || !graph.program.holes(function).is_empty() {
+    if runs_off_the_end || !graph.program.holes(&graph.extent).is_empty() {
         return None;
     }
     let mut exits = Vec::new();
     for instruction in &graph.instructions {
         let target = instruction.near_branch_target();
-        let stays = target != 0 && function.contains(&target);
+        let stays = target != 0 && graph.extent.contains(&target);
         match instruction.flow_control() {
             _ if instruction.is_invalid() => return None,
             FlowControl::Return => exits.push(*instruction),
@@ -66,7 +65,7 @@ fn exits(graph: &Graph, function: &Extent) -> Option<Vec<Instruction>> {
                 exits.push(graph.callee(instruction).map(|_| *instruction)?)
             }
             // A subroutine within the function has a `ret` of its own.
-            FlowControl::Call if stays && target != function.start => return None,
+            FlowControl::Call if stays && target != graph.extent.start => return None,
             _ if is_jump(instruction) && !stays => return None,
             _ => {}
         }
@@ -77,9 +76,8 @@ fn exits(graph: &Graph, function: &Extent) -> Option<Vec<Instruction>> {
 /// Where other functions jump into the middle of this one, as glibc's assembly often does.
 fn first_side_entry(program: &Program, function: &Extent) -> Option<u64> {
     let inside = function.start + 1..function.end;
-    let mentions = Mentions::new(program, Reading::Exact, |at| {
-        inside.contains(&at).then_some(at)
-    });
+    let keep = |at| inside.contains(&at).then_some(at);
+    let mentions = Mentions::new(program, Reading::Exact, keep);
     let first = mentions.within(inside).iter().find(|m| m.how >= Use::Jump);
     Some(first?.address)
 }

@@ -17,10 +17,7 @@ pub struct Summaries {
 
 /// For each file, whether the CPUs that `lineup` was asked about get to the `asked` features.
 pub fn judge(lineup: &Lineup, files: &[(&Summaries, Links)], asked: &[String]) -> Vec<Judgment> {
-    let parts: Vec<_> = files
-        .iter()
-        .map(|(s, links)| (&s.parts[..], links))
-        .collect();
+    let parts = Vec::from_iter(files.iter().map(|(file, links)| (&file.parts[..], links)));
     reach::judge(lineup, &parts, asked, |number, given| {
         let Summaries { file, imports, .. } = files[number].0;
         let summarize = |program: &Program| Summary::new(program, lineup, given, *imports);
@@ -33,15 +30,10 @@ impl Binary {
     pub fn summaries(&self, lineup: &Lineup, imports: bool) -> Result<Summaries> {
         self.keep_analysis()?;
         let given = Exchange::default();
-        let (parts, _) =
-            self.each_program(|program| Summary::new(program, lineup, &given, imports))?;
-        let file = parts
-            .iter()
-            .any(Summary::is_open)
-            .then(|| self.unanalyzed());
+        let (parts, _) = self.each_program(|p| Summary::new(p, lineup, &given, imports))?;
         Ok(Summaries {
+            file: (parts.iter().any(Summary::is_open)).then(|| self.unanalyzed()),
             parts,
-            file,
             imports,
         })
     }
@@ -51,7 +43,7 @@ impl Binary {
         if self.facts.kind != Kind::Archive {
             return Ok(Vec::new());
         }
-        let members = archive::members(self.contents())?.into_iter();
+        let members = archive::members(&self.contents)?.into_iter();
         let level = |bytes| formats::facts(bytes).ok()?.needed_level;
         Ok((members.filter_map(|(name, bytes)| Some((name, level(bytes)?)))).collect())
     }

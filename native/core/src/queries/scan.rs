@@ -3,11 +3,11 @@
 use rayon::prelude::*;
 
 use super::binary::Binary;
-use super::function::{Function, Tally};
 use crate::decode::{FeatureSet, Width, functions_per_task};
 use crate::error::{Cause, Result};
 use crate::formats::Extent;
-use crate::lint;
+use crate::function::{Function, Tally};
+use crate::lint::{self, Finding};
 use crate::recover::Program;
 
 impl Binary {
@@ -23,13 +23,6 @@ impl Binary {
             ..scans.into_iter().fold(Scan::default(), Scan::join)
         })
     }
-}
-
-#[derive(Clone, Debug)]
-pub struct Finding {
-    pub rule: &'static str,
-    pub address: u64,
-    pub function: Function,
 }
 
 #[derive(Debug, Default)]
@@ -90,16 +83,8 @@ fn scan(program: &Program, listed: FeatureSet, lint: bool) -> Scan {
     });
     let mut total = parts.reduce(Scan::default, Scan::join);
     total.function_count = program.functions.len() as u64;
-    if !lint {
-        return total;
-    }
-    for (extent, hits) in lint::check(program) {
-        let function = Function::new(program, extent);
-        (total.findings).extend(hits.into_iter().map(|(address, rule)| Finding {
-            rule,
-            address: address - program.region_of(extent).bias,
-            function: function.clone(),
-        }));
+    if lint {
+        total.findings = lint::check(program);
     }
     total
 }

@@ -13,6 +13,7 @@ use std::cell::OnceCell;
 use iced_x86::{Instruction, Mnemonic};
 
 use crate::decode::{self, FeatureSet};
+use crate::function::Function;
 use crate::recover::Program;
 use body::Source;
 use checks::Checks;
@@ -34,21 +35,39 @@ pub enum Evidence {
     Flag,
 }
 
-/// Each sibling's index in the program, with its evidence and its bits. Where one function holds
-/// both paths, also the features of the wide one.
-pub(crate) type Found = Vec<(usize, (Evidence, u32, Option<FeatureSet>))>;
+/// A SIMD function that can run in place of another.
+pub struct Sibling {
+    pub function: Function,
+    /// If it holds both paths, these are of the wide one.
+    pub bits: u32,
+    pub features: Vec<&'static str>,
+    pub evidence: Evidence,
+}
+
+/// Each candidate's index in the program, its evidence and its bits. Where one function holds both
+/// paths, also the features of the wide one.
+type Found = Vec<(usize, Evidence, u32, Option<FeatureSet>)>;
 
 /// For each address, the siblings of the code that runs there.
-pub(crate) fn siblings(program: &Program, addresses: &[u64]) -> Vec<Found> {
+pub(crate) fn siblings(program: &Program, addresses: &[u64]) -> Vec<Vec<Sibling>> {
     let checks = &Checks::new(program);
+    let sibling = |(index, evidence, bits, path): (usize, _, _, Option<FeatureSet>)| {
+        let function = Function::new(program, &program.functions[index]);
+        Sibling {
+            features: path.unwrap_or(function.tally.features).names().collect(),
+            function,
+            bits,
+            evidence,
+        }
+    };
     let search = |&address: &u64| {
         let (own, mut found) = (checks.function_at(address), Found::new());
         own.inspect(|&function| checks.search(function, address, &mut found));
-        found.retain(|&(f, (_, bits, path))| bits > 0 && (Some(f) == own) == path.is_some());
+        found.retain(|&(f, _, bits, path)| bits > 0 && (Some(f) == own) == path.is_some());
         // Of several for one function, the one with the best evidence stays.
-        found.sort_by_key(|&(function, (evidence, ..))| (function, evidence));
-        found.dedup_by_key(|(function, _)| *function);
-        found
+        found.sort_by_key(|&(function, evidence, ..)| (function, evidence));
+        found.dedup_by_key(|(function, ..)| *function);
+        found.into_iter().map(sibling).collect()
     };
     addresses.iter().map(search).collect()
 }
@@ -67,7 +86,7 @@ impl Checks<'_> {
             }
         }
         // A variant that is wide itself was picked for what it is, whatever its hot part is.
-        found.retain(|&(_, (_, bits, _))| bits > body.bits);
+        found.retain(|&(_, _, bits, _)| bits > body.bits);
 
         let Some(index) = body.graph.index_at(address) else {
             return;
@@ -90,7 +109,7 @@ impl Checks<'_> {
             return;
         };
         let body = self.body(function);
-        found.push((function, (evidence, body.bits, None)));
+        found.push((function, evidence, body.bits, None));
         if body.bits <= 128 && depth > 0 {
             let callees = body.calls.iter().flat_map(|call| &call.targets);
             for &callee in callees.filter(|&&at| self.mentions.of(at).len() <= MOST_CALLERS) {
@@ -133,7 +152,7 @@ impl Checks<'_> {
                 for instruction in body.graph.block(other) {
                     features.add(decode::features(instruction));
                 }
-                found.push((function, (evidence, bits, Some(features))));
+                found.push((function, evidence, bits, Some(features)));
             }
         }
     }

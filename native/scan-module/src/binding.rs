@@ -1,4 +1,4 @@
-//! Runs the core without the GIL, and turns its errors into exceptions.
+//! Wraps the core's values in classes, runs it without the GIL, and raises its errors.
 
 use std::process;
 use std::sync::{Mutex, PoisonError};
@@ -9,6 +9,44 @@ use pyo3::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 pyo3::create_exception!(avxkit.binary.native, CodeFileError, PyException);
+
+/// Declares a frozen class around a value of the core, which is converted only as it is read.
+///
+/// `fields` are read as they are, and `getters` are computed. `methods` go through `run` or
+/// `run_here`. Ordinary methods may follow the braces.
+macro_rules! class {
+    ($name:ident($value:ident: $type:ty) {
+        $(fields($owner:expr) { $($field:ident),* $(,)? })*
+        $(getters { $($getter:ident = $computed:expr;)* })?
+        $(methods($run:ident) { $($method:ident($($arguments:tt)*) = $answer:expr;)* })*
+    } $($ordinary:tt)*) => {
+        #[pyclass(frozen, module = "avxkit.binary.native")]
+        pub struct $name(pub $type);
+
+        #[pymethods]
+        impl $name {
+            $($(#[getter]
+            fn $field(&self, py: Python) -> PyResult<Py<PyAny>> {
+                let $value = &self.0;
+                pyo3::IntoPyObjectExt::into_py_any(&$owner.$field, py)
+            })*)*
+
+            $($(#[getter]
+            fn $getter(&self, py: Python) -> PyResult<Py<PyAny>> {
+                let $value = &self.0;
+                pyo3::IntoPyObjectExt::into_py_any($computed, py)
+            })*)?
+
+            $($(fn $method(&self, py: Python, $($arguments)*) -> PyResult<Py<PyAny>> {
+                let $value = &self.0;
+                pyo3::IntoPyObjectExt::into_py_any($run(py, || Ok($answer))?, py)
+            })*)*
+
+            $($ordinary)*
+        }
+    };
+}
+pub(crate) use class;
 
 /// On every CPU.
 pub fn run<T: Send>(py: Python, work: impl Send + FnOnce() -> Result<T>) -> PyResult<T> {

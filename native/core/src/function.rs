@@ -40,7 +40,7 @@ pub struct Tally {
 }
 
 impl Tally {
-    pub(super) fn new(program: &Program, function: &Extent) -> Self {
+    pub(crate) fn new(program: &Program, function: &Extent) -> Self {
         let undecoded = program.holes(function).iter().filter(|hole| !hole.is_data);
         let mut tally = Tally {
             undecoded_bytes: undecoded.map(|h| h.extent.end - h.extent.start).sum(),
@@ -115,27 +115,20 @@ pub enum Selector {
 }
 
 impl Selector {
-    pub(super) fn functions<'p>(&self, program: &'p Program) -> Vec<&'p Extent> {
-        (program
-            .functions
-            .par_iter()
-            .filter(|f| self.matches(program, f)))
-        .collect()
-    }
-
-    fn matches(&self, program: &Program, function: &Extent) -> bool {
-        let bias = program.region_of(function).bias;
-        match self {
-            Selector::Address(address) => {
-                (function.start - bias..function.end - bias).contains(address)
+    pub(crate) fn functions<'p>(&self, program: &'p Program) -> Vec<&'p Extent> {
+        let matches = |function: &&Extent| {
+            let bias = program.region_of(function).bias;
+            let (start, end) = (function.start - bias, function.end - bias);
+            match self {
+                Selector::Address(address) => (start..end).contains(address),
+                Selector::Name(name) => {
+                    let mut symbols = program.names(function.start);
+                    symbols.extend(program.ifunc_names(function.start));
+                    *name == format!("sub_{start:x}") || symbols.iter().any(|s| is_spelled(s, name))
+                }
             }
-            Selector::Name(name) => {
-                let mut symbols = program.names(function.start);
-                symbols.extend(program.ifunc_names(function.start));
-                *name == format!("sub_{:x}", function.start - bias)
-                    || symbols.iter().any(|symbol| is_spelled(symbol, name))
-            }
-        }
+        };
+        program.functions.par_iter().filter(matches).collect()
     }
 }
 

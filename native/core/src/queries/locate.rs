@@ -91,13 +91,12 @@ impl Binary {
     }
 
     pub fn control_flow_at(&self, address: u64) -> Result<Option<ControlFlow>> {
-        Ok(self.graph_at(address)?.map(|graph| ControlFlow {
-            blocks: (graph
-                .blocks
-                .into_iter()
-                .map(|b| (b.instructions, b.successors)))
-            .collect(),
-            instructions: graph.instructions,
+        Ok(self.graph_at(address)?.map(|graph| {
+            let blocks = graph.blocks.into_iter();
+            ControlFlow {
+                blocks: blocks.map(|b| (b.instructions, b.successors)).collect(),
+                instructions: graph.instructions,
+            }
         }))
     }
 
@@ -126,9 +125,9 @@ fn describe(program: &Program, extent: &Extent, locations: Vec<&mut Location>) {
         // A sample in a string instruction lands on it, or on the next one as it finishes.
         let first = (graph.blocks[block].instructions.start).max(index.saturating_sub(1));
         if !graph.instructions[first..=index].iter().any(is_repeated) {
-            location.block_width = widths[block];
-            location.is_packed =
-                widths[block] == Width::Scalar && work::is_packed(graph.block(block));
+            let (code, width) = (graph.block(block), widths[block]);
+            location.block_width = width;
+            location.is_packed = width == Width::Scalar && work::is_packed(code);
         }
         let spin = spin_loops.iter().find(|spin| spin.blocks.contains(&block));
         location.spin = spin.map(|spin| spin.rule);

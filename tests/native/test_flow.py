@@ -9,10 +9,7 @@ from fixtures.toolchain import build_text
 
 CASES = range(7)
 DIRTY = 'asm volatile("vmovdqu -32(%rsp), %ymm3; vmovdqu %ymm3, -64(%rsp)");'
-BUILDS = pytest.mark.parametrize(
-    ("compiler", "flags"),
-    [(cc, flags) for cc in ("gcc", "clang") for flags in ("-fpie -pie", "-fno-pie -no-pie")],
-)
+CLEAN = 'asm volatile("vzeroupper"); return;'
 
 
 def switch(ending):
@@ -20,25 +17,30 @@ def switch(ending):
     return f"switch (*op) {{ {cases} }}"
 
 
-def build(folder, body, compiler, flags):
-    source = f"void run(const unsigned char *op) {{ {body} }} int main(void) {{}}"
-    built = build_text(folder / "program", source, "-O2", *flags.split(), compiler=compiler)
-    assert b"jmp    *" in subprocess.check_output(["objdump", "--disassemble=run", built])
-    return CodeFile(built)
+def forgetful(case):
+    return DIRTY + switch(lambda n: "return;" if n == case else CLEAN) + CLEAN
 
 
-@BUILDS
-def test_the_cases_of_a_switch_are_in_its_loop(tmp_path, compiler, flags):
-    cases = switch(lambda n: "break;" if n else "return;")
-    (listing,) = build(tmp_path, f"for (;; op++) {cases}", compiler, flags).listings(name="run")
+BODIES = {
+    "looping": "for (;; op++) " + switch(lambda n: "break;" if n else "return;"),
+    "forgets_none": forgetful(None),
+    "forgets_first": forgetful(CASES[0]),
+    "forgets_last": forgetful(CASES[-1]),
+}
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+@pytest.mark.parametrize("flags", ["-fpie -pie", "-fno-pie -no-pie"])
+def test_loops_and_dirty_state_are_followed_into_each_case(tmp_path, compiler, flags):
+    functions = (f"void {name}(const unsigned char *op) {{ {BODIES[name]} }}" for name in BODIES)
+    source = "".join(functions) + "int main(void) {}"
+    built = build_text(tmp_path / "program", source, "-O2", *flags.split(), compiler=compiler)
+    for name in BODIES:
+        assert b"jmp    *" in subprocess.check_output(["objdump", f"--disassemble={name}", built])
+
+    (listing,) = CodeFile(built).listings(name="looping")
     rotations = sorted((line.text, line.loop_depth > 0) for line in listing.lines)
     assert [inside for text, inside in rotations if "rol" in text] == [n > 0 for n in CASES]
 
-
-@BUILDS
-@pytest.mark.parametrize("forgetful", [None, 0, CASES[-1]])
-def test_dirty_state_is_followed_into_each_case(tmp_path, compiler, flags, forgetful):
-    clean = 'asm volatile("vzeroupper"); return;'
-    cases = switch(lambda n: "return;" if n == forgetful else clean)
-    findings = build(tmp_path, DIRTY + cases + clean, compiler, flags).scan(lint=True).findings
-    assert [f.rule for f in findings] == ["missing-vzeroupper"] * (forgetful is not None)
+    findings = sorted((f.function.name, f.rule) for f in CodeFile(built).scan(lint=True).findings)
+    assert findings == [(name, "missing-vzeroupper") for name in ("forgets_first", "forgets_last")]

@@ -5,10 +5,8 @@ use iced_x86::{
 };
 use rustc_hash::FxHashMap;
 
-use super::iteration::{
-    ANSWERED, CARRIED, Condition, GIVEN, Iteration, Known, POLLED, STALE, Value,
-};
-use super::iteration::{inspects, is_reread, keeps_count};
+use super::iteration::{ANSWERED, CARRIED, GIVEN, POLLED, STALE};
+use super::iteration::{Condition, Iteration, Known, Value, inspects, is_reread, keeps_count};
 use crate::decode::operand::{Address, is_write};
 use crate::flow::{Graph, Place, SCRATCH, Transfer};
 use crate::names::plain;
@@ -104,9 +102,8 @@ impl<'r> LoopRunner<'r> {
             *value = Value::exactly(Known::Initial(place));
         }
         self.iterate(cycle);
-        self.places.retain(|&place, value| {
-            std::mem::replace(value, Value::new(CARRIED, None)).known != Some(Known::Initial(place))
-        });
+        (self.places).retain(|&place, value| value.known != Some(Known::Initial(place)));
+        (self.places.values_mut()).for_each(|value| *value = Value::new(CARRIED, None));
         for &(place, mut value) in &self.given {
             value.origins |= self.origins_on_entry(place);
             self.places.entry(place).or_insert(value);
@@ -185,7 +182,7 @@ impl<'r> LoopRunner<'r> {
             None => POLLED | ANSWERED,
         };
         let result = Value::new(origins, None);
-        // It is asked about another object on each turn.
+        // A test that is given another object on each turn is a search.
         self.seen.works |= result.is(POLLED) && self.register(Register::RDI).is(CARRIED);
         self.seen.yields |= wait == Some(Wait::Yield);
         self.seen.blocks |= wait == Some(Wait::Block);
@@ -247,8 +244,9 @@ impl<'r> LoopRunner<'r> {
         let transfer = Transfer::of(instruction, self.stack_slot(instruction), &mut self.factory);
         let mut inputs: Vec<_> = transfer.reads.iter().map(|&from| self.get(from)).collect();
         let operand = self.register(instruction.op1_register());
-        inputs
-            .extend((transfer.memory).map(|how| self.access(instruction, is_write(how), operand)));
+        if let Some(access) = transfer.memory {
+            inputs.push(self.access(instruction, is_write(access), operand));
+        }
         let mixed = Value::new(inputs.iter().fold(0, |all, one| all | one.origins), None);
         if mixed.is(CARRIED) {
             let is_stride = matches!(instruction.try_immediate(1), Ok(8..=4096));

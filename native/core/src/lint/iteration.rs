@@ -1,4 +1,4 @@
-//! What one iteration of a loop does, and whether that amounts to waiting.
+//! Where a value in a loop comes from, what one iteration does, and whether that is waiting.
 
 use iced_x86::{ConditionCode, FlowControl, Instruction, Mnemonic, Register};
 use rustc_hash::FxHashSet;

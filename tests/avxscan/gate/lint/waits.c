@@ -1,5 +1,5 @@
 /* Each function's prefix is the finding that it must get: spin_, yield_, or fine_ for none. */
-#include <immintrin.h>
+#include <emmintrin.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>

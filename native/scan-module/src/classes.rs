@@ -4,13 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use avxkit_core::{self as core, Binary, FEATURES, Selector, cpu};
+use avxkit_core::{self as core, Binary, FEATURES, Links, Selector, cpu};
 use pyo3::exceptions::{PyIndexError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use crate::binding::{class, run, run_here};
-use crate::reach::{Lineup, Summaries};
 
 fn each<T: Clone, U>(values: &[T], class: fn(T) -> U) -> Vec<U> {
     values.iter().cloned().map(class).collect()
@@ -194,5 +193,49 @@ class!(Cpu(cpu: cpu::Cpu) {
         added.iter().for_each(|feature| cpu.add(feature));
         removed.iter().for_each(|feature| cpu.remove(feature));
         Cpu(cpu)
+    }
+);
+
+class!(Summaries(summaries: core::Summaries) {});
+
+/// Libraries, whether one is unseen, whether the file is a target, and its lowest level.
+type Place = (Vec<usize>, bool, bool, u8);
+
+/// Member, section, function, feature; address, reach, path, why.
+type Verdict = (
+    (Option<String>, Option<String>, u64, &'static str),
+    (u64, String, Vec<String>, String),
+);
+
+class!(Lineup(lineup: core::Lineup) {}
+    #[new]
+    fn new(asked: Vec<Py<Cpu>>) -> Self {
+        let asked: Vec<_> = asked.iter().map(|cpu| cpu.get().0.clone()).collect();
+        Lineup(core::Lineup::new(&asked))
+    }
+
+    /// `native.pyi` describes the tuples.
+    fn judge(
+        &self,
+        py: Python,
+        files: Vec<(Py<Summaries>, Place)>,
+        asked: Vec<String>,
+    ) -> PyResult<Vec<(u8, bool, Vec<Verdict>)>> {
+        let links = |(libraries, has_unseen_library, is_target, lowest_level)| Links {
+            libraries,
+            has_unseen_library,
+            is_target,
+            lowest_level,
+        };
+        let files: Vec<_> = (files.iter())
+            .map(|(summaries, place)| (&summaries.get().0, links(place.clone())))
+            .collect();
+        let judgments = run(py, || Ok(core::judge(&self.0, &files, &asked)))?;
+        let verdict = |v: core::Verdict| {
+            let reach = format!("{:?}", v.reach).to_lowercase();
+            ((v.member, v.section, v.function, v.feature), (v.address, reach, v.path, v.why))
+        };
+        let rows = |verdicts: Vec<_>| verdicts.into_iter().map(verdict).collect();
+        Ok(judgments.into_iter().map(|j| (j.needs, j.is_throughout, rows(j.verdicts))).collect())
     }
 );

@@ -2,7 +2,6 @@
 
 mod binding;
 mod classes;
-mod reach;
 
 #[pyo3::pymodule]
 mod native {
@@ -17,11 +16,9 @@ mod native {
     use crate::binding::{run, run_here};
     #[pymodule_export]
     use crate::classes::{
-        CallInstruction, CodeFile, Cpu, Finding, Function, Line, Listing, Route, Scan, SourceLine,
-        SourceLines,
+        CallInstruction, CodeFile, Cpu, Finding, Function, Line, Lineup, Listing, Route, Scan,
+        SourceLine, SourceLines, Summaries,
     };
-    #[pymodule_export]
-    use crate::reach::{Lineup, Summaries};
 
     #[pyfunction]
     fn route(

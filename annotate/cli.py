@@ -176,8 +176,7 @@ def command(
     if check and (failure := patch_report.check_failure(plan)):
         tell(failure)
         return 1
-    dropped = plan.verification and plan.verification.dropped
-    return 1 if dropped and plan.patch and not plan.patch.wrapped else 0
+    return 1 if plan.all_dropped else 0
 
 
 def _mark_binary(program: Path, copy: Path, selection: Selection) -> int:

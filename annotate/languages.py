@@ -1,12 +1,10 @@
 """Languages whose source annotate cannot patch, and what works for each instead."""
 
 import re
-from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from avxprof.profile.model import Function
+from avxprof.profile.model import WIDE_CLASSES, Profile, is_program
 
 _NARROW = "`avxprof compare --remedies -- COMMAND` measures the switches for narrower code"
 
@@ -51,16 +49,14 @@ _LANGUAGES = (
 
 def language_of_folder(root: Path) -> Language | None:
     names = [path.name for path in root.iterdir()]
-    return next((each for each in _LANGUAGES if _has_any(each.files, names)), None)
+    found = (each for each in _LANGUAGES for name in names if re.fullmatch(each.files, name))
+    return next(found, None)
 
 
-def language_of_code(functions: Iterable["Function"]) -> Language | None:
+def language_of_wide_code(profile: Profile) -> Language | None:
     """A library in Rust or Go does not count: its callers may be C."""
-    from avxprof.profile.model import is_program
-
+    wide = (stack for stack in profile.stacks if stack.code_class in WIDE_CLASSES)
+    functions = {frame.function for stack in wide for frame in stack.frames}
     words = {(f.symbol or f.name) if is_program(f.object) else f.object.path for f in functions}
-    return next((each for each in _LANGUAGES if _has_any(each.frames, words)), None)
-
-
-def _has_any(pattern: str, words: Iterable[str]) -> bool:
-    return any(map(re.compile(pattern).fullmatch, words))
+    found = (each for each in _LANGUAGES for word in words if re.fullmatch(each.frames, word))
+    return next(found, None)

@@ -1,29 +1,28 @@
 """From what the user asked for to a patch, and the reasons for it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from annotate.languages import Language, language_of_code, language_of_folder
+from annotate.languages import Language, language_of_folder, language_of_wide_code
 from annotate.rewrite import Patch, SourceTree, Target, plan_marks
 from avxkit.binary.native import without_brackets
 from avxkit.console.errors import AvxkitError
 from avxkit.host.frequencies import Frequencies
 from avxkit.host.sysroot import HOST, Sysroot
+from avxprof.profile.model import Profile
 
 if TYPE_CHECKING:
     from annotate.sites.model import Decision, Site, Sites
-    from annotate.verify import Verification
-    from avxprof import Profile
 
 
 @dataclass(frozen=True)
 class Selection:
     calls: tuple[str, ...] = ()
     skips: tuple[str, ...] = ()
-    profile: "Profile | None" = None
+    profile: Profile | None = None
     sysroot: Sysroot = HOST
     ghz: Frequencies | None = None
     pair_seconds: float | None = None
@@ -47,7 +46,10 @@ class Plan:
     """None if there is no source."""
     internal: frozenset[str] = frozenset()
     """Those of `named` that the tree defines, so that `avxsched run --wrap` may not see them."""
-    verification: "Verification | None" = None
+    unchecked: Sequence[str] | None = None
+    """The marked files that --verify never compiled. None without --verify."""
+    all_dropped: bool = False
+    """--verify left no call to wrap."""
     language: Language | None = None
     """That of the program, if there is nothing to patch because it is not C or C++."""
 
@@ -72,29 +74,23 @@ def plan_source(root: Path, selection: Selection, build: str | None = None) -> P
     sites = _sites(tree, selection)
     tree.symbols.update(sites.symbols if sites else {})
     calls = (call for site in (sites.chosen if sites else ()) for call in site.calls)
-    targets = [*selection.named, *(Target(c.callee, c.path, c.line, c.column) for c in calls)]
+    targets = [*selection.named, *(Target(call.callee, call.place) for call in calls)]
     names = (target.name for target in selection.named)
-    internal = frozenset(
-        name for name in names if name.encode() in tree.macros or tree.defines(name)
-    )
-    verification = None
+    internal = {name for name in names if name.encode() in tree.macros or tree.defines(name)}
+    dropped = unchecked = language = None
     if build is not None:
-        from annotate.verify import verify
+        from annotate.verify.checks import verify
 
-        verification = verify(tree, targets, build)
-    dropped = verification.dropped if verification else None
+        dropped, unchecked = verify(tree, targets, build)
     patch = plan_marks(tree, targets, dropped) if tree.paths else None
     is_matched = patch and (selection.named or (sites and any(site.calls for site in sites.sites)))
-    language = None if is_matched else _language(tree, selection.profile)
-    return Plan(selection.named, sites, patch, internal, verification, language)
-
-
-def _language(tree: SourceTree, profile: "Profile | None") -> Language | None:
-    from avxprof.profile.model import WIDE_CLASSES
-
-    wide = (s for s in (profile.stacks if profile else ()) if s.code_class in WIDE_CLASSES)
-    recorded = language_of_code({frame.function for stack in wide for frame in stack.frames})
-    return recorded or (None if tree.paths else language_of_folder(tree.root))
+    if sites and not is_matched:
+        language = language_of_wide_code(sites.profile)
+    language = language or (None if patch else language_of_folder(tree.root))
+    all_dropped = bool(dropped and patch and not patch.wrapped)
+    return Plan(
+        selection.named, sites, patch, frozenset(internal), unchecked, all_dropped, language
+    )
 
 
 def plan_binary(program: Path, selection: Selection) -> Plan:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from annotate.plan import Plan
 from annotate.rewrite import Call, Patch
-from annotate.sites.system_code import is_python_code
 from avxkit.console.terminal import printable
 from avxkit.console.units import counted
 from avxprof.profile.model import is_program
@@ -46,11 +45,10 @@ def conclusion(
 
     `arguments` are this command's.
     """
-    unplaced = [s for s in plan.chosen if s.call and not (s.calls or is_python_code(s.call.object))]
+    unplaced = [site for site in plan.chosen if site.is_missing_from_source]
     if plan.patch and unplaced:
         yield f"warning: {counted(len(unplaced), 'site')} not found in the source; see above"
-    if plan.verification and plan.verification.unchecked:
-        paths = printable(", ".join(plan.verification.unchecked))
+    if paths := printable(", ".join(plan.unchecked or ())):
         yield f"warning: --verify never compiled {paths}, so the marks there are not checked"
     if plan.sites and plan.chosen and (names := plan.sites.suggestions):
         command = _command("annotate", *arguments, "--call", ",".join(names))
@@ -126,7 +124,7 @@ def _summary(plan: Plan, applied: bool) -> str:
     refused = f" {counted(len(patch.refused), 'call')} refused." if patch.refused else ""
     if not patch.wrapped:
         return f"Nothing to wrap.{refused}"
-    if plan.verification and not plan.verification.unchecked:
+    if plan.unchecked == []:
         amount += ", all verified"
     if applied:
         return f"Wrapped {amount}; --revert undoes it.{refused}"

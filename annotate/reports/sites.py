@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from annotate.cost import BackendEstimate, Estimate, call_rate, counted_rate
 from annotate.reports.patch import outcomes
 from annotate.rewrite import Patch
-from annotate.sites.calls import call_flag
+from annotate.sites.binaries import call_flag
 from annotate.sites.model import Site, Sites
 from avxkit.console.terminal import printable
 from avxkit.console.units import counted, describe_duration, percent

@@ -1,9 +1,8 @@
 """Finds calls in C and C++ source, and turns them into a patch that marks them."""
 
-from annotate.rewrite.call import Call, Target
-from annotate.rewrite.marks import plan_marks
+from annotate.rewrite.finder import Call, Target
+from annotate.rewrite.marks import plan_marks, plan_revert
 from annotate.rewrite.patch import Patch
-from annotate.rewrite.revert import plan_revert
 from annotate.rewrite.transaction import exclusive
 from annotate.rewrite.tree import SourceTree
 

@@ -1,20 +1,29 @@
 """What a name is declared to be. With no build configuration, every declaration of it counts."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 
-from annotate.rewrite.bodies import NOINLINE, Bodies, Body
-from annotate.rewrite.macros import WORD, Macros
+from annotate.rewrite.macros import Macros
 from annotate.rewrite.source import (
+    BRACE,
     DIRECTIVE_LINE,
+    WORD,
     any_word,
     outline,
     past_parentheses,
     replace_repeatedly,
 )
 
+CALLED = re.compile(rb"\b(\w+)\s*(?:<[\w\s:,*]*>\s*)?\(")
+NOINLINE = re.compile(rb"noinline|noipa|target_clones")
+
+# The outline of a function's head: its name and parameters, and then no initializer.
+_HEAD = re.compile(rb"\b(?!__attr|_Pragma|alignas|decltype)(operator\W+|\w+\s*)\$[^=]*$")
+_CLASS = re.compile(rb"\b(?:class|struct|union|enum|namespace)\b[^$]*(?:\$\s*\w[^$]*)?$")
 # No declaration that matters here has more text than this before its name, or after.
 _REACH = 1000
 _ATTRIBUTES = re.compile(rb"\[\[.*?\]\]|\b(?:public|protected|private)\s*:", re.DOTALL)
@@ -32,6 +41,70 @@ _HAS_BODY = re.compile(rb"\{$|\)\s*(?!__)\w+[\s*]+\w+")
 _ALIAS = re.compile(rb"using\s+(\w+)\s*=([^;]*);|typedef([^;{]*?\b(\w+)\s*(?:__attr[^;]*)?);")
 # A free `operator,` that takes any left operand.
 _GREEDY_COMMA = re.compile(rb"operator\s*,\s*\(\s*(?:const\s+)?(\w+)(?:\s+const)?[\s&]*\w*\s*,")
+
+_LITERAL = re.compile(rb"(?<![\w.])(?:\d+\.|\.\d|\d+[eE])")
+_ONLY_IN_CPP = re.compile(any_word([b"class", b"operator"]))
+_BUILT_IN = b"float double _Float16 __m128 __m128d __m256 __m256d __m512 __m512d __m512h".split()
+_TYPE_REACH = 300
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Body:
+    name: bytes
+    head: bytes
+    code: bytes
+    """With its braces."""
+    start: int
+    neighbors: Mapping[bytes, list["Body"]] = field(default_factory=dict)
+    """The functions of its file, by name."""
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.code)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether each caller is compiled with it in sight."""
+        return bool(re.search(rb"static|inline|template", self.head, re.IGNORECASE))
+
+
+class Bodies:
+    def __init__(self, code: bytes) -> None:
+        code = DIRECTIVE_LINE.sub(lambda line: b" " * len(line[0]), code)
+        opened, ends = [], {}
+        for brace in BRACE.finditer(code):
+            if brace[0] == b"{":
+                opened.append(brace.start())
+            elif opened:
+                ends[opened.pop()] = brace.end()
+        # Two branches of an #if may each open a brace that is closed once.
+        ends |= {start: code.find(b"\n}", start) + 2 for start in opened}
+        self.all: list[Body] = []
+        self.by_name: dict[bytes, list[Body]] = {}
+        done = 0
+        for start in sorted(ends):
+            if start < done:
+                continue
+            head = code[max(done, *(code.rfind(c, done, start) + 1 for c in b";}")) : start]
+            shape, done = outline(head), start + 1
+            if (found := _HEAD.search(shape)) and not _CLASS.search(shape):
+                done = max(ends[start], done)
+                body = Body(found[1].strip(), head, code[start:done], start, self.by_name)
+                self.all.append(body)
+                self.by_name.setdefault(body.name, []).append(body)
+
+    @cached_property
+    def calls(self) -> dict[bytes, list[tuple[Body, int]]]:
+        """For each name that is called: the caller, and the name's offset in the caller's code."""
+        calls = defaultdict(list)
+        for body in self.all:
+            for found in CALLED.finditer(body.code):
+                calls[found[1]].append((body, found.start()))
+        return calls
+
+    def around(self, offset: int) -> Body | None:
+        count = bisect_right(self.all, offset, key=lambda body: body.start)
+        return self.all[count - 1] if count and offset < self.all[count - 1].end else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -176,3 +249,81 @@ def _is_result_type(head: bytes) -> bool:
     # `API(int) f(void);` starts its line, and `EACH(item) f(item);` is indented.
     is_under_macro = shape.endswith(b"$") and head.rpartition(b"\n")[2][:1].isspace()
     return bool(shape.strip(b"*& \t\r\n")) and not is_under_macro and not _NOT_A_TYPE.search(shape)
+
+
+class Floats:
+    def __init__(self, declarations: Declarations) -> None:
+        self._types: set[bytes] = set()
+        self.names: set[bytes] = set()
+        """The globals, functions and fields of those types. A field in C has a dot in front."""
+        self._macros = declarations.macros
+        self._locals = cache(self._find_locals)
+        self._has_any = cache(lambda body: self._mentions(body.head + body.code, ()))
+        self._is_cpp = cache(lambda code: b"::" in code or bool(_ONLY_IN_CPP.search(code)))
+        new = set(_BUILT_IN)
+        while new:
+            self._types |= new
+            known, pattern = set(self._types), re.compile(any_word(new))
+            own = {code for word in new for code in declarations.own_code_with(word)}
+            for code in {*own, *declarations.outside}:
+                for use in pattern.finditer(code):
+                    if not declarations.bodies_in(code).around(use.start()):
+                        self._add_declared(code, use, is_own=code in own)
+            new = self._types - known
+        self._local_type = re.compile(any_word({*self._types, b"auto"}))
+
+    def are_in(self, code: bytes, body: Body, *, generic: bool = False) -> bool:
+        """`code` is a part of `body`. With `generic`, all of a template's code counts."""
+        if generic and re.search(rb"\b(?:template|auto)\b", body.head):
+            return True
+        return self._has_any(body) and (
+            code is body.code or self._mentions(code, self._locals(body))
+        )
+
+    def _mentions(self, code: bytes, variables: Iterable[bytes]) -> bool:
+        words = set(WORD.findall(re.sub(rb"sizeof\s*\([^()]*\)", b"", code)))
+        words.update(b"." + field for field in re.findall(rb"(?:\.|->)\s*(\w+)", code))
+        named = (self._types, self.names, variables)
+        return not all(map(words.isdisjoint, named)) or self._macros.finds(_LITERAL, code)
+
+    def _find_locals(self, body: Body) -> set[bytes]:
+        found: set[bytes] = set()
+        for use in self._local_type.finditer(code := body.head + b";" + body.code):
+            rest = code[use.end() : code.find(b";", use.end())]
+            if use[0] != b"auto" or self._mentions(rest, found):
+                found |= _declared(rest)
+        return found
+
+    def _add_declared(self, code: bytes, use: re.Match[bytes], *, is_own: bool) -> None:
+        start, is_cpp = use.start(), self._is_cpp(code)
+        line = code[code.rfind(b"\n", 0, start) + 1 : start]
+        is_indented = line[:1].isspace()
+        # A library's members, such as `value_type` and `max`, would take in every name.
+        if is_cpp and is_indented and not is_own and b"extern" not in line:
+            return
+        near = code[max(start - _TYPE_REACH, 0) : start]
+        before = near[max(map(near.rfind, b";{}")) + 1 :]
+        after = re.split(rb"[;{]", code[use.end() : use.end() + _TYPE_REACH], maxsplit=1)[0]
+        is_parameter = before.count(b"(") > before.count(b")") or b")" in outline(after)
+        if alias := re.fullmatch(rb"\s*(?:#\s*define\s+(\w+)\s[\w \t]*|using\s+(\w+)\s*=.*)", line):
+            self._types.add(alias[1] or alias[2])
+        elif not is_parameter and not line.lstrip().startswith(b"#"):
+            is_in_braces = code.rfind(b"{", 0, start) > code.rfind(b"}", 0, start)
+            dot = b"." if is_own and not is_cpp and is_in_braces and is_indented else b""
+            if b"typedef" in before:
+                self._types |= _declared(after)
+            else:
+                self.names |= {dot + name for name in _declared(after)}
+            # A class's own arithmetic is written with the same signs.
+            if is_own and is_cpp and re.search(rb"operator\s*\*", code):
+                self._types.update(re.findall(rb"(?:struct|class)\s+(\w+)[^;{}()]*\{[^{}]*$", near))
+
+
+def _declared(after_type: bytes) -> set[bytes]:
+    """The name of each declarator, up to the next parameter."""
+    shape = outline(
+        re.sub(rb"\(\s*\*\s*(?:const\b\s*)?(\w+)\s*\)|__attribute__", rb" \1", after_type)
+    )
+    own = re.split(rb"\)|,\s*[\w:<>]+[\s*&]+\w", shape, maxsplit=1)[0]
+    declarators = (re.split(rb"[=$]|\s:\s", part)[0] for part in own.split(b","))
+    return {name for declarator in declarators for name in WORD.findall(declarator)[-1:]}

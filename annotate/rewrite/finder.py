@@ -7,17 +7,14 @@ the parser cannot make sense of is refused by line, never overlooked.
 import re
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import accumulate
 
-from annotate.rewrite import hazards
-from annotate.rewrite.call import Call, Span
-from annotate.rewrite.conditionals import Conditionals
-from annotate.rewrite.macro_arguments import Parentheses
-from annotate.rewrite.macros import Macros, is_spelled_like_macro
-from annotate.rewrite.simplify import simplified
-from annotate.rewrite.source import Directive, Source, any_word
-from annotate.rewrite.statements import plain_statement_lines
-from annotate.rewrite.syntax import FUNCTIONS, Use, Uses, text, uses_at
+from annotate.rewrite import surroundings
+from annotate.rewrite.hazards import AMBIGUOUS, NOT_PARSED, Hazards
+from annotate.rewrite.macros import Macros, Parentheses, is_spelled_like_macro
+from annotate.rewrite.source import Choice, Source, Span, any_word
+from annotate.rewrite.syntax import FUNCTIONS, Use, simplified, text, uses_at
 
 _ANY_NAME = re.compile(rb"(?<![\w\x80-\xff])[A-Za-z_][\w\x80-\xff]*")
 _ARGUMENTS_NEXT = re.compile(rb"\s*(?:<[^;{}]{0,400}>\s*)?\(")
@@ -35,15 +32,65 @@ _IN_MACRO_BODY = "it is in a macro body; put AVXSCHED_CALL() around it there by 
 _Hit = re.Match[bytes]
 
 
+@dataclass(frozen=True, slots=True)
+class Call:
+    path: str
+    line: int
+    column: int
+    """Line and column count from 1, and point at the callee's name."""
+    end_line: int
+    callee: str
+    caller: str | None = None
+    marked: bool = False
+    in_loop: bool = False
+    refusal: str | None = None
+    """Why it cannot be wrapped safely."""
+    scope: str = ""
+    """The `a::b` written before the callee's name."""
+    through_c_member: bool = False
+    span: Span = (0, 0)
+    """The bytes of the call expression."""
+    statement: Span | None = None
+    """The whole lines of its statement, if it is a plain one, even if the call is refused."""
+    gets_lines: bool = False
+    """Its marks go on lines of their own, around `statement`."""
+    deferred_from: int = 0
+    """Where its function or lambda starts. Marks that open before this do not cover the call."""
+
+    @property
+    def place(self) -> str:
+        return f"{self.path}:{self.line}:{self.column}"
+
+    @property
+    def extent(self) -> Span:
+        """The bytes that its marks go around."""
+        return self.statement if self.statement and self.gets_lines else self.span
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """The calls to `callee`, or only the one at `place`."""
+
+    callee: str
+    place: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.callee.rpartition("::")[2]
+
+    def matches(self, call: Call) -> bool:
+        wanted, written = self.callee.split("::")[:-1], call.scope.split("::")
+        scopes = zip(reversed(wanted), reversed(written), strict=False)
+        is_in_scope = all(one == other for one, other in scopes if one and other)
+        return call.callee == self.name and is_in_scope and self.place in (None, call.place)
+
+
 class Finder:
-    def __init__(
-        self, source: Source, macros: Macros, checks: hazards.Hazards | None = None
-    ) -> None:
-        """With `checks`, unsafe calls are refused."""
+    def __init__(self, source: Source, macros: Macros, hazards: Hazards | None = None) -> None:
+        """With `hazards`, unsafe calls are refused."""
         self._source = source
         self._macros = macros
-        self._conditionals = Conditionals(source)
-        self._hazards = checks
+        self._hazards = hazards
         marks = list(_MARK.finditer(source.code))
         self._mark_offsets = [mark.start() for mark in marks]
         self._mark_depths = [0, *accumulate(-1 if mark[1] else 1 for mark in marks)]
@@ -65,35 +112,32 @@ class Finder:
 
     def _find(self, names: Iterable[_Hit], *, wanted: bool, limited: bool) -> Iterator[Call]:
         """A name that is `wanted` is looked at even where no arguments follow it."""
-        source, conditionals, hits = self._source, self._conditionals, {}
+        source, hits = self._source, {}
         for hit in names:
             has_arguments = _ARGUMENTS_FOLLOW.match(source.code, hit.end())
-            if directive := source.directive_at(hit.start()):
+            if source.is_in_directive(hit.start()):
                 # `#define send_data SSL_write` hides calls too.
-                if wanted or has_arguments:
-                    yield from self._in_directive(hit, directive)
+                yield from self._in_directive(hit) if wanted or has_arguments else ()
             elif has_arguments or (wanted and _MAY_BE_PICKED.match(source.code, hit.end())):
                 hits[hit.start()] = hit
         code = simplified(source.code, self._macros) if hits else b""
         shown = (offset for offset in hits if code[offset] == source.code[offset])
-        for choice, offsets in conditionals.views(shown, _MOST_VIEWS if limited else None):
-            if choice is None:
-                yield from (self._refused(hits[offset], _TOO_MANY_VIEWS) for offset in offsets)
-                continue
-            parentheses = Parentheses(conditionals.view(source.code, choice))
-            for offset, use in self._uses(conditionals.view(code, choice), offsets, limited):
-                if isinstance(use, str):
-                    yield self._refused(hits[offset], use)
-                    continue
+        views, unshown = _views(source, shown, _MOST_VIEWS if limited else None)
+        for choice, offsets in views:
+            parentheses = Parentheses(source.view(source.code, choice))
+            for offset, use in self._uses(source.view(code, choice), offsets, limited):
                 try:
                     yield from self._judge(hits[offset], use, parentheses)
                 except RecursionError:
                     yield self._refused(hits[offset], _TOO_INTRICATE)
+        yield from (self._refused(hits[offset], _TOO_MANY_VIEWS) for offset in unshown)
 
-    def _uses(self, view: bytes, offsets: list[int], limited: bool) -> Uses:
+    def _uses(
+        self, view: bytes, offsets: list[int], limited: bool
+    ) -> Iterator[tuple[int, Use | str]]:
         """In a block, `Widget w(f(x));` declares no function. With braces, the parser agrees."""
         braced, again = bytearray(view), []
-        for offset, use in uses_at(view, offsets, self._source.is_cpp, limited=limited):
+        for offset, use in uses_at(self._source, view, offsets, limited=limited):
             if isinstance(use, Use) and self._is_misread_initializer(use):
                 start, end = use.ancestors[0].byte_range
                 braced[start], braced[end - 1] = b"{}"
@@ -101,7 +145,7 @@ class Finder:
             else:
                 yield offset, use
         if again:
-            yield from uses_at(bytes(braced), again, cpp=True, limited=limited)
+            yield from uses_at(self._source, bytes(braced), again, limited=limited)
 
     def _is_misread_initializer(self, use: Use) -> bool:
         if not self._source.is_cpp or use.owner.type != "parameter_declaration":
@@ -112,7 +156,8 @@ class Finder:
         variable = text(use.ancestors[1], "declarator")
         return not (variable in self._macros or is_spelled_like_macro(variable))
 
-    def _in_directive(self, hit: _Hit, directive: Directive) -> Iterator[Call]:
+    def _in_directive(self, hit: _Hit) -> Iterator[Call]:
+        directive = self._source.last_directive(hit.start())
         definition = _MACRO_NAME.match(self._source.code, directive.start, directive.end)
         if definition and hit.start() > definition.end():
             body = self._source.code[definition.end() : hit.start()]
@@ -120,30 +165,30 @@ class Finder:
             marked = self._opens_mark(directive.start, hit.start()) or b"AVXSCHED_CALL" in opened
             yield self._refused(hit, _IN_MACRO_BODY, marked=marked)
 
-    def _judge(self, hit: _Hit, use: Use, parentheses: Parentheses) -> Iterator[Call]:
+    def _judge(self, hit: _Hit, use: Use | str, parentheses: Parentheses) -> Iterator[Call]:
         """The call, if the name is or may be one."""
-        if use.is_keyword or hit[0] == b"AVXSCHED_CALL" or hazards.is_unevaluated(use):
+        if isinstance(use, str):
+            yield self._refused(hit, use)
+        elif hit[0] == b"AVXSCHED_CALL" or surroundings.is_surely_no_call(use):
             return
-        if use.is_declaration and not hazards.may_be_misread_call(use):
-            return
-        if use.is_call:
+        elif use.is_call:
             yield self._call(hit, use, parentheses)
         elif _ARGUMENTS_NEXT.match(self._source.code, hit.end()):
             has_error = use.owner.has_error or "ERROR" in use.kinds
-            reason = hazards.NOT_PARSED if has_error else hazards.AMBIGUOUS
-            yield self._refused(hit, reason, use.caller)
-        elif self._hazards and (why := self._hazards.called_by_macro(parentheses, hit.start())):
+            yield self._refused(hit, NOT_PARSED if has_error else AMBIGUOUS, use.caller)
+        elif why := self._hazards and self._hazards.of_bare_name(parentheses.open_at(hit.start())):
             yield self._refused(hit, why, use.caller)
 
     def _call(self, hit: _Hit, use: Use, parentheses: Parentheses) -> Call:
         source, statement, gets_lines = self._source, None, False
         start, end = use.owner.byte_range
-        refusal = None if hazards.is_parsed(use, source) else hazards.NOT_PARSED
+        refusal = None if surroundings.is_parsed(use) else NOT_PARSED
         if not refusal:
-            statement = plain_statement_lines(use, source, self._conditionals, self._macros)
-            if checks := self._hazards:
-                gets_lines = bool(statement and checks.lines_will_do(use, statement))
-                refusal = checks.refusal(use, parentheses.open_at(start), gets_lines=gets_lines)
+            statement = surroundings.plain_statement_lines(use, self._macros)
+            if hazards := self._hazards:
+                gets_lines = bool(statement and hazards.lines_will_do(use, statement))
+                reasons = hazards.of_call(use, parentheses.open_at(start), gets_lines=gets_lines)
+                refusal = next(reasons, None)
         function_start = (use.enclosing(FUNCTIONS) or use.ancestors[-2:][0]).start_byte
         marked = self._opens_mark(function_start, start) or any(
             name == b"AVXSCHED_CALL" and call.start_byte >= function_start
@@ -176,3 +221,24 @@ class Finder:
         line, column = self._source.position(hit.start())
         name = hit[0].decode(errors="replace")
         return Call(self._source.path, line, column, line, name, caller, marked, refusal=why)
+
+
+def _views(
+    source: Source, offsets: Iterable[int], most: int | None
+) -> tuple[list[tuple[Choice, list[int]]], list[int]]:
+    """Few choices of branches, each with the offsets that it shows, and the offsets left over."""
+    views: list[tuple[Choice, list[int]]] = []
+    unshown = []
+    for offset in offsets:
+        needed = {branch.branches[0]: branch for branch in source.last_directive(offset).inside}
+        for choice, shown in views:
+            if all(choice.get(group, branch) is branch for group, branch in needed.items()):
+                choice.update(needed)
+                shown.append(offset)
+                break
+        else:
+            if len(views) == most:
+                unshown.append(offset)
+            else:
+                views.append((needed, [offset]))
+    return views, unshown

@@ -2,13 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache, cached_property
+from typing import NamedTuple
 
-from annotate.rewrite.source import mask, outline
+from annotate.rewrite.source import WORD, any_word, mask, outline
 
-WORD = re.compile(rb"[A-Za-z_]\w*")
+CALLS_IT = "which calls it"
 
 _GAP = rb"(?:[ \t]|\\[ \t]*\r?\n|/\*.*?\*/)"
 _DEFINITION = re.compile(
@@ -28,14 +28,31 @@ _SPECIFIERS = {
     *b"static extern inline __inline __inline__ __forceinline _Noreturn".split(),
     *b"restrict __restrict __restrict__ __cdecl __stdcall __fastcall".split(),
 }
+_KEYWORDS = {
+    *b"if while for switch return else do case throw delete new co_return co_await".split(),
+    *b"co_yield and or not catch operator sizeof typeof __typeof__ __typeof decltype".split(),
+    *b"void bool char short int long unsigned signed float double __extension__".split(),
+    *b"_Generic __builtin_expect asm __asm__ volatile __volatile__".split(),
+    *b"constexpr mutable".split(),
+}
+_OPENING_OR_COMMA = re.compile(rb"[(),]")
+# For text that is read backward, where a search from its end would be slow.
+_NAME_BACKWARD = re.compile(rb"([\w$\x80-\xff]*)\s*(\.|>-|::|##)?")
+_LONGEST_NAME = 200
+# Where a macro's parameter is an operand. In GNU C, `, ## __VA_ARGS__` only drops the comma.
+_BEFORE_VALUE = re.compile(
+    rb"(?:^|[-+/%|^~!=<?(\[{};,)]|(?<!-)>|(?<![:%]):|&&|[()]\s*[*&]|,\s*##"
+    rb"|\b(?:return|else|do|throw))\s*$"
+)
+_AFTER_VALUE = re.compile(rb"\s*(?!%:)(?:$|[-+*/%&|^!=<>?)\[\]};,.]|:(?!:))")
+_ARGUMENTS_NEXT = re.compile(rb"[\s)]*\(")
 
 
 def is_spelled_like_macro(name: bytes) -> bool:
     return re.fullmatch(rb"[A-Z][A-Z0-9_]+", name) is not None
 
 
-@dataclass(frozen=True, slots=True)
-class Definition:
+class Definition(NamedTuple):
     parameters: bytes
     """With their parentheses. Empty for an object-like macro."""
     body: bytes
@@ -140,3 +157,99 @@ def _opens_statement(body: bytes) -> bool:
     # Most macros can be ruled out before the cost of masking.
     is_likely = b"for" in body or b"while" in body or b"if" in body
     return is_likely and _STATEMENT_HEAD.fullmatch(outline(mask(body))) is not None
+
+
+class Opening(NamedTuple):
+    """A parenthesis that is still open."""
+
+    name: bytes
+    """What it follows: empty for an operator, and the first name in `a(x)(`."""
+    argument: int
+    """The number of its current argument."""
+    prefix: bytes
+    """`.`, `->`, `::` or `##` before the name, or `)` in `a(x)(`."""
+
+
+class Parentheses:
+    """Reads them from the text, since a parser takes a macro's arguments for anything."""
+
+    def __init__(self, code: bytes) -> None:
+        self._code = code
+        self._offset = 0
+        self._open: list[list[int]] = []
+        self._opened_at: dict[int, int] = {}
+
+    def open_at(self, offset: int) -> list[Opening]:
+        if offset < self._offset:
+            self._offset, self._open = 0, []
+        for token in _OPENING_OR_COMMA.finditer(self._code, self._offset, offset):
+            if token[0] == b"(":
+                self._open.append([token.start(), 0])
+            elif self._open and token[0] == b",":
+                self._open[-1][1] += 1
+            elif self._open:
+                self._opened_at[token.end()] = self._open.pop()[0]
+        self._offset = offset
+        return [self._opening(start, index) for start, index in self._open]
+
+    def _opening(self, start: int, index: int) -> Opening:
+        end = start
+        while end and self._code[end - 1 : end].isspace():
+            end -= 1
+        if end in self._opened_at:
+            return self._opening(self._opened_at[end], index)._replace(prefix=b")")
+        found = _NAME_BACKWARD.match(self._code[max(end - _LONGEST_NAME, 0) : end][::-1])
+        name, prefix = (part[::-1] for part in found.groups(b"")) if found else (b"", b"")
+        return Opening(name, index, prefix)
+
+
+class Arguments:
+    """Whether a call may stand between a name's parentheses: only if it is just a value there."""
+
+    def __init__(self, macros: Macros, is_declared: Callable[[bytes], object]) -> None:
+        self._macros = macros
+        self._is_declared = is_declared
+        self.doubts = cache(lambda opening: list(self._doubts(opening, (), set())))
+        """Empty for a function, and for a macro that only evaluates the argument."""
+
+    def _doubts(
+        self, opening: Opening, parameters: Collection[bytes], seen: set[Opening]
+    ) -> Iterator[str]:
+        name, index, prefix = opening
+        definitions = self._macros.definitions(name)
+        is_keyword = name in _KEYWORDS and not any(each.parameters for each in definitions)
+        if not name or name == b"AVXSCHED_CALL" or is_keyword:
+            return
+        if name in parameters or prefix == b"##" or (prefix == b")" and definitions):
+            yield "which hands it to a name that is only known once macros are expanded"
+        elif not (definitions or prefix in (b".", b"->", b"::") or self._is_declared(name)):
+            yield f"and {name.decode(errors='replace')} may be a macro from outside the tree"
+        elif opening not in seen:
+            seen.add(opening)
+            for definition in definitions:
+                yield from self._doubts_in(definition, index, seen)
+
+    def _doubts_in(self, definition: Definition, index: int, seen: set[Opening]) -> Iterator[str]:
+        body = definition.body
+        if not definition.parameters:
+            # An alias: the arguments follow whatever it stands for.
+            *unclosed, opening = Parentheses(body + b"(").open_at(len(body) + 1)
+            if unclosed or not body.strip():
+                yield "which is a macro for more than a name"
+            yield from self._doubts(opening._replace(argument=index), (), seen)
+            return
+        written = definition.parameters[1:-1].split(b",")
+        parameters = [(WORD.findall(each) or [b"__VA_ARGS__"])[0] for each in written]
+        parentheses = Parentheses(body)
+        for use in re.finditer(any_word([parameters[min(index, len(parameters) - 1)]]), body):
+            before, after = body[: use.start()], body[use.end() :]
+            if _ARGUMENTS_NEXT.match(after):
+                yield CALLS_IT
+            if not (_BEFORE_VALUE.search(before[-_LONGEST_NAME:]) and _AFTER_VALUE.match(after)):
+                yield "which uses its spelling, or joins it to other code"
+            for opening in parentheses.open_at(use.start()):
+                # The arguments before it may expand to several, which moves it to the right.
+                others = self._macros.definitions(opening.name)
+                last = max([opening.argument, *(each.parameters.count(b",") for each in others)])
+                for argument in range(opening.argument, last + 1):
+                    yield from self._doubts(opening._replace(argument=argument), parameters, seen)

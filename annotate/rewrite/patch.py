@@ -9,7 +9,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from annotate.rewrite.call import Call, Target
+from annotate.rewrite.finder import Call, Target
 from annotate.rewrite.source import HEADER
 from annotate.rewrite.transaction import Replacement, replace_all
 
@@ -57,12 +57,8 @@ class Change:
             run = [rows[number] for number in numbers]
             old, new = (sum(not row.startswith(sign) for row in run) for sign in (b"+", b"-"))
             if is_shown:
-                yield b"@@ -%d,%d +%d,%d @@\n" % (
-                    old_line + (old > 0),
-                    old,
-                    new_line + (new > 0),
-                    new,
-                )
+                old_start, new_start = old_line + (old > 0), new_line + (new > 0)
+                yield b"@@ -%d,%d +%d,%d @@\n" % (old_start, old, new_start, new)
                 yield from run
             old_line, new_line = old_line + old, new_line + new
 
@@ -103,14 +99,14 @@ def _label(side: str, path: str) -> bytes:
 @dataclass(frozen=True, slots=True)
 class Patch:
     root: Path
-    changes: tuple[Change, ...]
+    changes: Sequence[Change]
     """In an order that lets another run finish the job, wherever SIGKILL ends this one."""
     leftovers: Sequence[Path]
     """The spare files of a run that was killed."""
     calls: Sequence[Call] = ()
     """Those that were asked for."""
-    unmatched: tuple[Target, ...] = ()
-    kept: tuple[tuple[str, str], ...] = ()
+    unmatched: Sequence[Target] = ()
+    kept: Sequence[tuple[str, str]] = ()
     """The place of each mark or header that a revert leaves, and why."""
 
     @property

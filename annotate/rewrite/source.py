@@ -1,13 +1,19 @@
-"""One source file, with its comments and literals masked and its directives located."""
+"""One source file: its text with comments and literals masked, and its directives.
+
+The branches of an #if need not hold whole statements or balanced braces, so a parser that sees all
+of them at once goes wrong. Each call is parsed in a *view*, which has one branch of every #if.
+"""
 
 import os
 import re
 from bisect import bisect_right
 from codecs import BOM_UTF8
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
+
+Span = tuple[int, int]
 
 HEADER = "avxsched.h"
 CPP_SUFFIXES = {".cc", ".cp", ".cpp", ".cxx", ".c++", ".cppm", ".ixx"}
@@ -17,6 +23,7 @@ EITHER_SUFFIXES = {".h", ".inc", ".inl"}
 DIALECT_SUFFIXES = {".cu", ".cuh", ".m", ".mm", ".y", ".l"}
 SUFFIXES = {".c"} | CPP_SUFFIXES | EITHER_SUFFIXES | DIALECT_SUFFIXES
 
+WORD = re.compile(rb"[A-Za-z_]\w*")
 ANY_MARK = re.compile(rb"\b(?:AVXSCHED_CALL|with_avx|without_avx)\s*\(")
 BRACE = re.compile(rb"[{}]")
 INCLUDE = re.compile(rb'#[ \t]*include[ \t]*(["<])([^">\n]+)[">]')
@@ -46,6 +53,9 @@ _CALL_OUTLINE = re.compile(
 _PREFIX_OPERATOR = re.compile(rb"\s*(?:~|(?:new|delete|throw|sizeof|co_await)\b)")
 _PARENTHESIS = re.compile(rb"[()]")
 _INNERMOST_BRACKETS = re.compile(rb"\([^()]*\)|\[[^\[\]]*\]|\{[^{}]*\}")
+_OPENING = (b"if", b"ifdef", b"ifndef")
+_CONTINUING = (b"elif", b"elifdef", b"elifndef", b"else")
+_SIMPLE_TEST = re.compile(rb"(!?)\s*(?:defined\b)?[\s(]*(\w+)[\s)]*")
 
 
 def suffix_of(name: str) -> str:
@@ -60,6 +70,16 @@ def mask(data: bytes) -> bytes:
     if data.startswith(BOM_UTF8):
         data = b" " * len(BOM_UTF8) + data[len(BOM_UTF8) :]
     return _NOT_CODE.sub(_blank, data)
+
+
+def _blank(match: re.Match[bytes]) -> bytes:
+    text = match[0]
+    if text[0] not in b"\"'":
+        return b" " * len(text)
+    quote, filler = (b'"', b" ") if text[0] == ord('"') else (b"'", b"0")
+    opening = b'"(' if match[1] is not None else quote
+    closing = b')"' if match[1] is not None else quote
+    return opening + filler * (len(text) - 2 * len(opening)) + closing
 
 
 def any_word(words: Iterable[bytes]) -> bytes:
@@ -81,9 +101,7 @@ def outline(code: bytes) -> bytes:
     return replace_repeatedly(_INNERMOST_BRACKETS, b"$", code)
 
 
-def replace_repeatedly(
-    innermost: re.Pattern[bytes], by: bytes | Callable[[re.Match[bytes]], bytes], code: bytes
-) -> bytes:
+def replace_repeatedly(innermost: re.Pattern[bytes], by: bytes, code: bytes) -> bytes:
     """Works from the inside of nested brackets out."""
     count = 1
     while count:
@@ -106,23 +124,48 @@ def is_one_call(code: bytes) -> bool:
     return not _PREFIX_OPERATOR.match(code) and _CALL_OUTLINE.fullmatch(outline(code)) is not None
 
 
-def _blank(match: re.Match[bytes]) -> bytes:
-    text = match[0]
-    if text[0] not in b"\"'":
-        return b" " * len(text)
-    quote, filler = (b'"', b" ") if text[0] == ord('"') else (b"'", b"0")
-    opening = b'"(' if match[1] is not None else quote
-    closing = b')"' if match[1] is not None else quote
-    return opening + filler * (len(text) - 2 * len(opening)) + closing
-
-
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Directive:
+    """One that opens a branch stands for that branch, and the first branch for the whole #if."""
+
     start: int
     end: int
     """Just past its newline."""
     keyword: bytes
     argument: bytes
+    branches: list["Directive"] = field(default_factory=list)
+    """Those of the #if that it opens, continues or ends."""
+    inside: tuple["Directive", ...] = ()
+    """The branches around the text after it, outermost first."""
+
+    @property
+    def test(self) -> tuple[bytes, bool]:
+        """The condition, and the truth value that selects this branch."""
+        if self.keyword == b"else":
+            return b"1", True
+        wanted = not self.keyword.endswith(b"ndef")
+        if simple := _SIMPLE_TEST.fullmatch(self.argument):
+            return simple[2], wanted != bool(simple[1])
+        return self.argument, wanted
+
+
+FILE_START = Directive(-1, 0, b"", b"")
+Choice = dict[Directive, Directive]
+"""The branch to take, for some of the #ifs."""
+
+
+def _directives(code: bytes) -> list[Directive]:
+    directives, inside = [], FILE_START.inside
+    for line in _DIRECTIVE.finditer(b"\n" + code):
+        new = Directive(line.start(), min(line.end(), len(code)), line[1], line[2].strip())
+        if inside and new.keyword in (*_CONTINUING, b"endif"):
+            inside, new.branches = inside[:-1], inside[-1].branches
+        if new.keyword in _OPENING or (new.branches and new.keyword in _CONTINUING):
+            new.branches.append(new)
+            inside = (*inside, new)
+        new.inside = inside
+        directives.append(new)
+    return directives
 
 
 class Source:
@@ -130,15 +173,14 @@ class Source:
         self.path = path
         self.data = data
         self.code = mask(data)
-        self.directives = [
-            Directive(m.start(), min(m.end(), len(data)), m[1], m[2].strip())
-            for m in _DIRECTIVE.finditer(b"\n" + self.code)
-        ]
-        self._directive_starts = [directive.start for directive in self.directives]
         self.is_only_c = path.endswith(".c")
         """A header may be read as C++ whatever it holds."""
         self.may_be_c = self.is_only_c or suffix_of(path) in EITHER_SUFFIXES
         """Even a header with C++ in it may have that under `#ifdef __cplusplus`."""
+
+    @cached_property
+    def directives(self) -> list[Directive]:
+        return _directives(self.code)
 
     @cached_property
     def is_cpp(self) -> bool:
@@ -163,8 +205,7 @@ class Source:
 
     def statement_start(self, offset: int) -> int:
         """Just past the `;`, brace or directive before `offset`, so ahead of any attribute."""
-        count = self.directives_before(offset)
-        start = self.directives[count - 1].end if count else 0
+        start = self.last_directive(offset).end
         for end in (b";", b"}", b"{"):
             start = max(start, self.code.rfind(end, start, offset) + 1)
         return start
@@ -179,12 +220,76 @@ class Source:
         found = (INCLUDE.search(self.data, each.start, each.end) for each in self.directives)
         return [each for each in found if each and os.path.basename(each[2]) == HEADER.encode()]
 
-    def directives_before(self, offset: int) -> int:
-        """How many directives start at or before `offset`."""
-        return bisect_right(self._directive_starts, offset)
+    def last_directive(self, offset: int) -> Directive:
+        """The last that starts at or before `offset`, or else FILE_START."""
+        count = bisect_right(self.directives, offset, key=lambda directive: directive.start)
+        return self.directives[count - 1] if count else FILE_START
 
-    def directive_at(self, offset: int) -> Directive | None:
-        count = self.directives_before(offset)
-        if count and offset < self.directives[count - 1].end:
-            return self.directives[count - 1]
-        return None
+    def is_in_directive(self, offset: int) -> bool:
+        return 0 <= offset < self.last_directive(offset).end
+
+    def is_unconditional(self, offset: int) -> bool:
+        """Whether no #if is around it, but for an include guard that holds all the file's code."""
+        around = self.last_directive(offset).inside
+        if len(around) != 1 or self.is_only_c or len(around[0].branches) > 1:
+            return not around
+        directives = [each for each in self.directives if each.keyword != b"pragma"]
+        return (
+            len(directives) > 2
+            and directives[0] is around[0]
+            and directives[1].keyword == b"define"
+            and around[0].test == (word_at(directives[1].argument, 0), False)
+            and directives[-2].inside == around
+            and not DIRECTIVE_LINE.sub(b"", self.code[: directives[1].start]).strip()
+            and not self.code[directives[-1].end :].strip()
+        )
+
+    def view(self, code: bytes, choice: Choice) -> bytes:
+        """A copy of `code` without directives, and without the branches that are not taken."""
+        # Equal conditions get equal answers, so a brace opened under one is closed under its twin.
+        truth = {b"0": False, b"1": True, b"__cplusplus": self.is_cpp}
+        for chosen in choice.values():
+            for branch in chosen.branches[: chosen.branches.index(chosen) + 1]:
+                condition, wanted = branch.test
+                truth.setdefault(condition, wanted == (branch is chosen))
+
+        def holds(branch: Directive) -> bool:
+            condition, wanted = branch.test
+            return truth.setdefault(condition, wanted) == wanted
+
+        taken: set[Directive | None] = set()
+        view = bytearray(b" " * len(code))
+        ends = [*(directive.start for directive in self.directives), len(code)]
+        for above, end in zip([FILE_START, *self.directives], ends, strict=True):
+            if above.keyword in _OPENING and taken.issuperset(above.inside[:-1]):
+                taken.add(choice.get(above) or next(filter(holds, above.branches), None))
+            if taken.issuperset(above.inside):
+                view[above.end : end] = code[above.end : end]
+        return bytes(view)
+
+    def bytes_before(self, offset: int) -> set[bytes]:
+        """The last two bytes of code before `offset`, under every setting of the conditions.
+
+        `#` stands for a directive that may govern or supply code, such as `#pragma`.
+        """
+        found, pending, seen = set(), {offset}, set[int]()
+        while pending:
+            if (end := pending.pop()) in seen:
+                continue
+            seen.add(end)
+            above = self.last_directive(end - 1)
+            while end > above.end and self.code[end - 1 : end].isspace():
+                end -= 1
+            if end > above.end or above is FILE_START:
+                found.add(self.code[max(end - 2, 0) : end])
+            elif above.branches and above.keyword == b"endif":
+                # Going back from the first branch's opening covers the case where none is taken.
+                has_else = above.branches[-1].keyword == b"else"
+                pending.update(each.start for each in (*above.branches[has_else:], above))
+            elif above.branches:
+                pending.add(above.branches[0].start)
+            elif above.keyword in (b"define", b"undef"):
+                pending.add(above.start)
+            else:
+                found.add(b"#")
+        return found

@@ -1,15 +1,21 @@
-"""What a name is doing at one place in a syntax tree."""
+"""Parses C and C++, and tells what a name is doing at one place."""
 
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
-from itertools import groupby
+from importlib import import_module
+from itertools import groupby, pairwise
 
 from tree_sitter import Language, Node, Parser, Range
 
-from annotate.rewrite.source import BRACE
+from annotate.rewrite.macros import Macros
+from annotate.rewrite.source import BRACE, WORD, Source, any_word
+
+FUNCTIONS = {"function_definition", "lambda_expression"}
+BLOCKS = {"compound_statement", "field_declaration_list", "declaration_list"}
+LOOPS = {"for_statement", "for_range_loop", "while_statement", "do_statement"}
 
 # Nodes that can stand between a name and the call or declarator that it belongs to.
 _NAME_WRAPPERS = {
@@ -38,22 +44,49 @@ _TOO_LARGE = (
     f"the function, class or namespace around it has over {_MOST_PIECE_MEGABYTES} MB of code"
 )
 _TOO_DEEP = f"it is nested over {_MOST_DEPTH} levels deep"
-FUNCTIONS = {"function_definition", "lambda_expression"}
-BLOCKS = {"compound_statement", "field_declaration_list", "declaration_list"}
-LOOPS = {"for_statement", "for_range_loop", "while_statement", "do_statement"}
 _DEFINITION_END = re.compile(rb"[ \t\r;]*\n(?!\s*(?:[,()]|catch\b))")
 _LAST_NAME = re.compile(rb"(operator\W+|~?[\w\x80-\xff]+)\s*(?:<.*>)?[\s)]*$", re.DOTALL)
+
+_PARENTHESES = rb"\((?:[^()]|\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\))*\)"
+# The grammar lacks these forms. Each pattern comes with what takes its place, padded with spaces.
+_UNPARSABLE = (
+    (any_word([b"__attribute__", b"_Pragma"]) + rb"\s*" + _PARENTHESES, b""),
+    # As in `container_of(p, struct item, link)`.
+    (rb"(?:struct|union)(?=\s+\w+\s*,)", b""),
+    # `class EXPORT Widget {` would be read as a function. But `struct STAT s{};` is a variable.
+    (
+        rb"(class\s+|struct\s+(?=\w*(?:API|EXPORT)))[A-Z][A-Z0-9_]+(?:\([^()]*\))?"
+        rb"(?=\s+(?!final\b)\w+\s*(?:final\s*)?[:{])",
+        rb"\1",
+    ),
+    # A macro between two strings, a type as an argument, and a pointer to a member.
+    (rb'" *[A-Za-z]\w* *(?=")', b'"'),
+    (rb"(va_arg\s*\([^(),]*,)[^()]+", rb"\g<1>0"),
+    (rb"->\*|\.(?<!\d\.)\*", b"%"),
+)
+
+
+def simplified(code: bytes, macros: Macros) -> bytes:
+    """Without what would derail the parser. No byte moves."""
+    for pattern, replacement in _UNPARSABLE:
+        code = _overwritten(code, pattern, replacement)
+    words = set(WORD.findall(code))
+    if decorations := words & macros.decorations:
+        code = _overwritten(code, any_word(decorations) + rb"(?!\s*\()", b"")
+    # A macro that opens a statement becomes the first keyword that fits.
+    for keyword in (b"while", b"if"):
+        if heads := {word for word in words & macros.statement_heads if len(word) >= len(keyword)}:
+            code = _overwritten(code, any_word(heads) + rb"(?=\s*\()", keyword)
+    return code
+
+
+def _overwritten(code: bytes, pattern: bytes, replacement: bytes) -> bytes:
+    return re.sub(pattern, lambda found: found.expand(replacement).ljust(len(found[0])), code)
 
 
 @cache
 def _parser(cpp: bool) -> Parser:
-    if cpp:
-        import tree_sitter_cpp
-
-        return Parser(Language(tree_sitter_cpp.language()))
-    import tree_sitter_c
-
-    return Parser(Language(tree_sitter_c.language()))
+    return Parser(Language(import_module("tree_sitter_cpp" if cpp else "tree_sitter_c").language()))
 
 
 def parse(code: bytes) -> Node:
@@ -78,6 +111,7 @@ def holds_expressions(kind: str) -> bool:
 class Use:
     """A name, with the construct that it is the name of."""
 
+    source: Source
     wrappers: list[Node]
     """The name, then the nodes between it and `owner`."""
     owner: Node
@@ -87,19 +121,14 @@ class Use:
     """The types of `ancestors`."""
 
     @property
-    def is_keyword(self) -> bool:
-        return not self.wrappers[0].is_named or self.wrappers[0].type == "primitive_type"
-
-    @property
     def is_call(self) -> bool:
-        return (
-            self.owner.type == "call_expression"
-            and self.owner.start_byte == self.wrappers[-1].start_byte
-        )
+        is_first = self.owner.start_byte == self.wrappers[-1].start_byte
+        return is_first and self.owner.type == "call_expression"
 
     @property
-    def is_declaration(self) -> bool:
-        return self.owner.type in ("function_declarator", "init_declarator", "field_initializer")
+    def full_expression(self) -> Node:
+        outermost = (inner for kind, _, inner in self.steps() if holds_expressions(kind))
+        return next(outermost, self.owner)
 
     @property
     def is_member(self) -> bool:
@@ -142,16 +171,14 @@ class Use:
                 yield text(node, "function"), node
 
 
-Uses = Iterator[tuple[int, Use | str]]
-"""For each offset, the use of the name there, or else the limit that it is past."""
+def uses_at(
+    source: Source, view: bytes, offsets: Iterable[int], *, limited: bool
+) -> Iterator[tuple[int, Use | str]]:
+    """For each offset, in order, the use of the name there, or else the limit that it is past.
 
-
-def uses_at(view: bytes, offsets: Iterable[int], cpp: bool, *, limited: bool) -> Uses:
-    """Parse only the top-level pieces that hold `offsets`, which must be in order.
-
-    That is quicker, and an error in one function cannot spread to the next.
+    Parsing each top-level piece by itself is quicker, and keeps an error from spreading.
     """
-    parser, cuts = _parser(cpp), _top_level_cuts(view)
+    parser, cuts = _parser(source.is_cpp), _top_level_cuts(view)
     for piece, in_piece in groupby(offsets, key=lambda offset: bisect_right(cuts, offset)):
         start, end = cuts[piece - 1], cuts[piece]
         if limited and end - start - view.count(b" ", start, end) > _MOST_PIECE_MEGABYTES * 10**6:
@@ -161,7 +188,8 @@ def uses_at(view: bytes, offsets: Iterable[int], cpp: bool, *, limited: bool) ->
         path = [parser.parse(view).root_node]
         for offset in in_piece:
             _move_to(path, offset)
-            yield offset, _TOO_DEEP if limited and len(path) > _MOST_DEPTH else _use_of(path[:])
+            is_too_deep = limited and len(path) > _MOST_DEPTH
+            yield offset, _TOO_DEEP if is_too_deep else _use_of(source, path[::-1])
 
 
 def _top_level_cuts(view: bytes) -> list[int]:
@@ -186,16 +214,14 @@ def _move_to(path: list[Node], offset: int) -> None:
         path.append(child)
 
 
-def _use_of(path: list[Node]) -> Use:
-    root = path[0]
-    wrappers = [path.pop()]
-    while len(path) > 1 and _wraps_name(path[-1], wrappers[-1]):
-        wrappers.append(path.pop())
-    for _ in range(_selectors_up_to_call(path, wrappers[-1])):
-        wrappers.append(path.pop())
-    owner = path.pop() if path else root
-    path.reverse()
-    return Use(wrappers, owner, path, [node.type for node in path])
+def _use_of(source: Source, nodes: list[Node]) -> Use:
+    """`nodes` lead from the name to the root."""
+    count = 1
+    while count < len(nodes) - 1 and _wraps_name(nodes[count], nodes[count - 1]):
+        count += 1
+    count += _selectors_up_to_call(nodes[count - 1 :])
+    owner, *ancestors = nodes[count:] or nodes
+    return Use(source, nodes[:count], owner, ancestors, [node.type for node in ancestors])
 
 
 def _wraps_name(node: Node, inner: Node) -> bool:
@@ -204,9 +230,9 @@ def _wraps_name(node: Node, inner: Node) -> bool:
     return node.type in _NAME_WRAPPERS
 
 
-def _selectors_up_to_call(path: list[Node], inner: Node) -> int:
+def _selectors_up_to_call(nodes: list[Node]) -> int:
     """How many nodes lead from f to the call in `(c ? f : g)(x)`, `f[i](x)` or `(a.*f)(x)`."""
-    for count, node in enumerate(reversed(path)):
+    for count, (inner, node) in enumerate(pairwise(nodes)):
         if node.type == "call_expression":
             return count if node.start_byte == inner.start_byte else 0
         if node.type in _SELECTORS:
@@ -217,5 +243,4 @@ def _selectors_up_to_call(path: list[Node], inner: Node) -> int:
             passes = node.type in ("parenthesized_expression", "pointer_expression")
         if not passes:
             break
-        inner = node
     return 0

@@ -12,7 +12,7 @@ import os
 import re
 import shutil
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -55,7 +55,7 @@ class Replacement:
     def __init__(self, path: Path, old: bytes | None, new: bytes | None) -> None:
         self.path, self.old, self.new = path, old, new
         self._spare = _new_spare(path)
-        self._is_local = False
+        self.is_committed = self._is_local = False
 
     def prepare(self) -> None:
         if self.path.resolve() != self.path:
@@ -79,7 +79,8 @@ class Replacement:
                 ) from None
 
     def commit(self) -> None:
-        if not self._swap(self.old, self.new):
+        self.is_committed = self._swap(self.old, self.new)
+        if not self.is_committed:
             raise self._conflict()
 
     def undo(self) -> bool:
@@ -119,21 +120,12 @@ class Replacement:
 
 def replace_all(files: Sequence[Replacement]) -> None:
     """In order, so that SIGKILL leaves some first part of them done."""
-    done: list[Replacement] = []
     try:
-        for file in files:
-            with _undoing(done, file.path):
-                file.prepare()
+        _do_or_undo(Replacement.prepare, files)
         with uninterrupted():
-            for file in files:
-                with _undoing(done, file.path):
-                    file.commit()
-                done.append(file)
-            for file in files:
-                with _undoing(done, file.path):
-                    file.check_displaced()
-            for file in files:
-                file.discard_spare()
+            _do_or_undo(Replacement.commit, files)
+            _do_or_undo(Replacement.check_displaced, files)
+            _do_or_undo(Replacement.discard_spare, files)
     except BaseException:
         with uninterrupted():
             for file in files:
@@ -141,17 +133,19 @@ def replace_all(files: Sequence[Replacement]) -> None:
         raise
 
 
-@contextmanager
-def _undoing(done: Sequence[Replacement], path: Path) -> Iterator[None]:
+def _do_or_undo(step: Callable[[Replacement], None], files: Sequence[Replacement]) -> None:
     try:
-        yield
+        for file in files:
+            step(file)
     except (OSError, AvxkitError) as error:
-        cause = f"cannot write {path}: {error.strerror}." if isinstance(error, OSError) else error
+        cause = (
+            f"cannot write {file.path}: {error.strerror}." if isinstance(error, OSError) else error
+        )
         left: list[str] = []
-        for file in reversed(done):
+        for each in reversed(files):
             # A file that stays as it is may include a header that is new.
-            if (left and file.old is None) or not file.undo():
-                left.append(str(file.path))
+            if each.is_committed and ((left and each.old is None) or not each.undo()):
+                left.append(str(each.path))
         outcome = f"All files are as before, except {', '.join(left)}."
         raise AvxkitError(f"{cause} {outcome if left else 'No file was changed.'}") from None
 

@@ -6,20 +6,27 @@ from dataclasses import replace
 from pathlib import Path
 
 from annotate.rewrite import SourceTree
+from annotate.sites.binaries import RecordedBinaries, is_in_tight_loop
 from annotate.sites.model import Decision, Site, Sites
-from annotate.sites.ownership import own_objects, recorded_copies
-from annotate.sites.recorded import RecordedBinaries
 from annotate.sites.related import related_names
 from annotate.sites.source_match import SourceMatcher
-from annotate.sites.stacks import Origin, StackIndex, StackWalker
-from annotate.sites.system_code import is_probe_cost, is_string_code
-from annotate.sites.tight_loops import is_in_tight_loop
+from annotate.sites.stacks import StackIndex, StackWalker
+from annotate.sites.system_code import is_platform, is_probe_cost, is_python, is_string_code
+from avxkit.binary.code_map import CodeMap
+from avxkit.console.errors import AvxkitError
 from avxkit.host.frequencies import RECOVERY_SECONDS, Frequencies
 from avxkit.host.sysroot import Sysroot
 from avxprof.analysis.amounts import Amount, regroup, tally, total
 from avxprof.analysis.event_meanings import NOTABLE_SHARE, license_of, main_event
 from avxprof.analysis.verdict import verdict_on
-from avxprof.profile.model import WIDE_CLASSES, Function, Profile, Samples, Stack
+from avxprof.profile.model import (
+    WIDE_CLASSES,
+    Function,
+    Object,
+    Profile,
+    Samples,
+    Stack,
+)
 
 # A call that is less wide than this would bring the AVX cores little but scalar work.
 _LEAST_WIDE_SHARE = 0.05
@@ -44,10 +51,13 @@ class SiteChooser:
         self._all, self._all_wide = total(amounts.values()), total(self._wide.values())
         self._matcher = None
         if isinstance(subject, Path):
-            self._own = recorded_copies(binaries.objects, subject)
+            self._own = _recorded_copies(binaries.objects, subject)
+        elif subject.paths:
+            self._matcher = SourceMatcher(subject, binaries)
+            self._own = self._matcher.own_objects(profile)
         else:
-            self._matcher = SourceMatcher(subject, binaries) if subject.paths else None
-            self._own = own_objects(profile, self._matcher, binaries)
+            programs = filter(is_program, binaries.objects)
+            self._own = {each for each in programs if not (is_platform(each) or is_python(each))}
         weights = {stack: amount.weight for stack, amount in amounts.items() if amount.weight}
         # A burst takes no time that could be measured, but shows where the wide code is.
         self._index = StackIndex(dict.fromkeys(self._bursts, 1) | weights)
@@ -55,18 +65,18 @@ class SiteChooser:
     def sites(self, ruled: Mapping[str | None, Decision], ghz: Frequencies | None) -> Sites:
         """`ruled` has the callees that are wrapped or skipped whatever their samples."""
         walker = StackWalker(self._profile, self._binaries, self._matcher, self._own, self._index)
-        groups: dict[object, dict[Stack, Origin]] = defaultdict(dict)
+        groups: dict[object, dict[Stack, Site]] = defaultdict(dict)
         libc = Counter[str]()
         for stack in {**self._wide, **self._bursts}:
             is_string = is_string_code(stack.frames[0].function)
             if not is_string or ruled.get(routine := walker.string_routine(stack)) == "wrap":
-                origin = walker.origin(stack)
-                groups[origin.identity][stack] = origin
+                site = walker.site_of(stack)
+                groups[_identity(site)][stack] = site
             elif stack in self._wide:
                 libc[routine or ""] += self._wide[stack].weight
         sites = [self._site(group, ruled) for group in groups.values()]
         sites.sort(key=lambda site: (-site.wide, -site.bursts))
-        marked = (origin for group in groups.values() for origin in group.values() if origin.marked)
+        marked = (edge for site in sites if site.decision == "marked" for edge in site.edges)
         imports = (b.code.imports for b in map(self._binaries.open_quietly, self._own) if b)
         called = [(site.callee, site.call) for site in sites if site.callee and site.call]
         inlined = {name for name, call in called if call.position and not call.instruction}
@@ -77,14 +87,15 @@ class SiteChooser:
             suggestions=tuple(self._suggestions(sites, ruled)),
             all_samples=self._all,
             wide_samples=self._all_wide,
-            marked_weight=self._index.under(e for origin in marked for e in origin.edges).total(),
+            marked_weight=self._index.under(marked).total(),
             probe_samples=self._probes.samples,
             verdict=verdict_on(self._profile, ghz),
             symbols={name: True for names in imports for name in names}
             | {name: name in inlined for name, _ in called},
         )
 
-    def _site(self, group: Mapping[Stack, Origin], ruled: Mapping[str | None, Decision]) -> Site:
+    def _site(self, group: Mapping[Stack, Site], ruled: Mapping[str | None, Decision]) -> Site:
+        """The one site of these stacks, with its amounts and the decision on it."""
         wide, bursts, entries = [0, 0, 0], [0, 0, 0], Counter[Function]()
         for stack in group.keys() & self._wide.keys():
             wide[license_of(stack)] += self._wide[stack].weight
@@ -96,27 +107,24 @@ class SiteChooser:
         # A call may enter several wide functions, and is counted by the one that is entered most.
         busiest = dict(entries.most_common(1))
         rows = self._profile.bursts.functions if self._profile.bursts else ()
-        origin = next(iter(group.values()))
-        under = self._index.under(edge for each in group.values() for edge in each.edges)
-        site = Site(
-            callee=origin.name,
-            decision="unresolved",
-            notes=origin.notes,
+        edges = frozenset(edge for site in group.values() for edge in site.edges)
+        under = self._index.under(edges)
+        site = replace(
+            next(iter(group.values())),
+            edges=edges,
             wide_by_license=tuple(wide),
             bursts_by_license=tuple(bursts),
             bursts=sum(busiest.values()),
             has_more_bursts=any(r.function in busiest and r.at_least is not None for r in rows),
             scalar=under["scalar"],
             unscanned=under["unscanned"],
-            call=origin.call,
-            calls=origin.calls,
         )
-        if (call := origin.call) and call.agrees and call.instruction:
+        if (call := site.call) and call.agrees and call.instruction:
             binary = self._binaries.open(call.object)
             if binary and is_in_tight_loop(binary.code, call.instruction):
                 advice = "in a tight loop: if it does little else, mark the whole loop by hand"
                 site = replace(site, notes=(*site.notes, advice))
-        ruling = "marked" if origin.marked else ruled.get(site.callee)
+        ruling = "marked" if site.decision == "marked" else ruled.get(site.callee)
         if ruling is None or (ruling == "wrap" and not site.call):
             ruling = self._decide(site, group)
         return replace(site, decision=ruling)
@@ -160,3 +168,21 @@ def _without_lines(stack: Stack) -> Stack:
 def _by_stack(profile: Profile, samples: Samples) -> dict[Stack, Amount]:
     amounts = tally(samples.stacks, samples.weights)
     return regroup((profile.stacks[n], amount) for n, amount in amounts.items())
+
+
+def _identity(site: Site) -> object:
+    """Inlining and unrolling make many instructions of one call in the source."""
+    if (call := site.call) is None:
+        return site
+    where = site.calls or (call.object, call.callee, call.caller, call.position)
+    return where, call.agrees, site.decision
+
+
+def _recorded_copies(recorded: list[Object], program: Path) -> set[Object]:
+    """The recorded files that are this program, in this build or another."""
+    build_id, names = CodeMap(program).build_id, (program.name, program.resolve().name)
+    same = {o for o in recorded if build_id and o.build_id == build_id}
+    same |= {o for o in recorded if Path(o.path).name in names}
+    if not same:
+        raise AvxkitError(f"the profile has no sample of {program}. Record it, or use --call NAME.")
+    return same

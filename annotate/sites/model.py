@@ -5,40 +5,49 @@ from dataclasses import dataclass
 from typing import Literal
 
 from annotate.rewrite import Call
-from annotate.sites.calls import RecordedCall
+from annotate.sites.binaries import RecordedCall
+from annotate.sites.system_code import is_python_code
 from avxprof.analysis.amounts import Amount
 from avxprof.analysis.verdict import Verdict
-from avxprof.profile.model import Profile
+from avxprof.profile.model import Frame, Function, Profile
 
 Decision = Literal[
     "wrap", "marked", "scalar", "rare", "light", "gainless", "frequent", "skipped", "unresolved"
 ]
+Edge = tuple[Frame, Function | None]
+"""A frame and, where that matters, the function of the next one."""
 
 
 @dataclass(frozen=True)
 class Site:
     callee: str | None
-    decision: Decision
     notes: tuple[str, ...]
     """How it was matched to the source, or why it was not, and other advice."""
-    wide_by_license: tuple[int, ...]
-    """The weight of its wide samples, by the highest license that their code can ask for."""
-    bursts_by_license: tuple[int, ...]
-    bursts: int
-    """Its entries into one wide function. A call makes at least one, so it has no more calls."""
-    has_more_bursts: bool
-    """Its bursts came too close together to be counted, so there may be far more."""
-    scalar: int
-    unscanned: int
-    call: RecordedCall | None
+    call: RecordedCall | None = None
     """None if the stacks show no caller."""
-    calls: tuple[Call, ...]
+    calls: tuple[Call, ...] = ()
     """Where it is in the source tree."""
+    edges: frozenset[Edge] = frozenset()
+    """A sample ran under the call if its stack has one of these."""
+    decision: Decision = "unresolved"
+    wide_by_license: tuple[int, ...] = ()
+    """The weight of its wide samples, by the highest license that their code can ask for."""
+    bursts_by_license: tuple[int, ...] = ()
+    bursts: int = 0
+    """Its entries into one wide function. A call makes at least one, so it has no more calls."""
+    has_more_bursts: bool = False
+    """Its bursts came too close together to be counted, so there may be far more."""
+    scalar: int = 0
+    unscanned: int = 0
 
     @property
     def caller(self) -> str | None:
         in_source = self.calls[0].caller if len(self.calls) == 1 else None
         return (self.call and self.call.caller) or in_source
+
+    @property
+    def is_missing_from_source(self) -> bool:
+        return bool(self.call and not (self.calls or is_python_code(self.call.object)))
 
     @property
     def symbol(self) -> str | None:

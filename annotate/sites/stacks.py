@@ -1,25 +1,17 @@
 """Walks wide stacks out to the calls that the user makes, and finds the samples under a call."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import cache
 from itertools import chain, pairwise
 from pathlib import Path
 
-from annotate.rewrite import Call
-from annotate.sites.calls import CallDecoder, RecordedCall, call_flag, name_of
-from annotate.sites.inlined_code import InlinedCall, inlined_wide_calls
-from annotate.sites.recorded import RecordedBinaries
+from annotate.sites import system_code
+from annotate.sites.binaries import RecordedBinaries, RecordedCall, call_flag, name_of
+from annotate.sites.model import Edge, Site
 from annotate.sites.source_match import NAMELESS_CALLEE, Match, SourceMatcher
-from annotate.sites.system_code import (
-    is_in_openmp_region,
-    is_platform,
-    is_python,
-    is_python_code,
-    is_system_header,
-    string_routine,
-)
-from annotate.sites.thread_pools import pool_advice, pool_library, pool_stacks
+from annotate.sites.system_code import is_platform, is_python_code, is_system_header, string_routine
 from avxprof.profile.model import (
     JIT,
     WIDE_CLASSES,
@@ -40,38 +32,13 @@ _NO_STACK = (
     "the stacks end before your code; name the library's function that you call with --call NAME"
 )
 _OPENMP = "in an OpenMP region: a mark covers one thread, so put marks inside the region by hand"
+# A function that is this wide may as well be marked whole.
+_MOSTLY_WIDE = 0.8
+# With this share of the wide samples on its own lines, a function holds the wide loop.
+_HOLDS_THE_LOOP = 0.02
 
-Edge = tuple[Frame, Function | None]
-"""A frame and, where that matters, the function of the next one."""
-
-
-@dataclass(frozen=True)
-class Step:
-    call: RecordedCall
-    edges: frozenset[Edge]
-    """A sample ran under this call if its stack has one of these."""
-    match: Match | None = None
-    """None if the tree does not hold the caller."""
-
-
-@dataclass(frozen=True)
-class Origin:
-    """The call from the user's code that a stack ran under, or else what stands in the way."""
-
-    name: str | None
-    notes: tuple[str, ...]
-    marked: bool = False
-    call: RecordedCall | None = None
-    calls: tuple[Call, ...] = ()
-    edges: frozenset[Edge] = frozenset()
-
-    @property
-    def identity(self) -> object:
-        """Inlining and unrolling make many instructions of one call in the source."""
-        if (call := self.call) is None:
-            return self
-        where = self.calls or (call.object, call.callee, call.caller, call.position)
-        return where, call.agrees, self.marked
+_Step = tuple[RecordedCall, frozenset[Edge], Match | None]
+"""A call on a stack. It has no match if the tree does not hold the caller."""
 
 
 class StackIndex:
@@ -114,64 +81,66 @@ class StackWalker:
         profile: Profile,
         binaries: RecordedBinaries,
         matcher: SourceMatcher | None,
-        own: frozenset[Object],
+        own: Collection[Object],
         index: StackIndex,
     ) -> None:
-        self._decoder = CallDecoder(binaries)
+        self._binaries = binaries
         self._matcher = matcher
         self._own = own
         self._index = index
-        self._inlined: dict[Function, dict[Frame, InlinedCall]] = {}
-        self._in_pools = pool_stacks(profile, own)
+        self._inlined = cache(self._find_inlined)
+        self._in_pools = system_code.pool_stacks(profile, own)
         roots = (stack.frames[-1].function for stack in profile.stacks)
         self._in_go = {root.object for root in roots if root.name.startswith(_GO_ROOTS)}
 
-    def origin(self, stack: Stack) -> Origin:
+    def site_of(self, stack: Stack) -> Site:
+        """The call from the user's code that it ran under, or else what stands in the way."""
         leaf = stack.frames[0].function
         if stack in self._in_pools:
-            return Origin(pool_library(stack), (pool_advice(stack),))
+            return Site(system_code.pool_library(stack), (system_code.pool_advice(stack),))
         # Go's names have a package, but for some assembly helpers. Those of cgo's C code do not.
         is_go = leaf.object in self._in_go and any("." in f.function.name for f in stack.frames[:2])
         if is_go or leaf.object.path == JIT:
-            return Origin(leaf.name, (f"{'Go' if is_go else 'JIT'} code takes no marks",))
-        step, marked = self._innermost_own_call(stack), self._is_marked(stack)
-        if not step or (step.call.callee or "").startswith(_OPENS_OPENMP_REGION):
-            name, obstacle = self._obstacle(stack)
-            return Origin(name, (obstacle,), marked)
-        call = step.call
+            return Site(leaf.name, (f"{'Go' if is_go else 'JIT'} code takes no marks",))
+        step = self._innermost_own_call(stack) or self._call_from_python(stack)
+        if step and not (step[0].callee or "").startswith(_OPENS_OPENMP_REGION):
+            site = self._site_at(leaf, *step)
+        else:
+            site = self._without_call(stack)
+        return replace(site, decision="marked") if self._is_marked(stack) else site
+
+    def _site_at(
+        self, leaf: Function, call: RecordedCall, edges: frozenset[Edge], match: Match | None
+    ) -> Site:
         if call.agrees:
-            calls = step.match.calls if step.match else ()
-            notes = "a tail call" * call.is_tail_call, self._whereabouts(step)
-            callee = calls[0].callee if calls else call.callee
-            return Origin(callee, tuple(filter(None, notes)), marked, call, calls, step.edges)
+            calls, note = match or ((), self._whereabouts(call))
+            notes = tuple(filter(None, ("a tail call" * call.is_tail_call, note)))
+            return Site(calls[0].callee if calls else call.callee, notes, call, (*calls,), edges)
         names = filter(None, dict.fromkeys((name_of(leaf), call.callee)))
         flags = " or ".join(map(call_flag, names)) or "--call NAME"
         note = f"the call does not lead to the next frame, so one is missing; use {flags}"
-        return Origin(call.callee, (note,), marked, call, (), step.edges)
+        return Site(call.callee, (note,), call, (), edges)
 
-    def _obstacle(self, stack: Stack) -> tuple[str | None, str]:
-        """What to call the wide code of a stack that shows no call to mark, and why it does not."""
+    def _without_call(self, stack: Stack) -> Site:
         leaf = stack.frames[0].function
         objects = [frame.function.object for frame in stack.frames]
         if leaf.object in self._own:
             name = name_of(leaf)
             flag = f"use {call_flag(name)}, or " if name and name != "main" else ""
             advice = f"the stacks show no call to it; {flag}mark the wide code by hand"
-            return name, _OPENMP if is_in_openmp_region(stack) else advice
+            return Site(name, (_OPENMP if system_code.is_in_openmp_region(stack) else advice,))
         if any(map(is_python_code, objects)):
-            return Path(leaf.object.path).name, _IN_PYTHON
+            return Site(Path(leaf.object.path).name, (_IN_PYTHON,))
         if program := next((o for o in objects if is_program(o) and o not in self._own), None):
-            return Path(program.path).name, "this program is not built from this tree"
-        return Path(leaf.object.path).name, _NO_STACK
+            return Site(Path(program.path).name, ("this program is not built from this tree",))
+        return Site(Path(leaf.object.path).name, (_NO_STACK,))
 
-    def _whereabouts(self, step: Step) -> str:
-        if step.match:
-            return step.match.note
-        if step.call.callee is None:
+    def _whereabouts(self, call: RecordedCall) -> str:
+        if call.callee is None:
             return NAMELESS_CALLEE
-        if is_python_code(step.call.object):
+        if is_python_code(call.object):
             return "Python calls it"
-        if position := step.call.position:
+        if position := call.position:
             place = f"{position.path}:{position.line}:{position.column}"
             return f"{place} is not in the source tree" if self._matcher else f"at {place}"
         return "not found in the source tree" if self._matcher else ""
@@ -180,64 +149,94 @@ class StackWalker:
         """The name by which a stack that ends in libc's string code called it."""
         for inner, frame in pairwise(stack.frames):
             if not is_platform(frame.function.object):
-                calls = self._decoder.calls(frame, inner.function, stack.uncertain)
+                calls = self._binaries.calls(frame, inner.function, stack.uncertain)
                 if names := [name for call in calls if (name := string_routine(call.callee))]:
                     return names[-1]
                 break
         return string_routine(stack.frames[0].function.symbol)
 
-    def _innermost_own_call(self, stack: Stack) -> Step | None:
+    def _innermost_own_call(self, stack: Stack) -> _Step | None:
         nameless, in_program = [], []
         for step in chain(self._inlined_step(stack), self._steps(stack)):
-            if step.match and (step.match.calls or not step.call.is_to_own_nameless_function):
+            call, _, match = step
+            if match and (match[0] or not call.is_to_own_nameless_function):
                 return step
-            position = step.call.position
-            if step.match:
+            is_in_header = call.position and is_system_header(call.position.path)
+            if match:
                 # To the source, that function is part of its caller: mark the call to that.
                 nameless.append(step)
-            elif is_program(step.call.object) and not (
-                position and is_system_header(position.path)
-            ):
+            elif is_program(call.object) and not is_in_header:
                 in_program.append(step)
-        return next(iter(nameless + in_program), None) or self._call_from_python(stack)
+        return next(iter(nameless + in_program), None)
 
-    def _step(self, call: RecordedCall, edges: Iterable[Edge], outer: str | None = None) -> Step:
-        match = self._matcher.match(call, outer) if self._matcher else None
-        return Step(call, frozenset(edges), match)
-
-    def _call_from_python(self, stack: Stack) -> Step | None:
+    def _call_from_python(self, stack: Stack) -> _Step | None:
         """The call by which Python or a module enters a library, if --wrap can mark it."""
         for inner, frame in pairwise(stack.frames):
             caller, callee = frame.function.object, inner.function.object
             if is_python_code(caller) and callee != caller:
-                calls = self._decoder.calls(frame, inner.function, stack.uncertain)
+                calls = self._binaries.calls(frame, inner.function, stack.uncertain)
                 imported = (call for call in reversed(calls) if call.symbol and call.agrees)
-                call = None if is_python(callee) else next(imported, None)
-                return Step(call, frozenset([(frame, None)])) if call else None
+                call = None if system_code.is_python(callee) else next(imported, None)
+                return (call, frozenset([(frame, None)]), None) if call else None
         return None
 
-    def _steps(self, stack: Stack) -> Iterator[Step]:
+    def _step(self, call: RecordedCall, edges: Iterable[Edge], outer: str | None = None) -> _Step:
+        return call, frozenset(edges), self._matcher.match(call, outer) if self._matcher else None
+
+    def _steps(self, stack: Stack) -> Iterator[_Step]:
         leaf = stack.frames[0].function
         for depth, (inner, frame) in enumerate(pairwise(stack.frames), start=1):
             if frame.function == leaf or frame.function.object not in self._own:
                 continue
             outer = next(filter(None, (name_of(f.function) for f in stack.frames[depth:])), None)
-            for call in self._decoder.calls(frame, inner.function, stack.uncertain):
+            for call in self._binaries.calls(frame, inner.function, stack.uncertain):
                 if call.callee == "__libc_start_main":
                     return
                 edge = (frame, inner.function if call.is_tail_call else None)
                 yield self._step(call, [edge], outer)
 
-    def _inlined_step(self, stack: Stack) -> Iterator[Step]:
-        leaf = stack.frames[0]
-        if leaf.function.object not in self._own:
-            return
-        if leaf.function not in self._inlined:
-            wide, other = self._index.own_weights(leaf.function)
-            is_entry = all(is_platform(frame.function.object) for frame in stack.frames[1:2])
-            self._inlined[leaf.function] = inlined_wide_calls(self._decoder, wide, other, is_entry)
-        if inlined := self._inlined[leaf.function].get(leaf):
-            yield self._step(inlined.call, ((frame, None) for frame in inlined.leaves))
+    def _inlined_step(self, stack: Stack) -> Iterator[_Step]:
+        is_entry = all(is_platform(frame.function.object) for frame in stack.frames[1:2])
+        if inlined := self._inlined(stack.frames[0].function, is_entry).get(stack.frames[0]):
+            yield self._step(*inlined)
+
+    def _find_inlined(
+        self, function: Function, is_entry: bool
+    ) -> dict[Frame, tuple[RecordedCall, frozenset[Edge]]]:
+        """For the wide leaves of a function that does much else, the inlined call to mark.
+
+        An entry point, such as main, has no call that could be marked in place of that.
+        """
+        if function.object not in self._own:
+            return {}
+        wide, other = self._index.own_weights(function)
+        is_wide = not is_entry and _is_mostly_wide(wide.total(), other.total())
+        if is_wide or not (binary := self._binaries.open(function.object)):
+            return {}
+        chains = {leaf: (*binary.inlined_calls(leaf.address),)[::-1] for leaf in (*wide, *other)}
+        own, wide_under, other_under = (Counter[tuple[RecordedCall, ...]]() for _ in range(3))
+        for leaf, calls in chains.items():
+            own[calls] += wide[leaf]
+            for depth in range(len(calls) + 1):
+                wide_under[calls[:depth]] += wide[leaf]
+                other_under[calls[:depth]] += other[leaf]
+
+        def is_the_wide_function(body: tuple[RecordedCall, ...]) -> bool:
+            is_wide = bool(body) and _is_mostly_wide(wide_under[body], other_under[body])
+            return is_wide or own[body] >= _HOLDS_THE_LOOP * wide_under[body]
+
+        if is_the_wide_function(()):
+            return {}
+        # A few of the caller's instructions may be scheduled among the inlined ones.
+        widest = max((body for body in wide_under if len(body) == 1), key=wide_under.__getitem__)
+        found = {}
+        for leaf in wide:
+            calls = chains[leaf] or widest
+            bodies = (calls[:depth] for depth in range(1, len(calls)))
+            body = next(filter(is_the_wide_function, bodies), calls)
+            edges = ((frame, None) for frame in chains if chains[frame][: len(body)] == body)
+            found[leaf] = body[-1], frozenset[Edge](edges)
+        return found
 
     def _is_marked(self, stack: Stack) -> bool:
         # The runtime is on a stack only while `avxsched run --wrap` has the thread marked.
@@ -246,8 +245,12 @@ class StackWalker:
         if not (self._matcher and self._matcher.has_marks):
             return False
         leaf = stack.frames[0]
-        owned = leaf.function.object in self._own
-        inlined = self._decoder.inlined_calls(leaf, intrinsics=True) if owned else []
+        binary = leaf.function.object in self._own and self._binaries.open(leaf.function.object)
+        inlined = binary.inlined_calls(leaf.address, intrinsics=True) if binary else ()
         steps = chain((self._step(call, ()) for call in inlined), self._steps(stack))
-        matches = (step.match for step in steps)
-        return any(m and m.calls and all(call.marked for call in m.calls) for m in matches)
+        found = (match[0] for _, _, match in steps if match)
+        return any(calls and all(call.marked for call in calls) for calls in found)
+
+
+def _is_mostly_wide(wide: int, other: int) -> bool:
+    return wide >= _MOSTLY_WIDE * (wide + other)

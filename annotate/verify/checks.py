@@ -1,22 +1,24 @@
-"""The two ways to check a patch. Each gives the first fault that it finds, or None."""
+"""Has the compiler, or the user's build, check a patch in a copy of the tree."""
 
 import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO
+from typing import NamedTuple
 
-from annotate.rewrite import Patch
-from annotate.rewrite.compile_commands import FOLDER_FLAGS, NAME, CompileCommand
-from annotate.rewrite.includers import inclusions
-from annotate.verify.tokens import difference
+from annotate.rewrite import Call, Patch, SourceTree, Target, plan_marks
+from annotate.rewrite.compiler import DATABASE, FOLDER_FLAGS, CompileCommand, read_compile_commands
+from annotate.rewrite.header import inclusions
+from annotate.rewrite.marks import blanked, expression_marks
+from annotate.rewrite.source import Source, is_one_call, outline
 from annotate.verify.tree_copy import TreeCopy
 from avxkit.console.errors import AvxkitError
+from avxkit.console.scratch import temporary_folder
 from avxkit.console.terminal import tell
 from avxkit.host.tether import run_tethered
 
@@ -28,11 +30,54 @@ _OUTPUT_FLAGS = ("-o", "-MF", "-MT", "-MQ", "-MJ", "--serialize-diagnostics")
 _WRITES_FILES = re.compile(r"-(?:c|MM?D|MP|save-temps.*|Wp,-MM?D,.*)")
 # With its guard defined, avxsched.h leaves the marks in the text. Lines and times differ anyway.
 _PREPROCESS = ("-E", "-P", "-w", "-DAVXSCHED_H", "-D__LINE__=0", '-D__TIME__=""', '-D__DATE__=""')
-_SHOWN_LINES = 15
+_LINE_MARK = r"\bwith(?:out)?_avx\(\);"
+_LITERAL = r"""R"([^\s(]*)\(.*?\)\1"|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'"""
+_TOKEN = re.compile(rf"{_LITERAL}|(?P<mark>{_LINE_MARK})|\w+|\S", re.DOTALL)
+_INSIDE_STATEMENT = re.compile(rb"[^;{}:\s]\s*" + _LINE_MARK.encode())
+_SHOWN_LINES, _SHOWN_LETTERS = 15, 60
 
 
-@dataclass(frozen=True)
-class _Run:
+def verify(
+    tree: SourceTree, targets: Sequence[Target], command: str
+) -> tuple[dict[Call, str], list[str]]:
+    """The calls that fail, each with the reason, and the marked files that were never compiled.
+
+    With an empty `command`, go by compile_commands.json.
+    """
+    whole = plan_marks(tree, targets)
+    entries = [] if command else read_compile_commands(tree.root)
+    if entries is None:
+        raise AvxkitError(
+            f"--verify found no {DATABASE} in {tree.root} or a folder directly below it. Have the "
+            "build write one, or give the build's command, as in --verify 'make check'."
+        )
+    if not whole.wrapped:
+        return {}, []
+    with temporary_folder() as scratch:
+        copy = TreeCopy(tree, whole, scratch.resolve())
+        check = BuildCheck(copy, command) if command else CompilerCheck(copy, entries)
+        passed: list[Call] = []
+        dropped, pending = {}, [whole.wrapped]
+        # Halve each group that fails. The calls that are left have passed together.
+        while pending:
+            group = pending.pop()
+            others = dict.fromkeys({*whole.wrapped} - {*passed, *group}, "left out")
+            if not (fault := check.fault(plan_marks(tree, targets, others))):
+                passed += group
+            elif len(group) == 1:
+                dropped[group[0]] = f"--verify dropped it: {fault}"
+            else:
+                pending += [group[len(group) // 2 :], group[: len(group) // 2]]
+    marked = dict.fromkeys(call.path for call in passed)
+    if marked and check.compiled.isdisjoint(marked):
+        raise AvxkitError(
+            f"`{command}` compiled none of the marked files in the copy of the tree, so it "
+            "checks nothing. Give a command that builds them inside the tree."
+        )
+    return dropped, [path for path in marked if path not in check.compiled]
+
+
+class _Run(NamedTuple):
     status: int
     stdout: str
     stderr: str
@@ -58,12 +103,9 @@ def _run(command: Sequence[str], folder: Path) -> _Run:
     environment = os.environ | {"LC_MESSAGES": "C", "LANGUAGE": "C"}
     with TemporaryFile() as stdout, TemporaryFile() as stderr:
         status, _ = run_tethered(command, environment, stdout, stderr, folder)
-        return _Run(status, _text_of(stdout), _text_of(stderr))
-
-
-def _text_of(output: IO[bytes]) -> str:
-    output.seek(0)
-    return _COLOR.sub("", os.fsdecode(output.read()))
+        stdout.seek(0)
+        stderr.seek(0)
+        return _Run(status, *(_COLOR.sub("", os.fsdecode(f.read())) for f in (stdout, stderr)))
 
 
 class BuildCheck:
@@ -128,8 +170,8 @@ class CompilerCheck:
                 self._reads.setdefault(entry, set()).add(path)
         if not self._reads:
             raise AvxkitError(
-                f"{NAME} compiles none of the files to be marked. Have the build write it again, "
-                "or give the build's command, as in --verify 'make check'."
+                f"{DATABASE} compiles none of the files to be marked. Have the build write it "
+                "again, or give the build's command, as in --verify 'make check'."
             )
         self.compiled = set[str]().union(*self._reads.values())
         tell("Compiling the files to be marked, without the marks and with them.")
@@ -151,10 +193,9 @@ class CompilerCheck:
         untried = [e for e, state in states.items() if state[1:] and state not in self._faults]
         for entry, (compiled, preprocessed) in self._compile_all(untried):
             compiled_before, preprocessed_before = self._before[entry]
-            fault = compiled.fault_since(compiled_before, f"compiling {entry.file.name}")
             self._faults[states[entry]] = (
-                fault
-                or difference(preprocessed_before, preprocessed)
+                compiled.fault_since(compiled_before, f"compiling {entry.file.name}")
+                or _token_fault(preprocessed_before, preprocessed)
                 or _fusion_fault(compiled_before.stdout, compiled.stdout)
             )
         return next(filter(None, map(self._faults.get, states.values())), None)
@@ -188,3 +229,27 @@ class CompilerCheck:
             moved = self._copy.moved(real := os.path.realpath(path))
             return parts[1] + moved if moved != real else word
         return word
+
+
+def _token_fault(before: str, after: str) -> str | None:
+    """How two preprocessed programs differ, apart from marks that leave the grouping as it was."""
+    (old, old_faults), (new, new_faults) = _without_marks(before), _without_marks(after)
+    for was, now in zip_longest(old, new, fillvalue=""):
+        if was != now:
+            was, now = was[:_SHOWN_LETTERS], now[:_SHOWN_LETTERS]
+            return f"the preprocessed program has {now} in place of {was}"
+    return new_faults[-1] if len(new_faults) > len(old_faults) else None
+
+
+def _without_marks(preprocessed: str) -> tuple[list[str], list[str]]:
+    """The other tokens, and a line for each mark that changes how they are grouped."""
+    source = Source("", os.fsencode(preprocessed))
+    marks = list(expression_marks(source))
+    code, text = blanked(source.code, marks), os.fsdecode(blanked(source.data, marks))
+    splits = _INSIDE_STATEMENT.findall(code)
+    faults = ["the marks would split the statement that it is part of"] * len(splits)
+    for start, end in ((opening.end, closing.start) for opening, closing in marks):
+        if not is_one_call(code[start:end]) and outline(code[start:end]).strip() != b"$":
+            shown = os.fsdecode(b" ".join(source.data[start:end].split()))[:_SHOWN_LETTERS]
+            faults.append(f"it expands to more than a call: {shown}")
+    return [token[0] for token in _TOKEN.finditer(text) if not token["mark"]], faults

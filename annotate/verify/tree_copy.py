@@ -5,13 +5,11 @@ import re
 import shutil
 import stat
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from annotate.rewrite import Patch, SourceTree
-from avxkit.console.scratch import temporary_folder
 
 _LARGEST_BUILD_FILE = 64 << 20
 
@@ -98,9 +96,3 @@ def _path_pattern(root: Path) -> re.Pattern[str]:
     tops = (f"/{name}" for name in os.listdir("/") if name not in ("dev", "proc"))
     starts = "|".join(map(re.escape, (str(root), os.environ.get("PWD") or str(root), *tops)))
     return re.compile(rf"(?:{starts})(?![\w.+-])(?:/[\w.+@~-]+)*")
-
-
-@contextmanager
-def copy_of(tree: SourceTree, whole: Patch) -> Iterator[TreeCopy]:
-    with temporary_folder() as scratch:
-        yield TreeCopy(tree, whole, scratch.resolve())

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from annotate.rewrite import SourceTree, plan_revert
-from annotate.rewrite.include import header_text
+from annotate.rewrite.header import header_text
 from tests.annotate.rewrite.trees import plan, snapshot, write
 from tests.commands import BIN, run
 
@@ -103,7 +103,7 @@ def test_an_include_that_marks_by_hand_rely_on_stays(tmp_path):
 def test_an_edited_header_stays(tmp_path):
     plan(write(tmp_path, {"a.c": SOURCE})).apply()
     write(tmp_path, {"avxsched.h": header_text() + b"/* mine */\n"})
-    assert revert(tmp_path).kept == (("avxsched.h", "it has been edited"),)
+    assert revert(tmp_path).kept == [("avxsched.h", "it has been edited")]
     assert (tmp_path / "a.c").read_text() == SOURCE
     assert (tmp_path / "avxsched.h").exists()
 

@@ -213,17 +213,16 @@ def test_a_header_gets_the_include_inside_its_guard(tmp_path):
     assert f"#include <a.h>\n{INCLUDE}" in marked(tmp_path, source, "a.h")
 
 
-def test_targets_narrow_by_place_caller_and_scope(tmp_path):
+def test_targets_narrow_by_place_and_scope(tmp_path):
     source = "int A::g() { return a::f(1) + b::f(2); }\nint *h() {\n  while (f(3)) {}\n}\n"
     tree = SourceTree(write(tmp_path, {"a.cpp": source + DECLARATIONS}))
 
     def places(*targets):
         return [(call.line, call.column) for call in plan_marks(tree, targets).wrapped]
 
-    assert places(Target("f", "a.cpp", 1, 34)) == [(1, 34)]
-    assert places(Target("f", caller="g")) == [(1, 24), (1, 34)]
+    assert places(Target("f", "a.cpp:1:34")) == [(1, 34)]
     assert places(Target("a::f")) == [(1, 24), (3, 10)]
-    assert plan_marks(tree, [Target("f", line=2)]).unmatched == (Target("f", line=2),)
+    assert plan_marks(tree, [Target("f", "a.cpp:2:1")]).unmatched == [Target("f", "a.cpp:2:1")]
     assert [
         (call.callee, call.in_loop) for call in tree.calls_in("a.cpp") if call.caller == "h"
     ] == [("f", True)]
@@ -239,3 +238,9 @@ def test_a_macro_for_a_call_is_wrapped_as_an_argument(tmp_path, definition):
 def test_a_condition_before_a_call_is_not_taken_for_its_result_type(tmp_path):
     write(tmp_path, {"a.cpp": "int f(int);\nint g(bool ok) {\nok && f(2);\nreturn f(1);\n}\n"})
     assert 4 in {call.line for call in plan(tmp_path).wrapped}
+
+
+def test_macros_that_use_each_other_share_their_hazards(tmp_path):
+    macros = "#define A(v) (B(v), #v)\n#define B(v) A(v)"
+    patch = plan(write(tmp_path, {"a.c": function("A(f(1));\nB(f(2));", macros)}))
+    assert ["spelling" in call.refusal for call in patch.refused] == [True, True]

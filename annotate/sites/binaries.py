@@ -1,0 +1,187 @@
+"""The files that a profile was recorded on, and the calls that their machine code makes."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import pairwise
+from pathlib import Path
+
+import capstone
+from capstone import x86
+
+from annotate.sites.system_code import is_system_header
+from avxkit.binary.code_map import CodeMap, open_recorded
+from avxkit.binary.debug_files import find_debug_file
+from avxkit.binary.native import CallInstruction, CodeFile, demangle, source_name
+from avxkit.binary.source_lines import DebugInfo, Position
+from avxkit.console.errors import AvxkitError
+from avxkit.console.terminal import warn
+from avxkit.host.sysroot import Sysroot
+from avxprof.profile.model import Frame, Function, Object, Profile
+
+_LONGEST_INSTRUCTION = 15
+_TIGHT_LOOP_INSTRUCTIONS = 24
+_DEAD_ENDS = ("ret", "ud2", "hlt", "int3")
+
+
+@dataclass(frozen=True)
+class RecordedCall:
+    """One call as the source would have it. A name is None where the binary has none."""
+
+    object: Object
+    caller: str | None
+    callee: str | None
+    position: Position | None = None
+    instruction: CallInstruction | None = None
+    """None for an inlined call, and where the binary could not be read."""
+    symbol: str | None = None
+    """The callee's dynamic symbol, for a call into a shared library."""
+    target_symbol: str | None = None
+    """The symbol of the function that it enters, in whichever file that is."""
+    is_tail_call: bool = False
+    agrees: bool = True
+    """False if its target is not known to lead to the next frame."""
+
+    @property
+    def is_indirect(self) -> bool:
+        """Then `callee` is the function that it reached, whatever the source calls it."""
+        call = self.instruction
+        return call is not None and call.target is None and not call.symbol
+
+    @property
+    def is_to_own_nameless_function(self) -> bool:
+        is_direct = self.instruction is not None and self.instruction.target is not None
+        return is_direct and self.agrees and self.callee is None
+
+
+def name_of(function: Function) -> str | None:
+    return source_name(function.name) if function.symbol else None
+
+
+def call_flag(name: str) -> str:
+    """For a message that suggests it."""
+    return f"--call {shlex.quote(name)}"
+
+
+@dataclass(frozen=True)
+class RecordedBinary:
+    object: Object
+    code: CodeMap
+    debug: DebugInfo
+
+    def calls_at(self, instruction: CallInstruction, reached: Function) -> Iterator[RecordedCall]:
+        """The instruction's own call, then those by which it was inlined."""
+        # A pointer to an imported function comes from the GOT, which is where --wrap takes hold.
+        callee, symbol = name_of(reached), reached.symbol
+        if instruction.symbol is not None:
+            callee, symbol = source_name(demangle(instruction.symbol)), instruction.symbol
+        elif instruction.target is not None:
+            callee, symbol = self._name_and_symbol(instruction.target)
+        imported = symbol if instruction.target is None and symbol in self.code.imports else None
+        positions = self.debug.positions(instruction.address)
+        position = positions[0] if positions else None
+        caller = (position and position.function) or self._name_and_symbol(instruction.address)[0]
+        yield RecordedCall(self.object, caller, callee, position, instruction, imported, symbol)
+        yield from self.inlined_calls(instruction.address, intrinsics=True)
+
+    def inlined_calls(self, address: int, *, intrinsics: bool = False) -> Iterator[RecordedCall]:
+        """The calls by which an instruction was inlined, innermost first."""
+        positions = self.debug.positions(address)
+        while not intrinsics and positions and is_system_header(positions[0].path):
+            positions = positions[1:]
+        for inner, outer in pairwise(positions):
+            yield RecordedCall(self.object, outer.function, inner.function, outer)
+
+    def _name_and_symbol(self, address: int) -> tuple[str | None, str | None]:
+        function = self.code.function_at(address)
+        if function and function.symbol:
+            return source_name(function.name), function.symbol
+        positions = self.debug.positions(address)
+        return (positions[-1].function if positions else None), None
+
+
+class RecordedBinaries:
+    def __init__(self, profile: Profile, sysroot: Sysroot) -> None:
+        self._sysroot = sysroot
+        self.open_quietly, self.calls = cache(self._open), cache(self._calls)
+        self._untold: dict[Object, AvxkitError] = {}
+        functions = (frame.function for stack in profile.stacks for frame in stack.frames)
+        self.objects = list(dict.fromkeys(function.object for function in functions))
+
+    def open(self, recorded: Object) -> RecordedBinary | None:
+        """The file, or None, with one warning, if it is not the one that was recorded."""
+        binary = self.open_quietly(recorded)
+        if error := self._untold.pop(recorded, None):
+            warn(f"{error}. Its calls go by the names in the profile, and are not decoded.")
+        return binary
+
+    def _open(self, recorded: Object) -> RecordedBinary | None:
+        if not recorded.scanned:
+            return None
+        try:
+            code = open_recorded(recorded.path, recorded.build_id, self._sysroot)
+            if code is None:
+                raise AvxkitError(f"{recorded.path} is not here (--sysroot says where to look)")
+            if code.build_id and not recorded.build_id:
+                raise AvxkitError(
+                    f"{code.path} has been rebuilt since the recording (record again)"
+                )
+            debug = find_debug_file(CodeFile(code.path), recorded.path, self._sysroot) or code.path
+            return RecordedBinary(recorded, code, DebugInfo(Path(debug), self._sysroot))
+        except AvxkitError as error:
+            self._untold[recorded] = error
+            return None
+
+    def _calls(self, frame: Frame, reached: Function, uncertain: bool) -> list[RecordedCall]:
+        """How `frame` led to the function of the next frame, innermost call first."""
+        caller, symbol = frame.function, reached.symbol
+        binary = self.open(caller.object)
+        instruction = binary.code.call_ending_at(frame.address + 1) if binary else None
+        if binary is None or instruction is None:
+            imported = symbol if reached.object != caller.object else None
+            call = RecordedCall(caller.object, name_of(caller), name_of(reached), symbol=imported)
+            return [replace(call, target_symbol=symbol, agrees=not binary and not uncertain)]
+        files = list(filter(None, map(self.open_quietly, self.objects)))
+        home = next((i for i, file in enumerate(files) if file.object == reached.object), None)
+        codes = [file.code for file in files]
+        route = binary.code.route(instruction, codes, (home, reached.address, symbol))
+        calls = binary.calls_at(instruction, reached)
+        if route is None or (uncertain and not route.proven):
+            return [replace(call, agrees=False) for call in calls]
+        tail_calls = (
+            replace(call, is_tail_call=True)
+            for holder, jump in reversed(route.tail_calls)
+            for call in files[holder].calls_at(jump, reached)
+            # A jump to a function's own cold part is no call.
+            if call.caller != call.callee
+        )
+        return [*tail_calls, *calls]
+
+
+def is_in_tight_loop(code: CodeMap, call: CallInstruction) -> bool:
+    """Whether a few instructions, with no call to another function, lead back to this call."""
+    function = code.function_at(call.address)
+    body = range(function.address, function.address + function.size) if function else range(0)
+    decoder = capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64)
+    decoder.detail = True
+
+    def successors(address: int) -> Iterator[int]:
+        encoding = code.code_between(address, address + _LONGEST_INSTRUCTION)
+        for instruction in decoder.disasm(encoding, address, 1):
+            end = address + instruction.size
+            other = code.call_ending_at(end) if instruction.id == x86.X86_INS_CALL else None
+            # An unrolled loop repeats the same call.
+            if other and (other.target, other.symbol) != (call.target, call.symbol):
+                return
+            if instruction.group(capstone.CS_GRP_JUMP):
+                yield from (op.imm for op in instruction.operands if op.type == x86.X86_OP_IMM)
+            if instruction.id != x86.X86_INS_JMP and not instruction.mnemonic.endswith(_DEAD_ENDS):
+                yield end
+
+    reached = {call.end}
+    for _ in range(_TIGHT_LOOP_INSTRUCTIONS):
+        reached = {after for address in reached if address in body for after in successors(address)}
+        if call.address in reached:
+            return True
+    return False

@@ -7,24 +7,19 @@ import sys
 from collections.abc import Iterable
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 import click
 
+from annotate import reports
 from annotate.languages import language_of_folder
-from annotate.plan import Plan, Selection, no_source, plan_binary, plan_source, typed_names
-from annotate.reports import patch as patch_report
+from annotate.plan import Selection, no_source, plan_binary, plan_source, typed_names
 from annotate.rewrite import Patch, SourceTree, exclusive, plan_revert
 from avxkit.console.boundary import CONTEXT_SETTINGS, run, version_option
 from avxkit.console.errors import AvxkitError
-from avxkit.console.terminal import tell, warn
+from avxkit.console.terminal import printable, tell, warn
 from avxkit.host.frequencies import Frequencies, parse_ghz
 from avxkit.host.sysroot import Sysroot
-
-if TYPE_CHECKING:
-    from annotate.cost import Estimate
-
-__all__ = ["main"]
 
 # As in avxprof.profile.file, which is slow to import.
 _DEFAULT_PROFILE = "avxprof.profile"
@@ -165,15 +160,15 @@ def command(
             raise no_source(source_dir, plan.language)
         if plan.language:
             tell(plan.language.advice)
-        estimate = _tell_sites(plan, pair_cost)
+        _tell(reports.findings(plan))
         if plan.patch and apply:
             plan.patch.apply()
         elif plan.patch and not check:
             _print(plan.patch)
     # With the profile named, a --call can be added to these.
     arguments = [*sys.argv[1:], *([] if inputs or calls else ["-i", _DEFAULT_PROFILE])]
-    _tell(patch_report.conclusion(plan, arguments, applied=apply, estimate=estimate))
-    if check and (failure := patch_report.check_failure(plan)):
+    _tell(reports.conclusion(plan, arguments, applied=apply))
+    if check and (failure := reports.check_failure(plan)):
         tell(failure)
         return 1
     return 1 if plan.all_dropped else 0
@@ -183,7 +178,7 @@ def _mark_binary(program: Path, copy: Path, selection: Selection) -> int:
     from annotate.rewrite.binary_copy import write_marked_copy
 
     plan = plan_binary(program, selection)
-    _tell_sites(plan, selection.pair_seconds)
+    _tell(reports.findings(plan))
     if not plan.symbols:
         raise AvxkitError("no library call was chosen, so there is none to mark. Use --call NAME.")
     write_marked_copy(program, copy, plan.symbols)
@@ -198,7 +193,7 @@ def _revert(root: Path, selection: Selection) -> int:
         # First, so that nothing is removed unless the means to put it back were written.
         _print(patch)
         patch.apply()
-    _tell(patch_report.reverted(patch))
+    _tell(reports.reverted(patch))
     return 0
 
 
@@ -209,19 +204,7 @@ def _print(patch: Patch) -> None:
 
 def _tell(lines: Iterable[str]) -> None:
     for line in lines:
-        tell(line)
-
-
-def _tell_sites(plan: Plan, pair_seconds: float | None) -> "Estimate | None":
-    figures = None
-    if plan.sites is not None:
-        from annotate.cost import estimate
-        from annotate.reports.sites import site_lines, verdict
-
-        figures = estimate(plan.sites, pair_seconds)
-        _tell([*verdict(plan.sites, figures), *site_lines(plan.sites, figures, plan.patch)])
-    _tell(patch_report.named_calls(plan))
-    return figures
+        tell(printable(line))
 
 
 def main() -> NoReturn:

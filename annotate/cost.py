@@ -7,16 +7,15 @@ the formulas.
 import math
 import os
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cache
 from itertools import accumulate
 from operator import mul
-from typing import Literal
+from typing import Literal, get_args
 
 from annotate.sites.model import Site, Sites
-from avxkit.binary.native import demangle, source_name
 from avxkit.host.frequencies import PAPER_FREQUENCIES, PAPER_PAIR_NS, RECOVERY_SECONDS
 from avxkit.host.machine import local_host
 from avxkit.host.slowdown import SKYLAKE_SP, Slowdown
@@ -106,7 +105,9 @@ def _lost_to_waiting(workload: Workload, avx: int) -> float:
 
 
 @dataclass(frozen=True)
-class BackendEstimate:
+class Estimate:
+    """Of all the chosen sites together, under one backend."""
+
     backend: Backend
     pair_seconds: float
     pair_source: str
@@ -120,23 +121,8 @@ class BackendEstimate:
 
     @property
     def may_pay(self) -> bool:
-        return (
-            not self.gives_up and (self.break_even_rate if self.change is None else self.change) > 0
-        )
-
-
-@dataclass(frozen=True)
-class Estimate:
-    workload: Workload | None
-    """None if the profile does not tell how much CPU time it took."""
-    rates: Mapping[Site, float]
-    """Calls a second, of the chosen sites whose calls were counted."""
-    backends: tuple[BackendEstimate, ...]
-    """Empty too if wide code costs nothing."""
-
-    @property
-    def loses(self) -> bool:
-        return bool(self.backends) and not any(each.may_pay for each in self.backends)
+        gain = self.break_even_rate if self.change is None else self.change
+        return gain > 0 and not self.gives_up
 
 
 def without_gainless(sites: Sites, pair_seconds: float | None, forced: Collection[str]) -> Sites:
@@ -155,7 +141,7 @@ def without_gainless(sites: Sites, pair_seconds: float | None, forced: Collectio
         limit = workload.break_even_rate("scheduler", pair) if workload else math.inf
         if not limit:
             return replace(site, decision="gainless")
-        return replace(site, decision="frequent") if (call_rate(site, sites) or 0) > limit else site
+        return replace(site, decision="frequent") if site.rate > limit else site
 
     after = tuple(map(judged, sites.sites))
     if not any(site.decision == "wrap" for site in after):
@@ -163,27 +149,20 @@ def without_gainless(sites: Sites, pair_seconds: float | None, forced: Collectio
     return replace(sites, sites=after)
 
 
-def estimate(sites: Sites, pair_seconds: float | None) -> Estimate:
-    """Of all the chosen sites together."""
+def estimates(sites: Sites, given: float | None) -> Iterator[Estimate]:
+    """For each backend, unless wide code costs nothing or the profile has no CPU time."""
     workload = workload_of(sites, sites.chosen) if sites.chosen else None
-    rates = {site: rate for site in sites.chosen if (rate := call_rate(site, sites))}
     if not workload or sites.verdict.answer == "nothing":
-        return Estimate(workload, rates, ())
-    rate, is_whole = sum(rates.values()), len(rates) == len(sites.chosen)
-    backends: tuple[Backend, ...] = ("scheduler", "affinity")
-    each = (_on(backend, workload, rate, is_whole, pair_seconds) for backend in backends)
-    return Estimate(workload, rates, tuple(each))
-
-
-def _on(
-    backend: Backend, workload: Workload, rate: float, is_whole: bool, given: float | None
-) -> BackendEstimate:
-    pair, source = pair_cost(backend) if given is None else (given, "from --pair-cost")
-    limit = workload.break_even_rate(backend, pair)
-    # The calls that were counted may be too many already, whatever the others add.
-    change, avx = workload.change(backend, pair, rate) if is_whole or rate > limit else (None, None)
-    gives_up = rate / max(1, workload.busy) > max_paying_rate(pair * 1e9)
-    return BackendEstimate(backend, pair, source, limit, change, avx, gives_up)
+        return
+    rates = [site.rate for site in sites.chosen]
+    for backend in get_args(Backend):
+        pair, source = pair_cost(backend) if given is None else (given, "from --pair-cost")
+        rate, limit = sum(rates), workload.break_even_rate(backend, pair)
+        # The calls that were counted may be too many already, whatever the others add.
+        is_known = all(rates) or rate > limit
+        change, avx = workload.change(backend, pair, rate) if is_known else (None, None)
+        gives_up = rate / max(1, workload.busy) > max_paying_rate(pair * 1e9)
+        yield Estimate(backend, pair, source, limit, change, avx, gives_up)
 
 
 def pair_cost(backend: Backend) -> tuple[float, str]:
@@ -235,28 +214,3 @@ def _drop(slowdown: Slowdown, marked: Sequence[Site]) -> float:
     splits = by_bursts or [site.wide_by_license for site in marked]
     lost = sum(slowdown.drop(at) * weight for split in splits for at, weight in enumerate(split))
     return lost / (sum(map(sum, splits)) or 1)
-
-
-def call_rate(site: Site, sites: Sites) -> float | None:
-    if not sites.profile.seconds:
-        return None
-    bursts = 0 if site.has_more_bursts else site.bursts
-    return counted_rate(site, sites) or bursts / sites.profile.seconds or None
-
-
-def counted_rate(site: Site, sites: Sites) -> float | None:
-    """Calls are counted by function, so its sites share the count in proportion to their time."""
-    if site.counted_as is None:
-        return None
-    # One symbol is one overload or template instance. A shorter name counted them all.
-    key = str if site.counted_as in sites.profile.call_counts else _plain
-    wanted = key(site.counted_as)
-    counts = [count for name, count in sites.profile.call_counts.items() if key(name) == wanted]
-    if not counts:
-        return None
-    alike = (other for other in sites.sites if key(other.counted_as or "") == wanted)
-    return max(counts) / sites.profile.seconds * site.weight / sum(other.weight for other in alike)
-
-
-def _plain(name: str) -> str:
-    return source_name(demangle(name))

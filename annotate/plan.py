@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,7 @@ from avxkit.host.sysroot import HOST, Sysroot
 from avxprof.profile.model import Profile
 
 if TYPE_CHECKING:
+    from annotate.cost import Estimate
     from annotate.sites.model import Decision, Site, Sites
 
 
@@ -33,19 +35,19 @@ class Selection:
 
     @property
     def named(self) -> tuple[Target, ...]:
+        """The functions whose every call is wrapped."""
         targets = map(Target, dict.fromkeys(self.calls))
         return tuple(target for target in targets if target.name not in self.skipped)
 
 
 @dataclass(frozen=True)
 class Plan:
-    named: tuple[Target, ...]
-    """The functions whose every call is wrapped."""
+    selection: Selection
     sites: "Sites | None"
     patch: Patch | None
     """None if there is no source."""
     internal: frozenset[str] = frozenset()
-    """Those of `named` that the tree defines, so that `avxsched run --wrap` may not see them."""
+    """The named functions that the tree defines, so that `avxsched run --wrap` may not see them."""
     unchecked: Sequence[str] | None = None
     """The marked files that --verify never compiled. None without --verify."""
     all_dropped: bool = False
@@ -57,12 +59,21 @@ class Plan:
     def chosen(self) -> "tuple[Site, ...]":
         return self.sites.chosen if self.sites else ()
 
+    @cached_property
+    def estimates(self) -> "list[Estimate]":
+        if self.sites is None:
+            return []
+        from annotate.cost import estimates
+
+        return list(estimates(self.sites, self.selection.pair_seconds))
+
     @property
     def symbols(self) -> list[str]:
         """The calls that can be marked with no source, if they go to a shared library."""
         settled = {site.callee for site in self.chosen} | self.internal
         unmatched = self.patch.unmatched if self.patch else ()
-        named = (t.callee for t in self.named if t.name not in settled and t not in unmatched)
+        targets = (target for target in self.selection.named if target not in unmatched)
+        named = (target.callee for target in targets if target.name not in settled)
         return list(dict.fromkeys([*(site.symbol for site in self.chosen if site.symbol), *named]))
 
 
@@ -88,13 +99,11 @@ def plan_source(root: Path, selection: Selection, build: str | None = None) -> P
         language = language_of_wide_code(sites.profile)
     language = language or (None if patch else language_of_folder(tree.root))
     all_dropped = bool(dropped and patch and not patch.wrapped)
-    return Plan(
-        selection.named, sites, patch, frozenset(internal), unchecked, all_dropped, language
-    )
+    return Plan(selection, sites, patch, frozenset(internal), unchecked, all_dropped, language)
 
 
 def plan_binary(program: Path, selection: Selection) -> Plan:
-    return Plan(selection.named, _sites(program, selection), None)
+    return Plan(selection, _sites(program, selection), None)
 
 
 def no_source(root: Path, language: Language | None = None) -> AvxkitError:

@@ -8,11 +8,10 @@ code lowers none. It takes about a minute, needs root for --count, and needs a q
 import os
 import sys
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 import avxprof
-from annotate.cost import Workload, estimate, pair_cost
+from annotate.cost import Workload, pair_cost, workload_of
 from annotate.plan import Selection, plan_binary
 from avxsched.backends import choose_backend
 from avxsched.bench.experiment import measure
@@ -48,9 +47,9 @@ def nginx_row(folder: Path, pair: float) -> list[str]:
     selection = Selection(("SSL_write",), profile=avxprof.load(profile))
     sites = plan_binary(nginx.SYSTEM_NGINX, selection).sites
     assert sites is not None
-    sites = replace(sites, sites=tuple(s for s in sites.sites if s.callee == "SSL_write"))
-    figures = estimate(sites, pair)
-    assert figures.workload is not None
+    writes = [site for site in sites.chosen if site.callee == "SSL_write"]
+    workload = workload_of(sites, writes)
+    assert workload is not None
     marked = Settings("affinity", BACKEND.avx_cpus, wrap=("SSL_write",)).environment(os.environ)
 
     def requests(environment: dict[str, str]) -> float:
@@ -59,7 +58,7 @@ def nginx_row(folder: Path, pair: float) -> list[str]:
 
     rates = interleaved({"plain": lambda: requests({}), "marked": lambda: requests(marked)}, 3)
     left = rates["marked"].median / rates["plain"].median
-    return row("nginx", figures.workload, pair, sum(figures.rates.values()), left)
+    return row("nginx", workload, pair, sum(site.rate for site in writes), left)
 
 
 def main() -> None:

@@ -133,6 +133,16 @@ class RecordedBinaries:
             self._untold[recorded] = error
             return None
 
+    def copies_of(self, program: Path) -> set[Object]:
+        """The recorded files that are this program, in this build or another."""
+        build_id, names = CodeMap(program).build_id, (program.name, program.resolve().name)
+        same = {each for each in self.objects if build_id and each.build_id == build_id}
+        same |= {each for each in self.objects if Path(each.path).name in names}
+        if not same:
+            advice = "Record it, or use --call NAME."
+            raise AvxkitError(f"the profile has no sample of {program}. {advice}")
+        return same
+
     def _calls(self, frame: Frame, reached: Function, uncertain: bool) -> list[RecordedCall]:
         """How `frame` led to the function of the next frame, innermost call first."""
         caller, symbol = frame.function, reached.symbol

@@ -6,27 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from annotate.rewrite import SourceTree
-from annotate.sites.binaries import RecordedBinaries, is_in_tight_loop
+from annotate.sites.binaries import is_in_tight_loop
 from annotate.sites.model import Decision, Site, Sites
 from annotate.sites.related import related_names
-from annotate.sites.source_match import SourceMatcher
-from annotate.sites.stacks import StackIndex, StackWalker
-from annotate.sites.system_code import is_platform, is_probe_cost, is_python, is_string_code
-from avxkit.binary.code_map import CodeMap
-from avxkit.console.errors import AvxkitError
+from annotate.sites.stacks import StackWalker
+from annotate.sites.system_code import is_probe_cost, is_string_code
+from avxkit.binary.native import demangle, source_name
 from avxkit.host.frequencies import RECOVERY_SECONDS, Frequencies
 from avxkit.host.sysroot import Sysroot
 from avxprof.analysis.amounts import Amount, regroup, tally, total
 from avxprof.analysis.event_meanings import NOTABLE_SHARE, license_of, main_event
 from avxprof.analysis.verdict import verdict_on
-from avxprof.profile.model import (
-    WIDE_CLASSES,
-    Function,
-    Object,
-    Profile,
-    Samples,
-    Stack,
-)
+from avxprof.profile.model import WIDE_CLASSES, Function, Profile, Samples, Stack
 
 # A call that is less wide than this would bring the AVX cores little but scalar work.
 _LEAST_WIDE_SHARE = 0.05
@@ -37,11 +28,8 @@ _MOST_MOVED_WITH_BURSTS = 0.1
 
 
 class SiteChooser:
-    """Of the sites in a source tree, or else in one program."""
-
     def __init__(self, profile: Profile, subject: SourceTree | Path, sysroot: Sysroot) -> None:
         self._profile = profile = replace(profile, stacks=list(map(_without_lines, profile.stacks)))
-        self._binaries = binaries = RecordedBinaries(profile, sysroot)
         self._samples = profile.events[main_event(profile)]
         amounts = _by_stack(profile, self._samples)
         probes = [stack for stack in amounts if profile.call_counts and is_probe_cost(stack)]
@@ -49,22 +37,14 @@ class SiteChooser:
         self._wide = {s: a for s, a in amounts.items() if a.weight and s.code_class in WIDE_CLASSES}
         self._bursts = _by_stack(profile, profile.bursts.samples) if profile.bursts else {}
         self._all, self._all_wide = total(amounts.values()), total(self._wide.values())
-        self._matcher = None
-        if isinstance(subject, Path):
-            self._own = _recorded_copies(binaries.objects, subject)
-        elif subject.paths:
-            self._matcher = SourceMatcher(subject, binaries)
-            self._own = self._matcher.own_objects(profile)
-        else:
-            programs = filter(is_program, binaries.objects)
-            self._own = {each for each in programs if not (is_platform(each) or is_python(each))}
         weights = {stack: amount.weight for stack, amount in amounts.items() if amount.weight}
         # A burst takes no time that could be measured, but shows where the wide code is.
-        self._index = StackIndex(dict.fromkeys(self._bursts, 1) | weights)
+        weights = dict.fromkeys(self._bursts, 1) | weights
+        self._walker = StackWalker(profile, weights, subject, sysroot)
 
     def sites(self, ruled: Mapping[str | None, Decision], ghz: Frequencies | None) -> Sites:
         """`ruled` has the callees that are wrapped or skipped whatever their samples."""
-        walker = StackWalker(self._profile, self._binaries, self._matcher, self._own, self._index)
+        walker = self._walker
         groups: dict[object, dict[Stack, Site]] = defaultdict(dict)
         libc = Counter[str]()
         for stack in {**self._wide, **self._bursts}:
@@ -76,18 +56,18 @@ class SiteChooser:
                 libc[routine or ""] += self._wide[stack].weight
         sites = [self._site(group, ruled) for group in groups.values()]
         sites.sort(key=lambda site: (-site.wide, -site.bursts))
-        marked = (edge for site in sites if site.decision == "marked" for edge in site.edges)
-        imports = (b.code.imports for b in map(self._binaries.open_quietly, self._own) if b)
+        marked = {edge for site in sites if site.decision == "marked" for edge in site.edges}
+        imports = (b.code.imports for b in map(walker.binaries.open_quietly, walker.own) if b)
         called = [(site.callee, site.call) for site in sites if site.callee and site.call]
         inlined = {name for name, call in called if call.position and not call.instruction}
         return Sites(
             self._profile,
-            sites=tuple(sites),
+            sites=tuple(_with_count(site, sites, self._profile) for site in sites),
             libc=dict(libc.most_common()),
             suggestions=tuple(self._suggestions(sites, ruled)),
             all_samples=self._all,
             wide_samples=self._all_wide,
-            marked_weight=self._index.under(marked).total(),
+            marked_weight=walker.weight_under(marked).total(),
             probe_samples=self._probes.samples,
             verdict=verdict_on(self._profile, ghz),
             symbols={name: True for names in imports for name in names}
@@ -107,20 +87,22 @@ class SiteChooser:
         # A call may enter several wide functions, and is counted by the one that is entered most.
         busiest = dict(entries.most_common(1))
         rows = self._profile.bursts.functions if self._profile.bursts else ()
+        # Bursts that came too close together to be counted give no rate.
+        has_rate = not any(row.function in busiest and row.at_least is not None for row in rows)
         edges = frozenset(edge for site in group.values() for edge in site.edges)
-        under = self._index.under(edges)
+        under, seconds = self._walker.weight_under(edges), self._profile.seconds
         site = replace(
             next(iter(group.values())),
             edges=edges,
             wide_by_license=tuple(wide),
             bursts_by_license=tuple(bursts),
             bursts=sum(busiest.values()),
-            has_more_bursts=any(r.function in busiest and r.at_least is not None for r in rows),
+            rate=sum(busiest.values()) / seconds if seconds and has_rate else 0,
             scalar=under["scalar"],
             unscanned=under["unscanned"],
         )
         if (call := site.call) and call.agrees and call.instruction:
-            binary = self._binaries.open(call.object)
+            binary = self._walker.binaries.open(call.object)
             if binary and is_in_tight_loop(binary.code, call.instruction):
                 advice = "in a tight loop: if it does little else, mark the whole loop by hand"
                 site = replace(site, notes=(*site.notes, advice))
@@ -150,11 +132,10 @@ class SiteChooser:
         chosen = [site.callee for site in sites if site.callee and site.decision == "wrap"]
         settled = {*ruled, *(site.callee for site in sites)}
         unmatched = (site.call.object for site in sites if site.call and not site.calls)
-        imports = {
-            name for b in map(self._binaries.open, unmatched) if b for name in b.code.imports
-        }
+        binaries, matcher = map(self._walker.binaries.open, unmatched), self._walker.matcher
+        imports = {name for binary in binaries if binary for name in binary.code.imports}
         for name in (name for name in related_names(chosen) if name not in settled):
-            calls = self._matcher.calls_to(name) if self._matcher else []
+            calls = matcher.calls_to(name) if matcher else []
             if not all(call.marked for call in calls) or (not calls and name in imports):
                 yield name
 
@@ -178,11 +159,16 @@ def _identity(site: Site) -> object:
     return where, call.agrees, site.decision
 
 
-def _recorded_copies(recorded: list[Object], program: Path) -> set[Object]:
-    """The recorded files that are this program, in this build or another."""
-    build_id, names = CodeMap(program).build_id, (program.name, program.resolve().name)
-    same = {o for o in recorded if build_id and o.build_id == build_id}
-    same |= {o for o in recorded if Path(o.path).name in names}
-    if not same:
-        raise AvxkitError(f"the profile has no sample of {program}. Record it, or use --call NAME.")
-    return same
+def _with_count(site: Site, sites: list[Site], profile: Profile) -> Site:
+    """Calls are counted by function, so its sites share the count in proportion to their time."""
+
+    def key(symbol: str) -> str:
+        """One symbol is one overload or template instance. A shorter name counted them all."""
+        return symbol if site.counted_as in profile.call_counts else source_name(demangle(symbol))
+
+    wanted = site.counted_as and key(site.counted_as)
+    count = max((n for name, n in profile.call_counts.items() if key(name) == wanted), default=0)
+    if not (count and profile.seconds and site.weight):
+        return site
+    alike = sum(other.weight for other in sites if key(other.counted_as or "") == wanted)
+    return replace(site, rate=count / profile.seconds * site.weight / alike, is_counted=True)

@@ -35,8 +35,10 @@ class Site:
     bursts_by_license: tuple[int, ...] = ()
     bursts: int = 0
     """Its entries into one wide function. A call makes at least one, so it has no more calls."""
-    has_more_bursts: bool = False
-    """Its bursts came too close together to be counted, so there may be far more."""
+    rate: float = 0.0
+    """Calls a second, or 0 if that is not known."""
+    is_counted: bool = False
+    """The rate is from `avxprof record --count`, and not from bursts."""
     scalar: int = 0
     unscanned: int = 0
 

@@ -1,23 +1,30 @@
 """Walks wide stacks out to the calls that the user makes, and finds the samples under a call."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import replace
 from functools import cache
 from itertools import chain, pairwise
 from pathlib import Path
 
+from annotate.rewrite import SourceTree
 from annotate.sites import system_code
 from annotate.sites.binaries import RecordedBinaries, RecordedCall, call_flag, name_of
 from annotate.sites.model import Edge, Site
 from annotate.sites.source_match import NAMELESS_CALLEE, Match, SourceMatcher
-from annotate.sites.system_code import is_platform, is_python_code, is_system_header, string_routine
+from annotate.sites.system_code import (
+    is_platform,
+    is_python,
+    is_python_code,
+    is_system_header,
+    string_routine,
+)
+from avxkit.host.sysroot import Sysroot
 from avxprof.profile.model import (
     JIT,
     WIDE_CLASSES,
     Frame,
     Function,
-    Object,
     Profile,
     Stack,
     is_program,
@@ -41,57 +48,50 @@ _Step = tuple[RecordedCall, frozenset[Edge], Match | None]
 """A call on a stack. It has no match if the tree does not hold the caller."""
 
 
-class StackIndex:
-    def __init__(self, weights: Mapping[Stack, int]) -> None:
+class StackWalker:
+    """Seeks the calls from a source tree, or else from one program."""
+
+    def __init__(
+        self,
+        profile: Profile,
+        weights: Mapping[Stack, int],
+        subject: SourceTree | Path,
+        sysroot: Sysroot,
+    ) -> None:
+        self.binaries = binaries = RecordedBinaries(profile, sysroot)
+        self.matcher = None
+        if isinstance(subject, Path):
+            self.own = binaries.copies_of(subject)
+        elif subject.paths:
+            self.matcher = SourceMatcher(subject, binaries)
+            self.own = self.matcher.own_objects(profile)
+        else:
+            programs = filter(is_program, binaries.objects)
+            self.own = {each for each in programs if not (is_platform(each) or is_python(each))}
         self._stacks = list(weights.items())
         # By the function's address, which is far cheaper to hash than a frame.
         self._places: dict[int | None, list[tuple[int, int]]] = defaultdict(list)
         for number, stack in enumerate(weights):
             for depth, frame in enumerate(stack.frames):
                 self._places[frame.function.address].append((number, depth))
+        self._inlined = cache(self._find_inlined)
+        self._in_pools = system_code.pool_stacks(profile, self.own)
+        roots = (stack.frames[-1].function for stack in profile.stacks)
+        self._in_go = {root.object for root in roots if root.name.startswith(_GO_ROOTS)}
 
-    def under(self, edges: Iterable[Edge]) -> Counter[str]:
+    def weight_under(self, edges: Set[Edge]) -> Counter[str]:
         """The weight of the stacks that have one of the edges, by their class of code."""
-        wanted, numbers = set(edges), set()
-        for address in {frame.function.address for frame, _ in wanted}:
+        numbers = set()
+        for address in {frame.function.address for frame, _ in edges}:
             for number, depth in self._places[address]:
                 frames = self._stacks[number][0].frames
                 reached = frames[depth - 1].function if depth else None
-                if (frames[depth], None) in wanted or (frames[depth], reached) in wanted:
+                if (frames[depth], None) in edges or (frames[depth], reached) in edges:
                     numbers.add(number)
         weights = Counter[str]()
         for stack, weight in map(self._stacks.__getitem__, numbers):
             weights[stack.code_class] += weight
         return weights
-
-    def own_weights(self, function: Function) -> tuple[Counter[Frame], Counter[Frame]]:
-        """The weight of a function's wide instructions, and of all else that it ran or called."""
-        wide, other = Counter[Frame](), Counter[Frame]()
-        for number, depth in self._places[function.address]:
-            stack, weight = self._stacks[number]
-            if (frame := stack.frames[depth]).function == function:
-                is_wide = depth == 0 and stack.code_class in WIDE_CLASSES
-                (wide if is_wide else other)[frame] += weight
-        return wide, other
-
-
-class StackWalker:
-    def __init__(
-        self,
-        profile: Profile,
-        binaries: RecordedBinaries,
-        matcher: SourceMatcher | None,
-        own: Collection[Object],
-        index: StackIndex,
-    ) -> None:
-        self._binaries = binaries
-        self._matcher = matcher
-        self._own = own
-        self._index = index
-        self._inlined = cache(self._find_inlined)
-        self._in_pools = system_code.pool_stacks(profile, own)
-        roots = (stack.frames[-1].function for stack in profile.stacks)
-        self._in_go = {root.object for root in roots if root.name.startswith(_GO_ROOTS)}
 
     def site_of(self, stack: Stack) -> Site:
         """The call from the user's code that it ran under, or else what stands in the way."""
@@ -124,14 +124,14 @@ class StackWalker:
     def _without_call(self, stack: Stack) -> Site:
         leaf = stack.frames[0].function
         objects = [frame.function.object for frame in stack.frames]
-        if leaf.object in self._own:
+        if leaf.object in self.own:
             name = name_of(leaf)
             flag = f"use {call_flag(name)}, or " if name and name != "main" else ""
             advice = f"the stacks show no call to it; {flag}mark the wide code by hand"
             return Site(name, (_OPENMP if system_code.is_in_openmp_region(stack) else advice,))
         if any(map(is_python_code, objects)):
             return Site(Path(leaf.object.path).name, (_IN_PYTHON,))
-        if program := next((o for o in objects if is_program(o) and o not in self._own), None):
+        if program := next((o for o in objects if is_program(o) and o not in self.own), None):
             return Site(Path(program.path).name, ("this program is not built from this tree",))
         return Site(Path(leaf.object.path).name, (_NO_STACK,))
 
@@ -142,14 +142,14 @@ class StackWalker:
             return "Python calls it"
         if position := call.position:
             place = f"{position.path}:{position.line}:{position.column}"
-            return f"{place} is not in the source tree" if self._matcher else f"at {place}"
-        return "not found in the source tree" if self._matcher else ""
+            return f"{place} is not in the source tree" if self.matcher else f"at {place}"
+        return "not found in the source tree" if self.matcher else ""
 
     def string_routine(self, stack: Stack) -> str | None:
         """The name by which a stack that ends in libc's string code called it."""
         for inner, frame in pairwise(stack.frames):
             if not is_platform(frame.function.object):
-                calls = self._binaries.calls(frame, inner.function, stack.uncertain)
+                calls = self.binaries.calls(frame, inner.function, stack.uncertain)
                 if names := [name for call in calls if (name := string_routine(call.callee))]:
                     return names[-1]
                 break
@@ -174,22 +174,22 @@ class StackWalker:
         for inner, frame in pairwise(stack.frames):
             caller, callee = frame.function.object, inner.function.object
             if is_python_code(caller) and callee != caller:
-                calls = self._binaries.calls(frame, inner.function, stack.uncertain)
+                calls = self.binaries.calls(frame, inner.function, stack.uncertain)
                 imported = (call for call in reversed(calls) if call.symbol and call.agrees)
-                call = None if system_code.is_python(callee) else next(imported, None)
+                call = None if is_python(callee) else next(imported, None)
                 return (call, frozenset([(frame, None)]), None) if call else None
         return None
 
     def _step(self, call: RecordedCall, edges: Iterable[Edge], outer: str | None = None) -> _Step:
-        return call, frozenset(edges), self._matcher.match(call, outer) if self._matcher else None
+        return call, frozenset(edges), self.matcher.match(call, outer) if self.matcher else None
 
     def _steps(self, stack: Stack) -> Iterator[_Step]:
         leaf = stack.frames[0].function
         for depth, (inner, frame) in enumerate(pairwise(stack.frames), start=1):
-            if frame.function == leaf or frame.function.object not in self._own:
+            if frame.function == leaf or frame.function.object not in self.own:
                 continue
             outer = next(filter(None, (name_of(f.function) for f in stack.frames[depth:])), None)
-            for call in self._binaries.calls(frame, inner.function, stack.uncertain):
+            for call in self.binaries.calls(frame, inner.function, stack.uncertain):
                 if call.callee == "__libc_start_main":
                     return
                 edge = (frame, inner.function if call.is_tail_call else None)
@@ -207,11 +207,15 @@ class StackWalker:
 
         An entry point, such as main, has no call that could be marked in place of that.
         """
-        if function.object not in self._own:
-            return {}
-        wide, other = self._index.own_weights(function)
+        wide, other = Counter[Frame](), Counter[Frame]()
+        for number, depth in self._places[function.address] if function.object in self.own else ():
+            stack, weight = self._stacks[number]
+            if (frame := stack.frames[depth]).function == function:
+                (wide if depth == 0 and stack.code_class in WIDE_CLASSES else other)[frame] += (
+                    weight
+                )
         is_wide = not is_entry and _is_mostly_wide(wide.total(), other.total())
-        if is_wide or not (binary := self._binaries.open(function.object)):
+        if is_wide or not (binary := wide and self.binaries.open(function.object)):
             return {}
         chains = {leaf: (*binary.inlined_calls(leaf.address),)[::-1] for leaf in (*wide, *other)}
         own, wide_under, other_under = (Counter[tuple[RecordedCall, ...]]() for _ in range(3))
@@ -242,10 +246,10 @@ class StackWalker:
         # The runtime is on a stack only while `avxsched run --wrap` has the thread marked.
         if any("/libavxsched" in frame.function.object.path for frame in stack.frames):
             return True
-        if not (self._matcher and self._matcher.has_marks):
+        if not (self.matcher and self.matcher.has_marks):
             return False
         leaf = stack.frames[0]
-        binary = leaf.function.object in self._own and self._binaries.open(leaf.function.object)
+        binary = leaf.function.object in self.own and self.binaries.open(leaf.function.object)
         inlined = binary.inlined_calls(leaf.address, intrinsics=True) if binary else ()
         steps = chain((self._step(call, ()) for call in inlined), self._steps(stack))
         found = (match[0] for _, _, match in steps if match)

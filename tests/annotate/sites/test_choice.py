@@ -8,7 +8,6 @@ import pytest
 
 import annotate
 import avxprof
-from annotate.cost import estimate
 from annotate.plan import Selection, plan_source
 from avxkit.console.errors import AvxkitError
 from avxprof.recording.call_counts import find_probes
@@ -194,5 +193,5 @@ def test_a_burst_that_the_timer_misses_is_marked_with_its_rate(tmp_path, library
     # A busy machine may leave too few trials for a rate, and marks then get none.
     (row,) = profile.bursts.functions
     rates = [row.per_second] * (row.at_least is None)
-    assert list(estimate(plan.sites, 1e-6).rates.values()) == pytest.approx(rates)
+    assert [site.rate for site in plan.chosen if site.rate] == pytest.approx(rates)
     assert all(2000 < rate * profile.seconds < 4500 for rate in rates)

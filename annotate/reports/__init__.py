@@ -1,1 +1,0 @@
-"""What annotate says on stderr."""

@@ -18,7 +18,7 @@ from annotate.rewrite.source import WORD, Span, any_word, past_parentheses
 from annotate.rewrite.syntax import Use, holds_expressions, parse, simplified, text
 
 # How many levels of inlining are followed.
-MOST_LEVELS = 4
+_MOST_LEVELS = 4
 _INLINED = (
     "it may be inlined, and marks would then change how floating-point results are rounded; "
     "declare it __attribute__((noinline))"
@@ -93,7 +93,7 @@ class Rounding:
                 return _INLINED
         call = start - caller.start, end - caller.start
         is_pending = self._is_product_pending(caller, call, is_inlined=bool(bodies))
-        return _IN_BETWEEN if is_pending or self._is_crossed(caller, MOST_LEVELS) else None
+        return _IN_BETWEEN if is_pending or self._is_crossed(caller, _MOST_LEVELS) else None
 
     def _find_pointed_to(self, code: bytes) -> list[Body]:
         """The compiler can trace a pointer to a function of the same file."""
@@ -109,7 +109,7 @@ class Rounding:
     def _find_callees(self, body: Body) -> list[Body]:
         """It, and what is inlined into it, down to the first loop. Overloads are left out."""
         merged, level = [body], [body]
-        for _ in range(MOST_LEVELS):
+        for _ in range(_MOST_LEVELS):
             if any(LOOP.search(each.code) for each in level):
                 break
             names = {name for each in level for name in CALLED.findall(each.code)}
@@ -133,7 +133,7 @@ class Rounding:
     def _find_crossing(self, body: Body, levels: int) -> bool:
         """Whether marks in `body` would matter to a function that it is inlined into."""
         # Past one level, a branch is taken to end the basic block as it stands.
-        ends_block = (LOOP if levels == MOST_LEVELS else BRANCH).search(body.code)
+        ends_block = (LOOP if levels == _MOST_LEVELS else BRANCH).search(body.code)
         is_kept_apart = ends_block or self._declarations.macros.finds(NOINLINE, body.head)
         if not levels or not body.name or is_kept_apart:
             return False
@@ -178,7 +178,7 @@ class Products:
         )
         self.of = cache(self._follow)
 
-    def _follow(self, body: Body, generic: bool, levels: int = MOST_LEVELS) -> Arithmetic:
+    def _follow(self, body: Body, generic: bool, levels: int = _MOST_LEVELS) -> Arithmetic:
         """With `generic`, a template is taken to be used with floating point."""
         found, macros, products = Arithmetic(), self._macros, []
         is_floating = cache(partial(self._floats.are_in, body=body, generic=generic))

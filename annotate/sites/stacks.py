@@ -1,17 +1,18 @@
 """Walks wide stacks out to the calls that the user makes, and finds the samples under a call."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import cache
 from itertools import chain, pairwise
 from pathlib import Path
+from typing import NamedTuple
 
-from annotate.rewrite import SourceTree
+from annotate.rewrite import Call, SourceTree
 from annotate.sites import system_code
 from annotate.sites.binaries import RecordedBinaries, RecordedCall, call_flag, name_of
 from annotate.sites.model import Edge, Site
-from annotate.sites.source_match import NAMELESS_CALLEE, Match, SourceMatcher
+from annotate.sites.source_match import NAMELESS_CALLEE, SourceMatcher
 from annotate.sites.system_code import (
     is_platform,
     is_python,
@@ -20,15 +21,7 @@ from annotate.sites.system_code import (
     string_routine,
 )
 from avxkit.host.sysroot import Sysroot
-from avxprof.profile.model import (
-    JIT,
-    WIDE_CLASSES,
-    Frame,
-    Function,
-    Profile,
-    Stack,
-    is_program,
-)
+from avxprof.profile.model import JIT, WIDE_CLASSES, Frame, Function, Profile, Stack, is_program
 
 _GO_ROOTS = ("runtime.goexit", "runtime.main", "runtime.mstart")
 _OPENS_OPENMP_REGION = ("GOMP_parallel", "GOMP_teams", "__kmpc_fork_")
@@ -44,8 +37,15 @@ _MOSTLY_WIDE = 0.8
 # With this share of the wide samples on its own lines, a function holds the wide loop.
 _HOLDS_THE_LOOP = 0.02
 
-_Step = tuple[RecordedCall, frozenset[Edge], Match | None]
-"""A call on a stack. It has no match if the tree does not hold the caller."""
+
+class _Step(NamedTuple):
+    """A call on a stack, and its match in the source."""
+
+    call: RecordedCall
+    edges: frozenset[Edge]
+    calls: Sequence[Call] = ()
+    note: str | None = None
+    """None if the tree does not hold the caller."""
 
 
 class StackWalker:
@@ -103,17 +103,16 @@ class StackWalker:
         if is_go or leaf.object.path == JIT:
             return Site(leaf.name, (f"{'Go' if is_go else 'JIT'} code takes no marks",))
         step = self._innermost_own_call(stack) or self._call_from_python(stack)
-        if step and not (step[0].callee or "").startswith(_OPENS_OPENMP_REGION):
-            site = self._site_at(leaf, *step)
+        if step and not (step.call.callee or "").startswith(_OPENS_OPENMP_REGION):
+            site = self._site_at(step, leaf)
         else:
             site = self._without_call(stack)
         return replace(site, decision="marked") if self._is_marked(stack) else site
 
-    def _site_at(
-        self, leaf: Function, call: RecordedCall, edges: frozenset[Edge], match: Match | None
-    ) -> Site:
+    def _site_at(self, step: _Step, leaf: Function) -> Site:
+        call, edges, calls, note = step
         if call.agrees:
-            calls, note = match or ((), self._whereabouts(call))
+            note = self._whereabouts(call) if note is None else note
             notes = tuple(filter(None, ("a tail call" * call.is_tail_call, note)))
             return Site(calls[0].callee if calls else call.callee, notes, call, (*calls,), edges)
         names = filter(None, dict.fromkeys((name_of(leaf), call.callee)))
@@ -158,11 +157,11 @@ class StackWalker:
     def _innermost_own_call(self, stack: Stack) -> _Step | None:
         nameless, in_program = [], []
         for step in chain(self._inlined_step(stack), self._steps(stack)):
-            call, _, match = step
-            if match and (match[0] or not call.is_to_own_nameless_function):
+            call, is_in_tree = step.call, step.note is not None
+            if is_in_tree and (step.calls or not call.is_to_own_nameless_function):
                 return step
             is_in_header = call.position and is_system_header(call.position.path)
-            if match:
+            if is_in_tree:
                 # To the source, that function is part of its caller: mark the call to that.
                 nameless.append(step)
             elif is_program(call.object) and not is_in_header:
@@ -177,11 +176,12 @@ class StackWalker:
                 calls = self.binaries.calls(frame, inner.function, stack.uncertain)
                 imported = (call for call in reversed(calls) if call.symbol and call.agrees)
                 call = None if is_python(callee) else next(imported, None)
-                return (call, frozenset([(frame, None)]), None) if call else None
+                return _Step(call, frozenset([(frame, None)])) if call else None
         return None
 
     def _step(self, call: RecordedCall, edges: Iterable[Edge], outer: str | None = None) -> _Step:
-        return call, frozenset(edges), self.matcher.match(call, outer) if self.matcher else None
+        match = self.matcher.match(call, outer) if self.matcher else None
+        return _Step(call, frozenset(edges), *(match or ()))
 
     def _steps(self, stack: Stack) -> Iterator[_Step]:
         leaf = stack.frames[0].function
@@ -252,8 +252,7 @@ class StackWalker:
         binary = leaf.function.object in self.own and self.binaries.open(leaf.function.object)
         inlined = binary.inlined_calls(leaf.address, intrinsics=True) if binary else ()
         steps = chain((self._step(call, ()) for call in inlined), self._steps(stack))
-        found = (match[0] for _, _, match in steps if match)
-        return any(calls and all(call.marked for call in calls) for calls in found)
+        return any(step.calls and all(call.marked for call in step.calls) for step in steps)
 
 
 def _is_mostly_wide(wide: int, other: int) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 import avxprof
 from annotate.plan import Selection, plan_source
 from fixtures.toolchain import FIXTURES, build
+from tests.annotate.in_process import annotate_here
 from tests.commands import run
 
 SOURCES = FIXTURES / "sites"
@@ -53,8 +54,8 @@ class Program:
     def plan(self, **selection):
         return plan_source(self.tree, Selection(profile=avxprof.load(self.profile), **selection))
 
-    def annotate(self, *arguments, **options):
-        return run("annotate", self.tree, "-i", self.profile, *arguments, **options)
+    def annotate(self, *arguments):
+        return annotate_here(self.tree, "-i", self.profile, *arguments)
 
     def hot_lines(self):
         lines = enumerate(self.source.read_text().splitlines(), start=1)

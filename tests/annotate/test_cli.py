@@ -7,13 +7,12 @@ import sys
 from dataclasses import replace
 
 import pytest
-from click.testing import CliRunner
 
 import annotate
 import avxprof
-from annotate import cli
 from avxprof.profile.model import Frame
 from avxscan import AvxkitError
+from tests.annotate.in_process import annotate_here
 from tests.avxprof import constructed
 from tests.avxprof.constructed import CHACHA, MAIN, PARSE, WRITE, sample
 from tests.commands import needs_cpu, run
@@ -45,7 +44,7 @@ def test_print_check_apply_and_revert(tree):
 
 def test_refusals_and_unknown_names_are_reported(tree):
     (tree / "macro.h").write_text("#define PING() send(0)\n")
-    report = run("annotate", tree, "--call", "send(int), sned").stderr
+    report = annotate_here(tree, "--call", "send(int), sned").stderr
     assert re.search(r"macro\.h:1:16: refused: .*macro", report)
     assert "no call to sned" in report
 
@@ -70,13 +69,13 @@ def test_the_function_refuses_bad_input(tree, arguments):
 
 
 def test_check_fails_while_a_requested_call_is_unmarked(tree):
-    run("annotate", tree, "--call", "send", "--apply")
-    check = ("annotate", tree, "--check", "--call", "send")
-    assert "1 call not found" in run(*check, "--call", "sned", status=1).stderr
+    annotate_here(tree, "--call", "send", "--apply")
+    check = (tree, "--check", "--call", "send")
+    assert "1 call not found" in annotate_here(*check, "--call", "sned", status=1).stderr
     (tree / "macro.h").write_text("#define PING() send(0)\n")
-    assert "1 call refused" in run(*check, status=1).stderr
+    assert "1 call refused" in annotate_here(*check, status=1).stderr
     (tree / "macro.h").write_text("#define PING() AVXSCHED_CALL(send(0))\n")
-    run(*check)
+    annotate_here(*check)
 
 
 def test_check_fails_for_a_site_that_is_not_in_the_tree(tree):
@@ -84,18 +83,18 @@ def test_check_fails_for_a_site_that_is_not_in_the_tree(tree):
         sample(Frame(MAIN, 0x1234), WRITE, CHACHA, count=100), sample(MAIN, count=100)
     )
     path = constructed.saved(tree, profile)
-    assert "1 call not found" in run("annotate", tree, "-i", path, "--check", status=1).stderr
+    assert "1 call not found" in annotate_here(tree, "-i", path, "--check", status=1).stderr
 
 
 def test_a_qualified_name_is_not_offered_to_wrap(tree):
     (tree / "b.cpp").write_text("void g()\n{\n    ns::f();\n}\n")
-    report = run("annotate", tree, "--call", "ns::f,send").stderr
+    report = annotate_here(tree, "--call", "ns::f,send").stderr
     assert "`nm -D PROGRAM`, of: ns::f." in report and "--wrap send --" in report
 
 
 def test_a_macro_is_not_offered_to_wrap(tree):
     (tree / "b.c").write_text("#define ping() pong()\nvoid g(void)\n{\n    ping();\n}\n")
-    assert "--wrap send --" in run("annotate", tree, "--call", "ping,send").stderr
+    assert "--wrap send --" in annotate_here(tree, "--call", "ping,send").stderr
 
 
 def test_go_code_keeps_its_name_and_gets_no_advice_to_wrap(tree):
@@ -183,17 +182,15 @@ def test_suggested_command_adds_to_the_profiles_sites(server):
 @needs_cpu("avx2")
 def test_binary_takes_its_names_from_the_profile(server, tmp_path):
     copy = tmp_path / "marked"
-    result = run("annotate", "--binary", server.binary, "-o", copy, "-i", server.profile)
+    result = annotate_here("--binary", server.binary, "-o", copy, "-i", server.profile)
     names = re.search(r"marks its calls to (.*)\.", result.stderr)[1]
     assert set(names.split(", ")) == {"wide_encode", "wide_mixed", "wide_forwarded"}
     subprocess.run([copy], check=True)
 
 
 def annotate_constructed(folder, profile, *options):
-    """In this process, which has paid for importing LIEF already."""
     path = constructed.saved(folder, profile)
-    arguments = [str(folder), "-i", str(path), *options]
-    result = CliRunner().invoke(cli.command, arguments, catch_exceptions=False)
+    result = annotate_here(folder, "-i", path, *options)
     assert result.stdout_bytes == annotate.diff(folder, profile=avxprof.load(path))
     return result
 

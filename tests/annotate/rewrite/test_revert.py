@@ -6,8 +6,9 @@ import pytest
 
 from annotate.rewrite import SourceTree, plan_revert
 from annotate.rewrite.header import header_text
+from tests.annotate.in_process import annotate_here
 from tests.annotate.rewrite.trees import plan, snapshot, write
-from tests.commands import BIN, run
+from tests.commands import BIN
 
 SOURCE = "int f(int), g(int);\nint own(int x)\n{\n    f(x);\n    return g(f(x));\n}\n"
 INCLUDE = '#include "avxsched.h"\n'
@@ -58,9 +59,9 @@ def test_call_and_skip_narrow_it_and_its_diff_undoes_it(tmp_path):
     only_f = snapshot(tmp_path)
     plan(tmp_path, "g").apply()
     both = snapshot(tmp_path)
-    assert "no call to h has a mark" in run("annotate", tmp_path, "--revert", "--call", "h").stderr
+    assert "no call to h has a mark" in annotate_here(tmp_path, "--revert", "--call", "h").stderr
     for options, expected in [(["--call", "g"], only_f), (["--skip", "f"], only_f), ([], bare)]:
-        diff = run("annotate", tmp_path, "--revert", *options).stdout
+        diff = annotate_here(tmp_path, "--revert", *options).stdout
         assert snapshot(tmp_path) == expected
         subprocess.run(["patch", "-sRp1"], input=diff, text=True, cwd=tmp_path, check=True)
         assert snapshot(tmp_path) == both
@@ -120,16 +121,11 @@ def test_an_edited_header_stays(tmp_path):
         ({"app/b.c": '// #include "../lib/avxsched.h"\n'}, False),
     ],
 )
-def test_a_header_stays_while_any_file_includes_it(tmp_path, request, files, stays):
-    # The search goes outward, so no two cases may have a folder of the same name.
-    lib = f"lib{request.node.callspec.indices['files']}"
-    for name, content in files.items():
-        text = content.replace("lib/", f"{lib}/") if isinstance(content, str) else content
-        write(tmp_path, {name.replace("lib/", f"{lib}/"): text})
-    plan(write(tmp_path / lib, {"a.c": SOURCE})).apply()
-    revert(tmp_path / lib)
-    assert (tmp_path / lib / "a.c").read_text() == SOURCE
-    assert (tmp_path / lib / "avxsched.h").exists() == stays
+def test_a_header_stays_while_any_file_includes_it(tmp_path, files, stays):
+    plan(write(write(tmp_path, files) / "lib", {"a.c": SOURCE})).apply()
+    revert(tmp_path / "lib")
+    assert (tmp_path / "lib/a.c").read_text() == SOURCE
+    assert (tmp_path / "lib/avxsched.h").exists() == stays
 
 
 def test_a_header_that_no_mark_used_stays(tmp_path):

@@ -9,6 +9,7 @@ from avxkit.host.frequencies import Frequencies
 from avxkit.host.slowdown import Slowdown, keep_slowdown
 from avxprof.profile.model import Block, Frame
 from fixtures.toolchain import build
+from tests.annotate.in_process import annotate_here
 from tests.annotate.recorded_programs import Program
 from tests.avxprof import constructed
 from tests.avxprof.constructed import CHACHA, MAIN, PARSE, SERVER, WRITE, function, sample
@@ -26,7 +27,7 @@ SCALAR = sample(MAIN, PARSE, count=900)
 def annotated(folder, *samples, options=()):
     (folder / "main.c").write_text(SOURCE)
     path = constructed.saved(folder, constructed.profile(*samples))
-    return run("annotate", folder, "-i", path, *options)
+    return annotate_here(folder, "-i", path, *options)
 
 
 @pytest.mark.parametrize(("writes", "reads"), [(50, 4), (2000, 15)])
@@ -89,7 +90,7 @@ def burst(address, callee, count, weight):
 
 def test_bursts_give_the_sites_and_their_rates(tmp_path):
     path = bursty(tmp_path, burst(0x10, WRITE, 50, 50), burst(0x20, READ, 6, 1))
-    result = run("annotate", tmp_path, "-i", path)
+    result = annotate_here(tmp_path, "-i", path)
     assert "AVXSCHED_CALL(SSL_write()) + SSL_read()" in result.stdout
     assert "wrap (SSL_write in main; about 2,500 calls a second" in result.stderr
     assert "SSL_read in main (6 bursts): too few" in result.stderr
@@ -99,12 +100,12 @@ def test_bursts_give_the_sites_and_their_rates(tmp_path):
 def test_a_burst_that_is_caught_in_a_light_block_has_its_functions_license(tmp_path):
     frames, light = (Frame(MAIN, 0x10), WRITE, CHACHA), Block(license=0, wide=1, instructions=5)
     path = bursty(tmp_path, sample(*frames, event="bursts", count=50, weight=50, block=light))
-    assert "AVXSCHED_CALL(SSL_write())" in run("annotate", tmp_path, "-i", path).stdout
+    assert "AVXSCHED_CALL(SSL_write())" in annotate_here(tmp_path, "-i", path).stdout
 
 
 def test_a_call_that_is_too_frequent_to_pay_is_left_out(tmp_path):
     path = bursty(tmp_path, burst(0x10, WRITE, 50, 50), burst(0x20, READ, 50, 20_000))
-    result = run("annotate", tmp_path, "-i", path)
+    result = annotate_here(tmp_path, "-i", path)
     assert "AVXSCHED_CALL(SSL_write()) + SSL_read()" in result.stdout
     assert "cost more than they win at about 1,000,000 calls a second" in result.stderr
 
@@ -112,7 +113,7 @@ def test_a_call_that_is_too_frequent_to_pay_is_left_out(tmp_path):
 def test_no_marks_are_advised_if_the_calls_that_were_counted_are_too_many(tmp_path):
     uncounted = sample(Frame(MAIN, 0x10), WRITE, CHACHA, count=50)
     path = bursty(tmp_path, uncounted, burst(0x20, READ, 50, 20_000))
-    report = run("annotate", tmp_path, "-i", path, "--call", "SSL_read").stderr
+    report = annotate_here(tmp_path, "-i", path, "--call", "SSL_read").stderr
     assert "marks would lose throughput" in report and "pays below" not in report
     assert "Next" not in report
 
@@ -140,7 +141,7 @@ def test_the_verdict_is_the_reports_at_the_hosts_measured_frequencies(
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     keep_slowdown(constructed.HOST, Slowdown("measured", Frequencies(*ghz)))
     path = bursty(tmp_path, burst(0x10, WRITE, 50, 50))
-    result = run("annotate", tmp_path, "-i", path)
+    result = annotate_here(tmp_path, "-i", path)
     (verdict,) = (line for line in result.stderr.splitlines() if line.startswith("Wide code costs"))
     assert " ".join(run("avxprof", "report", "-i", path).stdout.split()).startswith(verdict)
     assert said in result.stderr and "AVXSCHED_CALL(SSL_write())" in result.stdout
@@ -154,5 +155,5 @@ def test_a_python_service_is_offered_the_library_function_on_its_stack(tmp_path,
     script = f"import ctypes; ctypes.CDLL('{module.binary}').serve(); sum(range(3_000_000))"
     run("avxprof", "record", "-o", module.profile, "--", sys.executable, "-c", script)
     (tmp_path / "service").mkdir()
-    report = run("annotate", tmp_path / "service", "-i", module.profile).stderr
+    report = annotate_here(tmp_path / "service", "-i", module.profile).stderr
     assert ": avxsched run --wrap wide_encode -- " in report

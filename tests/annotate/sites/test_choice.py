@@ -21,8 +21,12 @@ def notes(site):
     return " ".join(site.notes)
 
 
-def test_every_shape_of_call_is_placed_by_dwarf(shapes):
-    plan = shapes.plan()
+@pytest.fixture(scope="module")
+def plan(shapes):
+    return shapes.plan()
+
+
+def test_every_shape_of_call_is_placed_by_dwarf(shapes, plan):
     assert wrapped_lines(plan) == shapes.hot_lines()
     assert not any("matched by" in notes(site) for site in plan.chosen), "none went by names"
     assert "tail call" in notes(site_of(plan, "wide_encode", "tail_call"))
@@ -42,12 +46,12 @@ def test_other_compilers_and_cpp(tmp_path, library, source, compiler, flags):
     assert wrapped_lines(program.record().plan()) == program.hot_lines()
 
 
-def test_only_the_call_in_a_tight_loop_is_said_to_be(shapes):
-    assert [s.callee for s in shapes.plan().chosen if "tight loop" in notes(s)] == ["own_kernel"]
+def test_only_the_call_in_a_tight_loop_is_said_to_be(plan):
+    assert [s.callee for s in plan.chosen if "tight loop" in notes(s)] == ["own_kernel"]
 
 
-def test_string_routines_are_left_out_unless_named(shapes):
-    assert "memset" in shapes.plan().sites.libc
+def test_string_routines_are_left_out_unless_named(shapes, plan):
+    assert "memset" in plan.sites.libc
     forced = shapes.plan(calls=("memset",))
     assert site_of(forced, "memset", "copying").decision == "wrap"
     assert "memset" not in forced.sites.libc
@@ -59,8 +63,7 @@ def test_skip_leaves_a_function_out(shapes):
     assert "wide_encode" not in {call.callee for call in plan.patch.wrapped}
 
 
-def test_dragged_time_is_the_scalar_work_under_the_call(shapes):
-    plan = shapes.plan()
+def test_dragged_time_is_the_scalar_work_under_the_call(plan):
     mixed, pure = site_of(plan, "wide_mixed"), site_of(plan, "wide_encode", "plain")
     assert mixed.weight - mixed.wide > mixed.wide / 4
     assert pure.weight - pure.wide < pure.wide / 2
@@ -83,7 +86,7 @@ def test_related_call_is_suggested(server):
     assert server.plan(calls=("wide_decode",)).sites.suggestions == ()
 
 
-def test_separate_debug_file(tmp_path, library):
+def test_a_separate_debug_file_is_read_until_the_binary_is_rebuilt(tmp_path, library, capsys):
     program = Program.create(tmp_path, "server.c", library).build("-g")
     for flags in (
         "--only-keep-debug program elsewhere",
@@ -93,6 +96,11 @@ def test_separate_debug_file(tmp_path, library):
     plan = program.record().plan()
     assert wrapped_lines(plan) == program.hot_lines()
     assert not any("matched by" in notes(site) for site in plan.chosen), "none went by names"
+
+    plan = program.build("-g", "-O1").plan()
+    assert capsys.readouterr().err.count("has been rebuilt since the recording") == 1
+    assert [call.callee for call in plan.patch.wrapped] == ["wide_mixed", "wide_encode"]
+    assert not any("DWARF" in notes(s).replace("no DWARF", "") for s in plan.sites.sites)
 
 
 def test_build_path_is_matched_by_its_longest_suffix(shapes, tmp_path):
@@ -133,14 +141,6 @@ def test_second_round_proposes_only_what_runs_outside_the_marks(tmp_path, librar
     plan = program.build("-g").record().plan()
     assert [call.callee for call in plan.patch.wrapped] == ["wide_mixed"]
     assert site_of(plan, "wide_forwarded").decision == "marked"
-
-
-def test_rebuilt_binary_is_not_decoded(tmp_path, library, capsys):
-    program = Program.create(tmp_path, "server.c", library).build("-g").record()
-    plan = program.build("-g", "-O1").plan()
-    assert capsys.readouterr().err.count("has been rebuilt since the recording") == 1
-    assert [call.callee for call in plan.patch.wrapped] == ["wide_mixed", "wide_encode"]
-    assert not any("DWARF" in notes(s).replace("no DWARF", "") for s in plan.sites.sites)
 
 
 def test_assembly_without_unwind_data_is_placed_rightly_or_not_at_all(tmp_path, library):

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -63,8 +64,8 @@ def test_positions_and_inline_chains(tmp_path, library, source, compiler, flags)
     assert positions(binary, addresses) == expected
 
 
-def test_entries_moved_to_a_shared_file_by_dwz(tmp_path, library):
-    binary = Program.create(tmp_path, "shapes.c", library).build("-g").binary
+def test_entries_moved_to_a_shared_file_by_dwz(tmp_path, built_shapes):
+    binary = Path(shutil.copy(built_shapes.binary, tmp_path))
     addresses = branch_addresses(binary)
     expected = normalized(symbolized(binary, addresses))
     twin = shutil.copy(binary, tmp_path / "twin")
@@ -72,8 +73,8 @@ def test_entries_moved_to_a_shared_file_by_dwz(tmp_path, library):
     assert positions(binary, addresses) == expected
 
 
-def test_damaged_dwarf_is_one_warning(tmp_path, library, capsys):
-    binary = Program.create(tmp_path, "server.c", library).build("-g").binary
+def test_damaged_dwarf_is_one_warning(tmp_path, built_shapes, capsys):
+    binary = Path(shutil.copy(built_shapes.binary, tmp_path))
     (tmp_path / "junk").write_bytes(b"\xff" * 64)
     subprocess.run(
         ["objcopy", f"--update-section=.debug_abbrev={tmp_path}/junk", binary], check=True
@@ -83,8 +84,8 @@ def test_damaged_dwarf_is_one_warning(tmp_path, library, capsys):
 
 
 @pytest.mark.parametrize("compression", ["none", "zlib-gnu", "zstd"])
-def test_a_separate_debug_file(tmp_path, library, compression):
-    binary = Program.create(tmp_path, "shapes.c", library).build("-g").binary
+def test_a_separate_debug_file(tmp_path, built_shapes, compression):
+    binary = built_shapes.binary
     addresses, debug = branch_addresses(binary), tmp_path / "separate.debug"
     compress = f"--compress-debug-sections={compression}"
     subprocess.run(["objcopy", "--only-keep-debug", compress, binary, debug], check=True)

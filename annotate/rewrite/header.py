@@ -48,7 +48,7 @@ def _is_unedited(data: bytes) -> bool:
 
 
 def include_header(
-    tree: SourceTree, first_uses: Mapping[str, int], edits: dict[str, list[Edit]]
+    tree: SourceTree, first_uses: Mapping[str, int], edits: defaultdict[str, list[Edit]]
 ) -> list[Change]:
     """Add an #include to the edits of each file that has none before its first use of a mark.
 

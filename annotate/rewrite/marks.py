@@ -33,7 +33,7 @@ def plan_marks(
     calls, unmatched = _match(tree, list(targets))
     calls = [replace(c, refusal=dropped[c]) if dropped and c in dropped else c for c in calls]
     wrapped = (call for call in calls if not call.marked and not call.refusal)
-    edits: dict[str, list[Edit]] = defaultdict(list)
+    edits = defaultdict[str, list[Edit]](list)
     for path, in_file in groupby(wrapped, key=lambda call: call.path):
         edits[path] += _mark_edits(tree.source(path), in_file)
     changes = list(header.header_upgrades(tree)) if edits else []

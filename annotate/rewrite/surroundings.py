@@ -8,7 +8,7 @@ from tree_sitter import Node
 
 from annotate.rewrite.macros import Macros, is_spelled_like_macro
 from annotate.rewrite.source import FILE_START, Source, Span, outline, word_at
-from annotate.rewrite.syntax import BLOCKS, FUNCTIONS, LOOPS, Use, text
+from annotate.rewrite.syntax import BLOCKS, FUNCTIONS, LOOPS, Use, holds_expressions, text
 
 CONSTEXPR = re.compile(rb"const(?:expr|eval|init)", re.IGNORECASE)
 
@@ -111,7 +111,9 @@ def is_whole_value(use: Use) -> bool:
 
 
 def may_suspend(use: Use) -> bool:
-    return bool(_SUSPENDS.search(text(use.full_expression))) or "co_yield_statement" in use.kinds
+    """Whether the call's full expression has a co_await or a co_yield."""
+    is_yielded = next(filter(holds_expressions, use.kinds), None) == "co_yield_statement"
+    return is_yielded or bool(_SUSPENDS.search(text(use.full_expression)))
 
 
 def needs_constant(use: Use, macros: Macros) -> bool:

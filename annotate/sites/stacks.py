@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
-from functools import cache
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -74,7 +73,7 @@ class StackWalker:
         for number, stack in enumerate(weights):
             for depth, frame in enumerate(stack.frames):
                 self._places[frame.function.address].append((number, depth))
-        self._inlined = cache(self._find_inlined)
+        self._inlined: dict[Function, dict[Frame, _Step]] = {}
         self._in_pools = system_code.pool_stacks(profile, self.own)
         roots = (stack.frames[-1].function for stack in profile.stacks)
         self._in_go = {root.object for root in roots if root.name.startswith(_GO_ROOTS)}
@@ -156,7 +155,12 @@ class StackWalker:
 
     def _innermost_own_call(self, stack: Stack) -> _Step | None:
         nameless, in_program = [], []
-        for step in chain(self._inlined_step(stack), self._steps(stack)):
+        leaf = stack.frames[0]
+        if leaf.function.object in self.own and leaf.function not in self._inlined:
+            is_entry = all(is_platform(frame.function.object) for frame in stack.frames[1:2])
+            self._inlined[leaf.function] = dict(self._inlined_steps(leaf.function, is_entry))
+        inlined = self._inlined.get(leaf.function, {}).get(leaf)
+        for step in chain([inlined] if inlined else [], self._steps(stack)):
             call, is_in_tree = step.call, step.note is not None
             if is_in_tree and (step.calls or not call.is_to_own_nameless_function):
                 return step
@@ -195,28 +199,21 @@ class StackWalker:
                 edge = (frame, inner.function if call.is_tail_call else None)
                 yield self._step(call, [edge], outer)
 
-    def _inlined_step(self, stack: Stack) -> Iterator[_Step]:
-        is_entry = all(is_platform(frame.function.object) for frame in stack.frames[1:2])
-        if inlined := self._inlined(stack.frames[0].function, is_entry).get(stack.frames[0]):
-            yield self._step(*inlined)
-
-    def _find_inlined(
-        self, function: Function, is_entry: bool
-    ) -> dict[Frame, tuple[RecordedCall, frozenset[Edge]]]:
+    def _inlined_steps(self, function: Function, is_entry: bool) -> Iterator[tuple[Frame, _Step]]:
         """For the wide leaves of a function that does much else, the inlined call to mark.
 
         An entry point, such as main, has no call that could be marked in place of that.
         """
         wide, other = Counter[Frame](), Counter[Frame]()
-        for number, depth in self._places[function.address] if function.object in self.own else ():
+        for number, depth in self._places[function.address]:
             stack, weight = self._stacks[number]
             if (frame := stack.frames[depth]).function == function:
                 (wide if depth == 0 and stack.code_class in WIDE_CLASSES else other)[frame] += (
                     weight
                 )
         is_wide = not is_entry and _is_mostly_wide(wide.total(), other.total())
-        if is_wide or not (binary := wide and self.binaries.open(function.object)):
-            return {}
+        if is_wide or not (binary := self.binaries.open(function.object)):
+            return
         chains = {leaf: (*binary.inlined_calls(leaf.address),)[::-1] for leaf in (*wide, *other)}
         own, wide_under, other_under = (Counter[tuple[RecordedCall, ...]]() for _ in range(3))
         for leaf, calls in chains.items():
@@ -230,17 +227,15 @@ class StackWalker:
             return is_wide or own[body] >= _HOLDS_THE_LOOP * wide_under[body]
 
         if is_the_wide_function(()):
-            return {}
+            return
         # A few of the caller's instructions may be scheduled among the inlined ones.
         widest = max((body for body in wide_under if len(body) == 1), key=wide_under.__getitem__)
-        found = {}
         for leaf in wide:
             calls = chains[leaf] or widest
             bodies = (calls[:depth] for depth in range(1, len(calls)))
             body = next(filter(is_the_wide_function, bodies), calls)
             edges = ((frame, None) for frame in chains if chains[frame][: len(body)] == body)
-            found[leaf] = body[-1], frozenset[Edge](edges)
-        return found
+            yield leaf, self._step(body[-1], edges)
 
     def _is_marked(self, stack: Stack) -> bool:
         # The runtime is on a stack only while `avxsched run --wrap` has the thread marked.

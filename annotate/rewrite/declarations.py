@@ -24,6 +24,7 @@ NOINLINE = re.compile(rb"noinline|noipa|target_clones")
 # The outline of a function's head: its name and parameters, and then no initializer.
 _HEAD = re.compile(rb"\b(?!__attr|_Pragma|alignas|decltype)(operator\W+|\w+\s*)\$[^=]*$")
 _CLASS = re.compile(rb"\b(?:class|struct|union|enum|namespace)\b[^$]*(?:\$\s*\w[^$]*)?$")
+
 # No declaration that matters here has more text than this before its name, or after.
 _REACH = 1000
 _ATTRIBUTES = re.compile(rb"\[\[.*?\]\]|\b(?:public|protected|private)\s*:", re.DOTALL)
@@ -42,9 +43,10 @@ _ALIAS = re.compile(rb"using\s+(\w+)\s*=([^;]*);|typedef([^;{]*?\b(\w+)\s*(?:__a
 # A free `operator,` that takes any left operand.
 _GREEDY_COMMA = re.compile(rb"operator\s*,\s*\(\s*(?:const\s+)?(\w+)(?:\s+const)?[\s&]*\w*\s*,")
 
-_LITERAL = re.compile(rb"(?<![\w.])(?:\d+\.|\.\d|\d+[eE])")
+_FLOAT_LITERAL = re.compile(rb"(?<![\w.])(?:\d+\.|\.\d|\d+[eE])")
 _ONLY_IN_CPP = re.compile(any_word([b"class", b"operator"]))
-_BUILT_IN = b"float double _Float16 __m128 __m128d __m256 __m256d __m512 __m512d __m512h".split()
+_FLOATS = b"float double _Float16 __m128 __m128d __m256 __m256d __m512 __m512d __m512h".split()
+# The same as _REACH, around a floating-point type.
 _TYPE_REACH = 300
 
 
@@ -69,6 +71,8 @@ class Body:
 
 
 class Bodies:
+    """The function definitions of a file, found by their braces."""
+
     def __init__(self, code: bytes) -> None:
         code = DIRECTIVE_LINE.sub(lambda line: b" " * len(line[0]), code)
         opened, ends = [], {}
@@ -252,6 +256,8 @@ def _is_result_type(head: bytes) -> bool:
 
 
 class Floats:
+    """Which code may compute with floating point, going by the declared types of its names."""
+
     def __init__(self, declarations: Declarations) -> None:
         self._types: set[bytes] = set()
         self.names: set[bytes] = set()
@@ -260,7 +266,7 @@ class Floats:
         self._locals = cache(self._find_locals)
         self._has_any = cache(lambda body: self._mentions(body.head + body.code, ()))
         self._is_cpp = cache(lambda code: b"::" in code or bool(_ONLY_IN_CPP.search(code)))
-        new = set(_BUILT_IN)
+        new = set(_FLOATS)
         while new:
             self._types |= new
             known, pattern = set(self._types), re.compile(any_word(new))
@@ -284,7 +290,7 @@ class Floats:
         words = set(WORD.findall(re.sub(rb"sizeof\s*\([^()]*\)", b"", code)))
         words.update(b"." + field for field in re.findall(rb"(?:\.|->)\s*(\w+)", code))
         named = (self._types, self.names, variables)
-        return not all(map(words.isdisjoint, named)) or self._macros.finds(_LITERAL, code)
+        return not all(map(words.isdisjoint, named)) or self._macros.finds(_FLOAT_LITERAL, code)
 
     def _find_locals(self, body: Body) -> set[bytes]:
         found: set[bytes] = set()

@@ -105,7 +105,7 @@ class Finder:
         return sorted(calls, key=lambda call: (call.line, call.column))
 
     def calls_within(self, spans: Iterable[Span]) -> Iterator[Call]:
-        """No limit holds here: a mark that an earlier release wrote must come out again."""
+        """With no limit on size or depth, since a mark that is there must come out again."""
         code = self._source.code
         hits = {hit.start(): hit for span in spans for hit in _ANY_NAME.finditer(code, *span)}
         return self._find((hits[offset] for offset in sorted(hits)), wanted=True, limited=False)

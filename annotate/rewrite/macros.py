@@ -28,6 +28,8 @@ _SPECIFIERS = {
     *b"static extern inline __inline __inline__ __forceinline _Noreturn".split(),
     *b"restrict __restrict __restrict__ __cdecl __stdcall __fastcall".split(),
 }
+
+# Their parentheses hold plain values.
 _KEYWORDS = {
     *b"if while for switch return else do case throw delete new co_return co_await".split(),
     *b"co_yield and or not catch operator sizeof typeof __typeof__ __typeof decltype".split(),

@@ -28,8 +28,8 @@ _IN_BETWEEN = (
     "move the call before both, or into a noinline function"
 )
 
-LOOP = re.compile(rb"\bfor\s*\(|\bwhile\s*\((?!\s*0\s*\))")
-BRANCH = re.compile(rb"\b(?:if|switch)\b|" + LOOP.pattern)
+_LOOP = re.compile(rb"\bfor\s*\(|\bwhile\s*\((?!\s*0\s*\))")
+_BRANCH = re.compile(rb"\b(?:if|switch)\b|" + _LOOP.pattern)
 _KNOWN_TO_COMPILER = re.compile(rb"\bextern\b.*(?:__nothrow__|noexcept)", re.DOTALL)
 # Nothing is fused across a `case` label, or a loop that runs up to a variable and is not unrolled.
 _BARRIER = re.compile(rb"\bcase\b[^:;]*:|\bfor\s*\([^;]*;[^;]*[<=]\s*[a-z][^;]*;")
@@ -83,7 +83,7 @@ class Rounding:
             is_near = body.is_local or in_file.around(body.start) is body
             merged = self._with_callees(body)
             # Arithmetic in a loop is in blocks of its own, so only what leaves the loop matters.
-            if any(LOOP.search(each.code) for each in merged):
+            if any(_LOOP.search(each.code) for each in merged):
                 own = self._arithmetic(body, is_floating)
                 if own.returns_product or (own.stores_product and is_near):
                     return _INLINED
@@ -102,7 +102,7 @@ class Rounding:
 
     def _find_sum_in_loop(self, body: Body) -> bool:
         """-ffast-math vectorizes such a sum, in another order, until a mark prevents it."""
-        loop = LOOP.search(body.code)
+        loop = _LOOP.search(body.code)
         sums = _SUM.finditer(body.code, loop.end()) if loop else ()
         return any(self._floats.are_in(found[1], body) for found in sums)
 
@@ -110,7 +110,7 @@ class Rounding:
         """It, and what is inlined into it, down to the first loop. Overloads are left out."""
         merged, level = [body], [body]
         for _ in range(_MOST_LEVELS):
-            if any(LOOP.search(each.code) for each in level):
+            if any(_LOOP.search(each.code) for each in level):
                 break
             names = {name for each in level for name in CALLED.findall(each.code)}
             choices = map(self._declarations.inlinable, names - {each.name for each in merged})
@@ -133,7 +133,7 @@ class Rounding:
     def _find_crossing(self, body: Body, levels: int) -> bool:
         """Whether marks in `body` would matter to a function that it is inlined into."""
         # Past one level, a branch is taken to end the basic block as it stands.
-        ends_block = (LOOP if levels == _MOST_LEVELS else BRANCH).search(body.code)
+        ends_block = (_LOOP if levels == _MOST_LEVELS else _BRANCH).search(body.code)
         is_kept_apart = ends_block or self._declarations.macros.finds(NOINLINE, body.head)
         if not levels or not body.name or is_kept_apart:
             return False
@@ -168,13 +168,15 @@ class Arithmetic:
 
 
 class Products:
+    """Follows the products through a function."""
+
     def __init__(self, declarations: Declarations, floats: Floats) -> None:
         self._declarations = declarations
         self._macros = declarations.macros
         self._floats = floats
         self._parsed = cache(lambda body: parse(simplified(body.code, self._macros)))
         self._is_straight_arithmetic = cache(
-            lambda body: not BRANCH.search(body.code) and floats.are_in(body.code, body)
+            lambda body: not _BRANCH.search(body.code) and floats.are_in(body.code, body)
         )
         self.of = cache(self._follow)
 

@@ -26,6 +26,8 @@ _COMPARISON = re.compile(rb"\s<\s|(?:&&|\|\|)(?!\s*[>,.])")
 _POINTER_DECLARATOR = re.compile(rb"\s*\*(?!=)")
 _TESTS = {b"==", b"!=", b"<", b"<=", b">", b">="}
 _SUSPENDS = re.compile(rb"\bco_(?:await|yield)\b")
+
+# Where a value is needed at compile time.
 _CONSTANT_NODES = {"template_argument_list", "template_parameter_list", "concept_definition"}
 _CONSTANT_NODES |= {"static_assert_declaration", "enumerator", "explicit_function_specifier"}
 _CONSTANT_NODES |= {"array_declarator", "subscript_designator", "bitfield_clause"}
@@ -33,6 +35,8 @@ _CONSTANT_NODES |= {"alignas_qualifier", "abstract_array_declarator", "gnu_asm_e
 _DECLARATIONS = {"declaration", "field_declaration"}
 _STATIC = re.compile(rb"\b(?:static|_Thread_local|__thread)\b")
 _CONST_OR_STATIC = re.compile(rb"\b(?:const|static|thread_local)\b")
+
+# Statements and loops.
 _JUMPS = re.compile(rb"\b(?:return|goto|break|continue)\b")
 _LABELS = ("case_statement", "labeled_statement")
 _LABELS_ONLY = re.compile(rb"(?:\s*(?:case\b[^:?]*|\w+\s*):)*\s*")
@@ -43,6 +47,8 @@ _CODE = re.compile(rb"\S")
 _PRAGMA_OPERATOR = re.compile(rb"_Pragma")
 _GOVERNS_BODY = re.compile(rb"simd|vectorize|interleave|collapse|tile|target|\bacc\b")
 _ENDS_STATEMENT_EXPRESSION = re.compile(rb"^\s*\}\s*\)")
+
+# The destination of an assignment.
 _PASS_THE_VALUE = {"parenthesized_expression", "cast_expression", "comma_expression"}
 _ARITHMETIC = {"parenthesized_expression", "binary_expression", "update_expression"}
 _ARITHMETIC |= {"unary_expression", "cast_expression", "subscript_argument_list"}

@@ -77,8 +77,9 @@ class Hazards:
 
     def of_bare_name(self, opened: list[Opening]) -> str | None:
         """What to say of a name that is handed to a macro which calls it."""
-        if opened and CALLS_IT in self._arguments.doubts(opened[-1]):
-            return f"the macro {opened[-1].name.decode()} calls it; mark it there by hand"
+        for opening in opened[-1:]:
+            if opening.name in self._macros and CALLS_IT in self._arguments.doubts(opening):
+                return f"the macro {opening.name.decode()} calls it; mark it there by hand"
         return None
 
     def _of_callee(self, name: bytes, use: Use, gets_lines: bool) -> Iterator[str]:

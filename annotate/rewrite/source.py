@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
+from operator import attrgetter
 
 Span = tuple[int, int]
 
@@ -222,7 +223,7 @@ class Source:
 
     def last_directive(self, offset: int) -> Directive:
         """The last that starts at or before `offset`, or else FILE_START."""
-        count = bisect_right(self.directives, offset, key=lambda directive: directive.start)
+        count = bisect_right(self.directives, offset, key=attrgetter("start"))
         return self.directives[count - 1] if count else FILE_START
 
     def is_in_directive(self, offset: int) -> bool:

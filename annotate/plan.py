@@ -1,29 +1,30 @@
 """From what the user asked for to a patch, and the reasons for it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from annotate.languages import Language, language_of_code, language_of_folder
+from annotate.languages import Language, language_of_folder, language_of_wide_code
 from annotate.rewrite import Patch, SourceTree, Target, plan_marks
 from avxkit.binary.native import without_brackets
 from avxkit.console.errors import AvxkitError
 from avxkit.host.frequencies import Frequencies
 from avxkit.host.sysroot import HOST, Sysroot
+from avxprof.profile.model import Profile
 
 if TYPE_CHECKING:
+    from annotate.cost import Estimate
     from annotate.sites.model import Decision, Site, Sites
-    from annotate.verify import Verification
-    from avxprof import Profile
 
 
 @dataclass(frozen=True)
 class Selection:
     calls: tuple[str, ...] = ()
     skips: tuple[str, ...] = ()
-    profile: "Profile | None" = None
+    profile: Profile | None = None
     sysroot: Sysroot = HOST
     ghz: Frequencies | None = None
     pair_seconds: float | None = None
@@ -34,20 +35,23 @@ class Selection:
 
     @property
     def named(self) -> tuple[Target, ...]:
+        """The functions whose every call is wrapped."""
         targets = map(Target, dict.fromkeys(self.calls))
         return tuple(target for target in targets if target.name not in self.skipped)
 
 
 @dataclass(frozen=True)
 class Plan:
-    named: tuple[Target, ...]
-    """The functions whose every call is wrapped."""
+    selection: Selection
     sites: "Sites | None"
     patch: Patch | None
     """None if there is no source."""
     internal: frozenset[str] = frozenset()
-    """Those of `named` that the tree defines, so that `avxsched run --wrap` may not see them."""
-    verification: "Verification | None" = None
+    """The named functions that the tree defines, so that `avxsched run --wrap` may not see them."""
+    unchecked: Sequence[str] | None = None
+    """The marked files that --verify never compiled. None without --verify."""
+    all_dropped: bool = False
+    """--verify left no call to wrap."""
     language: Language | None = None
     """That of the program, if there is nothing to patch because it is not C or C++."""
 
@@ -55,12 +59,21 @@ class Plan:
     def chosen(self) -> "tuple[Site, ...]":
         return self.sites.chosen if self.sites else ()
 
+    @cached_property
+    def estimates(self) -> "list[Estimate]":
+        if self.sites is None:
+            return []
+        from annotate.cost import estimates
+
+        return list(estimates(self.sites, self.selection.pair_seconds))
+
     @property
     def symbols(self) -> list[str]:
         """The calls that can be marked with no source, if they go to a shared library."""
         settled = {site.callee for site in self.chosen} | self.internal
         unmatched = self.patch.unmatched if self.patch else ()
-        named = (t.callee for t in self.named if t.name not in settled and t not in unmatched)
+        targets = (target for target in self.selection.named if target not in unmatched)
+        named = (target.callee for target in targets if target.name not in settled)
         return list(dict.fromkeys([*(site.symbol for site in self.chosen if site.symbol), *named]))
 
 
@@ -72,33 +85,25 @@ def plan_source(root: Path, selection: Selection, build: str | None = None) -> P
     sites = _sites(tree, selection)
     tree.symbols.update(sites.symbols if sites else {})
     calls = (call for site in (sites.chosen if sites else ()) for call in site.calls)
-    targets = [*selection.named, *(Target(c.callee, c.path, c.line, c.column) for c in calls)]
+    targets = [*selection.named, *(Target(call.callee, call.place) for call in calls)]
     names = (target.name for target in selection.named)
-    internal = frozenset(
-        name for name in names if name.encode() in tree.macros or tree.defines(name)
-    )
-    verification = None
+    internal = {name for name in names if name.encode() in tree.macros or tree.defines(name)}
+    dropped = unchecked = language = None
     if build is not None:
-        from annotate.verify import verify
+        from annotate.verify.checks import verify
 
-        verification = verify(tree, targets, build)
-    dropped = verification.dropped if verification else None
+        dropped, unchecked = verify(tree, targets, build)
     patch = plan_marks(tree, targets, dropped) if tree.paths else None
     is_matched = patch and (selection.named or (sites and any(site.calls for site in sites.sites)))
-    language = None if is_matched else _language(tree, selection.profile)
-    return Plan(selection.named, sites, patch, internal, verification, language)
-
-
-def _language(tree: SourceTree, profile: "Profile | None") -> Language | None:
-    from avxprof.profile.model import WIDE_CLASSES
-
-    wide = (s for s in (profile.stacks if profile else ()) if s.code_class in WIDE_CLASSES)
-    recorded = language_of_code({frame.function for stack in wide for frame in stack.frames})
-    return recorded or (None if tree.paths else language_of_folder(tree.root))
+    if sites and not is_matched:
+        language = language_of_wide_code(sites.profile)
+    language = language or (None if patch else language_of_folder(tree.root))
+    all_dropped = bool(dropped and patch and not patch.wrapped)
+    return Plan(selection, sites, patch, frozenset(internal), unchecked, all_dropped, language)
 
 
 def plan_binary(program: Path, selection: Selection) -> Plan:
-    return Plan(selection.named, _sites(program, selection), None)
+    return Plan(selection, _sites(program, selection), None)
 
 
 def no_source(root: Path, language: Language | None = None) -> AvxkitError:

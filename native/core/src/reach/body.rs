@@ -4,10 +4,10 @@
 use std::cell::OnceCell;
 use std::collections::BTreeSet;
 
-use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind};
+use iced_x86::{FlowControl, Instruction, Mnemonic};
 
 use super::conventions::PRINTERS;
-use super::index::{self, How, Index};
+use super::index::{self, How, Index, Outline};
 use super::layout::Layout;
 use crate::flow::{Graph, falls_through, is_jump};
 
@@ -32,41 +32,29 @@ impl<'b> Body<'b> {
     pub fn new(layout: &'b Layout<'b>, index: &'b Index, function: usize) -> Self {
         let extent = &layout.program.functions[function];
         let mut graph = Graph::new(layout.program, extent);
-        let (_, has_way) = graph.forward_order();
+        let has_way = graph.reached_from(Vec::from_iter(0..graph.blocks.len().min(1)), |_, _| true);
         let is_padding = |i: &Instruction| matches!(i.mnemonic(), Mnemonic::Nop | Mnemonic::Int3);
-        let is_stray =
-            |&block: &usize| !has_way[block] && !graph.block(block).iter().all(is_padding);
-        let mut strays: Vec<_> = (0..has_way.len()).filter(is_stray).collect();
+        let mut strays = Vec::from_iter(0..has_way.len());
+        strays.retain(|&block| !has_way[block] && !graph.block(block).iter().all(is_padding));
         // Code with a call or a return may be a routine that is found by its offset.
-        let stays =
-            |i: &Instruction| i.flow_control() != FlowControl::Return && graph.callee(i).is_none();
+        let may_be_routine = |i| graph.callee(i).is_some() || i.mnemonic() == Mnemonic::Ret;
         let has_dead_code = index.outlines[function].may_have_dead_code
-            && strays
-                .iter()
-                .flat_map(|&block| graph.block(block))
-                .all(stays)
-            && index
-                .users(extent.start + 1..extent.end)
-                .all(|(_, how)| how == How::Call);
+            && !graph.blocks_of(&strays).any(may_be_routine)
+            && (index.users(extent.start + 1..extent.end)).all(|(_, how)| how == How::Call);
         strays.retain(|_| !has_dead_code);
         for block in 0..graph.blocks.len() {
-            if graph
-                .block(block)
-                .iter()
-                .any(|i| is_last_call(layout, index, i))
-            {
+            if has_last_call(layout, index, graph.block(block)) {
                 graph.blocks[block].successors.clear();
             }
         }
         let (mut order, _) = graph.forward_order();
-        let rank = gather_loops(&graph, &mut order);
         Body {
             layout,
             index,
             function,
+            rank: gather_loops(&graph, &mut order),
             graph,
             order,
-            rank,
             strays,
             has_dead_code,
             routes: OnceCell::new(),
@@ -74,71 +62,108 @@ impl<'b> Body<'b> {
     }
 
     pub fn routes(&self) -> &Routes {
-        (self.routes).get_or_init(|| Routes::new(self.layout, self.index, &self.graph))
+        self.routes.get_or_init(|| {
+            let onward = |block: usize| {
+                let exit = self.returns_from(block).then_some(self.order.len());
+                [&self.graph.blocks[block].successors, exit.as_slice()].concat()
+            };
+            let successors: Vec<_> = (0..self.order.len()).map(onward).collect();
+            Routes {
+                meetings: post_dominators(&successors),
+                successors,
+            }
+        })
+    }
+
+    /// Whether a block may end in a return, or in a tail call that returns.
+    fn returns_from(&self, block: usize) -> bool {
+        use FlowControl::{IndirectBranch, Return};
+        let (layout, index, graph) = (self.layout, self.index, &self.graph);
+        let returns = |last: &Instruction| match last.near_branch64() {
+            at if is_jump(last) && graph.index_at(at).is_none() => {
+                self.returns_of_cold_part(at).is_none() && !index.never_returns(layout, at)
+            }
+            _ if !graph.blocks[block].successors.is_empty() => false,
+            _ => matches!(last.flow_control(), Return | IndirectBranch),
+        };
+        let code = graph.block(block);
+        code.last().is_some_and(returns) && !has_last_call(layout, index, code)
+    }
+
+    /// Compilers move the unlikely blocks of a function to a cold part, which counts as a function
+    /// of its own. For a jump into one, this gives the blocks to which it may come back. For a tail
+    /// call it gives None.
+    pub fn returns_of_cold_part(&self, target: u64) -> Option<Vec<usize>> {
+        let (layout, index, graph) = (self.layout, self.index, &self.graph);
+        let part = &index.outlines[layout.function_holding(target)?];
+        let inside = |at: u64| self.block_at(at).filter(|_| at != graph.extent.start);
+        if !part.named(How::Call).any(|at| inside(at).is_some()) {
+            return (!part.may_return).then(Vec::new);
+        }
+        let cold = graph.graph_at(target)?;
+        let mut pending = vec![cold.index_at(target)?];
+        let (mut seen, mut returns) = (BTreeSet::from([cold.instructions.len()]), Vec::new());
+        while let Some(at) = pending.pop() {
+            if seen.insert(at) {
+                let instruction = &cold.instructions[at];
+                if is_jump(instruction) {
+                    let next = instruction.near_branch64();
+                    pending.extend(cold.index_at(next));
+                    returns.extend(inside(next));
+                }
+                let ends = has_last_call(layout, index, &[*instruction]);
+                pending.extend((falls_through(instruction) && !ends).then_some(at + 1));
+            }
+        }
+        Some(returns)
+    }
+
+    pub fn block_at(&self, address: u64) -> Option<usize> {
+        Some(self.graph.block_of(self.graph.index_at(address)?))
     }
 
     /// The blocks that other functions jump to, as assembly may. A cold part's jumps back are not
     /// such.
     pub fn side_entries(&self) -> impl Iterator<Item = usize> {
-        let own = &self.index.outlines[self.function].mentions;
-        let is_cold_part = |other| {
-            own.iter()
-                .any(|m| self.layout.function_holding(m.0) == Some(other))
-        };
+        let own = self.index.outlines[self.function].mentions.iter();
+        let named = own.filter_map(|&(at, _)| self.layout.function_holding(at));
         (1..self.graph.blocks.len()).filter(move |&block| {
-            let mut users = self
-                .index
-                .users_of(self.graph.block(block)[0].ip(), How::Call);
-            users.any(|other| !is_cold_part(other))
+            let start = self.graph.block(block)[0].ip();
+            (self.index.users_of(start, How::Call)).any(|other| named.clone().all(|f| f != other))
         })
     }
 
     /// Whether one side of a check may be a refusal to go on, as in `if (!has_avx2) log(FATAL)`. Up
     /// to where the sides meet, it makes a call that may not return, and the other side makes none.
     pub fn may_refuse(&self, side: usize, other: usize, meeting: usize) -> bool {
+        let (layout, graph) = (self.layout, &self.graph);
         let mut seen = BTreeSet::from([meeting]);
-        let mut calls_from = |start| {
-            let (mut pending, mut calls) = (vec![start], Vec::new());
+        let [own, others] = [side, other].map(|start| {
+            let (mut pending, mut targets) = (vec![start], BTreeSet::new());
             while let Some(block) = pending.pop() {
                 if seen.insert(block) {
-                    let is_call =
-                        |i: &&Instruction| i.mnemonic() == Mnemonic::Call || leaves(&self.graph, i);
-                    calls.extend(self.graph.block(block).iter().filter(is_call));
-                    pending.extend(&self.graph.blocks[block].successors);
+                    let code = graph.block(block).iter();
+                    let calls = code.filter(|i| i.mnemonic() == Mnemonic::Call || leaves(graph, i));
+                    targets.extend(calls.map(|call| target_of(layout, call)));
+                    pending.extend(&graph.blocks[block].successors);
                 }
             }
-            calls
+            targets
+        });
+        let makes_calls = |f: &Outline| f.has_indirect_call || f.named(How::Call).next().is_some();
+        let may_end = |&target: &Option<u64>| match target {
+            Some(at) if layout.import_at(at).is_some() => !PRINTERS.contains(&layout.name_at(at)),
+            _ => (target.and_then(|at| layout.function_holding(at)))
+                .is_none_or(|function| makes_calls(&self.index.outlines[function])),
         };
-        let may_end = |call: &Instruction| match target_of(self.layout, call) {
-            Some(at) if self.layout.import_at(at).is_some() => {
-                !PRINTERS.contains(&self.layout.name_at(at))
-            }
-            target => target
-                .and_then(|at| self.layout.function_holding(at))
-                .is_none_or(|f| {
-                    let outline = &self.index.outlines[f];
-                    outline.has_indirect_call || outline.mentions.iter().any(|m| m.1 == How::Call)
-                }),
-        };
-        let [own, others] = [side, other].map(&mut calls_from);
         // A compiler may copy the code after the meeting into both sides.
-        let is_in = |call: &Instruction, calls: &[Instruction]| {
-            calls
-                .iter()
-                .any(|other| target_of(self.layout, other) == target_of(self.layout, call))
-        };
-        others.iter().all(|call| is_in(call, &own))
-            && own
-                .iter()
-                .any(|call| !is_in(call, &others) && may_end(call))
+        others.is_subset(&own) && own.difference(&others).any(may_end)
     }
 
     /// The block that one which is only a jump leads to, or else the block itself.
     pub fn past_jump(&self, block: usize) -> usize {
-        match (
-            self.graph.block(block),
-            &self.graph.blocks[block].successors[..],
-        ) {
+        let successors = &self.graph.blocks[block].successors[..];
+        match (self.graph.block(block), successors) {
             ([only], &[next]) if only.mnemonic() == Mnemonic::Jmp => next,
             _ => block,
         }
@@ -153,48 +178,9 @@ pub(super) struct Routes {
 }
 
 impl Routes {
-    fn new(layout: &Layout, index: &Index, graph: &Graph) -> Self {
-        let exit = graph.blocks.len();
-        let successors_of = |block: usize| {
-            let mut next = graph.blocks[block].successors.clone();
-            let Some(last) = graph.block(block).last() else {
-                return next;
-            };
-            let target = Some(last.near_branch64()).filter(|_| is_jump(last));
-            let is_exit = match target.filter(|&at| graph.index_at(at).is_none()) {
-                Some(at) => {
-                    returns_of_cold_part(layout, index, graph, at).is_none()
-                        && !index.never_returns(layout, at)
-                }
-                None => {
-                    next.is_empty()
-                        && matches!(
-                            last.flow_control(),
-                            FlowControl::Return | FlowControl::IndirectBranch
-                        )
-                }
-            };
-            let ends = || {
-                graph
-                    .block(block)
-                    .iter()
-                    .any(|i| is_last_call(layout, index, i))
-            };
-            next.extend((is_exit && !ends()).then_some(exit));
-            next
-        };
-        let successors: Vec<_> = (0..exit).map(successors_of).collect();
-        Routes {
-            meetings: post_dominators(&successors),
-            successors,
-        }
-    }
-
     /// Whether one side of a block's branch never leads to the return.
     pub fn may_end(&self, block: usize) -> bool {
-        self.successors[block]
-            .iter()
-            .any(|&next| self.meetings[next].is_none())
+        (self.successors[block].iter()).any(|&next| self.meetings[next].is_none())
     }
 
     /// The first block that every way from a branch to the return passes. Ways that end in an error
@@ -234,10 +220,8 @@ fn post_dominators(successors: &[Vec<usize>]) -> Vec<Option<usize>> {
     let mut is_changed = true;
     while std::mem::take(&mut is_changed) {
         for &block in order.iter().rev().skip(1) {
-            let known = successors[block]
-                .iter()
-                .copied()
-                .filter(|&next| dominators[next].is_some());
+            let known = successors[block].iter().copied();
+            let known = known.filter(|&next| dominators[next].is_some());
             let common = known.reduce(|mut a, mut b| {
                 while a != b {
                     let lower = if rank[a] < rank[b] { &mut a } else { &mut b };
@@ -266,57 +250,17 @@ pub(super) fn leaves(graph: &Graph, instruction: &Instruction) -> bool {
         || is_jump(instruction) && graph.index_at(instruction.near_branch64()).is_none()
 }
 
-fn is_last_call(layout: &Layout, index: &Index, instruction: &Instruction) -> bool {
-    instruction.mnemonic() == Mnemonic::Call
-        && target_of(layout, instruction).is_some_and(|at| index.never_returns(layout, at))
-}
-
-/// Compilers move the unlikely blocks of a function to a cold part, which counts as a function of
-/// its own. For a jump into one, this gives the blocks of `graph` to which it may come back. For a
-/// tail call it gives None.
-pub(super) fn returns_of_cold_part(
-    layout: &Layout,
-    index: &Index,
-    graph: &Graph,
-    target: u64,
-) -> Option<Vec<usize>> {
-    let part = layout.function_holding(target)?;
-    let start = graph.instructions.first()?.ip();
-    let inside = |address: u64| graph.index_at(address).filter(|_| address != start);
-    let mut mentions = index.outlines[part].mentions.iter();
-    if !mentions.any(|&(address, how)| how == How::Call && inside(address).is_some()) {
-        return (!index.outlines[part].may_return).then(Vec::new);
-    }
-    let cold = graph.graph_at(target)?;
-    let mut pending = vec![cold.index_at(target)?];
-    let (mut seen, mut returns) = (vec![false; cold.instructions.len()], Vec::new());
-    while let Some(at) = pending.pop() {
-        let Some(instruction) = cold
-            .instructions
-            .get(at)
-            .filter(|_| !std::mem::replace(&mut seen[at], true))
-        else {
-            continue;
-        };
-        if is_jump(instruction) && instruction.op0_kind() == OpKind::NearBranch64 {
-            pending.extend(cold.index_at(instruction.near_branch64()));
-            returns.extend(inside(instruction.near_branch64()).map(|back| graph.block_of(back)));
-        }
-        if falls_through(instruction) && !is_last_call(layout, index, instruction) {
-            pending.push(at + 1);
-        }
-    }
-    Some(returns)
+/// Whether some code calls a function that never returns.
+fn has_last_call(layout: &Layout, index: &Index, code: &[Instruction]) -> bool {
+    let calls = code.iter().filter(|i| i.mnemonic() == Mnemonic::Call);
+    (calls.filter_map(|call| target_of(layout, call))).any(|at| index.never_returns(layout, at))
 }
 
 /// Move the blocks of each loop together, so that the loop settles before the code after it runs.
 /// `order` has each block before those that it leads to, but for loops. Gives each block's place.
 fn gather_loops(graph: &Graph, order: &mut [usize]) -> Vec<usize> {
-    let (mut rank, mut predecessors) = (vec![0; order.len()], vec![Vec::new(); order.len()]);
-    for (position, &block) in order.iter().enumerate() {
-        rank[block] = position;
-        (graph.blocks[block].successors.iter()).for_each(|&next| predecessors[next].push(block));
-    }
+    let (mut rank, predecessors) = (vec![0; order.len()], graph.predecessors());
+    (0..order.len()).for_each(|position| rank[order[position]] = position);
     let mut loop_of = vec![usize::MAX; order.len()];
     for first in (0..order.len()).rev() {
         let (mut pending, mut last) = (vec![order[first]], first);

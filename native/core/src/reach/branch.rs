@@ -38,21 +38,24 @@ impl Comparison {
 
     /// Flags that were computed from a value in some way that is not modelled.
     pub const fn depending_on(left: Value) -> Self {
+        Comparison::new(left, Value::UNKNOWN, 8, Valid::None)
+    }
+
+    pub const fn new(left: Value, right: Value, bytes: usize, valid: Valid) -> Self {
         Comparison {
             left,
-            right: Value::UNKNOWN,
-            bytes: 8,
-            valid: Valid::None,
+            right,
+            bytes,
+            valid,
         }
     }
 
     pub fn outcome(&self, condition: ConditionCode) -> Outcome {
         use ConditionCode::{ae, b, e, ne, ns, s};
-        let mut outcome = Outcome::default();
         if let Some(doubt) = self.left.doubt().max(self.right.doubt()) {
-            (outcome.unsure, outcome.is_faint) = (ALL, doubt == Doubt::Faint);
-            return outcome;
+            return Outcome::unreadable(doubt == Doubt::Faint);
         }
+        let mut outcome = Outcome::default();
         let is_valid = match self.valid {
             Valid::All => true,
             Valid::ZeroAndSign => matches!(condition, e | ne | s | ns),
@@ -136,6 +139,13 @@ fn decide(condition: ConditionCode, left: Bits, right: Bits, bytes: usize) -> Op
 }
 
 impl Outcome {
+    pub fn unreadable(is_faint: bool) -> Self {
+        Outcome {
+            unsure: ALL,
+            is_faint,
+            ..Outcome::default()
+        }
+    }
     /// A test that turns out the same on every CPU is no check. It may ask whether the check has
     /// run yet, so both of its sides are taken.
     pub fn is_about_cpu(self) -> bool {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::cpus::{ALL, Cpus};
 use super::value::{Operation, Value, mask};
+use crate::recover::between;
 
 /// The vector registers and the stack are kept as memory, at made-up addresses from here on.
 pub(super) const VECTORS: u64 = 0x7e00 << 32;
@@ -62,8 +63,13 @@ impl Cells {
     }
 
     pub fn starting_in(&self, extent: Range<u64>) -> &[Cell] {
-        let rest = &self.0[self.0.partition_point(|cell| cell.address < extent.start)..];
-        &rest[..rest.partition_point(|cell| cell.address < extent.end)]
+        between(&self.0, &extent, |cell| cell.address)
+    }
+
+    /// Whether any of some bytes holds an answer that is all about the CPU.
+    pub fn has_flags(&self, address: u64, bytes: u64) -> bool {
+        let cells = self.touching(span(address, bytes as usize));
+        cells.iter().any(|cell| cell.value.is_flags())
     }
 
     pub fn at(&self, address: u64) -> Option<&Cell> {
@@ -142,16 +148,9 @@ impl Cells {
             own += ending_by(&cells[own..], theirs.address);
             let is_new = (cells.get(own)).is_none_or(|cell| cell.address >= theirs.extent().end);
             if is_new && adopts(theirs) {
-                let written = if theirs.address < VECTORS { 0 } else { ALL };
-                let value = Value::UNKNOWN;
-                cells.insert(
-                    own,
-                    Cell {
-                        value,
-                        written,
-                        ..*theirs
-                    },
-                );
+                let mut blank = Cell::new(theirs.address, theirs.bytes, Value::UNKNOWN);
+                blank.written = if theirs.address < VECTORS { 0 } else { ALL };
+                cells.insert(own, blank);
             }
         }
         let mut rest = &other.0[..];

@@ -16,7 +16,7 @@ use super::usage::{registers_read, results_read, words_read};
 use super::value::{Doubt, Value};
 
 /// A function that chooses between variants is at most this many calls from one.
-pub(super) const CHOOSING_DISTANCE: u8 = 2;
+const CHOOSING_DISTANCE: u8 = 2;
 
 /// An answer in a field that more functions read, or in an argument of a function that more call,
 /// is outnumbered there by other data. See `Doubt::Faint`.
@@ -45,7 +45,7 @@ pub struct Exchange {
 }
 
 /// How a function returns.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, Default, PartialEq)]
 pub(super) struct Exit {
     pub ways: Ways,
     /// Each register in which it leaves an answer or a pointer to one, and from 16 on each word
@@ -56,6 +56,11 @@ pub(super) struct Exit {
 }
 
 impl Exit {
+    /// The answer in rax, or the pointer to one.
+    pub fn result(&self) -> Option<&Value> {
+        Some(&self.results.iter().find(|result| result.0 == RAX)?.1)
+    }
+
     /// Whether it has anything to do with the CPU.
     pub fn tells(&self) -> bool {
         self.ways != Ways::ALL || !self.results.is_empty() || !self.fills.is_empty()
@@ -87,10 +92,7 @@ impl Knowledge {
     /// What decides which other data is faintly doubted: a bit for each size of field that holds
     /// an answer, and `has_loose_oracle`.
     pub fn faint_hints(&self) -> (u16, bool) {
-        let sizes = self
-            .fields
-            .keys()
-            .fold(0, |sizes, field| sizes | 1 << field.1.min(8));
+        let sizes = (self.fields.keys()).fold(0, |sizes, field| sizes | 1 << field.1.min(8));
         (sizes, self.has_loose_oracle)
     }
 }
@@ -127,14 +129,11 @@ impl<'c> Context<'c> {
         let asking = functions.clone().filter(|&f| index.outlines[f].asks_cpu);
         let with_callers = |f| index.users_of(layout.start_of(f), How::Call).chain([f]);
         let names_cpuinfo = |&f: &usize| {
-            let taken = index.outlines[f]
-                .mentions
-                .iter()
-                .filter(|m| m.1 == How::Address);
-            let mut texts = taken.filter_map(|m| layout.program.image.memory.bytes_from(m.0));
+            let taken = index.outlines[f].named(How::Address);
+            let mut texts = taken.filter_map(|at| layout.program.image.memory.bytes_from(at));
             texts.any(|text| text.starts_with(b"/proc/cpuinfo"))
         };
-        let exports = layout.linkage.exports.iter();
+        let exports = layout.linkage.exports.iter().map(|export| export.address);
         Context {
             lineup,
             layout,
@@ -142,7 +141,7 @@ impl<'c> Context<'c> {
             nodes,
             given,
             exported: exports
-                .filter_map(|export| layout.function_starting(export.address))
+                .flat_map(|at| layout.function_starting(at))
                 .collect(),
             usage: vec![Default::default(); functions.len()],
             stage: Stage::Readable,
@@ -170,10 +169,8 @@ impl<'c> Context<'c> {
                 || self.is_in_table(function)
                 || callers.clone().nth(FEW_USERS).is_some();
             let has_others = has_others && !self.is_go_initializer(function);
-            let read = callers
-                .take(FEW_USERS)
-                .map(|caller| results_read(self.layout, caller, function));
-            read.fold(u16::from(has_others) << RAX, |all, own| all | own)
+            let add = |all, caller| all | results_read(self.layout, caller, function);
+            (callers.take(FEW_USERS)).fold(u16::from(has_others) << RAX, add)
         })
     }
 
@@ -181,9 +178,14 @@ impl<'c> Context<'c> {
         self.distances.get(function).copied().unwrap_or(u8::MAX)
     }
 
-    /// Whether a function's calls through pointers may be checks.
-    pub fn may_ask_oracle(&self, function: usize) -> bool {
-        self.known.has_loose_oracle && self.distance(function) <= CHOOSING_DISTANCE
+    /// Whether a function is so close to unguarded code that it may choose between variants.
+    pub fn may_choose(&self, function: usize) -> bool {
+        self.distance(function) <= CHOOSING_DISTANCE
+    }
+
+    /// Whether a faint answer in a function could decide whether a feature is used.
+    pub fn is_near_feature(&self, function: usize) -> bool {
+        self.distance(function) != u8::MAX
     }
 
     pub fn is_go_initializer(&self, function: usize) -> bool {
@@ -194,25 +196,14 @@ impl<'c> Context<'c> {
     /// Whether data holds a function's address, other than in a word that code only names itself,
     /// as it does those of the GOT.
     pub fn is_in_table(&self, function: usize) -> bool {
-        let is_used =
-            |at| self.index.is_used(at, How::Address) || self.layout.places_of(at).next().is_some();
-        let is_export = |at| {
-            self.layout
-                .linkage
-                .exports
-                .iter()
-                .any(|export| export.address == at)
+        let (layout, start) = (self.layout, self.layout.start_of(function));
+        let is_used = |at| {
+            self.index.is_used(at, How::Address)
+                || layout.is_pointed_to(at)
+                || (layout.linkage.exports.iter()).any(|export| export.address == at)
         };
-        self.layout
-            .places_of(self.layout.start_of(function))
-            .any(|place| {
-                let table = self
-                    .nodes
-                    .table_holding(place)
-                    .map(|table| self.nodes.extent(table).start);
-                self.layout.is_variable(place)
-                    || table.is_some_and(|at| is_used(at) || is_export(at))
-            })
+        layout.places_of(start).any(|at| layout.is_variable(at))
+            || (self.nodes.tables_with(start)).any(|table| is_used(table.start))
     }
 
     pub fn callers(&self, function: usize) -> impl Iterator<Item = usize> + Clone {

@@ -23,14 +23,13 @@ impl Entry {
 }
 
 /// The exports that Python, Node, a JVM, Ruby, Lua, Perl, R, PHP and Linux look for by name.
-pub(super) fn entry_of_export(name: &str) -> Entry {
+pub(super) fn entry_of_export(name: &str) -> Option<Entry> {
     const PREFIXES: &str = "PyInit_ PyInitU_ PyModExport_ napi_register_module_v \
         node_register_module_v Java_ JNI_OnLoad Init_ luaopen_ boot_ R_init_";
     match name {
-        "main" => Entry::Program,
-        "get_module" | "init_module" => Entry::Module,
-        _ if PREFIXES.split(' ').any(|p| name.starts_with(p)) => Entry::Module,
-        _ => Entry::Export,
+        "main" => Some(Entry::Program),
+        "get_module" | "init_module" => Some(Entry::Module),
+        _ => (PREFIXES.split(' ').any(|p| name.starts_with(p))).then_some(Entry::Module),
     }
 }
 
@@ -59,6 +58,9 @@ pub(super) const PRINTERS: [&str; 9] = [
     "putchar", "fputc", "puts", "fputs", "fwrite", "printf", "fprintf", "__printf_chk",
     "__fprintf_chk",
 ];
+
+/// Stands among the features for code that a program makes or loads as data.
+pub(super) const CODE_FROM_DATA: &str = "code-from-data";
 
 /// The functions that can make memory executable. Go's are in each program, and make system calls.
 #[rustfmt::skip]

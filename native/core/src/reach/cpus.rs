@@ -1,6 +1,6 @@
 //! The CPUs on which the analysis tries the code, all at once, and sets of them.
 
-use std::sync::{OnceLock, RwLock};
+use std::sync::{Mutex, OnceLock};
 
 use rustc_hash::FxHashMap;
 
@@ -14,6 +14,9 @@ pub(super) const ALL: Cpus = !0;
 pub(super) const OLDEST: Cpus = 1;
 /// It has every feature, so that no check fails on all CPUs.
 pub(super) const NEWEST: Cpus = 1 << (Cpus::BITS - 1);
+
+/// Different values, each with the CPUs that have it.
+pub(super) type Groups<T> = Vec<(Cpus, T)>;
 
 /// The CPUs that get to a place. Each set lies within the one before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -49,6 +52,12 @@ impl Ways {
         }
     }
 
+    /// Past a branch or an index that may depend on a flag.
+    pub fn past_flag(self, is_flag: bool) -> Ways {
+        let plain = if is_flag { 0 } else { self.plain };
+        Ways { plain, ..self }
+    }
+
     pub fn and(self, other: Ways) -> Ways {
         self.zip(other, |a, b| a & b)
     }
@@ -67,19 +76,6 @@ impl Ways {
     }
 }
 
-/// Names a 32-bit answer that each CPU gives.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Question {
-    /// One of the three words of the vendor's name.
-    Vendor(usize),
-    Signature,
-    /// The features that a row of `CPUID_BITS` shows.
-    Shown(usize),
-    /// Those of them that also run.
-    Usable(usize),
-    SavedRegisters,
-}
-
 /// The CPUs that the user asked about, among all known models. The models show which branches
 /// depend on the CPU, even where those that were asked about all take one side.
 pub struct Lineup {
@@ -88,8 +84,8 @@ pub struct Lineup {
     pub(super) asked: Cpus,
     /// By index in `FEATURES`, the CPUs that run it.
     running: Vec<OnceLock<Cpus>>,
-    /// By question, each value of a register and the CPUs that give it.
-    registers: RwLock<FxHashMap<Question, Vec<(Cpus, u32)>>>,
+    /// The values that `interfaces` has found for each register of `cpuid`.
+    pub(super) registers: Mutex<FxHashMap<[u32; 4], Groups<u32>>>,
 }
 
 impl Lineup {
@@ -116,37 +112,16 @@ impl Lineup {
             cpus,
             asked: asked_bits,
             running: vec![OnceLock::new(); FEATURES.len()],
-            registers: RwLock::default(),
+            registers: Mutex::default(),
         }
     }
 
     /// Each different answer to a question, with the CPUs that give it.
-    pub(super) fn grouped<T: PartialEq>(&self, ask: impl Fn(&Cpu) -> T) -> Vec<(Cpus, T)> {
+    pub(super) fn grouped<T: PartialEq>(&self, ask: impl Fn(&Cpu) -> T) -> Groups<T> {
         let last = self.cpus.len() - 1;
         let bits = |lane: usize| if lane == last { ALL << lane } else { 1 << lane };
         let answers = self.cpus.iter().enumerate();
         group(answers.map(|(lane, cpu)| (bits(lane), ask(cpu))))
-    }
-
-    /// `ask` is slow, so it is called only the first time that a question comes up.
-    pub(super) fn register(
-        &self,
-        question: Question,
-        ask: impl Fn(&Cpu) -> u32,
-    ) -> Vec<(Cpus, u32)> {
-        if let Some(known) = self
-            .registers
-            .read()
-            .expect("no walk panics")
-            .get(&question)
-        {
-            return known.clone();
-        }
-        let mut registers = self.registers.write().expect("no walk panics");
-        registers
-            .entry(question)
-            .or_insert_with(|| self.grouped(ask))
-            .clone()
     }
 
     /// The CPUs that run a feature's instructions, or those of a register width.
@@ -178,8 +153,8 @@ impl Lineup {
 }
 
 /// Join the sets of CPUs that have equal values, and drop the empty ones.
-pub(super) fn group<T: PartialEq>(parts: impl IntoIterator<Item = (Cpus, T)>) -> Vec<(Cpus, T)> {
-    let mut groups: Vec<(Cpus, T)> = Vec::new();
+pub(super) fn group<T: PartialEq>(parts: impl IntoIterator<Item = (Cpus, T)>) -> Groups<T> {
+    let mut groups: Groups<T> = Vec::new();
     for (cpus, value) in parts.into_iter().filter(|part| part.0 != 0) {
         match groups.iter_mut().find(|group| group.1 == value) {
             Some(group) => group.0 |= cpus,

@@ -10,52 +10,35 @@ use super::nodes::Nodes;
 /// By function, whether a compiler made it, and no offset in the file leads to it. The graph has
 /// every call and pointer, but code can also be found by its distance from something else.
 pub(super) fn without_hidden_ways(layout: &Layout, index: &Index, nodes: &Nodes) -> Vec<bool> {
-    let memory = &layout.program.image.memory;
     let mut is_plain = vec![false; index.outlines.len()];
     if index.outlines.iter().any(|outline| outline.has_far_offset) {
         return is_plain;
     }
+    let image = &layout.program.image;
     let offsets_from = |at: u64| {
-        let words = memory.bytes_from(at).unwrap_or_default().as_chunks().0;
-        words
-            .iter()
-            .map(|&word| i64::from(i32::from_le_bytes(word)))
+        let words = image
+            .memory
+            .bytes_from(at)
+            .unwrap_or_default()
+            .as_chunks()
+            .0;
+        words.iter().map(|&word| i32::from_le_bytes(word) as i64)
     };
     // In `.eh_frame`, the word before a function's offset is the distance back to a header.
     let is_unwind_entry = |place: u64| {
-        let before = place.wrapping_sub(4);
-        let back = offsets_from(before).next().filter(|&back| back > 0);
+        let back = (offsets_from(place.wrapping_sub(4)).next()).filter(|&back| back > 0);
         back.is_some_and(|back| offsets_from(place.wrapping_sub(back as u64)).next() == Some(0))
     };
-    let starts: FxHashMap<_, _> = (0..is_plain.len())
-        .map(|f| (layout.start_of(f), f))
-        .collect();
-    let functions = &layout.program.functions;
-    let code = functions.first().map_or(0, |f| f.start)..functions.last().map_or(0, |f| f.end);
-    let mut hidden = Vec::from_iter(layout.resolvers.iter().copied());
-    let is_in_graph = |place| {
-        nodes.table_holding(place).is_some() || layout.program.image.slots.contains_key(&place)
-    };
-    hidden.extend(
-        layout
-            .pointers
-            .iter()
-            .filter_map(|&(place, to)| (!is_in_graph(place)).then_some(to)),
-    );
-    for section in layout
-        .linkage
-        .data
-        .iter()
-        .filter(|section| !section.writable)
-    {
+    let starts = FxHashMap::from_iter((0..is_plain.len()).map(|f| (layout.start_of(f), f)));
+    let is_in_graph = |place| nodes.table_holding(place).is_some() || layout.is_slot(place);
+    let loose = (layout.pointers.iter()).filter(|&&(place, _)| !is_in_graph(place));
+    let mut hidden = Vec::from_iter(loose.map(|&(_, target)| target));
+    hidden.extend(&layout.resolvers);
+    for section in layout.linkage.data.iter().filter(|data| !data.writable) {
         let extent = section.extent.start.next_multiple_of(4)..section.extent.end;
         for (place, offset) in extent.clone().step_by(4).zip(offsets_from(extent.start)) {
             let target = place.wrapping_add_signed(offset);
-            match code
-                .contains(&target)
-                .then(|| starts.get(&target))
-                .flatten()
-            {
+            match starts.get(&target) {
                 Some(&function) if is_unwind_entry(place) => is_plain[function] = true,
                 Some(_) => hidden.push(target),
                 None => {}
@@ -69,10 +52,7 @@ pub(super) fn without_hidden_ways(layout: &Layout, index: &Index, nodes: &Nodes)
             hidden.extend(cases.take_while(|&case| layout.function_holding(case).is_some()));
         }
     }
-    for function in hidden
-        .into_iter()
-        .filter_map(|at| layout.function_holding(at))
-    {
+    for function in hidden.iter().flat_map(|&at| layout.function_holding(at)) {
         is_plain[function] = false;
     }
     is_plain

@@ -8,9 +8,10 @@ use super::cells::{Cell, VECTORS};
 use super::cpus::{ALL, NEWEST, Ways};
 use super::index::{self, Field, How};
 use super::layout::Layout;
-use super::machine::{Step, Stored};
-use super::state::{ARRAY_BYTES, RSI, State, is_argument};
-use super::value::{Data, Doubt, Slot, Value};
+use super::operands::{Step, Stored};
+use super::state::{ARRAY_BYTES, RAX, RSI, State, is_argument};
+use super::usage::result_registers;
+use super::value::{Doubt, Slot, Value};
 use crate::decode::FeatureSet;
 use crate::flow::Graph;
 
@@ -82,23 +83,19 @@ impl Effects {
     pub fn note(&mut self, layout: &Layout, graph: &Graph, instruction: &Instruction, ways: Ways) {
         index::mentions(layout, instruction, |address, how| {
             if how != How::Call || graph.index_at(address).is_none() {
-                add(
-                    &mut self.mentions,
-                    index::resolve(layout, (address, how)),
-                    ways,
-                );
+                let mention = index::resolve(layout, (address, how));
+                add(&mut self.mentions, mention, ways);
             }
         });
         // Each feature is noted once for each set of CPUs. Searching only the last few sets keeps
         // this linear, and at worst notes a feature twice.
-        let mut recent = self.seen.iter().rev().take(16);
-        let back = recent
-            .position(|(known, _)| *known == ways)
+        let mut recent = self.seen.len().saturating_sub(16)..self.seen.len();
+        let at = recent
+            .rfind(|&at| self.seen[at].0 == ways)
             .unwrap_or_else(|| {
                 self.seen.push((ways, Default::default()));
-                0
+                self.seen.len() - 1
             });
-        let at = self.seen.len() - 1 - back;
         let needs = index::new_needs(instruction, &mut self.seen[at].1);
         (self.needs).extend(needs.map(|need| (need, instruction.ip(), ways)));
     }
@@ -106,25 +103,14 @@ impl Effects {
     /// Make no CPU sure of anything that has been noted so far.
     pub fn doubt_all(&mut self) {
         let needs = self.needs.iter_mut().map(|need| &mut need.2);
-        for ways in needs
-            .chain(self.mentions.values_mut())
-            .chain(self.uses.values_mut())
-        {
-            *ways = ways.unsure();
-        }
+        let addresses = self.mentions.values_mut().chain(self.uses.values_mut());
+        (needs.chain(addresses)).for_each(|ways| *ways = ways.unsure());
         self.seen.clear();
     }
 
     pub fn use_addresses(&mut self, layout: &Layout, value: &Value, ways: Ways, how: Use) {
-        if let (
-            Use::Called,
-            Value::Data(Data {
-                slot: Slot::Variable(at),
-                ..
-            }),
-        ) = (how, value)
-        {
-            add(&mut self.mentions, (*at, How::Call), ways);
+        if let (Use::Called, Some(Slot::Variable(at))) = (how, value.slot()) {
+            add(&mut self.mentions, (at, How::Call), ways);
         }
         for (ways, number) in value.choices(ways) {
             let target = layout.past_stub(number);
@@ -134,18 +120,17 @@ impl Effects {
         }
     }
 
-    /// Note the addresses in a register that is an argument or a result, or else `left` over.
-    pub fn use_register(
-        &mut self,
-        layout: &Layout,
-        state: &State,
-        number: usize,
-        how: Use,
-        left: Use,
-    ) {
-        let value = &state.registers[number];
-        let is_left = state.spent >> number & 1 != 0 && !value.is_by_cpu();
-        self.use_addresses(layout, value, state.ways, if is_left { left } else { how });
+    /// Note the addresses that a function returns. What an IFUNC's resolver returns gets called.
+    pub fn note_results(&mut self, layout: &Layout, state: &State, is_resolver: bool) {
+        let results = result_registers(layout).iter();
+        for &number in results.filter(|&&n| n == RAX || state.fresh >> n & 1 != 0) {
+            let how = match is_resolver {
+                _ if number != RAX && !layout.is_go || state.is_left_over(number) => Use::Left,
+                true => Use::Called,
+                false => Use::Kept(Slot::Other),
+            };
+            self.use_addresses(layout, &state.registers[number], state.ways, how);
+        }
     }
 
     /// Note what an instruction is about to do with the addresses and answers in its operands.
@@ -168,14 +153,8 @@ impl Effects {
                 for table in [table, base] {
                     self.use_addresses(layout, &table, ways, Use::Read);
                 }
-                for (cpus, at) in address.numbers(ways.possible) {
-                    if layout.is_variable(at) {
-                        add(
-                            &mut self.mentions,
-                            (at, How::Load),
-                            ways.and(Ways::of(cpus)),
-                        );
-                    }
+                for (ways, at) in address.choices(ways).filter(|c| layout.is_variable(c.1)) {
+                    add(&mut self.mentions, (at, How::Load), ways);
                 }
             }
         }
@@ -188,35 +167,21 @@ impl Effects {
                 if mnemonic == Add && !is_followed(other) {
                     self.use_addresses(layout, value, ways, Use::Lost);
                 }
-                let is_field = match *other {
-                    Value::Data(Data {
-                        slot: Slot::Variable(at),
-                        ..
-                    }) => step.context.nodes.table_holding(at).is_some(),
-                    Value::Data(Data { slot, .. }) => slot != Slot::Other,
-                    _ => false,
+                let is_field = match other.slot() {
+                    Some(Slot::Variable(at)) => step.context.nodes.table_holding(at).is_some(),
+                    slot => matches!(slot, Some(Slot::Field(_))),
                 };
-                self.selects |=
-                    matches!(mnemonic, And | Andn | Test) && is_field && value.is_flags();
+                self.selects |= !matches!(mnemonic, Add | Cmp) && is_field && value.is_flags();
             }
         }
     }
 
-    pub fn note_store(&mut self, step: &Step, stored: &Stored) {
+    pub fn note_store(&mut self, step: &Step, &(address, offset, ref value): &Stored) {
         let (instruction, layout, ways) = (step.instruction, step.context.layout, step.state.ways);
-        let Stored {
-            address,
-            offset,
-            value,
-        } = stored;
-        let offset = instruction
-            .memory_displacement32()
-            .wrapping_add(*offset as u32);
+        let offset = (instruction.memory_displacement32()).wrapping_add(offset as u32);
         let how = Use::Kept(address.map_or(Slot::Field(offset), Slot::Variable));
         let is_checked = ways.steady != ALL;
-        let is_address = value
-            .numbers(ways.possible)
-            .any(|(_, number)| layout.is_target(number));
+        let is_address = (value.numbers(ways.possible)).any(|(_, at)| layout.is_target(at));
         if is_checked && is_address {
             // A pointer that was stored there earlier may now be overwritten on these CPUs.
             for (_, earlier) in self.uses.range_mut((how, 0)..=(how, u64::MAX)) {
@@ -228,16 +193,16 @@ impl Effects {
         let bytes = instruction.memory_size().size().min(8) as u8;
         let is_set_by_check = is_checked && value.exact().is_some_and(|number| number != 0);
         let is_argument = is_argument(&step.state.get(instruction.memory_base()));
-        let is_direct =
-            value.is_read() || step.context.near_check.contains(&step.function) && value.is_flags();
+        let is_near_check = step.context.near_check.contains(&step.function);
+        let is_direct = value.is_flags() && (value.parts().count() > 1 || is_near_check);
         let is_answer = is_direct
             || is_argument && value.is_flags()
             || bytes < 8 && (value.is_answer() || is_set_by_check);
         // A check may report its failure through a pointer, as in `*error = message`.
         let is_report = is_argument && address.is_none() && ways.possible & NEWEST == 0;
-        self.fills
-            .extend(index::field_of(instruction).filter(|_| is_report && bytes == 8));
-        let field = match index::field_of(instruction) {
+        let field = index::field_of(instruction);
+        self.fills.extend(field.filter(|_| is_report && bytes == 8));
+        let field = match field {
             _ if address.is_some() || is_address || !is_answer => None,
             None if instruction.memory_size().size() > 8 => Some((offset, bytes)),
             None => is_direct.then_some((offset, ARRAY_BYTES)),
@@ -246,16 +211,8 @@ impl Effects {
         // A field that is only derived from an answer counts as faint. Otherwise answers would
         // spread from field to field until all data were doubtful.
         let is_direct = is_direct || is_set_by_check && ways.possible != ALL;
-        self.fills
-            .extend(field.filter(|_| is_direct || is_argument));
-        self.add_fields(
-            field,
-            if is_direct {
-                Doubt::Likely
-            } else {
-                Doubt::Faint
-            },
-        );
+        (self.fills).extend(field.filter(|_| is_direct || is_argument));
+        self.add_fields(field, Doubt::of(is_direct));
     }
 
     pub fn add_fields(&mut self, fields: impl IntoIterator<Item = Field>, doubt: Doubt) {
@@ -268,7 +225,6 @@ impl Effects {
     /// Note those of the variables that have been set which are `wanted`.
     pub fn note_variables(&mut self, state: &State, wanted: impl Fn(&Cell) -> bool) {
         let cells = state.memory.starting_in(0..VECTORS).iter();
-        self.variables
-            .extend(cells.filter(|cell| wanted(cell)).cloned());
+        (self.variables).extend(cells.filter(|cell| wanted(cell)).cloned());
     }
 }

@@ -1,6 +1,6 @@
 //! Finds which files can see each other, and hands each the answers that the others give it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rayon::prelude::*;
 
@@ -43,43 +43,27 @@ pub(super) fn exchange(
     files: &[(&[Summary], &Links)],
     scopes: &[BTreeSet<usize>],
     summarize: impl Fn(usize, &Exchange) -> Option<Vec<Summary>> + Sync,
-) -> Vec<Option<Vec<Summary>>> {
-    let mut renewed: Vec<Option<Vec<Summary>>> = files.iter().map(|_| None).collect();
+) -> BTreeMap<usize, Vec<Summary>> {
+    let mut renewed: BTreeMap<usize, Vec<Summary>> = BTreeMap::new();
     let mut given = vec![Exchange::default(); files.len()];
     for _ in 0..MOST_ROUNDS {
-        let current = |file: usize| renewed[file].as_deref().unwrap_or(files[file].0);
+        let current = |file: usize| renewed.get(&file).map_or(files[file].0, |new| new);
+        let gives = |file: usize| current(file).iter().map(|summary| &summary.gives);
         let renew = |(file, given): (usize, &mut Exchange)| {
-            let mut new = Exchange {
-                has_unseen_library: files[file].1.has_unseen_library,
-                ..Exchange::default()
-            };
-            let gives = |other: usize| current(other).iter().map(|summary| &summary.gives);
-            let nodes = current(file).iter().flat_map(|summary| &summary.nodes);
-            let imports = nodes
-                .filter(|node| node.is_import)
-                .filter_map(|node| node.symbol.as_ref());
-            let exports = current(file).iter().flat_map(|summary| &summary.exports);
-            let names: BTreeSet<_> = imports.chain(exports.map(|(name, _)| name)).collect();
-            let results = scopes[file]
-                .iter()
-                .flat_map(|&library| gives(library))
-                .flat_map(|gives| &gives.results);
-            new.results = results
-                .filter(|(name, _)| names.contains(name))
-                .map(|(n, v)| (n.clone(), v.clone()))
-                .collect();
+            let names = BTreeSet::from_iter(current(file).iter().flat_map(Summary::names));
+            let libraries = scopes[file].iter().flat_map(|&library| gives(library));
+            let results = libraries.flat_map(|gives| &gives.results);
+            let results = results.filter(|(name, _)| names.contains(name));
             let users = (0..files.len()).filter(|&user| scopes[user].contains(&file));
             let arguments = users.flat_map(gives).flat_map(|gives| &gives.arguments);
-            new.arguments = arguments
-                .filter(|(name, _)| names.contains(name))
-                .cloned()
-                .collect();
-            if current(file).len() > 1 {
-                new.fields = gives(file)
-                    .flat_map(|gives| &gives.fields)
-                    .copied()
-                    .collect();
-            }
+            let arguments = arguments.filter(|(name, _)| names.contains(name));
+            let members = gives(file).filter(|_| current(file).len() > 1);
+            let new = Exchange {
+                results: results.map(|(n, v)| (n.clone(), v.clone())).collect(),
+                arguments: arguments.cloned().collect(),
+                fields: members.flat_map(|gives| &gives.fields).copied().collect(),
+                has_unseen_library: files[file].1.has_unseen_library,
+            };
             let is_changed = std::mem::replace(given, new) != *given;
             Some((file, is_changed.then(|| summarize(file, given))??))
         };
@@ -87,9 +71,7 @@ pub(super) fn exchange(
         if changed.is_empty() {
             break;
         }
-        for (file, summaries) in changed {
-            renewed[file] = Some(summaries);
-        }
+        renewed.extend(changed);
     }
     renewed
 }

@@ -9,14 +9,12 @@ use rayon::prelude::*;
 
 use super::calls::SMALL_BYTES;
 use super::cells::{Cell, Cells, span};
-use super::context::{CHOOSING_DISTANCE, Context, Exit, FEW_USERS, Knowledge, Stage};
+use super::context::{Context, Exit, FEW_USERS, Knowledge, Stage};
 use super::conventions::MAPPERS;
 use super::cpus::{OLDEST, Ways};
-use super::effects::{Call, Effects};
-use super::index::How;
+use super::index::{Field, How};
 use super::interfaces::interface;
-use super::knowledge::{Walked, gather};
-use super::layout::{IMPORT_BYTES, address_of_import};
+use super::knowledge::{Walked, all_calls, finished, gather};
 use super::state::STRUCTURE_BYTES;
 use super::usage::results_read;
 use super::value::{Bits, Doubt, Value};
@@ -47,13 +45,9 @@ pub(super) fn follow(context: &mut Context) -> Walked {
     // Now it is known which code still lacks a guard, and so where a doubtful answer would matter.
     follower.context.distances = follower.distances();
     follower.context.stage = Stage::Doubtful;
-    let is_stale = |effects: &Option<Effects>| effects.as_ref().is_some_and(|e| e.is_stale);
-    let stale = follower
-        .walked
-        .iter()
-        .filter(|(_, effects)| is_stale(effects));
-    follower.settle(stale.map(|(&function, _)| function).collect());
-    let mut pending = follower.faintly_told(&follower.context.known);
+    let stale = finished(&follower.walked).filter(|(_, effects)| effects.is_stale);
+    follower.settle(stale.map(|(function, _)| function).collect());
+    let mut pending = follower.faintly_told();
     let hints = Some(follower.context.known.faint_hints());
     pending.retain(|&function| follower.hints[function] != hints);
     follower.room = follower.room.max(WALKED_BYTES / 2);
@@ -82,27 +76,17 @@ impl History {
     fn correct(&mut self, context: &Context, new: &mut Cells) {
         let old = &context.known.variables;
         let is_back = |cell: &&Cell| old.at(cell.address) != Some(cell) && self.lost.contains(cell);
-        let back: Vec<_> = new
-            .all()
-            .iter()
-            .filter(is_back)
-            .map(|cell| cell.address)
-            .collect();
-        self.cycling.extend(back);
-        let gone = old
-            .all()
-            .iter()
-            .filter(|cell| cell.value.may_be_answer() && new.at(cell.address) != Some(cell));
-        self.lost.extend(gone.cloned());
+        (self.cycling).extend(new.all().iter().filter(is_back).map(|cell| cell.address));
+        let answers = old.all().iter().filter(|cell| cell.value.may_be_answer());
+        (self.lost).extend(
+            answers
+                .filter(|&cell| new.at(cell.address) != Some(cell))
+                .cloned(),
+        );
         new.retain(|cell| !self.cycling.contains(&cell.address));
-        for cell in self
-            .lost
-            .iter()
-            .filter(|_| context.stage == Stage::Doubtful)
-        {
-            if (cell.bytes < 8 || self.cycling.contains(&cell.address))
-                && new.touching(cell.extent()).is_empty()
-            {
+        for cell in (self.lost.iter()).filter(|_| context.stage == Stage::Doubtful) {
+            let is_missing = new.touching(cell.extent()).is_empty();
+            if is_missing && (cell.bytes < 8 || self.cycling.contains(&cell.address)) {
                 new.store(Cell::new(cell.address, cell.bytes, Value::LIKELY));
             }
         }
@@ -126,24 +110,14 @@ impl Follower<'_, '_> {
     fn seeds(&self) -> BTreeSet<usize> {
         let (context, layout, index) = (&*self.context, self.context.layout, self.context.index);
         let mut seeds = &context.near_check | &context.cpuinfo_readers;
-        seeds.extend(
-            layout
-                .resolvers
-                .iter()
-                .filter_map(|&at| layout.function_starting(at)),
-        );
+        seeds.extend((layout.resolvers.iter()).filter_map(|&at| layout.function_starting(at)));
         seeds.extend((0..index.outlines.len()).filter(|&f| index.outlines[f].may_have_dead_code));
-        let tells = |name| interface(name).is_some() || context.given.results.contains_key(name);
-        let telling = (0..layout.imports.len())
-            .filter(|&i| tells(layout.imports[i]) || MAPPERS.contains(&layout.imports[i]));
-        for import in telling {
-            let own = span(address_of_import(import), IMPORT_BYTES as usize);
-            let extents = layout.stand_ins(import).chain([own]);
-            seeds.extend(
-                extents
-                    .flat_map(|extent| index.users(extent))
-                    .map(|(f, _)| f),
-            );
+        for (import, &name) in layout.imports.iter().enumerate() {
+            let tells = interface(name).is_some() || context.given.results.contains_key(name);
+            if tells || MAPPERS.contains(&name) {
+                let users = layout.extents_of(import).flat_map(|at| index.users(at));
+                seeds.extend(users.map(|(function, _)| function));
+            }
         }
         let own = MAPPERS.iter().filter(|_| layout.is_go);
         let own = own.filter_map(|name| layout.program.symbols.function_named(name));
@@ -174,13 +148,8 @@ impl Follower<'_, '_> {
             });
             let context = &*self.context;
             let hints = (context.stage == Stage::Doubtful).then(|| context.known.faint_hints());
-            chosen
-                .iter()
-                .for_each(|&function| self.hints[function] = hints);
-            let results = chosen
-                .par_iter()
-                .with_max_len(1)
-                .map(|&f| (f, walk(context, f)));
+            chosen.iter().for_each(|&f| self.hints[f] = hints);
+            let results = (chosen.par_iter().with_max_len(1)).map(|&f| (f, walk(context, f)));
             self.walked.extend(results.collect::<Vec<_>>());
             let mut known = gather(context, &self.walked);
             self.history.correct(context, &mut known.variables);
@@ -191,91 +160,55 @@ impl Follower<'_, '_> {
             }
         }
         // The rounds ran out before these were walked with their newest input.
-        pending
-            .into_iter()
-            .for_each(|function| give_up(&mut self.walked, function));
+        (pending.into_iter()).for_each(|function| give_up(&mut self.walked, function));
     }
 
     /// See `Context::distances`. Taking an address counts as a call.
     fn distances(&self) -> Vec<u8> {
         let (layout, index, nodes) = (self.context.layout, self.context.index, self.context.nodes);
         let effects = |function| self.walked.get(&function).and_then(Option::as_ref);
+        let is_open = |ways: &Ways| ways.possible & OLDEST != 0;
         let is_exposed = |&function: &usize| match effects(function) {
-            Some(effects) => effects
-                .needs
-                .iter()
-                .any(|need| need.2.possible & OLDEST != 0),
+            Some(effects) => effects.needs.iter().any(|need| is_open(&need.2)),
             None => !index.outlines[function].first_use.is_empty(),
         };
-        let mut last: Vec<_> = (0..index.outlines.len()).filter(is_exposed).collect();
-        let mut distances = vec![u8::MAX; index.outlines.len()];
-        let mut tables = BTreeSet::new();
+        let mut next: Vec<_> = (0..index.outlines.len()).filter(is_exposed).collect();
+        let (mut distances, mut tables) = (vec![u8::MAX; index.outlines.len()], BTreeSet::new());
         for distance in 0..=FARTHEST {
-            last.retain(|&f| {
-                distances[f] == u8::MAX
-                    && std::mem::replace(&mut distances[f], distance) != distance
-            });
-            let mut next = Vec::new();
-            for &function in &last {
+            for function in std::mem::take(&mut next) {
+                if distances[function] != u8::MAX {
+                    continue;
+                }
+                distances[function] = distance;
                 let start = layout.start_of(function);
-                let is_open = |&(user, how): &(usize, How)| {
-                    let ways =
-                        effects(user).and_then(|effects| effects.mentions.get(&(start, how)));
-                    ways.is_none_or(|ways| ways.possible & OLDEST != 0)
-                };
-                next.extend(
-                    index
-                        .users(span(start, 1))
-                        .filter(is_open)
-                        .map(|(user, _)| user),
-                );
-                let holding = layout
-                    .places_of(start)
-                    .filter_map(|place| nodes.table_holding(place));
-                let new = holding.filter(|&table| tables.insert(table));
-                next.extend(
-                    new.flat_map(|table| index.users(nodes.extent(table)))
-                        .map(|(user, _)| user),
-                );
+                let ways = |(user, how)| effects(user)?.mentions.get(&(start, how));
+                let users = (index.users(span(start, 1))).filter(|&u| ways(u).is_none_or(is_open));
+                let new_tables = (nodes.tables_with(start)).filter(|at| tables.insert(at.start));
+                let users = users.chain(new_tables.flat_map(|table| index.users(table)));
+                next.extend(users.map(|(user, _)| user));
             }
-            last = next;
         }
         distances
     }
 
     /// The functions that may see a faint answer, where that can decide whether a feature is used.
-    fn faintly_told(&self, known: &Knowledge) -> BTreeSet<usize> {
-        let (context, layout, index) = (&*self.context, self.context.layout, self.context.index);
-        let faint = known
-            .fields
-            .iter()
-            .filter(|(_, doubt)| **doubt == Doubt::Faint);
-        let mut told: BTreeSet<_> = faint
-            .flat_map(|(&field, _)| index.readers_of(field))
-            .collect();
-        let sizes: BTreeSet<_> = known
-            .fields
-            .keys()
-            .map(|field| field.1)
-            .filter(|&size| size < 8)
-            .collect();
-        for (function, outline) in index.outlines.iter().enumerate() {
-            let uses_import = || {
-                outline
-                    .mentions
-                    .iter()
-                    .any(|m| layout.import_at(m.0).is_some())
-            };
-            let may_choose = context.distance(function) <= CHOOSING_DISTANCE
-                && (outline.fields.iter().any(|field| sizes.contains(&field.1))
-                    || !context.near_check.is_empty()
-                        && context.distance(function) > 0
-                        && outline.has_branch
-                    || known.has_loose_oracle && outline.has_indirect_call
-                    || context.given.has_unseen_library && uses_import());
-            told.extend(may_choose.then_some(function));
+    fn faintly_told(&self) -> BTreeSet<usize> {
+        let (context, index, known) = (&*self.context, self.context.index, &self.context.known);
+        let faint = (known.fields.iter()).filter(|(_, doubt)| **doubt == Doubt::Faint);
+        let mut told = BTreeSet::from_iter(faint.flat_map(|(&field, _)| index.readers_of(field)));
+        let (sizes, has_loose_oracle) = known.faint_hints();
+        let has_size = |field: &Field| field.1 < 8 && sizes >> field.1 & 1 != 0;
+        let is_import = |&(at, _): &(u64, How)| context.layout.import_at(at).is_some();
+        for function in (0..index.outlines.len()).filter(|&f| context.may_choose(f)) {
+            let outline = &index.outlines[function];
+            let is_above = !context.near_check.is_empty() && context.distance(function) > 0;
+            let may_be_told = outline.fields.iter().any(has_size)
+                || is_above && outline.has_branch
+                || has_loose_oracle && outline.has_indirect_call
+                || context.given.has_unseen_library && outline.mentions.iter().any(is_import);
+            told.extend(may_be_told.then_some(function));
         }
-        told.retain(|&function| context.distance(function) != u8::MAX);
+        told.retain(|&function| context.is_near_feature(function));
         told
     }
 
@@ -301,29 +234,18 @@ impl Follower<'_, '_> {
         }
         for (&field, &doubt) in &new.fields {
             if old.fields.get(&field) < Some(&doubt) {
-                let matters = |&f: &usize| doubt == Doubt::Likely || context.distance(f) != u8::MAX;
+                let matters = |&f: &usize| doubt == Doubt::Likely || context.is_near_feature(f);
                 affected.extend(index.readers_of(field).filter(matters));
             }
         }
         // A callee that was walked as a part of its caller has changed the caller's walk too.
-        let has_changed = |call: &Call| {
-            let callee = context
-                .layout
-                .function_starting(call.target)
-                .filter(|_| call.is_entered);
+        let has_changed = |at| {
+            let callee = context.layout.function_starting(at);
             callee.is_some_and(|f| affected.contains(&f) && !new.arguments.contains_key(&f))
         };
-        let calls = self
-            .walked
-            .values()
-            .flatten()
-            .flat_map(|effects| &effects.calls);
-        let callers: Vec<_> = calls
-            .filter(|call| has_changed(call))
-            .map(|call| call.caller)
-            .collect();
-        affected.extend(callers);
-        affected
+        let calls =
+            all_calls(&self.walked).filter(|call| call.is_entered && has_changed(call.target));
+        &calls.map(|call| call.caller).collect() | &affected
     }
 
     /// The functions that may read a variable, by itself or with what lies around it.
@@ -331,70 +253,45 @@ impl Follower<'_, '_> {
         let (layout, index, address) = (self.context.layout, self.context.index, cell.address);
         // C may cover it with a vector load, or reach it from any address in its structure. Go
         // names each field itself, and takes only the address of the whole.
-        let (before, most_bases) = if layout.is_go {
-            (0, 1)
-        } else {
-            (15, usize::MAX)
-        };
+        let (before, most_bases) = if layout.is_go { (0, 1) } else { (15, !0) };
         let covering = index.users(address.saturating_sub(before)..address);
         let covering = covering.filter(|&(_, how)| how != How::Address);
-        let named = covering
-            .chain(index.users(cell.extent()))
-            .map(|(user, _)| user);
+        let named = covering.chain(index.users(cell.extent()));
+        let mut readers: Vec<_> = named.map(|(user, _)| user).collect();
         // Where a check has picked a function, the walk that did so has the edges to it.
-        let is_function = |(_, bits): (_, Bits)| {
-            bits.exact()
-                .is_some_and(|at| layout.function_starting(at).is_some())
-        };
-        let is_picked = cell.value.is_by_cpu()
-            && cell.value.parts().all(is_function)
-            && !new.early.contains(&address);
-        let only_calls = |f: usize| {
-            let calls = index.outlines[f]
-                .mentions
-                .binary_search(&(address, How::Call))
-                .is_ok();
-            is_picked && calls && !self.walked.contains_key(&f)
-        };
-        let bases: Vec<_> = index
-            .taken(address.saturating_sub(STRUCTURE_BYTES)..address)
-            .collect();
-        let bases = bases
-            .iter()
-            .rev()
-            .take(most_bases)
-            .filter(|_| cell.value.is_flags());
-        let takers = bases.map(|&base| index.users_of(base, How::Address));
-        // In Go, a much used address is that of another variable.
-        let takers = takers.filter(|users| !layout.is_go || users.clone().nth(FEW_USERS).is_none());
-        named
-            .filter(|&f| !only_calls(f))
-            .chain(takers.flatten())
-            .collect()
+        let is_function =
+            |(_, bits): (_, Bits)| bits.exact().is_some_and(|at| layout.is_function(at));
+        let is_picked = cell.value.is_by_cpu() && cell.value.parts().all(is_function);
+        if is_picked && !new.early.contains(&address) {
+            let calls = |f: usize| index.outlines[f].has(address, How::Call);
+            readers.retain(|&f| !calls(f) || self.walked.contains_key(&f));
+        }
+        let bases = index.taken(address.saturating_sub(STRUCTURE_BYTES)..address);
+        for base in (bases.rev().take(most_bases)).filter(|_| cell.value.is_flags()) {
+            let takers = index.users_of(base, How::Address);
+            // In Go, a much used address is that of another variable.
+            if !layout.is_go || takers.clone().nth(FEW_USERS).is_none() {
+                readers.extend(takers);
+            }
+        }
+        readers
     }
 
     /// The callers of a function that may make use of how it returns.
     fn receivers_of(&self, function: usize, exit: &Exit, new: &Knowledge) -> Vec<usize> {
         let context = &*self.context;
-        let is_faint = exit
-            .results
-            .iter()
-            .any(|(_, value)| value.doubt() == Some(Doubt::Faint));
+        let is_faint = exit.results.iter().any(|(_, value)| *value == Value::FAINT);
         // A function that is passed an answer may just return it. The callers that pass one have
         // been walked already.
         let matters = |caller: &usize| match new.arguments.contains_key(&function) {
             true => self.walked.contains_key(caller),
-            false => !is_faint || context.distance(*caller) != u8::MAX,
+            false => !is_faint || context.is_near_feature(*caller),
         };
         let registers: u32 = exit.results.iter().map(|(number, _)| 1 << number).sum();
         let tells_more = exit.ways != Ways::ALL || !exit.fills.is_empty() || registers >> 16 != 0;
         let reads = |&caller: &usize| {
             tells_more || u32::from(results_read(context.layout, caller, function)) & registers != 0
         };
-        context
-            .callers(function)
-            .filter(matters)
-            .filter(reads)
-            .collect()
+        Vec::from_iter(context.callers(function).filter(matters).filter(reads))
     }
 }

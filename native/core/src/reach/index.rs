@@ -9,6 +9,7 @@ use super::layout::Layout;
 use crate::decode::{self, FeatureSet, Width};
 use crate::flow::{falls_through, is_jump, never_returns};
 use crate::formats::Extent;
+use crate::recover::between;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum How {
@@ -42,6 +43,17 @@ pub(super) struct Outline {
     pub has_indirect_call: bool,
     pub has_vex: bool,
     pub has_legacy_sse: bool,
+}
+
+impl Outline {
+    pub fn has(&self, address: u64, how: How) -> bool {
+        self.mentions.binary_search(&(address, how)).is_ok()
+    }
+
+    /// The addresses that it mentions in one way.
+    pub fn named(&self, wanted: How) -> impl Iterator<Item = u64> {
+        (self.mentions.iter()).filter_map(move |&(at, how)| (how == wanted).then_some(at))
+    }
 }
 
 /// An offset from a pointer and a size, which is all that identifies a field of a structure.
@@ -99,16 +111,9 @@ impl Index {
     }
 
     /// The addresses in an extent that some function takes.
-    pub fn taken(&self, extent: Extent) -> impl Iterator<Item = u64> {
-        let rest = &self.users[self.users.partition_point(|user| user.0 < extent.start)..];
-        let inside = &rest[..rest.partition_point(|user| user.0 < extent.end)];
-        let by_address = inside.chunk_by(|a, b| a.0 == b.0);
-        by_address.filter_map(|users| {
-            users
-                .iter()
-                .any(|u| u.2 == How::Address)
-                .then_some(users[0].0)
-        })
+    pub fn taken(&self, extent: Extent) -> impl DoubleEndedIterator<Item = u64> {
+        let by_address = between(&self.users, &extent, |user| user.0).chunk_by(|a, b| a.0 == b.0);
+        by_address.filter_map(|users| Some(users.iter().find(|user| user.2 == How::Address)?.0))
     }
 
     pub fn is_used(&self, address: u64, how: How) -> bool {
@@ -185,10 +190,8 @@ pub(super) fn mentions(layout: &Layout, instruction: &Instruction, mut add: impl
         add(instruction.memory_displacement64(), how_of(instruction));
         // A vector load copies two pointers at once.
         let second = instruction.memory_displacement64().wrapping_add(8);
-        if instruction.memory_size().size() >= 16
-            && how_of(instruction) == How::Load
-            && layout.pointer_at(second).is_some()
-        {
+        let is_wide = instruction.memory_size().size() >= 16 && how_of(instruction) == How::Load;
+        if is_wide && layout.pointer_at(second).is_some() {
             add(second, How::Load);
         }
     }
@@ -212,7 +215,7 @@ pub(super) fn mentions(layout: &Layout, instruction: &Instruction, mut add: impl
 pub(super) fn resolve(layout: &Layout, (address, how): (u64, How)) -> (u64, How) {
     let image = &layout.program.image;
     let is_stub = image.is_undefined(address) && address % 16 == 0;
-    if matches!(how, How::Call | How::Address) && (is_stub || image.region_at(address).is_some()) {
+    if matches!(how, How::Call | How::Address) && (is_stub || image.is_code(address)) {
         return (layout.past_stub(address), how);
     }
     let fixed = || (layout.pointer_at(address)).filter(|_| !layout.is_variable(address));
@@ -224,17 +227,14 @@ pub(super) fn resolve(layout: &Layout, (address, how): (u64, How)) -> (u64, How)
 }
 
 fn outline(layout: &Layout, function: usize) -> Outline {
+    use Mnemonic::*;
     let extent = &layout.program.functions[function];
     let is_baseline = layout.program.baseline[function].is_some();
     let mut outline = Outline::default();
     // Calls are resolved past the PLT, which itself would seem to call every import.
     let section = layout.program.region_of(extent).section;
     let is_plt = section.is_some_and(|name| name.bytes().starts_with(b".plt"))
-        || layout
-            .program
-            .image
-            .code_between(extent.start, extent.end)
-            .starts_with(&[0xff, 0x35]);
+        || (layout.program.image.code_of(extent)).starts_with(&[0xff, 0x35]);
     if is_plt && is_baseline {
         outline.may_return = true;
         return outline;
@@ -280,17 +280,12 @@ fn outline(layout: &Layout, function: usize) -> Outline {
         let register = instruction.op0_register();
         if mnemonic == Mnemonic::Cmp {
             let held = [register, instruction.op1_register()].map(|r| pointing[number_of(r)?]);
-            let compared = held
-                .into_iter()
-                .chain([named])
-                .flatten()
-                .map(|m| resolve(layout, m));
-            (outline.compared)
-                .extend(compared.filter_map(|(at, how)| (how == How::Address).then_some(at)));
+            for mention in held.into_iter().chain([named]).flatten() {
+                let (at, how) = resolve(layout, mention);
+                outline.compared.extend((how == How::Address).then_some(at));
+            }
         }
-        if let Some(number) =
-            number_of(register).filter(|_| !matches!(mnemonic, Mnemonic::Test | Mnemonic::Cmp))
-        {
+        if let Some(number) = number_of(register).filter(|_| !matches!(mnemonic, Test | Cmp)) {
             pointing[number] = named.filter(|_| matches!(mnemonic, Mnemonic::Lea | Mnemonic::Mov));
         } else if mnemonic == Mnemonic::Call || !falls_through(instruction) {
             pointing[..3].fill(None);
@@ -315,9 +310,7 @@ fn outline(layout: &Layout, function: usize) -> Outline {
             }
             _ => {}
         }
-        use Mnemonic::{
-            And, Bt, Cmp, Cpuid, Mov, Movsx, Movsxd, Movzx, Rdsspd, Rdsspq, Test, Xgetbv,
-        };
+
         match mnemonic {
             Cpuid | Xgetbv | Rdsspd | Rdsspq => outline.asks_cpu = true,
             Mov if instruction.op1_kind() == OpKind::Immediate64 => {
@@ -343,11 +336,9 @@ fn outline(layout: &Layout, function: usize) -> Outline {
     });
     outline.may_return |= runs_on;
     tidy(&mut targets);
-    outline.may_have_dead_code = !outline.first_use.is_empty()
-        && !outline.has_indirect_call
-        && cut_off
-            .iter()
-            .any(|start| targets.binary_search(start).is_err());
+    let has_stray = cut_off.iter().any(|at| targets.binary_search(at).is_err());
+    let has_feature = !outline.first_use.is_empty();
+    outline.may_have_dead_code = has_stray && has_feature && !outline.has_indirect_call;
     tidy(&mut outline.mentions);
     for mention in &mut outline.mentions {
         *mention = resolve(layout, *mention);

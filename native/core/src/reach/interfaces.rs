@@ -1,6 +1,6 @@
 //! The ways in which a program can ask about the CPU, and what each CPU answers.
 
-use super::cpus::{ALL, Cpus, Lineup, Question};
+use super::cpus::{ALL, Cpus, Lineup};
 use super::value::{Bits, Value};
 use crate::cpu::{CPUID_BITS, Cpu, FeatureRegister, XCR0_BITS};
 
@@ -66,27 +66,32 @@ fn tells_no_features(leaf: u64) -> bool {
         || matches!(leaf, 0x8000_001d | 0x8000_001e | 0x4000_0000..=0x4fff_ffff)
 }
 
-/// A register of which only the bits that its row lists can be read.
-fn register(row: &FeatureRegister, values: &[(Cpus, u32)]) -> Value {
-    let listed = row.bits().fold(!0 << 32, |all, (bit, _)| all | 1 << bit);
-    let part = |&(cpus, value): &(Cpus, u32)| (cpus, Bits::new(listed, value.into(), !0));
-    Value::of_parts(values.iter().map(part))
-}
-
-fn usable(row: &FeatureRegister, cpu: &Cpu) -> u32 {
-    let bits = row.bits().filter(|(_, feature)| cpu.runs(feature));
-    bits.map(|(bit, _)| 1 << bit).sum()
-}
-
-fn row_of(leaf: Option<u64>, subleaf: u64, index: usize) -> Option<usize> {
+fn row_of(leaf: Option<u64>, subleaf: u64, index: usize) -> Option<&'static FeatureRegister> {
     let key = |row: &FeatureRegister| (Some(row.leaf.into()), row.subleaf.into(), row.register);
-    (CPUID_BITS.iter()).position(|row| key(row) == (leaf, subleaf, index))
+    (CPUID_BITS.iter()).find(|row| key(row) == (leaf, subleaf, index))
 }
 
 impl Lineup {
-    fn number(&self, question: Question, ask: impl Fn(&Cpu) -> u32) -> Value {
-        let numbers = self.register(question, ask).into_iter();
-        Value::of_parts(numbers.map(|(cpus, number)| (cpus, Bits::exactly(number.into()))))
+    fn number(&self, ask: impl Fn(&Cpu) -> u32) -> Value {
+        Value::of_parts(self.grouped(|cpu| Bits::exactly(ask(cpu).into())))
+    }
+
+    /// The features that a register shows, or only those that also run. Its other bits are hidden.
+    fn register(&self, row: &FeatureRegister, must_run: bool) -> Value {
+        let ask = |cpu: &Cpu| match must_run {
+            true => (row
+                .bits()
+                .map(|(bit, name)| u32::from(cpu.runs(name)) << bit))
+            .sum(),
+            false => cpu.answer(row),
+        };
+        // Asking each CPU is slow, so it is done once for each register.
+        let key = [row.leaf, row.subleaf, row.register as u32, must_run.into()];
+        let mut known = self.registers.lock().expect("no walk panics");
+        let values = known.entry(key).or_insert_with(|| self.grouped(ask));
+        let listed = row.bits().fold(!0 << 32, |all, (bit, _)| all | 1 << bit);
+        let part = |&(cpus, value): &(Cpus, u32)| (cpus, Bits::new(listed, value.into(), !0));
+        Value::of_parts(values.iter().map(part))
     }
 
     /// `yes` on the CPUs that run a feature, and 0 on the rest.
@@ -97,39 +102,27 @@ impl Lineup {
 
     /// The register that `index` counts among eax, ebx, ecx and edx.
     pub(super) fn cpuid(&self, leaf: Option<u64>, subleaf: Option<u64>, index: usize) -> Value {
-        let vendor = |word: usize| {
-            self.number(Question::Vendor(word), |cpu| {
-                u32::from_le_bytes(cpu.vendor.id().as_bytes().as_chunks().0[word])
-            })
-        };
+        let vendor = |cpu: &Cpu| cpu.vendor.id().as_bytes().as_chunks().0[[0, 2, 1][index - 1]];
         // Code that sets no subleaf for leaf 7 means the first.
-        let subleaf = subleaf
-            .filter(|_| matches!(leaf, Some(7 | 0xd)))
-            .unwrap_or(0);
+        let has_subleaves = matches!(leaf, Some(7 | 0xd));
+        let subleaf = subleaf.filter(|_| has_subleaves).unwrap_or(0);
         match (leaf, index) {
             (Some(0), 0) => Value::exactly(0x24),
-            (Some(0), _) => vendor([0, 2, 1][index - 1]),
-            (Some(1), 0) => self.number(Question::Signature, |cpu| cpu.signature),
+            (Some(0), _) => self.number(|cpu| u32::from_le_bytes(vendor(cpu))),
+            (Some(1), 0) => self.number(|cpu| cpu.signature),
             (Some(1), 1) => Value::UNKNOWN,
             (Some(7), 0) if subleaf == 0 => Value::exactly(1),
             (Some(0x8000_0000), 0) => Value::exactly(0x8000_0008),
             (Some(leaf), _) if tells_no_features(leaf) => Value::UNKNOWN,
             _ => match row_of(leaf, subleaf, index) {
-                Some(row) => {
-                    let shown =
-                        self.register(Question::Shown(row), |cpu| cpu.answer(&CPUID_BITS[row]));
-                    register(&CPUID_BITS[row], &shown)
-                }
+                Some(row) => self.register(row, false),
                 None => Value::unreadable().low(4),
             },
         }
     }
 
     pub(super) fn xgetbv(&self) -> Value {
-        register(
-            &XCR0_BITS,
-            &self.register(Question::SavedRegisters, |cpu| usable(&XCR0_BITS, cpu)),
-        )
+        self.register(&XCR0_BITS, true)
     }
 
     /// The 32-bit word that `word` counts in glibc's table of leaves.
@@ -139,10 +132,7 @@ impl Lineup {
         };
         let index = word as usize % 4;
         match row_of(Some(leaf), subleaf, index).filter(|_| word % 8 >= 4) {
-            Some(row) => register(
-                &CPUID_BITS[row],
-                &self.register(Question::Usable(row), |cpu| usable(&CPUID_BITS[row], cpu)),
-            ),
+            Some(row) => self.register(row, true),
             None => self.cpuid(Some(leaf), Some(subleaf), index),
         }
     }

@@ -1,12 +1,15 @@
 //! Links the summaries of all scanned files, and finds which CPUs get to each node, and how.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
+
+use rustc_hash::FxHashMap;
 
 use super::conventions::Entry;
 use super::cpus::{ALL, Cpus, Lineup, OLDEST, Ways};
-use super::edges::{Obstacle, Passage};
+use super::edges::Passage;
 use super::exchange::Links;
 use super::nodes::Node;
+use super::obstacle::Obstacle;
 use super::summary::Summary;
 
 /// A file, or a member of an archive.
@@ -19,39 +22,20 @@ pub(super) struct Unit<'u> {
 /// A unit, and one of its nodes.
 pub(super) type Place = (usize, u32);
 
-/// Why no CPU is sure to use an entry.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Condition {
-    /// Its callers may choose it by a check of their own.
-    CallersChoose,
-    /// Its file tells its callers about the CPU.
-    CallersAreTold,
-    /// It belongs to a program, or to a library of a module, and so may have no other callers.
-    MayBeUnused,
-    /// An initializer may end the program first.
-    Refusal,
-}
-
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Source {
-    Entry(Entry, Condition),
+    Entry(Entry, Obstacle),
     /// Nothing that was found leads to it. It may be dead, or be called in a way that was missed.
     Nowhere,
     From(Place, Obstacle),
-}
-
-/// Some CPUs that get to a node for the first time, and where they come from.
-#[derive(Clone, Copy)]
-pub(super) struct Arrival {
-    pub possible: Cpus,
-    pub source: Source,
 }
 
 #[derive(Clone, Default)]
 pub(super) struct Reached {
     pub sure: Cpus,
     pub possible: Cpus,
-    pub arrivals: Vec<Arrival>,
+    /// Each set of CPUs that may get here, as it first did, and where it came from.
+    pub arrivals: Vec<(Cpus, Source)>,
     /// It needs a feature before any check of its own, or a check leads to it.
     is_variant: bool,
     /// It needs a feature before any check of its own.
@@ -64,10 +48,11 @@ pub(super) struct Reached {
 }
 
 pub(super) struct Joined<'u> {
+    pub lineup: &'u Lineup,
     pub units: &'u [Unit<'u>],
     reached: Vec<Vec<Reached>>,
     /// The definitions of each import.
-    bindings: HashMap<Place, Vec<Place>>,
+    bindings: FxHashMap<Place, Vec<Place>>,
     /// By unit.
     pub loaded_on: Vec<Cpus>,
     /// By unit, whether any branch in it might be on an answer that was not followed there.
@@ -75,11 +60,15 @@ pub(super) struct Joined<'u> {
     pending: VecDeque<Place>,
 }
 
+fn files_where(units: &[Unit], wanted: fn(&Summary) -> bool) -> BTreeSet<usize> {
+    let units = units.iter().filter(|unit| wanted(unit.summary));
+    units.map(|unit| unit.file).collect()
+}
+
 /// Answers are followed well within a program that keeps them in variables. They are often missed
 /// between files and in structures, and a library's callers can pass it their own.
 fn may_hide_checks(units: &[Unit], scopes: &[BTreeSet<usize>]) -> Vec<bool> {
-    let asking = units.iter().filter(|unit| unit.summary.asks_cpu);
-    let asking: BTreeSet<_> = asking.map(|unit| unit.file).collect();
+    let asking = files_where(units, |summary| summary.asks_cpu);
     let may_hide = |&Unit { file, summary, .. }: &Unit| {
         let is_library = !summary.is_program && !summary.is_module;
         summary.asks_cpu && (summary.loses_answers || is_library)
@@ -90,14 +79,15 @@ fn may_hide_checks(units: &[Unit], scopes: &[BTreeSet<usize>]) -> Vec<bool> {
 
 impl<'u> Joined<'u> {
     /// `scopes` are by file.
-    pub fn new(lineup: &Lineup, units: &'u [Unit<'u>], scopes: &[BTreeSet<usize>]) -> Self {
+    pub fn new(lineup: &'u Lineup, units: &'u [Unit<'u>], scopes: &[BTreeSet<usize>]) -> Self {
         let unreached = |unit: &Unit| vec![Reached::default(); unit.summary.nodes.len()];
         let levels = [1, 2, 3, 4].map(|level| lineup.of_level(level));
         let loaded_on = |unit: &Unit| levels[usize::from(unit.links.lowest_level.clamp(1, 4)) - 1];
         let mut joined = Joined {
+            lineup,
             units,
             reached: units.iter().map(unreached).collect(),
-            bindings: HashMap::new(),
+            bindings: FxHashMap::default(),
             loaded_on: units.iter().map(loaded_on).collect(),
             may_hide_checks: may_hide_checks(units, scopes),
             pending: VecDeque::new(),
@@ -110,10 +100,7 @@ impl<'u> Joined<'u> {
             joined.arrive(*place, *sure, *sure, *source);
         }
         joined.spread(true);
-        joined.pending = joined
-            .places()
-            .filter(|&place| joined.at(place).sure != 0)
-            .collect();
+        joined.pending = (joined.places().filter(|&place| joined.at(place).sure != 0)).collect();
         joined.spread(false);
         for (place, _, possible, source) in entries {
             joined.arrive(place, 0, possible, source);
@@ -122,19 +109,14 @@ impl<'u> Joined<'u> {
         // What no entry leads to may still run by a way that was missed. Start from the nodes that
         // nothing refers to, and then from circles of functions that call each other. Dead code
         // goes last, or it would pass for the only way into such a circle.
-        for (takes_circles, takes_dead) in
-            [(false, false), (true, false), (false, true), (true, true)]
-        {
-            for place in joined.places() {
-                let (reached, node) = (joined.at(place), joined.node(place));
-                let is_dead = node.is_import || node.has_no_hidden_way;
-                if reached.arrivals.is_empty()
-                    && (takes_circles || !reached.has_source)
-                    && is_dead == takes_dead
-                {
-                    joined.arrive(place, 0, if is_dead { 0 } else { ALL }, Source::Nowhere);
-                    joined.spread(false);
-                }
+        let is_dead = |node: &Node| node.is_import || node.has_no_hidden_way;
+        let mut rest: Vec<_> = joined.places().collect();
+        rest.sort_by_key(|&place| (is_dead(joined.node(place)), joined.at(place).has_source));
+        for place in rest {
+            if joined.at(place).arrivals.is_empty() {
+                let possible = if is_dead(joined.node(place)) { 0 } else { ALL };
+                joined.arrive(place, 0, possible, Source::Nowhere);
+                joined.spread(false);
             }
         }
         joined
@@ -159,69 +141,39 @@ impl<'u> Joined<'u> {
 
     /// Each way in, with the CPUs that are sure to take it and those that may.
     fn entries(&self, scopes: &[BTreeSet<usize>]) -> Vec<(Place, Cpus, Cpus, Source)> {
-        let files_where = |wanted: fn(&Summary) -> bool| -> BTreeSet<_> {
-            self.units
-                .iter()
-                .filter(|unit| wanted(unit.summary))
-                .map(|unit| unit.file)
-                .collect()
-        };
-        let modules = files_where(|summary| summary.is_module);
+        let modules = files_where(self.units, |summary| summary.is_module);
         let serving: BTreeSet<_> = modules.iter().flat_map(|&module| &scopes[module]).collect();
-        let telling = files_where(|summary| !summary.gives.results.is_empty());
-        let with_fallbacks = files_where(|summary| summary.has_fallbacks);
+        let telling = files_where(self.units, |summary| !summary.gives.results.is_empty());
+        let with_fallbacks = files_where(self.units, |summary| summary.has_fallbacks);
         let mut entries = Vec::new();
-        for (
-            at,
-            &Unit {
-                file,
-                summary,
-                links,
-            },
-        ) in self.units.iter().enumerate()
-        {
+        for (at, unit) in self.units.iter().enumerate() {
+            let (file, summary) = (unit.file, unit.summary);
             for &(node, entry) in &summary.entries {
-                let sure = if entry == Entry::Initializer && !summary.is_go {
-                    ALL
-                } else {
-                    summary.admitted
-                };
-                entries.push((
-                    (at, node),
-                    sure,
-                    ALL,
-                    Source::Entry(entry, Condition::Refusal),
-                ));
+                let is_first = entry == Entry::Initializer && !summary.is_go;
+                let sure = if is_first { ALL } else { summary.admitted };
+                let source = Source::Entry(entry, Obstacle::Refusal);
+                entries.push(((at, node), sure, ALL, source));
             }
-            for &(_, node) in &summary.exports {
-                let (place, is_way_in) = ((at, node), links.is_target && !summary.is_module);
+            let is_way_in = unit.links.is_target && !summary.is_module;
+            let may_be_unused = !is_way_in || summary.is_program || serving.contains(&file);
+            for place in summary.exports.iter().map(|&(_, node)| (at, node)) {
                 let is_only_kind = self.node(place).has_vex && !with_fallbacks.contains(&file);
+                let is_variant = self.at(place).is_variant && !is_only_kind;
                 let (sure, condition) = match () {
-                    () if !is_way_in || summary.is_program || serving.contains(&file) => {
-                        (0, Condition::MayBeUnused)
-                    }
-                    () if telling.contains(&file) => (0, Condition::CallersAreTold),
-                    () if self.node(place).is_data
-                        || self.at(place).is_variant && !is_only_kind =>
-                    {
-                        (0, Condition::CallersChoose)
-                    }
-                    () => (summary.admitted, Condition::Refusal),
+                    () if may_be_unused => (0, Obstacle::MayBeUnused),
+                    () if telling.contains(&file) => (0, Obstacle::CallersAreTold),
+                    () if self.node(place).is_data || is_variant => (0, Obstacle::CallersChoose),
+                    () => (summary.admitted, Obstacle::Refusal),
                 };
-                let possible = if is_way_in { ALL } else { 0 };
-                entries.push((
-                    place,
-                    sure,
-                    possible,
-                    Source::Entry(Entry::Export, condition),
-                ));
+                let source = Source::Entry(Entry::Export, condition);
+                entries.push((place, sure, if is_way_in { ALL } else { 0 }, source));
             }
         }
         entries
     }
 
     fn bind(&mut self, scopes: &[BTreeSet<usize>]) {
-        let mut definitions: HashMap<&str, Vec<Place>> = HashMap::new();
+        let mut definitions: FxHashMap<&str, Vec<Place>> = FxHashMap::default();
         for (at, unit) in self.units.iter().enumerate() {
             for (name, node) in &unit.summary.exports {
                 definitions.entry(name).or_default().push((at, *node));
@@ -234,36 +186,24 @@ impl<'u> Joined<'u> {
                 continue;
             };
             let within = |scope: &BTreeSet<usize>| -> Vec<Place> {
-                let visible = all
-                    .iter()
-                    .filter(|to| scope.contains(&self.units[to.0].file));
+                let visible = (all.iter()).filter(|to| scope.contains(&self.units[to.0].file));
                 visible.copied().take(16).collect()
             };
             // A library may count on its user to load the library that defines a symbol.
             let users = scopes.iter().filter(|scope| scope.contains(&file));
-            let found = [&scopes[file]]
-                .into_iter()
-                .chain(users)
-                .map(within)
-                .find(|found| !found.is_empty());
+            let mut found = std::iter::once(&scopes[file]).chain(users).map(within);
+            let found = found.find(|found| !found.is_empty());
             self.bindings.extend(found.map(|found| (import, found)));
         }
     }
 
     fn edges(&self, (unit, node): Place) -> impl Iterator<Item = (Place, &'u Passage)> + use<'u> {
         let summary = self.units[unit].summary;
-        let is_import = summary.nodes[node as usize].is_import;
-        let bound = is_import
-            .then(|| self.bindings.get(&(unit, node)).cloned())
-            .flatten();
+        let passages = &summary.graph.passages;
         let own = summary.edges_from(node).iter();
-        own.map(move |edge| {
-            (
-                (unit, edge.to),
-                &summary.graph.passages[edge.passage as usize],
-            )
-        })
-        .chain(bound.into_iter().flatten().map(|to| (to, &Passage::FREE)))
+        let own = own.map(move |edge| ((unit, edge.to), &passages[edge.passage as usize]));
+        let bound = self.bindings.get(&(unit, node)).cloned();
+        own.chain(bound.into_iter().flatten().map(|to| (to, &Passage::FREE)))
     }
 
     fn mark_variants(&mut self) {
@@ -284,11 +224,9 @@ impl<'u> Joined<'u> {
         }
         for (at, unit) in self.units.iter().enumerate() {
             for need in &unit.summary.graph.needs {
-                let ways = unit.summary.graph.passages[need.passage as usize].ways;
-                if ways.possible & OLDEST != 0 {
-                    let reached = self.at_mut((at, need.node));
-                    (reached.is_variant, reached.is_extended, reached.is_option) =
-                        (true, true, true);
+                if need.passage.ways.possible & OLDEST != 0 {
+                    let node = self.at_mut((at, need.node));
+                    (node.is_variant, node.is_extended, node.is_option) = (true, true, true);
                 }
             }
         }
@@ -297,9 +235,7 @@ impl<'u> Joined<'u> {
             let is_straight = |(to, passage): (Place, &Passage)| {
                 self.at(to).is_option && passage.ways.plain & OLDEST != 0
             };
-            if self.edges(place).any(is_straight) {
-                self.at_mut(place).is_option = true;
-            }
+            self.at_mut(place).is_option |= self.edges(place).any(is_straight);
         }
     }
 
@@ -321,7 +257,7 @@ impl<'u> Joined<'u> {
         if sure | possible != 0 || reached.arrivals.is_empty() {
             reached.sure |= sure;
             reached.possible |= possible;
-            reached.arrivals.push(Arrival { possible, source });
+            reached.arrivals.push((possible, source));
             self.pending.push_back(place);
         }
     }
@@ -334,11 +270,7 @@ impl<'u> Joined<'u> {
                     true => (0, Obstacle::UnseenChoice),
                     false => (sure & ways.sure, obstacle),
                 };
-                let possible = if only_sure {
-                    sure
-                } else {
-                    possible & ways.possible
-                };
+                let possible = ways.possible & if only_sure { sure } else { possible };
                 if sure != 0 || !only_sure {
                     self.arrive(to, sure, possible, Source::From(place, obstacle));
                 }

@@ -15,9 +15,17 @@ use super::value::{Doubt, Value, mask};
 /// By function. None for one that sees an answer, but could not be walked to the end.
 pub(super) type Walked = BTreeMap<usize, Option<Effects>>;
 
+pub(super) fn finished(walked: &Walked) -> impl Iterator<Item = (usize, &Effects)> + Clone {
+    (walked.iter()).filter_map(|(&function, effects)| Some((function, effects.as_ref()?)))
+}
+
+pub(super) fn all_calls(walked: &Walked) -> impl Iterator<Item = &Call> {
+    finished(walked).flat_map(|(_, effects)| &effects.calls)
+}
+
 pub(super) fn gather(context: &Context, walked: &Walked) -> Knowledge {
     let mut calls: BTreeMap<usize, Vec<&Call>> = BTreeMap::new();
-    for call in walked.values().flatten().flat_map(|effects| &effects.calls) {
+    for call in all_calls(walked) {
         if let Some(callee) = context.layout.function_holding(call.target) {
             calls.entry(callee).or_default().push(call);
         }
@@ -51,10 +59,6 @@ struct Gatherer<'g> {
 }
 
 impl<'g> Gatherer<'g> {
-    fn all(&self) -> impl Iterator<Item = (usize, &'g Effects)> + use<'g> {
-        (self.walked.iter()).filter_map(|(&function, effects)| Some((function, effects.as_ref()?)))
-    }
-
     /// Whether all the calls of a function from its own file are in `calls`.
     fn has_all_calls(&self, function: usize) -> bool {
         let start = self.context.layout.start_of(function);
@@ -85,9 +89,7 @@ impl<'g> Gatherer<'g> {
                 && self.has_all_calls(function)
                 && self.context.cached_by(function).is_empty()
         };
-        self.all()
-            .filter(|&(function, _)| !is_covered(function))
-            .collect()
+        (finished(self.walked).filter(|&(function, _)| !is_covered(function))).collect()
     }
 
     fn add_exits(&mut self) {
@@ -95,7 +97,7 @@ impl<'g> Gatherer<'g> {
         // Keep the structures of earlier rounds. Once a callee is known to get one's address, its
         // stores look like those to any variable, and would not show the structure again.
         self.known.structures = context.known.structures.clone();
-        for (function, effects) in self.all() {
+        for (function, effects) in finished(self.walked) {
             let Some((ways, results)) = &effects.exit else {
                 continue;
             };
@@ -114,18 +116,10 @@ impl<'g> Gatherer<'g> {
             let is_read = |(number, _): &&(usize, Value)| {
                 *number >= 16 || context.results_read(function) >> number & 1 != 0
             };
+            let sure = if may_refuse { ways.sure } else { ways.possible };
             let exit = Exit {
-                ways: Ways::of(ways.possible).unsure().or(Ways::of(if may_refuse {
-                    ways.sure
-                } else {
-                    ways.possible
-                })),
-                results: results
-                    .iter()
-                    .filter(tells)
-                    .filter(is_read)
-                    .cloned()
-                    .collect(),
+                ways: Ways::of(ways.possible).unsure().or(Ways::of(sure)),
+                results: Vec::from_iter(results.iter().filter(tells).filter(is_read).cloned()),
                 fills: effects.fills.clone(),
             };
             for call in self.calls.get(&function).into_iter().flatten() {
@@ -134,24 +128,18 @@ impl<'g> Gatherer<'g> {
                     |&at: &u64| !exit.fills.is_empty() && context.layout.is_variable(at);
                 self.known.structures.extend(passed.filter(is_filled));
             }
-            if exit.tells() {
-                self.known.exits.insert(function, exit);
-            }
+            (self.known.exits).extend(exit.tells().then_some((function, exit)));
         }
     }
 
     fn add_oracles(&mut self) {
         let (layout, nodes) = (self.context.layout, self.context.nodes);
-        let answers = |exit: &Exit| {
-            !exit.fills.is_empty() || exit.results.iter().any(|(n, v)| *n == RAX && v.is_flags())
-        };
+        let answers = |e: &Exit| !e.fills.is_empty() || e.result().is_some_and(Value::is_flags);
         let exits = self.known.exits.iter().filter(|(_, exit)| answers(exit));
         let starts = exits.map(|(&function, _)| layout.start_of(function));
-        let starts: BTreeSet<_> = starts.filter(|&at| !layout.is_resolver(at)).collect();
-        let places = starts.iter().flat_map(|&start| layout.places_of(start));
-        let tables =
-            places.filter_map(|place| Some(nodes.extent(nodes.table_holding(place)?).start));
-        let oracles: BTreeSet<_> = tables.chain(starts.iter().copied()).collect();
+        let starts = starts.filter(|at| !layout.resolvers.contains(at));
+        let with_tables = |at| nodes.tables_with(at).map(|table| table.start).chain([at]);
+        let oracles: BTreeSet<_> = starts.flat_map(with_tables).collect();
         let is_taken = |&at: &u64| self.context.index.is_used(at, How::Address);
         self.known.has_loose_oracle = oracles.iter().any(is_taken);
         self.known.oracles = oracles;
@@ -161,29 +149,24 @@ impl<'g> Gatherer<'g> {
     fn doubtful_variables(&self) -> Vec<(u64, u64)> {
         let (layout, index) = (self.context.layout, self.context.index);
         let mut found = Vec::new();
-        let mentioned = |function: usize, wanted: How| {
-            let mentions = index.outlines[function].mentions.iter();
-            mentions.filter(move |m| m.1 == wanted).map(|m| m.0)
-        };
+
         for &oracle in &self.known.oracles {
             // A pointer to a check, or a lazy value that starts as the function which computes it.
             found.extend(layout.places_of(oracle).map(|place| (place, 8)));
             // As with Rust's `OnceLock`: a small function hands on a check, and a place for its
             // answer.
             for taker in index.users_of(oracle, How::Address) {
-                let places = mentioned(taker, How::Address).map(|at| (at, 8));
+                let places = index.outlines[taker].named(How::Address).map(|at| (at, 8));
                 found.extend(places.filter(|_| layout.size_of(taker) <= SMALL_BYTES));
             }
         }
         // A function that only a check leads to sets its variables on some CPUs alone.
         for (&callee, calls) in &self.calls {
             let steady = calls.iter().fold(0, |cpus, call| cpus | call.ways.steady);
-            if steady != ALL
-                && calls.iter().all(|call| !call.is_entered)
-                && self.has_all_calls(callee)
-            {
+            let is_entered = calls.iter().any(|call| call.is_entered);
+            if steady != ALL && !is_entered && self.has_all_calls(callee) {
                 let is_own = |&at: &u64| index.users_of(at, How::Store).all(|f| f == callee);
-                let own = mentioned(callee, How::Store).filter(is_own);
+                let own = index.outlines[callee].named(How::Store).filter(is_own);
                 found.extend(own.map(|at| (at, 1)));
             }
         }
@@ -197,11 +180,8 @@ impl<'g> Gatherer<'g> {
         let mut variables = Vec::new();
         for same in stores.chunk_by(|a, b| a.extent() == b.extent()) {
             let value = self.variable(same);
-            if value.is_by_cpu()
-                || value.is_answer()
-                || self.is_oracle(&value)
-                || self.is_fixed_flag(same)
-            {
+            let is_answer = value.is_by_cpu() || value.is_answer();
+            if is_answer || self.is_oracle(&value) || self.is_fixed_flag(same) {
                 variables.push(Cell::new(same[0].address, same[0].bytes, value));
             }
         }
@@ -225,16 +205,15 @@ impl<'g> Gatherer<'g> {
     /// Whether these are all the stores to a flag: the same constant, from Go's initializers.
     fn is_fixed_flag(&self, stores: &[&Cell]) -> bool {
         let (first, context) = (stores[0], self.context);
-        let is_seen = |(function, how): (usize, How)| {
-            how == How::Load
-                || how == How::Store
-                    && context.is_go_initializer(function)
-                    && self.walked.contains_key(&function)
+        let is_seen = |(function, how): (usize, How)| match how {
+            How::Store => {
+                context.is_go_initializer(function) && self.walked.contains_key(&function)
+            }
+            _ => how == How::Load,
         };
         first.bytes == 1
-            && stores
-                .iter()
-                .all(|cell| cell.value.exact().is_some() && cell.value == first.value)
+            && first.value.exact().is_some()
+            && stores.iter().all(|cell| cell.value == first.value)
             && context.index.users(first.extent()).all(is_seen)
     }
 
@@ -247,8 +226,6 @@ impl<'g> Gatherer<'g> {
     fn variable(&mut self, stores: &[&Cell]) -> Value {
         let (layout, address, bytes) = (self.context.layout, stores[0].address, stores[0].bytes);
         let initial = layout.initial(address, bytes);
-        let is_blank =
-            |value: &Value| matches!(value.exact(), Some(n) if n == 0 || n == mask(bytes));
         // A store of zero turns the features off, or marks the check as not yet made.
         let resets = |cell: &Cell| cell.written == ALL && cell.value.exact() == Some(0);
         let (mut value, mut written): (Value, Cpus) = (initial.clone(), 0);
@@ -266,39 +243,31 @@ impl<'g> Gatherer<'g> {
             written |= cell.written;
         }
         let value = value.merge(written, &initial, !written).low(bytes);
-        if value.is_by_cpu()
-            && self.may_be_read_early(address, &value, &initial, is_blank(&initial))
-        {
+        if value.is_by_cpu() && self.may_be_read_early(address, bytes, &value) {
             self.known.early.insert(address);
             return Value::LIKELY;
         }
         // Some other store, as for a setting, may have blotted out the answer.
         let is_lost = has_answer && !value.is_by_cpu() && value.exact().is_none();
-        if is_lost || has_answer && self.context.is_option(address) {
-            Value::LIKELY
-        } else {
-            value
+        match is_lost || has_answer && self.context.is_option(address) {
+            true => Value::LIKELY,
+            false => value,
         }
     }
 
     /// Whether a variable starts out as a newer CPU might leave it. A mark for "not yet set" is
     /// another matter, and shows by being tested where the variable is set.
-    fn may_be_read_early(
-        &self,
-        address: u64,
-        value: &Value,
-        initial: &Value,
-        is_blank: bool,
-    ) -> bool {
+    fn may_be_read_early(&self, address: u64, bytes: usize, value: &Value) -> bool {
         let (layout, index) = (self.context.layout, self.context.index);
+        let initial = layout.initial(address, bytes);
         let starts_as = |cpus| value.numbers(cpus).any(|(_, n)| Some(n) == initial.exact());
-        let loads = |function| index.users_of(address, How::Load).any(|f| f == function);
+        let loads = |function: usize| index.outlines[function].has(address, How::Load);
         let is_tested = |setter| loads(setter) || self.context.callers(setter).any(loads);
         let is_mark = index.users_of(address, How::Store).any(is_tested);
-        let is_set = match () {
-            () if is_blank => starts_as(NEWEST),
-            () if is_mark || layout.has_address(initial) => starts_as(ALL),
-            () => true,
+        let is_set = match initial.exact() {
+            Some(blank) if blank == 0 || blank == mask(bytes) => starts_as(NEWEST),
+            _ if is_mark || layout.has_address(&initial) => starts_as(ALL),
+            _ => true,
         };
         is_set && !starts_as(OLDEST) && (value.is_flags() || value.on(OLDEST).exact().is_some())
     }
@@ -323,9 +292,7 @@ impl<'g> Gatherer<'g> {
             let mut exports = layout.linkage.exports.iter();
             let export = exports.find(|export| export.name.unversioned() == name.as_bytes());
             if let Some(callee) = export.and_then(|e| layout.function_starting(e.address)) {
-                all.entry(callee)
-                    .or_default()
-                    .push((*register, Value::LIKELY));
+                (all.entry(callee).or_default()).push((*register, Value::LIKELY));
             }
         }
         self.known.arguments = all;
@@ -337,10 +304,7 @@ impl<'g> Gatherer<'g> {
         // A function that calls itself is first taken to hand on what it was given.
         let is_first = self.context.stage == Stage::Readable
             && !self.context.known.arguments.contains_key(&callee);
-        for call in self.calls[&callee]
-            .iter()
-            .filter(|call| !is_first || call.caller != callee)
-        {
+        for call in (self.calls[&callee].iter()).filter(|call| !is_first || call.caller != callee) {
             let passed = call.arguments.iter().find(|passed| passed.0 == register);
             let passed = passed.map_or(&Value::UNKNOWN, |(_, value)| value);
             all = all.merge(cpus, passed, call.ways.possible);
@@ -348,7 +312,7 @@ impl<'g> Gatherer<'g> {
             has_flags |= passed.is_flags();
         }
         let is_read = all.is_by_cpu() && all.is_answer() || self.context.points_to_answer(&all);
-        let is_near_feature = self.context.distance(callee) != u8::MAX;
+        let is_near_feature = self.context.is_near_feature(callee);
         let is_whole = self.has_all_calls(callee) && !self.context.exported.contains(&callee);
         match () {
             () if is_read && is_whole => Some(all),
@@ -356,37 +320,23 @@ impl<'g> Gatherer<'g> {
             // only where it could choose a variant.
             () if register >= POINTEES => is_near_feature.then_some(Value::LIKELY),
             () if has_flags && !is_common => Some(Value::LIKELY),
-            () => is_near_feature.then_some(Value::Doubtful(Doubt::Faint)),
+            () => is_near_feature.then_some(Value::FAINT),
         }
     }
 
     /// Drop the unreadable results and arguments, or in their stage make them all alike, so that no
     /// function is walked again for another blur of the same answer.
     fn simplify_unreadable(&mut self) {
-        let is_doubtful = self.context.stage == Stage::Doubtful;
-        let is_readable = |value: &Value| !value.may_be_answer() || value.is_readable();
-        let Knowledge {
-            variables,
-            exits,
-            arguments,
-            ..
-        } = &mut self.known;
-        variables.retain(|cell| is_doubtful || is_readable(&cell.value));
-        for list in exits
-            .values_mut()
-            .map(|exit| &mut exit.results)
-            .chain(arguments.values_mut())
-        {
-            list.retain(|(_, value)| is_doubtful || is_readable(value));
-            for (_, value) in list
-                .iter_mut()
-                .filter(|(_, value)| value.is_by_cpu() && !is_readable(value))
-            {
-                *value = Value::Doubtful(if value.is_flags() {
-                    Doubt::Likely
-                } else {
-                    Doubt::Faint
-                });
+        let (known, is_doubtful) = (&mut self.known, self.context.stage == Stage::Doubtful);
+        let is_kept = |value: &Value| is_doubtful || !value.may_be_answer() || value.is_readable();
+        known.variables.retain(|cell| is_kept(&cell.value));
+        let results = known.exits.values_mut().map(|exit| &mut exit.results);
+        for list in results.chain(known.arguments.values_mut()) {
+            list.retain(|(_, value)| is_kept(value));
+            for (_, value) in list {
+                if value.is_by_cpu() && !value.is_readable() {
+                    *value = Value::Doubtful(Doubt::of(value.is_flags()));
+                }
             }
         }
     }
@@ -408,8 +358,7 @@ impl<'g> Gatherer<'g> {
         for (function, exit) in &old.exits {
             let blank = || Exit {
                 ways: Ways::ALL,
-                results: Vec::new(),
-                fills: BTreeSet::new(),
+                ..Exit::default()
             };
             let known = new.exits.entry(*function).or_insert_with(blank);
             keep(&exit.results, &mut known.results);

@@ -1,14 +1,13 @@
 //! What an address stands for: a function, a variable, or something of another file.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::OnceLock;
 
 use super::cpus::ALL;
 use super::value::{Bits, Value};
-use crate::formats::{DataSection, Linkage};
-use crate::formats::{Extent, Role};
+use crate::formats::{DataSection, Extent, Linkage, Role};
 use crate::names::Name;
-use crate::recover::{Program, holder};
+use crate::recover::{Program, between, holder};
 
 /// Each import gets a made-up address from here on, with room for the fields of a variable.
 const FIRST_IMPORT: u64 = 0x7d00 << 32;
@@ -25,8 +24,8 @@ pub(super) struct Layout<'p> {
     places: OnceLock<Vec<(u64, u64)>>,
     /// The program's copies of imported variables, and their imports. Sorted.
     copies: Vec<(Extent, usize)>,
-    /// The addresses of the IFUNC resolvers. Sorted.
-    pub resolvers: Vec<u64>,
+    /// The addresses of the IFUNC resolvers.
+    pub resolvers: BTreeSet<u64>,
 }
 
 impl<'p> Layout<'p> {
@@ -51,16 +50,11 @@ impl<'p> Layout<'p> {
             .map(|v| (v.address..v.address.saturating_add(v.size), import(v.name)))
             .collect();
         copies.sort_unstable_by_key(|(extent, _)| extent.start);
-        let named = program.symbols.all().iter();
-        let named = named
-            .filter(|s| s.role == Role::Resolver)
-            .map(|s| s.address);
+        let named = (program.symbols.all().iter()).filter(|symbol| symbol.role == Role::Resolver);
+        let mut resolvers: BTreeSet<_> = named.map(|symbol| symbol.address).collect();
         let nameless = bound.iter().filter(|(_, to)| to.name.is_empty());
         let nameless = nameless.filter(|_| image.first_undefined.is_none());
-        let mut resolvers: Vec<_> = named
-            .chain(nameless.flat_map(|(_, to)| to.address))
-            .collect();
-        resolvers.sort_unstable();
+        resolvers.extend(nameless.flat_map(|(_, to)| to.address));
         let mut layout = Layout {
             program,
             linkage,
@@ -100,11 +94,10 @@ impl<'p> Layout<'p> {
 
     /// Whether a number is the address of a function, of data or of an import.
     pub fn is_target(&self, number: u64) -> bool {
-        let is_code = || self.program.image.region_at(number).is_some();
         match number {
             0 => false,
             FIRST_IMPORT.. => self.import_at(number).is_some(),
-            _ if is_code() => self.function_starting(number).is_some(),
+            _ if self.program.image.is_code(number) => self.is_function(number),
             _ => self.section_at(number).is_some(),
         }
     }
@@ -114,10 +107,21 @@ impl<'p> Layout<'p> {
         value.numbers(ALL).any(|(_, number)| self.is_target(number))
     }
 
-    /// A slot is filled by the loader alone, wherever it lies.
+    /// A slot, as of the GOT, is filled by the loader alone, wherever it lies.
+    pub fn is_slot(&self, address: u64) -> bool {
+        self.program.image.slots.contains_key(&address)
+    }
+
     pub fn is_variable(&self, address: u64) -> bool {
-        self.section_at(address).is_some_and(|s| s.writable)
-            && !self.program.image.slots.contains_key(&address)
+        self.section_at(address).is_some_and(|s| s.writable) && !self.is_slot(address)
+    }
+
+    pub fn is_function(&self, address: u64) -> bool {
+        self.function_starting(address).is_some()
+    }
+
+    pub fn is_pointed_to(&self, address: u64) -> bool {
+        self.places_of(address).next().is_some()
     }
 
     pub fn import_at(&self, address: u64) -> Option<usize> {
@@ -133,16 +137,16 @@ impl<'p> Layout<'p> {
         (extent.start <= address).then_some(*import)
     }
 
-    /// Where else code may name an imported variable: its copy in a program, or its address in a
-    /// file that is yet to be linked.
-    pub fn stand_ins(&self, import: usize) -> impl Iterator<Item = Extent> {
+    /// All the addresses by which code may name an import: its made-up ones, its copy in a program,
+    /// and its address in a file that is yet to be linked.
+    pub fn extents_of(&self, import: usize) -> impl Iterator<Item = Extent> {
+        let own = address_of_import(import);
         let copies = self.copies.iter().filter(move |copy| copy.1 == import);
-        let undefined =
-            self.pointers_in(self.program.image.first_undefined.unwrap_or(u64::MAX)..u64::MAX);
-        let stubs = undefined
-            .iter()
-            .filter(move |&&(_, to)| to == address_of_import(import));
-        (copies.map(|copy| copy.0.clone())).chain(stubs.map(|&(at, _)| at & !15..(at | 15) + 1))
+        let undefined = self.program.image.first_undefined.unwrap_or(u64::MAX)..u64::MAX;
+        let stubs = (self.pointers_in(undefined).iter()).filter(move |&&(_, to)| to == own);
+        let stubs = stubs.map(|&(at, _)| at & !15..(at | 15) + 1);
+        let others = copies.map(|copy| copy.0.clone()).chain(stubs);
+        others.chain(std::iter::once(own..own + IMPORT_BYTES))
     }
 
     pub fn size_of(&self, function: usize) -> u64 {
@@ -161,10 +165,6 @@ impl<'p> Layout<'p> {
         (length > 0 && bytes[length] == 0).then(|| str::from_utf8(&bytes[..length]).ok())?
     }
 
-    pub fn is_resolver(&self, address: u64) -> bool {
-        self.resolvers.binary_search(&address).is_ok()
-    }
-
     /// The name of an import, or of a function of this file.
     pub fn name_at(&self, address: u64) -> &'p str {
         match self.import_at(address) {
@@ -174,15 +174,13 @@ impl<'p> Layout<'p> {
     }
 
     pub fn pointers_in(&self, extent: Extent) -> &[(u64, u64)] {
-        let rest = &self.pointers[self.pointers.partition_point(|p| p.0 < extent.start)..];
-        &rest[..rest.partition_point(|&(place, _)| place < extent.end)]
+        between(&self.pointers, &extent, |&(place, _)| place)
     }
 
     /// Where data holds a pointer to an address.
     pub fn places_of(&self, target: u64) -> impl Iterator<Item = u64> {
         let places = self.places.get_or_init(|| {
-            let slots = &self.program.image.slots;
-            let own = (self.pointers.iter()).filter(|(place, _)| !slots.contains_key(place));
+            let own = self.pointers.iter().filter(|(at, _)| !self.is_slot(*at));
             let mut places: Vec<_> = own.map(|&(place, to)| (to, place)).collect();
             places.sort_unstable();
             places
@@ -202,7 +200,7 @@ impl<'p> Layout<'p> {
             true => Some(address),
             false => self.program.slot_of_stub(address),
         };
-        let slot = slot.filter(|slot| self.program.image.slots.contains_key(slot));
+        let slot = slot.filter(|&slot| self.is_slot(slot));
         slot.and_then(|at| self.pointer_at(at)).unwrap_or(address)
     }
 
@@ -221,6 +219,6 @@ impl<'p> Layout<'p> {
     }
 }
 
-pub(super) fn address_of_import(import: usize) -> u64 {
+fn address_of_import(import: usize) -> u64 {
     FIRST_IMPORT + IMPORT_BYTES * import as u64
 }

@@ -9,7 +9,7 @@ use super::context::{Context, Exchange};
 use super::cpus::{ALL, Lineup, NEWEST, OLDEST};
 use super::index::Index;
 use super::layout::Layout;
-use super::machine::Step;
+
 use super::nodes::Nodes;
 use super::state::{RDI, RSP, State};
 use super::value::{Bits, Value};
@@ -44,57 +44,26 @@ impl Random {
         loop {
             let prefixes: [&[u8]; 6] = [&[], &[0x48], &[0x4d], &[0x66], &[0x0f], &[0x48, 0x0f]];
             let mut bytes = prefixes[self.next() as usize % prefixes.len()].to_vec();
-            bytes.extend(
-                [self.next(), self.next()]
-                    .map(u64::to_le_bytes)
-                    .as_flattened(),
-            );
+            bytes.extend((0..15).map(|_| self.next() as u8));
             let instruction = Decoder::new(64, &bytes, DecoderOptions::NONE).decode();
             let mnemonic = instruction.mnemonic();
-            let is_modelled = matches!(
-                mnemonic,
-                Mov | Movzx
-                    | Movsx
-                    | Movsxd
-                    | Cdqe
-                    | Lea
-                    | Xchg
-                    | And
-                    | Or
-                    | Xor
-                    | Add
-                    | Sub
-                    | Shl
-                    | Shr
-                    | Sar
-                    | Imul
-                    | Inc
-                    | Dec
-                    | Not
-                    | Neg
-                    | Cmp
-                    | Test
-                    | Adc
-                    | Sbb
-                    | Bt
-                    | Bts
-                    | Btr
-            );
-            let is_other = matches!(mnemonic, Rol | Ror | Mul | Btc | Shld | Xadd | Cwde | Cdq);
+            let kinds: [&[Mnemonic]; 4] = [
+                &[Mov, Movzx, Movsx, Movsxd, Cdqe, Lea, Xchg],
+                &[And, Or, Xor, Not, Test, Shl, Shr, Sar, Bt, Bts, Btr],
+                &[Add, Sub, Imul, Inc, Dec, Neg, Cmp, Adc, Sbb],
+                &[Rol, Ror, Mul, Btc, Shld, Xadd, Cwde, Cdq], // These are not modelled.
+            ];
             let is_conditional = instruction.condition_code() != iced_x86::ConditionCode::None
                 && instruction.op0_kind() == OpKind::Register;
             let mut factory = InstructionInfoFactory::new();
             let info = factory.info(&instruction);
             let is_safe =
                 |register: Register| register.is_gpr() && register.full_register() != Register::RSP;
-            if (is_modelled || is_other || is_conditional)
+            if (is_conditional || kinds.iter().any(|kind| kind.contains(&mnemonic)))
                 && info.used_memory().is_empty()
                 && !instruction.is_ip_rel_memory_operand()
                 && !instruction.has_segment_prefix()
-                && info
-                    .used_registers()
-                    .iter()
-                    .all(|used| is_safe(used.register()))
+                && (info.used_registers().iter()).all(|used| is_safe(used.register()))
             {
                 return (instruction, bytes[..instruction.len()].to_vec());
             }
@@ -106,15 +75,8 @@ impl Random {
 fn execute(code: &[u8], mut registers: [u64; 16]) -> [u64; 16] {
     // `opcode` loads a register from its word of the array at rdi, or stores it there.
     let moves = |opcode: u8, numbers: &mut dyn Iterator<Item = usize>| -> Vec<u8> {
-        let one = |n: usize| {
-            [
-                0x48 | (n as u8 >> 3) << 2,
-                opcode,
-                0x47 | (n as u8 & 7) << 3,
-                8 * n as u8,
-            ]
-        };
-        numbers.flat_map(one).collect()
+        let one = |n: u8| [0x48 | (n >> 3) << 2, opcode, 0x47 | (n & 7) << 3, 8 * n];
+        numbers.flat_map(|number| one(number as u8)).collect()
     };
     let others = || (0..16).filter(|&number| number != RSP && number != RDI);
     let function = [
@@ -152,25 +114,13 @@ fn every_bit_that_the_interpreter_knows_is_as_on_the_real_cpu() {
         let inputs = [OLDEST, NEWEST].map(|cpu| (cpu, [(); 16].map(|()| random.number())));
         let mut state = State::on_entry();
         for number in (0..16).filter(|&number| number != RSP) {
-            let known = if random.next().is_multiple_of(4) {
-                random.next()
-            } else {
-                !0
-            };
+            let known = [random.next(), !0, !0, !0][random.next() as usize % 4];
             let [old, new] = inputs.map(|(_, registers)| Bits::new(known, registers[number], 0));
             state.registers[number] = Value::of_parts([(OLDEST, old), (ALL & !OLDEST, new)]);
         }
         let (instructions, code): (Vec<_>, Vec<_>) = (0..4).map(|_| random.instruction()).unzip();
         for instruction in &instructions {
-            let stored = Vec::new();
-            Step {
-                context: &context,
-                function: 0,
-                state: &mut state,
-                instruction,
-                stored,
-            }
-            .run(&mut factory);
+            context.step(0, &mut state, instruction).run(&mut factory);
         }
         for (cpu, registers) in inputs {
             for (number, real) in execute(&code.concat(), registers).into_iter().enumerate() {

@@ -8,10 +8,10 @@
 //! - `cpus`, `value`, `branch`, `cells` and `interfaces` hold what is known on each CPU.
 //! - `layout`, `index`, `nodes`, `conventions`, `dead_code` and `body` describe a file without
 //!   running it.
-//! - `state`, `usage`, `context`, `memory`, `machine`, `effects`, `calls`, `worklist` and `walk`
-//!   interpret one function.
+//! - `state`, `usage`, `context`, `memory`, `operands`, `machine`, `effects`, `calls`, `worklist`
+//!   and `walk` interpret one function, which is called *walking* it.
 //! - `knowledge` and `follow` carry the answers from one function to the next.
-//! - `edges` and `summary` reduce a file to a graph of which CPUs take each call and pointer.
+//! - `obstacle`, `edges` and `summary` reduce a file to a graph of which CPUs take each call.
 //! - `exchange` and `join` link the files, and `verdict` judges each use of a feature.
 
 mod body;
@@ -36,6 +36,8 @@ mod machine;
 mod machine_tests;
 mod memory;
 mod nodes;
+mod obstacle;
+mod operands;
 mod state;
 mod summary;
 mod usage;

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::index::{How, Index};
-use super::layout::{Layout, address_of_import};
+use super::index::Index;
+use super::layout::Layout;
 use crate::formats::Extent;
 use crate::recover::holder;
 
@@ -29,21 +29,18 @@ pub(super) struct Nodes<'n> {
 
 impl<'n> Nodes<'n> {
     pub fn new(layout: &'n Layout<'n>, index: &'n Index) -> Self {
-        let mentions = index.outlines.iter().flat_map(|outline| &outline.mentions);
-        let taken = mentions.filter_map(|&(address, how)| (how == How::Address).then_some(address));
         let exported = layout.linkage.exports.iter();
         let sections = layout.linkage.data.iter();
-        let mut bounds: Vec<_> = taken
+        let mut bounds: Vec<_> = (index.taken(0..u64::MAX))
             .chain(layout.pointers.iter().map(|&(_, target)| target))
             .chain(exported.flat_map(|e| [e.address, e.address.saturating_add(e.size)]))
             .chain(sections.flat_map(|section| [section.extent.start, section.extent.end]))
             .collect();
         bounds.sort_unstable();
         bounds.dedup();
-        let slots = &layout.program.image.slots;
         let is_table = |extent: &Extent| {
             let first = layout.pointers_in(extent.clone()).first();
-            first.is_some_and(|(place, _)| !slots.contains_key(place))
+            first.is_some_and(|&(place, _)| !layout.is_slot(place))
                 && layout.section_at(extent.start).is_some()
         };
         let pieces = bounds.windows(2).map(|pair| pair[0]..pair[1]);
@@ -75,6 +72,12 @@ impl<'n> Nodes<'n> {
         Some(self.function_count() + holder(&self.tables, address)?)
     }
 
+    /// The tables that hold a pointer to an address.
+    pub fn tables_with(&self, target: u64) -> impl Iterator<Item = Extent> {
+        let places = self.layout.places_of(target);
+        places.filter_map(|place| Some(self.tables[holder(&self.tables, place)?].clone()))
+    }
+
     pub fn at(&self, address: u64) -> Option<usize> {
         let import = || Some(self.imports().start + self.layout.import_at(address)?);
         (self.layout.function_holding(address))
@@ -90,31 +93,21 @@ impl<'n> Nodes<'n> {
         }
     }
 
-    pub fn describe(&self, node: usize) -> Node {
-        let program = self.layout.program;
-        if let Some(import) = node.checked_sub(self.imports().start) {
-            return Node {
-                symbol: Some(self.layout.name_at(address_of_import(import)).into()),
-                is_import: true,
-                ..Node::default()
-            };
+    pub fn describe(&self, number: usize, has_no_hidden_way: bool) -> Node {
+        let (program, mut node) = (self.layout.program, Node::default());
+        node.has_no_hidden_way = has_no_hidden_way;
+        if let Some(import) = number.checked_sub(self.imports().start) {
+            (node.symbol, node.is_import) = (Some(self.layout.imports[import].into()), true);
+        } else if let Some(outline) = self.index.outlines.get(number) {
+            let extent = self.extent(number);
+            let region = program.region_of(&extent);
+            (node.address, node.has_vex) = (extent.start - region.bias, outline.has_vex);
+            node.symbol = program.symbol_at(extent.start).map(Into::into);
+            let section = region.section.filter(|_| region.bias != 0);
+            node.section = section.map(|name| name.text().into());
+        } else {
+            (node.address, node.is_data) = (self.extent(number).start, true);
         }
-        let extent = self.extent(node);
-        let Some(outline) = self.index.outlines.get(node) else {
-            return Node {
-                address: extent.start,
-                is_data: true,
-                ..Node::default()
-            };
-        };
-        let region = program.region_of(&extent);
-        let section = region.section.filter(|_| region.bias != 0);
-        Node {
-            address: extent.start - region.bias,
-            symbol: program.symbol_at(extent.start).map(Into::into),
-            has_vex: outline.has_vex,
-            section: section.map(|name| name.text().into()),
-            ..Node::default()
-        }
+        node
     }
 }

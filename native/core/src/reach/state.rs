@@ -10,7 +10,7 @@ use super::cells::{Cell, Cells, VECTORS, span};
 use super::cpus::{ALL, Cpus, Ways};
 use super::index::number_of;
 use super::layout::Layout;
-use super::value::{Bits, Data, Doubt, Operation, Slot, Value, mask};
+use super::value::{Bits, Data, Operation, Slot, Value, mask};
 
 const STACK: u64 = 0x7f00 << 32;
 /// Where a function's arguments on the stack start, above its return address.
@@ -59,12 +59,7 @@ pub(super) const RDI: usize = 7;
 
 impl State {
     pub fn on_entry() -> Self {
-        let argument = |number| Data {
-            id: number as u32,
-            slot: Slot::Other,
-            width: 64,
-        };
-        let mut registers = std::array::from_fn(|number| Value::Data(argument(number)));
+        let mut registers = std::array::from_fn(|number| Value::data(number as u32, Slot::Other));
         registers[RSP] = Value::exactly(STACK);
         State {
             ways: Ways::ALL,
@@ -77,6 +72,12 @@ impl State {
             flags: Comparison::UNKNOWN,
             memory: Cells::default(),
         }
+    }
+
+    /// The same, on a way that no CPU is sure to take.
+    pub fn unsure(mut self) -> Self {
+        self.ways = self.ways.unsure();
+        self
     }
 
     /// Set an argument or a result: a register, or from 16 on a word of the stack, counted from
@@ -96,33 +97,26 @@ impl State {
         }
     }
 
-    /// The answers in the structure on the stack that a register points to, numbered as
-    /// for `pass`.
+    /// The answers in the structure on the stack that a register points to, numbered as for `pass`.
     pub fn pointees(&self, register: usize) -> impl Iterator<Item = (usize, Value)> {
         let at = self.registers[register].exact().filter(|&at| at >= VECTORS);
         let extent = at.map_or(0..0, |at| span(at, STRUCTURE_BYTES as usize));
         let cells = self.memory.starting_in(extent.clone()).iter();
-        cells
-            .filter(|cell| cell.value.is_by_cpu() || cell.value.is_answer())
-            .map(move |cell| {
-                let offset = (cell.address - extent.start) as usize;
-                (
-                    256 * (offset + 1) + 16 * cell.bytes + register,
-                    cell.value.clone(),
-                )
-            })
+        let answers = cells.filter(|cell| cell.value.is_by_cpu() || cell.value.is_answer());
+        answers.map(move |cell| {
+            let offset = (cell.address - extent.start) as usize;
+            let number = POINTEES * (offset + 1) + 16 * cell.bytes + register;
+            (number, cell.value.clone())
+        })
     }
 
-    /// The answers and small numbers in the first words of the stack from `top`, numbered as for
-    /// `pass`.
+    /// The answers and small numbers in the first words from `top`, numbered as for `pass`.
     pub fn words_on_stack(&self, top: u64) -> impl Iterator<Item = (usize, Value)> {
-        let cells = self
-            .memory
-            .starting_in(span(top, 8 * STACK_ARGUMENTS))
-            .iter();
+        let cells = self.memory.starting_in(span(top, 8 * STACK_ARGUMENTS));
         let is_telling = |value: &Value| value.may_be_answer() || value.on(ALL).most() <= 0xff;
-        let words = cells.filter(move |cell| cell.address % 8 == 0 && is_telling(&cell.value));
-        words.map(move |cell| (16 + (cell.address - top) as usize / 8, cell.value.clone()))
+        (cells.iter())
+            .filter(move |cell| cell.address % 8 == 0 && is_telling(&cell.value))
+            .map(move |cell| (16 + (cell.address - top) as usize / 8, cell.value.clone()))
     }
 
     /// The offset and size of each small answer in the structure at an address.
@@ -146,6 +140,11 @@ impl State {
         if points_up { u64::MAX } else { end }
     }
 
+    /// Whether a register at a call or a return is likely left over: see `spent`.
+    pub fn is_left_over(&self, number: usize) -> bool {
+        self.spent >> number & 1 != 0 && !self.registers[number].is_by_cpu()
+    }
+
     pub fn get(&self, register: Register) -> Value {
         let Some(number) = number_of(register) else {
             return Value::UNKNOWN;
@@ -165,11 +164,7 @@ impl State {
         self.registers[number] = match &self.registers[number] {
             _ if bytes >= 4 => value.low(bytes),
             old => {
-                let old = if old.doubt().is_some() {
-                    &Value::UNKNOWN
-                } else {
-                    old
-                };
+                let old = old.doubt().map_or(old, |_| &Value::UNKNOWN);
                 let shift = if is_high_byte(register) { 8 } else { 0 };
                 let part = value.low(bytes).with(Operation::ShiftLeft, shift);
                 (old.with(Operation::And, !(mask(bytes) << shift))).apply(Operation::Or, &part)
@@ -178,37 +173,29 @@ impl State {
     }
 
     pub fn store(&mut self, address: u64, bytes: usize, value: &Value) {
-        let written = if address < VECTORS {
-            self.ways.possible
-        } else {
-            ALL
-        };
-        let value = value.low(bytes);
-        let is_kept = self.memory.all().len() < MOST_CELLS || value.may_be_answer();
-        self.memory.store(Cell {
-            address,
-            bytes,
-            value,
-            written,
-        });
+        let mut cell = Cell::new(address, bytes, value.low(bytes));
+        if address < VECTORS {
+            cell.written = self.ways.possible;
+        }
+        let is_kept = self.memory.all().len() < MOST_CELLS || cell.value.may_be_answer();
+        self.memory.store(cell);
         if !is_kept {
             self.memory.retain(|cell| cell.address != address);
         }
     }
 
+    /// Overwrite the cells in an extent whose values pass a test.
+    fn replace(&mut self, extent: Range<u64>, is_replaced: impl Fn(&Value) -> bool, new: &Value) {
+        let cells = self.memory.starting_in(extent).iter();
+        let cells = cells.filter(|cell| is_replaced(&cell.value));
+        for (address, bytes) in Vec::from_iter(cells.map(|cell| (cell.address, cell.bytes))) {
+            self.store(address, bytes, new);
+        }
+    }
+
     /// Make the answers in some memory unreadable, since they may have been overwritten.
     pub fn blur(&mut self, extent: Range<u64>) {
-        let cells = self
-            .memory
-            .starting_in(extent)
-            .iter()
-            .filter(|cell| cell.value.is_flags());
-        for (address, bytes) in cells
-            .map(|cell| (cell.address, cell.bytes))
-            .collect::<Vec<_>>()
-        {
-            self.store(address, bytes, &Value::LIKELY);
-        }
+        self.replace(extent, Value::is_flags, &Value::LIKELY);
     }
 
     pub fn push(&mut self, value: &Value) {
@@ -237,14 +224,7 @@ impl State {
         for register in self.registers.iter_mut().filter(|value| is_copy(value)) {
             *register = narrowed.clone();
         }
-        let stack = self.memory.starting_in(VECTORS..u64::MAX).iter();
-        for cell in stack
-            .filter(|cell| is_copy(&cell.value))
-            .cloned()
-            .collect::<Vec<_>>()
-        {
-            self.store(cell.address, cell.bytes, &narrowed);
-        }
+        self.replace(VECTORS..u64::MAX, is_copy, &narrowed);
     }
 
     /// Add a path to those that lead here, and say whether that changed anything. In a loop that
@@ -265,17 +245,11 @@ impl State {
         let mut merge = |old: &mut Value, own: Cpus, new: &Value, others: Cpus| {
             if old != new {
                 let (own, others) = (sides.0.and(Ways::of(own)), sides.1.and(Ways::of(others)));
-                let merged = either(layout, (old, own), (new, others), undecided);
-                let patience = if merged.is_flags() {
-                    VISITS_FOR_ANSWERS
-                } else {
-                    0
-                };
-                let merged = if visits > patience && merged != *old {
-                    merged.blurred()
-                } else {
-                    merged
-                };
+                let mut merged = either(layout, (old, own), (new, others), undecided);
+                let is_patient = visits == 0 || visits <= VISITS_FOR_ANSWERS && merged.is_flags();
+                if !is_patient && merged != *old {
+                    merged = merged.blurred();
+                }
                 changed |= merged != *old;
                 *old = merged;
             }
@@ -295,41 +269,37 @@ impl State {
             let is_telling = || cell.value.may_be_answer() || layout.has_address(&cell.value);
             cell.address < VECTORS || own != others || is_telling()
         };
-        self.memory
-            .merge(&other.memory, adopts, |cell, new, written| {
-                if cell.address >= VECTORS {
-                    merge(&mut cell.value, own, &new, others);
-                    return cell.value != Value::UNKNOWN;
-                }
-                // If an unreadable check decides whether a variable is set, the variable is an
-                // answer.
-                let (was_set, is_set) = (cell.written & own, written & others);
-                let initial = || layout.initial(cell.address, cell.bytes);
-                let (unset_here, unset_there) = (is_set & !was_set, was_set & !is_set);
-                let filled = |value: &Value, set: Cpus, unset: Cpus| match unset & undecided {
-                    0 => (value.clone(), set),
-                    unset => (value.merge(set, &initial(), unset), set | unset),
-                };
-                let (mut old, was_set) = filled(&cell.value, was_set, unset_here);
-                let (new, is_set) = filled(&new, is_set, unset_there);
-                let is_flag = |value: &Value| value.exact().is_some() || value.on(ALL).most() <= 1;
-                let has_flag = is_flag(&old) || is_flag(&new);
-                merge(&mut old, was_set, &new, is_set);
-                // A flag that only some CPUs set is still an answer after a setting has overwritten it.
-                let is_uneven = cell.written != written && cell.written.min(written) != 0;
-                if is_uneven
-                    && has_flag
-                    && cell.bytes < 8
-                    && !old.is_by_cpu()
-                    && old.exact().is_none()
-                {
-                    old = Value::LIKELY;
-                }
-                is_grown |= written & !cell.written != 0;
-                cell.value = old;
-                cell.written |= written;
-                true
-            });
+        let merge_cell = |cell: &mut Cell, new: Value, written: Cpus| {
+            if cell.address >= VECTORS {
+                merge(&mut cell.value, own, &new, others);
+                return cell.value != Value::UNKNOWN;
+            }
+            // If an unreadable check decides whether a variable is set, the variable is an
+            // answer.
+            let (was_set, is_set) = (cell.written & own, written & others);
+            let initial = || layout.initial(cell.address, cell.bytes);
+            let (unset_here, unset_there) = (is_set & !was_set, was_set & !is_set);
+            let filled = |value: &Value, set: Cpus, unset: Cpus| match unset & undecided {
+                0 => (value.clone(), set),
+                unset => (value.merge(set, &initial(), unset), set | unset),
+            };
+            let (mut old, was_set) = filled(&cell.value, was_set, unset_here);
+            let (new, is_set) = filled(&new, is_set, unset_there);
+            let is_flag = |value: &Value| value.exact().is_some() || value.on(ALL).most() <= 1;
+            let has_flag = is_flag(&old) || is_flag(&new);
+            merge(&mut old, was_set, &new, is_set);
+            // A flag that only some CPUs set is still an answer after a setting has overwritten it.
+            let is_uneven = cell.written != written && cell.written.min(written) != 0;
+            let is_lost = !old.is_by_cpu() && old.exact().is_none();
+            if is_uneven && has_flag && cell.bytes < 8 && is_lost {
+                old = Value::LIKELY;
+            }
+            is_grown |= written & !cell.written != 0;
+            cell.value = old;
+            cell.written |= written;
+            true
+        };
+        self.memory.merge(&other.memory, adopts, merge_cell);
         changed || is_grown
     }
 }
@@ -344,7 +314,7 @@ pub(super) fn select(layout: &Layout, outcome: Outcome, then: &Value, otherwise:
     let (then, otherwise) = ((then, outcome.side(true)), (otherwise, outcome.side(false)));
     match either(layout, then, otherwise, outcome.unsure) {
         chosen @ Value::Among(..) => chosen,
-        _ if outcome.is_faint && then.0 != otherwise.0 => Value::Doubtful(Doubt::Faint),
+        _ if outcome.is_faint && then.0 != otherwise.0 => Value::FAINT,
         chosen => chosen,
     }
 }
@@ -362,11 +332,9 @@ fn either(layout: &Layout, a: (&Value, Ways), b: (&Value, Ways), undecided: Cpus
     }
     addresses.sort_unstable_by_key(|&(_, address)| address);
     addresses.dedup_by(|(ways, address), first| {
-        first.0 = if *address == first.1 {
-            first.0.or(*ways)
-        } else {
-            first.0
-        };
+        if *address == first.1 {
+            first.0 = first.0.or(*ways);
+        }
         *address == first.1
     });
     Value::Among(addresses.into())

@@ -1,19 +1,19 @@
 //! A file as a small graph: its entries, exports and imports, and what leads to which feature.
 
-use super::cells::span;
 use super::context::{Context, Exchange};
-use super::conventions::{self, Entry};
+use super::conventions::{Entry, entry_of_export, entry_of_go_function, marks_module};
 use super::cpus::{ALL, Cpus, Lineup};
 use super::dead_code::without_hidden_ways;
 use super::edges::{self, Edge, Edges};
+use super::effects::Effects;
 use super::follow::follow;
 use super::index::Index;
-use super::knowledge::Walked;
+use super::knowledge::{Walked, all_calls};
 use super::layout::Layout;
 use super::nodes::{Node, Nodes};
-use super::state::RAX;
+
 use super::value::Value;
-use crate::formats::Role;
+use crate::formats::{Role, Symbol};
 use crate::recover::Program;
 
 /// So few functions with AVX may be a set of kernels, and not the work of a flag for the whole
@@ -54,54 +54,39 @@ impl Summary {
         let layout = &Layout::new(program);
         let index = &Index::new(layout);
         let nodes = &Nodes::new(layout, index);
-        let exports = || layout.linkage.exports.iter();
         let mut context = Context::new(lineup, layout, index, nodes, given);
         let walked = follow(&mut context);
         let has_sse = |&f: &usize| index.outlines[f].has_legacy_sse && !index.outlines[f].has_vex;
-        let with_vex = context
-            .exported
-            .iter()
-            .filter(|&&f| index.outlines[f].has_vex)
-            .count();
-        let exit = |&at: &u64| context.known.exits.get(&layout.function_starting(at)?);
-        let initializers = layout.linkage.initializers.iter().filter_map(exit);
-        let named = |name: &[u8]| Box::<str>::from(String::from_utf8_lossy(name));
-        let exports: Vec<_> = exports()
-            .map(|e| (named(e.name.unversioned()), e.address))
-            .collect();
+        let exported = &context.exported;
+        let with_vex = (exported.iter().filter(|&&f| index.outlines[f].has_vex)).count();
+        let name = |export: &Symbol| String::from_utf8_lossy(export.name.unversioned()).into();
+        let exports = Vec::from_iter((layout.linkage.exports.iter()).map(|e| (name(e), e.address)));
         let node_at = |address| Some(nodes.at(address)? as u32);
+        let entries = entries(layout, &exports).into_iter();
+        let is_whole = |effects: &Option<Effects>| effects.as_ref().is_some_and(|e| !e.is_stale);
         let mut summary = Summary {
             member: program.member.map(str::to_owned),
             nodes: Vec::new(),
             first_edges: Vec::new(),
             graph: edges::build(&context, &walked),
-            entries: (entries(layout, &exports).into_iter())
-                .filter_map(|(at, entry)| Some((node_at(at)?, entry)))
-                .collect(),
-            gives: gives(&context, &walked),
-            admitted: initializers.fold(started_by_go(layout, &walked), |cpus, exit| {
-                cpus & exit.ways.sure
-            }),
+            entries: (entries.filter_map(|(at, entry)| Some((node_at(at)?, entry)))).collect(),
+            gives: gives(&context, &walked, &exports),
+            admitted: admitted(&context, &walked),
             is_go: layout.is_go,
             has_fallbacks: walked.values().flatten().any(|effects| effects.has_check)
-                || context.exported.iter().any(has_sse)
-                || (1..=FEW_FUNCTIONS).contains(&with_vex) && with_vex < context.exported.len(),
+                || exported.iter().any(has_sse)
+                || (1..=FEW_FUNCTIONS).contains(&with_vex) && with_vex < exported.len(),
             asks_cpu: !context.near_check.is_empty() || !context.cpuinfo_readers.is_empty(),
-            loses_answers: !context.known.fields.is_empty()
-                || walked
-                    .values()
-                    .any(|e| e.as_ref().is_none_or(|e| e.is_stale)),
+            loses_answers: !context.known.fields.is_empty() || !walked.values().all(is_whole),
             legacy_sse_functions: (0..index.outlines.len()).filter(has_sse).count(),
-            is_module: exports
-                .iter()
-                .any(|(name, _)| conventions::marks_module(name))
+            is_module: exports.iter().any(|(name, _)| marks_module(name))
                 || layout.imports.contains(&"napi_module_register"),
             is_program: layout.linkage.program_entry.is_some(),
             is_unlinked: program.image.first_undefined.is_some(),
-            exports: exports
+            exports: (exports
                 .into_iter()
-                .filter_map(|(name, at)| Some((name, node_at(at)?)))
-                .collect(),
+                .filter_map(|(n, at)| Some((n, node_at(at)?))))
+            .collect(),
         };
         summary.keep_what_matters(&context, imports);
         summary
@@ -110,6 +95,13 @@ impl Summary {
     /// Whether an answer from another file could change it.
     pub(crate) fn is_open(&self) -> bool {
         !self.nodes.is_empty()
+    }
+
+    /// Those of its imports and exports.
+    pub(super) fn names(&self) -> impl Iterator<Item = &Box<str>> {
+        let imports = self.nodes.iter().filter(|node| node.is_import);
+        let exports = self.exports.iter().map(|(name, _)| name);
+        imports.flat_map(|node| &node.symbol).chain(exports)
     }
 
     pub(super) fn edges_from(&self, node: u32) -> &[Edge] {
@@ -139,10 +131,8 @@ impl Summary {
         let mut numbers = vec![None; nodes.len()];
         for node in (0..nodes.len()).filter(|&node| kept[node]) {
             numbers[node] = Some(self.nodes.len() as u32);
-            self.nodes.push(Node {
-                has_no_hidden_way: is_plain.get(node) == Some(&true),
-                ..nodes.describe(node)
-            });
+            let has_no_hidden_way = is_plain.get(node) == Some(&true);
+            self.nodes.push(nodes.describe(node, has_no_hidden_way));
         }
         let renumber = |node: &mut u32| numbers[*node as usize].map(|new| *node = new).is_some();
         edges.retain_mut(|edge| renumber(&mut edge.to) && renumber(&mut edge.from));
@@ -157,84 +147,69 @@ impl Summary {
     }
 }
 
-/// The CPUs on which Go's runtime is sure to start. That of a build for a level ends on the others.
-fn started_by_go(layout: &Layout, walked: &Walked) -> Cpus {
-    let calls = walked.values().flatten().flat_map(|effects| &effects.calls);
-    let mut starts = calls.filter(|call| {
-        layout.is_go && layout.name_at(call.target).starts_with("runtime.schedinit")
-    });
-    starts.next().map_or(ALL, |call| call.ways.sure)
+/// See `Summary::admitted`.
+fn admitted(context: &Context, walked: &Walked) -> Cpus {
+    let layout = context.layout;
+    // The runtime of a Go build for a level ends the program on older CPUs, before this call.
+    let is_start = |at| layout.is_go && layout.name_at(at).starts_with("runtime.schedinit");
+    let start = all_calls(walked).find(|call| is_start(call.target));
+    let exit = |&at: &u64| context.known.exits.get(&layout.function_starting(at)?);
+    let exits = layout.linkage.initializers.iter().filter_map(exit);
+    let all = exits.map(|exit| exit.ways).chain(start.map(|c| c.ways));
+    all.fold(ALL, |cpus, ways| cpus & ways.sure)
 }
 
 fn entries(layout: &Layout, exports: &[(Box<str>, u64)]) -> Vec<(u64, Entry)> {
-    let initializers = layout.linkage.initializers.iter();
-    let mut entries: Vec<_> = initializers.map(|&at| (at, Entry::Initializer)).collect();
-    let symbols = layout.program.symbols.all().iter();
-    for symbol in symbols.filter(|symbol| symbol.role == Role::Function) {
+    let (initializers, start) = (&layout.linkage.initializers, layout.linkage.program_entry);
+    let mut entries = Vec::from_iter(initializers.iter().map(|&at| (at, Entry::Initializer)));
+    for symbol in layout.program.symbols.all() {
         let entry = match layout.is_go {
-            _ if symbol.name.is("main") && layout.linkage.program_entry.is_some() => {
-                Some(Entry::Program)
-            }
-            true => conventions::entry_of_go_function(&symbol.name.text()),
+            _ if symbol.role != Role::Function => None,
+            _ if symbol.name.is("main") && start.is_some() => Some(Entry::Program),
+            true => entry_of_go_function(&symbol.name.text()),
             false => None,
         };
         entries.extend(entry.map(|entry| (symbol.address, entry)));
     }
-    entries.extend((layout.linkage.program_entry).map(|at| (at, Entry::Program)));
-    let exports = exports
-        .iter()
-        .map(|(name, at)| (*at, conventions::entry_of_export(name)));
-    entries.extend(exports.filter(|&(_, entry)| entry != Entry::Export));
+    entries.extend(start.map(|at| (at, Entry::Program)));
+    entries.extend((exports.iter()).filter_map(|(name, at)| Some((*at, entry_of_export(name)?))));
     entries
 }
 
 /// What a function hands its caller of an answer.
 fn answer_of(context: &Context, function: usize) -> Option<Value> {
     let exit = context.known.exits.get(&function)?;
-    match exit.results.iter().find(|(register, _)| *register == RAX) {
+    let fills = !exit.fills.is_empty() && context.near_check.contains(&function);
+    match exit.result() {
         _ if context.known.arguments.contains_key(&function) => None,
-        Some((_, value)) if value.is_flags() => Some(value.clone()),
-        Some((_, value)) if context.points_to_answer(value) => Some(Value::LIKELY),
-        _ => (!exit.fills.is_empty() && context.near_check.contains(&function))
-            .then_some(Value::LIKELY),
+        Some(value) if value.is_flags() => Some(value.clone()),
+        Some(value) if context.points_to_answer(value) => Some(Value::LIKELY),
+        _ => fills.then_some(Value::LIKELY),
     }
 }
 
-fn gives(context: &Context, walked: &Walked) -> Exchange {
-    let (layout, known) = (context.layout, &context.known);
-    let holds_answer = |at, size: u64| {
-        let cells = known.variables.touching(span(at, size as usize));
-        cells.iter().any(|cell| cell.value.is_flags())
-    };
+fn gives(context: &Context, walked: &Walked, names: &[(Box<str>, u64)]) -> Exchange {
+    let (layout, variables) = (context.layout, &context.known.variables);
+    let import_at = |at| Some(Box::from(layout.imports[layout.import_at(at)?]));
     let mut gives = Exchange::default();
-    for export in &layout.linkage.exports {
-        let answer = match layout.function_starting(export.address) {
-            Some(function) if !layout.is_resolver(export.address) => answer_of(context, function),
-            _ => holds_answer(export.address, export.size.max(1)).then_some(Value::LIKELY),
+    for (export, (name, at)) in layout.linkage.exports.iter().zip(names) {
+        let answer = match layout.function_starting(*at) {
+            Some(function) if !layout.resolvers.contains(at) => answer_of(context, function),
+            _ => (variables.has_flags(*at, export.size.max(1))).then_some(Value::LIKELY),
         };
-        let name = || String::from_utf8_lossy(export.name.unversioned()).into();
-        gives.results.extend(answer.map(|answer| (name(), answer)));
+        (gives.results).extend(answer.map(|answer| (name.clone(), answer)));
     }
     // It may also set a variable that another file defines.
-    for cell in known
-        .variables
-        .all()
-        .iter()
-        .filter(|cell| cell.value.is_flags())
-    {
-        let import = layout.import_at(cell.address);
-        (gives.results).extend(import.map(|import| (layout.imports[import].into(), Value::LIKELY)));
+    for cell in variables.all().iter().filter(|cell| cell.value.is_flags()) {
+        (gives.results).extend(import_at(cell.address).map(|name| (name, Value::LIKELY)));
     }
-    for call in walked.values().flatten().flat_map(|effects| &effects.calls) {
-        let told = call
-            .arguments
-            .iter()
-            .filter(|(_, value)| value.is_flags() || context.points_to_answer(value));
-        if let Some(import) = layout.import_at(call.target) {
-            (gives.arguments)
-                .extend(told.map(|(register, _)| (layout.imports[import].into(), *register)));
+    for call in all_calls(walked) {
+        for (register, value) in &call.arguments {
+            if value.is_flags() || context.points_to_answer(value) {
+                (gives.arguments).extend(import_at(call.target).map(|name| (name, *register)));
+            }
         }
     }
-    gives.fields = known.fields.keys().copied().collect();
+    gives.fields = context.known.fields.keys().copied().collect();
     gives
 }

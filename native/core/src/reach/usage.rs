@@ -109,9 +109,7 @@ fn read_by_callee(layout: &Layout, instruction: &Instruction, untouched: u16, de
         // On Windows, rcx comes before rdx.
         None if instruction.mnemonic() == Mnemonic::Call => {
             let registers = argument_registers(layout);
-            let last = registers
-                .iter()
-                .rposition(|number| untouched >> number & 1 == 0);
+            let last = registers.iter().rposition(|n| untouched >> n & 1 == 0);
             bits(&registers[..=last.unwrap_or(0)]) | u16::from(last == Some(2)) << RCX
         }
         None => u16::MAX,
@@ -162,12 +160,8 @@ pub(super) fn words_read(layout: &Layout, function: usize) -> u16 {
                 _ => {}
             }
         }
-        pending.extend(
-            graph.blocks[block]
-                .successors
-                .iter()
-                .map(|&next| (next, top, frame)),
-        );
+        let successors = graph.blocks[block].successors.iter();
+        pending.extend(successors.map(|&next| (next, top, frame)));
     }
     read
 }

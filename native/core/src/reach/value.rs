@@ -84,16 +84,9 @@ impl Bits {
                 let [known, value, hidden] = [self.known, a, self.hidden].map(|x| shift(x, b & 63));
                 Bits::new(known | filled, value, hidden)
             }
+            _ if self.is_data() || varying == 0 => Bits::UNKNOWN,
             // An answer that is shifted by an unknown count is still one, as in a test of any bit.
-            _ => Bits::new(
-                0,
-                0,
-                if self.is_data() || varying == 0 {
-                    0
-                } else {
-                    !0
-                },
-            ),
+            _ => Bits::HIDDEN,
         };
         let arithmetic = |result: u64| {
             // A carry spoils every bit above the first unknown one.
@@ -142,6 +135,12 @@ pub(super) enum Doubt {
     Likely,
 }
 
+impl Doubt {
+    pub fn of(is_likely: bool) -> Self {
+        [Doubt::Faint, Doubt::Likely][usize::from(is_likely)]
+    }
+}
+
 #[derive(Debug, PartialEq)]
 pub(super) struct Lanes {
     /// Each CPU is in one part. Sorted.
@@ -164,10 +163,17 @@ pub(super) enum Value {
 
 impl Value {
     pub const UNKNOWN: Value = Value::Plain(Bits::UNKNOWN);
+    pub const ZERO: Value = Value::exactly(0);
     pub const LIKELY: Value = Value::Doubtful(Doubt::Likely);
+    pub const FAINT: Value = Value::Doubtful(Doubt::Faint);
 
     pub const fn exactly(value: u64) -> Self {
         Value::Plain(Bits::exactly(value))
+    }
+
+    pub fn data(id: u32, slot: Slot) -> Self {
+        let width = 64;
+        Value::Data(Data { id, slot, width })
     }
 
     /// An answer whose bits cannot be told.
@@ -238,6 +244,14 @@ impl Value {
         }
     }
 
+    /// Where it was loaded from, if it is ordinary data.
+    pub fn slot(&self) -> Option<Slot> {
+        match self {
+            Value::Data(data) => Some(data.slot),
+            _ => None,
+        }
+    }
+
     /// Whether it is one number on all CPUs, and one that passes a test.
     pub fn is_exactly(&self, test: impl FnOnce(u64) -> bool) -> bool {
         self.exact().is_some_and(test)
@@ -258,15 +272,8 @@ impl Value {
     /// Whether it is data of which a few bits may depend on the CPU. That is as weak a sign as a
     /// faint doubt.
     pub fn is_tinged(&self) -> bool {
-        self.is_by_cpu()
-            && self
-                .parts()
-                .all(|(_, bits)| bits.is_data() && bits.known == self.on(ALL).known)
-    }
-
-    /// Whether it is flags, and known to differ between CPUs.
-    pub fn is_read(&self) -> bool {
-        self.is_flags() && self.parts().count() > 1
+        let is_alike = |(_, bits): (_, Bits)| bits.is_data() && bits.known == self.on(ALL).known;
+        self.is_by_cpu() && self.parts().all(is_alike)
     }
 
     /// Whether some of its bits are known to differ between CPUs, or the oldest has none hidden.

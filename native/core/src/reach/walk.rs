@@ -4,26 +4,20 @@ use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind};
+use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic};
 
-use super::body::{Body, returns_of_cold_part};
-use super::branch::{Comparison, Outcome};
+use super::body::Body;
+use super::branch::Outcome;
 use super::calls::Site;
 use super::cells::{Cell, VECTORS};
-use super::context::{CHOOSING_DISTANCE, Context, Stage};
-use super::conventions;
+use super::context::{Context, Stage};
 use super::cpus::{ALL, Ways};
-use super::effects::{Call, Effects, Use};
-use super::index::{self, How};
-use super::machine::Step;
+use super::effects::Effects;
 use super::state::{CALLER_STACK, RAX, RETURN, RSP, State};
 use super::usage::result_registers;
-use super::value::{Data, Slot, Value};
+use super::value::Value;
 use super::worklist::{Onward, Worklist};
-use crate::flow::Graph;
 
-/// Stands among the features for code that a program makes or loads as data.
-pub(super) const CODE_FROM_DATA: &str = "code-from-data";
 /// These keep the work linear in the size of the function.
 const STEPS_PER_INSTRUCTION: usize = 24;
 const STEPS_FOR_CALLEES: usize = 60_000;
@@ -43,52 +37,40 @@ pub(super) fn walk(context: &Context, function: usize) -> Option<Effects> {
         depth: 0,
         noting: true,
         noted: vec![false; body.order.len()],
-        is_resolver: layout.is_resolver(layout.start_of(function)),
+        is_resolver: layout.resolvers.contains(&layout.start_of(function)),
         trusts_constants: context.near_check.contains(&function)
             || context.is_go_initializer(function),
         cached: context.cached_by(function).into(),
         expects_first_call: false,
     };
-    let given = context
-        .known
-        .arguments
-        .get(&function)
-        .map_or(&[][..], |given| given);
+    let given = (context.known.arguments.get(&function)).map_or(&[][..], |given| given);
     let mut entry = State::on_entry();
-    given
-        .iter()
-        .for_each(|(number, value)| entry.pass(*number, value, CALLER_STACK));
-    let mut exits = Vec::from_iter(walker.run_first_call(&body, &entry));
+    for (number, value) in given {
+        entry.pass(*number, value, CALLER_STACK);
+    }
+    let mut exits = Vec::from_iter(walker.run_first_call(&body, entry.clone()));
     if !walker.effects.is_stale {
         exits.extend(walker.run(&body, entry));
     }
-    // A branch on constants has kept every CPU from these, and the constants may be wrong.
-    let ways = if body.has_dead_code {
-        Ways::of(0)
-    } else {
-        Ways::ALL.unsure()
-    };
+    // A branch on constants has kept every CPU from these blocks, and the constants may be wrong.
+    let ways = Ways::of(if body.has_dead_code { 0 } else { ALL }).unsure();
     for block in 0..body.order.len() {
         if !walker.noted[block] {
-            walker.note_all(&body.graph, body.graph.block(block), ways);
+            walker.note_all(&body, body.graph.block(block), ways);
         }
     }
-    exits
-        .iter()
-        .for_each(|exit| walker.effects.note_variables(exit, |_| true));
+    let mut effects = walker.effects;
+    (exits.iter()).for_each(|exit| effects.note_variables(exit, |_| true));
     if let [exit, others @ ..] = &mut exits[..] {
-        others
-            .iter()
-            .for_each(|other| _ = exit.merge(other, layout, 0));
-        let in_registers = result_registers(layout)
-            .iter()
-            .map(|&n| (n, exit.registers[n].clone()));
+        (others.iter()).for_each(|other| _ = exit.merge(other, layout, 0));
+        let in_register = |&number: &usize| (number, exit.registers[number].clone());
+        let in_registers = result_registers(layout).iter().map(in_register);
         // Go returns arrays on the stack.
         let is_result = |word: &(usize, Value)| layout.is_go && given.iter().all(|g| g.1 != word.1);
         let on_stack = exit.words_on_stack(CALLER_STACK).filter(is_result);
-        walker.effects.exit = Some((exit.ways, in_registers.chain(on_stack).collect()));
+        effects.exit = Some((exit.ways, in_registers.chain(on_stack).collect()));
     }
-    (walker.steps > 0).then_some(walker.effects)
+    (walker.steps > 0).then_some(effects)
 }
 
 struct Walker<'w> {
@@ -115,17 +97,11 @@ struct Walker<'w> {
     expects_first_call: bool,
 }
 
-impl<'w> Walker<'w> {
+impl Walker<'_> {
     /// If the function caches an answer, run it as it is first called, with the cache still empty.
-    fn run_first_call(&mut self, body: &Body, entry: &State) -> Option<State> {
-        let unset = Some(self.cached.clone()).filter(|cached| !cached.is_empty())?;
-        let exit = self.run(
-            body,
-            State {
-                unset: Some(unset),
-                ..entry.clone()
-            },
-        );
+    fn run_first_call(&mut self, body: &Body, mut entry: State) -> Option<State> {
+        entry.unset = Some(Some(self.cached.clone()).filter(|cached| !cached.is_empty())?);
+        let exit = self.run(body, entry);
         if !self.expects_first_call {
             // Another function may always fill the cache before this one is called.
             self.effects.doubt_all();
@@ -144,20 +120,14 @@ impl<'w> Walker<'w> {
     fn run(&mut self, body: &Body, entry: State) -> Option<State> {
         let (mut work, is_own) = (Worklist::new(self.context.layout, body), self.depth == 0);
         for block in body.side_entries().take_while(|_| is_own) {
-            work.start_at(
-                block,
-                State {
-                    ways: Ways::ALL.unsure(),
-                    ..entry.clone()
-                },
-            );
+            work.start_at(block, entry.clone().unsure());
         }
         work.start_at(*body.order.first()?, entry);
         let noting = std::mem::replace(&mut self.noting, false);
         while self.steps > 0
             && let Some((block, state)) = work.next(is_own)
         {
-            work.leave(block, self.run_block(&body.graph, block, state));
+            work.leave(block, self.run_block(body, block, state));
         }
         self.noting = noting;
         self.effects.may_refuse |= work.may_refuse;
@@ -167,45 +137,28 @@ impl<'w> Walker<'w> {
                 if is_own {
                     self.noted[block] = true;
                 }
-                self.run_block(&body.graph, block, state);
+                self.run_block(body, block, state);
             }
         }
         exit
     }
 
-    fn note_all(&mut self, graph: &Graph, instructions: &[Instruction], ways: Ways) {
-        for instruction in instructions
-            .iter()
-            .filter(|_| self.noting && self.depth == 0)
-        {
-            (self.effects).note(self.context.layout, graph, instruction, ways);
+    fn note_all(&mut self, body: &Body, code: &[Instruction], ways: Ways) {
+        for instruction in code.iter().filter(|_| self.noting && self.depth == 0) {
+            (self.effects).note(self.context.layout, &body.graph, instruction, ways);
         }
     }
 
-    fn step<'s>(&self, state: &'s mut State, instruction: &'s Instruction) -> Step<'s>
-    where
-        'w: 's,
-    {
-        Step {
-            context: self.context,
-            function: self.function,
-            state,
-            instruction,
-            stored: Vec::new(),
-        }
-    }
-
-    fn run_block(&mut self, graph: &Graph, block: usize, mut state: State) -> Onward {
-        let (mut onward, layout) = (Onward::default(), self.context.layout);
-        let instructions = graph.block(block);
+    fn run_block(&mut self, body: &Body, block: usize, mut state: State) -> Onward {
+        let (mut onward, instructions) = (Onward::default(), body.graph.block(block));
         let cost = instructions.len() + state.memory.all().len() / 8;
         self.steps = self.steps.saturating_sub(cost);
         for (index, instruction) in instructions.iter().enumerate() {
             if instruction.flow_control() == FlowControl::ConditionalBranch {
-                return self.branch(graph, instruction, state);
+                return self.branch(body, instruction, state);
             }
-            self.note_all(graph, &instructions[index..=index], state.ways);
-            let mut step = self.step(&mut state, instruction);
+            self.note_all(body, &[*instruction], state.ways);
+            let mut step = self.context.step(self.function, &mut state, instruction);
             if self.noting {
                 self.effects.note_operands(&step);
             }
@@ -213,36 +166,21 @@ impl<'w> Walker<'w> {
                 _ if instruction.mnemonic() == Mnemonic::Call => {
                     let ways = state.ways.unsure();
                     let Some(after) = self.call(instruction, state) else {
-                        self.note_all(graph, &instructions[index + 1..], ways);
+                        self.note_all(body, &instructions[index + 1..], ways);
                         return onward;
                     };
                     state = after;
                 }
                 FlowControl::Return => {
                     if self.noting && self.depth == 0 {
-                        let how = if self.is_resolver {
-                            Use::Called
-                        } else {
-                            Use::Kept(Slot::Other)
-                        };
-                        let registers = result_registers(layout).iter();
-                        for &number in registers.filter(|&&n| n == RAX || state.fresh >> n & 1 != 0)
-                        {
-                            let how = if number == RAX || layout.is_go {
-                                how
-                            } else {
-                                Use::Left
-                            };
-                            self.effects
-                                .use_register(layout, &state, number, how, Use::Left);
-                        }
+                        (self.effects).note_results(self.context.layout, &state, self.is_resolver);
                     }
                     onward.exit = Some(state);
                     return onward;
                 }
-                FlowControl::IndirectBranch => return self.jump_indirectly(graph, block, state),
+                FlowControl::IndirectBranch => return self.jump_indirectly(body, block, state),
                 FlowControl::UnconditionalBranch => {
-                    self.jump(graph, instruction, state, &mut onward);
+                    self.jump(body, instruction, state, &mut onward);
                     return onward;
                 }
                 _ => {
@@ -253,69 +191,58 @@ impl<'w> Walker<'w> {
                 }
             }
         }
-        let successors = &graph.blocks[block].successors;
-        let states = std::iter::repeat_n(state, successors.len());
-        onward.blocks = successors.iter().copied().zip(states).collect();
+        onward.go_to(&body.graph.blocks[block].successors, state);
         onward
     }
 
-    fn jump(&mut self, graph: &Graph, jump: &Instruction, mut state: State, onward: &mut Onward) {
-        let (context, target) = (self.context, jump.near_branch64());
-        if let Some(index) = graph.index_at(target) {
-            return onward.blocks.push((graph.block_of(index), state));
-        }
-        match returns_of_cold_part(context.layout, context.index, graph, target) {
-            Some(returns) => {
-                state.ways = state.ways.unsure();
-                (onward.blocks).extend(returns.into_iter().map(|back| (back, state.clone())));
-            }
-            None => onward.exit = self.call(jump, state),
+    fn jump(&mut self, body: &Body, jump: &Instruction, state: State, onward: &mut Onward) {
+        if let Some(block) = body.block_at(jump.near_branch64()) {
+            onward.blocks.push((block, state));
+        } else if let Some(returns) = body.returns_of_cold_part(jump.near_branch64()) {
+            onward.go_to(&returns, state.unsure());
+        } else {
+            onward.exit = self.call(jump, state);
         }
     }
 
-    fn branch(&mut self, graph: &Graph, jump: &Instruction, state: State) -> Onward {
-        let condition = jump.condition_code();
+    fn branch(&mut self, body: &Body, jump: &Instruction, state: State) -> Onward {
+        let (context, condition) = (self.context, jump.condition_code());
         let mut outcome = match jump.is_loopcc() {
             true => Outcome::default(),
             false => state.flags.outcome(condition),
         };
+        let undecided = !(outcome.holds | outcome.fails);
         if self.is_resolver {
             // An IFUNC's resolver tests nothing but the CPU, wherever it gets its answers.
-            (outcome.unsure, outcome.is_faint) = (!(outcome.holds | outcome.fails), false);
+            (outcome.unsure, outcome.is_faint) = (undecided, false);
         }
         let is_check = outcome.is_about_cpu();
         let decides = self.trusts(&state) || is_check;
         self.effects.has_check |= is_check && self.noting && !outcome.is_faint;
-        let is_fixed = matches!(state.flags.left, Value::Data(Data { slot: Slot::Variable(at), .. }) if self.context.is_never_set(at));
         let is_on_flag = !is_check
-            && !is_fixed
-            && outcome.holds | outcome.fails != ALL
-            && state.flags.may_test_flag(condition);
+            && undecided != 0
+            && state.flags.may_test_flag(condition)
+            && context.constant_behind(&state.flags.left).is_none();
         let mut onward = Onward {
             // Finding where its sides meet takes time, and matters only near a variant.
-            is_on_flag: is_on_flag
-                && self.depth == 0
-                && self.context.distance(self.function) <= CHOOSING_DISTANCE,
+            is_on_flag: is_on_flag && self.depth == 0 && context.may_choose(self.function),
             branch: Some((outcome, state.ways)),
             ..Onward::default()
         };
         for (holds, mut state) in [(false, state.clone()), (true, state)] {
-            state.forks +=
-                u32::from(!decides || state.ways.possible & !(outcome.holds | outcome.fails) != 0);
+            state.forks += u32::from(!decides || state.ways.possible & undecided != 0);
             if decides {
                 state.ways = state.ways.and(outcome.side(holds));
             }
-            state.ways.plain &= if is_on_flag { 0 } else { ALL };
+            state.ways = state.ways.past_flag(is_on_flag);
             state.narrow(condition, holds);
             if holds {
-                self.note_all(graph, std::slice::from_ref(jump), state.ways);
+                self.note_all(body, &[*jump], state.ways);
             }
-            match graph.index_at(jump.next_ip()) {
+            match holds {
                 _ if state.ways.possible == 0 => {}
-                _ if holds => self.jump(graph, jump, state, &mut onward),
-                next => onward
-                    .blocks
-                    .extend(next.map(|index| (graph.block_of(index), state))),
+                true => self.jump(body, jump, state, &mut onward),
+                false => onward.go_to(body.block_at(jump.next_ip()).as_slice(), state),
             }
         }
         onward
@@ -323,57 +250,41 @@ impl<'w> Walker<'w> {
 
     /// Whether a test that turns out the same on every CPU goes just that one way.
     fn trusts(&mut self, state: &State) -> bool {
-        let (
-            context,
-            Comparison {
-                left, right, bytes, ..
-            },
-        ) = (self.context, &state.flags);
-        let is_initial =
-            |&at: &u64| (1..=*bytes).any(|bytes| *left == context.layout.initial(at, bytes));
-        let is_cached = |&at: &u64| {
-            context
-                .known
-                .variables
-                .at(at)
-                .is_some_and(|cell| cell.value == *left)
-        };
-        if state.unset.is_some() {
-            self.expects_first_call |=
-                *left == right.low(*bytes) && self.cached.iter().any(is_initial);
+        let (context, left, bytes) = (self.context, &state.flags.left, state.flags.bytes);
+        let is_initial = |&at: &u64| (1..=bytes).any(|n| *left == context.layout.initial(at, n));
+        if state.unset.is_some() && *left == state.flags.right.low(bytes) {
+            self.expects_first_call |= self.cached.iter().any(is_initial);
         }
         // A test of an answer may ask whether the check has run yet. It is trusted only where
         // another walk takes its other side: the callee's own, or that of the first call.
-        self.depth > 0
-            || match left.may_be_answer() {
-                true => self.expects_first_call && self.cached.iter().any(is_cached),
-                false => self.trusts_constants || state.unset.is_some(),
-            }
+        let mut cached = (self.cached.iter()).filter_map(|&at| context.known.variables.at(at));
+        match left.may_be_answer() {
+            _ if self.depth > 0 => true,
+            true => self.expects_first_call && cached.any(|cell| cell.value == *left),
+            false => self.trusts_constants || state.unset.is_some(),
+        }
     }
 
-    fn jump_indirectly(&mut self, graph: &Graph, block: usize, mut state: State) -> Onward {
-        let (mut onward, instructions) = (Onward::default(), graph.block(block));
-        let Some((jump, before)) = instructions.split_last() else {
+    fn jump_indirectly(&mut self, body: &Body, block: usize, mut state: State) -> Onward {
+        let mut onward = Onward::default();
+        let [before @ .., jump] = body.graph.block(block) else {
             return onward;
         };
-        let target = self.step(&mut state, jump).read(0);
+        let target = self.context.step(self.function, &mut state, jump).read(0);
         let mut rest = state.clone();
         rest.ways.plain = 0;
-        let inside = |(cpus, address)| Some((cpus, graph.index_at(address)?));
-        for (cpus, index) in target
-            .numbers(state.ways.possible)
-            .filter_map(inside)
-            .filter(|_| target.is_by_cpu())
-        {
-            let mut state = state.clone();
-            state.ways = state.ways.and(Ways::of(cpus));
-            rest.ways = rest.ways.and(Ways::of(!cpus));
-            onward.blocks.push((graph.block_of(index), state));
+        for (cpus, address) in target.numbers(state.ways.possible) {
+            if let Some(case) = body.block_at(address).filter(|_| target.is_by_cpu()) {
+                let mut state = state.clone();
+                state.ways = state.ways.and(Ways::of(cpus));
+                rest.ways = rest.ways.and(Ways::of(!cpus));
+                onward.blocks.push((case, state));
+            }
         }
         if rest.ways.possible == 0 {
             return onward;
         }
-        let cases = &graph.blocks[block].successors;
+        let cases = &body.graph.blocks[block].successors;
         // A `switch` adds an offset from its table, or else jumps through the table's entry.
         let is_switch = before.last().is_some_and(|i| {
             i.mnemonic() == Mnemonic::Add && i.op0_register() == jump.op0_register()
@@ -383,121 +294,35 @@ impl<'w> Walker<'w> {
         }
         let may_be_switch = is_switch || jump.memory_index_scale() == 8 || !cases.is_empty();
         if target.may_be_answer() || !may_be_switch {
-            let is_faint = !target.is_answer();
-            let outcome = Outcome {
-                unsure: ALL,
-                is_faint,
-                ..Outcome::default()
-            };
+            let outcome = Outcome::unreadable(!target.is_answer());
             onward.branch = Some((outcome, rest.ways));
             rest.ways = rest.ways.and(outcome.side(true));
         }
-        onward
-            .blocks
-            .extend(cases.iter().map(|&case| (case, rest.clone())));
+        onward.go_to(cases, rest.clone());
         onward.lost = (cases.is_empty() && !jump.is_ip_rel_memory_operand()).then_some(rest);
         onward
     }
 
     /// The state after a call or a tail call, if that returns.
     fn call(&mut self, instruction: &Instruction, mut state: State) -> Option<State> {
-        let (context, layout, ways) = (self.context, self.context.layout, state.ways);
-        let mut step = self.step(&mut state, instruction);
-        step.spend();
-        let is_direct = instruction.op0_kind() == OpKind::NearBranch64;
-        let pointer = match is_direct {
-            true => {
-                Value::exactly(index::resolve(layout, (instruction.near_branch64(), How::Call)).0)
-            }
-            false => step.read(0),
-        };
-        // What a virtual function returns is as good as a field of its object.
-        let result = step.new_data(
-            if pointer.exact().is_some() {
-                Slot::Other
-            } else {
-                Slot::Field(0)
-            },
-            1,
-        );
-        let site = Site::new(context, instruction, pointer, &state);
+        let site = Site::new(self.context, self.function, instruction, &mut state);
         let has_room = self.depth < MOST_DEPTH && self.steps > STEPS_FOR_CALLEES / 4;
-        let entered = (site.callee)
-            .filter(|&f| has_room && site.is_worth_entering(f, &state, self.function, self.depth));
-        let never_returns =
-            (site.pointer.exact()).is_some_and(|at| context.index.never_returns(layout, at));
-        let entered = entered.filter(|_| !never_returns);
+        let entered = (site.callee).filter(|_| has_room && !site.never_returns);
+        let entered = entered.filter(|&callee| site.is_worth_entering(callee, &state, self.depth));
         if self.noting {
-            self.note_call(&site, instruction, &state, entered.is_some());
-            if !is_direct {
-                self.effects
-                    .use_addresses(layout, &site.pointer, ways, Use::Called);
-            }
-            if never_returns && ways.possible == ALL {
-                self.effects.note_variables(&state, |_| true);
-            }
+            site.note(&mut self.effects, &state, entered.is_some(), self.depth);
         }
         match entered {
-            _ if never_returns => None,
+            _ if site.never_returns => None,
             Some(callee) => Some(self.enter(callee, instruction, state)),
-            None => {
-                site.apply(&mut state, self.function, result);
-                (state.ways.possible != 0).then_some(state)
-            }
+            None => Some(site.apply(state)).filter(|state| state.ways.possible != 0),
         }
-    }
-
-    fn note_call(
-        &mut self,
-        site: &Site,
-        instruction: &Instruction,
-        state: &State,
-        is_entered: bool,
-    ) {
-        let (effects, ways) = (&mut self.effects, state.ways);
-        if !is_entered {
-            site.note(effects, state, self.function);
-        }
-        if let Value::Data(Data { slot, .. }) = site.pointer
-            && ways.steady != ALL
-        {
-            effects.checked_calls.insert(slot);
-        }
-        if site.pointer == Value::LIKELY {
-            effects.checked_calls.insert(Slot::Other);
-        }
-        let Some(target) = site.pointer.exact() else {
-            return;
-        };
-        if conventions::MAPPERS.contains(&site.name)
-            && self.depth == 0
-            && conventions::maps_code(site.name, |n| site.argument(state, n))
-        {
-            effects.needs.push((CODE_FROM_DATA, instruction.ip(), ways));
-        }
-        let is_known = |value: &Value| value.may_be_answer() || value.on(ALL).known != 0;
-        let arguments = site
-            .arguments
-            .iter()
-            .filter(|(_, value)| is_known(value))
-            .cloned()
-            .collect();
-        effects.calls.push(Call {
-            caller: self.function,
-            target,
-            ways,
-            arguments,
-            is_entered,
-        });
     }
 
     /// Walk a callee as a part of its caller.
     fn enter(&mut self, callee: usize, call: &Instruction, mut state: State) -> State {
-        let body = self.callees.entry(callee);
-        let body =
-            Rc::clone(body.or_insert_with(|| {
-                Body::new(self.context.layout, self.context.index, callee).into()
-            }));
+        let new = || Body::new(self.context.layout, self.context.index, callee).into();
+        let body = Rc::clone(self.callees.entry(callee).or_insert_with(new));
         self.trusts_constants |= self.context.index.outlines[callee].asks_cpu;
         let (top, plain) = (state.registers[RSP].clone(), state.ways.plain);
         if call.mnemonic() == Mnemonic::Call {
@@ -507,11 +332,8 @@ impl<'w> Walker<'w> {
         let exit = self.run(&body, state.clone());
         self.depth -= 1;
         // If no return was found, the callee may have left by a jump that was not followed.
-        let mut exit = exit.unwrap_or_else(|| {
-            state.registers[RAX] = Value::UNKNOWN;
-            state.ways = state.ways.unsure();
-            state
-        });
+        state.registers[RAX] = Value::UNKNOWN;
+        let mut exit = exit.unwrap_or(state.unsure());
         if let Some(top) = top.exact() {
             (exit.memory).retain(|cell| cell.address < VECTORS || cell.address >= top);
         }

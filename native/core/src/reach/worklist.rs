@@ -24,6 +24,13 @@ pub(super) struct Onward {
     pub is_on_flag: bool,
 }
 
+impl Onward {
+    pub fn go_to(&mut self, blocks: &[usize], state: State) {
+        let states = std::iter::repeat_n(state, blocks.len());
+        self.blocks.extend(blocks.iter().copied().zip(states));
+    }
+}
+
 /// What is known at the start of a block.
 #[derive(Clone, Default)]
 struct Arrival {
@@ -107,14 +114,8 @@ impl<'w> Worklist<'w> {
     /// The block to run next, with its state. A stray runs only `with_strays` or as a lost case.
     pub fn next(&mut self, with_strays: bool) -> Option<(usize, State)> {
         if self.pending.is_empty() && (with_strays || self.lost.is_some()) {
-            let block = self
-                .strays
-                .find(|&block| self.arrivals[block].state.is_none())?;
-            let unexplained = || State {
-                ways: Ways::ALL.unsure(),
-                ..State::on_entry()
-            };
-            let state = self.lost.clone().unwrap_or_else(unexplained);
+            let block = (self.strays).find(|&block| self.arrivals[block].state.is_none())?;
+            let state = (self.lost.clone()).unwrap_or_else(|| State::on_entry().unsure());
             self.arrive(block, state, self.lost.is_none(), false);
         }
         let block = self.body.order[self.pending.pop_first()?];
@@ -139,15 +140,13 @@ impl<'w> Worklist<'w> {
         let mut is_by_data = false;
         match onward.branch {
             Some((outcome, ways)) if outcome.is_about_cpu() => {
-                self.pass_check(block, outcome, ways, &mut onward.blocks)
+                self.pass_check(block, (outcome, ways), &mut onward.blocks)
             }
             Some((_, ways)) => {
                 is_by_data = sides > 1;
                 if onward.is_on_flag {
-                    let plain = Ways {
-                        plain: ways.plain,
-                        ..Ways::default()
-                    };
+                    let mut plain = Ways::of(0);
+                    plain.plain = ways.plain;
                     self.rejoin(self.body.routes().meeting(block, false), plain);
                 }
             }
@@ -159,14 +158,8 @@ impl<'w> Worklist<'w> {
         }
     }
 
-    fn pass_check(
-        &mut self,
-        block: usize,
-        outcome: Outcome,
-        ways: Ways,
-        sides: &mut [(usize, State)],
-    ) {
-        let routes = self.body.routes();
+    fn pass_check(&mut self, block: usize, check: (Outcome, Ways), sides: &mut [(usize, State)]) {
+        let ((outcome, ways), routes) = (check, self.body.routes());
         let meeting = routes.meeting(block, !outcome.is_faint);
         for (side, state) in sides.iter_mut().filter(|_| !outcome.is_faint) {
             let side = self.body.past_jump(*side);
@@ -210,20 +203,15 @@ impl<'w> Worklist<'w> {
         for &block in &self.body.order[first..=last] {
             let (arrival, exit) = (&mut self.arrivals[block], self.exits[block].take());
             arrival.visits = 0;
-            self.earlier
-                .extend(arrival.state.take().map(|state| (block, *state)));
-            self.earlier
-                .extend(exit.map(|state| (self.exits.len(), *state)));
+            for (block, state) in [(block, arrival.state.take()), (self.exits.len(), exit)] {
+                self.earlier.extend(state.map(|state| (block, *state)));
+            }
         }
     }
 
     fn arrive(&mut self, block: usize, state: State, is_stray: bool, is_by_data: bool) {
         let arrival = &mut self.arrivals[block];
-        let direct = if is_by_data {
-            0
-        } else {
-            state.ways.sure & !arrival.direct
-        };
+        let direct = !arrival.direct & if is_by_data { 0 } else { state.ways.sure };
         arrival.direct |= direct;
         if arrival.state.is_none() {
             arrival.is_stray = is_stray;

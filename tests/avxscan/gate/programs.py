@@ -67,6 +67,16 @@ _FEATURES = (
 )
 _LENT = _STATE + "APART static void use(state *s) { if (s->use) wide(); kept = s; }"
 _LENDS = "state s = {argc, %s, 0}; use(&s)"
+_HOOKS = (
+    "void (*volatile hooks[4])(void); volatile int count;"
+    "APART void add(void (*f)(void)) { hooks[count++] = f; }"
+    "APART void drop(void (*f)(void)) {"
+    "for (int i = 0; i < count; i++) if (hooks[i] == f) hooks[i] = 0; }"
+    "APART void run(void) { for (int i = 0; i < count; i++) if (hooks[i]) hooks[i](); }"
+    "APART void set_up(void) { add(plain); add(wide); }"
+)
+_USE = "int use; APART void init(void) { use = has_avx2(); }"
+_USE += "APART void test(void) { if (use) wide(); }"
 
 PORTABLE = {
     "call": unguarded("wide()"),
@@ -186,6 +196,37 @@ PORTABLE = {
         "use = has_avx2(); *options[argc] = 1; test()",
         "int use, other, *options[] = {&other, &use}; APART void test(void) { if (use) wide(); }",
         crashes=True,
+    ),
+    "variable overwritten by a callee": unknown(
+        "init(); setter(&use); test()",
+        _USE + "void set(int *use) { *use = 1; } void (*volatile setter)(int *) = set;",
+        crashes=True,
+    ),
+    "variable overwritten through a kept pointer": unknown(
+        "init(); kept = &use; set(); test()",
+        _USE + "int *volatile kept; APART void set(void) { *kept = 1; }",
+        crashes=True,
+    ),
+    "registered": unguarded('set_up(); if (has_avx2()) puts(""); run()', _HOOKS),
+    "withdrawn by a call": unknown("set_up(); if (!has_avx2()) drop(wide); run()", _HOOKS),
+    "withdrawn by a store": unknown("set_up(); if (!has_avx2()) hooks[1] = 0; run()", _HOOKS),
+    "withdrawn by its count": unknown("set_up(); if (!has_avx2()) count--; run()", _HOOKS),
+    "withdrawn from a table": unknown(
+        "if (!has_avx2()) table[argc] = plain; run()",
+        "void (*table[])(void) = {plain, wide}; volatile int count = 2;"
+        "APART void run(void) { for (int i = 0; i < count; i++) table[i](); }",
+    ),
+    "switched off in a table": unknown(
+        "if (!has_avx2()) rows[2].is_on = 0; run()",
+        "struct { void (*run)(void); int is_on; } rows[] = {{plain, 1}, {plain, 1}, {wide, 1}};"
+        "volatile int count = 3; APART void run(void) {"
+        "for (int i = 0; i < count; i++) if (rows[i].is_on) rows[i].run(); }",
+    ),
+    "field replaced elsewhere": unknown(
+        "kept = calloc(1, 16); set_up(); mend(); use()",
+        _OPS + "ops *volatile kept; APART void set_up(void) { kept->fast = wide; }"
+        "APART void mend(void) { if (!has_avx2()) kept->fast = plain; }"
+        "APART void use(void) { kept->fast(); }",
     ),
     "emptied cache": unknown(
         "fast(); empty(); if (cache) wide()",

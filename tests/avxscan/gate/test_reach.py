@@ -194,6 +194,23 @@ def test_go(tmp_path, bit, expected):
     run("avxscan", tmp_path / "app", "--lint")
 
 
+@pytest.mark.parametrize("start", ["cpu()", "false"])
+def test_a_go_flag_that_is_overwritten_through_a_pointer(tmp_path, start):
+    main = (
+        'package main\nimport "flag"\nfunc wide()\nfunc features() uint32\n'
+        "//go:noinline\nfunc has() bool { return features()&(1<<28) != 0 }\n"
+        "//go:noinline\nfunc cpu() bool { return has() }\n"
+        f"var fast bool\nvar kept = &fast\nfunc init() {{ fast = {start} }}\n"
+        "//go:noinline\nfunc set() { *kept = flag.NArg() == 0 }\n"
+        "func main() { set(); if fast { wide() } }\n"
+    )
+    for name, text in (GO | {"main.go": main}).items():
+        (tmp_path / name).write_text(text, encoding="utf-8")
+    subprocess.run(["go", "build", "-buildvcs=false", "-o", "app"], cwd=tmp_path, check=True)
+    assert crashes(tmp_path / "app")
+    assert scan_json(tmp_path / "app", "--cpu=nehalem", status=None)["answer"] != "runs"
+
+
 def test_go_s_crypto_and_a_build_for_a_level(tmp_path):
     (tmp_path / "main.go").write_text(
         'package main\nimport "crypto/aes"\nfunc main() { b := make([]byte, 16)\n'
@@ -257,12 +274,13 @@ def test_an_export_alone_proves_nothing(tmp_path):
     run("avxscan", lib, GATE[0], status=1)
 
 
-@pytest.mark.parametrize(("check", "expected"), [("has_avx2()", "unknown"), ("1", "unguarded")])
-def test_a_branch_to_a_feature_of_no_level_in_a_library_with_a_check(tmp_path, check, expected):
+@pytest.mark.parametrize(("condition", "expected"), [("*table", "unknown"), ("1", "unguarded")])
+def test_a_library_s_caller_may_say_that_the_cpu_has_a_feature_of_no_level(
+    tmp_path, condition, expected
+):
     source = PRELUDE + (
         'APART static void fold(void) { __asm__ volatile("pclmulqdq $0, %xmm0, %xmm1"); }'
-        f"void init(int *table) {{ if ({check}) {{ *table = 1; plain(); }} }}"
-        "void crc(int *table) { if (*table) fold(); plain(); }"
+        f"void crc(int *table) {{ (void)table; if ({condition}) fold(); plain(); }}"
     )
     lib = build_text(tmp_path / "lib.so", source, "-O2", "-shared", "-fPIC")
     assert verdicts(lib, feature="pclmulqdq") == {"fold": expected}

@@ -47,12 +47,13 @@ impl<'b> Body<'b> {
                 graph.blocks[block].successors.clear();
             }
         }
-        let (mut order, _) = graph.forward_order();
+        let (order, mut rank) = (graph.forward_order().0, vec![0; has_way.len()]);
+        (0..order.len()).for_each(|position| rank[order[position]] = position);
         Body {
             layout,
             index,
             function,
-            rank: gather_loops(&graph, &mut order),
+            rank,
             graph,
             order,
             strays,
@@ -254,24 +255,4 @@ pub(super) fn leaves(graph: &Graph, instruction: &Instruction) -> bool {
 fn has_last_call(layout: &Layout, index: &Index, code: &[Instruction]) -> bool {
     let calls = code.iter().filter(|i| i.mnemonic() == Mnemonic::Call);
     (calls.filter_map(|call| target_of(layout, call))).any(|at| index.never_returns(layout, at))
-}
-
-/// Move the blocks of each loop together, so that the loop settles before the code after it runs.
-/// `order` has each block before those that it leads to, but for loops. Gives each block's place.
-fn gather_loops(graph: &Graph, order: &mut [usize]) -> Vec<usize> {
-    let (mut rank, predecessors) = (vec![0; order.len()], graph.predecessors());
-    (0..order.len()).for_each(|position| rank[order[position]] = position);
-    let mut loop_of = vec![usize::MAX; order.len()];
-    for first in (0..order.len()).rev() {
-        let (mut pending, mut last) = (vec![order[first]], first);
-        while let Some(block) = pending.pop() {
-            if rank[block] >= first && std::mem::replace(&mut loop_of[block], first) != first {
-                last = last.max(rank[block]);
-                pending.extend(&predecessors[block]);
-            }
-        }
-        order[first..=last].sort_by_key(|&block| loop_of[block] != first);
-        (first..=last).for_each(|position| rank[order[position]] = position);
-    }
-    rank
 }

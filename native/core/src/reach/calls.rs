@@ -85,17 +85,15 @@ impl<'s> Site<'s> {
             is_jump && (self.pointer).is_exactly(|at| layout.function_holding(at).is_some());
         let registers = (0..16).filter(|&number| match read {
             _ if stays && values[number].is_answer() => read.unwrap_or(!0) >> number & 1 != 0,
+            // A compiler that knows the functions in between may set an argument before their calls.
+            None if number == usual[0] && context.points_to_answer(&values[number]) => true,
             _ => usual.contains(&number) && read.unwrap_or(state.fresh) >> number & 1 != 0,
         });
         let mut passed = Vec::from_iter(registers.clone().map(|n| (n, values[n].clone())));
         // The stack takes the arguments that registers cannot, and all those of Go's assembly.
-        let is_read = |(number, _): &(usize, Value)| match self.callee {
-            Some(callee) => context.words_read(callee) >> (number - 16) & 1 != 0,
-            None => !layout.is_go && state.fresh >> 9 & 1 != 0,
-        };
-        if let Some(top) = values[RSP].exact().filter(|&top| top >= VECTORS) {
-            let words = state.words_on_stack(top.saturating_add(8 * u64::from(is_jump)));
-            passed.extend(words.filter(is_read));
+        let may_use_stack = self.callee.is_some() || !layout.is_go && state.fresh >> 9 & 1 != 0;
+        if let Some(top @ VECTORS..) = values[RSP].exact().filter(|_| may_use_stack) {
+            passed.extend(state.words_on_stack(top.saturating_add(8 * u64::from(is_jump))));
         }
         if self.callee.is_some() {
             passed.extend(registers.flat_map(|register| state.pointees(register)));
@@ -165,7 +163,7 @@ impl<'s> Site<'s> {
     pub fn note(&self, effects: &mut Effects, state: &State, is_entered: bool, depth: usize) {
         let (layout, ways) = (self.context.layout, state.ways);
         if !is_entered {
-            self.note_arguments(effects, state);
+            self.note_arguments(effects, state, depth);
             effects.note_variables(state, |cell| self.may_change(cell));
         }
         if self.never_returns && ways.possible == ALL {
@@ -198,7 +196,7 @@ impl<'s> Site<'s> {
     }
 
     /// Note the addresses and answers that the callee is given.
-    fn note_arguments(&self, effects: &mut Effects, state: &State) {
+    fn note_arguments(&self, effects: &mut Effects, state: &State, depth: usize) {
         let layout = self.context.layout;
         let how = match self.is_import() {
             true => Use::Called,
@@ -219,7 +217,10 @@ impl<'s> Site<'s> {
         }
         let lowest = self.lent_on_stack().min().unwrap_or(u64::MAX);
         for cell in state.memory.starting_in(lowest..u64::MAX) {
-            effects.use_addresses(layout, &cell.value, state.ways, how);
+            // A callee that is being walked may just have saved its caller's pointer to a flag.
+            if depth == 0 || !self.context.is_plain_variable(&cell.value) {
+                effects.use_addresses(layout, &cell.value, state.ways, how);
+            }
         }
         // An import may hand them to a callback, as `pthread_create` does.
         if !self.is_import() || self.is_given_callback() {
@@ -265,15 +266,16 @@ impl<'s> Site<'s> {
             state.unset.take_if(|unset| unset.iter().any(may_set));
         }
         // A compiler that knows the callee may keep a value in any register, but Go's keeps none.
-        let is_plain_variable = |at| layout.is_variable(at) && layout.pointer_at(at).is_none();
+
         for (number, value) in state.registers.iter_mut().enumerate() {
-            let is_kept = value.may_be_answer() || value.is_exactly(is_plain_variable);
+            let is_kept = value.may_be_answer() || context.is_plain_variable(value);
             let is_scratch = number == RDX || matches!(number, RCX | RSI..=11) && !is_kept;
             if is_scratch || layout.is_go && number != RSP {
                 *value = Value::UNKNOWN;
             }
         }
-        (state.fresh, state.spent, state.flags) = (0, 0, Comparison::UNKNOWN);
+        (result_registers(layout).iter()).for_each(|number| state.spent &= !(1 << number));
+        (state.fresh, state.flags) = (0, Comparison::UNKNOWN);
     }
 
     /// The state after the call.

@@ -12,7 +12,7 @@ use super::index::{Field, How, Index};
 use super::layout::Layout;
 use super::nodes::Nodes;
 use super::state::RAX;
-use super::usage::{registers_read, results_read, words_read};
+use super::usage::{registers_read, results_read};
 use super::value::{Doubt, Value};
 
 /// A function that chooses between variants is at most this many calls from one.
@@ -45,7 +45,7 @@ pub struct Exchange {
 }
 
 /// How a function returns.
-#[derive(Clone, Default, PartialEq)]
+#[derive(PartialEq)]
 pub(super) struct Exit {
     pub ways: Ways,
     /// Each register in which it leaves an answer or a pointer to one, and from 16 on each word
@@ -73,6 +73,8 @@ pub(super) struct Knowledge {
     pub variables: Cells,
     /// The variables that look like those of a newer CPU until the check has run.
     pub early: BTreeSet<u64>,
+    /// The variables whose answers a store through a pointer may overwrite at any time.
+    pub exposed: BTreeSet<u64>,
     pub fields: BTreeMap<Field, Doubt>,
     /// The variables that are structures which a callee fills with answers.
     pub structures: BTreeSet<u64>,
@@ -88,15 +90,6 @@ pub(super) struct Knowledge {
     pub has_loose_oracle: bool,
 }
 
-impl Knowledge {
-    /// What decides which other data is faintly doubted: a bit for each size of field that holds
-    /// an answer, and `has_loose_oracle`.
-    pub fn faint_hints(&self) -> (u16, bool) {
-        let sizes = (self.fields.keys()).fold(0, |sizes, field| sizes | 1 << field.1.min(8));
-        (sizes, self.has_loose_oracle)
-    }
-}
-
 pub(super) struct Context<'c> {
     pub lineup: &'c Lineup,
     pub layout: &'c Layout<'c>,
@@ -104,8 +97,8 @@ pub(super) struct Context<'c> {
     pub nodes: &'c Nodes<'c>,
     pub given: &'c Exchange,
     pub exported: BTreeSet<usize>,
-    /// By function: its `registers_read`, its `words_read`, and the results that its callers read.
-    usage: Vec<[OnceLock<u16>; 3]>,
+    /// By function: its `registers_read`, and the results that its callers read.
+    usage: Vec<[OnceLock<u16>; 2]>,
     pub stage: Stage,
     /// The functions that ask the CPU, and their callers.
     pub near_check: BTreeSet<usize>,
@@ -156,13 +149,9 @@ impl<'c> Context<'c> {
         *self.usage[function][0].get_or_init(|| registers_read(self.layout, function))
     }
 
-    pub fn words_read(&self, function: usize) -> u16 {
-        *self.usage[function][1].get_or_init(|| words_read(self.layout, function))
-    }
-
     /// A bit for each register in which some caller may expect a function's result.
     pub fn results_read(&self, function: usize) -> u16 {
-        *self.usage[function][2].get_or_init(|| {
+        *self.usage[function][1].get_or_init(|| {
             let (start, callers) = (self.layout.start_of(function), self.callers(function));
             let has_others = self.exported.contains(&function)
                 || self.index.is_used(start, How::Address)

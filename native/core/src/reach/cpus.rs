@@ -152,6 +152,12 @@ impl Lineup {
     }
 }
 
+/// Whether a feature or a width is part of some x86-64 level.
+pub(super) fn has_level(feature: &str) -> bool {
+    let mut in_levels = FEATURES.iter().filter(|known| known.level.is_some());
+    matches!(feature, "ymm" | "zmm") || in_levels.any(|known| known.name == feature)
+}
+
 /// Join the sets of CPUs that have equal values, and drop the empty ones.
 pub(super) fn group<T: PartialEq>(parts: impl IntoIterator<Item = (Cpus, T)>) -> Groups<T> {
     let mut groups: Groups<T> = Vec::new();

@@ -6,14 +6,15 @@ use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
 
-use super::cells::span;
+use super::cells::{Cell, span};
 use super::context::Context;
 use super::conventions::{MethodTables, is_go_module_data};
-use super::cpus::{ALL, Ways};
-use super::effects::{Effects, Use};
+use super::cpus::{ALL, NEWEST, OLDEST, Ways};
+use super::effects::{Call, Effects, Use};
 use super::index::{How, Outline};
 use super::knowledge::{Walked, finished};
 use super::obstacle::Obstacle;
+use super::state::STRUCTURE_BYTES;
 use super::value::{Slot, Value};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -73,6 +74,7 @@ pub(super) fn build(context: &Context, walked: &Walked) -> Edges {
         .clone()
         .flat_map(|(_, e)| e.checked_calls.iter().copied());
     let early = context.known.early.iter().map(|&at| Slot::Variable(at));
+    let may_withdraw = all.clone().any(|(_, e)| may_withdraw(context, e));
     let search = all.clone().find(|(_, effects)| effects.selects);
     let uses = all.flat_map(|(_, effects)| &effects.uses);
     let picked = uses.filter(|((how, _), ways)| matches!(how, Use::Kept(_)) && ways.steady != ALL);
@@ -80,6 +82,7 @@ pub(super) fn build(context: &Context, walked: &Walked) -> Edges {
         context,
         node: 0,
         checked_slots: checked.chain(early).collect(),
+        may_withdraw,
         picked: (picked.filter_map(|(&(_, at), _)| context.nodes.table_holding(at))).collect(),
         search: search.map(|(function, _)| Obstacle::Search(context.layout.start_of(function))),
         numbers: FxHashMap::default(),
@@ -99,6 +102,43 @@ pub(super) fn build(context: &Context, walked: &Walked) -> Edges {
     }
     builder.add_tables();
     builder.graph
+}
+
+/// Whether a function may undo a registration on the CPUs that fail a check, as in
+/// `if (!has_avx2) hooks[1] = NULL`.
+fn may_withdraw(context: &Context, effects: &Effects) -> bool {
+    let (layout, index, nodes) = (context.layout, context.index, context.nodes);
+    let steers_calls = |at: u64| {
+        let array = (index.taken(at.saturating_sub(STRUCTURE_BYTES)..at + 1)).next_back();
+        let mut users = array
+            .into_iter()
+            .chain([at])
+            .flat_map(|at| index.users(span(at, 1)));
+        // The branches on a known answer are checks, and are read as such.
+        let is_read = |cell: &Cell| cell.value.is_answer();
+        nodes.table_holding(at).is_some()
+            || !context.known.variables.at(at).is_some_and(is_read)
+                && users.any(|(f, how)| how != How::Store && index.outlines[f].has_indirect_call)
+    };
+    // What newer CPUs also store to, or also call, is only a choice among variants.
+    let for_newer = |ways: &Ways| ways.possible & NEWEST != 0;
+    let by_store = |&slot: &Slot| {
+        let mut kept = (effects.uses).range((Use::Kept(slot), 0)..=(Use::Kept(slot), u64::MAX));
+        let matters = !matches!(slot, Slot::Variable(at) if !steers_calls(at));
+        matters && !kept.any(|(_, ways)| for_newer(ways))
+    };
+    let (newer, older): (Vec<_>, Vec<_>) = effects.calls.iter().partition(|c| for_newer(&c.ways));
+    let newer = BTreeSet::from_iter(newer.iter().map(|call| call.target));
+    let by_call = |call: &Call| {
+        let callee = (layout.function_starting(call.target)).filter(|_| !call.is_entered);
+        let mut mentions = callee.iter().flat_map(|&f| &index.outlines[f].mentions);
+        let may_change =
+            |at, how| matches!(how, How::Store | How::Address) && layout.is_variable(at);
+        (call.arguments.iter()).any(|(_, value)| value.is_exactly(|at| layout.is_function(at)))
+            || mentions.any(|&(at, how)| may_change(at, how) && steers_calls(at))
+    };
+    effects.fallback_stores.iter().any(by_store)
+        || (older.into_iter()).any(|call| !newer.contains(&call.target) && by_call(call))
 }
 
 /// The functions that only hand the program's own `main` to a runtime: `_start`, and Rust's `main`.
@@ -121,6 +161,8 @@ struct Builder<'b> {
     node: usize,
     /// Where the pointers are kept that are called after a check.
     checked_slots: BTreeSet<Slot>,
+    /// A pointer that every CPU keeps may be gone by the time that it would be called.
+    may_withdraw: bool,
     /// The objects that a check picks. Where every CPU takes one, that may only put it up for the choice.
     picked: BTreeSet<usize>,
     search: Option<Obstacle>,
@@ -130,8 +172,8 @@ struct Builder<'b> {
 }
 
 impl Builder<'_> {
-    /// What may control the calls of a function whose address is kept in a slot.
-    fn control(&self, target: u64, slot: Slot) -> Option<Obstacle> {
+    /// What may control the calls of a function whose address some CPUs keep in a slot.
+    fn control(&self, target: u64, slot: Slot, ways: Ways) -> Option<Obstacle> {
         let layout = self.context.layout;
         if layout.function_holding(target).is_none() && layout.import_at(target).is_none() {
             return None;
@@ -140,7 +182,9 @@ impl Builder<'_> {
             Slot::Other => !self.checked_slots.is_empty(),
             _ => self.checked_slots.contains(&slot),
         };
-        self.search.or(is_checked.then_some(Obstacle::CheckedCall))
+        // What a check has picked is not withdrawn again.
+        let is_withdrawn = self.may_withdraw && ways.possible & OLDEST != 0;
+        (self.search).or((is_checked || is_withdrawn).then_some(Obstacle::CheckedCall))
     }
 
     fn add_tables(&mut self) {
@@ -182,7 +226,10 @@ impl Builder<'_> {
                         tells_host.then_some(Obstacle::CallersAreTold)
                     }
                     () if has_check => Some(Obstacle::CheckedCall),
-                    () => slots.find_map(|slot| self.control(target, slot)),
+                    () if self.may_withdraw && layout.is_variable(place) => {
+                        Some(Obstacle::CheckedCall)
+                    }
+                    () => slots.find_map(|slot| self.control(target, slot, Ways::of(0))),
                 };
                 self.add_edge(target, Passage::FREE.unless(obstacle));
             }
@@ -226,9 +273,9 @@ impl Builder<'_> {
                 Use::Left if chosen.contains(&address) => continue,
                 Use::Called => None,
                 Use::Kept(Slot::Variable(at)) if is_replaced(at) => Some(Obstacle::CheckedCall),
-                Use::Kept(slot) => self.control(address, slot),
-                Use::Left => self.control(address, Slot::Other),
-                Use::Lost => lost.or(self.control(address, Slot::Other)),
+                Use::Kept(slot) => self.control(address, slot, ways),
+                Use::Left => self.control(address, Slot::Other, ways),
+                Use::Lost => lost.or(self.control(address, Slot::Other, ways)),
             };
             // An index into a table chooses just as a branch does.
             let passage = Passage::new(ways.past_flag(how == Use::Lost)).unless(obstacle);
@@ -259,7 +306,7 @@ impl Builder<'_> {
         let (target, obstacle) = match (how, holder) {
             (How::Store, _) | (How::Load, Some(_)) => return,
             (How::Address, Some(_)) if is_compared() => (address, Some(Obstacle::Compared)),
-            (How::Address, _) => (address, self.control(address, Slot::Other)),
+            (How::Address, _) => (address, self.control(address, Slot::Other, passage.ways)),
             // A jump into the middle of a function runs only a part of it, unless that is a cold
             // part, which has no other user.
             (_, Some(holder)) => {
@@ -271,11 +318,11 @@ impl Builder<'_> {
             _ if layout.import_at(address).is_some() => (address, None),
             _ => match layout.pointer_at(address) {
                 None => return,
-                Some(to) if context.known.early.contains(&address) => {
+                Some(to) if self.may_withdraw || context.known.early.contains(&address) => {
                     (to, Some(Obstacle::CheckedCall))
                 }
                 Some(to) if how == How::Call => (to, None),
-                Some(to) => (to, self.control(to, Slot::Variable(address))),
+                Some(to) => (to, self.control(to, Slot::Variable(address), passage.ways)),
             },
         };
         self.add_edge(target, passage.unless(obstacle));

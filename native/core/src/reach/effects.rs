@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use iced_x86::{Instruction, Mnemonic, OpKind};
 
 use super::cells::{Cell, VECTORS};
-use super::cpus::{ALL, NEWEST, Ways};
+use super::cpus::{ALL, NEWEST, OLDEST, Ways};
 use super::index::{self, Field, How};
 use super::layout::Layout;
 use super::operands::{Step, Stored};
@@ -51,6 +51,9 @@ pub(super) struct Effects {
     pub uses: BTreeMap<(Use, u64), Ways>,
     /// Where it gets the pointers that it calls only if a check says so.
     pub checked_calls: BTreeSet<Slot>,
+    /// The variables that it changes, and the pointers that it replaces, if a check fails.
+    pub fallback_stores: BTreeSet<Slot>,
+
     /// It holds an answer against a field of some object, as a search for the best variant does.
     pub selects: bool,
     /// A feature or a width, the first instruction that needs it, and the CPUs that get there.
@@ -191,6 +194,17 @@ impl Effects {
         }
         self.use_addresses(layout, value, ways, how);
         let bytes = instruction.memory_size().size().min(8) as u8;
+        // After a check that could not be read, any side may be the one that older CPUs take.
+        let is_for_older = ways.possible & NEWEST == 0;
+        if is_for_older || is_checked && ways.possible & OLDEST != 0 {
+            let (base, index) = step.address_parts();
+            let array = [base, index].iter().flat_map(Value::exact).max();
+            let variable = address.or(array.filter(|&at| layout.is_variable(at)));
+            let is_null = bytes == 8 && matches!(instruction.try_immediate(1), Ok(0));
+            let is_pointer = is_null || value.is_exactly(|at| layout.is_function(at));
+            let field = (is_pointer && is_for_older).then_some(Slot::Field(offset));
+            (self.fallback_stores).extend(variable.map(Slot::Variable).or(field));
+        }
         let is_set_by_check = is_checked && value.exact().is_some_and(|number| number != 0);
         let is_argument = is_argument(&step.state.get(instruction.memory_base()));
         let is_near_check = step.context.near_check.contains(&step.function);
@@ -199,7 +213,7 @@ impl Effects {
             || is_argument && value.is_flags()
             || bytes < 8 && (value.is_answer() || is_set_by_check);
         // A check may report its failure through a pointer, as in `*error = message`.
-        let is_report = is_argument && address.is_none() && ways.possible & NEWEST == 0;
+        let is_report = is_argument && address.is_none() && is_for_older;
         let field = index::field_of(instruction);
         self.fills.extend(field.filter(|_| is_report && bytes == 8));
         let field = match field {

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use rayon::prelude::*;
 
 use super::calls::SMALL_BYTES;
-use super::cells::{Cell, Cells, span};
+use super::cells::{Cell, span};
 use super::context::{Context, Exit, FEW_USERS, Knowledge, Stage};
 use super::conventions::MAPPERS;
 use super::cpus::{OLDEST, Ways};
@@ -36,8 +36,7 @@ pub(super) fn follow(context: &mut Context) -> Walked {
     let mut follower = Follower {
         room: WALKED_BYTES + functions().map(|f| layout.size_of(f)).sum::<u64>() / WALKED_PART,
         walked: Walked::new(),
-        history: History::default(),
-        hints: vec![None; index.outlines.len()],
+
         walks: vec![0; index.outlines.len()],
         context,
     };
@@ -47,11 +46,8 @@ pub(super) fn follow(context: &mut Context) -> Walked {
     follower.context.stage = Stage::Doubtful;
     let stale = finished(&follower.walked).filter(|(_, effects)| effects.is_stale);
     follower.settle(stale.map(|(function, _)| function).collect());
-    let mut pending = follower.faintly_told();
-    let hints = Some(follower.context.known.faint_hints());
-    pending.retain(|&function| follower.hints[function] != hints);
     follower.room = follower.room.max(WALKED_BYTES / 2);
-    follower.settle(pending);
+    follower.settle(follower.faintly_told());
     follower.walked
 }
 
@@ -62,43 +58,10 @@ fn give_up(walked: &mut Walked, function: usize) {
     }
 }
 
-/// Keeps track of the variables whose answers did not last from round to round.
-#[derive(Default)]
-struct History {
-    /// The values that variables have had and lost.
-    lost: Vec<Cell>,
-    /// The variables that got such a value back, and so would keep their users from settling.
-    cycling: BTreeSet<u64>,
-}
-
-impl History {
-    /// Make a variable unreadable if it cycles, or if it is a flag whose answer has gone missing.
-    fn correct(&mut self, context: &Context, new: &mut Cells) {
-        let old = &context.known.variables;
-        let is_back = |cell: &&Cell| old.at(cell.address) != Some(cell) && self.lost.contains(cell);
-        (self.cycling).extend(new.all().iter().filter(is_back).map(|cell| cell.address));
-        let answers = old.all().iter().filter(|cell| cell.value.may_be_answer());
-        (self.lost).extend(
-            answers
-                .filter(|&cell| new.at(cell.address) != Some(cell))
-                .cloned(),
-        );
-        new.retain(|cell| !self.cycling.contains(&cell.address));
-        for cell in (self.lost.iter()).filter(|_| context.stage == Stage::Doubtful) {
-            let is_missing = new.touching(cell.extent()).is_empty();
-            if is_missing && (cell.bytes < 8 || self.cycling.contains(&cell.address)) {
-                new.store(Cell::new(cell.address, cell.bytes, Value::LIKELY));
-            }
-        }
-    }
-}
-
 struct Follower<'f, 'c> {
     context: &'f mut Context<'c>,
     walked: Walked,
-    history: History,
-    /// By function, `Knowledge::faint_hints` at its last walk with doubtful answers.
-    hints: Vec<Option<(u16, bool)>>,
+
     /// By function, how often it has been walked.
     walks: Vec<u8>,
     /// How many more bytes of code may be walked.
@@ -147,12 +110,10 @@ impl Follower<'_, '_> {
                 fits
             });
             let context = &*self.context;
-            let hints = (context.stage == Stage::Doubtful).then(|| context.known.faint_hints());
-            chosen.iter().for_each(|&f| self.hints[f] = hints);
+
             let results = (chosen.par_iter().with_max_len(1)).map(|&f| (f, walk(context, f)));
             self.walked.extend(results.collect::<Vec<_>>());
-            let mut known = gather(context, &self.walked);
-            self.history.correct(context, &mut known.variables);
+            let known = gather(context, &self.walked);
             pending = self.affected_by(&known);
             self.context.known = known;
             if pending.is_empty() {
@@ -196,15 +157,15 @@ impl Follower<'_, '_> {
         let (context, index, known) = (&*self.context, self.context.index, &self.context.known);
         let faint = (known.fields.iter()).filter(|(_, doubt)| **doubt == Doubt::Faint);
         let mut told = BTreeSet::from_iter(faint.flat_map(|(&field, _)| index.readers_of(field)));
-        let (sizes, has_loose_oracle) = known.faint_hints();
-        let has_size = |field: &Field| field.1 < 8 && sizes >> field.1 & 1 != 0;
+        let sizes = BTreeSet::from_iter(known.fields.keys().map(|field| field.1));
+        let has_size = |field: &Field| field.1 < 8 && sizes.contains(&field.1);
         let is_import = |&(at, _): &(u64, How)| context.layout.import_at(at).is_some();
         for function in (0..index.outlines.len()).filter(|&f| context.may_choose(f)) {
             let outline = &index.outlines[function];
             let is_above = !context.near_check.is_empty() && context.distance(function) > 0;
             let may_be_told = outline.fields.iter().any(has_size)
                 || is_above && outline.has_branch
-                || has_loose_oracle && outline.has_indirect_call
+                || known.has_loose_oracle && outline.has_indirect_call
                 || context.given.has_unseen_library && outline.mentions.iter().any(is_import);
             told.extend(may_be_told.then_some(function));
         }

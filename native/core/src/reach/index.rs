@@ -240,8 +240,7 @@ fn outline(layout: &Layout, function: usize) -> Outline {
         return outline;
     }
     let mut seen = Default::default();
-    // The word that each register was loaded from, for a later `call` of that register.
-    let mut loaded = [0; 16];
+
     // What the instruction that last set each register mentions.
     let mut pointing = [None; 16];
     let mut runs_on = false;
@@ -258,7 +257,7 @@ fn outline(layout: &Layout, function: usize) -> Outline {
             targets.extend(is_jump(instruction).then(|| instruction.near_branch64()));
             is_cut_off = !falls_through(instruction);
         }
-        let (mut word, mut named) = (0, None);
+        let mut named = None;
         mentions(layout, instruction, |address, how| {
             let is_call = mnemonic == Mnemonic::Call;
             outline.may_return |= how == How::Call && !is_call && !extent.contains(&address);
@@ -266,7 +265,6 @@ fn outline(layout: &Layout, function: usize) -> Outline {
                 outline.mentions.push((address, how));
             }
             named = Some((address, how));
-            word = if how == How::Load { address } else { word };
         });
         // Position-independent code first puts a variable's address in a register.
         if let Some(base) = number_of(instruction.memory_base()).and_then(|base| pointing[base])
@@ -278,8 +276,8 @@ fn outline(layout: &Layout, function: usize) -> Outline {
             outline.mentions.push((at, how_of(instruction)));
         }
         let register = instruction.op0_register();
-        if mnemonic == Mnemonic::Cmp {
-            let held = [register, instruction.op1_register()].map(|r| pointing[number_of(r)?]);
+        let held = [register, instruction.op1_register()].map(|r| pointing[number_of(r)?]);
+        if mnemonic == Cmp {
             for mention in held.into_iter().chain([named]).flatten() {
                 let (at, how) = resolve(layout, mention);
                 outline.compared.extend((how == How::Address).then_some(at));
@@ -291,7 +289,7 @@ fn outline(layout: &Layout, function: usize) -> Outline {
             pointing[..3].fill(None);
             pointing[6..12].fill(None);
         }
-        let slot = (register.is_gpr()).then(|| &mut loaded[register.full_register().number() % 16]);
+
         runs_on = false;
         match instruction.flow_control() {
             FlowControl::Return => outline.may_return = true,
@@ -299,15 +297,11 @@ fn outline(layout: &Layout, function: usize) -> Outline {
             flow @ (FlowControl::IndirectCall | FlowControl::IndirectBranch) => {
                 outline.has_indirect_call |= !instruction.is_ip_rel_memory_operand();
                 outline.may_return |= flow == FlowControl::IndirectBranch;
-                let word = slot.map(|word| *word).filter(|&word| word != 0);
-                outline.mentions.extend(word.map(|word| (word, How::Call)));
-            }
-            FlowControl::Next => {
-                runs_on = falls_through(instruction);
-                if let Some(slot) = slot.filter(|_| mnemonic != Mnemonic::Test) {
-                    *slot = if mnemonic == Mnemonic::Mov { word } else { 0 };
+                if let Some((variable, How::Load)) = held[0] {
+                    outline.mentions.push((variable, How::Call));
                 }
             }
+            FlowControl::Next => runs_on = falls_through(instruction),
             _ => {}
         }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, VecDeque};
 use rustc_hash::FxHashMap;
 
 use super::conventions::Entry;
-use super::cpus::{ALL, Cpus, Lineup, OLDEST, Ways};
+use super::cpus::{ALL, Cpus, Lineup, OLDEST, Ways, has_level};
 use super::edges::Passage;
 use super::exchange::Links;
 use super::nodes::Node;
@@ -42,6 +42,8 @@ pub(super) struct Reached {
     is_extended: bool,
     /// It is extended, or is a table, an import or a wrapper that leads straight to such code.
     is_option: bool,
+    /// It is such an option, for a feature that is in no x86-64 level.
+    is_deliberate: bool,
     /// A check leads straight to it.
     is_chosen: bool,
     has_source: bool,
@@ -227,15 +229,16 @@ impl<'u> Joined<'u> {
                 if need.passage.ways.possible & OLDEST != 0 {
                     let node = self.at_mut((at, need.node));
                     (node.is_variant, node.is_extended, node.is_option) = (true, true, true);
+                    node.is_deliberate |= !has_level(need.feature);
                 }
             }
         }
         // Two passes mark two levels, as in a table of wrappers around variants.
         for place in self.places().chain(self.places()) {
-            let is_straight = |(to, passage): (Place, &Passage)| {
-                self.at(to).is_option && passage.ways.plain & OLDEST != 0
-            };
-            self.at_mut(place).is_option |= self.edges(place).any(is_straight);
+            for (to, _) in (self.edges(place)).filter(|edge| edge.1.ways.plain & OLDEST != 0) {
+                self.at_mut(place).is_option |= self.at(to).is_option;
+                self.at_mut(place).is_deliberate |= self.at(to).is_deliberate;
+            }
         }
     }
 
@@ -246,7 +249,14 @@ impl<'u> Joined<'u> {
         ways.sure & !ways.plain & OLDEST != 0
             && !source.is_extended
             && target.is_option
-            && (self.may_hide_checks[from.0] || target.is_chosen)
+            && (self.may_hide_checks[from.0] || target.is_chosen || self.is_asked_for(from, to))
+    }
+
+    /// Whether a library leads to a feature that no compiler uses unasked. Its author then knew of
+    /// that feature, and may have the library's callers say whether the CPU has it.
+    fn is_asked_for(&self, from: Place, to: Place) -> bool {
+        let summary = self.units[from.0].summary;
+        !summary.is_program && !summary.is_module && self.at(to).is_deliberate
     }
 
     fn arrive(&mut self, place: Place, sure: Cpus, possible: Cpus, source: Source) {

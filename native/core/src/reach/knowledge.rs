@@ -215,6 +215,25 @@ impl<'g> Gatherer<'g> {
             && first.value.exact().is_some()
             && stores.iter().all(|cell| cell.value == first.value)
             && context.index.users(first.extent()).all(is_seen)
+            && !context.layout.is_pointed_to(first.address)
+    }
+
+    /// Whether code may overwrite a variable through a pointer, as it does an option.
+    fn is_exposed(&self, address: u64) -> bool {
+        let (context, layout, index) = (self.context, self.context.layout, self.context.index);
+        // Go's runtime, x/sys/cpu and crypto list their flags only to be able to turn features off.
+        let is_listed = |function| {
+            context.near_check.contains(&function)
+                || (layout.name_at(layout.start_of(function))).starts_with("crypto/")
+        };
+        if layout.is_go && index.users_of(address, How::Store).any(is_listed) {
+            return false;
+        }
+        let is_lent =
+            |&(how, at): &(Use, u64)| at == address && matches!(how, Use::Called | Use::Kept(_));
+        let lends = |(user, _)| Some(self.walked.get(&user)?.as_ref()?.uses.keys().any(is_lent));
+        context.nodes.tables_with(address).next().is_some()
+            || (index.users(span(address, 1))).any(|user| lends(user) == Some(true))
     }
 
     fn is_oracle(&self, value: &Value) -> bool {
@@ -249,7 +268,9 @@ impl<'g> Gatherer<'g> {
         }
         // Some other store, as for a setting, may have blotted out the answer.
         let is_lost = has_answer && !value.is_by_cpu() && value.exact().is_none();
-        match is_lost || has_answer && self.context.is_option(address) {
+        let is_exposed = has_answer && value.exact().is_none() && self.is_exposed(address);
+        self.known.exposed.extend(is_exposed.then_some(address));
+        match is_lost || is_exposed {
             true => Value::LIKELY,
             false => value,
         }
@@ -341,31 +362,15 @@ impl<'g> Gatherer<'g> {
         }
     }
 
-    /// A doubt from an earlier round stays. Otherwise two functions could raise and drop each
-    /// other's in turn, and never settle.
+    /// A doubted variable stays so, and a flag whose answer has gone missing becomes so. Otherwise
+    /// a function that sets what it reads could raise and drop the doubt in turn, and never settle.
     fn keep_doubts(&mut self) {
-        let keep = |old: &[(usize, Value)], new: &mut Vec<(usize, Value)>| {
-            for (number, value) in old.iter().filter(|(_, value)| value.doubt().is_some()) {
-                match new.iter_mut().find(|known| known.0 == *number) {
-                    Some((_, known)) if known.doubt() < value.doubt() => *known = value.clone(),
-                    Some(_) => {}
-                    None => new.push((*number, value.clone())),
-                }
+        let new = &mut self.known.variables;
+        for old in self.context.known.variables.all() {
+            let is_gone = old.bytes < 8 && new.touching(old.extent()).is_empty();
+            if old.value == Value::LIKELY || old.value.may_be_answer() && is_gone {
+                new.store(Cell::new(old.address, old.bytes, Value::LIKELY));
             }
-            new.sort_by_key(|known| known.0);
-        };
-        let (old, new) = (&self.context.known, &mut self.known);
-        for (function, exit) in &old.exits {
-            let blank = || Exit {
-                ways: Ways::ALL,
-                ..Exit::default()
-            };
-            let known = new.exits.entry(*function).or_insert_with(blank);
-            keep(&exit.results, &mut known.results);
-            known.fills.extend(&exit.fills);
-        }
-        for (function, arguments) in &old.arguments {
-            keep(arguments, new.arguments.entry(*function).or_default());
         }
     }
 

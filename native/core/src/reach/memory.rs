@@ -1,6 +1,6 @@
 //! What a walk finds in memory that its own function has not written: variables and fields.
 
-use super::cells::{Cell, VECTOR_BYTES, VECTORS, span};
+use super::cells::{VECTOR_BYTES, VECTORS, span};
 use super::context::{Context, FEW_USERS};
 use super::cpus::ALL;
 use super::index::{Field, How, is_within};
@@ -23,8 +23,7 @@ impl Context<'_> {
             };
             return (state.memory.load(address, bytes, unknown)).unwrap_or_else(unknown);
         }
-        let is_doubted = |cell: &Cell| cell.value == Value::LIKELY;
-        if variables.at(address).is_some_and(is_doubted) && self.is_option(address) {
+        if self.known.exposed.contains(&address) && variables.at(address).is_some() {
             return Value::LIKELY;
         }
         let initial = || layout.initial(address, bytes);
@@ -141,12 +140,6 @@ impl Context<'_> {
         })
     }
 
-    /// Whether a table points to a variable, as one of options does, so that any store through a
-    /// pointer may change it. Go's options only turn features off.
-    pub fn is_option(&self, address: u64) -> bool {
-        !self.layout.is_go && self.nodes.tables_with(address).next().is_some()
-    }
-
     /// Whether Go's initializer reads a flag that nothing sets. Its packages copy the flags of every
     /// architecture, of which only this one's are ever set.
     pub fn is_unset_flag(&self, function: usize, address: u64, bytes: usize) -> bool {
@@ -157,6 +150,11 @@ impl Context<'_> {
             && users.all(|(_, how)| how != How::Store)
             && self.index.taken(near.clone()).next().is_none()
             && !near.into_iter().any(|at| self.layout.is_pointed_to(at))
+    }
+
+    /// Whether a value points to a variable that does not start out as a pointer.
+    pub fn is_plain_variable(&self, value: &Value) -> bool {
+        value.is_exactly(|at| self.layout.is_variable(at) && self.layout.pointer_at(at).is_none())
     }
 
     /// Whether a value points to a variable with an answer in it.

@@ -1,9 +1,7 @@
-//! Which registers and words of the stack carry a function's arguments and results. The others
-//! hold leftovers, which must not be followed as answers.
+//! Which registers carry a function's arguments and results. The others hold leftovers, which must
+//! not be followed as answers.
 
-use iced_x86::{
-    FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
-};
+use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess};
 
 use super::body::{leaves, target_of};
 use super::index::{self, number_of};
@@ -114,54 +112,4 @@ fn read_by_callee(layout: &Layout, instruction: &Instruction, untouched: u16, de
         }
         None => u16::MAX,
     }
-}
-
-/// A bit for each of the first words above its return address that a function may read.
-pub(super) fn words_read(layout: &Layout, function: usize) -> u16 {
-    let (graph, mut read) = (graph_of(layout, function), 0);
-    let mut seen = vec![false; graph.blocks.len()];
-    // With how far rsp and rbp are from the first such word.
-    let mut pending = Vec::from_iter(graph.blocks.first().map(|_| (0, Some(-8), None)));
-    while let Some((block, mut top, mut frame)) = pending.pop() {
-        if std::mem::replace(&mut seen[block], true) {
-            continue;
-        }
-        for instruction in graph.block(block) {
-            let (mnemonic, target) = (instruction.mnemonic(), instruction.op0_register());
-            let base: Option<i64> = match instruction.memory_base() {
-                Register::RSP => top,
-                Register::RBP => frame,
-                _ => None,
-            };
-            let offset =
-                base.map(|at| at.saturating_add(instruction.memory_displacement64() as i64));
-            let is_store = mnemonic == Mnemonic::Mov && instruction.op0_kind() == OpKind::Memory;
-            if let Some(offset @ 0..128) = offset.filter(|_| !is_store) {
-                let words = match instruction.memory_size().size() {
-                    0 => u16::MAX,
-                    bytes => (1 << bytes.div_ceil(8).min(8)) - 1,
-                };
-                read |= words << (offset / 8);
-            }
-            let by =
-                |sign: i64| Some(top? + sign * instruction.try_immediate(1).ok()? as i32 as i64);
-            match (mnemonic, target) {
-                (Mnemonic::Push, _) => top = top.map(|top| top - 8),
-                (Mnemonic::Pop, _) => top = top.map(|top| top + 8),
-                (Mnemonic::Sub, Register::RSP) => top = by(-1),
-                (Mnemonic::Add, Register::RSP) => top = by(1),
-                (Mnemonic::Cmp | Mnemonic::Test, _) => {}
-                (_, Register::RSP) => top = None,
-                (_, Register::RBP) => {
-                    frame = top.filter(|_| instruction.op1_register() == Register::RSP)
-                }
-                // A tail call hands them all on.
-                (Mnemonic::Jmp, _) if top == Some(-8) && leaves(&graph, instruction) => read = !0,
-                _ => {}
-            }
-        }
-        let successors = graph.blocks[block].successors.iter();
-        pending.extend(successors.map(|&next| (next, top, frame)));
-    }
-    read
 }

@@ -6,14 +6,13 @@ use rayon::prelude::*;
 
 use super::context::Exchange;
 use super::conventions::{CODE_FROM_DATA, Entry};
-use super::cpus::{ALL, Cpus, Lineup, OLDEST};
+use super::cpus::{ALL, Cpus, Lineup, OLDEST, has_level};
 use super::edges::Need;
 use super::exchange::{Links, exchange, scopes};
 use super::join::{Joined, Place, Source, Unit};
 use super::obstacle::Obstacle;
 use super::summary::{FEW_FUNCTIONS, Summary};
 
-use crate::decode::FEATURES;
 use crate::names::demangle;
 
 /// A longer path keeps its two ends.
@@ -84,11 +83,6 @@ pub(crate) fn judge(
         whole.verdicts.append(&mut part.verdicts);
     }
     judgments
-}
-
-fn has_level(feature: &str) -> bool {
-    let mut in_levels = FEATURES.iter().filter(|known| known.level.is_some());
-    matches!(feature, "ymm" | "zmm") || in_levels.any(|known| known.name == feature)
 }
 
 impl Joined<'_> {

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import avxprof
-from avxprof.analysis.findings import findings_of
+from avxprof.analysis.findings import Findings
 from avxprof.analysis.remedies import fitting_switches
 from avxprof.analysis.switches import Switch
 from benchmarks.measure import print_table
@@ -142,7 +142,7 @@ def observe(command: Sequence[str]) -> tuple[float, list[Switch]]:
     """The share of CPU time in zmm code, and the switches for that."""
     subprocess.run(["avxprof", "record", "--", *command], check=True, stdout=sys.stderr)
     profile = avxprof.load()
-    findings = findings_of(profile)
+    findings = Findings(profile)
     switches = [s for s in fitting_switches(profile, findings) if s.code_class == "zmm"]
     return findings.main.classes.share("zmm"), switches
 

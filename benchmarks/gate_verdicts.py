@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from avxkit.binary.native import CodeFile
-from benchmarks.gate_corpus import HELD_OUT, TUNING, Case
+from benchmarks.gate_builds import Case
+from benchmarks.gate_corpus import HELD_OUT, TUNING
 from fixtures.releases import wheel
 
 # ld.so opens a library and maps all of it. Threads may cut a call from its result in the log.

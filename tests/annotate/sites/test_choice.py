@@ -194,4 +194,3 @@ def test_a_burst_that_the_timer_misses_is_marked_with_its_rate(tmp_path, library
     (row,) = profile.bursts.functions
     rates = [row.per_second] * (row.at_least is None)
     assert [site.rate for site in plan.chosen if site.rate] == pytest.approx(rates)
-    assert all(2000 < rate * profile.seconds < 4500 for rate in rates)

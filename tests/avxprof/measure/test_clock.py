@@ -1,4 +1,5 @@
 import json
+import os
 from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
@@ -135,7 +136,12 @@ def test_only_loads_that_this_cpu_has_are_offered():
 
 
 def test_the_control_on_this_machine_finds_no_drop():
-    done = run("avxprof", "clock", "--format", "json")
+    done = run("avxprof", "clock", "--format", "json", status=None)
+    if done.returncode:
+        # It may refuse to measure, but only on a machine that is overloaded.
+        assert "too few readings" in done.stderr and os.getloadavg()[0] > os.cpu_count()
+        assert kept_slowdown(local_host()) is None
+        return
     result, kept = json.loads(done.stdout), kept_slowdown(local_host())
     assert kept.ghz == parse_ghz(result["ghz"]) if kept else "not kept" in done.stderr
     control = result["loads"]["scalar"]

@@ -18,13 +18,12 @@ use super::value::{Doubt, Value};
 /// A function that chooses between variants is at most this many calls from one.
 const CHOOSING_DISTANCE: u8 = 2;
 
-/// An answer in a field that more functions read, or in an argument of a function that more call,
-/// is outnumbered there by other data. See `Doubt::Faint`.
+/// If more functions than this read a field, or call a function, most of what they get or pass has
+/// nothing to do with the CPU. An answer that goes there is then only a `Doubt::Faint`.
 pub(super) const FEW_USERS: usize = 16;
 
 /// Which answers are being followed. A function that is walked before all of its input is known
-/// may blur an answer, and a blur that got into `Knowledge` would keep itself alive. So the
-/// readable answers settle first.
+/// may make an answer unreadable, which later rounds could not undo. So the readable ones go first.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Stage {
     Readable,
@@ -71,7 +70,7 @@ impl Exit {
 #[derive(Default)]
 pub(super) struct Knowledge {
     pub variables: Cells,
-    /// The variables that look like those of a newer CPU until the check has run.
+    /// The variables that start out saying that the CPU has a feature, until a check corrects them.
     pub early: BTreeSet<u64>,
     /// The variables whose answers a store through a pointer may overwrite at any time.
     pub exposed: BTreeSet<u64>,
@@ -182,8 +181,8 @@ impl<'c> Context<'c> {
         self.layout.is_go && entry_of_go_function(name()) == Some(Entry::Initializer)
     }
 
-    /// Whether data holds a function's address, other than in a word that code only names itself,
-    /// as it does those of the GOT.
+    /// Whether a function may be called through a table or a variable. A word of the GOT does not
+    /// count, since each call through one shows its target.
     pub fn is_in_table(&self, function: usize) -> bool {
         let (layout, start) = (self.layout, self.layout.start_of(function));
         let is_used = |at| {

@@ -163,7 +163,7 @@ struct Builder<'b> {
     checked_slots: BTreeSet<Slot>,
     /// A pointer that every CPU keeps may be gone by the time that it would be called.
     may_withdraw: bool,
-    /// The objects that a check picks. Where every CPU takes one, that may only put it up for the choice.
+    /// The tables that a check picks. Code that every CPU runs may list one without using it.
     picked: BTreeSet<usize>,
     search: Option<Obstacle>,
     numbers: FxHashMap<Passage, u32>,
@@ -182,7 +182,7 @@ impl Builder<'_> {
             Slot::Other => !self.checked_slots.is_empty(),
             _ => self.checked_slots.contains(&slot),
         };
-        // What a check has picked is not withdrawn again.
+        // A pointer that only newer CPUs keep was picked by a check, and is taken to stay.
         let is_withdrawn = self.may_withdraw && ways.possible & OLDEST != 0;
         (self.search).or((is_checked || is_withdrawn).then_some(Obstacle::CheckedCall))
     }

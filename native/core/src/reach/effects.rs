@@ -27,7 +27,7 @@ pub(super) enum Use {
     Left,
     /// It is added to or chosen in a way that was not followed.
     Lost,
-    /// It is a table of which a known entry is read. What becomes of that is noted in turn.
+    /// It is a table, and one known entry is read. The use of that entry gets its own note.
     Read,
 }
 
@@ -47,14 +47,14 @@ pub(super) struct Call {
 pub(super) struct Effects {
     /// What its instructions refer to, and the CPUs that get to them.
     pub mentions: BTreeMap<(u64, How), Ways>,
-    /// Where an address is used. The `lea` that makes it may well come before the check.
+    /// The CPUs that use each address. That may be fewer than run the `lea` which makes it.
     pub uses: BTreeMap<(Use, u64), Ways>,
     /// Where it gets the pointers that it calls only if a check says so.
     pub checked_calls: BTreeSet<Slot>,
     /// The variables that it changes, and the pointers that it replaces, if a check fails.
     pub fallback_stores: BTreeSet<Slot>,
 
-    /// It holds an answer against a field of some object, as a search for the best variant does.
+    /// It tests an answer's bits against an object's field, as a search for the best variant does.
     pub selects: bool,
     /// A feature or a width, the first instruction that needs it, and the CPUs that get there.
     pub needs: Vec<(&'static str, u64, Ways)>,

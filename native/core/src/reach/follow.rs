@@ -21,7 +21,7 @@ use super::value::{Bits, Doubt, Value};
 use super::walk::walk;
 
 const MOST_ROUNDS: usize = 24;
-/// A function that changes what it reads itself may never settle.
+/// A function that sets what it reads may never settle, so it is given up after this many walks.
 const MOST_WALKS: u8 = 6;
 /// Walking is some 20 times slower than decoding. Past this much code in large functions, and this
 /// part of the file's, what a function leads to is left unknown.
@@ -51,7 +51,7 @@ pub(super) fn follow(context: &mut Context) -> Walked {
     follower.walked
 }
 
-/// The answers that an earlier walk of the function found still count.
+/// Leave unknown what a function leads to. The answers that an earlier walk of it found still count.
 fn give_up(walked: &mut Walked, function: usize) {
     if let Some(effects) = walked.entry(function).or_default() {
         effects.is_stale = true;
@@ -230,7 +230,7 @@ impl Follower<'_, '_> {
         let bases = index.taken(address.saturating_sub(STRUCTURE_BYTES)..address);
         for base in (bases.rev().take(most_bases)).filter(|_| cell.value.is_flags()) {
             let takers = index.users_of(base, How::Address);
-            // In Go, a much used address is that of another variable.
+            // An address that many Go functions take is a neighboring variable's, not this structure's.
             if !layout.is_go || takers.clone().nth(FEW_USERS).is_none() {
                 readers.extend(takers);
             }

@@ -40,9 +40,9 @@ pub(super) struct Reached {
     is_variant: bool,
     /// It needs a feature before any check of its own.
     is_extended: bool,
-    /// It is extended, or is a table, an import or a wrapper that leads straight to such code.
+    /// It needs a feature so, or is a table, an import or a wrapper that leads straight to such code.
     is_option: bool,
-    /// It is such an option, for a feature that is in no x86-64 level.
+    /// Like `is_option`, for a feature such as aes that is in no x86-64 level.
     is_deliberate: bool,
     /// A check leads straight to it.
     is_chosen: bool,

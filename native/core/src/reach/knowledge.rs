@@ -80,8 +80,8 @@ impl<'g> Gatherer<'g> {
         users.all(only_calls) && !self.context.is_in_table(function)
     }
 
-    /// The walks that count. A function that was walked as a part of each caller is better known
-    /// from those walks, which had its arguments.
+    /// The walks whose stores count. If a function was walked inside each of its callers, those
+    /// walks knew its arguments, so its own is left out.
     fn own(&self) -> Vec<(usize, &'g Effects)> {
         let is_covered = |function: usize| {
             let calls = self.calls.get(&function);
@@ -276,8 +276,8 @@ impl<'g> Gatherer<'g> {
         }
     }
 
-    /// Whether a variable starts out as a newer CPU might leave it. A mark for "not yet set" is
-    /// another matter, and shows by being tested where the variable is set.
+    /// Whether a variable's initial value could pass for a feature, as in `int use_avx2 = 1`. If its
+    /// setter or that one's caller reads it, the value may just mean "not yet set".
     fn may_be_read_early(&self, address: u64, bytes: usize, value: &Value) -> bool {
         let (layout, index) = (self.context.layout, self.context.index);
         let initial = layout.initial(address, bytes);
@@ -345,8 +345,8 @@ impl<'g> Gatherer<'g> {
         }
     }
 
-    /// Drop the unreadable results and arguments, or in their stage make them all alike, so that no
-    /// function is walked again for another blur of the same answer.
+    /// Drop the unreadable answers in `Stage::Readable`. Later, reduce each to a `Doubt`, so that a
+    /// change in its unreadable bits does not cause another round of walks.
     fn simplify_unreadable(&mut self) {
         let (known, is_doubtful) = (&mut self.known, self.context.stage == Stage::Doubtful);
         let is_kept = |value: &Value| is_doubtful || !value.may_be_answer() || value.is_readable();

@@ -15,7 +15,7 @@ use super::value::{Bits, Data, Operation, Slot, Value, mask};
 const STACK: u64 = 0x7f00 << 32;
 /// Where a function's arguments on the stack start, above its return address.
 pub(super) const CALLER_STACK: u64 = STACK + 8;
-/// Made-up addresses for the structures that a function's callers lend it.
+/// Made-up addresses for the structures on its callers' stacks that a function gets pointers to.
 pub(super) const LENT: Range<u64> = STACK + (1 << 32)..STACK + (2 << 32);
 pub(super) const POINTEES: usize = 256;
 /// Stands for the return address of a callee that is being walked, and so marks the end of its frame.
@@ -126,8 +126,8 @@ impl State {
         answers.map(move |cell| ((cell.address - at) as u32, cell.bytes as u8))
     }
 
-    /// How far up a callee that is lent this address of the stack may write. If the frame holds a
-    /// pointer past its own end, that is all the way.
+    /// How far up a callee may write, given this address of the stack: to the end of that frame, or
+    /// with no limit if the frame holds a pointer into an outer one.
     pub fn end_of_frame(&self, address: u64) -> u64 {
         let above = self.memory.starting_in(address..u64::MAX);
         let Some(count) = above.iter().position(|cell| cell.value == RETURN) else {
@@ -206,7 +206,7 @@ impl State {
         self.registers[RSP] = top;
     }
 
-    /// Apply what one side of a branch shows about the size of a value to all its copies.
+    /// After a branch such as `if (n <= limit)`, give that limit to every copy of `n`.
     pub fn narrow(&mut self, condition: ConditionCode, holds: bool) {
         let Some((data, limit)) = self.flags.limit(condition, holds) else {
             return;
@@ -255,7 +255,7 @@ impl State {
             }
         };
         let registers = self.registers.iter_mut().zip(&other.registers).enumerate();
-        // A path with another stack depth has run on from a call that never returns.
+        // Keep rsp. It differs only on a false path, past a call that never returns.
         for (_, (old, new)) in registers.filter(|(number, _)| *number != RSP) {
             merge(old, own, new, others);
         }

@@ -66,8 +66,8 @@ impl Bits {
         self.value | !self.known
     }
 
-    /// Whether more than three bits of its low byte are ordinary data. An answer may have a few,
-    /// which hang on settings.
+    /// Whether more than three bits of its low byte are unknown, and not because of the CPU. A word
+    /// of features may have a few such bits, which settings decide.
     fn is_data(self) -> bool {
         ((self.known | self.hidden) as u8).count_zeros() > 3
     }
@@ -128,8 +128,8 @@ pub(super) struct Data {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Doubt {
-    /// It was read from a place that much other data shares with an answer, such as offset 8 of
-    /// any structure. Were it followed into memory, it would soon be everywhere.
+    /// It is probably ordinary data, but came from a kind of place that also holds an answer, such
+    /// as offset 8 of some structure. Storing it spreads no doubt, or all data would soon have one.
     Faint,
     /// It is most likely an answer.
     Likely,
@@ -283,7 +283,7 @@ impl Value {
         self.is_by_cpu() && !self.is_tinged() && (differs || self.on(OLDEST).hidden == 0)
     }
 
-    /// Whether it is all about the CPU, as opposed to data that some CPUs compute another way.
+    /// Whether it is a flag or a word of features, and not data that some CPUs compute another way.
     pub fn is_flags(&self) -> bool {
         self.varying() != 0 && self.parts().all(|(_, bits)| !bits.is_data())
             || *self == Value::LIKELY
@@ -322,7 +322,7 @@ impl Value {
         match *self {
             _ if bytes >= 8 => self.clone(),
             Value::Plain(bits) => Value::Plain(bits.low(bytes)),
-            // The low bytes get an id of their own, since a limit on them is none on the whole.
+            // The low bytes get their own id, since `al < 8` says nothing about the rest of rax.
             Value::Data(data) if usize::from(data.width) > 8 * bytes => Value::Data(Data {
                 id: data.id ^ (bytes as u32) << 28,
                 width: 8 * bytes as u8,

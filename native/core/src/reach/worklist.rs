@@ -191,8 +191,8 @@ impl<'w> Worklist<'w> {
         }
     }
 
-    /// If a jump goes back to the start of a loop in which every branch was decided, such as a loop
-    /// over a table of features, set that turn aside, so that the next is not merged with it.
+    /// Unroll a loop in which every branch was decided, such as one over a table of features. At
+    /// the jump back, set this turn's states aside, so that the next turn's are not merged with them.
     fn start_turn(&mut self, first: usize, last: usize, forks: u32) {
         let start = &self.arrivals[self.body.order[first]];
         let is_decided = first <= last && (start.visits, start.forks) == (1, forks);

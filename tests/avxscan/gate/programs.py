@@ -75,6 +75,20 @@ _HOOKS = (
     "APART void run(void) { for (int i = 0; i < count; i++) if (hooks[i]) hooks[i](); }"
     "APART void set_up(void) { add(plain); add(wide); }"
 )
+_LIST = (
+    "typedef struct hook { struct hook *next; const char *name; void (*run)(void); } hook;"
+    "hook *head; APART void add(const char *name, void (*run)(void)) {"
+    "hook *h = calloc(1, 24); h->next = head; h->name = name; h->run = run; head = h; }"
+    "APART void drop(const char *name) { for (hook **h = &head; *h; h = &(*h)->next)"
+    "if (!strcmp((*h)->name, name)) { *h = (*h)->next; break; } }"
+    "APART void run(void) { for (hook *h = head; h; h = h->next) h->run(); }"
+)
+_SETTINGS = (
+    _STATE + "state all; APART void init(void) { all.use = has_avx2(); }"
+    "APART void test(void) { if (all.use) wide(); }"
+)
+# Too long to be walked as a part of its caller.
+_LONG = "APART void visit(state *s) {" + 'puts("");' * 40 + "%s; }"
 _USE = "int use; APART void init(void) { use = has_avx2(); }"
 _USE += "APART void test(void) { if (use) wide(); }"
 
@@ -206,6 +220,22 @@ PORTABLE = {
         "init(); kept = &use; set(); test()",
         _USE + "int *volatile kept; APART void set(void) { *kept = 1; }",
         crashes=True,
+    ),
+    "structure overwritten by a callee": unknown(
+        "init(); visit(&all); visit(calloc(1, 16)); test()",
+        _SETTINGS + _LONG % "s->use = 1",
+        crashes=True,
+    ),
+    "structure overwritten through a kept pointer": unknown(
+        "init(); kept = &all; set(); test()",
+        _SETTINGS + "APART void set(void) { kept->use = 1; }",
+        crashes=True,
+    ),
+    "structure read by a callee": guarded(
+        "init(); visit(&all); test()", _SETTINGS + _LONG % "if (s->mode) rand()"
+    ),
+    "withdrawn by name": unknown(
+        'add("", plain); add("avx2", wide); if (!has_avx2()) drop("avx2"); run()', _LIST
     ),
     "registered": unguarded('set_up(); if (has_avx2()) puts(""); run()', _HOOKS),
     "withdrawn by a call": unknown("set_up(); if (!has_avx2()) drop(wide); run()", _HOOKS),

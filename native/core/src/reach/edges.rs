@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use rustc_hash::FxHashMap;
 
 use super::cells::{Cell, span};
-use super::context::Context;
+use super::context::{Context, FEW_USERS};
 use super::conventions::{MethodTables, is_go_module_data};
 use super::cpus::{ALL, NEWEST, OLDEST, Ways};
 use super::effects::{Call, Effects, Use};
@@ -120,25 +120,36 @@ fn may_withdraw(context: &Context, effects: &Effects) -> bool {
             || !context.known.variables.at(at).is_some_and(is_read)
                 && users.any(|(f, how)| how != How::Store && index.outlines[f].has_indirect_call)
     };
-    // What newer CPUs also store to, or also call, is only a choice among variants.
-    let for_newer = |ways: &Ways| ways.possible & NEWEST != 0;
+    let edits_hooks = |callee: &Outline| {
+        // It may also unlink an entry from a list, whose head it only reads.
+        let writes_pointers = callee.written_fields.iter().any(|field| field.1 == 8);
+        let is_list = |at| writes_pointers && index.users(span(at, 1)).nth(FEW_USERS).is_none();
+        let mut variables = callee.mentions.iter().filter(|m| layout.is_variable(m.0));
+        variables.any(|&(at, how)| {
+            how != How::Call && (how != How::Load || is_list(at)) && steers_calls(at)
+        })
+    };
+    // If the check's other side stores there too, or makes the same call, this is only a choice.
+    let is_other_side = |ways: &Ways| ways.possible & NEWEST != 0 && ways.steady != ALL;
     let by_store = |&slot: &Slot| {
         let mut kept = (effects.uses).range((Use::Kept(slot), 0)..=(Use::Kept(slot), u64::MAX));
         let matters = !matches!(slot, Slot::Variable(at) if !steers_calls(at));
-        matters && !kept.any(|(_, ways)| for_newer(ways))
+        matters && !kept.any(|(_, ways)| is_other_side(ways))
     };
-    let (newer, older): (Vec<_>, Vec<_>) = effects.calls.iter().partition(|c| for_newer(&c.ways));
-    let newer = BTreeSet::from_iter(newer.iter().map(|call| call.target));
+    let newer = effects
+        .calls
+        .iter()
+        .filter(|call| is_other_side(&call.ways));
+    let newer = BTreeSet::from_iter(newer.map(|call| call.target));
+    let mut older = (effects.calls.iter()).filter(|call| call.ways.possible & NEWEST == 0);
     let by_call = |call: &Call| {
-        let callee = (layout.function_starting(call.target)).filter(|_| !call.is_entered);
-        let mut mentions = callee.iter().flat_map(|&f| &index.outlines[f].mentions);
-        let may_change =
-            |at, how| matches!(how, How::Store | How::Address) && layout.is_variable(at);
+        let callee = layout.function_starting(call.target);
+
         (call.arguments.iter()).any(|(_, value)| value.is_exactly(|at| layout.is_function(at)))
-            || mentions.any(|&(at, how)| may_change(at, how) && steers_calls(at))
+            || callee.is_some_and(|callee| edits_hooks(&index.outlines[callee]))
     };
     effects.fallback_stores.iter().any(by_store)
-        || (older.into_iter()).any(|call| !newer.contains(&call.target) && by_call(call))
+        || older.any(|call| !newer.contains(&call.target) && by_call(call))
 }
 
 /// The functions that only hand the program's own `main` to a runtime: `_start`, and Rust's `main`.

@@ -28,6 +28,8 @@ pub(super) struct Outline {
     pub compared: Vec<u64>,
     /// The fields that it reads through a pointer. Sorted.
     pub fields: Vec<Field>,
+    /// Those that it writes. Sorted.
+    pub written_fields: Vec<Field>,
     /// The first instruction with each feature, and of each wide width.
     pub first_use: Vec<(&'static str, u64)>,
     /// It holds `cpuid`, `xgetbv` or `rdssp`.
@@ -305,6 +307,9 @@ fn outline(layout: &Layout, function: usize) -> Outline {
             _ => {}
         }
 
+        if how_of(instruction) == How::Store {
+            outline.written_fields.extend(field_of(instruction));
+        }
         match mnemonic {
             Cpuid | Xgetbv | Rdsspd | Rdsspq => outline.asks_cpu = true,
             Mov if instruction.op1_kind() == OpKind::Immediate64 => {
@@ -342,6 +347,7 @@ fn outline(layout: &Layout, function: usize) -> Outline {
     outline.runs_into = next.map(|next| next.start);
     tidy(&mut outline.mentions);
     tidy(&mut outline.fields);
+    tidy(&mut outline.written_fields);
     outline
 }
 

@@ -9,8 +9,8 @@ use super::context::{Context, Exit, FEW_USERS, Knowledge, Stage};
 use super::cpus::{ALL, Cpus, NEWEST, OLDEST, Ways};
 use super::effects::{Call, Effects, Use};
 use super::index::How;
-use super::state::{POINTEES, RAX};
-use super::value::{Doubt, Value, mask};
+use super::state::{POINTEES, RAX, STRUCTURE_BYTES};
+use super::value::{Doubt, Slot, Value, mask};
 
 /// By function. None for one that sees an answer, but could not be walked to the end.
 pub(super) type Walked = BTreeMap<usize, Option<Effects>>;
@@ -219,7 +219,7 @@ impl<'g> Gatherer<'g> {
     }
 
     /// Whether code may overwrite a variable through a pointer, as it does an option.
-    fn is_exposed(&self, address: u64) -> bool {
+    fn is_exposed(&self, address: u64, bytes: usize) -> bool {
         let (context, layout, index) = (self.context, self.context.layout, self.context.index);
         // Go's runtime, x/sys/cpu and crypto list their flags only to be able to turn features off.
         let is_listed = |function| {
@@ -229,11 +229,50 @@ impl<'g> Gatherer<'g> {
         if layout.is_go && index.users_of(address, How::Store).any(is_listed) {
             return false;
         }
-        let is_lent =
-            |&(how, at): &(Use, u64)| at == address && matches!(how, Use::Called | Use::Kept(_));
-        let lends = |(user, _)| Some(self.walked.get(&user)?.as_ref()?.uses.keys().any(is_lent));
+        // The last address before it that is used may be its structure's, or another variable's. So
+        // that counts only if it gets to code which writes a field of this size at this distance.
+        let mut before = (address.saturating_sub(STRUCTURE_BYTES)..address).rev();
+        let is_used = |&at: &u64| index.is_used(at, How::Address) || layout.is_pointed_to(at);
+        let is_written_from = |base: u64| {
+            let field = ((address - base) as u32, bytes as u8);
+            self.may_get_pointer(base, |f| index.outlines[f].written_fields.contains(&field))
+        };
         context.nodes.tables_with(address).next().is_some()
-            || (index.users(span(address, 1))).any(|user| lends(user) == Some(true))
+            || self.handed_on(address).next().is_some()
+            || bytes < 8 && !layout.is_go && before.find(is_used).is_some_and(is_written_from)
+    }
+
+    /// Each function that stores an address or passes it to a callee, and how.
+    fn handed_on(&self, address: u64) -> impl Iterator<Item = (&Effects, Use)> {
+        let users = self.context.index.users(span(address, 1));
+        let walks = users.filter_map(|(user, _)| self.walked.get(&user)?.as_ref());
+        let uses = walks.flat_map(|effects| effects.uses.keys().map(move |&key| (effects, key)));
+        uses.filter(move |(_, (how, at))| {
+            *at == address && matches!(how, Use::Called | Use::Kept(_))
+        })
+        .map(|(effects, (how, _))| (effects, how))
+    }
+
+    /// Whether one of the `wanted` functions may get a pointer to an address: from a variable that
+    /// holds it, or in a call that was not walked as a part of its caller.
+    fn may_get_pointer(&self, address: u64, wanted: impl Fn(usize) -> bool) -> bool {
+        let (context, layout, index) = (self.context, self.context.layout, self.context.index);
+        let is_loaded = |variable| index.users_of(variable, How::Load).any(&wanted);
+        let is_callback =
+            |f| context.is_in_table(f) || index.is_used(layout.start_of(f), How::Address);
+        let is_given = |call: &&Call| call.arguments.iter().any(|a| a.1.exact() == Some(address));
+        layout.places_of(address).any(is_loaded)
+            || self.handed_on(address).any(|(effects, how)| {
+                let mut calls = effects.calls.iter().filter(is_given).peekable();
+                match how {
+                    Use::Kept(Slot::Variable(at)) => is_loaded(at),
+                    _ if calls.peek().is_none() => {
+                        (0..index.outlines.len()).any(|f| wanted(f) && is_callback(f))
+                    }
+                    _ => (calls.filter(|call| !call.is_entered))
+                        .any(|call| layout.function_starting(call.target).is_some_and(&wanted)),
+                }
+            })
     }
 
     fn is_oracle(&self, value: &Value) -> bool {
@@ -268,7 +307,7 @@ impl<'g> Gatherer<'g> {
         }
         // Some other store, as for a setting, may have blotted out the answer.
         let is_lost = has_answer && !value.is_by_cpu() && value.exact().is_none();
-        let is_exposed = has_answer && value.exact().is_none() && self.is_exposed(address);
+        let is_exposed = has_answer && value.exact().is_none() && self.is_exposed(address, bytes);
         self.known.exposed.extend(is_exposed.then_some(address));
         match is_lost || is_exposed {
             true => Value::LIKELY,

@@ -193,8 +193,7 @@ static void set_bandwidth(struct group *group, u64 period_us, u64 quota_us, u64 
     bpf_spin_unlock(&group->lock);
 }
 
-SEC("struct_ops.s")
-s32 BPF_PROG(on_cgroup_init, struct cgroup *cgroup, struct scx_cgroup_init_args *args)
+s32 SLEEPABLE_CALLBACK(on_cgroup_init, struct cgroup *cgroup, struct scx_cgroup_init_args *args)
 {
     u64 id = cgroup->kn->id;
     struct group new = {.weight = args->weight}, *group;
@@ -210,8 +209,7 @@ s32 BPF_PROG(on_cgroup_init, struct cgroup *cgroup, struct scx_cgroup_init_args 
     return 0;
 }
 
-SEC("struct_ops.s")
-void BPF_PROG(on_cgroup_exit, struct cgroup *cgroup)
+void SLEEPABLE_CALLBACK(on_cgroup_exit, struct cgroup *cgroup)
 {
     u64 id = cgroup->kn->id;
 
@@ -220,8 +218,7 @@ void BPF_PROG(on_cgroup_exit, struct cgroup *cgroup)
     bpf_map_delete_elem(&groups, &id);
 }
 
-SEC("struct_ops")
-void BPF_PROG(on_cgroup_set_weight, struct cgroup *cgroup, u32 weight)
+void CALLBACK(on_cgroup_set_weight, struct cgroup *cgroup, u32 weight)
 {
     struct group *group = group_of(cgroup->kn->id);
 
@@ -230,8 +227,7 @@ void BPF_PROG(on_cgroup_set_weight, struct cgroup *cgroup, u32 weight)
     add_group_load(cgroup->kn->id, 0);
 }
 
-SEC("struct_ops")
-void BPF_PROG(on_cgroup_set_idle, struct cgroup *cgroup, bool is_idle)
+void CALLBACK(on_cgroup_set_idle, struct cgroup *cgroup, bool is_idle)
 {
     struct group *group = group_of(cgroup->kn->id);
 

@@ -100,66 +100,36 @@ enum cpu_set {
     WAITING = 3,  /* where such a queue may hold a thread now; a hint for stealing */
     SPILLING = 9,
     WENT_OFFLINE,
-    CPU_SETS
+    CPU_SETS = 16 /* a power of two, so that the verifier sees that an index fits */
 };
 
-/* clang 14 drops __kptr from a pointer straight to a struct. */
-typedef struct bpf_cpumask bpf_cpumask_t;
+static struct cpumask cpu_sets[CPU_SETS] __attribute__((aligned(64)));
 
-struct cpu_set_slot {
-    bpf_cpumask_t __kptr *mask;
-};
-
-struct {
-    __uint(type, BPF_MAP_TYPE_ARRAY);
-    __uint(max_entries, CPU_SETS);
-    __type(key, u32);
-    __type(value, struct cpu_set_slot);
-} cpu_sets SEC(".maps");
-
-static struct bpf_cpumask *cpu_set(u32 set)
+static struct cpumask *cpu_set(u32 set)
 {
-    struct cpu_set_slot *slot = bpf_map_lookup_elem(&cpu_sets, &set);
-
-    return slot ? slot->mask : NULL;
-}
-
-static const struct cpumask *cpumask_of(u32 set)
-{
-    return (const struct cpumask *)cpu_set(set);
+    return &cpu_sets[set % CPU_SETS];
 }
 
 static bool is_in(u32 set, s32 cpu)
 {
-    const struct cpumask *mask = cpumask_of(set);
-
-    return mask && bpf_cpumask_test_cpu(cpu, mask);
+    return bpf_cpumask_test_cpu(cpu, cpu_set(set));
 }
 
 static bool has_members(u32 set)
 {
-    const struct cpumask *mask = cpumask_of(set);
-
-    return mask && !bpf_cpumask_empty(mask);
+    return !bpf_cpumask_empty(cpu_set(set));
 }
 
-/* Writes only on a change, because every CPU reads these cache lines. */
-__noinline int set_membership(u32 set, s32 cpu, bool is_member)
+/* Returns whether it changed. It writes only then, because every CPU reads these cache lines. */
+__noinline bool set_membership(u32 set, u32 cpu, bool is_member)
 {
-    struct bpf_cpumask *mask = cpu_set(set);
+    u64 *word = &cpu_set(set)->bits[cpu % MAX_CPUS / 64], bit = 1ULL << cpu % 64;
 
-    if (!mask || bpf_cpumask_test_cpu(cpu, (const struct cpumask *)mask) == is_member)
-        return 0;
+    if ((bool)(*word & bit) == is_member)
+        return false;
     if (is_member)
-        bpf_cpumask_set_cpu(cpu, mask);
-    else
-        bpf_cpumask_clear_cpu(cpu, mask);
-    return 0;
-}
-
-static bool is_home_of(enum avxsched_type type, s32 cpu)
-{
-    return type == AVXSCHED_UNDECLARED || type == cpu_type(cpu);
+        return !(__sync_fetch_and_or(word, bit) & bit);
+    return __sync_fetch_and_and(word, ~bit) & bit;
 }
 
 static bool may_queue_on(const struct task_struct *p, enum avxsched_type type, s32 cpu)
@@ -170,8 +140,7 @@ static bool may_queue_on(const struct task_struct *p, enum avxsched_type type, s
 /* A member of the set that the thread's affinity allows; another one each time. */
 static s32 any_allowed(const struct task_struct *p, u32 set)
 {
-    const struct cpumask *mask = cpumask_of(set);
-    u32 cpu = mask ? bpf_cpumask_any_and_distribute(mask, p->cpus_ptr) : MAX_CPUS;
+    u32 cpu = bpf_cpumask_any_and_distribute(cpu_set(set), p->cpus_ptr);
 
     return cpu < scx_bpf_nr_cpu_ids() ? (s32)cpu : NO_CPU;
 }
@@ -180,13 +149,11 @@ static s32 any_allowed(const struct task_struct *p, u32 set)
  * idle core beats a busy core's sibling. */
 static s32 find_idle(const struct task_struct *p, enum avxsched_type type, s32 near)
 {
-    const struct cpumask *homes = cpumask_of(HOMES_OF + type);
     const struct cpumask *idle = scx_bpf_get_idle_cpumask();
     const struct cpumask *idle_cores = scx_bpf_get_idle_smtmask();
-    s32 found = NO_CPU;
-    int n;
+    s32 n, found = NO_CPU;
 
-    if (homes && bpf_cpumask_intersects(idle, homes)) {
+    if (bpf_cpumask_intersects(idle, cpu_set(HOMES_OF + type))) {
         bpf_for(n, 0, topology.cpu_count) {
             s32 cpu = nth_nearest(near, n);
 
@@ -216,26 +183,4 @@ static bool wake_idle_cpu_to_steal(const struct task_struct *p, enum avxsched_ty
         return false;
     kick(cpu, 0);
     return true;
-}
-
-__noinline int create_cpu_set(u32 set)
-{
-    struct cpu_set_slot *slot = bpf_map_lookup_elem(&cpu_sets, &set);
-    struct bpf_cpumask *mask = slot ? bpf_cpumask_create() : NULL;
-
-    if (!mask)
-        return -ENOMEM;
-
-    const struct cpumask *online = scx_bpf_get_online_cpumask();
-    int cpu, cpu_ids = scx_bpf_nr_cpu_ids();
-
-    bpf_for(cpu, 0, cpu_ids) {
-        if (set < WAITING && bpf_cpumask_test_cpu(cpu, online) && is_home_of(set - HOMES_OF, cpu))
-            bpf_cpumask_set_cpu(cpu, mask);
-    }
-    scx_bpf_put_cpumask(online);
-    mask = bpf_kptr_xchg(&slot->mask, mask);
-    if (mask)
-        bpf_cpumask_release(mask);
-    return 0;
 }

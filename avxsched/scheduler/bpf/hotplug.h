@@ -25,8 +25,7 @@ static void set_online(s32 cpu, bool is_online)
     set_membership(WENT_OFFLINE, cpu, !is_online);
 }
 
-SEC("struct_ops")
-void BPF_PROG(on_cpu_online, s32 cpu)
+void CALLBACK(on_cpu_online, s32 cpu)
 {
     if (add_to_topology(cpu))
         say("CPU %d came online, and counts as a scalar CPU. If it shares a core with an AVX CPU, "
@@ -37,17 +36,15 @@ void BPF_PROG(on_cpu_online, s32 cpu)
     set_online(cpu, true);
 }
 
-SEC("struct_ops")
-void BPF_PROG(on_cpu_offline, s32 cpu)
+void CALLBACK(on_cpu_offline, s32 cpu)
 {
-    const struct cpumask *online = cpumask_of(HOMES_OF + AVXSCHED_UNDECLARED);
+    const struct cpumask *online = cpu_set(HOMES_OF + AVXSCHED_UNDECLARED);
 
     set_online(cpu, false);
     set_membership(SPILLING, cpu, false);
     for (u32 kind = 0; kind < THROTTLED; kind++)
         set_membership(WAITING + kind, cpu, false);
-    if (online)
-        request_review(bpf_cpumask_any_and_distribute(online, online));
+    request_review(bpf_cpumask_any_and_distribute(online, online));
     if (is_avx(cpu) && !has_members(HOMES_OF + AVXSCHED_AVX))
         say("CPU %d went offline. No AVX CPU is online, so marked code is not confined.", cpu);
     else

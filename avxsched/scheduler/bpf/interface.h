@@ -3,8 +3,6 @@
 
 #include "renamed.h"
 
-#define MAX_CPUS 8192
-
 /* In the order of PLACEMENTS in ../loader.py. */
 enum placement { PLACEMENT_DEFAULT, PLACEMENT_LOCAL, PLACEMENT_MOVE };
 

@@ -26,6 +26,7 @@ typedef unsigned long long u64, __u64;
 #define BPF_F_TIMER_CPU_PIN 2
 #define BPF_LOCAL_STORAGE_GET_F_CREATE 1
 
+#define MAX_CPUS 8192
 #define ENOMEM 12
 #define NS_PER_MS 1000000LL
 #define CLOCK_MONOTONIC 1
@@ -46,14 +47,6 @@ typedef unsigned long long u64, __u64;
 #define SCX_CPUPERF_ONE 1024
 
 #pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
-
-struct cpumask {
-    unsigned long bits[1];
-};
-
-struct bpf_cpumask {
-    struct cpumask cpumask;
-};
 
 struct sched_ext_entity {
     u32 flags;
@@ -110,6 +103,11 @@ struct scx_exit_info {
 
 #pragma clang attribute pop
 
+/* Kernel functions take one from plain memory too, if it is no smaller than the kernel's own. */
+struct cpumask {
+    u64 bits[MAX_CPUS / 64];
+};
+
 struct bpf_spin_lock {
     u32 val;
 };
@@ -128,6 +126,8 @@ struct bpf_iter_scx_dsq {
 
 /* The kernel checks each program against its own prototype, so these need none. */
 typedef void (*callback)(void);
+#define CALLBACK(...) SEC("struct_ops") BPF_PROG(__VA_ARGS__)
+#define SLEEPABLE_CALLBACK(...) SEC("struct_ops.s") BPF_PROG(__VA_ARGS__)
 
 struct sched_ext_ops {
     callback select_cpu, enqueue, dispatch, tick, runnable, running, stopping, quiescent, yield;
@@ -161,18 +161,12 @@ const struct cpumask *scx_bpf_get_idle_smtmask(void) __ksym;
 void scx_bpf_put_idle_cpumask(const struct cpumask *mask) __ksym;
 raw_bool scx_bpf_test_and_clear_cpu_idle(s32 cpu) __ksym;
 
-struct bpf_cpumask *bpf_cpumask_create(void) __ksym;
-void bpf_cpumask_release(struct bpf_cpumask *mask) __ksym;
-void bpf_cpumask_set_cpu(u32 cpu, struct bpf_cpumask *mask) __ksym;
-void bpf_cpumask_clear_cpu(u32 cpu, struct bpf_cpumask *mask) __ksym;
-raw_bool bpf_cpumask_test_and_clear_cpu(u32 cpu, struct bpf_cpumask *mask) __ksym;
 raw_bool bpf_cpumask_test_cpu(u32 cpu, const struct cpumask *mask) __ksym;
 raw_bool bpf_cpumask_empty(const struct cpumask *mask) __ksym;
 raw_bool bpf_cpumask_intersects(const struct cpumask *a, const struct cpumask *b) __ksym;
 u32 bpf_cpumask_any_and_distribute(const struct cpumask *a, const struct cpumask *b) __ksym;
 
 #define scx_bpf_test_and_clear_cpu_idle(...) ((__u8)scx_bpf_test_and_clear_cpu_idle(__VA_ARGS__))
-#define bpf_cpumask_test_and_clear_cpu(...) ((__u8)bpf_cpumask_test_and_clear_cpu(__VA_ARGS__))
 #define bpf_cpumask_test_cpu(...) ((__u8)bpf_cpumask_test_cpu(__VA_ARGS__))
 #define bpf_cpumask_empty(...) ((__u8)bpf_cpumask_empty(__VA_ARGS__))
 #define bpf_cpumask_intersects(...) ((__u8)bpf_cpumask_intersects(__VA_ARGS__))

@@ -13,15 +13,6 @@ __noinline s32 find_idle_home(struct task_struct *p __arg_trusted, u32 type, s32
     return cpu != NO_CPU || type == AVXSCHED_SCALAR ? cpu : find_idle(p, AVXSCHED_AVX, near);
 }
 
-static s32 claim_spilling_cpu(const struct task_struct *p)
-{
-    struct bpf_cpumask *spilling = cpu_set(SPILLING);
-    s32 cpu = any_allowed(p, SPILLING);
-
-    return spilling && cpu != NO_CPU && bpf_cpumask_test_and_clear_cpu(cpu, spilling) ? cpu
-                                                                                      : NO_CPU;
-}
-
 /* Balances load in constant time, by comparing the usual CPU with just one other. A CPU in another
  * cache must be a fifth less loaded, to pay for the cache misses. */
 static s32 less_loaded_home(const struct task_struct *p, enum avxsched_type type, s32 usual)
@@ -51,8 +42,11 @@ __noinline s32 choose_cpu(struct task_struct *p __arg_trusted, struct thread *th
         return cpu;
     }
     thread->choice = CHOSEN_BUSY;
-    cpu = type == AVXSCHED_SCALAR ? NO_CPU : claim_spilling_cpu(p);
-    return cpu != NO_CPU ? cpu : less_loaded_home(p, type, usual);
+    cpu = type == AVXSCHED_SCALAR ? NO_CPU : any_allowed(p, SPILLING);
+    /* Only one thread gets to take the place of a spill. */
+    if (cpu != NO_CPU && set_membership(SPILLING, cpu, false))
+        return cpu;
+    return less_loaded_home(p, type, usual);
 }
 
 /* Whether a new or waking thread should wait on this CPU, which is at full speed, for its waker to
@@ -68,8 +62,7 @@ static bool stays_with_waker(struct task_struct *p, struct thread *thread, s32 c
 
     /* A CPU keeps one thread at a time. One other may be waiting: a fork often wakes a kworker. */
     if (state->occupant != RESIDENT || !may_queue_on(p, type, cpu) ||
-        bpf_ktime_get_ns() < state->kept_until ||
-        waiting_on(cpu, AVXSCHED_UNDECLARED) + waiting_on(cpu, cpu_type(cpu)) > 1)
+        bpf_ktime_get_ns() < state->kept_until || waiting_in_pair(cpu, REGULAR) > 1)
         return false;
 
     u64 patience = SLICE_NS;

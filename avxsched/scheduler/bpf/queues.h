@@ -7,24 +7,24 @@
 
 #include "threads.h"
 
-/* The kinds of queue are an enum avxsched_type, OVERDUE plus one, and THROTTLED; see waiting.h. */
-#define OVERDUE 3
-#define THROTTLED 6
-#define QUEUES_PER_CPU 7
+/* A queue's kind is REGULAR or OVERDUE plus an enum avxsched_type, or THROTTLED; see waiting.h. */
+enum { REGULAR = 0, OVERDUE = 3, THROTTLED = 6, QUEUES_PER_CPU };
 
 static u64 queue_of(s32 cpu, u32 kind)
 {
     return (u64)cpu * QUEUES_PER_CPU + kind;
 }
 
-static s32 waiting_on(s32 cpu, u32 kind)
-{
-    return scx_bpf_dsq_nr_queued(queue_of(cpu, kind));
-}
-
 static bool has_waiting(s32 cpu, u32 kind)
 {
-    return waiting_on(cpu, kind) > 0;
+    return scx_bpf_dsq_nr_queued(queue_of(cpu, kind)) > 0;
+}
+
+/* The threads in the CPU's two REGULAR queues, or in its two OVERDUE ones. */
+static s32 waiting_in_pair(s32 cpu, u32 pair)
+{
+    return scx_bpf_dsq_nr_queued(queue_of(cpu, pair + AVXSCHED_UNDECLARED)) +
+           scx_bpf_dsq_nr_queued(queue_of(cpu, pair + cpu_type(cpu)));
 }
 
 /* The thread with the least virtual time among those looked at so far. */
@@ -53,10 +53,9 @@ __noinline int consider_head(struct candidate *best __arg_nonnull, s32 cpu, u32 
 /* Only the CPU itself leaves a WAITING set, so a wrong entry lasts until its next tick at most. */
 __noinline int update_waiting_sets(s32 cpu)
 {
-    for (u32 first = 0; first <= OVERDUE; first += OVERDUE) {
-        set_membership(WAITING + first, cpu, has_waiting(cpu, first));
-        set_membership(WAITING + first + cpu_type(cpu), cpu,
-                       has_waiting(cpu, first + cpu_type(cpu)));
+    for (u32 pair = REGULAR; pair <= OVERDUE; pair += OVERDUE) {
+        set_membership(WAITING + pair, cpu, has_waiting(cpu, pair));
+        set_membership(WAITING + pair + cpu_type(cpu), cpu, has_waiting(cpu, pair + cpu_type(cpu)));
     }
     return 0;
 }

@@ -15,8 +15,7 @@ char LICENSE[] SEC("license") = "Dual MIT/GPL";
 /* How far behind the running thread a newcomer must be to take its place. */
 #define PREEMPTION_LEAD_NS NS_PER_MS
 
-SEC("struct_ops")
-s32 BPF_PROG(on_select_cpu, struct task_struct *p, s32 prev_cpu)
+s32 CALLBACK(on_select_cpu, struct task_struct *p, s32 prev_cpu)
 {
     struct thread *thread = thread_of(p);
     s32 here = bpf_get_smp_processor_id();
@@ -48,8 +47,7 @@ static void kick_home(struct task_struct *p, struct thread *thread, u64 flags)
         kick(cpu, SCX_KICK_IDLE);
 }
 
-SEC("struct_ops")
-void BPF_PROG(on_enqueue, struct task_struct *p, u64 flags)
+void CALLBACK(on_enqueue, struct task_struct *p, u64 flags)
 {
     struct thread *thread = thread_of(p);
     s32 cpu = scx_bpf_task_cpu(p);
@@ -106,12 +104,13 @@ static bool run_resident(s32 cpu, struct cpu *state, struct task_struct *prev,
 {
     struct candidate best = {.queue = NO_QUEUE};
     enum avxsched_type type = thread ? type_of(prev, thread) : AVXSCHED_UNDECLARED;
+    bool suits_cpu = type == AVXSCHED_UNDECLARED || type == cpu_type(cpu);
     /* An undeclared thread leaves an AVX CPU for an idle scalar one if any AVX thread waits. */
     bool makes_room = thread && type == AVXSCHED_UNDECLARED && is_avx(cpu) &&
                       has_members(WAITING + AVXSCHED_AVX) &&
                       find_idle_home(prev, AVXSCHED_SCALAR, cpu) != NO_CPU;
 
-    if (thread && thread->home == cpu && is_home_of(type, cpu) && !makes_room)
+    if (thread && thread->home == cpu && suits_cpu && !makes_room)
         best = (struct candidate){account_of(thread)->vtime, NO_QUEUE, true};
     consider_head(&best, cpu, cpu_type(cpu));
     consider_head(&best, cpu, AVXSCHED_UNDECLARED);
@@ -155,8 +154,7 @@ static void run_next(s32 cpu, struct cpu *state, struct task_struct *prev, struc
         steal(cpu, AVXSCHED_SCALAR);
 }
 
-SEC("struct_ops")
-void BPF_PROG(on_dispatch, s32 cpu, struct task_struct *prev)
+void CALLBACK(on_dispatch, s32 cpu, struct task_struct *prev)
 {
     struct cpu *state = state_of(cpu);
     struct thread *thread = prev && (prev->scx.flags & SCX_TASK_QUEUED) ? thread_of(prev) : NULL;
@@ -175,8 +173,7 @@ void BPF_PROG(on_dispatch, s32 cpu, struct task_struct *prev)
     update_waiting_sets(cpu);
 }
 
-SEC("struct_ops")
-void BPF_PROG(on_tick, struct task_struct *p)
+void CALLBACK(on_tick, struct task_struct *p)
 {
     s32 cpu = scx_bpf_task_cpu(p);
 
@@ -195,8 +192,7 @@ static bool is_misplaced(const struct task_struct *p, const struct thread *threa
 }
 
 /* The kernel calls on_quiescent and then this around every change of cgroup or nice value. */
-SEC("struct_ops")
-void BPF_PROG(on_runnable, struct task_struct *p)
+void CALLBACK(on_runnable, struct task_struct *p)
 {
     struct thread *thread = thread_of(p);
 
@@ -206,8 +202,7 @@ void BPF_PROG(on_runnable, struct task_struct *p)
     }
 }
 
-SEC("struct_ops")
-void BPF_PROG(on_running, struct task_struct *p)
+void CALLBACK(on_running, struct task_struct *p)
 {
     s32 cpu = scx_bpf_task_cpu(p);
     struct thread *thread = thread_of(p);
@@ -235,8 +230,7 @@ void BPF_PROG(on_running, struct task_struct *p)
     thread->choice = NOT_CHOSEN;
 }
 
-SEC("struct_ops")
-void BPF_PROG(on_quiescent, struct task_struct *p)
+void CALLBACK(on_quiescent, struct task_struct *p)
 {
     struct thread *thread = thread_of(p);
 
@@ -253,7 +247,8 @@ void BPF_PROG(on_quiescent, struct task_struct *p)
 static bool spill_should_end(struct task_struct *p, const struct thread *thread, s32 cpu)
 {
     return has_members(WAITING + AVXSCHED_AVX) || has_members(WAITING + AVXSCHED_UNDECLARED) ||
-           overdue_on(cpu) > 0 || find_idle_home(p, AVXSCHED_SCALAR, thread->home) != NO_CPU;
+           waiting_in_pair(cpu, OVERDUE) > 0 ||
+           find_idle_home(p, AVXSCHED_SCALAR, thread->home) != NO_CPU;
 }
 
 /* The system call schedules next, so a slice of 0 takes effect before it returns. */
@@ -273,8 +268,7 @@ static void take_mark(struct task_struct *p, struct thread *thread, enum avxsche
         p->scx.slice = 0;
 }
 
-SEC("struct_ops")
-bool BPF_PROG(on_yield, struct task_struct *p, struct task_struct *to)
+bool CALLBACK(on_yield, struct task_struct *p, struct task_struct *to)
 {
     struct pt_regs *registers = (struct pt_regs *)bpf_task_pt_regs(p);
     struct thread *thread = thread_of(p);
@@ -293,8 +287,7 @@ bool BPF_PROG(on_yield, struct task_struct *p, struct task_struct *to)
     return false;
 }
 
-SEC("struct_ops.s")
-s32 BPF_PROG(on_init_task, struct task_struct *p, struct scx_init_task_args *args)
+s32 SLEEPABLE_CALLBACK(on_init_task, struct task_struct *p, struct scx_init_task_args *args)
 {
     struct thread *thread = bpf_task_storage_get(&threads, p, NULL, BPF_LOCAL_STORAGE_GET_F_CREATE);
     struct thread *parent = thread_of(bpf_get_current_task_btf());
@@ -328,15 +321,10 @@ static int on_timer(void *map, u32 *key, struct timer_slot *slot)
     return 0;
 }
 
-SEC("struct_ops.s")
-s32 BPF_PROG(on_init)
+s32 SLEEPABLE_CALLBACK(on_init)
 {
     int n, cpu_ids = scx_bpf_nr_cpu_ids();
 
-    bpf_for(n, 0, CPU_SETS) {
-        if (create_cpu_set(n))
-            return -ENOMEM;
-    }
     bpf_for(n, 0, cpu_ids * QUEUES_PER_CPU) {
         if (scx_bpf_create_dsq(n, -1))
             return -ENOMEM;
@@ -353,15 +341,16 @@ s32 BPF_PROG(on_init)
     const struct cpumask *online = scx_bpf_get_online_cpumask();
 
     bpf_for(n, 0, cpu_ids) {
-        if (bpf_cpumask_test_cpu(n, online))
+        if (bpf_cpumask_test_cpu(n, online)) {
             add_to_topology(n);
+            set_online(n, true);
+        }
     }
     scx_bpf_put_cpumask(online);
     return 0;
 }
 
-SEC("struct_ops")
-void BPF_PROG(on_exit, struct scx_exit_info *info)
+void CALLBACK(on_exit, struct scx_exit_info *info)
 {
     has_stopped = true;
     say("avxsched: the kernel stopped the scheduler: %s. %s", info->reason, info->msg);

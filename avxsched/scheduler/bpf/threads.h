@@ -59,9 +59,9 @@ static enum avxsched_type mark_of(const struct task_struct *p, const struct thre
 static enum avxsched_type type_of(const struct task_struct *p, const struct thread *thread)
 {
     enum avxsched_type mark = mark_of(p, thread);
-    const struct cpumask *homes = cpumask_of(HOMES_OF + mark);
+    const struct cpumask *homes = cpu_set(HOMES_OF + mark);
 
-    return homes && bpf_cpumask_intersects(homes, p->cpus_ptr) ? mark : AVXSCHED_UNDECLARED;
+    return bpf_cpumask_intersects(homes, p->cpus_ptr) ? mark : AVXSCHED_UNDECLARED;
 }
 
 static struct account *account_of(struct thread *thread)

@@ -59,8 +59,7 @@ __noinline int begin_turn(struct task_struct *p __arg_trusted, struct thread *th
     return 0;
 }
 
-SEC("struct_ops")
-void BPF_PROG(on_stopping, struct task_struct *p, bool runnable)
+void CALLBACK(on_stopping, struct task_struct *p, bool runnable)
 {
     s32 cpu = scx_bpf_task_cpu(p);
     struct thread *thread = thread_of(p);

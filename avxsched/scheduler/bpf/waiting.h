@@ -23,8 +23,7 @@ static void request_review(s32 cpu)
     kick(cpu, SCX_KICK_PREEMPT);
 }
 
-SEC("struct_ops")
-void BPF_PROG(on_cgroup_set_bandwidth, struct cgroup *cgroup, u64 period_us, u64 quota_us,
+void CALLBACK(on_cgroup_set_bandwidth, struct cgroup *cgroup, u64 period_us, u64 quota_us,
               u64 burst_us)
 {
     struct group *group = group_of(cgroup->kn->id);
@@ -47,32 +46,25 @@ static u64 throttled_until(const struct task_struct *p, const struct thread *thr
     return group_throttled_until(thread->group, now);
 }
 
-/* Only `cpu` itself, or whoever holds its lock, may call this. */
-__noinline int review_throttled_at(s32 cpu, u64 time, u64 now)
-{
-    struct cpu *state = state_of(cpu);
-
-    if (!state->throttle_timer_at || time < state->throttle_timer_at) {
-        state->throttle_timer_at = time;
-        start_timer(cpu, THROTTLE_TIMER, time - now, 0);
-    }
-    return 0;
-}
-
 struct position {
     u64 queue;
     u64 key; /* the queue's order */
 };
 
-/* Where a thread is to wait: at its home, or on `cpu` if it is throttled. */
+/* Where a thread is to wait: at its home, or on `cpu` if it is throttled. Only `cpu` itself, or
+ * whoever holds its lock, may call this. */
 static __always_inline struct position position_of(const struct task_struct *p,
                                                    struct thread *thread, s32 cpu, u64 now)
 {
+    struct cpu *state = state_of(cpu);
     u64 until = throttled_until(p, thread, now);
 
     if (until) {
         set_aside(thread);
-        review_throttled_at(cpu, until, now);
+        if (!state->throttle_timer_at || until < state->throttle_timer_at) {
+            state->throttle_timer_at = until;
+            start_timer(cpu, THROTTLE_TIMER, until - now, 0);
+        }
         return (struct position){queue_of(cpu, THROTTLED), thread->waiting_since};
     }
     if (thread->is_set_aside)
@@ -139,16 +131,10 @@ __noinline int review_queues(s32 cpu, u64 now)
     return 0;
 }
 
-static s32 overdue_on(s32 cpu)
-{
-    return waiting_on(cpu, OVERDUE + AVXSCHED_UNDECLARED) +
-           waiting_on(cpu, OVERDUE + cpu_type(cpu));
-}
-
 /* The kernel ends slices on ticks only, so a shorter one takes a timer. */
 static void shorten_slice_if_crowded(s32 cpu)
 {
-    s32 overdue = overdue_on(cpu);
+    s32 overdue = waiting_in_pair(cpu, OVERDUE);
 
     if (overdue > OVERDUE_ROUND_NS / SLICE_NS) {
         u64 slice = clamp((u64)OVERDUE_ROUND_NS / (u32)overdue, SHORTEST_SLICE_NS, SLICE_NS);

@@ -107,7 +107,7 @@ __attribute__((constructor(101))) static void start(void)
     /* A preloaded runtime has intercepted libc already, so it must be the one that narrows. */
     if (!avxsched_preloaded_enter) {
         avxsched_read_settings();
-        avxsched_target_libc_functions();
+        avxsched_choose_targets(false);
         avxsched_redirect_new_objects();
     }
     errno = saved_errno;

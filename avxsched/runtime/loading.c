@@ -13,8 +13,7 @@ EXPORTED void __gmon_start__(void)
     if (!started && environ) {
         started = true;
         avxsched_read_settings();
-        avxsched_target_libc_functions();
-        avxsched_target_marked_functions();
+        avxsched_choose_targets(true);
     }
     avxsched_redirect_new_objects();
     errno = saved_errno;

@@ -95,8 +95,7 @@ struct target {
     bool defined;
 };
 
-void avxsched_target_libc_functions(void);
-void avxsched_target_marked_functions(void);
+void avxsched_choose_targets(bool with_marked);
 struct target *avxsched_find_target(const char *name);
 void avxsched_report_undefined_targets(void);
 

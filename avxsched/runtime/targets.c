@@ -65,20 +65,18 @@ static int add_marked_from_program(struct dl_phdr_info *program, size_t size, vo
     return 1; /* The program comes first. */
 }
 
-void avxsched_target_libc_functions(void)
+void avxsched_choose_targets(bool with_marked)
 {
     add_targets("setjmp,_setjmp,__sigsetjmp", SETJMP);
     add_targets("longjmp,_longjmp,siglongjmp,__longjmp_chk", LONGJMP);
-    if (!avxsched_settings.may_use_affinity)
-        return;
-    add_targets(mask_users, USES_MASK);
-    add_targets("execl,execle,execlp,execv,execve,execveat,execvp,execvpe,fexecve", EXECUTES);
-}
-
-void avxsched_target_marked_functions(void)
-{
-    dl_iterate_phdr(add_marked_from_program, NULL);
-    add_targets(secure_getenv("AVXSCHED_WRAP") ?: "", MARKED);
+    if (avxsched_settings.may_use_affinity) {
+        add_targets(mask_users, USES_MASK);
+        add_targets("execl,execle,execlp,execv,execve,execveat,execvp,execvpe,fexecve", EXECUTES);
+    }
+    if (with_marked) {
+        dl_iterate_phdr(add_marked_from_program, NULL);
+        add_targets(secure_getenv("AVXSCHED_WRAP") ?: "", MARKED);
+    }
 }
 
 void avxsched_report_undefined_targets(void)

@@ -200,8 +200,7 @@ def _old_side(
 def _check(request: ScanRequest, options: _Options) -> int:
     from avxkit.binary.allow_file import read_allowances
     from avxscan.baseline import mark_known
-    from avxscan.gate.limits import holding_at_most, running_on
-    from avxscan.gate.policy import Verdict, judge
+    from avxscan.gate.policy import Verdict, holding_at_most, judge, running_on
     from avxscan.gate.reach import Examiner
     from avxscan.gate.tested import read_runs, with_runs
     from avxscan.gate.write_allow import can_extend, extend_allow_file
@@ -250,7 +249,7 @@ def _report(scan: Scan, options: _Options, old: "Side | None") -> None:
         comparison = compare(old, Side(scan, deps=not options.no_deps))
         notes += comparison_notes(comparison)
     if options.format == "json":
-        from avxscan.reports.json import render_json
+        from avxscan.reports.records import render_json
 
         _print(render_json(scan, ranked, comparison))
     elif options.format == "sarif":
@@ -258,7 +257,7 @@ def _report(scan: Scan, options: _Options, old: "Side | None") -> None:
 
         _print([render_sarif(scan)])
     elif options.format == "csv":
-        from avxscan.reports.csv import render_csv
+        from avxscan.reports.records import render_csv
 
         _print([render_csv(ranked, comparison, options.rows)])
     elif comparison:

@@ -3,12 +3,12 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
 from functools import cache
 from itertools import product
 from typing import NamedTuple, Protocol
 
 from avxkit.binary.features import family, feature, unknown_feature
-from avxkit.binary.globs import Globs
 from avxkit.binary.native import short_names
 from avxkit.console.errors import AvxkitError
 
@@ -29,6 +29,9 @@ _ONLY_BY_NAME = (*LINT_RULES, *LEVELS, UNSCANNED, CODE_FROM_DATA)
 _FINGERPRINT = re.compile(r"[0-9a-fA-F]{16}")
 LINE_END = re.compile(r"\r\n|\r|\n")
 _WORD = re.compile(r""""([^"]*)"|'([^']*)'|#.*|([^\s#]+)""")
+_WILDCARD = re.compile(r"\[!?\]?[^\]]*\]|[*?]")
+_KEY_LENGTH = 8
+_FEW_GLOBS = 8
 
 
 class Allowance(NamedTuple):
@@ -60,6 +63,40 @@ class Named(Protocol):
     def member(self) -> str | None: ...
     @property
     def fingerprint(self) -> str: ...
+
+
+class Globs:
+    """Not all are tried: each is filed under a few plain characters that a match must hold."""
+
+    def __init__(self, globs: Iterable[str]) -> None:
+        self._all = dict.fromkeys(globs)
+        self._by_key: defaultdict[str, list[str]] = defaultdict(list)
+        self._patterns = [glob for glob in self._all if _WILDCARD.search(glob)]
+        for glob in self._patterns:
+            pieces = _WILDCARD.split(glob)
+            length = min(_KEY_LENGTH, max(map(len, pieces)))
+            keys = (key for piece in pieces for key in _substrings(piece, length))
+            self._by_key[min(keys, key=lambda key: len(self._by_key.get(key, ())))].append(glob)
+        self._lengths = set(map(len, self._by_key))
+
+    def matching(self, names: Iterable[str | None]) -> set[str]:
+        found = set()
+        for name in set(filter(None, names)):
+            # Equality too, since operator[] is not meant as a pattern.
+            if name in self._all:
+                found.add(name)
+            found.update(glob for glob in self._candidates(name) if fnmatchcase(name, glob))
+        return found
+
+    def _candidates(self, name: str) -> Iterable[str]:
+        if len(self._patterns) <= _FEW_GLOBS:
+            return self._patterns
+        keys = (key for length in self._lengths for key in _substrings(name, length))
+        return (glob for key in self._by_key.keys() & keys for glob in self._by_key[key])
+
+
+def _substrings(text: str, length: int) -> list[str]:
+    return [text[start : start + length] for start in range(len(text) - length + 1)]
 
 
 class AllowanceIndex:

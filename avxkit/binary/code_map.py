@@ -7,11 +7,9 @@ from pathlib import Path
 
 from avxkit.binary import native
 from avxkit.binary.debug_files import find_debug_file
-from avxkit.binary.native import CallInstruction, Function, Route
+from avxkit.binary.native import CallInstruction, Route
 from avxkit.console.errors import AvxkitError
 from avxkit.host.sysroot import HOST, Sysroot
-
-__all__ = ["CallInstruction", "CodeMap", "Function", "OtherBuild", "open_recorded"]
 
 # perf keeps 20 bytes of a build id, and older ones fill a shorter id with zeros.
 _BUILD_ID_DIGITS = 40

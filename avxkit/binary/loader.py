@@ -7,9 +7,8 @@ from functools import cache
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from avxkit.binary.hwcaps import SUBFOLDER_ROOTS, Cpu, cpus_of
+from avxkit.binary.glibc import SUBFOLDER_ROOTS, Cpu, cache_entries, cached_path, cpus_of
 from avxkit.binary.kinds import is_foreign_elf
-from avxkit.binary.ld_cache import cache_entries, cached_path
 from avxkit.binary.native import CodeFile, CodeFileError
 from avxkit.host.sysroot import HOST, Sysroot
 

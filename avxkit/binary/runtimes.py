@@ -4,8 +4,7 @@ import os
 import re
 from functools import cache
 
-from avxkit.binary.hwcaps import SUBFOLDER_ROOTS
-from avxkit.binary.ld_cache import cache_entries
+from avxkit.binary.glibc import SUBFOLDER_ROOTS, cache_entries
 from avxkit.binary.loader import GLIBC_FOLDERS, MUSL_LOADER, Binary, Links, identity
 
 _VERSION = ".0123456789"

@@ -13,7 +13,7 @@ from avxkit import VERSION
 from avxkit.console.errors import BAD_INPUT, WRAPPER_FAILED, AvxkitError, reporting_os_errors
 from avxkit.console.scratch import clear_leftovers
 from avxkit.console.signals import Stopped, die_of, keep_exit_statuses, raise_on_stop_signals
-from avxkit.console.terminal import reopen_standard_streams, tell
+from avxkit.console.terminal import reopened, tell
 
 CONTEXT_SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 # For a word that the shell should complete as a file, and that the command checks itself.
@@ -29,7 +29,7 @@ def run(command: click.Command, *, wrappers: Collection[str] = ()) -> NoReturn:
     """
     program, arguments = os.path.basename(sys.argv[0]), sys.argv[1:]
     failed = WRAPPER_FAILED if arguments and arguments[0] in wrappers else BAD_INPUT
-    reopen_standard_streams()
+    sys.stdout, sys.stderr = reopened(sys.stdout), reopened(sys.stderr)
     try:
         raise_on_stop_signals()
         keep_exit_statuses()

@@ -46,9 +46,11 @@ def clear_leftovers() -> None:
     places = {*map(os.environ.get, ("TMPDIR", "TEMP", "TMP")), "/tmp", "/var/tmp"}
     for home in filter(_is_ours, map(_home_in, filter(None, places))):
         with suppress(OSError):
-            for name in os.listdir(home):
-                if name.endswith(_LOCK):
-                    _remove_if_unused(os.path.join(home, name.removesuffix(_LOCK)))
+            for path in (f"{home}/{name}" for name in os.listdir(home) if name.endswith(_LOCK)):
+                # This fails for a folder that is in use.
+                with suppress(OSError), open(path, "r+b") as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    _remove(path.removesuffix(_LOCK))
 
 
 def _home_in(place: str) -> str:
@@ -77,12 +79,6 @@ def _claim_in(home: str) -> tuple[str, int] | None:
                 return folder, lock
             os.close(lock)
     return None
-
-
-def _remove_if_unused(folder: str) -> None:
-    with suppress(OSError), open(folder + _LOCK, "r+b") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        _remove(folder)
 
 
 def _remove(folder: str) -> None:

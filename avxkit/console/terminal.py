@@ -30,12 +30,8 @@ class _Descriptor(io.FileIO):
             raise
 
 
-def reopen_standard_streams() -> None:
-    """Under PYTHONUNBUFFERED, Python's own streams take a short write for a whole one."""
-    sys.stdout, sys.stderr = _reopened(sys.stdout), _reopened(sys.stderr)
-
-
-def _reopened(stream: TextIO | None) -> TextIO:
+def reopened(stream: TextIO | None) -> TextIO:
+    """Under PYTHONUNBUFFERED, Python's own stdout and stderr take a short write for a whole one."""
     # Where the shell closed the stream, as with >&-, writing to it must fail.
     descriptor = stream.fileno() if stream else os.open(os.devnull, os.O_RDONLY)
     return io.TextIOWrapper(

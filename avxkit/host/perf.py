@@ -55,7 +55,6 @@ def running_perf(
     stdout: int | IO[Any],
     stderr: int | IO[Any],
     pass_fds: Sequence[int] = (),
-    errors: str = "backslashreplace",
 ) -> "Iterator[subprocess.Popen[str]]":
     """Start perf. It is killed when the block ends, or when this process does, by any signal."""
     program = find_perf()
@@ -71,7 +70,7 @@ def running_perf(
             stderr=stderr,
             pass_fds=(lifeline, *pass_fds),
             encoding="utf-8",
-            errors=errors,
+            errors="backslashreplace",
             # On Ctrl-C perf would stop early and exit 0, and half of its work would pass for all.
             start_new_session=True,
             preexec_fn=lambda: _prepare_child(lifeline),

@@ -73,9 +73,8 @@ class Workload:
         self._started = True
 
     def is_over(self) -> bool:
-        self._reap()
         # With a time limit it is safe to stay for a daemon, which perf follows by itself.
-        if self._status == 0 and self._duration is not None:
+        if self._poll() == 0 and self._duration is not None:
             return not self._survivors()
         return self._status is not None
 
@@ -84,14 +83,12 @@ class Workload:
         if self._duration is not None and not arrived:
             # perf may have stopped early, and the command has a right to all of its time.
             arrived = signals.wait_until(self.is_over, self.deadline)
-        self._reap()
-        if arrived and self._status is None:
+        if self._poll() is None and arrived:
             self._pass_on(arrived)
             # A JVM writes the names of its compiled code only as it exits.
             deadline = time.monotonic() + _PARTING_SECONDS
-            while self._status is None and time.monotonic() < deadline:
+            while self._poll() is None and time.monotonic() < deadline:
                 time.sleep(0.01)
-                self._reap()
         elif self._duration is not None:
             self._timed_out = self._status is None
             self._terminate()
@@ -106,15 +103,13 @@ class Workload:
         """The status as a shell would report it, or 0 if its time ran out or it never ran."""
         if self._timed_out or not self._started:
             return 0
-        self._reap()
-        while self._status is None:
+        while (status := self._poll()) is None:
             if arrived := signals.next_stop_signal(timeout=1):
                 self._pass_on(arrived)
-            self._reap()
-        return self._status
+        return status
 
-    def _reap(self) -> None:
-        """Collect the command if it has exited, and any orphans that have."""
+    def _poll(self) -> int | None:
+        """The command's status, if it has exited. Also collects any orphans that have."""
         with suppress(ChildProcessError):
             while child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 if child.si_pid in self.helpers:
@@ -122,6 +117,7 @@ class Workload:
                 status = os.waitstatus_to_exitcode(os.waitpid(child.si_pid, 0)[1])
                 if child.si_pid == self.pid:
                     self._status = status if status >= 0 else 128 - status
+        return self._status
 
     def _survivors(self) -> list[int]:
         """The command while it runs, and the processes it has left behind."""
@@ -148,4 +144,4 @@ class Workload:
                     asked.add(pid)
                     os.kill(pid, signal.SIGTERM)
             signals.next_stop_signal(timeout=0.1)
-        self._reap()
+        self._poll()

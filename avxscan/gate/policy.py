@@ -1,18 +1,78 @@
-"""Which findings stand once the excuses are applied, and the answer that they add up to."""
+"""What a check holds a build to, which findings stand once excused, and the resulting answer."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
-from avxkit.binary import allow_file
+from avxkit.binary import allow_file, cpu_spec
 from avxkit.binary.allow_file import LEVELS, LINT_RULES, UNDECODED, UNSCANNED, Allowance
-from avxkit.binary.features import in_level
-from avxkit.binary.native import FEATURES
+from avxkit.binary.features import WIDTHS, above_level, family, feature, in_level, unknown_feature
+from avxkit.binary.native import FEATURES, Cpu
 from avxkit.console.errors import BAD_INPUT
-from avxscan.gate.limits import Limits
 from avxscan.model import Finding, Function, Object, Scan, grouped
 
 _SAFE = ("guarded", "tested")
 _CANNOT_TELL = 3
+
+
+class Limits(NamedTuple):
+    """A CPU to run on, or features not to hold. With neither, only the linter runs."""
+
+    level: int | None = None
+    """The x86-64 level from which CPUs must be able to load the build."""
+    features: frozenset[str] = frozenset()
+    """Features and widths that are forbidden by name."""
+    cpus: Sequence[Cpu] = ()
+    """A finding is judged on those of these that lack its feature."""
+    spec: str = ""
+    """How to name such a CPU to `avxprof run`."""
+    must_run: bool = False
+    """The question is whether the build runs on `cpus`, and not what it holds."""
+
+    def forbidden(self, lowest_level: int = 1) -> frozenset[str]:
+        """In a file that is loaded only on CPUs of `lowest_level` or more."""
+        if self.must_run:
+            loading = (cpu for cpu in self.cpus if _level_of(cpu) >= lowest_level)
+            return frozenset[str]().union(*map(lacked_by, loading))
+        if self.level is None:
+            return self.features
+        return self.features | above_level(max(self.level, lowest_level))
+
+
+def running_on(spec: str) -> Limits:
+    """For --cpu."""
+    cpus = cpu_spec.covered_by(spec)
+    return Limits(min(map(_level_of, cpus)), cpus=cpus, spec=cpus[0].name, must_run=True)
+
+
+def holding_at_most(max_level: int | None, forbid: Sequence[str]) -> Limits:
+    """For --max-level and --forbid."""
+    # An empty option stays an error: in CI, it is a variable that nobody set.
+    words = [word for option in forbid for word in option.replace(",", " ").split() or [""]]
+    if not (max_level or words):
+        return Limits()
+    level = f"x86-64-v{max_level or 1}"
+    features, cpus = frozenset[str](), cpu_spec.covered_by(level)
+    for word in words:
+        # The family comes first: a CPU without avx has nothing that builds on it.
+        if not (names := family(word) or feature(word)):
+            raise unknown_feature(word)
+        features |= names
+        # A hypervisor can hide any one feature, though no model lacks just that one.
+        cpus.append(cpu_spec.with_everything_but(sorted(names)))
+    spec = ",-".join([level if max_level else "host", *words])
+    return Limits(max_level, features, cpus, spec)
+
+
+@cache
+def lacked_by(cpu: Cpu) -> frozenset[str]:
+    """Widths are left out, since an instruction of that width needs a feature too."""
+    return frozenset(cpu.lacks) - WIDTHS
+
+
+def _level_of(cpu: Cpu) -> int:
+    lacks = lacked_by(cpu)
+    return max(level for level in range(1, 5) if lacks.isdisjoint(in_level(level)))
 
 
 class Verdict(NamedTuple):
@@ -83,11 +143,11 @@ def _breaches(scan: Scan, limits: Limits, only_unguarded: bool) -> Iterator[Find
     forbidden = {scanned.path: by_level[scanned.lowest_level] for scanned in scan.objects}
     passing = (*_SAFE, "unknown") if only_unguarded else _SAFE if limits.must_run else ()
     for finding in scan.findings:
-        here, feature = forbidden[finding.function.object], finding.feature
-        is_refused = feature in LEVELS and here & in_level(LEVELS.index(feature) + 2)
-        if is_refused or feature in here or feature is None:
+        here, name = forbidden[finding.function.object], finding.feature
+        is_refused = name in LEVELS and here & in_level(LEVELS.index(name) + 2)
+        if is_refused or name in here or name is None:
             # Code that is mapped from data may crash, but is not what the file holds.
-            is_beside_the_point = finding.reach and not feature and not limits.must_run
+            is_beside_the_point = finding.reach and not name and not limits.must_run
             fails = finding.reach not in passing and not is_beside_the_point
             yield finding if fails == finding.fails else finding._replace(fails=fails)
 

@@ -14,7 +14,7 @@ from avxkit.binary.native import CodeFile, Lineup, Summaries
 from avxkit.binary.runtimes import runtime_part
 from avxkit.binary.source_lines import DebugInfo, Source
 from avxkit.console.errors import AvxkitError
-from avxscan.gate.limits import Limits
+from avxscan.gate.policy import Limits
 from avxscan.gate.variants import variant_levels
 from avxscan.model import Finding, Function, Object, Scan
 from avxscan.scanner import run_scan

@@ -7,7 +7,7 @@ from typing import Any
 from avxkit.binary.features import WIDTHS
 from avxkit.binary.native import Cpu
 from avxkit.console.errors import AvxkitError
-from avxscan.gate.limits import Limits, lacked_by
+from avxscan.gate.policy import Limits, lacked_by
 from avxscan.model import Finding, Scan, grouped, library_name
 from avxscan.saved_json import reading_json
 

@@ -6,8 +6,7 @@ from shlex import join
 
 from avxkit.binary.native import Cpu
 from avxkit.console.units import counted, examples
-from avxscan.gate.limits import Limits
-from avxscan.gate.policy import Verdict
+from avxscan.gate.policy import Limits, Verdict
 from avxscan.gate.tested import Run, cpus_to_test
 from avxscan.model import Finding, Scan
 

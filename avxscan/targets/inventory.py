@@ -99,8 +99,7 @@ class Inventory(Omissions):
         return not known
 
     def _visit_archive(self, archive: Binary) -> None:
-        from avxscan.targets.members import list_members
-        from avxscan.targets.unpack import Unpacker
+        from avxscan.targets.unpack import Unpacker, list_members
 
         with Unpacker(self._progress.show) as unpacker:
             try:

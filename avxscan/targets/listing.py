@@ -5,7 +5,7 @@ import os
 from collections import Counter, deque
 from collections.abc import Iterator
 
-from avxkit.binary.hwcaps import level_of_folder
+from avxkit.binary.glibc import level_of_folder
 from avxkit.binary.kinds import Kind
 from avxkit.binary.loader import Binary, identity
 from avxkit.binary.native import CodeFile, CodeFileError

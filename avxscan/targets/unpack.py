@@ -11,10 +11,13 @@ from pathlib import Path
 
 from avxkit.binary import kinds
 from avxkit.binary.kinds import HEAD_BYTES, ISO_9660_BYTES, Kind
+from avxkit.binary.loader import Binary
 from avxkit.console.errors import AvxkitError
 from avxkit.console.scratch import temporary_folder
 from avxscan.targets import archives, native
 from avxscan.targets.archives import DAMAGE, MIB, Add, Member, Readable, Source
+from avxscan.targets.images import stack_images
+from avxscan.targets.listing import SYSTEM_SIGNS, Omissions, with_level
 from avxscan.targets.tree import Folder, Link, Node, Stored, Tree, Unread
 
 _MOST_NESTING = 8
@@ -30,16 +33,13 @@ class _OverLimit(Exception):
 
 
 class _Limit:
-    def __init__(self, wording: str, unit: int, limit: int) -> None:
-        self._left = limit
-        self._refusal = (
-            f"{wording.format(limit // unit)}, the limit for a file of its size. "
-            "If you trust it, unpack it yourself and scan the result."
-        )
+    def __init__(self, limit: int, excess: str) -> None:
+        self._left, self._excess = limit, excess
 
     def expect(self, amount: int) -> None:
         if amount > self._left:
-            raise _OverLimit(self._refusal)
+            remedy = "If you trust it, unpack it yourself and scan the result."
+            raise _OverLimit(f"{self._excess}, the limit for a file of its size. {remedy}")
 
     def spend(self, amount: int) -> None:
         self.expect(amount)
@@ -66,9 +66,9 @@ class Unpacker(ExitStack):
         members = min(max(50_000, size // 32), 5_000_000)
         expanded = min(max(1 << 30, 200 * size), 512 << 30)
         written = min(max(64 * MIB, 100 * size), 64 << 30)
-        self._members = _Limit("has more than {:,} members", 1, members)
-        self._expanded = _Limit("expands to more than {:,} MiB", MIB, expanded)
-        self._written = _Limit("has more than {:,} MiB of code", MIB, written)
+        self._members = _Limit(members, f"has more than {members:,} members")
+        self._expanded = _Limit(expanded, f"expands to more than {expanded // MIB:,} MiB")
+        self._written = _Limit(written, f"has more than {written // MIB:,} MiB of code")
         try:
             if os.path.isdir(file):
                 archives.read_folder(file, self._adding_to(tree := Tree(), 1))
@@ -191,3 +191,54 @@ class Unpacker(ExitStack):
     def _note_expanded(self, chunk: bytes) -> None:
         self._expanded.spend(len(chunk))
         self._tick()
+
+
+def list_members(archive: Binary, top: Node, omissions: Omissions) -> dict[Binary, Tree | None]:
+    """The binaries in an unpacked archive, or those under the path into it that was the target.
+
+    Each comes with the container image that holds it, in which its libraries must be.
+    """
+    wanted = f"{archive.path}/{archive.member}" if archive.member else archive.path
+    members: dict[Binary, Tree | None] = {}
+    has_found = False
+
+    def visit(place: Binary, image: Tree | None, node: Node) -> None:
+        nonlocal has_found, wanted
+        is_inside = f"{place.path}/".startswith(f"{wanted}/")
+        if not (is_inside or wanted.startswith(f"{place.path}/")):
+            return
+        has_found |= is_inside or isinstance(node, Unread)
+        if isinstance(node, Tree):
+            node.path = place.path
+            if node.unconfirmed_digest:
+                omissions.fail(place, Unread("it is cut short. Build or download it again."))
+            # As from `docker export`: an image with no layers.
+            release, *loaders = map(node.exists, SYSTEM_SIGNS)
+            node.is_system |= release and any(loaders) and node.exists("usr")
+            if (real := node.real_path(wanted[len(node.path) :])) and real != "/":
+                wanted = node.path + real
+            if node.starter:
+                visit(place, image, node.starter)
+            place = place._replace(root=node, inner_path="")
+            image, node = node if node.is_system else image, node.top
+        if isinstance(node, Folder):
+            images, parts = stack_images(node)
+            for name, stacked in images.items():
+                path = f"{place.path}/{name}" if len(images) > 1 else place.path
+                visit(place._replace(path=path), image, stacked)
+            for name in (name for name in node if name not in parts):
+                path, inner = f"{place.path}/{name}", f"{place.inner_path}/{name}"
+                visit(Binary(path, "", place.root, inner, member=inner[1:]), image, node[name])
+        elif isinstance(node, Unread):
+            omissions.fail(place, node)
+        elif is_inside and isinstance(node, Stored) and node.is_code:
+            members[with_level(place._replace(file=node.file), image.level if image else 1)] = image
+        elif is_inside and not isinstance(node, Link):
+            omissions.pass_over(place, node if isinstance(node, Kind) else kinds.OTHER)
+
+    visit(archive._replace(member=None), None, top)
+    if archive.member and not has_found:
+        raise AvxkitError(
+            f"{archive.path} has no member {archive.member}. Scan all of it to see the paths."
+        )
+    return members

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 import avxscan
-from avxkit.binary.hwcaps import cpus_of
+from avxkit.binary.glibc import cpus_of
 from avxkit.host.sysroot import HOST
 from tests.avxscan.samples import YMM, ZMM, library, names, program, scan_json
 

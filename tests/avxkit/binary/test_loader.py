@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 
 import avxscan
-from avxkit.binary.hwcaps import Cpu
-from avxkit.binary.ld_cache import cache_entries, cached_path
+from avxkit.binary.glibc import Cpu, cache_entries, cached_path
 from tests.avxscan.samples import ZMM, library, names, program, run_avxscan, scan_json
 
 LOADER = os.path.realpath("/lib64/ld-linux-x86-64.so.2")

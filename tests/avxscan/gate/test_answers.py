@@ -7,8 +7,7 @@ import re
 import pytest
 
 from avxkit.binary import cpu_spec
-from avxscan.gate.limits import running_on
-from avxscan.gate.policy import judge
+from avxscan.gate.policy import judge, running_on
 from avxscan.gate.tested import read_runs, with_runs
 from avxscan.model import Finding
 from avxscan.scanner import run_scan

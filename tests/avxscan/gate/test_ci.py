@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 import pytest
 
-from avxkit.binary.globs import Globs
+from avxkit.binary.allow_file import Globs
 from fixtures.toolchain import build_text
 from tests.avxscan.samples import YMM, ZMM, library, program, run_avxscan, scan_json
 

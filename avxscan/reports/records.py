@@ -1,10 +1,13 @@
-"""The scan as JSON. Keys may be added; those of schema 1 keep their meaning."""
+"""The scan as JSON or CSV. Keys may be added; those of schema 1 keep their meaning."""
 
+import io
 import json
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from avxkit.console.terminal import printable
 from avxscan.model import SCHEMA, Finding, Function, Scan
+from avxscan.reports.table import COUNTS
 
 if TYPE_CHECKING:
     from avxscan.baseline import Change, Comparison
@@ -13,7 +16,7 @@ _OBJECT_KEYS = (
     *("path", "format", "build_id", "needed_by", "undecoded_bytes", "features"),
     *("needs", "compiled_for", "answer"),
 )
-FUNCTION_KEYS = (
+_FUNCTION_KEYS = (
     *("object", "member", "section", "name", "symbol", "address", "size", "fingerprint"),
     *("instructions", "ymm", "zmm", "heavy", "ratio", "license", "features", "aliases"),
     *("ifunc", "hint"),
@@ -29,7 +32,7 @@ def render_json(
         "cpu": scan.cpu,
         "answer": scan.answer,
         "objects": (_fields(scanned, _OBJECT_KEYS) for scanned in scan.objects),
-        "functions": map(function_fields, functions),
+        "functions": map(_function_fields, functions),
         "missing": iter(scan.missing),
         "findings": map(_finding, scan.findings),
         "unscanned": ({"path": path, "cause": cause} for path, cause in scan.unscanned.items()),
@@ -56,8 +59,8 @@ def render_json(
     yield "}"
 
 
-def function_fields(function: Function) -> dict[str, object]:
-    return _fields(function, FUNCTION_KEYS) | {"address": hex(function.address)}
+def _function_fields(function: Function) -> dict[str, object]:
+    return _fields(function, _FUNCTION_KEYS) | {"address": hex(function.address)}
 
 
 def _finding(finding: Finding) -> dict[str, object]:
@@ -77,6 +80,35 @@ def _change(change: "Change") -> dict[str, object]:
         "change": change.kind,
         "object": change.function.object,
         "name": change.function.name,
-        "old": change.old and function_fields(change.old),
-        "new": change.new and function_fields(change.new),
+        "old": change.old and _function_fields(change.old),
+        "new": change.new and _function_fields(change.new),
     }
+
+
+def render_csv(ranked: Sequence[Function], comparison: "Comparison | None", top: int | None) -> str:
+    """Functions, or changes to them, with the columns that JSON has as keys."""
+    import csv
+
+    columns = [key for key in _FUNCTION_KEYS if key != "aliases"]
+    rows = (_function_fields(function) for function in ranked[:top])
+    if comparison:
+        # `hint` is the newest column. It goes last, so that the others keep their places.
+        columns = ["change", *columns[:-1], *(f"old_{key}" for key in COUNTS), "hint"]
+        rows = (
+            {"change": change.kind, **_function_fields(change.function)}
+            | {key: getattr(change.new, key, 0) for key in COUNTS}
+            | {f"old_{key}": getattr(change.old, key, 0) for key in COUNTS}
+            for change in comparison.changes[:top]
+        )
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerow(columns)
+    writer.writerows([_cell(row[column]) for column in columns] for row in rows)
+    return text.getvalue().removesuffix("\n")
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, str):
+        text = printable(value)
+        # A spreadsheet would run such a name as a formula.
+        return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+    return " ".join(value) if isinstance(value, tuple) else value

@@ -1,16 +1,13 @@
 """Sums of samples, and shares with their ranges."""
 
 import math
-from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from avxkit.console.units import percent
+from avxprof.profile.columns import Key, grouped
 from avxprof.profile.model import Profile, Samples, Stack
-
-Key = TypeVar("Key", bound=Hashable)
-Value = TypeVar("Value")
 
 
 class Amount(NamedTuple):
@@ -61,13 +58,6 @@ def total(amounts: Iterable[Amount]) -> Amount:
     return Amount(*map(sum, zip(*amounts, strict=True)))
 
 
-def grouped(pairs: Iterable[tuple[Key, Value]]) -> dict[Key, list[Value]]:
-    groups = defaultdict(list)
-    for key, value in pairs:
-        groups[key].append(value)
-    return dict(groups)
-
-
 def tally(keys: Iterable[Key], weights: Iterable[int]) -> dict[Key, Amount]:
     """Sum samples by key, from two parallel columns."""
     groups = grouped(zip(keys, weights, strict=True))
@@ -81,6 +71,11 @@ def regroup(amounts: Iterable[tuple[Key, Amount]]) -> Sums[Key]:
 
 def weighed(profile: Profile, samples: Samples) -> Weighed:
     return [(profile.stacks[i], a) for i, a in tally(samples.stacks, samples.weights).items()]
+
+
+def time_by(profile: Profile, key: Callable[[Stack], Key]) -> Sums[Key]:
+    """The timer's samples, by what `key` says of their stacks."""
+    return regroup((key(stack), a) for stack, a in weighed(profile, profile.events["time"]))
 
 
 def effective_count(samples: Samples) -> float:

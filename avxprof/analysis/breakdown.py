@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from avxprof.analysis import amounts
-from avxprof.analysis.amounts import Amount, Key, Sums, Weighed, grouped, regroup, tally, total
+from avxprof.analysis.amounts import Amount, Sums, Weighed, regroup, tally, total
 from avxprof.analysis.event_meanings import license_of
 from avxprof.analysis.whereabouts import call_chain, own_lines
 from avxprof.profile import model
+from avxprof.profile.columns import Key, grouped
 from avxprof.profile.model import BITS, Cause, CodeClass, Function, Profile, Samples
 
 # A small SIMD loop can have one wide instruction beside two adds, a compare and a branch.
@@ -61,13 +62,10 @@ class Breakdown:
         self.whole = self.classes.whole
         self.worth = amounts.effective_count(samples) / (self.whole.samples or 1)
         """What a sample is worth as evidence: 1 if all weigh the same, and else less."""
-        self.licenses = regroup(
-            (license_of(s), a) for s, a in stacks if s.code_class != "unscanned"
-        )
+        scanned = ((stack, amount) for stack, amount in stacks if stack.code_class != "unscanned")
+        self.licenses = regroup((license_of(stack), amount) for stack, amount in scanned)
         """Scanned samples, by the highest license that their code can ask for."""
-        parts = grouped(
-            (FunctionPart(s.frames[0].function, s.code_class), (s, a)) for s, a in stacks
-        )
+        parts = grouped((FunctionPart(s.function, s.code_class), (s, a)) for s, a in stacks)
         self.sampled = {c: Sampled(own, knows_packed=self.knows_packed) for c, own in parts.items()}
         self.functions = regroup((code, own.amount) for code, own in self.sampled.items())
         unscanned = (item for item in self.functions.items() if item[0].code_class == "unscanned")

@@ -17,7 +17,7 @@ NAMELESS = "[nameless]"
 class CommonNames:
     def __init__(self, old: Profile, new: Profile) -> None:
         self.know_packed = bool(old.inspection and new.inspection)
-        functions = [{f.function for s in each.stacks for f in s.frames} for each in (old, new)]
+        functions = old.functions, new.functions
         before, after = ({function.object for function in each} for each in functions)
         self._same_builds = {f.build_id for f in before if f.build_id} & {f.build_id for f in after}
         # A program that only one profile has is taken for the other's under a new name.

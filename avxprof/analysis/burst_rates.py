@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from avxprof.analysis.trials import STANDARD_ERRORS, gaps, is_near_sleep, lasting
+from avxprof.analysis.exposure import STANDARD_ERRORS, gaps, is_near_sleep, lasting
 from avxprof.profile.model import Function, Trial, Trials
 
 # A hit this early means that the trial began in wide code, or just before it.

@@ -4,12 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from functools import cache
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from avxkit.console.errors import AvxkitError
 from avxkit.console.terminal import printable
 from avxprof.analysis.builds import CommonNames
-from avxprof.analysis.caveats import UNCERTAIN_CALLERS, Caveats, caveats_of
+from avxprof.analysis.caveats import UNCERTAIN_CALLERS, caveats_of
 from avxprof.analysis.cross_filter import CrossFilter, Keep
 from avxprof.analysis.event_meanings import BURSTS, choose_event, events_and_bursts
 from avxprof.analysis.whereabouts import own_lines
@@ -29,42 +29,28 @@ _TITLES = {
 }
 
 
-class FlameGraph(NamedTuple):
-    title: str
-    summary: str
-    caveats: Caveats
-    unit: str
-    paths: Mapping[str, int]
-    """The weight of each path, whose labels run from the root and are joined by semicolons."""
-    kinds: Mapping[str, FrameKind]
-    """Of each label."""
-    why_empty: str | None
-    whole: float
-    """What two graphs are scaled by. Bursts compare by their rate, and all else by its share."""
-    baseline: Mapping[str, int] | None = None
-    """The paths of an older profile, scaled to this one."""
-
-
-def flame_graph(
-    profile: Profile, event: str, keep: Keep = "wide", common: CommonNames | None = None
-) -> FlameGraph:
-    filtered, labels = CrossFilter(profile, event, keep), _Labels(profile, common)
-    paths, shown = Counter[str](), Counter[int]()
-    for (stack, process), amount in filtered.kept.items():
-        shown[stack] += amount.samples
-        if amount.weight:
-            paths[labels.roots[process] + labels.of_stack(profile.stacks[stack])] += amount.weight
-    title = _TITLES.get(event, f"Samples of {event}")
-    return FlameGraph(
-        title=f"{title} in {filtered.name}" + " (simulated)" * profile.simulated,
-        summary=filtered.summary,
-        caveats=caveats_of(profile, shown),
-        unit=BURSTS if event == BURSTS else profile.events[event].unit,
-        paths=paths,
-        kinds=labels.kinds,
-        why_empty=None if paths else filtered.why_empty,
-        whole=profile.seconds if event == BURSTS else filtered.whole.weight,
-    )
+class FlameGraph:
+    def __init__(
+        self, profile: Profile, event: str, keep: Keep = "wide", common: CommonNames | None = None
+    ) -> None:
+        filtered, labels = CrossFilter(profile, event, keep), _Labels(profile, common)
+        self.paths, shown = Counter[str](), Counter[int]()
+        """A path's labels run from the root, and are joined by semicolons."""
+        for (stack, process), amount in filtered.kept.items():
+            shown[stack] += amount.samples
+            if amount.weight:
+                path = labels.roots[process] + labels.of_stack(profile.stacks[stack])
+                self.paths[path] += amount.weight
+        title = _TITLES.get(event, f"Samples of {event}")
+        self.title = f"{title} in {filtered.name}" + " (simulated)" * profile.simulated
+        self.summary, self.kinds = filtered.summary, labels.kinds
+        self.caveats = caveats_of(profile, shown)
+        self.unit = BURSTS if event == BURSTS else profile.events[event].unit
+        self.why_empty = None if self.paths else filtered.why_empty
+        self.whole = profile.seconds if event == BURSTS else filtered.whole.weight
+        """What two graphs are scaled by. Bursts compare by rate, and all else by share."""
+        self.baseline: Mapping[str, int] | None = None
+        """The paths of an older profile, scaled to this one."""
 
 
 def flame_changes(old: Profile, new: Profile, event: str | None, keep: Keep = "wide") -> FlameGraph:
@@ -79,17 +65,16 @@ def flame_changes(old: Profile, new: Profile, event: str | None, keep: Keep = "w
         advice = "Choose an --event that both profiles have."
         raise AvxkitError(f"the baseline has no {event} samples. {advice}")
     names = CommonNames(old, new)
-    before, after = (flame_graph(profile, event, keep, names) for profile in (old, new))
+    before, after = (FlameGraph(profile, event, keep, names) for profile in (old, new))
     scale = after.whole / before.whole if before.whole and after.whole else 1
     after.caveats.sentences.extend(f"In the baseline: {each}" for each in before.caveats.sentences)
     after.caveats.frames.update(before.caveats.frames)
-    return after._replace(
-        title=f"{after.title}, against a baseline",
-        summary=f"{after.summary} The baseline, scaled to match: {before.summary}",
-        kinds={**before.kinds, **after.kinds},
-        why_empty=before.why_empty and after.why_empty,
-        baseline={path: max(1, round(weight * scale)) for path, weight in before.paths.items()},
-    )
+    after.title += ", against a baseline"
+    after.summary += f" The baseline, scaled to match: {before.summary}"
+    after.kinds = before.kinds | after.kinds
+    after.why_empty = before.why_empty and after.why_empty
+    after.baseline = {path: max(1, round(weight * scale)) for path, weight in before.paths.items()}
+    return after
 
 
 class _Labels:

@@ -58,7 +58,7 @@ class CrossFilter:
 
     def _kind(self, stack: Stack) -> str:
         if stack.code_class != "scalar":
-            cause = unscanned_cause(stack.frames[0].function.object)
+            cause = unscanned_cause(stack.function.object)
             return f"unscanned {meanings.CAUSE_NAMES[cause]}"
         kind = "128-bit code" if stack.is_packed else "scalar code"
         if self.event in meanings.LOWERED_LEVELS:

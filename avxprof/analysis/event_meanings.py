@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from avxkit.console.errors import AvxkitError
 from avxkit.host.frequencies import RECOVERY_SECONDS
-from avxprof.analysis.amounts import Amount, regroup, weighed
+from avxprof.analysis.amounts import Amount, time_by
 from avxprof.profile.model import WIDE_CLASSES, Profile, Samples, Stack, exposure_at
 
 LEVELS = ("lvl0", "lvl1", "lvl2")
@@ -66,7 +66,7 @@ def license_of(stack: Stack) -> int:
     """The most that the sampled block, or else its function, can ask of a Skylake-SP."""
     if stack.block:
         return stack.block.license
-    return min(stack.frames[0].function.license, _HIGHEST_LICENSE.get(stack.code_class, 0))
+    return min(stack.function.license, _HIGHEST_LICENSE.get(stack.code_class, 0))
 
 
 def is_notable(part: Amount, whole: Amount) -> bool:
@@ -78,12 +78,12 @@ def is_notable(part: Amount, whole: Amount) -> bool:
 def _only_bursts_show_it(profile: Profile) -> bool:
     if not profile.bursts or not len(profile.bursts.samples.weights):
         return False
-    stacks = weighed(profile, profile.events["time"])
-    licenses = regroup((license_of(stack), amount) for stack, amount in stacks)
+    licenses = time_by(profile, license_of)
     if is_notable(licenses.amount(1, 2), licenses.whole):
         return False
     exposed = exposure_at(profile.bursts.exposures, RECOVERY_SECONDS * 1e6).after_any
-    return exposed >= NOTABLE_SHARE or not any(s.code_class in WIDE_CLASSES for s, _ in stacks)
+    classes = time_by(profile, lambda stack: stack.code_class)
+    return exposed >= NOTABLE_SHARE or classes.keys().isdisjoint(WIDE_CLASSES)
 
 
 def _first_sampled(profile: Profile, *preferred: str) -> str:

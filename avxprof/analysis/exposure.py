@@ -9,20 +9,80 @@ nanoseconds the *horizon*. The timer says how much of the covered time is in suc
 
 import math
 from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
-from avxprof.analysis import trials as observed
-from avxprof.analysis.amounts import Estimate, effective_count
-from avxprof.analysis.trials import STANDARD_ERRORS, is_near_sleep, is_within, time_shares
-from avxprof.profile.model import BITS, Bursts, Exposure, Profile, Stack, Trial, Trials, exposure_at
+from avxprof.analysis.amounts import Estimate, effective_count, time_by
+from avxprof.profile.columns import grouped
+from avxprof.profile.model import BITS, Bursts, Exposure, Profile, Trial, Trials, exposure_at
 
+STANDARD_ERRORS = 2
+# A time in which this many hits were due has none only one time in twenty.
+HITS_TO_BE_SURE = 3
 # A trial's own interrupts blur its times and the timer's shares by about this much.
 _DISTURBANCE = 0.005
 # Its multiples, less their whole part, spread evenly between 0 and 1.
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
+
+
+class Gap(NamedTuple):
+    """A time in which a place may have run, but had not been found, so that no trial watched it."""
+
+    place: int
+    start: int
+    end: int
+    chance: float
+    """The share of the trials after the gap in which the place was hit."""
+    began_idle: bool
+    """Sweeps show that the place did not run at the start."""
+
+
+def lasting(rows: Sequence[Trial], horizon: float) -> Iterator[Trial]:
+    """The trials that count, and that watched their thread for `horizon` ns or until it slept."""
+    for trial in rows:
+        has_lasted = trial.length >= horizon or trial.fell_asleep
+        counts = trial.weight or (trial.began_asleep and not trial.is_sweep)
+        if counts and trial.planned >= horizon and has_lasted:
+            yield trial
+
+
+def is_near_sleep(trial: Trial, horizon: float) -> bool:
+    """For a trial from `lasting`: it began in a long sleep, or one cut it short."""
+    return trial.began_asleep or trial.length < horizon
+
+
+def is_within(when: int | None, time: float) -> bool:
+    return when is not None and when <= time
+
+
+def gaps(trials: Trials, horizon: float) -> Iterator[Gap]:
+    """A place has one before it is first found, and another each time that it is found again."""
+    turns = ((p, (t, when)) for t in trials.rows for p, when in zip(t.places, t.hits, strict=True))
+    for place, its_turns in grouped(turns).items():
+        start, silent = trials.places[place].since, []
+        for is_sweep, group in groupby(its_turns, lambda turn: turn[0].is_sweep):
+            spell = list(group)
+            if is_sweep:
+                silent = [trial for trial, when in reversed(spell) if when is None]
+                continue
+            chance = sum(is_within(when, horizon) for _, when in spell) / len(spell)
+            # Go back through the sweeps that had no hit, until they are long enough together that
+            # the place would have been hit, had it run as it did later.
+            silences = zip(silent, accumulate(sweep.length for sweep in silent), strict=True)
+            idle = [s.time for s, time in silences if chance * time >= HITS_TO_BE_SURE * horizon]
+            found = spell[0][0].time
+            yield Gap(place, min(idle[0] if idle else start, found), found, chance, bool(idle))
+            start = spell[-1][0].time
+
+
+def watched_time(trials: Trials) -> dict[int, int]:
+    """For each place that was never hit, the CPU time for which it was watched."""
+    watched = dict.fromkeys(range(len(trials.places)), 0)
+    for trial in trials.rows:
+        for place in trial.places:
+            watched[place] += trial.length
+    return {place: time for place, time in watched.items() if not trials.places[place].function}
 
 
 class ExposureRange(NamedTuple):
@@ -55,10 +115,6 @@ def exposure_of(profile: Profile, bursts: Bursts, recovery_us: float) -> Exposur
     return ExposureRange(exposure_at(bursts.exposures, recovery_us), low, high)
 
 
-def block_license(stack: Stack) -> int:
-    return stack.block.license if stack.block else 0
-
-
 def _from_trials(profile: Profile, trials: Trials, recovery: float, blind: bool) -> ExposureRange:
     """`recovery` is in microseconds. With `blind`, some code could not be watched."""
     horizon = min(recovery * 1000, max(t.planned for t in trials.rows if t.weight))
@@ -72,8 +128,8 @@ def _from_trials(profile: Profile, trials: Trials, recovery: float, blind: bool)
     high *= recovery * 1000 / horizon * max((p.slowing for p in trials.places), default=1)
     low, high = low * (1 - trials.missed), high + trials.missed * max(1 - high, 0)
 
-    wide = min(time_shares(profile, lambda stack: stack.code_class in BITS)[True], 1)
-    costly = min(time_shares(profile, lambda stack: block_license(stack) > 0)[True], wide)
+    wide = time_by(profile, lambda stack: stack.code_class).share(*BITS)
+    costly = min(time_by(profile, lambda stack: stack.block_license).share(1, 2), wide)
     timer_error = math.sqrt(wide * (1 - wide) / (effective_count(profile.events["time"]) or 1))
     # Light 256-bit code is wide, so it is not exposed. Assume it is covered as often as the rest.
     scalar_part = (1 - wide) / (1 - costly) if costly < 1 else 0
@@ -118,7 +174,7 @@ def _views(rows: Sequence[Trial], horizon: float) -> Iterator[tuple[Trial | None
     such trials replace those that a sleep cut short, and share their weight. If there is no such
     trial, that weight goes to None, which stands for an unknown outcome.
     """
-    usable = list(observed.lasting(rows, horizon))
+    usable = list(lasting(rows, horizon))
     near_sleep = sum(trial.weight for trial in usable if is_near_sleep(trial, horizon))
     yield from ((t, horizon, t.weight) for t in usable if not is_near_sleep(t, horizon))
     stretches = [(trial, min(trial.length, horizon)) for trial in usable if trial.began_asleep]
@@ -175,12 +231,9 @@ def _means(
     draws: _Weighted, bound: Callable[[_Draw, int], float], choices: Sequence[int]
 ) -> Iterator[tuple[float, float]]:
     """For each choice of `together`, the bound's weighted mean and its standard error."""
-    weights: dict[_Draw, float] = defaultdict(float)
-    squares: dict[_Draw, float] = defaultdict(float)
-    total = sum(weight for _, weight in draws)
-    for draw, weight in draws:
-        weights[draw] += weight / total
-        squares[draw] += (weight / total) ** 2
+    total, groups = sum(weight for _, weight in draws), grouped(draws).items()
+    weights = {draw: sum(own) / total for draw, own in groups}
+    squares = {draw: sum((weight / total) ** 2 for weight in own) for draw, own in groups}
     for together in choices:
         values = {draw: bound(draw, together) for draw in weights}
         mean = sum(weights[draw] * value for draw, value in values.items())
@@ -194,7 +247,7 @@ def _before_discovery(trials: Trials, horizon: float) -> tuple[float, float]:
     weighted = [trial for trial in trials.rows if trial.weight]
     times = [trial.time for trial in weighted]
     likely, most = [0.0] * (len(times) + 1), [0.0] * (len(times) + 1)
-    for _, start, end, chance, began_idle in observed.gaps(trials, horizon):
+    for _, start, end, chance, began_idle in gaps(trials, horizon):
         # A place that was idle at the start of its gap most likely began halfway through it.
         for steps, step in ((most, chance), (likely, chance / 2 if began_idle else chance)):
             steps[bisect_left(times, start)] += step
@@ -212,6 +265,6 @@ def _before_discovery(trials: Trials, horizon: float) -> tuple[float, float]:
 def _too_rare_to_find(trials: Trials, horizon: float) -> float:
     """The largest share that one place could have covered without ever being hit."""
     total = max(sum(t.weight for t in trials.rows), *(p.known_for for p in trials.places), 1)
-    needed, watched = observed.HITS_TO_BE_SURE * horizon, observed.watched_time(trials).items()
+    needed, watched = HITS_TO_BE_SURE * horizon, watched_time(trials).items()
     times = (min(needed / (time or 1), 1) * trials.places[p].known_for for p, time in watched)
     return max(times, default=0) / total

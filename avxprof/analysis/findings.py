@@ -1,18 +1,84 @@
-"""What the events say together: culprits, victims, bursts and wide code that never ran."""
+"""What the events say together: culprits, victims, bursts, odd hosts and code that never ran."""
 
-from avxkit.host.frequencies import Frequencies
-from avxkit.host.slowdown import Slowdown
+import math
+from statistics import median
+
+from avxkit.host.frequencies import RECOVERY_SECONDS, Frequencies
+from avxkit.host.machine import Host
+from avxkit.host.slowdown import Slowdown, slowdown_of
 from avxprof.analysis import event_meanings as meanings
 from avxprof.analysis.amounts import Amount, Sums, regroup, total
-from avxprof.analysis.breakdown import Breakdown, Caller, FunctionPart, Sampled
+from avxprof.analysis.breakdown import Breakdown, Caller, FunctionPart, Sampled, Split
 from avxprof.analysis.caveats import caveats_of
-from avxprof.analysis.event_meanings import LEVELS, LOWERED_LEVELS, NOTABLE_SHARE
+from avxprof.analysis.event_meanings import (
+    LEVELS,
+    LOWERED_LEVELS,
+    NOTABLE_SHARE,
+    events_and_bursts,
+    license_of,
+)
 from avxprof.analysis.exposure import exposure_of
-from avxprof.analysis.fleet import fleet_of, worst_host
 from avxprof.analysis.live_clock import LiveClock
-from avxprof.profile.model import WIDE_CLASSES, Bursts, Function, Profile
+from avxprof.profile.model import BITS, WIDE_CLASSES, Bursts, Function, Profile, exposure_at
 
+# Of two hosts that differ, neither is the odd one.
+_FEWEST_HOSTS = 3
+_SMALLEST_DIFFERENCE, _DEVIATIONS = 0.05, 4
+# For a normal distribution, this turns the median absolute deviation into the standard one.
+_MAD_TO_SIGMA = 1.4826
 _NEXT_TO_ALL = 0.9
+
+
+class HostSummary:
+    def __init__(self, profile: Profile, host: Host, main: Breakdown) -> None:
+        self.host, self.classes = host, main.hosts.get(host.name, Split())
+        self.slowdown = slowdown = slowdown_of(host, profile.slowdowns.get(host.name))
+        self.recovery_seconds = slowdown.recovery_seconds if slowdown else RECOVERY_SECONDS
+        self.exposed = self.loss = None
+        if (exposures := profile.host_exposures.get(host.name)) is not None:
+            exposure = exposure_at(exposures, self.recovery_seconds * 1e6)
+            self.exposed = exposure.after_any
+            self.loss = exposure.loss(slowdown) if slowdown else None
+        if slowdown and not slowdown.drops:
+            self.loss = 0.0
+        self.measures = {"estimated loss": self.loss, "exposed": self.exposed}
+        self.measures |= {name: self.classes.share(name) for name in BITS}
+        self.oddities: dict[str, tuple[float, float]] = {}
+        """The measures in which it stands out, each with its value and the median host's."""
+
+
+def worst_host(profile: Profile, main: Breakdown) -> HostSummary:
+    """Of the hosts that ran code which can lower a license, the one that loses most by it."""
+    hosts = dict.fromkeys(process.host for process in profile.processes)
+    if len(hosts) > 1:
+        costly, events = list(map(license_of, profile.stacks)), events_and_bursts(profile).values()
+        rows = (row for e in events for row in zip(e.stacks, e.processes, strict=True))
+        threads = {thread for stack, thread in rows if costly[stack]}
+        hosts = dict.fromkeys(profile.processes[p].host for p in sorted(threads)) or hosts
+    summaries = (HostSummary(profile, host, main) for host in hosts)
+    # An unknown drop is worse than none.
+    return max(summaries, key=lambda row: (row.slowdown.drop(2), 0) if row.slowdown else (0, 1))
+
+
+def fleet_of(profile: Profile, main: Breakdown) -> list[HostSummary]:
+    """Those that stand out come first, then the costliest. Empty for a single host."""
+    hosts = {process.host.name: process.host for process in profile.processes}
+    if len(hosts) < 2:
+        return []
+    rows = [HostSummary(profile, hosts[name], main) for name in sorted(main.hosts)]
+    for measure in rows[0].measures:
+        values = {row: value for row in rows if (value := row.measures[measure]) is not None}
+        if len(values) < _FEWEST_HOSTS:
+            continue
+        typical = median(values.values())
+        spread = _MAD_TO_SIGMA * median(abs(value - typical) for value in values.values())
+        # A host must differ by more than the fleet's spread, and than its own sampling error.
+        for row, value in values.items():
+            variance = max(value * (1 - value), typical * (1 - typical), 0)
+            error = math.sqrt((variance or 0.25) / row.classes.whole.samples / main.worth)
+            if abs(value - typical) > max(_SMALLEST_DIFFERENCE, _DEVIATIONS * max(spread, error)):
+                row.oddities[measure] = value, typical
+    return sorted(rows, key=lambda r: (not r.oddities, -(r.loss or 0), -r.classes.share(*BITS)))
 
 
 class BurstFindings:
@@ -74,9 +140,8 @@ class Findings:
     @property
     def never_sampled(self) -> list[Function]:
         """A function that was only ever a caller still ran. The highest licenses come first."""
-        functions = (frame.function for stack in self.profile.stacks for frame in stack.frames)
-        seen = {function for function in functions if function.code_class in WIDE_CLASSES}
-        seen.update(row.function for _, row in (self.bursts.functions if self.bursts else ()))
+        hit = (row.function for _, row in (self.bursts.functions if self.bursts else ()))
+        seen = self.profile.functions.union(hit)
         unseen = (function for function in self.profile.wide_functions if function not in seen)
         return sorted(unseen, key=lambda function: (-function.license, function.symbol is None))
 
@@ -87,9 +152,7 @@ class Findings:
         """
         shares, bursts, time = {}, self.bursts, self.main.functions
         if self.slowdowns or meanings.is_notable(self.costly, self.main.whole):
-            costly = regroup(
-                row for row in self.culprits.items() if self.sampled(row[0])[0].license
-            )
+            costly = Sums((c, a) for c, a in self.culprits.items() if self.sampled(c)[0].license)
             shares = {code: costly.share(code) for code in costly}
         if bursts and bursts.share.figure >= NOTABLE_SHARE:
             # One burst in each recovery time already exposes all time, so more add no blame.

@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import median
 
-from avxprof.analysis.amounts import grouped
 from avxprof.analysis.caveats import caveats_of
 from avxprof.analysis.event_meanings import LEVELS, license_of, main_event
 from avxprof.analysis.selection import time_spans
+from avxprof.profile.columns import grouped
 from avxprof.profile.model import WIDE_CLASSES, Profile
 
 _MOST_COLUMNS = 480

@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from avxprof.analysis.amounts import Estimate, grouped
+from avxprof.analysis.amounts import Estimate
+from avxprof.profile.columns import grouped
 from avxprof.profile.model import ClockTrace
 
 _FEWEST_READINGS, _FEWEST_BASELINES = 20, 6

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from avxkit.console.units import counted, percent
-from avxprof.analysis.amounts import grouped, weighed
+from avxprof.analysis.amounts import weighed
 from avxprof.analysis.event_meanings import main_event
 from avxprof.analysis.switches import PREBUILT
 from avxprof.analysis.whereabouts import INTRINSICS, short
 from avxprof.profile import model
+from avxprof.profile.columns import grouped
 from avxprof.profile.model import BITS, Function, HotFunction, Loop, Profile, Sibling, width_of
 
 Kind = Literal["fallback", "intrinsic-not-inlined", "dirty-upper", "scalar-loop", "narrow-loop"]
@@ -58,12 +59,12 @@ class _HotCode:
         self.whole = sum(self.samples.weights) or 1
         self.least_share = max(_NOTICEABLE, _FEWEST_SAMPLES / len(self.samples.weights))
         shares = ((s, amount.weight / self.whole) for s, amount in weighed(profile, self.samples))
-        self.stacks = defaultdict(list, grouped((s[0].frames[0].function, s) for s in shares))
+        self.stacks = grouped((stack.function, (stack, share)) for stack, share in shares)
         """By their leaf's function, each with its share."""
         # These are of the whole recording, whatever part of it was selected.
         wide = (stack for stack in profile.stacks if stack.code_class in BITS)
-        self.ran_wide = {(stack.frames[0].function, width_of(stack)) for stack in wide}
-        self.ran = {frame.function for stack in profile.stacks for frame in stack.frames}
+        self.ran_wide = {(stack.function, width_of(stack)) for stack in wide}
+        self.ran = profile.functions
 
     def share(self, function: Function, below: float = math.inf) -> float:
         """Of its code that is narrower than `below` bits."""
@@ -220,9 +221,9 @@ def _after_dirty_samples(code: _HotCode) -> dict[Function, Counter[Function]]:
     for _, thread, index, weight in sorted(columns) if dirty else ():
         stack = code.profile.stacks[index]
         if stack.code_class in BITS:
-            last_wide[thread] = stack.frames[0].function
+            last_wide[thread] = stack.function
         elif last_wide.get(thread) in dirty:
-            weights[stack.frames[0].function][last_wide[thread]] += weight
+            weights[stack.function][last_wide[thread]] += weight
     return weights
 
 

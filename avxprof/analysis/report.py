@@ -8,12 +8,12 @@ from avxkit.host.frequencies import Frequencies
 from avxprof.analysis.amounts import regroup
 from avxprof.analysis.changes import Changes
 from avxprof.analysis.event_meanings import CAUSE_NAMES, LOWERED_LEVELS, NOTABLE_SHARE
+from avxprof.analysis.exposure import HITS_TO_BE_SURE
 from avxprof.analysis.findings import Findings
 from avxprof.analysis.missed import Missed, missed_in
 from avxprof.analysis.remedies import Remedy, fitting_switches, remedies
 from avxprof.analysis.selection import Selection
 from avxprof.analysis.switches import Switch
-from avxprof.analysis.trials import HITS_TO_BE_SURE
 from avxprof.analysis.verdict import Verdict, verdict_from
 from avxprof.analysis.whereabouts import brief
 from avxprof.profile.model import WIDE_CLASSES, Profile, display_name

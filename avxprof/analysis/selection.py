@@ -6,9 +6,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from avxkit.console.errors import AvxkitError
-from avxprof.analysis.amounts import grouped
 from avxprof.analysis.event_meanings import LEVELS, main_event
-from avxprof.profile.columns import only
+from avxprof.profile.columns import grouped, only, with_samples
 from avxprof.profile.model import Profile, Samples, Stack, display_name
 
 
@@ -22,12 +21,10 @@ class Selection(NamedTuple):
         return self != Selection()
 
     def __str__(self) -> str:
-        parts = (
-            self.focus and f"through `{self.focus.pattern}`",
-            self.start is not None and f"from {self.start:g} s",
-            self.end is not None and f"to {self.end:g} s",
-        )
-        return " ".join(["the stacks", *filter(None, parts)])  # type: ignore[list-item]
+        through = f" through `{self.focus.pattern}`" if self.focus else ""
+        limits = ("from", self.start), ("to", self.end)
+        times = "".join(f" {word} {time:g} s" for word, time in limits if time is not None)
+        return f"the stacks{through}{times}"
 
     def of(self, profile: Profile) -> Profile:
         """Only the samples change. The figures of bursts and of the clock stay the same."""
@@ -48,17 +45,16 @@ class Selection(NamedTuple):
             wanted = [is_focused[s] and start <= time - zeros[p] < end for s, p, time in rows]
             return only(samples, wanted)
 
-        events = {name: kept(samples) for name, samples in profile.events.items()}
-        if not any(samples.stacks for samples in events.values()):
+        part = with_samples(profile, kept)
+        if not any(samples.stacks for samples in part.events.values()):
             length = max(map(len, spans.values()), default=0) / 1e9
             raise AvxkitError(
                 f"no sample is among {self}. The timeline runs from 0 to {length:.3g} s."
             )
         # Trials must be held against all of the timer's samples, so the saved figures stand in.
-        whole = profile.bursts
-        bursts = whole and replace(whole, samples=kept(whole.samples), trials=None)
+        bursts = part.bursts and replace(part.bursts, trials=None)
         # The CPU time that the selected part really used is not known.
-        return replace(profile, events=events, bursts=bursts, cpu_seconds=None)
+        return replace(part, bursts=bursts, cpu_seconds=None)
 
     def _passes_through(self, stack: Stack) -> bool:
         names = [name for f in stack.frames for name in (f.function.name, display_name(f.function))]

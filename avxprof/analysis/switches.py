@@ -172,14 +172,13 @@ _LANGUAGES = {
 
 def switches_for(profile: Profile, code: list[FunctionPart]) -> dict[FunctionPart, Switch | None]:
     """None for 256-bit code with no switch, since narrowing that further seldom pays."""
-    functions = {frame.function for stack in profile.stacks for frame in stack.frames}
-    functions.update(profile.wide_functions)
+    functions = profile.functions.union(profile.wide_functions)
     found = {}
     for part in code:
         function, code_class = part
         if is_made_at_run_time(function.object.path):
             # The files of its callers, the nearest first, and then all the others.
-            stacks = (stack for stack in profile.stacks if stack.frames[0].function == function)
+            stacks = (stack for stack in profile.stacks if stack.function == function)
             callers = (file_name(frame.function) for stack in stacks for frame in stack.frames)
             names = dict.fromkeys((*callers, *sorted(set(map(file_name, functions)))))
             fitting = (s for name in names for s in SWITCHES if re.match(s.makers, name))

@@ -15,10 +15,9 @@ from avxkit.host.frequencies import Frequencies
 from avxkit.host.slowdown import SKYLAKE_SP, Slowdown
 from avxprof.analysis.amounts import Estimate
 from avxprof.analysis.event_meanings import LEVELS, LOWERED_LEVELS, NOTABLE_SHARE, why_no_bursts
-from avxprof.analysis.exposure import ExposureRange
+from avxprof.analysis.exposure import HITS_TO_BE_SURE, STANDARD_ERRORS, ExposureRange
 from avxprof.analysis.findings import BurstFindings, Findings
 from avxprof.analysis.live_clock import LiveClock
-from avxprof.analysis.trials import HITS_TO_BE_SURE, STANDARD_ERRORS
 from avxprof.profile.model import Exposure, Profile
 
 Origin = Literal["counters", "clock", "estimate"]

@@ -9,8 +9,7 @@ from avxkit.host.frequencies import RECOVERY_SECONDS
 from avxkit.host.machine import local_host
 from avxkit.host.slowdown import Slowdown, keep_slowdown, kept_path, kept_slowdown
 from avxprof.commands.options import format_option, print_document, print_json
-from avxprof.measure.clock.analysis import ClockResult
-from avxprof.measure.clock.experiment import run_trials
+from avxprof.measure.clock import ClockResult, run_trials
 from avxprof.reports.clock import as_json, as_text, draw
 
 

@@ -7,8 +7,14 @@ import click
 from avxkit.console.boundary import ANY_PATH
 from avxkit.console.terminal import tell
 from avxprof.commands.options import format_option, pattern, print_json
-from avxprof.measure.compare.rounds import FEWEST_ROUNDS, MOST_ROUNDS, judge, run_rounds
-from avxprof.measure.compare.runs import Runner, variant_of
+from avxprof.measure.compare.runs import (
+    FEWEST_ROUNDS,
+    MOST_ROUNDS,
+    Runner,
+    judge,
+    run_rounds,
+    variant_of,
+)
 from avxprof.measure.compare.trials import Trials, try_remedies
 from avxprof.reports.compare import Comparison, progress_line
 

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from avxkit.console.terminal import tell
-from avxprof.analysis.call_paths import flame_changes, flame_graph
+from avxprof.analysis.call_paths import FlameGraph, flame_changes
 from avxprof.analysis.cross_filter import KEPT, Keep
 from avxprof.analysis.event_meanings import choose_event
 from avxprof.analysis.selection import Selection
@@ -66,9 +66,9 @@ def command(
         old = selection.of(load(baseline, sysroot, wanted=wanted))
         graph = flame_changes(old, profile, event, keep)
     else:
-        graph = flame_graph(profile, choose_event(profile, event, wide_only=keep == "wide"), keep)
+        graph = FlameGraph(profile, choose_event(profile, event, wide_only=keep == "wide"), keep)
     if selection:
-        graph = graph._replace(summary=f"Shares are of {selection}. {graph.summary}")
+        graph.summary = f"Shares are of {selection}. {graph.summary}"
     if output_format == "svg":
         document = draw(graph, reverse=reverse, shorten=keep == "wide")
     else:

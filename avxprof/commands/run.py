@@ -16,7 +16,7 @@ from avxkit.console.terminal import tell, warn
 from avxprof.commands.options import file_option, format_option
 from avxprof.reports.run import as_json, as_sarif, as_text
 from avxprof.running.launch import Tracer
-from avxprof.running.outcome import Outcome, outcome_of
+from avxprof.running.outcome import Outcome
 
 # As a shell reports a death by SIGILL.
 _WOULD_CRASH = 132
@@ -39,20 +39,13 @@ _WOULD_CRASH = 132
     help="Save the result: as JSON for `avxscan --tested`, unless --format is sarif.",
 )
 @format_option("summary", "json", "sarif")
-@click.option(
-    "--allow",
-    "allow_files",
-    multiple=True,
-    metavar="FILE",
-    type=ANY_PATH,
-    help="Excuse the functions that this allow file names.",
-)
+@file_option("--allow", multiple=True, help="Excuse the functions that this allow file names.")
 @click.argument("workload", nargs=-1, type=ANY_PATH, required=True, metavar="-- COMMAND...")
 def command(
     specs: tuple[str, ...],
     output: Path | None,
     output_format: str,
-    allow_files: tuple[str, ...],
+    allow: tuple[Path, ...],
     workload: tuple[str, ...],
 ) -> int:
     """Run a command as an older CPU, and report each instruction which that CPU lacks.
@@ -70,7 +63,7 @@ def command(
     is_saved = bool(output) or output_format != "summary"
     output = None if str(output) == "-" else output
     cpus = [cpu_spec.parse(spec) for spec in specs]
-    allowances = AllowanceIndex(read_allowances(allow_files))
+    allowances = AllowanceIndex(read_allowances(map(str, allow)))
     if output:
         refuse_other_kind(output, "the result of a run", (b'{\n  "schema"', b'{"$schema"'))
     with replacing(output) if output else nullcontext() as draft:
@@ -103,6 +96,6 @@ def _run_each(
         if start_of_input is not None:
             os.lseek(0, start_of_input, os.SEEK_SET)
         traced = tracer.trace(workload, cpu)
-        yield outcome_of(cpu, missing, traced, allowances)
+        yield Outcome(cpu, missing, traced, allowances)
         if traced.was_interrupted:
             return

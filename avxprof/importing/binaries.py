@@ -82,9 +82,8 @@ class Binaries:
                 raise NotScannable(str(error)) from None
         opened = self._opened[file]
         # If it was overwritten in place, as by cp, what we have mapped has changed under us.
-        if (now := _version(opened.code_map.path)) != opened.version and now[:2] == opened.version[
-            :2
-        ]:
+        now = _version(opened.code_map.path)
+        if now != opened.version and now[:2] == opened.version[:2]:
             raise NotScannable(REPLACED)
         return opened
 

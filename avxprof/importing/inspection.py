@@ -10,6 +10,7 @@ from mmap import PROT_READ, mmap
 from avxkit.binary.runtimes import runtime_part
 from avxprof.importing.join import Join, ScannedFile
 from avxprof.profile import model
+from avxprof.profile.columns import grouped
 from avxprof.profile.model import BITS, Frame, Function, Inspection, Loop, Samples, Sibling, Stack
 
 # The variables that can make a library pick narrower code, each with what its value then holds.
@@ -61,7 +62,7 @@ def inspect(
     groups: dict[Function, list[Stack]] = defaultdict(list)
     sums = Counter[Function]()
     for index, weight in weights.most_common():
-        if (function := stacks[index].frames[0].function).address is not None:
+        if (function := stacks[index].function).address is not None:
             groups[function].append(stacks[index])
             sums[function] += weight
     least = _LEAST_SHARE * weights.total()
@@ -137,8 +138,7 @@ def _dirty_before(stack: Stack, join: Join) -> Function | None:
 def _siblings(frames: set[Frame], join: Join) -> dict[Frame, list[Sibling]]:
     """Each search takes a pass over its file, so all of a file's frames are asked about at once."""
     siblings: dict[Frame, list[Sibling]] = defaultdict(list)
-    for file in {join.files[frame.function.object] for frame in frames}:
-        own = [frame for frame in frames if frame.function.object == file.object]
+    for file, own in grouped((join.files[f.function.object], f) for f in frames).items():
         by_stem = defaultdict(list)
         for wide in file.wide_functions:
             if wide.symbol and any(map(_WIDE_WORD.fullmatch, _words(wide.name))):

@@ -10,15 +10,16 @@ from typing import TYPE_CHECKING, NamedTuple
 from avxkit.binary.runtimes import runtime_part
 from avxkit.console.errors import AvxkitError
 from avxkit.console.terminal import warn
+from avxkit.console.units import examples
 from avxprof.importing.binaries import VDSO, Binaries, NotScannable, OpenFile, is_file
 from avxprof.importing.records import MappedFile, Place, readable
 from avxprof.profile import model
+from avxprof.profile.columns import grouped
 from avxprof.profile.model import Block, CodeClass, Frame, Function, Object, SourceLine
 
 if TYPE_CHECKING:
     from avxprof.native import BlockRow, CallRow, FunctionRow, LocationRow
 
-_PATHS_SHOWN = 3
 _UNREAD = {
     "kernel": "the kernel's code is read only while recording as root, if there is a /proc/kcore",
     "jit": "JIT code is read while recording, from a process that you may attach a debugger to",
@@ -138,8 +139,7 @@ class Join:
             recorded = Object(readable(file.path), file.build_id, scanned=False, reason=reason)
             self._add_unscanned(recorded, [index for index in own if index not in self.spots])
         for reason, paths in unscanned.items():
-            more = f" and {len(paths) - _PATHS_SHOWN} more" * (len(paths) > _PATHS_SHOWN)
-            warn(f"the code in {', '.join(paths[:_PATHS_SHOWN])}{more} is unscanned: {reason}")
+            warn(f"the code in {examples(paths)} is unscanned: {reason}")
 
     def call_site(self, index: int) -> CallSite:
         file = self._holders.get(index)
@@ -147,17 +147,15 @@ class Join:
 
     def _add_unscanned(self, recorded: Object, indexes: Iterable[int]) -> None:
         """A function in memory is as wide as the widest of its blocks that were sampled."""
-        by_symbol: dict[str | None, dict[int, Place]] = defaultdict(dict)
-        for index in indexes:
-            by_symbol[self.places[index].symbol][index] = self.places[index]
+        by_symbol = grouped((self.places[i].symbol, (i, self.places[i])) for i in indexes)
         for printed, places in by_symbol.items():
-            blocks = [place.block for place in places.values() if place.block]
+            blocks = [place.block for _, place in places if place.block]
             widths: list[CodeClass] = [block[0] for block in blocks] or ["unscanned"]
             width, license = min(widths, key=model.CODE_CLASSES.index), [b[1] for b in blocks]
             symbol = printed and readable(printed)
             name = symbol or _stand_in(recorded.path)
             function = Function(recorded, name, symbol, None, width, max(license, default=0))
-            for index, place in places.items():
+            for index, place in places:
                 self.spots[index] = _spot(Frame(function, place.address), True, place.block)
 
 

@@ -12,8 +12,8 @@ from avxkit.console.errors import AvxkitError
 from avxkit.console.terminal import warn
 from avxprof.importing.assemble import Collected
 from avxprof.importing.binaries import VDSO, Binaries, NotScannable, is_file
+from avxprof.importing.header import PerfHeader
 from avxprof.importing.memory_names import JitNames, is_running_kernel, kernel_names
-from avxprof.importing.perf_header import PerfHeader
 from avxprof.importing.records import KERNEL_HALF, LAUNCHER_NAME, MappedFile, Place
 from avxprof.native import BurstWatcher, Module, read_perf_data
 from avxprof.profile.columns import COLUMN_TYPES

@@ -13,8 +13,8 @@ from avxkit.console.errors import AvxkitError
 from avxkit.host.sysroot import Sysroot
 from avxprof.importing.assemble import assemble
 from avxprof.importing.binaries import Binaries
+from avxprof.importing.header import FILE_HEADER_SIZE
 from avxprof.importing.perf_data import PerfData
-from avxprof.importing.perf_header import FILE_HEADER_SIZE
 from avxprof.importing.records import Wanted
 from avxprof.profile.file import PERF_DATA_MAGIC
 from avxprof.profile.model import Profile

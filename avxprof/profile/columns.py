@@ -1,48 +1,65 @@
 """Builds Profiles: numbers their distinct values, collects their samples, and merges several."""
 
 from array import array
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain, compress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from avxkit.console.errors import AvxkitError
 from avxprof.profile import model
 from avxprof.profile.model import BurstFunction, Bursts, Exposure, Inspection, Profile, Samples
 
-T = TypeVar("T", bound=Hashable)
+Key = TypeVar("Key", bound=Hashable)
+Value = TypeVar("Value")
 
 # The array type of each column of Samples. The profile file stores them as they are.
 COLUMN_TYPES = {"stacks": "I", "processes": "I", "cpus": "h", "times": "Q", "weights": "Q"}
 
 
-class Numbering(dict[T, int]):
+class Numbering(dict[Key, int]):
     """Gives each distinct value the next index when it is first looked up."""
 
-    def __missing__(self, value: T) -> int:
+    def __missing__(self, value: Key) -> int:
         index = self[value] = len(self)
         return index
 
 
-class SampleColumns:
-    """One event's samples while they are being collected."""
+def grouped(pairs: Iterable[tuple[Key, Value]]) -> defaultdict[Key, list[Value]]:
+    groups = defaultdict(list)
+    for key, value in pairs:
+        groups[key].append(value)
+    return groups
 
-    def __init__(self, unit: str) -> None:
-        self.unit = unit
-        self.stacks, self.processes, self.cpus, self.times, self.weights = (
-            array(code) for code in COLUMN_TYPES.values()
-        )
 
-    def append(self, stack: int, process: int, cpu: int, time: int, weight: int) -> None:
-        self.stacks.append(stack)
-        self.processes.append(process)
-        self.cpus.append(cpu)
-        self.times.append(time)
-        self.weights.append(weight)
+def empty_samples() -> Samples:
+    columns: list[Any] = [array(code) for code in COLUMN_TYPES.values()]
+    return Samples("events", *columns)
 
-    def finish(self) -> Samples:
-        return Samples(self.unit, self.stacks, self.processes, self.cpus, self.times, self.weights)
+
+def add_row(samples: Samples, *row: int) -> None:
+    for column, value in zip(COLUMN_TYPES, row, strict=True):
+        getattr(samples, column).append(value)
+
+
+def only(samples: Samples, wanted: Sequence[bool]) -> Samples:
+    columns = {c: array(t, compress(getattr(samples, c), wanted)) for c, t in COLUMN_TYPES.items()}
+    return replace(samples, **columns)  # type: ignore[arg-type]
+
+
+def renumbered(samples: Samples, **numbers: Sequence[int] | Numbering[int]) -> Samples:
+    """Each keyword names a column, and gives the new index for each old one."""
+    new = {c: array("I", map(n.__getitem__, getattr(samples, c))) for c, n in numbers.items()}
+    return replace(samples, **new)  # type: ignore[arg-type]
+
+
+def with_samples(profile: Profile, change: Callable[[Samples], Samples]) -> Profile:
+    """Changes the samples of each event, and those of the bursts."""
+    events = {name: change(samples) for name, samples in profile.events.items()}
+    bursts = profile.bursts and replace(profile.bursts, samples=change(profile.bursts.samples))
+    return replace(profile, events=events, bursts=bursts)
 
 
 def merge(profiles: Sequence[Profile]) -> Profile:
@@ -50,21 +67,14 @@ def merge(profiles: Sequence[Profile]) -> Profile:
     if len(profiles) == 1:
         return profiles[0]
     stacks, processes = Numbering[model.Stack](), Numbering[model.Process]()
-    events: dict[str, list[Samples]] = defaultdict(list)
-    bursts: list[Bursts] = []
-    call_counts: Counter[str] = Counter()
-    by_host: dict[str, list[Profile]] = defaultdict(list)
+    parts = []
     for profile in profiles:
-        for host in {process.host.name for process in profile.processes}:
-            by_host[host].append(profile)
-        new_stack = [stacks[stack] for stack in profile.stacks]
-        new_process = [processes[process] for process in profile.processes]
-        for name, samples in profile.events.items():
-            events[name].append(renumbered(samples, new_stack, new_process))
-        if profile.bursts:
-            samples = renumbered(profile.bursts.samples, new_stack, new_process)
-            bursts.append(replace(profile.bursts, samples=samples))
-        call_counts.update(profile.call_counts)
+        new = [stacks[s] for s in profile.stacks], [processes[p] for p in profile.processes]
+        parts.append(with_samples(profile, partial(renumbered, stacks=new[0], processes=new[1])))
+    events = grouped(item for part in parts for item in part.events.items())
+    bursts = [part.bursts for part in parts if part.bursts]
+    call_counts = grouped(item for part in parts for item in part.call_counts.items())
+    by_host = grouped((host, p) for p in profiles for host in {t.host.name for t in p.processes})
     used = [p.cpu_seconds for p in profiles if p.cpu_seconds is not None]
     short = [p.short_threads for p in profiles if p.short_threads is not None]
     return Profile(
@@ -72,11 +82,11 @@ def merge(profiles: Sequence[Profile]) -> Profile:
         simulated=any(profile.simulated for profile in profiles),
         lost=sum(profile.lost for profile in profiles),
         seconds=sum(profile.seconds for profile in profiles),
-        events={name: joined(name, parts) for name, parts in events.items()},
+        events={name: joined(name, some) for name, some in events.items()},
         stacks=list(stacks),
         processes=list(processes),
         wide_functions=list(dict.fromkeys(f for p in profiles for f in p.wide_functions)),
-        call_counts=dict(call_counts),
+        call_counts={name: sum(counts) for name, counts in call_counts.items()},
         user_only=any(profile.user_only for profile in profiles),
         rate=profiles[0].rate if len({profile.rate for profile in profiles}) == 1 else None,
         cpu_seconds=sum(used) if len(used) == len(profiles) else None,
@@ -93,19 +103,6 @@ def merge(profiles: Sequence[Profile]) -> Profile:
         },
         # Times and CPU numbers of different recordings do not compare, so `clock` is left out.
     )
-
-
-def renumbered(samples: Samples, stacks: Sequence[int], processes: Sequence[int]) -> Samples:
-    return replace(
-        samples,
-        stacks=array("I", map(stacks.__getitem__, samples.stacks)),
-        processes=array("I", map(processes.__getitem__, samples.processes)),
-    )
-
-
-def only(samples: Samples, wanted: Sequence[bool]) -> Samples:
-    columns = {c: array(t, compress(getattr(samples, c), wanted)) for c, t in COLUMN_TYPES.items()}
-    return replace(samples, **columns)  # type: ignore[arg-type]
 
 
 def _mean(values: Iterable[float], weights: Sequence[float]) -> float:
@@ -126,12 +123,9 @@ def joined(name: str, parts: Sequence[Samples]) -> Samples:
         for column, code in COLUMN_TYPES.items()
     }
     totals = [sum(part.weights) for part in parts]
-    return Samples(
-        unit,
-        throttled=_mean((part.throttled for part in parts), totals),
-        running=_mean((part.running for part in parts), totals),
-        **columns,
-    )
+    throttled = _mean((part.throttled for part in parts), totals)
+    running = _mean((part.running for part in parts), totals)
+    return Samples(unit, throttled=throttled, running=running, **columns)
 
 
 def _merged_inspection(inspections: Sequence[Inspection | None]) -> Inspection | None:
@@ -148,9 +142,7 @@ def _merged_inspection(inspections: Sequence[Inspection | None]) -> Inspection |
 
 
 def _merged_bursts(profiles: Sequence[Profile], parts: Sequence[Bursts]) -> Bursts:
-    rows: dict[tuple[model.Function, int], list[BurstFunction]] = defaultdict(list)
-    for row in chain.from_iterable(part.functions for part in parts):
-        rows[row.function, row.license].append(row)
+    rows = grouped(((row.function, row.license), row) for part in parts for row in part.functions)
     seconds = sum(profile.seconds for profile in profiles) or 1
     cpu_seconds = sum(sum(p.events["time"].weights) for p in profiles if "time" in p.events) / 1e9
     functions = (_merged_function(some, seconds, cpu_seconds) for some in rows.values())

@@ -113,6 +113,15 @@ class Stack:
     is_packed: bool = False
     """Its class is scalar, but the sampled block works on whole 128-bit vectors."""
 
+    @property
+    def function(self) -> Function:
+        """That of the leaf."""
+        return self.frames[0].function
+
+    @property
+    def block_license(self) -> int:
+        return self.block.license if self.block else 0
+
 
 @dataclass(frozen=True, slots=True)
 class Samples:
@@ -348,6 +357,11 @@ class Profile:
     host_exposures: Mapping[str, Sequence[Exposure]] = field(default_factory=dict)
     """Of merged profiles, by host name."""
 
+    @property
+    def functions(self) -> set[Function]:
+        """Those that were sampled, and their callers."""
+        return {frame.function for frame in {f for stack in self.stacks for f in stack.frames}}
+
 
 def width_of(stack: Stack) -> int:
     """In bits. 0 for code that is scalar or unscanned."""
@@ -398,11 +412,7 @@ def file_name(function: Function) -> str:
 
 def display_name(function: Function) -> str:
     """An address says little without its file, so a nameless function gets both, and its hint."""
-    if (
-        is_nameless(function)
-        and function.object.scanned
-        and file_name(function) not in function.name
-    ):
-        hint = f" ({function.hint}?)" if function.hint else ""
-        return f"{function.name} in {file_name(function)}{hint}"
-    return function.name
+    name, is_bare = function.name, is_nameless(function) and function.object.scanned
+    if not is_bare or file_name(function) in name:
+        return name
+    return f"{name} in {file_name(function)}" + f" ({function.hint}?)" * bool(function.hint)

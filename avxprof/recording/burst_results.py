@@ -3,29 +3,19 @@
 native/perf/src/bursts/mod.rs explains places, trials and sweeps.
 """
 
-from array import array
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from avxprof.analysis.amounts import time_by
 from avxprof.analysis.burst_rates import burst_rates
-from avxprof.analysis.exposure import block_license, exposure_of
-from avxprof.analysis.trials import HITS_TO_BE_SURE, time_shares, watched_time
+from avxprof.analysis.exposure import HITS_TO_BE_SURE, exposure_of, watched_time
 from avxprof.importing.perf_data import BURST_HITS
-from avxprof.profile import model
-from avxprof.profile.columns import Numbering, SampleColumns, only
-from avxprof.profile.model import (
-    JIT,
-    BurstFunction,
-    Frame,
-    Function,
-    Place,
-    Profile,
-    Samples,
-    Trials,
-)
+from avxprof.profile import columns, model
+from avxprof.profile.columns import Numbering, add_row, empty_samples, grouped, only
+from avxprof.profile.model import JIT, BurstFunction, Frame, Function, Place, Profile, Samples
 from avxprof.recording.burst_watch import Watched, cause_of
 
 # A merged profile keeps no trials, so the exposure is also saved for each of these.
@@ -53,20 +43,22 @@ class _Hit(NamedTuple):
 def with_bursts(profile: Profile, watched: Watched) -> Profile:
     """The reader of perf's stream has unwound the hits, and left them as one of the events."""
     events = dict(profile.events)
-    hits = _hits(profile, events.pop(BURST_HITS, SampleColumns("").finish()), watched)
-    if "time" in events:
-        events["time"] = _without_cost_of_hits(events["time"], list(hits.values()))
+    hits = _hits(profile, events.pop(BURST_HITS, empty_samples()), watched)
+    if timer := events.get("time"):
+        timer = events["time"] = _without_cost_of_hits(timer, list(hits.values()))
     profile = replace(profile, events=events)
     rows = _trials(watched, hits)
     seen, missed = sum(trial.weight for trial in rows), sum(watched.missed.values())
     cause = cause_of(max(watched.missed, key=watched.missed.__getitem__)) if missed else ""
-    if not seen or "time" not in events:
+    if not seen or not timer:
         obstacle = cause or "the workload ran too little"
         return _without_unused_stacks(replace(profile, bursts_obstacle=obstacle))
 
     real = [hit for hit in hits.values() if hit.license]
-    sampled = _costly_samples(profile)
-    trials = Trials(rows, _places(profile, watched, real, sampled), missed / (seen + missed))
+    # When the timer landed in code that can lower a license.
+    timed = zip(map(profile.stacks.__getitem__, timer.stacks), timer.times, strict=True)
+    sampled = grouped((stack.function, time) for stack, time in timed if stack.block_license)
+    trials = model.Trials(rows, _places(profile, watched, real, sampled), missed / (seen + missed))
     functions = _functions(profile, trials, real)
     candidates = {(f.object.path, f.address) for f in profile.wide_functions if f.license}
     unsearched = {function for function in candidates if function[0] not in watched.searched}
@@ -94,13 +86,11 @@ def with_bursts(profile: Profile, watched: Watched) -> Profile:
 def _hits(profile: Profile, samples: Samples, watched: Watched) -> dict[int, _Hit]:
     """By the watcher's number for each."""
     hits = {}
-    columns = samples.stacks, samples.processes, samples.cpus, samples.times, samples.weights
-    for index, process, cpu, time, number in zip(*columns, strict=True):
-        stack, place = (
-            profile.stacks[index],
-            watched.trials[number // _SLOTS].places[number % _SLOTS],
-        )
-        hits[number] = _Hit(index, process, cpu, time, place, stack.frames[0], block_license(stack))
+    rows = samples.stacks, samples.processes, samples.cpus, samples.times, samples.weights
+    for index, process, cpu, time, number in zip(*rows, strict=True):
+        stack, trial = profile.stacks[index], watched.trials[number // _SLOTS]
+        place = trial.places[number % _SLOTS]
+        hits[number] = _Hit(index, process, cpu, time, place, stack.frames[0], stack.block_license)
     return hits
 
 
@@ -111,10 +101,7 @@ def _trials(watched: Watched, hits: Mapping[int, _Hit]) -> list[model.Trial]:
     that trial. It is kept to say so. But before the place's first real hit and after its last, its
     library was most likely not loaded, so there such a hit counts as none.
     """
-    real_times = defaultdict(list)
-    for hit in hits.values():
-        if hit.license:
-            real_times[hit.place].append(hit.time)
+    real_times = grouped((hit.place, hit.time) for hit in hits.values() if hit.license)
     trials = []
     for index, trial in enumerate(watched.trials):
         kept, licenses = list(trial.hits), [0] * len(trial.places)
@@ -138,21 +125,12 @@ def _without_cost_of_hits(timer: Samples, hits: Sequence[_Hit]) -> Samples:
     return only(timer, kept)
 
 
-def _costly_samples(profile: Profile) -> dict[Function, list[int]]:
-    """The times of the timer's samples in code that can lower a license."""
-    timer, times = profile.events["time"], defaultdict(list)
-    for index, time in zip(timer.stacks, timer.times, strict=True):
-        if block_license(stack := profile.stacks[index]):
-            times[stack.frames[0].function].append(time)
-    return times
-
-
 def _places(
     profile: Profile, watched: Watched, hits: Sequence[_Hit], sampled: Mapping[Function, list[int]]
 ) -> list[Place]:
     is_zen = profile.processes[0].host.cpu_id.startswith("AuthenticAMD")
-    scalar_time = time_shares(profile, lambda s: block_license(s) or _cache_line(s.frames[0]))
-    wide_time = time_shares(profile, lambda s: s.frames[0].function if block_license(s) else None)
+    scalar_time = time_by(profile, lambda s: s.block_license or _cache_line(s.frames[0]))
+    wide_time = time_by(profile, lambda s: s.function if s.block_license else None)
     two_samples = 2 / len(profile.events["time"].stacks or [0])
     leaves = {hit.place: hit.leaf for hit in hits}
     places = []
@@ -168,8 +146,8 @@ def _places(
             since = max(since, times[0] - HITS_TO_BE_SURE * spacing)
         # A scalar loop in the place's cache line may have been slowed by the breakpoint. Some
         # scalar time there is only the function's set-up and return: allow twice its wide time.
-        allowed = 2 * (wide_time[leaf.function] + two_samples)
-        beside = max(scalar_time[_cache_line(leaf)] - allowed, 0) if is_zen else 0
+        allowed = 2 * (wide_time.share(leaf.function) + two_samples)
+        beside = max(scalar_time.share(_cache_line(leaf)) - allowed, 0) if is_zen else 0
         places.append(Place(leaf.function, since, known_for, 1 + (_MOST_SLOWING - 1) * beside))
     return places
 
@@ -178,7 +156,7 @@ def _cache_line(frame: Frame) -> tuple[str, int]:
     return frame.function.object.path, frame.address // _CACHE_LINE
 
 
-def _functions(profile: Profile, trials: Trials, hits: Sequence[_Hit]) -> list[BurstFunction]:
+def _functions(profile: Profile, trials: model.Trials, hits: Sequence[_Hit]) -> list[BurstFunction]:
     cpu_seconds = sum(profile.events["time"].weights) / 1e9
     counts = Counter(hit.leaf.function for hit in hits)
     licenses = {hit.leaf.function: hit.license for hit in sorted(hits, key=lambda h: h.license)}
@@ -190,7 +168,7 @@ def _functions(profile: Profile, trials: Trials, hits: Sequence[_Hit]) -> list[B
     return sorted(rows, key=lambda row: -row.count)
 
 
-def _never_swept(trials: Trials, watched: Watched) -> set[tuple[str, int]]:
+def _never_swept(trials: model.Trials, watched: Watched) -> set[tuple[str, int]]:
     """The functions with a place that never had a breakpoint, unless its process hardly ran."""
     notable = _NOTABLE_SHARE * sum(trial.weight for trial in trials.rows)
     unswept = (watched.places[place] for place, time in watched_time(trials).items() if not time)
@@ -198,18 +176,20 @@ def _never_swept(trials: Trials, watched: Watched) -> set[tuple[str, int]]:
     return {watched.functions[address] for address in addresses & watched.functions.keys()}
 
 
-def _blind_spot(profile: Profile, trials: Trials, sampled: Mapping[Function, list[int]]) -> str:
+def _blind_spot(
+    profile: Profile, trials: model.Trials, sampled: Mapping[Function, list[int]]
+) -> str:
     """If there was code in which no trial could have seen a burst, a clause that says why."""
     if any(place.slowing > _MOST_SLOWING_IGNORED for place in trials.places):
         return "this CPU runs a scalar loop slower while a breakpoint lies beside it"
     found = {place.function for place in trials.places if place.function}
     unseen = sampled.keys() - found
-    shares = time_shares(profile, lambda s: block_license(s) and s.frames[0].function in unseen)
+    share = time_by(profile, lambda s: s.block_license and s.function in unseen).share(True)
     # Only the timer finds places outside scanned files, so there two samples with no hit are
     # enough. A single sample may be of code that ran just once.
-    if shares[True] > _NOTABLE_SHARE or any(sampled[f][1:] for f in unseen if not f.object.scanned):
+    if share > _NOTABLE_SHARE or any(sampled[f][1:] for f in unseen if not f.object.scanned):
         return "the timer saw code that can lower a license, and no trial could watch it"
-    in_jit = time_shares(profile, lambda stack: stack.frames[0].function.object.path)[JIT]
+    in_jit = time_by(profile, lambda stack: stack.function.object.path).share(JIT)
     if in_jit > _NOTABLE_SHARE and not any(function.object.path == JIT for function in found):
         return "JIT code ran, in which bursts are found only if the timer lands on one"
     return ""
@@ -217,26 +197,16 @@ def _blind_spot(profile: Profile, trials: Trials, sampled: Mapping[Function, lis
 
 def _callers(hits: Sequence[_Hit], functions: Sequence[BurstFunction]) -> Samples:
     """The stacks of the hits, weighed so that each function's add up to its count of bursts."""
-    by_function = defaultdict(list)
-    for hit in hits:
-        by_function[hit.leaf.function].append(hit)
-    columns = SampleColumns("events")
+    by_function, samples = grouped((hit.leaf.function, hit) for hit in hits), empty_samples()
     for row in functions:
         its_hits = by_function[row.function]
         each, rest = divmod(row.count, len(its_hits))
         for order, hit in enumerate(its_hits[: row.count]):
-            columns.append(hit.stack, hit.process, hit.cpu, hit.time, each + (order < rest))
-    return columns.finish()
+            add_row(samples, hit.stack, hit.process, hit.cpu, hit.time, each + (order < rest))
+    return samples
 
 
 def _without_unused_stacks(profile: Profile) -> Profile:
     numbers = Numbering[int]()
-
-    def renumber(samples: Samples) -> Samples:
-        return replace(samples, stacks=array("I", map(numbers.__getitem__, samples.stacks)))
-
-    events = {name: renumber(samples) for name, samples in profile.events.items()}
-    bursts = profile.bursts and replace(profile.bursts, samples=renumber(profile.bursts.samples))
-    return replace(
-        profile, events=events, bursts=bursts, stacks=[profile.stacks[n] for n in numbers]
-    )
+    profile = columns.with_samples(profile, lambda some: columns.renumbered(some, stacks=numbers))
+    return replace(profile, stacks=[profile.stacks[index] for index in numbers])

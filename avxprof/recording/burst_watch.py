@@ -6,7 +6,6 @@ native/perf/src/bursts/mod.rs explains places, trials and sweeps.
 import errno
 import os
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
@@ -18,9 +17,9 @@ from avxkit.host.processes import Mapping, threads_of
 from avxprof.importing.binaries import Binaries, NotScannable
 from avxprof.importing.records import MappedFile, readable
 from avxprof.native import BurstWatcher
+from avxprof.profile.columns import grouped
 from avxprof.profile.model import Trial
-from avxprof.recording.mapped_files import HeldFiles
-from avxprof.recording.survey import Look
+from avxprof.recording.survey import HeldFiles, Look
 
 # Code that runs only in a short phase must be found within that phase, so check often for pages
 # that have come into use. But spend at most 1/100 of a CPU on that.
@@ -135,11 +134,10 @@ class BurstWatch:
 
     def _find_places(self, file: MappedFile) -> dict[int, list[tuple[int, int]]]:
         """By page of the file: each place's file offset, and the address of its function."""
-        pages = defaultdict(list)
         with suppress(NotScannable, OSError):
-            for offset, function in self._binaries.open(file).module.burst_sites():
-                pages[offset // PAGESIZE].append((offset, function))
-        return pages
+            sites = self._binaries.open(file).module.burst_sites()
+            return grouped((site[0] // PAGESIZE, site) for site in sites)
+        return {}
 
 
 def _used_pages(mapping: Mapping, pages: set[int]) -> set[int]:

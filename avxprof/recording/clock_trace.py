@@ -2,7 +2,6 @@
 
 import os
 from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from threading import Thread
@@ -11,7 +10,7 @@ from avxkit.host.cpu_models import cpu_model
 from avxkit.host.machine import Host
 from avxkit.host.slowdown import Slowdown, slowdown_of
 from avxprof import native
-from avxprof.analysis.exposure import block_license
+from avxprof.profile.columns import grouped
 from avxprof.profile.model import ClockTrace, Profile
 
 # Just over the longest recovery time that has been published.
@@ -59,10 +58,12 @@ def follow_clock(cpus: Sequence[int], hold_ns: int, cleanup: ExitStack) -> dict[
 
 def clock_trace(profile: Profile, by_cpu: Mapping[int, Readings], hold_ns: int) -> ClockTrace:
     """Leaves out the readings that were taken while their CPU was idle or ran other work."""
-    timer, sampled = profile.events["time"], defaultdict(list)
-    for cpu, time, period in zip(timer.cpus, timer.times, timer.weights, strict=True):
-        sampled[cpu].append((time, period))
-    wide = _times_of_wide_code(profile)
+    timer = profile.events["time"]
+    sampled = grouped(zip(timer.cpus, zip(timer.times, timer.weights, strict=True), strict=True))
+    # When the timer or a trial caught code that can lower a license.
+    events = [timer, profile.bursts.samples] if profile.bursts else [timer]
+    caught = (row for e in events for row in zip(e.stacks, e.cpus, e.times, strict=True))
+    wide = grouped((cpu, time) for i, cpu, time in caught if profile.stacks[i].block_license)
     rows: list[tuple[int, int, float, int, bool]] = []
     for cpu, readings in sorted(by_cpu.items()):
         samples, wide_times = sorted(sampled[cpu]), sorted(wide[cpu])
@@ -79,13 +80,3 @@ def clock_trace(profile: Profile, by_cpu: Mapping[int, Readings], hold_ns: int) 
                 since = time - wide_times[last - 1] if is_recent else -1
                 rows.append((cpu, time, ghz, _LONG_AGO_NS if is_baseline else since, is_baseline))
     return ClockTrace("probe", *(list(zip(*rows, strict=True)) or [()] * 5))
-
-
-def _times_of_wide_code(profile: Profile) -> dict[int, list[int]]:
-    """By CPU: when the timer or a trial caught code that can lower a license."""
-    times = defaultdict(list)
-    for samples in (profile.events["time"], *([profile.bursts.samples] if profile.bursts else [])):
-        for index, cpu, time in zip(samples.stacks, samples.cpus, samples.times, strict=True):
-            if block_license(profile.stacks[index]):
-                times[cpu].append(time)
-    return times

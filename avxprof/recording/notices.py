@@ -116,9 +116,9 @@ def summarize(request: RecordRequest, profile: Profile, too_deep: int) -> None:
 
 def _say_how_to_get_names(profile: Profile, stacks: list[tuple[Stack, float]]) -> None:
     """Each stack comes with its share of the samples."""
-    functions = {frame.function for frame in {f for stack in profile.stacks for f in stack.frames}}
+    functions = profile.functions
     paths = "\n".join({function.object.path for function in (*functions, *profile.wide_functions)})
-    nameless = sum(share for stack, share in stacks if stack.frames[0].function.name == JIT)
+    nameless = sum(share for stack, share in stacks if stack.function.name == JIT)
     if nameless > _NOTABLE_SHARE and any(f.object.path == JIT != f.name for f in functions):
         tell(
             f"{nameless:.0%} of the samples are in JIT code that the runtime's list of names "

@@ -20,20 +20,13 @@ from avxprof.importing.assemble import Collected, assemble
 from avxprof.importing.binaries import Binaries
 from avxprof.importing.perf_data import PerfData
 from avxprof.profile.model import Profile
+from avxprof.recording import clock_trace as clock
 from avxprof.recording import notices, storage
 from avxprof.recording.burst_results import with_bursts
 from avxprof.recording.burst_watch import BurstWatch, cause_of
 from avxprof.recording.call_counts import CallCounter, files_to_search, find_probes
-from avxprof.recording.clock_trace import (
-    Readings,
-    clock_trace,
-    follow_clock,
-    hold_for,
-    is_worth_following,
-)
-from avxprof.recording.intake import Intake
 from avxprof.recording.plan import CPU_SECONDS_AT_FULL_RATE, Plan, RecordRequest, choose_counters
-from avxprof.recording.sampler import MOST_EVENTS, Sampler
+from avxprof.recording.sampler import MOST_EVENTS, Intake, Sampler
 from avxprof.recording.survey import CpuTime, Survey
 
 _POLL_SECONDS = 0.1
@@ -77,8 +70,9 @@ class _Session:
         self._recording = PerfData(binaries, self._survey.files.identify)
         self._host = local_host()
         self._kept_clock = kept_slowdown(self._host)
+        self._hold_ns = clock.hold_for(self._kept_clock)
         self._bursts: BurstWatch | None = None
-        self._readings: dict[int, Readings] | None = None
+        self._readings: dict[int, clock.Readings] | None = None
         self._cpu_seconds: tuple[float, float] | None = None
         self._measured: dict[str, Any] = {}
         """Fields of the profile that perf's samples do not give."""
@@ -103,8 +97,8 @@ class _Session:
         cpu_time = CpuTime(self._pids(), cleanup, from_exec=workload is not None)
         with ExitStack() as watching:
             host, kept = self._host, self._kept_clock
-            if is_worth_following(host, kept) if request.clock is None else request.clock:
-                self._readings = follow_clock(self._plan.cpus, hold_for(kept), watching)
+            if clock.is_worth_following(host, kept) if request.clock is None else request.clock:
+                self._readings = clock.follow_clock(self._plan.cpus, self._hold_ns, watching)
             notices.announce(self._plan)
             if sampler.is_per_thread:
                 warn(notices.ONLY_EXISTING_THREADS)
@@ -204,7 +198,8 @@ class _Session:
         if self._bursts:
             profile = with_bursts(profile, self._bursts.stop())
         if self._readings is not None and timer:
-            profile = replace(profile, clock=clock_trace(profile, self._readings, hold_for(kept)))
+            trace = clock.clock_trace(profile, self._readings, self._hold_ns)
+            profile = replace(profile, clock=trace)
         if not any(samples.stacks for samples in profile.events.values()):
             raise AvxkitError(notices.no_samples(self._request))
         return profile

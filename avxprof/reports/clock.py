@@ -7,8 +7,7 @@ from avxkit.console.tables import lay_out
 from avxkit.console.terminal import paragraph
 from avxkit.console.units import time_unit
 from avxprof.analysis.live_clock import Quartiles
-from avxprof.measure.clock.analysis import Burst, ClockResult, Wake
-from avxprof.measure.clock.experiment import BURST_END, BURST_START
+from avxprof.measure.clock import BURST_END, BURST_START, Burst, ClockResult, Wake
 
 _NO_DROP = "no measurable drop"
 _INTERRUPTED = "hidden by interruptions"

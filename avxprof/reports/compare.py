@@ -8,7 +8,7 @@ from avxkit.console.tables import lay_out
 from avxkit.console.terminal import paragraph, printable
 from avxkit.console.units import counted
 from avxprof.measure.compare.intervals import CONFIDENCE
-from avxprof.measure.compare.rounds import Outcome, best_of
+from avxprof.measure.compare.runs import Outcome, best_of
 from avxprof.measure.compare.trials import Trials
 
 _CHECKED = {None: "", True: ", wide code gone", False: ", wide code still ran"}

@@ -6,13 +6,14 @@ from itertools import islice, product
 from avxkit.console.tables import lay_out
 from avxkit.console.terminal import PIPE, Screen, paragraph, printable, stdout_screen
 from avxkit.console.units import counted, describe_duration, percent
-from avxprof.analysis.amounts import Amount, Key, Sums, grouped, regroup
+from avxprof.analysis.amounts import Amount, Sums, regroup
 from avxprof.analysis.breakdown import FunctionPart, Split
 from avxprof.analysis.changes import Changes, Side
 from avxprof.analysis.event_meanings import LEVELS, LOWERED_LEVELS
 from avxprof.analysis.findings import Findings
 from avxprof.analysis.report import Report
 from avxprof.analysis.whereabouts import CallChain, brief, short
+from avxprof.profile.columns import Key, grouped
 from avxprof.profile.model import BITS, CODE_CLASSES, UNKNOWN, SourceLine, display_name, file_name
 
 Row = Mapping[str, object]

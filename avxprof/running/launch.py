@@ -7,6 +7,7 @@ follows every run, so that it scans each file once.
 
 import os
 import pickle
+import re
 import signal
 import socket
 from collections.abc import Sequence
@@ -21,7 +22,9 @@ from avxkit.host import syscalls
 from avxkit.host.processes import raise_file_limit
 from avxkit.host.workload import Workload
 from avxprof import native
-from avxprof.running.cpuinfo import rewritten
+
+# Linux lists these beside the feature that they belong to.
+_COMPANIONS = {"xsave": ("xgetbv1", "xsaveerptr"), "pku": ("ospke",), "avx512f": ("avx10",)}
 
 
 class Traced(NamedTuple):
@@ -65,7 +68,7 @@ class Tracer:
     def _submit(self, cpu: Cpu) -> None:
         """In the command's process, before exec: has the tracer attach, then sets the filter."""
         syscalls.allow_tracing_by_children_of(self._parent)
-        cpuinfo = rewritten(Path("/proc/cpuinfo").read_text(), cpu, self._host).encode()
+        cpuinfo = _cpuinfo_of(cpu, self._host).encode()
         _send(self._end, (os.getpid(), (cpu.name, cpu.vendor, cpu.signature, cpu.flags), cpuinfo))
         if refusal := _receive(self._end):
             raise AvxkitError(f"cannot trace the command: {_why_barred(refusal)}")
@@ -130,3 +133,28 @@ def _why_barred(error: OSError) -> str:
         f"a seccomp profile or a security module bars ptrace here: {error}. In a container, add "
         "--cap-add SYS_PTRACE."
     )
+
+
+def _cpuinfo_of(cpu: Cpu, host: Cpu) -> str:
+    """/proc/cpuinfo as that CPU would have it."""
+    # Linux leaves out a feature that it has not turned on, though `cpuid` still shows it.
+    hidden = {*cpu.lacks, *(set(host.flags) - set(cpu.flags))}
+    hidden.update(name for feature in cpu.lacks for name in _COMPANIONS.get(feature, ()))
+    fields = {}
+    if (cpu.vendor, cpu.signature) != (host.vendor, host.signature):
+        family, model = cpu.signature >> 8 & 0xF, cpu.signature >> 4 & 0xF
+        fields = {
+            "vendor_id": cpu.vendor,
+            "cpu family": str(family + (cpu.signature >> 20 & 0xFF)),
+            "model": str(model + (cpu.signature >> 12 & 0xF0)),
+            "model name": cpu.name,
+            "stepping": str(cpu.signature & 0xF),
+        }
+
+    def line(found: re.Match[str]) -> str:
+        label, separator, value = found.groups()
+        if label == "flags":
+            value = " ".join(flag for flag in value.split() if flag not in hidden)
+        return f"{label}{separator}{fields.get(label, value)}"
+
+    return re.sub(r"(?m)^(.*?)(\t+: )(.*)$", line, Path("/proc/cpuinfo").read_text())

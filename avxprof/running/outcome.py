@@ -56,66 +56,41 @@ class Reached(NamedTuple):
     features: list[str]
 
 
-class Outcome(NamedTuple):
-    cpu: Cpu
-    unavailable: Sequence[str]
-    """The CPU's features that this machine lacks, and so could not show."""
-    status: int
-    seconds: float
-    """The command's wall time, less the time that it waited for scans and traps."""
-    processes: int
-    objects: list[Object]
-    reached: list[Reached]
-    unchecked: list[tuple[str, str]]
-    """What, and the cause."""
-    crashes: list[Use]
-    allowed: list[Use]
-    lzcnt: list[Use]
-    probes: list[Use]
-    """The program got SIGILL for these, and its handler recovered."""
-
-
-def outcome_of(
-    cpu: Cpu, unavailable: Sequence[str], traced: Traced, allowances: AllowanceIndex
-) -> Outcome:
-    found = traced.findings
-    objects = {number: Object(**row) for number, row in found["objects"].items()}
-    reached = {
-        (number, at): Reached(
-            objects[number], row["name"], hex(at), row["fingerprint"], sorted(row["features"])
-        )
-        for (number, at), row in found["reached"].items()
-    }
-    file_of = cache(lambda number: _File(objects[number].path, cpu))
-    uses: dict[str, list[Use]] = {"crashes": [], "allowed": [], "lzcnt": [], "probes": []}
-    for row in found["lacking"]:
-        address, feature = row["address"], row["feature"]
-        stack = [file_of(number).name_at(at, name) for number, at, name in row["stack"]]
-        kind = "probes" if row["is_probe"] else "lzcnt" if feature == _LZCNT else "crashes"
-        use = Use(GENERATED, GENERATED, None, None, hex(address), feature, [GENERATED, *stack])
-        lines = allowances.for_path(GENERATED)
-        if function := reached.get(key := row["function"]):
-            file, path, name = file_of(key[0]), function.object.path, [*stack, function.name][0]
-            use = Use(
-                path, name, function.function, function.fingerprint, hex(address), feature, stack
-            )
-            level = file.level if kind == "crashes" else None
-            use = use._replace(source=file.debug_info.source(address), compiled_for=level)
-            names = SimpleNamespace(member=None, **found["reached"][key])
-            lines = allowances.for_function(path, file.soname, names)
-        is_allowed = kind != "probes" and any(line.excuses(feature) for line in lines)
-        uses["allowed" if is_allowed else kind].append(use)
-    return Outcome(
-        cpu,
-        unavailable,
-        traced.status,
-        found["seconds"],
-        found["processes"],
-        list(objects.values()),
-        list(reached.values()),
-        [(f"{what} ({pid})", cause) for (what, cause), pid in found["unchecked"].items()],
-        **uses,
-    )
+class Outcome:
+    def __init__(
+        self, cpu: Cpu, unavailable: Sequence[str], traced: Traced, allowances: AllowanceIndex
+    ) -> None:
+        self.cpu, self.status, found = cpu, traced.status, traced.findings
+        self.unavailable = unavailable
+        """The CPU's features that this machine lacks, and so could not show."""
+        self.seconds, self.processes = found["seconds"], found["processes"]
+        """The time is the command's wall time, less what it waited for scans and traps."""
+        unchecked = found["unchecked"].items()
+        self.unchecked = [(f"{what} ({pid})", cause) for (what, cause), pid in unchecked]
+        objects = {number: Object(**row) for number, row in found["objects"].items()}
+        reached = {}
+        for (number, at), row in found["reached"].items():
+            about = row["name"], hex(at), row["fingerprint"], sorted(row["features"])
+            reached[number, at] = Reached(objects[number], *about)
+        self.objects, self.reached = list(objects.values()), list(reached.values())
+        self.crashes, self.allowed, self.lzcnt, self.probes = (list[Use]() for _ in range(4))
+        """A probe is a use for which the program got SIGILL, and its handler recovered."""
+        file_of = cache(lambda number: _File(objects[number].path, cpu))
+        for row in found["lacking"]:
+            at, feature, is_probe = row["address"], row["feature"], row["is_probe"]
+            stack = [file_of(number).name_at(*frame) for number, *frame in row["stack"]]
+            kind = self.probes if is_probe else self.lzcnt if feature == _LZCNT else self.crashes
+            use = Use(GENERATED, GENERATED, None, None, hex(at), feature, [GENERATED, *stack])
+            lines = allowances.for_path(GENERATED)
+            if function := reached.get(key := row["function"]):
+                file, path, name = file_of(key[0]), function.object.path, [*stack, function.name][0]
+                who = path, name, function.function, function.fingerprint
+                level = file.level if kind is self.crashes else None
+                use = Use(*who, hex(at), feature, stack, file.debug_info.source(at), level)
+                names = SimpleNamespace(member=None, **found["reached"][key])
+                lines = allowances.for_function(path, file.soname, names)
+            is_allowed = not is_probe and any(line.excuses(feature) for line in lines)
+            (self.allowed if is_allowed else kind).append(use)
 
 
 class _File:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from avxprof.analysis.caveats import caveats_of
-from avxprof.importing.stacks import MISSING_CALLERS
+from avxprof.importing.assemble import MISSING_CALLERS
 from tests.avxprof.constructed import CHACHA, MAIN, PARSE, profile, sample, saved
 from tests.avxprof.in_process import avxprof
 

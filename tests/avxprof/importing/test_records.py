@@ -8,7 +8,7 @@ import pytest
 
 import avxprof
 from avxkit.binary.code_map import CodeMap
-from avxprof.analysis.call_paths import flame_graph
+from avxprof.analysis.call_paths import FlameGraph
 from avxprof.importing.memory_names import JitNames
 from tests.avxprof.importing.perf_stream import (
     CPU_CLOCK,
@@ -83,8 +83,8 @@ def test_a_picture_of_wide_code_counts_the_kernel_and_still_blames_its_branches(
     assert [len(stack.frames) for stack in sampled_stacks(quick)] == [1, 1]
     assert names(*sampled_stacks(quick, "throttle")) == ["wide_loop", "main"]
     for event in ("time", "throttle"):
-        assert flame_graph(quick, event) == flame_graph(whole, event)
-    assert "75.0% unscanned kernel code" in flame_graph(quick, "time").summary
+        assert FlameGraph(quick, event) == FlameGraph(whole, event)
+    assert "75.0% unscanned kernel code" in FlameGraph(quick, "time").summary
 
 
 def test_a_new_mapping_replaces_only_the_part_of_an_old_one_that_it_covers():

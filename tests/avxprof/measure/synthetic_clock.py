@@ -4,7 +4,7 @@ import math
 import random
 from dataclasses import dataclass, field
 
-from avxprof.measure.clock.experiment import BURST_END, BURST_START, TRIAL_END, WAKE_END, Trace
+from avxprof.measure.clock import BURST_END, BURST_START, TRIAL_END, WAKE_END, Trace
 
 LOADS = ("scalar", "light ymm", "heavy ymm", "light zmm", "heavy zmm")
 STEP_CYCLES = 6000

@@ -10,7 +10,7 @@ from avxkit.console.errors import AvxkitError
 from avxkit.host.frequencies import parse_ghz
 from avxkit.host.machine import local_host
 from avxkit.host.slowdown import kept_slowdown
-from avxprof.measure.clock.analysis import Burst, ClockResult
+from avxprof.measure.clock import Burst, ClockResult
 from avxprof.native import ClockProbe
 from avxprof.reports.clock import as_json, as_text, draw
 from tests.avxprof.measure.synthetic_clock import PAPER, Core, heavy_bursts, trials

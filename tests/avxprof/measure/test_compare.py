@@ -11,8 +11,7 @@ import pytest
 from pytest import approx
 
 from avxprof.measure.compare.intervals import t_quantile
-from avxprof.measure.compare.rounds import judge, run_rounds
-from avxprof.measure.compare.runs import Runner, variant_of
+from avxprof.measure.compare.runs import Runner, judge, run_rounds, variant_of
 from fixtures.toolchain import build_text
 from tests.avxprof.recording.runs import is_running
 from tests.commands import BIN, needs_cpu, run, wait_until

@@ -10,7 +10,7 @@ import pytest
 
 import avxprof
 from avxkit.host.workload import LAUNCHER_NAME
-from avxprof.analysis.trials import is_within, lasting
+from avxprof.analysis.exposure import is_within, lasting
 from avxprof.importing import records
 from avxprof.native import BurstWatcher, Module
 from avxprof.profile.model import JIT

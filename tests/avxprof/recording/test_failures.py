@@ -9,7 +9,7 @@ import pytest
 
 from avxkit.console.errors import AvxkitError
 from avxkit.host import perf
-from avxprof.recording import storage, uprobes
+from avxprof.recording import call_counts, storage
 from avxprof.recording.plan import RecordRequest
 from fixtures.profiling import released_profile
 from fixtures.toolchain import build_text
@@ -118,9 +118,9 @@ def test_a_probe_that_is_still_in_use_costs_no_recording(monkeypatch, capsys, re
         if len(attempts) <= refusals:
             raise OSError(errno.EBUSY, "busy")
 
-    monkeypatch.setattr(uprobes, "_tell_kernel", tell_kernel)
-    monkeypatch.setattr(uprobes, "_REMOVAL_SECONDS", 60 if refusals == 2 else 0)
-    uprobes._remove(Path(), "group/p0")
+    monkeypatch.setattr(call_counts, "_tell_kernel", tell_kernel)
+    monkeypatch.setattr(call_counts, "_REMOVAL_SECONDS", 60 if refusals == 2 else 0)
+    call_counts._remove(Path(), "group/p0")
     assert set(attempts) == {"-:group/p0"}
     assert ("group/p0 is still defined" in capsys.readouterr().err) == (refusals > 2)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from capstone import CS_ARCH_X86, CS_MODE_64, Cs
 
-from avxprof.analysis.trials import time_shares
+from avxprof.analysis.amounts import time_by
 from avxprof.profile.model import JIT, WIDE_CLASSES, unscanned_cause
 from fixtures.profiling import RUNTIMES, build_replacing_jit
 from fixtures.toolchain import build_text
@@ -152,7 +152,7 @@ def test_a_jvm_is_within_5_points_of_its_own_timing():
     profile, stderr = record(*TIMER, "sh", "-c", "exec java Halves 2 >seconds")
     stacks = sampled_stacks(profile)
     truth = float(Path("seconds").read_text()) / profile.cpu_seconds
-    wide = time_shares(profile, lambda stack: stack.code_class in WIDE_CLASSES)[True]
+    wide = time_by(profile, lambda stack: stack.code_class).share(*WIDE_CLASSES)
     assert wide == pytest.approx(truth, abs=0.05)
     unscanned = [s.frames[0].function.object for s in stacks if s.code_class == "unscanned"]
     assert sum(unscanned_cause(found) != "kernel" for found in unscanned) < 0.02 * len(stacks)

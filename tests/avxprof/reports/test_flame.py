@@ -8,7 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from playwright.sync_api import expect, sync_playwright
 
-from avxprof.analysis.call_paths import flame_graph
+from avxprof.analysis.call_paths import FlameGraph
 from avxprof.analysis.event_meanings import choose_event
 from avxprof.profile.model import Frame, SourceLine
 from avxprof.reports.flame import draw, folded
@@ -45,7 +45,7 @@ def frames(svg):
 
 
 def test_folded_stacks():
-    assert folded(flame_graph(BUSY, "time", "unscanned")).splitlines() == [
+    assert folded(FlameGraph(BUSY, "time", "unscanned")).splitlines() == [
         "server;main;SSL_write;sub_1000 in libcrypto.so.3 [zmm] 300",
         "server;main;SSL_write;tcp_sendmsg [unscanned] 100",
         "server;main;parse;__memmove_evex_unaligned_erms [ymm] 100",
@@ -63,7 +63,7 @@ def test_flamegraph_pl_reads_the_folded_output(tmp_path):
 
 
 def test_frames_have_the_legends_colors():
-    svg = draw(flame_graph(BUSY, "time", "unscanned"))
+    svg = draw(FlameGraph(BUSY, "time", "unscanned"))
     entries = list(ElementTree.fromstring(svg).find(".//*[@id='legend']"))
     legend = {
         label.text[:3]: "rgb({},{},{})".format(*bytes.fromhex(swatch.get("fill")[1:]))
@@ -99,7 +99,7 @@ def test_an_empty_graph_says_why(tmp_path, event, why):
 
 def test_uncertain_callers_are_never_merged_with_sure_ones():
     mixed = profile(sample(MAIN, CHACHA), sample(MAIN, CHACHA, uncertain=True))
-    assert set(flame_graph(mixed, "time").paths) == {
+    assert set(FlameGraph(mixed, "time").paths) == {
         "server;main;sub_1000 in libcrypto.so.3 [zmm]",
         "server;main;[uncertain callers];sub_1000 in libcrypto.so.3 [zmm]",
     }
@@ -109,13 +109,13 @@ def test_inlined_functions_are_frames_but_intrinsics_are_not():
     caller = Frame(MAIN, 1, lines=(SourceLine("step", "a.h", 3), SourceLine("main", "a.c", 9)))
     chain = [("_mm512_add_ps", "/gcc/avx512fintrin.h", 1), ("add", "v.h", 2), ("dot", "v.c", 7)]
     leaf = Frame(function("dot", code_class="zmm"), 2, lines=tuple(SourceLine(*c) for c in chain))
-    assert list(flame_graph(profile(sample(caller, leaf)), "time").paths) == [
+    assert list(FlameGraph(profile(sample(caller, leaf)), "time").paths) == [
         "server;main;step (inlined);dot [zmm];add (inlined) [zmm]"
     ]
 
 
 def test_a_deep_stack_is_drawn_on_one_screen_and_folded_whole():
-    graph = flame_graph(profile(sample(MAIN, *[PARSE] * 200, WRITE, CHACHA)), "time")
+    graph = FlameGraph(profile(sample(MAIN, *[PARSE] * 200, WRITE, CHACHA)), "time")
     picture = draw(graph, shorten=True)
     assert int(ElementTree.fromstring(picture).get("height")) < 760
     assert all(name in picture for name in ("main (", "SSL_write (", "[zmm] (", "lack some frames"))
@@ -159,7 +159,7 @@ def test_hosts_are_roots_when_there_are_several(tmp_path):
 def test_any_name_stays_one_frame_of_the_right_weight(name):
     leaf = replace(PARSE, name=name)
     odd = profile(sample(leaf, weight=7, process=replace(SERVER, name=name), event=name))
-    graph = flame_graph(odd, name, "all")
+    graph = FlameGraph(odd, name, "all")
     groups = ElementTree.fromstring(draw(graph)).find(".//*[@id='frames']")
     assert [group.findtext("{*}title").rpartition(" (")[2][:8] for group in groups] == [
         "7 cycles"
@@ -167,7 +167,7 @@ def test_any_name_stays_one_frame_of_the_right_weight(name):
 
 
 def test_zoom_and_search_in_a_browser():
-    picture = draw(flame_graph(BUSY, "time", "unscanned"))
+    picture = draw(FlameGraph(BUSY, "time", "unscanned"))
     browser = shutil.which("chromium") or shutil.which("chromium-browser")
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=browser).new_page()

@@ -1,6 +1,8 @@
 """Sums of samples, and shares with their ranges."""
 
 import math
+from array import array
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import NamedTuple
@@ -60,7 +62,10 @@ def total(amounts: Iterable[Amount]) -> Amount:
 
 def tally(keys: Iterable[Key], weights: Iterable[int]) -> dict[Key, Amount]:
     """Sum samples by key, from two parallel columns."""
-    groups = grouped(zip(keys, weights, strict=True))
+    # A list would take five times the memory.
+    groups: dict[Key, array[int]] = defaultdict(lambda: array("Q"))
+    for key, weight in zip(keys, weights, strict=True):
+        groups[key].append(weight)
     return {key: Amount(len(group), sum(group)) for key, group in groups.items()}
 
 

@@ -89,7 +89,7 @@ class Changes:
         parts = regroup(((key_of(c), c.code_class), a) for c, a in findings.main.functions.items())
         for key, code_class in parts:
             sides[key].shares[code_class] = parts.share((key, code_class))
-        for code, row in findings.bursts.functions if findings.bursts and rate == 0 else ():
+        for code, row in findings.burst_functions if rate == 0 else ():
             side = sides[key_of(code)]
             side.per_second = (side.per_second or 0) + row.per_second
         return sides

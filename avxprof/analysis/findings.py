@@ -118,6 +118,7 @@ class Findings:
         trace, bursts = profile.clock, profile.bursts
         self.clock = LiveClock(trace, recovery * 1e9) if trace and trace.ghz else None
         self.bursts = BurstFindings(profile, bursts, recovery * 1e6) if bursts else None
+        self.burst_functions = self.bursts.functions if self.bursts else []
         self.suspects = self._suspects()
 
     def weight_of(self, *events: str) -> Amount:
@@ -140,8 +141,7 @@ class Findings:
     @property
     def never_sampled(self) -> list[Function]:
         """A function that was only ever a caller still ran. The highest licenses come first."""
-        hit = (row.function for _, row in (self.bursts.functions if self.bursts else ()))
-        seen = self.profile.functions.union(hit)
+        seen = self.profile.functions.union(row.function for _, row in self.burst_functions)
         unseen = (function for function in self.profile.wide_functions if function not in seen)
         return sorted(unseen, key=lambda function: (-function.license, function.symbol is None))
 

@@ -124,8 +124,8 @@ def _suspect(findings: Findings, verdict: Verdict) -> Iterator[str]:
             role = "function that can lower a license"
         caller = findings.caller_of(code)
         under = f", {'perhaps ' * caller.uncertain}under {brief(caller.name)}" if caller else ""
-        rows = findings.bursts.recorded.functions if findings.bursts else ()
-        rate = sum(r.per_second for r in rows if r.function == code.function and r.at_least is None)
+        rows = (row for _, row in findings.burst_functions if row.function == code.function)
+        rate = sum(row.per_second for row in rows if row.at_least is None)
         bursts = f", with about {rate:,.0f} bursts a second" * (rate >= 1)
         yield f"The main {role} is {brief(display_name(code.function))}{under}{bursts}."
     elif costly := findings.costly.samples:

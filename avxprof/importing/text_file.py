@@ -23,8 +23,8 @@ from avxprof.importing.header import Header
 from avxprof.importing.records import LAUNCHER_NAME, MappedFile, Place
 from avxprof.importing.script_text import PrintedFrame, Sample, parse_script
 from avxprof.native import Module
-from avxprof.profile.columns import Numbering, add_row, empty_samples
-from avxprof.profile.model import UNKNOWN, Profile, Samples
+from avxprof.profile.columns import Numbering, SampleColumns
+from avxprof.profile.model import UNKNOWN, Profile
 
 _PAGE = 4096
 # Plenty to judge a file by, and each costs a search of its symbols.
@@ -183,7 +183,7 @@ class _Collector:
     def __init__(self) -> None:
         self.header, self.places, self.lost = Header(), TextPlaces(), 0
         self.stacks, self.threads = Numbering[RawStack](), Numbering[tuple[int, int, str]]()
-        self.samples: list[Samples] = []
+        self.columns: list[SampleColumns] = []
         self._events: dict[str, int] = {}
 
     def add_sample(self, sample: Sample) -> None:
@@ -197,7 +197,7 @@ class _Collector:
         stack = self.stacks[index, tuple(chain), tuple(ends), None]
         thread = self.threads[pid, sample.tid, sample.name]
         weight = 1 if sample.period is None else sample.period
-        add_row(self.samples[index], stack, thread, sample.cpu, sample.time, weight)
+        self.columns[index].append(stack, thread, sample.cpu, sample.time, weight)
 
     def add_line(self, text: str) -> None:
         """One of the header, or a record that is no sample."""
@@ -224,7 +224,7 @@ class _Collector:
             kind, config = (int(found.get(key, "0"), 0) for key in ("type", "config"))
             user_only = found.get("exclude_kernel") if attributes else _USER_MODIFIER.search(name)
             self.header.declare(name, kind, config, bool(user_only))
-            self.samples.append(empty_samples())
+            self.columns.append(SampleColumns())
         return self._events[name]
 
 
@@ -255,8 +255,9 @@ def read_text(path: Path, file: BinaryIO, binaries: Binaries, looks_like: str | 
             f"{path}: skipped {skipped} line(s) that are not `perf script` samples, "
             f"starting at line {first_skipped}"
         )
+    samples = [columns.finish() for columns in found.columns]
     loaded, places = found.places.finish(binaries)
-    rest = found.samples, list(found.stacks), list(found.threads), found.lost
+    rest = samples, list(found.stacks), list(found.threads), found.lost
     return assemble(Collected(found.header, loaded, places, *rest), binaries)
 
 

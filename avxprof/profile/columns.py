@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, compress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from avxkit.console.errors import AvxkitError
 from avxprof.profile import model
@@ -34,14 +34,22 @@ def grouped(pairs: Iterable[tuple[Key, Value]]) -> defaultdict[Key, list[Value]]
     return groups
 
 
-def empty_samples() -> Samples:
-    columns: list[Any] = [array(code) for code in COLUMN_TYPES.values()]
-    return Samples("events", *columns)
+class SampleColumns:
+    """One event's samples while they are being collected."""
 
+    def __init__(self) -> None:
+        columns = (array(code) for code in COLUMN_TYPES.values())
+        self.stacks, self.processes, self.cpus, self.times, self.weights = columns
 
-def add_row(samples: Samples, *row: int) -> None:
-    for column, value in zip(COLUMN_TYPES, row, strict=True):
-        getattr(samples, column).append(value)
+    def append(self, stack: int, process: int, cpu: int, time: int, weight: int) -> None:
+        self.stacks.append(stack)
+        self.processes.append(process)
+        self.cpus.append(cpu)
+        self.times.append(time)
+        self.weights.append(weight)
+
+    def finish(self) -> Samples:
+        return Samples("events", self.stacks, self.processes, self.cpus, self.times, self.weights)
 
 
 def only(samples: Samples, wanted: Sequence[bool]) -> Samples:
@@ -69,8 +77,10 @@ def merge(profiles: Sequence[Profile]) -> Profile:
     stacks, processes = Numbering[model.Stack](), Numbering[model.Process]()
     parts = []
     for profile in profiles:
-        new = [stacks[s] for s in profile.stacks], [processes[p] for p in profile.processes]
-        parts.append(with_samples(profile, partial(renumbered, stacks=new[0], processes=new[1])))
+        new_stacks = [stacks[stack] for stack in profile.stacks]
+        new_processes = [processes[process] for process in profile.processes]
+        renumber = partial(renumbered, stacks=new_stacks, processes=new_processes)
+        parts.append(with_samples(profile, renumber))
     events = grouped(item for part in parts for item in part.events.items())
     bursts = [part.bursts for part in parts if part.bursts]
     call_counts = grouped(item for part in parts for item in part.call_counts.items())

@@ -14,7 +14,7 @@ from avxprof.analysis.burst_rates import burst_rates
 from avxprof.analysis.exposure import HITS_TO_BE_SURE, exposure_of, watched_time
 from avxprof.importing.perf_data import BURST_HITS
 from avxprof.profile import columns, model
-from avxprof.profile.columns import Numbering, add_row, empty_samples, grouped, only
+from avxprof.profile.columns import Numbering, SampleColumns, grouped, only
 from avxprof.profile.model import JIT, BurstFunction, Frame, Function, Place, Profile, Samples
 from avxprof.recording.burst_watch import Watched, cause_of
 
@@ -43,7 +43,7 @@ class _Hit(NamedTuple):
 def with_bursts(profile: Profile, watched: Watched) -> Profile:
     """The reader of perf's stream has unwound the hits, and left them as one of the events."""
     events = dict(profile.events)
-    hits = _hits(profile, events.pop(BURST_HITS, empty_samples()), watched)
+    hits = _hits(profile, events.pop(BURST_HITS, SampleColumns().finish()), watched)
     if timer := events.get("time"):
         timer = events["time"] = _without_cost_of_hits(timer, list(hits.values()))
     profile = replace(profile, events=events)
@@ -197,13 +197,13 @@ def _blind_spot(
 
 def _callers(hits: Sequence[_Hit], functions: Sequence[BurstFunction]) -> Samples:
     """The stacks of the hits, weighed so that each function's add up to its count of bursts."""
-    by_function, samples = grouped((hit.leaf.function, hit) for hit in hits), empty_samples()
+    by_function, samples = grouped((hit.leaf.function, hit) for hit in hits), SampleColumns()
     for row in functions:
         its_hits = by_function[row.function]
         each, rest = divmod(row.count, len(its_hits))
         for order, hit in enumerate(its_hits[: row.count]):
-            add_row(samples, hit.stack, hit.process, hit.cpu, hit.time, each + (order < rest))
-    return samples
+            samples.append(hit.stack, hit.process, hit.cpu, hit.time, each + (order < rest))
+    return samples.finish()
 
 
 def _without_unused_stacks(profile: Profile) -> Profile:

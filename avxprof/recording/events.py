@@ -1,15 +1,14 @@
 """Finds out which events this machine can measure: the license counters, and the timer."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from avxkit.host.cpu_models import CORE_POWER, cpu_model
 from avxkit.host.machine import PERF_TYPE_SOFTWARE, is_virtual, local_host, pmu_type
 from avxkit.host.perf import perf_failure, run_perf
 
 
-@dataclass(frozen=True)
-class LicenseCounters:
+class LicenseCounters(NamedTuple):
     """The license events that work on this machine."""
 
     umasks: Mapping[str, int]
@@ -34,9 +33,8 @@ def probe_license_counters() -> LicenseCounters:
     pmu = pmu_type("cpu")
     if pmu is None or not _they_count(umasks):
         cause = "this virtual machine" if is_virtual() else "the kernel"
-        return LicenseCounters(
-            {}, obstacle=f"{cause} does not expose the license counters of {host.cpu_name}"
-        )
+        obstacle = f"{cause} does not expose the license counters of {host.cpu_name}"
+        return LicenseCounters({}, obstacle=obstacle)
     return LicenseCounters(umasks, simulated=pmu == PERF_TYPE_SOFTWARE)
 
 

@@ -26,10 +26,9 @@ class Comparison(NamedTuple):
         rows = [("median", "change", f"{CONFIDENCE:.0%} interval", "verdict", "prefix")]
         blocks: list[Sequence[str]] = []
         if rounds := len(self.outcomes[0].values):
-            measured = (
-                f"{'The metric' if self.metric else 'Wall time'} in {counted(rounds, 'round')}"
-            )
-            caption = f"{measured}; {'higher' if self.higher_is_better else 'lower'} is better."
+            measured = "The metric" if self.metric else "Wall time"
+            better = "higher" if self.higher_is_better else "lower"
+            caption = f"{measured} in {counted(rounds, 'round')}; {better} is better."
             blocks = [lay_out([*rows, *map(self._row, self.outcomes)], ">>><<"), paragraph(caption)]
         # The conclusion is not wrapped, so that its prefix can be copied.
         blocks += [*map(paragraph, self._remarks()), [printable(self._conclusion())]]

@@ -81,7 +81,7 @@ def _sections(report: Report, top: int, detail: int) -> Iterator[list[str]]:
     if report.verdict.answer != "nothing":
         yield _remedies(report, None if detail else 1)
         yield _culprits(findings, top // 2) if findings.slowdowns else []
-        yield _bursts(findings, top // 2) if findings.bursts and findings.bursts.functions else []
+        yield _bursts(findings, top // 2) if findings.burst_functions else []
     yield _hosts(findings, top)
     yield _in_your_code(findings, 2, _NOTICEABLE) if detail == 2 else []
     # The notes say how to see more of unscanned code, and of the callers of wide code.
@@ -184,7 +184,7 @@ def _in_your_code(findings: Findings, top: int, least_share: float = 0) -> list[
     wide, main, lines = findings.culprits, findings.main.functions, []
     suspects = (code for code, share in findings.suspects.items() if share >= _LEAST_PART)
     sampled = (c for c in wide if wide.share(c) >= _LEAST_PART and main.share(c) >= least_share)
-    bursts = [code for code, _ in findings.bursts.functions[:1]] if findings.bursts else []
+    bursts = [code for code, _ in findings.burst_functions[:1]]
     for code in islice(dict.fromkeys((*suspects, *sampled, *bursts)), top):
         found = max(findings.sampled(code), key=lambda each: each.amount.samples, default=None)
         if found and (found.callers or found.lines):

@@ -101,7 +101,7 @@ def _left(switch: Switch, before: Findings, after: Findings) -> float:
 
 def _presence(switch: Switch, findings: Findings) -> tuple[float, float]:
     """The share of the time in the code that the switch is for, and its bursts a second."""
-    main, bursts = findings.main, findings.bursts.functions if findings.bursts else ()
+    main, bursts = findings.main, findings.burst_functions
     costly = [code for code, sampled in main.sampled.items() if sampled.license]
     found = switches_for(findings.profile, [*costly, *(code for code, _ in bursts)])
     own = {code for code in found if (found[code] or _YMM_WITHOUT_SWITCH) == switch}

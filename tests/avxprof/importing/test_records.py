@@ -83,7 +83,7 @@ def test_a_picture_of_wide_code_counts_the_kernel_and_still_blames_its_branches(
     assert [len(stack.frames) for stack in sampled_stacks(quick)] == [1, 1]
     assert names(*sampled_stacks(quick, "throttle")) == ["wide_loop", "main"]
     for event in ("time", "throttle"):
-        assert FlameGraph(quick, event) == FlameGraph(whole, event)
+        assert vars(FlameGraph(quick, event)) == vars(FlameGraph(whole, event))
     assert "75.0% unscanned kernel code" in FlameGraph(quick, "time").summary
 
 

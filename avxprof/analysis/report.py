@@ -8,12 +8,12 @@ from avxkit.host.frequencies import Frequencies
 from avxprof.analysis.amounts import regroup
 from avxprof.analysis.changes import Changes
 from avxprof.analysis.event_meanings import CAUSE_NAMES, LOWERED_LEVELS, NOTABLE_SHARE
+from avxprof.analysis.exposure import HITS_TO_BE_SURE
 from avxprof.analysis.findings import Findings
 from avxprof.analysis.missed import Missed, missed_in
 from avxprof.analysis.remedies import Remedy, fitting_switches, remedies
 from avxprof.analysis.selection import Selection
 from avxprof.analysis.switches import Switch
-from avxprof.analysis.trials import HITS_TO_BE_SURE
 from avxprof.analysis.verdict import Verdict, verdict_from
 from avxprof.analysis.whereabouts import brief
 from avxprof.profile.model import WIDE_CLASSES, Profile, display_name
@@ -124,8 +124,8 @@ def _suspect(findings: Findings, verdict: Verdict) -> Iterator[str]:
             role = "function that can lower a license"
         caller = findings.caller_of(code)
         under = f", {'perhaps ' * caller.uncertain}under {brief(caller.name)}" if caller else ""
-        rows = findings.bursts.recorded.functions if findings.bursts else ()
-        rate = sum(r.per_second for r in rows if r.function == code.function and r.at_least is None)
+        rows = (row for _, row in findings.burst_functions if row.function == code.function)
+        rate = sum(row.per_second for row in rows if row.at_least is None)
         bursts = f", with about {rate:,.0f} bursts a second" * (rate >= 1)
         yield f"The main {role} is {brief(display_name(code.function))}{under}{bursts}."
     elif costly := findings.costly.samples:

@@ -86,7 +86,7 @@ impl Function {
     pub(crate) fn from_tally(program: &Program, extent: &Extent, tally: Tally) -> Self {
         let region = program.region_of(extent);
         let address = extent.start - region.bias;
-        let mut symbols = program.names(extent.start).into_iter();
+        let mut symbols = program.symbols.names(extent.start).into_iter();
         let symbol = symbols.next();
         let name = (symbol.as_deref()).map_or_else(|| format!("sub_{address:x}"), demangle);
         let mut aliases: Vec<_> = symbols.map(|symbol| demangle(&symbol)).collect();
@@ -122,7 +122,7 @@ impl Selector {
             match self {
                 Selector::Address(address) => (start..end).contains(address),
                 Selector::Name(name) => {
-                    let mut symbols = program.names(function.start);
+                    let mut symbols = program.symbols.names(function.start);
                     symbols.extend(program.ifunc_names(function.start));
                     *name == format!("sub_{start:x}") || symbols.iter().any(|s| is_spelled(s, name))
                 }

@@ -24,7 +24,7 @@ pub(super) fn first_member(data: &[u8]) -> Option<&[u8]> {
 
 /// The name and contents of each member.
 pub(crate) fn members(data: &[u8]) -> Result<Vec<(String, &[u8])>> {
-    let data = super::macho::slice(data)?;
+    let data = super::macho::parts(data)?[0];
     let archive = ArchiveFile::parse(data)?;
     if archive.is_thin() {
         let what = "a thin archive, which only lists files; scan those";

@@ -12,13 +12,9 @@ use memmap2::{Mmap, UncheckedAdvice};
 
 use crate::error::Result;
 
-/// A second file with the symbols that were stripped from the first.
-#[derive(Default)]
-pub(crate) struct DebugFile {
-    pub separate: Option<Contents>,
-    /// One that the first file carries, once it is unpacked.
-    pub embedded: OnceLock<Vec<u8>>,
-}
+/// A second file with the symbols that were stripped from the first: a separate one, or else one
+/// that the first carries, once it is unpacked.
+pub(crate) type DebugFile = OnceLock<Contents>;
 
 #[derive(Debug)]
 pub(crate) enum Contents {

@@ -198,6 +198,11 @@ impl<'a> Image<'a> {
         self.fixed_span.is_some()
     }
 
+    /// The words that may be pointers though no relocation says so, each after its address.
+    pub fn plain_words(&self) -> impl Iterator<Item = (u64, u64)> {
+        self.fixed_span.iter().flat_map(|_| self.memory.words())
+    }
+
     pub fn is_fixed_address(&self, number: u64) -> bool {
         (self.fixed_span.as_ref()).is_some_and(|span| span.contains(&number))
     }

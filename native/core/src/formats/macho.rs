@@ -16,9 +16,9 @@ use crate::names::Name;
 pub(super) const CODE_FLAGS: u32 =
     macho::S_ATTR_PURE_INSTRUCTIONS.0 | macho::S_ATTR_SOME_INSTRUCTIONS.0;
 
-/// The x86-64 parts of a universal file: one for any CPU, then one for Haswell and later
-/// (x86_64h). Either may be absent. Any other file is its own only part.
-fn parts(data: &[u8]) -> Result<Vec<&[u8]>> {
+/// The x86-64 parts of a universal file: one for any CPU, then one that macOS loads from Haswell on
+/// (x86_64h). Either may be absent, but not both. Any other file is its own only part.
+pub(crate) fn parts(data: &[u8]) -> Result<Vec<&[u8]>> {
     fn pick<Entry: FatArch>(data: &[u8]) -> Result<Vec<&[u8]>> {
         let entries = MachOFatFile::<Entry>::parse(data)?.arches().iter();
         let (haswell, plain): (Vec<&Entry>, Vec<&Entry>) = entries
@@ -34,16 +34,6 @@ fn parts(data: &[u8]) -> Result<Vec<&[u8]>> {
         [0xca, 0xfe, 0xba, 0xbf, ..] => pick::<macho::FatArch64>(data),
         _ => Ok(vec![data]),
     }
-}
-
-/// The part that the oldest CPUs load.
-pub(super) fn slice(data: &[u8]) -> Result<&[u8]> {
-    Ok(parts(data)?[0])
-}
-
-/// The part that macOS loads in place of `slice` from Haswell on.
-pub(crate) fn haswell_slice(data: &[u8]) -> Result<Option<&[u8]>> {
-    Ok(parts(data)?.get(1).copied())
 }
 
 /// C's names are stored with an underscore before them.

@@ -3,7 +3,7 @@
 
 pub(crate) mod archive;
 mod contents;
-pub(crate) mod dwarf;
+mod dwarf;
 mod elf;
 mod identify;
 mod image;
@@ -13,11 +13,11 @@ mod pe;
 mod unlinked;
 
 pub(crate) use contents::{Contents, DebugFile};
-pub use dwarf::supplementary_file;
+pub use dwarf::{SourceLine, SourceLines, supplementary_file};
 pub use identify::{Facts, Format, Kind, identify};
 pub use image::FileOffset;
 pub(crate) use image::{DataSection, Extent, Image, Linkage, Region, Role, Symbol};
-pub(crate) use macho::haswell_slice;
+pub(crate) use macho::parts;
 
 use crate::error::{Error, Result, damaged};
 use archive::{first_member, is_archive};
@@ -52,6 +52,6 @@ pub(crate) fn load<'a>(data: &'a [u8], debug: &'a DebugFile) -> Result<Image<'a>
 fn readable_part(data: &[u8]) -> Result<&[u8]> {
     match identify(data) {
         Some((cause, what)) => Err(Error::Refused(cause, what)),
-        None => macho::slice(data),
+        None => Ok(parts(data)?[0]),
     }
 }

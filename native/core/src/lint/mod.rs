@@ -37,8 +37,8 @@ pub(crate) fn check(program: &Program) -> Vec<Finding> {
         .filter(|&(index, _)| !(is_go && is_in_go_runtime(program, index)))
         .map(|(_, extent)| {
             let graph = Graph::new(program, extent);
-            let spins = spin_loops(&graph).into_iter();
-            let mut hits: Vec<_> = spins.map(|spin| (spin.address, spin.rule)).collect();
+            let at_start = |(blocks, rule): (Vec<_>, _)| (graph.block(blocks[0])[0].ip(), rule);
+            let mut hits: Vec<_> = spin_loops(&graph).into_iter().map(at_start).collect();
             let call = has_intrinsics.then(|| first_intrinsic(&graph));
             hits.extend(call.flatten().map(|at| (at, "intrinsic-not-inlined")));
             (extent, upper_flow::check(&graph), hits)

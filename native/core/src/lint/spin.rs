@@ -13,14 +13,8 @@ const MOST_BLOCKS: usize = 14;
 const MOST_INSTRUCTIONS: usize = 64;
 const MOST_CYCLES: usize = 32;
 
-pub(crate) struct SpinLoop {
-    pub rule: &'static str,
-    /// Of its first instruction.
-    pub address: u64,
-    pub blocks: Vec<usize>,
-}
-
-pub(crate) fn spin_loops(graph: &Graph) -> Vec<SpinLoop> {
+/// The sorted blocks of each, and the rule that it breaks.
+pub(crate) fn spin_loops(graph: &Graph) -> Vec<(Vec<usize>, &'static str)> {
     let mut found = Vec::new();
     let mut settled = vec![false; graph.blocks.len()];
     let after_pause = LazyCell::new(|| {
@@ -45,12 +39,7 @@ pub(crate) fn spin_loops(graph: &Graph) -> Vec<SpinLoop> {
             Some(true) => "yield-loop",
             Some(false) => "spin-without-pause",
         };
-        let address = graph.block(blocks[0])[0].ip();
-        found.push(SpinLoop {
-            rule,
-            address,
-            blocks,
-        });
+        found.push((blocks, rule));
     }
     found
 }

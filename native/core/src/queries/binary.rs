@@ -30,19 +30,19 @@ pub struct Binary {
 
 impl Binary {
     pub fn open(path: &Path) -> Result<Self> {
-        Self::new(Arc::new(Contents::map(path)?), DebugFile::default())
+        Self::new(Arc::new(Contents::map(path)?), Arc::default())
     }
 
     pub fn from_bytes(bytes: Vec<u8>) -> Result<Self> {
-        Self::new(Arc::new(Contents::Copied(bytes)), DebugFile::default())
+        Self::new(Arc::new(Contents::Copied(bytes)), Arc::default())
     }
 
-    fn new(contents: Arc<Contents>, debug: DebugFile) -> Result<Self> {
+    fn new(contents: Arc<Contents>, debug: Arc<DebugFile>) -> Result<Self> {
         let facts = formats::facts(&contents)?;
         contents.release();
         Ok(Binary {
             contents,
-            debug: Arc::new(debug),
+            debug,
             kept: OnceLock::new(),
             facts,
         })
@@ -56,13 +56,12 @@ impl Binary {
         if facts.build_id != self.facts.build_id {
             return Err(foreign("the debug file of another build"));
         }
-        let (separate, embedded) = (Some(file), OnceLock::new());
-        Self::new(self.contents.clone(), DebugFile { separate, embedded })
+        Self::new(self.contents.clone(), Arc::new(OnceLock::from(file)))
     }
 
     /// The x86_64h part of a universal file that has a plain x86_64 part too.
     pub fn haswell_part(&self) -> Result<Option<Self>> {
-        let part = formats::haswell_slice(&self.contents)?;
+        let part = formats::parts(&self.contents)?.into_iter().nth(1);
         part.map(|part| Self::from_bytes(part.to_vec())).transpose()
     }
 
@@ -79,13 +78,8 @@ impl Binary {
     }
 
     /// The same file, without the memory that its analysis takes.
-    pub(super) fn unanalyzed(&self) -> Self {
-        Binary {
-            contents: self.contents.clone(),
-            debug: self.debug.clone(),
-            kept: OnceLock::new(),
-            facts: self.facts.clone(),
-        }
+    pub(super) fn unanalyzed(&self) -> Result<Self> {
+        Self::new(self.contents.clone(), self.debug.clone())
     }
 
     fn analyze(&self) -> Result<Analysis> {

@@ -272,7 +272,7 @@ fn gather_facts(program: &Program, extents: &[Extent]) -> Facts {
     (program.image.entries.iter().map(|&entry| (entry, Run)))
         .chain(jumps.iter().map(|jump| (jump.address, Run)))
         .chain(code.flat_map(|code| uses_by(program, &code, is_wanted)))
-        .chain((program.pointers().within(0..u64::MAX)).map(|target| (target, PointedTo)))
+        .chain((program.pointers().all.iter()).map(|&(_, target)| (target, PointedTo)))
         .chain(labels.map(|label| (label.address, Exported)))
         .filter(|&(at, _)| is_wanted(at))
         .collect()

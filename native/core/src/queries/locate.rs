@@ -99,15 +99,6 @@ impl Binary {
             }
         }))
     }
-
-    pub fn wide_functions(&self) -> Result<Vec<Function>> {
-        let program = self.program()?;
-        Ok((program.functions.par_iter().zip(&program.baseline))
-            .filter(|(_, baseline)| baseline.is_none())
-            .map(|(extent, _)| Function::new(program, extent))
-            .filter(|function| function.tally.width != Width::Scalar)
-            .collect())
-    }
 }
 
 fn describe(program: &Program, extent: &Extent, locations: Vec<&mut Location>) {
@@ -115,7 +106,7 @@ fn describe(program: &Program, extent: &Extent, locations: Vec<&mut Location>) {
     let graph = Graph::new(program, extent);
     let widest = |block| decode::widest(graph.block(block));
     let widths: Vec<_> = (0..graph.blocks.len()).map(widest).collect();
-    let spin_loops = lint::spin_loops(&graph);
+    let spins = lint::spin_loops(&graph);
     for location in locations {
         location.function = Some(Arc::clone(&function));
         let Some(index) = graph.index_at(location.address) else {
@@ -129,8 +120,8 @@ fn describe(program: &Program, extent: &Extent, locations: Vec<&mut Location>) {
             location.block_width = width;
             location.is_packed = width == Width::Scalar && work::is_packed(code);
         }
-        let spin = spin_loops.iter().find(|spin| spin.blocks.contains(&block));
-        location.spin = spin.map(|spin| spin.rule);
+        let spin = spins.iter().find(|(blocks, _)| blocks.contains(&block));
+        location.spin = spin.map(|&(_, rule)| rule);
     }
 }
 

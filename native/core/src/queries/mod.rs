@@ -9,7 +9,6 @@ mod locate;
 mod probes;
 mod reach;
 mod scan;
-mod source_lines;
 
 pub use binary::Binary;
 pub use calls::{CallInstruction, Goal, Route, route};
@@ -19,4 +18,3 @@ pub use listing::{Line, Listing};
 pub use locate::{ControlFlow, Location};
 pub use reach::{Summaries, judge};
 pub use scan::Scan;
-pub use source_lines::{SourceLine, SourceLines};

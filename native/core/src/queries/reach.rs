@@ -31,8 +31,9 @@ impl Binary {
         self.keep_analysis()?;
         let given = Exchange::default();
         let (parts, _) = self.each_program(|p| Summary::new(p, lineup, &given, imports))?;
+        let is_open = parts.iter().any(Summary::is_open);
         Ok(Summaries {
-            file: (parts.iter().any(Summary::is_open)).then(|| self.unanalyzed()),
+            file: is_open.then(|| self.unanalyzed()).transpose()?,
             parts,
             imports,
         })

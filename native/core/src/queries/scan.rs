@@ -11,6 +11,10 @@ use crate::lint::{self, Finding};
 use crate::recover::Program;
 
 impl Binary {
+    pub fn wide_functions(&self) -> Result<Vec<Function>> {
+        Ok(scan(self.program()?, FeatureSet::default(), false).functions)
+    }
+
     /// A function is listed if it is wide, needs AVX-512 or AMX, or uses a feature in `watch`.
     pub fn scan(&self, watch: &[String], lint: bool) -> Result<Scan> {
         let listed = FeatureSet::matching(|name| {

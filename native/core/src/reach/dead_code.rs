@@ -31,7 +31,7 @@ pub(super) fn without_hidden_ways(layout: &Layout, index: &Index, nodes: &Nodes)
     };
     let starts = FxHashMap::from_iter((0..is_plain.len()).map(|f| (layout.start_of(f), f)));
     let is_in_graph = |place| nodes.table_holding(place).is_some() || layout.is_slot(place);
-    let loose = (layout.pointers.iter()).filter(|&&(place, _)| !is_in_graph(place));
+    let loose = (layout.pointers.all.iter()).filter(|&&(place, _)| !is_in_graph(place));
     let mut hidden = Vec::from_iter(loose.map(|&(_, target)| target));
     hidden.extend(&layout.resolvers);
     for section in layout.linkage.data.iter().filter(|data| !data.writable) {

@@ -1,13 +1,12 @@
 //! What an address stands for: a function, a variable, or something of another file.
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::OnceLock;
 
 use super::cpus::ALL;
 use super::value::{Bits, Value};
-use crate::formats::{DataSection, Extent, Linkage, Role};
+use crate::formats::{DataSection, Extent, Linkage};
 use crate::names::Name;
-use crate::recover::{Program, between, holder};
+use crate::recover::{Pointers, Program, holder};
 
 /// Each import gets a made-up address from here on, with room for the fields of a variable.
 const FIRST_IMPORT: u64 = 0x7d00 << 32;
@@ -18,10 +17,8 @@ pub(super) struct Layout<'p> {
     pub linkage: Linkage<'p>,
     pub imports: Vec<&'p str>,
     pub is_go: bool,
-    /// The pointers that data holds once the file is loaded: where, and to what. Sorted.
-    pub pointers: Vec<(u64, u64)>,
-    /// The same, by what they point to, but for the loader's slots.
-    places: OnceLock<Vec<(u64, u64)>>,
+    /// Those to imports too.
+    pub pointers: Pointers,
     /// The program's copies of imported variables, and their imports. Sorted.
     copies: Vec<(Extent, usize)>,
     /// The addresses of the IFUNC resolvers.
@@ -50,31 +47,19 @@ impl<'p> Layout<'p> {
             .map(|v| (v.address..v.address.saturating_add(v.size), import(v.name)))
             .collect();
         copies.sort_unstable_by_key(|(extent, _)| extent.start);
-        let named = (program.symbols.all().iter()).filter(|symbol| symbol.role == Role::Resolver);
-        let mut resolvers: BTreeSet<_> = named.map(|symbol| symbol.address).collect();
-        let nameless = bound.iter().filter(|(_, to)| to.name.is_empty());
-        let nameless = nameless.filter(|_| image.first_undefined.is_none());
-        resolvers.extend(nameless.flat_map(|(_, to)| to.address));
         let mut layout = Layout {
             program,
             linkage,
             is_go: program.symbols.function_named("runtime.main").is_some(),
             imports,
-            pointers: Vec::new(),
-            places: OnceLock::new(),
+            pointers: Pointers::default(),
             copies,
-            resolvers,
+            resolvers: program.resolvers(),
         };
         pointers.extend(image.tables.pointers());
-        if image.is_position_dependent() {
-            let is_pointer = |&(place, to): &(u64, u64)| {
-                layout.is_target(to) && layout.section_at(place).is_some()
-            };
-            pointers.extend(image.memory.words().filter(is_pointer));
-        }
-        pointers.sort_by_key(|&(place, _)| place);
-        pointers.dedup_by_key(|&mut (place, _)| place);
-        layout.pointers = pointers;
+        let is_pointer = |place, to| layout.is_target(to) && layout.section_at(place).is_some();
+        pointers.extend(image.plain_words().filter(|&(at, to)| is_pointer(at, to)));
+        layout.pointers = Pointers::new(pointers);
         layout
     }
 
@@ -174,24 +159,16 @@ impl<'p> Layout<'p> {
     }
 
     pub fn pointers_in(&self, extent: Extent) -> &[(u64, u64)] {
-        between(&self.pointers, &extent, |&(place, _)| place)
+        self.pointers.within(extent)
     }
 
-    /// Where data holds a pointer to an address.
+    /// Where data holds a pointer to an address, the loader's slots aside.
     pub fn places_of(&self, target: u64) -> impl Iterator<Item = u64> {
-        let places = self.places.get_or_init(|| {
-            let own = self.pointers.iter().filter(|(at, _)| !self.is_slot(*at));
-            let mut places: Vec<_> = own.map(|&(place, to)| (to, place)).collect();
-            places.sort_unstable();
-            places
-        });
-        let rest = places[places.partition_point(|&(to, _)| to < target)..].iter();
-        rest.map_while(move |&(to, place)| (to == target).then_some(place))
+        (self.pointers.places_of(target)).filter(|&at| !self.is_slot(at))
     }
 
     pub fn pointer_at(&self, place: u64) -> Option<u64> {
-        let found = self.pointers.binary_search_by_key(&place, |&(at, _)| at);
-        found.ok().map(|index| self.pointers[index].1)
+        self.pointers.at(place)
     }
 
     /// Where a call to an address ends up, past any PLT stub.

@@ -32,7 +32,7 @@ impl<'n> Nodes<'n> {
         let exported = layout.linkage.exports.iter();
         let sections = layout.linkage.data.iter();
         let mut bounds: Vec<_> = (index.taken(0..u64::MAX))
-            .chain(layout.pointers.iter().map(|&(_, target)| target))
+            .chain(layout.pointers.all.iter().map(|&(_, target)| target))
             .chain(exported.flat_map(|e| [e.address, e.address.saturating_add(e.size)]))
             .chain(sections.flat_map(|section| [section.extent.start, section.extent.end]))
             .collect();

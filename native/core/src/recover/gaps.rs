@@ -13,8 +13,7 @@ pub(super) fn pointed_to(image: &Image, gaps: &[Extent]) -> Vec<Reference> {
         return Vec::new();
     }
     let pointers = image.tables.pointers().map(|(_, to)| (to, Use::Address));
-    let words = image.is_position_dependent().then(|| image.memory.words());
-    let words = words.into_iter().flatten().map(|(_, to)| (to, Use::Label));
+    let words = image.plain_words().map(|(_, to)| (to, Use::Label));
     let hull = gaps[0].start..gaps[gaps.len() - 1].end;
     let inside = |(to, _): &(u64, Use)| hull.contains(to) && holder(gaps, *to).is_some();
     let found = pointers.chain(words).filter(inside);

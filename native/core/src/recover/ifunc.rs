@@ -1,6 +1,6 @@
 //! Gives an IFUNC's variants its public name, which the symbol table puts on the resolver.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use super::program::Program;
 use crate::decode::{Reference, Use};
@@ -9,8 +9,8 @@ use crate::formats::{Role, Symbol};
 impl Program<'_> {
     /// The public names under which the function at an address can be picked, the best first.
     pub(crate) fn ifunc_names(&self, variant: u64) -> Vec<String> {
-        let resolvers = self.resolvers.get_or_init(|| self.find_variants());
-        let resolvers = resolvers.get(&variant).into_iter().flatten();
+        let variants = self.variants.get_or_init(|| self.find_variants());
+        let resolvers = variants.get(&variant).into_iter().flatten();
         let symbols = resolvers.flat_map(|&at| self.symbols.within(&(at..at + 1)));
         let mut public: Vec<_> = symbols.filter(|s| s.role == Role::Resolver).collect();
         public.sort_by_key(|s| (s.address, !s.global, s.name.unversioned()));
@@ -22,11 +22,19 @@ impl Program<'_> {
         names
     }
 
+    /// The functions that ld.so calls to pick the variant of an IFUNC.
+    pub(crate) fn resolvers(&self) -> BTreeSet<u64> {
+        let named = (self.symbols.all().iter()).filter(|s| s.role == Role::Resolver);
+        let is_linked = self.image.first_undefined.is_none();
+        let nameless = (self.image.slots.values()).filter(|to| is_linked && to.name.is_empty());
+        (named
+            .map(|s| s.address)
+            .chain(nameless.flat_map(|to| to.address)))
+        .collect()
+    }
+
     /// A variant is a function whose address a resolver takes.
     fn find_variants(&self) -> HashMap<u64, Vec<u64>> {
-        let symbols = self.symbols.all().iter();
-        let mut resolvers: Vec<_> = symbols.filter(|s| s.role == Role::Resolver).collect();
-        resolvers.dedup_by_key(|symbol| symbol.address);
         let mut variants: HashMap<u64, Vec<u64>> = HashMap::new();
         let image = &self.image;
         let has_plain_addresses = image.is_position_dependent() || image.first_undefined.is_some();
@@ -36,8 +44,8 @@ impl Program<'_> {
             Use::Load | Use::Through => image.slots.get(&target)?.address,
             _ => None,
         };
-        let function = |s: &Symbol| self.function_at(s.address).filter(|f| f.start == s.address);
-        for resolver in resolvers.into_iter().filter_map(function) {
+        let function = |at| self.function_at(at).filter(|f| f.start == at);
+        for resolver in self.resolvers().into_iter().filter_map(function) {
             for instruction in self.instructions(resolver) {
                 if let Some(variant) = Reference::made_by(&instruction).and_then(variant) {
                     variants.entry(variant).or_default().push(resolver.start);

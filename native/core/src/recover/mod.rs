@@ -14,6 +14,7 @@ mod ranges;
 mod symbols;
 mod trace;
 
+pub(crate) use pointers::Pointers;
 pub(crate) use program::Program;
 pub(crate) use ranges::{between, holder};
 pub(crate) use trace::Hole;

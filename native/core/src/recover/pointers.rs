@@ -5,27 +5,31 @@ use std::sync::OnceLock;
 use super::ranges::between;
 use crate::formats::{Extent, Image};
 
+#[derive(Default)]
 pub(crate) struct Pointers {
     /// Where each is stored, and its value. Sorted.
-    all: Vec<(u64, u64)>,
+    pub all: Vec<(u64, u64)>,
     /// Indexes into `all`, in the order of their values.
     by_value: OnceLock<Vec<u32>>,
 }
 
 impl Pointers {
-    pub(super) fn new(image: &Image) -> Self {
+    /// Of several in one place, the first counts.
+    pub fn new(mut all: Vec<(u64, u64)>) -> Self {
+        all.sort_by_key(|&(at, _)| at);
+        all.dedup_by_key(|(at, _)| *at);
+        let by_value = OnceLock::new();
+        Pointers { all, by_value }
+    }
+
+    /// Those that point into the file itself.
+    pub(super) fn of(image: &Image) -> Self {
         let slots = image.slots.iter().map(|(&at, &binding)| (at, binding));
         let bound = slots.chain(image.tables.linkage().bound_pointers);
         let bound = bound.filter_map(|(at, binding)| Some((at, binding.address?)));
-        let (mut all, by_value) = (Vec::from_iter(bound), OnceLock::new());
-        all.extend(image.tables.pointers());
-        if image.is_position_dependent() {
-            let words = image.memory.words();
-            all.extend(words.filter(|&(at, to)| image.is_fixed_address(to) && !image.is_code(at)));
-        }
-        all.sort_unstable();
-        all.dedup_by_key(|(at, _)| *at);
-        Pointers { all, by_value }
+        let words = image.plain_words();
+        let plain = words.filter(|&(at, to)| image.is_fixed_address(to) && !image.is_code(at));
+        Pointers::new(bound.chain(image.tables.pointers()).chain(plain).collect())
     }
 
     pub fn at(&self, place: u64) -> Option<u64> {
@@ -33,9 +37,9 @@ impl Pointers {
         Some(self.all[index.ok()?].1)
     }
 
-    /// The values of those that are stored in a range.
-    pub fn within(&self, places: Extent) -> impl Iterator<Item = u64> {
-        (between(&self.all, &places, |&(at, _)| at).iter()).map(|&(_, target)| target)
+    /// Those that are stored in a range.
+    pub fn within(&self, places: Extent) -> &[(u64, u64)] {
+        between(&self.all, &places, |&(at, _)| at)
     }
 
     /// Where an address is stored.

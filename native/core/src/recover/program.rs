@@ -28,7 +28,7 @@ pub(crate) struct Program<'a> {
     unwound: Vec<Extent>,
     holes: Vec<Hole>,
     /// The resolvers that can pick each IFUNC variant.
-    pub resolvers: OnceLock<HashMap<u64, Vec<u64>>>,
+    pub(super) variants: OnceLock<HashMap<u64, Vec<u64>>>,
     pointers: OnceLock<Pointers>,
 }
 
@@ -106,7 +106,7 @@ impl<'a> Program<'a> {
             baseline,
             unwound,
             holes,
-            resolvers: OnceLock::new(),
+            variants: OnceLock::new(),
             pointers: OnceLock::new(),
         }
     }
@@ -116,13 +116,7 @@ impl<'a> Program<'a> {
     }
 
     pub fn pointers(&self) -> &Pointers {
-        self.pointers.get_or_init(|| Pointers::new(&self.image))
-    }
-
-    /// The raw symbols of the function that starts at an address, the best first.
-    pub fn names(&self, address: u64) -> Vec<String> {
-        let names = self.symbols.names(address).into_iter();
-        names.map(|s| String::from_utf8_lossy(s).into()).collect()
+        self.pointers.get_or_init(|| Pointers::of(&self.image))
     }
 
     pub fn symbol_at(&self, address: u64) -> Option<&'a str> {

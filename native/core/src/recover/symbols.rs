@@ -61,13 +61,14 @@ impl<'a> Symbols<'a> {
         pieces
     }
 
-    /// The names of the function that starts at an address, the one that people know first.
-    pub fn names(&self, address: u64) -> Vec<&'a [u8]> {
+    /// The raw names of the function that starts at an address, the one that people know first.
+    pub fn names(&self, address: u64) -> Vec<String> {
         let mut ranked: Vec<_> = self.ranked_names(address).collect();
         ranked.sort_unstable_by_key(|&(rank, name)| (name, rank));
         ranked.dedup_by_key(|(_, name)| *name);
         ranked.sort_unstable();
-        ranked.into_iter().map(|(_, name)| name).collect()
+        let text = |(_, name)| String::from_utf8_lossy(name).into();
+        ranked.into_iter().map(text).collect()
     }
 
     pub fn first_name(&self, address: u64) -> Option<&'a [u8]> {

@@ -1,6 +1,7 @@
 //! Whether a value depends on the CPU's features.
 
 use std::cell::{OnceCell, RefCell};
+use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
 
@@ -25,6 +26,7 @@ type Question = (Option<usize>, Source, usize);
 pub(super) struct Checks<'p> {
     pub program: &'p Program<'p>,
     pub mentions: Mentions,
+    pub resolvers: BTreeSet<u64>,
     bodies: Vec<OnceCell<Box<Body<'p>>>>,
     known: RefCell<FxHashMap<Question, bool>>,
 }
@@ -35,6 +37,7 @@ impl<'p> Checks<'p> {
             program,
             mentions: Mentions::new(program, Reading::Exact, |at| Some(program.past_stub(at))),
             bodies: program.functions.iter().map(|_| OnceCell::new()).collect(),
+            resolvers: program.resolvers(),
             known: RefCell::default(),
         }
     }

@@ -228,7 +228,8 @@ impl Pass<'_, '_> {
             let end = start.saturating_add(if is_table { 8 * MOST_KEPT as u64 } else { 8 });
             let next = self.mentions.within(start.saturating_add(1)..end).first();
             let stored = (program.pointers()).within(start..next.map_or(end, |next| next.address));
-            add_new(&mut value.held, stored.map(|to| ((Base::Image, to), 0)));
+            let held = stored.iter().map(|&(_, to)| ((Base::Image, to), 0));
+            add_new(&mut value.held, held);
             value.sources.push(Source::Variable(start));
         }
         for register in [instruction.memory_base(), instruction.memory_index()] {

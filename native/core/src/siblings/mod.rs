@@ -9,13 +9,14 @@ mod choices;
 mod pointers;
 
 use std::cell::OnceCell;
+use std::collections::BTreeSet;
 
 use iced_x86::{Instruction, Mnemonic};
 
 use crate::decode::{self, FeatureSet};
 use crate::function::Function;
 use crate::recover::Program;
-use body::Source;
+use body::{Call, Source};
 use checks::Checks;
 
 /// How many calls below a variant its SIMD code may lie.
@@ -76,11 +77,12 @@ impl Checks<'_> {
     fn search(&self, function: usize, address: u64, found: &mut Found) {
         let body = self.body(function);
         // A dispatcher or a wrapper that jumps to the function is on no stack.
-        let calls = |user| self.calls_to(user, function).map(move |call| (user, call));
-        let mut jumps: Vec<_> = self.users(function).flat_map(calls).collect();
-        jumps.retain(|(_, call)| call.instruction.mnemonic() != Mnemonic::Call);
-        let wrappers = (jumps.iter().map(|jump| jump.0)).filter(|&f| self.body(f).calls.len() == 1);
-        for variant in wrappers.chain([function]) {
+        let is_jump = |call: &&Call| call.instruction.mnemonic() != Mnemonic::Call;
+        let jumps = |user| self.calls_to(user, function).filter(is_jump);
+        let mut jumpers: BTreeSet<_> = self.users(function).collect();
+        jumpers.retain(|&user| jumps(user).next().is_some());
+        let wrappers = jumpers.iter().filter(|&&f| self.body(f).calls.len() == 1);
+        for &variant in wrappers.chain([&function]) {
             for (other, evidence) in self.alternatives(self.program.functions[variant].start) {
                 self.add(other, evidence, MOST_DEPTH, found);
             }
@@ -95,11 +97,15 @@ impl Checks<'_> {
         let call = body.calls.iter().find(|c| c.instruction.ip() == hot.ip());
         // `rep movsb` is picked over vector code because it is faster.
         if !(body.graph.block(block).iter()).any(Instruction::is_string_instruction) {
-            let callees = call.map_or(&[][..], |call| &call.targets);
-            self.across_branches(function, block, callees, found);
+            let is_hot = |callee| call.is_some_and(|call| call.targets.contains(callee));
+            let same = body.calls.iter().filter(|c| c.targets.iter().any(is_hot));
+            let hot: Vec<_> = same.map(|call| call.block).chain([block]).collect();
+            self.across_branches(function, &hot, found);
         }
-        for (user, jump) in jumps {
-            self.across_branches(user, jump.block, &jump.targets, found);
+        // All of a function's jumps at once, since a cold part can have thousands.
+        for user in jumpers {
+            let hot = self.calls_to(user, function).map(|call| call.block);
+            self.across_branches(user, &Vec::from_iter(hot), found);
         }
     }
 
@@ -118,11 +124,9 @@ impl Checks<'_> {
         }
     }
 
-    /// Wide code on the other side of a branch from a block, which is hot or calls `to`.
-    fn across_branches(&self, function: usize, block: usize, to: &[u64], found: &mut Found) {
+    /// Wide code on the other side of a branch from the blocks that are hot, or call what is.
+    fn across_branches(&self, function: usize, hot: &[usize], found: &mut Found) {
         let body = self.body(function);
-        let same = (body.calls.iter()).filter(|call| call.targets.iter().any(|at| to.contains(at)));
-        let hot: Vec<_> = same.map(|call| call.block).chain([block]).collect();
         let apart = vec![OnceCell::new(); body.graph.blocks.len()];
         for check in &body.branches {
             let hot_sides = hot.iter().fold(0, |all, &at| all | body.side(check, at));

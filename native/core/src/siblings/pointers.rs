@@ -5,7 +5,6 @@ use super::body::{Base, Branch, Pointer, Source, Store};
 use super::checks::{Checks, MOST_USERS};
 use crate::decode::Use;
 use crate::flow::Mention;
-use crate::formats::Role;
 
 /// How far into a table of functions a pointer may lie. OpenBLAS's have about 1,000 entries.
 const LARGEST_TABLE: u64 = 16 << 10;
@@ -103,7 +102,7 @@ impl Checks<'_> {
                 let others = self.users_of(offset).filter(|&other| other != function);
                 found.extend(self.replacements(others, store.slot));
             }
-            if base == Base::Result && self.is_resolver(function) {
+            if base == Base::Result && self.resolvers.contains(&body.graph.extent.start) {
                 let results = stores.iter().filter(|other| other.slot == store.slot);
                 let variants = results.flat_map(|result| result.value.addresses());
                 found.extend(variants.map(|at| (at, Evidence::Pointer)));
@@ -111,14 +110,6 @@ impl Checks<'_> {
         }
         found.retain(|&(other, _)| other != address);
         found
-    }
-
-    /// Whether ld.so calls a function to pick the variant of an IFUNC.
-    fn is_resolver(&self, function: usize) -> bool {
-        let extent = &self.program.functions[function];
-        let mut slots = self.program.image.slots.values();
-        (self.program.symbols.within(extent).iter()).any(|symbol| symbol.role == Role::Resolver)
-            || slots.any(|slot| slot.name.is_empty() && slot.address == Some(extent.start))
     }
 
     /// The addresses that these functions store in a slot, if a check allows it.

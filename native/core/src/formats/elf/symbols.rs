@@ -8,7 +8,7 @@ use object::read::elf::{GnuHashTable, HashTable, SectionHeader, Sym};
 
 use super::{Elf, Header, LE, array};
 use crate::error::{Result, damaged, sound_if};
-use crate::formats::contents::DebugFile;
+use crate::formats::contents::{Contents, DebugFile};
 use crate::formats::image::{Binding, Role, Symbol};
 use crate::names::{Name, tail};
 
@@ -127,13 +127,13 @@ impl<'a> Elf<'a> {
     }
 
     pub(super) fn all_symbols(&self, debug: &'a DebugFile) -> Result<Vec<Symbol<'a>>> {
-        let second = match (&debug.separate, self.section(".gnu_debugdata")) {
+        let second = match (debug.get(), self.section(".gnu_debugdata")) {
             // The addresses made up for a relocatable file's sections would not agree.
             _ if self.is_relocatable() => None,
-            (Some(separate), _) => Some(Elf::parse(separate)?),
+            (Some(file), _) => Some(Elf::parse(file)?),
             (None, Some(packed)) => {
                 let unpacked = unpack(packed.bytes)?;
-                let file = Elf::parse(debug.embedded.get_or_init(|| unpacked));
+                let file = Elf::parse(debug.get_or_init(|| Contents::Copied(unpacked)));
                 Some(file.map_err(|_| damaged("its MiniDebugInfo is invalid"))?)
             }
             (None, None) => None,

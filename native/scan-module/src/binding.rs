@@ -18,7 +18,9 @@ macro_rules! class {
     ($name:ident($value:ident: $type:ty) {
         $(fields($owner:expr) { $($field:ident),* $(,)? })*
         $(getters { $($getter:ident = $computed:expr;)* })?
-        $(methods($run:ident) { $($method:ident($($arguments:tt)*) = $answer:expr;)* })*
+        $(methods($run:ident) {
+            $($(#$attribute:tt)? $method:ident($($arguments:tt)*) = $answer:expr;)*
+        })*
     } $($ordinary:tt)*) => {
         #[pyclass(frozen, module = "avxkit.binary.native")]
         pub struct $name(pub $type);
@@ -37,7 +39,8 @@ macro_rules! class {
                 pyo3::IntoPyObjectExt::into_py_any($computed, py)
             })*)?
 
-            $($(fn $method(&self, py: Python, $($arguments)*) -> PyResult<Py<PyAny>> {
+            $($($(#$attribute)?
+            fn $method(&self, py: Python, $($arguments)*) -> PyResult<Py<PyAny>> {
                 let $value = &self.0;
                 pyo3::IntoPyObjectExt::into_py_any($run(py, || Ok($answer))?, py)
             })*)*

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use avxkit_core::{self as core, Binary, FEATURES, Links, Selector, cpu};
-use pyo3::exceptions::{PyIndexError, PyTypeError};
+use pyo3::exceptions::PyIndexError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
@@ -37,6 +37,14 @@ class!(CodeFile(file: Binary) {
         summaries(lineup: &Lineup, imports: bool) = Summaries(file.summaries(&lineup.0, imports)?);
         imports() = file.imports()?;
         defines(name: &str) = file.defines(name)?;
+        #[pyo3(signature = (*, watch = Vec::new(), lint = false))]
+        scan(watch: Vec<String>, lint: bool) = Scan(file.scan(&watch, lint)?);
+        #[pyo3(signature = (*, name = None, address = None))]
+        listings(name: Option<String>, address: Option<u64>) = {
+            let by_name = Selector::Name(name.unwrap_or_default());
+            let found = file.listings(&address.map_or(by_name, Selector::Address))?;
+            Vec::from_iter(found.into_iter().map(Listing))
+        };
     }
 }
     #[new]
@@ -56,26 +64,6 @@ class!(CodeFile(file: Binary) {
 
     fn keep_analysis(&self, py: Python) -> PyResult<()> {
         run(py, || self.0.keep_analysis())
-    }
-
-    #[pyo3(signature = (*, watch = Vec::new(), lint = false))]
-    fn scan(&self, py: Python, watch: Vec<String>, lint: bool) -> PyResult<Scan> {
-        run(py, || self.0.scan(&watch, lint)).map(Scan)
-    }
-
-    #[pyo3(signature = (*, name = None, address = None))]
-    fn listings(
-        &self,
-        py: Python,
-        name: Option<String>,
-        address: Option<u64>,
-    ) -> PyResult<Vec<Listing>> {
-        let selector = match (name, address) {
-            (Some(name), None) => Selector::Name(name),
-            (None, Some(address)) => Selector::Address(address),
-            _ => return Err(PyTypeError::new_err("give either a name or an address")),
-        };
-        Ok(run(py, || self.0.listings(&selector))?.into_iter().map(Listing).collect())
     }
 );
 

@@ -31,7 +31,7 @@ impl Cpu {
                 let names: Vec<_> = names.split_whitespace().collect();
                 let base = all.iter().find(|(names, _)| names.contains(&base));
                 let flags = base.into_iter().flat_map(|(_, cpu)| cpu.flags.clone());
-                let mut cpu = Cpu::new(names[0], vendor, signature, flags);
+                let mut cpu = Cpu::new(names[0], vendor, signature, flags.collect());
                 for feature in added.split_whitespace() {
                     match feature.strip_prefix('-') {
                         Some(dropped) => cpu.remove(dropped),
@@ -45,12 +45,7 @@ impl Cpu {
         &ALL
     }
 
-    pub fn new(
-        name: &str,
-        vendor: Vendor,
-        signature: u32,
-        flags: impl IntoIterator<Item = String>,
-    ) -> Self {
+    pub fn new(name: &str, vendor: Vendor, signature: u32, flags: Vec<String>) -> Self {
         Cpu {
             name: name.into(),
             vendor,
@@ -63,12 +58,12 @@ impl Cpu {
     #[cfg(target_arch = "x86_64")]
     pub fn host() -> Self {
         let has_leaf = |leaf: u32| leaf <= host_cpuid(leaf & 0x8000_0000, 0)[0];
-        let (mut shown, mut hidden) = (BTreeSet::new(), BTreeSet::new());
+        let (mut shown, mut hidden) = (Vec::new(), BTreeSet::new());
         for row in CPUID_BITS.iter().filter(|row| has_leaf(row.leaf)) {
             let value = host_cpuid(row.leaf, row.subleaf)[row.register];
             for (bit, feature) in row.bits().filter(|&(_, name)| !is_baseline(name)) {
                 if value >> bit & 1 != 0 {
-                    shown.insert(feature.to_owned());
+                    shown.push(feature.to_owned());
                 } else if row.leaf != AVX10_LEAF {
                     hidden.insert(feature);
                 }

@@ -7,7 +7,7 @@ use iced_x86::{Instruction, OpKind};
 use super::callee::Callee;
 use super::jump_table;
 use crate::decode::{falls_through, is_jump};
-use crate::formats::Extent;
+use crate::formats::{Extent, Image};
 use crate::recover::Program;
 
 /// For each instruction. Jump tables past this are left unread, which keeps the graph linear.
@@ -34,64 +34,17 @@ pub(crate) struct Graph<'p> {
 
 impl<'p> Graph<'p> {
     pub fn new(program: &'p Program<'p>, function: &Extent) -> Self {
-        let mut graph = Graph {
+        let instructions = program.instructions(function);
+        Graph {
             program,
             extent: function.clone(),
-            instructions: program.instructions(function),
-            blocks: Vec::new(),
-        };
-        graph.blocks = graph.find_blocks();
-        graph
-    }
-
-    fn find_blocks(&self) -> Vec<Block> {
-        let count = self.instructions.len();
-        let mut starts = vec![0, count];
-        // From the index of each jump to those of its targets, in order.
-        let mut edges = Vec::new();
-        for (index, instruction) in self.instructions.iter().enumerate() {
-            if is_jump(instruction) || !falls_through(instruction) {
-                starts.push(index + 1);
-            }
-            if is_jump(instruction) && instruction.op0_kind() == OpKind::NearBranch64 {
-                edges.extend((self.index_at(instruction.near_branch64())).map(|to| (index, to)));
-            } else if instruction.is_jmp_near_indirect() && edges.len() < MOST_EDGES * count {
-                edges.extend(self.cases(index).into_iter().map(|case| (index, case)));
-            }
+            blocks: find_blocks(&program.image, &instructions),
+            instructions,
         }
-        starts.extend(edges.iter().map(|&(_, to)| to));
-        starts.sort_unstable();
-        starts.dedup();
-        let mut edges = edges.into_iter().peekable();
-        let block = |bounds: &[usize]| {
-            let (first, end) = (bounds[0], bounds[1]);
-            let next = (falls_through(&self.instructions[end - 1]) && end < count).then_some(end);
-            let jumps = std::iter::from_fn(|| edges.next_if(|&(from, _)| from < end));
-            let targets = next.into_iter().chain(jumps.map(|(_, to)| to));
-            let mut successors: Vec<_> =
-                (targets.filter_map(|to| starts.binary_search(&to).ok())).collect();
-            successors.dedup();
-            Block {
-                instructions: first..end,
-                successors,
-            }
-        };
-        starts.windows(2).map(block).collect()
     }
 
-    /// The instructions of this function that an indirect jump reaches through its table.
-    fn cases(&self, jump: usize) -> Vec<usize> {
-        let cases = jump_table::cases(&self.program.image, &self.instructions[..=jump]);
-        let starting_at = |case| (self.instructions).binary_search_by_key(case, Instruction::ip);
-        let mut inside: Vec<_> = cases.iter().flatten().flat_map(starting_at).collect();
-        inside.sort_unstable();
-        inside
-    }
-
-    /// The index of the instruction that holds an address.
     pub fn index_at(&self, address: u64) -> Option<usize> {
-        let index = (self.instructions).partition_point(|i| i.next_ip() <= address);
-        (self.instructions.get(index)?.ip() <= address).then_some(index)
+        index_at(&self.instructions, address)
     }
 
     /// The index of the block that holds an instruction.
@@ -151,14 +104,16 @@ impl<'p> Graph<'p> {
     }
 
     /// The blocks in reverse postorder, so each before those it leads to, but for loops. Those
-    /// that the entry does not lead to come last. Also gives, by block, whether it does.
-    pub fn forward_order(&self) -> (Vec<usize>, Vec<bool>) {
+    /// that the entry does not lead to come last. Also gives each block's place in that order.
+    pub fn forward_order(&self) -> (Vec<usize>, Vec<usize>) {
         let (subtrees, mut order) = depth_first(&self.blocks);
-        let has_way: Vec<_> = (subtrees.iter().map(|tree| tree.start < subtrees[0].end)).collect();
-        order.retain(|&block| has_way[block]);
+        let has_way = |block: &usize| subtrees[*block].start < subtrees[0].end;
+        order.retain(has_way);
         order.reverse();
-        order.extend((0..self.blocks.len()).filter(|&block| !has_way[block]));
-        (order, has_way)
+        order.extend((0..self.blocks.len()).filter(|block| !has_way(block)));
+        let mut ranks = vec![0; order.len()];
+        (order.iter().enumerate()).for_each(|(rank, &block)| ranks[block] = rank);
+        (order, ranks)
     }
 
     pub fn predecessors(&self) -> Vec<Vec<usize>> {
@@ -184,6 +139,48 @@ impl<'p> Graph<'p> {
         }
         reached
     }
+}
+
+/// The index of the instruction that holds an address.
+pub(crate) fn index_at(code: &[Instruction], address: u64) -> Option<usize> {
+    let index = code.partition_point(|instruction| instruction.next_ip() <= address);
+    (code.get(index)?.ip() <= address).then_some(index)
+}
+
+fn find_blocks(image: &Image, code: &[Instruction]) -> Vec<Block> {
+    let mut starts = vec![0, code.len()];
+    // From the index of each jump to those of its targets, in order.
+    let mut edges = Vec::new();
+    for (index, instruction) in code.iter().enumerate() {
+        if is_jump(instruction) || !falls_through(instruction) {
+            starts.push(index + 1);
+        }
+        if is_jump(instruction) && instruction.op0_kind() == OpKind::NearBranch64 {
+            edges.extend(index_at(code, instruction.near_branch64()).map(|to| (index, to)));
+        } else if instruction.is_jmp_near_indirect() && edges.len() < MOST_EDGES * code.len() {
+            let mut cases = jump_table::cases(image, &code[..=index]).unwrap_or_default();
+            cases.sort_unstable();
+            let starting_at = |case| code.binary_search_by_key(case, Instruction::ip);
+            edges.extend(cases.iter().flat_map(starting_at).map(|to| (index, to)));
+        }
+    }
+    starts.extend(edges.iter().map(|&(_, to)| to));
+    starts.sort_unstable();
+    starts.dedup();
+    let mut edges = edges.into_iter().peekable();
+    let block = |bounds: &[usize]| {
+        let (first, end) = (bounds[0], bounds[1]);
+        let next = (falls_through(&code[end - 1]) && end < code.len()).then_some(end);
+        let jumps = std::iter::from_fn(|| edges.next_if(|&(from, _)| from < end));
+        let targets = next.into_iter().chain(jumps.map(|(_, to)| to));
+        let mut successors = Vec::from_iter(targets.flat_map(|to| starts.binary_search(&to)));
+        successors.dedup();
+        Block {
+            instructions: first..end,
+            successors,
+        }
+    };
+    starts.windows(2).map(block).collect()
 }
 
 /// For each block, the visiting numbers of itself and of all that was first reached through it.

@@ -1,7 +1,7 @@
 //! What a program does with an address that it takes. Assembly keeps tables among its code, and
 //! only their use tells them from functions.
 
-use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, Register};
+use iced_x86::{FlowControl, Instruction, Mnemonic, Register};
 use rustc_hash::FxHashSet;
 
 use super::transfer::{ARGUMENTS, Place, SCRATCH, Transfer};
@@ -11,7 +11,7 @@ use crate::recover::Program;
 
 /// These keep the time linear in the size of the code.
 const MOST_STEPS: usize = 2000;
-const DEEPEST_CALL: usize = 3;
+const DEEPEST_CALL: u8 = 3;
 
 /// A later kind overrules an earlier one.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,32 +26,28 @@ pub(crate) enum PointerUse {
 
 /// Follows the address that the instruction at an index of a function takes.
 pub(crate) fn pointer_use(program: &Program, code: &[Instruction], index: usize) -> PointerUse {
-    let holders = transfer(&code[index], &mut InstructionInfoFactory::new()).writes;
+    let holders = transfer(&code[index]).writes;
     follow(program, code, (index + 1, holders), 0).unwrap_or(PointerUse::Kept)
 }
 
-fn transfer(instruction: &Instruction, factory: &mut InstructionInfoFactory) -> Transfer {
+fn transfer(instruction: &Instruction) -> Transfer {
     let is_stack = |address: &Address| matches!(address.base, Register::RSP | Register::RBP);
-    let slot = Some(Address::of(instruction)).filter(is_stack);
-    Transfer::of(instruction, slot, factory)
+    Transfer::of(instruction, Some(Address::of(instruction)).filter(is_stack))
 }
 
-/// Starts at an index, with the places that hold the address. None if nothing is done with it.
-fn follow(
-    program: &Program,
-    code: &[Instruction],
-    start: (usize, Vec<Place>),
-    depth: usize,
-) -> Option<PointerUse> {
+/// The index of an instruction, and the places that hold the address before it.
+type Step = (usize, Vec<Place>);
+
+/// None if nothing is done with the address.
+fn follow(program: &Program, code: &[Instruction], start: Step, depth: u8) -> Option<PointerUse> {
     use FlowControl::{IndirectBranch, IndirectCall, Next, Return};
-    let (mut pending, mut visited) = (vec![start], FxHashSet::default());
-    let (mut factory, mut found) = (InstructionInfoFactory::new(), None);
+    let (mut pending, mut visited, mut found) = (vec![start], FxHashSet::default(), None);
     while let Some((index, mut holders)) = pending.pop().filter(|_| visited.len() < MOST_STEPS) {
         if index == code.len() || holders.is_empty() || !visited.insert(index) {
             continue;
         }
         let (instruction, flow) = (&code[index], code[index].flow_control());
-        let transfer = transfer(instruction, &mut factory);
+        let transfer = transfer(instruction);
         let holds = |register| holders.contains(&Place::Register(register));
         let is_input = transfer.reads.iter().any(|place| holders.contains(place));
         let is_base =

@@ -30,12 +30,9 @@ pub(crate) struct Transfer {
 
 impl Transfer {
     /// `slot` is its memory operand, if the caller knows that to be on the stack.
-    pub fn of(
-        i: &Instruction,
-        slot: Option<Address>,
-        factory: &mut InstructionInfoFactory,
-    ) -> Self {
-        let (info, mut transfer) = (factory.info(i), Transfer::default());
+    pub fn of(i: &Instruction, slot: Option<Address>) -> Self {
+        let (mut factory, mut transfer) = (InstructionInfoFactory::new(), Transfer::default());
+        let info = factory.info(i);
         let mut note = |place, reads: bool, writes: bool| {
             transfer.reads.extend(reads.then_some(place));
             transfer.writes.extend(writes.then_some(place));

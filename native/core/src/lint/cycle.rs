@@ -1,8 +1,6 @@
 //! Interprets one path around a loop: where each value comes from, and what the path does.
 
-use iced_x86::{
-    ConditionCode, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, Register,
-};
+use iced_x86::{ConditionCode, FlowControl, Instruction, Mnemonic, Register};
 use rustc_hash::FxHashMap;
 
 use super::iteration::{ANSWERED, CARRIED, GIVEN, POLLED, STALE};
@@ -34,7 +32,6 @@ enum Wait {
 pub(super) struct LoopRunner<'r> {
     graph: &'r Graph<'r>,
     blocks: &'r [usize],
-    factory: InstructionInfoFactory,
     has_frame_pointer: bool,
     /// Whether a stack slot that nothing here wrote is polled, as opposed to a spilled register.
     shares_stack: bool,
@@ -54,7 +51,6 @@ impl<'r> LoopRunner<'r> {
         let mut runner = LoopRunner {
             graph,
             blocks,
-            factory: InstructionInfoFactory::new(),
             has_frame_pointer: graph.instructions.iter().take(8).any(sets_frame_pointer),
             shares_stack: false,
             given: Vec::new(),
@@ -241,7 +237,7 @@ impl<'r> LoopRunner<'r> {
 
     /// Anything but a call.
     fn execute(&mut self, instruction: &Instruction) {
-        let transfer = Transfer::of(instruction, self.stack_slot(instruction), &mut self.factory);
+        let transfer = Transfer::of(instruction, self.stack_slot(instruction));
         let mut inputs: Vec<_> = transfer.reads.iter().map(|&from| self.get(from)).collect();
         let operand = self.register(instruction.op1_register());
         if let Some(access) = transfer.memory {

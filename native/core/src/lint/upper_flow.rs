@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic};
+use iced_x86::{FlowControl, Instruction, Mnemonic};
 
 use super::upper_state::{ARGUMENT_REGISTERS, RETURN_REGISTER, Registers, Upper, cleans};
 use crate::decode::{Width, widest, work};
@@ -38,11 +38,7 @@ pub(super) fn check(graph: &Graph) -> Report {
     if widest(&graph.instructions) == Width::Scalar && !graph.instructions.iter().any(cleans) {
         return Report::default();
     }
-    let mut checker = Checker {
-        factory: InstructionInfoFactory::new(),
-        callees: HashMap::new(),
-        depth: 0,
-    };
+    let mut checker = Checker::default();
     let mut entry = Upper {
         inherited: Registers::MAX,
         ..Upper::default()
@@ -75,13 +71,13 @@ impl Report {
         self.exit = Some(self.exit.map_or(state, |exit| exit.merge(state)));
     }
 
-    fn leave_at(&mut self, instruction: &Instruction, state: Upper) {
+    fn leave_at(&mut self, address: u64, state: Upper) {
         if state.dirty && !state.returns_vector() {
             let fault = match state.unread.count_ones() {
                 0 | 1 => Fault::Return,
                 _ => Fault::PrivateReturn,
             };
-            self.faults.push((instruction.ip(), fault));
+            self.faults.push((address, fault));
         }
         self.leave(state);
     }
@@ -91,15 +87,18 @@ impl Report {
 /// expects a clean one and did not get it.
 type Outcome = (Option<Upper>, bool);
 
+#[derive(Default)]
 struct Checker {
-    factory: InstructionInfoFactory,
     callees: HashMap<(u64, Upper), Outcome>,
     depth: usize,
+    /// Of the function that is being run.
+    report: Report,
 }
 
 impl Checker {
     /// Run from the instruction with index `start` until the states settle, then take notes.
     fn run(&mut self, graph: &Graph, start: usize, entry: Upper) -> Report {
+        let callers_report = std::mem::take(&mut self.report);
         // Landing pads, and the cases of a table that was not found, have no predecessor.
         let firsts = graph.blocks.iter().map(|block| block.instructions.start);
         let mut roots = firsts.take(if self.depth == 0 { usize::MAX } else { 0 });
@@ -109,7 +108,7 @@ impl Checker {
             .or_else(|| roots.find(|at| !states.contains_key(at)))
         {
             let state = *states.entry(first).or_default();
-            let Some(state) = self.run_block(graph, first, state, &mut Report::default()) else {
+            let Some(state) = self.run_block(graph, first, state) else {
                 continue;
             };
             for &successor in &graph.blocks[graph.block_of(first)].successors {
@@ -120,40 +119,35 @@ impl Checker {
                 }
             }
         }
-        let mut report = Report::default();
+        self.report = Report::default();
         for (first, state) in states {
-            self.run_block(graph, first, state, &mut report);
+            self.run_block(graph, first, state);
         }
-        report
+        std::mem::replace(&mut self.report, callers_report)
     }
 
     /// The state at the end of the block, or None if a call in it never returns.
-    fn run_block(
-        &mut self,
-        graph: &Graph,
-        first: usize,
-        mut state: Upper,
-        report: &mut Report,
-    ) -> Option<Upper> {
+    fn run_block(&mut self, graph: &Graph, first: usize, mut state: Upper) -> Option<Upper> {
         let block = &graph.blocks[graph.block_of(first)];
         for instruction in &graph.instructions[first..block.instructions.end] {
+            let (report, address) = (&mut self.report, instruction.ip());
             if work::is_legacy_sse(instruction) && state.dirty {
-                report.faults.push((instruction.ip(), Fault::LegacySse));
+                report.faults.push((address, Fault::LegacySse));
             }
-            report.inputs |= state.step(instruction, &mut self.factory);
+            report.inputs |= state.step(instruction);
             match instruction.flow_control() {
-                FlowControl::Return => report.leave_at(instruction, state),
+                FlowControl::Return => report.leave_at(address, state),
                 _ if instruction.mnemonic() == Mnemonic::Call => {
                     let callee = graph.callee(instruction).and_then(|callee| callee.address);
                     report.helpers.extend(callee);
-                    state = self.enter(graph, instruction, state, report)?;
+                    state = self.enter(graph, instruction, state)?;
                 }
                 FlowControl::Next | FlowControl::Call => {}
                 _ if graph.callee(instruction).is_some() => {
-                    match self.enter(graph, instruction, state, report) {
-                        Some(exit) if state.dirty => report.leave_at(instruction, exit),
+                    match self.enter(graph, instruction, state) {
+                        Some(exit) if state.dirty => self.report.leave_at(address, exit),
                         // The state was clean at this jump, so a `vzeroupper` here would not help.
-                        Some(exit) => report.leave(exit),
+                        Some(exit) => self.report.leave(exit),
                         None => {}
                     }
                 }
@@ -167,13 +161,7 @@ impl Checker {
     }
 
     /// Follow a call or a jump out of the function. Gives the state in which that returns.
-    fn enter(
-        &mut self,
-        graph: &Graph,
-        call: &Instruction,
-        state: Upper,
-        report: &mut Report,
-    ) -> Option<Upper> {
+    fn enter(&mut self, graph: &Graph, call: &Instruction, state: Upper) -> Option<Upper> {
         let callee = graph.callee(call);
         let symbol = callee.as_ref().and_then(|to| to.symbol).unwrap_or("");
         if never_returns(symbol) {
@@ -193,7 +181,7 @@ impl Checker {
         let passes_vectors =
             takes_vectors(symbol) || state.unread & arguments != 0 && !takes_no_vectors(symbol);
         if is_harmed && !passes_vectors {
-            report.faults.push((call.ip(), Fault::Call));
+            self.report.faults.push((call.ip(), Fault::Call));
         }
         exit
     }

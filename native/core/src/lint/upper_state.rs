@@ -43,15 +43,12 @@ impl Upper {
     }
 
     /// Go past an instruction. Returns the caller's vectors that it reads.
-    pub fn step(
-        &mut self,
-        instruction: &Instruction,
-        factory: &mut InstructionInfoFactory,
-    ) -> Registers {
+    pub fn step(&mut self, instruction: &Instruction) -> Registers {
         if cleans(instruction) {
             *self = Upper::default();
             return 0;
         }
+        let mut factory = InstructionInfoFactory::new();
         let info = factory.info(instruction);
         let (mut reads, mut reads_wide, mut writes) = (bit(instruction.memory_index()), 0, 0);
         let is_constant = makes_constant(instruction);
@@ -94,10 +91,8 @@ pub(crate) fn cleans(instruction: &Instruction) -> bool {
 }
 
 fn bit(register: Register) -> Registers {
-    match register.is_vector_register() {
-        true => 1u16.checked_shl(register.number() as u32).unwrap_or(0),
-        false => 0,
-    }
+    let bit = Registers::from(register.is_vector_register());
+    bit.unbounded_shl(register.number() as u32)
 }
 
 fn is_xor(instruction: &Instruction) -> bool {

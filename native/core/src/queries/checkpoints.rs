@@ -15,7 +15,7 @@ use rustc_hash::FxHashSet;
 use super::binary::Binary;
 use crate::decode::{FeatureSet, Reference, Use, features, padding};
 use crate::error::Result;
-use crate::flow::{Mention, Mentions, PointerUse, Reading, falls_through, pointer_use};
+use crate::flow::{Mention, Mentions, PointerUse, Reading, falls_through, index_at, pointer_use};
 use crate::formats::{Extent, FileOffset, Region, Role};
 use crate::recover::{Program, holder};
 use Evidence::{Exported, Passed, PointedTo, Read, Run};
@@ -173,16 +173,12 @@ fn survey(program: &Program, function: &Extent) -> Survey {
         let goes_on = falls_through(first) || first.mnemonic() == Mnemonic::Int3;
         goes_on && first.next_ip() == next.ip() && !skips_data(first)
     };
-    let index_at = |address| {
-        let index = code.partition_point(|instruction| instruction.next_ip() <= address);
-        (code.get(index)?.ip() <= address).then_some(index)
-    };
     let mut reached = vec![false; code.len()];
-    let mut pending = Vec::from_iter(index_at(function.start));
+    let mut pending = Vec::from_iter(index_at(&code, function.start));
     while let Some(at) = pending.pop() {
         if !std::mem::replace(&mut reached[at], true) {
             let (this, next) = (&code[at], code.get(at + 1));
-            pending.extend(index_at(this.near_branch_target()));
+            pending.extend(index_at(&code, this.near_branch_target()));
             pending.extend(next.filter(|next| runs_into(this, next)).map(|_| at + 1));
         }
     }

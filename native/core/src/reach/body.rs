@@ -47,8 +47,7 @@ impl<'b> Body<'b> {
                 graph.blocks[block].successors.clear();
             }
         }
-        let (order, mut rank) = (graph.forward_order().0, vec![0; has_way.len()]);
-        (0..order.len()).for_each(|position| rank[order[position]] = position);
+        let (order, rank) = graph.forward_order();
         Body {
             layout,
             index,

@@ -91,7 +91,7 @@ pub struct Lineup {
 impl Lineup {
     pub fn new(asked: &[Cpu]) -> Self {
         let is_same = |a: &Cpu, b: &Cpu| (a.signature, &a.flags) == (b.signature, &b.flags);
-        let mut cpus = vec![Cpu::new("x86-64", Vendor::Amd, 0xf48, [])];
+        let mut cpus = vec![Cpu::new("x86-64", Vendor::Amd, 0xf48, vec![])];
         let mut asked_bits = 0;
         let models = Cpu::models().iter().map(|(_, model)| model);
         for (number, cpu) in asked.iter().chain(models).enumerate() {
@@ -105,7 +105,7 @@ impl Lineup {
             }
         }
         cpus.truncate(Cpus::BITS as usize - 1);
-        let mut newest = Cpu::new("a CPU with every feature", Vendor::Intel, 0xa06d0, []);
+        let mut newest = Cpu::new("a CPU with every feature", Vendor::Intel, 0xa06d0, vec![]);
         FEATURES.iter().for_each(|feature| newest.add(feature.name));
         cpus.push(newest);
         Lineup {

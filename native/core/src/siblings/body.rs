@@ -112,27 +112,24 @@ pub(super) struct Body<'p> {
 }
 
 impl<'p> Body<'p> {
-    /// With no choices yet. `order` is the forward order of its blocks.
-    pub fn new(graph: Graph<'p>, order: &[usize]) -> Self {
-        let mut ranks = vec![0; order.len()];
-        (order.iter().enumerate()).for_each(|(rank, &block)| ranks[block] = rank);
+    /// With no choices yet.
+    pub fn new(graph: Graph<'p>, ranks: Vec<usize>) -> Self {
         let with_first = |all: Vec<usize>| Some((*all.iter().min_by_key(|&&b| ranks[b])?, all));
         // Much scalar code has a packed block or two, so 128 is for a function that is mostly packed.
-        let (blocks, all) = (
-            (0..order.len()).map(|b| graph.block(b)),
-            &graph.instructions,
-        );
+        let blocks = (0..ranks.len()).map(|block| graph.block(block));
         let packed: usize = blocks.filter(|b| work::is_packed(b)).map(<[_]>::len).sum();
+        let is_mostly_packed = 2 * packed > graph.instructions.len();
         Body {
-            bits: (decode::widest(all).bits()).max(128 * u32::from(2 * packed > all.len())),
+            bits: (decode::widest(&graph.instructions).bits())
+                .max(128 * u32::from(is_mostly_packed)),
             loops: graph.loops().into_iter().filter_map(with_first).collect(),
             graph,
             stores: Vec::new(),
             calls: Vec::new(),
             branches: Vec::new(),
             runs_cpuid: false,
+            reached: vec![OnceCell::new(); ranks.len()],
             ranks,
-            reached: vec![OnceCell::new(); order.len()],
         }
     }
 

@@ -5,7 +5,7 @@
 
 use std::rc::Rc;
 
-use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register};
+use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, Register};
 
 use super::body::{Base, Body, Branch, Call, MOST_KEPT, Pointer, Source, State, Store, Value};
 use crate::decode::operand::{Address, is_read, is_write};
@@ -15,11 +15,10 @@ use crate::flow::{ARGUMENTS, Graph, Mentions, Place, Transfer, addresses_in};
 const LAST_BRANCH: Place = Place::Register(Register::CR0);
 
 pub(super) fn read<'p>(graph: Graph<'p>, mentions: &Mentions) -> Body<'p> {
-    let (order, _) = graph.forward_order();
+    let (order, ranks) = graph.forward_order();
     let mut arriving: Vec<Option<State>> = vec![None; order.len()];
-    let mut factory = InstructionInfoFactory::new();
     let mut pass = Pass {
-        body: Body::new(graph, &order),
+        body: Body::new(graph, ranks),
         mentions,
         block: 0,
         state: State::default(),
@@ -27,7 +26,7 @@ pub(super) fn read<'p>(graph: Graph<'p>, mentions: &Mentions) -> Body<'p> {
     for block in order {
         (pass.block, pass.state) = (block, arriving[block].take().unwrap_or_else(on_entry));
         for instruction in pass.body.graph.block(block).to_vec() {
-            pass.step(&instruction, &mut factory);
+            pass.step(&instruction);
         }
         for &next in &pass.body.graph.blocks[block].successors {
             merge(arriving[next].get_or_insert_default(), &pass.state);
@@ -75,7 +74,7 @@ struct Pass<'a, 'p> {
 }
 
 impl Pass<'_, '_> {
-    fn step(&mut self, instruction: &Instruction, factory: &mut InstructionInfoFactory) {
+    fn step(&mut self, instruction: &Instruction) {
         if instruction.is_jcc_short_or_near() {
             let flags = self.state.get(&Place::Flags).cloned().unwrap_or_default();
             let (block, sources) = (self.block, flags.sources.clone());
@@ -84,7 +83,7 @@ impl Pass<'_, '_> {
         }
         match instruction.flow_control() {
             FlowControl::Next if instruction.is_stack_instruction() => {}
-            FlowControl::Next => self.compute(instruction, factory),
+            FlowControl::Next => self.compute(instruction),
             FlowControl::Return => self.store((Base::Result, 0), self.register(Register::RAX)),
             FlowControl::IndirectCall | FlowControl::IndirectBranch => self.call(*instruction),
             _ if self.body.graph.callee(instruction).is_some() => self.call(*instruction),
@@ -119,10 +118,10 @@ impl Pass<'_, '_> {
         });
     }
 
-    fn compute(&mut self, instruction: &Instruction, factory: &mut InstructionInfoFactory) {
+    fn compute(&mut self, instruction: &Instruction) {
         use Mnemonic::{And, Bt, Cmp, Cpuid, Test, Xgetbv};
         let address = self.address(instruction);
-        let transfer = Transfer::of(instruction, stack_slot(address), factory);
+        let transfer = Transfer::of(instruction, stack_slot(address));
         let (held, mut sources) = (self.pointers_after(instruction), Vec::new());
         let loads = transfer.memory.is_some_and(is_read) && address.0 == Base::Image;
         sources.extend(loads.then_some(Source::Variable(address.1)));

@@ -45,11 +45,8 @@ impl<'a> Elf<'a> {
             next = (next + 1).next_multiple_of(64);
             if section.kind == elf::SHT_RELA {
                 total += bytes.len();
-                let is_whole = bytes.len() % size_of::<Relocation>() == 0;
-                sound_if(
-                    is_whole && total <= self.data.len(),
-                    "a relocation table is invalid",
-                )?;
+                let fits = bytes.len() % size_of::<Relocation>() == 0 && total <= self.data.len();
+                sound_if(fits, "a relocation table is invalid")?;
                 if let Some(target) = self.sections.get_mut(target) {
                     target.unapplied = array(bytes);
                 }

@@ -1,6 +1,9 @@
 //! An instruction's operands, and the addresses that they refer to.
 
-use iced_x86::{Instruction, InstructionInfo, Mnemonic, OpAccess, OpKind, Register};
+use std::cell::RefCell;
+
+use iced_x86::{Instruction, InstructionInfo, InstructionInfoFactory as Factory};
+use iced_x86::{Mnemonic, OpAccess, OpKind, Register};
 
 use crate::formats::Image;
 
@@ -80,6 +83,12 @@ pub fn is_read(access: OpAccess) -> bool {
 pub fn is_write(access: OpAccess) -> bool {
     use OpAccess::{CondWrite, ReadCondWrite, ReadWrite, Write};
     matches!(access, Write | CondWrite | ReadWrite | ReadCondWrite)
+}
+
+/// Lends the details of an instruction. A new factory for each would slow the lint by a tenth.
+pub(crate) fn with_info<T>(of: &Instruction, ask: impl FnOnce(&InstructionInfo) -> T) -> T {
+    thread_local!(static FACTORY: RefCell<Factory> = RefCell::new(Factory::new()));
+    FACTORY.with_borrow_mut(|factory| ask(factory.info(of)))
 }
 
 /// The implicit ones too.

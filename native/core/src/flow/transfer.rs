@@ -2,9 +2,9 @@
 //! through a function share this, and differ only in what they know about a value.
 
 use iced_x86::Register::{self, R8, R9, R10, R11, RAX, RCX, RDI, RDX, RSI, RSP};
-use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind};
+use iced_x86::{Instruction, InstructionInfo, Mnemonic, OpAccess, OpKind};
 
-use crate::decode::operand::{Address, is_read, is_write};
+use crate::decode::operand::{Address, is_read, is_write, with_info};
 
 pub(crate) const ARGUMENTS: [Register; 6] = [RDI, RSI, RDX, RCX, R8, R9];
 /// What a callee need not preserve.
@@ -31,8 +31,11 @@ pub(crate) struct Transfer {
 impl Transfer {
     /// `slot` is its memory operand, if the caller knows that to be on the stack.
     pub fn of(i: &Instruction, slot: Option<Address>) -> Self {
-        let (mut factory, mut transfer) = (InstructionInfoFactory::new(), Transfer::default());
-        let info = factory.info(i);
+        with_info(i, |info| Transfer::from_info(i, info, slot))
+    }
+
+    fn from_info(i: &Instruction, info: &InstructionInfo, slot: Option<Address>) -> Self {
+        let mut transfer = Transfer::default();
         let mut note = |place, reads: bool, writes: bool| {
             transfer.reads.extend(reads.then_some(place));
             transfer.writes.extend(writes.then_some(place));

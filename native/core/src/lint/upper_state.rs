@@ -2,9 +2,9 @@
 //!
 //! Registers 16 to 31 are out of SSE's reach, so they never make the state dirty.
 
-use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register};
+use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 
-use crate::decode::operand::{is_read, is_write};
+use crate::decode::operand::{is_read, is_write, with_info};
 
 /// A bit for each of the vector registers 0 to 15.
 pub(super) type Registers = u16;
@@ -48,12 +48,11 @@ impl Upper {
             *self = Upper::default();
             return 0;
         }
-        let mut factory = InstructionInfoFactory::new();
-        let info = factory.info(instruction);
+        let accesses = with_info(instruction, |of| [0, 1, 2, 3, 4].map(|n| of.op_access(n)));
         let (mut reads, mut reads_wide, mut writes) = (bit(instruction.memory_index()), 0, 0);
         let is_constant = makes_constant(instruction);
-        for operand in 0..instruction.op_count() {
-            let (register, access) = (instruction.op_register(operand), info.op_access(operand));
+        for (operand, access) in (0..instruction.op_count()).zip(accesses) {
+            let register = instruction.op_register(operand);
             let is_input = !(register.is_xmm() || is_constant || instruction.is_vsib());
             reads |= bit(register) * u16::from(is_read(access));
             reads_wide |= bit(register) * u16::from(is_read(access) && is_input);
@@ -61,7 +60,7 @@ impl Upper {
         }
         // A gather writes its mask register too, but only to clear it.
         let first = instruction.op0_register();
-        let writes_wide = bit(first) * u16::from(is_write(info.op0_access()) && !first.is_xmm());
+        let writes_wide = bit(first) * u16::from(is_write(accesses[0]) && !first.is_xmm());
         // Compilers make a zero vector of any width with an xmm instruction.
         let zeroes = is_constant && is_xor(instruction);
         let inputs = reads_wide & self.inherited;

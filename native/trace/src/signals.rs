@@ -79,13 +79,16 @@ fn has_lost_handler(stop: &mut Stop, signal: i32) -> bool {
 }
 
 /// Whether the kernel has unblocked this signal in order to raise it. `mask` is what it has left.
-fn was_blocked(stop: &Stop, signal: i32, mask: u64, has_lost_handler: bool) -> bool {
+fn was_blocked(stop: &mut Stop, signal: i32, mask: u64, has_lost_handler: bool) -> bool {
+    // The kernel resets the action whenever it unblocks. With one thread, nothing else resets it.
+    if !stop.process.is_threaded && action(stop, signal)[0] > IGNORE {
+        return has_lost_handler;
+    }
     // Entering and leaving a handler changes the mask unseen. So the mask that we noted counts only
     // if this signal is all that is missing. In a handler, the sign is that the action was reset.
     // Another thread may have caused that, but a handler that blocks the stand-in blocks this too.
     let noted = stop.thread.mask;
-    let is_own_doing = !stop.process.is_threaded || mask & !noted & bit(STAND_IN) != 0;
-    noted & !mask == bit(signal) || has_lost_handler && is_own_doing
+    noted & !mask == bit(signal) || has_lost_handler && mask & !noted & bit(STAND_IN) != 0
 }
 
 /// After a signal that the tracer caused: blocks it again and sets its action again, if the kernel

@@ -10,6 +10,10 @@ pub const LONGEST_INSTRUCTION: usize = 15;
 /// narrow but works on whole 128-bit vectors.
 pub type BlockRow = (&'static str, u8, usize, usize, bool);
 
+pub fn decoder(code: &[u8], address: u64) -> Decoder<'_> {
+    Decoder::with_ip(64, code, address, DecoderOptions::NONE)
+}
+
 pub fn block_row(block: &[Instruction]) -> BlockRow {
     let widest = block.iter().map(width).max().unwrap_or_default();
     let license = block.iter().map(license_of).max().unwrap_or(0);
@@ -36,12 +40,7 @@ pub fn block_around(code: &[u8], at: usize, address: u64) -> Option<Vec<Instruct
     let mut starts = (0..at.min(LONGEST_INSTRUCTION)).chain([at]);
     let (all, index) = starts.find_map(|start| {
         let ip = address.wrapping_sub((at - start) as u64);
-        let all = Vec::from_iter(Decoder::with_ip(
-            64,
-            &code[start..],
-            ip,
-            DecoderOptions::NONE,
-        ));
+        let all = Vec::from_iter(decoder(&code[start..], ip));
         let index = all.iter().position(|found| found.ip() == address)?;
         Some((all, index))
     })?;

@@ -5,15 +5,15 @@ use std::cell::RefCell;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use iced_x86::{Decoder, DecoderOptions, Instruction};
+use iced_x86::Instruction;
+use nix::{sys::time::TimeValLike, time::ClockId};
 use object::elf::{FileHeader64, PT_LOAD};
 use object::read::elf::{FileHeader, ProgramHeader};
 use object::{LittleEndian as LE, ReadCache};
 use rustc_hash::FxHashMap;
 
-use crate::address::ImageAddress;
-use crate::block::{LONGEST_INSTRUCTION, block_around};
-use crate::module::Module;
+use crate::block::{LONGEST_INSTRUCTION, block_around, decoder};
+use crate::module::{ImageAddress, Module};
 
 pub(crate) const PAGE: u64 = 4096;
 /// perf gives the kernel's mappings to this process.
@@ -23,10 +23,8 @@ const BLOCK_REACH: usize = 1024;
 
 /// Nanoseconds on the monotonic clock, which `record` has perf use too.
 pub fn now() -> u64 {
-    // SAFETY: zeros are a valid timespec, and the call writes one.
-    let mut time = unsafe { std::mem::zeroed() };
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
-    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+    let time = ClockId::CLOCK_MONOTONIC.now();
+    time.map_or(0, |time| time.num_nanoseconds() as u64)
 }
 
 pub(crate) enum Code<'a> {
@@ -49,8 +47,7 @@ impl Code<'_> {
     }
 
     pub fn instruction(&self, address: u64) -> Option<Instruction> {
-        let bytes = self.bytes(address, LONGEST_INSTRUCTION);
-        let instruction = Decoder::with_ip(64, &bytes, address, DecoderOptions::NONE).decode();
+        let instruction = decoder(&self.bytes(address, LONGEST_INSTRUCTION), address).decode();
         (!instruction.is_invalid()).then_some(instruction)
     }
 

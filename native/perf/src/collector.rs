@@ -15,14 +15,13 @@ use perf_event_open_sys::bindings::perf_event_attr;
 use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::address::RuntimeAddress;
 use crate::block::has_license;
 use crate::bursts::{BurstWatcher, breakpoint_event};
 use crate::code::KERNEL;
 use crate::columns::Columns;
 use crate::places::{File, Numbered, Places};
-use crate::sample::{Sample, Words, chain, word};
-use crate::unwind::{Ending, IP, Unwinder};
+use crate::sample::{IP, RuntimeAddress, Sample, Words, chain, word};
+use crate::unwind::{Ending, unwind};
 
 const CALLCHAIN_DEFERRED: Kind = Kind(22);
 const KERNEL_PATH: &[u8] = b"[kernel.kallsyms]";
@@ -44,6 +43,7 @@ pub(crate) struct Event {
     name: String,
     attribute: PerfEventAttr,
     pub layout: RecordParseInfo,
+    pub columns: Columns,
 }
 
 /// Indexes into the places.
@@ -78,8 +78,6 @@ pub(crate) struct Collector {
     pub stacks: Numbered<Stack>,
     /// Each one's process, its own id, and its name.
     pub threads: Numbered<(i32, i32, OsString)>,
-    /// For each event.
-    pub columns: Vec<Columns>,
     /// Threads that began and ended within 2 ms, with no sample.
     pub short_threads: u64,
     /// Samples whose stacks a larger copy would have taken further.
@@ -88,7 +86,6 @@ pub(crate) struct Collector {
     pub kernel_anchor: Option<(Vec<u8>, u64)>,
     pub lost_records: u64,
     pub lost_samples: u64,
-    unwinder: Unwinder,
     tasks: FxHashMap<i32, Task>,
     /// By thread, the samples whose user frames are still to come: cookie, row and frames so far.
     deferred: FxHashMap<i32, Vec<(u64, usize, Stack)>>,
@@ -107,18 +104,17 @@ impl Collector {
         // SAFETY: the structure holds only integers, with no padding.
         let hit: [u8; size_of::<perf_event_attr>()] = unsafe { transmute(breakpoint_event()) };
         events.push((String::new(), hit.into(), Vec::new()));
-        new.columns = vec![Columns::default(); events.len()];
         for (name, bytes, ids) in events {
             (new.event_by_id).extend(Words(&ids).map(|id| (id, new.events.len())));
             let (mut attribute, _) = PerfEventAttr::parse::<_, byteorder::LE>(&bytes[..])?;
             // The library drops the bits that it does not know, and the sample parser needs these.
             attribute.read_format = ReadFormat::from_bits_retain(word(&bytes, 4));
             attribute.branch_sample_format = BranchSampleFormat::from_bits_retain(word(&bytes, 9));
-            let layout = RecordParseInfo::new(&attribute, Endianness::LittleEndian);
             new.events.push(Event {
                 name,
                 attribute,
-                layout,
+                layout: RecordParseInfo::new(&attribute, Endianness::LittleEndian),
+                columns: Columns::default(),
             });
         }
         Ok(new)
@@ -132,23 +128,18 @@ impl Collector {
     pub fn add_hits_until(&mut self, time: u64) {
         let event = self.events.len() - 1;
         while let Some((number, hit)) = self.watcher().and_then(|w| w.next_hit_until(time)) {
-            if let Some(sample) = Sample::parse(&hit, &self.events[event].layout) {
+            if let Some(sample) = Sample::parse(&hit, &self.events[event].layout, 1) {
                 self.add_sample(event, &sample, number);
             }
         }
     }
 
     pub fn add(&mut self, event: usize, record: &RawEventRecord) -> io::Result<()> {
-        if self.watcher().is_some() {
-            self.add_hits_until(record.timestamp().unwrap_or(0));
-        }
         let bytes = record.data.as_slice();
         let word = |index| Words(&bytes).nth(index).ok_or(UnexpectedEof);
-        let (layout, columns) = (self.events[event].layout, &mut self.columns[event]);
+        let (layout, columns) = (self.events[event].layout, &mut self.events[event].columns);
         match record.record_type {
-            Kind::SAMPLE => {
-                self.weigh(event, &Sample::parse(&bytes, &layout).ok_or(UnexpectedEof)?)
-            }
+            Kind::SAMPLE => self.weigh(event, &bytes).ok_or(UnexpectedEof)?,
             CALLCHAIN_DEFERRED => self.complete_deferred(record).ok_or(UnexpectedEof)?,
             Kind::LOST => self.lost_records = self.lost_records.saturating_add(word(1)?),
             Kind::LOST_SAMPLES => self.lost_samples = self.lost_samples.saturating_add(word(0)?),
@@ -253,15 +244,15 @@ impl Collector {
     }
 
     /// Adds a sample to its own event, or else to each of those whose counters it read.
-    fn weigh(&mut self, event: usize, sample: &Sample) {
-        if sample.counts.is_empty() {
-            let weight = match self.events[event].attribute.sampling_policy {
-                SamplingPolicy::Period(period) => sample.period.unwrap_or(period.get()),
-                _ => sample.period.unwrap_or(1),
-            };
-            if self.add_sample(event, sample, weight) && self.events[event].name == "time" {
-                self.show_watcher(sample, weight);
-            }
+    fn weigh(&mut self, event: usize, record: &[u8]) -> Option<()> {
+        let usual_period = match self.events[event].attribute.sampling_policy {
+            SamplingPolicy::Period(period) => period.get(),
+            _ => 1,
+        };
+        let sample = &Sample::parse(record, &self.events[event].layout, usual_period)?;
+        let is_kept = sample.counts.is_empty() && self.add_sample(event, sample, sample.period);
+        if is_kept && self.events[event].name == "time" {
+            self.show_watcher(sample);
         }
         // As in `perf script`, each counter that has moved gets a sample, which weighs its advance.
         for &(id, value) in &sample.counts {
@@ -274,11 +265,13 @@ impl Collector {
                 }
             }
         }
+        Some(())
     }
 
     /// The watcher gives priority to the wide code that the timer finds running.
-    fn show_watcher(&mut self, sample: &Sample, weight: u64) -> Option<()> {
-        let (pid, thread, time, ip) = (sample.pid, sample.tid, sample.time, sample.ip);
+    fn show_watcher(&mut self, sample: &Sample) -> Option<()> {
+        let (pid, thread, ip) = (sample.pid, sample.tid, sample.ip);
+        let (time, weight) = (sample.time, sample.period);
         (self.watcher()?).tell(move |schedule| schedule.note_sample(pid, thread, time, weight));
         let place = (!ip.is_in_kernel()).then(|| self.places.at(ip))?;
         let find = || {
@@ -304,7 +297,7 @@ impl Collector {
         for (_, row, mut stack) in waiting.into_iter().flatten().filter(|s| s.0 == cookie) {
             (stack.chain).extend(frames.iter().map(|&address| self.places.at(address)));
             if !stack.chain.is_empty() {
-                self.columns[stack.event].stacks[row] = number(&mut self.stacks, &stack);
+                self.events[stack.event].columns.stacks[row] = number(&mut self.stacks, &stack);
             }
         }
         Some(())
@@ -323,7 +316,7 @@ impl Collector {
         self.places.enter(sample.pid, sample.time);
         let mut stack = self.find_stack(event, sample);
         self.places.read_block(stack.chain[0]);
-        let columns = &mut self.columns[event];
+        let columns = &mut self.events[event].columns;
         columns.stacks.push(number(&mut self.stacks, &stack));
         columns.threads.push(thread);
         columns.cpus.push(sample.cpu);
@@ -363,7 +356,7 @@ impl Collector {
             if !stack.chain.is_empty() && !places.is_mapped(RuntimeAddress(registers[IP])) {
                 return Ending::default();
             }
-            (self.unwinder).unwind(places, registers, sample.stack, &mut stack.chain)
+            unwind(places, registers, sample.stack, &mut stack.chain)
         });
         let is_cut_short = stack.ending.is_some_and(|(_, cut_short)| cut_short);
         self.too_deep += u64::from(is_cut_short && sample.stack_is_full);

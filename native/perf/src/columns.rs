@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 /// The kernel counts interrupts for each tick, and lets the event go on at the next.
 const LONGEST_TICK: u64 = 10_000_000;
 
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub(crate) struct Columns {
     pub stacks: Vec<u32>,
     pub threads: Vec<u32>,

@@ -9,9 +9,11 @@ use avxkit_core::{Binary, FileOffset, Result};
 use object::read::elf::ElfFile64;
 use object::{LittleEndian, Object, ObjectSection, ObjectSegment};
 
-use crate::address::ImageAddress;
-
 const MOST_THREADS: usize = 4;
+
+/// An address as the file's own symbols and unwind tables count.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ImageAddress(pub u64);
 
 /// Unwinding by its tables needs no scan, so a large library does not hold up the samples.
 pub struct Module {

@@ -10,10 +10,11 @@ use avxkit_core::FileOffset;
 use rangemap::RangeMap;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use crate::address::{ImageAddress, RuntimeAddress};
 use crate::block::{BlockRow, block_row};
 use crate::code::{Code, KERNEL, Memory, PAGE};
-use crate::module::Module;
+use crate::module::{ImageAddress, Module};
+use crate::sample::RuntimeAddress;
+use crate::{cfi, way_out};
 
 /// Numbers its keys in the order in which they came.
 pub type Numbered<K, V = ()> = indexmap::IndexMap<K, V, FxBuildHasher>;
@@ -48,6 +49,20 @@ pub struct Place {
     hash: u64,
 }
 
+/// What has been worked out about a place. The cells are the unwinder's.
+#[derive(Default)]
+pub struct PlaceState {
+    /// Of JIT code's last sample, since its first can be from before these bytes replaced others.
+    pub time: u64,
+    /// Only for sampled code in memory.
+    pub block: Option<BlockRow>,
+    pub table: OnceCell<Option<cfi::Rule>>,
+    /// From an instruction that was interrupted, and from the last byte of a call.
+    pub way_out: [OnceCell<Option<way_out::Rule>>; 2],
+    pub ends_call: OnceCell<bool>,
+    pub has_frame_pointer: OnceCell<bool>,
+}
+
 #[derive(Default)]
 struct Process {
     /// The file at each address, and what to add to the address to get its offset in that file.
@@ -60,9 +75,7 @@ struct Process {
 
 #[derive(Default)]
 pub struct Places {
-    /// JIT code whose bytes were read has the time of its last sample, since its first can be from
-    /// before these bytes replaced others. Sampled code in memory has its block.
-    pub all: Numbered<Place, (u64, Option<BlockRow>)>,
+    pub all: Numbered<Place, PlaceState>,
     pub files: Numbered<File, FileState>,
     pub open: Option<Opener>,
     /// What `open` has failed with, for the caller to take.
@@ -158,11 +171,11 @@ impl Places {
             }
         }
         let entry = self.all.entry(place);
-        let (number, (time, _)) = (entry.index() as u32, entry.or_default());
+        let (number, state) = (entry.index() as u32, entry.or_default());
         if pid == KERNEL || place.offset.is_some() {
             (self.processes.entry(pid).or_default().known).insert(address, number);
         } else if self.is_live {
-            *time = self.time;
+            state.time = self.time;
         }
         number
     }
@@ -179,6 +192,10 @@ impl Places {
 
     pub fn place(&self, number: u32) -> Place {
         self.all.keys()[number as usize]
+    }
+
+    pub fn state(&self, number: u32) -> &PlaceState {
+        &self.all[number as usize]
     }
 
     pub fn is_jit(&self, number: u32) -> bool {
@@ -214,9 +231,9 @@ impl Places {
 
     /// Classes a sampled place that is in no file, while its code can still be read.
     pub fn read_block(&mut self, number: u32) {
-        if self.place(number).address.is_some() && self.all[number as usize].1.is_none() {
+        if self.place(number).address.is_some() && self.state(number).block.is_none() {
             let block = (self.code(number)).and_then(|(code, address)| code.block_at(address));
-            self.all[number as usize].1 = block.as_deref().map(block_row);
+            self.all[number as usize].block = block.as_deref().map(block_row);
         }
     }
 }

@@ -10,7 +10,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::collector::{Collector, Options};
+use crate::collector::{Collector, Event, Options};
 use crate::places::File;
 use crate::queries::SharedModule;
 use crate::stream::{self, Input};
@@ -67,9 +67,9 @@ pub fn read_perf_data<'py>(
 
 fn tables<'py>(py: Python<'py>, all: &Collector) -> PyResult<Bound<'py, PyTuple>> {
     let files = Vec::from_iter((all.places.files.iter()).map(|(file, it)| (file, it.is_loaded)));
-    let places = Vec::from_iter(all.places.all.iter().map(|(at, (time, block))| {
+    let places = Vec::from_iter(all.places.all.iter().map(|(at, state)| {
         let address = at.address.map(|address| address.0);
-        (at.file, at.offset, address, at.pid, time, block)
+        (at.file, at.offset, address, at.pid, state.time, state.block)
     }));
     // One object for each number, however many stacks hold it.
     let numbers = Vec::from_iter(PyTuple::new(py, 0..places.len())?);
@@ -77,7 +77,7 @@ fn tables<'py>(py: Python<'py>, all: &Collector) -> PyResult<Bound<'py, PyTuple>
         let chain = PyTuple::new(py, stack.chain.iter().map(|&at| &numbers[at as usize]))?;
         Ok((stack.event, chain, &stack.branches, stack.ending))
     });
-    let events = Vec::from_iter(all.columns.iter().map(|columns| {
+    let events = Vec::from_iter(all.events.iter().map(|Event { columns, .. }| {
         let bytes: [&[u8]; 5] = [
             cast_slice(&columns.stacks),
             cast_slice(&columns.threads),

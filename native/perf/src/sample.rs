@@ -2,12 +2,8 @@
 //!
 //! linux-perf-event-reader's own parser drops branch records, and misreads counter values.
 
-use linux_perf_event_reader::{
-    BranchSampleFormat, ReadFormat, RecordParseInfo, SampleFormat as Has,
-};
-
-use crate::address::RuntimeAddress;
-use crate::unwind::{IP, Registers};
+use linux_perf_event_reader::SampleFormat as Has;
+use linux_perf_event_reader::{BranchSampleFormat, ReadFormat, RecordParseInfo};
 
 const ABI_64: u64 = 2;
 /// In a call chain, numbers from here on say whose frames follow.
@@ -21,6 +17,31 @@ const DWARF_NUMBERS: [u8; 24] = [
     0, 3, 2, 1, 4, 5, 6, 7, 16, 99, 99, 99, 99, 99, 99, 99, 8, 9, 10, 11, 12, 13, 14, 15,
 ];
 
+/// An address in a process, or in the kernel.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct RuntimeAddress(pub u64);
+
+impl RuntimeAddress {
+    pub fn is_in_kernel(self) -> bool {
+        self.0 >> 63 == 1
+    }
+}
+
+/// By their DWARF numbers.
+pub(crate) type Registers = [u64; 17];
+pub(crate) const BP: usize = 6;
+pub(crate) const SP: usize = 7;
+pub(crate) const IP: usize = 16;
+
+/// The address at which a copy of the top of a stack starts, and its bytes.
+pub(crate) struct StackCopy<'a>(pub u64, pub &'a [u8]);
+
+impl StackCopy<'_> {
+    pub fn word(&self, address: u64) -> Option<u64> {
+        Words(self.1.get(address.checked_sub(self.0)? as usize..)?).next()
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Sample<'a> {
     pub ip: RuntimeAddress,
@@ -28,7 +49,7 @@ pub(crate) struct Sample<'a> {
     pub tid: i32,
     pub time: u64,
     pub cpu: i16,
-    pub period: Option<u64>,
+    pub period: u64,
     /// The id and the value so far of each counter that it read, as for a group with `:S`.
     pub counts: Vec<(u64, u64)>,
     /// The call chain that the kernel walked, leaf first.
@@ -78,28 +99,25 @@ impl<'a> Words<'a> {
 }
 
 impl<'a> Sample<'a> {
-    /// None if the record is too short for its fields.
-    pub fn parse(record: &'a [u8], layout: &RecordParseInfo) -> Option<Self> {
+    /// None if the record is too short for its fields. One with no period gets `usual_period`.
+    pub fn parse(record: &'a [u8], layout: &RecordParseInfo, usual_period: u64) -> Option<Self> {
         let mut rest = Words(record);
         let has = |field| layout.sample_format.contains(field);
-        let mut word = |field| match has(field) {
-            true => rest.next().map(Some),
-            false => Some(None),
+        let mut word_or = |field, absent| match has(field) {
+            true => rest.next(),
+            false => Some(absent),
         };
-        word(Has::IDENTIFIER)?;
-        let (ip, thread, time) = (word(Has::IP)?, word(Has::TID)?, word(Has::TIME)?);
+        let mut sample = Sample::default();
+        word_or(Has::IDENTIFIER, 0)?;
+        sample.ip = RuntimeAddress(word_or(Has::IP, 0)?);
+        let ids = word_or(Has::TID, u64::MAX)?;
+        (sample.pid, sample.tid) = (ids as i32, (ids >> 32) as i32);
+        sample.time = word_or(Has::TIME, 0)?;
         for unused in [Has::ADDR, Has::ID, Has::STREAM_ID] {
-            word(unused)?;
+            word_or(unused, 0)?;
         }
-        let mut sample = Sample {
-            ip: RuntimeAddress(ip.unwrap_or(0)),
-            pid: thread.map_or(-1, |both| both as i32),
-            tid: thread.map_or(-1, |both| (both >> 32) as i32),
-            time: time.unwrap_or(0),
-            cpu: word(Has::CPU)?.map_or(-1, |cpu| cpu as i16),
-            period: word(Has::PERIOD)?,
-            ..Sample::default()
-        };
+        sample.cpu = word_or(Has::CPU, u64::MAX)? as i16;
+        sample.period = word_or(Has::PERIOD, usual_period)?;
         if has(Has::READ) {
             sample.counts = counts(&mut rest, layout.read_format.bits())?;
         }
@@ -115,7 +133,7 @@ impl<'a> Sample<'a> {
             let with = |flag: u64| u64::from(layout.branch_sample_format.bits() & flag != 0);
             rest.words(with(BranchSampleFormat::HW_INDEX.bits()))?;
             let entries = rest.words(count.checked_mul(3)?)?.chunks(24);
-            let ends = |entry| [0, 1].map(|end| RuntimeAddress(self::word(entry, end)));
+            let ends = |entry| [0, 1].map(|end| RuntimeAddress(word(entry, end)));
             // Unused slots hold zeros.
             sample.branches = entries.map(ends).filter(|ends| ends[0].0 != 0).collect();
             sample.branches_are_calls = with(BranchSampleFormat::CALL_STACK.bits()) == 1;

@@ -62,7 +62,8 @@ pub(crate) fn read(inputs: Vec<Input>, collector: &mut Collector) -> io::Result<
         let earliest = (0..parts.len()).min_by_key(|&index| parts[index].settled);
         let settled = earliest.map_or(u64::MAX, |index| parts[index].settled);
         while let Some(entry) = (waiting.first_entry()).filter(|e| *e.key() <= (settled, number)) {
-            let (event, record) = entry.remove();
+            let ((time, _), (event, record)) = entry.remove_entry();
+            collector.add_hits_until(time);
             collector.add(event, &record.of(&collector.events[event]))?;
         }
         let Some(index) = earliest else { break };

@@ -3,8 +3,7 @@
 use std::io;
 
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, sock_filter};
-
-use crate::tracee::checked;
+use nix::{errno::Errno, sys::prctl};
 
 const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
 const SET_FILTER: i32 = libc::SECCOMP_SET_MODE_FILTER as i32;
@@ -74,12 +73,11 @@ pub fn install_filter() -> io::Result<()> {
     // Without this flag, some kernels turn off speculative store bypass, which slows all code.
     let (mode, flags) = (SET_FILTER as u64, libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW);
     // SAFETY: the kernel copies the program.
-    let install = || checked(unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, &program) });
+    let install = || unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, &program) };
     // Unless we are root, the kernel first wants us to give up gaining privileges through setuid.
-    if install().is_err() {
-        // SAFETY: no memory is passed.
-        unsafe { libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1_u64, 0_u64, 0_u64, 0_u64) };
-        install()?;
+    if install() != 0 {
+        prctl::set_no_new_privs()?;
+        Errno::result(install())?;
     }
     Ok(())
 }

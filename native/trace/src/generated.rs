@@ -10,7 +10,8 @@ use std::io;
 use std::ops::Range;
 
 use avxkit_core::{Checkpoint, Effect, FileOffset};
-use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic};
+use avxkit_perf::{LONGEST_INSTRUCTION, decoder};
+use iced_x86::{Instruction, Mnemonic};
 use libc::{PROT_EXEC, SIGSEGV};
 use memchr::memmem;
 
@@ -25,7 +26,6 @@ const ALLOWANCE: usize = 3000;
 const VISIT: usize = 10;
 /// The steps that a page with a `cpuid` in it still gets, once the allowance is spent.
 const LATE_ALLOWANCE: usize = 100;
-const LONGEST_INSTRUCTION: u64 = 15;
 const CPUID: &[u8] = &[0x0f, 0xa2];
 /// The bit of rflags that makes the CPU single-step.
 const TRAP_FLAG: u64 = 1 << 8;
@@ -77,7 +77,7 @@ fn withheld_at(stop: &Stop, address: u64) -> Option<(Range<u64>, i32)> {
 
 /// Handles a SIGSEGV for a forbidden access to `address`. Returns whether the tracer caused it.
 pub fn fault(stop: &mut Stop, address: u64) -> io::Result<bool> {
-    let is_fetch = address.wrapping_sub(stop.tracee.registers()?.rip) < LONGEST_INSTRUCTION;
+    let is_fetch = address.wrapping_sub(stop.tracee.registers()?.rip) < LONGEST_INSTRUCTION as u64;
     let Some((range, protection)) = withheld_at(stop, address).filter(|_| is_fetch) else {
         return Ok(false);
     };
@@ -189,8 +189,8 @@ pub fn check(stop: &mut Stop, instruction: &Instruction) -> io::Result<()> {
 }
 
 pub fn instruction_at(stop: &Stop, address: u64) -> Instruction {
-    let bytes = (stop.process.memory).read(address, LONGEST_INSTRUCTION as usize);
-    Decoder::with_ip(64, &bytes, address, DecoderOptions::NONE).decode()
+    let bytes = stop.process.memory.read(address, LONGEST_INSTRUCTION);
+    decoder(&bytes, address).decode()
 }
 
 /// Stops stepping, and leaves the granted pages executable.

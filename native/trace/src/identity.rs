@@ -3,6 +3,8 @@
 use std::cell::RefCell;
 
 use avxkit_core::cpu::{CPUID_BITS, Cpu, FeatureRegister, Vendor, XCR0_BITS, host_cpuid};
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::unistd::{Pid, gettid};
 use rustc_hash::FxHashMap;
 
 pub const ARCH_SET_CPUID: u64 = 0x1012;
@@ -12,9 +14,6 @@ const AMD_CACHES: u32 = 0x8000_001d;
 
 /// What `cpuid` leaves in eax, ebx, ecx and edx.
 type Answer = [u32; 4];
-/// The cores that a thread may run on, one to a bit.
-type Affinity = [u64; 16];
-
 pub struct Identity {
     pub asked: Cpu,
     /// `asked`, less the features that this machine lacks.
@@ -25,7 +24,7 @@ pub struct Identity {
     pub can_fault_cpuid: bool,
     host: Cpu,
     /// This machine's answers by cores, leaf and subleaf, since in a VM `cpuid` is slow.
-    real: RefCell<FxHashMap<(Affinity, u32, u32), Answer>>,
+    real: RefCell<FxHashMap<(CpuSet, u32, u32), Answer>>,
 }
 
 impl Identity {
@@ -137,12 +136,13 @@ impl Identity {
 
     /// Runs `cpuid` where the thread may run. Programs learn the topology by asking on each core.
     fn real(&self, tid: i32, leaf: u32, subleaf: u32) -> Answer {
-        let (theirs, mut known) = (affinity(tid), self.real.borrow_mut());
+        let theirs = sched_getaffinity(Pid::from_raw(tid)).unwrap_or_default();
+        let mut known = self.real.borrow_mut();
         *known.entry((theirs, leaf, subleaf)).or_insert_with(|| {
-            let ours = affinity(0);
-            set_affinity(&theirs);
+            let ours = sched_getaffinity(gettid()).unwrap_or_default();
+            let _ = sched_setaffinity(gettid(), &theirs);
             let answer = host_cpuid(leaf, subleaf);
-            set_affinity(&ours);
+            let _ = sched_setaffinity(gettid(), &ours);
             answer
         })
     }
@@ -152,16 +152,4 @@ impl Identity {
 fn words(text: &[u8]) -> [u32; 4] {
     let byte = |at: usize| text.get(at).copied().unwrap_or(0);
     std::array::from_fn(|word| u32::from_le_bytes(std::array::from_fn(|at| byte(4 * word + at))))
-}
-
-fn affinity(tid: i32) -> Affinity {
-    let mut cores = Affinity::default();
-    // SAFETY: the kernel writes at most that size.
-    unsafe { libc::sched_getaffinity(tid, size_of::<Affinity>(), cores.as_mut_ptr().cast()) };
-    cores
-}
-
-fn set_affinity(cores: &Affinity) {
-    // SAFETY: the kernel reads at most that size.
-    unsafe { libc::sched_setaffinity(0, size_of::<Affinity>(), cores.as_ptr().cast()) };
 }

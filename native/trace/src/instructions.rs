@@ -2,7 +2,7 @@
 
 use std::io;
 
-use avxkit_core::{Checkpoint, Effect, FeatureSet, FileOffset};
+use avxkit_core::{Checkpoint, Effect, FeatureSet};
 use avxkit_perf::backtrace;
 
 use crate::files::CodeFile;
@@ -85,10 +85,9 @@ fn stack(process: &Process, r: &Registers) -> Vec<(usize, u64, Option<String>)> 
         r.rax, r.rdx, r.rcx, r.rbx, r.rsi, r.rdi, r.rbp, r.rsp,
         r.r8, r.r9, r.r10, r.r11, r.r12, r.r13, r.r14, r.r15, r.rip,
     ];
-    let mapped = |m: &Mapping| (m.range.clone(), FileOffset(m.offset), m.file.module.clone());
-    let mappings: Vec<_> = process.mappings.iter().map(mapped).collect();
+    let mapped = |m: &Mapping| (m.range.clone(), m.offset, m.file.module.clone());
     let bytes = process.memory.read(r.rsp, STACK_COPIED);
-    let frames = backtrace(&mappings, by_dwarf_number, &bytes).unwrap_or_default();
+    let frames = backtrace(process.mappings.iter().map(mapped), by_dwarf_number, &bytes);
     let named = |(index, address): (usize, u64)| {
         let file = &process.mappings[index].file;
         let name = file.function_at(address).map(|function| function.name);

@@ -1,12 +1,13 @@
 //! The system calls that map code, start programs, or could tell a program about the real CPU.
 
-use std::ffi::{CStr, CString, OsStr};
+use std::ffi::{CStr, OsStr};
 use std::os::unix::{ffi::OsStrExt, fs::MetadataExt};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use libc::{ENOSPC, EOPNOTSUPP, PROT_EXEC};
 use memchr::memmem;
+use nix::sys::statvfs::{FsFlags, statvfs};
 
 use crate::filter::NOT_FOR_READING;
 use crate::procfs::{self, Area, Memory, PAGE};
@@ -100,7 +101,7 @@ fn map(stop: &mut Stop, call: Registers) -> io::Result<()> {
             return Ok(());
         };
         // Let the call fail as it would have, so that the program can try another folder.
-        if is_noexec(&readable) {
+        if statvfs(&readable).is_ok_and(|mount| mount.flags().contains(FsFlags::ST_NOEXEC)) {
             return Ok(());
         }
         // The kernel refuses an offset with its top bit set, and our sums would overflow.
@@ -112,16 +113,6 @@ fn map(stop: &mut Stop, call: Registers) -> io::Result<()> {
         }
     }
     generated::withhold(stop, call)
-}
-
-/// Whether the file lies on a file system that is mounted `noexec`.
-fn is_noexec(path: &Path) -> bool {
-    let path = CString::new(path.as_os_str().as_bytes()).unwrap_or_default();
-    // SAFETY: the kernel fills in the structure, which is plain numbers.
-    unsafe {
-        let mut about: libc::statvfs = std::mem::zeroed();
-        libc::statvfs(path.as_ptr(), &mut about) == 0 && about.f_flag & libc::ST_NOEXEC != 0
-    }
 }
 
 /// At the entry of `mprotect` with PROT_EXEC.

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use std::{io, mem};
 
 use libc::c_uint;
+use nix::errno::Errno;
 
 pub type Registers = libc::user_regs_struct;
 /// A `siginfo_t`: the signal, then its code, then for a fault the address.
@@ -27,17 +28,10 @@ pub fn next_event(wanted: impl Fn(i32) -> bool) -> io::Result<(i32, i32)> {
     let mut status = 0;
     loop {
         // SAFETY: the kernel writes one integer.
-        match checked(unsafe { libc::waitpid(-1, &mut status, libc::__WALL) }.into()) {
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            tid => return Ok((tid? as i32, status)),
+        match Errno::result(unsafe { libc::waitpid(-1, &mut status, libc::__WALL) }) {
+            Err(Errno::EINTR) => {}
+            tid => return Ok((tid?, status)),
         }
-    }
-}
-
-pub fn checked(result: i64) -> io::Result<i64> {
-    match result {
-        -1 => Err(io::Error::last_os_error()),
-        _ => Ok(result),
     }
 }
 
@@ -47,7 +41,7 @@ pub struct Tracee(pub i32);
 impl Tracee {
     fn ptrace(self, request: c_uint, address: usize, data: usize) -> io::Result<()> {
         // SAFETY: where `data` is a pointer, each caller names the type that its request takes.
-        checked(unsafe { libc::ptrace(request, self.0, address, data) }).map(drop)
+        Ok(Errno::result(unsafe { libc::ptrace(request, self.0, address, data) }).map(drop)?)
     }
 
     /// For the requests that take no pointer.
@@ -109,7 +103,8 @@ impl Tracee {
     /// Sends a signal to this thread of the process `pid`.
     pub fn send(self, pid: i32, signal: i32) -> io::Result<()> {
         // SAFETY: no memory is passed.
-        checked(unsafe { libc::syscall(libc::SYS_tgkill, pid, self.0, signal) }).map(drop)
+        Errno::result(unsafe { libc::syscall(libc::SYS_tgkill, pid, self.0, signal) })?;
+        Ok(())
     }
 
     /// Resumes it with `request` until it has stopped with `goal` that many times, and passes on
@@ -144,7 +139,7 @@ impl Tracee {
             }
             QUEUED.with_borrow_mut(|all| all.push_back((tid, status)));
             if tid == self.0 {
-                return Err(io::Error::from_raw_os_error(libc::ESRCH));
+                return Err(Errno::ESRCH.into());
             }
         }
     }

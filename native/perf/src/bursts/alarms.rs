@@ -2,15 +2,17 @@
 //! time. Alarms ring by signal, because a signal needs no buffer for each thread.
 
 use std::fs::File;
-use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::FileExt;
 
+use nix::errno::Errno;
+use nix::sched::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
+use nix::unistd::gettid;
 use perf_event_open_sys::bindings as sys;
 use rustc_hash::FxHashMap;
 
 use super::MILLISECOND;
-use super::events::{checked, control, open, own_thread, task_clock};
+use super::events::{control, open, task_clock};
 use crate::code::now;
 
 const RINGS_PER_NEW_PERIOD: u32 = 3;
@@ -33,19 +35,19 @@ pub(super) struct Alarm {
 
 impl Alarm {
     /// It rings in the calling thread, which must have made a `Listener`.
-    pub fn new(thread: i32, period: u64) -> io::Result<Self> {
+    pub fn new(thread: i32, period: u64) -> nix::Result<Self> {
         let mut user_only = task_clock();
         user_only.sample_period = time_to_first_ring(period);
         let mut anywhere = user_only;
         anywhere.set_exclude_kernel(0);
         // As with perf's timer, time in the kernel counts only for a user who may sample it.
         let event = open(anywhere, thread, None).or_else(|_| open(user_only, thread, None))?;
-        let (fd, owner) = (event.as_raw_fd(), [F_OWNER_TID, own_thread()]);
+        let (fd, owner) = (event.as_raw_fd(), [F_OWNER_TID, gettid().as_raw()]);
         // SAFETY: the only pointer is to two integers, as in a struct f_owner_ex.
         unsafe {
-            checked(libc::fcntl(fd, F_SETOWN_EX, &owner))?;
-            checked(libc::fcntl(fd, F_SETSIG, signal()))?;
-            checked(libc::fcntl(fd, libc::F_SETFL, libc::O_ASYNC))?;
+            Errno::result(libc::fcntl(fd, F_SETOWN_EX, &owner))?;
+            Errno::result(libc::fcntl(fd, F_SETSIG, signal()))?;
+            Errno::result(libc::fcntl(fd, libc::F_SETFL, libc::O_ASYNC))?;
         }
         control(&event, sys::ENABLE, 0)?;
         Ok(Alarm {
@@ -58,13 +60,7 @@ impl Alarm {
     /// Returns the CPU time that so many rings stand for, and moves the period towards `wanted`.
     pub fn rang(&mut self, rings: u64, wanted: u64) -> u64 {
         let cpu_time = self.period * if self.has_rung { rings } else { 1 };
-        let set = |period: u64| {
-            drop(control(
-                &self.event,
-                sys::PERIOD,
-                &raw const period as usize,
-            ))
-        };
+        let set = |period: u64| _ = control(&self.event, sys::PERIOD, &raw const period as usize);
         if wanted > 2 * self.period {
             (self.period, self.has_rung) = (wanted, false);
             set(time_to_first_ring(wanted));
@@ -87,7 +83,7 @@ fn time_to_first_ring(period: u64) -> u64 {
 pub(super) struct Listener {
     signals: libc::sigset_t,
     schedstat: Option<File>,
-    allowed_cpus: libc::cpu_set_t,
+    allowed_cpus: CpuSet,
     /// When the last wait ended.
     woke: u64,
     /// For how long this thread had waited for a CPU in all, at the end of the last two waits.
@@ -98,8 +94,7 @@ impl Listener {
     pub fn new() -> Self {
         // SAFETY: zeros are empty sets and valid attributes, and each call is given the true size.
         unsafe {
-            let (mut signals, mut allowed_cpus) = std::mem::zeroed();
-            libc::sched_getaffinity(0, size_of::<libc::cpu_set_t>(), &mut allowed_cpus);
+            let mut signals = std::mem::zeroed();
             libc::sigaddset(&mut signals, signal());
             // The kernel sends SIGIO in place of a real-time signal when too many are queued.
             libc::sigaddset(&mut signals, libc::SIGIO);
@@ -114,7 +109,7 @@ impl Listener {
             Listener {
                 signals,
                 schedstat: File::open("/proc/thread-self/schedstat").ok(),
-                allowed_cpus,
+                allowed_cpus: sched_getaffinity(gettid()).unwrap_or_default(),
                 woke: 0,
                 queued: [0; 2],
             }
@@ -143,16 +138,11 @@ impl Listener {
 
     /// Whether the calling thread is on this CPU. If so, it moves to another if it may.
     pub fn leave(&self, cpu: usize) -> bool {
-        let mut others = self.allowed_cpus;
-        // SAFETY: the CPU's number fits in the set, whose own size is given.
-        unsafe {
-            let is_here = libc::sched_getcpu() as usize == cpu;
-            if is_here && cpu < libc::CPU_SETSIZE as usize {
-                libc::CPU_CLR(cpu, &mut others);
-                libc::sched_setaffinity(0, size_of_val(&others), &others);
-            }
-            is_here
+        let (is_here, mut others) = (sched_getcpu() == Ok(cpu), self.allowed_cpus);
+        if is_here && others.unset(cpu).is_ok() {
+            _ = sched_setaffinity(gettid(), &others);
         }
+        is_here
     }
 
     fn time_queued(&self) -> Option<u64> {

@@ -1,16 +1,16 @@
 //! Opens and controls the kernel's events. See perf_event_open(2).
 
 use std::fs::File;
-use std::io;
 use std::os::fd::{AsRawFd, FromRawFd};
 
+use nix::errno::Errno;
 use perf_event_open_sys::bindings::{self as sys, perf_event_attr};
 use perf_event_open_sys::perf_event_open;
 
 const ANY_CPU: i32 = -1;
 
 /// For a disabled event that counts a thread's CPU time, and takes no samples in the kernel.
-pub(super) fn task_clock() -> perf_event_attr {
+pub fn task_clock() -> perf_event_attr {
     let mut event = perf_event_attr::default();
     event.size = size_of_val(&event) as u32;
     event.type_ = sys::PERF_TYPE_SOFTWARE;
@@ -22,30 +22,15 @@ pub(super) fn task_clock() -> perf_event_attr {
     event
 }
 
-pub(super) fn open(
-    mut event: perf_event_attr,
-    thread: i32,
-    leader: Option<&File>,
-) -> io::Result<File> {
-    let (leader, flags) = (
-        leader.map_or(-1, File::as_raw_fd),
-        sys::PERF_FLAG_FD_CLOEXEC,
-    );
+pub fn open(mut event: perf_event_attr, thread: i32, leader: Option<&File>) -> nix::Result<File> {
+    let leader = leader.map_or(-1, File::as_raw_fd);
+    let flags = sys::PERF_FLAG_FD_CLOEXEC.into();
     // SAFETY: the attributes are as long as they say, and the descriptor is new.
-    let fd = unsafe { perf_event_open(&mut event, thread, ANY_CPU, leader, flags.into()) };
-    Ok(unsafe { File::from_raw_fd(checked(fd)?) })
+    let fd = unsafe { perf_event_open(&mut event, thread, ANY_CPU, leader, flags) };
+    Ok(unsafe { File::from_raw_fd(Errno::result(fd)?) })
 }
 
-pub(super) fn control(event: &File, request: u32, argument: usize) -> io::Result<()> {
+pub fn control(event: &File, request: u32, argument: usize) -> nix::Result<()> {
     // SAFETY: each request in use takes a number, or reads one through a pointer that is valid.
-    checked(unsafe { libc::ioctl(event.as_raw_fd(), request as _, argument) }).map(drop)
-}
-
-pub(super) fn own_thread() -> i32 {
-    // SAFETY: it takes no argument.
-    unsafe { libc::syscall(libc::SYS_gettid) as i32 }
-}
-
-pub(super) fn checked(result: i32) -> io::Result<i32> {
-    ((result >= 0).then_some(result)).ok_or_else(io::Error::last_os_error)
+    Errno::result(unsafe { libc::ioctl(event.as_raw_fd(), request as _, argument) }).map(drop)
 }

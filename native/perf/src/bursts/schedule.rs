@@ -4,11 +4,11 @@
 //! trials are spread evenly over CPU time, and more threads or CPUs do not make more trials.
 
 use std::collections::BTreeMap;
-use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex};
 
+use nix::errno::Errno;
 use rustc_hash::FxHashMap;
 
 use super::MILLISECOND;
@@ -38,8 +38,7 @@ pub(super) type Watched = (Vec<Trial>, Vec<(u64, u64)>, FxHashMap<i32, u64>);
 /// A thread of the workload.
 struct Followed {
     pid: i32,
-    /// Or the error number that prevented one.
-    alarm: Result<Alarm, i32>,
+    alarm: nix::Result<Alarm>,
     since: u64,
     /// The weight of its trials that began too late to count. Its later trials take that on.
     owed: u64,
@@ -68,7 +67,7 @@ pub(crate) struct Schedule {
 
 impl Schedule {
     /// Fails if this machine gives no breakpoints.
-    pub(super) fn new(hits: Hits, stack_bytes: u32) -> io::Result<Self> {
+    pub(super) fn new(hits: Hits, stack_bytes: u32) -> nix::Result<Self> {
         let mut new = Schedule::default();
         (new.hits, new.stack_bytes, new.hit_time) = (hits, stack_bytes, time_of_a_hit()?);
         Ok(new)
@@ -118,18 +117,18 @@ impl Schedule {
     pub fn note_sample(&mut self, pid: i32, thread: i32, time: u64, weight: u64) {
         match *self.follow(pid, thread) {
             Followed { alarm: Err(e), .. } => self.miss(e, weight),
-            Followed { since, .. } if time < since => self.miss(libc::ESRCH, weight),
+            Followed { since, .. } if time < since => self.miss(Errno::ESRCH, weight),
             _ => {}
         }
     }
 
-    fn miss(&mut self, cause: i32, cpu_time: u64) {
-        *self.missed.entry(cause).or_default() += cpu_time;
+    fn miss(&mut self, cause: Errno, cpu_time: u64) {
+        *self.missed.entry(cause as i32).or_default() += cpu_time;
     }
 
     fn follow(&mut self, pid: i32, thread: i32) -> &Followed {
         self.threads.entry(thread).or_insert_with(|| {
-            let alarm = Alarm::new(thread, self.pace.period).map_err(error_number);
+            let alarm = Alarm::new(thread, self.pace.period);
             (self.thread_of_alarm).extend(alarm.iter().map(|it| (it.event.as_raw_fd(), thread)));
             Followed {
                 pid,
@@ -144,7 +143,7 @@ impl Schedule {
     fn stop_following(&mut self, thread: i32) -> Option<i32> {
         self.finish(thread);
         let Followed { pid, owed, .. } = self.threads.remove(&thread)?;
-        self.miss(libc::EAGAIN, owed);
+        self.miss(Errno::EAGAIN, owed);
         Some(pid)
     }
 
@@ -182,10 +181,9 @@ impl Schedule {
         }
     }
 
-    /// Fails with an error number.
-    fn start(&mut self, thread: i32, mut trial: Trial) -> Result<(), i32> {
+    fn start(&mut self, thread: i32, mut trial: Trial) -> nix::Result<()> {
         if has_debugger(thread) {
-            return Err(libc::EBUSY);
+            return Err(Errno::EBUSY);
         }
         trial.planned = match trial.is_sweep {
             true => SWEEP_LENGTH,
@@ -193,7 +191,7 @@ impl Schedule {
         };
         if trial.places.is_empty() {
             if !self.choice.was_searched(self.threads[&thread].pid) {
-                return Err(libc::ESRCH);
+                return Err(Errno::ESRCH);
             }
             // A trial with no place to watch cannot be hit, so it need not run.
             (trial.time, trial.length) = (now(), trial.planned);
@@ -206,8 +204,8 @@ impl Schedule {
             self.finish(oldest.map_or(0, |(&thread, _)| thread));
         }
         let addresses = self.choice.addresses(&trial);
-        let running = RunningTrial::start(trial, thread, addresses, self.stack_bytes);
-        self.running.insert(thread, running.map_err(error_number)?);
+        let running = RunningTrial::start(trial, thread, addresses, self.stack_bytes)?;
+        self.running.insert(thread, running);
         Ok(())
     }
 
@@ -279,8 +277,4 @@ impl Schedule {
         self.trials.push(trial);
         Some(())
     }
-}
-
-fn error_number(error: io::Error) -> i32 {
-    error.raw_os_error().unwrap_or(0)
 }

@@ -3,8 +3,8 @@
 use avxkit_core::ControlFlow;
 use iced_x86::{Instruction, Mnemonic};
 
-use crate::address::ImageAddress;
 use crate::block::has_license;
+use crate::module::ImageAddress;
 
 /// Finds the function's first instruction with a license after each *pause*. A pause is its entry,
 /// a call or a scalar loop, since each of those can take any length of time.

@@ -2,17 +2,18 @@
 
 use std::fs::File;
 use std::hint::black_box;
-use std::io::{self, Read};
+use std::io::Read;
 use std::mem::offset_of;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use linux_perf_event_reader::SampleFormat as Has;
 use memmap2::{MmapOptions, MmapRaw};
+use nix::{errno::Errno, unistd::gettid};
 use perf_event_open_sys::bindings as sys;
 use pyo3::IntoPyObject;
 
-use super::events::{control, open, own_thread, task_clock};
+use super::events::{control, open, task_clock};
 use crate::code::{PAGE, now};
 use crate::sample::{Words, word};
 
@@ -69,7 +70,7 @@ impl RunningTrial {
         thread: i32,
         addresses: Vec<u64>,
         stack_bytes: u32,
-    ) -> io::Result<Self> {
+    ) -> nix::Result<Self> {
         let mut clock = task_clock();
         clock.sample_type = Has::TIME.bits();
         clock.set_context_switch(1);
@@ -79,10 +80,10 @@ impl RunningTrial {
             // Each hit gets a page beyond its stack, for its other fields and for context switches.
             let size = (SLOTS as u64 * (u64::from(stack_bytes) + PAGE)).next_power_of_two();
             let buffer = (MmapOptions::new().len((PAGE + size) as usize)).map_raw(&stopwatch);
-            buffer.map(|buffer| (buffer, stack_bytes))
+            Ok((buffer.map_err(|_| Errno::last())?, stack_bytes))
         };
         // If `ulimit -l` leaves no room for stacks, go on without the callers.
-        let (buffer, stack_bytes) = map(stack_bytes).or_else(|_| map(0))?;
+        let (buffer, stack_bytes) = map(stack_bytes).or_else(|_: Errno| map(0))?;
         let set = |&address| {
             let mut event = breakpoint_event();
             (event.bp_addr, event.sample_stack_user) = (address, stack_bytes);
@@ -91,8 +92,8 @@ impl RunningTrial {
             // This has the kernel turn it off after one hit.
             control(&event, sys::REFRESH, 1).map(|()| event)
         };
-        let _breakpoints = addresses.iter().map(set).collect::<io::Result<_>>()?;
-        let (is_asleep, cpu) = state(thread).ok_or(io::Error::from_raw_os_error(libc::ESRCH))?;
+        let _breakpoints = addresses.iter().map(set).collect::<nix::Result<_>>()?;
+        let (is_asleep, cpu) = state(thread).ok_or(Errno::ESRCH)?;
         trial.time = now();
         control(&stopwatch, sys::ENABLE, 0)?;
         Ok(RunningTrial {
@@ -194,7 +195,7 @@ pub(crate) fn breakpoint_event() -> sys::perf_event_attr {
 }
 
 /// The CPU time that a hit itself takes, measured in this thread. Some virtual machines need 20 us.
-pub(super) fn time_of_a_hit() -> io::Result<u64> {
+pub(super) fn time_of_a_hit() -> nix::Result<u64> {
     #[inline(never)]
     extern "C" fn target() -> u64 {
         black_box(PAGE)
@@ -202,11 +203,11 @@ pub(super) fn time_of_a_hit() -> io::Result<u64> {
     let mut times = [0; 7];
     for time in &mut times {
         let addresses = vec![target as *const () as u64];
-        let mut running = RunningTrial::start(Trial::default(), own_thread(), addresses, 0)?;
+        let mut running = RunningTrial::start(Trial::default(), gettid().as_raw(), addresses, 0)?;
         black_box(target as extern "C" fn() -> u64)();
         running.look();
         // Some hypervisors accept breakpoints that never fire.
-        *time = running.trial.hits[0].ok_or(io::Error::from_raw_os_error(libc::EOPNOTSUPP))?;
+        *time = running.trial.hits[0].ok_or(Errno::EOPNOTSUPP)?;
     }
     Ok(*times.select_nth_unstable(3).1)
 }

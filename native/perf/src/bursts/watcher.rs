@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::mpsc::{Sender, channel};
 
+use nix::errno::Errno;
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 
@@ -17,7 +18,7 @@ impl BurstWatcher {
     #[new]
     fn new(stack_bytes: u32) -> PyResult<Self> {
         let ((sender, tasks), hits) = (channel(), Hits::default());
-        let os_error = |e: io::Error| PyOSError::new_err((e.raw_os_error(), e.to_string()));
+        let os_error = |e: Errno| PyOSError::new_err((e as i32, io::Error::from(e).to_string()));
         let schedule = Schedule::new(hits.clone(), stack_bytes).map_err(os_error)?;
         std::thread::Builder::new().spawn(move || schedule.run(&tasks))?;
         Ok(BurstWatcher(sender, hits))

@@ -10,8 +10,8 @@ use iced_x86::Mnemonic::{Add, Hlt, Lea, Leave, Mov, Pop, Push, Sub};
 use iced_x86::{FlowControl::*, Instruction, InstructionInfoFactory, Register};
 use rustc_hash::FxHashSet;
 
-use super::state::{BP, IP, Registers, SP, StackCopy};
 use crate::code::Code;
+use crate::sample::{BP, IP, Registers, SP, StackCopy};
 use Followed::{At, Number, Whole};
 
 const MOST_INSTRUCTIONS: usize = 8000;
@@ -147,9 +147,6 @@ impl Path {
     }
 
     fn run(&mut self, instruction: &Instruction, factory: &mut InstructionInfoFactory) {
-        if instruction.op0_register().is_vector_register() {
-            return;
-        }
         let [first, second] = [0, 1].map(|index| self.operand(instruction, index));
         match (instruction.mnemonic(), first, second) {
             (Mov, Whole(to), Whole(from)) => self.registers[to] = self.registers[from],

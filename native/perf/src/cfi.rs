@@ -8,9 +8,8 @@ use gimli::{
     RegisterRule, UnwindContext, UnwindExpression, UnwindSection, Value,
 };
 
-use super::state::{IP, Registers, SP, StackCopy};
-use crate::address::ImageAddress;
-use crate::module::Module;
+use crate::module::{ImageAddress, Module};
+use crate::sample::{IP, Registers, SP, StackCopy};
 
 /// Far more than any real expression takes. A damaged one may loop.
 const MOST_OPERATIONS: u32 = 100;

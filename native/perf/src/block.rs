@@ -1,33 +1,12 @@
-//! How wide a basic block is, and where one ends in code whose functions are not known.
+//! Where a basic block ends, in code whose functions are not known.
 
-use avxkit_core::{Width, is_heavy_operation, is_packed, license, width};
 use iced_x86::FlowControl::{Call, IndirectCall, Next};
 use iced_x86::{Decoder, DecoderOptions, Instruction};
 
 pub const LONGEST_INSTRUCTION: usize = 15;
 
-/// A block's width and license, the counts of its wide instructions and of all, and whether it is
-/// narrow but works on whole 128-bit vectors.
-pub type BlockRow = (&'static str, u8, usize, usize, bool);
-
 pub fn decoder(code: &[u8], address: u64) -> Decoder<'_> {
     Decoder::with_ip(64, code, address, DecoderOptions::NONE)
-}
-
-pub fn block_row(block: &[Instruction]) -> BlockRow {
-    let widest = block.iter().map(width).max().unwrap_or_default();
-    let license = block.iter().map(license_of).max().unwrap_or(0);
-    let wide = block.iter().filter(|i| width(i) != Width::Scalar).count();
-    let is_packed = wide == 0 && is_packed(block);
-    (widest.name(), license, wide, block.len(), is_packed)
-}
-
-fn license_of(instruction: &Instruction) -> u8 {
-    license(width(instruction), is_heavy_operation(instruction))
-}
-
-pub fn has_license(instruction: &Instruction) -> bool {
-    license_of(instruction) > 0
 }
 
 /// The block of the instruction at `code[at]`, which has this address.

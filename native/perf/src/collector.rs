@@ -7,6 +7,7 @@ use std::io::{self, ErrorKind::UnexpectedEof};
 use std::mem::transmute;
 use std::os::unix::ffi::OsStringExt;
 
+use avxkit_core::has_license;
 use linux_perf_event_reader::{
     AttrFlags, BranchSampleFormat, Endianness, EventRecord, Mmap2FileId, PerfEventAttr,
     RawEventRecord, ReadFormat, RecordParseInfo, RecordType as Kind, SamplingPolicy,
@@ -15,7 +16,6 @@ use perf_event_open_sys::bindings::perf_event_attr;
 use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::block::has_license;
 use crate::bursts::{BurstWatcher, breakpoint_event};
 use crate::code::KERNEL;
 use crate::columns::Columns;

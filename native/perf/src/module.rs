@@ -64,16 +64,12 @@ impl Module {
         Some(ImageAddress(address.wrapping_add(offset - span.start)))
     }
 
-    pub(crate) fn offset_of(&self, ImageAddress(address): ImageAddress) -> Option<FileOffset> {
-        self.segments.iter().find_map(|(start, span)| {
-            let offset = address.checked_sub(*start)?.checked_add(span.start)?;
-            span.contains(&offset).then_some(FileOffset(offset))
-        })
-    }
-
     /// From an address to the end of the file.
-    pub(crate) fn bytes_from(&self, address: ImageAddress) -> Option<&[u8]> {
-        let FileOffset(offset) = self.offset_of(address)?;
+    pub(crate) fn bytes_from(&self, ImageAddress(address): ImageAddress) -> Option<&[u8]> {
+        let offset = self.segments.iter().find_map(|(start, span)| {
+            let offset = address.checked_sub(*start)?.checked_add(span.start)?;
+            span.contains(&offset).then_some(offset)
+        })?;
         self.binary.bytes().get(offset as usize..)
     }
 

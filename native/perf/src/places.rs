@@ -6,11 +6,10 @@ use std::hash::BuildHasher;
 use std::io;
 use std::sync::Arc;
 
-use avxkit_core::FileOffset;
+use avxkit_core::{BlockRow, FileOffset, block_row};
 use rangemap::RangeMap;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use crate::block::{BlockRow, block_row};
 use crate::code::{Code, KERNEL, Memory, PAGE};
 use crate::module::{ImageAddress, Module};
 use crate::sample::RuntimeAddress;

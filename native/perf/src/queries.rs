@@ -3,13 +3,10 @@
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use avxkit_core::{self as core, Binary, FileOffset, Function, Location, Result, Width};
+use avxkit_core::{self as core, Binary, BlockRow, FileOffset, Function, Location, Result};
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
-use rustc_hash::FxHashMap;
 
-use crate::block::{BlockRow, block_row};
-use crate::bursts::sites;
 use crate::module::{Module, in_parallel};
 
 type FunctionRow = (u64, String, Option<String>, &'static str, u8, bool);
@@ -48,9 +45,7 @@ impl SharedModule {
         self.ask(|binary| {
             let mut all = Vec::new();
             for &(start, ..) in functions.filter(|&&(.., license, _)| license > 0) {
-                let placed = |site| Some((self.0.offset_of(site)?.0, start));
-                let flow = binary.control_flow_at(start)?;
-                all.extend(flow.iter().flat_map(sites).filter_map(placed));
+                all.extend(binary.burst_sites(start)?.iter().map(|at| (at.0, start)));
             }
             Ok(all)
         })
@@ -58,26 +53,12 @@ impl SharedModule {
 
     fn locate(&self, offsets: Vec<u64>) -> PyResult<Vec<Option<LocationRow>>> {
         let offsets = Vec::from_iter(offsets.into_iter().map(FileOffset));
-        self.search(|binary| {
-            let mut flows = FxHashMap::default();
-            // Only a block that is wide has its instructions counted.
-            let mut wide_block = |at: &Location| {
-                let is_wide = at.block_width != Width::Scalar;
-                let start = at.function.as_ref().filter(|_| is_wide)?.address;
-                let find = || binary.control_flow_at(start).ok().flatten();
-                let flow = flows.entry(start).or_insert_with(find).as_ref()?;
-                let index = (flow.instructions).partition_point(|i| i.next_ip() <= at.address);
-                let (block, _) = flow.blocks.iter().find(|(block, _)| block.end > index)?;
-                Some(block_row(&flow.instructions[block.clone()]))
-            };
-            let mut row = |at: Location| {
-                let block = wide_block(&at).unwrap_or(("scalar", 0, 0, 0, at.is_packed));
-                let function = at.function.as_deref().map(function_row);
-                (at.address, function, block, at.spin)
-            };
-            let found = binary.locate(&offsets)?.into_iter();
-            Ok(found.map(|at| at.map(&mut row)).collect())
-        })
+        let row = |at: Location| {
+            let function = at.function.as_deref().map(function_row);
+            (at.address, function, at.block, at.spin)
+        };
+        let found = self.search(|binary| binary.locate(&offsets))?;
+        Ok(found.into_iter().map(|at| at.map(row)).collect())
     }
 
     fn features_at(&self, address: u64) -> PyResult<Vec<&'static str>> {

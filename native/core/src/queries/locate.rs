@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::binary::Binary;
-use crate::decode::{self, Width, work};
+use crate::decode::{Width, license, widest, width, work};
 use crate::error::Result;
 use crate::flow::Graph;
 use crate::formats::{Extent, FileOffset, Kind};
@@ -16,23 +16,32 @@ use crate::function::{Function, Selector};
 use crate::recover::Program;
 use crate::{hint, lint};
 
+/// A block's width and license, the counts of its wide instructions and of all, and whether it is
+/// narrow but works on whole 128-bit vectors.
+pub type BlockRow = (&'static str, u8, usize, usize, bool);
+
+pub fn block_row(block: &[Instruction]) -> BlockRow {
+    let license = block.iter().map(license_of).max().unwrap_or(0);
+    let wide = block.iter().filter(|i| width(i) != Width::Scalar).count();
+    let is_packed = wide == 0 && work::is_packed(block);
+    (widest(block).name(), license, wide, block.len(), is_packed)
+}
+
+fn license_of(instruction: &Instruction) -> u8 {
+    license(width(instruction), work::is_heavy_operation(instruction))
+}
+
+pub fn has_license(instruction: &Instruction) -> bool {
+    license_of(instruction) > 0
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Location {
     pub address: u64,
     pub function: Option<Arc<Function>>,
-    pub block_width: Width,
-    /// The block is not wide, but works on whole 128-bit vectors.
-    pub is_packed: bool,
+    pub block: BlockRow,
     /// The lint rule of the spin loop that holds the address.
     pub spin: Option<&'static str>,
-}
-
-/// A control-flow graph that borrows nothing from its file.
-pub struct ControlFlow {
-    /// In address order.
-    pub instructions: Vec<Instruction>,
-    /// Each block's instructions and successors, as indexes. The first is the entry.
-    pub blocks: Vec<(Range<usize>, Vec<usize>)>,
 }
 
 impl Binary {
@@ -40,6 +49,7 @@ impl Binary {
         let program = self.program()?;
         let bare = |address| Location {
             address,
+            block: block_row(&[]),
             ..Location::default()
         };
         let addresses = offsets.iter().map(|&at| program.image.code_address(at));
@@ -89,23 +99,12 @@ impl Binary {
     pub fn extent_at(&self, address: u64) -> Result<Option<Range<u64>>> {
         Ok(self.program()?.function_at(address).cloned())
     }
-
-    pub fn control_flow_at(&self, address: u64) -> Result<Option<ControlFlow>> {
-        Ok(self.graph_at(address)?.map(|graph| {
-            let blocks = graph.blocks.into_iter();
-            ControlFlow {
-                blocks: blocks.map(|b| (b.instructions, b.successors)).collect(),
-                instructions: graph.instructions,
-            }
-        }))
-    }
 }
 
 fn describe(program: &Program, extent: &Extent, locations: Vec<&mut Location>) {
     let function = Arc::new(Function::new(program, extent));
     let graph = Graph::new(program, extent);
-    let widest = |block| decode::widest(graph.block(block));
-    let widths: Vec<_> = (0..graph.blocks.len()).map(widest).collect();
+    let mut rows = vec![None; graph.blocks.len()];
     let spins = lint::spin_loops(&graph);
     for location in locations {
         location.function = Some(Arc::clone(&function));
@@ -116,9 +115,7 @@ fn describe(program: &Program, extent: &Extent, locations: Vec<&mut Location>) {
         // A sample in a string instruction lands on it, or on the next one as it finishes.
         let first = (graph.blocks[block].instructions.start).max(index.saturating_sub(1));
         if !graph.instructions[first..=index].iter().any(is_repeated) {
-            let (code, width) = (graph.block(block), widths[block]);
-            location.block_width = width;
-            location.is_packed = width == Width::Scalar && work::is_packed(code);
+            location.block = *rows[block].get_or_insert_with(|| block_row(graph.block(block)));
         }
         let spin = spins.iter().find(|(blocks, _)| blocks.contains(&block));
         location.spin = spin.map(|&(_, rule)| rule);

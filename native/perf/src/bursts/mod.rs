@@ -7,7 +7,7 @@
 //!
 //! A *sweep* is a longer trial, with no weight. It finds out whether places run at all.
 //!
-//! - `sites` finds the places in a function, and `choice` picks those of each trial.
+//! - The core's `burst_sites` finds the places in a function, and `choice` picks those of each trial.
 //! - `events` opens the kernel's events, and `trial` runs one trial with them.
 //! - `pace` says how often trials run, and `alarms` says when a thread is due for one.
 //! - `schedule` starts and ends the trials, on a thread that `watcher` owns.
@@ -17,11 +17,10 @@ mod choice;
 mod events;
 mod pace;
 mod schedule;
-mod sites;
 mod trial;
 mod watcher;
 
+pub(crate) use trial::breakpoint_event;
 pub use watcher::BurstWatcher;
-pub(crate) use {sites::sites, trial::breakpoint_event};
 
 const MILLISECOND: u64 = 1_000_000;

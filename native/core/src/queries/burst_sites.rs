@@ -1,17 +1,26 @@
 //! Finds the instructions at which a burst can begin. Only those need breakpoints.
 
-use avxkit_core::ControlFlow;
 use iced_x86::{Instruction, Mnemonic};
 
-use crate::block::has_license;
-use crate::module::ImageAddress;
+use super::binary::Binary;
+use super::locate::has_license;
+use crate::error::Result;
+use crate::flow::Graph;
+use crate::formats::FileOffset;
+
+impl Binary {
+    /// In the function that holds an address.
+    pub fn burst_sites(&self, address: u64) -> Result<Vec<FileOffset>> {
+        Ok(self.graph_at(address)?.iter().flat_map(sites).collect())
+    }
+}
 
 /// Finds the function's first instruction with a license after each *pause*. A pause is its entry,
 /// a call or a scalar loop, since each of those can take any length of time.
-pub(crate) fn sites(flow: &ControlFlow) -> Vec<ImageAddress> {
-    let count = flow.blocks.len();
-    let code = |block: usize| &flow.instructions[flow.blocks[block].0.clone()];
-    let next = |block: usize| &flow.blocks[block].1;
+fn sites(graph: &Graph) -> Vec<FileOffset> {
+    let (count, region) = (graph.blocks.len(), graph.program.region_of(&graph.extent));
+    let code = |block: usize| graph.block(block);
+    let next = |block: usize| &graph.blocks[block].successors;
     let is_scalar = Vec::from_iter((0..count).map(|block| !code(block).iter().any(has_license)));
     let ends_scalar_loop = |block: usize| {
         let is_scalar_from = |&start: &usize| !is_scalar[start..=block].contains(&false);
@@ -31,7 +40,7 @@ pub(crate) fn sites(flow: &ControlFlow) -> Vec<ImageAddress> {
             }
             for instruction in code(block) {
                 if has_paused && has_license(instruction) {
-                    found.push(ImageAddress(instruction.ip()));
+                    found.push(instruction.ip());
                     has_paused = false;
                 }
                 has_paused |= instruction.mnemonic() == Mnemonic::Call;
@@ -42,5 +51,5 @@ pub(crate) fn sites(flow: &ControlFlow) -> Vec<ImageAddress> {
     }
     found.sort_unstable();
     found.dedup();
-    found
+    found.into_iter().map(|at| region.offset_of(at)).collect()
 }

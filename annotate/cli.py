@@ -13,7 +13,7 @@ import click
 
 from annotate import reports
 from annotate.languages import language_of_folder
-from annotate.plan import Selection, no_source, plan_binary, plan_source, typed_names
+from annotate.plan import Plan, Selection, no_source, plan_source, typed_names
 from annotate.rewrite import Patch, SourceTree, exclusive, plan_revert
 from avxkit.console.boundary import CONTEXT_SETTINGS, run, version_option
 from avxkit.console.errors import AvxkitError
@@ -177,7 +177,7 @@ def command(
 def _mark_binary(program: Path, copy: Path, selection: Selection) -> int:
     from annotate.rewrite.binary_copy import write_marked_copy
 
-    plan = plan_binary(program, selection)
+    plan = Plan(program, selection)
     _tell(reports.findings(plan))
     if not plan.symbols:
         raise AvxkitError("no library call was chosen, so there is none to mark. Use --call NAME.")

@@ -7,19 +7,19 @@ the formulas.
 import math
 import os
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from decimal import Decimal
 from functools import cache
 from itertools import accumulate
 from operator import mul
 from typing import Literal, get_args
 
-from annotate.sites.model import Site, Sites
+from annotate.sites.choose import Sites
+from annotate.sites.stacks import Site
 from avxkit.host.frequencies import PAPER_FREQUENCIES, PAPER_PAIR_NS, RECOVERY_SECONDS
 from avxkit.host.machine import local_host
 from avxkit.host.slowdown import SKYLAKE_SP, Slowdown
-from avxprof.analysis.event_meanings import main_event
 from avxsched.backends import last_cores, max_paying_rate
 from avxsched.runtime.settings import Settings, pair_ns
 from avxsched.scheduler import state
@@ -104,65 +104,51 @@ def _lost_to_waiting(workload: Workload, avx: int) -> float:
     return max(1 - rounds, 0)
 
 
-@dataclass(frozen=True)
 class Estimate:
     """Of all the chosen sites together, under one backend."""
 
-    backend: Backend
-    pair_seconds: float
-    pair_source: str
-    break_even_rate: float
-    """0 if marks never pay."""
-    change: float | None
-    """In throughput, if the rate of the calls is known and every move is made."""
-    avx_cpus: int | None
-    gives_up: bool
-    """At that rate, `avxsched run` would stop moving threads, and nothing is won or much lost."""
+    def __init__(
+        self, workload: Workload, rates: Sequence[float], backend: Backend, given: float | None
+    ) -> None:
+        pair, source = pair_cost(backend) if given is None else (given, "from --pair-cost")
+        self.backend, self.pair_seconds, self.pair_source = backend, pair, source
+        self.break_even_rate = workload.break_even_rate(backend, pair)
+        rate = sum(rates)
+        # The calls that were counted may be too many already, whatever the others add.
+        is_known = all(rates) or rate > self.break_even_rate
+        self.change = workload.change(backend, pair, rate) if is_known else None
+        """In throughput if every move is made, with the number of AVX CPUs."""
+        self.gives_up = rate / max(1, workload.busy) > max_paying_rate(pair * 1e9)
+        """`avxsched run` would stop moving threads, and nothing is won or much lost."""
+        gain = self.change[0] if self.change else self.break_even_rate
+        self.may_pay = gain > 0 and not self.gives_up
 
-    @property
-    def may_pay(self) -> bool:
-        gain = self.break_even_rate if self.change is None else self.change
-        return gain > 0 and not self.gives_up
 
-
-def without_gainless(sites: Sites, pair_seconds: float | None, forced: Collection[str]) -> Sites:
+def leave_out_gainless(sites: Sites, pair_seconds: float | None, forced: Collection[str]) -> None:
     """Leave out each site that would not pay at any rate, even under the scheduler.
 
     One that is called too often to pay goes too, unless all are: then the verdict says so.
     """
     pair = pair_seconds or PAPER_PAIR_NS / 1e9
-
-    def judged(site: Site) -> Site:
-        if site.decision != "wrap" or site.callee in forced:
-            return site
+    for site in (site for site in sites.chosen if site.callee not in forced):
         if not _drop(_slowdown_for(sites), [site]):
-            return replace(site, decision="light")
-        workload = workload_of(sites, [site])
-        limit = workload.break_even_rate("scheduler", pair) if workload else math.inf
-        if not limit:
-            return replace(site, decision="gainless")
-        return replace(site, decision="frequent") if site.rate > limit else site
-
-    after = tuple(map(judged, sites.sites))
-    if not any(site.decision == "wrap" for site in after):
-        after = tuple(replace(s, decision="wrap") if s.decision == "frequent" else s for s in after)
-    return replace(sites, sites=after)
+            site.decision = "light"
+        elif workload := workload_of(sites, [site]):
+            limit = workload.break_even_rate("scheduler", pair)
+            if not limit or site.rate > limit:
+                site.decision = "frequent" if limit else "gainless"
+    if not sites.chosen:
+        for site in (site for site in sites.sites if site.decision == "frequent"):
+            site.decision = "wrap"
 
 
-def estimates(sites: Sites, given: float | None) -> Iterator[Estimate]:
+def estimates(sites: Sites, given: float | None) -> list[Estimate]:
     """For each backend, unless wide code costs nothing or the profile has no CPU time."""
     workload = workload_of(sites, sites.chosen) if sites.chosen else None
     if not workload or sites.verdict.answer == "nothing":
-        return
+        return []
     rates = [site.rate for site in sites.chosen]
-    for backend in get_args(Backend):
-        pair, source = pair_cost(backend) if given is None else (given, "from --pair-cost")
-        rate, limit = sum(rates), workload.break_even_rate(backend, pair)
-        # The calls that were counted may be too many already, whatever the others add.
-        is_known = all(rates) or rate > limit
-        change, avx = workload.change(backend, pair, rate) if is_known else (None, None)
-        gives_up = rate / max(1, workload.busy) > max_paying_rate(pair * 1e9)
-        yield Estimate(backend, pair, source, limit, change, avx, gives_up)
+    return [Estimate(workload, rates, backend, given) for backend in get_args(Backend)]
 
 
 def pair_cost(backend: Backend) -> tuple[float, str]:
@@ -183,7 +169,7 @@ def pair_cost(backend: Backend) -> tuple[float, str]:
 def workload_of(sites: Sites, marked: Sequence[Site]) -> Workload | None:
     slowdown = _slowdown_for(sites)
     ghz = slowdown.ghz or PAPER_FREQUENCIES
-    profile, samples = sites.profile, sites.profile.events[main_event(sites.profile)]
+    profile, samples = sites.profile, sites.profile.events[sites.event]
     seconds_each = {"ns": 1e-9, "cycles": 1e-9 / ghz.l0}.get(samples.unit, 0.0)
     cpus_each = seconds_each / profile.seconds if profile.seconds else 0.0
     if not (busy := sites.all_samples.weight * cpus_each):
@@ -211,6 +197,5 @@ def _slowdown_for(sites: Sites) -> Slowdown:
 def _drop(slowdown: Slowdown, marked: Sequence[Site]) -> float:
     """The share of its frequency that a core loses after their code. Bursts show that best."""
     by_bursts = [site.bursts_by_license for site in marked if site.bursts]
-    splits = by_bursts or [site.wide_by_license for site in marked]
-    lost = sum(slowdown.drop(at) * weight for split in splits for at, weight in enumerate(split))
-    return lost / (sum(map(sum, splits)) or 1)
+    split = sum(by_bursts or [site.wide_by_license for site in marked], Counter[int]())
+    return sum(slowdown.drop(at) * weight for at, weight in split.items()) / (split.total() or 1)

@@ -1,7 +1,7 @@
 """From what the user asked for to a patch, and the reasons for it."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +17,8 @@ from avxprof.profile.model import Profile
 
 if TYPE_CHECKING:
     from annotate.cost import Estimate
-    from annotate.sites.model import Decision, Site, Sites
+    from annotate.sites.choose import Sites
+    from annotate.sites.stacks import Decision
 
 
 @dataclass(frozen=True)
@@ -40,24 +41,24 @@ class Selection:
         return tuple(target for target in targets if target.name not in self.skipped)
 
 
-@dataclass(frozen=True)
 class Plan:
-    selection: Selection
-    sites: "Sites | None"
-    patch: Patch | None
+    """The calls to mark in a source tree, or else in one program."""
+
+    patch: Patch | None = None
     """None if there is no source."""
-    internal: frozenset[str] = frozenset()
+    internal: Set[str] = frozenset()
     """The named functions that the tree defines, so that `avxsched run --wrap` may not see them."""
     unchecked: Sequence[str] | None = None
     """The marked files that --verify never compiled. None without --verify."""
-    all_dropped: bool = False
+    all_dropped = False
     """--verify left no call to wrap."""
     language: Language | None = None
     """That of the program, if there is nothing to patch because it is not C or C++."""
 
-    @property
-    def chosen(self) -> "tuple[Site, ...]":
-        return self.sites.chosen if self.sites else ()
+    def __init__(self, subject: SourceTree | Path, selection: Selection) -> None:
+        self.selection = selection
+        self.sites = _sites(subject, selection)
+        self.chosen = self.sites.chosen if self.sites else ()
 
     @cached_property
     def estimates(self) -> "list[Estimate]":
@@ -65,7 +66,7 @@ class Plan:
             return []
         from annotate.cost import estimates
 
-        return list(estimates(self.sites, self.selection.pair_seconds))
+        return estimates(self.sites, self.selection.pair_seconds)
 
     @property
     def symbols(self) -> list[str]:
@@ -82,28 +83,24 @@ def plan_source(root: Path, selection: Selection, build: str | None = None) -> P
     tree = SourceTree(root)
     if not tree.paths and (selection.profile is None or build is not None):
         raise no_source(root)
-    sites = _sites(tree, selection)
+    plan = Plan(tree, selection)
+    sites, dropped = plan.sites, None
     tree.symbols.update(sites.symbols if sites else {})
-    calls = (call for site in (sites.chosen if sites else ()) for call in site.calls)
+    calls = (call for site in plan.chosen for call in site.calls)
     targets = [*selection.named, *(Target(call.callee, call.place) for call in calls)]
     names = (target.name for target in selection.named)
-    internal = {name for name in names if name.encode() in tree.macros or tree.defines(name)}
-    dropped = unchecked = language = None
+    plan.internal = {name for name in names if name.encode() in tree.macros or tree.defines(name)}
     if build is not None:
-        from annotate.verify.checks import verify
+        from annotate.verify import verify
 
-        dropped, unchecked = verify(tree, targets, build)
-    patch = plan_marks(tree, targets, dropped) if tree.paths else None
-    is_matched = patch and (selection.named or (sites and any(site.calls for site in sites.sites)))
-    if sites and not is_matched:
-        language = language_of_wide_code(sites.profile)
-    language = language or (None if patch else language_of_folder(tree.root))
-    all_dropped = bool(dropped and patch and not patch.wrapped)
-    return Plan(selection, sites, patch, frozenset(internal), unchecked, all_dropped, language)
-
-
-def plan_binary(program: Path, selection: Selection) -> Plan:
-    return Plan(selection, _sites(program, selection), None)
+        dropped, plan.unchecked = verify(tree, targets, build)
+    plan.patch = patch = plan_marks(tree, targets, dropped) if tree.paths else None
+    plan.all_dropped = bool(dropped and patch and not patch.wrapped)
+    if sites and not (patch and (selection.named or any(site.calls for site in sites.sites))):
+        plan.language = language_of_wide_code(sites.profile)
+    if not (patch or plan.language):
+        plan.language = language_of_folder(tree.root)
+    return plan
 
 
 def no_source(root: Path, language: Language | None = None) -> AvxkitError:
@@ -118,15 +115,16 @@ def no_source(root: Path, language: Language | None = None) -> AvxkitError:
 def _sites(subject: SourceTree | Path, selection: Selection) -> "Sites | None":
     if selection.profile is None:
         return None
-    # Capstone takes longer to import than --call takes to finish.
-    from annotate.cost import without_gainless
-    from annotate.sites.choose import SiteChooser
+    # These take longer to import than --call takes to finish.
+    from annotate.cost import leave_out_gainless
+    from annotate.sites.choose import Sites
 
     forced = {target.name for target in selection.named}
     ruled: dict[str | None, Decision] = dict.fromkeys(forced, "wrap")
     ruled |= dict.fromkeys(selection.skipped, "skipped")
-    sites = SiteChooser(selection.profile, subject, selection.sysroot).sites(ruled, selection.ghz)
-    return without_gainless(sites, selection.pair_seconds, forced)
+    sites = Sites(selection.profile, subject, selection.sysroot, selection.ghz, ruled)
+    leave_out_gainless(sites, selection.pair_seconds, forced)
+    return sites
 
 
 def typed_names(values: Iterable[str]) -> tuple[str, ...]:

@@ -12,7 +12,8 @@ from avxprof.profile.model import is_program
 
 if TYPE_CHECKING:
     from annotate.cost import Estimate
-    from annotate.sites.model import Site, Sites
+    from annotate.sites.choose import Sites
+    from annotate.sites.stacks import Site
 
 _LEFT_OUT = {
     "marked": "it is under marks already",
@@ -58,11 +59,9 @@ def _outcome(call: Call) -> str:
 
 
 def _on_marks(sites: "Sites", estimates: Sequence["Estimate"]) -> str:
-    from avxprof.analysis.event_meanings import main_event
-
     if not sites.chosen:
         wide, whole = sites.wide_samples.samples, sites.all_samples.samples
-        seen = f"{wide:,} of {whole:,} {main_event(sites.profile)} samples are in wide code"
+        seen = f"{wide:,} of {whole:,} {sites.event} samples are in wide code"
         return f"There is no call to mark; {seen}."
     if sites.verdict.answer == "nothing":
         return "So marks will not help here, and would only cost. For another CPU, pass --ghz."
@@ -75,17 +74,17 @@ def _on_marks(sites: "Sites", estimates: Sequence["Estimate"]) -> str:
         return f"By estimate{assumed}, marks would lose throughput under either backend:"
     verb = "may pay" if better.change is None else "would pay"
     only = f"with the {better.backend} backend, but not with {other.backend}"
-    return (
-        f"By estimate{assumed}, marks {verb} {'under either backend' if other.may_pay else only}:"
-    )
+    backends = "under either backend" if other.may_pay else only
+    return f"By estimate{assumed}, marks {verb} {backends}:"
 
 
 def _on_backend(each: "Estimate") -> str:
     pair = f"A pair costs {describe_duration(each.pair_seconds * 1e9)} ({each.pair_source})."
-    if each.change is None or each.avx_cpus is None:
+    if each.change is None:
         limit = f"pays below {_rounded(each.break_even_rate)} calls a second"
         return f"{limit if each.break_even_rate else 'loses at any call rate'}. {pair}"
-    change = f"{each.change:+.1%} throughput on {counted(each.avx_cpus, 'AVX CPU')}"
+    share, avx_cpus = each.change
+    change = f"{share:+.1%} throughput on {counted(avx_cpus, 'AVX CPU')}"
     if each.gives_up:
         change += " if every move is made, but at this rate `avxsched run` stops making them"
     return f"{change}. {pair}"
@@ -99,8 +98,8 @@ def _left_out(sites: "Sites") -> Iterator[str]:
         names = ", ".join(dict.fromkeys(map(_title, rare[:3]))) + (", ..." if rare[3:] else "")
         yield f"{names} ({_size(rare, sites)}): too few samples or bursts to rely on"
     if sites.libc:
-        named = ", ".join(filter(None, sites.libc))
-        share = _share(sum(sites.libc.values()), sites)
+        named = ", ".join(name for name, _ in sites.libc.most_common() if name)
+        share = _share(sites.libc.total(), sites)
         yield f"libc's memory and string routines{named and f', such as {named}'} ({share})"
     if sites.probe_samples:
         yield f"the cost of --count ({counted(sites.probe_samples, 'sample')})"

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import avxprof
 from annotate.cost import Workload, pair_cost, workload_of
-from annotate.plan import Selection, plan_binary
+from annotate.plan import Plan, Selection
 from avxsched.backends import choose_backend
 from avxsched.bench.experiment import measure
 from avxsched.runtime.settings import Settings
@@ -45,7 +45,7 @@ def nginx_row(folder: Path, pair: float) -> list[str]:
     with nginx.serving(site, record):
         site.load(6)
     selection = Selection(("SSL_write",), profile=avxprof.load(profile))
-    sites = plan_binary(nginx.SYSTEM_NGINX, selection).sites
+    sites = Plan(nginx.SYSTEM_NGINX, selection).sites
     assert sites is not None
     writes = [site for site in sites.chosen if site.callee == "SSL_write"]
     workload = workload_of(sites, writes)

@@ -8,15 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 
 from annotate.rewrite.macros import Macros
-from annotate.rewrite.source import (
-    BRACE,
-    DIRECTIVE_LINE,
-    WORD,
-    any_word,
-    outline,
-    past_parentheses,
-    replace_repeatedly,
-)
+from annotate.rewrite.source import BRACE, DIRECTIVE_LINE, WORD, any_word, outline, past_parentheses
 
 CALLED = re.compile(rb"\b(\w+)\s*(?:<[\w\s:,*]*>\s*)?\(")
 NOINLINE = re.compile(rb"noinline|noipa|target_clones")
@@ -248,7 +240,8 @@ def _is_result_type(head: bytes) -> bool:
     if not head.strip() or head.rstrip().endswith((b".", b"->", b"(", b"=", b",")):
         return False
     shape = outline(_ATTRIBUTES.sub(b" ", head.removeprefix(b"}")))
-    shape = replace_repeatedly(_TEMPLATE_ARGUMENTS, b"", shape)
+    while _TEMPLATE_ARGUMENTS.search(shape):
+        shape = _TEMPLATE_ARGUMENTS.sub(b"", shape)
     shape = _SCOPE.sub(b"", shape[-200:]).rstrip()
     # `API(int) f(void);` starts its line, and `EACH(item) f(item);` is indented.
     is_under_macro = shape.endswith(b"$") and head.rpartition(b"\n")[2][:1].isspace()
@@ -282,9 +275,8 @@ class Floats:
         """`code` is a part of `body`. With `generic`, all of a template's code counts."""
         if generic and re.search(rb"\b(?:template|auto)\b", body.head):
             return True
-        return self._has_any(body) and (
-            code is body.code or self._mentions(code, self._locals(body))
-        )
+        is_whole = code is body.code
+        return self._has_any(body) and (is_whole or self._mentions(code, self._locals(body)))
 
     def _mentions(self, code: bytes, variables: Iterable[bytes]) -> bool:
         words = set(WORD.findall(re.sub(rb"sizeof\s*\([^()]*\)", b"", code)))
@@ -327,9 +319,7 @@ class Floats:
 
 def _declared(after_type: bytes) -> set[bytes]:
     """The name of each declarator, up to the next parameter."""
-    shape = outline(
-        re.sub(rb"\(\s*\*\s*(?:const\b\s*)?(\w+)\s*\)|__attribute__", rb" \1", after_type)
-    )
-    own = re.split(rb"\)|,\s*[\w:<>]+[\s*&]+\w", shape, maxsplit=1)[0]
+    plain = re.sub(rb"\(\s*\*\s*(?:const\b\s*)?(\w+)\s*\)|__attribute__", rb" \1", after_type)
+    own = re.split(rb"\)|,\s*[\w:<>]+[\s*&]+\w", outline(plain), maxsplit=1)[0]
     declarators = (re.split(rb"[=$]|\s:\s", part)[0] for part in own.split(b","))
     return {name for declarator in declarators for name in WORD.findall(declarator)[-1:]}

@@ -159,8 +159,6 @@ class Hazards:
             yield "the code overloads the comma for any operand, and the mark would call that"
         if source.is_cpp and surroundings.may_suspend(use):
             yield "the coroutine may be suspended while the thread is marked"
-        is_returned = use.kinds[0] == "return_statement"
-        if is_returned and macros.finds(
-            _TAIL_CALL, source.code[source.statement_start(start) : start]
-        ):
+        head = source.statement_start(start) if use.kinds[0] == "return_statement" else start
+        if macros.finds(_TAIL_CALL, source.code[head:start]):
             yield "it must stay a tail call"

@@ -13,8 +13,8 @@ from itertools import chain, islice, pairwise
 from pathlib import Path
 
 from annotate.rewrite.patch import Change, Edit
-from annotate.rewrite.source import HEADER, INCLUDE, SUFFIXES, Source, suffix_of
-from annotate.rewrite.tree import SourceTree, first_mention, repository_of
+from annotate.rewrite.source import HEADER, INCLUDE, Source, suffix_of
+from annotate.rewrite.tree import SUFFIXES, SourceTree, first_mention, repository_of
 from avxkit.console.errors import AvxkitError
 
 KEEP_NOTE = b" /* annotate --revert keeps this line */"

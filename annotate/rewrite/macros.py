@@ -70,12 +70,6 @@ class Macros:
             for name, parameters, body in _DEFINITION.findall(data):
                 self._written[name].append((parameters, body))
 
-    def extended(self, files: Iterable[bytes]) -> "Macros":
-        both = Macros(files)
-        for name, written in self._written.items():
-            both._written[name][:0] = written
-        return both
-
     def __contains__(self, name: bytes) -> bool:
         return name in self._written
 

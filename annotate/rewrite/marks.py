@@ -52,7 +52,7 @@ def plan_marks(
 
 
 def _match(tree: SourceTree, targets: list[Target]) -> tuple[list[Call], list[Target]]:
-    candidates = tree.calls_to({target.name for target in targets})
+    candidates = list(tree.calls_to({target.name for target in targets}))
     by_name, refusals, unmatched = defaultdict(list), dict[Call, str | None](), []
     for call in candidates:
         by_name[call.callee].append(call)

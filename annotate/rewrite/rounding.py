@@ -52,12 +52,34 @@ _POINTERS = {"pointer_declarator", "abstract_pointer_declarator", "pointer_expre
 _MISREAD = {"parameter_declaration", "cast_expression"}
 
 
+@dataclass
+class Arithmetic:
+    """What a function does with floating point."""
+
+    has_any: bool = False
+    returns_product: bool = False
+    stores_product: bool = False
+    sums: list[int] = field(default_factory=list)
+    """Where each expression ends that may add, itself or in a function that is inlined."""
+    lives: list[tuple[Span, Span]] = field(default_factory=list)
+    """Where each product is made, and the code in which it may yet be added."""
+
+    @property
+    def leaves_product(self) -> bool:
+        return self.returns_product or self.stores_product
+
+
 class Rounding:
     def __init__(self, declarations: Declarations) -> None:
         self._declarations = declarations
         self._bodies_in = declarations.bodies_in
         self._floats = Floats(declarations)
-        self._arithmetic = Products(declarations, self._floats).of
+        self._macros = declarations.macros
+        self._arithmetic = cache(self._follow)
+        self._parsed = cache(lambda body: parse(simplified(body.code, self._macros)))
+        self._is_straight_arithmetic = cache(
+            lambda body: not _BRANCH.search(body.code) and self._floats.are_in(body.code, body)
+        )
         self._with_callees = cache(self._find_callees)
         self._pointed_to = cache(self._find_pointed_to)
         self._has_sum_in_loop = cache(self._find_sum_in_loop)
@@ -134,7 +156,7 @@ class Rounding:
         """Whether marks in `body` would matter to a function that it is inlined into."""
         # Past one level, a branch is taken to end the basic block as it stands.
         ends_block = (_LOOP if levels == _MOST_LEVELS else _BRANCH).search(body.code)
-        is_kept_apart = ends_block or self._declarations.macros.finds(NOINLINE, body.head)
+        is_kept_apart = ends_block or self._macros.finds(NOINLINE, body.head)
         if not levels or not body.name or is_kept_apart:
             return False
         for file in map(self._bodies_in, self._declarations.own_code_with(body.name)):
@@ -149,39 +171,8 @@ class Rounding:
                     return True
         return False
 
-
-@dataclass
-class Arithmetic:
-    """What a function does with floating point."""
-
-    has_any: bool = False
-    returns_product: bool = False
-    stores_product: bool = False
-    sums: list[int] = field(default_factory=list)
-    """Where each expression ends that may add, itself or in a function that is inlined."""
-    lives: list[tuple[Span, Span]] = field(default_factory=list)
-    """Where each product is made, and the code in which it may yet be added."""
-
-    @property
-    def leaves_product(self) -> bool:
-        return self.returns_product or self.stores_product
-
-
-class Products:
-    """Follows the products through a function."""
-
-    def __init__(self, declarations: Declarations, floats: Floats) -> None:
-        self._declarations = declarations
-        self._macros = declarations.macros
-        self._floats = floats
-        self._parsed = cache(lambda body: parse(simplified(body.code, self._macros)))
-        self._is_straight_arithmetic = cache(
-            lambda body: not _BRANCH.search(body.code) and floats.are_in(body.code, body)
-        )
-        self.of = cache(self._follow)
-
     def _follow(self, body: Body, generic: bool, levels: int = _MOST_LEVELS) -> Arithmetic:
-        """With `generic`, a template is taken to be used with floating point."""
+        """Follow a function's products. With `generic`, a template is used with floating point."""
         found, macros, products = Arithmetic(), self._macros, []
         is_floating = cache(partial(self._floats.are_in, body=body, generic=generic))
         for token in self._tokens(body, is_floating):
@@ -226,13 +217,10 @@ class Products:
         names = {*in_macro, *(self._macros.called_by(name) or ())}
         bodies = [body for each in names for body in self._declarations.inlinable(each)]
         # A pointer or a lambda with a floating-point result may lead to anything.
-        if (
-            not bodies
-            and self._floats.are_in(b"." + name, caller)
-            and self._declarations.of(name).is_variable
-        ):
+        is_unseen_float = not bodies and self._floats.are_in(b"." + name, caller)
+        if is_unseen_float and self._declarations.of(name).is_variable:
             return [Arithmetic(returns_product=True)]
-        return [self.of(body, True, levels) for body in bodies]
+        return [self._arithmetic(body, True, levels) for body in bodies]
 
     def _trace(self, products: list[Node], body: Body, found: Arithmetic) -> None:
         """Follow each product, and each read of a variable that gets one."""

@@ -20,9 +20,6 @@ HEADER = "avxsched.h"
 CPP_SUFFIXES = {".cc", ".cp", ".cpp", ".cxx", ".c++", ".cppm", ".ixx"}
 CPP_SUFFIXES |= {".hh", ".hpp", ".hxx", ".h++", ".icc", ".ipp", ".tcc", ".tpp", ".txx"}
 EITHER_SUFFIXES = {".h", ".inc", ".inl"}
-# CUDA, Objective-C, yacc and lex. Their calls are listed, but not wrapped.
-DIALECT_SUFFIXES = {".cu", ".cuh", ".m", ".mm", ".y", ".l"}
-SUFFIXES = {".c"} | CPP_SUFFIXES | EITHER_SUFFIXES | DIALECT_SUFFIXES
 
 WORD = re.compile(rb"[A-Za-z_]\w*")
 ANY_MARK = re.compile(rb"\b(?:AVXSCHED_CALL|with_avx|without_avx)\s*\(")
@@ -99,14 +96,9 @@ def word_at(code: bytes, offset: int) -> bytes:
 
 def outline(code: bytes) -> bytes:
     """The code with each pair of brackets, and all inside it, reduced to a `$`."""
-    return replace_repeatedly(_INNERMOST_BRACKETS, b"$", code)
-
-
-def replace_repeatedly(innermost: re.Pattern[bytes], by: bytes, code: bytes) -> bytes:
-    """Works from the inside of nested brackets out."""
     count = 1
     while count:
-        code, count = innermost.subn(by, code)
+        code, count = _INNERMOST_BRACKETS.subn(b"$", code)
     return code
 
 
@@ -155,20 +147,6 @@ Choice = dict[Directive, Directive]
 """The branch to take, for some of the #ifs."""
 
 
-def _directives(code: bytes) -> list[Directive]:
-    directives, inside = [], FILE_START.inside
-    for line in _DIRECTIVE.finditer(b"\n" + code):
-        new = Directive(line.start(), min(line.end(), len(code)), line[1], line[2].strip())
-        if inside and new.keyword in (*_CONTINUING, b"endif"):
-            inside, new.branches = inside[:-1], inside[-1].branches
-        if new.keyword in _OPENING or (new.branches and new.keyword in _CONTINUING):
-            new.branches.append(new)
-            inside = (*inside, new)
-        new.inside = inside
-        directives.append(new)
-    return directives
-
-
 class Source:
     def __init__(self, path: str, data: bytes) -> None:
         self.path = path
@@ -181,7 +159,17 @@ class Source:
 
     @cached_property
     def directives(self) -> list[Directive]:
-        return _directives(self.code)
+        directives, inside = [], FILE_START.inside
+        for line in _DIRECTIVE.finditer(b"\n" + self.code):
+            new = Directive(line.start(), min(line.end(), len(self.code)), line[1], line[2].strip())
+            if inside and new.keyword in (*_CONTINUING, b"endif"):
+                inside, new.branches = inside[:-1], inside[-1].branches
+            if new.keyword in _OPENING or (new.branches and new.keyword in _CONTINUING):
+                new.branches.append(new)
+                inside = (*inside, new)
+            new.inside = inside
+            directives.append(new)
+        return directives
 
     @cached_property
     def is_cpp(self) -> bool:

@@ -174,10 +174,9 @@ def plain_statement_lines(use: Use, macros: Macros) -> Span | None:
     first, last = source.line_start(start), source.line_end(end)
     # Under another #if setting it could be a body or an operand, and a colon part of `?:`.
     before = {ending[-1:] for ending in source.bytes_before(start)}
+    shares_a_line = source.data[first:start].strip() or source.code[end:last].strip()
     safe = (
-        not (
-            statement.has_error or source.data[first:start].strip() or source.code[end:last].strip()
-        )
+        not (statement.has_error or shares_a_line)
         and not _FALLS_THROUGH.search(source.data, end, last)
         and source.last_directive(start).inside == source.last_directive(end - 1).inside
         and (before <= {b";", b"{", b"}"} or before == {b":"})

@@ -3,7 +3,6 @@
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from itertools import groupby, pairwise
@@ -107,32 +106,28 @@ def holds_expressions(kind: str) -> bool:
     return kind in BLOCKS or kind.endswith(("_statement", "_loop", "_unit")) or kind in FUNCTIONS
 
 
-@dataclass(frozen=True, slots=True)
 class Use:
     """A name, with the construct that it is the name of."""
 
-    source: Source
-    wrappers: list[Node]
-    """The name, then the nodes between it and `owner`."""
-    owner: Node
-    ancestors: list[Node]
-    """Of `owner`, innermost first."""
-    kinds: list[str]
-    """The types of `ancestors`."""
-
-    @property
-    def is_call(self) -> bool:
+    def __init__(self, source: Source, nodes: list[Node]) -> None:
+        """`nodes` lead from the name to the root."""
+        count = 1
+        while count < len(nodes) - 1 and _wraps_name(nodes[count], nodes[count - 1]):
+            count += 1
+        count += _selectors_up_to_call(nodes[count - 1 :])
+        self.source = source
+        self.wrappers = nodes[:count]
+        """The name, then the nodes between it and `owner`."""
+        self.owner, *self.ancestors = nodes[count:] or nodes
+        self.kinds = [node.type for node in self.ancestors]
         is_first = self.owner.start_byte == self.wrappers[-1].start_byte
-        return is_first and self.owner.type == "call_expression"
+        self.is_call = is_first and self.owner.type == "call_expression"
+        self.is_member = any(node.type == "field_expression" for node in self.wrappers)
 
     @property
     def full_expression(self) -> Node:
         outermost = (inner for kind, _, inner in self.steps() if holds_expressions(kind))
         return next(outermost, self.owner)
-
-    @property
-    def is_member(self) -> bool:
-        return any(node.type == "field_expression" for node in self.wrappers)
 
     @property
     def scope(self) -> bytes:
@@ -189,7 +184,7 @@ def uses_at(
         for offset in in_piece:
             _move_to(path, offset)
             is_too_deep = limited and len(path) > _MOST_DEPTH
-            yield offset, _TOO_DEEP if is_too_deep else _use_of(source, path[::-1])
+            yield offset, _TOO_DEEP if is_too_deep else Use(source, path[::-1])
 
 
 def _top_level_cuts(view: bytes) -> list[int]:
@@ -212,16 +207,6 @@ def _move_to(path: list[Node], offset: int) -> None:
         if child.type == "if_statement" and path[-1].type == "else_clause":
             del path[-2:]
         path.append(child)
-
-
-def _use_of(source: Source, nodes: list[Node]) -> Use:
-    """`nodes` lead from the name to the root."""
-    count = 1
-    while count < len(nodes) - 1 and _wraps_name(nodes[count], nodes[count - 1]):
-        count += 1
-    count += _selectors_up_to_call(nodes[count - 1 :])
-    owner, *ancestors = nodes[count:] or nodes
-    return Use(source, nodes[:count], owner, ancestors, [node.type for node in ancestors])
 
 
 def _wraps_name(node: Node, inner: Node) -> bool:

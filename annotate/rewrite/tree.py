@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
+from itertools import product
 from pathlib import Path
 
 from annotate.rewrite.compiler import read_outside_headers
@@ -18,16 +19,13 @@ from annotate.rewrite.declarations import Declarations
 from annotate.rewrite.finder import Call, Finder
 from annotate.rewrite.hazards import Hazards
 from annotate.rewrite.macros import Macros
-from annotate.rewrite.source import (
-    CPP_SUFFIXES,
-    DIALECT_SUFFIXES,
-    HEADER,
-    SUFFIXES,
-    Source,
-    suffix_of,
-)
+from annotate.rewrite.source import CPP_SUFFIXES, EITHER_SUFFIXES, HEADER, Source, suffix_of
 from annotate.rewrite.transaction import SPARE_NAME, SPARE_PREFIX
 from avxkit.console.errors import AvxkitError
+
+# CUDA, Objective-C, yacc and lex. Their calls are listed, but not wrapped.
+_DIALECT_SUFFIXES = {".cu", ".cuh", ".m", ".mm", ".y", ".l"}
+SUFFIXES = {".c"} | CPP_SUFFIXES | EITHER_SUFFIXES | _DIALECT_SUFFIXES
 
 # SQLite's amalgamation has 9 MB.
 _MOST_FILE_MEGABYTES = 16
@@ -76,6 +74,7 @@ class SourceTree:
                 link = "a link leads here, out of the tree's source" if real != file else None
                 self._obstacles[path] = obstacle or link
         self.paths = list(self.contents)
+        self._has_cpp = any(suffix_of(path) in CPP_SUFFIXES for path in self.paths)
 
     def obstacle(self, path: str) -> str | None:
         """Why a file is not to be edited."""
@@ -84,23 +83,17 @@ class SourceTree:
         return self._obstacles.get(path)
 
     def paths_with(self, *words: str) -> Iterator[str]:
-        spellings = list(map(os.fsencode, words))
-        return (
-            path for path, data in self.contents.items() if any(map(data.__contains__, spellings))
-        )
+        spellings, files = list(map(os.fsencode, words)), self.contents.items()
+        return (path for path, data in files if any(map(data.__contains__, spellings)))
 
-    def calls_to(self, names: Collection[str], *, checked: bool = True) -> list[Call]:
+    def calls_to(self, names: Collection[str], *, checked: bool = True) -> Iterator[Call]:
         wanted = frozenset(name for name in names if name and name.isprintable())
-        calls = [
-            c for path in self.paths_with(*wanted) for c in self.calls_in(path, wanted, checked)
-        ]
-        return calls + [
-            Call(path, *place, end_line=place[0], callee=name, refusal=obstacle)
-            for path, obstacle in self._obstacles.items()
-            if obstacle == _TOO_LARGE
-            for name in sorted(wanted)
-            if (place := first_mention(self.root / path, name))
-        ]
+        for path in self.paths_with(*wanted):
+            yield from self.calls_in(path, wanted, checked)
+        too_large = (path for path, why in self._obstacles.items() if why == _TOO_LARGE)
+        for path, name in product(too_large, sorted(wanted)):
+            if place := first_mention(self.root / path, name):
+                yield Call(path, *place, end_line=place[0], callee=name, refusal=_TOO_LARGE)
 
     def defines(self, function: str) -> bool:
         declared = self._declarations(()).of(function.encode(errors="replace"))
@@ -132,17 +125,13 @@ class SourceTree:
         reason = calls and (self.obstacle(path) or self._name_clash)
         return [replace(call, refusal=reason) for call in calls] if reason else calls
 
-    @cached_property
-    def _has_cpp(self) -> bool:
-        return any(suffix_of(path) in CPP_SUFFIXES for path in self.paths)
-
     def _read_declarations(self, languages: tuple[str, ...]) -> Declarations:
         """The tree's own, and those of the outside headers that it includes in these languages."""
         texts = [self._outside(language)[0] for language in languages]
         return Declarations(
             cache(lambda word: [self.source(p).code for p in self.paths_with(os.fsdecode(word))]),
             texts,
-            self.macros.extended(texts),
+            Macros([*self.contents.values(), *texts]) if texts else self.macros,
             self._outside(languages[-1])[1] if languages else (),
             self.symbols,
         )
@@ -158,7 +147,7 @@ def _read(file: Path) -> tuple[bytes, str | None]:
         return data.replace(b"\0", b"")[2:], "the file is in UTF-16 or UTF-32; save it as UTF-8"
     if b"\r" in data and b"\n" not in data.rstrip():
         return data.replace(b"\r", b"\n"), "its lines end in CR alone; save it with LF or CRLF"
-    is_dialect = suffix_of(file.name) in DIALECT_SUFFIXES
+    is_dialect = suffix_of(file.name) in _DIALECT_SUFFIXES
     return data, "the file is not plain C or C++" if is_dialect else None
 
 

@@ -1,5 +1,6 @@
 """The files that a profile was recorded on, and the calls that their machine code makes."""
 
+import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -7,22 +8,19 @@ from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
-import capstone
-from capstone import x86
-
 from annotate.sites.system_code import is_system_header
 from avxkit.binary.code_map import CodeMap, open_recorded
 from avxkit.binary.debug_files import find_debug_file
-from avxkit.binary.native import CallInstruction, CodeFile, demangle, source_name
+from avxkit.binary.native import CallInstruction, CodeFile, Line, demangle, source_name
 from avxkit.binary.source_lines import DebugInfo, Position
 from avxkit.console.errors import AvxkitError
 from avxkit.console.terminal import warn
 from avxkit.host.sysroot import Sysroot
 from avxprof.profile.model import Frame, Function, Object, Profile
 
-_LONGEST_INSTRUCTION = 15
 _TIGHT_LOOP_INSTRUCTIONS = 24
-_DEAD_ENDS = ("ret", "ud2", "hlt", "int3")
+_JUMP = re.compile(r"\b(?:j|loop)\w* (0x\w+)$")
+_NEVER_GOES_ON = re.compile(r"\b(?:jmp|ret|ud2|hlt|int3)\b")
 
 
 @dataclass(frozen=True)
@@ -67,6 +65,7 @@ def call_flag(name: str) -> str:
 @dataclass(frozen=True)
 class RecordedBinary:
     object: Object
+    file: CodeFile
     code: CodeMap
     debug: DebugInfo
 
@@ -127,8 +126,9 @@ class RecordedBinaries:
                 raise AvxkitError(
                     f"{code.path} has been rebuilt since the recording (record again)"
                 )
-            debug = find_debug_file(CodeFile(code.path), recorded.path, self._sysroot) or code.path
-            return RecordedBinary(recorded, code, DebugInfo(Path(debug), self._sysroot))
+            file = CodeFile(code.path)
+            debug = find_debug_file(file, recorded.path, self._sysroot) or code.path
+            return RecordedBinary(recorded, file, code, DebugInfo(Path(debug), self._sysroot))
         except AvxkitError as error:
             self._untold[recorded] = error
             return None
@@ -168,30 +168,27 @@ class RecordedBinaries:
         )
         return [*tail_calls, *calls]
 
+    def is_in_tight_loop(self, call: RecordedCall) -> bool:
+        """Whether a few instructions, with no call to another function, lead back to this call."""
+        if not (call.agrees and call.instruction and (binary := self.open(call.object))):
+            return False
+        start = call.instruction.address
+        lines = {
+            line.address: line for f in binary.file.listings(address=start) for line in f.lines
+        }
+        reached = {start}
+        for _ in range(1 + _TIGHT_LOOP_INSTRUCTIONS):
+            here = (lines[address] for address in reached & lines.keys())
+            reached = {after for line in here for after in _successors(line, lines[start])}
+            if start in reached:
+                return True
+        return False
 
-def is_in_tight_loop(code: CodeMap, call: CallInstruction) -> bool:
-    """Whether a few instructions, with no call to another function, lead back to this call."""
-    function = code.function_at(call.address)
-    body = range(function.address, function.address + function.size) if function else range(0)
-    decoder = capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64)
-    decoder.detail = True
 
-    def successors(address: int) -> Iterator[int]:
-        encoding = code.code_between(address, address + _LONGEST_INSTRUCTION)
-        for instruction in decoder.disasm(encoding, address, 1):
-            end = address + instruction.size
-            other = code.call_ending_at(end) if instruction.id == x86.X86_INS_CALL else None
-            # An unrolled loop repeats the same call.
-            if other and (other.target, other.symbol) != (call.target, call.symbol):
-                return
-            if instruction.group(capstone.CS_GRP_JUMP):
-                yield from (op.imm for op in instruction.operands if op.type == x86.X86_OP_IMM)
-            if instruction.id != x86.X86_INS_JMP and not instruction.mnemonic.endswith(_DEAD_ENDS):
-                yield end
-
-    reached = {call.end}
-    for _ in range(_TIGHT_LOOP_INSTRUCTIONS):
-        reached = {after for address in reached if address in body for after in successors(address)}
-        if call.address in reached:
-            return True
-    return False
+def _successors(line: Line, call: Line) -> Iterator[int]:
+    if jump := _JUMP.search(line.text):
+        yield int(jump[1], 16)
+    # An unrolled loop repeats the same call.
+    is_other_call = "call" in line.text.split() and line.target != call.target
+    if not (is_other_call or _NEVER_GOES_ON.search(line.text)):
+        yield line.address + len(line.encoding)

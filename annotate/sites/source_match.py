@@ -12,6 +12,7 @@ from annotate.sites.binaries import RecordedBinaries, RecordedCall, call_flag, n
 from annotate.sites.system_code import is_platform, is_system_header
 from avxkit.binary.source_lines import Position
 from avxkit.console.errors import AvxkitError
+from avxprof.analysis.amounts import grouped
 from avxprof.profile.model import Function, Object, Profile, is_program
 
 NAMELESS_CALLEE = "the callee has no name in the binary; build with -g, or use --call"
@@ -31,11 +32,9 @@ class SourceMatcher:
     def __init__(self, tree: SourceTree, binaries: RecordedBinaries) -> None:
         self._binaries = binaries
         self.tree = tree
-        self.calls_to = cache(lambda callee: tree.calls_to([callee or ""], checked=False))
+        self.calls_to = cache(lambda callee: list(tree.calls_to([callee or ""], checked=False)))
         self.has_marks = any(tree.paths_with("with_avx", "AVXSCHED_CALL"))
-        self._by_file_name: dict[str, list[str]] = defaultdict(list)
-        for path in tree.paths:
-            self._by_file_name[PurePosixPath(path).name].append(path)
+        self._by_file_name = grouped((os.path.basename(path), path) for path in tree.paths)
 
     def own_objects(self, profile: Profile) -> set[Object]:
         """The recorded files that were built from the tree."""
@@ -103,23 +102,22 @@ class SourceMatcher:
 
     def _tree_path(self, call: RecordedCall, position: Position) -> str | None:
         built = PurePosixPath(position.path)
-        candidates = self._by_file_name.get(built.name, [])
         real = Path(os.path.realpath(built))
         if built.is_absolute() and real.is_relative_to(self.tree.root) and real.exists():
             inside = real.relative_to(self.tree.root).as_posix()
-            return inside if inside in self._by_file_name.get(real.name, []) else None
+            return inside if inside in self.tree.contents else None
         if is_system_header(position.path):
             return None
         # A file of another project may have the same name, but hardly the same functions too.
-        lengths = {
-            path: _common_suffix(built, PurePosixPath(path))
-            for path in candidates
+        by_common_suffix = grouped(
+            (_common_suffix(built, PurePosixPath(path)), path)
+            for path in self._by_file_name.get(built.name, ())
             if any(
                 c.caller == call.caller or (c.callee, c.line) == (call.callee, position.line)
                 for c in self.tree.calls_in(path)
             )
-        }
-        best = [path for path, length in lengths.items() if length == max(lengths.values())]
+        )
+        _, best = max(by_common_suffix.items(), default=(0, []))
         if len(best) > 1:
             raise AvxkitError(
                 f"{call.object.path} was built from {built}, which could be {' or '.join(best)}. "

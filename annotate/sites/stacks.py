@@ -1,25 +1,19 @@
 """Walks wide stacks out to the calls that the user makes, and finds the samples under a call."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import replace
+from dataclasses import dataclass, field
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from annotate.rewrite import Call, SourceTree
 from annotate.sites import system_code
 from annotate.sites.binaries import RecordedBinaries, RecordedCall, call_flag, name_of
-from annotate.sites.model import Edge, Site
 from annotate.sites.source_match import NAMELESS_CALLEE, SourceMatcher
-from annotate.sites.system_code import (
-    is_platform,
-    is_python,
-    is_python_code,
-    is_system_header,
-    string_routine,
-)
+from annotate.sites.system_code import is_platform, is_python, is_python_code, string_routine
 from avxkit.host.sysroot import Sysroot
+from avxprof.analysis.amounts import grouped
 from avxprof.profile.model import JIT, WIDE_CLASSES, Frame, Function, Profile, Stack, is_program
 
 _GO_ROOTS = ("runtime.goexit", "runtime.main", "runtime.mstart")
@@ -35,6 +29,69 @@ _OPENMP = "in an OpenMP region: a mark covers one thread, so put marks inside th
 _MOSTLY_WIDE = 0.8
 # With this share of the wide samples on its own lines, a function holds the wide loop.
 _HOLDS_THE_LOOP = 0.02
+
+Decision = Literal[
+    "wrap", "marked", "scalar", "rare", "light", "gainless", "frequent", "skipped", "unresolved"
+]
+Edge = tuple[Frame, Function | None]
+"""A frame and, where that matters, the function of the next one."""
+
+
+@dataclass
+class Site:
+    callee: str | None
+    notes: tuple[str, ...]
+    """How it was matched to the source, or why it was not, and other advice."""
+    call: RecordedCall | None = None
+    """None if the stacks show no caller."""
+    calls: tuple[Call, ...] = ()
+    """Where it is in the source tree."""
+    edges: set[Edge] = field(default_factory=set)
+    """A sample ran under the call if its stack has one of these."""
+    decision: Decision = "unresolved"
+    wide_by_license: Counter[int] = field(default_factory=Counter)
+    """The weight of its wide samples, by the highest license that their code can ask for."""
+    bursts_by_license: Counter[int] = field(default_factory=Counter)
+    bursts: int = 0
+    """Its entries into one wide function. A call makes at least one, so it has no more calls."""
+    rate: float = 0.0
+    """Calls a second, or 0 if that is not known."""
+    is_counted: bool = False
+    """The rate is from `avxprof record --count`, and not from bursts."""
+    scalar: int = 0
+    weight: int = 0
+    """That of all the samples that a mark would move."""
+
+    @property
+    def identity(self) -> object:
+        """Inlining and unrolling make many instructions of one call in the source."""
+        if (call := self.call) is None:
+            return self.callee, self.notes, self.decision
+        where = self.calls or (call.object, call.callee, call.caller, call.position)
+        return where, call.agrees, self.decision
+
+    @property
+    def caller(self) -> str | None:
+        in_source = self.calls[0].caller if len(self.calls) == 1 else None
+        return (self.call and self.call.caller) or in_source
+
+    @property
+    def is_missing_from_source(self) -> bool:
+        return bool(self.call and not (self.calls or is_python_code(self.call.object)))
+
+    @property
+    def symbol(self) -> str | None:
+        """The callee's dynamic symbol, if `avxsched run --wrap` can mark the call."""
+        return self.call.symbol if self.call else None
+
+    @property
+    def counted_as(self) -> str | None:
+        """The symbol to give `avxprof record --count`. An inlined call has none."""
+        return self.call.target_symbol if self.call else None
+
+    @property
+    def wide(self) -> int:
+        return self.wide_by_license.total()
 
 
 class _Step(NamedTuple):
@@ -69,10 +126,11 @@ class StackWalker:
             self.own = {each for each in programs if not (is_platform(each) or is_python(each))}
         self._stacks = list(weights.items())
         # By the function's address, which is far cheaper to hash than a frame.
-        self._places: dict[int | None, list[tuple[int, int]]] = defaultdict(list)
-        for number, stack in enumerate(weights):
-            for depth, frame in enumerate(stack.frames):
-                self._places[frame.function.address].append((number, depth))
+        self._places = grouped(
+            (frame.function.address, (number, depth))
+            for number, stack in enumerate(weights)
+            for depth, frame in enumerate(stack.frames)
+        )
         self._inlined: dict[Function, dict[Frame, _Step]] = {}
         self._in_pools = system_code.pool_stacks(profile, self.own)
         roots = (stack.frames[-1].function for stack in profile.stacks)
@@ -96,7 +154,8 @@ class StackWalker:
         """The call from the user's code that it ran under, or else what stands in the way."""
         leaf = stack.frames[0].function
         if stack in self._in_pools:
-            return Site(system_code.pool_library(stack), (system_code.pool_advice(stack),))
+            library, advice = system_code.describe_pool(stack)
+            return Site(library, (advice,))
         # Go's names have a package, but for some assembly helpers. Those of cgo's C code do not.
         is_go = leaf.object in self._in_go and any("." in f.function.name for f in stack.frames[:2])
         if is_go or leaf.object.path == JIT:
@@ -106,18 +165,19 @@ class StackWalker:
             site = self._site_at(step, leaf)
         else:
             site = self._without_call(stack)
-        return replace(site, decision="marked") if self._is_marked(stack) else site
+        site.decision = "marked" if self._is_marked(stack) else "unresolved"
+        return site
 
     def _site_at(self, step: _Step, leaf: Function) -> Site:
         call, edges, calls, note = step
         if call.agrees:
             note = self._whereabouts(call) if note is None else note
             notes = tuple(filter(None, ("a tail call" * call.is_tail_call, note)))
-            return Site(calls[0].callee if calls else call.callee, notes, call, (*calls,), edges)
+            return Site(calls[0].callee if calls else call.callee, notes, call, (*calls,), {*edges})
         names = filter(None, dict.fromkeys((name_of(leaf), call.callee)))
         flags = " or ".join(map(call_flag, names)) or "--call NAME"
         note = f"the call does not lead to the next frame, so one is missing; use {flags}"
-        return Site(call.callee, (note,), call, (), edges)
+        return Site(call.callee, (note,), call, (), {*edges})
 
     def _without_call(self, stack: Stack) -> Site:
         leaf = stack.frames[0].function
@@ -164,7 +224,7 @@ class StackWalker:
             call, is_in_tree = step.call, step.note is not None
             if is_in_tree and (step.calls or not call.is_to_own_nameless_function):
                 return step
-            is_in_header = call.position and is_system_header(call.position.path)
+            is_in_header = call.position and system_code.is_system_header(call.position.path)
             if is_in_tree:
                 # To the source, that function is part of its caller: mark the call to that.
                 nameless.append(step)
@@ -208,9 +268,8 @@ class StackWalker:
         for number, depth in self._places[function.address]:
             stack, weight = self._stacks[number]
             if (frame := stack.frames[depth]).function == function:
-                (wide if depth == 0 and stack.code_class in WIDE_CLASSES else other)[frame] += (
-                    weight
-                )
+                is_wide_leaf = depth == 0 and stack.code_class in WIDE_CLASSES
+                (wide if is_wide_leaf else other)[frame] += weight
         is_wide = not is_entry and _is_mostly_wide(wide.total(), other.total())
         if is_wide or not (binary := self.binaries.open(function.object)):
             return

@@ -85,18 +85,14 @@ def pool_stacks(profile: Profile, own: Collection[Object]) -> set[Stack]:
     return {profile.stacks[number] for number, _ in pairs if number not in reached}
 
 
-def pool_library(stack: Stack) -> str:
-    """The outermost library on the stack, which is the one that runs the thread."""
+def describe_pool(stack: Stack) -> tuple[str, str]:
+    """The library that runs the thread, which is the outermost on the stack, and the advice."""
     objects = [frame.function.object for frame in reversed(stack.frames)]
     library = next((recorded for recorded in objects if not is_platform(recorded)), objects[-1])
-    return posixpath.basename(library.path)
-
-
-def pool_advice(stack: Stack) -> str:
-    paths = " ".join(posixpath.basename(frame.function.object.path) for frame in stack.frames)
-    known = (switch for name, switch in _SWITCHES.items() if re.search(name, paths, re.IGNORECASE))
+    names = " ".join(posixpath.basename(recorded.path) for recorded in objects).lower()
+    known = (switch for name, switch in _SWITCHES.items() if name in names)
     switch = next(known, _OPENMP_SWITCH if is_in_openmp_region(stack) else _ANY_SWITCH)
-    return (
+    return posixpath.basename(library.path), (
         "it runs in the library's own thread pool, which a mark cannot reach; "
         f"pin those threads to the AVX CPUs with `taskset -pc CPUS TID`, or {switch}"
     )

@@ -1,6 +1,6 @@
 import pytest
 
-from annotate.sites.related import related_names
+from annotate.sites.choose import related_names
 from annotate.sites.system_code import string_routine
 from avxkit.binary.native import source_name
 

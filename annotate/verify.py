@@ -1,11 +1,15 @@
-"""Has the compiler, or the user's build, check a patch in a copy of the tree."""
+"""--verify: has the compiler, or the user's build, check a patch in a copy of the tree."""
 
 import os
 import re
+import shutil
+import stat
+import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from contextlib import suppress
+from functools import cache, cached_property
 from itertools import zip_longest
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -16,7 +20,6 @@ from annotate.rewrite.compiler import DATABASE, FOLDER_FLAGS, CompileCommand, re
 from annotate.rewrite.header import inclusions
 from annotate.rewrite.marks import blanked, expression_marks
 from annotate.rewrite.source import Source, is_one_call, outline
-from annotate.verify.tree_copy import TreeCopy
 from avxkit.console.errors import AvxkitError
 from avxkit.console.scratch import temporary_folder
 from avxkit.console.terminal import tell
@@ -35,6 +38,7 @@ _LITERAL = r"""R"([^\s(]*)\(.*?\)\1"|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'"""
 _TOKEN = re.compile(rf"{_LITERAL}|(?P<mark>{_LINE_MARK})|\w+|\S", re.DOTALL)
 _INSIDE_STATEMENT = re.compile(rb"[^;{}:\s]\s*" + _LINE_MARK.encode())
 _SHOWN_LINES, _SHOWN_LETTERS = 15, 60
+_LARGEST_BUILD_FILE = 64 << 20
 
 
 def verify(
@@ -77,6 +81,88 @@ def verify(
     return dropped, [path for path in marked if path not in check.compiled]
 
 
+class TreeCopy:
+    """To build in, so that the user's files and build products stay as they are."""
+
+    def __init__(self, tree: SourceTree, whole: Patch, scratch: Path) -> None:
+        """`whole` is the largest patch that will be tried."""
+        self.tree = tree
+        self.whole = whole
+        self.scratch = scratch
+        self.root = scratch / "copy" / tree.root.relative_to("/")
+        # Absolute paths. Only the tree's own, and the shell's `PWD`, can hold spaces.
+        tops = (f"/{name}" for name in os.listdir("/") if name not in ("dev", "proc"))
+        starts = map(re.escape, (str(tree.root), os.environ.get("PWD") or str(tree.root), *tops))
+        self._paths = re.compile(rf"(?:{'|'.join(starts)})(?![\w.+-])(?:/[\w.+@~-]+)*")
+        self._in_copy = cache(self._path_in_copy)
+        shutil.copytree(tree.root, self.root, symlinks=True, ignore=self._not_copied)
+        self._link_surroundings()
+        self._repoint_build_files()
+
+    def moved(self, text: str) -> str:
+        """With the paths that lead into the tree, by links too, leading into the copy."""
+        return self._paths.sub(lambda path: self._in_copy(path[0]) or path[0], text)
+
+    def _path_in_copy(self, path: str) -> str | None:
+        parent, _, name = path.rpartition("/")
+        if parent and (moved := self._in_copy(parent)):
+            return f"{moved}/{name}"
+        if os.path.isdir(path) and (real := Path(path).resolve()).is_relative_to(self.tree.root):
+            return str(self.root / real.relative_to(self.tree.root))
+        return None
+
+    def show(self, patch: Patch | None) -> None:
+        """Write this patch's files, or the originals. To a build, all of them are then new."""
+        wanted = {change.path: change.new for change in patch.changes} if patch else {}
+        originals = {change.path: change.old for change in self.whole.changes}
+        for path, data in (originals | wanted).items():
+            if data is not None:
+                file = self.root / path
+                file.unlink(missing_ok=True)
+                file.write_bytes(data)
+                # The file system's own clock may not have ticked since the last build.
+                os.utime(file, ns=(0, time.time_ns()))
+
+    def was_read(self, path: str) -> bool:
+        """Since `show`. True also where the file system keeps no access times."""
+        probe = self.scratch / "probe"
+        probe.write_bytes(b"x")
+        os.utime(probe, ns=(0, time.time_ns()))
+        probe.read_bytes()
+        return bool((self.root / path).stat().st_atime_ns or not probe.stat().st_atime_ns)
+
+    def _not_copied(self, folder: str, names: list[str]) -> list[str]:
+        """Pipes, sockets and devices, and the copy itself."""
+        kinds = {name: stat.S_IFMT(Path(folder, name).lstat().st_mode) for name in names}
+        copied = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
+        return [n for n in names if kinds[n] not in copied or Path(folder, n) == self.scratch]
+
+    def _link_surroundings(self) -> None:
+        """So that `-I../common` leads where it did."""
+        for original, copy in zip(self.tree.root.parents, self.root.parents, strict=False):
+            with suppress(PermissionError):
+                for neighbor in original.iterdir():
+                    if not os.path.lexists(copy / neighbor.name):
+                        (copy / neighbor.name).symlink_to(self.moved(str(neighbor)))
+
+    def _repoint_build_files(self) -> None:
+        """CMake and configure write the tree's absolute path into what they generate."""
+        for folder, folders, files in os.walk(self.root):
+            for path in (Path(folder, name) for name in folders + files):
+                if path.is_symlink():
+                    target = self.moved(os.readlink(path))
+                    path.unlink()
+                    path.symlink_to(target)
+                elif path.is_file() and (status := path.stat()).st_size < _LARGEST_BUILD_FILE:
+                    is_source = path.relative_to(self.root).as_posix() in self.tree.contents
+                    if is_source or b"\0" in (data := path.read_bytes()):
+                        continue
+                    if (moved := os.fsencode(self.moved(os.fsdecode(data)))) != data:
+                        path.chmod(status.st_mode | stat.S_IWUSR)
+                        path.write_bytes(moved)
+                        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
 class _Run(NamedTuple):
     status: int
     stdout: str
@@ -87,6 +173,11 @@ class _Run(NamedTuple):
         """By file and text, since lines move. A mark may repeat one on its line."""
         found = set(_WARNING.findall(self.stdout + self.stderr))
         return Counter((path, text) for path, _, text in found)
+
+    @property
+    def printed(self) -> list[str]:
+        """In any order, as a parallel build's lines come."""
+        return sorted(self.stdout.splitlines())
 
     def fault_since(self, before: "_Run", subject: str) -> str | None:
         if self.status:
@@ -129,8 +220,7 @@ class BuildCheck:
         self.compiled |= set(filter(self._copy.was_read, {call.path for call in patch.wrapped}))
         if fault := after.fault_since(self._before, "the command"):
             return fault
-        printed = _printed(after)
-        if printed == _printed(self._before) or self._steady_output in (None, printed):
+        if after.printed == self._before.printed or self._steady_output in (None, after.printed):
             return None
         return "the command prints something else"
 
@@ -139,21 +229,11 @@ class BuildCheck:
         """None if it differs from run to run. The first run does not count: it may build more."""
         one, other = self._build(None), self._build(None)
         has_line_numbers = _WARNING.search(one.stdout)
-        return _printed(one) if _printed(one) == _printed(other) and not has_line_numbers else None
+        return one.printed if one.printed == other.printed and not has_line_numbers else None
 
     def _build(self, patch: Patch | None) -> _Run:
         self._copy.show(patch)
         return _run(self._command, self._copy.root)
-
-
-def _printed(run: _Run) -> list[str]:
-    """In any order, as a parallel build's lines come."""
-    return sorted(run.stdout.splitlines())
-
-
-def _fusion_fault(before: str, after: str) -> str | None:
-    was, now = (len(_FUSED.findall(assembly)) for assembly in (before, after))
-    return None if was == now else f"the compiler fuses {now} multiplications in place of {was}"
 
 
 class CompilerCheck:
@@ -175,39 +255,33 @@ class CompilerCheck:
             )
         self.compiled = set[str]().union(*self._reads.values())
         tell("Compiling the files to be marked, without the marks and with them.")
-        self._before = dict(self._compile_all(list(self._reads)))
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            self._before = dict(zip(self._reads, pool.map(self._compile, self._reads), strict=True))
         for entry, (compiled, _) in self._before.items():
             if compiled.status:
                 raise AvxkitError(
                     f"{entry.file} does not compile without the marks, so they cannot be checked. "
                     f"The compiler's output ends:\n{_ending(compiled.stderr)}"
                 )
-        self._faults: dict[object, str | None] = {}
+        self._fault_in = cache(self._compare)
 
     def fault(self, patch: Patch) -> str | None:
         self._copy.show(patch)
-        states = {
-            entry: (entry, *(call for call in patch.wrapped if call.path in paths))
-            for entry, paths in self._reads.items()
-        }
-        untried = [e for e, state in states.items() if state[1:] and state not in self._faults]
-        for entry, (compiled, preprocessed) in self._compile_all(untried):
-            compiled_before, preprocessed_before = self._before[entry]
-            self._faults[states[entry]] = (
-                compiled.fault_since(compiled_before, f"compiling {entry.file.name}")
-                or _token_fault(preprocessed_before, preprocessed)
-                or _fusion_fault(compiled_before.stdout, compiled.stdout)
-            )
-        return next(filter(None, map(self._faults.get, states.values())), None)
+        calls = (tuple(c for c in patch.wrapped if c.path in read) for read in self._reads.values())
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            faults = list(pool.map(self._fault_in, self._reads, calls))
+        return next(filter(None, faults), None)
 
-    def _compile_all(
-        self, entries: Sequence[CompileCommand]
-    ) -> Iterator[tuple[CompileCommand, tuple[_Run, str]]]:
-        pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
-        try:
-            yield from zip(entries, pool.map(self._compile, entries), strict=True)
-        finally:
-            pool.shutdown(cancel_futures=True)
+    def _compare(self, entry: CompileCommand, wrapped: tuple[Call, ...]) -> str | None:
+        """The answer holds for any patch that wraps the same calls in the entry's files."""
+        if not wrapped:
+            return None
+        (before, old_text), (after, new_text) = self._before[entry], self._compile(entry)
+        fault = after.fault_since(before, f"compiling {entry.file.name}")
+        if fault := fault or _token_fault(old_text, new_text):
+            return fault
+        was, now = (len(_FUSED.findall(run.stdout)) for run in (before, after))
+        return None if was == now else f"the compiler fuses {now} multiplications in place of {was}"
 
     def _compile(self, entry: CompileCommand) -> tuple[_Run, str]:
         """What the compiler said, with its assembly, and the preprocessed text."""

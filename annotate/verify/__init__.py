@@ -1,1 +1,0 @@
-"""--verify: builds a copy of the tree, without the marks and with them."""

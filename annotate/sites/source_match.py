@@ -12,7 +12,7 @@ from annotate.sites.binaries import RecordedBinaries, RecordedCall, call_flag, n
 from annotate.sites.system_code import is_platform, is_system_header
 from avxkit.binary.source_lines import Position
 from avxkit.console.errors import AvxkitError
-from avxprof.analysis.amounts import grouped
+from avxprof.profile.columns import grouped
 from avxprof.profile.model import Function, Object, Profile, is_program
 
 NAMELESS_CALLEE = "the callee has no name in the binary; build with -g, or use --call"

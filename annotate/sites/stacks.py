@@ -13,7 +13,7 @@ from annotate.sites.binaries import RecordedBinaries, RecordedCall, call_flag, n
 from annotate.sites.source_match import NAMELESS_CALLEE, SourceMatcher
 from annotate.sites.system_code import is_platform, is_python, is_python_code, string_routine
 from avxkit.host.sysroot import Sysroot
-from avxprof.analysis.amounts import grouped
+from avxprof.profile.columns import grouped
 from avxprof.profile.model import JIT, WIDE_CLASSES, Frame, Function, Profile, Stack, is_program
 
 _GO_ROOTS = ("runtime.goexit", "runtime.main", "runtime.mstart")

@@ -25,7 +25,8 @@ from avxkit.console.terminal import warn
 from avxkit.host import syscalls
 from avxkit.host.processes import all_processes, threads_of
 from avxprof.native import Module
-from avxprof.recording.survey import file_mappings, open_counters, total_of
+from avxprof.recording.cpu_time import open_counters, total_of
+from avxprof.recording.survey import file_mappings
 
 _NEEDS = "It takes root (in a container, CAP_SYS_ADMIN) and a kernel with CONFIG_UPROBE_EVENTS."
 _TOO_MANY = "Count fewer functions, or raise `ulimit -Hn`."

@@ -25,9 +25,11 @@ from avxprof.recording import notices, storage
 from avxprof.recording.burst_results import with_bursts
 from avxprof.recording.burst_watch import BurstWatch, cause_of
 from avxprof.recording.call_counts import CallCounter, files_to_search, find_probes
+from avxprof.recording.cpu_time import CpuTime
+from avxprof.recording.intake import Intake
 from avxprof.recording.plan import CPU_SECONDS_AT_FULL_RATE, Plan, RecordRequest, choose_counters
-from avxprof.recording.sampler import MOST_EVENTS, Intake, Sampler
-from avxprof.recording.survey import CpuTime, Survey
+from avxprof.recording.sampler import MOST_EVENTS, Sampler
+from avxprof.recording.survey import Survey
 
 _POLL_SECONDS = 0.1
 

@@ -1,14 +1,11 @@
-"""What `record` must learn of the processes while they live: their files, switches and CPU time."""
+"""What `record` must learn of the processes while they live: their files and switches."""
 
-import errno
 import os
-import resource
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from threading import Lock
 from typing import NamedTuple
@@ -16,8 +13,7 @@ from typing import NamedTuple
 from avxkit.binary.code_map import CodeMap
 from avxkit.console.errors import AvxkitError
 from avxkit.console.files import path_of_descriptor
-from avxkit.host import syscalls
-from avxkit.host.processes import Mapping, code_mappings, cpu_ticks, threads_of
+from avxkit.host.processes import Mapping, code_mappings
 from avxprof.importing.binaries import is_file
 from avxprof.importing.inspection import SWITCHES
 from avxprof.importing.records import MappedFile
@@ -27,7 +23,6 @@ from avxprof.profile.model import Profile
 _MOST_FILES_HELD = 500
 # Libraries load early, so look often at first. After that, looks take at most 1/100 of a CPU.
 _FIRST_PAUSE, _USUAL_PAUSE, _LONGEST_PAUSE, _PAUSE_PER_COST = 0.02, 0.25, 2.0, 100
-_TICK = 1 / os.sysconf("SC_CLK_TCK")
 
 
 def file_mappings(pids: Iterable[int]) -> Iterator[Mapping]:
@@ -131,72 +126,3 @@ class Survey:
         names = frozenset(name for p in profile.processes for name in self._switches.get(p.pid, ()))
         inspection = profile.inspection and replace(profile.inspection, variables=names)
         return replace(profile, inspection=inspection)
-
-
-class CpuTime:
-    """The CPU time that the processes really use, which shows how much of it the timer missed.
-
-    It counts from now, or from their next exec. With None for `pids`, it counts the whole system.
-    """
-
-    def __init__(self, pids: list[int] | None, cleanup: ExitStack, *, from_exec: bool) -> None:
-        self._system_before = _system_seconds() if pids is None else None
-        self._ticks_before = {pid: cpu_ticks(pid) or (0, 0) for pid in pids or ()}
-        self._ticks = dict(self._ticks_before)
-        self._reaped_before = resource.getrusage(resource.RUSAGE_CHILDREN)
-        self._counters: list[int] | None = None
-        with suppress(OSError):
-            threads = [(thread,) for pid in pids or () for thread in threads_of(pid)]
-            task_clock = partial(syscalls.open_task_clock, from_exec=from_exec)
-            self._counters = open_counters(task_clock, threads, cleanup)
-
-    def look_at(self, pids: Iterable[int]) -> float:
-        """Notes their time in user mode and in the kernel, which the counters cannot tell apart.
-
-        Returns the CPU seconds that these processes have used in their lives.
-        """
-        living = {pid: ticks for pid in pids if (ticks := cpu_ticks(pid))}
-        self._ticks |= living
-        return sum(map(sum, living.values())) * _TICK
-
-    def seconds(self) -> tuple[float, float] | None:
-        """In user mode, and in all. None if it could not be counted."""
-        if self._system_before:
-            user, busy = _system_seconds()
-            return user - self._system_before[0], busy - self._system_before[1]
-        if self._counters is None:
-            return None
-        total = total_of(self._counters) / 1e9
-        before, now = self._reaped_before, resource.getrusage(resource.RUSAGE_CHILDREN)
-        user, system = now.ru_utime - before.ru_utime, now.ru_stime - before.ru_stime
-        for pid, ticks in self._ticks.items():
-            earlier = self._ticks_before.get(pid, (0, 0))
-            user += max(ticks[0] - earlier[0], 0) * _TICK
-            system += max(ticks[1] - earlier[1], 0) * _TICK
-        return total * user / (user + system) if user else total, total
-
-
-def open_counters(
-    open_one: Callable[..., int], targets: Iterable[tuple[int, ...]], cleanup: ExitStack
-) -> list[int]:
-    """Calls `open_one` with each target, but skips threads that have exited, and offline CPUs."""
-    counters = []
-    for target in targets:
-        try:
-            counters.append(open_one(*target))
-            cleanup.callback(os.close, counters[-1])
-        except OSError as error:
-            if error.errno not in (errno.ESRCH, errno.ENODEV):
-                raise
-    return counters
-
-
-def total_of(counters: Iterable[int]) -> int:
-    """Reads perf counters, by their descriptors."""
-    return sum(int.from_bytes(os.read(counter, 8), sys.byteorder) for counter in counters)
-
-
-def _system_seconds() -> tuple[float, float]:
-    """Interrupts are left out, because those of an idle CPU are not sampled."""
-    user, nice, system = map(int, Path("/proc/stat").read_text().split()[1:4])
-    return (user + nice) * _TICK, (user + nice + system) * _TICK

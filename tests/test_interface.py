@@ -188,18 +188,6 @@ def test_stat_json():
     )
 
 
-def test_clock_json():
-    has_keys(
-        json_of("avxprof", "clock", "--format=json"),
-        {
-            "": "ghz",
-            "loads.scalar": "drop noise throttle_us recovery_us",
-            "loads.scalar.ghz": "low median high",
-            "idle_to_busy": "latency_us",
-        },
-    )
-
-
 def test_bench_json():
     has_keys(
         json_of("avxsched", "bench", "--backend=none", "--duration=1", "--format=json"),

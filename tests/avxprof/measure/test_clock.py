@@ -146,6 +146,9 @@ def test_the_control_on_this_machine_finds_no_drop():
     assert kept.ghz == parse_ghz(result["ghz"]) if kept else "not kept" in done.stderr
     control = result["loads"]["scalar"]
     assert (control["drop"], control["recovery_us"]) == (None, None)
+    # Scripts depend on these keys.
+    assert {"noise", "throttle_us"} <= set(control) and {"low", "high"} <= set(control["ghz"])
+    assert "latency_us" in result["idle_to_busy"]
     assert list(result["loads"]) == ClockProbe.loads()
     assert parse_ghz(result["ghz"]).l0 == approx(control["ghz"]["median"], abs=0.01)
 

@@ -44,7 +44,7 @@ pub struct Exchange {
 }
 
 /// How a function returns.
-#[derive(PartialEq)]
+#[derive(Default, PartialEq)]
 pub(super) struct Exit {
     pub ways: Ways,
     /// Each register in which it leaves an answer or a pointer to one, and from 16 on each word
@@ -70,6 +70,8 @@ impl Exit {
 #[derive(Default)]
 pub(super) struct Knowledge {
     pub variables: Cells,
+    /// The address and size of each variable that held an answer in any earlier round.
+    pub flags: BTreeSet<(u64, usize)>,
     /// The variables that start out saying that the CPU has a feature, until a check corrects them.
     pub early: BTreeSet<u64>,
     /// The variables whose answers a store through a pointer may overwrite at any time.

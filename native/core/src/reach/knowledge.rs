@@ -41,6 +41,9 @@ pub(super) fn gather(context: &Context, walked: &Walked) -> Knowledge {
     gatherer.add_variables();
     gatherer.add_arguments();
     gatherer.simplify_unreadable();
+    let earlier = context.known.variables.all().iter();
+    let answers = earlier.filter(|cell| cell.value.may_be_answer());
+    gatherer.known.flags = &context.known.flags | &answers.map(|c| (c.address, c.bytes)).collect();
     if context.stage == Stage::Doubtful {
         gatherer.add_fields();
         gatherer.keep_doubts();
@@ -401,15 +404,38 @@ impl<'g> Gatherer<'g> {
         }
     }
 
-    /// A doubted variable stays so, and a flag whose answer has gone missing becomes so. Otherwise
-    /// a function that sets what it reads could raise and drop the doubt in turn, and never settle.
+    /// A doubt from an earlier round stays, and a flag whose answer has gone missing gets one.
+    /// Otherwise a function that sets what it reads could lose the answer, and seem to have no check.
     fn keep_doubts(&mut self) {
-        let new = &mut self.known.variables;
-        for old in self.context.known.variables.all() {
-            let is_gone = old.bytes < 8 && new.touching(old.extent()).is_empty();
-            if old.value == Value::LIKELY || old.value.may_be_answer() && is_gone {
-                new.store(Cell::new(old.address, old.bytes, Value::LIKELY));
+        let (old, new) = (&self.context.known, &mut self.known);
+        for &(address, bytes) in &new.flags {
+            let was_doubted = (old.variables.at(address)).is_some_and(|c| c.value == Value::LIKELY);
+            let is_gone = bytes < 8 && new.variables.touching(span(address, bytes)).is_empty();
+            if was_doubted || is_gone {
+                (new.variables).store(Cell::new(address, bytes, Value::LIKELY));
             }
+        }
+        let keep = |old: &[(usize, Value)], new: &mut Vec<(usize, Value)>| {
+            for (number, value) in old.iter().filter(|(_, value)| value.doubt().is_some()) {
+                match new.iter_mut().find(|known| known.0 == *number) {
+                    Some((_, known)) if known.doubt() < value.doubt() => *known = value.clone(),
+                    Some(_) => {}
+                    None => new.push((*number, value.clone())),
+                }
+            }
+            new.sort_by_key(|known| known.0);
+        };
+        for (function, exit) in &old.exits {
+            let blank = || Exit {
+                ways: Ways::ALL,
+                ..Exit::default()
+            };
+            let known = new.exits.entry(*function).or_insert_with(blank);
+            keep(&exit.results, &mut known.results);
+            known.fills.extend(&exit.fills);
+        }
+        for (function, arguments) in &old.arguments {
+            keep(arguments, new.arguments.entry(*function).or_default());
         }
     }
 

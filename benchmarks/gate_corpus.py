@@ -271,6 +271,11 @@ TUNING = [
         ),
         weaker("chacha20poly1305_amd64.go", "HasAVX2 && cpu.X86.HasBMI2", "HasSSE41"),
     ),
+    *project(
+        "httparse",
+        rust_build("httparse", "1.9.5", "httparse::Request::new(&mut []).parse(&a)"),
+        weaker("src/simd/runtime.rs", _DETECTED, _SSE_DETECTED),
+    ),
     wheel_release("orjson", "3.10.12", "import orjson; orjson.loads(orjson.dumps(['é' * 999]))"),
     wheel_release("rpds-py", "0.22.3", "import rpds; rpds.HashTrieMap({1: 2})"),
     wheel_release("cramjam", "2.9.1", "import cramjam; cramjam.gzip.compress(bytes(9999))"),
@@ -355,11 +360,6 @@ HELD_OUT = [
         "memchr",
         rust_build("memchr", "2.7.4", "memchr::memchr(b'z', &a)"),
         weaker("src/arch/x86_64/avx2/memchr.rs", _DETECTED, _SSE_DETECTED),
-    ),
-    *project(
-        "httparse",
-        rust_build("httparse", "1.9.5", "httparse::Request::new(&mut []).parse(&a)"),
-        weaker("src/simd/runtime.rs", _DETECTED, _SSE_DETECTED),
     ),
     *project(
         "simd-adler32",

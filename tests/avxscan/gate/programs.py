@@ -351,6 +351,12 @@ LINUX = {
         "#include <pthread.h>\nstatic void *work(void *p) { wide(); return p; }",
     ),
     "auxiliary vector": unguarded("if (getauxval(AT_HWCAP)) wide()", "#include <sys/auxv.h>\n"),
+    "flag in the low byte of an address": guarded(
+        'long r = (long)pad; __asm__("test %k1, %k1; jnz 1f; mov %k2, %k0; jmp 2f;"'
+        '"1: test %k3, %k3; mov $1, %b0; jnz 2f; mov $1, %k0; 2:"'
+        ': "+&a"(r) : "r"(has_avx2()), "r"(has_sse41() * 2), "r"(argc)); if ((char)r == 1) wide()',
+        "char pad[999] __attribute__((aligned(256)));",
+    ),
     "builtin": guarded(f"if ({SUPPORTS % 'avx2'}) wide()"),
     "ifunc": guarded(
         "chosen()",

@@ -1,6 +1,6 @@
 //! Reads and writes the operands of one instruction, in a `State`.
 
-use iced_x86::{Instruction, Mnemonic, OpKind, Register};
+use iced_x86::{ConditionCode, Instruction, Mnemonic, OpKind, Register};
 
 use super::cells::{VECTOR_BYTES, VECTORS, span};
 use super::context::Context;
@@ -151,7 +151,17 @@ impl Step<'_> {
             register if register.is_vector_register() => {
                 (self.state).store(vector_address(register) + offset, bytes, value);
             }
-            register => self.state.set(register, value),
+            register => {
+                // After `mov al, 1` or `sete al`, the rest of a leftover address in rax would make
+                // the flag pass for another address.
+                let is_move = self.instruction.mnemonic() == Mnemonic::Mov
+                    || self.instruction.condition_code() != ConditionCode::None;
+                let old = || self.state.get(register.full_register());
+                if is_move && register.size() < 4 && self.context.layout.has_address(&old()) {
+                    self.state.set(register.full_register(), &Value::UNKNOWN);
+                }
+                self.state.set(register, value)
+            }
         }
     }
 

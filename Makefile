@@ -17,7 +17,7 @@ demo: commands
 # Only the tested crate is compiled again, and with no optimization.
 test: test-tools
 	cd native && cargo test -q --release --lib -p avxkit-core --config profile.release.package.avxkit-core.opt-level=0
-	$(WITH_PERF) $(BIN)/pytest -n 2 --dist loadgroup
+	$(WITH_PERF) scripts/run-tests
 
 test-guest: test-tools
 	$(BIN)/pytest tests/guest

@@ -26,11 +26,12 @@ def disassemble(request: ScanRequest, wanted: str, *, is_crash: bool) -> list[Li
     address = int(number[2], 16) if number else None
     named: list[Listing] = []
     holding: list[Listing] = []
+    failed_servers: set[str] = set()
 
     def search(binary: Binary, bare: CodeFile) -> None:
         code_file = with_debug_symbols(bare, binary.inner_path, binary.root)
         if code_file is bare and binary.named and not bare.has_symtab:
-            code_file = with_downloaded_symbols(bare, binary.path)
+            code_file = with_downloaded_symbols(bare, binary.path, failed_servers)
         named.extend(_listings(code_file, binary, wanted, None))
         holding.extend(() if address is None else _listings(code_file, binary, None, address))
 

@@ -76,6 +76,7 @@ def run_scan(
     findings: list[Finding] = []
     undecoded: list[Function] = []
     best_ranks: list[float] = []
+    failed_servers: set[str] = set()
 
     def scanned(code_file: CodeFile) -> native.Scan:
         code_file.keep_analysis()
@@ -91,7 +92,7 @@ def run_scan(
         # Debug files are large, so one is fetched only when there is something for it to name.
         reported = chain(_listed(result), (finding.function for finding in result.findings))
         if code_file is bare and any(function.symbol is None for function in reported):
-            code_file = with_downloaded_symbols(bare, binary.path)
+            code_file = with_downloaded_symbols(bare, binary.path, failed_servers)
             result = result if code_file is bare else scanned(code_file)
         if result.foreign_members and not result.function_count:
             return inventory.pass_over(binary, _kind_of_archive(result))
@@ -144,13 +145,13 @@ def run_scan(
     )
 
 
-def with_downloaded_symbols(code_file: CodeFile, path: str) -> CodeFile:
+def with_downloaded_symbols(code_file: CodeFile, path: str, failed_servers: set[str]) -> CodeFile:
     """The file as it is, unless a debuginfod server has its debug file."""
     if not (code_file.build_id and os.environ.get("DEBUGINFOD_URLS")):
         return code_file
     from avxkit.binary import debuginfod
 
-    return debuginfod.with_symbols(code_file, path)
+    return debuginfod.with_symbols(code_file, path, failed_servers)
 
 
 def hinting(code_file: CodeFile, wanted: list[Function]) -> Callable[[Function], Function]:

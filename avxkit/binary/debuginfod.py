@@ -14,26 +14,26 @@ from avxkit.console.errors import AvxkitError
 from avxkit.console.files import replacing
 from avxkit.console.terminal import warn
 
-# A server that has failed is not asked again, since each try may wait for the timeout.
-_failed_servers: set[str] = set()
 
+def with_symbols(code_file: CodeFile, path: str, failed_servers: set[str]) -> CodeFile:
+    """For a file with a build id. It is returned as it is if no server has its debug file.
 
-def with_symbols(code_file: CodeFile, path: str) -> CodeFile:
-    """For a file with a build id. It is returned as it is if no server has its debug file."""
+    A server that fails is added to `failed_servers` and skipped, since each try may time out.
+    """
     for entry in os.environ["DEBUGINFOD_URLS"].split():
         # The login is taken out of the URL, so that no message shows a password.
         before, _, address = entry.rstrip("/").rpartition("@")
         scheme = match[0] if (match := re.match(r"\w+://", before)) else ""
         url, login = scheme + address, before.removeprefix(scheme)
         try:
-            if url not in _failed_servers and not entry.startswith("ima:"):
+            if url not in failed_servers and not entry.startswith("ima:"):
                 return _download(url, login, code_file)
         except (CodeFileError, AvxkitError) as error:
             warn(f"{url} gave no usable debug file for {path}: {error}")
         except (OSError, ValueError, HTTPException) as error:
             if getattr(error, "code", None) != 404:
                 warn(f"no names from {url}: {error}. Check DEBUGINFOD_URLS.")
-                _failed_servers.add(url)
+                failed_servers.add(url)
     return code_file
 
 

@@ -121,6 +121,12 @@ class TestDebuginfod:
         result = run_avxscan(stripped, env=env | {"DEBUGINFOD_URLS": "no-scheme"})
         assert "Check DEBUGINFOD_URLS" in result.stderr and "sub_" in result.stdout
 
+    def test_a_later_scan_tries_a_failed_server_again(self, stripped, monkeypatch, capfd):
+        monkeypatch.setenv("DEBUGINFOD_URLS", "no-scheme")
+        for _ in range(2):
+            avxscan.scan(stripped)
+            assert "Check DEBUGINFOD_URLS" in capfd.readouterr().err
+
     def test_a_password_goes_to_the_server(self, stripped, env):
         urls = env["DEBUGINFOD_URLS"].replace("//", "//me:p%40ss@")
         assert names(scan_json(stripped, env=env | {"DEBUGINFOD_URLS": urls})) == ["secret"]
